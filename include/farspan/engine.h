@@ -1,0 +1,120 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "farspan/error.h"
+#include "farspan/sampling.h"
+
+namespace farspan {
+
+using RequestId = int64_t;
+
+struct EngineOptions {
+  std::string dtype = "auto";    // "auto", "bfloat16", "float16": the tuned path; "float32": nothing rounded
+  std::string device = "auto";   // "auto" or "cpu"
+  std::optional<int> threads{};  // unset: what affinity and the cgroup allow
+  std::optional<int64_t> max_model_len{};  // unset: the model's own length
+  int64_t max_num_seqs = 64;
+  int64_t max_num_batched_tokens = 2048;  // an upper bound; a step is also limited in time and memory
+  int64_t kvcache_block_size = 128;       // tokens per page: a power of two from 16 to 4096
+  bool enable_prefix_caching = true;
+  std::string kv_cache_dtype = "auto";
+  std::optional<int64_t> kv_memory{};  // bytes; unset: sized from free memory
+  std::string hf_overrides{};          // a JSON object laid over config.json
+};
+
+enum class FinishReason : uint8_t { none, stop, length, cancelled };
+
+// What one step did for one request.
+struct Update {
+  RequestId request = 0;
+  int64_t prompt_tokens_done = 0;  // cached ones included; never goes down
+  int64_t cached_tokens = 0;       // prompt tokens that came from the prefix cache
+  std::optional<Token> token;      // unset until the prompt is through
+  Logprobs logprobs;               // of `token`, if asked for
+  // Of the prompt tokens scored in this step. Over a request they cover the prompt from its second token.
+  std::vector<Logprobs> prompt_logprobs;
+  FinishReason finish_reason = FinishReason::none;
+};
+
+struct Completion {
+  std::vector<Token> tokens;  // an end-of-text or stop token that ended it included
+  std::vector<Logprobs> logprobs;
+  std::vector<Logprobs> prompt_logprobs;
+  int64_t cached_tokens = 0;
+  FinishReason finish_reason = FinishReason::none;
+};
+
+struct ModelInfo {
+  std::string model_type;
+  int64_t vocab_size = 0;
+  int64_t max_model_len = 0;
+  std::vector<Token> eos_tokens;
+  int64_t weight_bytes = 0;  // as held for the kernels
+  int64_t kv_bytes_per_token = 0;
+  int64_t kv_capacity_tokens = 0;
+  int threads = 0;
+};
+
+struct Stats {
+  int64_t kv_bytes_memory = 0;  // pages held by live requests or kept for reuse
+  int64_t pages_live = 0;       // held by live requests
+  int64_t pages_total = 0;
+  int64_t running = 0;
+  int64_t waiting = 0;
+  int64_t steps = 0;
+  int64_t preemptions = 0;
+  int64_t prompt_tokens = 0;  // cached ones included
+  int64_t cached_tokens = 0;
+  int64_t generated_tokens = 0;
+  std::map<std::string, std::string> kernels;  // op family -> the kernel chosen for it
+};
+
+// Asked between layers. Returning true, or throwing, abandons the step as if it had not begun.
+using Interrupt = std::function<bool()>;
+
+// A loaded model with its cache and queue. Every method may be called from any thread; steps run one at a
+// time, on the thread that asks for them.
+class Engine {
+ public:
+  explicit Engine(const std::filesystem::path& folder, const EngineOptions& options = {});
+  ~Engine();
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  // Queues a request, or throws std::invalid_argument if it is malformed or can never fit.
+  RequestId submit(std::span<const Token> prompt, const SamplingParams& params = {});
+  // Runs one batch and reports on each request in it.
+  std::vector<Update> step(const Interrupt& interrupt = {});
+  // Frees the request's pages; no update of it follows. An unknown or finished id is ignored.
+  void cancel(RequestId request);
+  // True if no request is unfinished and no update is left to report.
+  bool idle() const;
+
+  // These two step until their own request is done. Other requests advance alongside, and the next call of
+  // step() returns their updates.
+
+  // `on_update` streams the result; returning false from it cancels the request.
+  Completion generate(std::span<const Token> prompt, const SamplingParams& params = {},
+                      const std::function<bool(const Update&)>& on_update = {});
+  // Row-major [rows, vocab_size] for the last `last` tokens, or for all. Empty if interrupted.
+  std::vector<float> logits(std::span<const Token> tokens, std::optional<int64_t> last = {},
+                            const Interrupt& interrupt = {});
+
+  const ModelInfo& info() const;
+  Stats stats() const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace farspan

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "ops/backend.h"
+
+namespace farspan {
+
+// The definition of every op: scalar, on one thread, summing in double, rounding only to f32.
+std::unique_ptr<Backend> make_reference_backend();
+
+}  // namespace farspan

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "farspan/tensor.h"
+
+namespace farspan {
+
+// Address space that reads as zeros and takes memory only where it is written, in huge pages if large.
+class Reservation {
+ public:
+  explicit Reservation(int64_t bytes);  // throws std::bad_alloc
+  ~Reservation();
+  Reservation(Reservation&& other) noexcept;
+  Reservation& operator=(Reservation&& other) noexcept;
+
+  std::byte* data() const { return data_; }
+  int64_t size() const { return size_; }
+
+ private:
+  std::byte* data_ = nullptr;
+  int64_t size_ = 0;
+};
+
+// A stack of uninitialised memory, aligned to cache lines. It keeps what it has grown to, so that a step no
+// larger than an earlier one allocates nothing.
+class Arena {
+ public:
+  // Gives back, when it ends, all that was taken while it lived.
+  class Scope {
+   public:
+    explicit Scope(Arena& arena) : arena_(arena), block_(arena.block_), used_(arena.used_) {}
+    ~Scope() { arena_.rewind(block_, used_); }
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+
+   private:
+    Arena& arena_;
+    size_t block_;
+    int64_t used_;
+  };
+
+  std::byte* bytes(int64_t count);
+  template <class T>
+  T* array(int64_t count) {
+    return reinterpret_cast<T*>(bytes(count * static_cast<int64_t>(sizeof(T))));
+  }
+  Tensor tensor(const Shape& shape, DType dtype = DType::f32) {
+    return Tensor::dense(bytes(shape.elements() * size_of(dtype)), dtype, shape);
+  }
+
+  Arena() = default;
+  ~Arena();
+  Arena(Arena&&) = default;
+  Arena& operator=(Arena&&) = delete;
+
+ private:
+  void rewind(size_t block, int64_t used);
+
+  std::vector<Reservation> blocks_;
+  size_t block_ = 0;
+  int64_t used_ = 0;   // of blocks_[block_]
+  int64_t reach_ = 0;  // the most that was ever used of a block
+};
+
+}  // namespace farspan

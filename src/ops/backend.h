@@ -1,0 +1,98 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "farspan/tensor.h"
+#include "ops/attention.h"
+
+namespace farspan {
+
+// Names the rounding and the order of every sum. Raise it with any change to the bits of a result.
+constexpr int kArithmeticVersion = 1;
+
+// A linear layer as a checkpoint holds it. The memory outlives the Matrix that is made from it.
+struct MatrixSource {
+  std::vector<Tensor> parts;  // [out_i, in] of any float format and alignment, stacked along the output
+  Tensor bias{};              // optional f32 [out]
+  // Optional f32 [in] of powers of two. A back end that rounds divides the input by these and multiplies the
+  // columns by them, so that an outlier channel does not crowd out the others.
+  Tensor input_balance{};
+  bool exact = false;  // round nothing, whatever the back end's precision: for routers
+  // If set, called with each run of `parts` that has been copied and is not read again. Thread-safe.
+  std::function<void(const Tensor&)> done_with{};
+};
+
+// A linear layer in the form that one back end reads.
+struct Matrix {
+  virtual ~Matrix() = default;
+  int64_t outputs = 0;
+  int64_t inputs = 0;
+  int64_t bytes = 0;  // that a product reads
+};
+
+enum class Write : uint8_t { replace, add };
+
+struct RouterOptions {
+  int64_t top_k = 0;
+  bool renormalize = true;
+};
+
+struct Routing {
+  Tensor experts;  // i32 [T, k], best first; ties go to the lower expert
+  Tensor weights;  // f32 [T, k]
+};
+
+// down(silu(gate x) * (up x)), with the gate's rows stacked before those of up.
+struct GatedMlp {
+  std::unique_ptr<Matrix> gate_up;
+  std::unique_ptr<Matrix> down;
+};
+
+// The kernels of one device. Activations are f32 with a contiguous last axis; Ops has checked the shapes.
+// An output row depends on its own input row alone, to the bit. One thread at a time may call in.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // Op family -> the kernel that runs it.
+  virtual std::map<std::string, std::string> kernels() const = 0;
+
+  virtual std::unique_ptr<Matrix> prepare(const MatrixSource& source) = 0;
+
+  // out[t] = table[ids[t]]; the table [N, D] may have any float format and alignment.
+  virtual void take_rows(const Tensor& table, const Tensor& ids, const Tensor& out) = 0;
+  // x, out [T, H, D]; weight [D]. `out` may be `x`.
+  virtual void rms_norm(const Tensor& x, const Tensor& weight, float eps, const Tensor& out) = 0;
+  // x [T, in], out [T, out]
+  virtual void linear(const Tensor& x, const Matrix& matrix, const Tensor& out, Write write) = 0;
+  // out [T, 2, n]: scale * cos, then scale * sin, of the f32 products positions[t] * frequencies[i].
+  virtual void rope_angles(const Tensor& positions, const Tensor& frequencies, float scale,
+                           const Tensor& out) = 0;
+  // Rotates channels (i, i + n) of x [T, H, 2n] in place.
+  virtual void rope(const Tensor& x, const Tensor& angles) = 0;
+  // out [T, D] += mlp(x)
+  virtual void gated_mlp(const Tensor& x, const GatedMlp& mlp, const Tensor& out) = 0;
+  // The best k of softmax(logits [T, E]).
+  virtual void route(const Tensor& logits, const RouterOptions& options, const Routing& out) = 0;
+  // out [T, D] += the weighted sum of each token's experts, in the routing's order.
+  virtual void experts(const Tensor& x, std::span<const GatedMlp> experts, const Routing& routing,
+                       const Tensor& out) = 0;
+
+  virtual int64_t page_bytes(const TrackSpec& spec, int64_t page_rows) const = 0;
+  // Stores keys [T, Hkv, D] and values [T, Hkv, Dv] as rows `rows` (i32 [T]) of their sequences.
+  virtual void write_rows(const TrackPages& pages, const Sequences& sequences, const Tensor& rows,
+                          const Tensor& keys, const Tensor& values) = 0;
+  virtual void clear(const Partial& partial) = 0;
+  // Folds what queries [T, H, D] see of `source` into `partial`. Head h reads KV head h / (H / Hkv).
+  virtual void attend(const Tensor& queries, const Source& source, float scale, const Partial& partial) = 0;
+  // Normalises partial.values in place; an empty row becomes zeros.
+  virtual void finish(const Partial& partial) = 0;
+};
+
+}  // namespace farspan
