@@ -1,0 +1,9 @@
+include(CMakePackageConfigHelpers)
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/farspan)
+
+install(TARGETS farspan EXPORT farspan-targets)
+install(DIRECTORY include/farspan TYPE INCLUDE)
+install(EXPORT farspan-targets NAMESPACE farspan:: DESTINATION ${package_dir})
+write_basic_package_version_file(farspan-config-version.cmake COMPATIBILITY SameMinorVersion)
+install(FILES cmake/farspan-config.cmake ${PROJECT_BINARY_DIR}/farspan-config-version.cmake
+        DESTINATION ${package_dir})

@@ -1,0 +1,17 @@
+# What our own targets compile with. The libraries are used as headers only, so users need none of them.
+add_library(farspan_internals INTERFACE)
+target_include_directories(farspan_internals INTERFACE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(farspan_internals SYSTEM INTERFACE ${XXHASH_INCLUDE_DIR})
+target_link_libraries(farspan_internals INTERFACE fmt::fmt-header-only nlohmann_json::nlohmann_json)
+# The same-bits rule: every fused multiply-add is written out.
+target_compile_options(farspan_internals INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra)
+
+if(FARSPAN_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+function(farspan_use_internals target)
+  target_link_libraries(${target} PRIVATE $<BUILD_INTERFACE:farspan_internals>)
+endfunction()
