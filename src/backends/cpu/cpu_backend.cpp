@@ -1,0 +1,92 @@
+#include "backends/cpu/cpu_backend.h"
+
+#include "backends/cpu/attention.h"
+#include "backends/cpu/linear.h"
+#include "backends/cpu/matrix.h"
+#include "core/error.h"
+#include "ops/host_backend.h"
+
+namespace farspan {
+namespace {
+
+constexpr int kMostThreads = 1024;
+
+class CpuBackend final : public HostBackend {
+ public:
+  explicit CpuBackend(const CpuOptions& options)
+      : options_(options), machine_(options), attention_(machine_) {}
+
+  std::map<std::string, std::string> kernels() const override {
+    const std::string name =
+        text("{} {}", machine_.table.name, options_.arithmetic == Arithmetic::fixed16 ? "int16" : "float32");
+    return {{"attention", name}, {"linear", options_.pack_at_load ? name : name + ", packed at each use"}};
+  }
+
+  std::unique_ptr<Matrix> prepare(const MatrixSource& source) override {
+    auto matrix =
+        std::make_unique<cpu::PanelMatrix>(source, source.exact ? machine_.table.float32 : machine_.products);
+    if (options_.pack_at_load) matrix->pack(machine_.pool, weights_, source.done_with);
+    return matrix;
+  }
+
+  void rms_norm(const Tensor& x, const Tensor& weight, float eps, const Tensor& out) override {
+    for_each_head(x, [&](int64_t t, int64_t h) {
+      machine_.table.rows.rms_norm(x.at<float>(t, h), weight.at<float>(), eps, x.shape[2],
+                                   out.at<float>(t, h));
+    });
+  }
+
+  void rope(const Tensor& x, const Tensor& angles) override {
+    for_each_head(x, [&](int64_t t, int64_t h) {
+      machine_.table.rows.rope(x.at<float>(t, h), angles.at<float>(t, 0), angles.at<float>(t, 1),
+                               angles.shape[2]);
+    });
+  }
+
+  void linear(const Tensor& x, const Matrix& matrix, const Tensor& out, Write write) override {
+    cpu::linear(machine_, x, matrix, out, write);
+  }
+  void gated_mlp(const Tensor& x, const GatedMlp& mlp, const Tensor& out) override {
+    cpu::gated_mlp(machine_, x, mlp, out);
+  }
+  void experts(const Tensor& x, std::span<const GatedMlp> experts, const Routing& routing,
+               const Tensor& out) override {
+    cpu::experts(machine_, x, experts, routing, out);
+  }
+
+  int64_t page_bytes(const TrackSpec& spec, int64_t page_rows) const override {
+    return attention_.page_bytes(spec, page_rows);
+  }
+  void write_rows(const TrackPages& pages, const Sequences& sequences, const Tensor& rows, const Tensor& keys,
+                  const Tensor& values) override {
+    attention_.write_rows(pages, sequences, rows, keys, values);
+  }
+  void attend(const Tensor& queries, const Source& source, float scale, const Partial& partial) override {
+    attention_.attend(queries, source, scale, partial);
+  }
+  void finish(const Partial& partial) override { attention_.finish(partial); }
+
+ private:
+  // x [T, H, D]
+  template <class Body>
+  void for_each_head(const Tensor& x, const Body& body) {
+    machine_.pool.for_each(x.shape[0], x.shape[1] * x.shape[2], [&](int64_t t) {
+      for (int64_t h = 0; h < x.shape[1]; ++h) body(t, h);
+    });
+  }
+
+  CpuOptions options_;
+  cpu::Machine machine_;
+  cpu::Attention attention_;
+  Arena weights_;  // one run of huge pages, in the order of loading
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_cpu_backend(const CpuOptions& options) {
+  require(options.threads >= 1 && options.threads <= kMostThreads, "threads: expected 1 to {}, got {}",
+          kMostThreads, options.threads);
+  return std::make_unique<CpuBackend>(options);
+}
+
+}  // namespace farspan

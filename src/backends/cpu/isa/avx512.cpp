@@ -1,0 +1,47 @@
+#if defined(__x86_64__)
+#include "backends/cpu/isa/prelude.h"
+
+FARSPAN_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+namespace farspan::cpu {
+namespace {
+
+constexpr int kLanes = 16;
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = 4;
+using Floats = float __attribute__((vector_size(64)));
+using Ints = int32_t __attribute__((vector_size(64)));
+using PairSums = Ints;
+
+FARSPAN_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+FARSPAN_INLINE Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
+
+FARSPAN_INLINE __m256i load_halves(const void* p) {
+  return _mm256_loadu_si256(static_cast<const __m256i*>(p));
+}
+FARSPAN_INLINE Floats load_bf16(const void* p) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_halves(p)), 16));
+}
+FARSPAN_INLINE Floats load_f16(const void* p) { return _mm512_cvtph_ps(load_halves(p)); }
+
+FARSPAN_INLINE Ints low_halves(Ints a, Ints b) {
+  using Shorts = int16_t __attribute__((vector_size(64)));
+  return Ints(__builtin_shufflevector(Shorts(a), Shorts(b), 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26,
+                                      28, 30, 32, 34, 36, 38, 40, 42, 44, 46, 48, 50, 52, 54, 56, 58, 60,
+                                      62));
+}
+
+// With the intrinsic, GCC copies each accumulator to another register and back.
+FARSPAN_INLINE void add_pair_products(PairSums& sums, Ints a, Ints b) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+}
+FARSPAN_INLINE Ints total(PairSums sums) { return sums; }
+
+#include "backends/cpu/kernels/all.h"
+
+}  // namespace
+
+constinit const KernelTable kAvx512Kernels = make_table("avx512");
+
+}  // namespace farspan::cpu
+FARSPAN_END_TARGET
+#endif

@@ -1,0 +1,48 @@
+// For any processor: the compiler's own 128-bit vectors, with no fused multiply-add.
+#include "backends/cpu/isa/prelude.h"
+
+namespace farspan::cpu {
+namespace {
+
+constexpr int kLanes = 4;
+constexpr int kTileRows = 2;
+constexpr int kTileVectors = 4;
+using Floats = float __attribute__((vector_size(16)));
+using Ints = int32_t __attribute__((vector_size(16)));
+using PairSums = uint32_t __attribute__((vector_size(16)));  // sums over unused rows may wrap
+
+FARSPAN_INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+FARSPAN_INLINE Floats square_root(Floats x) {
+  return Floats{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])};
+}
+
+template <float (*kWiden)(uint16_t)>
+FARSPAN_INLINE Floats load_halves(const void* p) {
+  uint16_t bits[kLanes];
+  std::memcpy(bits, p, sizeof bits);
+  return Floats{kWiden(bits[0]), kWiden(bits[1]), kWiden(bits[2]), kWiden(bits[3])};
+}
+FARSPAN_INLINE Floats load_bf16(const void* p) { return load_halves<from_bf16>(p); }
+FARSPAN_INLINE Floats load_f16(const void* p) { return load_halves<from_f16>(p); }
+
+FARSPAN_INLINE Ints low_halves(Ints a, Ints b) {
+  using Shorts = int16_t __attribute__((vector_size(16)));
+  return Ints(__builtin_shufflevector(Shorts(a), Shorts(b), 0, 2, 4, 6, 8, 10, 12, 14));
+}
+
+FARSPAN_INLINE void add_pair_products(PairSums& sums, Ints a, Ints b) {
+#if defined(__x86_64__)
+  sums += PairSums(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#else
+  sums += PairSums((a << 16 >> 16) * (b << 16 >> 16)) + PairSums((a >> 16) * (b >> 16));
+#endif
+}
+FARSPAN_INLINE Ints total(PairSums sums) { return Ints(sums); }
+
+#include "backends/cpu/kernels/all.h"
+
+}  // namespace
+
+constinit const KernelTable kBaselineKernels = make_table("baseline");
+
+}  // namespace farspan::cpu

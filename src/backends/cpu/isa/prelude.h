@@ -1,0 +1,52 @@
+#pragma once
+
+// Each file here defines the vector primitives of one instruction set, then includes kernels/all.h, both
+// inside a target region and an anonymous namespace. Every shared header is included first, outside the
+// region, so that the linker can never pick a copy of an inline function that needs instructions the
+// processor lacks.
+//
+// The primitives:
+//   Floats, Ints               vectors of kLanes 32-bit lanes
+//   kTileRows, kTileVectors    the accumulators that a product keeps in registers
+//   fused(a, b, c)             a * b + c
+//   square_root(x)
+//   load_bf16(p), load_f16(p)  kLanes values at any alignment
+//   low_halves(a, b)           the low 16 bits of each lane of a, then of b
+//   PairSums, add_pair_products(sums, a, b), total(sums)    a.low * b.low + a.high * b.high, summed in int32
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <numbers>
+#include <type_traits>
+#include <utility>
+
+#if defined(__x86_64__)
+// GCC 12 warns about the deliberately undefined operands inside its own intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "backends/cpu/kernel_table.h"
+
+#define FARSPAN_PRAGMA(words) _Pragma(#words)
+#ifdef __clang__
+#define FARSPAN_BEGIN_TARGET(features) \
+  FARSPAN_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define FARSPAN_END_TARGET FARSPAN_PRAGMA(clang attribute pop)
+#else
+#define FARSPAN_BEGIN_TARGET(features) FARSPAN_PRAGMA(GCC push_options) FARSPAN_PRAGMA(GCC target(features))
+#define FARSPAN_END_TARGET FARSPAN_PRAGMA(GCC pop_options)
+#endif
+
+// Arrays of vectors stay in registers only if every loop over them is unrolled and every call is inlined.
+#define FARSPAN_UNROLL _Pragma("GCC unroll 16")
+#define FARSPAN_INLINE inline __attribute__((always_inline))

@@ -1,0 +1,113 @@
+#pragma once
+
+// The single-threaded inner kernels, which kernels/ defines once and isa/ compiles for each instruction set.
+
+#include <cstdint>
+#include <string_view>
+
+#include "backends/cpu/layout.h"
+#include "farspan/tensor.h"
+
+namespace farspan::cpu {
+
+// The kernels read and write arrays marked "padded" in whole vectors, up to a multiple of this.
+constexpr int64_t kPadding = 32;
+
+// The rows of a linear layer's input, rounded.
+struct LeftRows {
+  Word* words = nullptr;   // [groups, rows, kGroupChannels / depth]
+  float* steps = nullptr;  // [groups, rows]
+  int64_t rows = 0;
+};
+
+// Some rows times one panel.
+struct PanelProduct {
+  LeftRows left;
+  int64_t first_row = 0;
+  int64_t end_row = 0;
+  int64_t inputs = 0;
+  const Word* panel = nullptr;
+  const float* bias = nullptr;  // optional [64]
+  float* out = nullptr;         // row 0, at the panel's first column
+  int64_t out_stride = 0;
+  int64_t columns = 0;  // at most 64
+  bool add = false;
+};
+
+// The rows of a Partial that one task works on.
+struct SoftmaxRows {
+  float* max = nullptr;     // [rows], padded
+  float* sum = nullptr;     // [rows], padded
+  float* values = nullptr;  // [rows, stride]; zeros while empty
+  int64_t stride = 0;       // a multiple of kPanelColumns
+};
+
+struct KeyRange {
+  int32_t begin = 0;
+  int32_t end = 0;
+};
+
+// Some queries against one tile of keys.
+struct TileAttention {
+  BlockLayout layout;
+  int64_t rows = 0;
+  const Word* queries = nullptr;  // [rows, query_stride], giving scores in base 2
+  int64_t query_stride = 0;
+  const float* query_steps = nullptr;  // [rows]
+  const KeyRange* ranges = nullptr;    // [rows], counted from the tile's first key and within it
+  // [kTileBlocks]. All are readable; between the first and last key that any row sees, all rows are written.
+  const Word* const* blocks = nullptr;
+  const Word* const* next_blocks = nullptr;  // [kTileBlocks] to prefetch
+  SoftmaxRows state;
+};
+
+// One row of a Partial.
+struct SoftmaxRow {
+  float* max = nullptr;
+  float* sum = nullptr;
+  float* values = nullptr;
+};
+
+// The kernels that depend on the arithmetic. `factors` are optional, and multiply the channels before
+// rounding.
+struct ProductKernels {
+  int64_t depth;
+  // A run of a left operand, times `scale`, into padded `out`. Returns its step.
+  float (*round_left)(const float* x, int64_t width, const float* factors, float scale, Word* out);
+  // A strip from 16 rows of any float format and alignment.
+  void (*pack_strip)(const std::byte* const* rows, DType dtype, int64_t width, const float* factors,
+                     Word* strip);
+  void (*multiply_panel)(const PanelProduct& product);
+  // One row of a block.
+  void (*write_row)(const BlockLayout& layout, const float* key, const float* factors, const float* value,
+                    Word* block, int64_t row);
+  void (*attend_tile)(const TileAttention& tile);
+};
+
+struct RowKernels {
+  void (*rms_norm)(const float* x, const float* weight, float eps, int64_t width, float* out);
+  void (*rope)(float* x, const float* cos, const float* sin, int64_t half);
+  // gate = silu(gate) * up
+  void (*swiglu)(float* gate, const float* up, int64_t width);
+  void (*add_scaled)(float* sum, const float* x, float factor, int64_t width);
+  void (*scale)(float* x, float factor, int64_t width);
+  void (*fold)(const SoftmaxRow& into, const SoftmaxRow& later, int64_t width);
+};
+
+struct KernelTable {
+  std::string_view name;
+  ProductKernels fixed16;
+  ProductKernels float32;
+  RowKernels rows;
+};
+
+// An empty name chooses the fastest. Refuses one that is unknown or that this processor lacks.
+const KernelTable& kernel_table(std::string_view instruction_set);
+
+// One in each file of isa/; only those of the build's architecture exist.
+extern const KernelTable kAvx512Kernels;
+extern const KernelTable kAvx2Kernels;
+extern const KernelTable kNeonKernels;
+extern const KernelTable kBaselineKernels;
+
+}  // namespace farspan::cpu

@@ -1,0 +1,285 @@
+#pragma once
+
+// One tile of flash attention. All that happens to a row depends on that row's query and range alone: keys
+// outside the range may be computed beside it, but reach it only as exact zeros.
+
+// Rows that go through scores, softmax and values together; a multiple of kTileRows and of kLanes.
+constexpr int kBandRows = 48;
+constexpr intptr_t kAttentionPrefetchBytes = 512;
+
+// The working memory of one band of rows.
+template <class A>
+struct Band {
+  // Rows are a line longer than a power of two, to spread them over the cache's sets.
+  static constexpr int64_t kScoreStride = kTileKeys + kStripColumns;
+  static constexpr int64_t kWeightStride = kTileKeys / A::kDepth + kStripColumns;
+
+  const TileAttention& tile;
+  int64_t first = 0;  // the tile's row that is row 0 here
+  int64_t rows = 0;
+  KeyRange keys{};  // that any row sees
+
+  // Scores before the query's step, then probabilities times the values' steps.
+  alignas(kLineBytes) float scores[kBandRows][kScoreStride];
+  alignas(kLineBytes) Word weights[kBandRows][kWeightStride];  // the latter, rounded
+  alignas(kLineBytes) float value_steps[kTileKeys];
+  // For each row, over this tile alone:
+  float max[kBandRows];
+  float sum[kBandRows];
+  float weight_sum[kBandRows];
+  float weight_peak[kBandRows];
+  float per_step[kBandRows];
+  // values = values * kept + (weights . values of the tile) * added
+  float kept[kBandRows];
+  float added[kBandRows];
+
+  explicit Band(const TileAttention& of) : tile(of) {}
+
+  // The very first rows fetch from memory what comes next; the others find the tile in the second-level
+  // cache.
+  FARSPAN_INLINE bool leads(int64_t row) const { return first + row == 0; }
+};
+
+inline intptr_t distance(const Word* from, const Word* to) {
+  return reinterpret_cast<intptr_t>(to) - reinterpret_cast<intptr_t>(from);
+}
+
+template <class A>
+struct ScoreProduct {
+  Band<A>& band;
+  int64_t key;  // the first of kTileColumns
+
+  template <int kRows>
+  __attribute__((noinline)) void run(int64_t row) const {
+    const TileAttention& tile = band.tile;
+    const Word* strips[kTileStrips];
+    FARSPAN_UNROLL
+    for (int s = 0; s < kTileStrips; ++s) strips[s] = tile.blocks[key / kBlockRows + s] + kStripColumns;
+    const intptr_t to_values = tile.layout.value_steps() * intptr_t{sizeof(Word)};
+    Tile<A, kRows> product;
+    product.add(tile.queries + (band.first + row) * tile.query_stride, tile.query_stride, strips,
+                tile.layout.key_words(), band.leads(row) ? to_values : kAttentionPrefetchBytes);
+    FARSPAN_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) {
+      const Floats steps = load(product.vector_in(strips, v) - kStripColumns);
+      FARSPAN_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        store(band.scores[row + r] + key + v * kLanes, A::result(product.sums[r][v]) * steps);
+      }
+    }
+  }
+};
+
+// Hides the keys of one vector that lie outside `range`.
+FARSPAN_INLINE void hide_outside(KeyRange range, int key, float* scores, float* value_steps) {
+  const Ints keys = counting(kLaneIndices) + key;
+  const Ints seen = (keys >= range.begin) & (keys < range.end);
+  store(scores + key, seen ? load(scores + key) : splat(-kInfinity));
+  store(value_steps + key, seen ? load(value_steps + key) : Floats{});
+}
+
+constexpr int kWeightRun = 2 * kLanes;  // keys in a vector of pairs
+
+FARSPAN_INLINE KeyRange widened(KeyRange range, int unit) {
+  return {range.begin / unit * unit, (range.end + unit - 1) / unit * unit};
+}
+
+template <class A>
+FARSPAN_INLINE void exponentiate_row(Band<A>& band, int64_t row) {
+  const KeyRange range = band.tile.ranges[band.first + row];
+  if (range.begin >= range.end) return;
+  const KeyRange span = widened(range, kWeightRun);
+  float* scores = band.scores[row];
+  const float* value_steps = band.value_steps;
+  alignas(kLineBytes) float seen_steps[kTileKeys];
+  if (span.begin != range.begin || span.end != range.end) {
+    std::memcpy(seen_steps, value_steps, sizeof seen_steps);
+    for (const int key : {span.begin, span.begin + kLanes, span.end - kWeightRun, span.end - kLanes}) {
+      hide_outside(range, key, scores, seen_steps);
+    }
+    value_steps = seen_steps;
+  }
+
+  Floats even = splat(-kInfinity);
+  Floats odd = even;
+  for (int key = span.begin; key < span.end; key += kWeightRun) {
+    even = larger(even, load(scores + key));
+    odd = larger(odd, load(scores + key + kLanes));
+  }
+  const Floats max = max_lanes(larger(even, odd));
+  const float query_step = band.tile.query_steps[band.first + row];
+
+  Floats sum{};
+  Floats weight_sum{};
+  Floats weight_peak{};
+  for (int key = span.begin; key < span.end; key += kLanes) {
+    const Floats probability = decay<A::kExpDegree>((load(scores + key) - max) * query_step);
+    const Floats weight = probability * load(value_steps + key);
+    store(scores + key, weight);
+    sum += probability;
+    weight_sum += weight;
+    weight_peak = larger(weight_peak, weight);
+  }
+  band.max[row] = max[0] * query_step;
+  band.sum[row] = sum_lanes(sum)[0];
+  if constexpr (kRounds<A>) {
+    band.weight_sum[row] = sum_lanes(weight_sum)[0];
+    band.weight_peak[row] = max_lanes(weight_peak)[0];
+  }
+}
+
+// Joins the tile's softmax to the running one, and chooses the step of its weights, for kLanes rows at once.
+template <class A>
+FARSPAN_INLINE void join_rows(Band<A>& band, int64_t row) {
+  float* running_max = band.tile.state.max + band.first + row;
+  float* running_sum = band.tile.state.sum + band.first + row;
+  const Floats sum = load(band.sum + row);
+  const Ints idle = sum == 0;
+  const Floats max = idle ? load(running_max) : larger(load(running_max), load(band.max + row));
+  const Floats kept = idle ? splat(1) : decay(load(running_max) - max);
+  Floats added = idle ? Floats{} : decay(load(band.max + row) - max);
+  store(running_max, max);
+  store(running_sum, fused(sum, added, load(running_sum) * kept));
+
+  if constexpr (kRounds<A>) {
+    // The largest weight becomes a whole number, so equal weights are exact.
+    const Floats peak = load(band.weight_peak + row);
+    const Floats room = smaller(splat(A::kPeak), peak / load(band.weight_sum + row) * A::kProbabilitySum);
+    const Floats top = (room - 0.5F + kRounder) - kRounder;
+    store(band.per_step + row, top / peak);
+    added = idle ? Floats{} : added * (peak / top);
+  }
+  store(band.kept + row, kept);
+  store(band.added + row, added);
+}
+
+template <class A>
+FARSPAN_INLINE void round_weights(Band<A>& band, int64_t row) {
+  const KeyRange range = band.tile.ranges[band.first + row];
+  const KeyRange span = range.begin < range.end ? widened(range, kWeightRun) : KeyRange{};
+  if (span.begin > band.keys.begin || span.end < band.keys.end) {
+    std::memset(band.weights[row], 0, sizeof band.weights[row]);
+  }
+  const float* weights = band.scores[row];
+  if constexpr (kRounds<A>) {
+    const Floats per_step = splat(band.per_step[row]);
+    for (int key = span.begin; key < span.end; key += kWeightRun) {
+      store(band.weights[row] + key / 2, low_halves(A::round(load(weights + key), per_step),
+                                                    A::round(load(weights + key + kLanes), per_step)));
+    }
+  } else {
+    std::memcpy(band.weights[row] + span.begin, weights + span.begin,
+                (span.end - span.begin) * sizeof(float));
+  }
+}
+
+template <class A>
+struct ValueProduct {
+  Band<A>& band;
+  int64_t channel;  // the first of kTileColumns
+
+  template <int kRows>
+  __attribute__((noinline)) void run(int64_t row) const {
+    constexpr int64_t kBlockWords = kBlockRows / A::kDepth;
+    const TileAttention& tile = band.tile;
+    // Where the width ends inside the tile, its last strip is read again, into padding.
+    int64_t offsets[kTileStrips];
+    FARSPAN_UNROLL
+    for (int s = 0; s < kTileStrips; ++s) {
+      const int64_t strip = std::min(channel / kStripColumns + s, tile.layout.value_strips() - 1);
+      offsets[s] = tile.layout.values() + strip * kBlockWords * kStripColumns;
+    }
+
+    Tile<A, kRows> product;
+    const int64_t end = ceil_div(band.keys.end, A::kDepth);
+    for (int64_t word = band.keys.begin / A::kDepth; word < end;) {
+      const int64_t index = word / kBlockWords;
+      const int64_t words = std::min(end, (index + 1) * kBlockWords) - word;
+      const Word* block = tile.blocks[index];
+      const Word* strips[kTileStrips];
+      FARSPAN_UNROLL
+      for (int s = 0; s < kTileStrips; ++s)
+        strips[s] = block + offsets[s] + word % kBlockWords * kStripColumns;
+      const intptr_t ahead =
+          band.leads(row) ? distance(block + tile.layout.values(), tile.next_blocks[index] + kStripColumns)
+                          : distance(block, tile.blocks[(index + 1) % kTileBlocks]);
+      product.add(band.weights[row] + word, Band<A>::kWeightStride, strips, words, ahead);
+      word += words;
+    }
+
+    FARSPAN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      float* values = tile.state.values + (band.first + row + r) * tile.state.stride + channel;
+      const Floats added = splat(band.added[row + r]);
+      const Floats kept = splat(band.kept[row + r]);
+      FARSPAN_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) {
+        store(values + v * kLanes,
+              fused(A::result(product.sums[r][v]), added, load(values + v * kLanes) * kept));
+      }
+    }
+  }
+};
+
+template <class A>
+void attend_band(Band<A>& band) {
+  const TileAttention& tile = band.tile;
+  band.keys = {kTileKeys, 0};
+  for (int64_t row = 0; row < band.rows; ++row) {
+    const KeyRange range = tile.ranges[band.first + row];
+    if (range.begin >= range.end) continue;
+    band.keys = {std::min(band.keys.begin, range.begin), std::max(band.keys.end, range.end)};
+  }
+  if (band.keys.begin >= band.keys.end) return;
+
+  const KeyRange span = widened(band.keys, std::max(kTileColumns, kWeightRun));
+  for (int key = span.begin; key < span.end; key += kTileColumns) {
+    for_each_row_tile(ScoreProduct<A>{band, key}, 0, band.rows);
+  }
+  for (int key = span.begin; key < span.end; key += kBlockRows) {
+    std::memcpy(band.value_steps + key, tile.blocks[key / kBlockRows] + tile.layout.value_steps(),
+                kLineBytes);
+  }
+
+  for (int64_t row = 0; row < band.rows; row += kLanes) {
+    for (float* statistic : {band.max, band.sum, band.weight_sum, band.weight_peak})
+      store(statistic + row, Floats{});
+    const int64_t end = std::min(row + kLanes, band.rows);
+    for (int64_t r = row; r < end; ++r) exponentiate_row(band, r);
+    join_rows(band, row);
+    for (int64_t r = row; r < end; ++r) round_weights(band, r);
+  }
+
+  for (int64_t channel = 0; channel < tile.layout.value_width; channel += kTileColumns) {
+    for_each_row_tile(ValueProduct<A>{band, channel}, 0, band.rows);
+  }
+}
+
+template <class A>
+void attend_tile(const TileAttention& tile) {
+  Band<A> band(tile);
+  for (; band.first < tile.rows; band.first += kBandRows) {
+    band.rows = std::min<int64_t>(kBandRows, tile.rows - band.first);
+    attend_band(band);
+  }
+}
+
+inline void fold(const SoftmaxRow& into, const SoftmaxRow& later, int64_t width) {
+  if (*later.sum == 0) return;
+  if (*into.sum == 0) {
+    *into.max = *later.max;
+    *into.sum = *later.sum;
+    std::memcpy(into.values, later.values, width * sizeof(float));
+    return;
+  }
+  const Floats max = larger(splat(*into.max), splat(*later.max));
+  const Floats kept = decay(*into.max - max);
+  const Floats added = decay(*later.max - max);
+  *into.max = max[0];
+  *into.sum = fused(splat(*later.sum), added, *into.sum * kept)[0];
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Floats values =
+        fused(load_within(later.values, i, width), added, load_within(into.values, i, width) * kept);
+    store_within(into.values, i, width, values);
+  }
+}

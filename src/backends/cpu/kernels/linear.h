@@ -1,0 +1,69 @@
+#pragma once
+
+// An output is the sum of its groups in order, each an exact integer times two steps; then the bias; then
+// what `out` held.
+
+// Rows that meet one group of a panel before the next group is read.
+constexpr int64_t kPanelRows = 96;
+constexpr intptr_t kLinearPrefetchBytes = 512;
+
+template <class A>
+struct GroupProduct {
+  const PanelProduct& product;
+  int64_t group;
+  int64_t first_row;  // of `totals`
+  float (*totals)[kPanelColumns];
+
+  template <int kRows>
+  __attribute__((noinline)) void run(int64_t row) const {
+    constexpr int64_t kGroupWords = kGroupChannels / A::kDepth;
+    const int64_t words = std::min(kGroupWords, ceil_div(product.inputs, A::kDepth) - group * kGroupWords);
+    const Word* first_strip = product.panel + group * kPanelStrips * strip_size(kGroupWords);
+    const int64_t left_row = group * product.left.rows + row;
+    // The first rows bring the next group from memory; the others find this one in the second-level cache.
+    const intptr_t ahead =
+        row == first_row ? kPanelStrips * strip_size(words) * intptr_t{sizeof(Word)} : kLinearPrefetchBytes;
+
+    for (int column = 0; column < kPanelColumns; column += kTileColumns) {
+      const Word* strips[kTileStrips];
+      FARSPAN_UNROLL
+      for (int s = 0; s < kTileStrips; ++s) {
+        strips[s] = first_strip + (column / kStripColumns + s) * strip_size(words) + kStripColumns;
+      }
+      Tile<A, kRows> tile;
+      tile.add(product.left.words + left_row * kGroupWords, kGroupWords, strips, words, ahead);
+
+      FARSPAN_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) {
+        const Floats steps = load(tile.vector_in(strips, v) - kStripColumns);
+        FARSPAN_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          float* total = totals[row - first_row + r] + column + v * kLanes;
+          store(total,
+                fused(A::result(tile.sums[r][v]), steps * product.left.steps[left_row + r], load(total)));
+        }
+      }
+    }
+  }
+};
+
+template <class A>
+void multiply_panel(const PanelProduct& product) {
+  alignas(kLineBytes) float totals[kPanelRows][kPanelColumns];
+  for (int64_t first = product.first_row; first < product.end_row; first += kPanelRows) {
+    const int64_t end = std::min(first + kPanelRows, product.end_row);
+    std::memset(totals, 0, (end - first) * sizeof totals[0]);
+    for (int64_t group = 0; group * kGroupChannels < product.inputs; ++group) {
+      for_each_row_tile(GroupProduct<A>{product, group, first, totals}, first, end);
+    }
+    for (int64_t row = first; row < end; ++row) {
+      float* out = product.out + row * product.out_stride;
+      for (int64_t column = 0; column < product.columns; column += kLanes) {
+        Floats sum = load(totals[row - first] + column);
+        if (product.bias != nullptr) sum += load(product.bias + column);
+        if (product.add) sum += load_within(out, column, product.columns);
+        store_within(out, column, product.columns, sum);
+      }
+    }
+  }
+}

@@ -1,0 +1,143 @@
+#pragma once
+
+// Vector helpers that are the same on every instruction set.
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr auto kLaneIndices = std::make_integer_sequence<int, kLanes>();
+
+FARSPAN_INLINE Floats splat(float x) { return x - Floats{}; }
+FARSPAN_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+FARSPAN_INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7FFFFFFF); }
+
+// If either is NaN, the result is `b`.
+template <class Vector>
+FARSPAN_INLINE Vector larger(Vector a, Vector b) {
+  return a > b ? a : b;
+}
+FARSPAN_INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
+
+template <class Vector = Floats>
+FARSPAN_INLINE Vector load(const void* p) {
+  Vector x;
+  std::memcpy(&x, p, sizeof x);
+  return x;
+}
+template <class Vector>
+FARSPAN_INLINE void store(void* p, Vector x) {
+  std::memcpy(p, &x, sizeof x);
+}
+
+template <DType kType>
+FARSPAN_INLINE Floats load_as(const void* p) {
+  if constexpr (kType == DType::bf16) return load_bf16(p);
+  if constexpr (kType == DType::f16) return load_f16(p);
+  return load(p);
+}
+
+template <DType kType>
+__attribute__((noinline)) Floats load_tail(const void* row, int64_t at, int64_t width) {
+  std::byte padded[sizeof(Floats)] = {};
+  if (at < width) {
+    std::memcpy(padded, static_cast<const std::byte*>(row) + at * size_of(kType),
+                (width - at) * size_of(kType));
+  }
+  return load_as<kType>(padded);
+}
+
+// The vector at channel `at` of a row, with zeros past its end. So a loop's tail computes as its body does.
+template <DType kType = DType::f32>
+FARSPAN_INLINE Floats load_within(const void* row, int64_t at, int64_t width) {
+  if (at + kLanes > width) [[unlikely]] {
+    return load_tail<kType>(row, at, width);
+  }
+  return load_as<kType>(static_cast<const std::byte*>(row) + at * size_of(kType));
+}
+
+FARSPAN_INLINE void store_within(float* row, int64_t at, int64_t width, Floats x) {
+  if (at + kLanes <= width) [[likely]] {
+    store(row + at, x);
+  } else if (at < width) {
+    float lanes[kLanes];
+    store(lanes, x);
+    std::memcpy(row + at, lanes, (width - at) * sizeof(float));
+  }
+}
+
+template <int... kLane>
+FARSPAN_INLINE Ints counting(std::integer_sequence<int, kLane...> /*lanes*/) {
+  return Ints{kLane...};
+}
+
+template <int kDistance, class Vector, int... kLane>
+FARSPAN_INLINE Vector swap_lanes(Vector x, std::integer_sequence<int, kLane...> /*lanes*/) {
+  return __builtin_shufflevector(x, x, (kLane ^ kDistance)...);
+}
+
+// These two leave their result in every lane.
+template <int kDistance = kLanes / 2>
+FARSPAN_INLINE Floats sum_lanes(Floats x) {
+  x += swap_lanes<kDistance>(x, kLaneIndices);
+  if constexpr (kDistance > 1) x = sum_lanes<kDistance / 2>(x);
+  return x;
+}
+template <int kDistance = kLanes / 2, class Vector>
+FARSPAN_INLINE Vector max_lanes(Vector x) {
+  x = larger(x, swap_lanes<kDistance>(x, kLaneIndices));
+  if constexpr (kDistance > 1) x = max_lanes<kDistance / 2>(x);
+  return x;
+}
+
+// Takes runs of kRun lanes from a and b in turn: their even runs, or with kOdd their odd ones.
+template <int kRun, int kOdd, class Vector, int... kLane>
+FARSPAN_INLINE Vector weave(Vector a, Vector b, std::integer_sequence<int, kLane...> /*lanes*/) {
+  return __builtin_shufflevector(
+      a, b, ((kLane & kRun) == 0 ? kLane + kOdd * kRun : kLanes + kLane - (1 - kOdd) * kRun)...);
+}
+
+template <int kRun = kLanes / 2>
+FARSPAN_INLINE void transpose(Ints (&rows)[kLanes]) {
+  FARSPAN_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if ((i & kRun) != 0) continue;
+    const Ints upper = rows[i];
+    rows[i] = weave<kRun, 0>(upper, rows[i + kRun], kLaneIndices);
+    rows[i + kRun] = weave<kRun, 1>(upper, rows[i + kRun], kLaneIndices);
+  }
+  if constexpr (kRun > 1) transpose<kRun / 2>(rows);
+}
+
+// Lane i of the result is the sum of the lanes of rows[i].
+template <int kRun = kLanes / 2>
+FARSPAN_INLINE Floats sum_each(Floats (&rows)[kLanes]) {
+  FARSPAN_UNROLL
+  for (int i = 0; i < kRun; ++i) {
+    rows[i] = weave<kRun, 0>(rows[i], rows[i + kRun], kLaneIndices) +
+              weave<kRun, 1>(rows[i], rows[i + kRun], kLaneIndices);
+  }
+  if constexpr (kRun > 1) return sum_each<kRun / 2>(rows);
+  return rows[0];
+}
+
+// Adding this to a small float leaves the nearest integer in its low bits.
+constexpr float kRounder = 0x1.8p23F;
+
+// 2^x for x in [-126, 126]; exact at integers. The relative error is 3e-6 at degree 4, and 1e-7 at degree 6.
+template <int kDegree>
+FARSPAN_INLINE Floats power_of_two(Floats x) {
+  constexpr float kQuartic[] = {0.00958285322F, 0.0559064262F, 0.240240986F, 0.693124193F};
+  constexpr float kSextic[] = {0.000153533621F, 0.00133988746F, 0.00961843736F,
+                               0.0555033247F,   0.240226479F,   0.693147203F};
+  const float* coefficients = kDegree == 4 ? kQuartic : kSextic;
+  const Floats exponent = x + (kRounder + 127);
+  const Floats fraction = x - (exponent - (kRounder + 127));
+  Floats series = splat(coefficients[0]);
+  FARSPAN_UNROLL
+  for (int i = 1; i < kDegree; ++i) series = fused(series, fraction, splat(coefficients[i]));
+  return fused(series, fraction, splat(1)) * Floats(Ints(exponent) << 23);
+}
+
+// 2^x for x <= 0. It stops at 2^-64, which is lost in any sum of a softmax and keeps products normal.
+template <int kDegree = 6>
+FARSPAN_INLINE Floats decay(Floats x) {
+  return power_of_two<kDegree>(larger(splat(-64), x));
+}

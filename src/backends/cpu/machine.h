@@ -1,0 +1,23 @@
+#pragma once
+
+#include "backends/cpu/cpu_backend.h"
+#include "backends/cpu/kernel_table.h"
+#include "backends/cpu/thread_pool.h"
+#include "core/memory.h"
+
+namespace farspan::cpu {
+
+// What the op families of one back end share.
+struct Machine {
+  explicit Machine(const CpuOptions& options)
+      : table(kernel_table(options.instruction_set)),
+        products(options.arithmetic == Arithmetic::fixed16 ? table.fixed16 : table.float32),
+        pool(options.threads) {}
+
+  const KernelTable& table;
+  const ProductKernels& products;
+  ThreadPool pool;
+  Arena scratch;  // for the calling thread; empty between ops
+};
+
+}  // namespace farspan::cpu

@@ -1,0 +1,217 @@
+#include "backends/reference/reference_backend.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <vector>
+
+#include "core/numbers.h"
+#include "ops/host_backend.h"
+
+namespace farspan {
+namespace {
+
+using Row = std::vector<float>;
+
+double dot(const float* a, const float* b, int64_t count) {
+  double sum = 0;
+  for (int64_t i = 0; i < count; ++i) sum += double{a[i]} * b[i];
+  return sum;
+}
+
+struct PlainMatrix final : Matrix {
+  std::vector<Tensor> parts;
+  Row bias;
+};
+
+Row product(const Matrix& matrix, const float* x) {
+  const auto& plain = static_cast<const PlainMatrix&>(matrix);
+  Row weights(matrix.inputs);
+  Row out;
+  for (const Tensor& part : plain.parts) {
+    for (int64_t row = 0; row < part.shape[0]; ++row) {
+      widen(part.address(row), part.dtype, matrix.inputs, weights.data());
+      out.push_back(static_cast<float>(dot(weights.data(), x, matrix.inputs) + plain.bias[out.size()]));
+    }
+  }
+  return out;
+}
+
+Row apply(const GatedMlp& mlp, const float* x) {
+  Row hidden = product(*mlp.gate_up, x);
+  const int64_t width = mlp.down->inputs;
+  for (int64_t i = 0; i < width; ++i) {
+    const double gate = hidden[i];
+    hidden[i] = static_cast<float>(gate / (1 + std::exp(-gate)) * hidden[width + i]);
+  }
+  return product(*mlp.down, hidden.data());
+}
+
+void add(float* sum, const Row& row, float weight = 1) {
+  for (size_t i = 0; i < row.size(); ++i) sum[i] += weight * row[i];
+}
+
+// A page is f32 [rows, heads, key_width + value_width].
+float* stored_row(const TrackPages& pages, const Sequences& sequences, int64_t sequence, int64_t row,
+                  int64_t head) {
+  const TrackSpec& spec = pages.spec;
+  return reinterpret_cast<float*>(page_of(pages, sequences, sequence, row)) +
+         (row % pages.page_rows * spec.heads + head) * (spec.key_width + spec.value_width);
+}
+
+// One row of a Partial, in double while keys are added.
+class RunningSoftmax {
+ public:
+  RunningSoftmax(const Partial& partial, int64_t token, int64_t head)
+      : stored_max_(*partial.max.at<float>(token, head)),
+        stored_sum_(*partial.sum.at<float>(token, head)),
+        stored_values_(partial.values.at<float>(token, head)),
+        max_(stored_max_),
+        sum_(stored_sum_),
+        values_(partial.values.shape[2]) {
+    if (sum_ != 0) std::copy_n(stored_values_, values_.size(), values_.begin());
+  }
+
+  void add(double score, const float* value) {
+    const double max = std::max<double>(max_, static_cast<float>(score));
+    const double kept = std::exp2(max_ - max);
+    const double weight = std::exp2(score - max);
+    for (size_t i = 0; i < values_.size(); ++i) values_[i] = values_[i] * kept + weight * value[i];
+    sum_ = sum_ * kept + weight;
+    max_ = max;
+  }
+
+  // Rounds to f32, as a cut of the source at this point would.
+  void store() {
+    max_ = stored_max_ = static_cast<float>(max_);
+    sum_ = stored_sum_ = static_cast<float>(sum_);
+    for (size_t i = 0; i < values_.size(); ++i)
+      values_[i] = stored_values_[i] = static_cast<float>(values_[i]);
+  }
+
+ private:
+  float& stored_max_;
+  float& stored_sum_;
+  float* stored_values_;
+  double max_;
+  double sum_;
+  std::vector<double> values_;
+};
+
+class ReferenceBackend final : public HostBackend {
+ public:
+  std::map<std::string, std::string> kernels() const override {
+    return {{"attention", "reference"}, {"linear", "reference"}};
+  }
+
+  std::unique_ptr<Matrix> prepare(const MatrixSource& source) override {
+    auto matrix = std::make_unique<PlainMatrix>();
+    matrix->parts = source.parts;
+    matrix->inputs = source.parts[0].shape[1];
+    for (const Tensor& part : source.parts) {
+      matrix->outputs += part.shape[0];
+      matrix->bytes += part.bytes();
+    }
+    matrix->bias.resize(matrix->outputs);
+    if (source.bias) std::copy_n(source.bias.at<float>(), matrix->outputs, matrix->bias.begin());
+    return matrix;
+  }
+
+  void rms_norm(const Tensor& x, const Tensor& weight, float eps, const Tensor& out) override {
+    const int64_t width = x.shape[2];
+    for (int64_t t = 0; t < x.shape[0]; ++t) {
+      for (int64_t h = 0; h < x.shape[1]; ++h) {
+        const float* row = x.at<float>(t, h);
+        const double rms = std::sqrt(dot(row, row, width) / static_cast<double>(width) + eps);
+        for (int64_t i = 0; i < width; ++i) {
+          *out.at<float>(t, h, i) = static_cast<float>(row[i] / rms * *weight.at<float>(i));
+        }
+      }
+    }
+  }
+
+  void linear(const Tensor& x, const Matrix& matrix, const Tensor& out, Write write) override {
+    for (int64_t t = 0; t < x.shape[0]; ++t) {
+      if (write == Write::replace) std::fill_n(out.at<float>(t), matrix.outputs, 0.0F);
+      add(out.at<float>(t), product(matrix, x.at<float>(t)));
+    }
+  }
+
+  void rope(const Tensor& x, const Tensor& angles) override {
+    const int64_t half = angles.shape[2];
+    for (int64_t t = 0; t < x.shape[0]; ++t) {
+      for (int64_t h = 0; h < x.shape[1]; ++h) {
+        float* row = x.at<float>(t, h);
+        for (int64_t i = 0; i < half; ++i) {
+          const double cos = *angles.at<float>(t, 0, i);
+          const double sin = *angles.at<float>(t, 1, i);
+          const double first = row[i];
+          row[i] = static_cast<float>(first * cos - row[half + i] * sin);
+          row[half + i] = static_cast<float>(row[half + i] * cos + first * sin);
+        }
+      }
+    }
+  }
+
+  void gated_mlp(const Tensor& x, const GatedMlp& mlp, const Tensor& out) override {
+    for (int64_t t = 0; t < x.shape[0]; ++t) add(out.at<float>(t), apply(mlp, x.at<float>(t)));
+  }
+
+  void experts(const Tensor& x, std::span<const GatedMlp> experts, const Routing& routing,
+               const Tensor& out) override {
+    for (int64_t t = 0; t < x.shape[0]; ++t) {
+      for (int64_t rank = 0; rank < routing.experts.shape[1]; ++rank) {
+        const GatedMlp& expert = experts[*routing.experts.at<int32_t>(t, rank)];
+        add(out.at<float>(t), apply(expert, x.at<float>(t)), *routing.weights.at<float>(t, rank));
+      }
+    }
+  }
+
+  int64_t page_bytes(const TrackSpec& spec, int64_t page_rows) const override {
+    return page_rows * spec.heads * (spec.key_width + spec.value_width) * size_of(DType::f32);
+  }
+
+  void write_rows(const TrackPages& pages, const Sequences& sequences, const Tensor& rows, const Tensor& keys,
+                  const Tensor& values) override {
+    for_each_token(sequences, [&](int64_t sequence, int64_t t) {
+      for (int64_t h = 0; h < pages.spec.heads; ++h) {
+        float* row = stored_row(pages, sequences, sequence, *rows.at<int32_t>(t), h);
+        row = std::copy_n(keys.at<float>(t, h), pages.spec.key_width, row);
+        std::copy_n(values.at<float>(t, h), pages.spec.value_width, row);
+      }
+    });
+  }
+
+  void attend(const Tensor& queries, const Source& source, float scale, const Partial& partial) override {
+    const int64_t width = queries.shape[2];
+    const int64_t group = queries.shape[1] / source.pages.spec.heads;
+    for_each_token(source.sequences, [&](int64_t sequence, int64_t t) {
+      const int32_t* range = source.ranges.at<int32_t>(t);
+      for (int64_t h = 0; h < queries.shape[1]; ++h) {
+        RunningSoftmax softmax(partial, t, h);
+        for (int64_t key = range[0]; key < range[1]; ++key) {
+          if (key % kSegmentKeys == 0) softmax.store();
+          const float* row = stored_row(source.pages, source.sequences, sequence, key, h / group);
+          softmax.add(dot(queries.at<float>(t, h), row, width) * scale * std::numbers::log2e, row + width);
+        }
+        softmax.store();
+      }
+    });
+  }
+
+  void finish(const Partial& partial) override {
+    for (int64_t t = 0; t < partial.values.shape[0]; ++t) {
+      for (int64_t h = 0; h < partial.values.shape[1]; ++h) {
+        const float sum = *partial.sum.at<float>(t, h);
+        float* row = partial.values.at<float>(t, h);
+        for (int64_t i = 0; i < partial.values.shape[2]; ++i) row[i] = sum == 0 ? 0 : row[i] / sum;
+      }
+    }
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_reference_backend() { return std::make_unique<ReferenceBackend>(); }
+
+}  // namespace farspan

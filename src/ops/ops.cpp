@@ -1,0 +1,141 @@
+#include "ops/ops.h"
+
+#include <algorithm>
+#include <string_view>
+
+#include "core/error.h"
+
+namespace farspan {
+namespace {
+
+constexpr int64_t kAny = -1;
+
+// Shapes come from model code, so a mismatch is a fault in a model file or a config that it let through.
+void expect(std::string_view name, const Tensor& tensor, const Shape& shape, DType dtype = DType::f32) {
+  bool fits = tensor.rank() == shape.rank() && tensor.dtype == dtype;
+  for (int axis = 0; fits && axis < shape.rank(); ++axis) {
+    fits = shape[axis] == kAny || shape[axis] == tensor.shape[axis];
+  }
+  if (!fits) {
+    refuse("{}: expected {} {}, got {} {}", name, name_of(dtype), shape.str(), name_of(tensor.dtype),
+           tensor.shape.str());
+  }
+  require(tensor.strides[-1] == 1, "{}: the last axis must be contiguous", name);
+}
+
+void expect_mlp(const Tensor& sum, const Tensor& x, const GatedMlp& mlp) {
+  expect("mlp input", x, {kAny, mlp.gate_up->inputs});
+  expect("mlp sum", sum, {x.shape[0], mlp.down->outputs});
+  require(mlp.gate_up->outputs == 2 * mlp.down->inputs, "mlp: gate and up give {} values, down takes {}",
+          mlp.gate_up->outputs, mlp.down->inputs);
+}
+
+}  // namespace
+
+Tensor Ops::integers(std::span<const int32_t> values, const Shape& shape) {
+  FARSPAN_INVARIANT(shape.elements() == std::ssize(values));
+  const Tensor out = arena_.tensor(shape, DType::i32);
+  std::copy(values.begin(), values.end(), out.at<int32_t>());
+  return out;
+}
+
+Tensor Ops::take_rows(const Tensor& table, const Tensor& ids) {
+  expect("take_rows table", table, {kAny, kAny}, is_float(table.dtype) ? table.dtype : DType::f32);
+  expect("take_rows ids", ids, {kAny}, DType::i32);
+  const Tensor out = arena_.tensor({ids.shape[0], table.shape[1]});
+  backend_.take_rows(table, ids, out);
+  return out;
+}
+
+Tensor Ops::rms_norm(const Tensor& x, const Tensor& weight, float eps) {
+  const auto by_head = [](const Tensor& t) { return t.rank() == 2 ? t.split_last(t.shape[1]) : t; };
+  expect("rms_norm weight", weight, {kAny});
+  expect("rms_norm input", by_head(x), {kAny, kAny, weight.shape[0]});
+  const Tensor out = arena_.tensor(x.shape);
+  backend_.rms_norm(by_head(x), weight, eps, by_head(out));
+  return out;
+}
+
+Tensor Ops::linear(const Tensor& x, const Matrix& matrix) {
+  expect("linear input", x, {kAny, matrix.inputs});
+  const Tensor out = arena_.tensor({x.shape[0], matrix.outputs});
+  backend_.linear(x, matrix, out, Write::replace);
+  return out;
+}
+
+void Ops::add_linear(const Tensor& sum, const Tensor& x, const Matrix& matrix) {
+  expect("linear input", x, {kAny, matrix.inputs});
+  expect("linear sum", sum, {x.shape[0], matrix.outputs});
+  backend_.linear(x, matrix, sum, Write::add);
+}
+
+Tensor Ops::rope_angles(const Tensor& positions, const Tensor& frequencies, float scale) {
+  expect("rope positions", positions, {kAny}, DType::i32);
+  expect("rope frequencies", frequencies, {kAny});
+  const Tensor out = arena_.tensor({positions.shape[0], 2, frequencies.shape[0]});
+  backend_.rope_angles(positions, frequencies, scale, out);
+  return out;
+}
+
+void Ops::rope(const Tensor& x, const Tensor& angles) {
+  expect("rope angles", angles, {kAny, 2, kAny});
+  expect("rope input", x, {angles.shape[0], kAny, 2 * angles.shape[2]});
+  backend_.rope(x, angles);
+}
+
+void Ops::add_gated_mlp(const Tensor& sum, const Tensor& x, const GatedMlp& mlp) {
+  expect_mlp(sum, x, mlp);
+  backend_.gated_mlp(x, mlp, sum);
+}
+
+Routing Ops::route(const Tensor& logits, const RouterOptions& options) {
+  expect("router logits", logits, {kAny, kAny});
+  require(options.top_k >= 1 && options.top_k <= logits.shape[1], "route: cannot choose {} of {} experts",
+          options.top_k, logits.shape[1]);
+  const Shape shape{logits.shape[0], options.top_k};
+  const Routing routing{arena_.tensor(shape, DType::i32), arena_.tensor(shape)};
+  backend_.route(logits, options, routing);
+  return routing;
+}
+
+void Ops::add_experts(const Tensor& sum, const Tensor& x, std::span<const GatedMlp> experts,
+                      const Routing& routing) {
+  require(!experts.empty(), "experts: there are none");
+  expect_mlp(sum, x, experts[0]);
+  expect("routed experts", routing.experts, {x.shape[0], kAny}, DType::i32);
+  expect("routing weights", routing.weights, routing.experts.shape);
+  backend_.experts(x, experts, routing, sum);
+}
+
+void Ops::write_rows(const TrackPages& pages, const Sequences& sequences, const Tensor& rows,
+                     const Tensor& keys, const Tensor& values) {
+  const TrackSpec& spec = pages.spec;
+  expect("cache rows", rows, {kAny}, DType::i32);
+  expect("keys", keys, {rows.shape[0], spec.heads, spec.key_width});
+  expect("values", values, {rows.shape[0], spec.heads, spec.value_width});
+  backend_.write_rows(pages, sequences, rows, keys, values);
+}
+
+Partial Ops::empty_partial(const Shape& shape) {
+  const Shape rows{shape[0], shape[1]};
+  const Partial partial{arena_.tensor(rows), arena_.tensor(rows), arena_.tensor(shape)};
+  backend_.clear(partial);
+  return partial;
+}
+
+void Ops::attend(const Tensor& queries, const Source& source, float scale, const Partial& partial) {
+  const TrackSpec& spec = source.pages.spec;
+  expect("queries", queries, {kAny, kAny, spec.key_width});
+  require(queries.shape[1] % spec.heads == 0, "attend: {} query heads do not divide among {} KV heads",
+          queries.shape[1], spec.heads);
+  expect("key ranges", source.ranges, {queries.shape[0], 2}, DType::i32);
+  expect("partial result", partial.values, {queries.shape[0], queries.shape[1], spec.value_width});
+  backend_.attend(queries, source, scale, partial);
+}
+
+Tensor Ops::finish(const Partial& partial) {
+  backend_.finish(partial);
+  return partial.values;
+}
+
+}  // namespace farspan
