@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "cache/prefix_index.h"
+#include "core/batch.h"
+
+namespace farspan {
+
+struct LedgerOptions {
+  int64_t pages = 0;
+  int64_t page_tokens = 128;  // a power of two
+  bool reuse_prefixes = true;
+};
+
+struct PageCopy {
+  PageId from = 0;
+  PageId to = 0;
+};
+
+// The pages of one sequence.
+struct Holding {
+  std::vector<PageId> pages;
+  int64_t committed = 0;  // leading tokens that others may reuse: a whole number of steps
+};
+
+// Who holds which page, and what it contains. Integers only: the bytes are the Store's.
+//
+// A full page never changes and may be shared; any other has one holder at most. A page that nobody holds
+// keeps its contents until its room is needed, the least recently used going first.
+class Ledger {
+ public:
+  explicit Ledger(const LedgerOptions& options);
+
+  // How many leading tokens need not be computed: a whole number of steps.
+  int64_t match(std::span<const int32_t> tokens) const;
+  // Room for `length` tokens that starts with what `prefix` matches, or nothing if the cache is too full.
+  std::optional<Holding> acquire(std::span<const int32_t> prefix, int64_t length);
+  // Grows a holding to `length` tokens, or returns false if the cache is too full.
+  bool reserve(Holding& holding, int64_t length);
+  // Says that the rows of `tokens`, the sequence from its start, are written.
+  void commit(Holding& holding, std::span<const int32_t> tokens);
+  void release(Holding& holding);
+
+  // The copies that `acquire` has promised. Make them in order, and before any row is written: that is what
+  // lets a source be handed out again at once.
+  std::vector<PageCopy> take_copies() { return std::exchange(copies_, {}); }
+
+  const LedgerOptions& options() const { return options_; }
+  int64_t step_tokens() const { return step_tokens_; }
+  int64_t pages_for(int64_t tokens) const;
+  // Held, or kept for reuse.
+  int64_t pages_in_use() const { return std::ssize(pages_) - std::ssize(free_); }
+  int64_t pages_held() const { return pages_in_use() - std::ssize(idle_); }
+
+ private:
+  struct Page {
+    int64_t holders = 0;
+    std::list<PageId>::iterator place;  // in idle_, while it is there
+  };
+
+  int64_t pages_available() const { return options_.pages - pages_held(); }
+  PageId best_of(std::span<const PageId> pages) const;
+  PageId continue_from(PageId source, int64_t steps);
+  PageId allocate();
+  void hold(PageId page);
+  void let_go(PageId page);
+  void touch(PageId page);
+
+  LedgerOptions options_;
+  int64_t step_tokens_;
+  PrefixIndex index_;
+  std::vector<Page> pages_;   // those ever handed out
+  std::vector<PageId> free_;  // of no use to anyone
+  std::list<PageId> idle_;    // kept for reuse, least recently used first
+  std::vector<PageCopy> copies_;
+};
+
+}  // namespace farspan

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <vector>
+
+#include "core/batch.h"
+
+namespace farspan {
+
+// Which pages hold which prefixes. A prefix is a chain of steps of equal length, and a step is known by the
+// step before it and by its own tokens. No hash is involved, so two prefixes are never confused.
+class PrefixIndex {
+ public:
+  // The part of a prefix that falls into one page.
+  struct Hit {
+    std::span<const PageId> pages;  // each starts with these steps; valid until the index changes
+    int64_t steps = 0;
+  };
+
+  PrefixIndex(int64_t step_tokens, int64_t steps_per_page)
+      : step_tokens_(step_tokens), steps_per_page_(steps_per_page) {}
+
+  // The longest known prefix of `tokens`, page by page. Only the last hit may be short of a page.
+  std::vector<Hit> find(std::span<const int32_t> tokens) const;
+  // Notes that `page` holds one more step. The step before it is the last one of `previous`, or -1 for none.
+  void add(PageId page, PageId previous, std::span<const int32_t> tokens);
+  // Forgets all but the first `steps` steps of `page`.
+  void trim(PageId page, int64_t steps);
+
+  int64_t steps(PageId page) const { return page < std::ssize(contents_) ? std::ssize(contents_[page]) : 0; }
+  // Another page that holds all the steps of `page`, which has at least one, or -1.
+  PageId twin(PageId page) const;
+
+ private:
+  template <class Tokens>
+  struct Key {
+    uint64_t parent;  // a serial, or 0 at the start of a sequence
+    Tokens tokens;
+  };
+  struct KeyOrder {
+    using is_transparent = void;
+    template <class Left, class Right>
+    bool operator()(const Key<Left>& left, const Key<Right>& right) const {
+      if (left.parent != right.parent) return left.parent < right.parent;
+      return std::ranges::lexicographical_compare(left.tokens, right.tokens);
+    }
+  };
+  struct Step {
+    uint64_t serial;  // never given twice, so what followed a forgotten step cannot be found again
+    std::vector<PageId> pages;
+  };
+  using Steps = std::map<Key<std::vector<int32_t>>, Step, KeyOrder>;
+  using Probe = Key<std::span<const int32_t>>;
+
+  int64_t step_tokens_;
+  int64_t steps_per_page_;
+  uint64_t last_serial_ = 0;
+  Steps steps_;
+  std::vector<std::vector<Steps::iterator>> contents_;  // by page
+};
+
+}  // namespace farspan

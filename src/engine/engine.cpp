@@ -1,0 +1,113 @@
+#include "farspan/engine.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "engine/request.h"
+#include "engine/runner.h"
+#include "engine/setup.h"
+#include "engine/step_loop.h"
+
+namespace farspan {
+namespace {
+
+// A request whose updates go to one caller alone, and that ends when that caller leaves.
+class OwnRequest {
+ public:
+  OwnRequest(StepLoop& loop, std::span<const Token> prompt, std::shared_ptr<Request> request)
+      : loop_(loop), id_(loop.add(prompt, std::move(request), mailbox_)) {}
+  ~OwnRequest() { loop_.cancel(id_, mailbox_); }
+  OwnRequest(const OwnRequest&) = delete;
+  OwnRequest& operator=(const OwnRequest&) = delete;
+
+  // Steps until the request ends, `on_update` returns false or `interrupt` true, and says how it ended.
+  FinishReason follow(const std::function<bool(Update&)>& on_update, const Interrupt& interrupt) {
+    while (loop_.has_more(id_, mailbox_)) {
+      std::optional<std::vector<Update>> updates = loop_.collect(mailbox_, interrupt);
+      if (!updates) break;
+      for (Update& update : *updates) {
+        const bool go_on = on_update(update);
+        if (update.finish_reason != FinishReason::none) return update.finish_reason;
+        if (!go_on) return FinishReason::cancelled;
+      }
+    }
+    return FinishReason::cancelled;
+  }
+
+ private:
+  StepLoop& loop_;
+  Mailbox mailbox_;
+  RequestId id_;
+};
+
+void add_to(Completion& completion, Update& update) {
+  completion.cached_tokens = update.cached_tokens;
+  if (update.token) completion.tokens.push_back(*update.token);
+  if (!update.logprobs.empty()) completion.logprobs.push_back(std::move(update.logprobs));
+  std::ranges::move(update.prompt_logprobs, std::back_inserter(completion.prompt_logprobs));
+}
+
+}  // namespace
+
+class Engine::Impl {
+ public:
+  Impl(const std::filesystem::path& folder, const EngineOptions& options)
+      : runner(folder, options), loop(runner) {}
+
+  std::shared_ptr<Request> generation(std::span<const Token> prompt, const SamplingParams& params) const {
+    const int64_t max_tokens = runner.limits().check_generation(prompt, params);
+    return std::make_shared<Generation>(prompt, params, max_tokens, runner.info().eos_tokens);
+  }
+
+  Runner runner;
+  Mailbox submitted;  // for the requests of submit()
+  StepLoop loop;
+};
+
+Engine::Engine(const std::filesystem::path& folder, const EngineOptions& options) {
+  check_options(options);
+  impl_ = std::make_unique<Impl>(folder, options);
+}
+
+Engine::~Engine() = default;
+
+RequestId Engine::submit(std::span<const Token> prompt, const SamplingParams& params) {
+  return impl_->loop.add(prompt, impl_->generation(prompt, params), impl_->submitted);
+}
+
+std::vector<Update> Engine::step(const Interrupt& interrupt) {
+  return impl_->loop.collect(impl_->submitted, interrupt).value_or(std::vector<Update>());
+}
+
+void Engine::cancel(RequestId request) { impl_->loop.cancel(request, impl_->submitted); }
+
+bool Engine::idle() const { return impl_->loop.idle(impl_->submitted); }
+
+Completion Engine::generate(std::span<const Token> prompt, const SamplingParams& params,
+                            const std::function<bool(const Update&)>& on_update) {
+  Completion completion;
+  const auto take = [&](Update& update) {
+    const bool go_on = !on_update || on_update(update);
+    add_to(completion, update);
+    return go_on;
+  };
+  completion.finish_reason =
+      OwnRequest(impl_->loop, prompt, impl_->generation(prompt, params)).follow(take, {});
+  return completion;
+}
+
+std::vector<float> Engine::logits(std::span<const Token> tokens, std::optional<int64_t> last,
+                                  const Interrupt& interrupt) {
+  const int64_t rows = impl_->runner.limits().check_logits(tokens, last);
+  const auto request = std::make_shared<LogitsRequest>(std::ssize(tokens), rows, info().vocab_size);
+  const FinishReason end =
+      OwnRequest(impl_->loop, tokens, request).follow([](Update&) { return true; }, interrupt);
+  return end == FinishReason::cancelled ? std::vector<float>() : request->take();
+}
+
+const ModelInfo& Engine::info() const { return impl_->runner.info(); }
+
+Stats Engine::stats() const { return impl_->loop.stats(); }
+
+}  // namespace farspan

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+
+namespace farspan {
+
+// What the machine and the process's cgroups, of either version and at every level, allow it. `root` is the
+// folder that holds proc/ and sys/.
+
+// The processors in the affinity mask, or the whole ones in the CPU quota if those are fewer. At least 1.
+int usable_threads(const std::filesystem::path& root = "/");
+
+// Bytes that can be taken without swapping or meeting a limit. The file cache counts as available.
+int64_t available_memory(const std::filesystem::path& root = "/");
+
+}  // namespace farspan

@@ -1,0 +1,53 @@
+#include "engine/request.h"
+
+#include <algorithm>
+#include <random>
+#include <utility>
+
+namespace farspan {
+namespace {
+
+uint64_t fresh_seed() {
+  std::random_device device;
+  return std::uniform_int_distribution<uint64_t>()(device);
+}
+
+}  // namespace
+
+Generation::Generation(std::span<const Token> prompt, SamplingParams params, int64_t max_tokens,
+                       std::span<const Token> eos_tokens)
+    : prompt_(prompt.begin(), prompt.end()),
+      params_(std::move(params)),
+      max_tokens_(max_tokens),
+      seed_(params_.seed ? *params_.seed : fresh_seed()) {
+  std::vector<Token>& stops = params_.stop_token_ids;
+  if (!params_.ignore_eos) stops.insert(stops.end(), eos_tokens.begin(), eos_tokens.end());
+}
+
+void Generation::read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) {
+  if (position + 1 < std::ssize(prompt_)) {
+    const int64_t count = params_.prompt_logprobs.value_or(0);
+    update.prompt_logprobs.push_back(sampler.logprobs(logits, prompt_[position + 1], count));
+    return;
+  }
+  const Token token = sampler.sample(logits, params_, {prompt_, generated_, seed_});
+  update.token = token;
+  if (params_.logprobs) update.logprobs = sampler.logprobs(logits, token, *params_.logprobs);
+  if (std::ranges::count(params_.stop_token_ids, token) > 0) {
+    update.finish_reason = FinishReason::stop;
+  } else if (std::ssize(generated_) + 1 == max_tokens_) {
+    update.finish_reason = FinishReason::length;
+  }
+}
+
+void Generation::accept(const Update& update) {
+  if (update.token) generated_.push_back(*update.token);
+}
+
+void LogitsRequest::read(int64_t position, std::span<const float> logits, Sampler& /*sampler*/,
+                         Update& update) {
+  std::ranges::copy(logits, values_.begin() + (position - first_output()) * std::ssize(logits));
+  if (position + 1 == length_) update.finish_reason = FinishReason::length;
+}
+
+}  // namespace farspan

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "engine/sampler.h"
+#include "farspan/engine.h"
+
+namespace farspan {
+
+// What a caller wants made of a sequence's logits. Only the thread that runs a step uses it.
+class Request {
+ public:
+  virtual ~Request() = default;
+
+  // The first position whose logits it needs.
+  virtual int64_t first_output() const = 0;
+  // Notes in `update` what the logits at `position` yield. If the step is abandoned, they come again.
+  virtual void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) = 0;
+  // Says that the step which made `update` has counted.
+  virtual void accept(const Update& /*update*/) {}
+};
+
+class Generation final : public Request {
+ public:
+  // `max_tokens` stands in for that of `params`.
+  Generation(std::span<const Token> prompt, SamplingParams params, int64_t max_tokens,
+             std::span<const Token> eos_tokens);
+
+  int64_t first_output() const override { return params_.prompt_logprobs ? 0 : std::ssize(prompt_) - 1; }
+  void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) override;
+  void accept(const Update& update) override;
+
+ private:
+  std::vector<Token> prompt_;
+  std::vector<Token> generated_;
+  SamplingParams params_;  // its stop tokens include the end of text, unless that is ignored
+  int64_t max_tokens_;
+  uint64_t seed_;
+};
+
+// Keeps the logits of the last `rows` of `length` tokens.
+class LogitsRequest final : public Request {
+ public:
+  LogitsRequest(int64_t length, int64_t rows, int64_t vocab_size)
+      : length_(length), rows_(rows), values_(rows * vocab_size) {}
+
+  int64_t first_output() const override { return length_ - rows_; }
+  void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) override;
+  // Once it has finished.
+  std::vector<float> take() { return std::move(values_); }
+
+ private:
+  int64_t length_;
+  int64_t rows_;
+  std::vector<float> values_;
+};
+
+}  // namespace farspan

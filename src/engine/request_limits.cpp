@@ -1,0 +1,108 @@
+#include "engine/request_limits.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/error.h"
+#include "core/numbers.h"
+#include "engine/host_limits.h"
+
+namespace farspan {
+namespace {
+
+constexpr int64_t kMebibyte = int64_t{1} << 20;
+constexpr int64_t kLongestContext = std::numeric_limits<int32_t>::max();
+
+std::string yarn_option(const ModelSpec& spec, int64_t length) {
+  return text(R"(hf_overrides={{"rope_scaling": {{"rope_type": "yarn", "factor": {}.0, )"
+              R"("original_max_position_embeddings": {}}}}})",
+              ceil_div(length, spec.native_positions), spec.native_positions);
+}
+
+}  // namespace
+
+int64_t context_length(const EngineOptions& options, const ModelSpec& spec) {
+  const int64_t length = options.max_model_len.value_or(std::min(spec.max_positions, kLongestContext));
+  if (length > spec.max_positions) {
+    refuse("max_model_len is {}, but the model's length is {}; extend it with {}", length, spec.max_positions,
+           yarn_option(spec, length));
+  }
+  return length;
+}
+
+int64_t RequestLimits::check_generation(std::span<const Token> prompt, const SamplingParams& params) const {
+  params.validate();
+  check_ids("stop_token_ids", params.stop_token_ids);
+  for (const auto& [name, count] : {std::pair{"logprobs", params.logprobs.value_or(0)},
+                                    std::pair{"prompt_logprobs", params.prompt_logprobs.value_or(0)}}) {
+    require(count <= spec_.vocab_size, "{} must be at most the vocabulary's size, {}, got {}", name,
+            spec_.vocab_size, count);
+  }
+  check_prompt(prompt);
+
+  const int64_t length = std::ssize(prompt);
+  if (length >= context_length_) {
+    refuse("the prompt has {} tokens, but max_model_len is {}, which must leave room to generate; {}", length,
+           context_length_, how_to_allow(length + 1));
+  }
+  const int64_t wanted = params.max_tokens.value_or(std::max<int64_t>(capacity() - length, 1));
+  const int64_t generated = std::min(wanted, context_length_ - length);
+  check_capacity(length, generated);
+  return generated;
+}
+
+int64_t RequestLimits::check_logits(std::span<const Token> tokens, std::optional<int64_t> last) const {
+  check_prompt(tokens);
+  const int64_t length = std::ssize(tokens);
+  const int64_t rows = last.value_or(length);
+  require(1 <= rows && rows <= length, "last must be from 1 to the number of tokens, {}, got {}", length,
+          rows);
+  if (length > context_length_) {
+    refuse("the prompt has {} tokens, but max_model_len is {}; {}", length, context_length_,
+           how_to_allow(length));
+  }
+  check_capacity(length, 0);
+
+  const int64_t mebibytes = rows * spec_.vocab_size * int64_t{sizeof(float)} / kMebibyte;
+  if (mebibytes > 0) {
+    const int64_t available = available_memory() / kMebibyte;
+    require(mebibytes <= available,
+            "{} rows of logits take {} MiB, but {} MiB of memory are available; ask for fewer with last",
+            rows, mebibytes, available);
+  }
+  return rows;
+}
+
+void RequestLimits::check_ids(const char* name, std::span<const Token> tokens) const {
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    require(0 <= tokens[i] && tokens[i] < spec_.vocab_size,
+            "{}: a token id must be from 0 to {}, as the vocabulary has {}, got {} at index {}", name,
+            spec_.vocab_size - 1, spec_.vocab_size, tokens[i], i);
+  }
+}
+
+void RequestLimits::check_prompt(std::span<const Token> prompt) const {
+  require(!prompt.empty(), "the prompt is empty; it needs at least one token");
+  check_ids("prompt", prompt);
+}
+
+void RequestLimits::check_capacity(int64_t prompt, int64_t generated) const {
+  if (prompt + generated <= capacity()) return;
+  const int64_t bytes = ceil_div(prompt + generated, cache_.page_tokens) * page_bytes_;
+  refuse(
+      "the request needs room for {} tokens ({} in the prompt, {} to generate), but the cache holds {}; "
+      "set kv_memory to at least {} bytes ({}MiB){}",
+      prompt + generated, prompt, generated, capacity(), bytes, ceil_div(bytes, kMebibyte),
+      prompt < capacity() ? ", or lower max_tokens" : "");
+}
+
+std::string RequestLimits::how_to_allow(int64_t length) const {
+  if (length <= spec_.max_positions) {
+    return text("raise max_model_len, up to the model's {}", spec_.max_positions);
+  }
+  return text("{}extend the model's length of {} with {}",
+              context_length_ < spec_.max_positions ? "raise max_model_len and " : "", spec_.max_positions,
+              yarn_option(spec_, length));
+}
+
+}  // namespace farspan

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "cache/ledger.h"
+#include "farspan/engine.h"
+#include "models/model.h"
+
+namespace farspan {
+
+// max_model_len, or the model's own length. Refuses one beyond that.
+int64_t context_length(const EngineOptions& options, const ModelSpec& spec);
+
+// Refuses a request that is malformed or can never fit, saying what would make it fit.
+class RequestLimits {
+ public:
+  RequestLimits(const ModelSpec& spec, int64_t context_length, const LedgerOptions& cache, int64_t page_bytes)
+      : spec_(spec), context_length_(context_length), cache_(cache), page_bytes_(page_bytes) {}
+
+  // Returns the most tokens that the request may generate, which is at least 1.
+  int64_t check_generation(std::span<const Token> prompt, const SamplingParams& params) const;
+  // Returns the number of rows.
+  int64_t check_logits(std::span<const Token> tokens, std::optional<int64_t> last) const;
+
+ private:
+  int64_t capacity() const { return cache_.pages * cache_.page_tokens; }
+  void check_ids(const char* name, std::span<const Token> tokens) const;
+  void check_prompt(std::span<const Token> prompt) const;
+  void check_capacity(int64_t prompt, int64_t generated) const;
+  std::string how_to_allow(int64_t length) const;
+
+  const ModelSpec& spec_;
+  int64_t context_length_;
+  LedgerOptions cache_;
+  int64_t page_bytes_;
+};
+
+}  // namespace farspan

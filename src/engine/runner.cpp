@@ -1,0 +1,82 @@
+#include "engine/runner.h"
+
+#include <algorithm>
+#include <new>
+#include <vector>
+
+#include "core/error.h"
+#include "core/numbers.h"
+#include "engine/host_limits.h"
+
+namespace farspan {
+namespace {
+
+// A row of logits takes over half a megabyte, and a prompt may want one for each token.
+constexpr size_t kLogitRowsAtOnce = 64;
+
+Store reserve_store(const Backend& backend, const ModelSpec& spec, const LedgerOptions& size) {
+  try {
+    return {backend, spec.tracks, size};
+  } catch (const std::bad_alloc&) {
+    refuse("the system refused {} bytes of address space for the cache; set a smaller kv_memory",
+           size.pages * Store::page_bytes(backend, spec.tracks, size.page_tokens));
+  }
+}
+
+}  // namespace
+
+Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options)
+    : config_(Config::load(folder, options.hf_overrides)),
+      checkpoint_(folder),
+      resources_(divide_resources(options, {usable_threads(), available_memory()}, checkpoint_.parameters())),
+      backend_(make_backend(options, resources_)),
+      model_(load_model(config_, checkpoint_, *backend_)),
+      kernels_(backend_->kernels()),
+      page_bytes_(Store::page_bytes(*backend_, model_->spec().tracks, options.kvcache_block_size)),
+      scheduler_options_(size_scheduler(options, resources_, model_->spec(), page_bytes_)),
+      store_(reserve_store(*backend_, model_->spec(), scheduler_options_.cache)),
+      ops_(*backend_) {
+  const ModelSpec& spec = model_->spec();
+  const LedgerOptions& cache = scheduler_options_.cache;
+  info_ = {.model_type = spec.model_type,
+           .vocab_size = spec.vocab_size,
+           .max_model_len = context_length(options, spec),
+           .eos_tokens = read_eos_tokens(folder, config_),
+           .weight_bytes = spec.weight_bytes,
+           .kv_bytes_per_token = ceil_div(page_bytes_, cache.page_tokens),
+           .kv_capacity_tokens = cache.pages * cache.page_tokens,
+           .threads = resources_.threads};
+}
+
+void Runner::run(const Plan& plan, const Reader& read, const std::function<void()>& may_stop) {
+  store_.copy(plan.copies);
+  const Batch& batch = plan.batch;
+  const auto scope = ops_.scope();
+  const std::vector<TrackHandle> tracks = store_.handles(ops_, batch);
+  const Tensor state = model_->forward({.ops = ops_,
+                                        .tokens = ops_.integers(batch.tokens),
+                                        .positions = ops_.integers(batch.positions),
+                                        .tracks = tracks,
+                                        .before_layer = may_stop});
+
+  std::vector<int32_t> rows;  // of the batch, whose logits are wanted
+  std::vector<size_t> chunk_of;
+  for (size_t chunk = 0; chunk < plan.chunks.size(); ++chunk) {
+    for (int32_t row = batch.query_starts[chunk]; row < batch.query_starts[chunk + 1]; ++row) {
+      if (batch.positions[row] < plan.chunks[chunk].first_output) continue;
+      rows.push_back(row);
+      chunk_of.push_back(chunk);
+    }
+  }
+  for (size_t first = 0; first < rows.size(); first += kLogitRowsAtOnce) {
+    if (first > 0) may_stop();
+    const auto slice_scope = ops_.scope();
+    const auto slice = std::span(rows).subspan(first, std::min(kLogitRowsAtOnce, rows.size() - first));
+    const Tensor logits = model_->logits(ops_, ops_.take_rows(state, ops_.integers(slice)));
+    for (size_t i = 0; i < slice.size(); ++i) {
+      read(chunk_of[first + i], batch.positions[slice[i]], std::span(logits.at<float>(i), logits.shape[1]));
+    }
+  }
+}
+
+}  // namespace farspan

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "cache/store.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/config.h"
+#include "engine/request_limits.h"
+#include "engine/setup.h"
+#include "farspan/engine.h"
+#include "models/model.h"
+#include "scheduler/scheduler.h"
+
+namespace farspan {
+
+// A model on its back end, with the bytes of its cache. It runs plans, and knows nothing of requests.
+class Runner {
+ public:
+  // Given the index of a plan's chunk, a position in its sequence, and the logits there.
+  using Reader = std::function<void(size_t, int64_t, std::span<const float>)>;
+
+  // The options have been checked.
+  Runner(const std::filesystem::path& folder, const EngineOptions& options);
+
+  // One call at a time. `may_stop` is called between layers, and throws to abandon the step.
+  void run(const Plan& plan, const Reader& read, const std::function<void()>& may_stop);
+
+  const ModelInfo& info() const { return info_; }
+  const std::map<std::string, std::string>& kernels() const { return kernels_; }
+  const SchedulerOptions& scheduler_options() const { return scheduler_options_; }
+  int64_t page_bytes() const { return page_bytes_; }
+  RequestLimits limits() const {
+    return {model_->spec(), info_.max_model_len, scheduler_options_.cache, page_bytes_};
+  }
+
+ private:
+  Config config_;
+  ModelInfo info_;
+  Checkpoint checkpoint_;
+  Resources resources_;
+  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Model> model_;
+  std::map<std::string, std::string> kernels_;
+  int64_t page_bytes_;
+  SchedulerOptions scheduler_options_;
+  Store store_;
+  Ops ops_;
+};
+
+}  // namespace farspan

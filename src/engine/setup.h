@@ -1,0 +1,42 @@
+#pragma once
+
+// From the user's options and the machine to a back end and the sizes of the cache and of a step.
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "farspan/engine.h"
+#include "models/model.h"
+#include "ops/backend.h"
+#include "scheduler/scheduler.h"
+
+namespace farspan {
+
+// Refuses all that can be refused without opening the model.
+void check_options(const EngineOptions& options);
+
+// What FARSPAN_ISA names, which may be "reference", or else the fastest that this processor runs.
+std::string chosen_instruction_set();
+
+// How an engine uses the machine.
+struct Resources {
+  int threads = 1;
+  bool pack_at_load = true;
+  int64_t spare_memory = 0;  // bytes that the cache may take when kv_memory is unset
+};
+
+struct Host {
+  int threads = 1;
+  int64_t available_memory = 0;  // before the model is loaded
+};
+
+Resources divide_resources(const EngineOptions& options, const Host& host, int64_t parameters);
+
+std::unique_ptr<Backend> make_backend(const EngineOptions& options, const Resources& resources);
+
+// `page_bytes` is that of all tracks together.
+SchedulerOptions size_scheduler(const EngineOptions& options, const Resources& resources,
+                                const ModelSpec& spec, int64_t page_bytes);
+
+}  // namespace farspan

@@ -1,0 +1,158 @@
+#include "engine/step_loop.h"
+
+#include <algorithm>
+#include <chrono>
+#include <exception>
+#include <utility>
+
+#include "core/error.h"
+
+namespace farspan {
+namespace {
+
+// How often a thread that waits for another's step asks its own interrupt.
+constexpr std::chrono::milliseconds kPollInterval{50};
+
+// These unwind a forward pass.
+struct Interrupted : std::exception {};
+struct AllCancelled : std::exception {};
+
+// Calls `action` when it ends, however that comes about.
+template <class Action>
+class Finally {
+ public:
+  explicit Finally(Action action) : action_(std::move(action)) {}
+  ~Finally() { action_(); }
+  Finally(const Finally&) = delete;
+  Finally& operator=(const Finally&) = delete;
+
+ private:
+  Action action_;
+};
+
+}  // namespace
+
+RequestId StepLoop::add(std::span<const Token> prompt, std::shared_ptr<Request> request, Mailbox& mailbox) {
+  auto entry = std::make_shared<Entry>();
+  entry->request = std::move(request);
+  entry->mailbox = &mailbox;
+  entry->prompt_length = std::ssize(prompt);
+
+  const Lock lock(mutex_);
+  const RequestId id = next_id_++;
+  scheduler_.add(id, prompt, entry->request->first_output());
+  entries_.emplace(id, std::move(entry));
+  return id;
+}
+
+void StepLoop::cancel(RequestId id, Mailbox& mailbox) {
+  const Lock lock(mutex_);
+  if (const auto node = entries_.extract(id)) node.mapped()->cancelled = true;
+  scheduler_.remove(id);
+  std::erase_if(mailbox, [&](const Update& update) { return update.request == id; });
+}
+
+std::optional<std::vector<Update>> StepLoop::collect(Mailbox& mailbox, const Interrupt& interrupt) {
+  Lock lock(mutex_);
+  require(stepper_ != std::this_thread::get_id(), "an interrupt must not step the engine that called it");
+  while (!step_ended_.wait_for(lock, kPollInterval, [&] { return !stepper_ || !mailbox.empty(); })) {
+    lock.unlock();
+    if (interrupt && interrupt()) return std::nullopt;
+    lock.lock();
+  }
+  if (mailbox.empty() && !step(lock, interrupt)) return std::nullopt;
+  return std::exchange(mailbox, {});
+}
+
+bool StepLoop::has_more(RequestId id, const Mailbox& mailbox) const {
+  const Lock lock(mutex_);
+  return entries_.contains(id) || !mailbox.empty();
+}
+
+bool StepLoop::idle(const Mailbox& mailbox) const {
+  const Lock lock(mutex_);
+  return entries_.empty() && mailbox.empty();
+}
+
+Stats StepLoop::stats() const {
+  const Lock lock(mutex_);
+  const Ledger& ledger = scheduler_.ledger();
+  Stats stats = counters_;
+  stats.kv_bytes_memory = ledger.pages_in_use() * runner_.page_bytes();
+  stats.pages_live = ledger.pages_held();
+  stats.pages_total = ledger.options().pages;
+  stats.running = scheduler_.running();
+  stats.waiting = scheduler_.waiting();
+  stats.preemptions = scheduler_.preemptions();
+  stats.kernels = runner_.kernels();
+  return stats;
+}
+
+// Returns false if interrupted. Nothing that a request has been told changes until the pass is through.
+bool StepLoop::step(Lock& lock, const Interrupt& interrupt) {
+  const Plan plan = scheduler_.plan();
+  if (plan.chunks.empty()) return true;
+  Entries entries;
+  for (const Chunk& chunk : plan.chunks) entries.push_back(entries_.at(chunk.sequence));
+
+  std::vector<Update> updates;
+  const auto start = std::chrono::steady_clock::now();
+  try {
+    stepper_ = std::this_thread::get_id();
+    lock.unlock();
+    const Finally relock([&] {
+      lock.lock();
+      stepper_.reset();
+      step_ended_.notify_all();
+    });
+    updates = compute(plan, entries, interrupt);
+  } catch (const Interrupted&) {
+    return false;
+  } catch (const AllCancelled&) {
+    return true;
+  }
+
+  scheduler_.complete(plan, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  ++counters_.steps;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    if (!entries[i]->cancelled) deliver(plan.chunks[i], *entries[i], std::move(updates[i]));
+  }
+  return true;
+}
+
+std::vector<Update> StepLoop::compute(const Plan& plan, const Entries& entries, const Interrupt& interrupt) {
+  std::vector<Update> updates(entries.size());
+  const auto read = [&](size_t chunk, int64_t position, std::span<const float> logits) {
+    entries[chunk]->request->read(position, logits, sampler_, updates[chunk]);
+  };
+  const auto may_stop = [&] {
+    if (interrupt && interrupt()) throw Interrupted();
+    if (std::ranges::all_of(entries, [](const auto& entry) { return entry->cancelled.load(); })) {
+      throw AllCancelled();
+    }
+  };
+  runner_.run(plan, read, may_stop);
+  return updates;
+}
+
+void StepLoop::deliver(const Chunk& chunk, Entry& entry, Update update) {
+  update.request = chunk.sequence;
+  update.cached_tokens = chunk.reused;
+  update.prompt_tokens_done = std::clamp(chunk.end, entry.prompt_tokens_done, entry.prompt_length);
+
+  if (entry.prompt_tokens_done == 0) counters_.cached_tokens += chunk.reused;
+  counters_.prompt_tokens += update.prompt_tokens_done - entry.prompt_tokens_done;
+  if (update.token) ++counters_.generated_tokens;
+  entry.prompt_tokens_done = update.prompt_tokens_done;
+  entry.request->accept(update);
+
+  if (update.finish_reason != FinishReason::none) {
+    scheduler_.remove(chunk.sequence);
+    entries_.erase(chunk.sequence);
+  } else if (update.token) {
+    scheduler_.append(chunk.sequence, *update.token);
+  }
+  entry.mailbox->push_back(std::move(update));
+}
+
+}  // namespace farspan

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "engine/request.h"
+#include "engine/runner.h"
+#include "engine/sampler.h"
+#include "farspan/engine.h"
+#include "scheduler/scheduler.h"
+
+namespace farspan {
+
+// Where updates wait to be collected. It belongs to the loop's mutex while any request delivers to it.
+using Mailbox = std::vector<Update>;
+
+// Runs steps for whichever threads are waiting for updates, one step at a time. A step is planned and
+// recorded under the mutex and computed outside it, so no other call waits for a forward pass.
+class StepLoop {
+ public:
+  explicit StepLoop(Runner& runner) : runner_(runner), scheduler_(runner.scheduler_options()) {}
+
+  // The mailbox must live until the request has finished or is cancelled.
+  RequestId add(std::span<const Token> prompt, std::shared_ptr<Request> request, Mailbox& mailbox);
+  // Also drops the request's updates from `mailbox`.
+  void cancel(RequestId id, Mailbox& mailbox);
+  // Empties the mailbox. If there is nothing in it yet, first runs a step, or waits for another thread's to
+  // deliver. Nothing if interrupted.
+  std::optional<std::vector<Update>> collect(Mailbox& mailbox, const Interrupt& interrupt);
+
+  // Whether the request has neither finished nor been cancelled, or `mailbox` has updates.
+  bool has_more(RequestId id, const Mailbox& mailbox) const;
+  bool idle(const Mailbox& mailbox) const;
+  Stats stats() const;
+
+ private:
+  struct Entry {
+    std::shared_ptr<Request> request;
+    Mailbox* mailbox = nullptr;
+    int64_t prompt_length = 0;
+    int64_t prompt_tokens_done = 0;
+    std::atomic<bool> cancelled = false;
+  };
+  using Entries = std::vector<std::shared_ptr<Entry>>;  // one for each chunk of a plan
+  using Lock = std::unique_lock<std::mutex>;
+
+  bool step(Lock& lock, const Interrupt& interrupt);
+  std::vector<Update> compute(const Plan& plan, const Entries& entries, const Interrupt& interrupt);
+  void deliver(const Chunk& chunk, Entry& entry, Update update);
+
+  // These belong to the thread that is stepping.
+  Runner& runner_;
+  Sampler sampler_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable step_ended_;
+  std::optional<std::thread::id> stepper_;
+  Scheduler scheduler_;
+  std::map<RequestId, std::shared_ptr<Entry>> entries_;  // the unfinished
+  RequestId next_id_ = 0;
+  Stats counters_;
+};
+
+}  // namespace farspan

@@ -1,0 +1,200 @@
+#include "scheduler/scheduler.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/error.h"
+
+namespace farspan {
+namespace {
+
+constexpr int64_t kLookahead = 1024;      // waiting sequences that a plan considers, oldest first
+constexpr int64_t kMostOvertakes = 16;    // of a sequence that only younger ones keep out
+constexpr int64_t kWorthWaitingFor = 64;  // shared tokens
+
+}  // namespace
+
+Scheduler::Scheduler(const SchedulerOptions& options)
+    : options_(options), ledger_(options.cache), seconds_per_flop_(1 / options.flops_per_second) {}
+
+void Scheduler::add(SequenceId id, std::span<const int32_t> tokens, int64_t first_output) {
+  FARSPAN_INVARIANT(0 <= first_output && first_output < std::ssize(tokens));
+  waiting_.emplace(
+      id, Sequence{.id = id, .tokens = {tokens.begin(), tokens.end()}, .first_output = first_output});
+}
+
+void Scheduler::append(SequenceId id, int32_t token) { running_.at(id).tokens.push_back(token); }
+
+void Scheduler::remove(SequenceId id) {
+  if (auto node = running_.extract(id)) ledger_.release(node.mapped().holding);
+  waiting_.erase(id);
+}
+
+Plan Scheduler::plan() {
+  for (auto& [id, sequence] : running_) sequence.planned = sequence.computed;
+  blocked_ = nullptr;
+  Budget budget(options_.cost, options_.max_step_tokens, options_.step_seconds / seconds_per_flop_);
+  plan_decodes(budget);
+  plan_prefills(budget);
+  return write_plan();
+}
+
+void Scheduler::complete(const Plan& plan, double seconds) {
+  double flops = 0;
+  int64_t prompt_tokens = 0;
+  for (const Chunk& chunk : plan.chunks) {
+    flops += options_.cost.flops(chunk.begin, chunk.end);
+    if (chunk.end - chunk.begin > 1) prompt_tokens += chunk.end - chunk.begin;
+    const auto found = running_.find(chunk.sequence);
+    if (found == running_.end()) continue;
+    Sequence& sequence = found->second;
+    sequence.computed = chunk.end;
+    sequence.first_output = std::max(sequence.first_output, chunk.end);
+    ledger_.commit(sequence.holding, std::span(sequence.tokens).first(chunk.end));
+  }
+  // A smaller step measures the memory's speed, which says little about a prefill.
+  if (prompt_tokens >= kLeastPromptTokens) seconds_per_flop_ = (seconds_per_flop_ + seconds / flops) / 2;
+}
+
+void Scheduler::plan_decodes(Budget& budget) {
+  for (auto next = running_.begin(); next != running_.end() && budget.has_tokens(); ++next) {
+    Sequence& sequence = next->second;
+    if (sequence.length() - sequence.computed != 1) continue;
+    while (!ledger_.reserve(sequence.holding, sequence.length())) {
+      preempt_youngest();
+      if (!sequence.is_running()) return;  // it was the youngest itself
+    }
+    budget.spend_on_decode(sequence.computed);
+    sequence.planned = sequence.length();
+  }
+}
+
+void Scheduler::plan_prefills(Budget& budget) {
+  const std::vector<Sequence*> by_age = prefills_by_age();
+  const Budget share = budget.quarter();
+  for (Sequence* sequence : by_age) {
+    if (share.is_spent() || take_turn(*sequence, share, budget)) break;
+  }
+
+  std::multimap<int64_t, Sequence*> by_tokens_left;
+  for (Sequence* sequence : by_age) {
+    const int64_t done = sequence->is_running() ? sequence->computed : ledger_.match(sequence->reusable());
+    by_tokens_left.emplace(sequence->length() - done, sequence);
+  }
+  for (const auto& [tokens_left, sequence] : by_tokens_left) {
+    if (budget.is_spent()) break;
+    take_turn(*sequence, budget, budget);
+  }
+}
+
+std::vector<Scheduler::Sequence*> Scheduler::prefills_by_age() {
+  std::vector<Sequence*> prefills;
+  for (auto& [id, sequence] : waiting_) {
+    if (running() == options_.max_sequences || std::ssize(prefills) == kLookahead) break;
+    prefills.push_back(&sequence);
+  }
+  for (auto& [id, sequence] : running_) {
+    if (sequence.is_prefilling()) prefills.push_back(&sequence);
+  }
+  std::ranges::sort(prefills, {}, &Sequence::id);
+  return prefills;
+}
+
+// Plans as much of the sequence as `allowance` covers, and charges it to `budget`. A sequence starts only
+// now, when there is time for it, so that it holds no page in vain and finds the longest prefix.
+bool Scheduler::take_turn(Sequence& sequence, const Budget& allowance, Budget& budget) {
+  Turn turn{&sequence, sequence.length()};
+  if (!sequence.is_running()) {
+    if (const std::optional<Turn> leader = find_leader(sequence)) {
+      turn = *leader;
+    } else if (!admit(sequence)) {
+      return false;
+    }
+  }
+  int64_t& planned = turn.sequence->planned;
+  if (planned >= turn.goal) return true;
+  const int64_t end = allowance.reach(planned, turn.goal);
+  budget.spend_on_prompt(planned, end);
+  planned = end;
+  return true;
+}
+
+// A running prefill that has yet to compute a prefix of the follower, which then hands it its turns.
+std::optional<Scheduler::Turn> Scheduler::find_leader(const Sequence& follower) {
+  if (!options_.cache.reuse_prefixes) return std::nullopt;
+  const std::span<const int32_t> wanted = follower.reusable();
+  for (auto& [id, leader] : running_) {
+    if (!leader.is_prefilling()) continue;
+    int64_t shared = std::ranges::mismatch(wanted, leader.tokens).in1 - wanted.begin();
+    shared -= shared % ledger_.step_tokens();
+    if (shared > leader.computed && shared >= ledger_.match(wanted) + kWorthWaitingFor) {
+      return Turn{&leader, shared};
+    }
+  }
+  return std::nullopt;
+}
+
+bool Scheduler::admit(Sequence& sequence) {
+  if (running() == options_.max_sequences) return false;
+  if (blocked_ != nullptr && (blocked_ == &sequence || blocked_->overtaken >= kMostOvertakes)) return false;
+  std::optional<Holding> holding = ledger_.acquire(sequence.reusable(), sequence.length());
+  if (!holding) {
+    if (sequence.id == waiting_.begin()->first && fits_beside_its_elders(sequence)) blocked_ = &sequence;
+    return false;
+  }
+  if (blocked_ != nullptr) ++blocked_->overtaken;
+  sequence.holding = std::move(*holding);
+  sequence.computed = sequence.planned = sequence.holding.committed;
+  sequence.overtaken = 0;
+  if (!sequence.reused) sequence.reused = sequence.computed;
+  running_.insert(waiting_.extract(sequence.id));
+  return true;
+}
+
+// Until it does, the sequence would be waiting anyway, and loses nothing by being overtaken.
+bool Scheduler::fits_beside_its_elders(const Sequence& sequence) const {
+  int64_t pages = ledger_.pages_for(sequence.length());
+  for (const auto& [id, other] : running_) {
+    if (id < sequence.id) pages += std::ssize(other.holding.pages);
+  }
+  return pages <= options_.cache.pages;
+}
+
+void Scheduler::preempt_youngest() {
+  FARSPAN_INVARIANT(running() > 1);
+  auto node = running_.extract(std::prev(running_.end()));
+  ledger_.release(node.mapped().holding);
+  waiting_.insert(std::move(node));
+  ++preemptions_;
+}
+
+Plan Scheduler::write_plan() {
+  Plan plan;
+  Batch& batch = plan.batch;
+  for (const auto& [id, sequence] : running_) {
+    if (sequence.planned == sequence.computed) continue;
+    plan.chunks.push_back({.sequence = id,
+                           .begin = sequence.computed,
+                           .end = sequence.planned,
+                           .first_output = std::min(sequence.first_output, sequence.planned),
+                           .reused = sequence.reused.value_or(0)});
+    batch.table_width = std::max(batch.table_width, ledger_.pages_for(sequence.planned));
+  }
+
+  batch.query_starts.push_back(0);
+  for (const Chunk& chunk : plan.chunks) {
+    const Sequence& sequence = running_.at(chunk.sequence);
+    for (int64_t position = chunk.begin; position < chunk.end; ++position) {
+      batch.tokens.push_back(sequence.tokens[position]);
+      batch.positions.push_back(static_cast<int32_t>(position));
+    }
+    batch.query_starts.push_back(static_cast<int32_t>(batch.tokens.size()));
+    const auto pages = std::span(sequence.holding.pages).first(ledger_.pages_for(chunk.end));
+    batch.block_table.insert(batch.block_table.end(), pages.begin(), pages.end());
+    batch.block_table.insert(batch.block_table.end(), batch.table_width - std::ssize(pages), -1);
+  }
+  plan.copies = ledger_.take_copies();
+  return plan;
+}
+
+}  // namespace farspan

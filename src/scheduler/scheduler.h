@@ -1,0 +1,103 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "cache/ledger.h"
+#include "core/batch.h"
+#include "scheduler/budget.h"
+
+namespace farspan {
+
+using SequenceId = int64_t;  // a lower one is older
+
+struct SchedulerOptions {
+  LedgerOptions cache;
+  int64_t max_sequences = 64;      // that hold pages at once
+  int64_t max_step_tokens = 2048;  // decodes included
+  CostModel cost{};
+  double flops_per_second = 1e12;  // until it has been measured
+  double step_seconds = 1;
+};
+
+// The part of one sequence that a step computes.
+struct Chunk {
+  SequenceId sequence = 0;
+  int64_t begin = 0;
+  int64_t end = 0;
+  int64_t first_output = 0;  // logits are wanted for [first_output, end); no position is asked for twice
+  int64_t reused = 0;        // tokens that the sequence took from the cache when it first started
+};
+
+struct Plan {
+  std::vector<PageCopy> copies;  // to be made first, even if the step is then abandoned
+  Batch batch;
+  std::vector<Chunk> chunks;  // in the batch's order; empty only if no sequence has a token to compute
+};
+
+// Decides what each step computes; docs/scheduling.md gives the policy. Pages are handed out in plan() alone,
+// so a sequence may be added or removed while a step runs. A plan that is never completed costs nothing.
+class Scheduler {
+ public:
+  explicit Scheduler(const SchedulerOptions& options);
+
+  // Logits are wanted from position `first_output` on. At its longest, the sequence must fit the empty cache.
+  void add(SequenceId id, std::span<const int32_t> tokens, int64_t first_output);
+  void append(SequenceId id, int32_t token);
+  void remove(SequenceId id);
+
+  Plan plan();
+  // Records that the latest plan ran, and how long it took.
+  void complete(const Plan& plan, double seconds);
+
+  const Ledger& ledger() const { return ledger_; }
+  int64_t running() const { return std::ssize(running_); }
+  int64_t waiting() const { return std::ssize(waiting_); }
+  int64_t preemptions() const { return preemptions_; }
+
+ private:
+  struct Sequence {
+    SequenceId id = 0;
+    std::vector<int32_t> tokens;
+    int64_t first_output = 0;  // the first position whose logits are still wanted
+    int64_t computed = 0;
+    int64_t planned = 0;  // where its chunk ends in the plan being made
+    Holding holding{};
+    std::optional<int64_t> reused{};
+    int64_t overtaken = 0;  // by younger sequences, while only such stood in its way
+
+    int64_t length() const { return std::ssize(tokens); }
+    bool is_running() const { return !holding.pages.empty(); }
+    bool is_prefilling() const { return length() - computed > 1; }
+    std::span<const int32_t> reusable() const { return std::span(tokens).first(first_output); }
+  };
+  // A sequence to advance, and how far at most.
+  struct Turn {
+    Sequence* sequence;
+    int64_t goal;
+  };
+
+  void plan_decodes(Budget& budget);
+  void plan_prefills(Budget& budget);
+  std::vector<Sequence*> prefills_by_age();
+  bool take_turn(Sequence& sequence, const Budget& allowance, Budget& budget);
+  std::optional<Turn> find_leader(const Sequence& follower);
+  bool admit(Sequence& sequence);
+  bool fits_beside_its_elders(const Sequence& sequence) const;
+  void preempt_youngest();
+  Plan write_plan();
+
+  SchedulerOptions options_;
+  Ledger ledger_;
+  std::map<SequenceId, Sequence> running_;  // these hold pages for all their known tokens
+  std::map<SequenceId, Sequence> waiting_;
+  Sequence* blocked_ =
+      nullptr;  // in the plan being made: the oldest one waiting, if younger ones keep it out
+  double seconds_per_flop_;
+  int64_t preemptions_ = 0;
+};
+
+}  // namespace farspan
