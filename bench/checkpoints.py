@@ -1,0 +1,140 @@
+"""The files that the contenders load. What is slow to make is written once, under the cache folder.
+
+    python -m bench.checkpoints folder MODEL         prints the folder of a shape, a folder or a hub name
+    python -m bench.checkpoints gguf FOLDER FORMAT   prints the path of its weights as GGUF, in f16 or bf16
+"""
+
+import hashlib
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from bench.workload import head_width
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "farspan"
+GGUF_MODEL_TYPES = ("llama", "qwen2", "qwen3")
+
+_QWEN3 = {"model_type": "qwen3", "max_position_embeddings": 40960, "rope_theta": 1e6, "tie_word_embeddings": True}
+# Models with random weights. Speed depends on the shapes alone.
+SHAPES: dict[str, dict[str, Any]] = {
+    "random-qwen3-0.6b": {
+        **_QWEN3,
+        "num_hidden_layers": 28,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "vocab_size": 151936,
+    },
+    # For checking the benchmark itself.
+    "random-tiny": {
+        **_QWEN3,
+        "num_hidden_layers": 2,
+        "hidden_size": 128,
+        "intermediate_size": 256,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "vocab_size": 1024,
+    },
+}
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
+    return config
+
+
+def cached_path(name: str, identity: object) -> Path:
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
+    (CACHE / "bench").mkdir(parents=True, exist_ok=True)
+    return CACHE / "bench" / f"{digest}-{name}"
+
+
+def random_folder(shape: str) -> Path:
+    folder = cached_path(shape, SHAPES[shape])
+    if not folder.exists():
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape]), dtype=torch.bfloat16)
+        partial = Path(f"{folder}.partial")
+        model.save_pretrained(partial)
+        partial.rename(folder)
+    return folder
+
+
+def model_folder(model: str) -> Path:
+    if model in SHAPES:
+        return random_folder(model)
+    if Path(model).is_dir():
+        return Path(model)
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.jinja"]))
+
+
+def write_gguf(folder: Path, path: Path, weight_format: str) -> None:
+    """For timing only: the file has no vocabulary and no RoPE scaling, and keeps transformers' row order."""
+    import gguf
+    import torch
+    from safetensors.torch import load_file
+
+    config = read_config(folder)
+    layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
+    width = head_width(config)
+    writer = gguf.GGUFWriter(path, config["model_type"])
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{weight_format.upper()}"])
+    writer.add_block_count(layers)
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(config.get("num_key_value_heads") or heads)
+    writer.add_key_length(width)
+    writer.add_value_length(width)
+    writer.add_rope_freq_base(config.get("rope_parameters", config).get("rope_theta", 10000))
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("no_vocab")
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config["model_type"].upper()], layers)
+    dtype = {"f16": torch.float16, "bf16": torch.bfloat16}[weight_format]
+    for shard in sorted(folder.glob("*.safetensors")):
+        for name, tensor in load_file(shard).items():
+            if name == "lm_head.weight" and config.get("tie_word_embeddings"):
+                continue
+            gguf_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+            if tensor.ndim == 1:
+                writer.add_tensor(gguf_name, tensor.float().numpy())
+            else:
+                raw_dtype = gguf.GGMLQuantizationType[weight_format.upper()]
+                writer.add_tensor(gguf_name, tensor.to(dtype).view(torch.uint8).numpy(), raw_dtype=raw_dtype)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def gguf_file(folder: Path, weight_format: str) -> Path:
+    files = [folder / "config.json", *sorted(folder.glob("*.safetensors"))]
+    path = cached_path(f"{weight_format}.gguf", [(str(file), file.stat().st_mtime_ns) for file in files])
+    if not path.exists():
+        partial = Path(f"{path}.partial")
+        write_gguf(folder, partial, weight_format)
+        partial.rename(path)
+    return path
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["folder", model]:
+            print(model_folder(model))
+        case ["gguf", folder, weight_format]:
+            print(gguf_file(Path(folder), weight_format))
+        case _:
+            sys.exit(__doc__)

@@ -1,0 +1,60 @@
+"""llama.cpp, through its own llama-bench."""
+
+import json
+import shutil
+import subprocess
+import sys
+from functools import cached_property
+
+from bench import process
+from bench.checkpoints import CACHE, GGUF_MODEL_TYPES, read_config
+from bench.contenders import Contender, Job, LeftOutError
+from bench.workload import SHORT_PROMPT
+
+
+class LlamaCpp(Contender):
+    name = "llama.cpp"
+    choices = tuple(
+        {"weights": weights, "flash attention": flash} for weights in ("f16", "bf16") for flash in ("on", "off")
+    )
+
+    def __init__(self, program: str | None) -> None:
+        self._given_program = program
+
+    @cached_property
+    def program(self) -> str:
+        """The one given, else the one on PATH, else conda-forge's."""
+        if program := self._given_program or shutil.which("llama-bench"):
+            return program
+        prefix = CACHE / "llama.cpp"
+        installed = prefix / "bin" / "llama-bench"
+        if not installed.exists() and shutil.which("micromamba"):
+            create = ["micromamba", "create", "-y", "-q", "-p", str(prefix), "-c", "conda-forge"]
+            subprocess.run([*create, "--override-channels", "llama.cpp=*=cpu*"], stdout=sys.stderr, check=False)
+        if not installed.exists():
+            raise LeftOutError("no llama-bench on PATH or in --llama-bench, and none through micromamba")
+        return str(installed)
+
+    def command(self, job: Job) -> list[str]:
+        if (model_type := read_config(job.folder)["model_type"]) not in GGUF_MODEL_TYPES:
+            raise LeftOutError(f"this benchmark does not convert {model_type} to GGUF")
+        command = [self.program, "-o", "jsonl", "-dev", "none", "-t", str(job.threads)]
+        convert = [sys.executable, "-m", "bench.checkpoints", "gguf", str(job.folder), job.settings["weights"]]
+        command += ["-m", process.run(convert, threads=job.threads).lines[-1]]
+        command += ["-fa", str(int(job.settings["flash attention"] == "on"))]
+        case = job.case
+        command += ["-r", str(case.repeats)]
+        if case.kind == "decode":
+            # It fills the cache once, and restores it for each repeat.
+            return [*command, "-p", "0", "-n", str(case.tokens), "-d", str(case.depth)]
+        if case.kind == "start":
+            return [*command, "-n", "0", "-p", str(case.tokens), "--no-warmup"]
+        if case.tokens <= SHORT_PROMPT:
+            return [*command, "-n", "0", "-p", str(case.tokens)]
+        # Its own warm-up would be the whole prompt again; a short prompt goes first instead.
+        return [*command, "-n", "0", "-p", f"{SHORT_PROMPT},{case.tokens}", "--no-warmup"]
+
+    def parse(self, lines: list[str]) -> tuple[list[float], str]:
+        result = json.loads(lines[-1])
+        version = f"build {result['build_number']} ({result['build_commit']}), back ends {result['backends']}"
+        return [nanoseconds / 1e9 for nanoseconds in result["samples_ns"]], version
