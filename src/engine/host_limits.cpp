@@ -79,11 +79,6 @@ std::vector<fs::path> group_folders(const fs::path& root, const std::string& con
   return folders;
 }
 
-int64_t processors_in_affinity_mask() {
-  std::array<cpu_set_t, 16> mask{};  // one set holds only 1024
-  return sched_getaffinity(0, sizeof(mask), mask.data()) == 0 ? CPU_COUNT_S(sizeof(mask), mask.data()) : 1;
-}
-
 struct MemoryFiles {
   const char* controller;
   const char* limit;
@@ -107,8 +102,13 @@ int64_t unreclaimable_bytes(const fs::path& folder, const MemoryFiles& files) {
 
 }  // namespace
 
-int usable_threads(const fs::path& root) {
-  int64_t threads = processors_in_affinity_mask();
+int64_t processors_in_affinity_mask() {
+  std::array<cpu_set_t, 16> mask{};  // one set holds only 1024
+  return sched_getaffinity(0, sizeof(mask), mask.data()) == 0 ? CPU_COUNT_S(sizeof(mask), mask.data()) : 1;
+}
+
+int usable_threads(const fs::path& root, int64_t processors) {
+  int64_t threads = processors;
   // Rounded down: threads wait for each other, so one that is throttled stalls them all.
   const auto heed = [&](std::optional<int64_t> quota, std::optional<int64_t> period) {
     if (quota && period && *quota > 0 && *period > 0) threads = std::min(threads, *quota / *period);

@@ -8,8 +8,11 @@ namespace farspan {
 // What the machine and the process's cgroups, of either version and at every level, allow it. `root` is the
 // folder that holds proc/ and sys/.
 
-// The processors in the affinity mask, or the whole ones in the CPU quota if those are fewer. At least 1.
-int usable_threads(const std::filesystem::path& root = "/");
+int64_t processors_in_affinity_mask();
+
+// `processors`, or the whole ones in the CPU quota if those are fewer. At least 1.
+int usable_threads(const std::filesystem::path& root = "/",
+                   int64_t processors = processors_in_affinity_mask());
 
 // Bytes that can be taken without swapping or meeting a limit. The file cache counts as available.
 int64_t available_memory(const std::filesystem::path& root = "/");

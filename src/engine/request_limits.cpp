@@ -19,6 +19,14 @@ std::string yarn_option(const ModelSpec& spec, int64_t length) {
               ceil_div(length, spec.native_positions), spec.native_positions);
 }
 
+void check_result_fits(const char* what, int64_t rows, int64_t row_bytes, const char* remedy) {
+  const int64_t mebibytes = rows * row_bytes / kMebibyte;
+  if (mebibytes == 0) return;  // not worth reading the system's files for
+  const int64_t available = available_memory() / kMebibyte;
+  require(mebibytes <= available, "{} rows of {} take {} MiB, but {} MiB of memory are available; {}", rows,
+          what, mebibytes, available, remedy);
+}
+
 }  // namespace
 
 int64_t context_length(const EngineOptions& options, const ModelSpec& spec) {
@@ -48,6 +56,10 @@ int64_t RequestLimits::check_generation(std::span<const Token> prompt, const Sam
   const int64_t wanted = params.max_tokens.value_or(std::max<int64_t>(capacity() - length, 1));
   const int64_t generated = std::min(wanted, context_length_ - length);
   check_capacity(length, generated);
+  if (params.prompt_logprobs) {
+    const int64_t row_bytes = (*params.prompt_logprobs + 1) * int64_t{sizeof(Logprobs::value_type)};
+    check_result_fits("log-probabilities", length - 1, row_bytes, "lower prompt_logprobs");
+  }
   return generated;
 }
 
@@ -63,13 +75,7 @@ int64_t RequestLimits::check_logits(std::span<const Token> tokens, std::optional
   }
   check_capacity(length, 0);
 
-  const int64_t mebibytes = rows * spec_.vocab_size * int64_t{sizeof(float)} / kMebibyte;
-  if (mebibytes > 0) {
-    const int64_t available = available_memory() / kMebibyte;
-    require(mebibytes <= available,
-            "{} rows of logits take {} MiB, but {} MiB of memory are available; ask for fewer with last",
-            rows, mebibytes, available);
-  }
+  check_result_fits("logits", rows, spec_.vocab_size * int64_t{sizeof(float)}, "ask for fewer with last");
   return rows;
 }
 

@@ -20,7 +20,7 @@ constexpr int64_t kLargestCount = std::numeric_limits<int32_t>::max();
 constexpr int64_t kStepScratch = int64_t{256} << 20;
 constexpr int64_t kWorkingMemory = kStepScratch + (int64_t{128} << 20);  // with logits and kernels' buffers
 // On the high side, so that a first prompt is not cut needlessly. A few steps correct it.
-constexpr double kFlopsPerThread = 5e11;
+constexpr double kFlopsPerThread = 2.5e11;
 
 void check_count(const char* name, int64_t value, int64_t most) {
   require(1 <= value && value <= most, "{} must be from 1 to {}, got {}", name, most, value);

@@ -11,6 +11,8 @@ namespace {
 constexpr int64_t kLookahead = 1024;      // waiting sequences that a plan considers, oldest first
 constexpr int64_t kMostOvertakes = 16;    // of a sequence that only younger ones keep out
 constexpr int64_t kWorthWaitingFor = 64;  // shared tokens
+constexpr double kLongPromptSteps = 4;
+constexpr double kShortStep = 0.25;  // of a full one
 
 }  // namespace
 
@@ -33,7 +35,7 @@ void Scheduler::remove(SequenceId id) {
 Plan Scheduler::plan() {
   for (auto& [id, sequence] : running_) sequence.planned = sequence.computed;
   blocked_ = nullptr;
-  Budget budget(options_.cost, options_.max_step_tokens, options_.step_seconds / seconds_per_flop_);
+  Budget budget(options_.cost, options_.max_step_tokens, step_flops());
   plan_decodes(budget);
   plan_prefills(budget);
   return write_plan();
@@ -48,6 +50,7 @@ void Scheduler::complete(const Plan& plan, double seconds) {
     const auto found = running_.find(chunk.sequence);
     if (found == running_.end()) continue;
     Sequence& sequence = found->second;
+    sequence.has_run = true;
     sequence.computed = chunk.end;
     sequence.first_output = std::max(sequence.first_output, chunk.end);
     ledger_.commit(sequence.holding, std::span(sequence.tokens).first(chunk.end));
@@ -56,10 +59,22 @@ void Scheduler::complete(const Plan& plan, double seconds) {
   if (prompt_tokens >= kLeastPromptTokens) seconds_per_flop_ = (seconds_per_flop_ + seconds / flops) / 2;
 }
 
+// A decode gains one token a step, so beside a long prompt it would crawl unless the steps were short.
+double Scheduler::step_flops() const {
+  const double full = options_.step_seconds / seconds_per_flop_;
+  bool any_decode = false;
+  bool any_long_prompt = false;
+  for (const auto& [id, sequence] : running_) {
+    any_decode |= sequence.is_decoding();
+    any_long_prompt |= options_.cost.flops(sequence.computed, sequence.length()) > kLongPromptSteps * full;
+  }
+  return any_decode && any_long_prompt ? kShortStep * full : full;
+}
+
 void Scheduler::plan_decodes(Budget& budget) {
   for (auto next = running_.begin(); next != running_.end() && budget.has_tokens(); ++next) {
     Sequence& sequence = next->second;
-    if (sequence.length() - sequence.computed != 1) continue;
+    if (!sequence.is_decoding()) continue;
     while (!ledger_.reserve(sequence.holding, sequence.length())) {
       preempt_youngest();
       if (!sequence.is_running()) return;  // it was the youngest itself
@@ -73,7 +88,7 @@ void Scheduler::plan_prefills(Budget& budget) {
   const std::vector<Sequence*> by_age = prefills_by_age();
   const Budget share = budget.quarter();
   for (Sequence* sequence : by_age) {
-    if (share.is_spent() || take_turn(*sequence, share, budget)) break;
+    if (share.is_spent() || take_turn(*sequence, share, budget) != Outcome::kept_out) break;
   }
 
   std::multimap<int64_t, Sequence*> by_tokens_left;
@@ -82,8 +97,7 @@ void Scheduler::plan_prefills(Budget& budget) {
     by_tokens_left.emplace(sequence->length() - done, sequence);
   }
   for (const auto& [tokens_left, sequence] : by_tokens_left) {
-    if (budget.is_spent()) break;
-    take_turn(*sequence, budget, budget);
+    if (budget.is_spent() || take_turn(*sequence, budget, budget) == Outcome::cut_short) break;
   }
 }
 
@@ -102,21 +116,21 @@ std::vector<Scheduler::Sequence*> Scheduler::prefills_by_age() {
 
 // Plans as much of the sequence as `allowance` covers, and charges it to `budget`. A sequence starts only
 // now, when there is time for it, so that it holds no page in vain and finds the longest prefix.
-bool Scheduler::take_turn(Sequence& sequence, const Budget& allowance, Budget& budget) {
+Scheduler::Outcome Scheduler::take_turn(Sequence& sequence, const Budget& allowance, Budget& budget) {
   Turn turn{&sequence, sequence.length()};
   if (!sequence.is_running()) {
     if (const std::optional<Turn> leader = find_leader(sequence)) {
       turn = *leader;
     } else if (!admit(sequence)) {
-      return false;
+      return Outcome::kept_out;
     }
   }
   int64_t& planned = turn.sequence->planned;
-  if (planned >= turn.goal) return true;
+  if (planned >= turn.goal) return Outcome::reached_goal;
   const int64_t end = allowance.reach(planned, turn.goal);
   budget.spend_on_prompt(planned, end);
   planned = end;
-  return true;
+  return end == turn.goal ? Outcome::reached_goal : Outcome::cut_short;
 }
 
 // A running prefill that has yet to compute a prefix of the follower, which then hands it its turns.
@@ -146,7 +160,7 @@ bool Scheduler::admit(Sequence& sequence) {
   sequence.holding = std::move(*holding);
   sequence.computed = sequence.planned = sequence.holding.committed;
   sequence.overtaken = 0;
-  if (!sequence.reused) sequence.reused = sequence.computed;
+  if (!sequence.has_run) sequence.reused = sequence.computed;
   running_.insert(waiting_.extract(sequence.id));
   return true;
 }
@@ -177,7 +191,7 @@ Plan Scheduler::write_plan() {
                            .begin = sequence.computed,
                            .end = sequence.planned,
                            .first_output = std::min(sequence.first_output, sequence.planned),
-                           .reused = sequence.reused.value_or(0)});
+                           .reused = sequence.reused});
     batch.table_width = std::max(batch.table_width, ledger_.pages_for(sequence.planned));
   }
 

@@ -29,7 +29,7 @@ struct Chunk {
   int64_t begin = 0;
   int64_t end = 0;
   int64_t first_output = 0;  // logits are wanted for [first_output, end); no position is asked for twice
-  int64_t reused = 0;        // tokens that the sequence took from the cache when it first started
+  int64_t reused = 0;        // tokens that the sequence took from the cache before its first step
 };
 
 struct Plan {
@@ -66,11 +66,13 @@ class Scheduler {
     int64_t computed = 0;
     int64_t planned = 0;  // where its chunk ends in the plan being made
     Holding holding{};
-    std::optional<int64_t> reused{};
+    int64_t reused = 0;
+    bool has_run = false;
     int64_t overtaken = 0;  // by younger sequences, while only such stood in its way
 
     int64_t length() const { return std::ssize(tokens); }
     bool is_running() const { return !holding.pages.empty(); }
+    bool is_decoding() const { return length() - computed == 1; }
     bool is_prefilling() const { return length() - computed > 1; }
     std::span<const int32_t> reusable() const { return std::span(tokens).first(first_output); }
   };
@@ -79,11 +81,13 @@ class Scheduler {
     Sequence* sequence;
     int64_t goal;
   };
+  enum class Outcome : uint8_t { kept_out, cut_short, reached_goal };
 
+  double step_flops() const;
   void plan_decodes(Budget& budget);
   void plan_prefills(Budget& budget);
   std::vector<Sequence*> prefills_by_age();
-  bool take_turn(Sequence& sequence, const Budget& allowance, Budget& budget);
+  Outcome take_turn(Sequence& sequence, const Budget& allowance, Budget& budget);
   std::optional<Turn> find_leader(const Sequence& follower);
   bool admit(Sequence& sequence);
   bool fits_beside_its_elders(const Sequence& sequence) const;
@@ -94,8 +98,8 @@ class Scheduler {
   Ledger ledger_;
   std::map<SequenceId, Sequence> running_;  // these hold pages for all their known tokens
   std::map<SequenceId, Sequence> waiting_;
-  Sequence* blocked_ =
-      nullptr;  // in the plan being made: the oldest one waiting, if younger ones keep it out
+  // In the plan being made: the oldest one waiting, if younger ones keep it out.
+  Sequence* blocked_ = nullptr;
   double seconds_per_flop_;
   int64_t preemptions_ = 0;
 };
