@@ -1,0 +1,265 @@
+#include "scheduler/scheduler.h"
+
+#include <gtest/gtest.h>
+#include <rapidcheck/gtest.h>
+
+#include <map>
+#include <stdexcept>
+
+#include "cache/simulation.h"
+
+namespace farspan {
+namespace {
+
+// Throws, which fails a plain test and a property alike.
+void ensure(bool holds, const char* claim) {
+  if (!holds) throw std::logic_error(claim);
+}
+
+// Plays the engine's part on a machine with a made-up clock, and checks every plan.
+class Simulation {
+ public:
+  struct Request {
+    std::vector<int32_t> tokens;
+    int64_t final_length = 0;  // the last token to be generated is not counted
+    int64_t next_output = 0;
+  };
+
+  explicit Simulation(const SchedulerOptions& options)
+      : scheduler(options),
+        flops_per_second(options.flops_per_second),
+        options_(options),
+        pages_(options.cache) {}
+
+  SequenceId add(const std::vector<int32_t>& prompt, int64_t generated, std::optional<int64_t> output = {}) {
+    const int64_t first_output = output.value_or(std::ssize(prompt) - 1);
+    scheduler.add(next_id_, prompt, first_output);
+    live[next_id_] = {prompt, std::ssize(prompt) + generated - 1, first_output};
+    return next_id_++;
+  }
+  void remove(SequenceId id) {
+    scheduler.remove(id);
+    live.erase(id);
+  }
+
+  Plan start_step() {
+    Plan plan = scheduler.plan();
+    ensure(plan.chunks.empty() == live.empty(), "there is work while any request is unfinished");
+    ensure(std::ssize(plan.batch.tokens) <= options_.max_step_tokens, "a step keeps its token limit");
+    ensure(scheduler.running() <= options_.max_sequences, "no more sequences run than allowed");
+    pages_.copy(plan.copies);
+    for (size_t i = 0; i < plan.chunks.size(); ++i) {
+      check_batch(plan, i);
+      pages_.spoil(table(plan, i), plan.chunks[i].begin, plan.chunks[i].end);
+    }
+    return plan;
+  }
+
+  // Returns the time it took.
+  double finish_step(const Plan& plan) {
+    double flops = 0;
+    for (size_t i = 0; i < plan.chunks.size(); ++i) {
+      const Chunk& chunk = plan.chunks[i];
+      flops += options_.cost.flops(chunk.begin, chunk.end);
+      tokens_computed += chunk.end - chunk.begin;
+      if (live.contains(chunk.sequence)) pages_.write(table(plan, i), tokens(chunk), chunk.begin);
+    }
+    scheduler.complete(plan, flops / flops_per_second);
+    for (size_t i = 0; i < plan.chunks.size(); ++i) {
+      const Chunk& chunk = plan.chunks[i];
+      if (!live.contains(chunk.sequence)) continue;
+      ensure(pages_.holds(table(plan, i), tokens(chunk)), "a sequence reads its own rows");
+      deliver(chunk);
+    }
+    return flops / flops_per_second;
+  }
+
+  double step() { return finish_step(start_step()); }
+  double run_until_done(SequenceId id) {
+    double seconds = 0;
+    for (int steps = 0; live.contains(id); ++steps) {
+      ensure(steps < 100'000, "a request ends");
+      seconds += step();
+    }
+    return seconds;
+  }
+  void run_all() {
+    while (!live.empty()) run_until_done(live.begin()->first);
+    ensure(scheduler.ledger().pages_held() == 0, "all pages come back");
+    ensure(scheduler.running() + scheduler.waiting() == 0, "no sequence is left");
+  }
+
+  Scheduler scheduler;
+  std::map<SequenceId, Request> live;
+  double flops_per_second;
+  int64_t tokens_computed = 0;
+
+ private:
+  static std::span<const PageId> table(const Plan& plan, size_t chunk) {
+    return std::span(plan.batch.block_table).subspan(chunk * plan.batch.table_width, plan.batch.table_width);
+  }
+  std::span<const int32_t> tokens(const Chunk& chunk) const {
+    return std::span(live.at(chunk.sequence).tokens).first(chunk.end);
+  }
+
+  void check_batch(const Plan& plan, size_t index) const {
+    const Chunk& chunk = plan.chunks[index];
+    const Request& request = live.at(chunk.sequence);
+    ensure(chunk.begin < chunk.end && chunk.end <= std::ssize(request.tokens), "a chunk has known tokens");
+    ensure(chunk.begin <= chunk.first_output, "wanted logits are computed");
+    ensure(chunk.first_output == std::min(request.next_output, chunk.end), "logits are asked for once");
+    int64_t row = plan.batch.query_starts[index];
+    for (int64_t position = chunk.begin; position < chunk.end; ++position, ++row) {
+      ensure(plan.batch.positions[row] == position && plan.batch.tokens[row] == request.tokens[position],
+             "the batch holds the chunk");
+    }
+    ensure(row == plan.batch.query_starts[index + 1], "the batch holds nothing else");
+  }
+
+  void deliver(const Chunk& chunk) {
+    Request& request = live.at(chunk.sequence);
+    request.next_output = std::max(request.next_output, chunk.end);
+    if (chunk.end == request.final_length) return remove(chunk.sequence);
+    if (chunk.end < std::ssize(request.tokens)) return;
+    request.tokens.push_back(request.tokens.back());
+    scheduler.append(chunk.sequence, request.tokens.back());
+  }
+
+  SchedulerOptions options_;
+  SimulatedPages pages_;
+  SequenceId next_id_ = 0;
+};
+
+// A step of a second holds 500 tokens at the start of a prompt, and 100 at a depth of 16,000.
+const SchedulerOptions kRoomy{.cache = {.pages = 1024},
+                              .cost = {.flops_per_token = 1e9, .flops_per_key = 2.5e5},
+                              .flops_per_second = 5e11};
+
+SchedulerOptions with_pages(int64_t pages) { return {.cache = {.pages = pages, .page_tokens = 16}}; }
+
+TEST(Scheduler, AShortRequestDoesNotWaitForALongPrefill) {
+  Simulation simulation(kRoomy);
+  const SequenceId long_one = simulation.add(runs({1}, 16'000), 1);
+  for (int i = 0; i < 10; ++i) simulation.step();
+  EXPECT_LT(simulation.run_until_done(simulation.add(runs({2}, 100), 1)), 1.1);
+  // One full step, then 19 short ones.
+  EXPECT_LT(simulation.run_until_done(simulation.add(runs({3}, 100), 20)), 6);
+  EXPECT_TRUE(simulation.live.contains(long_one));
+  simulation.run_all();
+}
+
+TEST(Scheduler, LongPromptsThatGetNoTimeTakeNoPlace) {
+  SchedulerOptions options = kRoomy;
+  options.max_sequences = 4;
+  Simulation simulation(options);
+  for (int32_t i = 0; i < 8; ++i) simulation.add(runs({i}, 8'000), 1);
+  simulation.step();
+  EXPECT_EQ(simulation.scheduler.running(), 1);
+  EXPECT_LT(simulation.run_until_done(simulation.add(runs({9}, 100), 1)), 1.1);
+}
+
+TEST(Scheduler, StepsStayShortDeepInAPromptOnceTheSpeedIsMeasured) {
+  Simulation simulation(kRoomy);
+  simulation.flops_per_second /= 1.4;
+  simulation.add(runs({1}, 16'000), 1);
+  for (int i = 0; i < 5; ++i) simulation.step();
+  std::vector<double> seconds;
+  while (!simulation.live.empty()) seconds.push_back(simulation.step());
+  EXPECT_LT(seconds.back(), 1.55);  // it may run over to end the prompt
+  seconds.pop_back();
+  EXPECT_LT(std::ranges::max(seconds), 1.05);
+  EXPECT_GT(std::ranges::min(seconds), 0.9);
+}
+
+TEST(Scheduler, AStreamOfShortPromptsDoesNotStarveALongOne) {
+  Simulation simulation(kRoomy);
+  const SequenceId long_one = simulation.add(runs({0}, 2'000), 1);
+  for (int32_t i = 1; i <= 25 && simulation.live.contains(long_one); ++i) {
+    simulation.add(runs({i}, 400), 1);
+    simulation.add(runs({-i}, 400), 1);
+    simulation.step();
+  }
+  EXPECT_FALSE(simulation.live.contains(long_one));
+}
+
+TEST(Scheduler, AStreamOfSmallRequestsDoesNotKeepOutALargeOne) {
+  Simulation simulation(with_pages(10));
+  simulation.add(runs({-1}, 8), 4);
+  simulation.step();
+  const SequenceId large = simulation.add(runs({0}, 160), 1);
+  for (int32_t i = 1; i <= 30 && simulation.live.contains(large); ++i) {
+    simulation.add(runs({i}, 8), 4);
+    simulation.step();
+  }
+  EXPECT_FALSE(simulation.live.contains(large));
+}
+
+TEST(Scheduler, SmallRequestsPassOneThatMustWaitAnyway) {
+  Simulation simulation(with_pages(100));
+  const SequenceId first = simulation.add(runs({0}, 1'000), 120);
+  simulation.add(runs({1}, 1'000), 120);
+  for (int32_t i = 2; i < 50; ++i) simulation.run_until_done(simulation.add(runs({i}, 8), 1));
+  EXPECT_TRUE(simulation.live.contains(first));
+  simulation.run_all();
+}
+
+TEST(Scheduler, RequestsThatArriveTogetherComputeTheirCommonPrefixOnce) {
+  Simulation simulation(kRoomy);
+  for (int32_t i = 1; i <= 8; ++i) {
+    std::vector<int32_t> prompt = runs({0}, 2'048);
+    prompt.insert(prompt.end(), 10, i);
+    simulation.add(prompt, 1);
+  }
+  simulation.run_all();
+  EXPECT_EQ(simulation.tokens_computed, 2'048 + 8 * 10);
+}
+
+TEST(Scheduler, PreemptsTheYoungestWhichResumesFromWhatIsLeftOfIt) {
+  Simulation simulation(with_pages(8));
+  const SequenceId oldest = simulation.add(runs({1}, 60), 20);
+  simulation.add(runs({2}, 60), 20);
+  for (int i = 0; i < 20; ++i) simulation.step();
+  EXPECT_FALSE(simulation.live.contains(oldest));
+  simulation.run_all();
+  EXPECT_EQ(simulation.scheduler.preemptions(), 1);
+  EXPECT_EQ(simulation.tokens_computed, 2 * 79 + 16);
+}
+
+RC_GTEST_PROP(Scheduler, AnyTrafficEndsWithTheRightRowsAndNoPageLost, ()) {
+  const LedgerOptions cache{
+      .pages = pick(1, 10), .page_tokens = int64_t{16} << pick(0, 4), .reuse_prefixes = pick(0, 3) > 0};
+  Simulation simulation({.cache = cache,
+                         .max_sequences = pick(1, 6),
+                         .max_step_tokens = pick(0, 3) == 0 ? pick(1, 8) : pick(9, 400),
+                         .cost = {.flops_per_token = 100, .flops_per_key = 1},
+                         .flops_per_second = static_cast<double>(pick(100, 50'000))});
+  const int64_t longest = std::min<int64_t>(cache.pages * cache.page_tokens, 600);
+  const auto remove_any = [&] {
+    if (simulation.live.empty()) return;
+    simulation.remove(std::next(simulation.live.begin(), pick(0, std::ssize(simulation.live) - 1))->first);
+  };
+
+  for (int64_t operations = pick(1, 60); operations > 0; --operations) {
+    const int64_t kind = pick(0, 9);
+    if (kind < 3) {
+      const int64_t length = pick(1, pick(1, longest));
+      simulation.add(pick_tokens(length), pick(1, std::min<int64_t>(longest - length + 1, 50)),
+                     kind == 0 ? pick(0, length - 1) : length - 1);
+    } else if (kind == 3) {
+      remove_any();
+    } else if (kind == 4) {
+      simulation.start_step();  // and abandon it
+    } else if (kind == 5) {
+      const Plan plan = simulation.start_step();
+      remove_any();
+      simulation.finish_step(plan);
+    } else {
+      simulation.step();
+    }
+  }
+  simulation.run_all();
+  RC_CLASSIFY(simulation.scheduler.preemptions() > 0, "with preemption");
+}
+
+}  // namespace
+}  // namespace farspan

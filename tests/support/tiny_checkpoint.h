@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string_view>
+#include <vector>
+
+namespace farspan {
+
+// A fresh folder that is removed, with all it holds, when this ends.
+class ScratchFolder {
+ public:
+  ScratchFolder();
+  ~ScratchFolder();
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+
+  const std::filesystem::path& path() const { return path_; }
+  // Makes the folders on the way to `name`.
+  void write(const std::filesystem::path& name, std::string_view contents) const;
+
+ private:
+  std::filesystem::path path_;
+};
+
+constexpr int32_t kTinyVocabulary = 101;
+
+struct TinyModel {
+  int64_t layers = 2;
+  int64_t hidden = 48;
+  int64_t heads = 4;
+  int64_t kv_heads = 2;
+  int64_t head_dim = 16;
+  int64_t intermediate = 80;
+  int64_t experts = 0;  // if any, each token takes three
+  int64_t max_positions = 4096;
+};
+
+// A Qwen3, or Qwen3-MoE, with random bfloat16 weights and no end-of-text token. The files are the same on
+// every machine.
+class TinyCheckpoint : public ScratchFolder {
+ public:
+  explicit TinyCheckpoint(const TinyModel& model = {});
+};
+
+// Random ids, the same on every machine. A shorter list is a prefix of a longer one with the same seed.
+std::vector<int32_t> tiny_tokens(int64_t count, uint32_t seed = 0);
+
+}  // namespace farspan
