@@ -7,15 +7,15 @@ PYTHON := $(VENV)/bin/python
 
 # Checkouts share the environment and the compiler cache, but each runs its own code.
 export PYTHONPATH := $(CURDIR)/python
-export CCACHE_BASEDIR := $(CURDIR)
-export CCACHE_NOHASHDIR := 1
 export RC_PARAMS ?= seed=1
 
 # $(call compile,PRESET,TARGETS)
 compile = @PYTHON="$(PYTHON)" JOBS=$(JOBS) scripts/compile.sh $(1) $(2)
+FIND_CPP := find include src python tests bench examples '(' -name '*.cpp' -o -name '*.h' ')'
 
 .NOTPARALLEL:
-.PHONY: deps build demo test test-cpp test-python
+.PHONY: build deps demo test test-cpp test-python test-sanitized test-emulated lint lint-style lint-tidy \
+        format bench clean
 
 build: deps
 	$(call compile,dev,_core)
@@ -31,8 +31,44 @@ demo: build
 test: test-cpp test-python
 
 test-cpp: deps
-	$(call compile,dev,farspan_tests)
+	$(call compile,dev,all)
 	build/dev/tests/farspan_tests --gtest_brief=1
 
 test-python: build deps-test
 	"$(PYTHON)" -m pytest -q
+
+test-sanitized: deps
+	$(call compile,sanitize,farspan_tests)
+	build/sanitize/tests/farspan_tests --gtest_brief=1
+
+test-emulated: deps deps-emulated
+	$(call compile,dev,farspan_tests)
+	qemu-x86_64 -cpu Haswell,-pcid,-x2apic,-tsc-deadline,-hle,-invpcid,-rtm build/dev/tests/farspan_tests --gtest_brief=1
+	qemu-x86_64 -cpu qemu64,-sse3 build/dev/tests/farspan_tests --gtest_brief=1
+	$(call compile,aarch64,farspan_tests)
+	qemu-aarch64 -cpu cortex-a53 build/aarch64/tests/farspan_tests --gtest_brief=1
+
+lint: lint-style lint-tidy test-sanitized
+
+lint-style: deps deps-lint
+	$(FIND_CPP) -exec clang-format --dry-run --Werror {} +
+	"$(PYTHON)" -m ruff format --check
+	"$(PYTHON)" -m ruff check
+	"$(PYTHON)" -m mypy
+	"$(PYTHON)" scripts/check_includes.py
+
+lint-tidy: deps deps-lint
+	$(call compile,dev,build.ninja)
+	"$(PYTHON)" scripts/tidy.py --jobs $(JOBS) --cache "$(CACHE)/tidy" build/dev
+
+format: deps deps-lint
+	$(FIND_CPP) -exec clang-format -i {} +
+	"$(PYTHON)" -m ruff check --select I --fix
+	"$(PYTHON)" -m ruff format
+
+bench: build deps-bench
+	$(call compile,dev,bench/all)
+	@"$(PYTHON)" -m bench $(ARGS)
+
+clean:
+	rm -rf build python/farspan/*.so

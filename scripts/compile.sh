@@ -4,7 +4,10 @@
 set -euo pipefail
 preset=$1
 shift
-cd "$(dirname "$0")/.."
+cd -P "$(dirname "$0")/.."
+
+# With paths taken relative to the checkout, all checkouts share their compiled files.
+export CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1
 
 mkdir -p "build/$preset"
 exec 9> "build/$preset/lock"

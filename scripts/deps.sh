@@ -10,31 +10,41 @@ case $group in
   build) packages=(g++ cmake ninja-build ccache python3-dev python3-venv ca-certificates libfmt-dev
                    nlohmann-json3-dev libxxhash-dev libgtest-dev libgmock-dev librapidcheck-dev) ;;
   test) packages=(git) ;;
-  lint) packages=(git clang-format clang-tidy) ;;
+  lint) packages=(clang-format clang-tidy) ;;
   bench) packages=() ;;
   emulated) packages=(g++-aarch64-linux-gnu qemu-user googletest) ;;
   *) echo "deps.sh: unknown group '$group'" >&2; exit 2 ;;
 esac
 
+# Checkouts share the environment, so one installs at a time. One that misses nothing does not wait.
+lock() {
+  mkdir -p "${venv%/*}"
+  exec 9> "$venv.lock"
+  flock 9
+}
+
 install_system_packages() {
   # On other systems CMake names what it misses.
   command -v apt-get > /dev/null || return 0
-  local package missing=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get)
+  local package missing=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
   for package in "${packages[@]}"; do
     [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2> /dev/null) =~ (^|$'\n')installed ]] ||
       missing+=("$package")
   done
   ((${#missing[@]})) || return 0
+  lock
   echo "Installing ${missing[*]}"
   ((EUID == 0)) || apt=(sudo "${apt[@]}")
-  "${apt[@]}" update -qq
-  "${apt[@]}" install -y -qq --no-install-recommends "${missing[@]}"
+  # One unreachable source fails the update, though the others may have all that is needed.
+  "${apt[@]}" update || true
+  "${apt[@]}" install -y --no-install-recommends "${missing[@]}"
 }
 
 install_python_packages() {
   local stamp pip=("$venv/bin/python" -m pip install --disable-pip-version-check)
   stamp=$venv/installed/$group-$(sha256sum < pyproject.toml | cut -c 1-16)
   [[ -e $stamp ]] && return 0
+  lock
   echo "Installing the Python packages of group '$group' into $venv"
   [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
   "${pip[@]}" -q 'pip>=26.2' # for --group and --only-deps
@@ -44,9 +54,5 @@ install_python_packages() {
   touch "$stamp"
 }
 
-# Checkouts share the environment.
-mkdir -p "${venv%/*}"
-exec 9> "$venv.lock"
-flock 9
 install_system_packages
 [[ $group == emulated ]] || install_python_packages

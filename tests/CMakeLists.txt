@@ -1,13 +1,20 @@
-farspan_find(GTest "libgtest-dev libgmock-dev" CONFIG)
-farspan_find(rapidcheck librapidcheck-dev)
-
-file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp)
-if(NOT test_sources)
-  return()
+if(CMAKE_CROSSCOMPILING)
+  # The host's test libraries do not link here. Debian ships GoogleTest's source, and the back ends' tests need
+  # no RapidCheck.
+  set(INSTALL_GTEST OFF)
+  add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL)
+  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS backends/*_test.cpp support/*.cpp)
+  set(test_libraries GTest::gmock_main)
+else()
+  farspan_find(GTest "libgtest-dev libgmock-dev" CONFIG)
+  farspan_find(rapidcheck librapidcheck-dev)
+  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp)
+  set(test_libraries GTest::gmock_main rapidcheck)
 endif()
+
 add_executable(farspan_tests ${test_sources})
 target_include_directories(farspan_tests PRIVATE .)
-target_link_libraries(farspan_tests PRIVATE farspan GTest::gmock_main rapidcheck)
+target_link_libraries(farspan_tests PRIVATE farspan ${test_libraries})
 farspan_use_internals(farspan_tests)
 # Compiling the tests takes far longer than running them.
 target_compile_options(farspan_tests PRIVATE $<$<CONFIG:Release>:-O1>)
