@@ -1,7 +1,7 @@
 """The files that the contenders load. What is slow to make is written once, under the cache folder.
 
-    python -m bench.checkpoints folder MODEL         prints the folder of a shape, a folder or a hub name
-    python -m bench.checkpoints gguf FOLDER FORMAT   prints the path of its weights as GGUF, in f16 or bf16
+python -m bench.checkpoints folder MODEL         prints the folder of a shape, a folder or a hub name
+python -m bench.checkpoints gguf FOLDER FORMAT   prints the path of its weights as GGUF, in f16, bf16 or f32
 """
 
 import hashlib
@@ -16,7 +16,12 @@ from bench.workload import head_width
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "farspan"
 GGUF_MODEL_TYPES = ("llama", "qwen2", "qwen3")
 
-_QWEN3 = {"model_type": "qwen3", "max_position_embeddings": 40960, "rope_theta": 1e6, "tie_word_embeddings": True}
+_QWEN3 = {
+    "model_type": "qwen3",
+    "max_position_embeddings": 40960,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+}
 # Models with random weights. Speed depends on the shapes alone.
 SHAPES: dict[str, dict[str, Any]] = {
     "random-qwen3-0.6b": {
@@ -87,8 +92,13 @@ def write_gguf(folder: Path, path: Path, weight_format: str) -> None:
     config = read_config(folder)
     layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
     width = head_width(config)
+    dtype, file_type = {
+        "f16": (torch.float16, "MOSTLY_F16"),
+        "bf16": (torch.bfloat16, "MOSTLY_BF16"),
+        "f32": (torch.float32, "ALL_F32"),
+    }[weight_format]
     writer = gguf.GGUFWriter(path, config["model_type"])
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{weight_format.upper()}"])
+    writer.add_file_type(gguf.LlamaFileType[file_type])
     writer.add_block_count(layers)
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -103,7 +113,6 @@ def write_gguf(folder: Path, path: Path, weight_format: str) -> None:
     writer.add_tokenizer_model("no_vocab")
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config["model_type"].upper()], layers)
-    dtype = {"f16": torch.float16, "bf16": torch.bfloat16}[weight_format]
     for shard in sorted(folder.glob("*.safetensors")):
         for name, tensor in load_file(shard).items():
             if name == "lm_head.weight" and config.get("tie_word_embeddings"):

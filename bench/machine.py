@@ -18,8 +18,11 @@ class Ceiling:
     method: str
 
 
-def measure_ceilings(threads: int, earlier: dict[str, Ceiling] | None = None) -> dict[str, Ceiling]:
-    """The ceilings "fp32", "int16" and "memory", none of them lower than an earlier measurement."""
+Ceilings = dict[str, Ceiling]  # "fp32", "int16" and "memory"
+
+
+def measure_ceilings(threads: int, earlier: Ceilings | None = None) -> Ceilings:
+    """None comes out lower than in an `earlier` measurement."""
     [line] = process.run([str(CEILINGS_PROGRAM), str(threads)], threads=threads).lines
     ceilings = {name: Ceiling(**fields) for name, fields in json.loads(line).items()}
     for name, ceiling in (earlier or {}).items():

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from bench.machine import Ceilings
+
 SHORT_PROMPT = 512
 DECODE_TOKENS = 32
 VALUE_BYTES = 2  # of a weight, or of a value in the cache
@@ -41,10 +43,10 @@ class Case:
     def shortened(self) -> "Case":
         """A stand-in for choosing settings: far cheaper, yet long enough for attention to count."""
         if self.length <= 4 * SHORT_PROMPT:
-            return self
+            return replace(self, repeats=min(self.repeats, 2))
         if self.kind == "prefill":
             return replace(self, tokens=self.tokens // 4, repeats=1)
-        return replace(self, depth=self.depth // 4)
+        return replace(self, depth=self.depth // 4, repeats=1)
 
 
 def standard_cases(*, long: int, repeats: int, long_repeats: int) -> list[Case]:
@@ -94,11 +96,11 @@ class Costs:
             weight_bytes=VALUE_BYTES * (layers * (attention + mlp_held) + head + embedding),
         )
 
-    def top_speed(self, case: Case, *, flop_per_second: float, bytes_per_second: float) -> float:
+    def top_speed(self, case: Case, ceilings: Ceilings) -> float:
         """Tokens a second: arithmetic bounds prefill, and memory bounds decode."""
         if case.kind == "prefill":
-            return flop_per_second / (self.linear_flop + self.flop_per_key * case.keys_seen)
-        return bytes_per_second / (self.weight_bytes_read + self.bytes_per_key * case.keys_seen)
+            return ceilings["int16"].per_second / (self.linear_flop + self.flop_per_key * case.keys_seen)
+        return ceilings["memory"].per_second / (self.weight_bytes_read + self.bytes_per_key * case.keys_seen)
 
     def bytes_in_use(self, case: Case) -> int:
         return self.weight_bytes + self.bytes_per_key * case.length

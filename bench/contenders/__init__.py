@@ -1,4 +1,4 @@
-"""The engines that are timed. To add one, subclass Contender and list it in bench/__main__.py."""
+"""The engines that are timed. To add one, subclass Contender and list it in bench/suites/engines.py."""
 
 import json
 import statistics
@@ -41,7 +41,6 @@ class Measurement:
 
 class Contender(ABC):
     name: str
-    choices: tuple[Settings, ...] = ({},)
 
     @abstractmethod
     def command(self, job: Job) -> list[str]:
@@ -50,6 +49,10 @@ class Contender(ABC):
     @abstractmethod
     def parse(self, lines: list[str]) -> tuple[list[float], str]:
         """The seconds of each repeat, and the engine's version."""
+
+    def axes(self, case: Case) -> list[list[Settings]]:
+        """The settings to choose from. Axes are tried one at a time, from the first choice of each."""
+        return []
 
     def trial(self, case: Case) -> Case:
         """The case on which the settings for `case` are chosen."""

@@ -1,22 +1,21 @@
 """llama.cpp, through its own llama-bench."""
 
+import ctypes
 import json
 import shutil
 import subprocess
 import sys
 from functools import cached_property
+from pathlib import Path
 
 from bench import process
 from bench.checkpoints import CACHE, GGUF_MODEL_TYPES, read_config
-from bench.contenders import Contender, Job, LeftOutError
-from bench.workload import SHORT_PROMPT
+from bench.contenders import Contender, Job, LeftOutError, Settings
+from bench.workload import SHORT_PROMPT, Case
 
 
 class LlamaCpp(Contender):
     name = "llama.cpp"
-    choices = tuple(
-        {"weights": weights, "flash attention": flash} for weights in ("f16", "bf16") for flash in ("on", "off")
-    )
 
     def __init__(self, program: str | None) -> None:
         self._given_program = program
@@ -30,18 +29,49 @@ class LlamaCpp(Contender):
         installed = prefix / "bin" / "llama-bench"
         if not installed.exists() and shutil.which("micromamba"):
             create = ["micromamba", "create", "-y", "-q", "-p", str(prefix), "-c", "conda-forge"]
-            subprocess.run([*create, "--override-channels", "llama.cpp=*=cpu*"], stdout=sys.stderr, check=False)
+            subprocess.run(
+                [*create, "--override-channels", "llama.cpp=*=cpu*"], stdout=sys.stderr, check=False
+            )
         if not installed.exists():
             raise LeftOutError("no llama-bench on PATH or in --llama-bench, and none through micromamba")
         return str(installed)
+
+    def axes(self, case: Case) -> list[list[Settings]]:
+        # Where a build has no instructions to convert 16-bit floats, f32 is faster.
+        weights = [{"weights": name} for name in ("f16", "bf16", "f32")]
+        attention = [
+            {"flash attention": on, "cache": name} for name in ("f16", "bf16") for on in ("on", "off")
+        ]
+        long_prompt = case.kind == "prefill" and case.tokens > SHORT_PROMPT
+        return [weights, attention, *([[{"batch": "512"}, {"batch": "2048"}]] if long_prompt else [])]
+
+    def instruction_sets(self) -> str:
+        """Those that its own kernels were compiled for, which decide its speed."""
+        folder = Path(self.program).resolve().parent
+        for library in (folder / "libggml-cpu.so", folder.parent / "lib/libggml-cpu.so"):
+            if library.exists():
+                ggml = ctypes.CDLL(str(library))
+                names = ("sse3", "avx2", "avx512", "amx_int8", "neon", "sve")
+                found = [name for name in names if getattr(ggml, f"ggml_cpu_has_{name}")()]
+                return ", ".join(found).upper() or "the baseline"
+        return "unknown instruction sets"
 
     def command(self, job: Job) -> list[str]:
         if (model_type := read_config(job.folder)["model_type"]) not in GGUF_MODEL_TYPES:
             raise LeftOutError(f"this benchmark does not convert {model_type} to GGUF")
         command = [self.program, "-o", "jsonl", "-dev", "none", "-t", str(job.threads)]
-        convert = [sys.executable, "-m", "bench.checkpoints", "gguf", str(job.folder), job.settings["weights"]]
+        convert = [
+            sys.executable,
+            "-m",
+            "bench.checkpoints",
+            "gguf",
+            str(job.folder),
+            job.settings["weights"],
+        ]
         command += ["-m", process.run(convert, threads=job.threads).lines[-1]]
         command += ["-fa", str(int(job.settings["flash attention"] == "on"))]
+        command += ["-ctk", job.settings["cache"], "-ctv", job.settings["cache"]]
+        command += ["-ub", job.settings.get("batch", "512")]
         case = job.case
         command += ["-r", str(case.repeats)]
         if case.kind == "decode":
@@ -56,5 +86,8 @@ class LlamaCpp(Contender):
 
     def parse(self, lines: list[str]) -> tuple[list[float], str]:
         result = json.loads(lines[-1])
-        version = f"build {result['build_number']} ({result['build_commit']}), back ends {result['backends']}"
+        # conda-forge's program takes itself for build 1.
+        packages = Path(self.program).resolve().parents[1].glob("conda-meta/llama.cpp-*.json")
+        build = next((package.stem for package in packages), f"build {result['build_number']}")
+        version = f"{build}, back ends {result['backends']}, own kernels built for {self.instruction_sets()}"
         return [nanoseconds / 1e9 for nanoseconds in result["samples_ns"]], version

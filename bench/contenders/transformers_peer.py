@@ -1,19 +1,22 @@
 """transformers on PyTorch: bare forward passes with SDPA attention, so without the overhead of generate()."""
 
 import time
+from dataclasses import replace
 
-from bench.contenders import Job, PythonContender, serve
+from bench.contenders import Job, PythonContender, Settings, serve
 from bench.workload import SHORT_PROMPT, Case, head_width
 
 
 class Transformers(PythonContender):
     name = "transformers"
     module = "bench.contenders.transformers_peer"
-    choices = ({"dtype": "float32"}, {"dtype": "bfloat16"})
+
+    def axes(self, case: Case) -> list[list[Settings]]:
+        return [[{"dtype": "bfloat16"}, {"dtype": "float32"}]]
 
     def trial(self, case: Case) -> Case:
         # Its cache is filled without a prefill, so decode is cheap at any depth.
-        return case if case.kind == "decode" else case.shortened()
+        return replace(case.shortened(), depth=case.depth)
 
 
 def run(job: Job) -> tuple[list[float], str]:
@@ -23,13 +26,17 @@ def run(job: Job) -> tuple[list[float], str]:
     torch.set_num_threads(job.threads)
     torch.manual_seed(0)
     dtype = getattr(torch, job.settings["dtype"])
-    model = transformers.AutoModelForCausalLM.from_pretrained(job.folder, dtype=dtype, attn_implementation="sdpa")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        job.folder, dtype=dtype, attn_implementation="sdpa"
+    )
     config, case = model.config, job.case
 
     def time_passes(*, depth: int, tokens: int, passes: int) -> float:
         cache = transformers.DynamicCache(config=config)
         if depth:
-            rows = torch.randn(1, config.num_key_value_heads, depth, head_width(config.to_dict()), dtype=dtype)
+            rows = torch.randn(
+                1, config.num_key_value_heads, depth, head_width(config.to_dict()), dtype=dtype
+            )
             for layer in range(config.num_hidden_layers):
                 cache.update(rows.clone(), rows.clone(), layer)
         ids = torch.randint(config.vocab_size, (1, tokens))
