@@ -240,7 +240,8 @@ TEST(Memory, StaysWithinTheBudgetUpToTheAdvertisedLength) {
   constexpr int64_t kForSteps = 12 << 20;
   const TinyCheckpoint checkpoint(
       {.layers = 1, .hidden = 16, .heads = 1, .kv_heads = 1, .intermediate = 16, .max_positions = 65536});
-  Engine engine(checkpoint.path(), {.kv_memory = kBudget});
+  // With more threads, the kernels would add buffers that dwarf so small a cache.
+  Engine engine(checkpoint.path(), {.threads = 1, .kv_memory = kBudget});
   const int64_t before = resident_bytes();
   for (const int64_t length : {int64_t{4096}, int64_t{32768}, engine.info().kv_capacity_tokens - 1}) {
     const auto check = [&](const Update&) {

@@ -142,8 +142,8 @@ TEST(Scheduler, AShortRequestDoesNotWaitForALongPrefill) {
   const SequenceId long_one = simulation.add(runs({1}, 16'000), 1);
   for (int i = 0; i < 10; ++i) simulation.step();
   EXPECT_LT(simulation.run_until_done(simulation.add(runs({2}, 100), 1)), 1.1);
-  // One full step, then 19 short ones.
-  EXPECT_LT(simulation.run_until_done(simulation.add(runs({3}, 100), 20)), 6);
+  // One full step, then 19 with the least prompt tokens, which take up to 0.3 s at this depth.
+  EXPECT_LT(simulation.run_until_done(simulation.add(runs({3}, 100), 20)), 1 + 19 * 0.3);
   EXPECT_TRUE(simulation.live.contains(long_one));
   simulation.run_all();
 }
