@@ -15,6 +15,7 @@ namespace {
 // A task has so many rows that reading a tile from memory hardly counts, and so few that their queries and
 // sums stay in the second-level cache.
 constexpr int64_t kTaskRows = 384;
+constexpr int64_t kStreamingRows = 32;
 // Rows are split by segment if they are more than one such share of a thread's work.
 constexpr int64_t kSharesPerThread = 8;
 constexpr int64_t kMostParkedBytes = int64_t{16} << 20;
@@ -90,8 +91,12 @@ class Call {
       spaces[worker] = {scratch.array<Word>(rows * query_stride_), scratch.array<float>(rows),
                         scratch.array<KeyRange>(rows), allocate_rows(tokens)};
     }
-    machine_.pool.run(std::ssize(tasks), Deal::in_order,
-                      [&](int64_t task, int worker) { run_task(tasks[task], spaces[worker]); });
+    // With few rows, memory sets the pace, and a task prefetches for the one after it.
+    machine_.pool.run(std::ssize(tasks), rows <= kStreamingRows ? Deal::in_runs : Deal::in_order,
+                      [&](int64_t task, int worker) {
+                        run_task(tasks[task], tasks[std::min(task + 1, std::ssize(tasks) - 1)],
+                                 spaces[worker]);
+                      });
 
     // Tasks that share rows share a KV head, so heads fold side by side.
     const int64_t heads = source_.pages.spec.heads;
@@ -126,7 +131,7 @@ class Call {
     return blocks;
   }
 
-  void run_task(const AttentionTask& task, const Workspace& space) const {
+  void run_task(const AttentionTask& task, const AttentionTask& following, const Workspace& space) const {
     const ProductKernels& kernels = machine_.products;
     const int64_t rows = task.tokens * group_;
     const Tensor& balance = source_.pages.spec.key_balance;
@@ -149,10 +154,11 @@ class Call {
         const auto start = static_cast<int32_t>(tile);
         std::fill_n(space.ranges + token * group_, group_, KeyRange{seen.begin - start, seen.end - start});
       }
-      const Blocks blocks = std::exchange(next, blocks_of(task, tile + kTileKeys));
+      const int64_t end = tile + kTileKeys;
+      const Blocks blocks = std::exchange(
+          next, end < task.keys.end ? blocks_of(task, end) : blocks_of(following, following.keys.begin));
       kernels.attend_tile({layout_, rows, space.queries, query_stride_, space.query_steps, space.ranges,
                            blocks.data(), next.data(), segment});
-      const int64_t end = tile + kTileKeys;
       if (!parks && (end >= task.keys.end || end % kSegmentKeys == 0)) fold(task, segment);
     }
   }

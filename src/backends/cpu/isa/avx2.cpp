@@ -27,9 +27,10 @@ FARSPAN_INLINE Ints low_halves(Ints a, Ints b) {
 }
 
 // One statement, or the compiler hoists the products and runs out of registers.
-FARSPAN_INLINE void add_pair_products(PairSums& sums, Ints a, Ints b) {
+FARSPAN_INLINE PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
   Ints products;
   asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
+  return sums;
 }
 FARSPAN_INLINE Ints total(PairSums sums) { return sums; }
 

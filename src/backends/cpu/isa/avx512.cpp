@@ -31,8 +31,9 @@ FARSPAN_INLINE Ints low_halves(Ints a, Ints b) {
 }
 
 // With the intrinsic, GCC copies each accumulator to another register and back.
-FARSPAN_INLINE void add_pair_products(PairSums& sums, Ints a, Ints b) {
+FARSPAN_INLINE PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
 }
 FARSPAN_INLINE Ints total(PairSums sums) { return sums; }
 

@@ -30,12 +30,13 @@ FARSPAN_INLINE Ints low_halves(Ints a, Ints b) {
   return Ints(__builtin_shufflevector(Shorts(a), Shorts(b), 0, 2, 4, 6, 8, 10, 12, 14));
 }
 
-FARSPAN_INLINE void add_pair_products(PairSums& sums, Ints a, Ints b) {
+FARSPAN_INLINE PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
 #if defined(__x86_64__)
   sums += PairSums(_mm_madd_epi16(__m128i(a), __m128i(b)));
 #else
   sums += PairSums((a << 16 >> 16) * (b << 16 >> 16)) + PairSums((a >> 16) * (b >> 16));
 #endif
+  return sums;
 }
 FARSPAN_INLINE Ints total(PairSums sums) { return Ints(sums); }
 

@@ -27,9 +27,10 @@ FARSPAN_INLINE Floats load_f16(const void* p) { return vcvt_f32_f16(vreinterpret
 
 FARSPAN_INLINE Ints low_halves(Ints a, Ints b) { return Ints(vuzp1q_s16(int16x8_t(a), int16x8_t(b))); }
 
-FARSPAN_INLINE void add_pair_products(PairSums& sums, Ints a, Ints b) {
+FARSPAN_INLINE PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
   sums.low = vmlal_s16(sums.low, vget_low_s16(int16x8_t(a)), vget_low_s16(int16x8_t(b)));
   sums.high = vmlal_high_s16(sums.high, int16x8_t(a), int16x8_t(b));
+  return sums;
 }
 FARSPAN_INLINE Ints total(PairSums sums) { return vpaddq_s32(sums.low, sums.high); }
 

@@ -48,5 +48,5 @@
 #endif
 
 // Arrays of vectors stay in registers only if every loop over them is unrolled and every call is inlined.
-#define FARSPAN_UNROLL _Pragma("GCC unroll 16")
+#define FARSPAN_UNROLL _Pragma("GCC unroll 32")
 #define FARSPAN_INLINE inline __attribute__((always_inline))

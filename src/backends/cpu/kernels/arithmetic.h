@@ -18,8 +18,8 @@ struct Fixed16 {
   static constexpr float kValuePeak = 8191;
   static constexpr float kProbabilitySum = 0x1p18F - kTileKeys;
 
-  static FARSPAN_INLINE void accumulate(Sums& sums, Ints a, Ints b) { add_pair_products(sums, a, b); }
-  static FARSPAN_INLINE Floats result(const Sums& sums) { return to_floats(total(sums)); }
+  static FARSPAN_INLINE Sums accumulate(Sums sums, Ints a, Ints b) { return add_pair_products(sums, a, b); }
+  static FARSPAN_INLINE Floats result(Sums sums) { return to_floats(total(sums)); }
   // The integers nearest x * per_step, in the low halves of the lanes.
   static FARSPAN_INLINE Ints round(Floats x, Floats per_step) {
     return Ints(fused(x, per_step, splat(kRounder)));
@@ -31,10 +31,10 @@ struct Float32 {
   static constexpr int kExpDegree = 6;
   using Sums = Floats;
 
-  static FARSPAN_INLINE void accumulate(Sums& sums, Ints a, Ints b) {
-    sums = fused(Floats(a), Floats(b), sums);
+  static FARSPAN_INLINE Sums accumulate(Sums sums, Ints a, Ints b) {
+    return fused(Floats(a), Floats(b), sums);
   }
-  static FARSPAN_INLINE Floats result(const Sums& sums) { return sums; }
+  static FARSPAN_INLINE Floats result(Sums sums) { return sums; }
 };
 
 template <class A>
@@ -42,6 +42,26 @@ constexpr bool kRounds = A::kDepth > 1;
 
 constexpr int kTileColumns = kTileVectors * kLanes;
 constexpr int kTileStrips = kTileColumns / kStripColumns;
+
+// Brings in the memory that is needed next, in order, at a pace that spreads it over the present work. It
+// may run past what exists.
+struct Prefetcher {
+  uintptr_t address = 0;
+  uintptr_t pace = 0;  // bytes for each line that a product reads
+
+  // Keeps up with a product that goes over its right operand once for every kTileRows of `rows`.
+  static FARSPAN_INLINE Prefetcher for_rows(int64_t rows, const void* start = nullptr) {
+    return {reinterpret_cast<uintptr_t>(start),
+            static_cast<uintptr_t>(ceil_div(kLineBytes, ceil_div(rows, kTileRows)))};
+  }
+  // For one word of a product. Lines go to the second-level cache, since the first holds the operands.
+  FARSPAN_INLINE void advance() {
+    FARSPAN_UNROLL
+    for (int line = 0; line < kTileStrips; ++line, address += pace) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    }
+  }
+};
 
 // The sums of kRows rows by kTileColumns columns.
 template <class A, int kRows>
@@ -58,24 +78,21 @@ struct Tile {
     return strips[vector * kLanes / kStripColumns] + vector * kLanes % kStripColumns;
   }
 
-  // Adds words [0, words) of the left rows times as many lines of the strips. With each line that it reads it
-  // prefetches the one `ahead` bytes on, which need not exist.
+  // Adds words [0, words) of the left rows times as many lines of the strips.
   FARSPAN_INLINE void add(const Word* left, int64_t left_stride, const Word* const (&strips)[kTileStrips],
-                          int64_t words, intptr_t ahead) {
+                          int64_t words, Prefetcher& prefetcher) {
+#pragma GCC unroll 1
     for (int64_t word = 0; word < words; ++word) {
       Ints right[kTileVectors];
       FARSPAN_UNROLL
       for (int v = 0; v < kTileVectors; ++v)
         right[v] = load<Ints>(vector_in(strips, v) + word * kStripColumns);
-      FARSPAN_UNROLL
-      for (int s = 0; s < kTileStrips; ++s) {
-        __builtin_prefetch(reinterpret_cast<const char*>(strips[s] + word * kStripColumns) + ahead);
-      }
+      prefetcher.advance();
       FARSPAN_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const Ints broadcast = load<int32_t>(left + r * left_stride + word) + Ints{};
         FARSPAN_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) A::accumulate(sums[r][v], broadcast, right[v]);
+        for (int v = 0; v < kTileVectors; ++v) sums[r][v] = A::accumulate(sums[r][v], broadcast, right[v]);
       }
     }
   }

@@ -5,7 +5,6 @@
 
 // Rows that go through scores, softmax and values together; a multiple of kTileRows and of kLanes.
 constexpr int kBandRows = 48;
-constexpr intptr_t kAttentionPrefetchBytes = 512;
 
 // The working memory of one band of rows.
 template <class A>
@@ -33,16 +32,25 @@ struct Band {
   float kept[kBandRows];
   float added[kBandRows];
 
-  explicit Band(const TileAttention& of) : tile(of) {}
+  // How far the next tile has been prefetched.
+  int64_t next_block = 0;
+  uintptr_t next_offset = 0;
+  uintptr_t pace;
+  uintptr_t block_bytes;
 
-  // The very first rows fetch from memory what comes next; the others find the tile in the second-level
-  // cache.
-  FARSPAN_INLINE bool leads(int64_t row) const { return first + row == 0; }
+  explicit Band(const TileAttention& of)
+      : tile(of), pace(Prefetcher::for_rows(of.rows).pace), block_bytes(of.layout.size() * sizeof(Word)) {}
+
+  // For a product of so many words. Where it passes the end of a block, the next one mostly follows.
+  FARSPAN_INLINE Prefetcher prefetcher_for(int64_t words) {
+    if (next_block >= kTileBlocks) return {};
+    const Prefetcher prefetcher{reinterpret_cast<uintptr_t>(tile.next_blocks[next_block]) + next_offset,
+                                pace};
+    for (next_offset += words * kTileStrips * pace; next_offset >= block_bytes; next_offset -= block_bytes)
+      ++next_block;
+    return prefetcher;
+  }
 };
-
-inline intptr_t distance(const Word* from, const Word* to) {
-  return reinterpret_cast<intptr_t>(to) - reinterpret_cast<intptr_t>(from);
-}
 
 template <class A>
 struct ScoreProduct {
@@ -55,16 +63,20 @@ struct ScoreProduct {
     const Word* strips[kTileStrips];
     FARSPAN_UNROLL
     for (int s = 0; s < kTileStrips; ++s) strips[s] = tile.blocks[key / kBlockRows + s] + kStripColumns;
-    const intptr_t to_values = tile.layout.value_steps() * intptr_t{sizeof(Word)};
+    const int64_t words = tile.layout.key_words();
+    float* scores = band.scores[row] + key;
+    Prefetcher prefetcher = band.prefetcher_for(words + 2);  // with the lines of steps
     Tile<A, kRows> product;
-    product.add(tile.queries + (band.first + row) * tile.query_stride, tile.query_stride, strips,
-                tile.layout.key_words(), band.leads(row) ? to_values : kAttentionPrefetchBytes);
+    product.add(tile.queries + (band.first + row) * tile.query_stride, tile.query_stride, strips, words,
+                prefetcher);
+    prefetcher.advance();
+    prefetcher.advance();
     FARSPAN_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
       const Floats steps = load(product.vector_in(strips, v) - kStripColumns);
       FARSPAN_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        store(band.scores[row + r] + key + v * kLanes, A::result(product.sums[r][v]) * steps);
+        store(scores + r * Band<A>::kScoreStride + v * kLanes, A::result(product.sums[r][v]) * steps);
       }
     }
   }
@@ -157,7 +169,8 @@ template <class A>
 FARSPAN_INLINE void round_weights(Band<A>& band, int64_t row) {
   const KeyRange range = band.tile.ranges[band.first + row];
   const KeyRange span = range.begin < range.end ? widened(range, kWeightRun) : KeyRange{};
-  if (span.begin > band.keys.begin || span.end < band.keys.end) {
+  const KeyRange read = widened(band.keys, kBlockRows);
+  if (span.begin > read.begin || span.end < read.end) {
     std::memset(band.weights[row], 0, sizeof band.weights[row]);
   }
   const float* weights = band.scores[row];
@@ -191,25 +204,28 @@ struct ValueProduct {
     }
 
     Tile<A, kRows> product;
-    const int64_t end = ceil_div(band.keys.end, A::kDepth);
-    for (int64_t word = band.keys.begin / A::kDepth; word < end;) {
-      const int64_t index = word / kBlockWords;
-      const int64_t words = std::min(end, (index + 1) * kBlockWords) - word;
-      const Word* block = tile.blocks[index];
+    const uint32_t end = ceil_div(band.keys.end, kBlockRows);
+    for (uint32_t index = band.keys.begin / kBlockRows; index < end; ++index) {
+      // An integer that was never written is harmless times 0, but a float may be NaN.
+      int64_t first = 0;
+      int64_t words = kBlockWords;
+      if constexpr (!kRounds<A>) {
+        first = std::max<int64_t>(0, band.keys.begin - index * kBlockRows);
+        words = std::min<int64_t>(kBlockRows, band.keys.end - index * kBlockRows) - first;
+      }
       const Word* strips[kTileStrips];
       FARSPAN_UNROLL
       for (int s = 0; s < kTileStrips; ++s)
-        strips[s] = block + offsets[s] + word % kBlockWords * kStripColumns;
-      const intptr_t ahead =
-          band.leads(row) ? distance(block + tile.layout.values(), tile.next_blocks[index] + kStripColumns)
-                          : distance(block, tile.blocks[(index + 1) % kTileBlocks]);
-      product.add(band.weights[row] + word, Band<A>::kWeightStride, strips, words, ahead);
-      word += words;
+        strips[s] = tile.blocks[index] + offsets[s] + first * kStripColumns;
+      Prefetcher prefetcher = band.prefetcher_for(kBlockWords);
+      product.add(band.weights[row] + index * kBlockWords + first, Band<A>::kWeightStride, strips, words,
+                  prefetcher);
     }
 
+    const int64_t stride = tile.state.stride;
+    float* values = tile.state.values + (band.first + row) * stride + channel;
     FARSPAN_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      float* values = tile.state.values + (band.first + row + r) * tile.state.stride + channel;
+    for (int r = 0; r < kRows; ++r, values += stride) {
       const Floats added = splat(band.added[row + r]);
       const Floats kept = splat(band.kept[row + r]);
       FARSPAN_UNROLL

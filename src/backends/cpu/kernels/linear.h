@@ -5,7 +5,6 @@
 
 // Rows that meet one group of a panel before the next group is read.
 constexpr int64_t kPanelRows = 96;
-constexpr intptr_t kLinearPrefetchBytes = 512;
 
 template <class A>
 struct GroupProduct {
@@ -13,6 +12,7 @@ struct GroupProduct {
   int64_t group;
   int64_t first_row;  // of `totals`
   float (*totals)[kPanelColumns];
+  Prefetcher& next;
 
   template <int kRows>
   __attribute__((noinline)) void run(int64_t row) const {
@@ -20,9 +20,9 @@ struct GroupProduct {
     const int64_t words = std::min(kGroupWords, ceil_div(product.inputs, A::kDepth) - group * kGroupWords);
     const Word* first_strip = product.panel + group * kPanelStrips * strip_size(kGroupWords);
     const int64_t left_row = group * product.left.rows + row;
-    // The first rows bring the next group from memory; the others find this one in the second-level cache.
-    const intptr_t ahead =
-        row == first_row ? kPanelStrips * strip_size(words) * intptr_t{sizeof(Word)} : kLinearPrefetchBytes;
+    const float* left_steps = product.left.steps + left_row;
+    float* sums = totals[row - first_row];
+    Prefetcher prefetcher = next;
 
     for (int column = 0; column < kPanelColumns; column += kTileColumns) {
       const Word* strips[kTileStrips];
@@ -31,19 +31,19 @@ struct GroupProduct {
         strips[s] = first_strip + (column / kStripColumns + s) * strip_size(words) + kStripColumns;
       }
       Tile<A, kRows> tile;
-      tile.add(product.left.words + left_row * kGroupWords, kGroupWords, strips, words, ahead);
+      tile.add(product.left.words + left_row * kGroupWords, kGroupWords, strips, words, prefetcher);
 
       FARSPAN_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
         const Floats steps = load(tile.vector_in(strips, v) - kStripColumns);
         FARSPAN_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          float* total = totals[row - first_row + r] + column + v * kLanes;
-          store(total,
-                fused(A::result(tile.sums[r][v]), steps * product.left.steps[left_row + r], load(total)));
+          float* total = sums + r * kPanelColumns + column + v * kLanes;
+          store(total, fused(A::result(tile.sums[r][v]), steps * left_steps[r], load(total)));
         }
       }
     }
+    next = prefetcher;
   }
 };
 
@@ -54,7 +54,13 @@ void multiply_panel(const PanelProduct& product) {
     const int64_t end = std::min(first + kPanelRows, product.end_row);
     std::memset(totals, 0, (end - first) * sizeof totals[0]);
     for (int64_t group = 0; group * kGroupChannels < product.inputs; ++group) {
-      for_each_row_tile(GroupProduct<A>{product, group, first, totals}, first, end);
+      // The first rows bring the panel from memory; the others find it in the second-level cache.
+      const int64_t end_channel = std::min((group + 1) * kGroupChannels, product.inputs);
+      Prefetcher next;
+      if (first == product.first_row) {
+        next = Prefetcher::for_rows(end - first, product.panel + panel_size(end_channel, A::kDepth));
+      }
+      for_each_row_tile(GroupProduct<A>{product, group, first, totals, next}, first, end);
     }
     for (int64_t row = first; row < end; ++row) {
       float* out = product.out + row * product.out_stride;
