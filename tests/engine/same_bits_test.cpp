@@ -156,11 +156,13 @@ struct Hashes {
   bool operator==(const Hashes&) const = default;
 };
 
+// `make test-emulated` runs the row of NEON.
 constexpr int kStoredVersion = 1;
 const std::map<std::string, Hashes> kStoredHashes{
     {"avx2", {0x4D140981975BE5F5, 0x33C8E0BA12477BBE}},
     {"avx512", {0x2766F00E9E2B8ADC, 0x2E1CAC102BFA6379}},
     {"baseline", {0x2507E0C41D6222E5, 0xD077EDEED83A0FB0}},
+    {"neon", {0xDAFD119A8E4ABC32, 0xC3EC0FC16EF39A47}},
 };
 
 // FNV-1a over the logits of two models. The dense one's layers span two groups of channels, and its prompt
