@@ -9,6 +9,11 @@ PYTHON := $(VENV)/bin/python
 export PYTHONPATH := $(CURDIR)/python
 export RC_PARAMS ?= seed=1
 
+# Ubuntu 22.04's default compiler is too old.
+ifeq ($(origin CXX) $(shell grep -s UBUNTU_CODENAME /etc/os-release),default UBUNTU_CODENAME=jammy)
+export CXX := g++-12
+endif
+
 # $(call compile,PRESET,TARGETS)
 compile = @PYTHON="$(PYTHON)" JOBS=$(JOBS) scripts/compile.sh $(1) $(2)
 FIND_CPP := find include src python tests bench examples '(' -name '*.cpp' -o -name '*.h' ')'

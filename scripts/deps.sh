@@ -15,6 +15,7 @@ case $group in
   emulated) packages=(g++-aarch64-linux-gnu qemu-user googletest) ;;
   *) echo "deps.sh: unknown group '$group'" >&2; exit 2 ;;
 esac
+if [[ ${CXX-} == g++-[0-9]* ]]; then packages+=("$CXX"); fi
 
 # Checkouts share the environment, so one installs at a time. One that misses nothing does not wait.
 lock() {
