@@ -2,16 +2,39 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <initializer_list>
 #include <string_view>
 #include <vector>
+
+#include "checkpoint/json.h"
 
 namespace farspan {
 
 // A model's config.json, with typed reads whose errors name the key.
 class Config {
  public:
+  // No count or width may be larger, so that a product of two cannot overflow.
+  static constexpr int64_t kLargestSize = int64_t{1} << 24;
+
   // `overrides` is empty or a JSON object, whose keys replace those of the file.
   static Config load(const std::filesystem::path& folder, std::string_view overrides = {});
+  static Config parse(std::string_view json, std::string_view overrides = {});
+
+  Json operator[](std::string_view key) const { return any_of({key}); }
+  // A setting with several spellings, the preferred one first; "a.b" is member b of a. An override in any
+  // spelling, even a null, hides the file's value in all of them.
+  Json any_of(std::initializer_list<std::string_view> spellings) const;
+
+  int64_t size(std::string_view key) const { return (*this)[key].integer(1, kLargestSize); }
+  int64_t size_or(std::string_view key, int64_t fallback) const {
+    return (*this)[key] ? size(key) : fallback;
+  }
+
+ private:
+  Config(Json file, std::string_view overrides);
+
+  Json file_;
+  Json overrides_;
 };
 
 // The end-of-text ids of generation_config.json, else those of the config.

@@ -51,6 +51,9 @@ class Model {
   virtual Tensor logits(Ops& ops, const Tensor& state) const = 0;
 };
 
+// Refuses a model type or an option that is not implemented, as load_model would, but needs no weights.
+void check_supported(const Config& config);
+
 // Picks the architecture by the config's model_type. The checkpoint and the back end outlive the model.
 std::unique_ptr<Model> load_model(const Config& config, const Checkpoint& checkpoint, Backend& backend);
 

@@ -1,0 +1,80 @@
+#include "checkpoint/checkpoint.h"
+
+#include <algorithm>
+
+#include "checkpoint/json.h"
+#include "core/error.h"
+
+namespace farspan {
+namespace {
+
+constexpr const char* kSingleFile = "model.safetensors";
+constexpr const char* kIndexFile = "model.safetensors.index.json";
+
+std::string shard_name(const Json& entry) {
+  std::string name = entry.string();
+  const std::filesystem::path path = name;
+  const bool leaves = path.is_absolute() || std::count(path.begin(), path.end(), "..") > 0;
+  if (name.empty() || leaves || name.find('\0') != std::string::npos) {
+    entry.refuse_as_not("the name of a file in the model's folder");
+  }
+  return name;
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(const std::filesystem::path& folder) : folder_(std::filesystem::absolute(folder)) {
+  // With both, transformers too takes the single file.
+  if (is_listed(folder_ / kSingleFile)) {
+    for (const auto& [name, tensor] : shard(kSingleFile).tensors()) shard_of_.emplace(name, kSingleFile);
+  } else if (is_listed(folder_ / kIndexFile)) {
+    const Json map = Json::read(folder_ / kIndexFile, Json::Blame::file)["weight_map"];
+    if (!map) map.refuse_as_not("an object");
+    for (const std::string& name : map.keys()) shard_of_.emplace(name, shard_name(map[name]));
+  } else {
+    refuse_file(
+        "{}: both {} and {} are missing; weights in other formats, such as .bin and GGUF, are not read",
+        folder.string(), kSingleFile, kIndexFile);
+  }
+}
+
+int64_t Checkpoint::parameters() const {
+  int64_t count = 0;
+  for (const auto& [name, file] : shard_of_) {
+    const SafetensorsFile::Tensors& tensors = shard(file).tensors();
+    if (const auto found = tensors.find(name); found != tensors.end()) count += found->second.elements;
+  }
+  return count;
+}
+
+Tensor Checkpoint::tensor(std::string_view name) const {
+  const auto listed = shard_of_.find(name);
+  if (listed == shard_of_.end()) refuse("{}: tensor {} is missing", folder_.string(), name);
+  const SafetensorsFile::Tensors& tensors = shard(listed->second).tensors();
+  const auto found = tensors.find(name);
+  if (found == tensors.end()) {
+    refuse_file("{}: tensor {} is missing, though {} puts it here", (folder_ / listed->second).string(), name,
+                kIndexFile);
+  }
+  const StoredTensor& stored = found->second;
+  if (!stored.dtype) {
+    refuse("tensor {} has dtype {}, which is not supported; weights must be BF16, F16 or F32", name,
+           stored.format);
+  }
+  require(stored.extents.size() <= Shape::kMaxRank, "tensor {} has {} axes, over the limit of {}", name,
+          stored.extents.size(), Shape::kMaxRank);
+  return Tensor::dense(stored.bytes.data(), *stored.dtype, Shape(stored.extents));
+}
+
+void Checkpoint::release(const Tensor& part) const {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [file, shard] : open_shards_) shard->mapping().release(part.data, part.bytes());
+}
+
+const SafetensorsFile& Checkpoint::shard(const std::string& file) const {
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = open_shards_.find(file); found != open_shards_.end()) return *found->second;
+  return *open_shards_.emplace(file, std::make_unique<SafetensorsFile>(folder_ / file)).first->second;
+}
+
+}  // namespace farspan

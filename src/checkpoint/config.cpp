@@ -1,0 +1,72 @@
+#include "checkpoint/config.h"
+
+#include <limits>
+#include <optional>
+#include <system_error>
+#include <utility>
+
+#include "checkpoint/mapped_file.h"
+#include "core/error.h"
+
+namespace farspan {
+namespace {
+
+Json follow(const Json& object, std::string_view path) {
+  const size_t dot = path.find('.');
+  return dot == std::string_view::npos ? object[path] : object[path.substr(0, dot)][path.substr(dot + 1)];
+}
+
+// The first spelling that has a value, else the first that is written as null.
+std::optional<Json> find(const Json& object, std::initializer_list<std::string_view> spellings) {
+  std::optional<Json> null;
+  for (const std::string_view spelling : spellings) {
+    Json value = follow(object, spelling);
+    if (value) return value;
+    if (value.is_written() && !null) null = value;
+  }
+  return null;
+}
+
+std::vector<int32_t> token_ids(const Json& ids) {
+  std::vector<int32_t> tokens;
+  if (!ids) return tokens;
+  for (const Json& id : ids.is_list() ? ids.items() : std::vector{ids}) {
+    tokens.push_back(static_cast<int32_t>(id.integer(0, std::numeric_limits<int32_t>::max())));
+  }
+  return tokens;
+}
+
+}  // namespace
+
+Config::Config(Json file, std::string_view overrides)
+    : file_(std::move(file)),
+      overrides_(Json::parse(overrides.empty() ? "{}" : overrides, "hf_overrides", Json::Blame::argument)) {}
+
+Config Config::load(const std::filesystem::path& folder, std::string_view overrides) {
+  std::error_code error;
+  if (!std::filesystem::is_directory(folder, error)) {
+    refuse_file("{}: expected a model's folder: {}", folder.string(),
+                error ? error.message() : "it is a file");
+  }
+  return {Json::read(folder / "config.json", Json::Blame::argument), overrides};
+}
+
+Config Config::parse(std::string_view json, std::string_view overrides) {
+  return {Json::parse(json, "config.json", Json::Blame::argument), overrides};
+}
+
+Json Config::any_of(std::initializer_list<std::string_view> spellings) const {
+  if (std::optional<Json> value = find(overrides_, spellings)) return *value;
+  return find(file_, spellings).value_or(follow(file_, *spellings.begin()));
+}
+
+std::vector<int32_t> read_eos_tokens(const std::filesystem::path& folder, const Config& config) {
+  const std::filesystem::path path = folder / "generation_config.json";
+  if (is_listed(path)) {
+    const Json ids = Json::read(path, Json::Blame::argument)["eos_token_id"];
+    if (ids) return token_ids(ids);
+  }
+  return token_ids(config["eos_token_id"]);
+}
+
+}  // namespace farspan

@@ -1,0 +1,129 @@
+#include "checkpoint/safetensors.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <tuple>
+#include <utility>
+
+#include "checkpoint/json.h"
+#include "core/error.h"
+
+namespace farspan {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
+
+constexpr int64_t kLargestCount = int64_t{1} << 50;  // of a tensor's values or a file's bytes
+
+std::optional<DType> dtype_named(std::string_view format) {
+  constexpr std::array<std::pair<std::string_view, DType>, 6> kFormats{{{"F32", DType::f32},
+                                                                        {"F16", DType::f16},
+                                                                        {"BF16", DType::bf16},
+                                                                        {"I32", DType::i32},
+                                                                        {"I64", DType::i64},
+                                                                        {"U8", DType::u8}}};
+  for (const auto& [name, dtype] : kFormats) {
+    if (name == format) return dtype;
+  }
+  return std::nullopt;
+}
+
+// The header and the data that follows it.
+std::pair<std::string_view, std::string_view> split(std::string_view file, const std::string& path) {
+  uint64_t length = 0;
+  if (file.size() < sizeof(length))
+    refuse_file("{}: the file is cut off: it has {} bytes", path, file.size());
+  std::memcpy(&length, file.data(), sizeof(length));
+  file.remove_prefix(sizeof(length));
+  if (length > kMostJsonBytes) {
+    refuse_file(
+        "{}: not a safetensors file, or a damaged one: its header claims {} bytes, over the limit of {}",
+        path, length, kMostJsonBytes);
+  }
+  if (length > file.size()) {
+    refuse_file("{}: the file is cut off: its header claims {} bytes, and {} follow", path, length,
+                file.size());
+  }
+  return {file.substr(0, length), file.substr(length)};
+}
+
+// All of a tensor but its bytes, which the header says are `size` many.
+StoredTensor describe(const Json& entry, int64_t size) {
+  StoredTensor tensor;
+  tensor.format = entry["dtype"].string();
+  tensor.dtype = dtype_named(tensor.format);
+  const Json shape = entry["shape"];
+  if (!shape) shape.refuse_as_not("a list");
+  int64_t product = 1;  // of the extents that are not zero
+  for (const Json& item : shape.items()) {
+    const int64_t extent = tensor.extents.emplace_back(item.integer(0, kLargestCount));
+    if (extent > kLargestCount / product) shape.refuse_because("no file holds so many values");
+    product *= std::max<int64_t>(extent, 1);
+  }
+  tensor.elements = std::ranges::count(tensor.extents, 0) > 0 ? 0 : product;
+
+  // A value of an unknown format takes at least a bit.
+  if (tensor.dtype ? tensor.elements * size_of(*tensor.dtype) != size : tensor.elements > 8 * size) {
+    shape.refuse_because(
+        text("so many {} values do not take the {} bytes of its data_offsets", tensor.format, size));
+  }
+  return tensor;
+}
+
+struct Span {
+  int64_t begin;
+  int64_t end;
+  const std::string* name;
+};
+
+void check_tiling(std::vector<Span> spans, int64_t data_bytes, const std::string& path) {
+  std::ranges::sort(spans, {}, [](const Span& span) { return std::tie(span.begin, span.end); });
+  const Span* last = nullptr;
+  int64_t covered = 0;
+  for (const Span& span : spans) {
+    if (last != nullptr && span.begin < covered) {
+      refuse_file("{}: header: the data_offsets of {} and {} overlap", path, *last->name, *span.name);
+    }
+    if (span.begin > covered) {
+      refuse_file("{}: header: the data_offsets leave a gap of {} bytes before {}", path,
+                  span.begin - covered, *span.name);
+    }
+    last = &span;
+    covered = span.end;
+  }
+  if (covered < data_bytes) {
+    refuse_file("{}: header: the data_offsets cover {} bytes, but the file has {}", path, covered,
+                data_bytes);
+  }
+}
+
+}  // namespace
+
+SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : mapping_(path) {
+  const auto [json, data] = split(mapping_.bytes(), path.string());
+  const Json header = Json::parse(json, path.string() + ": header", Json::Blame::file);
+  const std::vector<std::string> names = header.keys();
+  std::vector<Span> spans;
+  for (const std::string& name : names) {
+    if (name == "__metadata__") continue;
+    const Json entry = header[name];
+    const std::vector<Json> offsets = entry["data_offsets"].items();
+    if (offsets.size() != 2) entry["data_offsets"].refuse_as_not("a list of two integers");
+    const int64_t begin = offsets[0].integer(0, kLargestCount);
+    const int64_t end = offsets[1].integer(begin, kLargestCount);
+    StoredTensor tensor = describe(entry, end - begin);
+    if (end > std::ssize(data)) {
+      refuse_file("{}: the file is cut off: the data_offsets of {} end at byte {}, and there are {}",
+                  path.string(), name, end, data.size());
+    }
+    tensor.bytes = data.substr(begin, end - begin);
+    tensors_.emplace(name, std::move(tensor));
+    spans.push_back({begin, end, &name});
+  }
+  check_tiling(std::move(spans), std::ssize(data), path.string());
+  mapping_.release(json.data(), json.size());
+}
+
+}  // namespace farspan

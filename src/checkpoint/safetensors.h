@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/mapped_file.h"
+#include "farspan/tensor.h"
+
+namespace farspan {
+
+// A tensor as its header describes it. One of a format that we do not know is a fault only if it is needed.
+struct StoredTensor {
+  std::string format;  // as the file spells it
+  std::optional<DType> dtype;
+  std::vector<int64_t> extents;
+  int64_t elements = 0;
+  std::string_view bytes;  // at any alignment
+};
+
+// One safetensors file: a 64-bit length, a JSON header of that length, then the tensors with no gaps.
+class SafetensorsFile {
+ public:
+  using Tensors = std::map<std::string, StoredTensor, std::less<>>;
+
+  // Checks all that the header claims against the file, and throws FileError. Reads no tensor.
+  explicit SafetensorsFile(const std::filesystem::path& path);
+
+  const Tensors& tensors() const { return tensors_; }
+  const MappedFile& mapping() const { return mapping_; }
+
+ private:
+  MappedFile mapping_;
+  Tensors tensors_;
+};
+
+}  // namespace farspan

@@ -1,0 +1,87 @@
+#include "models/model.h"
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+#include "checkpoint/config.h"
+#include "core/error.h"
+#include "models/qwen3.h"
+#include "models/weights.h"
+
+namespace farspan {
+namespace {
+
+using Loader = std::function<std::unique_ptr<Model>(Weights&)>;
+
+// Reads the config now and the weights later.
+template <auto kRead, auto kLoad>
+Loader loader(const Config& config) {
+  return [settings = kRead(config)](Weights& weights) { return kLoad(settings, weights); };
+}
+
+struct Architecture {
+  std::string_view model_type;
+  Loader (*read)(const Config&);
+};
+
+constexpr auto kArchitectures = std::to_array<Architecture>({
+    {"llama", loader<Qwen3Config::llama, load_qwen3>},
+    {"qwen2", loader<Qwen3Config::qwen2, load_qwen3>},
+    {"qwen3", loader<Qwen3Config::qwen3, load_qwen3>},
+    {"qwen3_moe", loader<Qwen3Config::qwen3_moe, load_qwen3>},
+});
+
+const Architecture& architecture_of(const Config& config) {
+  const Json type = config["model_type"];
+  std::string known;
+  for (const Architecture& architecture : kArchitectures) {
+    if (architecture.model_type == type.string()) return architecture;
+    known += text("{}{}", known.empty() ? "" : ", ", architecture.model_type);
+  }
+  const std::vector<Json> classes = config["architectures"].items();
+  type.refuse_because(text("that architecture{} is not supported; these are: {}",
+                           classes.empty() ? "" : text(" ({})", classes[0].string()), known));
+}
+
+// What no architecture has here.
+void refuse_unsupported(const Config& config) {
+  for (const char* key : {"vision_config", "audio_config", "text_config"}) {
+    if (config[key]) config[key].refuse_because("multimodal models are not supported");
+  }
+  for (const char* key : {"quantization_config", "quantization", "compression_config"}) {
+    if (config[key]) config[key].refuse_because("quantised checkpoints are not supported");
+  }
+  if (!config["per_layer_config"].keys().empty()) {
+    config["per_layer_config"].refuse_because("settings by layer are not supported");
+  }
+  if (!config["is_causal"].boolean_or(true)) {
+    config["is_causal"].refuse_because("only causal attention is supported");
+  }
+  const std::vector<Json> classes = config["architectures"].items();
+  const auto generates = [](const Json& name) { return name.string().ends_with("ForCausalLM"); };
+  if (!classes.empty() && std::ranges::none_of(classes, generates)) {
+    config["architectures"].refuse_because("only models that generate text (ForCausalLM) are supported");
+  }
+}
+
+Loader loader_for(const Config& config) {
+  const Architecture& architecture = architecture_of(config);
+  refuse_unsupported(config);
+  return architecture.read(config);
+}
+
+}  // namespace
+
+void check_supported(const Config& config) { loader_for(config); }
+
+std::unique_ptr<Model> load_model(const Config& config, const Checkpoint& checkpoint, Backend& backend) {
+  const Loader load = loader_for(config);
+  // So that a fault in the last layer is not found only after minutes of reading.
+  Weights names_and_shapes = Weights::dry_run(checkpoint);
+  load(names_and_shapes);
+  Weights weights(checkpoint, backend);
+  return load(weights);
+}
+
+}  // namespace farspan

@@ -1,0 +1,128 @@
+#include <algorithm>
+
+#include "core/error.h"
+#include "models/qwen3.h"
+
+namespace farspan {
+namespace {
+
+void refuse_unsupported(const Config& config) {
+  if (const Json activation = config["hidden_act"];
+      activation && activation.string() != "silu" && activation.string() != "swish") {
+    activation.refuse_because("only silu is supported");
+  }
+  if (config["use_sliding_window"].boolean_or(false)) {
+    config["use_sliding_window"].refuse_because("a sliding window is not supported");
+  }
+  for (const Json& type : config["layer_types"].items()) {
+    if (type.string() != "full_attention") type.refuse_because("only full_attention is supported");
+  }
+  if (config["rope_interleaved"].boolean_or(false)) {
+    config["rope_interleaved"].refuse_because("only half-split RoPE is supported");
+  }
+  if (config["dual_chunk_attention_config"]) {
+    config["dual_chunk_attention_config"].refuse_because(
+        "dual chunk attention is not supported; for full attention, set it to null with hf_overrides");
+  }
+}
+
+Qwen3Config read_shared(const Config& config) {
+  refuse_unsupported(config);
+  Qwen3Config c;
+  c.model_type = config["model_type"].string();
+  c.layers = config.size("num_hidden_layers");
+  c.width = config.size("hidden_size");
+  const Json eps = config["rms_norm_eps"];
+  if (eps && (eps.number() < 0 || eps.number() > 1)) eps.refuse_as_not("from 0 to 1");
+  c.eps = static_cast<float>(eps ? eps.number() : 1e-6);
+  c.vocabulary = {.size = config.size("vocab_size"),
+                  .width = c.width,
+                  .eps = c.eps,
+                  .tied = config["tie_word_embeddings"].boolean_or(false)};
+  c.rope = RopeConfig::read(config);
+
+  c.heads = config.size("num_attention_heads");
+  c.kv_heads = config.size_or("num_key_value_heads", c.heads);
+  if (c.heads % c.kv_heads != 0) {
+    config["num_key_value_heads"].refuse_as_not(text("a divisor of num_attention_heads, {}", c.heads));
+  }
+  c.head_width = config.size_or("head_dim", 0);
+  if (c.head_width % 2 != 0) config["head_dim"].refuse_as_not("even, for RoPE");
+  c.qkv_biased = c.output_biased = config["attention_bias"].boolean_or(false);
+  c.mlp = {.width = c.width, .inner = config.size("intermediate_size")};
+  return c;
+}
+
+}  // namespace
+
+Qwen3Config Qwen3Config::qwen3(const Config& config) {
+  Qwen3Config c = read_shared(config);
+  c.qk_norms = true;
+  return c;
+}
+
+Qwen3Config Qwen3Config::qwen3_moe(const Config& config) {
+  Qwen3Config c = qwen3(config);
+  c.experts = config.any_of({"num_experts", "num_local_experts"}).integer(0, Config::kLargestSize);
+  if (c.experts == 0) return c;
+  c.expert = {.width = c.width, .inner = config.size("moe_intermediate_size")};
+  c.router = {.top_k = config["num_experts_per_tok"].integer(1, c.experts),
+              .renormalize = config["norm_topk_prob"].boolean_or(false)};
+  c.expert_layer_step = config.size_or("decoder_sparse_step", 1);
+  for (const Json& layer : config["mlp_only_layers"].items()) {
+    c.dense_layers.push_back(layer.integer(0, Config::kLargestSize));
+  }
+  return c;
+}
+
+Qwen3Config Qwen3Config::qwen2(const Config& config) {
+  Qwen3Config c = read_shared(config);
+  c.qkv_biased = true;
+  c.output_biased = false;
+  return c;
+}
+
+Qwen3Config Qwen3Config::llama(const Config& config) {
+  // Qwen's configs give a size even where the window is off. Llama's have no such switch.
+  if (config["sliding_window"] && !config["use_sliding_window"]) {
+    config["sliding_window"].refuse_because(
+        "a sliding window is not supported; for full attention, set it to null with hf_overrides");
+  }
+  Qwen3Config c = read_shared(config);
+  c.mlp.biased = config["mlp_bias"].boolean_or(false);
+  return c;
+}
+
+bool Qwen3Config::has_experts(int64_t layer) const {
+  return experts > 0 && (layer + 1) % expert_layer_step == 0 && std::ranges::count(dense_layers, layer) == 0;
+}
+
+ModelSpec Qwen3Config::spec() const {
+  const int64_t queries = heads * head_width;
+  const int64_t keys = kv_heads * head_width;
+  ModelSpec spec;
+  spec.model_type = model_type;
+  spec.vocab_size = vocabulary.size;
+  spec.max_positions = rope.max_positions;
+  spec.native_positions = rope.native_positions;
+  spec.flops_per_key = 4 * static_cast<double>(layers) * static_cast<double>(queries);
+
+  int64_t mlp_values = 0;  // that a token holds at once, in the widest layer
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    spec.flops_per_token += 4 * static_cast<double>(width) * static_cast<double>(queries + keys);
+    if (has_experts(layer)) {
+      spec.flops_per_token += 2 * static_cast<double>(width * experts);
+      spec.flops_per_token += static_cast<double>(router.top_k) * expert.flops();
+      mlp_values = std::max(mlp_values, experts + router.top_k * (3 * expert.inner + 2 * width));
+    } else {
+      spec.flops_per_token += mlp.flops();
+      mlp_values = std::max(mlp_values, 3 * mlp.inner + width);
+    }
+  }
+  // The state and its norm; q, k and v, the first two again as normed, and the attended values. The back end
+  // keeps what an MLP needs apart from these.
+  spec.scratch_bytes_per_token = size_of(DType::f32) * (2 * width + 3 * queries + 3 * keys + mlp_values);
+  return spec;
+}
+
+}  // namespace farspan

@@ -1,0 +1,165 @@
+#include "models/rope.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+#include <numbers>
+#include <string>
+#include <string_view>
+
+namespace farspan {
+namespace {
+
+using Type = RopeConfig::Type;
+
+constexpr int64_t kLongest = std::numeric_limits<int32_t>::max();
+constexpr double kTurn = 2 * std::numbers::pi;
+
+// Any other key might change the result.
+constexpr auto kKnownKeys = std::to_array<std::string_view>(
+    {"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings",
+     "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "truncate", "attention_factor",
+     "mscale", "mscale_all_dim", "finetuned"});
+
+// Within what f32 holds, with room to multiply.
+double positive(const Json& value) {
+  if (value.number() < 1e-12 || value.number() > 1e18) value.refuse_as_not("a number from 1e-12 to 1e18");
+  return value.number();
+}
+
+// To transformers, zero means unset in these.
+double nonzero_or(const Json& value, double fallback) {
+  return value && value.number() != 0 ? positive(value) : fallback;
+}
+
+Type read_type(const Json& options) {
+  const Json type = options["rope_type"] || !options["type"] ? options["rope_type"] : options["type"];
+  if (!type && !options["factor"]) return Type::plain;
+  const std::string name = type ? type.string() : "";
+  if (name == "default") return Type::plain;
+  if (name == "linear") return Type::linear;
+  if (name == "llama3") return Type::llama3;
+  if (name == "yarn") return Type::yarn;
+  type.refuse_because("the supported RoPE types are default, linear, llama3 and yarn");
+}
+
+void refuse_unsupported(const Config& config, const Json& options) {
+  for (const std::string& key : options.keys()) {
+    if (options[key] && std::ranges::count(kKnownKeys, key) == 0) {
+      options[key].refuse_because("that RoPE option is not supported");
+    }
+  }
+  const Json share = config.any_of({"rope_scaling.partial_rotary_factor",
+                                    "rope_parameters.partial_rotary_factor", "partial_rotary_factor"});
+  if (share && share.number() != 1) share.refuse_because("RoPE on part of a head is not supported");
+}
+
+double yarn_scale(const Json& options, double factor) {
+  if (options["attention_factor"]) return positive(options["attention_factor"]);
+  const auto growth = [&](double weight) { return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1; };
+  const double above = nonzero_or(options["mscale"], 0);
+  const double below = nonzero_or(options["mscale_all_dim"], 0);
+  return above != 0 && below != 0 ? growth(above) / growth(below) : growth(1);
+}
+
+int64_t stretched(int64_t length, double factor) {
+  return static_cast<int64_t>(std::min<double>(static_cast<double>(length) * factor, kLongest));
+}
+
+float f32(double value) { return static_cast<float>(value); }
+
+float llama3_frequency(const RopeConfig& rope, float plain) {
+  const auto length = static_cast<double>(rope.original_positions);
+  const float wavelength = 1 / plain * f32(kTurn);
+  if (wavelength < f32(length / rope.fast_turns)) return plain;
+  if (wavelength > f32(length / rope.slow_turns)) return plain / f32(rope.factor);
+  const float turns = 1 / wavelength * f32(length);
+  const float kept = (turns - f32(rope.slow_turns)) / f32(rope.fast_turns - rope.slow_turns);
+  return (1 - kept) * plain / f32(rope.factor) + kept * plain;
+}
+
+// `period` is the inverse of the pair's plain frequency.
+float yarn_frequency(const RopeConfig& rope, float period, double pair, double width) {
+  const auto pair_with = [&](double turns) {
+    return width * std::log(static_cast<double>(rope.original_positions) / (turns * kTurn)) /
+           (2 * std::log(rope.theta));
+  };
+  const double fast = pair_with(rope.fast_turns);
+  const double slow = pair_with(rope.slow_turns);
+  const double first = std::max(rope.truncate ? std::floor(fast) : fast, 0.0);
+  double last = std::min(rope.truncate ? std::ceil(slow) : slow, width - 1);
+  if (last == first) last += 0.001;
+  const float kept = 1 - std::clamp((f32(pair) - f32(first)) / f32(last - first), 0.0F, 1.0F);
+  return 1 / (f32(rope.factor) * period) * (1 - kept) + 1 / period * kept;
+}
+
+}  // namespace
+
+RopeConfig RopeConfig::read(const Config& config) {
+  Json options = config.any_of({"rope_scaling", "rope_parameters"});
+  if (options && options.keys().empty()) options = config["rope_parameters"];
+  RopeConfig rope;
+  rope.type = read_type(options);
+  refuse_unsupported(config, options);
+
+  // Scaling that replaces rope_parameters keeps the model's theta.
+  if (const Json theta =
+          config.any_of({"rope_scaling.rope_theta", "rope_parameters.rope_theta", "rope_theta"})) {
+    rope.theta = positive(theta);
+    if (rope.theta <= 1) theta.refuse_as_not("above 1");
+  }
+  const int64_t positions = config["max_position_embeddings"].integer(1, kLongest);
+  const Json original = options["original_max_position_embeddings"]
+                            ? options["original_max_position_embeddings"]
+                            : config["original_max_position_embeddings"];
+  rope.original_positions = original ? original.integer(1, kLongest) : positions;
+  rope.max_positions = rope.native_positions = positions;
+
+  switch (rope.type) {
+    case Type::plain:
+      break;
+    case Type::linear:
+      rope.factor = positive(options["factor"]);
+      rope.max_positions = std::max(positions, stretched(rope.original_positions, rope.factor));
+      break;
+    case Type::llama3:
+      rope.factor = positive(options["factor"]);
+      rope.slow_turns = positive(options["low_freq_factor"]);
+      rope.fast_turns = positive(options["high_freq_factor"]);
+      if (rope.fast_turns <= rope.slow_turns)
+        options["high_freq_factor"].refuse_as_not("above low_freq_factor");
+      break;
+    case Type::yarn:
+      rope.factor = options["factor"].is_written() && !options["factor"]
+                        ? static_cast<double>(positions) / static_cast<double>(rope.original_positions)
+                        : positive(options["factor"]);
+      rope.scale = f32(yarn_scale(options, rope.factor));
+      rope.fast_turns = nonzero_or(options["beta_fast"], rope.fast_turns);
+      rope.slow_turns = nonzero_or(options["beta_slow"], rope.slow_turns);
+      rope.truncate = options["truncate"].boolean_or(true);
+      rope.native_positions = rope.original_positions;
+      rope.max_positions = std::max(positions, stretched(rope.original_positions, rope.factor));
+      break;
+  }
+  return rope;
+}
+
+std::vector<float> RopeConfig::frequencies(int64_t width) const {
+  std::vector<float> result;
+  for (int64_t pair = 0; pair < width / 2; ++pair) {
+    const float exponent = static_cast<float>(2 * pair) / static_cast<float>(width);
+    // Through double, so that no C library's powf decides the last bit.
+    const float period = f32(std::pow(double{f32(theta)}, double{exponent}));
+    if (type == Type::llama3) {
+      result.push_back(llama3_frequency(*this, 1 / period));
+    } else if (type == Type::yarn) {
+      result.push_back(yarn_frequency(*this, period, static_cast<double>(pair), static_cast<double>(width)));
+    } else {
+      result.push_back(1 / period / f32(factor));
+    }
+  }
+  return result;
+}
+
+}  // namespace farspan

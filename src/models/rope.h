@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "checkpoint/config.h"
+
+namespace farspan {
+
+// The rotary position embedding that a config asks for: plain, linear, llama3 or YaRN.
+struct RopeConfig {
+  enum class Type : uint8_t { plain, linear, llama3, yarn };
+
+  // Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
+  static RopeConfig read(const Config& config);
+
+  // Radians per position of each of width / 2 pairs. Every step is rounded to f32 as in transformers, since
+  // a difference in the last bit grows with the position.
+  std::vector<float> frequencies(int64_t width) const;
+
+  Type type = Type::plain;
+  double theta = 10000;
+  double factor = 1;
+  float scale = 1;                 // of cos and sin
+  int64_t original_positions = 0;  // the length before scaling
+  int64_t max_positions = 0;       // and after it
+  int64_t native_positions = 0;    // the length that YaRN would start from
+  // A pair that turns more than `fast_turns` times in the original length is left alone, and one that turns
+  // less than `slow_turns` times is slowed by the whole factor.
+  double fast_turns = 32;
+  double slow_turns = 1;
+  bool truncate = true;  // YaRN's ramp begins and ends at whole pairs
+};
+
+}  // namespace farspan

@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+
+REAL_MODEL = os.environ.get("FARSPAN_TEST_MODEL") or "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a random Qwen3: 320 ids, 4096 positions, no tokenizer and no end-of-text id."""
+    from checkpoints import random_checkpoint  # PyTorch takes seconds to import
+
+    return random_checkpoint("qwen3", tmp_path_factory.mktemp("tiny_model"))
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The folder of a trained model, downloaded if need be. FARSPAN_TEST_MODEL names another."""
+    if Path(REAL_MODEL).is_dir():
+        return Path(REAL_MODEL)
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
+    try:
+        return Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.safetensors", "*.jinja"]))
+    except LocalEntryNotFoundError as error:
+        if isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code < 500:
+            raise  # the hub answered, and refused
+        pytest.skip(f"{REAL_MODEL} is not downloaded and the hub cannot be reached")
