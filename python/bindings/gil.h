@@ -1,0 +1,23 @@
+#pragma once
+
+#include "bindings.h"
+#include "farspan/engine.h"
+
+namespace farspan::python {
+
+// Lets other Python threads run while it lives.
+class GilRelease {
+ public:
+  GilRelease() : state_(PyEval_SaveThread()) {}
+  ~GilRelease();
+  GilRelease(const GilRelease&) = delete;
+  GilRelease& operator=(const GilRelease&) = delete;
+
+ private:
+  PyThreadState* state_;
+};
+
+// Runs Python's signal handlers and throws what they raise. Make it with the GIL, and call it without.
+Interrupt signal_check();
+
+}  // namespace farspan::python

@@ -1,0 +1,41 @@
+#include <exception>
+#include <filesystem>
+#include <stdexcept>
+#include <string_view>
+
+#include "bindings.h"
+#include "farspan/error.h"
+
+namespace farspan::python {
+namespace {
+
+// A message may quote a path or a damaged file, and so need not be UTF-8.
+void set_error(PyObject* type, std::string_view message) {
+  const nb::object text = nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace"));
+  if (text) PyErr_SetObject(type, text.ptr());
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::invalid_argument& error) {
+    set_error(PyExc_ValueError, error.what());
+  } catch (const FileError& error) {
+    set_error(PyExc_OSError, error.what());
+  } catch (const std::filesystem::filesystem_error& error) {
+    set_error(PyExc_OSError, error.what());
+  }
+}
+
+}  // namespace
+}  // namespace farspan::python
+
+NB_MODULE(_core, core) {
+  using namespace farspan::python;
+  // A daemon thread may well hold an engine when the interpreter ends.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate);
+  bind_system(core);
+  bind_sampling(core);
+  bind_engine(core);
+}

@@ -1,0 +1,10 @@
+"""A long-context inference engine for large language models."""
+
+from farspan import _core
+from farspan._generation import Output, Piece, Stream
+from farspan._llm import LLM
+from farspan._sampling import SamplingParams
+from farspan._tokenizer import Tokenizer
+
+__all__ = ["LLM", "Output", "Piece", "SamplingParams", "Stream", "Tokenizer"]
+__version__: str = _core.version

@@ -1,0 +1,5 @@
+import sys
+
+from farspan.cli import main
+
+sys.exit(main())

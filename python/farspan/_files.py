@@ -1,0 +1,28 @@
+"""The text files of a model folder. A damaged one raises an OSError that names it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise OSError(f"{path} is not UTF-8 text: {error}") from None
+    if text.startswith("version https://git-lfs."):
+        raise OSError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    return text
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """A JSON object, which is empty if there is no such file."""
+    if not path.exists():
+        return {}
+    try:
+        settings = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise OSError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(settings, dict):
+        raise OSError(f"{path} must hold a JSON object, got a {type(settings).__name__}")
+    return settings

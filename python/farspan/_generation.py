@@ -1,0 +1,184 @@
+"""Requests in flight: the engine's updates become pieces of text, and those an output."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Literal, TypedDict
+
+from farspan import _core
+from farspan._progress import Progress, Speeds
+from farspan._sampling import SamplingParams, stop_strings
+from farspan._text import Detokenizer, StopStrings
+from farspan._tokenizer import Tokenizer
+
+FinishReason = Literal["stop", "length"]
+Logprobs = dict[int, float]
+
+
+class Output(TypedDict):
+    """The completion of one prompt."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None
+    prompt_tokens: int
+    cached_tokens: int
+    logprobs: list[Logprobs] | None
+    prompt_logprobs: list[Logprobs | None] | None
+
+
+class Piece(str):
+    """The text that one token adds, which is empty while a character or a stop string is undecided."""
+
+    token_id: int
+    logprobs: Logprobs | None
+    finish_reason: FinishReason | None
+
+
+class Reply:
+    """Gathers the updates of one request."""
+
+    def __init__(self, prompt: Sequence[int], params: SamplingParams, tokenizer: Tokenizer | None) -> None:
+        stops = stop_strings(params)
+        if stops and tokenizer is None:
+            raise ValueError("stop needs a tokenizer, and the model has no tokenizer.json; use stop_token_ids")
+        self._stops = StopStrings(stops)
+        self._detokenizer = None
+        if tokenizer is not None:
+            self._detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=params.skip_special_tokens)
+        self._texts: list[str] = []
+        self._token_ids: list[int] = []
+        self._logprobs: list[Logprobs] | None = None if params.logprobs is None else []
+        # Nothing predicts the first token.
+        self._prompt_logprobs: list[Logprobs | None] | None = None if params.prompt_logprobs is None else [None]
+        self.prompt_tokens = len(prompt)
+        self.prompt_tokens_done = 0
+        self.cached_tokens = 0
+        self.finish_reason: FinishReason | None = None
+
+    def add(self, update: _core.Update) -> Piece | None:
+        self.prompt_tokens_done = update.prompt_tokens_done
+        self.cached_tokens = update.cached_tokens
+        if self._prompt_logprobs is not None:
+            self._prompt_logprobs.extend(map(dict, update.prompt_logprobs))
+        if update.token is None:
+            return None
+        text = self._text_of(update.token, update.finish_reason)
+        self.finish_reason = "stop" if self._stops.found else update.finish_reason
+        self._texts.append(text)
+        self._token_ids.append(update.token)
+
+        piece = Piece(text)
+        piece.token_id, piece.logprobs, piece.finish_reason = update.token, None, self.finish_reason
+        if self._logprobs is not None:
+            piece.logprobs = dict(update.logprobs)
+            self._logprobs.append(piece.logprobs)
+        return piece
+
+    def output(self) -> Output:
+        return {
+            "text": "".join(self._texts),
+            "token_ids": self._token_ids.copy(),
+            "finish_reason": self.finish_reason,
+            "prompt_tokens": self.prompt_tokens,
+            "cached_tokens": self.cached_tokens,
+            "logprobs": None if self._logprobs is None else self._logprobs.copy(),
+            "prompt_logprobs": None if self._prompt_logprobs is None else self._prompt_logprobs.copy(),
+        }
+
+    def _text_of(self, token: int, finish_reason: FinishReason | None) -> str:
+        if self._detokenizer is None:
+            return ""
+        new = "" if finish_reason == "stop" else self._detokenizer.add(token)  # a stop token has no text
+        if finish_reason is None:
+            return self._stops.add(new)
+        return self._stops.add(new + self._detokenizer.flush()) + self._stops.flush()
+
+
+class Job:
+    """The requests of one call. Closing or dropping it cancels those that have not ended."""
+
+    def __init__(self, engine: _core.Engine) -> None:
+        self._inbox = _core.Inbox(engine)
+        self._replies: dict[int, Reply] = {}
+        self.speeds = Speeds()
+
+    def submit(self, prompt: Sequence[int], params: _core.SamplingParams, reply: Reply) -> None:
+        self._replies[self._inbox.submit(prompt, params)] = reply
+
+    def outputs(self) -> list[Output]:
+        return [reply.output() for reply in self._replies.values()]
+
+    def close(self) -> None:
+        self._inbox.cancel_all()
+
+    def pieces(self, *, use_tqdm: bool, show_decode: bool) -> Iterator[Piece]:
+        """Steps the engine until every request has ended."""
+        progress = Progress(
+            prompt_tokens=sum(reply.prompt_tokens for reply in self._replies.values()),
+            requests=len(self._replies),
+            show_prefill=use_tqdm,
+            show_decode=use_tqdm and show_decode,
+        )
+        try:
+            while progress.unfinished:
+                start = time.perf_counter()
+                updates = self._inbox.collect()
+                seconds = time.perf_counter() - start
+                if not updates:
+                    return
+                yield from self._take(updates, seconds, progress)
+        finally:
+            self.close()
+            progress.close()
+
+    def _take(self, updates: list[_core.Update], seconds: float, progress: Progress) -> list[Piece]:
+        pieces = []
+        read = computed = 0
+        for update in updates:
+            reply = self._replies[update.request]
+            if reply.finish_reason:
+                continue  # another caller's steps took it past its stop string
+            read += update.prompt_tokens_done - reply.prompt_tokens_done
+            computed += max(update.prompt_tokens_done - max(reply.prompt_tokens_done, update.cached_tokens), 0)
+            if (piece := reply.add(update)) is not None:
+                pieces.append(piece)
+            if reply.finish_reason and not update.finish_reason:
+                self._inbox.cancel(update.request)
+        self.speeds.add_step(seconds, prompt_tokens=computed, generated_tokens=len(pieces))
+        finished = sum(piece.finish_reason is not None for piece in pieces)
+        progress.advance(self.speeds, prompt_tokens=read, generated_tokens=len(pieces), finished=finished)
+        return pieces
+
+
+class Stream:
+    """The pieces of one completion, as they come. Closing or dropping it frees the request."""
+
+    def __init__(self, job: Job, *, use_tqdm: bool) -> None:
+        self._job = job
+        self._pieces = job.pieces(use_tqdm=use_tqdm, show_decode=False)
+
+    def __iter__(self) -> "Stream":
+        return self
+
+    def __next__(self) -> Piece:
+        return next(self._pieces)
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """May be called from any thread."""
+        self._job.close()
+        self._pieces = iter(())
+
+    @property
+    def output(self) -> Output:
+        """What `generate` would return, as far as it has come."""
+        return self._job.outputs()[0]
+
+    @property
+    def speeds(self) -> Speeds:
+        return self._job.speeds

@@ -1,0 +1,73 @@
+"""From a folder or a hub name to a folder."""
+
+import glob
+import os
+import re
+from pathlib import Path
+
+from farspan import _checks
+from farspan._files import read_settings
+
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    _INDEX,
+]
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+def find_model(model: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """The hub is asked only if its cache lacks a file of the model."""
+    if not isinstance(model, str | os.PathLike) or model == "":
+        _checks.refuse("model", "a folder or a hub name", model)
+    folder = Path(os.path.expanduser(model))
+    if folder.is_dir():
+        if revision is not None:
+            _checks.refuse("revision", f"None, since {folder} is a folder and not a hub name", revision)
+        return folder
+    if folder.exists():
+        raise NotADirectoryError(f"model must be the folder that holds config.json, got the file {folder}")
+    if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
+        raise FileNotFoundError(f"the model folder {folder} does not exist")
+    return _cached(model, revision) or _download(model, revision)
+
+
+def _snapshot(name: str, revision: str | None, files: list[str], *, offline: bool = False) -> Path:
+    from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
+
+    return Path(snapshot_download(name, revision=revision, allow_patterns=files, local_files_only=offline))
+
+
+def _weight_files(folder: Path) -> list[str]:
+    shards = read_settings(folder / _INDEX).get("weight_map")
+    return sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else ["model.safetensors"]
+
+
+def _cached(name: str, revision: str | None) -> Path | None:
+    try:
+        folder = _snapshot(name, revision, _SMALL_FILES, offline=True)
+    except FileNotFoundError:
+        return None
+    # Another library, or a download that was cut off, may have left only a part.
+    needed = ["config.json", "tokenizer.json", *_weight_files(folder)]
+    return folder if all((folder / file).exists() for file in needed) else None
+
+
+def _download(name: str, revision: str | None) -> Path:
+    try:
+        folder = _snapshot(name, revision, _SMALL_FILES)
+        if not (folder / "config.json").exists():
+            raise FileNotFoundError("it has no config.json")
+        weights = _weight_files(folder)
+        if not all((folder / file).exists() for file in weights):
+            _snapshot(name, folder.name, [glob.escape(file) for file in weights])  # named after its commit
+    except Exception as error:  # the hub's HTTP client has classes of its own, which change with its version
+        reason = " ".join(str(error.__cause__ or error).split())
+        raise OSError(f"{name} is not a folder, and could not be fetched from the hub: {reason}") from error
+    return folder

@@ -1,0 +1,237 @@
+"""The engine, with text in and out."""
+
+import json
+import logging
+import numbers
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from farspan import _checks, _core
+from farspan._generation import Job, Output, Reply, Stream
+from farspan._hub import find_model
+from farspan._sampling import SamplingParams, engine_params
+from farspan._sizes import parse_size
+from farspan._tokenizer import Message, Tokenizer
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Prompt = str | Sequence[int]
+ParamsForEach = SamplingParams | Sequence[SamplingParams] | None
+
+_log = logging.getLogger("farspan")
+
+
+class LLM:
+    """A loaded model with its cache. Several threads may use it at once, and then share its batches.
+
+    `model` is a folder or a hub name. docs/python.md describes the other arguments.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        dtype: str = "auto",
+        device: str = "auto",
+        threads: int | None = None,
+        max_model_len: int | None = None,
+        max_num_seqs: int = 64,
+        max_num_batched_tokens: int = 2048,
+        kvcache_block_size: int = 128,
+        enable_prefix_caching: bool = True,
+        kv_cache_dtype: str = "auto",
+        kv_memory: int | str | None = None,
+        kv_dir: str | os.PathLike[str] | None = None,
+        kv_disk: int | str | None = None,
+        enable_cpu_offload: bool = False,
+        num_gpu_blocks: int | None = None,
+        gpu_memory_utilization: float | None = None,
+        enforce_eager: bool = False,
+        hf_overrides: Mapping[str, Any] | None = None,
+        tensor_parallel_size: int = 1,
+        quantization: str | None = None,
+        speculative: str | None = None,
+    ) -> None:
+        _require_default("kv_dir", kv_dir, None, lacking="disk tier")
+        _require_default("kv_disk", kv_disk, None, lacking="disk tier")
+        _require_default("tensor_parallel_size", tensor_parallel_size, 1, lacking="tensor parallelism")
+        _require_default("quantization", quantization, None, lacking="weight quantisation")
+        _require_default("speculative", speculative, None, lacking="speculative decoding")
+        for_the_gpu = _given_gpu_options(enable_cpu_offload, num_gpu_blocks, gpu_memory_utilization, enforce_eager)
+
+        options = _core.EngineOptions()
+        options.dtype = _checks.text("dtype", dtype)
+        options.device = _checks.text("device", device)
+        options.threads = _checks.optional(_checks.integer, "threads", threads, low=1, high=2**31 - 1)
+        options.max_model_len = _checks.optional(_checks.integer, "max_model_len", max_model_len)
+        options.max_num_seqs = _checks.integer("max_num_seqs", max_num_seqs)
+        options.max_num_batched_tokens = _checks.integer("max_num_batched_tokens", max_num_batched_tokens)
+        options.kvcache_block_size = _checks.integer("kvcache_block_size", kvcache_block_size)
+        options.enable_prefix_caching = _checks.boolean("enable_prefix_caching", enable_prefix_caching)
+        options.kv_cache_dtype = _checks.text("kv_cache_dtype", kv_cache_dtype)
+        options.kv_memory = _checks.optional(parse_size, "kv_memory", kv_memory)
+        options.hf_overrides = _checks.optional(_json_object, "hf_overrides", hf_overrides) or ""
+        options.validate()  # before a download that may take minutes
+
+        self.folder = find_model(model, _checks.optional(_checks.text, "revision", revision))
+        # lexists: a link to nothing is a damaged tokenizer, and not the lack of one.
+        self.tokenizer = Tokenizer(self.folder) if os.path.lexists(self.folder / "tokenizer.json") else None
+        self._engine = _core.Engine(self.folder, options)
+        self._tokenizer_eos = self._usable_tokenizer_eos()
+        if for_the_gpu:
+            _log.warning("farspan: on the CPU these have no effect: %s", ", ".join(for_the_gpu))
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the weights and the cache. Calls in flight, and later ones, raise ValueError."""
+        self._engine.close()
+
+    def generate(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: ParamsForEach = None, use_tqdm: bool = True
+    ) -> list[Output]:
+        """Completes strings or lists of token ids, in one batch. If one is refused, none is run."""
+        job = self._submit(_list_prompts(prompts), sampling_params)
+        for _ in job.pieces(use_tqdm=use_tqdm, show_decode=True):
+            pass
+        return job.outputs()
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: ParamsForEach = None,
+        use_tqdm: bool = True,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Output]:
+        """`generate` for one conversation or a list of them, through the model's chat template."""
+        tokenizer = self._need_tokenizer("chat")
+        if not isinstance(messages, Sequence) or isinstance(messages, str):
+            _checks.refuse("messages", "a list of messages, or a list of such lists", messages)
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            _checks.refuse("chat_template_kwargs", "a dict", chat_template_kwargs)
+        options = {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            **(chat_template_kwargs or {}),
+        }
+        conversations: Sequence[Any] = messages if messages and _checks.is_list(messages[0]) else [messages]
+        prompts = [tokenizer.apply_chat_template(conversation, **options) for conversation in conversations]
+        return self.generate(prompts, sampling_params, use_tqdm)
+
+    def stream(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None, use_tqdm: bool = False
+    ) -> Stream:
+        """Yields the completion of one prompt in pieces, which join to the text that `generate` gives."""
+        return Stream(self._submit([prompt], sampling_params), use_tqdm=use_tqdm)
+
+    def logits(self, token_ids: Sequence[int], last: int | None = None) -> "NDArray[np.float32]":
+        """[tokens, vocabulary], or only the `last` rows of that."""
+        ids = _checks.token_ids("token_ids", token_ids)
+        return self._engine.logits(ids, _checks.optional(_checks.integer, "last", last))
+
+    def stats(self) -> dict[str, Any]:
+        """The state of the cache and the queue, counters since loading, and the kernels in use."""
+        return self._engine.stats()
+
+    def info(self) -> dict[str, Any]:
+        """What was settled at loading: the model's type, sizes and limits."""
+        return self._engine.info()
+
+    def _submit(self, prompts: Sequence[Prompt], sampling_params: ParamsForEach) -> Job:
+        params_list = _list_params(sampling_params, len(prompts))
+        job = Job(self._engine)
+        try:
+            for index, (prompt, params) in enumerate(zip(prompts, params_list, strict=True)):
+                try:
+                    self._submit_one(job, prompt, params)
+                except ValueError as error:
+                    if len(prompts) == 1:
+                        raise
+                    raise ValueError(f"prompts[{index}]: {error}") from None
+        except BaseException:
+            job.close()  # a traceback would keep it alive
+            raise
+        return job
+
+    def _submit_one(self, job: Job, prompt: Prompt, params: SamplingParams) -> None:
+        if not isinstance(prompt, str):
+            ids = _checks.token_ids("prompt", prompt)
+        elif prompt:
+            ids = self._need_tokenizer("a text prompt").encode(prompt)
+        else:
+            ids = []  # to be refused, even if the tokenizer would add a token
+        core = engine_params(params)
+        if not core.ignore_eos:
+            core.stop_token_ids += self._tokenizer_eos
+        job.submit(ids, core, Reply(ids, params, self.tokenizer))
+
+    def _need_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ValueError(f"{purpose} needs a tokenizer, and {self.folder} has no tokenizer.json; use token ids")
+        return self.tokenizer
+
+    def _usable_tokenizer_eos(self) -> list[int]:
+        """A chat model's end of turn may be named by its tokenizer alone."""
+        eos = None if self.tokenizer is None else self.tokenizer.eos_token_id
+        return [eos] if eos is not None and eos < self.info()["vocab_size"] else []
+
+
+def _require_default(name: str, value: object, default: object, *, lacking: str) -> None:
+    if value != default:
+        _checks.refuse(name, f"{default}, since this version has no {lacking}", value)
+
+
+def _given_gpu_options(offload: object, blocks: object, utilization: object, eager: object) -> list[str]:
+    share = _checks.optional(_checks.number, "gpu_memory_utilization", utilization)
+    if share is not None and not 0 < share <= 1:
+        _checks.refuse("gpu_memory_utilization", "above 0 and at most 1", share)
+    given = {
+        "enable_cpu_offload": _checks.boolean("enable_cpu_offload", offload),
+        "num_gpu_blocks": _checks.optional(_checks.integer, "num_gpu_blocks", blocks, low=-1) is not None,
+        "gpu_memory_utilization": share is not None,
+        "enforce_eager": _checks.boolean("enforce_eager", eager),
+    }
+    return [name for name, is_given in given.items() if is_given]
+
+
+def _json_object(name: str, value: object) -> str:
+    if not isinstance(value, Mapping):
+        _checks.refuse(name, "a dict", value)
+    try:
+        return json.dumps(dict(value), allow_nan=False)
+    except (TypeError, ValueError, RecursionError):
+        _checks.refuse(name, "a dict of values that JSON can hold", value)
+
+
+def _list_prompts(prompts: Any) -> list[Prompt]:
+    if isinstance(prompts, str):
+        return [prompts]
+    if not _checks.is_list(prompts):
+        _checks.refuse("prompts", "a list of strings or of lists of token ids", prompts)
+    items = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
+    return [items] if items and isinstance(items[0], numbers.Number) else items
+
+
+def _list_params(given: ParamsForEach, count: int) -> Sequence[SamplingParams]:
+    if given is None or isinstance(given, SamplingParams):
+        return [given or SamplingParams()] * count
+    if not isinstance(given, Sequence) or not all(isinstance(params, SamplingParams) for params in given):
+        _checks.refuse("sampling_params", "a SamplingParams or a list of them", given)
+    if len(given) != count:
+        _checks.refuse("sampling_params", f"one SamplingParams or one for each of the {count} prompts", len(given))
+    return given

@@ -1,0 +1,78 @@
+"""From generated tokens to text that is safe to show: whole characters, and no part of a stop string."""
+
+from collections.abc import Sequence
+
+from farspan._tokenizer import Tokenizer
+
+_REPLACEMENT = "\ufffd"
+_MOST_CONTEXT_TOKENS = 8
+
+
+class Detokenizer:
+    """Decodes a token at a time, at a cost that does not grow with the text.
+
+    A token's text depends on its neighbours: a character may span tokens, and some tokenizers drop the
+    space that a text starts with. So new tokens are decoded behind a few older ones, the context.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special_tokens: bool) -> None:
+        self._tokenizer = tokenizer
+        self._skip_special_tokens = skip_special_tokens
+        self._context = self._last_whole_characters(prompt)
+        self._pending: list[int] = []
+        self._given = 0  # characters of the pending tokens that have been returned
+
+    def add(self, token: int) -> str:
+        if self._tokenizer.is_silent(token, skip_special_tokens=self._skip_special_tokens):
+            return ""
+        self._pending.append(token)
+        text = self._pending_text()
+        whole = text.rstrip(_REPLACEMENT)
+        new = whole[self._given :]
+        if whole == text:
+            self._context, self._pending, self._given = self._pending, [], 0
+        else:
+            self._given += len(new)
+        return new
+
+    def flush(self) -> str:
+        """What is left at the end: U+FFFD for a character that was cut off."""
+        return self._pending_text()[self._given :]
+
+    def _pending_text(self) -> str:
+        before = self._tokenizer.decode(self._context)
+        text = self._tokenizer.decode(self._context + self._pending)
+        # With byte fallback, one stray byte spoils the whole run of bytes, those of the context too.
+        return text[len(before) :] if text.startswith(before) else self._tokenizer.decode(self._pending)
+
+    def _last_whole_characters(self, prompt: Sequence[int]) -> list[int]:
+        tail = list(prompt[-_MOST_CONTEXT_TOKENS:])
+        for count in range(1, len(tail) + 1):
+            if _REPLACEMENT not in self._tokenizer.decode(tail[-count:]):
+                return tail[-count:]
+        return []
+
+
+class StopStrings:
+    """Passes text on up to the first stop string, holding back what may turn out to begin one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.found = False
+
+    def add(self, new: str) -> str:
+        text = self._held + new
+        starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
+        if starts:
+            self.found, self._held = True, ""
+            return text[: min(starts)]
+        safe = next((i for i in range(len(text)) if self._begins_a_stop(text[i:])), len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        return self._held
+
+    def _begins_a_stop(self, text: str) -> bool:
+        return any(stop.startswith(text) for stop in self._stops)
