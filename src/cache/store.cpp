@@ -19,7 +19,7 @@ Store::Store(const Backend& backend, std::span<const TrackSpec> tracks, const Le
 }
 
 void Store::copy(std::span<const PageCopy> copies) {
-  for (const TrackPages& track : tracks_) {
+  for (const PackedPages& track : tracks_) {
     for (const auto [from, to] : copies) {
       std::memcpy(track.data + to * track.page_bytes, track.data + from * track.page_bytes, track.page_bytes);
     }
@@ -39,7 +39,7 @@ std::vector<TrackHandle> Store::handles(Ops& ops, const Batch& batch) const {
 
   std::vector<TrackHandle> handles;
   handles.reserve(tracks_.size());
-  for (const TrackPages& pages : tracks_) handles.emplace_back(ops, Source{pages, sequences, ranges}, rows);
+  for (const PackedPages& pages : tracks_) handles.emplace_back(ops, Source{pages, sequences, ranges}, rows);
   return handles;
 }
 

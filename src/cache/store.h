@@ -26,7 +26,7 @@ class Store {
 
  private:
   std::vector<Reservation> memory_;
-  std::vector<TrackPages> tracks_;
+  std::vector<PackedPages> tracks_;
 };
 
 }  // namespace farspan

@@ -18,8 +18,9 @@ Shape part_of(const Shape& shape, int begin, int end, std::initializer_list<int6
 }  // namespace
 
 std::string_view name_of(DType dtype) {
-  constexpr std::array<std::string_view, 6> kNames{"float32", "float16", "bfloat16",
-                                                   "int32",   "int64",   "uint8"};
+  constexpr std::array<std::string_view, 10> kNames{
+      "float32", "float16", "bfloat16",      "int32",          "int64",
+      "uint8",   "int16",   "float8_e4m3fn", "float8_e8m0fnu", "float4_e2m1fn_x2"};
   return kNames[static_cast<size_t>(dtype)];
 }
 

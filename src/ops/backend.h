@@ -67,6 +67,8 @@ class Backend {
 
   // out[t] = table[ids[t]]; the table [N, D] may have any float format and alignment.
   virtual void take_rows(const Tensor& table, const Tensor& ids, const Tensor& out) = 0;
+  // out = x, both [T, H, D] of any float format.
+  virtual void convert(const Tensor& x, const Tensor& out) = 0;
   // x, out [T, H, D]; weight [D]. `out` may be `x`.
   virtual void rms_norm(const Tensor& x, const Tensor& weight, float eps, const Tensor& out) = 0;
   // x [T, in], out [T, out]
@@ -85,14 +87,30 @@ class Backend {
                        const Tensor& out) = 0;
 
   virtual int64_t page_bytes(const TrackSpec& spec, int64_t page_rows) const = 0;
-  // Stores keys [T, Hkv, D] and values [T, Hkv, Dv] as rows `rows` (i32 [T]) of their sequences.
-  virtual void write_rows(const TrackPages& pages, const Sequences& sequences, const Tensor& rows,
+  // Stores keys [T, Hkv, D] and values [T, Hkv, Dv] as rows `rows` (i32 [T]) of their sequences, in order.
+  // RowPages pass over a negative row, and take no values if those are part of the keys.
+  virtual void write_rows(const Pages& pages, const Sequences& sequences, const Tensor& rows,
                           const Tensor& keys, const Tensor& values) = 0;
+  // The keys [T, Hkv, D] of those rows; zeros for a negative one.
+  virtual void read_rows(const RowPages& pages, const Sequences& sequences, const Tensor& rows,
+                         const Tensor& keys) = 0;
+
   virtual void clear(const Partial& partial) = 0;
   // Folds what queries [T, H, D] see of `source` into `partial`. Head h reads KV head h / (H / Hkv).
   virtual void attend(const Tensor& queries, const Source& source, float scale, const Partial& partial) = 0;
-  // Normalises partial.values in place; an empty row becomes zeros.
-  virtual void finish(const Partial& partial) = 0;
+  // Folds in a finished result [T, H, Dv] with its log-sum-exp [T, H]. Either infinity means that it is
+  // empty.
+  virtual void merge(const Tensor& values, const Tensor& lse, const Partial& partial) = 0;
+  // Normalises partial.values in place; an empty row becomes zeros. The optional `sink` [H] is a score with
+  // no value. The optional `lse` [T, H] gets the natural log-sum-exp of the scores, without the sink.
+  virtual void finish(const Partial& partial, const Tensor& sink, const Tensor& lse) = 0;
+
+  virtual void clear(const Ranking& ranking) = 0;
+  // Offers `ranking` each row in the query's range, which must lie after all that it was offered before, with
+  // the score sum_h weights[t, h] * relu(queries[t, h] . key). There is one KV head. Ties go to the lower
+  // row.
+  virtual void rank(const Tensor& queries, const Tensor& weights, const Source& source,
+                    const Ranking& ranking) = 0;
 };
 
 }  // namespace farspan

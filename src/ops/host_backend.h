@@ -2,6 +2,7 @@
 
 // Ops too small to tune, defined once for every back end that computes on the host.
 
+#include "core/function_ref.h"
 #include "ops/backend.h"
 
 namespace farspan {
@@ -12,6 +13,18 @@ class HostBackend : public Backend {
   void rope_angles(const Tensor& positions, const Tensor& frequencies, float scale, const Tensor& out) final;
   void route(const Tensor& logits, const RouterOptions& options, const Routing& out) final;
   void clear(const Partial& partial) final;
+  void merge(const Tensor& values, const Tensor& lse, const Partial& partial) final;
+  void finish(const Partial& partial, const Tensor& sink, const Tensor& lse) final;
+  void clear(const Ranking& ranking) final;
+  void write_rows(const Pages& pages, const Sequences& sequences, const Tensor& rows, const Tensor& keys,
+                  const Tensor& values) final;
+
+ protected:
+  virtual void write_packed_rows(const PackedPages& pages, const Sequences& sequences, const Tensor& rows,
+                                 const Tensor& keys, const Tensor& values) = 0;
+  // Calls body(item) for each item in [0, items), maybe on several threads. An item touches about
+  // `item_values`.
+  virtual void for_each(int64_t items, int64_t item_values, FunctionRef<void(int64_t)> body) = 0;
 };
 
 // Calls visit(sequence, token) for each packed token.
@@ -24,9 +37,13 @@ void for_each_token(const Sequences& sequences, const Visit& visit) {
 }
 
 // The page that holds one row of a sequence.
-inline std::byte* page_of(const TrackPages& pages, const Sequences& sequences, int64_t sequence,
+inline std::byte* page_of(const PackedPages& pages, const Sequences& sequences, int64_t sequence,
                           int64_t row) {
   return pages.data + *sequences.block_table.at<int32_t>(sequence, row / pages.page_rows) * pages.page_bytes;
+}
+
+inline RowPlace place_of(const RowPages& pages, const Sequences& sequences, int64_t sequence, int64_t row) {
+  return {*sequences.block_table.at<int32_t>(sequence, row / pages.page_rows()), row % pages.page_rows()};
 }
 
 }  // namespace farspan

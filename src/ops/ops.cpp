@@ -107,12 +107,12 @@ void Ops::add_experts(const Tensor& sum, const Tensor& x, std::span<const GatedM
   backend_.experts(x, experts, routing, sum);
 }
 
-void Ops::write_rows(const TrackPages& pages, const Sequences& sequences, const Tensor& rows,
-                     const Tensor& keys, const Tensor& values) {
-  const TrackSpec& spec = pages.spec;
+void Ops::write_rows(const Pages& pages, const Sequences& sequences, const Tensor& rows, const Tensor& keys,
+                     const Tensor& values) {
+  const TrackSpec spec = spec_of(pages);
   expect("cache rows", rows, {kAny}, DType::i32);
   expect("keys", keys, {rows.shape[0], spec.heads, spec.key_width});
-  expect("values", values, {rows.shape[0], spec.heads, spec.value_width});
+  if (values) expect("values", values, {rows.shape[0], spec.heads, spec.value_width});
   backend_.write_rows(pages, sequences, rows, keys, values);
 }
 
@@ -124,18 +124,37 @@ Partial Ops::empty_partial(const Shape& shape) {
 }
 
 void Ops::attend(const Tensor& queries, const Source& source, float scale, const Partial& partial) {
-  const TrackSpec& spec = source.pages.spec;
+  const TrackSpec spec = spec_of(source.pages);
   expect("queries", queries, {kAny, kAny, spec.key_width});
   require(queries.shape[1] % spec.heads == 0, "attend: {} query heads do not divide among {} KV heads",
           queries.shape[1], spec.heads);
-  expect("key ranges", source.ranges, {queries.shape[0], 2}, DType::i32);
+  if (source.indices) {
+    expect("key indices", source.indices, {queries.shape[0], kAny}, DType::i32);
+    require(std::holds_alternative<RowPages>(source.pages), "attend: packed pages cannot be read by index");
+  } else {
+    expect("key ranges", source.ranges, {queries.shape[0], 2}, DType::i32);
+  }
   expect("partial result", partial.values, {queries.shape[0], queries.shape[1], spec.value_width});
   backend_.attend(queries, source, scale, partial);
 }
 
-Tensor Ops::finish(const Partial& partial) {
-  backend_.finish(partial);
+Tensor Ops::finish(const Partial& partial, const Tensor& sink) {
+  if (sink) expect("sink", sink, {partial.values.shape[1]});
+  backend_.finish(partial, sink, {});
   return partial.values;
+}
+
+Ranking Ops::empty_ranking(int64_t tokens, int64_t k) {
+  const Ranking ranking{arena_.tensor({tokens, k}), arena_.tensor({tokens, k}, DType::i32)};
+  backend_.clear(ranking);
+  return ranking;
+}
+
+void Ops::rank(const Tensor& queries, const Tensor& weights, const Source& source, const Ranking& ranking) {
+  expect("index queries", queries, {ranking.rows.shape[0], kAny, spec_of(source.pages).key_width});
+  expect("index weights", weights, {queries.shape[0], queries.shape[1]});
+  expect("key ranges", source.ranges, {queries.shape[0], 2}, DType::i32);
+  backend_.rank(queries, weights, source, ranking);
 }
 
 }  // namespace farspan

@@ -32,11 +32,13 @@ class Ops {
   void add_experts(const Tensor& sum, const Tensor& x, std::span<const GatedMlp> experts,
                    const Routing& routing);
 
-  void write_rows(const TrackPages& pages, const Sequences& sequences, const Tensor& rows, const Tensor& keys,
+  void write_rows(const Pages& pages, const Sequences& sequences, const Tensor& rows, const Tensor& keys,
                   const Tensor& values);
   Partial empty_partial(const Shape& shape);  // [T, H, Dv]
   void attend(const Tensor& queries, const Source& source, float scale, const Partial& partial);
-  Tensor finish(const Partial& partial);
+  Tensor finish(const Partial& partial, const Tensor& sink = {});
+  Ranking empty_ranking(int64_t tokens, int64_t k);
+  void rank(const Tensor& queries, const Tensor& weights, const Source& source, const Ranking& ranking);
 
  private:
   Backend& backend_;

@@ -105,7 +105,7 @@ TEST_P(Attention, ReadsPagesPastFourGibibytes) {
   const int64_t page_bytes = tuned->page_bytes(spec, 64);
   const auto far = static_cast<int32_t>((int64_t{5} << 30) / page_bytes);
   const Reservation memory((far + 1) * page_bytes);
-  const TrackPages pages{spec, memory.data(), 64, page_bytes};
+  const PackedPages pages{spec, memory.data(), 64, page_bytes};
   std::vector<int32_t> rows(20);
   std::iota(rows.begin(), rows.end(), 0);
   const Tensor table = bench.integers({far}, {1, 1});
@@ -115,7 +115,7 @@ TEST_P(Attention, ReadsPagesPastFourGibibytes) {
   tuned->clear(partial);
   tuned->attend(one.queries, {pages, {bench.integers({0, 1}), table}, bench.integers(one.ranges, {1, 2})},
                 1 / 24.0F, partial);
-  tuned->finish(partial);
+  tuned->finish(partial, {}, {});
   EXPECT_TRUE(same_bits(values_of(partial.values), attend_paged(*tuned, {one})));
 }
 

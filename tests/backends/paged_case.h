@@ -64,8 +64,8 @@ inline Values attend_paged(Backend& backend, const std::vector<SequenceCase>& ca
   std::ranges::shuffle(ids, bench.random());
   const Tensor table = bench.integers(ids, {std::ssize(cases), width});
   const int64_t page_bytes = backend.page_bytes(spec, options.page_rows);
-  const TrackPages pages{spec, bench.arena().bytes(std::ssize(ids) * page_bytes), options.page_rows,
-                         page_bytes};
+  const PackedPages pages{spec, bench.arena().bytes(std::ssize(ids) * page_bytes), options.page_rows,
+                          page_bytes};
   std::memset(pages.data, options.unused_byte, ids.size() * page_bytes);
 
   std::vector<int32_t> starts{0};
@@ -101,7 +101,7 @@ inline Values attend_paged(Backend& backend, const std::vector<SequenceCase>& ca
                    {pages, {bench.integers(starts), table}, bench.integers(clipped, {tokens, 2})},
                    1 / std::sqrt(static_cast<float>(spec.key_width)), partial);
   }
-  backend.finish(partial);
+  backend.finish(partial, {}, {});
   return values_of(partial.values);
 }
 

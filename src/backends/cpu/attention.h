@@ -2,32 +2,29 @@
 
 #include <vector>
 
-#include "backends/cpu/machine.h"
-#include "ops/attention.h"
+#include "backends/cpu/key_tiles.h"
 
 namespace farspan::cpu {
 
-// The query rows (tokens by the heads of one KV head) of one sequence against a run of whole segments.
+// Query rows (tokens by heads) that share a KV head, against a run of whole segments.
 struct AttentionTask {
-  int64_t sequence = 0;
-  int64_t kv_head = 0;
-  int64_t first_token = 0;
+  KeyRun run;  // its token is the task's first
   int64_t tokens = 0;
-  KeyRange keys;
+  int64_t first_head = 0;
+  int64_t heads = 0;
   // Set for one segment of rows whose keys are split among tasks: where its result waits to be folded.
-  SoftmaxRows parked;
+  SoftmaxRows parked{};
+
+  int64_t rows() const { return tokens * heads; }
+  int64_t cost() const { return rows() * (run.keys.end - run.keys.begin); }
 };
 
-// Backend's ops of the same names.
+// Backend::attend.
 class Attention {
  public:
   explicit Attention(Machine& machine) : machine_(machine) {}
 
-  int64_t page_bytes(const TrackSpec& spec, int64_t page_rows) const;
-  void write_rows(const TrackPages& pages, const Sequences& sequences, const Tensor& rows, const Tensor& keys,
-                  const Tensor& values);
   void attend(const Tensor& queries, const Source& source, float scale, const Partial& partial);
-  void finish(const Partial& partial);
 
  private:
   Machine& machine_;

@@ -1,8 +1,12 @@
 #include "backends/cpu/cpu_backend.h"
 
+#include <algorithm>
+
 #include "backends/cpu/attention.h"
+#include "backends/cpu/indexer.h"
 #include "backends/cpu/linear.h"
 #include "backends/cpu/matrix.h"
+#include "backends/cpu/page_rows.h"
 #include "core/error.h"
 #include "ops/host_backend.h"
 
@@ -14,7 +18,7 @@ constexpr int kMostThreads = 1024;
 class CpuBackend final : public HostBackend {
  public:
   explicit CpuBackend(const CpuOptions& options)
-      : options_(options), machine_(options), attention_(machine_) {}
+      : options_(options), machine_(options), attention_(machine_), indexer_(machine_) {}
 
   std::map<std::string, std::string> kernels() const override {
     const std::string name =
@@ -27,6 +31,21 @@ class CpuBackend final : public HostBackend {
         std::make_unique<cpu::PanelMatrix>(source, source.exact ? machine_.table.float32 : machine_.products);
     if (options_.pack_at_load) matrix->pack(machine_.pool, weights_, source.done_with);
     return matrix;
+  }
+
+  void convert(const Tensor& x, const Tensor& out) override {
+    const cpu::RowKernels& kernels = machine_.table.rows;
+    for_each_head(x, [&](int64_t t, int64_t h) {
+      constexpr int64_t kRun = 512;
+      alignas(cpu::kLineBytes) float between[kRun];
+      for (int64_t at = 0; at < x.shape[2]; at += kRun) {
+        const int64_t width = std::min(kRun, x.shape[2] - at);
+        const std::byte* codes = x.address(t, h, at);
+        float* wide = out.dtype == DType::f32 ? out.at<float>(t, h, at) : between;
+        kernels.widen({.dtype = x.dtype, .width = width, .group = width, .codes = &codes}, 0, wide);
+        if (out.dtype != DType::f32) kernels.narrow(wide, width, out.dtype, out.address(t, h, at));
+      }
+    });
   }
 
   void rms_norm(const Tensor& x, const Tensor& weight, float eps, const Tensor& out) override {
@@ -55,18 +74,29 @@ class CpuBackend final : public HostBackend {
   }
 
   int64_t page_bytes(const TrackSpec& spec, int64_t page_rows) const override {
-    return attention_.page_bytes(spec, page_rows);
+    return cpu::page_bytes(machine_, spec, page_rows);
   }
-  void write_rows(const TrackPages& pages, const Sequences& sequences, const Tensor& rows, const Tensor& keys,
-                  const Tensor& values) override {
-    attention_.write_rows(pages, sequences, rows, keys, values);
+  void read_rows(const RowPages& pages, const Sequences& sequences, const Tensor& rows,
+                 const Tensor& keys) override {
+    cpu::read_rows(machine_, pages, sequences, rows, keys);
   }
   void attend(const Tensor& queries, const Source& source, float scale, const Partial& partial) override {
     attention_.attend(queries, source, scale, partial);
   }
-  void finish(const Partial& partial) override { attention_.finish(partial); }
+  void rank(const Tensor& queries, const Tensor& weights, const Source& source,
+            const Ranking& ranking) override {
+    indexer_.rank(queries, weights, source, ranking);
+  }
 
  private:
+  void write_packed_rows(const PackedPages& pages, const Sequences& sequences, const Tensor& rows,
+                         const Tensor& keys, const Tensor& values) override {
+    cpu::write_packed_rows(machine_, pages, sequences, rows, keys, values);
+  }
+  void for_each(int64_t items, int64_t item_values, FunctionRef<void(int64_t)> body) override {
+    machine_.pool.for_each(items, item_values, body);
+  }
+
   // x [T, H, D]
   template <class Body>
   void for_each_head(const Tensor& x, const Body& body) {
@@ -78,6 +108,7 @@ class CpuBackend final : public HostBackend {
   CpuOptions options_;
   cpu::Machine machine_;
   cpu::Attention attention_;
+  cpu::Indexer indexer_;
   Arena weights_;  // one run of huge pages, in the order of loading
 };
 

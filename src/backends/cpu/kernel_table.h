@@ -2,6 +2,7 @@
 
 // The single-threaded inner kernels, which kernels/ defines once and isa/ compiles for each instruction set.
 
+#include <algorithm>
 #include <cstdint>
 #include <string_view>
 
@@ -57,8 +58,49 @@ struct TileAttention {
   const KeyRange* ranges = nullptr;    // [rows], counted from the tile's first key and within it
   // [kTileBlocks]. All are readable; between the first and last key that any row sees, all rows are written.
   const Word* const* blocks = nullptr;
-  const Word* const* next_blocks = nullptr;  // [kTileBlocks] to prefetch
+  const Word* const* next_blocks = nullptr;  // optional [kTileBlocks] to prefetch
   SoftmaxRows state;
+};
+
+// The heads of one index query against one tile of keys.
+struct TileIndex {
+  BlockLayout layout;
+  int64_t heads = 0;
+  const Word* queries = nullptr;  // [heads, query_stride]
+  int64_t query_stride = 0;
+  const float* factors = nullptr;  // [heads]: weight times step
+  const Word* const* blocks = nullptr;
+  KeyRange keys;
+  float* scores = nullptr;  // [kTileKeys]; right within `keys`
+};
+
+// The same Channels of some rows.
+struct StoredRows {
+  DType dtype = DType::f32;
+  DType scale_dtype = DType::f32;
+  int64_t width = 0;  // 0: absent
+  int64_t group = 0;
+  const std::byte* const* codes = nullptr;
+  const std::byte* const* scales = nullptr;  // optional
+};
+
+constexpr int64_t kPrefetchRows = 32;
+
+// A line more than the padding needs, to spread the rows over the cache's sets.
+constexpr int64_t widened_stride(const BlockLayout& layout) {
+  return round_up(std::max(layout.key_width, layout.value_width), kPadding) + kStripColumns;
+}
+
+// The parts of RowPages, with kPrefetchRows rows more than are packed.
+struct BlockPacking {
+  BlockLayout layout;
+  StoredRows key{};
+  StoredRows key_tail{};
+  StoredRows value{};
+  const float* factors = nullptr;  // optional, for the keys
+  int64_t blocks = 0;
+  float* widened = nullptr;  // scratch [kBlockRows, widened_stride]
+  Word* out = nullptr;
 };
 
 // One row of a Partial.
@@ -81,7 +123,9 @@ struct ProductKernels {
   // One row of a block.
   void (*write_row)(const BlockLayout& layout, const float* key, const float* factors, const float* value,
                     Word* block, int64_t row);
+  void (*pack_blocks)(const BlockPacking& packing);
   void (*attend_tile)(const TileAttention& tile);
+  void (*index_tile)(const TileIndex& tile);
 };
 
 struct RowKernels {
@@ -90,7 +134,8 @@ struct RowKernels {
   // gate = silu(gate) * up
   void (*swiglu)(float* gate, const float* up, int64_t width);
   void (*add_scaled)(float* sum, const float* x, float factor, int64_t width);
-  void (*scale)(float* x, float factor, int64_t width);
+  void (*widen)(const StoredRows& rows, int64_t row, float* out);
+  void (*narrow)(const float* x, int64_t width, DType dtype, std::byte* out);
   void (*fold)(const SoftmaxRow& into, const SoftmaxRow& later, int64_t width);
 };
 

@@ -7,6 +7,7 @@
 
 #include "core/numbers.h"
 #include "ops/host_backend.h"
+#include "ops/shortlist.h"
 
 namespace farspan {
 namespace {
@@ -52,11 +53,46 @@ void add(float* sum, const Row& row, float weight = 1) {
 }
 
 // A page is f32 [rows, heads, key_width + value_width].
-float* stored_row(const TrackPages& pages, const Sequences& sequences, int64_t sequence, int64_t row,
+float* stored_row(const PackedPages& pages, const Sequences& sequences, int64_t sequence, int64_t row,
                   int64_t head) {
   const TrackSpec& spec = pages.spec;
   return reinterpret_cast<float*>(page_of(pages, sequences, sequence, row)) +
          (row % pages.page_rows * spec.heads + head) * (spec.key_width + spec.value_width);
+}
+
+// The key of one row, then its value.
+Row key_and_value(const Pages& pages, const Sequences& sequences, int64_t sequence, int64_t row,
+                  int64_t head) {
+  const TrackSpec spec = spec_of(pages);
+  Row both(spec.key_width + spec.value_width);
+  if (const auto* packed = std::get_if<PackedPages>(&pages)) {
+    std::copy_n(stored_row(*packed, sequences, sequence, row, head), both.size(), both.begin());
+    return both;
+  }
+  const auto& plain = std::get<RowPages>(pages);
+  const RowPlace place = place_of(plain, sequences, sequence, row);
+  read_channels(plain.key, place, head, both.data());
+  if (plain.key_tail) read_channels(plain.key_tail, place, head, &both[plain.key.width()]);
+  if (plain.value) {
+    read_channels(plain.value, place, head, &both[spec.key_width]);
+  } else {
+    std::copy_n(both.begin(), spec.value_width, both.begin() + spec.key_width);
+  }
+  return both;
+}
+
+// Calls visit(key, row) on what one query sees, where `key` is what segments go by.
+template <class Visit>
+void for_each_key(const Source& source, int64_t token, const Visit& visit) {
+  if (!source.indices) {
+    const int32_t* range = source.ranges.at<int32_t>(token);
+    for (int32_t row = range[0]; row < range[1]; ++row) visit(row, row);
+    return;
+  }
+  int32_t rank = 0;
+  for (const int32_t row : std::span(source.indices.at<int32_t>(token), source.indices.shape[1])) {
+    if (row >= 0) visit(rank++, row);
+  }
 }
 
 // One row of a Partial, in double while keys are added.
@@ -117,6 +153,16 @@ class ReferenceBackend final : public HostBackend {
     return matrix;
   }
 
+  void convert(const Tensor& x, const Tensor& out) override {
+    Row row(x.shape[2]);
+    for (int64_t t = 0; t < x.shape[0]; ++t) {
+      for (int64_t h = 0; h < x.shape[1]; ++h) {
+        widen(x.address(t, h), x.dtype, x.shape[2], row.data());
+        narrow(row.data(), x.shape[2], out.dtype, out.address(t, h));
+      }
+    }
+  }
+
   void rms_norm(const Tensor& x, const Tensor& weight, float eps, const Tensor& out) override {
     const int64_t width = x.shape[2];
     for (int64_t t = 0; t < x.shape[0]; ++t) {
@@ -171,8 +217,8 @@ class ReferenceBackend final : public HostBackend {
     return page_rows * spec.heads * (spec.key_width + spec.value_width) * size_of(DType::f32);
   }
 
-  void write_rows(const TrackPages& pages, const Sequences& sequences, const Tensor& rows, const Tensor& keys,
-                  const Tensor& values) override {
+  void write_packed_rows(const PackedPages& pages, const Sequences& sequences, const Tensor& rows,
+                         const Tensor& keys, const Tensor& values) override {
     for_each_token(sequences, [&](int64_t sequence, int64_t t) {
       for (int64_t h = 0; h < pages.spec.heads; ++h) {
         float* row = stored_row(pages, sequences, sequence, *rows.at<int32_t>(t), h);
@@ -182,31 +228,57 @@ class ReferenceBackend final : public HostBackend {
     });
   }
 
+  void read_rows(const RowPages& pages, const Sequences& sequences, const Tensor& rows,
+                 const Tensor& keys) override {
+    for_each_token(sequences, [&](int64_t sequence, int64_t t) {
+      const int64_t row = *rows.at<int32_t>(t);
+      for (int64_t h = 0; h < keys.shape[1]; ++h) {
+        const Row both = row < 0 ? Row(keys.shape[2]) : key_and_value(pages, sequences, sequence, row, h);
+        std::copy_n(both.begin(), keys.shape[2], keys.at<float>(t, h));
+      }
+    });
+  }
+
   void attend(const Tensor& queries, const Source& source, float scale, const Partial& partial) override {
     const int64_t width = queries.shape[2];
-    const int64_t group = queries.shape[1] / source.pages.spec.heads;
+    const int64_t group = queries.shape[1] / spec_of(source.pages).heads;
     for_each_token(source.sequences, [&](int64_t sequence, int64_t t) {
-      const int32_t* range = source.ranges.at<int32_t>(t);
       for (int64_t h = 0; h < queries.shape[1]; ++h) {
         RunningSoftmax softmax(partial, t, h);
-        for (int64_t key = range[0]; key < range[1]; ++key) {
+        for_each_key(source, t, [&](int64_t key, int64_t row) {
           if (key % kSegmentKeys == 0) softmax.store();
-          const float* row = stored_row(source.pages, source.sequences, sequence, key, h / group);
-          softmax.add(dot(queries.at<float>(t, h), row, width) * scale * std::numbers::log2e, row + width);
-        }
+          const Row both = key_and_value(source.pages, source.sequences, sequence, row, h / group);
+          softmax.add(dot(queries.at<float>(t, h), both.data(), width) * scale * std::numbers::log2e,
+                      &both[width]);
+        });
         softmax.store();
       }
     });
   }
 
-  void finish(const Partial& partial) override {
-    for (int64_t t = 0; t < partial.values.shape[0]; ++t) {
-      for (int64_t h = 0; h < partial.values.shape[1]; ++h) {
-        const float sum = *partial.sum.at<float>(t, h);
-        float* row = partial.values.at<float>(t, h);
-        for (int64_t i = 0; i < partial.values.shape[2]; ++i) row[i] = sum == 0 ? 0 : row[i] / sum;
-      }
-    }
+  void rank(const Tensor& queries, const Tensor& weights, const Source& source,
+            const Ranking& ranking) override {
+    Arena memory;
+    Shortlist best(memory, ranking.rows.shape[1]);
+    for_each_token(source.sequences, [&](int64_t sequence, int64_t t) {
+      best.clear();
+      best.offer(ranking, t);
+      for_each_key(source, t, [&](int64_t /*key*/, int32_t row) {
+        const Row key = key_and_value(source.pages, source.sequences, sequence, row, 0);
+        double sum = 0;
+        for (int64_t h = 0; h < queries.shape[1]; ++h) {
+          sum += *weights.at<float>(t, h) *
+                 std::max(dot(queries.at<float>(t, h), key.data(), queries.shape[2]), 0.0);
+        }
+        const auto score = static_cast<float>(sum);
+        best.offer({&score, 1}, row);
+      });
+      best.store(ranking, t);
+    });
+  }
+
+  void for_each(int64_t items, int64_t /*item_values*/, FunctionRef<void(int64_t)> body) override {
+    for (int64_t item = 0; item < items; ++item) body(item);
   }
 };
 

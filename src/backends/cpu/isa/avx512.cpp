@@ -10,6 +10,7 @@ constexpr int kTileRows = 6;
 constexpr int kTileVectors = 4;
 using Floats = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
+using Halves = int16_t __attribute__((vector_size(32)));
 using PairSums = Ints;
 
 FARSPAN_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -21,7 +22,11 @@ FARSPAN_INLINE __m256i load_halves(const void* p) {
 FARSPAN_INLINE Floats load_bf16(const void* p) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_halves(p)), 16));
 }
-FARSPAN_INLINE Floats load_f16(const void* p) { return _mm512_cvtph_ps(load_halves(p)); }
+FARSPAN_INLINE Halves load_bytes(const void* p) {
+  return Halves(_mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i*>(p))));
+}
+FARSPAN_INLINE Floats widen_f16(Halves x) { return _mm512_cvtph_ps(__m256i(x)); }
+FARSPAN_INLINE Halves narrow_f16(Floats x) { return Halves(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
 FARSPAN_INLINE Ints low_halves(Ints a, Ints b) {
   using Shorts = int16_t __attribute__((vector_size(64)));

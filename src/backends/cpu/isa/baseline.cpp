@@ -9,6 +9,7 @@ constexpr int kTileRows = 2;
 constexpr int kTileVectors = 4;
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
+using Halves = int16_t __attribute__((vector_size(8)));
 using PairSums = uint32_t __attribute__((vector_size(16)));  // sums over unused rows may wrap
 
 FARSPAN_INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -16,14 +17,21 @@ FARSPAN_INLINE Floats square_root(Floats x) {
   return Floats{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])};
 }
 
-template <float (*kWiden)(uint16_t)>
-FARSPAN_INLINE Floats load_halves(const void* p) {
-  uint16_t bits[kLanes];
-  std::memcpy(bits, p, sizeof bits);
-  return Floats{kWiden(bits[0]), kWiden(bits[1]), kWiden(bits[2]), kWiden(bits[3])};
+FARSPAN_INLINE Floats load_bf16(const void* p) {
+  Halves x;
+  std::memcpy(&x, p, sizeof x);
+  return Floats(__builtin_convertvector(x, Ints) << 16);
 }
-FARSPAN_INLINE Floats load_bf16(const void* p) { return load_halves<from_bf16>(p); }
-FARSPAN_INLINE Floats load_f16(const void* p) { return load_halves<from_f16>(p); }
+FARSPAN_INLINE Halves load_bytes(const void* p) {
+  const auto* bytes = static_cast<const int8_t*>(p);
+  return Halves{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+FARSPAN_INLINE Floats widen_f16(Halves x) {
+  return Floats{from_f16(x[0]), from_f16(x[1]), from_f16(x[2]), from_f16(x[3])};
+}
+FARSPAN_INLINE Halves narrow_f16(Floats x) {
+  return __builtin_convertvector((Ints{to_f16(x[0]), to_f16(x[1]), to_f16(x[2]), to_f16(x[3])}), Halves);
+}
 
 FARSPAN_INLINE Ints low_halves(Ints a, Ints b) {
   using Shorts = int16_t __attribute__((vector_size(16)));

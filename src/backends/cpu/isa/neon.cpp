@@ -9,6 +9,7 @@ constexpr int kTileRows = 3;
 constexpr int kTileVectors = 4;
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
+using Halves = int16_t __attribute__((vector_size(8)));
 
 // Widening multiply-adds keep the two products of a pair in lanes of their own until the end.
 struct PairSums {
@@ -23,7 +24,12 @@ FARSPAN_INLINE uint8x8_t load_halves(const void* p) { return vld1_u8(static_cast
 FARSPAN_INLINE Floats load_bf16(const void* p) {
   return vreinterpretq_f32_u32(vshll_n_u16(vreinterpret_u16_u8(load_halves(p)), 16));
 }
-FARSPAN_INLINE Floats load_f16(const void* p) { return vcvt_f32_f16(vreinterpret_f16_u8(load_halves(p))); }
+FARSPAN_INLINE Halves load_bytes(const void* p) {
+  const auto* bytes = static_cast<const int8_t*>(p);
+  return Halves{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+FARSPAN_INLINE Floats widen_f16(Halves x) { return vcvt_f32_f16(float16x4_t(x)); }
+FARSPAN_INLINE Halves narrow_f16(Floats x) { return Halves(vcvt_f16_f32(x)); }
 
 FARSPAN_INLINE Ints low_halves(Ints a, Ints b) { return Ints(vuzp1q_s16(int16x8_t(a), int16x8_t(b))); }
 

@@ -10,7 +10,9 @@
 //   kTileRows, kTileVectors    the accumulators that a product keeps in registers
 //   fused(a, b, c)             a * b + c
 //   square_root(x)
-//   load_bf16(p), load_f16(p)  kLanes values at any alignment
+//   Halves                     a vector of kLanes 16-bit lanes
+//   load_bf16(p), load_bytes(p)  kLanes values at any alignment, as Floats and as Halves with their sign
+//   widen_f16(x), narrow_f16(x)
 //   low_halves(a, b)           the low 16 bits of each lane of a, then of b
 //   PairSums, add_pair_products(sums, a, b), total(sums)    a.low * b.low + a.high * b.high, summed in int32
 

@@ -6,19 +6,23 @@
 #include "backends/cpu/kernels/vectors.h"
 #include "backends/cpu/kernels/arithmetic.h"
 #include "backends/cpu/kernels/packing.h"
+#include "backends/cpu/kernels/formats.h"
+#include "backends/cpu/kernels/gathering.h"
 #include "backends/cpu/kernels/linear.h"
 #include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/indexer.h"
 #include "backends/cpu/kernels/rows.h"
 // clang-format on
 
 template <class A>
 constexpr ProductKernels product_kernels() {
-  return {A::kDepth, round_left<A>, pack_strip<A>, multiply_panel<A>, write_row<A>, attend_tile<A>};
+  return {A::kDepth,    round_left<A>,  pack_strip<A>,  multiply_panel<A>,
+          write_row<A>, pack_blocks<A>, attend_tile<A>, index_tile<A>};
 }
 
 constexpr KernelTable make_table(std::string_view name) {
   return {name,
           product_kernels<Fixed16>(),
           product_kernels<Float32>(),
-          {rms_norm, rope, swiglu, add_scaled, scale_row, fold}};
+          {rms_norm, rope, swiglu, add_scaled, widen_row, narrow_row, fold}};
 }

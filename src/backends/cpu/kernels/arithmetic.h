@@ -63,6 +63,10 @@ struct Prefetcher {
   }
 };
 
+struct NoPrefetcher {
+  FARSPAN_INLINE void advance() {}
+};
+
 // The sums of kRows rows by kTileColumns columns.
 template <class A, int kRows>
 struct Tile {
@@ -79,8 +83,9 @@ struct Tile {
   }
 
   // Adds words [0, words) of the left rows times as many lines of the strips.
+  template <class Ahead>
   FARSPAN_INLINE void add(const Word* left, int64_t left_stride, const Word* const (&strips)[kTileStrips],
-                          int64_t words, Prefetcher& prefetcher) {
+                          int64_t words, Ahead& prefetcher) {
 #pragma GCC unroll 1
     for (int64_t word = 0; word < words; ++word) {
       Ints right[kTileVectors];

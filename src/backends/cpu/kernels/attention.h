@@ -33,7 +33,7 @@ struct Band {
   float added[kBandRows];
 
   // How far the next tile has been prefetched.
-  int64_t next_block = 0;
+  int64_t next_block = tile.next_blocks != nullptr ? 0 : kTileBlocks;
   uintptr_t next_offset = 0;
   uintptr_t pace;
   uintptr_t block_bytes;
@@ -43,7 +43,7 @@ struct Band {
 
   // For a product of so many words. Where it passes the end of a block, the next one mostly follows.
   FARSPAN_INLINE Prefetcher prefetcher_for(int64_t words) {
-    if (next_block >= kTileBlocks) return {};
+    if (next_block >= kTileBlocks) return {reinterpret_cast<uintptr_t>(this), 0};
     const Prefetcher prefetcher{reinterpret_cast<uintptr_t>(tile.next_blocks[next_block]) + next_offset,
                                 pace};
     for (next_offset += words * kTileStrips * pace; next_offset >= block_bytes; next_offset -= block_bytes)

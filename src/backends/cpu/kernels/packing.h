@@ -57,6 +57,23 @@ FARSPAN_INLINE Floats right_step(Floats squares) {
   return splat(1);
 }
 
+// Values meet a probability of 0 where a query does not see them, so even in float32 they must be finite: a
+// row that is not is stored as zeros, with NaN for its step.
+template <class A>
+FARSPAN_INLINE Floats value_step(Floats peak) {
+  if constexpr (kRounds<A>) return larger(splat(kLeastValuePeak), peak) * (1 / A::kValuePeak);
+  return peak * 0 + 1;
+}
+
+// kLanes words of as many columns, into at most `words` lines of a strip.
+FARSPAN_INLINE void store_transposed(Ints (&square)[kLanes], int64_t words, Word* lines) {
+  transpose(square);
+  FARSPAN_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < words) store(lines + i * kStripColumns, square[i]);
+  }
+}
+
 template <class A>
 float round_left(const float* x, int64_t width, const float* factors, float scale, Word* out) {
   const ScaledRow<DType::f32> row{x, width, factors};
@@ -92,11 +109,7 @@ void pack_columns(const std::byte* const* rows, int64_t width, const float* fact
     for (int r = 0; r < kLanes; ++r) {
       square[r] = ScaledRow<kType>{rows[r], width, factors}.template words<A>(word, splat(per_step[r]));
     }
-    transpose(square);
-    FARSPAN_UNROLL
-    for (int i = 0; i < kLanes; ++i) {
-      if (word + i < words) store(strip + (1 + word + i) * kStripColumns, square[i]);
-    }
+    store_transposed(square, words - word, strip + (1 + word) * kStripColumns);
   }
 }
 
@@ -122,12 +135,10 @@ void write_key(const BlockLayout& layout, const ScaledRow<DType::f32>& key, Word
   }
 }
 
-// Values meet a probability of 0 where a query does not see them, so even in float32 they must be finite.
 template <class A>
 void write_value(const BlockLayout& layout, const ScaledRow<DType::f32>& value, Word* block, int64_t row) {
   const Floats peak = value.peak();
-  Floats step = peak * 0 + 1;
-  if constexpr (kRounds<A>) step = larger(splat(kLeastValuePeak), peak) * (1 / A::kValuePeak);
+  const Floats step = value_step<A>(peak);
   block[layout.value_steps() + row].real = step[0];
 
   Word* line = block + layout.values() + row / A::kDepth * kStripColumns;

@@ -34,7 +34,3 @@ inline void add_scaled(float* sum, const float* x, float factor, int64_t width) 
     store_within(sum, i, width, fused(load_within(x, i, width), splat(factor), load_within(sum, i, width)));
   }
 }
-
-inline void scale_row(float* x, float factor, int64_t width) {
-  for (int64_t i = 0; i < width; i += kLanes) store_within(x, i, width, load_within(x, i, width) * factor);
-}

@@ -30,7 +30,7 @@ FARSPAN_INLINE void store(void* p, Vector x) {
 template <DType kType>
 FARSPAN_INLINE Floats load_as(const void* p) {
   if constexpr (kType == DType::bf16) return load_bf16(p);
-  if constexpr (kType == DType::f16) return load_f16(p);
+  if constexpr (kType == DType::f16) return widen_f16(load<Halves>(p));
   return load(p);
 }
 
@@ -115,6 +115,17 @@ FARSPAN_INLINE Floats sum_each(Floats (&rows)[kLanes]) {
               weave<kRun, 1>(rows[i], rows[i + kRun], kLaneIndices);
   }
   if constexpr (kRun > 1) return sum_each<kRun / 2>(rows);
+  return rows[0];
+}
+
+template <int kRun = kLanes / 2>
+FARSPAN_INLINE Ints max_each(Ints (&rows)[kLanes]) {
+  FARSPAN_UNROLL
+  for (int i = 0; i < kRun; ++i) {
+    rows[i] = larger(weave<kRun, 0>(rows[i], rows[i + kRun], kLaneIndices),
+                     weave<kRun, 1>(rows[i], rows[i + kRun], kLaneIndices));
+  }
+  if constexpr (kRun > 1) return max_each<kRun / 2>(rows);
   return rows[0];
 }
 

@@ -1,0 +1,139 @@
+#include "backends/cpu/indexer.h"
+
+#include <algorithm>
+#include <memory>
+
+#include "ops/shortlist.h"
+
+namespace farspan::cpu {
+namespace {
+
+// So many tokens share each tile of keys, which makes packing it cheap.
+constexpr int64_t kTaskTokens = 16;
+constexpr int64_t kSharesPerThread = 4;
+constexpr int64_t kLeastTaskKeys = 2048;
+
+struct alignas(kLineBytes) Workspace {
+  KeyTiles tiles;
+  Word* queries;          // [tokens, heads, stride]
+  float* factors;         // [tokens, heads]
+  Shortlist* shortlists;  // [tokens]
+};
+
+}  // namespace
+
+void Indexer::list_tasks(const Source& source, const Ranking& ranking) {
+  tasks_.clear();
+  int64_t total_cost = 0;
+  const int32_t* starts = source.sequences.query_starts.at<int32_t>();
+  for (int64_t sequence = 0; sequence + 1 < source.sequences.query_starts.shape[0]; ++sequence) {
+    for (int64_t first = starts[sequence]; first < starts[sequence + 1]; first += kTaskTokens) {
+      const int64_t tokens = std::min(kTaskTokens, starts[sequence + 1] - first);
+      const KeyRange keys = keys_of(source, first, tokens);
+      if (keys.begin >= keys.end) continue;
+      tasks_.push_back({{sequence, 0, keys, first}, tokens, ranking.slice(first, first + tokens)});
+      total_cost += tasks_.back().cost();
+    }
+  }
+
+  // The best k do not depend on how the keys are cut.
+  const int64_t threads = machine_.pool.threads();
+  for (size_t i = 0, count = tasks_.size(); i < count && threads > 1; ++i) {
+    const IndexerTask whole = tasks_[i];
+    const auto [begin, end] = whole.run.keys;
+    const int64_t parts = std::min(ceil_div(whole.cost() * threads * kSharesPerThread, total_cost),
+                                   (end - begin) / kLeastTaskKeys);
+    for (int64_t part = 1; part < parts; ++part) {
+      const auto cut = static_cast<int32_t>((begin + (end - begin) * part / parts) / kTileKeys * kTileKeys);
+      (part == 1 ? tasks_[i] : tasks_.back()).run.keys.end = cut;
+      IndexerTask& later = tasks_.emplace_back(whole);
+      later.run.keys.begin = cut;
+      later.best = {machine_.scratch.tensor(whole.best.rows.shape),
+                    machine_.scratch.tensor(whole.best.rows.shape, DType::i32)};
+      later.joins_later = true;
+    }
+  }
+}
+
+void Indexer::rank(const Tensor& queries, const Tensor& weights, const Source& source,
+                   const Ranking& ranking) {
+  Arena& scratch = machine_.scratch;
+  const Arena::Scope scope(scratch);
+  list_tasks(source, ranking);
+  if (tasks_.empty()) return;
+
+  const ProductKernels& kernels = machine_.products;
+  const BlockLayout layout = layout_of(spec_of(source.pages), kernels);
+  const int64_t heads = queries.shape[1];
+  const int64_t stride = round_up(layout.key_words(), kPadding);
+  const int64_t most_tokens = std::ranges::max(tasks_, {}, &IndexerTask::tokens).tokens;
+  auto* spaces = scratch.array<Workspace>(machine_.pool.threads());
+  for (int worker = 0; worker < machine_.pool.threads(); ++worker) {
+    std::construct_at(spaces + worker, Workspace{KeyTiles(machine_, source, layout, nullptr),
+                                                 scratch.array<Word>(most_tokens * heads * stride),
+                                                 scratch.array<float>(most_tokens * heads),
+                                                 scratch.array<Shortlist>(most_tokens)});
+    for (int64_t t = 0; t < most_tokens; ++t) {
+      std::construct_at(spaces[worker].shortlists + t, scratch, ranking.rows.shape[1]);
+    }
+  }
+
+  machine_.pool.run(std::ssize(tasks_), Deal::in_order, [&](int64_t index, int worker) {
+    const IndexerTask& task = tasks_[index];
+    Workspace& space = spaces[worker];
+    for (int64_t t = 0, row = 0; t < task.tokens; ++t) {
+      space.shortlists[t].clear();
+      if (!task.joins_later) space.shortlists[t].offer(task.best, t);
+      for (int64_t head = 0; head < heads; ++head, ++row) {
+        space.factors[row] = *weights.at<float>(task.run.token + t, head) *
+                             kernels.round_left(queries.at<float>(task.run.token + t, head), layout.key_width,
+                                                nullptr, 1, space.queries + row * stride);
+      }
+    }
+
+    space.tiles.start(task.run, task.run);
+    for (int64_t tile = task.run.keys.begin / kTileKeys * kTileKeys; tile < task.run.keys.end;
+         tile += kTileKeys) {
+      space.tiles.load(tile);
+      for (int64_t t = 0; t < task.tokens; ++t) {
+        const KeyRange seen = keys_of(source, task.run.token + t);
+        const auto begin =
+            static_cast<int32_t>(std::max<int64_t>({seen.begin, task.run.keys.begin, tile}) - tile);
+        const auto end =
+            static_cast<int32_t>(std::min<int64_t>({seen.end, task.run.keys.end, tile + kTileKeys}) - tile);
+        if (begin >= end) continue;
+        alignas(kLineBytes) float scores[kTileKeys];
+        kernels.index_tile({layout,
+                            heads,
+                            space.queries + t * heads * stride,
+                            stride,
+                            space.factors + t * heads,
+                            space.tiles.blocks(),
+                            {begin, end},
+                            scores});
+        space.shortlists[t].offer({scores + begin, scores + end}, static_cast<int32_t>(tile + begin));
+      }
+    }
+    for (int64_t t = 0; t < task.tokens; ++t) space.shortlists[t].store(task.best, t);
+  });
+
+  // Each token's later runs are next to each other, in order.
+  const auto later = std::ranges::find_if(tasks_, &IndexerTask::joins_later);
+  machine_.pool.run(later == tasks_.end() ? 0 : most_tokens, Deal::in_order, [&](int64_t t, int worker) {
+    Shortlist& shortlist = spaces[worker].shortlists[0];
+    for (auto task = later; task != tasks_.end();) {
+      const int64_t token = task->run.token;
+      const auto end = std::find_if(task, tasks_.end(),
+                                    [&](const IndexerTask& other) { return other.run.token != token; });
+      if (t < task->tokens) {
+        shortlist.clear();
+        shortlist.offer(ranking, token + t);
+        for (; task != end; ++task) shortlist.offer(task->best, t);
+        shortlist.store(ranking, token + t);
+      }
+      task = end;
+    }
+  });
+}
+
+}  // namespace farspan::cpu

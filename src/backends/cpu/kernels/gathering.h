@@ -1,0 +1,201 @@
+#pragma once
+
+// Rows from anywhere into blocks. Plain rows of whole vectors are read where they lie, and others are widened
+// first. Each row that is read prefetches the one kPrefetchRows on.
+
+struct RowPrefetcher {
+  const StoredRows* rows = nullptr;
+  int64_t first = 0;
+  int64_t bytes = 0;
+
+  RowPrefetcher() = default;
+  RowPrefetcher(const StoredRows& of, int64_t block)
+      : rows(&of),
+        first(block * kBlockRows + kPrefetchRows),
+        bytes(of.width * size_of(of.dtype) / values_per_element(of.dtype)) {}
+
+  FARSPAN_INLINE void fetch(int64_t row) const {
+    if (bytes == 0) return;
+    const std::byte* start = rows->codes[first + row];
+    const auto end = reinterpret_cast<uintptr_t>(start) + bytes;
+    for (auto line = reinterpret_cast<uintptr_t>(start) & -kLineBytes; line < end; line += kLineBytes) {
+      __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+    }
+    if (rows->scales != nullptr) __builtin_prefetch(rows->scales[first + row], 0, 2);
+  }
+};
+
+// Rows hold `width` channels, then zeros up to a whole number of vectors of words.
+template <class A, DType kType>
+void gather_keys(const std::byte* const* rows, int64_t width, const RowPrefetcher& ahead, Word* strip) {
+  constexpr int64_t kBytes = size_of(kType);
+  const int64_t words = ceil_div(width, A::kDepth);
+  for (int column = 0; column < kStripColumns; column += kLanes, rows += kLanes, strip += kLanes) {
+    Floats squares[kLanes];
+    for (int r = 0; r < kLanes; ++r) {
+      if (r % 2 == 0) ahead.fetch(column + r / 2);
+      Floats even{};
+      Floats odd{};
+      for (int64_t at = 0; kRounds<A> && at < width; at += 2 * kLanes) {
+        const Floats first = load_as<kType>(rows[r] + at * kBytes);
+        const Floats second = load_as<kType>(rows[r] + (at + kLanes) * kBytes);
+        even = fused(first, first, even);
+        odd = fused(second, second, odd);
+      }
+      squares[r] = even + odd;
+    }
+    const Floats steps = right_step<A>(sum_each(squares));
+    store(strip, steps);
+    float per_step[kLanes];
+    store(per_step, 1 / steps);
+
+    int fetched = kLanes / 2;
+    for (int64_t word = 0; word < words; word += kLanes) {
+      for (; fetched * words < (words + std::min(word + kLanes, words)) * (kLanes / 2); ++fetched)
+        ahead.fetch(column + fetched);
+      Ints square[kLanes];
+      FARSPAN_UNROLL
+      for (int r = 0; r < kLanes; ++r) {
+        const std::byte* codes = rows[r] + word * A::kDepth * kBytes;
+        if constexpr (kRounds<A>) {
+          square[r] = low_halves(A::round(load_as<kType>(codes), splat(per_step[r])),
+                                 A::round(load_as<kType>(codes + kLanes * kBytes), splat(per_step[r])));
+        } else {
+          square[r] = Ints(load_as<kType>(codes));
+        }
+      }
+      store_transposed(square, words - word, strip + (1 + word) * kStripColumns);
+    }
+  }
+}
+
+// Rows hold `width` channels, then finite values up to a whole strip.
+template <class A, DType kType>
+void gather_values(const std::byte* const* rows, const BlockLayout& layout, const RowPrefetcher& ahead,
+                   Word* block) {
+  constexpr int64_t kBytes = size_of(kType);
+  constexpr int64_t kStripSize = kBlockRows / A::kDepth * kStripColumns;
+  const int64_t width = layout.value_strips() * kStripColumns;
+  Word* values = block + layout.values();
+  Word* steps = block + layout.value_steps();
+  for (int first = 0; first < kBlockRows; first += kLanes) {
+    Ints peaks[kLanes];
+    for (int r = 0; r < kLanes; ++r) {
+      if (r % 2 == 0) ahead.fetch(first + r / 2);
+      Ints peak{};
+      for (int64_t at = 0; at < width; at += kLanes) {
+        peak = larger(peak, Ints(magnitude(load_as<kType>(rows[first + r] + at * kBytes))));
+      }
+      peaks[r] = peak;
+    }
+    const Floats step = value_step<A>(Floats(max_each(peaks)));
+    store(steps + first, step);
+    float per_step[kLanes];
+    store(per_step, 1 / step);
+
+    for (int r = 0; r < kLanes; r += A::kDepth) {
+      if (r % 2 == 0) ahead.fetch(first + (kLanes + r) / 2);
+      const std::byte* upper = rows[first + r];
+      const std::byte* lower = rows[first + r + A::kDepth - 1];
+      const Floats upper_factor = splat(per_step[r]);
+      const Floats lower_factor = splat(per_step[r + A::kDepth - 1]);
+      Word* line = values + (first + r) / A::kDepth * kStripColumns;
+      for (int64_t at = 0; at < width; at += kStripColumns, line += kStripSize) {
+        FARSPAN_UNROLL
+        for (int lane = 0; lane < kStripColumns; lane += kLanes) {
+          const Floats x = load_as<kType>(upper + (at + lane) * kBytes);
+          if constexpr (kRounds<A>) {
+            const Floats y = load_as<kType>(lower + (at + lane) * kBytes);
+            store(line + lane, (A::round(x, upper_factor) & 0xFFFF) | A::round(y, lower_factor) << 16);
+          } else {
+            store(line + lane, upper_factor == 1 ? x : Floats{});
+          }
+        }
+      }
+    }
+  }
+}
+
+// Calls body.template operator()<dtype>() if `rows` need no widening.
+template <class Body>
+FARSPAN_INLINE bool read_in_place(const StoredRows& rows, const Body& body) {
+  if (rows.scales != nullptr || rows.width % kPadding != 0 || !is_float(rows.dtype)) return false;
+  if (rows.dtype == DType::bf16) body.template run<DType::bf16>();
+  if (rows.dtype == DType::f16) body.template run<DType::f16>();
+  if (rows.dtype == DType::f32) body.template run<DType::f32>();
+  return true;
+}
+
+template <class A>
+struct BlockGatherer {
+  const BlockPacking& packing;
+  int64_t index;
+  Word* block;
+  const std::byte* widened[kBlockRows];
+
+  float* widened_row(int64_t r) const { return packing.widened + r * widened_stride(packing.layout); }
+  static FARSPAN_INLINE void pad(float* row, int64_t width) {
+    std::fill(row + width, row + round_up(width, kPadding), 0.0F);
+  }
+
+  void widen_rows(const StoredRows& rows, int64_t offset) const {
+    const RowPrefetcher ahead(rows, index);
+    for (int64_t r = 0; r < kBlockRows; ++r) {
+      ahead.fetch(r);
+      widen_row(rows, index * kBlockRows + r, widened_row(r) + offset);
+      pad(widened_row(r), offset + rows.width);
+    }
+  }
+
+  struct Keys {
+    const BlockGatherer& self;
+    template <DType kType>
+    void run() const {
+      const StoredRows& rows = self.packing.key;
+      gather_keys<A, kType>(rows.codes + self.index * kBlockRows, rows.width, {rows, self.index}, self.block);
+    }
+  };
+  struct Values {
+    const BlockGatherer& self;
+    const StoredRows& rows;
+    RowPrefetcher ahead;
+    template <DType kType>
+    void run() const {
+      gather_values<A, kType>(rows.codes + self.index * kBlockRows, self.packing.layout, ahead, self.block);
+    }
+  };
+
+  void run() const {
+    const BlockLayout& layout = packing.layout;
+    const bool own_values = packing.value.width > 0;
+    const bool plain_keys = packing.key_tail.width == 0 && packing.factors == nullptr &&
+                            (own_values || layout.value_width % kStripColumns == 0);
+    if (plain_keys && read_in_place(packing.key, Keys{*this})) {
+      if (!own_values && layout.value_width > 0) read_in_place(packing.key, Values{*this, packing.key, {}});
+    } else {
+      widen_rows(packing.key, 0);
+      if (packing.key_tail.width > 0) widen_rows(packing.key_tail, packing.key.width);
+      if (!own_values && layout.value_width > 0) gather_values<A, DType::f32>(widened, layout, {}, block);
+      for (int64_t r = 0; packing.factors != nullptr && r < kBlockRows; ++r) {
+        for (int64_t at = 0; at < layout.key_width; at += kLanes) {
+          store(widened_row(r) + at,
+                load(widened_row(r) + at) * load_within(packing.factors, at, layout.key_width));
+        }
+      }
+      gather_keys<A, DType::f32>(widened, layout.key_width, {}, block);
+    }
+    if (own_values && !read_in_place(packing.value, Values{*this, packing.value, {packing.value, index}})) {
+      widen_rows(packing.value, 0);
+      gather_values<A, DType::f32>(widened, layout, {}, block);
+    }
+  }
+};
+
+template <class A>
+void pack_blocks(const BlockPacking& packing) {
+  BlockGatherer<A> gatherer{packing, 0, packing.out, {}};
+  for (int64_t r = 0; r < kBlockRows; ++r)
+    gatherer.widened[r] = reinterpret_cast<const std::byte*>(gatherer.widened_row(r));
+  for (; gatherer.index < packing.blocks; ++gatherer.index, gatherer.block += packing.layout.size())
+    gatherer.run();
+}

@@ -1,0 +1,61 @@
+#include "backends/cpu/page_rows.h"
+
+#include <algorithm>
+
+#include "backends/cpu/key_tiles.h"
+#include "ops/host_backend.h"
+
+namespace farspan::cpu {
+
+int64_t page_bytes(const Machine& machine, const TrackSpec& spec, int64_t page_rows) {
+  return spec.heads * (page_rows / kBlockRows) * layout_of(spec, machine.products).size() *
+         int64_t{sizeof(Word)};
+}
+
+void write_packed_rows(Machine& machine, const PackedPages& pages, const Sequences& sequences,
+                       const Tensor& rows, const Tensor& keys, const Tensor& values) {
+  const TrackSpec& spec = pages.spec;
+  const BlockLayout layout = layout_of(spec, machine.products);
+  const Arena::Scope scope(machine.scratch);
+  const float* factors = key_factors(machine, spec);
+  // Neighbouring rows share words, so a head is one thread's.
+  machine.pool.for_each(spec.heads, rows.shape[0] * (spec.key_width + spec.value_width), [&](int64_t head) {
+    for_each_token(sequences, [&](int64_t sequence, int64_t token) {
+      const int64_t row = *rows.at<int32_t>(token);
+      machine.products.write_row(layout, keys.at<float>(token, head),
+                                 factors != nullptr ? factors + head * spec.key_width : nullptr,
+                                 values.at<float>(token, head),
+                                 block_of(pages, sequences, layout, sequence, head, row), row % kBlockRows);
+    });
+  });
+}
+
+void read_rows(Machine& machine, const RowPages& pages, const Sequences& sequences, const Tensor& rows,
+               const Tensor& keys) {
+  const auto read = [&](const Channels& channels, RowPlace place, int64_t head, float* out) {
+    const std::byte* codes = channels.codes.address(place.page, place.slot, head);
+    const std::byte* scales =
+        channels.scales ? channels.scales.address(place.page, place.slot, head) : nullptr;
+    StoredRows stored = stored_rows(channels);
+    stored.codes = &codes;
+    if (channels.scales) stored.scales = &scales;
+    machine.table.rows.widen(stored, 0, out);
+  };
+  const std::span starts(sequences.query_starts.at<int32_t>(), sequences.query_starts.shape[0]);
+  machine.pool.for_each(rows.shape[0], keys.shape[1] * keys.shape[2], [&](int64_t token) {
+    const int64_t row = *rows.at<int32_t>(token);
+    for (int64_t head = 0; head < keys.shape[1]; ++head) {
+      float* key = keys.at<float>(token, head);
+      if (row < 0) {
+        std::fill_n(key, keys.shape[2], 0.0F);
+        continue;
+      }
+      const RowPlace place =
+          place_of(pages, sequences, std::ranges::upper_bound(starts, token) - starts.begin() - 1, row);
+      read(pages.key, place, head, key);
+      if (pages.key_tail) read(pages.key_tail, place, head, key + pages.key.width());
+    }
+  });
+}
+
+}  // namespace farspan::cpu

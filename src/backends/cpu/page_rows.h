@@ -1,0 +1,15 @@
+#pragma once
+
+#include "backends/cpu/machine.h"
+#include "ops/attention.h"
+
+namespace farspan::cpu {
+
+// The back end's ops of the same names.
+int64_t page_bytes(const Machine& machine, const TrackSpec& spec, int64_t page_rows);
+void write_packed_rows(Machine& machine, const PackedPages& pages, const Sequences& sequences,
+                       const Tensor& rows, const Tensor& keys, const Tensor& values);
+void read_rows(Machine& machine, const RowPages& pages, const Sequences& sequences, const Tensor& rows,
+               const Tensor& keys);
+
+}  // namespace farspan::cpu

@@ -1,0 +1,62 @@
+#pragma once
+
+// The two ways in which rows of keys and values lie in pages.
+
+#include <cstddef>
+#include <cstdint>
+#include <variant>
+
+#include "core/track.h"
+#include "farspan/tensor.h"
+
+namespace farspan {
+
+// In the layout of the back end that writes and reads them, so that a scan is one pass over memory.
+struct PackedPages {
+  TrackSpec spec;
+  std::byte* data = nullptr;
+  int64_t page_rows = 0;   // a power of two, at least 16
+  int64_t page_bytes = 0;  // Backend::page_bytes(spec, page_rows)
+};
+
+// How a scale follows from the largest magnitude of its group: it maps that to the largest code, or it is the
+// next power of two, as in DeepSeek's code.
+enum class Scaling : uint8_t { exact, power_of_two };
+
+// A run of the channels of each row. A value is its code times the scale of its group, if there are scales.
+struct Channels {
+  Tensor codes{};   // [P, B, heads, n] of a float format, i16, e4m3 or e2m1x2; the last axis is contiguous
+  Tensor scales{};  // optional f32 or e8m0 [P, B, heads, groups]; likewise
+  Scaling scaling = Scaling::power_of_two;
+
+  explicit operator bool() const { return static_cast<bool>(codes); }
+  int64_t width() const { return codes ? codes.shape[3] * values_per_element(codes.dtype) : 0; }
+  int64_t group() const { return scales ? width() / scales.shape[3] : width(); }
+};
+
+// Row by row in any format, so that single rows can be picked out, and callers' memory read in place.
+struct RowPages {
+  Channels key;
+  Channels key_tail{};  // optional: more channels of the key
+  Channels value{};     // if absent, the value is the first `value_width` channels of the key
+  int64_t value_width = 0;
+  Tensor key_balance{};  // as in TrackSpec; the stored rows are not balanced
+
+  int64_t page_rows() const { return key.codes.shape[1]; }
+};
+
+using Pages = std::variant<PackedPages, RowPages>;
+
+// The heads, the widths and the balance.
+TrackSpec spec_of(const Pages& pages);
+
+struct RowPlace {
+  int64_t page = 0;
+  int64_t slot = 0;
+};
+
+// The definition of the formats.
+void read_channels(const Channels& channels, RowPlace place, int64_t head, float* out);
+void write_channels(const Channels& channels, RowPlace place, int64_t head, const float* values);
+
+}  // namespace farspan

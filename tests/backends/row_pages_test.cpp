@@ -1,0 +1,246 @@
+#include <numeric>
+
+#include "backends/harness.h"
+
+namespace farspan::test {
+namespace {
+
+FARSPAN_KERNEL_SUITE(StoredRows);
+
+struct Format {
+  DType dtype = DType::f32;
+  int64_t width = 0;  // 0: absent
+  int64_t groups = 0;
+  DType scale_dtype = DType::f32;
+  Scaling scaling = Scaling::power_of_two;
+};
+
+struct Layout {
+  int64_t heads = 1;
+  int64_t page_rows = 0;
+  int64_t value_width = 0;
+  Format key;
+  Format key_tail{};
+  Format value{};
+};
+
+const std::vector<Layout> kLayouts{
+    {2, 4, 32, {DType::bf16, 64}, {}, {DType::bf16, 32}},
+    {2, 7, 5, {DType::f16, 40}, {}, {DType::f32, 5}},
+    {1, 32, 32, {DType::f16, 64}},
+    {1, 128, 64, {DType::bf16, 64}, {DType::bf16, 16}},
+    {1, 1, 80, {DType::e4m3, 64, 2, DType::e8m0}, {DType::bf16, 16}},
+    {2, 3, 24, {DType::e4m3, 24, 1, DType::f32, Scaling::exact}, {}, {DType::e4m3, 24, 2}},
+    {1, 16, 64, {DType::i16, 64, 2, DType::f32, Scaling::exact}},
+    {1, 16, 64, {DType::e2m1x2, 64, 2, DType::e8m0}},
+};
+
+// One sequence of random rows in shuffled pages, with NaN in every unused slot.
+class Cache {
+ public:
+  Cache(Workbench& bench, const Layout& layout, int32_t length) : bench_(bench), length_(length) {
+    std::vector<int32_t> ids(ceil_div(length, layout.page_rows) + 1);
+    std::iota(ids.begin(), ids.end(), 0);
+    std::ranges::shuffle(ids, bench.random());
+    ids.back() = 1 << 30;
+    table_ = bench.integers(ids, {1, std::ssize(ids)});
+    const auto unwritten = [&](int64_t width, DType dtype) {
+      const Tensor made =
+          bench.arena().tensor({std::ssize(ids), layout.page_rows, layout.heads, width}, dtype);
+      std::memset(made.data, 0xFF, made.bytes());
+      return made;
+    };
+    const auto channels = [&](const Format& format) {
+      if (format.width == 0) return Channels{};
+      return Channels{unwritten(format.width / values_per_element(format.dtype), format.dtype),
+                      format.groups > 0 ? unwritten(format.groups, format.scale_dtype) : Tensor{},
+                      format.scaling};
+    };
+    pages = {channels(layout.key), channels(layout.key_tail), channels(layout.value), layout.value_width};
+    keys = bench.normal({length, layout.heads, spec_of(pages).key_width});
+    values_ = bench.normal({length, layout.heads, layout.value_width});
+    write();
+  }
+
+  void write() { make_reference_backend()->write_rows(pages, sequences(length_), all_rows(), keys, values_); }
+  Sequences sequences(int64_t tokens) const {
+    return {bench_.integers({0, static_cast<int32_t>(tokens)}), table_};
+  }
+  Tensor all_rows() const {
+    std::vector<int32_t> rows(length_);
+    std::iota(rows.begin(), rows.end(), 0);
+    return bench_.integers(rows);
+  }
+  Source ranges(const std::vector<int32_t>& bounds) const {
+    const int64_t tokens = std::ssize(bounds) / 2;
+    return {.pages = pages, .sequences = sequences(tokens), .ranges = bench_.integers(bounds, {tokens, 2})};
+  }
+  Source lists(const std::vector<int32_t>& indices, int64_t tokens = 1) const {
+    return {.pages = pages,
+            .sequences = sequences(tokens),
+            .indices = bench_.integers(indices, {tokens, std::ssize(indices) / tokens})};
+  }
+
+  RowPages pages;
+  Tensor keys;
+
+ private:
+  Workbench& bench_;
+  int32_t length_;
+  Tensor table_;
+  Tensor values_;
+};
+
+Values attend(Backend& backend, const Tensor& queries, const Source& source) {
+  Workbench bench;
+  const Shape rows{queries.shape[0], queries.shape[1]};
+  const Partial partial{bench.filled(rows, NAN), bench.filled(rows, NAN),
+                        bench.filled({rows[0], rows[1], spec_of(source.pages).value_width}, NAN)};
+  backend.clear(partial);
+  backend.attend(queries, source, 0.125F, partial);
+  backend.finish(partial, {}, {});
+  return values_of(partial.values);
+}
+
+TEST_P(StoredRows, ReadBackAsTheFormatsDefine) {
+  for (const Layout& layout : kLayouts) {
+    Cache cache(bench, layout, 20);
+    *cache.keys.at<float>(3, 0, 1) = NAN;
+    cache.write();
+    const Tensor rows = cache.all_rows();
+    *rows.at<int32_t>(19) = -1;
+    const auto read = [&](Backend& backend) {
+      const Tensor out = bench.filled(cache.keys.shape, 1);
+      backend.read_rows(cache.pages, cache.sequences(20), rows, out);
+      EXPECT_TRUE(std::isnan(*out.at<float>(3, 0, 1)));
+      EXPECT_EQ(*out.at<float>(19, 0, 1), 0);
+      return values_of(out.slice(0, 4, 19));
+    };
+    const DType dtype = layout.key.dtype;
+    const double rounding = dtype == DType::e2m1x2 ? 0.15
+                            : dtype == DType::e4m3 ? 0.03
+                            : dtype == DType::bf16 ? 2e-3
+                                                   : 3e-4;
+    EXPECT_TRUE(same_bits(read(*tuned), read(*reference))) << name_of(dtype);
+    EXPECT_LT(relative_error(read(*tuned), values_of(cache.keys.slice(0, 4, 19))), rounding)
+        << name_of(dtype);
+  }
+}
+
+TEST_P(StoredRows, ConvertRoundsAsTheFormatsDefine) {
+  const Tensor x = bench.normal({2, 3, 600}, 100);
+  std::ranges::copy(Values{INFINITY, -0.0F, 257, 259, 2049, 65520, 1e-7F}, x.at<float>());
+  for (const DType dtype : {DType::bf16, DType::f16}) {
+    const auto round_trip = [&](Backend& backend) {
+      const Tensor narrowed = bench.arena().tensor(x.shape, dtype);
+      const Tensor out = bench.filled(x.shape, 0);
+      backend.convert(x, narrowed);
+      backend.convert(narrowed, out);
+      return values_of(out);
+    };
+    EXPECT_TRUE(same_bits(round_trip(*tuned), round_trip(*reference)));
+  }
+}
+
+TEST_P(StoredRows, RangesAndListsMatchTheReference) {
+  for (const Layout& layout : kLayouts) {
+    Cache cache(bench, layout, 301);
+    const Tensor queries = bench.normal({3, 4, cache.keys.shape[2]});
+    std::vector<int32_t> indices(3 * 133);
+    for (int32_t& index : indices) index = std::max(-1, static_cast<int32_t>(bench.random()() % 350) - 49);
+    for (const Source& source : {cache.ranges({0, 1, 3, 299, 250, 301}), cache.lists(indices, 3)}) {
+      EXPECT_LT(relative_error(attend(*tuned, queries, source), attend(*reference, queries, source)),
+                tolerance())
+          << name_of(layout.key.dtype) << " " << layout.page_rows;
+    }
+  }
+}
+
+TEST_P(StoredRows, UnusedIndicesChangeNoBit) {
+  const Cache cache(bench, kLayouts[3], 10);
+  const Tensor queries = bench.normal({1, 4, 80});
+  std::vector<int32_t> indices(300, -1);
+  EXPECT_EQ(attend(*tuned, queries, cache.lists(indices)), Values(4 * 64, 0));
+  indices[64] = 3;
+  indices[290] = 7;
+  EXPECT_TRUE(
+      same_bits(attend(*tuned, queries, cache.lists(indices)), attend(*tuned, queries, cache.lists({3, 7}))));
+}
+
+TEST_P(StoredRows, BalancingUndoesAnOutlierChannel) {
+  Cache cache(bench, {1, 8, 8, {DType::f32, 40}, {}, {DType::f32, 8}}, 50);
+  const Tensor queries = bench.normal({1, 1, 40});
+  const Values plain = attend(*tuned, queries, cache.ranges({0, 50}));
+  cache.pages.key_balance = bench.filled({1, 40}, 1);
+  *cache.pages.key_balance.at<float>(0, 9) = 256;
+  *queries.at<float>(0, 0, 9) /= 256;
+  for (int64_t row = 0; row < 50; ++row) *cache.keys.at<float>(row, 0, 9) *= 256;
+  cache.write();
+  EXPECT_TRUE(same_bits(attend(*tuned, queries, cache.ranges({0, 50})), plain));
+}
+
+TEST_P(StoredRows, SameBitsInPrefillAndDecodeOnAnyThreads) {
+  for (const auto& [layout, heads] : {std::pair{kLayouts[0], 4}, {kLayouts[4], 40}}) {
+    const Cache cache(bench, layout, 1100);
+    const Tensor queries = bench.normal({10, heads, cache.keys.shape[2]});
+    std::vector<int32_t> bounds;
+    for (int32_t end = 1091; end <= 1100; ++end) bounds.insert(bounds.end(), {end - 900, end});
+    const Values whole = attend(*with_threads(1), queries, cache.ranges(bounds));
+    const Values last = attend(*with_threads(6), queries.slice(0, 9, 10), cache.ranges({200, 1100}));
+    EXPECT_TRUE(same_bits(last, {whole.end() - std::ssize(last), whole.end()}));
+  }
+}
+
+struct Ranked {
+  std::vector<int32_t> rows;
+  Values scores;
+};
+
+Ranked rank(Backend& backend, const Tensor& queries, const Tensor& weights,
+            const std::vector<Source>& sources, int64_t k) {
+  const Shape shape{queries.shape[0], k};
+  Ranked out{std::vector<int32_t>(shape.elements()), Values(shape.elements())};
+  const Ranking ranking{Tensor::dense(out.scores.data(), DType::f32, shape),
+                        Tensor::dense(out.rows.data(), DType::i32, shape)};
+  backend.clear(ranking);
+  for (const Source& source : sources) backend.rank(queries, weights, source, ranking);
+  return out;
+}
+
+TEST_P(StoredRows, IndexScoresMatchTheReference) {
+  const Cache cache(bench, {1, 32, 0, {DType::e4m3, 32, 1}}, 300);
+  const Tensor queries = bench.normal({3, 7, 32});
+  const Tensor weights = bench.normal({3, 7});
+  const Source source = cache.ranges({0, 0, 0, 5, 0, 300});
+  const Ranked all = rank(*tuned, queries, weights, {source}, 300);
+  const Ranked expected = rank(*reference, queries, weights, {source}, 300);
+  EXPECT_EQ(all.rows, expected.rows);
+  EXPECT_LT(relative_error(all.scores, expected.scores), tolerance());
+}
+
+TEST_P(StoredRows, TheBestRowsAreExactHoweverTheKeysAreCut) {
+  constexpr int32_t kLength = 6500;
+  const Cache cache(bench, {1, 32, 0, {DType::bf16, 32}}, kLength);
+  const Tensor queries = bench.normal({2, 2, 32});  // with two heads, a quarter of the scores tie at 0
+  const Tensor weights = bench.normal({2, 2});
+  const Source source = cache.ranges({0, kLength, 0, kLength});
+  const Values scores = rank(*tuned, queries, weights, {source}, kLength).scores;
+  for (const int64_t k : {1, 133, 3000}) {
+    std::vector<int32_t> expected;
+    for (const float* row : {scores.data(), &scores[kLength]}) {
+      std::vector<int32_t> order(kLength);
+      std::iota(order.begin(), order.end(), 0);
+      std::ranges::stable_sort(order, [&](int32_t a, int32_t b) { return row[a] > row[b]; });
+      std::sort(order.begin(), order.begin() + k);
+      expected.insert(expected.end(), order.begin(), order.begin() + k);
+    }
+    EXPECT_EQ(rank(*tuned, queries, weights, {source}, k).rows, expected);
+    EXPECT_EQ(rank(*with_threads(1), queries, weights,
+                   {cache.ranges({0, 77, 0, 77}), cache.ranges({77, kLength, 77, kLength})}, k)
+                  .rows,
+              expected);
+  }
+}
+
+}  // namespace
+}  // namespace farspan::test
