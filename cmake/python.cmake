@@ -4,10 +4,6 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB bindings CONFIGURE_DEPENDS python/bindings/*.cpp)
-if(NOT bindings)
-  add_custom_target(_core DEPENDS farspan)
-  return()
-endif()
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS ${bindings})
 target_link_libraries(_core PRIVATE farspan)
 farspan_use_internals(_core)
