@@ -7,6 +7,8 @@ file(GLOB bindings CONFIGURE_DEPENDS python/bindings/*.cpp)
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS ${bindings})
 target_link_libraries(_core PRIVATE farspan)
 farspan_use_internals(_core)
+set_source_files_properties(python/bindings/system.cpp PROPERTIES COMPILE_DEFINITIONS
+                            FARSPAN_VERSION="${PROJECT_VERSION}")
 # Other extensions in the process may hold other versions of fmt or nlohmann-json.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 

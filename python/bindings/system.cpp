@@ -8,6 +8,7 @@
 namespace farspan::python {
 
 void bind_system(nb::module_& core) {
+  core.attr("version") = FARSPAN_VERSION;
   core.def("system_info", [] {
     const SystemInfo info = system_info();
     nb::dict fields;
