@@ -6,19 +6,23 @@
 namespace farspan {
 namespace {
 
-void refuse_unsupported(const Config& config) {
+void refuse_other_variants(const Config& config) {
   if (const Json activation = config["hidden_act"];
       activation && activation.string() != "silu" && activation.string() != "swish") {
     activation.refuse_because("only silu is supported");
   }
   if (config["use_sliding_window"].boolean_or(false)) {
-    config["use_sliding_window"].refuse_because("a sliding window is not supported");
+    config["use_sliding_window"].refuse_because(
+        "a sliding window is not supported; for full attention, set it to false with hf_overrides");
   }
   for (const Json& type : config["layer_types"].items()) {
     if (type.string() != "full_attention") type.refuse_because("only full_attention is supported");
   }
   if (config["rope_interleaved"].boolean_or(false)) {
     config["rope_interleaved"].refuse_because("only half-split RoPE is supported");
+  }
+  for (const char* key : {"attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"}) {
+    if (config[key]) config[key].refuse_because("capped values are not supported");
   }
   if (config["dual_chunk_attention_config"]) {
     config["dual_chunk_attention_config"].refuse_because(
@@ -27,7 +31,7 @@ void refuse_unsupported(const Config& config) {
 }
 
 Qwen3Config read_shared(const Config& config) {
-  refuse_unsupported(config);
+  refuse_other_variants(config);
   Qwen3Config c;
   c.model_type = config["model_type"].string();
   c.layers = config.size("num_hidden_layers");
@@ -65,6 +69,9 @@ Qwen3Config Qwen3Config::qwen3_moe(const Config& config) {
   Qwen3Config c = qwen3(config);
   c.experts = config.any_of({"num_experts", "num_local_experts"}).integer(0, Config::kLargestSize);
   if (c.experts == 0) return c;
+  if (const Json shared = config["shared_expert_intermediate_size"]; shared && shared.number() != 0) {
+    shared.refuse_because("a shared expert is not supported");
+  }
   c.expert = {.width = c.width, .inner = config.size("moe_intermediate_size")};
   c.router = {.top_k = config["num_experts_per_tok"].integer(1, c.experts),
               .renormalize = config["norm_topk_prob"].boolean_or(false)};

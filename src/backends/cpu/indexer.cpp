@@ -10,7 +10,7 @@ namespace {
 
 // So many tokens share each tile of keys, which makes packing it cheap.
 constexpr int64_t kTaskTokens = 16;
-constexpr int64_t kSharesPerThread = 4;
+constexpr int64_t kPartsPerThread = 4;
 constexpr int64_t kLeastTaskKeys = 2048;
 
 struct alignas(kLineBytes) Workspace {
@@ -41,7 +41,7 @@ void Indexer::list_tasks(const Source& source, const Ranking& ranking) {
   for (size_t i = 0, count = tasks_.size(); i < count && threads > 1; ++i) {
     const IndexerTask whole = tasks_[i];
     const auto [begin, end] = whole.run.keys;
-    const int64_t parts = std::min(ceil_div(whole.cost() * threads * kSharesPerThread, total_cost),
+    const int64_t parts = std::min(ceil_div(whole.cost() * threads * kPartsPerThread, total_cost),
                                    (end - begin) / kLeastTaskKeys);
     for (int64_t part = 1; part < parts; ++part) {
       const auto cut = static_cast<int32_t>((begin + (end - begin) * part / parts) / kTileKeys * kTileKeys);
