@@ -27,9 +27,11 @@ target_compile_features(farspan PUBLIC cxx_std_20)
 target_compile_definitions(farspan PRIVATE FARSPAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(farspan PRIVATE Threads::Threads)
 farspan_use_internals(farspan)
+farspan_group_by_folder(farspan)
 
-# Unoptimised kernels are too slow to test or debug anything with.
-list(FILTER sources INCLUDE REGEX "/src/backends/cpu/")
+# Unoptimised kernels are too slow to test or debug anything with. Having options of its own
+# also keeps each instruction set in a translation unit of its own.
+list(FILTER sources INCLUDE REGEX "/src/backends/cpu/isa/")
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Release>>:-O2>)
 
 if(FARSPAN_PYTHON)

@@ -18,15 +18,7 @@ target_link_libraries(farspan_tests PRIVATE farspan ${test_libraries})
 farspan_use_internals(farspan_tests)
 # Compiling the tests takes far longer than running them.
 target_compile_options(farspan_tests PRIVATE $<$<CONFIG:Release>:-O1>)
-if(FARSPAN_SANITIZE)
-  # Most of that time goes to GoogleTest's and RapidCheck's templates, so a folder is one translation unit.
-  set_target_properties(farspan_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-  foreach(source ${test_sources})
-    cmake_path(GET source PARENT_PATH folder)
-    cmake_path(GET folder FILENAME folder)
-    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
-  endforeach()
-endif()
+farspan_group_by_folder(farspan_tests)
 
 add_test(NAME farspan_tests COMMAND farspan_tests)
 set_tests_properties(farspan_tests PROPERTIES ENVIRONMENT RC_PARAMS=seed=1)
