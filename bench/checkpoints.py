@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from bench import process
 from bench.workload import head_width
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "farspan"
@@ -137,6 +138,12 @@ def gguf_file(folder: Path, weight_format: str) -> Path:
         write_gguf(folder, partial, weight_format)
         partial.rename(path)
     return path
+
+
+def prepared(*arguments: str) -> Path:
+    """Runs this module in a child, so that PyTorch never swells the caller's memory."""
+    command = [sys.executable, "-m", "bench.checkpoints", *arguments]
+    return Path(process.run(command, threads=len(os.sched_getaffinity(0))).lines[-1])
 
 
 if __name__ == "__main__":

@@ -42,11 +42,10 @@ class Case:
 
     def shortened(self) -> "Case":
         """A stand-in for choosing settings: far cheaper, yet long enough for attention to count."""
-        if self.length <= 4 * SHORT_PROMPT:
-            return replace(self, repeats=min(self.repeats, 2))
-        if self.kind == "prefill":
-            return replace(self, tokens=self.tokens // 4, repeats=1)
-        return replace(self, depth=self.depth // 4, repeats=1)
+        long = self.length > 4 * SHORT_PROMPT
+        if self.kind == "decode":
+            return replace(self, tokens=self.tokens // 4, depth=self.depth // (4 if long else 1), repeats=2)
+        return replace(self, tokens=self.tokens // 4, repeats=1) if long else replace(self, repeats=2)
 
 
 def standard_cases(*, long: int, repeats: int, long_repeats: int) -> list[Case]:

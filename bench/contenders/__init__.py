@@ -50,8 +50,11 @@ class Contender(ABC):
     def parse(self, lines: list[str]) -> tuple[list[float], str]:
         """The seconds of each repeat, and the engine's version."""
 
-    def axes(self, case: Case) -> list[list[Settings]]:
-        """The settings to choose from. Axes are tried one at a time, from the first choice of each."""
+    def axes(self, case: Case, shorter: Settings) -> list[list[Settings]]:
+        """The settings to choose from. Axes are tried one at a time, from the first choice of each.
+
+        `shorter` were the fastest on a shorter case of the same kind, and are empty if none has run.
+        """
         return []
 
     def trial(self, case: Case) -> Case:

@@ -14,7 +14,6 @@ class Farspan(PythonContender):
 
 def run(job: Job) -> tuple[list[float], str]:
     import farspan
-
     from bench.checkpoints import read_config
 
     case = job.case
@@ -35,11 +34,7 @@ def run(job: Job) -> tuple[list[float], str]:
 
     def time_decode(tokens: int) -> float:
         """From the first token, which the prefill gives, to the last."""
-        arrivals = [
-            time.perf_counter()
-            for piece in llm.stream(prompt, greedy(1 + tokens))
-            for _ in piece["token_ids"]
-        ]
+        arrivals = [time.perf_counter() for _ in llm.stream(prompt, greedy(1 + tokens))]
         return arrivals[tokens] - arrivals[0]
 
     measure = time_decode if case.kind == "decode" else time_prefill

@@ -8,8 +8,7 @@ import sys
 from functools import cached_property
 from pathlib import Path
 
-from bench import process
-from bench.checkpoints import CACHE, GGUF_MODEL_TYPES, read_config
+from bench.checkpoints import CACHE, GGUF_MODEL_TYPES, prepared, read_config
 from bench.contenders import Contender, Job, LeftOutError, Settings
 from bench.workload import SHORT_PROMPT, Case
 
@@ -36,9 +35,10 @@ class LlamaCpp(Contender):
             raise LeftOutError("no llama-bench on PATH or in --llama-bench, and none through micromamba")
         return str(installed)
 
-    def axes(self, case: Case) -> list[list[Settings]]:
-        # Where a build has no instructions to convert 16-bit floats, f32 is faster.
-        weights = [{"weights": name} for name in ("f16", "bf16", "f32")]
+    def axes(self, case: Case, shorter: Settings) -> list[list[Settings]]:
+        # Where a build has no instructions to convert 16-bit floats, f32 is faster. Length has no say in it.
+        formats = [shorter["weights"]] if shorter else ["f16", "bf16", "f32"]
+        weights = [{"weights": name} for name in formats]
         attention = [
             {"flash attention": on, "cache": name} for name in ("f16", "bf16") for on in ("on", "off")
         ]
@@ -60,15 +60,7 @@ class LlamaCpp(Contender):
         if (model_type := read_config(job.folder)["model_type"]) not in GGUF_MODEL_TYPES:
             raise LeftOutError(f"this benchmark does not convert {model_type} to GGUF")
         command = [self.program, "-o", "jsonl", "-dev", "none", "-t", str(job.threads)]
-        convert = [
-            sys.executable,
-            "-m",
-            "bench.checkpoints",
-            "gguf",
-            str(job.folder),
-            job.settings["weights"],
-        ]
-        command += ["-m", process.run(convert, threads=job.threads).lines[-1]]
+        command += ["-m", str(prepared("gguf", str(job.folder), job.settings["weights"]))]
         command += ["-fa", str(int(job.settings["flash attention"] == "on"))]
         command += ["-ctk", job.settings["cache"], "-ctv", job.settings["cache"]]
         command += ["-ub", job.settings.get("batch", "512")]

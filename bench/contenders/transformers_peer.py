@@ -11,7 +11,7 @@ class Transformers(PythonContender):
     name = "transformers"
     module = "bench.contenders.transformers_peer"
 
-    def axes(self, case: Case) -> list[list[Settings]]:
+    def axes(self, case: Case, shorter: Settings) -> list[list[Settings]]:
         return [[{"dtype": "bfloat16"}, {"dtype": "float32"}]]
 
     def trial(self, case: Case) -> Case:

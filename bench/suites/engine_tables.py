@@ -21,6 +21,9 @@ class EngineResults:
     left_out: list[str] = field(default_factory=list)
     failed: bool = False
 
+    def of_case(self, case: Case) -> dict[str, Measurement]:
+        return {name: cases[case.name] for name, cases in self.measurements.items() if case.name in cases}
+
     def markdown(self, ceilings: Ceilings) -> str:
         parts = [
             f"Model: {self.model}. Figures are medians, with the range of the runs.",
@@ -44,7 +47,7 @@ def speed_rows(results: EngineResults, ceilings: Ceilings) -> Iterable[list[str]
     names = list(results.measurements)
     yield ["Case", *names, "Ceiling", "Farspan's share of it", "Farspan against the best peer"]
     for case in results.cases:
-        found = {name: cases[case.name] for name, cases in results.measurements.items() if case.name in cases}
+        found = results.of_case(case)
         row = [case.title + (", s" if case.kind == "start" else ", tokens/s")]
         row += [speed(found[name]) if name in found else "" for name in names]
         ours = found.pop("farspan", None)
@@ -58,13 +61,13 @@ def speed_rows(results: EngineResults, ceilings: Ceilings) -> Iterable[list[str]
 
 
 def memory_rows(results: EngineResults) -> Iterable[list[str]]:
-    yield ["Peak resident memory, MiB", *results.measurements, "16-bit weights and cache in use"]
+    names = list(results.measurements)
+    yield ["Peak resident memory, MiB", *names, "16-bit weights and cache in use", "Farspan beyond those"]
     for case in results.cases:
-        peaks = [
-            f"{cases[case.name].peak_bytes / MIB:.0f}" if case.name in cases else ""
-            for cases in results.measurements.values()
-        ]
-        yield [case.title, *peaks, f"{results.costs.bytes_in_use(case) / MIB:.0f}"]
+        peaks = {name: found.peak_bytes / MIB for name, found in results.of_case(case).items()}
+        in_use = results.costs.bytes_in_use(case) / MIB
+        row = [case.title, *(f"{peaks[name]:.0f}" if name in peaks else "" for name in names)]
+        yield [*row, f"{in_use:.0f}", f"{peaks['farspan'] - in_use:.0f}" if "farspan" in peaks else ""]
 
 
 def contender_rows(results: EngineResults) -> Iterable[list[str]]:

@@ -2,20 +2,18 @@
 
 import argparse
 import os
-import sys
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 from bench import process
-from bench.checkpoints import SHAPES, read_config
-from bench.contenders import Contender, Job, LeftOutError, Measurement
+from bench.checkpoints import SHAPES, prepared, read_config
+from bench.contenders import Contender, Job, LeftOutError, Measurement, Settings
 from bench.contenders.farspan_engine import Farspan
 from bench.contenders.llama_cpp import LlamaCpp
 from bench.contenders.transformers_peer import Transformers
 from bench.suites import positive, say
 from bench.suites.engine_tables import EngineResults, speed
-from bench.workload import DECODE_TOKENS, Case, Costs, standard_cases
+from bench.workload import DECODE_TOKENS, Costs, standard_cases
 
 
 def add_arguments(add: Callable[..., object]) -> None:
@@ -26,37 +24,55 @@ def add_arguments(add: Callable[..., object]) -> None:
     cases = [case.name for case in standard_cases(long=1, repeats=1, long_repeats=1)]
     add("--cases", nargs="+", choices=cases, default=cases, help="the cases to run")
     add("--long", type=positive, default=8192, help="tokens of the long cases, if the model has room")
-    add("--repeats", type=positive, default=5, help="runs of each case")
-    add("--long-repeats", type=positive, default=2, help="runs of the long prefill")
+    add("--repeats", type=positive, default=5, help="runs of each case, at most")
+    add("--long-repeats", type=positive, default=3, help="runs of the long prefill, at most")
+    add("--patience", type=positive, default=30, help="seconds beyond which a peer's case is not repeated")
     add("--exhaustive", action="store_true", help="choose the peers' settings on each case in full")
     add("--llama-bench", type=os.path.abspath, help="path of llama.cpp's llama-bench")
 
 
-def measure_at_best(contender: Contender, job: Job, trial: Case) -> tuple[Measurement, list[Measurement]]:
-    """The job under the settings that are fastest on `trial`, and the trials that chose them."""
+def measure(contender: Contender, job: Job) -> Measurement:
+    measurement = contender.measure(job)
+    say(f"{contender.name}, {job.case.title} {job.settings or ''}: {speed(measurement)}")
+    return measurement
 
-    def measure(job: Job) -> Measurement:
-        measurement = contender.measure(job)
-        say(f"{contender.name}, {job.case.title} {job.settings or ''}: {speed(measurement)}")
-        return measurement
 
-    axes = contender.axes(job.case)
+def fastest(trials: list[Measurement]) -> Measurement:
+    return min(trials, key=lambda trial: min(trial.seconds))
+
+
+def try_settings(contender: Contender, job: Job, axes: list[list[Settings]]) -> list[Measurement]:
     best = {name: value for axis in axes for name, value in axis[0].items()}
     trials: list[Measurement] = []
     for axis in axes:
         for settings in (best | choice for choice in axis):
             if all(settings != earlier.settings for earlier in trials):
-                trials.append(measure(replace(job, case=trial, settings=settings)))
-        best = min(trials, key=lambda measurement: min(measurement.seconds)).settings
-    return measure(replace(job, settings=best)), trials
+                trials.append(measure(contender, replace(job, settings=settings)))
+        best = fastest(trials).settings
+    return trials
+
+
+def measure_at_best(
+    contender: Contender, job: Job, results: EngineResults, arguments: argparse.Namespace
+) -> Measurement:
+    case = job.case
+    earlier = results.measurements.get(contender.name, {}).values()
+    shorter = next((found.settings for found in earlier if found.case.kind == case.kind), {})
+    trial = case if arguments.exhaustive else contender.trial(case)
+    axes = contender.axes(case, {} if arguments.exhaustive else shorter)
+    if trials := try_settings(contender, replace(job, case=trial), axes):
+        results.trials.setdefault(contender.name, []).extend(trials)
+        best = fastest(trials)
+        seconds_at_least = min(best.seconds) * case.tokens / trial.tokens
+        repeats = min(case.repeats, max(1, int(arguments.patience / seconds_at_least)))
+        job = replace(job, case=replace(case, repeats=repeats), settings=best.settings)
+    return measure(contender, job)
 
 
 def run(arguments: argparse.Namespace) -> EngineResults:
-    threads = arguments.threads
     model = os.path.abspath(arguments.model) if os.path.isdir(arguments.model) else arguments.model
     say(f"Preparing {model}")
-    prepare = [sys.executable, "-m", "bench.checkpoints", "folder", model]
-    folder = Path(process.run(prepare, threads=threads).lines[-1])
+    folder = prepared("folder", model)
     config = read_config(folder)
     long = min(arguments.long, config["max_position_embeddings"] - 2 * DECODE_TOKENS)
     cases = standard_cases(long=long, repeats=arguments.repeats, long_repeats=arguments.long_repeats)
@@ -70,10 +86,10 @@ def run(arguments: argparse.Namespace) -> EngineResults:
     )
     # Case by case, so that the figures which are compared are taken close in time.
     for case in results.cases:
+        job = Job(folder, arguments.threads, case, {})
         for contender in list(contenders):
-            trial = case if arguments.exhaustive else contender.trial(case)
             try:
-                measurement, trials = measure_at_best(contender, Job(folder, threads, case, {}), trial)
+                measurement = measure_at_best(contender, job, results, arguments)
             except LeftOutError as reason:
                 results.left_out.append(f"{contender.name}: {reason}.")
                 contenders.remove(contender)
@@ -83,5 +99,4 @@ def run(arguments: argparse.Namespace) -> EngineResults:
                 results.failed = True
             else:
                 results.measurements.setdefault(contender.name, {})[case.name] = measurement
-                results.trials.setdefault(contender.name, []).extend(trials)
     return results
