@@ -33,8 +33,9 @@ std::optional<DType> dtype_named(std::string_view format) {
 // The header and the data that follows it.
 std::pair<std::string_view, std::string_view> split(std::string_view file, const std::string& path) {
   uint64_t length = 0;
-  if (file.size() < sizeof(length))
+  if (file.size() < sizeof(length)) {
     refuse_file("{}: the file is cut off: it has {} bytes", path, file.size());
+  }
   std::memcpy(&length, file.data(), sizeof(length));
   file.remove_prefix(sizeof(length));
   if (length > kMostJsonBytes) {

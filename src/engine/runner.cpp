@@ -14,6 +14,13 @@ namespace {
 // A row of logits takes over half a megabyte, and a prompt may want one for each token.
 constexpr size_t kLogitRowsAtOnce = 64;
 
+// A model that we cannot run is the first fault to report: its weights need not be fetched or mended.
+Config supported_config(const std::filesystem::path& folder, const EngineOptions& options) {
+  Config config = Config::load(folder, options.hf_overrides);
+  check_supported(config);
+  return config;
+}
+
 Store reserve_store(const Backend& backend, const ModelSpec& spec, const LedgerOptions& size) {
   try {
     return {backend, spec.tracks, size};
@@ -26,7 +33,7 @@ Store reserve_store(const Backend& backend, const ModelSpec& spec, const LedgerO
 }  // namespace
 
 Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options)
-    : config_(Config::load(folder, options.hf_overrides)),
+    : config_(supported_config(folder, options)),
       checkpoint_(folder),
       resources_(divide_resources(options, {usable_threads(), available_memory()}, checkpoint_.parameters())),
       backend_(make_backend(options, resources_)),

@@ -22,14 +22,15 @@ Loader loader(const Config& config) {
 
 struct Architecture {
   std::string_view model_type;
+  std::string_view class_name;  // in transformers
   Loader (*read)(const Config&);
 };
 
 constexpr auto kArchitectures = std::to_array<Architecture>({
-    {"llama", loader<Qwen3Config::llama, load_qwen3>},
-    {"qwen2", loader<Qwen3Config::qwen2, load_qwen3>},
-    {"qwen3", loader<Qwen3Config::qwen3, load_qwen3>},
-    {"qwen3_moe", loader<Qwen3Config::qwen3_moe, load_qwen3>},
+    {"llama", "LlamaForCausalLM", loader<Qwen3Config::llama, load_qwen3>},
+    {"qwen2", "Qwen2ForCausalLM", loader<Qwen3Config::qwen2, load_qwen3>},
+    {"qwen3", "Qwen3ForCausalLM", loader<Qwen3Config::qwen3, load_qwen3>},
+    {"qwen3_moe", "Qwen3MoeForCausalLM", loader<Qwen3Config::qwen3_moe, load_qwen3>},
 });
 
 const Architecture& architecture_of(const Config& config) {
@@ -50,7 +51,9 @@ void refuse_unsupported(const Config& config) {
     if (config[key]) config[key].refuse_because("multimodal models are not supported");
   }
   for (const char* key : {"quantization_config", "quantization", "compression_config"}) {
-    if (config[key]) config[key].refuse_because("quantised checkpoints are not supported");
+    if (!config[key]) continue;
+    const Json method = config[key]["quant_method"];
+    (method ? method : config[key]).refuse_because("quantised checkpoints are not supported");
   }
   if (!config["per_layer_config"].keys().empty()) {
     config["per_layer_config"].refuse_because("settings by layer are not supported");
@@ -58,16 +61,23 @@ void refuse_unsupported(const Config& config) {
   if (!config["is_causal"].boolean_or(true)) {
     config["is_causal"].refuse_because("only causal attention is supported");
   }
+}
+
+// Another class under the same model_type, a classifier or a publisher's own, computes something else.
+void check_class(const Config& config, const Architecture& architecture) {
   const std::vector<Json> classes = config["architectures"].items();
-  const auto generates = [](const Json& name) { return name.string().ends_with("ForCausalLM"); };
-  if (!classes.empty() && std::ranges::none_of(classes, generates)) {
-    config["architectures"].refuse_because("only models that generate text (ForCausalLM) are supported");
+  const auto is_ours = [&](const Json& name) { return name.string() == architecture.class_name; };
+  if (!classes.empty() && std::ranges::none_of(classes, is_ours)) {
+    config["architectures"].refuse_because(
+        text("of model_type {} only {} is supported; to run it as that, set it with hf_overrides",
+             architecture.model_type, architecture.class_name));
   }
 }
 
 Loader loader_for(const Config& config) {
   const Architecture& architecture = architecture_of(config);
   refuse_unsupported(config);
+  check_class(config, architecture);
   return architecture.read(config);
 }
 

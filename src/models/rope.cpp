@@ -55,6 +55,13 @@ void refuse_unsupported(const Config& config, const Json& options) {
   if (share && share.number() != 1) share.refuse_because("RoPE on part of a head is not supported");
 }
 
+// As in transformers, the key at the top level wins over that among the options, unless an override set
+// those.
+Json original_length(const Config& config, const Json& options) {
+  const std::string key = "original_max_position_embeddings";
+  return options[key] ? config.any_of({key, "rope_scaling." + key, "rope_parameters." + key}) : config[key];
+}
+
 double yarn_scale(const Json& options, double factor) {
   if (options["attention_factor"]) return positive(options["attention_factor"]);
   const auto growth = [&](double weight) { return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1; };
@@ -110,9 +117,7 @@ RopeConfig RopeConfig::read(const Config& config) {
     if (rope.theta <= 1) theta.refuse_as_not("above 1");
   }
   const int64_t positions = config["max_position_embeddings"].integer(1, kLongest);
-  const Json original = options["original_max_position_embeddings"]
-                            ? options["original_max_position_embeddings"]
-                            : config["original_max_position_embeddings"];
+  const Json original = original_length(config, options);
   rope.original_positions = original ? original.integer(1, kLongest) : positions;
   rope.max_positions = rope.native_positions = positions;
 
@@ -127,8 +132,9 @@ RopeConfig RopeConfig::read(const Config& config) {
       rope.factor = positive(options["factor"]);
       rope.slow_turns = positive(options["low_freq_factor"]);
       rope.fast_turns = positive(options["high_freq_factor"]);
-      if (rope.fast_turns <= rope.slow_turns)
+      if (rope.fast_turns <= rope.slow_turns) {
         options["high_freq_factor"].refuse_as_not("above low_freq_factor");
+      }
       break;
     case Type::yarn:
       rope.factor = options["factor"].is_written() && !options["factor"]

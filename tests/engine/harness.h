@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "farspan/engine.h"
+#include "support/refuses.h"
 #include "support/tiny_checkpoint.h"
 
 namespace farspan {
@@ -61,23 +62,6 @@ inline testing::AssertionResult same(const Completion& left, const Completion& r
   }
   if (left.finish_reason != right.finish_reason) return testing::AssertionFailure() << "the ends differ";
   return testing::AssertionSuccess();
-}
-
-// Whether `action` throws std::invalid_argument with all these words.
-inline testing::AssertionResult refuses(const std::function<void()>& action,
-                                        const std::vector<std::string>& words) {
-  try {
-    action();
-  } catch (const std::invalid_argument& error) {
-    const std::string message = error.what();
-    for (const std::string& word : words) {
-      if (message.find(word) == std::string::npos) {
-        return testing::AssertionFailure() << "no '" << word << "' in: " << message;
-      }
-    }
-    return testing::AssertionSuccess();
-  }
-  return testing::AssertionFailure() << "accepted, though it should fail with '" << words[0] << "'";
 }
 
 }  // namespace farspan

@@ -24,11 +24,7 @@ class WeightFile {
     add_matrix(prefix + "down_proj", model.hidden, model.intermediate);
   }
 
-  std::string safetensors() const {
-    const std::string header = "{" + entries_ + "}";
-    const uint64_t length = header.size();
-    return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + header + data_;
-  }
+  std::string safetensors() const { return safetensors_bytes("{" + entries_ + "}", data_); }
 
  private:
   void add(const std::string& name, const std::string& shape, int64_t count, float mean, float reach) {
@@ -99,9 +95,15 @@ ScratchFolder::~ScratchFolder() { std::filesystem::remove_all(path_); }
 void ScratchFolder::write(const std::filesystem::path& name, std::string_view contents) const {
   const std::filesystem::path file = path_ / name;
   std::filesystem::create_directories(file.parent_path());
+  std::filesystem::remove(file);  // ext4 waits for the disk when a file is overwritten
   if (!(std::ofstream(file, std::ios::binary) << contents << std::flush)) {
     refuse_file("cannot write {}", file.string());
   }
+}
+
+std::string safetensors_bytes(std::string_view header, std::string_view data) {
+  const uint64_t length = header.size();
+  return std::string(reinterpret_cast<const char*>(&length), sizeof(length)).append(header).append(data);
 }
 
 TinyCheckpoint::TinyCheckpoint(const TinyModel& model) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -22,6 +23,9 @@ class ScratchFolder {
  private:
   std::filesystem::path path_;
 };
+
+// A safetensors file with this header, true or not.
+std::string safetensors_bytes(std::string_view header, std::string_view data);
 
 constexpr int32_t kTinyVocabulary = 101;
 
