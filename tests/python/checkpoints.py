@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import random
 from pathlib import Path
 
 import torch
@@ -57,6 +58,10 @@ def random_checkpoint(family, folder, *, seed=0, dtype="float32", max_shard_size
                 parameter.normal_(0, parameter.shape[-1] ** -0.5, generator=generator)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
     return Path(folder)
+
+
+def random_tokens(count):
+    return random.Random(0).choices(range(_SHARED["vocab_size"]), k=count)
 
 
 @contextlib.contextmanager
