@@ -1,13 +1,15 @@
-"""llama.cpp, through its own llama-bench."""
+"""llama.cpp, through its own llama-bench, or through its library for decode at depth."""
 
 import ctypes
 import json
+import os
 import shutil
 import subprocess
 import sys
 from functools import cached_property
 from pathlib import Path
 
+from bench import process
 from bench.checkpoints import CACHE, GGUF_MODEL_TYPES, prepared, read_config
 from bench.contenders import Contender, Job, LeftOutError, Settings
 from bench.workload import SHORT_PROMPT, Case
@@ -35,13 +37,40 @@ class LlamaCpp(Contender):
             raise LeftOutError("no llama-bench on PATH or in --llama-bench, and none through micromamba")
         return str(installed)
 
+    @property
+    def prefix(self) -> Path:
+        return Path(self.program).resolve().parents[1]
+
+    @cached_property
+    def deep_decode_program(self) -> Path | None:
+        """Where llama.cpp is installed with its header. Else llama-bench fills the cache, by a prefill."""
+        if not (self.prefix / "include/llama.h").exists():
+            return None
+        program = CACHE / "bench/llama_deep_decode"
+        source = Path(__file__).with_name("llama_deep_decode.cpp")
+        libraries = self.prefix / "lib"
+        command = [os.environ.get("CXX", "c++"), "-O1", str(source), "-o", str(program)]
+        command += [
+            f"-I{self.prefix}/include",
+            f"-L{libraries}",
+            f"-Wl,-rpath,{libraries}",
+            "-lllama",
+            "-lggml",
+        ]
+        process.run([*command, "-Wl,--allow-shlib-undefined"], threads=1)
+        return program
+
     def axes(self, case: Case, shorter: Settings) -> list[list[Settings]]:
-        # Where a build has no instructions to convert 16-bit floats, f32 is faster. Length has no say in it.
-        formats = [shorter["weights"]] if shorter else ["f16", "bf16", "f32"]
-        weights = [{"weights": name} for name in formats]
+        # Where a build has no instructions to convert 16-bit floats, f32 is faster.
+        weights = [{"weights": name} for name in ("f16", "bf16", "f32")]
         attention = [
             {"flash attention": on, "cache": name} for name in ("f16", "bf16") for on in ("on", "off")
         ]
+        if shorter:
+            weights = [{"weights": shorter["weights"]}]
+        if shorter and case.kind == "prefill":
+            # A short prompt has ranked them, and only flash attention gains on the others with length.
+            attention = [shorter, shorter | {"flash attention": "on"}]
         long_prompt = case.kind == "prefill" and case.tokens > SHORT_PROMPT
         return [weights, attention, *([[{"batch": "512"}, {"batch": "2048"}]] if long_prompt else [])]
 
@@ -59,12 +88,15 @@ class LlamaCpp(Contender):
     def command(self, job: Job) -> list[str]:
         if (model_type := read_config(job.folder)["model_type"]) not in GGUF_MODEL_TYPES:
             raise LeftOutError(f"this benchmark does not convert {model_type} to GGUF")
-        command = [self.program, "-o", "jsonl", "-dev", "none", "-t", str(job.threads)]
-        command += ["-m", str(prepared("gguf", str(job.folder), job.settings["weights"]))]
-        command += ["-fa", str(int(job.settings["flash attention"] == "on"))]
-        command += ["-ctk", job.settings["cache"], "-ctv", job.settings["cache"]]
-        command += ["-ub", job.settings.get("batch", "512")]
-        case = job.case
+        case, cache = job.case, job.settings["cache"]
+        model = str(prepared("gguf", str(job.folder), job.settings["weights"]))
+        flash = str(int(job.settings["flash attention"] == "on"))
+        if case.depth >= SHORT_PROMPT and (program := self.deep_decode_program):
+            return list(
+                map(str, (program, model, job.threads, flash, cache, case.depth, case.tokens, case.repeats))
+            )
+        command = [self.program, "-o", "jsonl", "-dev", "none", "-t", str(job.threads), "-m", model]
+        command += ["-fa", flash, "-ctk", cache, "-ctv", cache, "-ub", job.settings.get("batch", "512")]
         command += ["-r", str(case.repeats)]
         if case.kind == "decode":
             # It fills the cache once, and restores it for each repeat.
@@ -79,7 +111,7 @@ class LlamaCpp(Contender):
     def parse(self, lines: list[str]) -> tuple[list[float], str]:
         result = json.loads(lines[-1])
         # conda-forge's program takes itself for build 1.
-        packages = Path(self.program).resolve().parents[1].glob("conda-meta/llama.cpp-*.json")
-        build = next((package.stem for package in packages), f"build {result['build_number']}")
-        version = f"{build}, back ends {result['backends']}, own kernels built for {self.instruction_sets()}"
+        package = next(self.prefix.glob("conda-meta/llama.cpp-*.json"), None)
+        build = package.stem if package else f"build {result.get('build_number', 'unknown')}"
+        version = f"{build}, own kernels built for {self.instruction_sets()}"
         return [nanoseconds / 1e9 for nanoseconds in result["samples_ns"]], version
