@@ -32,7 +32,7 @@ farspan_group_by_folder(farspan)
 # Unoptimised kernels are too slow to test or debug anything with. Having options of its own
 # also keeps each instruction set in a translation unit of its own.
 list(FILTER sources INCLUDE REGEX "/src/backends/cpu/isa/")
-set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Release>>:-O2>)
+set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS $<$<OR:$<CONFIG:Debug>,$<CONFIG:>>:-O1>)
 
 if(FARSPAN_PYTHON)
   include(cmake/python.cmake)
