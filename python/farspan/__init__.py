@@ -1,10 +1,11 @@
 """A long-context inference engine for large language models."""
 
-from farspan import _core
+from farspan import _core, needle
 from farspan._generation import Output, Piece, Stream
 from farspan._llm import LLM
+from farspan._progress import Speeds
 from farspan._sampling import SamplingParams
 from farspan._tokenizer import Tokenizer
 
-__all__ = ["LLM", "Output", "Piece", "SamplingParams", "Stream", "Tokenizer"]
+__all__ = ["LLM", "Output", "Piece", "SamplingParams", "Speeds", "Stream", "Tokenizer", "needle"]
 __version__: str = _core.version

@@ -1,4 +1,4 @@
-"""Chat templates, in the dialect of Jinja that transformers defines. They come with a model, so run in a sandbox."""
+"""Chat templates, in transformers' dialect of Jinja. They come with a model, so they run in a sandbox."""
 
 import functools
 import json

@@ -111,6 +111,10 @@ class Job:
     def close(self) -> None:
         self._inbox.cancel_all()
 
+    def finish(self, *, use_tqdm: bool) -> None:
+        for _ in self.pieces(use_tqdm=use_tqdm, show_decode=True):
+            pass
+
     def pieces(self, *, use_tqdm: bool, show_decode: bool) -> Iterator[Piece]:
         """Steps the engine until every request has ended."""
         progress = Progress(

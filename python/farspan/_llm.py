@@ -5,6 +5,9 @@ import logging
 import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from farspan import _checks, _core
@@ -78,9 +81,12 @@ class LLM:
         options.validate()  # before a download that may take minutes
 
         self.folder = find_model(model, _checks.optional(_checks.text, "revision", revision))
-        # lexists: a link to nothing is a damaged tokenizer, and not the lack of one.
-        self.tokenizer = Tokenizer(self.folder) if os.path.lexists(self.folder / "tokenizer.json") else None
-        self._engine = _core.Engine(self.folder, options)
+        with ThreadPoolExecutor(1) as pool:  # a large tokenizer takes as long to load as a small model
+            tokenizer = pool.submit(_open_tokenizer, self.folder)
+            engine = _core.Engine(self.folder, options)
+        self.tokenizer = tokenizer.result()
+        self._engine = engine
+        self._process = os.getpid()
         self._tokenizer_eos = self._usable_tokenizer_eos()
         if for_the_gpu:
             _log.warning("farspan: on the CPU these have no effect: %s", ", ".join(for_the_gpu))
@@ -99,10 +105,9 @@ class LLM:
         self, prompts: Prompt | Iterable[Prompt], sampling_params: ParamsForEach = None, use_tqdm: bool = True
     ) -> list[Output]:
         """Completes strings or lists of token ids, in one batch. If one is refused, none is run."""
-        job = self._submit(_list_prompts(prompts), sampling_params)
-        for _ in job.pieces(use_tqdm=use_tqdm, show_decode=True):
-            pass
-        return job.outputs()
+        with closing(self._submit(_list_prompts(prompts), sampling_params)) as job:
+            job.finish(use_tqdm=use_tqdm)
+            return job.outputs()
 
     def chat(
         self,
@@ -141,6 +146,7 @@ class LLM:
 
     def logits(self, token_ids: Sequence[int], last: int | None = None) -> "NDArray[np.float32]":
         """[tokens, vocabulary], or only the `last` rows of that."""
+        self._require_own_process()
         ids = _checks.token_ids("token_ids", token_ids)
         return self._engine.logits(ids, _checks.optional(_checks.integer, "last", last))
 
@@ -150,9 +156,12 @@ class LLM:
 
     def info(self) -> dict[str, Any]:
         """What was settled at loading: the model's type, sizes and limits."""
-        return self._engine.info()
+        info = self._engine.info()
+        info["eos_token_ids"] = sorted({*info["eos_token_ids"], *self._tokenizer_eos})
+        return info
 
     def _submit(self, prompts: Sequence[Prompt], sampling_params: ParamsForEach) -> Job:
+        self._require_own_process()
         params_list = _list_params(sampling_params, len(prompts))
         job = Job(self._engine)
         try:
@@ -180,6 +189,10 @@ class LLM:
             core.stop_token_ids += self._tokenizer_eos
         job.submit(ids, core, Reply(ids, params, self.tokenizer))
 
+    def _require_own_process(self) -> None:
+        if os.getpid() != self._process:  # the engine would wait for threads that a fork does not copy
+            raise ValueError("an LLM cannot be used after a fork; open one in the new process")
+
     def _need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
             raise ValueError(f"{purpose} needs a tokenizer, and {self.folder} has no tokenizer.json; use token ids")
@@ -188,7 +201,12 @@ class LLM:
     def _usable_tokenizer_eos(self) -> list[int]:
         """A chat model's end of turn may be named by its tokenizer alone."""
         eos = None if self.tokenizer is None else self.tokenizer.eos_token_id
-        return [eos] if eos is not None and eos < self.info()["vocab_size"] else []
+        return [eos] if eos is not None and eos < self._engine.info()["vocab_size"] else []
+
+
+def _open_tokenizer(folder: Path) -> Tokenizer | None:
+    # lexists: a link to nothing is a damaged tokenizer, and not the lack of one.
+    return Tokenizer(folder) if os.path.lexists(folder / "tokenizer.json") else None
 
 
 def _require_default(name: str, value: object, default: object, *, lacking: str) -> None:

@@ -23,7 +23,7 @@ class Detokenizer:
         self._given = 0  # characters of the pending tokens that have been returned
 
     def add(self, token: int) -> str:
-        if self._tokenizer.is_silent(token, skip_special_tokens=self._skip_special_tokens):
+        if self._tokenizer._is_silent(token, skip_special_tokens=self._skip_special_tokens):
             return ""
         self._pending.append(token)
         text = self._pending_text()

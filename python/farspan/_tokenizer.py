@@ -60,7 +60,7 @@ class Tokenizer:
             _checks.refuse("token_ids", "at least 0", min(ids))
         return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
 
-    def is_silent(self, token_id: int, *, skip_special_tokens: bool) -> bool:
+    def _is_silent(self, token_id: int, *, skip_special_tokens: bool) -> bool:
         """Whether `decode` leaves this id out."""
         return (skip_special_tokens and token_id in self._special_ids) or self._backend.id_to_token(token_id) is None
 

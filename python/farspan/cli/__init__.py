@@ -1,0 +1,73 @@
+"""The `farspan` command. Each command is the module of its name, with `add_arguments` and `run`."""
+
+import argparse
+import importlib
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from farspan import __version__
+from farspan.cli._output import print_error
+
+_COMMANDS = {
+    "run": "answer one prompt",
+    "chat": "hold a conversation",
+    "needle": "hide a number in a long prompt and have the model find it",
+    "bench": "measure the speeds of prefill and decode",
+    "info": "describe this build and machine, and a model",
+}
+_BAD_INPUT = 2
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message} (see `{self.prog} --help`)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model can write what the locale cannot
+    try:
+        status = _dispatch(sys.argv[1:] if argv is None else list(argv))
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit
+        return 128 + signal.SIGPIPE
+    except (ValueError, OSError, MemoryError) as error:
+        print_error(error)
+        return _BAD_INPUT
+    return status
+
+
+def _dispatch(argv: list[str]) -> int:
+    # Subparsers would import every command, and allow no flag between two positional arguments.
+    name = _command_parser().parse_args(argv[:1]).command
+    command = importlib.import_module(f"{__name__}.{name}")
+    parser = _Parser(prog=f"farspan {name}", description=command.__doc__, allow_abbrev=False)
+    parser.add_argument("--json", action="store_true", help="write the result as JSON")
+    parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+    command.add_arguments(parser)
+    parse = parser.parse_args if "--" in argv else parser.parse_intermixed_args  # which mishandles "--"
+    status: int = command.run(parse(argv[1:]))
+    return status
+
+
+def _command_parser() -> _Parser:
+    parser = _Parser(
+        prog="farspan",
+        usage="farspan COMMAND [arguments]",
+        description="commands:\n" + "\n".join(f"  {name:8}{does}" for name, does in _COMMANDS.items()),
+        epilog="`farspan COMMAND --help` lists a command's arguments.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("command", metavar="COMMAND", choices=_COMMANDS, help=argparse.SUPPRESS)
+    parser.add_argument("--version", action="version", version=f"farspan {__version__}")
+    return parser

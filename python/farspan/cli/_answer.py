@@ -1,0 +1,97 @@
+"""What `run` and `chat` share: choosing the sampling and showing the answer."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+from farspan import LLM, SamplingParams, Stream
+from farspan._files import read_settings
+from farspan._tokenizer import Message
+from farspan.cli import _flags
+from farspan.cli._flags import switch, value
+from farspan.cli._output import describe_speeds, print_json, print_note, speed_fields
+from farspan.cli._values import count, list_of
+
+_MAX_TOKENS = 4096
+_LONG_PROMPT = 512  # tokens; a shorter one is through before a bar is of use
+_FILTERS = ("top_p", "top_k", "min_p")
+
+SAMPLING_FLAGS = {
+    "max_tokens": value(count, "N", f"the longest answer; default {_MAX_TOKENS}, or what the cache holds"),
+    "temperature": value(float, "T", "0 is greedy"),
+    "top_p": value(float, "P", "keep the best tokens whose probabilities add up to P"),
+    "top_k": value(int, "K", "keep the best K tokens"),
+    "min_p": value(float, "P", "keep tokens at least this share as likely as the best"),
+    "seed": value(int, "N", "makes sampling repeatable"),
+    "stop": {"action": "append", "metavar": "TEXT", "help": "end before this text; may be repeated"},
+    "stop_token_ids": value(list_of(int), "ID,...", "end at these tokens"),
+    "ignore_eos": switch("go on past the end of the text"),
+    "logprobs": value(int, "K", "with --json: log-probabilities of each chosen token and the K best"),
+    "prompt_logprobs": value(int, "K", "with --json: the same for the prompt's tokens"),
+    "presence_penalty": value(float, "X", "from -2 to 2"),
+    "frequency_penalty": value(float, "X", "from -2 to 2"),
+    "repetition_penalty": value(float, "X", "above 0; 1 is none"),
+    "skip_special_tokens": switch("leave special tokens out of the text; on by default"),
+}
+
+
+def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="the system message")
+    parser.add_argument("--think", **switch("reason before answering; default: as the chat template has it"))
+    _flags.add(parser, "sampling (defaults come from the model's generation_config.json)", SAMPLING_FLAGS)
+
+
+def check_sampling(arguments: argparse.Namespace) -> None:
+    """Before a download that may take minutes."""
+    given = _flags.given(arguments, SAMPLING_FLAGS)
+    SamplingParams(**given)
+    for keyword in ("logprobs", "prompt_logprobs"):
+        if keyword in given and not arguments.json:
+            raise ValueError(f"{_flags.spell(keyword)} needs --json")
+
+
+def chat_prompt(llm: LLM, arguments: argparse.Namespace, turns: Sequence[Message]) -> list[int]:
+    if llm.tokenizer is None or not llm.tokenizer.chat_template:
+        raise ValueError(f"{arguments.model} has no chat template; `farspan run` continues a text without one")
+    system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+    thinking = {} if arguments.think is None else {"enable_thinking": arguments.think}
+    return llm.tokenizer.apply_chat_template([*system, *turns], add_generation_prompt=True, **thinking)
+
+
+def start_answer(llm: LLM, arguments: argparse.Namespace, prompt: list[int]) -> Stream:
+    room = max(llm.info()["kv_capacity_tokens"] - len(prompt), 1)
+    given = _flags.given(arguments, SAMPLING_FLAGS)
+    params = SamplingParams(**{"max_tokens": min(_MAX_TOKENS, room), **_recommended(llm, given), **given})
+    return llm.stream(prompt, params, use_tqdm=not arguments.quiet and len(prompt) >= _LONG_PROMPT)
+
+
+def show_answer(llm: LLM, arguments: argparse.Namespace, stream: Stream) -> None:
+    with stream:
+        for index, piece in enumerate(stream):
+            if not arguments.json:
+                shown = piece if llm.tokenizer is not None else f"{',' if index else ''}{piece.token_id}"
+                print(shown, end="", flush=True)
+    output = stream.output
+    if arguments.json:
+        print_json({**output, **speed_fields(stream.speeds)})
+    else:
+        print(flush=True)
+    cached = f" ({output['cached_tokens']:,} cached)" if output["cached_tokens"] else ""
+    cut = ", cut off at the length limit" if output["finish_reason"] == "length" else ""
+    counts = f"{output['prompt_tokens']:,} tokens in{cached}, {len(output['token_ids']):,} out{cut}"
+    print_note(arguments, f"[{counts}; {describe_speeds(stream.speeds)}]")
+
+
+def _recommended(llm: LLM, given: dict[str, Any]) -> dict[str, Any]:
+    """What generation_config.json asks for. As in transformers, that is greedy unless it says otherwise."""
+    path = llm.folder / "generation_config.json"
+    settings = read_settings(path)
+    names = ("temperature", *_FILTERS, "repetition_penalty")
+    chosen = {name: settings[name] for name in names if settings.get(name) is not None and name not in given}
+    if not settings.get("do_sample") and given.keys().isdisjoint(_FILTERS):
+        chosen["temperature"] = 0
+    try:
+        SamplingParams(**chosen)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    return chosen

@@ -1,0 +1,58 @@
+"""The model that a command opens. Every argument of `LLM` is a flag."""
+
+import argparse
+import signal
+
+from farspan import LLM, SamplingParams
+from farspan.cli import _flags
+from farspan.cli._flags import switch, value
+from farspan.cli._values import count, json_value
+
+_NOT_YET = "not available in this version"
+_GPU_ONLY = "no effect on the CPU"
+
+ENGINE_FLAGS = {
+    "revision": value(str, "NAME", "a branch, tag or commit of a model on the hub"),
+    "dtype": value(str, "TYPE", "auto, bfloat16 or float16: the tuned path; float32: nothing is rounded"),
+    "device": value(str, "NAME", "auto or cpu"),
+    "threads": value(int, "N", "default: what affinity and the cgroup allow"),
+    "max_model_len": value(count, "N", "tokens of a prompt and its answer; default: the model's length"),
+    "max_num_seqs": value(count, "N", "requests that run at once; default 64"),
+    "max_num_batched_tokens": value(count, "N", "the most tokens of one step; default 2048"),
+    "kvcache_block_size": value(count, "N", "tokens per page; default 128"),
+    "enable_prefix_caching": switch("reuse the computed start of an earlier prompt; on by default"),
+    "kv_cache_dtype": value(str, "TYPE", "auto"),
+    "kv_memory": value(str, "SIZE", "the cache's RAM, such as 512MiB; default: sized from free memory"),
+    "hf_overrides": value(json_value, "JSON", "an object laid over config.json, for YaRN say"),
+    "enable_cpu_offload": switch(_GPU_ONLY),
+    "num_gpu_blocks": value(int, "N", _GPU_ONLY),
+    "gpu_memory_utilization": value(float, "SHARE", _GPU_ONLY),
+    "enforce_eager": switch(_GPU_ONLY),
+    "kv_dir": value(str, "DIR", _NOT_YET),
+    "kv_disk": value(str, "SIZE", _NOT_YET),
+    "tensor_parallel_size": value(int, "N", _NOT_YET),
+    "quantization": value(str, "TYPE", _NOT_YET),
+    "speculative": value(str, "METHOD", _NOT_YET),
+}
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
+    nargs = "?" if optional else None
+    parser.add_argument("model", metavar="MODEL", nargs=nargs, help="a folder or a hub name")
+    _flags.add(parser, "engine", ENGINE_FLAGS)
+
+
+def open_model(arguments: argparse.Namespace) -> LLM:
+    # Python's handler would run only after the load, which has nothing to clean up.
+    handler = signal.getsignal(signal.SIGINT)
+    if handler is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        return LLM(arguments.model, **_flags.given(arguments, ENGINE_FLAGS))
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def require_room(llm: LLM, prompt_tokens: int, params: SamplingParams) -> None:
+    """Has the engine refuse a request that can never fit, before time goes into it or into shorter ones."""
+    llm.stream([0] * prompt_tokens, params).close()

@@ -1,0 +1,55 @@
+"""Describes this build and machine. Given a model, it loads that and describes it too."""
+
+import argparse
+from typing import Any
+
+from farspan import _core
+from farspan._sizes import format_size
+from farspan.cli import _flags
+from farspan.cli._model import ENGINE_FLAGS, add_model_arguments, open_model
+from farspan.cli._output import print_json
+
+_SIZES = ("available_memory", "weight_bytes", "kv_bytes_per_token")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser, optional=True)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    system = _core.system_info()
+    model: dict[str, Any] = {}
+    if arguments.model is not None:
+        with open_model(arguments) as llm:
+            model = {
+                "folder": str(llm.folder),
+                **llm.info(),
+                "kernels": llm.stats()["kernels"],
+                "tokenizer": llm.tokenizer is not None,
+                "chat_template": llm.tokenizer is not None and bool(llm.tokenizer.chat_template),
+            }
+    elif given := _flags.given(arguments, ENGINE_FLAGS):
+        raise ValueError(f"{_flags.spell(next(iter(given)))} needs a MODEL")
+
+    if arguments.json:
+        print_json({**system, "model": model or None})
+    else:
+        print("\n\n".join(_describe(fields) for fields in (system, model) if fields))
+    return 0
+
+
+def _describe(fields: dict[str, Any]) -> str:
+    return "\n".join(
+        f"{name.replace('_', ' '):20}{format_size(value) if name in _SIZES else _show(value)}"
+        for name, value in fields.items()
+    )
+
+
+def _show(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, dict):
+        return ", ".join(f"{key}: {item}" for key, item in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(str, value)) or "none"
+    return str(value)
