@@ -1,0 +1,268 @@
+"""The `farspan` command: in this process, or in its own where signals, pipes and imports matter."""
+
+import inspect
+import json
+import os
+import pty
+import shlex
+import signal
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+from text_models import AB, CD, END, scripted_model, with_tokenizer
+
+import farspan
+from farspan import LLM, SamplingParams
+from farspan.cli import main
+
+DOCUMENT = "Première ligne.\n\nSecond line 😀"
+# Log-probabilities tell prompts apart where a random model's tokens might not.
+EXACT = ["--json", "--max-tokens", "6", "--logprobs", "0"]
+
+
+@pytest.fixture(scope="module")
+def model(tiny_model, tmp_path_factory):
+    return with_tokenizer(tiny_model, tmp_path_factory.mktemp("text_model"))
+
+
+@pytest.fixture
+def cli(capsys):
+    def cli(*arguments, status=0):
+        actual = main(list(map(str, arguments)))
+        shown = capsys.readouterr()
+        assert actual == status, shown.err
+        return shown
+
+    return cli
+
+
+def start(*arguments, python_options=(), **options):
+    environment = os.environ | {"PYTHONPATH": str(Path(farspan.__file__).parents[1])}
+    command = [sys.executable, *python_options, "-m", "farspan", *map(str, arguments)]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    return subprocess.Popen(command, env=environment, **pipes | options)
+
+
+def answer(line):
+    out = json.loads(line)
+    return out["prompt_tokens"], out["text"], [value for entry in out["logprobs"] for value in entry.values()]
+
+
+def expected_answer(model, prompt, **options):
+    params = SamplingParams(**{"temperature": 0, "max_tokens": 6, "logprobs": 0, **options})
+    with LLM(model) as llm:
+        [out] = llm.generate([prompt], params, use_tqdm=False)
+    return answer(json.dumps(out))
+
+
+def asking(text):
+    return f"<|start|>user: {text}<|end|>\n<|start|>assistant:"
+
+
+def test_the_answer_goes_to_standard_output_and_the_rest_to_standard_error(cli, tmp_path):
+    folder = scripted_model(tmp_path, [AB, CD, END])
+    shown = cli("run", folder, "?" * 600, "--raw")
+    assert shown.out == "abcd\n"
+    assert all(part in shown.err for part in ("100%", "600 tokens in, 3 out", "tokens/s"))
+    assert tuple(cli("run", folder, "?", "--quiet", "--stop", "d")) == ("abc\n", "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "prompt"),
+    [
+        (["Hi"], asking("Hi")),
+        (["--", "-Hi"], asking("-Hi")),
+        (["--raw", "Hi"], "Hi"),
+        (["--tokens", "5,17,99"], [5, 17, 99]),
+        (["Hi", "--no-think"], f"{asking('Hi')} <think></think>"),
+        (["--system", "Be brief", "Hi"], f"<|start|>system: Be brief<|end|>\n{asking('Hi')}"),
+    ],
+)
+def test_the_prompt_that_run_builds(cli, model, arguments, prompt):
+    assert answer(cli("run", *EXACT, model, *arguments).out) == expected_answer(model, prompt)
+
+
+def test_a_prompt_that_starts_with_a_dash_may_follow_the_flags(cli, model):
+    assert answer(cli("run", model, *EXACT, "--", "-Hi").out) == expected_answer(model, asking("-Hi"))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline", "end"), [("utf-8", "\n", ""), ("utf-8-sig", "\r\n", "\n"), ("utf-8", "\r", "\n\n")]
+)
+def test_a_file_however_it_is_saved(cli, model, tmp_path, encoding, newline, end):
+    path = tmp_path / "a document.txt"
+    path.write_text(DOCUMENT + end, encoding=encoding, newline=newline)
+    shown = cli("run", model, "Why?", "--file", path, *EXACT)
+    assert answer(shown.out) == expected_answer(model, asking(f"{DOCUMENT}\n\nWhy?"))
+
+
+def test_standard_input_and_no_pytorch(model):
+    process = start("run", model, *EXACT, python_options=["-X", "importtime"])
+    out, err = process.communicate(f"{DOCUMENT}\n".encode())
+    assert answer(out) == expected_answer(model, asking(DOCUMENT))
+    imported = {line.rpartition("|")[2].strip() for line in err.decode().splitlines()}
+    assert imported & {"tokenizers", "torch", "transformers"} == {"tokenizers"}
+
+
+def test_sampling_comes_from_the_generation_config_and_then_from_flags(cli, model, tmp_path):
+    folder = with_tokenizer(model, tmp_path)
+    (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 2.0, "top_k": 20}')
+    shown = cli("run", folder, "Hi", "--raw", "--seed", 3, "--top-k", 50, *EXACT)
+    assert answer(shown.out) == expected_answer(folder, "Hi", temperature=2.0, top_k=50, seed=3)
+
+
+def test_a_model_with_no_tokenizer_answers_in_ids(cli, tiny_model):
+    arguments = ["run", tiny_model, "--tokens", "5,17", "--max-tokens", 3]
+    assert json.loads(f"[{cli(*arguments).out}]") == json.loads(cli(*arguments, "--json").out)["token_ids"]
+
+
+def test_every_argument_is_a_flag(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["run", "--help"])
+    words = capsys.readouterr().out.replace(",", " ").split()
+    names = [*list(inspect.signature(LLM).parameters)[1:], *(field.name for field in fields(SamplingParams))]
+    assert [name for name in names if f"--{name.replace('_', '-')}" not in words] == []
+
+
+def test_chat_keeps_its_turns_until_they_are_cleared(model, tmp_path):
+    (tmp_path / "notes").write_text("x" * 200)
+    process = start("chat", model, "--file", tmp_path / "notes", *EXACT)
+    out, _ = process.communicate(b"One?\r\n\nTwo?\n/clear\nOne?\n/exit\nThree?\n")
+    first, second, again = out.splitlines()
+    opening = asking(f"{'x' * 200}\n\nOne?")
+    assert answer(first) == answer(again) == expected_answer(model, opening)
+    assert answer(second) == expected_answer(model, f"{opening} {answer(first)[1]}<|end|>\n{asking('Two?')}")
+    assert (json.loads(second)["cached_tokens"], process.returncode) == (128, 0)
+
+
+@pytest.fixture
+def endless(tmp_path):
+    """Arguments for an answer that overfills a pipe, and so cannot end before it is read."""
+    folder = scripted_model(tmp_path, [AB, CD])
+    return [folder, "--hf-overrides", '{"max_position_embeddings": 200000}', "--max-tokens", 100_000]
+
+
+def test_ctrl_c_ends_run_with_no_traceback(endless):
+    process = start("run", *endless, "?")
+    assert process.stdout.read(4) == b"abcd"
+    process.send_signal(signal.SIGINT)
+    _, err = process.communicate()
+    assert (process.returncode, err.strip()) == (130, b"")
+
+
+def test_a_closed_pipe_ends_run_quietly(endless):
+    with start("run", *endless, "?") as process:
+        assert process.stdout.read(4) == b"abcd"
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_ctrl_c_at_a_terminal_ends_the_answer_and_not_the_chat(endless):
+    keyboard, terminal = pty.openpty()
+    process = start("chat", *endless, stdin=terminal)
+    os.write(keyboard, b"Hi\n/exit\n")
+    assert process.stdout.read(4) == b"abcd"
+    process.send_signal(signal.SIGINT)
+    _, err = process.communicate()
+    os.close(keyboard), os.close(terminal)
+    assert (process.returncode, err.count(b"> ")) == (0, 2)
+
+
+def test_a_needle_grid(cli, tmp_path):
+    folder = scripted_model(tmp_path, [*b"7492", END])
+    grid = ["needle", folder, "--length", "1K,300", "--depth", "0,0.5,1"]
+    result = json.loads(cli(*grid, "--json").out)
+    cells = [(trial["length"], trial["depth"], trial["found"]) for trial in result["trials"]]
+    assert cells == [(length, depth, True) for length in (300, 1024) for depth in (0, 0.5, 1)]
+    assert all(0 <= trial["length"] - trial["prompt_tokens"] <= 16 for trial in result["trials"])
+    *_, row, total = cli(*grid).out.splitlines()
+    assert (row.split()[:4], total) == (["1,024", *["found"] * 3], "Found 7492 in 6 of 6 prompts")
+
+
+def test_a_needle_that_is_only_part_of_the_answer_is_missed(cli, tmp_path):
+    shown = cli("needle", scripted_model(tmp_path, [*b"74921", END]), "--length", 300, status=1)
+    assert shown.out.startswith("Answer: 74921\nMissed 7492")
+
+
+def test_a_needle_at_the_full_length_leaves_room_to_answer(cli, tmp_path):
+    folder = scripted_model(tmp_path, [*b"7492", END])
+    assert "Found 7492" in cli("needle", folder, "--length", 512, "--max-model-len", 512).out
+
+
+def test_bench(cli, tiny_model):
+    arguments = ["bench", tiny_model, "--length", "200,20", "--decode", 4, "--batch", 2, "--threads", 1]
+    result = json.loads(cli(*arguments, "--json").out)
+    assert (result["threads"], [case["length"] for case in result["cases"]]) == (1, [20, 200])
+    for case in result["cases"]:
+        assert case["prefill_tokens_per_second"] * case["prefill_seconds"] == pytest.approx(2 * case["length"])
+        assert case["decode_tokens_per_second"] > 0
+    assert "tokens/s" in cli("bench", tiny_model, "--max-model-len", 64, "--repeats", 1).out
+
+
+def test_info(cli, model):
+    machine = json.loads(cli("info", "--json").out)
+    assert (machine["version"], machine["model"]) == (farspan.__version__, None)
+    assert "baseline" in machine["instruction_sets"]
+    described = json.loads(cli("info", model, "--json", "--max-model-len", "2K").out)["model"]
+    assert described.items() >= {"model_type": "qwen3", "max_model_len": 2048, "eos_token_ids": [END]}.items()
+    assert ["chat", "template", "yes"] in map(str.split, cli("info", model).out.splitlines())
+
+
+def test_the_flag_that_a_refusal_shows_allows_the_prompt(cli, tiny_model):
+    arguments = ["run", tiny_model, "--tokens", ",".join(["1"] * 4100), "--max-tokens", 1, "--json"]
+    refusal = cli(*arguments, status=2).err
+    flag = shlex.split(refusal[refusal.index("--hf-overrides") : refusal.rindex("'") + 1])
+    assert json.loads(cli(*arguments, *flag).out)["prompt_tokens"] == 4100
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("", "COMMAND"),
+        ("walk", "'walk'"),
+        ("run", "MODEL"),
+        ("run ./missing Hi", "missing does not exist"),
+        ("run . Hi", "config.json"),
+        ("run MODEL ''", "empty"),
+        ("run MODEL Hi --temp 0", "--temp"),
+        ("run MODEL Hi --temperature -1", "temperature"),
+        ("run MODEL Hi --max-tokens 0", "--max-tokens"),
+        ("run MODEL Hi --logprobs 1", "needs --json"),
+        ("run MODEL Hi --raw --no-think", "--raw"),
+        ("run MODEL Hi --tokens 1", "only one"),
+        ("run MODEL Hi --dtype float64", "float64"),
+        ("run MODEL Hi --kv-memory 1KiB", "kv_memory"),
+        ("run MODEL Hi --hf-overrides {", "not valid JSON"),
+        ("run MODEL Hi --hf-overrides []", "hf_overrides"),
+        ("run MODEL --tokens 1,x", "'1,x'"),
+        ("run MODEL --tokens 1,320", "320"),
+        ("run MODEL --file missing", "missing: No such file"),
+        ("run MODEL --file .", "Is a directory"),
+        ("run MODEL --file empty", "no text in empty"),
+        ("run MODEL --file latin-1", "latin-1 is not UTF-8"),
+        ("run MODEL --file utf-16-le", "utf-16-le is not UTF-8"),
+        ("run IDS Hi", "--tokens"),
+        ("chat IDS", "no chat template"),
+        ("needle IDS", "tokenizer"),
+        ("needle MODEL --length 10", "at least"),
+        ("needle MODEL --length 300,8000", "--hf-overrides"),
+        ("needle MODEL --length 1,000", "'000'"),
+        ("needle MODEL --depth 50", "from 0 to 1"),
+        ("bench MODEL --length 4090", "4096"),
+        ("info --threads 2", "needs a MODEL"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_2(cli, model, tiny_model, tmp_path, monkeypatch, command, cause):
+    monkeypatch.chdir(tmp_path)
+    Path("empty").write_text("\n")
+    Path("latin-1").write_text("café", encoding="latin-1")
+    Path("utf-16-le").write_text("cafe", encoding="utf-16-le")
+    folders = {"MODEL": model, "IDS": tiny_model}
+    shown = cli(*(folders.get(word, word) for word in shlex.split(command)), status=2)
+    [line] = shown.err.splitlines()
+    assert shown.out == ""
+    assert line.startswith("farspan: error: ")
+    assert cause in line

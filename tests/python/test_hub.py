@@ -1,0 +1,83 @@
+"""From a folder or a hub name to a folder, with a stand-in for the hub."""
+
+import fnmatch
+import json
+
+import huggingface_hub
+import pytest
+
+from farspan._hub import find_model
+
+INDEX = "model.safetensors.index.json"
+SMALL = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", INDEX]
+SHARDS = ["a.safetensors", "b.safetensors"]
+
+
+class Hub:
+    def __init__(self, snapshot):
+        self.snapshot = snapshot
+        self.files = dict.fromkeys([*SMALL, *SHARDS, "other.safetensors", "pytorch_model.bin"], "{}")
+        self.files[INDEX] = json.dumps({"weight_map": dict(zip("xy", SHARDS, strict=True))})
+        self.reachable = True
+
+    def snapshot_download(self, name, *, revision, allow_patterns, local_files_only):
+        if local_files_only and not self.snapshot.exists():
+            raise FileNotFoundError(name)
+        if not local_files_only:
+            if not self.reachable:
+                raise RuntimeError("no route\nto the hub")
+            self.snapshot.mkdir(exist_ok=True)
+            for pattern in allow_patterns:
+                for file in fnmatch.filter(self.files, pattern):
+                    (self.snapshot / file).write_text(self.files[file])
+        return str(self.snapshot)
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    hub = Hub(tmp_path / "snapshot")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
+    monkeypatch.chdir(tmp_path)
+    return hub
+
+
+def test_only_the_files_that_the_engine_reads_are_downloaded():
+    assert {path.name for path in find_model("maker/model").iterdir()} == {*SMALL, *SHARDS}
+
+
+def test_a_downloaded_model_needs_no_hub(hub):
+    find_model("maker/model")
+    hub.reachable = False
+    assert find_model("maker/model") == hub.snapshot
+
+
+@pytest.mark.parametrize("file", [*SMALL, SHARDS[1]])
+def test_a_download_that_was_cut_off_is_completed(file):
+    (find_model("maker/model") / file).unlink()
+    assert (find_model("maker/model") / file).exists()
+
+
+def test_a_hub_that_cannot_be_reached(hub):
+    hub.reachable = False
+    with pytest.raises(OSError, match=r"maker/model is not a folder.*no route to the hub"):
+        find_model("maker/model")
+
+
+def test_a_folder_wins_over_a_hub_name(tmp_path):
+    (tmp_path / "maker/model").mkdir(parents=True)
+    assert find_model("maker/model").resolve() == tmp_path / "maker/model"
+
+
+@pytest.mark.parametrize(
+    ("model", "error", "cause"),
+    [
+        ("./missing", FileNotFoundError, "missing does not exist"),
+        ("model.gguf", NotADirectoryError, r"got the file model\.gguf"),
+        ("", ValueError, "a folder or a hub name"),
+        (None, ValueError, "a folder or a hub name"),
+    ],
+)
+def test_what_is_neither(tmp_path, model, error, cause):
+    (tmp_path / "model.gguf").touch()
+    with pytest.raises(error, match=cause):
+        find_model(model)
