@@ -49,15 +49,35 @@ def _compile(source: str) -> jinja2.Template:
 
 
 def _check_messages(conversation: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """A copy without the fields that are None, which a template would print as "None"."""
     messages = list(conversation) if _checks.is_list(conversation) else []
     if not messages:
         _checks.refuse("messages", "a list of at least one message", conversation)
-    for index, message in enumerate(messages):
-        is_whole = isinstance(message, Mapping) and message.get("role") and len(message) > 1
-        if not is_whole:
-            _checks.refuse(f"messages[{index}]", "a dict with a 'role' and its 'content'", message)
-    return [{key: value for key, value in message.items() if value is not None} for message in messages]
+    return [_check_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
+
+
+def _check_message(name: str, message: object) -> dict[str, Any]:
+    """A copy whose content is a string, without the fields that are None.
+
+    Given anything else, templates print "None" or a list's repr, or leave the content out.
+    """
+    fields = message if isinstance(message, Mapping) else {}
+    fields = {key: value for key, value in fields.items() if value is not None}
+    if not fields.get("role") or fields.keys().isdisjoint({"content", "tool_calls"}):
+        _checks.refuse(name, "a dict with a 'role' and its 'content'", message)
+    return fields | {"content": _content_text(f"the content of {name}", fields.get("content", ""))}
+
+
+def _content_text(name: str, content: object) -> str:
+    match content:
+        case str():
+            return content
+        case [*parts] if all(map(_is_text_part, parts)):
+            return "\n".join(part["text"] for part in parts)
+    _checks.refuse(name, "a string or a list of {'type': 'text', 'text': ...}", content)
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
 def _render(source: str, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
@@ -73,11 +93,12 @@ def render(source: str, conversation: Sequence[Mapping[str, Any]], variables: Ma
     return _render(source, _check_messages(conversation), variables)
 
 
-def render_unfinished(source: str, conversation: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+def render_unfinished(
+    source: str, conversation: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+) -> str:
     """Up to the end of the last message's content, so that the model goes on from there."""
     messages = _check_messages(conversation)
-    content = _checks.text("the content of a message to continue", messages[-1].get("content"))
-    messages[-1]["content"] = f"{content}{_END_MARK} "
+    messages[-1]["content"] += f"{_END_MARK} "
     head, mark, tail = _render(source, messages, variables).rpartition(_END_MARK)
     if not mark:
         raise ValueError("continue_final_message is set, but the chat template leaves the last message out")

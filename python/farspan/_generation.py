@@ -40,7 +40,9 @@ class Reply:
     def __init__(self, prompt: Sequence[int], params: SamplingParams, tokenizer: Tokenizer | None) -> None:
         stops = stop_strings(params)
         if stops and tokenizer is None:
-            raise ValueError("stop needs a tokenizer, and the model has no tokenizer.json; use stop_token_ids")
+            raise ValueError(
+                "stop needs a tokenizer, and the model has no tokenizer.json; use stop_token_ids"
+            )
         self._stops = StopStrings(stops)
         self._detokenizer = None
         if tokenizer is not None:
@@ -49,7 +51,9 @@ class Reply:
         self._token_ids: list[int] = []
         self._logprobs: list[Logprobs] | None = None if params.logprobs is None else []
         # Nothing predicts the first token.
-        self._prompt_logprobs: list[Logprobs | None] | None = None if params.prompt_logprobs is None else [None]
+        self._prompt_logprobs: list[Logprobs | None] | None = (
+            None if params.prompt_logprobs is None else [None]
+        )
         self.prompt_tokens = len(prompt)
         self.prompt_tokens_done = 0
         self.cached_tokens = 0
@@ -143,7 +147,9 @@ class Job:
             if reply.finish_reason:
                 continue  # another caller's steps took it past its stop string
             read += update.prompt_tokens_done - reply.prompt_tokens_done
-            computed += max(update.prompt_tokens_done - max(reply.prompt_tokens_done, update.cached_tokens), 0)
+            computed += max(
+                update.prompt_tokens_done - max(reply.prompt_tokens_done, update.cached_tokens), 0
+            )
             if (piece := reply.add(update)) is not None:
                 pieces.append(piece)
             if reply.finish_reason and not update.finish_reason:

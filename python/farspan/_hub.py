@@ -9,11 +9,9 @@ from farspan import _checks
 from farspan._files import read_settings
 
 _INDEX = "model.safetensors.index.json"
+_USUAL_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
 _SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
+    *_USUAL_FILES,
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
@@ -55,7 +53,7 @@ def _cached(name: str, revision: str | None) -> Path | None:
     except FileNotFoundError:
         return None
     # Another library, or a download that was cut off, may have left only a part.
-    needed = ["config.json", "tokenizer.json", *_weight_files(folder)]
+    needed = [*_USUAL_FILES, *_weight_files(folder)]
     return folder if all((folder / file).exists() for file in needed) else None
 
 

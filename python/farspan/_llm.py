@@ -64,7 +64,9 @@ class LLM:
         _require_default("tensor_parallel_size", tensor_parallel_size, 1, lacking="tensor parallelism")
         _require_default("quantization", quantization, None, lacking="weight quantisation")
         _require_default("speculative", speculative, None, lacking="speculative decoding")
-        for_the_gpu = _given_gpu_options(enable_cpu_offload, num_gpu_blocks, gpu_memory_utilization, enforce_eager)
+        for_the_gpu = _given_gpu_options(
+            enable_cpu_offload, num_gpu_blocks, gpu_memory_utilization, enforce_eager
+        )
 
         options = _core.EngineOptions()
         options.dtype = _checks.text("dtype", dtype)
@@ -195,7 +197,9 @@ class LLM:
 
     def _need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
-            raise ValueError(f"{purpose} needs a tokenizer, and {self.folder} has no tokenizer.json; use token ids")
+            raise ValueError(
+                f"{purpose} needs a tokenizer, and {self.folder} has no tokenizer.json; use token ids"
+            )
         return self.tokenizer
 
     def _usable_tokenizer_eos(self) -> list[int]:
@@ -251,5 +255,7 @@ def _list_params(given: ParamsForEach, count: int) -> Sequence[SamplingParams]:
     if not isinstance(given, Sequence) or not all(isinstance(params, SamplingParams) for params in given):
         _checks.refuse("sampling_params", "a SamplingParams or a list of them", given)
     if len(given) != count:
-        _checks.refuse("sampling_params", f"one SamplingParams or one for each of the {count} prompts", len(given))
+        _checks.refuse(
+            "sampling_params", f"one SamplingParams or one for each of the {count} prompts", len(given)
+        )
     return given

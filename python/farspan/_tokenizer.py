@@ -26,7 +26,9 @@ class Tokenizer:
         self._backend = _load_backend(folder / "tokenizer.json")
         try:
             _add_missing_tokens(self._backend, settings)
-            self.special_tokens_map = _special_tokens(read_settings(folder / "special_tokens_map.json") | settings)
+            self.special_tokens_map = _special_tokens(
+                read_settings(folder / "special_tokens_map.json") | settings
+            )
             templates = _template_files(folder) or _inline_templates(settings)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise OSError(f"{folder / 'tokenizer_config.json'} has a malformed entry: {error!r}") from None
@@ -50,7 +52,9 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The batch call is the one that releases the GIL and keeps no offsets.
-        [encoding] = self._backend.encode_batch_fast([_checks.text("text", text)], add_special_tokens=add_special_tokens)
+        [encoding] = self._backend.encode_batch_fast(
+            [_checks.text("text", text)], add_special_tokens=add_special_tokens
+        )
         return list(encoding.ids)
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
@@ -62,7 +66,9 @@ class Tokenizer:
 
     def _is_silent(self, token_id: int, *, skip_special_tokens: bool) -> bool:
         """Whether `decode` leaves this id out."""
-        return (skip_special_tokens and token_id in self._special_ids) or self._backend.id_to_token(token_id) is None
+        return (skip_special_tokens and token_id in self._special_ids) or self._backend.id_to_token(
+            token_id
+        ) is None
 
     @overload
     def apply_chat_template(
@@ -94,11 +100,15 @@ class Tokenizer:
             if options.get(name):
                 _checks.refuse(name, "left out, since the result is a plain list", options[name])
         if continue_final_message and add_generation_prompt:
-            _checks.refuse("add_generation_prompt", "False with continue_final_message", add_generation_prompt)
+            _checks.refuse(
+                "add_generation_prompt", "False with continue_final_message", add_generation_prompt
+            )
         variables = self.special_tokens_map | options
         variables.update(tools=tools, documents=documents, add_generation_prompt=add_generation_prompt)
         render = _chat_template.render_unfinished if continue_final_message else _chat_template.render
-        text = render(self._choose_template(chat_template, has_tools=tools is not None), conversation, variables)
+        text = render(
+            self._choose_template(chat_template, has_tools=tools is not None), conversation, variables
+        )
         if not tokenize:
             return text
         ids = self.encode(text, add_special_tokens=False)
@@ -111,7 +121,9 @@ class Tokenizer:
             return templates.get(_checks.text("chat_template", asked), asked)
         name = "tool_use" if has_tools and "tool_use" in templates else "default"
         if name not in templates:
-            raise ValueError("the model has no chat template; pass one as chat_template, or use a plain prompt")
+            raise ValueError(
+                "the model has no chat template; pass one as chat_template, or use a plain prompt"
+            )
         return templates[name]
 
 
@@ -148,4 +160,6 @@ def _template_files(folder: Path) -> dict[str, str]:
 
 def _inline_templates(settings: Mapping[str, Any]) -> dict[str, str]:
     inline = settings.get("chat_template") or []
-    return {"default": inline} if isinstance(inline, str) else {one["name"]: one["template"] for one in inline}
+    return (
+        {"default": inline} if isinstance(inline, str) else {one["name"]: one["template"] for one in inline}
+    )

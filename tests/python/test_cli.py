@@ -90,7 +90,8 @@ def test_a_prompt_that_starts_with_a_dash_may_follow_the_flags(cli, model):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "newline", "end"), [("utf-8", "\n", ""), ("utf-8-sig", "\r\n", "\n"), ("utf-8", "\r", "\n\n")]
+    ("encoding", "newline", "end"),
+    [("utf-8", "\n", ""), ("utf-8-sig", "\r\n", "\n"), ("utf-8", "\r", "\n\n")],
 )
 def test_a_file_however_it_is_saved(cli, model, tmp_path, encoding, newline, end):
     path = tmp_path / "a document.txt"
@@ -197,7 +198,9 @@ def test_bench(cli, tiny_model):
     result = json.loads(cli(*arguments, "--json").out)
     assert (result["threads"], [case["length"] for case in result["cases"]]) == (1, [20, 200])
     for case in result["cases"]:
-        assert case["prefill_tokens_per_second"] * case["prefill_seconds"] == pytest.approx(2 * case["length"])
+        assert case["prefill_tokens_per_second"] * case["prefill_seconds"] == pytest.approx(
+            2 * case["length"]
+        )
         assert case["decode_tokens_per_second"] > 0
     assert "tokens/s" in cli("bench", tiny_model, "--max-model-len", 64, "--repeats", 1).out
 
@@ -228,6 +231,7 @@ def test_the_flag_that_a_refusal_shows_allows_the_prompt(cli, tiny_model):
         ("run . Hi", "config.json"),
         ("run MODEL ''", "empty"),
         ("run MODEL Hi --temp 0", "--temp"),
+        ("run MODEL -- Hi --raw", "unrecognized arguments: --raw"),
         ("run MODEL Hi --temperature -1", "temperature"),
         ("run MODEL Hi --max-tokens 0", "--max-tokens"),
         ("run MODEL Hi --logprobs 1", "needs --json"),

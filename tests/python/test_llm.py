@@ -93,9 +93,13 @@ def test_logprobs_come_from_the_raw_logits(llm):
 
 def test_prompt_logprobs_are_whole_over_chunks_and_repeats(folder):
     with LLM(folder, max_num_batched_tokens=100) as llm:
-        first, again = (llm.generate(random_tokens(257), greedy(1, prompt_logprobs=0), False) for _ in range(2))
+        first, again = (
+            llm.generate(random_tokens(257), greedy(1, prompt_logprobs=0), False) for _ in range(2)
+        )
     assert first == again
-    assert [list(entry) for entry in first[0]["prompt_logprobs"][1:]] == [[id] for id in random_tokens(257)[1:]]
+    assert [list(entry) for entry in first[0]["prompt_logprobs"][1:]] == [
+        [id] for id in random_tokens(257)[1:]
+    ]
 
 
 def test_logits_outlive_the_engine(folder):
@@ -285,7 +289,11 @@ def test_closing_or_dropping_a_stream_frees_it(llm, cold, taken):
     assert not is_idle(llm)
     del dropped
     assert is_idle(llm)
-    assert (list(closed), len(closed.output["token_ids"]), closed.output["finish_reason"]) == ([], taken, None)
+    assert (list(closed), len(closed.output["token_ids"]), closed.output["finish_reason"]) == (
+        [],
+        taken,
+        None,
+    )
     assert tokens_of(llm, [PROMPT], greedy()) == cold
 
 

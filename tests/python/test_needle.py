@@ -40,7 +40,9 @@ def test_it_asks_with_thinking_off(tokenizer):
 
 
 def test_there_is_one_start_token(tmp_path):
-    tokenizer = Tokenizer(write_piece_tokenizer(tmp_path, chat_template="{{ bos_token + messages[0].content }}"))
+    tokenizer = Tokenizer(
+        write_piece_tokenizer(tmp_path, chat_template="{{ bos_token + messages[0].content }}")
+    )
     assert tokenizer.encode(generate_needle_prompt(tokenizer, 300)[0]).count(START) == 1
 
 

@@ -6,7 +6,16 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from text_models import AB, CD, END, PADDING, START, scripted_model, write_byte_tokenizer, write_piece_tokenizer
+from text_models import (
+    AB,
+    CD,
+    END,
+    PADDING,
+    START,
+    scripted_model,
+    write_byte_tokenizer,
+    write_piece_tokenizer,
+)
 
 from farspan import LLM, SamplingParams, Tokenizer
 from farspan._text import Detokenizer, StopStrings

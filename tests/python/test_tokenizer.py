@@ -44,7 +44,11 @@ def test_decode_takes_one_id_or_an_array(tokenizer):
 
 def test_a_template_with_qwen3s_constructs(tokenizer):
     text = tokenizer.apply_chat_template(
-        CONVERSATION, tools=[{"name": "look"}], tokenize=False, add_generation_prompt=True, enable_thinking=False
+        CONVERSATION,
+        tools=[{"name": "look"}],
+        tokenize=False,
+        add_generation_prompt=True,
+        enable_thinking=False,
     )
     assert text.splitlines() == [
         '<|start|>tool {"name": "look"}<|end|>',

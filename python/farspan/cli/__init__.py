@@ -20,11 +20,12 @@ _COMMANDS = {
     "info": "describe this build and machine, and a model",
 }
 _BAD_INPUT = 2
+_NO_FLAG = "\0"  # no argument of a process can hold it
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{message} (see `{self.prog} --help`)")
+        raise ValueError(f"{message.replace(_NO_FLAG, '')} (see `{self.prog} --help`)")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,9 +55,18 @@ def _dispatch(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="write the result as JSON")
     parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
     command.add_arguments(parser)
-    parse = parser.parse_args if "--" in argv else parser.parse_intermixed_args  # which mishandles "--"
-    status: int = command.run(parse(argv[1:]))
+    status: int = command.run(_parse(parser, argv[1:]))
     return status
+
+
+def _parse(parser: _Parser, argv: list[str]) -> argparse.Namespace:
+    """argparse mishandles "--" among intermixed arguments, so the words after it go through marked."""
+    end = argv.index("--") if "--" in argv else len(argv)
+    arguments = parser.parse_intermixed_args([*argv[:end], *(_NO_FLAG + word for word in argv[end + 1 :])])
+    for name, value in vars(arguments).items():
+        if isinstance(value, str):
+            setattr(arguments, name, value.removeprefix(_NO_FLAG))
+    return arguments
 
 
 def _command_parser() -> _Parser:

@@ -52,7 +52,9 @@ def check_sampling(arguments: argparse.Namespace) -> None:
 
 def chat_prompt(llm: LLM, arguments: argparse.Namespace, turns: Sequence[Message]) -> list[int]:
     if llm.tokenizer is None or not llm.tokenizer.chat_template:
-        raise ValueError(f"{arguments.model} has no chat template; `farspan run` continues a text without one")
+        raise ValueError(
+            f"{arguments.model} has no chat template; `farspan run` continues a text without one"
+        )
     system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     thinking = {} if arguments.think is None else {"enable_thinking": arguments.think}
     return llm.tokenizer.apply_chat_template([*system, *turns], add_generation_prompt=True, **thinking)

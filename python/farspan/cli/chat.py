@@ -12,7 +12,9 @@ from farspan.cli._input import is_typed, read_document, read_lines
 from farspan.cli._model import add_model_arguments, open_model
 from farspan.cli._output import print_error, print_note
 
-_GREETING = "Ctrl-C stops an answer, /clear starts again, /exit or Ctrl-D leaves. End a line with \\ to go on."
+_GREETING = (
+    "Ctrl-C stops an answer, /clear starts again, /exit or Ctrl-D leaves. End a line with \\ to go on."
+)
 
 
 class _Conversation:

@@ -12,7 +12,9 @@ from farspan.cli._values import list_of
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="default: --file, or standard input")
-    parser.add_argument("-f", "--file", metavar="PATH", help="UTF-8 text to put before PROMPT; - is standard input")
+    parser.add_argument(
+        "-f", "--file", metavar="PATH", help="UTF-8 text to put before PROMPT; - is standard input"
+    )
     parser.add_argument("--tokens", type=list_of(int), metavar="ID,...", help="token ids in place of text")
     parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
     add_answer_arguments(parser)
