@@ -68,12 +68,11 @@ def _check_message(name: str, message: object) -> dict[str, Any]:
 
 
 def _content_text(name: str, content: object) -> str:
-    match content:
-        case str():
-            return content
-        case [*parts] if all(map(_is_text_part, parts)):
-            return "\n".join(part["text"] for part in parts)
-    _checks.refuse(name, "a string or a list of {'type': 'text', 'text': ...}", content)
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        _checks.refuse(name, "a string or a list of {'type': 'text', 'text': ...}", content)
+    return _checks.text(name, content)
 
 
 def _is_text_part(part: object) -> bool:

@@ -131,6 +131,41 @@ def test_preempted_requests_equal_those_with_room(llm, folder):
         assert is_idle(tight)
 
 
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_a_request_gives_the_same_tokens_among_47_others(folder, temperature):
+    prompts = [random_tokens(100)[start : 2 * start + 1] for start in range(48)]
+    params = SamplingParams(temperature, seed=42, max_tokens=8, ignore_eos=True)
+    with LLM(folder, threads=1, enable_prefix_caching=False) as llm:
+        alone = [tokens_of(llm, [prompt], params)[0] for prompt in prompts]
+    with LLM(folder, threads=2, max_num_batched_tokens=100) as llm:
+        assert tokens_of(llm, prompts, params) == alone
+        assert tokens_of(llm, prompts[::-1], params) == alone[::-1]
+
+
+def test_each_growing_turn_reuses_the_one_before(llm):
+    history, computed = random_tokens(200), 0
+    for _ in range(10):
+        [out] = llm.generate([history], greedy(40), use_tqdm=False)
+        assert out["cached_tokens"] == computed // 128 * 128
+        history += out["token_ids"]
+        computed = len(history) - 1  # the last token was never fed back
+        history += random_tokens(50)
+
+
+def test_every_length_near_the_caches_capacity_is_served_or_refused(llm, folder, cold):
+    capacity, page = 96, 16
+    memory = capacity * llm.info()["kv_bytes_per_token"]
+    with LLM(folder, kvcache_block_size=page, kv_memory=memory) as tight:
+        for total in range(capacity - page - 1, capacity + 3):
+            prompts = [random_tokens(total - 8), PROMPT]
+            if total <= capacity:
+                assert tokens_of(tight, prompts, greedy()) == tokens_of(llm, prompts, greedy())
+            else:
+                with pytest.raises(ValueError, match=f"{total}.*{capacity}.*kv_memory"):
+                    tight.generate(prompts, greedy())
+            assert tokens_of(tight, [PROMPT], greedy()) == cold
+
+
 def test_the_length_limit(folder):
     with LLM(folder, max_model_len=64) as llm:
         for call in (llm.generate, llm.stream):

@@ -56,7 +56,7 @@ def chat_prompt(llm: LLM, arguments: argparse.Namespace, turns: Sequence[Message
             f"{arguments.model} has no chat template; `farspan run` continues a text without one"
         )
     system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
-    thinking = {} if arguments.think is None else {"enable_thinking": arguments.think}
+    thinking: dict[str, bool] = {} if arguments.think is None else {"enable_thinking": arguments.think}
     return llm.tokenizer.apply_chat_template([*system, *turns], add_generation_prompt=True, **thinking)
 
 

@@ -1,6 +1,7 @@
 """The model that a command opens. Every argument of `LLM` is a flag."""
 
 import argparse
+import os
 import signal
 
 from farspan import LLM, SamplingParams
@@ -43,6 +44,8 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, optional: bool = Fal
 
 
 def open_model(arguments: argparse.Namespace) -> LLM:
+    if arguments.quiet:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # read when a hub name imports the library
     # Python's handler would run only after the load, which has nothing to clean up.
     handler = signal.getsignal(signal.SIGINT)
     if handler is signal.default_int_handler:
