@@ -56,8 +56,18 @@ Config Config::parse(std::string_view json, std::string_view overrides) {
 }
 
 Json Config::any_of(std::initializer_list<std::string_view> spellings) const {
+  for (const std::string_view spelling : spellings)
+    asked_for_.emplace(spelling.substr(0, spelling.find('.')));
   if (std::optional<Json> value = find(overrides_, spellings)) return *value;
   return find(file_, spellings).value_or(follow(file_, *spellings.begin()));
+}
+
+void Config::refuse_stray_overrides() const {
+  for (const std::string& key : overrides_.keys()) {
+    if (!asked_for_.contains(key) && !file_[key].is_written()) {
+      overrides_[key].refuse_because("config.json has no such key, and this model reads none of that name");
+    }
+  }
 }
 
 std::vector<int32_t> read_eos_tokens(const std::filesystem::path& folder, const Config& config) {

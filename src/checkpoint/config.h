@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <filesystem>
 #include <initializer_list>
+#include <set>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -30,11 +32,16 @@ class Config {
     return (*this)[key] ? size(key) : fallback;
   }
 
+  // Once a model has read its settings: an override that it did not ask for and the file lacks is a slip.
+  void refuse_stray_overrides() const;
+
  private:
   Config(Json file, std::string_view overrides);
 
   Json file_;
   Json overrides_;
+  // Top-level keys. The end-of-text ids are read only after the weights, if at all.
+  mutable std::set<std::string> asked_for_{"eos_token_id"};
 };
 
 // The end-of-text ids of generation_config.json, else those of the config.

@@ -83,7 +83,10 @@ Loader loader_for(const Config& config) {
 
 }  // namespace
 
-void check_supported(const Config& config) { loader_for(config); }
+void check_supported(const Config& config) {
+  loader_for(config);
+  config.refuse_stray_overrides();
+}
 
 std::unique_ptr<Model> load_model(const Config& config, const Checkpoint& checkpoint, Backend& backend) {
   const Loader load = loader_for(config);

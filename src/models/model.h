@@ -51,7 +51,7 @@ class Model {
   virtual Tensor logits(Ops& ops, const Tensor& state) const = 0;
 };
 
-// Refuses a model type or an option that is not implemented, as load_model would, but needs no weights.
+// Refuses a model type or an option that is not implemented, and a mistyped override. Needs no weights.
 void check_supported(const Config& config);
 
 // Picks the architecture by the config's model_type. The checkpoint and the back end outlive the model.

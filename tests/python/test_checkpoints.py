@@ -227,3 +227,19 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_looked_for(folde
         config.update(option)
     with pytest.raises(ValueError, match=name):
         LLM(folder)
+
+
+@pytest.mark.parametrize("value", [{"type": "yarn", **YARN}, None])
+def test_a_mistyped_override_is_refused_before_the_weights_are_looked_for(folder, value):
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(ValueError, match=r"hf_overrides: rope_scalling .* no such key"):
+        LLM(folder, hf_overrides={"rope_theta": 1e6, "rope_scalling": value})
+
+
+def test_an_override_may_name_what_the_file_has_or_the_model_reads(original, folder):
+    with edit_json(folder / "config.json") as config:
+        del config["eos_token_id"], config["rms_norm_eps"]
+    overrides = {"attention_dropout": 0.5, "rms_norm_eps": 1e-6, "num_experts": 4, "eos_token_id": 7}
+    assert logits(folder, hf_overrides=overrides) == logits(original)
+    with LLM(folder, hf_overrides=overrides) as llm:
+        assert llm.info()["eos_token_ids"] == [7]
