@@ -53,8 +53,22 @@ def _cached(name: str, revision: str | None) -> Path | None:
     except FileNotFoundError:
         return None
     # Another library, or a download that was cut off, may have left only a part.
-    needed = [*_USUAL_FILES, *_weight_files(folder)]
+    needed = [*_usual_files_of(name, revision), *_weight_files(folder)]
     return folder if all((folder / file).exists() for file in needed) else None
+
+
+def _usual_files_of(name: str, revision: str | None) -> list[str]:
+    """Without those that the model is known to lack, from the listing that a download leaves in the cache."""
+    try:
+        from huggingface_hub import get_cached_repo_tree
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
+    except ImportError:  # older versions keep no listing
+        return _USUAL_FILES
+    try:
+        listed = {file.path for file in get_cached_repo_tree(name, revision=revision)}
+    except CachedRepoTreeNotFoundError:
+        return _USUAL_FILES
+    return [file for file in _USUAL_FILES if file in listed or file == "config.json"]
 
 
 def _download(name: str, revision: str | None) -> Path:

@@ -2,9 +2,11 @@
 
 import fnmatch
 import json
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
 from farspan._hub import find_model
 
@@ -19,6 +21,12 @@ class Hub:
         self.files = dict.fromkeys([*SMALL, *SHARDS, "other.safetensors", "pytorch_model.bin"], "{}")
         self.files[INDEX] = json.dumps({"weight_map": dict(zip("xy", SHARDS, strict=True))})
         self.reachable = True
+        self.listing_is_cached = True
+
+    def get_cached_repo_tree(self, name, *, revision):
+        if not self.listing_is_cached:
+            raise CachedRepoTreeNotFoundError(name)
+        return [SimpleNamespace(path=file) for file in self.files]
 
     def snapshot_download(self, name, *, revision, allow_patterns, local_files_only):
         if local_files_only and not self.snapshot.exists():
@@ -37,6 +45,7 @@ class Hub:
 def hub(tmp_path, monkeypatch):
     hub = Hub(tmp_path / "snapshot")
     monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "get_cached_repo_tree", hub.get_cached_repo_tree)
     monkeypatch.chdir(tmp_path)
     return hub
 
@@ -45,14 +54,18 @@ def test_only_the_files_that_the_engine_reads_are_downloaded():
     assert {path.name for path in find_model("maker/model").iterdir()} == {*SMALL, *SHARDS}
 
 
-def test_a_downloaded_model_needs_no_hub(hub):
+@pytest.mark.parametrize("lacking", [None, "generation_config.json", "tokenizer.json"])
+def test_a_downloaded_model_needs_no_hub(hub, lacking):
+    hub.files.pop(lacking, None)
     find_model("maker/model")
     hub.reachable = False
     assert find_model("maker/model") == hub.snapshot
 
 
+@pytest.mark.parametrize("listing_is_cached", [True, False])
 @pytest.mark.parametrize("file", [*SMALL, SHARDS[1]])
-def test_a_download_that_was_cut_off_is_completed(file):
+def test_a_download_that_was_cut_off_is_completed(hub, file, listing_is_cached):
+    hub.listing_is_cached = listing_is_cached
     (find_model("maker/model") / file).unlink()
     assert (find_model("maker/model") / file).exists()
 
