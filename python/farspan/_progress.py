@@ -53,7 +53,8 @@ class Progress:
         self._unread = prompt_tokens
         self._generated = 0
         self._show_decode = show_decode
-        self._bar = _open_bar(_PREFILL_FORMAT, total=prompt_tokens) if show_prefill and requests else None
+        is_shown = show_prefill and requests and sys.stderr is not None
+        self._bar = _open_bar(_PREFILL_FORMAT, total=prompt_tokens) if is_shown else None
 
     def advance(self, speeds: Speeds, *, prompt_tokens: int, generated_tokens: int, finished: int) -> None:
         was_reading = self._unread > 0

@@ -161,6 +161,32 @@ def test_a_closed_pipe_ends_run_quietly(endless):
         assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
+def redirected(redirection, *arguments):
+    """The exit status, output and errors of Python with `arguments`, under a shell's `redirection`."""
+    environment = os.environ | {"PYTHONPATH": str(Path(farspan.__file__).parents[1]), "PYTHONUNBUFFERED": ""}
+    command = ["sh", "-c", f'exec "$@" {redirection}', "sh", sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=environment, input="Hi", capture_output=True, text=True)
+    return done.returncode, done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("redirection", "cause"),
+    [(">&-", "standard output is closed"), ("<&-", "standard input is closed"), (">/dev/full", "No space")],
+)
+def test_a_stream_that_cannot_be_used_is_one_line_and_status_2(model, redirection, cause):
+    status, _, err = redirected(redirection, "-m", "farspan", "run", model, "--quiet", *EXACT)
+    [line] = err.splitlines()
+    assert (status, cause in line) == (2, True)
+
+
+def test_closed_standard_error_leaves_the_results_alone(model):
+    status, out, _ = redirected("2>&-", "-m", "farspan", "run", model, "--raw", *EXACT)
+    assert (status, answer(out)) == (0, expected_answer(model, "Hi"))
+    assert redirected("2>&-", "-m", "farspan", "run", "./missing") == (2, "", "")
+    with_a_bar = f"import farspan; print(len(farspan.LLM('{model}').generate([[1], [2]])))"
+    assert redirected("2>&-", "-c", with_a_bar) == (0, "2\n", "")
+
+
 def test_ctrl_c_at_a_terminal_ends_the_answer_and_not_the_chat(endless):
     keyboard, terminal = pty.openpty()
     process = start("chat", *endless, stdin=terminal)

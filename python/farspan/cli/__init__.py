@@ -30,21 +30,40 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model can write what the locale cannot
     try:
+        _prepare_streams()
         status = _dispatch(sys.argv[1:] if argv is None else list(argv))
         sys.stdout.flush()
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit
         return 128 + signal.SIGPIPE
     except (ValueError, OSError, MemoryError) as error:
         print_error(error)
         return _BAD_INPUT
+    finally:
+        _drop_unwritable_output()
     return status
+
+
+def _prepare_streams() -> None:
+    """Python has None for a stream that was closed when the process began."""
+    if sys.stderr is None:
+        sys.stderr = io.StringIO()  # `print` would put notes among the results
+    if sys.stdout is None:
+        raise OSError("standard output is closed; to discard the result, redirect it to /dev/null")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model can write what the locale cannot
+
+
+def _drop_unwritable_output() -> None:
+    """Python flushes once more at exit, and would report a broken pipe or a full disk again."""
+    for stream in filter(None, [sys.stdout, sys.stderr]):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _dispatch(argv: list[str]) -> int:

@@ -1,11 +1,14 @@
 """The user's text, from a file or standard input."""
 
 import os
+import sys
 from collections.abc import Iterator
 
 
 def read_lines(path: str) -> Iterator[str]:
     """Of a UTF-8 file, or of standard input for "-". They end in LF, and a byte order mark is dropped."""
+    if path == "-" and sys.stdin is None:  # descriptor 0 may since have gone to another file
+        raise OSError("standard input is closed")
     with open(0 if path == "-" else path, encoding="utf-8-sig", closefd=path != "-") as file:
         try:
             for line in file:
