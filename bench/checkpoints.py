@@ -1,6 +1,7 @@
 """The files that the contenders load. What is slow to make is written once, under the cache folder.
 
 python -m bench.checkpoints folder MODEL         prints the folder of a shape, a folder or a hub name
+python -m bench.checkpoints shallow FOLDER       prints the folder of a random model with a few such layers
 python -m bench.checkpoints gguf FOLDER FORMAT   prints the path of its weights as GGUF, in f16, bf16 or f32
 """
 
@@ -8,6 +9,7 @@ import hashlib
 import json
 import os
 import sys
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from bench.workload import head_width
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "farspan"
 GGUF_MODEL_TYPES = ("llama", "qwen2", "qwen3")
+SHALLOW_LAYERS = 3
 
 _QWEN3 = {
     "model_type": "qwen3",
@@ -60,23 +63,37 @@ def cached_path(name: str, identity: object) -> Path:
     return CACHE / "bench" / f"{digest}-{name}"
 
 
-def random_folder(shape: str) -> Path:
-    folder = cached_path(shape, SHAPES[shape])
+def random_folder(name: str, config: dict[str, Any]) -> Path:
+    folder = cached_path(name, config)
     if not folder.exists():
         import torch
         from transformers import AutoConfig, AutoModelForCausalLM
 
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape]), dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.bfloat16)
         partial = Path(f"{folder}.partial")
         model.save_pretrained(partial)
         partial.rename(folder)
     return folder
 
 
+def shallow_folder(folder: Path) -> Path:
+    """The vocabulary shrinks with the layers, so that the output head keeps its share of the work."""
+    config = read_config(folder)
+    layers = config["num_hidden_layers"]
+    if layers <= SHALLOW_LAYERS:
+        return folder
+    kept = {key: value for key, value in config.items() if not key.endswith(("_token_id", "layer_types"))}
+    sizes = {
+        "num_hidden_layers": SHALLOW_LAYERS,
+        "vocab_size": config["vocab_size"] * SHALLOW_LAYERS // layers,
+    }
+    return random_folder("shallow", kept | sizes)
+
+
 def model_folder(model: str) -> Path:
     if model in SHAPES:
-        return random_folder(model)
+        return random_folder(model, SHAPES[model])
     if Path(model).is_dir():
         return Path(model)
     from huggingface_hub import snapshot_download
@@ -140,6 +157,7 @@ def gguf_file(folder: Path, weight_format: str) -> Path:
     return path
 
 
+@cache
 def prepared(*arguments: str) -> Path:
     """Runs this module in a child, so that PyTorch never swells the caller's memory."""
     command = [sys.executable, "-m", "bench.checkpoints", *arguments]
@@ -150,6 +168,8 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["folder", model]:
             print(model_folder(model))
+        case ["shallow", folder]:
+            print(shallow_folder(Path(folder)))
         case ["gguf", folder, weight_format]:
             print(gguf_file(Path(folder), weight_format))
         case _:

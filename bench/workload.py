@@ -43,8 +43,10 @@ class Case:
     def shortened(self) -> "Case":
         """A stand-in for choosing settings: far cheaper, yet long enough for attention to count."""
         long = self.length > 4 * SHORT_PROMPT
+        if self.kind == "start":
+            return replace(self, repeats=1)
         if self.kind == "decode":
-            return replace(self, tokens=self.tokens // 4, depth=self.depth // (4 if long else 1), repeats=2)
+            return replace(self, tokens=self.tokens // (16 if long else 4), repeats=2)
         return replace(self, tokens=self.tokens // 4, repeats=1) if long else replace(self, repeats=2)
 
 
@@ -54,7 +56,7 @@ def standard_cases(*, long: int, repeats: int, long_repeats: int) -> list[Case]:
         Case("prefill-long", "prefill", long, repeats=long_repeats),
         Case("decode-short", "decode", DECODE_TOKENS, repeats=repeats),
         Case("decode-long", "decode", DECODE_TOKENS, depth=long, repeats=repeats),
-        Case("start", "start", 16, repeats=repeats),
+        Case("start", "start", 16, repeats=min(repeats, 3)),
     ]
 
 

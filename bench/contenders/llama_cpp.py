@@ -6,11 +6,12 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from bench import process
-from bench.checkpoints import CACHE, GGUF_MODEL_TYPES, prepared, read_config
+from bench.checkpoints import CACHE, GGUF_MODEL_TYPES, cached_path, prepared, read_config
 from bench.contenders import Contender, Job, LeftOutError, Settings
 from bench.workload import SHORT_PROMPT, Case
 
@@ -46,7 +47,7 @@ class LlamaCpp(Contender):
         """Where llama.cpp is installed with its header. Else llama-bench fills the cache, by a prefill."""
         if not (self.prefix / "include/llama.h").exists():
             return None
-        program = CACHE / "bench/llama_deep_decode"
+        program = cached_path("llama_deep_decode", self.prefix)
         source = Path(__file__).with_name("llama_deep_decode.cpp")
         libraries = self.prefix / "lib"
         command = [os.environ.get("CXX", "c++"), "-O1", str(source), "-o", str(program)]
@@ -73,6 +74,11 @@ class LlamaCpp(Contender):
             attention = [shorter, shorter | {"flash attention": "on"}]
         long_prompt = case.kind == "prefill" and case.tokens > SHORT_PROMPT
         return [weights, attention, *([[{"batch": "512"}, {"batch": "2048"}]] if long_prompt else [])]
+
+    def trial(self, case: Case) -> Case:
+        if case.depth > 4 * SHORT_PROMPT and not self.deep_decode_program:
+            return replace(case.shortened(), depth=case.depth // 4)
+        return case.shortened()
 
     def instruction_sets(self) -> str:
         """Those that its own kernels were compiled for, which decide its speed."""

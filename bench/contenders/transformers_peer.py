@@ -1,7 +1,6 @@
 """transformers on PyTorch: bare forward passes with SDPA attention, so without the overhead of generate()."""
 
 import time
-from dataclasses import replace
 
 from bench.contenders import Job, PythonContender, Settings, serve
 from bench.workload import SHORT_PROMPT, Case, head_width
@@ -13,10 +12,6 @@ class Transformers(PythonContender):
 
     def axes(self, case: Case, shorter: Settings) -> list[list[Settings]]:
         return [[{"dtype": "bfloat16"}, {"dtype": "float32"}]]
-
-    def trial(self, case: Case) -> Case:
-        # Its cache is filled without a prefill, so decode is cheap at any depth.
-        return replace(case.shortened(), depth=case.depth)
 
 
 def run(job: Job) -> tuple[list[float], str]:

@@ -25,15 +25,15 @@ def add_arguments(add: Callable[..., object]) -> None:
     add("--cases", nargs="+", choices=cases, default=cases, help="the cases to run")
     add("--long", type=positive, default=8192, help="tokens of the long cases, if the model has room")
     add("--repeats", type=positive, default=5, help="runs of each case, at most")
-    add("--long-repeats", type=positive, default=3, help="runs of the long prefill, at most")
-    add("--patience", type=positive, default=30, help="seconds beyond which a peer's case is not repeated")
+    add("--long-repeats", type=positive, default=2, help="runs of the long prefill, at most")
+    add("--patience", type=positive, default=20, help="seconds beyond which a peer's case is not repeated")
     add("--exhaustive", action="store_true", help="choose the peers' settings on each case in full")
     add("--llama-bench", type=os.path.abspath, help="path of llama.cpp's llama-bench")
 
 
-def measure(contender: Contender, job: Job) -> Measurement:
+def measure(contender: Contender, job: Job, *, label: str = "") -> Measurement:
     measurement = contender.measure(job)
-    say(f"{contender.name}, {job.case.title} {job.settings or ''}: {speed(measurement)}")
+    say(f"{label}{contender.name}, {job.case.title} {job.settings or ''}: {speed(measurement)}")
     return measurement
 
 
@@ -47,9 +47,21 @@ def try_settings(contender: Contender, job: Job, axes: list[list[Settings]]) -> 
     for axis in axes:
         for settings in (best | choice for choice in axis):
             if all(settings != earlier.settings for earlier in trials):
-                trials.append(measure(contender, replace(job, settings=settings)))
+                trials.append(measure(contender, replace(job, settings=settings), label="  trial of "))
         best = fastest(trials).settings
     return trials
+
+
+def trial_job(contender: Contender, job: Job) -> Job:
+    """Arithmetic bounds prefill, so a few layers rank the settings. Decode on so few would run from cache."""
+    folder = prepared("shallow", str(job.folder)) if job.case.kind == "prefill" else job.folder
+    return replace(job, folder=folder, case=contender.trial(job.case))
+
+
+def work(job: Job) -> float:
+    """In floating-point operations."""
+    costs = Costs.from_config(read_config(job.folder))
+    return job.case.tokens * (costs.linear_flop + costs.flop_per_key * job.case.keys_seen)
 
 
 def measure_at_best(
@@ -58,12 +70,12 @@ def measure_at_best(
     case = job.case
     earlier = results.measurements.get(contender.name, {}).values()
     shorter = next((found.settings for found in earlier if found.case.kind == case.kind), {})
-    trial = case if arguments.exhaustive else contender.trial(case)
-    axes = contender.axes(case, {} if arguments.exhaustive else shorter)
-    if trials := try_settings(contender, replace(job, case=trial), axes):
+    if axes := contender.axes(case, {} if arguments.exhaustive else shorter):
+        trial = job if arguments.exhaustive else trial_job(contender, job)
+        trials = try_settings(contender, trial, axes)
         results.trials.setdefault(contender.name, []).extend(trials)
         best = fastest(trials)
-        seconds_at_least = min(best.seconds) * case.tokens / trial.tokens
+        seconds_at_least = min(best.seconds) * work(job) / work(trial)
         repeats = min(case.repeats, max(1, int(arguments.patience / seconds_at_least)))
         job = replace(job, case=replace(case, repeats=repeats), settings=best.settings)
     return measure(contender, job)
