@@ -54,16 +54,22 @@ struct Prefetcher {
     return {reinterpret_cast<uintptr_t>(start),
             static_cast<uintptr_t>(ceil_div(kLineBytes, ceil_div(rows, kTileRows)))};
   }
-  // For one word of a product. Lines go to the second-level cache, since the first holds the operands.
+  // Whether the product reads each line just once, so that memory sets its speed.
+  FARSPAN_INLINE bool is_streaming() const { return pace == kLineBytes; }
+  // For one word of a product. Lines go to the second-level cache, since the first holds operands that are
+  // read again. A stream is a little faster through the first.
+  template <bool kStreaming = false>
   FARSPAN_INLINE void advance() {
     FARSPAN_UNROLL
     for (int line = 0; line < kTileStrips; ++line, address += pace) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kStreaming ? 3 : 2);
     }
   }
 };
 
 struct NoPrefetcher {
+  static constexpr bool is_streaming() { return false; }
+  template <bool kStreaming>
   FARSPAN_INLINE void advance() {}
 };
 
@@ -86,13 +92,23 @@ struct Tile {
   template <class Ahead>
   FARSPAN_INLINE void add(const Word* left, int64_t left_stride, const Word* const (&strips)[kTileStrips],
                           int64_t words, Ahead& prefetcher) {
+    if (kRows < kTileRows && prefetcher.is_streaming()) {
+      add_words<true>(left, left_stride, strips, words, prefetcher);
+    } else {
+      add_words<false>(left, left_stride, strips, words, prefetcher);
+    }
+  }
+
+  template <bool kStreaming, class Ahead>
+  FARSPAN_INLINE void add_words(const Word* left, int64_t left_stride,
+                                const Word* const (&strips)[kTileStrips], int64_t words, Ahead& prefetcher) {
 #pragma GCC unroll 1
     for (int64_t word = 0; word < words; ++word) {
       Ints right[kTileVectors];
       FARSPAN_UNROLL
       for (int v = 0; v < kTileVectors; ++v)
         right[v] = load<Ints>(vector_in(strips, v) + word * kStripColumns);
-      prefetcher.advance();
+      prefetcher.template advance<kStreaming>();
       FARSPAN_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const Ints broadcast = load<int32_t>(left + r * left_stride + word) + Ints{};
