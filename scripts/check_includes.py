@@ -20,6 +20,7 @@ ALLOWED: dict[str, tuple[str, ...]] = {
     "src/cache/track_handle.h": (*CORE, "ops/"),
     "src/models/": (*CORE, "ops/", "checkpoint/", "cache/track_handle.h", "models/"),
     "src/scheduler/": (*CORE, "cache/ledger", "scheduler/"),
+    "src/library/": (*CORE, "farspan/", "ops/", "backends/", "library/"),
     "src/engine/": ("",),
 }
 INCLUDE = re.compile(r'\s*#\s*include\s*(["<])([^">]+)')

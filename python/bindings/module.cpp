@@ -38,4 +38,5 @@ NB_MODULE(_core, core) {
   bind_system(core);
   bind_sampling(core);
   bind_engine(core);
+  bind_kernels(core);
 }

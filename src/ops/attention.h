@@ -26,6 +26,7 @@ struct Source {
   Sequences sequences;
   Tensor ranges{};   // i32 [T, 2]: rows [begin, end); those between two ranges of a sequence exist too
   Tensor indices{};  // i32 [T, K], for RowPages: rows in any order, maybe repeated; a negative one is unused
+  bool exact = false;  // for RowPages: round nothing, whatever the back end's precision
 };
 
 // A softmax in progress, unnormalised. With s the scaled scores times log2(e):

@@ -108,7 +108,7 @@ class Backend {
   virtual void clear(const Ranking& ranking) = 0;
   // Offers `ranking` each row in the query's range, which must lie after all that it was offered before, with
   // the score sum_h weights[t, h] * relu(queries[t, h] . key). There is one KV head. Ties go to the lower
-  // row.
+  // row. The keys of an index list are known by their rank in it, not by their row.
   virtual void rank(const Tensor& queries, const Tensor& weights, const Source& source,
                     const Ranking& ranking) = 0;
 };

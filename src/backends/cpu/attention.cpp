@@ -53,7 +53,7 @@ class Call {
         partial_(partial),
         spec_(spec_of(source.pages)),
         scale_(static_cast<float>(scale * std::numbers::log2e)),
-        layout_(layout_of(spec_, machine.products)),
+        layout_(layout_of(spec_, machine.products_for(source))),
         query_stride_(round_up(layout_.key_words(), kPadding)),
         value_stride_(round_up(layout_.value_width, kPanelColumns)) {}
 
@@ -90,7 +90,7 @@ class Call {
   void run(std::span<const AttentionTask> tasks) const {
     Arena& scratch = machine_.scratch;
     const int64_t rows = std::ranges::max(tasks, {}, &AttentionTask::rows).rows();
-    const float* factors = key_factors(machine_, spec_);
+    const float* factors = layout_.depth > 1 ? key_factors(machine_, spec_) : nullptr;
     auto* spaces = scratch.array<Workspace>(machine_.pool.threads());
     for (int worker = 0; worker < machine_.pool.threads(); ++worker) {
       std::construct_at(
@@ -127,7 +127,7 @@ class Call {
   };
 
   void run_task(const AttentionTask& task, Workspace& space) const {
-    const ProductKernels& kernels = machine_.products;
+    const ProductKernels& kernels = machine_.products_for(source_);
     const KeyRun& run = task.run;
     const float* factors =
         spec_.key_balance && kernels.depth > 1 ? spec_.key_balance.at<float>(run.head) : nullptr;

@@ -25,10 +25,11 @@ struct alignas(kLineBytes) Workspace {
 void Indexer::list_tasks(const Source& source, const Ranking& ranking) {
   tasks_.clear();
   int64_t total_cost = 0;
+  const int64_t most_tokens = source.indices ? 1 : kTaskTokens;
   const int32_t* starts = source.sequences.query_starts.at<int32_t>();
   for (int64_t sequence = 0; sequence + 1 < source.sequences.query_starts.shape[0]; ++sequence) {
-    for (int64_t first = starts[sequence]; first < starts[sequence + 1]; first += kTaskTokens) {
-      const int64_t tokens = std::min(kTaskTokens, starts[sequence + 1] - first);
+    for (int64_t first = starts[sequence]; first < starts[sequence + 1]; first += most_tokens) {
+      const int64_t tokens = std::min(most_tokens, starts[sequence + 1] - first);
       const KeyRange keys = keys_of(source, first, tokens);
       if (keys.begin >= keys.end) continue;
       tasks_.push_back({{sequence, 0, keys, first}, tokens, ranking.slice(first, first + tokens)});
@@ -62,7 +63,7 @@ void Indexer::rank(const Tensor& queries, const Tensor& weights, const Source& s
   list_tasks(source, ranking);
   if (tasks_.empty()) return;
 
-  const ProductKernels& kernels = machine_.products;
+  const ProductKernels& kernels = machine_.products_for(source);
   const BlockLayout layout = layout_of(spec_of(source.pages), kernels);
   const int64_t heads = queries.shape[1];
   const int64_t stride = round_up(layout.key_words(), kPadding);

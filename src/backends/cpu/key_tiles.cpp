@@ -49,7 +49,7 @@ KeyRange keys_of(const Source& source, int64_t first_token, int64_t tokens) {
 }
 
 KeyTiles::KeyTiles(Machine& machine, const Source& source, const BlockLayout& layout, const float* factors)
-    : kernels_(machine.products),
+    : kernels_(machine.products_for(source)),
       source_(source),
       packed_(std::get_if<PackedPages>(&source.pages)),
       layout_(layout),

@@ -263,7 +263,7 @@ class ReferenceBackend final : public HostBackend {
     for_each_token(source.sequences, [&](int64_t sequence, int64_t t) {
       best.clear();
       best.offer(ranking, t);
-      for_each_key(source, t, [&](int64_t /*key*/, int32_t row) {
+      for_each_key(source, t, [&](int32_t place, int32_t row) {
         const Row key = key_and_value(source.pages, source.sequences, sequence, row, 0);
         double sum = 0;
         for (int64_t h = 0; h < queries.shape[1]; ++h) {
@@ -271,7 +271,7 @@ class ReferenceBackend final : public HostBackend {
                  std::max(dot(queries.at<float>(t, h), key.data(), queries.shape[2]), 0.0);
         }
         const auto score = static_cast<float>(sum);
-        best.offer({&score, 1}, row);
+        best.offer({&score, 1}, place);
       });
       best.store(ranking, t);
     });

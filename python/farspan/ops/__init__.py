@@ -1,0 +1,241 @@
+"""The attention kernels by themselves, on NumPy arrays or PyTorch tensors, which are read in place.
+
+The new tokens of S sequences are packed on the first axis, T. `seq_lens[S]` counts a sequence's tokens, its
+`query_lens[S]` new ones included, and `block_table[S, n]` lists its pages. docs/kernels.md has the details.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from farspan import _checks, _core
+from farspan.ops._arrays import Array, Integers, View, as_array, empty, integers, optional
+from farspan.ops._pages import Fp8Pages, Pages, arrays_of, view_of
+
+__all__ = [
+    "Fp8Pages",
+    "compressed_attention",
+    "gather",
+    "get_num_threads",
+    "index_topk",
+    "merge",
+    "mla_attention",
+    "paged_attention",
+    "set_num_threads",
+    "write_rows",
+]
+
+_MOST_K = 2**24
+_shared: _core.Kernels | None = None
+
+
+def _kernels() -> _core.Kernels:
+    global _shared
+    if _shared is None:
+        _shared = _core.Kernels(None)
+    return _shared
+
+
+def set_num_threads(threads: int) -> None:
+    """The default is what affinity and the cgroup allow. No bit of a result depends on it."""
+    global _shared
+    _shared = _core.Kernels(_checks.integer("threads", threads, low=1, high=1024))
+
+
+def get_num_threads() -> int:
+    return _kernels().threads
+
+
+class _Batch(_core.PagedBatch):
+    def __init__(self, block_table: Integers, seq_lens: Integers, query_lens: Integers) -> None:
+        self.views = (
+            integers("block_table", block_table),
+            integers("seq_lens", seq_lens),
+            integers("query_lens", query_lens),
+        )
+        super().__init__(*self.views)
+
+
+class _Result(_core.AttentionResult):
+    def __init__(self, q: Array, width: int, with_lse: bool) -> None:
+        rows = [*q.shape, 1][:2]  # a query of another rank is refused by the kernel
+        out = empty(q, [*rows, width])
+        lse = empty(q, rows, "float32") if _checks.boolean("return_lse", with_lse) else None
+        super().__init__(View("out", out), optional("lse", lse))
+        self.value = (out, lse) if with_lse else out
+
+
+def paged_attention(
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    block_table: Integers,
+    seq_lens: Integers,
+    query_lens: Integers,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    sink: Array | None = None,
+    return_lse: bool = False,
+) -> Array:
+    """Causal attention of q [T, H, D] over k_cache [P, B, Hkv, D] and v_cache [P, B, Hkv, Dv] -> [T, H, Dv].
+
+    A query sees at most `window` keys, its own included. `sink` [H] is a score that has no value.
+    """
+    views = View("q", q), View("k_cache", k_cache), View("v_cache", v_cache)
+    result = _Result(q, v_cache.shape[-1], return_lse)
+    _kernels().paged_attention(
+        *views,
+        _Batch(block_table, seq_lens, query_lens),
+        _checks.optional(_checks.number, "scale", scale),
+        _checks.optional(_checks.integer, "window", window),
+        optional("sink", sink),
+        result,
+    )
+    return result.value
+
+
+def mla_attention(
+    q_nope: Array,
+    q_rope: Array,
+    latent_cache: Pages,
+    rope_cache: Array | None,
+    block_table: Integers,
+    seq_lens: Integers,
+    query_lens: Integers,
+    *,
+    scale: float,
+    indices: Integers | None = None,
+    return_lse: bool = False,
+) -> Array:
+    """Attention of q_nope [T, H, 512] and q_rope [T, H, 64] over one shared head -> [T, H, 512].
+
+    The key is a row of latent_cache [P, B, 1, 512] and one of rope_cache [P, B, 1, 64], or a row of Fp8Pages,
+    with None for rope_cache. The value is the latent. `indices` [T, K] picks rows; without it, all are seen
+    up to the query's own.
+    """
+    views = View("q_nope", q_nope), View("q_rope", q_rope)
+    latent = view_of("latent_cache", latent_cache)
+    width = latent.latent_width if isinstance(latent, _core.Fp8Pages) else q_nope.shape[-1]
+    result = _Result(q_nope, width, return_lse)
+    _kernels().mla_attention(
+        *views,
+        latent,
+        optional("rope_cache", rope_cache),
+        _Batch(block_table, seq_lens, query_lens),
+        _checks.number("scale", scale),
+        integers("indices", indices),
+        result,
+    )
+    return result.value
+
+
+def compressed_attention(
+    q: Array,
+    entries: Pages,
+    block_table: Integers,
+    window: Pages,
+    window_table: Integers,
+    seq_lens: Integers,
+    query_lens: Integers,
+    *,
+    ratio: int,
+    scale: float | None = None,
+    indices: Integers | None = None,
+    window_size: int = 128,
+    window_lens: Integers | None = None,
+    sink: Array | None = None,
+    return_lse: bool = False,
+) -> Array:
+    """Attention of q [T, H, 512] over entries and a window, under one softmax -> [T, H, 512].
+
+    Each row is both key and value. The query at position t sees the entries before (t + 1) // ratio, or those
+    in `indices` [T, K], and the window's rows for the last `window_size` tokens up to t. `window_lens` [S] says
+    that only so many of a sequence's latest tokens were written there.
+    """
+    queries = View("q", q)
+    result = _Result(q, q.shape[-1], return_lse)
+    _kernels().compressed_attention(
+        queries,
+        view_of("entries", entries),
+        view_of("window", window),
+        integers("window_table", window_table),
+        _Batch(block_table, seq_lens, query_lens),
+        _checks.integer("ratio", ratio),
+        _checks.optional(_checks.number, "scale", scale),
+        integers("indices", indices),
+        _checks.integer("window_size", window_size),
+        integers("window_lens", window_lens),
+        optional("sink", sink),
+        result,
+    )
+    return result.value
+
+
+def merge(outs: Sequence[Array], lses: Sequence[Array], *, sink: Array | None = None) -> tuple[Array, Array]:
+    """Joins results [T, H, Dv] over different keys, by their log-sum-exps [T, H] -> (out, lse).
+
+    The parts are computed without a sink, and it is given here, so that it counts once.
+    """
+    for name, parts in ("outs", outs), ("lses", lses):
+        if not _checks.is_list(parts):
+            _checks.refuse(name, "a list of arrays, or an array of them", parts)
+    out_views = [View(f"outs[{i}]", out) for i, out in enumerate(outs)]
+    lse_views = [View(f"lses[{i}]", lse) for i, lse in enumerate(lses)]
+    if not out_views or len(lse_views) != len(out_views):
+        raise ValueError(
+            f"outs and lses: expected as many of each, at least one, got {len(out_views)} and {len(lse_views)}"
+        )
+    first = out_views[0].array
+    result = _Result(first, first.shape[-1], True)
+    _kernels().merge(list(map(_core.AttentionResult, out_views, lse_views)), optional("sink", sink), result)
+    return result.value
+
+
+def index_topk(
+    q: Array,
+    weights: Array,
+    key_cache: Array,
+    block_table: Integers,
+    seq_lens: Integers,
+    query_lens: Integers,
+    *,
+    k: int,
+    ratio: int = 1,
+) -> Array:
+    """The k keys of key_cache [P, B, Di] with the best sum over heads of weight * relu(q . key) -> int32 [T, k].
+
+    q is [T, Hi, Di] and weights [T, Hi]. The query at position t chooses among the keys before
+    (t + 1) // ratio. Ties go to the lower key. The result is ascending, then -1.
+    """
+    views = View("q", q), View("weights", weights), View("key_cache", key_cache)
+    out = empty(q, [q.shape[0], _checks.integer("k", k, low=1, high=_MOST_K)], "int32")
+    batch = _Batch(block_table, seq_lens, query_lens)
+    _kernels().index_topk(*views, batch, _checks.integer("ratio", ratio), View("out", out))
+    return out
+
+
+def write_rows(
+    pages: Pages, block_table: Integers, rows: Array, seq_lens: Integers, query_lens: Integers
+) -> None:
+    """Stores rows [T, D] as the last of their sequences, rounded to the pages' format. Lengths count rows."""
+    stored = view_of("pages", pages)
+    if any(isinstance(array, np.ndarray) and not array.flags.writeable for array in arrays_of(pages)):
+        raise ValueError("pages: expected memory that can be written, got a read-only array")
+    _kernels().write_rows(stored, _Batch(block_table, seq_lens, query_lens), View("rows", rows))
+
+
+def gather(pages: Pages, block_table: Integers, indices: Integers) -> Array:
+    """The rows `indices` [...] of the sequence whose pages are block_table [n] -> bfloat16 [..., D].
+
+    An index of -1 gives zeros.
+    """
+    stored = view_of("pages", pages)
+    wanted = as_array("indices", indices)
+    count = math.prod(wanted.shape)
+    out = empty(arrays_of(pages)[0], [count, *pages.shape[2:]], "bfloat16")
+    _kernels().gather(
+        stored, integers("block_table", block_table), View("indices", wanted.reshape(count)), View("out", out)
+    )
+    return out.reshape(*wanted.shape, *pages.shape[2:])

@@ -1,0 +1,79 @@
+"""NumPy arrays and PyTorch tensors, seen in place. PyTorch is never imported here."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import ml_dtypes  # noqa: F401  (gives NumPy the name bfloat16)
+import numpy as np
+
+from farspan import _checks, _core
+
+Array: TypeAlias = Any  # numpy.ndarray or torch.Tensor
+Integers: TypeAlias = Array | Sequence[int] | Sequence[Sequence[int]]
+
+_MOST_AXES = 5
+
+
+class View(_core.Tensor):
+    """Keeps alive the array that it describes."""
+
+    def __init__(self, name: str, array: Array) -> None:
+        if isinstance(array, np.ndarray):
+            address, size = array.ctypes.data, array.itemsize
+            if not array.dtype.isnative or any(stride % size for stride in array.strides):
+                raise ValueError(f"{name}: expected native byte order and strides of whole elements")
+            strides = [stride // size for stride in array.strides]
+        elif is_torch(array):
+            if array.device.type != "cpu" or array.layout != sys.modules["torch"].strided or array.is_neg():
+                raise ValueError(f"{name}: expected a plain tensor on the CPU, got {array.layout} on {array.device}")
+            address, strides = array.data_ptr(), array.stride()
+        else:
+            _checks.refuse(name, "a NumPy array or a PyTorch tensor", array)
+        dtype = _core.DType.__members__.get(dtype_of(array))
+        if dtype is None:
+            raise ValueError(f"{name}: dtype {dtype_of(array)} is not supported")
+        if not 1 <= array.ndim <= _MOST_AXES:
+            raise ValueError(f"{name}: expected 1 to {_MOST_AXES} axes, got shape {list(array.shape)}")
+        super().__init__(address, dtype, array.shape, strides)
+        self.array = array
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def dtype_of(array: Array) -> str:
+    return str(array.dtype).removeprefix("torch.") if is_torch(array) else str(array.dtype.name)
+
+
+def optional(name: str, array: Array | None) -> _core.Tensor:
+    return _core.ABSENT if array is None else View(name, array)
+
+
+def as_array(name: str, values: Integers) -> Array:
+    """Lists become arrays. The rows of a list of lists may differ in length, and are padded with -1."""
+    if isinstance(values, np.ndarray) or is_torch(values):
+        return values
+    if isinstance(values, list | tuple) and all(isinstance(row, list | tuple) for row in values):
+        width = max(map(len, values), default=0)
+        values = [[*row, *[-1] * (width - len(row))] for row in values]
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        array = np.asarray(None)
+    if array.size and array.dtype.kind != "i":
+        _checks.refuse(name, "an array or a list of 32-bit or 64-bit integers", values)
+    return array.astype(np.int64, copy=False)
+
+
+def integers(name: str, values: Integers | None) -> _core.Tensor:
+    return _core.ABSENT if values is None else View(name, as_array(name, values))
+
+
+def empty(like: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
+    """Of the same kind as `like`, and of its dtype unless one is named."""
+    if is_torch(like):
+        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype) if dtype else None)
+    return np.empty(shape, dtype or like.dtype)

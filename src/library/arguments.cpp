@@ -1,0 +1,125 @@
+#include "library/arguments.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "core/error.h"
+
+namespace farspan::library {
+namespace {
+
+bool last_axis_is_contiguous(const Tensor& tensor) {
+  return tensor.strides[-1] == 1 || tensor.shape[-1] <= 1 || tensor.shape.elements() == 0;
+}
+
+template <class Integer>
+int64_t read(const std::byte* address) {
+  Integer value = 0;
+  std::memcpy(&value, address, sizeof value);
+  return value;
+}
+
+}  // namespace
+
+void check_shape(std::string_view name, const Tensor& tensor, std::string_view axes, const Shape& shape) {
+  require(static_cast<bool>(tensor), "{}: expected {}, got none", name, axes);
+  if (tensor.rank() != shape.rank()) refuse("{}: expected shape {}, got {}", name, axes, tensor.shape.str());
+  Shape expected = shape;
+  for (int axis = 0; axis < shape.rank(); ++axis) {
+    if (shape[axis] == kAnyExtent) expected[axis] = std::max<int64_t>(tensor.shape[axis], 0);
+  }
+  if (tensor.shape != expected) {
+    refuse("{}: expected shape {} = {}, got {}", name, axes, expected.str(), tensor.shape.str());
+  }
+}
+
+void check_floats(std::string_view name, const Tensor& tensor, std::string_view axes, const Shape& shape) {
+  check_shape(name, tensor, axes, shape);
+  require(is_float(tensor.dtype), "{}: expected dtype float32, float16 or bfloat16, got {}", name,
+          name_of(tensor.dtype));
+  require(last_axis_is_contiguous(tensor), "{}: the last axis must be contiguous, but its stride is {}", name,
+          tensor.strides[-1]);
+}
+
+void check_queries(std::string_view name, const Tensor& q) {
+  check_floats(name, q, "[T, H, D]", {kAnyExtent, kAnyExtent, kAnyExtent});
+  require(q.shape[1] >= 1, "{}: expected at least one head, got none", name);
+  require(q.shape[2] >= 1 && q.shape[2] <= kMostChannels, "{}: expected a head width of 1 to {}, got {}", name,
+          kMostChannels, q.shape[2]);
+}
+
+void check_readable(std::string_view name, const PagedRows& cache, const Tensor& q) {
+  const auto* plain = std::get_if<Tensor>(&cache);
+  if (plain == nullptr || q.dtype == DType::f32) return;
+  require(plain->dtype == q.dtype, "{}: expected dtype {}, as the queries have, got {}", name,
+          name_of(q.dtype), name_of(plain->dtype));
+}
+
+float checked_scale(std::optional<double> scale, int64_t width) {
+  const double value = scale.value_or(1 / std::sqrt(static_cast<double>(width)));
+  require(std::abs(value) <= 1e30, "scale: expected a finite number of at most 1e30, got {}", value);
+  return static_cast<float>(value);
+}
+
+int64_t integer_at(const Tensor& tensor, int64_t row, int64_t column) {
+  const std::byte* address = tensor.rank() == 1 ? tensor.address(column) : tensor.address(row, column);
+  return tensor.dtype == DType::i32 ? read<int32_t>(address) : read<int64_t>(address);
+}
+
+Tensor as_int32(std::string_view name, const Tensor& tensor, Arena& memory) {
+  require(tensor.dtype == DType::i32 || tensor.dtype == DType::i64, "{}: expected dtype int32 or int64, got {}",
+          name, name_of(tensor.dtype));
+  const bool aligned = reinterpret_cast<uintptr_t>(tensor.data) % sizeof(int32_t) == 0;
+  if (tensor.dtype == DType::i32 && tensor.strides[-1] == 1 && aligned) return tensor;
+
+  using Limits = std::numeric_limits<int32_t>;
+  const Tensor copy = memory.tensor(tensor.shape, DType::i32);
+  auto* out = copy.at<int32_t>();
+  for (int64_t row = 0; row < (tensor.rank() == 1 ? 1 : tensor.shape[0]); ++row) {
+    for (int64_t column = 0, columns = tensor.shape[-1]; column < columns; ++column) {
+      *out++ = static_cast<int32_t>(
+          std::clamp<int64_t>(integer_at(tensor, row, column), Limits::min(), Limits::max()));
+    }
+  }
+  return copy;
+}
+
+Tensor with_axis(const Tensor& tensor, int axis) {
+  const auto insert = [&](const Shape& shape) {
+    std::array<int64_t, Shape::kMaxRank> extents{};
+    for (int i = 0; i <= shape.rank(); ++i) extents.at(i) = i < axis ? shape[i] : i == axis ? 1 : shape[i - 1];
+    return Shape(std::span(extents.data(), shape.rank() + 1));
+  };
+  return {tensor.data, tensor.dtype, insert(tensor.shape), insert(tensor.strides)};
+}
+
+RowPages row_pages(std::string_view name, const PagedRows& pages) {
+  RowPages rows;
+  if (const auto* fp8 = std::get_if<Fp8Pages>(&pages)) {
+    fp8->validate();
+    const Tensor scales = fp8->scales.rank() == 2 ? with_axis(fp8->scales, 2) : fp8->scales;
+    const bool one_real_scale = scales.shape[2] == 1 && scales.dtype == DType::f32;
+    rows.key = {with_axis(fp8->codes, 2), with_axis(scales, 2),
+                one_real_scale ? Scaling::exact : Scaling::power_of_two};
+    rows.key.codes.dtype = DType::e4m3;
+    if (fp8->rope.shape[2] > 0) rows.key_tail = {with_axis(fp8->rope, 2)};
+  } else {
+    const auto& plain = std::get<Tensor>(pages);
+    rows.key = {plain.rank() == 3 ? with_axis(plain, 2) : plain};
+    check_floats(name, rows.key.codes, "[P, B, D] or [P, B, heads, D]",
+                 {kAnyExtent, kAnyExtent, kAnyExtent, kAnyExtent});
+  }
+  rows.value_width = rows.key.width() + rows.key_tail.width();
+  const Shape& shape = rows.key.codes.shape;
+  constexpr int64_t kMost = std::numeric_limits<int32_t>::max();
+  require(shape[0] < kMost && shape[1] >= 1 && shape[1] < kMost && shape[2] >= 1,
+          "{}: expected under 2^31 pages, with at least one row and one head each, got {}, {} and {}", name,
+          shape[0], shape[1], shape[2]);
+  require(rows.value_width >= 1 && rows.value_width <= kMostChannels, "{}: expected a width of 1 to {}, got {}",
+          name, kMostChannels, rows.value_width);
+  return rows;
+}
+
+}  // namespace farspan::library

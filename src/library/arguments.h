@@ -1,0 +1,38 @@
+#pragma once
+
+// Checks of callers' tensors. `name` is the argument's.
+
+#include <cstdint>
+#include <string_view>
+
+#include "core/memory.h"
+#include "farspan/kernels.h"
+#include "ops/pages.h"
+
+namespace farspan::library {
+
+constexpr int64_t kAnyExtent = -1;
+constexpr int64_t kMostChannels = 1024;
+
+// `axes` names the axes in a message, as "[T, H, D]" does.
+void check_shape(std::string_view name, const Tensor& tensor, std::string_view axes, const Shape& shape);
+// Also that it has a float format and a contiguous last axis.
+void check_floats(std::string_view name, const Tensor& tensor, std::string_view axes, const Shape& shape);
+// [T, H, D], with some heads and a width within the limit.
+void check_queries(std::string_view name, const Tensor& q);
+// Float32 queries read any cache, and others one of their own format.
+void check_readable(std::string_view name, const PagedRows& cache, const Tensor& q);
+float checked_scale(std::optional<double> scale, int64_t width);
+
+// As i32 with a contiguous last axis, copied if need be. A value beyond that range becomes its nearest end.
+Tensor as_int32(std::string_view name, const Tensor& tensor, Arena& memory);
+// What a tensor of rank 1 or 2 holds, for messages.
+int64_t integer_at(const Tensor& tensor, int64_t row, int64_t column);
+
+// With an axis of length 1 added at `axis`.
+Tensor with_axis(const Tensor& tensor, int axis);
+
+// The rows as keys that are their own values.
+RowPages row_pages(std::string_view name, const PagedRows& pages);
+
+}  // namespace farspan::library

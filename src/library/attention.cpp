@@ -1,0 +1,183 @@
+// The three attention calls and merge. They differ only in their sources.
+
+#include <algorithm>
+#include <initializer_list>
+
+#include "core/error.h"
+#include "library/arguments.h"
+#include "library/call.h"
+#include "library/sources.h"
+
+namespace farspan {
+namespace library {
+namespace {
+
+// Checks the result and the sink, then has `fill` fold each run of tokens into an empty partial result.
+void write_result(const Call& call, const Shape& shape, const Tensor& sink, const AttentionResult& result,
+                  int64_t input_width, FunctionRef<void(int64_t, int64_t, const Partial&)> fill) {
+  const int64_t heads = shape[1];
+  if (sink) check_floats("sink", sink, "[H]", {heads});
+  check_floats("out", result.out, "[T, H, Dv]", shape);
+  if (result.lse) {
+    check_floats("lse", result.lse, "[T, H]", {shape[0], heads});
+    require(result.lse.dtype == DType::f32, "lse: expected dtype float32, got {}", name_of(result.lse.dtype));
+  }
+  const Tensor wide_sink = sink ? call.widened(sink) : sink;
+
+  call.for_each_run(shape[0], heads * (input_width + shape[2]), [&](int64_t begin, int64_t end) {
+    const Shape rows{end - begin, heads};
+    const Partial partial{call.memory.tensor(rows), call.memory.tensor(rows),
+                          call.memory.tensor({end - begin, heads, shape[2]})};
+    call.backend.clear(partial);
+    fill(begin, end, partial);
+    call.backend.finish(partial, wide_sink, result.lse ? result.lse.slice(0, begin, end) : Tensor{});
+    call.backend.convert(partial.values, result.out.slice(0, begin, end));
+  });
+}
+
+// A query is its parts, end to end.
+void attend(const Call& call, std::initializer_list<Tensor> query_parts, std::initializer_list<Source> sources,
+            float scale, const Tensor& sink, const AttentionResult& result) {
+  const Tensor& q = *query_parts.begin();
+  const TrackSpec spec = spec_of(sources.begin()->pages);
+  const auto fill = [&](int64_t begin, int64_t end, const Partial& partial) {
+    const Tensor queries = call.memory.tensor({end - begin, q.shape[1], spec.key_width});
+    int64_t channel = 0;
+    for (const Tensor& part : query_parts) {
+      call.backend.convert(part.slice(0, begin, end), queries.slice(2, channel, channel + part.shape[2]));
+      channel += part.shape[2];
+    }
+    for (const Source& source : sources) {
+      Source part = part_of(source, begin, end, call.memory);
+      part.exact = q.dtype == DType::f32;
+      call.backend.attend(queries, part, scale, partial);
+    }
+  };
+  write_result(call, {q.shape[0], q.shape[1], spec.value_width}, sink, result, spec.key_width, fill);
+}
+
+RowPages one_head(std::string_view name, const PagedRows& cache, const Tensor& q) {
+  const RowPages pages = row_pages(name, cache);
+  check_readable(name, cache, q);
+  require(pages.key.codes.shape[2] == 1, "{}: expected one head, got {}", name, pages.key.codes.shape[2]);
+  return pages;
+}
+
+RowPages latent_pages(const MlaAttentionArguments& a) {
+  RowPages pages = one_head("latent_cache", a.latent_cache, a.q_nope);
+  if (const auto* fp8 = std::get_if<Fp8Pages>(&a.latent_cache)) {
+    require(!a.rope_cache, "rope_cache: expected none, since Fp8Pages hold the RoPE channels");
+    const int64_t width = a.q_nope.shape[2] + a.q_rope.shape[2];
+    require(width == pages.value_width, "q_nope and q_rope: expected {} channels in all, as latent_cache has, got {}",
+            pages.value_width, width);
+    pages.value_width = fp8->latent_width();
+    return pages;
+  }
+  const Shape& shape = pages.key.codes.shape;
+  require(shape[3] == a.q_nope.shape[2], "latent_cache: expected a width of {}, as q_nope has, got {}",
+          a.q_nope.shape[2], shape[3]);
+  pages.key_tail = one_head("rope_cache", a.rope_cache, a.q_nope).key;
+  check_shape("rope_cache", pages.key_tail.codes, "[P, B, 1, Dr]", {shape[0], shape[1], 1, a.q_rope.shape[2]});
+  return pages;
+}
+
+RowPages entry_pages(std::string_view name, const PagedRows& cache, const Tensor& q) {
+  const RowPages pages = one_head(name, cache, q);
+  require(pages.value_width == q.shape[2], "{}: expected a width of {}, as q has, got {}", name, q.shape[2],
+          pages.value_width);
+  return pages;
+}
+
+}  // namespace
+}  // namespace library
+
+using namespace library;  // NOLINT(google-build-using-namespace)
+
+void Kernels::paged_attention(const PagedAttentionArguments& arguments, const AttentionResult& result) {
+  const auto& [q, k_cache, v_cache, batch, scale, window, sink] = arguments;
+  const Call call(*impl_);
+  check_queries("q", q);
+  check_floats("k_cache", k_cache, "[P, B, Hkv, D]", {kAnyExtent, kAnyExtent, kAnyExtent, q.shape[2]});
+  const Shape& shape = k_cache.shape;
+  check_floats("v_cache", v_cache, "[P, B, Hkv, Dv]", {shape[0], shape[1], shape[2], kAnyExtent});
+  check_readable("k_cache", k_cache, q);
+  require(v_cache.dtype == k_cache.dtype, "v_cache: expected dtype {}, as k_cache has, got {}",
+          name_of(k_cache.dtype), name_of(v_cache.dtype));
+  RowPages pages = row_pages("k_cache", k_cache);
+  pages.value = row_pages("v_cache", v_cache).key;
+  pages.value_width = v_cache.shape[3];
+  require(q.shape[1] % shape[2] == 0, "q: expected a multiple of the {} heads of k_cache, got {} heads",
+          shape[2], q.shape[1]);
+  const int64_t reach = window.value_or(INT32_MAX);
+  require(reach >= 1, "window: expected at least 1, got {}", reach);
+
+  const Source source =
+      CheckedBatch(batch, "q", q.shape[0], call.memory)
+          .ranges({"k_cache", pages, "block_table", batch.block_table}, [&](int64_t, int64_t position) {
+            return RowRange{std::max<int64_t>(0, position + 1 - reach), position + 1};
+          });
+  attend(call, {q}, {source}, checked_scale(scale, q.shape[2]), sink, result);
+}
+
+void Kernels::mla_attention(const MlaAttentionArguments& arguments, const AttentionResult& result) {
+  const Tensor& q = arguments.q_nope;
+  const Call call(*impl_);
+  check_queries("q_nope", q);
+  check_floats("q_rope", arguments.q_rope, "[T, H, Dr]", {q.shape[0], q.shape[1], kAnyExtent});
+  require(arguments.q_rope.dtype == q.dtype, "q_rope: expected dtype {}, as q_nope has, got {}",
+          name_of(q.dtype), name_of(arguments.q_rope.dtype));
+  const NamedPages pages{"latent_cache", latent_pages(arguments), "block_table", arguments.batch.block_table};
+  const Source source =
+      CheckedBatch(arguments.batch, "q_nope", q.shape[0], call.memory).causal(pages, arguments.indices, 1);
+  attend(call, {q, arguments.q_rope}, {source}, checked_scale(arguments.scale, 1), {}, result);
+}
+
+void Kernels::compressed_attention(const CompressedAttentionArguments& arguments,
+                                   const AttentionResult& result) {
+  const Tensor& q = arguments.q;
+  const Call call(*impl_);
+  check_queries("q", q);
+  const CheckedBatch batch(arguments.batch, "q", q.shape[0], call.memory);
+  const Source entries =
+      batch.causal({"entries", entry_pages("entries", arguments.entries, q), "block_table", arguments.batch.block_table},
+                   arguments.indices, arguments.ratio);
+
+  require(arguments.window_size >= 0, "window_size: expected at least 0, got {}", arguments.window_size);
+  Tensor written = arguments.window_lens;
+  if (written) {
+    check_shape("window_lens", written, "[S]", {batch.sequences()});
+    written = as_int32("window_lens", written, call.memory);
+    for (int64_t s = 0; s < batch.sequences(); ++s) {
+      require(*written.at<int32_t>(s) >= 0 && *written.at<int32_t>(s) <= batch.length(s),
+              "window_lens[{}]: expected 0 to seq_lens[{}] = {}, got {}", s, s, batch.length(s),
+              integer_at(arguments.window_lens, 0, s));
+    }
+  }
+  const Source window = batch.ranges(
+      {"window", entry_pages("window", arguments.window, q), "window_table", arguments.window_table},
+      [&](int64_t s, int64_t position) {
+        const int64_t oldest = written ? batch.length(s) - *written.at<int32_t>(s) : 0;
+        return RowRange{std::max(oldest, position + 1 - arguments.window_size), position + 1};
+      });
+  attend(call, {q}, {window, entries}, checked_scale(arguments.scale, q.shape[2]), arguments.sink, result);
+}
+
+void Kernels::merge(std::span<const AttentionResult> parts, const AttentionResult& result, const Tensor& sink) {
+  const Call call(*impl_);
+  require(!parts.empty(), "outs: expected at least one result, got none");
+  check_queries("outs[0]", parts[0].out);
+  const Shape& shape = parts[0].out.shape;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    check_floats(text("outs[{}]", i), parts[i].out, "[T, H, Dv]", shape);
+    check_floats(text("lses[{}]", i), parts[i].lse, "[T, H]", {shape[0], shape[1]});
+  }
+  write_result(call, shape, sink, result, shape[2], [&](int64_t begin, int64_t end, const Partial& partial) {
+    for (const AttentionResult& part : parts) {
+      const Arena::Scope scope(call.memory);
+      call.backend.merge(call.widened(part.out.slice(0, begin, end)), call.widened(part.lse.slice(0, begin, end)),
+                         partial);
+    }
+  });
+}
+
+}  // namespace farspan

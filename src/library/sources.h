@@ -1,0 +1,55 @@
+#pragma once
+
+// From a caller's lengths, tables and indices to sources that the kernels may read without any check.
+
+#include <cstdint>
+#include <string_view>
+
+#include "core/function_ref.h"
+#include "core/memory.h"
+#include "farspan/kernels.h"
+#include "ops/attention.h"
+
+namespace farspan::library {
+
+// A caller's pages with their table, and the names of those two arguments.
+struct NamedPages {
+  std::string_view name;
+  RowPages pages;
+  std::string_view table_name;
+  Tensor table;
+};
+
+struct RowRange {
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
+class CheckedBatch {
+ public:
+  // `tokens_name` is the argument that has `tokens` rows.
+  CheckedBatch(const PagedBatch& batch, std::string_view tokens_name, int64_t tokens, Arena& memory);
+
+  int64_t sequences() const { return seq_lens_.shape[0]; }
+  int64_t length(int64_t sequence) const { return *seq_lens_.at<int32_t>(sequence); }
+
+  // `range_of(sequence, position)` does not fall with the position, and leaves no gap between two of them.
+  Source ranges(const NamedPages& pages, FunctionRef<RowRange(int64_t, int64_t)> range_of) const;
+  // Of rows that stand for `ratio` tokens each.
+  Source lists(const NamedPages& pages, const Tensor& indices, int64_t ratio) const;
+  // Lists if there are any, or else all that a query's position has completed.
+  Source causal(const NamedPages& pages, const Tensor& indices, int64_t ratio) const;
+
+ private:
+  Source without_keys(const NamedPages& pages) const;
+
+  Arena& memory_;
+  Tensor seq_lens_;
+  Tensor query_starts_;
+  int64_t tokens_;
+};
+
+// Of the tokens [begin, end) alone.
+Source part_of(const Source& source, int64_t begin, int64_t end, Arena& memory);
+
+}  // namespace farspan::library
