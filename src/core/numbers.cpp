@@ -101,7 +101,7 @@ void widen(const void* source, DType dtype, int64_t count, float* out) {
     case DType::i16:
       return decode<int16_t>(source, count, out, [](int16_t code) { return static_cast<float>(code); });
     case DType::e4m3:
-      return decode<uint8_t>(source, count, out, from_e4m3);
+      return decode<uint8_t>(source, count, out, [](uint8_t code) { return from_e4m3(code); });
     case DType::e8m0:
       return decode<uint8_t>(source, count, out, from_e8m0);
     default:

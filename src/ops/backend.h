@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <map>
 #include <memory>
 #include <span>
@@ -10,20 +11,30 @@
 
 #include "farspan/tensor.h"
 #include "ops/attention.h"
+#include "ops/routing.h"
+#include "ops/row_maths.h"
+#include "ops/weight.h"
 
 namespace farspan {
 
 // Names the rounding and the order of every sum. Raise it with any change to the bits of a result.
 constexpr int kArithmeticVersion = 1;
 
+enum class Use : uint8_t {
+  always,
+  seldom,  // a routed expert
+  copied,  // like `always`, but the source's memory does not outlive `prepare`
+};
+
 // A linear layer as a checkpoint holds it. The memory outlives the Matrix that is made from it.
 struct MatrixSource {
-  std::vector<Tensor> parts;  // [out_i, in] of any float format and alignment, stacked along the output
+  std::vector<Weight> parts;  // stacked along the output
   Tensor bias{};              // optional f32 [out]
   // Optional f32 [in] of powers of two. A back end that rounds divides the input by these and multiplies the
   // columns by them, so that an outlier channel does not crowd out the others.
   Tensor input_balance{};
   bool exact = false;  // round nothing, whatever the back end's precision: for routers
+  Use use = Use::always;
   // If set, called with each run of `parts` that has been copied and is not read again. Thread-safe.
   std::function<void(const Tensor&)> done_with{};
 };
@@ -38,20 +49,14 @@ struct Matrix {
 
 enum class Write : uint8_t { replace, add };
 
-struct RouterOptions {
-  int64_t top_k = 0;
-  bool renormalize = true;
-};
+// Which channels of n pairs turn together: (i, i + n) or (2i, 2i + 1). `interleaved_back` undoes the latter.
+enum class Rotation : uint8_t { half_split, interleaved, interleaved_back };
 
-struct Routing {
-  Tensor experts;  // i32 [T, k], best first; ties go to the lower expert
-  Tensor weights;  // f32 [T, k]
-};
-
-// down(silu(gate x) * (up x)), with the gate's rows stacked before those of up.
+// down(silu(min(gate x, limit)) * clamp(up x, -limit, limit)), with the gate's rows stacked before those of up.
 struct GatedMlp {
   std::unique_ptr<Matrix> gate_up;
   std::unique_ptr<Matrix> down;
+  float limit = std::numeric_limits<float>::infinity();
 };
 
 // The kernels of one device. Activations are f32 with a contiguous last axis; Ops has checked the shapes.
@@ -65,26 +70,45 @@ class Backend {
 
   virtual std::unique_ptr<Matrix> prepare(const MatrixSource& source) = 0;
 
-  // out[t] = table[ids[t]]; the table [N, D] may have any float format and alignment.
+  // out[t] = table[ids[t]]; the table [N, D] has any float format and alignment, or like `out` is i32.
   virtual void take_rows(const Tensor& table, const Tensor& ids, const Tensor& out) = 0;
   // out = x, both [T, H, D] of any float format.
   virtual void convert(const Tensor& x, const Tensor& out) = 0;
-  // x, out [T, H, D]; weight [D]. `out` may be `x`.
+  // x, out [T, H, D]; optional weight [D]. `out` may be `x`.
   virtual void rms_norm(const Tensor& x, const Tensor& weight, float eps, const Tensor& out) = 0;
-  // x [T, in], out [T, out]
-  virtual void linear(const Tensor& x, const Matrix& matrix, const Tensor& out, Write write) = 0;
+  // x, out [T, D]; weight, bias [D]
+  virtual void layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, float eps, const Tensor& out) = 0;
+  // x [T, G, in], out [T, G, out], with a matrix for each of the G.
+  virtual void linear(const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out, Write write) = 0;
   // out [T, 2, n]: scale * cos, then scale * sin, of the f32 products positions[t] * frequencies[i].
   virtual void rope_angles(const Tensor& positions, const Tensor& frequencies, float scale,
                            const Tensor& out) = 0;
-  // Rotates channels (i, i + n) of x [T, H, 2n] in place.
-  virtual void rope(const Tensor& x, const Tensor& angles) = 0;
+  // x [T, H, 2n], in place.
+  virtual void rope(const Tensor& x, const Tensor& angles, Rotation rotation) = 0;
+  // x [T, H, D], in place: the orthonormal Walsh-Hadamard transform of the longest runs that divide D.
+  virtual void hadamard(const Tensor& x) = 0;
+  // x [T, H, D], in place: what would be read after storing it so.
+  virtual void round_as(const Tensor& x, const Coding& coding) = 0;
   // out [T, D] += mlp(x)
   virtual void gated_mlp(const Tensor& x, const GatedMlp& mlp, const Tensor& out) = 0;
-  // The best k of softmax(logits [T, E]).
-  virtual void route(const Tensor& logits, const RouterOptions& options, const Routing& out) = 0;
+  // logits [T, E], optional bias [E]; see routing.h.
+  virtual void choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options, const Tensor& chosen) = 0;
+  virtual void weigh_experts(const Tensor& logits, const RouterOptions& options, const Routing& routing) = 0;
   // out [T, D] += the weighted sum of each token's experts, in the routing's order.
   virtual void experts(const Tensor& x, std::span<const GatedMlp> experts, const Routing& routing,
                        const Tensor& out) = 0;
+
+  // The weights of hyper-connections between n streams, from y [T, n * (n + 2)], base and three scales: n for
+  // reading them, n for writing them, and a doubly stochastic [to, from]. With y [T, n], only the first.
+  virtual void stream_weights(const Tensor& y, const Tensor& base, const Tensor& scales, const StreamOptions& options, const Tensor& out) = 0;
+  // out[t] = weights[t] x[t], with weights [T, m, n] and x [T, n, D]. `out` may be `x`.
+  virtual void mix(const Tensor& weights, const Tensor& x, const Tensor& out, Write write) = 0;
+
+  // Where a token ends a group of m, out [T, d] is a softmax-weighted sum, channel by channel, of the rows in its
+  // range; elsewhere zeros. A row is [values | gates], and gets biases[row % m]. With biases [m, 2d] groups
+  // overlap: a row gives its first d channels to the next group, and its last d to its own. The step's own rows
+  // are `fresh` [T, row], and the earlier ones f32 RowPages.
+  virtual void pool(const Tensor& fresh, const Source& earlier, const Tensor& biases, const Tensor& out) = 0;
 
   virtual int64_t page_bytes(const TrackSpec& spec, int64_t page_rows) const = 0;
   // Stores keys [T, Hkv, D] and values [T, Hkv, Dv] as rows `rows` (i32 [T]) of their sequences, in order.

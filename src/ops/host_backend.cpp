@@ -1,7 +1,9 @@
 #include "ops/host_backend.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <numbers>
 
@@ -10,52 +12,95 @@
 namespace farspan {
 namespace {
 
-// The k best of `scores` in order, ties to the lower index. They are distinct even if scores are NaN.
-void choose_best(const float* scores, int64_t count, int64_t k, int32_t* best) {
-  for (int64_t candidate = 0; candidate < count; ++candidate) {
-    int64_t rank = std::min(candidate, k);
-    for (; rank > 0 && scores[candidate] > scores[best[rank - 1]]; --rank) {
-      if (rank < k) best[rank] = best[rank - 1];
-    }
-    if (rank < k) best[rank] = static_cast<int32_t>(candidate);
-  }
+// About how many plain values cost as much as one that takes an exponential.
+constexpr int64_t kSlowValue = 16;
+
+template <class... Index>
+std::span<float> row_at(const Tensor& x, Index... index) {
+  return {x.at<float>(index...), static_cast<size_t>(x.shape[-1])};
 }
 
 }  // namespace
 
 void HostBackend::take_rows(const Tensor& table, const Tensor& ids, const Tensor& out) {
   for (int64_t t = 0; t < ids.shape[0]; ++t) {
-    widen(table.address(*ids.at<int32_t>(t)), table.dtype, table.shape[1], out.at<float>(t));
+    const std::byte* row = table.address(*ids.at<int32_t>(t));
+    if (table.dtype == DType::i32) {
+      std::memcpy(out.address(t), row, table.shape[1] * sizeof(int32_t));
+    } else {
+      widen(row, table.dtype, table.shape[1], out.at<float>(t));
+    }
   }
 }
 
 void HostBackend::rope_angles(const Tensor& positions, const Tensor& frequencies, float scale,
                               const Tensor& out) {
-  for (int64_t t = 0; t < positions.shape[0]; ++t) {
+  for_each(positions.shape[0], 4 * frequencies.shape[0] * kSlowValue, [&](int64_t t) {
     for (int64_t i = 0; i < frequencies.shape[0]; ++i) {
       const double angle = static_cast<float>(*positions.at<int32_t>(t)) * *frequencies.at<float>(i);
       *out.at<float>(t, 0, i) = static_cast<float>(std::cos(angle)) * scale;
       *out.at<float>(t, 1, i) = static_cast<float>(std::sin(angle)) * scale;
     }
-  }
+  });
 }
 
-void HostBackend::route(const Tensor& logits, const RouterOptions& options, const Routing& out) {
-  const int64_t experts = logits.shape[1];
-  for (int64_t t = 0; t < logits.shape[0]; ++t) {
-    const float* scores = logits.at<float>(t);
-    int32_t* chosen = out.experts.at<int32_t>(t);
-    choose_best(scores, experts, options.top_k, chosen);
+void HostBackend::layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, float eps, const Tensor& out) {
+  for_each(x.shape[0], x.shape[1] * kSlowValue, [&](int64_t t) {
+    farspan::layer_norm(row_at(x, t), weight.at<float>(), bias.at<float>(), eps, out.at<float>(t));
+  });
+}
 
-    const auto mass = [&](int64_t expert) { return std::exp(double{scores[expert]} - scores[chosen[0]]); };
-    double total = 0;
-    for (int64_t i = 0; i < (options.renormalize ? options.top_k : experts); ++i) {
-      total += mass(options.renormalize ? chosen[i] : i);
+void HostBackend::hadamard(const Tensor& x) {
+  for_each_head(x, [&](int64_t t, int64_t h) { farspan::hadamard(row_at(x, t, h)); });
+}
+
+void HostBackend::round_as(const Tensor& x, const Coding& coding) {
+  for_each_head(x, [&](int64_t t, int64_t h) { farspan::round_as(coding, row_at(x, t, h)); });
+}
+
+void HostBackend::choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options, const Tensor& chosen) {
+  for_each(logits.shape[0], logits.shape[1] * kSlowValue, [&](int64_t t) {
+    farspan::choose_experts(logits.at<float>(t), logits.shape[1], bias.at<float>(), options, chosen.at<int32_t>(t));
+  });
+}
+
+void HostBackend::weigh_experts(const Tensor& logits, const RouterOptions& options, const Routing& routing) {
+  for_each(logits.shape[0], logits.shape[1], [&](int64_t t) {
+    farspan::weigh_experts(logits.at<float>(t), logits.shape[1], options, routing.experts.at<int32_t>(t), routing.weights.at<float>(t));
+  });
+}
+
+void HostBackend::stream_weights(const Tensor& y, const Tensor& base, const Tensor& scales, const StreamOptions& options, const Tensor& out) {
+  for_each(y.shape[0], y.shape[1] * options.rounds * kSlowValue, [&](int64_t t) {
+    farspan::stream_weights(row_at(y, t), base.at<float>(), scales.at<float>(), options, out.at<float>(t));
+  });
+}
+
+void HostBackend::pool(const Tensor& fresh, const Source& earlier, const Tensor& biases, const Tensor& out) {
+  const auto& pages = std::get<RowPages>(earlier.pages);
+  const int64_t ratio = biases.shape[0];
+  const int64_t width = out.shape[1];
+  for_each(out.shape[0], biases.shape[1] * kSlowValue, [&](int64_t t) {
+    const int64_t begin = *earlier.ranges.at<int32_t>(t, 0);
+    const int64_t end = *earlier.ranges.at<int32_t>(t, 1);
+    std::fill_n(out.at<float>(t), width, 0.0F);
+    if (end % ratio != 0) return;
+    const int64_t sequence = sequence_of(earlier.sequences, t);
+    std::array<PooledRow, 2 * kLargestRatio> rows{};
+    for (int64_t row = begin; row < end; ++row) {
+      const int64_t token = t + 1 - (end - row);
+      const float* values = nullptr;
+      if (token >= *earlier.sequences.query_starts.at<int32_t>(sequence)) {
+        values = fresh.at<float>(token);
+      } else {
+        const RowPlace place = place_of(pages, earlier.sequences, sequence, row);
+        values = pages.key.codes.at<float>(place.page, place.slot);
+      }
+      const int64_t first = row < end - ratio ? 0 : biases.shape[1] - width;
+      rows[row - begin] = {values + first, values + biases.shape[1] + first, biases.at<float>(row % ratio, first)};
     }
-    for (int64_t i = 0; i < options.top_k; ++i) {
-      *out.weights.at<float>(t, i) = static_cast<float>(mass(chosen[i]) / total);
-    }
-  }
+    farspan::pool(std::span(rows).first(end - begin), row_at(out, t));
+  });
 }
 
 void HostBackend::clear(const Partial& partial) {

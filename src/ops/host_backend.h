@@ -2,6 +2,8 @@
 
 // Ops too small to tune, defined once for every back end that computes on the host.
 
+#include <algorithm>
+
 #include "core/function_ref.h"
 #include "ops/backend.h"
 
@@ -11,7 +13,13 @@ class HostBackend : public Backend {
  public:
   void take_rows(const Tensor& table, const Tensor& ids, const Tensor& out) final;
   void rope_angles(const Tensor& positions, const Tensor& frequencies, float scale, const Tensor& out) final;
-  void route(const Tensor& logits, const RouterOptions& options, const Routing& out) final;
+  void layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, float eps, const Tensor& out) final;
+  void hadamard(const Tensor& x) final;
+  void round_as(const Tensor& x, const Coding& coding) final;
+  void choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options, const Tensor& chosen) final;
+  void weigh_experts(const Tensor& logits, const RouterOptions& options, const Routing& routing) final;
+  void stream_weights(const Tensor& y, const Tensor& base, const Tensor& scales, const StreamOptions& options, const Tensor& out) final;
+  void pool(const Tensor& fresh, const Source& earlier, const Tensor& biases, const Tensor& out) final;
   void clear(const Partial& partial) final;
   void merge(const Tensor& values, const Tensor& lse, const Partial& partial) final;
   void finish(const Partial& partial, const Tensor& sink, const Tensor& lse) final;
@@ -25,6 +33,14 @@ class HostBackend : public Backend {
   // Calls body(item) for each item in [0, items), maybe on several threads. An item touches about
   // `item_values`.
   virtual void for_each(int64_t items, int64_t item_values, FunctionRef<void(int64_t)> body) = 0;
+
+  // Calls body(t, h) for each row of x [T, H, D].
+  template <class Body>
+  void for_each_head(const Tensor& x, const Body& body) {
+    for_each(x.shape[0], x.shape[1] * x.shape[2], [&](int64_t t) {
+      for (int64_t h = 0; h < x.shape[1]; ++h) body(t, h);
+    });
+  }
 };
 
 // Calls visit(sequence, token) for each packed token.
@@ -34,6 +50,11 @@ void for_each_token(const Sequences& sequences, const Visit& visit) {
   for (int64_t sequence = 0; sequence + 1 < sequences.query_starts.shape[0]; ++sequence) {
     for (int64_t token = starts[sequence]; token < starts[sequence + 1]; ++token) visit(sequence, token);
   }
+}
+
+inline int64_t sequence_of(const Sequences& sequences, int64_t token) {
+  const std::span starts(sequences.query_starts.at<int32_t>(), sequences.query_starts.shape[0]);
+  return std::ranges::upper_bound(starts, token) - starts.begin() - 1;
 }
 
 // The page that holds one row of a sequence.

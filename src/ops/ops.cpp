@@ -1,6 +1,7 @@
 #include "ops/ops.h"
 
 #include <algorithm>
+#include <array>
 #include <string_view>
 
 #include "core/error.h"
@@ -23,6 +24,9 @@ void expect(std::string_view name, const Tensor& tensor, const Shape& shape, DTy
   require(tensor.strides[-1] == 1, "{}: the last axis must be contiguous", name);
 }
 
+// [T, D] -> [T, 1, D]
+Tensor by_head(const Tensor& x) { return x.rank() == 2 ? x.split_last(x.shape[1]) : x; }
+
 void expect_mlp(const Tensor& sum, const Tensor& x, const GatedMlp& mlp) {
   expect("mlp input", x, {kAny, mlp.gate_up->inputs});
   expect("mlp sum", sum, {x.shape[0], mlp.down->outputs});
@@ -40,33 +44,67 @@ Tensor Ops::integers(std::span<const int32_t> values, const Shape& shape) {
 }
 
 Tensor Ops::take_rows(const Tensor& table, const Tensor& ids) {
-  expect("take_rows table", table, {kAny, kAny}, is_float(table.dtype) ? table.dtype : DType::f32);
+  const DType dtype = table.dtype == DType::i32 ? DType::i32 : DType::f32;
+  expect("take_rows table", table, {kAny, kAny}, is_float(table.dtype) ? table.dtype : dtype);
   expect("take_rows ids", ids, {kAny}, DType::i32);
-  const Tensor out = arena_.tensor({ids.shape[0], table.shape[1]});
+  const Tensor out = arena_.tensor({ids.shape[0], table.shape[1]}, dtype);
   backend_.take_rows(table, ids, out);
   return out;
 }
 
+Tensor Ops::repeat(const Tensor& x, int64_t count) {
+  expect("repeat input", x, {kAny, kAny});
+  const Tensor out = arena_.tensor({x.shape[0], count, x.shape[1]});
+  backend_.convert({x.data, x.dtype, out.shape, {x.strides[0], 0, 1}}, out);
+  return out;
+}
+
+Tensor Ops::concat(const Tensor& first, const Tensor& second) {
+  expect("concat input", first, {kAny, kAny, kAny});
+  expect("concat input", second, {first.shape[0], first.shape[1], kAny});
+  const Tensor out = arena_.tensor({first.shape[0], first.shape[1], first.shape[2] + second.shape[2]});
+  backend_.convert(first, out.slice(2, 0, first.shape[2]));
+  backend_.convert(second, out.slice(2, first.shape[2], out.shape[2]));
+  return out;
+}
+
 Tensor Ops::rms_norm(const Tensor& x, const Tensor& weight, float eps) {
-  const auto by_head = [](const Tensor& t) { return t.rank() == 2 ? t.split_last(t.shape[1]) : t; };
-  expect("rms_norm weight", weight, {kAny});
-  expect("rms_norm input", by_head(x), {kAny, kAny, weight.shape[0]});
+  expect("rms_norm input", by_head(x), {kAny, kAny, kAny});
+  if (weight) expect("rms_norm weight", weight, {x.shape[-1]});
   const Tensor out = arena_.tensor(x.shape);
   backend_.rms_norm(by_head(x), weight, eps, by_head(out));
+  return out;
+}
+
+Tensor Ops::layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, float eps) {
+  expect("layer_norm input", x, {kAny, kAny});
+  expect("layer_norm weight", weight, {x.shape[1]});
+  expect("layer_norm bias", bias, weight.shape);
+  const Tensor out = arena_.tensor(x.shape);
+  backend_.layer_norm(x, weight, bias, eps, out);
   return out;
 }
 
 Tensor Ops::linear(const Tensor& x, const Matrix& matrix) {
   expect("linear input", x, {kAny, matrix.inputs});
   const Tensor out = arena_.tensor({x.shape[0], matrix.outputs});
-  backend_.linear(x, matrix, out, Write::replace);
+  backend_.linear(by_head(x), std::array{&matrix}, by_head(out), Write::replace);
+  return out;
+}
+
+Tensor Ops::linear(const Tensor& x, std::span<const std::unique_ptr<Matrix>> by_group) {
+  expect("grouped linear input", x, {kAny, std::ssize(by_group), by_group[0]->inputs});
+  const Tensor out = arena_.tensor({x.shape[0], x.shape[1], by_group[0]->outputs});
+  matrices_.clear();
+  for (const std::unique_ptr<Matrix>& matrix : by_group) matrices_.push_back(matrix.get());
+  backend_.linear(x, matrices_, out, Write::replace);
   return out;
 }
 
 void Ops::add_linear(const Tensor& sum, const Tensor& x, const Matrix& matrix) {
   expect("linear input", x, {kAny, matrix.inputs});
   expect("linear sum", sum, {x.shape[0], matrix.outputs});
-  backend_.linear(x, matrix, sum, Write::add);
+  backend_.linear(by_head(x), std::array{&matrix}, by_head(sum), Write::add);
 }
 
 Tensor Ops::rope_angles(const Tensor& positions, const Tensor& frequencies, float scale) {
@@ -77,10 +115,26 @@ Tensor Ops::rope_angles(const Tensor& positions, const Tensor& frequencies, floa
   return out;
 }
 
-void Ops::rope(const Tensor& x, const Tensor& angles) {
+void Ops::rope(const Tensor& x, const Tensor& angles, Rotation rotation) {
   expect("rope angles", angles, {kAny, 2, kAny});
-  expect("rope input", x, {angles.shape[0], kAny, 2 * angles.shape[2]});
-  backend_.rope(x, angles);
+  expect("rope input", by_head(x), {angles.shape[0], kAny, 2 * angles.shape[2]});
+  backend_.rope(by_head(x), angles, rotation);
+}
+
+void Ops::hadamard(const Tensor& x) {
+  expect("hadamard input", by_head(x), {kAny, kAny, kAny});
+  backend_.hadamard(by_head(x));
+}
+
+void Ops::round_as(const Tensor& x, const Coding& coding) {
+  expect("round_as input", by_head(x), {kAny, kAny, kAny});
+  backend_.round_as(by_head(x), coding);
+}
+
+Tensor Ops::zeros(const Shape& shape) {
+  const Tensor out = arena_.tensor(shape);
+  std::fill_n(out.at<float>(), shape.elements(), 0.0F);
+  return out;
 }
 
 void Ops::add_gated_mlp(const Tensor& sum, const Tensor& x, const GatedMlp& mlp) {
@@ -88,13 +142,20 @@ void Ops::add_gated_mlp(const Tensor& sum, const Tensor& x, const GatedMlp& mlp)
   backend_.gated_mlp(x, mlp, sum);
 }
 
-Routing Ops::route(const Tensor& logits, const RouterOptions& options) {
+Tensor Ops::choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options) {
   expect("router logits", logits, {kAny, kAny});
-  require(options.top_k >= 1 && options.top_k <= logits.shape[1], "route: cannot choose {} of {} experts",
-          options.top_k, logits.shape[1]);
-  const Shape shape{logits.shape[0], options.top_k};
-  const Routing routing{arena_.tensor(shape, DType::i32), arena_.tensor(shape)};
-  backend_.route(logits, options, routing);
+  if (bias) expect("router bias", bias, {logits.shape[1]});
+  require(options.top_k >= 1 && options.top_k <= logits.shape[1], "cannot choose {} of {} experts", options.top_k, logits.shape[1]);
+  const Tensor chosen = arena_.tensor({logits.shape[0], options.top_k}, DType::i32);
+  backend_.choose_experts(logits, bias, options, chosen);
+  return chosen;
+}
+
+Routing Ops::weigh_experts(const Tensor& logits, const Tensor& chosen, const RouterOptions& options) {
+  expect("router logits", logits, {kAny, kAny});
+  expect("chosen experts", chosen, {logits.shape[0], options.top_k}, DType::i32);
+  const Routing routing{chosen, arena_.tensor(chosen.shape)};
+  backend_.weigh_experts(logits, options, routing);
   return routing;
 }
 
@@ -105,6 +166,41 @@ void Ops::add_experts(const Tensor& sum, const Tensor& x, std::span<const GatedM
   expect("routed experts", routing.experts, {x.shape[0], kAny}, DType::i32);
   expect("routing weights", routing.weights, routing.experts.shape);
   backend_.experts(x, experts, routing, sum);
+}
+
+Tensor Ops::stream_weights(const Tensor& y, const Tensor& base, const Tensor& scales, const StreamOptions& options) {
+  const int64_t n = options.streams;
+  expect("stream scales", scales, {kAny});
+  expect("stream bases", base, {scales.shape[0] == 1 ? n : n * (n + 2)});
+  expect("stream logits", y, {kAny, base.shape[0]});
+  const Tensor out = arena_.tensor(y.shape);
+  backend_.stream_weights(y, base, scales, options, out);
+  return out;
+}
+
+Tensor Ops::read_streams(const Tensor& weights, const Tensor& streams) {
+  expect("streams", streams, {kAny, kAny, kAny});
+  expect("stream weights", weights, {streams.shape[0], streams.shape[1]});
+  const Tensor out = arena_.tensor({streams.shape[0], streams.shape[2]});
+  backend_.mix(by_head(weights), streams, by_head(out), Write::replace);
+  return out;
+}
+
+void Ops::write_streams(const Tensor& streams, const Tensor& carried, const Tensor& weights, const Tensor& x) {
+  expect("streams", streams, {kAny, kAny, kAny});
+  expect("carried weights", carried, {streams.shape[0], streams.shape[1], streams.shape[1]});
+  expect("stream weights", weights, {streams.shape[0], streams.shape[1]});
+  expect("stream input", x, {streams.shape[0], streams.shape[2]});
+  backend_.mix(carried, streams, streams, Write::replace);
+  backend_.mix(weights.split_last(1), by_head(x), streams, Write::add);
+}
+
+Tensor Ops::pool(const Tensor& fresh, const Source& earlier, const Tensor& biases, int64_t width) {
+  expect("pool rows", fresh, {kAny, spec_of(earlier.pages).key_width});
+  expect("pool biases", biases, {kAny, fresh.shape[1] / 2});
+  const Tensor out = arena_.tensor({fresh.shape[0], width});
+  backend_.pool(fresh, earlier, biases, out);
+  return out;
 }
 
 void Ops::write_rows(const Pages& pages, const Sequences& sequences, const Tensor& rows, const Tensor& keys,

@@ -20,17 +20,37 @@ class Ops {
   Tensor integers(std::span<const int32_t> values) { return integers(values, {std::ssize(values)}); }
 
   Tensor take_rows(const Tensor& table, const Tensor& ids);
+  // [T, D] -> [T, count, D]
+  Tensor repeat(const Tensor& x, int64_t count);
+  // Along the last axis of [T, H, D].
+  Tensor concat(const Tensor& first, const Tensor& second);
   // Over the last axis of [T, D] or [T, H, D].
   Tensor rms_norm(const Tensor& x, const Tensor& weight, float eps);
+  Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, float eps);
   Tensor linear(const Tensor& x, const Matrix& matrix);
+  // [T, G, in] -> [T, G, out]
+  Tensor linear(const Tensor& x, std::span<const std::unique_ptr<Matrix>> by_group);
   // sum += matrix x
   void add_linear(const Tensor& sum, const Tensor& x, const Matrix& matrix);
   Tensor rope_angles(const Tensor& positions, const Tensor& frequencies, float scale);
-  void rope(const Tensor& x, const Tensor& angles);
+  // These three change [T, D] or [T, H, D] in place.
+  void rope(const Tensor& x, const Tensor& angles, Rotation rotation);
+  void hadamard(const Tensor& x);
+  void round_as(const Tensor& x, const Coding& coding);
+
+  Tensor zeros(const Shape& shape);
   void add_gated_mlp(const Tensor& sum, const Tensor& x, const GatedMlp& mlp);
-  Routing route(const Tensor& logits, const RouterOptions& options);
+  Tensor choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options);
+  Routing weigh_experts(const Tensor& logits, const Tensor& chosen, const RouterOptions& options);
   void add_experts(const Tensor& sum, const Tensor& x, std::span<const GatedMlp> experts,
                    const Routing& routing);
+
+  Tensor stream_weights(const Tensor& y, const Tensor& base, const Tensor& scales, const StreamOptions& options);
+  // weights [T, n], streams [T, n, D] -> their weighted sum [T, D]
+  Tensor read_streams(const Tensor& weights, const Tensor& streams);
+  // streams = carried [T, n, n] streams + weights [T, n] * x [T, D]
+  void write_streams(const Tensor& streams, const Tensor& carried, const Tensor& weights, const Tensor& x);
+  Tensor pool(const Tensor& fresh, const Source& earlier, const Tensor& biases, int64_t width);
 
   void write_rows(const Pages& pages, const Sequences& sequences, const Tensor& rows, const Tensor& keys,
                   const Tensor& values);
@@ -43,6 +63,7 @@ class Ops {
  private:
   Backend& backend_;
   Arena arena_;
+  std::vector<const Matrix*> matrices_;
 };
 
 }  // namespace farspan

@@ -15,22 +15,6 @@ float power_of_two_above(float value) {
   return std::bit_cast<float>((std::bit_cast<uint32_t>(value) + 0x7FFFFF) & 0x7F800000);
 }
 
-// NaN for a group that is not finite, which then reads as NaN throughout.
-float scale_for(const Channels& channels, const float* values, int64_t count) {
-  uint32_t peak_bits = 0;
-  for (int64_t i = 0; i < count; ++i)
-    peak_bits = std::max(peak_bits, std::bit_cast<uint32_t>(values[i]) << 1);
-  const auto peak = std::bit_cast<float>(peak_bits >> 1);
-  if (!std::isfinite(peak)) return NAN;
-
-  // The floors are those of DeepSeek's code, and of the layout with one scale a row.
-  const DType dtype = channels.codes.dtype;
-  const float largest = dtype == DType::e4m3 ? 448 : dtype == DType::e2m1x2 ? 6 : 32767;
-  if (channels.scaling == Scaling::exact)
-    return std::max(peak / largest, dtype == DType::e4m3 ? 1e-12F : 0x1p-126F);
-  return power_of_two_above(std::max(peak, dtype == DType::e4m3 ? 1e-4F : largest * 0x1p-126F) / largest);
-}
-
 std::byte* codes_at(const Channels& channels, RowPlace place, int64_t head, int64_t channel) {
   return channels.codes.address(place.page, place.slot, head,
                                 channel / values_per_element(channels.codes.dtype));
@@ -45,6 +29,18 @@ TrackSpec spec_of(const Pages& pages) {
           .key_width = rows.key.width() + rows.key_tail.width(),
           .value_width = rows.value_width,
           .key_balance = rows.key_balance};
+}
+
+float scale_for(DType codes, Scaling scaling, std::span<const float> group) {
+  int32_t peak_bits = 0;
+  for (const float value : group) peak_bits = std::max(peak_bits, std::bit_cast<int32_t>(value) & 0x7FFFFFFF);
+  const auto peak = std::bit_cast<float>(peak_bits);
+  if (!std::isfinite(peak)) return NAN;
+
+  // The floors are those of DeepSeek's code, and of the layout with one scale a row.
+  const float largest = codes == DType::e4m3 ? 448 : codes == DType::e2m1x2 ? 6 : 32767;
+  if (scaling == Scaling::exact) return std::max(peak / largest, codes == DType::e4m3 ? 1e-12F : 0x1p-126F);
+  return power_of_two_above(std::max(peak, codes == DType::e4m3 ? 1e-4F : largest * 0x1p-126F) / largest);
 }
 
 void read_channels(const Channels& channels, RowPlace place, int64_t head, float* out) {
@@ -65,7 +61,7 @@ void write_channels(const Channels& channels, RowPlace place, int64_t head, cons
 
   const int64_t group = channels.group();
   for (int64_t first = 0; first < channels.width(); first += group) {
-    const float scale = scale_for(channels, values + first, group);
+    const float scale = scale_for(dtype, channels.scaling, std::span(values + first, group));
     narrow(&scale, 1, channels.scales.dtype,
            channels.scales.address(place.page, place.slot, head, first / group));
     std::array<float, 64> scaled{};

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <variant>
 
 #include "core/track.h"
@@ -55,7 +56,8 @@ struct RowPlace {
   int64_t slot = 0;
 };
 
-// The definition of the formats.
+// The definition of the formats. A group that is not finite gets NaN, and then reads as NaN throughout.
+float scale_for(DType codes, Scaling scaling, std::span<const float> group);
 void read_channels(const Channels& channels, RowPlace place, int64_t head, float* out);
 void write_channels(const Channels& channels, RowPlace place, int64_t head, const float* values);
 

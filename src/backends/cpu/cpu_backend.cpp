@@ -1,6 +1,7 @@
 #include "backends/cpu/cpu_backend.h"
 
 #include <algorithm>
+#include <array>
 
 #include "backends/cpu/attention.h"
 #include "backends/cpu/indexer.h"
@@ -14,6 +15,7 @@ namespace farspan {
 namespace {
 
 constexpr int kMostThreads = 1024;
+constexpr std::array kPackings{"", ", packed at first use", ", packed at each use"};
 
 class CpuBackend final : public HostBackend {
  public:
@@ -23,13 +25,12 @@ class CpuBackend final : public HostBackend {
   std::map<std::string, std::string> kernels() const override {
     const std::string name =
         text("{} {}", machine_.table.name, options_.arithmetic == Arithmetic::fixed16 ? "int16" : "float32");
-    return {{"attention", name}, {"linear", options_.pack_at_load ? name : name + ", packed at each use"}};
+    return {{"attention", name}, {"linear", name + kPackings[static_cast<size_t>(options_.packing)]}};
   }
 
   std::unique_ptr<Matrix> prepare(const MatrixSource& source) override {
-    auto matrix =
-        std::make_unique<cpu::PanelMatrix>(source, source.exact ? machine_.table.float32 : machine_.products);
-    if (options_.pack_at_load) matrix->pack(machine_.pool, weights_, source.done_with);
+    auto matrix = std::make_unique<cpu::PanelMatrix>(source, machine_, options_.packing);
+    if (options_.packing == Packing::at_load || source.use == Use::copied) matrix->settle(machine_);
     return matrix;
   }
 
@@ -55,15 +56,24 @@ class CpuBackend final : public HostBackend {
     });
   }
 
-  void rope(const Tensor& x, const Tensor& angles) override {
+  void rope(const Tensor& x, const Tensor& angles, Rotation rotation) override {
+    const cpu::RowKernels& kernels = machine_.table.rows;
     for_each_head(x, [&](int64_t t, int64_t h) {
-      machine_.table.rows.rope(x.at<float>(t, h), angles.at<float>(t, 0), angles.at<float>(t, 1),
-                               angles.shape[2]);
+      const float* cos = angles.at<float>(t, 0);
+      const float* sin = angles.at<float>(t, 1);
+      if (rotation == Rotation::half_split) return kernels.rope(x.at<float>(t, h), cos, sin, angles.shape[2]);
+      kernels.rope_interleaved(x.at<float>(t, h), cos, sin, angles.shape[2], rotation == Rotation::interleaved ? 1 : -1);
     });
   }
 
-  void linear(const Tensor& x, const Matrix& matrix, const Tensor& out, Write write) override {
-    cpu::linear(machine_, x, matrix, out, write);
+  void mix(const Tensor& weights, const Tensor& x, const Tensor& out, Write write) override {
+    machine_.pool.for_each(x.shape[0], (x.shape[1] + out.shape[1]) * x.shape[2], [&](int64_t t) {
+      machine_.table.rows.mix(weights[t], x[t], out[t], write == Write::add);
+    });
+  }
+
+  void linear(const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out, Write write) override {
+    cpu::linear(machine_, x, matrices, out, write);
   }
   void gated_mlp(const Tensor& x, const GatedMlp& mlp, const Tensor& out) override {
     cpu::gated_mlp(machine_, x, mlp, out);
@@ -97,19 +107,10 @@ class CpuBackend final : public HostBackend {
     machine_.pool.for_each(items, item_values, body);
   }
 
-  // x [T, H, D]
-  template <class Body>
-  void for_each_head(const Tensor& x, const Body& body) {
-    machine_.pool.for_each(x.shape[0], x.shape[1] * x.shape[2], [&](int64_t t) {
-      for (int64_t h = 0; h < x.shape[1]; ++h) body(t, h);
-    });
-  }
-
   CpuOptions options_;
   cpu::Machine machine_;
   cpu::Attention attention_;
   cpu::Indexer indexer_;
-  Arena weights_;  // one run of huge pages, in the order of loading
 };
 
 }  // namespace

@@ -12,13 +12,19 @@ namespace farspan {
 // What the products of linear layers and attention are computed in.
 enum class Arithmetic : uint8_t { fixed16, float32 };
 
+// Weights that are packed once take 2 bytes a value, or 4 in float32. The others are read from the checkpoint at
+// each use, as quantised ones always are. The bits are the same.
+enum class Packing : uint8_t {
+  at_load,
+  at_first_use,  // but routed experts at each use
+  at_each_use,
+};
+
 struct CpuOptions {
   Arithmetic arithmetic = Arithmetic::fixed16;
   int threads = 1;
   std::string instruction_set{};  // empty: the fastest that this processor runs
-  // Pack weights once, taking 2 bytes a value (4 in float32), or tile by tile from the checkpoint at each
-  // use, taking none. The bits are the same.
-  bool pack_at_load = true;
+  Packing packing = Packing::at_load;
 };
 
 // Of "avx512", "avx2", "neon" and "baseline", those that this processor runs, fastest first.

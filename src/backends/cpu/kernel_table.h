@@ -3,11 +3,14 @@
 // The single-threaded inner kernels, which kernels/ defines once and isa/ compiles for each instruction set.
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <string_view>
 
 #include "backends/cpu/layout.h"
 #include "farspan/tensor.h"
+#include "ops/row_maths.h"
+#include "ops/weight.h"
 
 namespace farspan::cpu {
 
@@ -16,7 +19,7 @@ constexpr int64_t kPadding = 32;
 
 // The rows of a linear layer's input, rounded.
 struct LeftRows {
-  Word* words = nullptr;   // [groups, rows, kGroupChannels / depth]
+  Word* words = nullptr;   // [groups, rows, kGroupChannels / depth], however long a group is
   float* steps = nullptr;  // [groups, rows]
   int64_t rows = 0;
 };
@@ -27,13 +30,41 @@ struct PanelProduct {
   int64_t first_row = 0;
   int64_t end_row = 0;
   int64_t inputs = 0;
+  int64_t group_channels = kGroupChannels;
   const Word* panel = nullptr;
   const float* bias = nullptr;  // optional [64]
-  float* out = nullptr;         // row 0, at the panel's first column
+  float* out = nullptr;         // the first row, at the panel's first column
   int64_t out_stride = 0;
   int64_t columns = 0;  // at most 64
   bool add = false;
 };
+
+// Quantised weights for the columns of one strip.
+struct CodedRows {
+  DType dtype;
+  DType scale_dtype;
+  int64_t inputs;
+  int64_t row_stride;  // in bytes; the rows that are read next mostly follow these
+  const std::byte* codes[kStripColumns];
+  const std::byte* scales[kStripColumns];
+};
+
+// With so many left rows at most, quantised weights are not worth packing.
+constexpr int kMostCodedRows = 4;
+
+// kE2m1Values[h][code] is the code's value times 2^(8 - h), with halves rounded up. A row holds it twice, for
+// lookups by five bits.
+constexpr uint8_t kMostHalvings = 12;
+alignas(kLineBytes) constexpr auto kE2m1Values = [] {
+  std::array<std::array<int16_t, 32>, kMostHalvings + 1> table{};
+  for (int h = 0; h <= kMostHalvings; ++h) {
+    for (int code = 0; code < 32; ++code) {
+      const int size = std::array{0, 1, 2, 3, 4, 6, 8, 12}[code & 7] << 8;
+      table[h][code] = static_cast<int16_t>(((((code & 8) != 0 ? -size : size) >> h) + 1) >> 1);
+    }
+  }
+  return table;
+}();
 
 // The rows of a Partial that one task works on.
 struct SoftmaxRows {
@@ -128,11 +159,23 @@ struct ProductKernels {
   void (*index_tile)(const TileIndex& tile);
 };
 
+// In fixed point.
+struct CodedKernels {
+  float (*round_left_for_e4m3)(const float* x, int64_t width, const float* factors, float scale, Word* out);
+  void (*pack)(const CodedRows& rows, int64_t strip, Word* panel);
+  // The strip's columns of a product of up to kMostCodedRows rows.
+  void (*multiply)(const CodedRows& rows, int64_t strip, const PanelProduct& product);
+};
+
 struct RowKernels {
+  // The weight is optional.
   void (*rms_norm)(const float* x, const float* weight, float eps, int64_t width, float* out);
   void (*rope)(float* x, const float* cos, const float* sin, int64_t half);
-  // gate = silu(gate) * up
-  void (*swiglu)(float* gate, const float* up, int64_t width);
+  void (*rope_interleaved)(float* x, const float* cos, const float* sin, int64_t pairs, float direction);
+  // Into `gate`, as GatedMlp says.
+  void (*swiglu)(float* gate, const float* up, int64_t width, float limit);
+  // out [m, D] = weights [m, n] x [n, D]
+  void (*mix)(const Tensor& weights, const Tensor& x, const Tensor& out, bool add);
   void (*add_scaled)(float* sum, const float* x, float factor, int64_t width);
   void (*widen)(const StoredRows& rows, int64_t row, float* out);
   void (*narrow)(const float* x, int64_t width, DType dtype, std::byte* out);
@@ -143,6 +186,7 @@ struct KernelTable {
   std::string_view name;
   ProductKernels fixed16;
   ProductKernels float32;
+  CodedKernels coded;
   RowKernels rows;
 };
 

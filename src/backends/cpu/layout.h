@@ -24,13 +24,14 @@ constexpr int64_t kLineBytes = kStripColumns * sizeof(Word);
 constexpr int64_t strip_size(int64_t words) { return (1 + words) * kStripColumns; }
 
 // A matrix is [panels, groups, 4 strips]: a panel is 64 outputs, and a group 256 inputs, or the last few.
+// Groups of E4M3 weights are as long as their tiles.
 constexpr int64_t kPanelStrips = 4;
 constexpr int64_t kPanelColumns = kPanelStrips * kStripColumns;
 constexpr int64_t kGroupChannels = 256;
 
 // `depth` is the number of values in a word.
-constexpr int64_t panel_size(int64_t inputs, int64_t depth) {
-  return (ceil_div(inputs, kGroupChannels) + ceil_div(inputs, depth)) * kPanelColumns;
+constexpr int64_t panel_size(int64_t inputs, int64_t depth, int64_t group_channels) {
+  return (ceil_div(inputs, group_channels) + ceil_div(inputs, depth)) * kPanelColumns;
 }
 
 // A block is the keys and values of one head for 16 neighbouring rows. A page is [heads, blocks].

@@ -14,83 +14,82 @@ constexpr int64_t kSlabRows = 576;
 constexpr int64_t kLeastTaskRows = 96;
 constexpr int64_t kTasksPerThread = 4;
 
-// Rows [first, first + rows) of an input and an output that several products share.
+// Rows [first, first + rows) of the left operand that several products share.
 struct Product {
   const PanelMatrix* matrix = nullptr;
   int64_t first = 0;
   int64_t rows = 0;
+  float* x = nullptr;  // the first row of its input, and of its output
+  float* out = nullptr;
 };
 
-struct Input {
-  Tensor x;
-  const int32_t* order = nullptr;  // if set, row i is x[order[i]]
-  bool gated = false;              // x is [gate | up], and the gate is overwritten
+// What the products of one call have in common.
+struct Operands {
+  int64_t x_stride = 0;
+  int64_t out_stride = 0;
+  Write write = Write::replace;
+  const int32_t* order = nullptr;  // if set, left row i is row order[i] of the input
+  const GatedMlp* gated = nullptr;  // if set, the input is its [gate | up], and the gate is overwritten
 };
 
 const PanelMatrix& panels_of(const Matrix& matrix) { return static_cast<const PanelMatrix&>(matrix); }
 
 // `products` have one shape and arithmetic, and cover the rows from 0 in order.
-LeftRows round_input(Machine& machine, std::span<const Product> products, const Input& input) {
+LeftRows round_input(Machine& machine, std::span<const Product> products, const Operands& operands) {
   const PanelMatrix& any = *products[0].matrix;
   const int64_t rows = products.back().first + products.back().rows;
-  const int64_t groups = ceil_div(any.inputs, kGroupChannels);
+  int64_t groups = 0;
+  for (const Product& product : products) groups = std::max(groups, ceil_div(any.inputs, product.matrix->group_channels()));
   const int64_t group_words = kGroupChannels / any.kernels().depth;
   const LeftRows left{machine.scratch.array<Word>(groups * rows * group_words),
                       machine.scratch.array<float>(groups * rows), rows};
 
   machine.pool.for_each(rows, any.inputs, [&](int64_t row) {
-    const PanelMatrix& matrix = *(std::ranges::upper_bound(products, row, {}, &Product::first) - 1)->matrix;
-    float* x = input.x.at<float>(input.order != nullptr ? input.order[row] : row);
-    if (input.gated) machine.table.rows.swiglu(x, x + any.inputs, any.inputs);
-    for (int64_t group = 0; group < groups; ++group) {
-      const int64_t channel = group * kGroupChannels;
+    const Product& product = *(std::ranges::upper_bound(products, row, {}, &Product::first) - 1);
+    float* x = product.x + (operands.order != nullptr ? operands.order[row] : row - product.first) * operands.x_stride;
+    if (operands.gated != nullptr) machine.table.rows.swiglu(x, x + any.inputs, any.inputs, operands.gated->limit);
+    for (int64_t group = 0; group * product.matrix->group_channels() < any.inputs; ++group) {
       const int64_t slot = group * rows + row;
-      left.steps[slot] =
-          matrix.kernels().round_left(x + channel, std::min(kGroupChannels, any.inputs - channel),
-                                      matrix.input_factors(channel), 1, left.words + slot * group_words);
+      left.steps[slot] = product.matrix->round_left(x, group, left.words + slot * group_words);
     }
   });
   return left;
 }
 
-void multiply(Machine& machine, std::span<const Product> products, const Input& input, const Tensor& out,
-              Write write) {
+void multiply(Machine& machine, std::span<const Product> products, const Operands& operands) {
   const Arena::Scope scope(machine.scratch);
-  const LeftRows left = round_input(machine, products, input);
-  const PanelMatrix& any = *products[0].matrix;
-  const int64_t panels = any.panels();
-  const bool packed = std::ranges::all_of(products, [](const Product& p) { return p.matrix->is_packed(); });
-  Word* panel_scratch =
-      packed ? nullptr : machine.scratch.array<Word>(machine.pool.threads() * any.panel_words());
+  int64_t panel_words = 0;
+  for (const Product& product : products) {
+    product.matrix->settle(machine);
+    if (product.matrix->needs_scratch(product.rows)) panel_words = std::max(panel_words, product.matrix->panel_words());
+  }
+  Word* panel_scratch = machine.scratch.array<Word>(machine.pool.threads() * panel_words);
+  const LeftRows left = round_input(machine, products, operands);
 
   // A task is one panel, and only some of its rows if there are too few panels to go round.
+  const int64_t panels = products[0].matrix->panels();
   const int64_t whole = std::ssize(products) * panels;
   const int64_t most_cuts = ceil_div(left.rows / std::ssize(products), kLeastTaskRows);
   const int64_t cuts = std::min(most_cuts, ceil_div(kTasksPerThread * machine.pool.threads(), whole));
   machine.pool.run(whole * cuts, Deal::in_runs, [&](int64_t task, int worker) {
     const Product& product = products[task / cuts / panels];
-    const PanelMatrix& matrix = *product.matrix;
-    const int64_t panel = task / cuts % panels;
-    const int64_t cut = task % cuts;
-    const int64_t column = panel * kPanelColumns;
-    matrix.kernels().multiply_panel({
-        .left = left,
-        .first_row = product.first + product.rows * cut / cuts,
-        .end_row = product.first + product.rows * (cut + 1) / cuts,
-        .inputs = matrix.inputs,
-        .panel = matrix.panel(panel, packed ? nullptr : panel_scratch + worker * matrix.panel_words()),
-        .bias = matrix.bias(column),
-        .out = out.at<float>(0, column),
-        .out_stride = out.strides[0],
-        .columns = std::min(kPanelColumns, matrix.outputs - column),
-        .add = write == Write::add,
-    });
+    const int64_t begin = product.rows * (task % cuts) / cuts;
+    const int64_t end = product.rows * (task % cuts + 1) / cuts;
+    if (begin == end) return;
+    product.matrix->multiply(task / cuts % panels,
+                             {.left = left,
+                              .first_row = product.first + begin,
+                              .end_row = product.first + end,
+                              .out = product.out + begin * operands.out_stride,
+                              .out_stride = operands.out_stride,
+                              .add = operands.write == Write::add},
+                             panel_scratch + worker * panel_words);
   });
 }
 
-void multiply(Machine& machine, const Matrix& matrix, const Input& input, const Tensor& out, Write write) {
-  const Product product{&panels_of(matrix), 0, out.shape[0]};
-  multiply(machine, {&product, 1}, input, out, write);
+void multiply(Machine& machine, const Matrix& matrix, const Tensor& x, const Tensor& out, Write write, const GatedMlp* gated = nullptr) {
+  const Product product{&panels_of(matrix), 0, x.shape[0], x.at<float>(), out.at<float>()};
+  multiply(machine, {&product, 1}, {x.strides[0], out.strides[0], write, nullptr, gated});
 }
 
 template <class Body>
@@ -101,9 +100,14 @@ void for_each_slab(int64_t rows, const Body& body) {
 
 }  // namespace
 
-void linear(Machine& machine, const Tensor& x, const Matrix& matrix, const Tensor& out, Write write) {
+void linear(Machine& machine, const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out, Write write) {
+  const Arena::Scope scope(machine.scratch);
+  auto* products = machine.scratch.array<Product>(std::ssize(matrices));
   for_each_slab(x.shape[0], [&](int64_t begin, int64_t end) {
-    multiply(machine, matrix, {x.slice(0, begin, end)}, out.slice(0, begin, end), write);
+    for (int64_t group = 0; group < std::ssize(matrices); ++group) {
+      products[group] = {&panels_of(*matrices[group]), group * (end - begin), end - begin, x.at<float>(begin, group), out.at<float>(begin, group)};
+    }
+    multiply(machine, {products, matrices.size()}, {x.strides[0], out.strides[0], write});
   });
 }
 
@@ -111,8 +115,8 @@ void gated_mlp(Machine& machine, const Tensor& x, const GatedMlp& mlp, const Ten
   for_each_slab(x.shape[0], [&](int64_t begin, int64_t end) {
     const Arena::Scope scope(machine.scratch);
     const Tensor hidden = machine.scratch.tensor({end - begin, mlp.gate_up->outputs});
-    multiply(machine, *mlp.gate_up, {x.slice(0, begin, end)}, hidden, Write::replace);
-    multiply(machine, *mlp.down, {.x = hidden, .gated = true}, out.slice(0, begin, end), Write::add);
+    multiply(machine, *mlp.gate_up, x.slice(0, begin, end), hidden, Write::replace);
+    multiply(machine, *mlp.down, hidden, out.slice(0, begin, end), Write::add, &mlp);
   });
 }
 
@@ -132,14 +136,17 @@ void experts(Machine& machine, const Tensor& x, std::span<const GatedMlp> expert
     return *routing.experts.at<int32_t>(choice / top_k, choice % top_k);
   };
   for (int64_t choice = 0; choice < tokens * top_k; ++choice) ++next_row[expert_of(choice)];
+  const int64_t width = out.shape[1];
+  const Tensor hidden = scratch.tensor({tokens * top_k, experts[0].gate_up->outputs});
+  const Tensor results = scratch.tensor({tokens * top_k, width});
   auto* gate_ups = scratch.array<Product>(count);
   auto* downs = scratch.array<Product>(count);
   size_t used = 0;
   for (int64_t expert = 0, first = 0; expert < count; ++expert) {
     const int64_t rows = std::exchange(next_row[expert], first);
     if (rows == 0) continue;
-    gate_ups[used] = {&panels_of(*experts[expert].gate_up), first, rows};
-    downs[used++] = {&panels_of(*experts[expert].down), first, rows};
+    gate_ups[used] = {&panels_of(*experts[expert].gate_up), first, rows, x.at<float>(), hidden.at<float>(first)};
+    downs[used++] = {&panels_of(*experts[expert].down), first, rows, hidden.at<float>(first), results.at<float>(first)};
     first += rows;
   }
   auto* row_of_choice = scratch.array<int64_t>(tokens * top_k);
@@ -149,11 +156,8 @@ void experts(Machine& machine, const Tensor& x, std::span<const GatedMlp> expert
     token_of_row[row_of_choice[choice]] = static_cast<int32_t>(choice / top_k);
   }
 
-  const int64_t width = out.shape[1];
-  const Tensor hidden = scratch.tensor({tokens * top_k, experts[0].gate_up->outputs});
-  const Tensor results = scratch.tensor({tokens * top_k, width});
-  multiply(machine, {gate_ups, used}, {.x = x, .order = token_of_row}, hidden, Write::replace);
-  multiply(machine, {downs, used}, {.x = hidden, .gated = true}, results, Write::replace);
+  multiply(machine, {gate_ups, used}, {.x_stride = x.strides[0], .out_stride = hidden.strides[0], .order = token_of_row});
+  multiply(machine, {downs, used}, {.x_stride = hidden.strides[0], .out_stride = width, .gated = experts.data()});
   machine.pool.for_each(tokens, top_k * width, [&](int64_t token) {
     for (int64_t rank = 0; rank < top_k; ++rank) {
       machine.table.rows.add_scaled(out.at<float>(token),

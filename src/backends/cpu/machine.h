@@ -19,6 +19,7 @@ struct Machine {
   const KernelTable& table;
   const ProductKernels& products;
   ThreadPool pool;
+  Arena weights;  // one run of huge pages, in the order of packing
   Arena scratch;  // for the calling thread; empty between ops
 };
 

@@ -9,81 +9,140 @@ namespace {
 // The checkpoint's pages are given back after about so many bytes, which bounds what loading holds twice.
 constexpr int64_t kPackingRunBytes = int64_t{32} << 20;
 
+bool are_coded_alike(const std::vector<Weight>& parts) {
+  return std::ranges::all_of(parts, [&](const Weight& part) {
+    return part.scales && part.first_column == 0 && part.codes.dtype == parts[0].codes.dtype &&
+           part.scales.dtype == parts[0].scales.dtype;
+  });
+}
+
+bool is_kept(const MatrixSource& source, Packing packing) {
+  if (source.use == Use::copied) return true;
+  if (std::ranges::any_of(source.parts, [](const Weight& part) { return bool{part.scales}; })) return false;
+  return packing != Packing::at_each_use && (source.use != Use::seldom || packing == Packing::at_load);
+}
+
 }  // namespace
 
-PanelMatrix::PanelMatrix(const MatrixSource& source, const ProductKernels& kernels)
-    : kernels_(kernels), parts_(source.parts) {
-  inputs = parts_[0].shape[1];
-  for (const Tensor& part : parts_) {
-    outputs += part.shape[0];
+PanelMatrix::PanelMatrix(const MatrixSource& source, const Machine& machine, Packing packing)
+    : table_(machine.table),
+      kernels_(source.exact ? machine.table.float32 : machine.products),
+      parts_(source.parts),
+      coded_(kernels_.depth > 1 && are_coded_alike(parts_)),
+      kept_(is_kept(source, packing)),
+      done_with_(source.done_with) {
+  inputs = parts_[0].inputs();
+  for (const Weight& part : parts_) {
+    outputs += part.outputs();
     bytes += part.bytes();
   }
+  if (kept_) bytes = panels() * panel_words() * int64_t{sizeof(Word)};
   if (source.bias) {
     bias_.resize(panels() * kPanelColumns);
     std::copy_n(source.bias.at<float>(), outputs, bias_.begin());
   }
-  if (source.input_balance && kernels.depth > 1) {
+  if (source.input_balance && kernels_.depth > 1 && !coded_) {
     column_factors_.assign(source.input_balance.at<float>(), source.input_balance.at<float>(inputs));
     for (const float factor : column_factors_) input_factors_.push_back(1 / factor);
   }
 }
 
-void PanelMatrix::pack(ThreadPool& pool, Arena& memory, const std::function<void(const Tensor&)>& done_with) {
-  packed_ = memory.array<Word>(panels() * panel_words());
-  const int64_t panel_bytes = panel_words() * int64_t{sizeof(Word)};
-  bytes = panels() * panel_bytes;
-  const int64_t run = std::max<int64_t>(pool.threads(), kPackingRunBytes / panel_bytes);
+void PanelMatrix::settle(Machine& machine) const {
+  if (!kept_ || packed_ != nullptr) return;
+  packed_ = machine.weights.array<Word>(panels() * panel_words());
+  const int64_t run = std::max<int64_t>(machine.pool.threads(), kPackingRunBytes / (bytes / panels()));
   for (int64_t first = 0; first < panels(); first += run) {
-    pool.run(std::min(run, panels() - first), Deal::in_runs,
-             [&](int64_t task, int) { pack_panel(first + task, packed_ + (first + task) * panel_words()); });
+    machine.pool.run(std::min(run, panels() - first), Deal::in_runs,
+                     [&](int64_t task, int) { pack_panel(first + task, packed_ + (first + task) * panel_words()); });
 
     int64_t offset = 0;
-    for (const Tensor& part : parts_) {
+    for (const Weight& part : parts_) {
       const int64_t begin = std::max<int64_t>(0, first * kPanelColumns - offset);
-      const int64_t end = std::min(part.shape[0], (first + run) * kPanelColumns - offset);
-      if (done_with && begin < end) done_with(part.slice(0, begin, end));
-      offset += part.shape[0];
+      const int64_t end = std::min(part.outputs(), (first + run) * kPanelColumns - offset);
+      if (done_with_ && begin < end) done_with_(part.codes.slice(0, begin, end));
+      offset += part.outputs();
     }
   }
 }
 
-const Word* PanelMatrix::panel(int64_t index, Word* scratch) const {
-  if (is_packed()) return packed_ + index * panel_words();
-  pack_panel(index, scratch);
-  return scratch;
+float PanelMatrix::round_left(const float* row, int64_t group, Word* out) const {
+  const int64_t channel = group * group_channels();
+  const auto round = group_channels() == kE4m3Tile ? table_.coded.round_left_for_e4m3 : kernels_.round_left;
+  return round(row + channel, std::min(group_channels(), inputs - channel),
+               input_factors_.empty() ? nullptr : &input_factors_[channel], 1, out);
+}
+
+void PanelMatrix::multiply(int64_t panel, PanelProduct product, Word* scratch) const {
+  const int64_t column = panel * kPanelColumns;
+  product.inputs = inputs;
+  product.group_channels = group_channels();
+  product.bias = bias_.empty() ? nullptr : &bias_[column];
+  product.out += column;
+  product.columns = std::min(kPanelColumns, outputs - column);
+  if (packed_ != nullptr) {
+    product.panel = packed_ + panel * panel_words();
+  } else if (needs_scratch(product.end_row - product.first_row)) {
+    pack_panel(panel, scratch);
+    product.panel = scratch;
+  } else {
+    for (int64_t strip = 0; strip * kStripColumns < product.columns; ++strip) {
+      table_.coded.multiply(coded_rows(panel, strip), strip, product);
+    }
+    return;
+  }
+  kernels_.multiply_panel(product);
+}
+
+// Columns past the last repeat it, and are never stored.
+PanelMatrix::Row PanelMatrix::row_of(int64_t column) const {
+  Row row{parts_.data(), std::min(column, outputs - 1)};
+  for (; row.index >= row.part->outputs(); ++row.part) row.index -= row.part->outputs();
+  return row;
+}
+
+CodedRows PanelMatrix::coded_rows(int64_t panel, int64_t strip) const {
+  const Weight& any = parts_[0];
+  CodedRows rows{any.codes.dtype, any.scales.dtype, inputs, any.codes.strides[0], {}, {}};
+  for (int64_t column = 0; column < kStripColumns; ++column) {
+    const auto [part, index] = row_of(panel * kPanelColumns + strip * kStripColumns + column);
+    rows.codes[column] = part->codes.address(index);
+    rows.scales[column] = part->scales_of(index);
+  }
+  return rows;
 }
 
 void PanelMatrix::pack_panel(int64_t index, Word* out) const {
   for (int64_t strip = 0; strip < kPanelStrips; ++strip) {
-    std::array<const std::byte*, kStripColumns> starts{};
-    std::array<DType, kStripColumns> dtypes{};
-    for (int64_t column = 0; column < kStripColumns; ++column) {
-      // Columns past the last repeat it, and are never stored.
-      int64_t row = std::min(index * kPanelColumns + strip * kStripColumns + column, outputs - 1);
-      auto part = parts_.begin();
-      for (; row >= part->shape[0]; ++part) row -= part->shape[0];
-      starts[column] = part->address(row);
-      dtypes[column] = part->dtype;
+    if (coded_) {
+      table_.coded.pack(coded_rows(index, strip), strip, out);
+    } else {
+      pack_floats(index, strip, out);
     }
-    const bool mixed = std::ranges::count(dtypes, dtypes[0]) < kStripColumns;
+  }
+}
 
-    Word* group = out;
-    for (int64_t channel = 0; channel < inputs; channel += kGroupChannels) {
-      const int64_t width = std::min(kGroupChannels, inputs - channel);
-      std::array<const std::byte*, kStripColumns> rows{};
-      float widened[kStripColumns][kGroupChannels];
-      for (int64_t column = 0; column < kStripColumns; ++column) {
-        rows[column] = starts[column] + channel * size_of(dtypes[column]);
-        if (!mixed) continue;
-        widen(rows[column], dtypes[column], width, widened[column]);
-        rows[column] = reinterpret_cast<const std::byte*>(widened[column]);
-      }
-      const int64_t size = strip_size(ceil_div(width, kernels_.depth));
-      kernels_.pack_strip(rows.data(), mixed ? DType::f32 : dtypes[0], width,
-                          column_factors_.empty() ? nullptr : &column_factors_[channel],
-                          group + strip * size);
-      group += kPanelStrips * size;
+void PanelMatrix::pack_floats(int64_t panel, int64_t strip, Word* out) const {
+  std::array<Row, kStripColumns> rows{};
+  for (int64_t column = 0; column < kStripColumns; ++column) {
+    rows[column] = row_of(panel * kPanelColumns + strip * kStripColumns + column);
+  }
+  const DType dtype = rows[0].part->codes.dtype;
+  const bool in_place =
+      is_float(dtype) && std::ranges::all_of(rows, [&](const Row& row) { return row.part->codes.dtype == dtype; });
+
+  for (int64_t channel = 0; channel < inputs; channel += kGroupChannels) {
+    const int64_t width = std::min(kGroupChannels, inputs - channel);
+    std::array<const std::byte*, kStripColumns> starts{};
+    float widened[kStripColumns][kGroupChannels];
+    for (int64_t column = 0; column < kStripColumns; ++column) {
+      const auto [part, index] = rows[column];
+      if (!in_place) part->read(index, channel, width, widened[column]);
+      starts[column] = in_place ? part->codes.address(index, channel) : reinterpret_cast<std::byte*>(widened[column]);
     }
+    const int64_t size = strip_size(ceil_div(width, kernels_.depth));
+    kernels_.pack_strip(starts.data(), in_place ? dtype : DType::f32, width,
+                        column_factors_.empty() ? nullptr : &column_factors_[channel], out + strip * size);
+    out += kPanelStrips * size;
   }
 }
 

@@ -10,33 +10,43 @@ namespace farspan::cpu {
 // A matrix as panels, either kept or made from the checkpoint each time that one is asked for.
 class PanelMatrix final : public Matrix {
  public:
-  PanelMatrix(const MatrixSource& source, const ProductKernels& kernels);
+  PanelMatrix(const MatrixSource& source, const Machine& machine, Packing packing);
 
-  // Packs every panel once, into `memory`, which outlives the matrix.
-  void pack(ThreadPool& pool, Arena& memory, const std::function<void(const Tensor&)>& done_with);
+  // Packs every panel into the machine's memory, if that is wanted and has not been done.
+  void settle(Machine& machine) const;
 
   const ProductKernels& kernels() const { return kernels_; }
   int64_t panels() const { return ceil_div(outputs, kPanelColumns); }
-  int64_t panel_words() const { return panel_size(inputs, kernels_.depth); }
-  bool is_packed() const { return packed_ != nullptr; }
-  // `scratch` holds panel_words(), and is needed only if the matrix is not packed.
-  const Word* panel(int64_t index, Word* scratch) const;
+  int64_t panel_words() const { return panel_size(inputs, kernels_.depth, group_channels()); }
+  int64_t group_channels() const { return coded_ && parts_[0].codes.dtype == DType::e4m3 ? kE4m3Tile : kGroupChannels; }
+  // Whether products of `rows` rows make the panel that they read.
+  bool needs_scratch(int64_t rows) const { return packed_ == nullptr && !(coded_ && rows <= kMostCodedRows); }
 
-  // Each is null if there is none.
-  const float* bias(int64_t column) const { return bias_.empty() ? nullptr : &bias_[column]; }
-  const float* input_factors(int64_t channel) const {
-    return input_factors_.empty() ? nullptr : &input_factors_[channel];
-  }
+  // One group of an input row, into padded `out`. Returns its step.
+  float round_left(const float* row, int64_t group, Word* out) const;
+  // `product` has its rows and its output. `scratch` holds panel_words(), if it is needed.
+  void multiply(int64_t panel, PanelProduct product, Word* scratch) const;
 
  private:
+  struct Row {
+    const Weight* part;
+    int64_t index;
+  };
+  Row row_of(int64_t column) const;
+  CodedRows coded_rows(int64_t panel, int64_t strip) const;
   void pack_panel(int64_t index, Word* out) const;
+  void pack_floats(int64_t panel, int64_t strip, Word* out) const;
 
+  const KernelTable& table_;
   const ProductKernels& kernels_;
-  std::vector<Tensor> parts_;
+  std::vector<Weight> parts_;
+  bool coded_;  // the kernels for quantised weights read all parts
+  bool kept_;
+  std::function<void(const Tensor&)> done_with_;
   std::vector<float> bias_;  // padded to whole panels
   std::vector<float> column_factors_;
   std::vector<float> input_factors_;  // their inverses
-  Word* packed_ = nullptr;
+  mutable Word* packed_ = nullptr;
 };
 
 }  // namespace farspan::cpu

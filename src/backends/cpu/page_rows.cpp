@@ -41,7 +41,6 @@ void read_rows(Machine& machine, const RowPages& pages, const Sequences& sequenc
     if (channels.scales) stored.scales = &scales;
     machine.table.rows.widen(stored, 0, out);
   };
-  const std::span starts(sequences.query_starts.at<int32_t>(), sequences.query_starts.shape[0]);
   machine.pool.for_each(rows.shape[0], keys.shape[1] * keys.shape[2], [&](int64_t token) {
     const int64_t row = *rows.at<int32_t>(token);
     for (int64_t head = 0; head < keys.shape[1]; ++head) {
@@ -51,7 +50,7 @@ void read_rows(Machine& machine, const RowPages& pages, const Sequences& sequenc
         continue;
       }
       const RowPlace place =
-          place_of(pages, sequences, std::ranges::upper_bound(starts, token) - starts.begin() - 1, row);
+          place_of(pages, sequences, sequence_of(sequences, token), row);
       read(pages.key, place, head, key);
       if (pages.key_tail) read(pages.key_tail, place, head, key + pages.key.width());
     }

@@ -21,7 +21,8 @@ double dot(const float* a, const float* b, int64_t count) {
 }
 
 struct PlainMatrix final : Matrix {
-  std::vector<Tensor> parts;
+  std::vector<Weight> parts;
+  Row copy;  // of parts that do not last
   Row bias;
 };
 
@@ -29,9 +30,9 @@ Row product(const Matrix& matrix, const float* x) {
   const auto& plain = static_cast<const PlainMatrix&>(matrix);
   Row weights(matrix.inputs);
   Row out;
-  for (const Tensor& part : plain.parts) {
-    for (int64_t row = 0; row < part.shape[0]; ++row) {
-      widen(part.address(row), part.dtype, matrix.inputs, weights.data());
+  for (const Weight& part : plain.parts) {
+    for (int64_t row = 0; row < part.outputs(); ++row) {
+      part.read(row, 0, matrix.inputs, weights.data());
       out.push_back(static_cast<float>(dot(weights.data(), x, matrix.inputs) + plain.bias[out.size()]));
     }
   }
@@ -42,8 +43,8 @@ Row apply(const GatedMlp& mlp, const float* x) {
   Row hidden = product(*mlp.gate_up, x);
   const int64_t width = mlp.down->inputs;
   for (int64_t i = 0; i < width; ++i) {
-    const double gate = hidden[i];
-    hidden[i] = static_cast<float>(gate / (1 + std::exp(-gate)) * hidden[width + i]);
+    const double gate = std::min(hidden[i], mlp.limit);
+    hidden[i] = static_cast<float>(gate / (1 + std::exp(-gate)) * std::clamp(hidden[width + i], -mlp.limit, mlp.limit));
   }
   return product(*mlp.down, hidden.data());
 }
@@ -143,10 +144,17 @@ class ReferenceBackend final : public HostBackend {
   std::unique_ptr<Matrix> prepare(const MatrixSource& source) override {
     auto matrix = std::make_unique<PlainMatrix>();
     matrix->parts = source.parts;
-    matrix->inputs = source.parts[0].shape[1];
-    for (const Tensor& part : source.parts) {
-      matrix->outputs += part.shape[0];
+    matrix->inputs = source.parts[0].inputs();
+    for (const Weight& part : source.parts) {
+      matrix->outputs += part.outputs();
       matrix->bytes += part.bytes();
+      for (int64_t row = 0; row < part.outputs() && source.use == Use::copied; ++row) {
+        matrix->copy.resize(matrix->copy.size() + matrix->inputs);
+        part.read(row, 0, matrix->inputs, &matrix->copy[matrix->copy.size() - matrix->inputs]);
+      }
+    }
+    if (source.use == Use::copied) {
+      matrix->parts = {Tensor::dense(matrix->copy.data(), DType::f32, {matrix->outputs, matrix->inputs})};
     }
     matrix->bias.resize(matrix->outputs);
     if (source.bias) std::copy_n(source.bias.at<float>(), matrix->outputs, matrix->bias.begin());
@@ -170,32 +178,45 @@ class ReferenceBackend final : public HostBackend {
         const float* row = x.at<float>(t, h);
         const double rms = std::sqrt(dot(row, row, width) / static_cast<double>(width) + eps);
         for (int64_t i = 0; i < width; ++i) {
-          *out.at<float>(t, h, i) = static_cast<float>(row[i] / rms * *weight.at<float>(i));
+          *out.at<float>(t, h, i) = static_cast<float>(row[i] / rms * (weight ? *weight.at<float>(i) : 1));
         }
       }
     }
   }
 
-  void linear(const Tensor& x, const Matrix& matrix, const Tensor& out, Write write) override {
-    for (int64_t t = 0; t < x.shape[0]; ++t) {
-      if (write == Write::replace) std::fill_n(out.at<float>(t), matrix.outputs, 0.0F);
-      add(out.at<float>(t), product(matrix, x.at<float>(t)));
-    }
+  void linear(const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out, Write write) override {
+    for_each_head(x, [&](int64_t t, int64_t group) {
+      if (write == Write::replace) std::fill_n(out.at<float>(t, group), out.shape[2], 0.0F);
+      add(out.at<float>(t, group), product(*matrices[group], x.at<float>(t, group)));
+    });
   }
 
-  void rope(const Tensor& x, const Tensor& angles) override {
-    const int64_t half = angles.shape[2];
+  void rope(const Tensor& x, const Tensor& angles, Rotation rotation) override {
+    const int64_t pairs = angles.shape[2];
+    const bool split = rotation == Rotation::half_split;
+    for_each_head(x, [&](int64_t t, int64_t h) {
+      for (int64_t i = 0; i < pairs; ++i) {
+        const double cos = *angles.at<float>(t, 0, i);
+        const double sin = *angles.at<float>(t, 1, i) * (rotation == Rotation::interleaved_back ? -1.0 : 1.0);
+        float& first = *x.at<float>(t, h, split ? i : 2 * i);
+        float& second = *x.at<float>(t, h, split ? i + pairs : 2 * i + 1);
+        const double turned = first * cos - second * sin;
+        second = static_cast<float>(second * cos + first * sin);
+        first = static_cast<float>(turned);
+      }
+    });
+  }
+
+  void mix(const Tensor& weights, const Tensor& x, const Tensor& out, Write write) override {
     for (int64_t t = 0; t < x.shape[0]; ++t) {
-      for (int64_t h = 0; h < x.shape[1]; ++h) {
-        float* row = x.at<float>(t, h);
-        for (int64_t i = 0; i < half; ++i) {
-          const double cos = *angles.at<float>(t, 0, i);
-          const double sin = *angles.at<float>(t, 1, i);
-          const double first = row[i];
-          row[i] = static_cast<float>(first * cos - row[half + i] * sin);
-          row[half + i] = static_cast<float>(row[half + i] * cos + first * sin);
+      std::vector<Row> sums(out.shape[1], Row(x.shape[2]));
+      for (int64_t to = 0; to < out.shape[1]; ++to) {
+        if (write == Write::add) std::copy_n(out.at<float>(t, to), x.shape[2], sums[to].begin());
+        for (int64_t from = 0; from < x.shape[1]; ++from) {
+          add(sums[to].data(), Row(x.at<float>(t, from), x.at<float>(t, from, x.shape[2])), *weights.at<float>(t, to, from));
         }
       }
+      for (int64_t to = 0; to < out.shape[1]; ++to) std::ranges::copy(sums[to], out.at<float>(t, to));
     }
   }
 

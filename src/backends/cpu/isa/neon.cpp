@@ -40,6 +40,8 @@ FARSPAN_INLINE PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
 }
 FARSPAN_INLINE Ints total(PairSums sums) { return vpaddq_s32(sums.low, sums.high); }
 
+#include "backends/cpu/kernels/expanding.h"
+// After the primitives.
 #include "backends/cpu/kernels/all.h"
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include "backends/cpu/kernels/formats.h"
 #include "backends/cpu/kernels/gathering.h"
 #include "backends/cpu/kernels/linear.h"
+#include "backends/cpu/kernels/coded.h"
 #include "backends/cpu/kernels/attention.h"
 #include "backends/cpu/kernels/indexer.h"
 #include "backends/cpu/kernels/rows.h"
@@ -24,5 +25,6 @@ constexpr KernelTable make_table(std::string_view name) {
   return {name,
           product_kernels<Fixed16>(),
           product_kernels<Float32>(),
-          {rms_norm, rope, swiglu, add_scaled, widen_row, narrow_row, fold}};
+          {round_left<E4m3Weights>, pack_coded, multiply_coded},
+{rms_norm, rope, rope_interleaved, swiglu, mix, add_scaled, widen_row, narrow_row, fold}};
 }

@@ -6,7 +6,8 @@ inline void rms_norm(const float* x, const float* weight, float eps, int64_t wid
   const Floats squares = sum_lanes(ScaledRow<DType::f32>{x, width, nullptr}.squares());
   const Floats factor = splat(1 / std::sqrt(squares[0] / static_cast<float>(width) + eps));
   for (int64_t i = 0; i < width; i += kLanes) {
-    store_within(out, i, width, load_within(x, i, width) * factor * load_within(weight, i, width));
+    const Floats normed = load_within(x, i, width) * factor;
+    store_within(out, i, width, weight != nullptr ? normed * load_within(weight, i, width) : normed);
   }
 }
 
@@ -21,11 +22,50 @@ inline void rope(float* x, const float* cos, const float* sin, int64_t half) {
   }
 }
 
-inline void swiglu(float* gate, const float* up, int64_t width) {
+template <int... kLane>
+FARSPAN_INLINE Floats first_half_twice(Floats x, std::integer_sequence<int, kLane...> /*lanes*/) {
+  return __builtin_shufflevector(x, x, (kLane / 2)...);
+}
+
+inline void rope_interleaved(float* x, const float* cos, const float* sin, int64_t pairs, float direction) {
+  const Floats signs = (counting(kLaneIndices) & 1) == 0 ? splat(-direction) : splat(direction);
+  for (int64_t i = 0; i < 2 * pairs; i += kLanes) {
+    const Floats own = load_within(x, i, 2 * pairs);
+    const Floats c = first_half_twice(load_within(cos, i / 2, pairs), kLaneIndices);
+    const Floats s = first_half_twice(load_within(sin, i / 2, pairs), kLaneIndices) * signs;
+    store_within(x, i, 2 * pairs, fused(own, c, swap_lanes<1>(own, kLaneIndices) * s));
+  }
+}
+
+inline void mix(const Tensor& weights, const Tensor& x, const Tensor& out, bool add) {
+  const int64_t width = x.shape[1];
+  const int64_t from_count = x.shape[0];
+  const int64_t to_count = out.shape[0];
+  const float* from_rows[kMostStreams];
+  const float* factors[kMostStreams];
+  float* to_rows[kMostStreams];
+  for (int64_t from = 0; from < from_count; ++from) from_rows[from] = x.at<float>(from);
+  for (int64_t to = 0; to < to_count; ++to) {
+    factors[to] = weights.at<float>(to);
+    to_rows[to] = out.at<float>(to);
+  }
   for (int64_t i = 0; i < width; i += kLanes) {
-    const Floats x = load_within(gate, i, width);
+    Floats streams[kMostStreams];
+    for (int64_t from = 0; from < from_count; ++from) streams[from] = load_within(from_rows[from], i, width);
+    for (int64_t to = 0; to < to_count; ++to) {
+      Floats sum = add ? load_within(to_rows[to], i, width) : Floats{};
+      for (int64_t from = 0; from < from_count; ++from) sum = fused(streams[from], splat(factors[to][from]), sum);
+      store_within(to_rows[to], i, width, sum);
+    }
+  }
+}
+
+inline void swiglu(float* gate, const float* up, int64_t width, float limit) {
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Floats x = smaller(splat(limit), load_within(gate, i, width));
+    const Floats y = larger(splat(-limit), smaller(splat(limit), load_within(up, i, width)));
     const Floats exponent = smaller(splat(100), larger(splat(-100), x * -std::numbers::log2e_v<float>));
-    store_within(gate, i, width, x / (1 + power_of_two<6>(exponent)) * load_within(up, i, width));
+    store_within(gate, i, width, x / (1 + power_of_two<6>(exponent)) * y);
   }
 }
 

@@ -107,8 +107,8 @@ FARSPAN_INLINE void transpose(Ints (&rows)[kLanes]) {
 }
 
 // Lane i of the result is the sum of the lanes of rows[i].
-template <int kRun = kLanes / 2>
-FARSPAN_INLINE Floats sum_each(Floats (&rows)[kLanes]) {
+template <int kRun = kLanes / 2, class Vector>
+FARSPAN_INLINE Vector sum_each(Vector (&rows)[kLanes]) {
   FARSPAN_UNROLL
   for (int i = 0; i < kRun; ++i) {
     rows[i] = weave<kRun, 0>(rows[i], rows[i + kRun], kLaneIndices) +

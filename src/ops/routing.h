@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+
+#include "farspan/tensor.h"
+
+namespace farspan {
+
+// How a router's logit becomes an expert's affinity.
+enum class Affinity : uint8_t { softmax, sigmoid, sqrt_softplus };
+
+struct RouterOptions {
+  int64_t top_k = 0;
+  bool renormalize = true;  // the chosen affinities are divided by their sum
+  Affinity affinity = Affinity::softmax;
+  float scale = 1;  // of the weights
+  // Experts are chosen from the `kept_groups` runs whose two best experts have the largest sum.
+  int64_t groups = 1;
+  int64_t kept_groups = 1;
+};
+
+struct Routing {
+  Tensor experts;  // i32 [T, k]
+  Tensor weights;  // f32 [T, k]
+};
+
+// For one token. The best k by affinity plus the optional bias, best first; ties go to the lower expert.
+void choose_experts(const float* logits, int64_t experts, const float* bias, const RouterOptions& options,
+                    int32_t* chosen);
+void weigh_experts(const float* logits, int64_t experts, const RouterOptions& options, const int32_t* chosen,
+                   float* weights);
+
+}  // namespace farspan
