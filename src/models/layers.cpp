@@ -6,50 +6,94 @@
 #include "models/balance.h"
 
 namespace farspan {
+namespace {
 
-RmsNorm RmsNorm::load(const Weights& weights, const std::string& name, int64_t width, float eps) {
-  Vector weight = weights.vector(name + ".weight", width);
-  Vector balance = input_balance(weight);
-  return {std::move(weight), eps, std::move(balance)};
-}
-
-GatedMlp load_mlp(Weights& weights, const std::string& name, const MlpShape& shape, const RmsNorm& norm) {
+GatedMlp load_mlp(Weights& weights, const std::string& name, const MlpShape& shape, const RmsNorm& norm, Use use) {
   const Linear gate = weights.linear(name + ".gate_proj", {shape.inner, shape.width}, shape.biased);
   const Linear up = weights.linear(name + ".up_proj", {shape.inner, shape.width}, shape.biased);
   const Linear down = weights.linear(name + ".down_proj", {shape.width, shape.inner}, shape.biased);
-  return {weights.matrix({gate, up}, {.input_balance = norm.balance}), weights.matrix({down})};
+  return {weights.matrix({gate, up}, {.input_balance = norm.balance, .use = use}), weights.matrix({down}, {.use = use}), shape.limit};
 }
 
+// Stored one by one as NAME.0 and so on, or stacked as NAME.gate_up_proj and NAME.down_proj.
 std::vector<GatedMlp> load_experts(Weights& weights, const std::string& name, int64_t count,
                                    const MlpShape& shape, const RmsNorm& norm) {
   std::vector<GatedMlp> experts;
   if (!weights.contains(name + ".gate_up_proj") && !weights.contains(name + ".down_proj")) {
     for (int64_t expert = 0; expert < count; ++expert) {
       // NOLINTNEXTLINE(performance-inefficient-vector-operation): the count is not checked yet
-      experts.push_back(load_mlp(weights, text("{}.{}", name, expert), shape, norm));
+      experts.push_back(load_mlp(weights, text("{}.{}", name, expert), shape, norm, Use::seldom));
     }
     return experts;
   }
-  const Tensor gate_up = weights.mapped(name + ".gate_up_proj", {count, 2 * shape.inner, shape.width});
-  const Tensor down = weights.mapped(name + ".down_proj", {count, shape.width, shape.inner});
+  const std::vector<Weight> gate_up = weights.stack(name + ".gate_up_proj", {count, 2 * shape.inner, shape.width});
+  const std::vector<Weight> down = weights.stack(name + ".down_proj", {count, shape.width, shape.inner});
   experts.reserve(count);
   for (int64_t expert = 0; expert < count; ++expert) {
-    experts.push_back({weights.matrix({Linear{gate_up[expert]}}, {.input_balance = norm.balance}),
-                       weights.matrix({Linear{down[expert]}})});
+    experts.push_back({weights.matrix({Linear{gate_up[expert]}}, {.input_balance = norm.balance, .use = Use::seldom}),
+                       weights.matrix({Linear{down[expert]}}, {.use = Use::seldom}), shape.limit});
   }
   return experts;
 }
 
-Vocabulary Vocabulary::load(Weights& weights, const Names& names, const Options& options) {
-  // As in transformers, a table that is stored counts even if the config calls it tied.
-  const auto table = [&](const std::string& name, const std::string& twin) {
-    const bool borrowed = options.tied && !weights.contains(name) && weights.contains(twin);
-    return weights.mapped(borrowed ? twin : name, {options.size, options.width});
-  };
-  const Tensor embedding = table(names.embedding, names.head);
-  RmsNorm norm = RmsNorm::load(weights, names.norm, options.width, options.eps);
-  auto head = weights.matrix({Linear{table(names.head, names.embedding)}}, {.input_balance = norm.balance});
+}  // namespace
+
+RmsNorm RmsNorm::load(Weights& weights, const std::string& name, int64_t width, float eps) {
+  Vector weight = weights.vector(name + ".weight", {width});
+  Vector balance = input_balance(weight);
+  return {std::move(weight), eps, std::move(balance)};
+}
+
+FeedForward::FeedForward(const DecoderConfig& c, Weights& weights, const std::string& layer, MlpKind kind)
+    : routing_(c.router), norm_(RmsNorm::load(weights, layer + ".post_attention_layernorm", c.width, c.eps)) {
+  const std::string name = layer + ".mlp";
+  if (kind == MlpKind::dense) {
+    mlp_ = load_mlp(weights, name, c.mlp, norm_, Use::always);
+    return;
+  }
+  router_ = weights.matrix({weights.plain_linear(name + ".gate", {c.experts, c.width})}, {.exact = true});
+  if (kind == MlpKind::by_token) {
+    experts_of_token_ = weights.indices(name + ".gate.tid2eid", {c.vocab_size, routing_.top_k}, c.experts);
+  } else if (kind == MlpKind::by_biased_score) {
+    router_bias_ = weights.vector(name + ".gate.e_score_correction_bias", {c.experts});
+  }
+  if (c.shared_expert.inner > 0) mlp_ = load_mlp(weights, name + ".shared_experts", c.shared_expert, norm_, Use::always);
+  experts_ = load_experts(weights, name + ".experts", c.experts, c.expert, norm_);
+}
+
+void FeedForward::add_to(const Tensor& sum, const Tensor& x, const Pass& pass) const {
+  Ops& ops = pass.ops;
+  const auto scope = ops.scope();
+  const Tensor normed = norm_(ops, x);
+  if (router_) {
+    const Tensor logits = ops.linear(normed, *router_);  // [T, E]
+    const Tensor table = Tensor::dense(experts_of_token_.data(), DType::i32, {std::ssize(experts_of_token_)});
+    const Tensor chosen = experts_of_token_.empty() ? ops.choose_experts(logits, view(router_bias_), routing_)
+                                                    : ops.take_rows(table.split_last(routing_.top_k), pass.tokens);
+    pass.tap({.name = "experts", .choices = std::ssize(experts_)}, chosen);
+    ops.add_experts(sum, normed, experts_, ops.weigh_experts(logits, chosen, routing_));
+  }
+  if (mlp_) ops.add_gated_mlp(sum, normed, *mlp_);
+}
+
+Vocabulary Vocabulary::load(const DecoderConfig& c, Weights& weights) {
+  const std::string embedding_name = "model.embed_tokens.weight";
+  const Shape shape{c.vocab_size, c.width};
+  // Either table may stand for the other. As in transformers, one that is stored counts even if it is tied.
+  const bool has_head = weights.contains("lm_head.weight");
+  const bool one_table = c.tied && !(has_head && weights.contains(embedding_name));
+  const Tensor embedding = weights.mapped(one_table && has_head ? "lm_head.weight" : embedding_name, shape);
+  RmsNorm norm = RmsNorm::load(weights, "model.norm", c.width, c.eps);
+  auto head = weights.matrix({one_table ? Linear{embedding} : weights.plain_linear("lm_head", shape)}, {.input_balance = norm.balance});
   return {embedding, std::move(norm), std::move(head)};
+}
+
+Matrices matrices_by_group(Weights& weights, const Weight& all, const RowGroups& groups, const MatrixOptions& options) {
+  Matrices matrices;
+  for (int64_t first = 0; first < all.outputs(); first += groups.size) {
+    matrices.push_back(weights.matrix({Linear{all.rows(first + groups.begin, first + groups.end)}}, options));
+  }
+  return matrices;
 }
 
 }  // namespace farspan

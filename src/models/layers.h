@@ -4,16 +4,19 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "models/decoder_config.h"
+#include "models/model.h"
 #include "models/weights.h"
 #include "ops/ops.h"
 
 namespace farspan {
 
 struct RmsNorm {
-  static RmsNorm load(const Weights& weights, const std::string& name, int64_t width, float eps);
+  static RmsNorm load(Weights& weights, const std::string& name, int64_t width, float eps);
 
   Tensor operator()(Ops& ops, const Tensor& x) const { return ops.rms_norm(x, view(weight), eps); }
 
@@ -22,34 +25,27 @@ struct RmsNorm {
   Vector balance;  // for the matrices that read the result
 };
 
-struct MlpShape {
-  int64_t width = 0;
-  int64_t inner = 0;
-  bool biased = false;
+// The second half of a layer: a norm, then an MLP or a mixture of experts.
+class FeedForward {
+ public:
+  FeedForward(const DecoderConfig& config, Weights& weights, const std::string& layer, MlpKind kind);
 
-  double flops() const { return 6 * static_cast<double>(width * inner); }
+  // sum [T, D] += mlp(norm(x)), or the weighted sum of each token's experts
+  void add_to(const Tensor& sum, const Tensor& x, const Pass& pass) const;
+
+ private:
+  RouterOptions routing_;
+  RmsNorm norm_;
+  std::optional<GatedMlp> mlp_;  // for all tokens
+  std::unique_ptr<Matrix> router_;
+  Vector router_bias_;
+  std::vector<int32_t> experts_of_token_;  // [vocabulary, top_k]
+  std::vector<GatedMlp> experts_;
 };
-
-// `norm` makes the input of each.
-GatedMlp load_mlp(Weights& weights, const std::string& name, const MlpShape& shape, const RmsNorm& norm);
-// Stored one by one as NAME.0 and so on, or stacked as NAME.gate_up_proj and NAME.down_proj.
-std::vector<GatedMlp> load_experts(Weights& weights, const std::string& name, int64_t count,
-                                   const MlpShape& shape, const RmsNorm& norm);
 
 // The two ends of a model.
 struct Vocabulary {
-  struct Names {
-    std::string embedding = "model.embed_tokens.weight";
-    std::string norm = "model.norm";
-    std::string head = "lm_head.weight";
-  };
-  struct Options {
-    int64_t size = 0;
-    int64_t width = 0;
-    float eps = 0;
-    bool tied = false;  // either table may stand for the other, if that is not stored
-  };
-  static Vocabulary load(Weights& weights, const Names& names, const Options& options);
+  static Vocabulary load(const DecoderConfig& config, Weights& weights);
 
   Tensor embed(Ops& ops, const Tensor& tokens) const { return ops.take_rows(embedding, tokens); }
   Tensor logits(Ops& ops, const Tensor& state) const { return ops.linear(norm(ops, state), *head); }
@@ -58,5 +54,14 @@ struct Vocabulary {
   RmsNorm norm;
   std::unique_ptr<Matrix> head;
 };
+
+// The rows of `all` fall into groups of `size`. Each gives a matrix of its rows [begin, end).
+struct RowGroups {
+  int64_t size = 0;
+  int64_t begin = 0;
+  int64_t end = size;
+};
+using Matrices = std::vector<std::unique_ptr<Matrix>>;
+Matrices matrices_by_group(Weights& weights, const Weight& all, const RowGroups& groups, const MatrixOptions& options = {});
 
 }  // namespace farspan

@@ -6,6 +6,9 @@
 
 #include "checkpoint/config.h"
 #include "core/error.h"
+#include "models/deepseek_v3.h"
+#include "models/deepseek_v4.h"
+#include "models/quantization.h"
 #include "models/qwen3.h"
 #include "models/weights.h"
 
@@ -31,6 +34,9 @@ constexpr auto kArchitectures = std::to_array<Architecture>({
     {"qwen2", "Qwen2ForCausalLM", loader<Qwen3Config::qwen2, load_qwen3>},
     {"qwen3", "Qwen3ForCausalLM", loader<Qwen3Config::qwen3, load_qwen3>},
     {"qwen3_moe", "Qwen3MoeForCausalLM", loader<Qwen3Config::qwen3_moe, load_qwen3>},
+    {"deepseek_v3", "DeepseekV3ForCausalLM", loader<DeepSeekV3Config::v3, load_deepseek_v3>},
+    {"deepseek_v32", "DeepseekV32ForCausalLM", loader<DeepSeekV3Config::v32, load_deepseek_v3>},
+    {"deepseek_v4", "DeepseekV4ForCausalLM", loader<DeepSeekV4Config::read, load_deepseek_v4>},
 });
 
 const Architecture& architecture_of(const Config& config) {
@@ -50,11 +56,7 @@ void refuse_unsupported(const Config& config) {
   for (const char* key : {"vision_config", "audio_config", "text_config"}) {
     if (config[key]) config[key].refuse_because("multimodal models are not supported");
   }
-  for (const char* key : {"quantization_config", "quantization", "compression_config"}) {
-    if (!config[key]) continue;
-    const Json method = config[key]["quant_method"];
-    (method ? method : config[key]).refuse_because("quantised checkpoints are not supported");
-  }
+  read_weight_formats(config);
   if (!config["per_layer_config"].keys().empty()) {
     config["per_layer_config"].refuse_because("settings by layer are not supported");
   }
@@ -85,13 +87,17 @@ Loader loader_for(const Config& config) {
 
 void check_supported(const Config& config) { loader_for(config); }
 
-std::unique_ptr<Model> load_model(const Config& config, const Checkpoint& checkpoint, Backend& backend) {
+ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint) {
   const Loader load = loader_for(config);
-  // So that a fault in the last layer is not found only after minutes of reading.
-  Weights names_and_shapes = Weights::dry_run(checkpoint);
-  load(names_and_shapes);
-  Weights weights(checkpoint, backend);
-  return load(weights);
+  Weights weights = checkpoint != nullptr ? Weights(*checkpoint, nullptr) : Weights(read_weight_formats(config));
+  ModelSpec spec = load(weights)->spec();
+  for (TrackSpec& track : spec.tracks) track.key_balance = {};
+  return spec;
+}
+
+std::unique_ptr<Model> load_model(const Config& config, const Checkpoint& checkpoint, Backend& backend) {
+  Weights weights(checkpoint, &backend);
+  return loader_for(config)(weights);
 }
 
 }  // namespace farspan

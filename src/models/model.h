@@ -5,30 +5,42 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "cache/track_handle.h"
 #include "core/track.h"
+#include "models/weights.h"
 #include "ops/ops.h"
 
 namespace farspan {
 
-class Checkpoint;
 class Config;
 
 // What the engine needs to know of a model, as data.
 struct ModelSpec {
   std::string model_type;
+  int64_t layers = 0;
   int64_t vocab_size = 0;
   int64_t max_positions = 0;     // RoPE scaling included
   int64_t native_positions = 0;  // what a YaRN option would give as original_max_position_embeddings
   std::vector<TrackSpec> tracks;
-  int64_t weight_bytes = 0;  // as the back end holds them
+  bool prefers_fp8_cache = false;  // if its weights are quantised: that is how its authors run it
+  WeightSizes weights;
 
   // For sizing a chunk; all layers together, without the output head.
   double flops_per_token = 0;
   double flops_per_key = 0;  // for each key that a token sees
   int64_t scratch_bytes_per_token = 0;
+  int64_t tokens_per_expert_use = 1;  // how many tokens it takes to choose an expert once, on average
+};
+
+// A named value within a layer.
+struct TapPoint {
+  std::string_view name;
+  int64_t ratio = 1;    // only the last row of each group of so many tokens means anything
+  int64_t choices = 0;  // of integers: they are below this; if 0, they count the rows of a track of `index_ratio`
+  int64_t index_ratio = 1;
 };
 
 // One step's forward pass over T packed tokens.
@@ -38,6 +50,17 @@ struct Pass {
   Tensor positions;                     // i32 [T]
   std::span<const TrackHandle> tracks;  // in the order of ModelSpec::tracks
   std::function<void()> before_layer;   // may throw, to abandon the pass
+  // Given a layer and a value [T, ...], which it may change in place.
+  std::function<void(int64_t, const TapPoint&, const Tensor&)> watcher{};
+  int64_t layer = 0;
+
+  void enter(int64_t index) {
+    layer = index;
+    if (before_layer) before_layer();
+  }
+  void tap(const TapPoint& point, const Tensor& value) const {
+    if (watcher) watcher(layer, point, value);
+  }
 };
 
 class Model {
@@ -46,13 +69,17 @@ class Model {
 
   virtual const ModelSpec& spec() const = 0;
   // The state [T, width] after the last layer.
-  virtual Tensor forward(const Pass& pass) const = 0;
+  virtual Tensor forward(Pass& pass) const = 0;
   // Any rows of that state -> f32 [rows, vocab_size]
   virtual Tensor logits(Ops& ops, const Tensor& state) const = 0;
 };
 
 // Refuses a model type or an option that is not implemented, as load_model would, but needs no weights.
 void check_supported(const Config& config);
+
+// Checks the names and shapes of all tensors, but reads no matrix. With no checkpoint, goes by the config alone.
+// The tracks have no balance.
+ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint);
 
 // Picks the architecture by the config's model_type. The checkpoint and the back end outlive the model.
 std::unique_ptr<Model> load_model(const Config& config, const Checkpoint& checkpoint, Backend& backend);

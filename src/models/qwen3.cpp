@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "models/balance.h"
+#include "models/layers.h"
 
 namespace farspan {
 namespace {
@@ -25,7 +26,7 @@ class Attention {
     const std::string name = layer + ".self_attn";
     const Linear q = weights.linear(name + ".q_proj", {c.heads * c.head_width, c.width}, c.qkv_biased);
     const Linear k = weights.linear(name + ".k_proj", {c.kv_heads * c.head_width, c.width}, c.qkv_biased);
-    const Linear v = weights.linear(name + ".v_proj", k.weight.shape, c.qkv_biased);
+    const Linear v = weights.linear(name + ".v_proj", {c.kv_heads * c.head_width, c.width}, c.qkv_biased);
     const Linear o = weights.linear(name + ".o_proj", {c.width, c.heads * c.head_width}, c.output_biased);
     if (c.qk_norms) {
       q_norm_ = RmsNorm::load(weights, name + ".q_norm", c.head_width, c.eps);
@@ -43,25 +44,37 @@ class Attention {
     return {.heads = c_.kv_heads,
             .key_width = c_.head_width,
             .value_width = c_.head_width,
-            .key_balance = view(key_balance_).split_last(c_.head_width)};
+            .key_balance = view(key_balance_).split_last(c_.head_width),
+            .name = "keys and values"};
   }
 
   // x [T, D] += W_o softmax(q k / sqrt(Dh)) v
-  void add_to(const Tensor& x, Ops& ops, const Tensor& angles, const TrackHandle& cache) const {
+  void add_to(const Tensor& x, const Pass& pass, const Tensor& angles) const {
+    Ops& ops = pass.ops;
+    const TrackHandle& cache = pass.tracks[pass.layer];
     const auto scope = ops.scope();
-    const Tensor qkv = ops.linear(norm_(ops, x), *qkv_).split_last(c_.head_width);
+    const Tensor normed = norm_(ops, x);
+    pass.tap({"x_normed"}, normed);
+    const Tensor qkv = ops.linear(normed, *qkv_).split_last(c_.head_width);
     Tensor q = qkv.slice(1, 0, c_.heads);                                 // [T, H, Dh]
     Tensor k = qkv.slice(1, c_.heads, c_.heads + c_.kv_heads);            // [T, Hkv, Dh]
     const Tensor v = qkv.slice(1, c_.heads + c_.kv_heads, qkv.shape[1]);  // [T, Hkv, Dh]
     if (q_norm_) q = (*q_norm_)(ops, q);
     if (k_norm_) k = (*k_norm_)(ops, k);
-    ops.rope(q, angles);
-    ops.rope(k, angles);
+    pass.tap({"q_normed"}, q);
+    pass.tap({"k_normed"}, k);
+    ops.rope(q, angles, Rotation::half_split);
+    ops.rope(k, angles, Rotation::half_split);
+    pass.tap({"q_roped"}, q);
+    pass.tap({"k_roped"}, k);
+    pass.tap({"v"}, v);
 
     cache.append(k, v);
     const Partial attended = ops.empty_partial(q.shape);
     cache.attend(q, static_cast<float>(1 / std::sqrt(c_.head_width)), attended);
-    ops.add_linear(x, ops.finish(attended).join_last(), *output_);
+    const Tensor out = ops.finish(attended).join_last();  // [T, H * Dh]
+    pass.tap({"attn_out"}, out);
+    ops.add_linear(x, out, *output_);
   }
 
  private:
@@ -74,64 +87,36 @@ class Attention {
   std::unique_ptr<Matrix> output_;
 };
 
-class FeedForward {
- public:
-  FeedForward(const Qwen3Config& c, Weights& weights, const std::string& layer, bool has_experts)
-      : c_(c), norm_(RmsNorm::load(weights, layer + ".post_attention_layernorm", c.width, c.eps)) {
-    if (has_experts) {
-      router_ = weights.matrix({weights.linear(layer + ".mlp.gate", {c.experts, c.width})}, {.exact = true});
-      experts_ = load_experts(weights, layer + ".mlp.experts", c.experts, c.expert, norm_);
-    } else {
-      mlp_ = load_mlp(weights, layer + ".mlp", c.mlp, norm_);
-    }
-  }
-
-  // x [T, D] += mlp(x), or the weighted sum of each token's best experts
-  void add_to(const Tensor& x, Ops& ops) const {
-    const auto scope = ops.scope();
-    const Tensor normed = norm_(ops, x);
-    if (router_) {
-      ops.add_experts(x, normed, experts_, ops.route(ops.linear(normed, *router_), c_.router));
-    } else {
-      ops.add_gated_mlp(x, normed, mlp_);
-    }
-  }
-
- private:
-  const Qwen3Config& c_;
-  RmsNorm norm_;
-  GatedMlp mlp_;
-  std::unique_ptr<Matrix> router_;
-  std::vector<GatedMlp> experts_;
-};
-
 class Qwen3 final : public Model {
  public:
   Qwen3(Qwen3Config config, Weights& weights) : c_(std::move(config)) {
     for (int64_t index = 0; index < c_.layers; ++index) {
       const std::string name = text("model.layers.{}", index);
       layers_.push_back(
-          {Attention(c_, weights, name), FeedForward(c_, weights, name, c_.has_experts(index))});
+          {Attention(c_, weights, name), FeedForward(c_, weights, name, c_.mlp_kind(index))});
     }
-    vocabulary_ = Vocabulary::load(weights, {}, c_.vocabulary);
+    vocabulary_ = Vocabulary::load(c_, weights);
     frequencies_ = c_.rope.frequencies(c_.head_width);
 
     spec_ = c_.spec();
-    spec_.weight_bytes = weights.bytes();
+    spec_.weights = weights.sizes();
     for (const Layer& layer : layers_) spec_.tracks.push_back(layer.attention.track());
   }
 
   const ModelSpec& spec() const override { return spec_; }
 
-  Tensor forward(const Pass& pass) const override {
+  Tensor forward(Pass& pass) const override {
     Ops& ops = pass.ops;
     const Tensor x = vocabulary_.embed(ops, pass.tokens);  // [T, D]
     const Tensor angles =
         ops.rope_angles(pass.positions, view(frequencies_), c_.rope.scale);  // [T, 2, Dh / 2]
-    for (size_t index = 0; index < layers_.size(); ++index) {
-      if (pass.before_layer) pass.before_layer();
-      layers_[index].attention.add_to(x, ops, angles, pass.tracks[index]);
-      layers_[index].feed_forward.add_to(x, ops);
+    for (int64_t index = 0; index < c_.layers; ++index) {
+      pass.enter(index);
+      pass.tap({"x_input"}, x);
+      layers_[index].attention.add_to(x, pass, angles);
+      pass.tap({"final_out"}, x);
+      layers_[index].feed_forward.add_to(x, x, pass);
+      pass.tap({"out"}, x);
     }
     return x;
   }
@@ -163,7 +148,7 @@ int64_t stored_head_width(const Weights& weights, int64_t heads) {
 }  // namespace
 
 std::unique_ptr<Model> load_qwen3(Qwen3Config config, Weights& weights) {
-  if (config.head_width == 0) config.head_width = stored_head_width(weights, config.heads);
+  if (config.head_width == 0) config.head_width = weights.is_imagined() ? config.width / config.heads : stored_head_width(weights, config.heads);
   return std::make_unique<Qwen3>(std::move(config), weights);
 }
 

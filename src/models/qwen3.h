@@ -2,45 +2,34 @@
 
 #include <cstdint>
 #include <memory>
-#include <string>
 #include <vector>
 
 #include "checkpoint/config.h"
-#include "models/layers.h"
+#include "models/decoder_config.h"
 #include "models/model.h"
 #include "models/rope.h"
 
 namespace farspan {
 
 // Qwen3, dense or with experts. Llama and Qwen2 are the same without its q and k norms.
-struct Qwen3Config {
+struct Qwen3Config : DecoderConfig {
   static Qwen3Config qwen3(const Config& config);
   static Qwen3Config qwen3_moe(const Config& config);
   static Qwen3Config qwen2(const Config& config);
   static Qwen3Config llama(const Config& config);
 
-  bool has_experts(int64_t layer) const;
+  MlpKind mlp_kind(int64_t layer) const;
   // All but the tracks and the size of the weights.
   ModelSpec spec() const;
 
-  std::string model_type;
-  int64_t layers = 0;
-  int64_t width = 0;
-  float eps = 0;
-  Vocabulary::Options vocabulary;
   RopeConfig rope;
 
-  int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t head_width = 0;  // 0 if the config leaves it to the tensors
   bool qk_norms = false;
   bool qkv_biased = false;
   bool output_biased = false;
 
-  MlpShape mlp;
-  MlpShape expert;
-  int64_t experts = 0;
-  RouterOptions router;
   int64_t expert_layer_step = 1;
   std::vector<int64_t> dense_layers;
 };

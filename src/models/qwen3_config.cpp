@@ -7,10 +7,6 @@ namespace farspan {
 namespace {
 
 void refuse_other_variants(const Config& config) {
-  if (const Json activation = config["hidden_act"];
-      activation && activation.string() != "silu" && activation.string() != "swish") {
-    activation.refuse_because("only silu is supported");
-  }
   if (config["use_sliding_window"].boolean_or(false)) {
     config["use_sliding_window"].refuse_because(
         "a sliding window is not supported; for full attention, set it to false with hf_overrides");
@@ -33,19 +29,8 @@ void refuse_other_variants(const Config& config) {
 Qwen3Config read_shared(const Config& config) {
   refuse_other_variants(config);
   Qwen3Config c;
-  c.model_type = config["model_type"].string();
-  c.layers = config.size("num_hidden_layers");
-  c.width = config.size("hidden_size");
-  const Json eps = config["rms_norm_eps"];
-  if (eps && (eps.number() < 0 || eps.number() > 1)) eps.refuse_as_not("from 0 to 1");
-  c.eps = static_cast<float>(eps ? eps.number() : 1e-6);
-  c.vocabulary = {.size = config.size("vocab_size"),
-                  .width = c.width,
-                  .eps = c.eps,
-                  .tied = config["tie_word_embeddings"].boolean_or(false)};
+  c.read_common(config);
   c.rope = RopeConfig::read(config);
-
-  c.heads = config.size("num_attention_heads");
   c.kv_heads = config.size_or("num_key_value_heads", c.heads);
   if (c.heads % c.kv_heads != 0) {
     config["num_key_value_heads"].refuse_as_not(text("a divisor of num_attention_heads, {}", c.heads));
@@ -100,35 +85,20 @@ Qwen3Config Qwen3Config::llama(const Config& config) {
   return c;
 }
 
-bool Qwen3Config::has_experts(int64_t layer) const {
-  return experts > 0 && (layer + 1) % expert_layer_step == 0 && std::ranges::count(dense_layers, layer) == 0;
+MlpKind Qwen3Config::mlp_kind(int64_t layer) const {
+  const bool routed = experts > 0 && (layer + 1) % expert_layer_step == 0 && std::ranges::count(dense_layers, layer) == 0;
+  return routed ? MlpKind::by_score : MlpKind::dense;
 }
 
 ModelSpec Qwen3Config::spec() const {
   const int64_t queries = heads * head_width;
   const int64_t keys = kv_heads * head_width;
-  ModelSpec spec;
-  spec.model_type = model_type;
-  spec.vocab_size = vocabulary.size;
-  spec.max_positions = rope.max_positions;
-  spec.native_positions = rope.native_positions;
-  spec.flops_per_key = 4 * static_cast<double>(layers) * static_cast<double>(queries);
-
-  int64_t mlp_values = 0;  // that a token holds at once, in the widest layer
+  ModelSpec spec = common_spec(rope);
   for (int64_t layer = 0; layer < layers; ++layer) {
-    spec.flops_per_token += 4 * static_cast<double>(width) * static_cast<double>(queries + keys);
-    if (has_experts(layer)) {
-      spec.flops_per_token += 2 * static_cast<double>(width * experts);
-      spec.flops_per_token += static_cast<double>(router.top_k) * expert.flops();
-      mlp_values = std::max(mlp_values, experts + router.top_k * (3 * expert.inner + 2 * width));
-    } else {
-      spec.flops_per_token += mlp.flops();
-      mlp_values = std::max(mlp_values, 3 * mlp.inner + width);
-    }
+    // The state and its norm; q, k and v, the first two again as normed, and the attended values.
+    add_layer(spec, mlp_kind(layer),
+              {.weights = 2 * width * (queries + keys), .products_per_key = 2 * static_cast<double>(queries), .values = 2 * width + 3 * queries + 3 * keys});
   }
-  // The state and its norm; q, k and v, the first two again as normed, and the attended values. The back end
-  // keeps what an MLP needs apart from these.
-  spec.scratch_bytes_per_token = size_of(DType::f32) * (2 * width + 3 * queries + 3 * keys + mlp_values);
   return spec;
 }
 

@@ -44,30 +44,30 @@ Type read_type(const Json& options) {
   type.refuse_because("the supported RoPE types are default, linear, llama3 and yarn");
 }
 
-void refuse_unsupported(const Config& config, const Json& options) {
+void refuse_unsupported(const Json& options) {
   for (const std::string& key : options.keys()) {
     if (options[key] && std::ranges::count(kKnownKeys, key) == 0) {
       options[key].refuse_because("that RoPE option is not supported");
     }
   }
-  const Json share = config.any_of({"rope_scaling.partial_rotary_factor",
-                                    "rope_parameters.partial_rotary_factor", "partial_rotary_factor"});
-  if (share && share.number() != 1) share.refuse_because("RoPE on part of a head is not supported");
 }
 
 // As in transformers, the key at the top level wins over that among the options, unless an override set
 // those.
 Json original_length(const Config& config, const Json& options) {
   const std::string key = "original_max_position_embeddings";
-  return options[key] ? config.any_of({key, "rope_scaling." + key, "rope_parameters." + key}) : config[key];
+  if (!options[key]) return config[key];
+  const Json length = config.any_of({key, "rope_scaling." + key, "rope_parameters." + key});
+  return length ? length : options[key];
 }
+
+double yarn_growth(double factor, double weight) { return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1; }
 
 double yarn_scale(const Json& options, double factor) {
   if (options["attention_factor"]) return positive(options["attention_factor"]);
-  const auto growth = [&](double weight) { return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1; };
   const double above = nonzero_or(options["mscale"], 0);
   const double below = nonzero_or(options["mscale_all_dim"], 0);
-  return above != 0 && below != 0 ? growth(above) / growth(below) : growth(1);
+  return above != 0 && below != 0 ? yarn_growth(factor, above) / yarn_growth(factor, below) : yarn_growth(factor, 1);
 }
 
 int64_t stretched(int64_t length, double factor) {
@@ -103,16 +103,23 @@ float yarn_frequency(const RopeConfig& rope, float period, double pair, double w
 
 }  // namespace
 
-RopeConfig RopeConfig::read(const Config& config) {
-  Json options = config.any_of({"rope_scaling", "rope_parameters"});
-  if (options && options.keys().empty()) options = config["rope_parameters"];
-  RopeConfig rope;
-  rope.type = read_type(options);
-  refuse_unsupported(config, options);
+Json RopeConfig::options_of(const Config& config) {
+  const Json options = config.any_of({"rope_scaling", "rope_parameters"});
+  return options && options.keys().empty() ? config["rope_parameters"] : options;
+}
 
+RopeConfig RopeConfig::read(const Config& config) {
+  const Json share = config.any_of({"rope_scaling.partial_rotary_factor",
+                                    "rope_parameters.partial_rotary_factor", "partial_rotary_factor"});
+  if (share && share.number() != 1) share.refuse_because("RoPE on part of a head is not supported");
   // Scaling that replaces rope_parameters keeps the model's theta.
-  if (const Json theta =
-          config.any_of({"rope_scaling.rope_theta", "rope_parameters.rope_theta", "rope_theta"})) {
+  return read(config, options_of(config), config.any_of({"rope_scaling.rope_theta", "rope_parameters.rope_theta", "rope_theta"}), 10000);
+}
+
+RopeConfig RopeConfig::read(const Config& config, const Json& options, const Json& theta, double default_theta) {
+  RopeConfig rope{.type = read_type(options), .theta = default_theta};
+  refuse_unsupported(options);
+  if (theta) {
     rope.theta = positive(theta);
     if (rope.theta <= 1) theta.refuse_as_not("above 1");
   }
@@ -148,6 +155,7 @@ RopeConfig RopeConfig::read(const Config& config) {
       rope.max_positions = std::max(positions, stretched(rope.original_positions, rope.factor));
       break;
   }
+  rope.sharpening = std::pow(yarn_growth(rope.factor, nonzero_or(options["mscale_all_dim"], 0)), 2);
   return rope;
 }
 

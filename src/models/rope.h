@@ -13,6 +13,9 @@ struct RopeConfig {
 
   // Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
   static RopeConfig read(const Config& config);
+  // For a model with several tables, or one for part of a head.
+  static Json options_of(const Config& config);
+  static RopeConfig read(const Config& config, const Json& options, const Json& theta, double default_theta);
 
   // Radians per position of each of width / 2 pairs. Every step is rounded to f32 as in transformers, since
   // a difference in the last bit grows with the position.
@@ -22,6 +25,7 @@ struct RopeConfig {
   double theta = 10000;
   double factor = 1;
   float scale = 1;                 // of cos and sin
+  double sharpening = 1;  // of the scores of DeepSeek-V3's attention
   int64_t original_positions = 0;  // the length before scaling
   int64_t max_positions = 0;       // and after it
   int64_t native_positions = 0;    // the length that YaRN would start from

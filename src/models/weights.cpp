@@ -1,68 +1,159 @@
 #include "models/weights.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
+#include "checkpoint/config.h"
 #include "core/error.h"
 #include "core/numbers.h"
 
 namespace farspan {
+namespace {
 
-Tensor Weights::mapped(const std::string& name, const Shape& shape) const {
-  const Tensor tensor = checkpoint_.tensor(name);
-  if (!is_float(tensor.dtype)) {
-    refuse("tensor {} has dtype {}; weights must be bfloat16, float16 or float32", name,
-           name_of(tensor.dtype));
-  }
+// Of an imagined model, which no file keeps within reason.
+constexpr int64_t kMostTensors = 2'000'000;
+constexpr int64_t kMostBytes = int64_t{1} << 50;
+
+bool is_coded(DType dtype) { return dtype == DType::e4m3 || dtype == DType::e2m1x2; }
+
+std::string scales_name(const Checkpoint* checkpoint, const std::string& weight) {
+  const std::string of_deepseek = weight.substr(0, weight.rfind('.')) + ".scale";
+  const bool as_deepseek = checkpoint != nullptr && weight.ends_with(".weight") && !checkpoint->contains(weight + "_scale_inv") &&
+                           (checkpoint->contains(of_deepseek) || !weight.starts_with("model."));
+  return as_deepseek ? of_deepseek : weight + "_scale_inv";
+}
+
+}  // namespace
+
+bool Weights::contains(const std::string& name) const { return !is_imagined() && checkpoint_->contains(stored_name(name)); }
+
+std::string Weights::stored_name(const std::string& name) const {
+  if (!spellings_ || is_imagined()) return name;
+  const std::vector<std::string> names = spellings_(name);
+  const auto found = std::ranges::find_if(names, [&](const std::string& one) { return checkpoint_->contains(one); });
+  return found != names.end() ? *found : names.front();
+}
+
+Tensor Weights::take(const std::string& stored, const Shape& shape, DType imagined) {
+  const Tensor tensor = is_imagined() ? Tensor::dense(nullptr, imagined, shape) : checkpoint_->tensor(stored);
   if (tensor.shape != shape) {
-    refuse("tensor {} has shape {}, but the config implies {}", name, tensor.shape.str(), shape.str());
+    refuse("tensor {} has shape {}, but the config implies {}{}", stored, tensor.shape.str(), shape.str(),
+           tensor.dtype == DType::e2m1x2 ? " for I8, which is read as pairs of FP4 values" : "");
   }
+  if (is_imagined()) {
+    require(std::max(shape[0], shape[-1]) <= Config::kLargestSize, "the config implies a tensor {} of shape {}, over the limit of {} along an axis", stored, shape.str(), Config::kLargestSize);
+    require(++tensors_ <= kMostTensors && sizes_.stored_bytes <= kMostBytes, "the config implies more than {} tensors or {} bytes of weights", kMostTensors, kMostBytes);
+  }
+  sizes_.stored_bytes += tensor.bytes();
   return tensor;
 }
 
-Vector Weights::vector(const std::string& name, int64_t size) const {
-  const Tensor tensor = mapped(name, {size});
-  Vector values(size);
-  widen(tensor.data, tensor.dtype, size, values.data());
-  checkpoint_.release(tensor);
+Tensor Weights::mapped(const std::string& name, const Shape& shape) {
+  const std::string stored = stored_name(name);
+  if (const DType dtype = is_imagined() ? formats_.plain : checkpoint_->tensor(stored).dtype; !is_float(dtype)) {
+    refuse("tensor {} has dtype {}; it must be bfloat16, float16 or float32", stored, name_of(dtype));
+  }
+  return take(stored, shape, formats_.plain);
+}
+
+Vector Weights::vector(const std::string& name, const Shape& shape) {
+  const Tensor tensor = mapped(name, shape);
+  Vector values(shape.elements(), 1);
+  if (is_imagined()) return values;
+  widen(tensor.data, tensor.dtype, shape.elements(), values.data());
+  checkpoint_->release(tensor);
   return values;
 }
 
-Linear Weights::linear(const std::string& name, const Shape& shape, bool biased) const {
-  return {mapped(name + ".weight", shape), biased ? vector(name + ".bias", shape[0]) : Vector{}};
+std::vector<int32_t> Weights::indices(const std::string& name, const Shape& shape, int64_t count) {
+  const std::string stored = stored_name(name);
+  const Tensor tensor = take(stored, shape, DType::i64);
+  require(tensor.dtype == DType::i64 || tensor.dtype == DType::i32, "tensor {} has dtype {}; it must be int64 or int32", stored, name_of(tensor.dtype));
+  std::vector<int32_t> values(is_imagined() ? 0 : shape.elements());
+  for (size_t i = 0; i < values.size(); ++i) {
+    uint64_t value = 0;
+    std::memcpy(&value, tensor.address() + i * size_of(tensor.dtype), size_of(tensor.dtype));
+    require(value < static_cast<uint64_t>(count), "tensor {}: each value must be from 0 to {}, but that at index {} is not", stored, count - 1, i);
+    values[i] = static_cast<int32_t>(value);
+  }
+  return values;
+}
+
+// With a first axis if `shape` has three.
+Weight Weights::weight(const std::string& name, const Shape& shape, DType imagined) {
+  const std::string stored = stored_name(name);
+  const DType dtype = is_imagined() ? imagined : checkpoint_->tensor(stored).dtype;
+  if (!is_coded(dtype)) return mapped(name, shape);
+
+  require(shape[-1] % values_per_element(dtype) == 0, "tensor {} holds pairs of FP4 values, but the config implies {}", stored, shape.str());
+  Shape of_codes = shape;
+  of_codes[-1] /= values_per_element(dtype);
+  const Tensor codes = take(stored, of_codes, dtype);
+
+  Shape of_scales = shape;
+  for (const int axis : {-2, -1}) of_scales[axis] = Weight::scales_shape(dtype, shape[-2], shape[-1])[axis];
+  const std::string scales_stored = scales_name(checkpoint_, stored);
+  Tensor scales = take(scales_stored, of_scales, formats_.experts == DType::e2m1x2 ? DType::e8m0 : DType::f32);
+  if (scales.dtype == DType::u8) scales.dtype = DType::e8m0;
+  require(scales.dtype == DType::e8m0 || (dtype == DType::e4m3 && is_float(scales.dtype)),
+          "tensor {} has dtype {}; scales must be F8_E8M0, or for FP8 weights a float format", scales_stored, name_of(scales.dtype));
+  return {codes, scales};
+}
+
+Linear Weights::linear(const std::string& name, const Shape& shape, bool biased) {
+  const DType imagined = name.find(".experts.") == std::string::npos ? formats_.linear : formats_.experts;
+  return {weight(name + ".weight", shape, imagined), biased ? vector(name + ".bias", {shape[0]}) : Vector{}};
+}
+
+Linear Weights::plain_linear(const std::string& name, const Shape& shape) { return {weight(name + ".weight", shape, formats_.plain)}; }
+
+std::vector<Weight> Weights::stack(const std::string& name, const Shape& shape) {
+  const Weight all = weight(name, shape, formats_.experts);
+  std::vector<Weight> matrices;
+  matrices.reserve(shape[0]);
+  for (int64_t i = 0; i < shape[0]; ++i) matrices.emplace_back(all.codes[i], all.scales ? all.scales[i] : Tensor{});
+  return matrices;
 }
 
 std::unique_ptr<Matrix> Weights::matrix(const std::vector<Linear>& layers, const MatrixOptions& options) {
-  if (backend_ == nullptr) return std::make_unique<Matrix>();
-  MatrixSource source{
-      .parts = {}, .exact = options.exact, .done_with = [&checkpoint = checkpoint_](const Tensor& run) {
-        checkpoint.release(run);
-      }};
+  MatrixSource source{.parts = {}, .exact = options.exact, .transposed = options.transposed, .use = options.use};
   Vector bias;
-  for (const Linear& layer : layers) {
-    source.parts.push_back(layer.weight);
-    FARSPAN_INVARIANT(layer.bias.empty() == layers[0].bias.empty());
-    bias.insert(bias.end(), layer.bias.begin(), layer.bias.end());
+  int64_t outputs = 0;
+  for (const auto& [weight, own_bias] : layers) {
+    source.parts.push_back(weight);
+    if (!own_bias.empty()) bias.resize(outputs);
+    bias.insert(bias.end(), own_bias.begin(), own_bias.end());
+    outputs += weight.outputs();
+    if (weight.scales) sizes_.coded_bytes += weight.bytes();
+    if (!weight.scales || options.transposed) {
+      (options.use == Use::seldom ? sizes_.expert_values : sizes_.common_values) += weight.outputs() * weight.inputs();
+    }
   }
+  if (backend_ == nullptr) return std::make_unique<Matrix>();
+
+  if (!bias.empty()) bias.resize(outputs);
   source.bias = view(bias);
   if (const std::span<const float> balance = options.input_balance; !balance.empty()) {
     source.input_balance = Tensor::dense(balance.data(), DType::f32, {std::ssize(balance)});
   }
+  source.done_with = [checkpoint = checkpoint_](const Tensor& run) { checkpoint->release(run); };
   std::unique_ptr<Matrix> matrix = backend_->prepare(source);
-  bytes_ += matrix->bytes;
+  sizes_.held_bytes += matrix->bytes;
   return matrix;
 }
 
 Vector Weights::output_sizes(const Linear& layer, std::span<const float> input_sizes) const {
-  Vector sizes(layer.weight.shape[0], 1);
+  Vector sizes(layer.weight.outputs(), 1);
   if (backend_ == nullptr) return sizes;
   // Sums side by side, which the compiler may put in one vector without reordering any.
   constexpr int64_t kSums = 16;
-  const int64_t inputs = layer.weight.shape[1];
+  const int64_t inputs = layer.weight.inputs();
   Vector row(round_up(inputs, kSums));
   for (int64_t output = 0; output < std::ssize(sizes); ++output) {
-    widen(layer.weight.address(output), layer.weight.dtype, inputs, row.data());
+    layer.weight.read(output, 0, inputs, row.data());
     for (int64_t i = 0; i < inputs; ++i) row[i] *= input_sizes[i];
     std::array<float, kSums> sums{};
     for (int64_t first = 0; first < inputs; first += kSums) {

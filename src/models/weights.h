@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -20,44 +21,81 @@ inline Tensor view(const Vector& values) {
 
 // A linear layer in the checkpoint.
 struct Linear {
-  Tensor weight;  // [out, in]
+  Weight weight;  // [out, in]
   Vector bias{};
 };
 
 struct MatrixOptions {
   std::span<const float> input_balance{};
-  bool exact = false;  // see MatrixSource
+  // See MatrixSource.
+  bool exact = false;
+  bool transposed = false;
+  Use use = Use::always;
+};
+
+// The formats that a config announces. A checkpoint's own headers count for more.
+struct WeightFormats {
+  DType plain = DType::bf16;
+  DType linear = DType::bf16;
+  DType experts = DType::bf16;
+};
+
+struct WeightSizes {
+  int64_t stored_bytes = 0;  // of all tensors that the model reads
+  int64_t coded_bytes = 0;   // of the quantised matrices
+  // Of the other matrices, which a back end may keep in a form of its own.
+  int64_t common_values = 0;
+  int64_t expert_values = 0;
+  int64_t held_bytes = 0;  // of all matrices, as the back end reads them
 };
 
 // Takes tensors from a checkpoint, checked against the shapes that the config implies, to a back end.
 class Weights {
  public:
-  Weights(const Checkpoint& checkpoint, Backend& backend) : checkpoint_(checkpoint), backend_(&backend) {}
-  // Checks all the same but reads no matrix, and makes matrices that cannot be run.
-  static Weights dry_run(const Checkpoint& checkpoint) { return Weights(checkpoint); }
+  // The names under which a tensor may be stored, the likeliest first.
+  using Spellings = std::function<std::vector<std::string>(const std::string&)>;
 
-  bool contains(const std::string& name) const { return checkpoint_.contains(name); }
-  Shape shape(const std::string& name) const { return checkpoint_.tensor(name).shape; }
+  // With no back end it checks all the same, but reads no matrix, and makes matrices that cannot be run.
+  Weights(const Checkpoint& checkpoint, Backend* backend) : checkpoint_(&checkpoint), backend_(backend) {}
+  // With no checkpoint either, it grants each tensor that is asked for, and only adds up their sizes.
+  explicit Weights(const WeightFormats& formats) : formats_(formats) {}
+
+  bool is_imagined() const { return checkpoint_ == nullptr; }
+  void respell(Spellings spellings) { spellings_ = std::move(spellings); }
+  bool contains(const std::string& name) const;
+  Shape shape(const std::string& name) const { return checkpoint_->tensor(stored_name(name)).shape; }
+
   // In its own float format, and still in the file.
-  Tensor mapped(const std::string& name, const Shape& shape) const;
-  Vector vector(const std::string& name, int64_t size) const;
-  // NAME.weight [out, in], and NAME.bias if `biased`.
-  Linear linear(const std::string& name, const Shape& shape, bool biased = false) const;
+  Tensor mapped(const std::string& name, const Shape& shape);
+  Vector vector(const std::string& name, const Shape& shape);
+  // Each is checked to be from 0 to `count` - 1.
+  std::vector<int32_t> indices(const std::string& name, const Shape& shape, int64_t count);
+  // NAME.weight [out, in], quantised or not, and NAME.bias if `biased`.
+  Linear linear(const std::string& name, const Shape& shape, bool biased = false);
+  // The same, of a layer that a quantised model normally keeps in floats.
+  Linear plain_linear(const std::string& name, const Shape& shape);
+  // NAME [count, out, in]
+  std::vector<Weight> stack(const std::string& name, const Shape& shape);
 
   // One matrix of layers that read the same input, stacked along the output.
   std::unique_ptr<Matrix> matrix(const std::vector<Linear>& layers, const MatrixOptions& options = {});
   // The typical size of each output of a layer whose inputs are independent and of the given sizes.
   Vector output_sizes(const Linear& layer, std::span<const float> input_sizes) const;
 
-  // Of the matrices made so far.
-  int64_t bytes() const { return bytes_; }
+  // Of what has been taken so far.
+  const WeightSizes& sizes() const { return sizes_; }
 
  private:
-  explicit Weights(const Checkpoint& checkpoint) : checkpoint_(checkpoint) {}
+  std::string stored_name(const std::string& name) const;
+  Tensor take(const std::string& stored, const Shape& shape, DType imagined);
+  Weight weight(const std::string& name, const Shape& shape, DType imagined);
 
-  const Checkpoint& checkpoint_;
+  const Checkpoint* checkpoint_ = nullptr;
   Backend* backend_ = nullptr;
-  int64_t bytes_ = 0;
+  WeightFormats formats_;
+  Spellings spellings_;
+  WeightSizes sizes_;
+  int64_t tensors_ = 0;
 };
 
 }  // namespace farspan

@@ -23,7 +23,6 @@ constexpr int kArithmeticVersion = 1;
 enum class Use : uint8_t {
   always,
   seldom,  // a routed expert
-  copied,  // like `always`, but the source's memory does not outlive `prepare`
 };
 
 // A linear layer as a checkpoint holds it. The memory outlives the Matrix that is made from it.
@@ -34,6 +33,7 @@ struct MatrixSource {
   // columns by them, so that an outlier channel does not crowd out the others.
   Tensor input_balance{};
   bool exact = false;  // round nothing, whatever the back end's precision: for routers
+  bool transposed = false;  // there is one part, and it is [in, out]
   Use use = Use::always;
   // If set, called with each run of `parts` that has been copied and is not read again. Thread-safe.
   std::function<void(const Tensor&)> done_with{};

@@ -30,7 +30,7 @@ class CpuBackend final : public HostBackend {
 
   std::unique_ptr<Matrix> prepare(const MatrixSource& source) override {
     auto matrix = std::make_unique<cpu::PanelMatrix>(source, machine_, options_.packing);
-    if (options_.packing == Packing::at_load || source.use == Use::copied) matrix->settle(machine_);
+    if (options_.packing == Packing::at_load) matrix->settle(machine_);
     return matrix;
   }
 

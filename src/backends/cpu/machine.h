@@ -1,5 +1,8 @@
 #pragma once
 
+#include <map>
+#include <vector>
+
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/kernel_table.h"
 #include "backends/cpu/thread_pool.h"
@@ -19,6 +22,8 @@ struct Machine {
   const KernelTable& table;
   const ProductKernels& products;
   ThreadPool pool;
+  // The factors that balance inputs, and their inverses. Hundreds of experts share each.
+  std::map<std::vector<float>, std::vector<float>> balances;
   Arena weights;  // one run of huge pages, in the order of packing
   Arena scratch;  // for the calling thread; empty between ops
 };

@@ -17,33 +17,37 @@ bool are_coded_alike(const std::vector<Weight>& parts) {
 }
 
 bool is_kept(const MatrixSource& source, Packing packing) {
-  if (source.use == Use::copied) return true;
+  if (source.transposed) return true;
   if (std::ranges::any_of(source.parts, [](const Weight& part) { return bool{part.scales}; })) return false;
   return packing != Packing::at_each_use && (source.use != Use::seldom || packing == Packing::at_load);
 }
 
 }  // namespace
 
-PanelMatrix::PanelMatrix(const MatrixSource& source, const Machine& machine, Packing packing)
+PanelMatrix::PanelMatrix(const MatrixSource& source, Machine& machine, Packing packing)
     : table_(machine.table),
       kernels_(source.exact ? machine.table.float32 : machine.products),
       parts_(source.parts),
-      coded_(kernels_.depth > 1 && are_coded_alike(parts_)),
+      coded_(kernels_.depth > 1 && !source.transposed && are_coded_alike(parts_)),
       kept_(is_kept(source, packing)),
+      transposed_(source.transposed),
       done_with_(source.done_with) {
   inputs = parts_[0].inputs();
   for (const Weight& part : parts_) {
     outputs += part.outputs();
     bytes += part.bytes();
   }
+  if (transposed_) std::swap(inputs, outputs);
   if (kept_) bytes = panels() * panel_words() * int64_t{sizeof(Word)};
   if (source.bias) {
     bias_.resize(panels() * kPanelColumns);
     std::copy_n(source.bias.at<float>(), outputs, bias_.begin());
   }
   if (source.input_balance && kernels_.depth > 1 && !coded_) {
-    column_factors_.assign(source.input_balance.at<float>(), source.input_balance.at<float>(inputs));
-    for (const float factor : column_factors_) input_factors_.push_back(1 / factor);
+    auto& [factors, inverses] = *machine.balances.try_emplace({source.input_balance.at<float>(), source.input_balance.at<float>(inputs)}).first;
+    while (inverses.size() < factors.size()) inverses.push_back(1 / factors[inverses.size()]);
+    column_factors_ = factors.data();
+    input_factors_ = inverses.data();
   }
 }
 
@@ -59,7 +63,7 @@ void PanelMatrix::settle(Machine& machine) const {
     for (const Weight& part : parts_) {
       const int64_t begin = std::max<int64_t>(0, first * kPanelColumns - offset);
       const int64_t end = std::min(part.outputs(), (first + run) * kPanelColumns - offset);
-      if (done_with_ && begin < end) done_with_(part.codes.slice(0, begin, end));
+      if (done_with_ && !transposed_ && begin < end) done_with_(part.codes.slice(0, begin, end));
       offset += part.outputs();
     }
   }
@@ -69,7 +73,7 @@ float PanelMatrix::round_left(const float* row, int64_t group, Word* out) const 
   const int64_t channel = group * group_channels();
   const auto round = group_channels() == kE4m3Tile ? table_.coded.round_left_for_e4m3 : kernels_.round_left;
   return round(row + channel, std::min(group_channels(), inputs - channel),
-               input_factors_.empty() ? nullptr : &input_factors_[channel], 1, out);
+               input_factors_ == nullptr ? nullptr : &input_factors_[channel], 1, out);
 }
 
 void PanelMatrix::multiply(int64_t panel, PanelProduct product, Word* scratch) const {
@@ -121,27 +125,38 @@ void PanelMatrix::pack_panel(int64_t index, Word* out) const {
   }
 }
 
-void PanelMatrix::pack_floats(int64_t panel, int64_t strip, Word* out) const {
-  std::array<Row, kStripColumns> rows{};
-  for (int64_t column = 0; column < kStripColumns; ++column) {
-    rows[column] = row_of(panel * kPanelColumns + strip * kStripColumns + column);
+void PanelMatrix::read_strip(int64_t column, int64_t channel, int64_t width, WideStrip& out) const {
+  for (int64_t i = 0; i < kStripColumns && !transposed_; ++i) {
+    const auto [part, index] = row_of(column + i);
+    part->read(index, channel, width, out[i].data());
   }
+  for (int64_t row = 0; row < width && transposed_; ++row) {
+    std::array<float, kStripColumns> across{};
+    if (column < outputs) parts_[0].read(channel + row, column, std::min(kStripColumns, outputs - column), across.data());
+    for (int64_t i = 0; i < kStripColumns; ++i) out[i][row] = across[i];
+  }
+}
+
+void PanelMatrix::pack_floats(int64_t panel, int64_t strip, Word* out) const {
+  const int64_t first = panel * kPanelColumns + strip * kStripColumns;
+  std::array<Row, kStripColumns> rows{};
+  for (int64_t column = 0; column < kStripColumns; ++column) rows[column] = row_of(transposed_ ? 0 : first + column);
   const DType dtype = rows[0].part->codes.dtype;
-  const bool in_place =
+  const bool in_place = !transposed_ &&
       is_float(dtype) && std::ranges::all_of(rows, [&](const Row& row) { return row.part->codes.dtype == dtype; });
 
   for (int64_t channel = 0; channel < inputs; channel += kGroupChannels) {
     const int64_t width = std::min(kGroupChannels, inputs - channel);
     std::array<const std::byte*, kStripColumns> starts{};
-    float widened[kStripColumns][kGroupChannels];
+    WideStrip widened;
+    if (!in_place) read_strip(first, channel, width, widened);
     for (int64_t column = 0; column < kStripColumns; ++column) {
       const auto [part, index] = rows[column];
-      if (!in_place) part->read(index, channel, width, widened[column]);
-      starts[column] = in_place ? part->codes.address(index, channel) : reinterpret_cast<std::byte*>(widened[column]);
+      starts[column] = in_place ? part->codes.address(index, channel) : reinterpret_cast<std::byte*>(widened[column].data());
     }
     const int64_t size = strip_size(ceil_div(width, kernels_.depth));
     kernels_.pack_strip(starts.data(), in_place ? dtype : DType::f32, width,
-                        column_factors_.empty() ? nullptr : &column_factors_[channel], out + strip * size);
+                        column_factors_ == nullptr ? nullptr : &column_factors_[channel], out + strip * size);
     out += kPanelStrips * size;
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "backends/cpu/machine.h"
@@ -10,7 +11,7 @@ namespace farspan::cpu {
 // A matrix as panels, either kept or made from the checkpoint each time that one is asked for.
 class PanelMatrix final : public Matrix {
  public:
-  PanelMatrix(const MatrixSource& source, const Machine& machine, Packing packing);
+  PanelMatrix(const MatrixSource& source, Machine& machine, Packing packing);
 
   // Packs every panel into the machine's memory, if that is wanted and has not been done.
   void settle(Machine& machine) const;
@@ -32,9 +33,12 @@ class PanelMatrix final : public Matrix {
     const Weight* part;
     int64_t index;
   };
+  using WideStrip = std::array<std::array<float, kGroupChannels>, kStripColumns>;
+
   Row row_of(int64_t column) const;
   CodedRows coded_rows(int64_t panel, int64_t strip) const;
   void pack_panel(int64_t index, Word* out) const;
+  void read_strip(int64_t column, int64_t channel, int64_t width, WideStrip& out) const;
   void pack_floats(int64_t panel, int64_t strip, Word* out) const;
 
   const KernelTable& table_;
@@ -42,10 +46,11 @@ class PanelMatrix final : public Matrix {
   std::vector<Weight> parts_;
   bool coded_;  // the kernels for quantised weights read all parts
   bool kept_;
+  bool transposed_;
   std::function<void(const Tensor&)> done_with_;
   std::vector<float> bias_;  // padded to whole panels
-  std::vector<float> column_factors_;
-  std::vector<float> input_factors_;  // their inverses
+  const float* column_factors_ = nullptr;
+  const float* input_factors_ = nullptr;  // their inverses
   mutable Word* packed_ = nullptr;
 };
 

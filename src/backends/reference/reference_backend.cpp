@@ -22,13 +22,21 @@ double dot(const float* a, const float* b, int64_t count) {
 
 struct PlainMatrix final : Matrix {
   std::vector<Weight> parts;
-  Row copy;  // of parts that do not last
+  bool transposed = false;
   Row bias;
 };
 
 Row product(const Matrix& matrix, const float* x) {
   const auto& plain = static_cast<const PlainMatrix&>(matrix);
-  Row weights(matrix.inputs);
+  Row weights(plain.parts[0].inputs());
+  if (plain.transposed) {
+    std::vector<double> sums(plain.bias.begin(), plain.bias.end());
+    for (int64_t row = 0; row < matrix.inputs; ++row) {
+      plain.parts[0].read(row, 0, matrix.outputs, weights.data());
+      for (int64_t i = 0; i < matrix.outputs; ++i) sums[i] += double{weights[i]} * x[row];
+    }
+    return {sums.begin(), sums.end()};
+  }
   Row out;
   for (const Weight& part : plain.parts) {
     for (int64_t row = 0; row < part.outputs(); ++row) {
@@ -148,14 +156,9 @@ class ReferenceBackend final : public HostBackend {
     for (const Weight& part : source.parts) {
       matrix->outputs += part.outputs();
       matrix->bytes += part.bytes();
-      for (int64_t row = 0; row < part.outputs() && source.use == Use::copied; ++row) {
-        matrix->copy.resize(matrix->copy.size() + matrix->inputs);
-        part.read(row, 0, matrix->inputs, &matrix->copy[matrix->copy.size() - matrix->inputs]);
-      }
     }
-    if (source.use == Use::copied) {
-      matrix->parts = {Tensor::dense(matrix->copy.data(), DType::f32, {matrix->outputs, matrix->inputs})};
-    }
+    matrix->transposed = source.transposed;
+    if (source.transposed) std::swap(matrix->inputs, matrix->outputs);
     matrix->bias.resize(matrix->outputs);
     if (source.bias) std::copy_n(source.bias.at<float>(), matrix->outputs, matrix->bias.begin());
     return matrix;

@@ -1,0 +1,79 @@
+#include "models/decoder_config.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace farspan {
+
+void DecoderConfig::read_common(const Config& config) {
+  if (config["hidden_act"]) choice_of(config["hidden_act"], {"silu", "swish"});
+  model_type = config["model_type"].string();
+  layers = config.size("num_hidden_layers");
+  width = config.size("hidden_size");
+  eps = number_within(config["rms_norm_eps"], 1e-6, 0, 1);
+  vocab_size = config.size("vocab_size");
+  tied = config["tie_word_embeddings"].boolean_or(false);
+  heads = config.size("num_attention_heads");
+}
+
+void DecoderConfig::read_deepseek_experts(const Config& config, double default_scale) {
+  if (config["topk_method"]) choice_of(config["topk_method"], {"noaux_tc"});
+  expect_setting(config["moe_layer_freq"], 1);
+  experts = config.any_of({"n_routed_experts", "num_local_experts", "num_experts"}).integer(1, Config::kLargestSize);
+  expert = shared_expert = {.width = width, .inner = config.size("moe_intermediate_size")};
+  if (const Json shared = config["n_shared_experts"]) shared_expert.inner *= shared.integer(0, 1024);
+  router = {.top_k = config["num_experts_per_tok"].integer(1, experts),
+            .renormalize = config["norm_topk_prob"].boolean_or(true),
+            .scale = number_within(config["routed_scaling_factor"], default_scale, 0, 1e6)};
+}
+
+ModelSpec DecoderConfig::common_spec(const RopeConfig& rope) const {
+  ModelSpec spec;
+  spec.model_type = model_type;
+  spec.layers = layers;
+  spec.vocab_size = vocab_size;
+  spec.max_positions = rope.max_positions;
+  spec.native_positions = rope.native_positions;
+  return spec;
+}
+
+void DecoderConfig::add_layer(ModelSpec& spec, MlpKind kind, const AttentionCost& attention) const {
+  int64_t weights = mlp.weights();
+  int64_t values = 3 * mlp.inner + width;
+  if (kind != MlpKind::dense) {
+    weights = width * experts + router.top_k * expert.weights() + shared_expert.weights();
+    values = experts + router.top_k * (3 * expert.inner + 2 * width);
+    spec.tokens_per_expert_use = experts / router.top_k;
+  }
+  spec.flops_per_token += 2 * (static_cast<double>(attention.weights + weights) + attention.products);
+  spec.flops_per_key += 2 * attention.products_per_key;
+  // The back end keeps what an MLP needs apart from the rest.
+  spec.scratch_bytes_per_token = std::max(spec.scratch_bytes_per_token, size_of(DType::f32) * (attention.values + values));
+}
+
+size_t choice_of(const Json& value, std::initializer_list<std::string_view> supported) {
+  const auto* found = std::ranges::find(supported, value.string());
+  if (found != supported.end()) return found - supported.begin();
+  std::string names;
+  for (const std::string_view name : supported) names += text("{}{}", names.empty() ? "" : " or ", name);
+  value.refuse_because(text("only {} is supported", names));
+}
+
+void expect_setting(const Json& value, int64_t supported) {
+  if (value && value.number() != static_cast<double>(supported)) value.refuse_because(text("only {} is supported", supported));
+}
+
+float number_within(const Json& value, double fallback, double least, double most) {
+  if (value && (value.number() < least || value.number() > most)) value.refuse_as_not(text("from {} to {}", least, most));
+  return static_cast<float>(value ? value.number() : fallback);
+}
+
+std::vector<Json> items_by_layer(const Json& list, int64_t layers) {
+  std::vector<Json> items = list.items();
+  if (list && std::ssize(items) < layers) list.refuse_as_not(text("a list with an item for each of the {} layers", layers));
+  if (list) items.erase(items.begin() + layers, items.end());
+  return items;
+}
+
+}  // namespace farspan

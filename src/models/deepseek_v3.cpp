@@ -1,0 +1,189 @@
+// T tokens of width D; H heads. A head's query and key have N channels without RoPE and P with it, and its value
+// has V. All heads' keys and values come from one latent of width C, and their queries from one of width R.
+
+#include "models/deepseek_v3.h"
+
+#include <cmath>
+#include <utility>
+
+#include "core/error.h"
+#include "models/layers.h"
+
+namespace farspan {
+namespace {
+
+// The norms within attention do not follow rms_norm_eps.
+constexpr float kInnerEps = 1e-6F;
+constexpr Coding kFp8By128{DType::e4m3, 128};
+
+// Picks the tokens that a query attends to, with Hi heads of width Di.
+class Indexer {
+ public:
+  Indexer(const DeepSeekV3Config& c, const IndexerShape& shape, Weights& weights, const std::string& name, std::vector<TrackSpec>& tracks)
+      : c_(c),
+        shape_(shape),
+        queries_(weights.matrix({weights.linear(name + ".wq_b", {shape.heads * shape.width, c.query_rank})})),
+        key_(weights.matrix({weights.linear(name + ".wk", {shape.width, c.width})})),
+        head_weights_(weights.matrix({weights.plain_linear(name + ".weights_proj", {shape.heads, c.width})})),
+        norm_weight_(weights.vector(name + ".k_norm.weight", {shape.width})),
+        norm_bias_(weights.vector(name + ".k_norm.bias", {shape.width})),
+        track_(tracks.size()) {
+    tracks.push_back({.key_width = shape.width, .name = "index keys", .coding = kFp8By128});
+  }
+
+  // x [T, D], r [T, R] -> i32 [T, top_k]
+  Tensor operator()(const Pass& pass, const Tensor& x, const Tensor& r, const Tensor& angles) const {
+    Ops& ops = pass.ops;
+    const Tensor q = ops.linear(r, *queries_).split_last(shape_.width);                                    // [T, Hi, Di]
+    const Tensor k = ops.layer_norm(ops.linear(x, *key_), view(norm_weight_), view(norm_bias_), kInnerEps);  // [T, Di]
+    ops.rope(q.slice(2, 0, c_.rope_width), angles, Rotation::half_split);
+    ops.rope(k.slice(1, 0, c_.rope_width), angles, Rotation::half_split);
+    return choose_keys(pass, pass.tracks[track_], q, k, ops.linear(x, *head_weights_), shape_.top_k);
+  }
+
+ private:
+  const DeepSeekV3Config& c_;
+  IndexerShape shape_;
+  std::unique_ptr<Matrix> queries_;
+  std::unique_ptr<Matrix> key_;
+  std::unique_ptr<Matrix> head_weights_;
+  Vector norm_weight_;
+  Vector norm_bias_;
+  size_t track_;
+};
+
+// Multi-head latent attention, absorbed: a head's key is U c and its value V c, so U goes to the query's side
+// and V to the output's, and all heads attend to c itself.
+class LatentAttention {
+ public:
+  LatentAttention(const DeepSeekV3Config& c, Weights& weights, const std::string& layer, std::vector<TrackSpec>& tracks)
+      : c_(c), norm_(RmsNorm::load(weights, layer + ".input_layernorm", c.width, c.eps)), track_(tracks.size()) {
+    const std::string name = layer + ".self_attn";
+    const int64_t queries = c.heads * (c.nope_width + c.rope_width);
+    const int64_t row = c.latent_width + c.rope_width;
+    const Linear kv_a = weights.linear(name + ".kv_a_proj_with_mqa", {row, c.width}, c.biased);
+    const Linear q_a = c.query_rank > 0 ? weights.linear(name + ".q_a_proj", {c.query_rank, c.width}, c.biased)
+                                        : weights.linear(name + ".q_proj", {queries, c.width});
+    down_ = weights.matrix({kv_a, q_a}, {.input_balance = norm_.balance});
+    if (c.query_rank > 0) {
+      q_norm_ = RmsNorm::load(weights, name + ".q_a_layernorm", c.query_rank, kInnerEps);
+      q_up_ = weights.matrix({weights.linear(name + ".q_b_proj", {queries, c.query_rank})}, {.input_balance = q_norm_.balance});
+    }
+    latent_norm_ = RmsNorm::load(weights, name + ".kv_a_layernorm", c.latent_width, kInnerEps);
+    const int64_t per_head = c.nope_width + c.value_width;
+    const Weight kv_b = weights.linear(name + ".kv_b_proj", {c.heads * per_head, c.latent_width}).weight;
+    key_up_ = matrices_by_group(weights, kv_b, {.size = per_head, .end = c.nope_width}, {.transposed = true});
+    value_up_ = matrices_by_group(weights, kv_b, {.size = per_head, .begin = c.nope_width});
+    output_ = weights.matrix({weights.linear(name + ".o_proj", {c.width, c.heads * c.value_width}, c.biased)});
+
+    tracks.push_back({.key_width = row,
+                      .value_width = c.latent_width,
+                      .name = "latent",
+                      .value_in_key = true,
+                      .top_k = c.indexer ? c.indexer->top_k : 0,
+                      .coding = kFp8By128,
+                      .uncoded_width = c.rope_width});
+    if (c.indexer) indexer_.emplace(c, *c.indexer, weights, name + ".indexer", tracks);
+  }
+
+  // x [T, D] += W_o V softmax(scale * (U' qn . c + qp . kp)) c
+  void add_to(const Tensor& x, const Pass& pass, const Tensor& angles) const {
+    Ops& ops = pass.ops;
+    const auto scope = ops.scope();
+    const int64_t row = c_.latent_width + c_.rope_width;
+    const int64_t head_width = c_.nope_width + c_.rope_width;
+    const Tensor normed = norm_(ops, x);
+    pass.tap({"x_normed"}, normed);
+    const Tensor down = ops.linear(normed, *down_);  // [T, C + P + R]
+
+    Tensor r = down.slice(1, row, down.shape[1]);
+    if (q_up_) r = q_norm_(ops, r);
+    const Tensor q = (q_up_ ? ops.linear(r, *q_up_) : r).split_last(head_width);  // [T, H, N + P]
+    const Tensor qp = q.slice(2, c_.nope_width, head_width);
+    pass.tap({"q_normed"}, q);
+    ops.rope(qp, angles, c_.rotation);
+    pass.tap({"q_roped"}, q);
+
+    const Tensor kp = down.slice(1, c_.latent_width, row);
+    ops.rope(kp, angles, c_.rotation);
+    const Tensor latent = ops.concat(latent_norm_(ops, down.slice(1, 0, c_.latent_width)), kp);  // [T, C + P]
+    pass.tap({"latent"}, latent);
+    const TrackHandle& cache = pass.tracks[track_];
+    cache.append(latent);
+
+    const Tensor chosen = indexer_ ? (*indexer_)(pass, normed, r, angles) : Tensor{};
+    const Tensor absorbed = ops.concat(ops.linear(q.slice(2, 0, c_.nope_width), key_up_), qp);  // [T, H, C + P]
+    const Partial attended = ops.empty_partial({x.shape[0], c_.heads, c_.latent_width});
+    cache.attend(absorbed, static_cast<float>(c_.rope.sharpening / std::sqrt(head_width)), attended, chosen);
+    const Tensor out = ops.linear(ops.finish(attended), value_up_).join_last();  // [T, H * V]
+    pass.tap({"attn_out"}, out);
+    ops.add_linear(x, out, *output_);
+  }
+
+ private:
+  const DeepSeekV3Config& c_;
+  RmsNorm norm_;
+  RmsNorm q_norm_;
+  RmsNorm latent_norm_;
+  std::unique_ptr<Matrix> down_;
+  std::unique_ptr<Matrix> q_up_;
+  Matrices key_up_;    // U' by head
+  Matrices value_up_;  // V by head
+  std::unique_ptr<Matrix> output_;
+  std::optional<Indexer> indexer_;
+  size_t track_;
+};
+
+class DeepSeekV3 final : public Model {
+ public:
+  DeepSeekV3(DeepSeekV3Config config, Weights& weights) : c_(std::move(config)) {
+    std::vector<TrackSpec> tracks;
+    for (int64_t index = 0; index < c_.layers; ++index) {
+      const std::string name = text("model.layers.{}", index);
+      layers_.push_back({LatentAttention(c_, weights, name, tracks), FeedForward(c_, weights, name, c_.mlp_kind(index))});
+    }
+    vocabulary_ = Vocabulary::load(c_, weights);
+    frequencies_ = c_.rope.frequencies(c_.rope_width);
+    spec_ = c_.spec();
+    spec_.tracks = std::move(tracks);
+    spec_.weights = weights.sizes();
+  }
+
+  const ModelSpec& spec() const override { return spec_; }
+
+  Tensor forward(Pass& pass) const override {
+    const Tensor x = vocabulary_.embed(pass.ops, pass.tokens);                                      // [T, D]
+    const Tensor angles = pass.ops.rope_angles(pass.positions, view(frequencies_), c_.rope.scale);  // [T, 2, P / 2]
+    for (int64_t index = 0; index < c_.layers; ++index) {
+      pass.enter(index);
+      pass.tap({"x_input"}, x);
+      layers_[index].attention.add_to(x, pass, angles);
+      pass.tap({"final_out"}, x);
+      layers_[index].feed_forward.add_to(x, x, pass);
+      pass.tap({"out"}, x);
+    }
+    return x;
+  }
+
+  Tensor logits(Ops& ops, const Tensor& state) const override { return vocabulary_.logits(ops, state); }
+
+ private:
+  struct Layer {
+    LatentAttention attention;
+    FeedForward feed_forward;
+  };
+
+  DeepSeekV3Config c_;
+  std::vector<Layer> layers_;
+  Vocabulary vocabulary_;
+  Vector frequencies_;
+  ModelSpec spec_;
+};
+
+}  // namespace
+
+std::unique_ptr<Model> load_deepseek_v3(DeepSeekV3Config config, Weights& weights) {
+  return std::make_unique<DeepSeekV3>(std::move(config), weights);
+}
+
+}  // namespace farspan

@@ -1,0 +1,289 @@
+// T tokens, each n streams of width D. H heads of width Dh, whose last P channels have RoPE, attend to entries
+// that are both key and value. Their queries come from one latent of width R.
+
+#include "models/deepseek_v4.h"
+
+#include <cmath>
+#include <optional>
+#include <utility>
+
+#include "core/error.h"
+#include "models/layers.h"
+
+namespace farspan {
+namespace {
+
+using Reach = DeepSeekV4Config::Reach;
+
+// Interleaved, on the last P channels. A layer has one table for everything in it.
+class LayerRope {
+ public:
+  LayerRope(const RopeConfig& rope, int64_t width) : frequencies_(rope.frequencies(width)), scale_(rope.scale) {}
+
+  Tensor angles(Ops& ops, const Tensor& positions) const { return ops.rope_angles(positions, view(frequencies_), scale_); }
+  static void turn(Ops& ops, const Tensor& x, const Tensor& angles, Rotation rotation = Rotation::interleaved) {
+    ops.rope(x.slice(x.rank() - 1, x.shape[-1] - 2 * angles.shape[2], x.shape[-1]), angles, rotation);
+  }
+
+ private:
+  Vector frequencies_;
+  float scale_;
+};
+
+// Makes one entry of each group of `ratio` tokens. If groups overlap, an entry also takes from the group before.
+class Compressor {
+ public:
+  Compressor(const DeepSeekV4Config& c, Weights& weights, const std::string& name, const TrackSpec& entries, bool overlap, const RmsNorm& input, std::vector<TrackSpec>& tracks)
+      : ratio_(entries.ratio), width_(entries.key_width), track_(tracks.size()) {
+    const int64_t part = overlap ? 2 * width_ : width_;
+    projection_ = weights.matrix({weights.plain_linear(name + ".kv_proj", {part, c.width}), weights.plain_linear(name + ".gate_proj", {part, c.width})},
+                                 {.input_balance = input.balance});
+    position_bias_ = weights.vector(name + ".position_bias", {ratio_, part});
+    norm_ = RmsNorm::load(weights, name + ".kv_norm", width_, c.eps);
+    tracks.push_back({.key_width = 2 * part, .name = "compressor state", .window = Window::of_groups(ratio_, overlap)});
+    tracks.push_back(entries);
+  }
+
+  const TrackHandle& entries(const Pass& pass) const { return pass.tracks[track_ + 1]; }
+
+  // x [T, D] -> [T, width]. Where a token ends a group: RoPE(norm(sum over tokens of softmax(gate + bias) * value)).
+  Tensor operator()(const Pass& pass, const Tensor& x, const LayerRope& rope) const {
+    Ops& ops = pass.ops;
+    const Tensor biases = view(position_bias_).split_last(std::ssize(position_bias_) / ratio_);
+    const Tensor entry = norm_(ops, pass.tracks[track_].pool(ops.linear(x, *projection_), biases, width_));
+    LayerRope::turn(ops, entry, rope.angles(ops, entries(pass).group_starts()));
+    return entry;
+  }
+
+ private:
+  int64_t ratio_;
+  int64_t width_;
+  std::unique_ptr<Matrix> projection_;  // values, then gates
+  Vector position_bias_;
+  RmsNorm norm_;
+  size_t track_;
+};
+
+// Picks the compressed entries that a query attends to, with Hi heads of width Di and a compressor of its own.
+class EntryIndexer {
+ public:
+  EntryIndexer(const DeepSeekV4Config& c, Weights& weights, const std::string& name, int64_t ratio, const RmsNorm& input, std::vector<TrackSpec>& tracks)
+      : shape_(c.indexer),
+        keys_(c, weights, name, {.key_width = shape_.width, .name = "index keys", .ratio = ratio, .coding = {DType::e2m1x2, 32}}, true, input, tracks),
+        queries_(weights.matrix({weights.linear(name + ".q_b_proj", {shape_.heads * shape_.width, c.query_rank})})),
+        head_weights_(weights.matrix({weights.plain_linear(name + ".scorer.weights_proj", {shape_.heads, c.width})})) {}
+
+  // x [T, D], r [T, R] -> i32 [T, top_k]
+  Tensor operator()(const Pass& pass, const Tensor& x, const Tensor& r, const LayerRope& rope, const Tensor& angles) const {
+    Ops& ops = pass.ops;
+    const Tensor q = ops.linear(r, *queries_).split_last(shape_.width);  // [T, Hi, Di]
+    LayerRope::turn(ops, q, angles);
+    const Tensor k = keys_(pass, x, rope);  // [T, Di]
+    return choose_keys(pass, keys_.entries(pass), q, k, ops.linear(x, *head_weights_), shape_.top_k);
+  }
+
+ private:
+  IndexerShape shape_;
+  Compressor keys_;
+  std::unique_ptr<Matrix> queries_;
+  std::unique_ptr<Matrix> head_weights_;
+};
+
+class CompressedAttention {
+ public:
+  CompressedAttention(const DeepSeekV4Config& c, Weights& weights, const std::string& layer, const DeepSeekV4Config::Layer& kind, std::vector<TrackSpec>& tracks)
+      : c_(c),
+        rope_(kind.reach == Reach::window ? c.window_rope : c.compressed_rope, c.rope_width),
+        norm_(RmsNorm::load(weights, layer + ".input_layernorm", c.width, c.eps)),
+        window_track_(tracks.size()) {
+    const std::string name = layer + ".self_attn";
+    const int64_t queries = c.heads * c.head_width;
+    const int64_t between = c.output_groups * c.output_rank;
+    down_ = weights.matrix({weights.linear(name + ".q_a_proj", {c.query_rank, c.width}), weights.linear(name + ".kv_proj", {c.head_width, c.width})},
+                           {.input_balance = norm_.balance});
+    q_norm_ = RmsNorm::load(weights, name + ".q_a_norm", c.query_rank, c.eps);
+    q_up_ = weights.matrix({weights.linear(name + ".q_b_proj", {queries, c.query_rank})}, {.input_balance = q_norm_.balance});
+    entry_norm_ = RmsNorm::load(weights, name + ".kv_norm", c.head_width, c.eps);
+    sinks_ = weights.vector(name + ".sinks", {c.heads});
+
+    TrackSpec entries{.key_width = c.head_width,
+                      .value_width = c.head_width,
+                      .name = "window",
+                      .value_in_key = true,
+                      .window = Window::of_last(c.window),
+                      .coding = {DType::e4m3, 64},
+                      .uncoded_width = c.rope_width};
+    tracks.push_back(entries);
+    if (kind.reach != Reach::window) {
+      const bool sparse = kind.reach == Reach::sparse;
+      entries.name = "compressed";
+      entries.window.reset();
+      entries.ratio = kind.ratio;
+      entries.top_k = sparse ? c.indexer.top_k : 0;
+      compressor_.emplace(c, weights, name + ".compressor", entries, sparse, norm_, tracks);
+      if (sparse) indexer_.emplace(c, weights, name + ".compressor.indexer", kind.ratio, norm_, tracks);
+    }
+
+    const Weight by_group = weights.linear(name + ".o_a_proj", {between, queries / c.output_groups}).weight;
+    output_down_ = matrices_by_group(weights, by_group, {.size = c.output_rank});
+    output_up_ = weights.matrix({weights.linear(name + ".o_b_proj", {c.width, between})});
+  }
+
+  // x [T, D] -> [T, D]: one softmax over the window, the compressed entries and a sink.
+  Tensor operator()(const Pass& pass, const Tensor& x) const {
+    Ops& ops = pass.ops;
+    const Tensor normed = norm_(ops, x);
+    pass.tap({"x_normed"}, normed);
+    const Tensor down = ops.linear(normed, *down_);  // [T, R + Dh]
+    const Tensor angles = rope_.angles(ops, pass.positions);
+
+    const Tensor r = q_norm_(ops, down.slice(1, 0, c_.query_rank));
+    const Tensor q = ops.rms_norm(ops.linear(r, *q_up_).split_last(c_.head_width), {}, c_.eps);  // [T, H, Dh]
+    pass.tap({"q_normed"}, q);
+    LayerRope::turn(ops, q, angles);
+    pass.tap({"q_roped"}, q);
+
+    const Tensor entry = entry_norm_(ops, down.slice(1, c_.query_rank, down.shape[1]));  // [T, Dh]
+    LayerRope::turn(ops, entry, angles);
+    pass.tap({"window_entry"}, entry);
+    const TrackHandle& window = pass.tracks[window_track_];
+    window.append(entry);
+
+    const auto scale = static_cast<float>(1 / std::sqrt(c_.head_width));
+    const Partial attended = ops.empty_partial(q.shape);
+    window.attend(q, scale, attended);
+    if (compressor_) {
+      const TrackHandle& entries = compressor_->entries(pass);
+      const Tensor compressed = (*compressor_)(pass, normed, rope_);  // [T, Dh]
+      pass.tap({.name = "compressed", .ratio = entries.spec().ratio}, compressed);
+      entries.append(compressed);
+      entries.attend(q, scale, attended, indexer_ ? (*indexer_)(pass, normed, r, rope_, angles) : Tensor{});
+    }
+
+    // Entries are values too, so the output carries their rotation. This makes it relative to the query.
+    const Tensor heads = ops.finish(attended, view(sinks_));
+    LayerRope::turn(ops, heads, angles, Rotation::interleaved_back);
+    const Tensor out = heads.join_last();  // [T, H * Dh]
+    pass.tap({"attn_out"}, out);
+    return ops.linear(ops.linear(out.split_last(out.shape[1] / c_.output_groups), output_down_).join_last(), *output_up_);
+  }
+
+ private:
+  const DeepSeekV4Config& c_;
+  LayerRope rope_;
+  RmsNorm norm_;
+  RmsNorm q_norm_;
+  RmsNorm entry_norm_;
+  std::unique_ptr<Matrix> down_;
+  std::unique_ptr<Matrix> q_up_;
+  Vector sinks_;
+  std::optional<Compressor> compressor_;
+  std::optional<EntryIndexer> indexer_;
+  Matrices output_down_;  // by group of heads
+  std::unique_ptr<Matrix> output_up_;
+  size_t window_track_;
+};
+
+// In place of a residual connection: a block reads a mixture of the streams, and adds its result to each of them
+// while they are mixed anew.
+class HyperConnection {
+ public:
+  enum class Use : uint8_t { around_block, read_only };
+
+  HyperConnection(const DeepSeekV4Config& c, Weights& weights, const std::string& prefix, Use use) : c_(c) {
+    const int64_t n = c.streams.streams;
+    const int64_t outputs = use == Use::read_only ? n : n * (n + 2);
+    projection_ = weights.matrix({Linear{weights.mapped(prefix + "fn", {outputs, n * c.width})}});
+    base_ = weights.vector(prefix + "base", {outputs});
+    scales_ = weights.vector(prefix + "scale", {use == Use::read_only ? 1 : 3});
+  }
+
+  // streams [T, n, D] -> [T, D]
+  Tensor read(Ops& ops, const Tensor& streams) const { return ops.read_streams(weights_for(ops, streams), streams); }
+
+  // X[k] = post[k] * block(sum of pre[j] * X[j]) + sum of C[j, k] * X[j]
+  template <class Block>
+  void apply(Ops& ops, const Tensor& streams, const Block& block) const {
+    const auto scope = ops.scope();
+    const int64_t n = streams.shape[1];
+    const Tensor weights = weights_for(ops, streams);  // [T, n + n + n * n]
+    const Tensor result = block(ops.read_streams(weights.slice(1, 0, n), streams));
+    ops.write_streams(streams, weights.slice(1, 2 * n, weights.shape[1]).split_last(n), weights.slice(1, n, 2 * n), result);
+  }
+
+ private:
+  Tensor weights_for(Ops& ops, const Tensor& streams) const {
+    const Tensor y = ops.linear(ops.rms_norm(streams.join_last(), {}, c_.eps), *projection_);
+    return ops.stream_weights(y, view(base_), view(scales_), c_.streams);
+  }
+
+  const DeepSeekV4Config& c_;
+  std::unique_ptr<Matrix> projection_;
+  Vector base_;
+  Vector scales_;
+};
+
+class DeepSeekV4 final : public Model {
+ public:
+  DeepSeekV4(DeepSeekV4Config config, Weights& weights)
+      : c_(std::move(config)), last_(c_, weights, "model.hc_head.hc_", HyperConnection::Use::read_only) {
+    std::vector<TrackSpec> tracks;
+    for (const DeepSeekV4Config::Layer& kind : c_.schedule) {
+      const std::string name = text("model.layers.{}", layers_.size());
+      layers_.push_back({HyperConnection(c_, weights, name + ".attn_hc.", HyperConnection::Use::around_block),
+                         CompressedAttention(c_, weights, name, kind, tracks),
+                         HyperConnection(c_, weights, name + ".ffn_hc.", HyperConnection::Use::around_block),
+                         FeedForward(c_, weights, name, kind.mlp)});
+    }
+    vocabulary_ = Vocabulary::load(c_, weights);
+    spec_ = c_.spec();
+    spec_.tracks = std::move(tracks);
+    spec_.weights = weights.sizes();
+  }
+
+  const ModelSpec& spec() const override { return spec_; }
+
+  Tensor forward(Pass& pass) const override {
+    Ops& ops = pass.ops;
+    const Tensor streams = ops.repeat(vocabulary_.embed(ops, pass.tokens), c_.streams.streams);  // [T, n, D]
+    for (int64_t index = 0; index < c_.layers; ++index) {
+      const Layer& layer = layers_[index];
+      pass.enter(index);
+      pass.tap({"x_input"}, streams);
+      layer.around_attention.apply(ops, streams, [&](const Tensor& x) { return layer.attention(pass, x); });
+      pass.tap({"final_out"}, streams);
+      layer.around_feed_forward.apply(ops, streams, [&](const Tensor& x) {
+        const Tensor sum = ops.zeros(x.shape);
+        layer.feed_forward.add_to(sum, x, pass);
+        return sum;
+      });
+      pass.tap({"out"}, streams);
+    }
+    return last_.read(ops, streams);
+  }
+
+  Tensor logits(Ops& ops, const Tensor& state) const override { return vocabulary_.logits(ops, state); }
+
+ private:
+  struct Layer {
+    HyperConnection around_attention;
+    CompressedAttention attention;
+    HyperConnection around_feed_forward;
+    FeedForward feed_forward;
+  };
+
+  DeepSeekV4Config c_;
+  HyperConnection last_;
+  std::vector<Layer> layers_;
+  Vocabulary vocabulary_;
+  ModelSpec spec_;
+};
+
+}  // namespace
+
+std::unique_ptr<Model> load_deepseek_v4(DeepSeekV4Config config, Weights& weights) {
+  weights.respell(deepseek_v4_spellings(weights));
+  return std::make_unique<DeepSeekV4>(std::move(config), weights);
+}
+
+}  // namespace farspan

@@ -1,0 +1,131 @@
+#include <bit>
+#include <cmath>
+
+#include "core/error.h"
+#include "models/deepseek_v4.h"
+
+namespace farspan {
+namespace {
+
+using Reach = DeepSeekV4Config::Reach;
+
+constexpr int64_t kMostLayers = kMostJsonItems;
+
+int64_t read_ratio(const Json& value, int64_t fallback) {
+  const int64_t ratio = value ? value.integer(1, Config::kLargestSize) : fallback;
+  if (ratio > kLargestRatio || !std::has_single_bit(static_cast<uint64_t>(ratio))) {
+    value.refuse_because(text("only powers of two up to {} are supported", kLargestRatio));
+  }
+  return ratio;
+}
+
+Reach read_reach(const Json& item, bool is_ratio) {
+  if (!is_ratio) {
+    return static_cast<Reach>(choice_of(item, {"sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"}));
+  }
+  const double ratio = item.number();
+  if (ratio != 0 && ratio != 4 && ratio != 128) {
+    item.refuse_because("only 0, 4 or 128 is supported; for other ratios use layer_types and compress_rates");
+  }
+  return ratio == 0 ? Reach::window : ratio == 4 ? Reach::sparse : Reach::heavy;
+}
+
+std::vector<DeepSeekV4Config::Layer> read_schedule(const Config& config) {
+  const int64_t layers = config["num_hidden_layers"].integer(1, kMostLayers);
+  const std::array<int64_t, 3> ratios{
+      0, read_ratio(config.any_of({"compress_rate_csa", "compress_rates.compressed_sparse_attention"}), 4),
+      read_ratio(config.any_of({"compress_rate_hca", "compress_rates.heavily_compressed_attention"}), 128)};
+  const std::vector<Json> reaches = items_by_layer(config.any_of({"layer_types", "compress_ratios"}), layers);
+  const Json routers = config.any_of({"mlp_layer_types", "num_hash_layers"});
+  const std::vector<Json> mlps = routers.is_list() ? items_by_layer(routers, layers) : std::vector<Json>();
+  const int64_t hash_layers = routers && mlps.empty() ? routers.integer(0, Config::kLargestSize) : 3;
+
+  std::vector<DeepSeekV4Config::Layer> schedule;
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    const Reach by_default = layer > 1 && layer % 2 == 1 ? Reach::sparse : Reach::heavy;
+    const Reach reach = reaches.empty() ? by_default : read_reach(reaches[layer], reaches[layer].is_number());
+    const bool hashed = mlps.empty() ? layer < hash_layers : choice_of(mlps[layer], {"moe", "hash_moe"}) == 1;
+    schedule.push_back({reach, ratios[static_cast<size_t>(reach)], hashed ? MlpKind::by_token : MlpKind::by_biased_score});
+  }
+  return schedule;
+}
+
+void read_rope(const Config& config, DeepSeekV4Config& c) {
+  const Json options = RopeConfig::options_of(config);
+  const Json window_theta = config.any_of({"rope_parameters.main.rope_theta", "rope_theta"});
+  const Json compressed_theta = config.any_of({"rope_parameters.compress.rope_theta", "compress_rope_theta"});
+  const bool nested = options["main"] && options["compress"];
+  c.window_rope = RopeConfig::read(config, options["main"], window_theta, 1e4);
+  c.compressed_rope = RopeConfig::read(config, nested ? options["compress"] : options, compressed_theta, 1.6e5);
+  if (!nested && !options["attention_factor"]) c.compressed_rope.scale = 1;
+
+  const Json share = config.any_of({"partial_rotary_factor", "rope_parameters.compress.partial_rotary_factor"});
+  const Json given = share ? share : config["qk_rope_head_dim"];
+  c.rope_width = share ? static_cast<int64_t>(static_cast<double>(c.head_width) * number_within(share, 0, 0, 1) + 1e-3)
+                       : config.size_or("qk_rope_head_dim", c.head_width / 8);
+  if (c.rope_width == 0 || c.rope_width >= c.head_width || c.rope_width % 2 != 0) {
+    given.refuse_because(text("RoPE must take an even number of a head's {} channels, and leave some", c.head_width));
+  }
+}
+
+void read_experts(const Config& config, DeepSeekV4Config& c) {
+  c.read_deepseek_experts(config, 1.5);
+  expect_setting(config["n_shared_experts"], 1);
+  expect_setting(config["n_group"], 1);
+  if (!c.router.renormalize) config["norm_topk_prob"].refuse_because("this model always normalises its routing weights");
+  const bool sigmoid = config["scoring_func"] && choice_of(config["scoring_func"], {"sqrtsoftplus", "sigmoid"}) == 1;
+  c.router.affinity = sigmoid ? Affinity::sigmoid : Affinity::sqrt_softplus;
+  // As in DeepSeek's code, zero stands for no limit.
+  if (const float limit = number_within(config["swiglu_limit"], 10, 0, 1e30); limit > 0) c.expert.limit = c.shared_expert.limit = limit;
+  c.shared_expert.biased = config["mlp_bias"].boolean_or(false);
+}
+
+}  // namespace
+
+DeepSeekV4Config DeepSeekV4Config::read(const Config& config) {
+  DeepSeekV4Config c;
+  c.read_common(config);
+  expect_setting(config["num_key_value_heads"], 1);
+  if (config["attention_bias"].boolean_or(false)) config["attention_bias"].refuse_because("biases in attention are not supported");
+  c.schedule = read_schedule(config);
+  c.query_rank = config.size("q_lora_rank");
+  c.head_width = config.size("head_dim");
+  read_rope(config, c);
+  c.window = config.size("sliding_window");
+  c.output_groups = config.size("o_groups");
+  if (c.heads * c.head_width % c.output_groups != 0) config["o_groups"].refuse_as_not("a divisor of the width of all heads together");
+  c.output_rank = config.size("o_lora_rank");
+  c.indexer = IndexerShape::read(config, c.rope_width);
+  c.streams = {.streams = config["hc_mult"] ? config["hc_mult"].integer(1, kMostStreams) : 4,
+               .rounds = config["hc_sinkhorn_iters"] ? config["hc_sinkhorn_iters"].integer(1, 10000) : 20,
+               .eps = number_within(config["hc_eps"], 1e-6, 0, 1)};
+  read_experts(config, c);
+  return c;
+}
+
+ModelSpec DeepSeekV4Config::spec() const {
+  const int64_t queries = heads * head_width;
+  const int64_t index_queries = indexer.heads * indexer.width;
+  const int64_t between = output_groups * output_rank;
+  const auto per_entry = static_cast<double>(2 * queries);
+  ModelSpec spec = common_spec(compressed_rope);
+  spec.prefers_fp8_cache = true;
+  for (const Layer& layer : schedule) {
+    AttentionCost cost{.weights = query_rank * (width + queries) + width * (head_width + between) + queries * output_rank,
+                       .products = per_entry * static_cast<double>(window),
+                       .values = (2 * streams.streams + 3) * width + 3 * queries + 2 * query_rank + 8 * head_width + between};
+    if (layer.reach == Reach::heavy) {
+      cost.weights += 2 * width * head_width;
+      cost.products_per_key = per_entry / static_cast<double>(layer.ratio);
+    } else if (layer.reach == Reach::sparse) {
+      cost.weights += 4 * width * (head_width + indexer.width) + query_rank * index_queries;
+      cost.products += per_entry * static_cast<double>(indexer.top_k);
+      cost.products_per_key = static_cast<double>(index_queries) / static_cast<double>(layer.ratio);
+      cost.values += index_queries + 2 * indexer.top_k;
+    }
+    add_layer(spec, layer.mlp, cost);
+  }
+  return spec;
+}
+
+}  // namespace farspan

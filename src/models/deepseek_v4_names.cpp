@@ -1,0 +1,62 @@
+#include <array>
+#include <string_view>
+#include <utility>
+
+#include "models/deepseek_v4.h"
+
+namespace farspan {
+namespace {
+
+// From a module's path to the published name, in this order.
+constexpr auto kRenamings = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {"model.", ""},
+    {"embed_tokens", "embed"},
+    {"lm_head", "head"},
+    {"hc_head.hc_", "hc_head_"},
+    {"attn_hc.", "hc_attn_"},
+    {"ffn_hc.", "hc_ffn_"},
+    {"input_layernorm", "attn_norm"},
+    {"post_attention_layernorm", "ffn_norm"},
+    {"compressor.indexer.q_b_proj", "indexer.wq_b"},
+    {"compressor.indexer.scorer.", "indexer."},
+    {"compressor.indexer.", "indexer.compressor."},
+    {"compressor.kv_norm", "compressor.norm"},
+    {"compressor.gate_proj", "compressor.wgate"},
+    {"position_bias", "ape"},
+    {"kv_proj", "wkv"},
+    {"q_a_proj", "wq_a"},
+    {"q_b_proj", "wq_b"},
+    {"o_a_proj", "wo_a"},
+    {"o_b_proj", "wo_b"},
+    {"q_a_norm", "q_norm"},
+    {"sinks", "attn_sink"},
+    {"self_attn", "attn"},
+    {".mlp.", ".ffn."},
+    {"e_score_correction_bias", "bias"},
+    {".gate_proj.", ".w1."},
+    {".down_proj.", ".w2."},
+    {".up_proj.", ".w3."},
+});
+
+std::string renamed(std::string name, std::string_view from, std::string_view to) {
+  const size_t at = name.find(from);
+  return at == std::string::npos ? name : name.replace(at, from.size(), to);
+}
+
+}  // namespace
+
+Weights::Spellings deepseek_v4_spellings(const Weights& weights) {
+  // A missing tensor is reported in the spelling of its neighbours.
+  const bool as_modules = weights.contains("model.layers.0.input_layernorm.weight");
+  const bool as_saved = weights.contains("model.layers.0.attn_norm.weight");
+  return [=](const std::string& module) {
+    std::string published = module;
+    for (const auto& [from, to] : kRenamings) published = renamed(std::move(published), from, to);
+    const std::string saved = "model." + published;
+    std::vector<std::string> names{published, saved, module, renamed(saved, "attn.kv_norm", "attn.norm")};
+    std::swap(names[0], names[as_modules ? 2 : as_saved ? 1 : 0]);
+    return names;
+  };
+}
+
+}  // namespace farspan

@@ -1,0 +1,32 @@
+#include "models/indexer.h"
+
+#include "core/error.h"
+#include "models/decoder_config.h"
+
+namespace farspan {
+
+IndexerShape IndexerShape::read(const Config& config, int64_t rope_width) {
+  expect_setting(config["index_topk_freq"], 1);
+  for (const Json& type : config["indexer_types"].items()) choice_of(type, {"full"});
+  const int64_t width = config.size("index_head_dim");
+  if (width < rope_width || width % 2 != 0) config["index_head_dim"].refuse_as_not(text("even, and at least RoPE's {} channels", rope_width));
+  return {config.size("index_n_heads"), width, config.size("index_topk")};
+}
+
+Tensor choose_keys(const Pass& pass, const TrackHandle& track, const Tensor& queries, const Tensor& keys, const Tensor& weights, int64_t top_k) {
+  const TrackSpec& spec = track.spec();
+  pass.tap({"index_q"}, queries);
+  pass.tap({.name = "index_k", .ratio = spec.ratio}, keys);
+  // The rotation changes no product. It spreads an outlier over all channels before they are rounded.
+  if (track.is_coded()) {
+    pass.ops.hadamard(queries);
+    pass.ops.hadamard(keys);
+    pass.ops.round_as(queries, spec.coding);
+  }
+  track.append(keys);
+  const Tensor chosen = track.best_rows(queries, weights, top_k);
+  pass.tap({.name = "topk", .index_ratio = spec.ratio}, chosen);
+  return chosen;
+}
+
+}  // namespace farspan
