@@ -26,7 +26,7 @@ struct EngineOptions {
   int64_t max_num_batched_tokens = 2048;  // an upper bound; a step is also limited in time and memory
   int64_t kvcache_block_size = 128;       // tokens per page: a power of two from 16 to 4096
   bool enable_prefix_caching = true;
-  std::string kv_cache_dtype = "auto";
+  std::string kv_cache_dtype = "auto";  // or "fp8"
   std::optional<int64_t> kv_memory{};  // bytes; unset: sized from free memory
   std::string hf_overrides{};          // a JSON object laid over config.json
 };
@@ -59,6 +59,7 @@ struct ModelInfo {
   int64_t max_model_len = 0;
   std::vector<Token> eos_tokens;
   int64_t weight_bytes = 0;  // as held for the kernels
+  std::string kv_cache_dtype;  // "float32", "16-bit" or "fp8"
   int64_t kv_bytes_per_token = 0;
   int64_t kv_capacity_tokens = 0;
   int threads = 0;

@@ -44,6 +44,7 @@ nb::dict model_info(const SharedEngine& shared) {
   fields["max_model_len"] = info.max_model_len;
   fields["eos_token_ids"] = info.eos_tokens;
   fields["weight_bytes"] = info.weight_bytes;
+  fields["kv_cache_dtype"] = info.kv_cache_dtype;
   fields["kv_bytes_per_token"] = info.kv_bytes_per_token;
   fields["kv_capacity_tokens"] = info.kv_capacity_tokens;
   fields["threads"] = info.threads;

@@ -1,13 +1,47 @@
 #include "farspan/system.h"
 
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "farspan/footprint.h"
 
 namespace farspan::python {
+namespace {
+
+nb::dict footprint_fields(const std::filesystem::path& folder, int64_t context, const EngineOptions& options) {
+  const Footprint found = footprint(folder, context, options);
+  nb::list tracks;
+  for (const TrackFootprint& track : found.tracks) {
+    nb::dict fields;
+    fields["name"] = track.name;
+    fields["count"] = track.count;
+    fields["tokens_per_row"] = track.tokens_per_row;
+    fields["bounded"] = track.bounded;
+    fields["bytes"] = track.bytes;
+    tracks.append(fields);
+  }
+  nb::dict fields;
+  fields["model_type"] = found.model_type;
+  fields["max_model_len"] = found.max_model_len;
+  fields["context"] = context;
+  fields["kv_cache_dtype"] = found.kv_cache_dtype;
+  fields["weight_bytes"] = found.weight_bytes;
+  fields["weights_fit"] = found.weights_fit;
+  fields["tracks"] = tracks;
+  fields["kv_bytes_per_token"] = found.kv_bytes_per_token;
+  fields["cache_bytes"] = found.cache_bytes;
+  fields["cache_budget"] = found.cache_budget;
+  fields["cache_fits"] = found.cache_fits;
+  fields["available_memory"] = found.available_memory;
+  return fields;
+}
+
+}  // namespace
 
 void bind_system(nb::module_& core) {
+  core.def("footprint", &footprint_fields);
   core.attr("version") = FARSPAN_VERSION;
   core.def("system_info", [] {
     const SystemInfo info = system_info();

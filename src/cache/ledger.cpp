@@ -6,28 +6,29 @@
 #include "core/numbers.h"
 
 namespace farspan {
-namespace {
-
-constexpr int64_t kLongestStep = 128;
-
-}  // namespace
 
 Ledger::Ledger(const LedgerOptions& options)
     : options_(options),
-      step_tokens_(std::min(kLongestStep, options.page_tokens)),
-      index_(step_tokens_, options.page_tokens / step_tokens_) {}
+      step_tokens_(options.reuse_tokens()),
+      index_(step_tokens_, options.page_tokens / step_tokens_),
+      windows_(options.windows, options.window_load, step_tokens_) {}
 
 int64_t Ledger::pages_for(int64_t tokens) const { return ceil_div(tokens, options_.page_tokens); }
 
 int64_t Ledger::match(std::span<const int32_t> tokens) const {
-  int64_t steps = 0;
-  for (const PrefixIndex::Hit& hit : index_.find(tokens)) steps += hit.steps;
-  return steps * step_tokens_;
+  return resumable_steps(index_.serials(tokens)) * step_tokens_;
+}
+
+int64_t Ledger::resumable_steps(std::span<const uint64_t> serials) const {
+  while (!windows_.empty() && !serials.empty() && !windows_.has_tail(serials.back())) serials = serials.first(serials.size() - 1);
+  return std::ssize(serials);
 }
 
 std::optional<Holding> Ledger::acquire(std::span<const int32_t> prefix, int64_t length) {
   FARSPAN_INVARIANT(std::ssize(prefix) <= length);
-  std::vector<PrefixIndex::Hit> hits = index_.find(prefix);
+  const std::vector<uint64_t> known = index_.serials(prefix);
+  const int64_t steps = resumable_steps(known);
+  std::vector<PrefixIndex::Hit> hits = index_.find(prefix.first(steps * step_tokens_));
   PrefixIndex::Hit head;
   if (!hits.empty() && hits.back().steps * step_tokens_ < options_.page_tokens) {
     head = hits.back();
@@ -51,6 +52,11 @@ std::optional<Holding> Ledger::acquire(std::span<const int32_t> prefix, int64_t 
     commit(holding, prefix.first(matched));
   }
   reserve(holding, length);
+
+  // Others may part from the known tokens at the same place, send this prompt again, or end it differently.
+  holding.windows = windows_.resume(steps > 0 && !windows_.empty() ? known[steps - 1] : 0);
+  const int64_t last = std::ssize(prefix) / step_tokens_ * step_tokens_;
+  holding.windows.landmarks = {std::ssize(known) * step_tokens_, last - step_tokens_, last};
   return holding;
 }
 
@@ -67,13 +73,15 @@ void Ledger::commit(Holding& holding, std::span<const int32_t> tokens) {
   const auto page_of = [&](int64_t position) { return holding.pages[position / options_.page_tokens]; };
   for (int64_t& start = holding.committed; start + step_tokens_ <= std::ssize(tokens);
        start += step_tokens_) {
-    index_.add(page_of(start), start > 0 ? page_of(start - 1) : -1, tokens.subspan(start, step_tokens_));
+    const uint64_t step = index_.add(page_of(start), start > 0 ? page_of(start - 1) : -1, tokens.subspan(start, step_tokens_));
+    if (!holding.windows.pools.empty()) windows_.pass(holding.windows, step, start + step_tokens_, std::ssize(tokens));
   }
 }
 
 // Last page first, so that a prefix is evicted from its tail.
 void Ledger::release(Holding& holding) {
   std::for_each(holding.pages.rbegin(), holding.pages.rend(), [&](PageId page) { let_go(page); });
+  if (!holding.windows.pools.empty()) windows_.release(holding.windows);
   holding = {};
 }
 

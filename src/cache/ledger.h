@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <list>
 #include <optional>
@@ -7,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "cache/ledger_windows.h"
 #include "cache/prefix_index.h"
 #include "core/batch.h"
 
@@ -16,6 +18,12 @@ struct LedgerOptions {
   int64_t pages = 0;
   int64_t page_tokens = 128;  // a power of two
   bool reuse_prefixes = true;
+  std::vector<Window> windows{};  // by pool
+  WindowLoad window_load{};
+
+  // Prefixes are reused in steps of so many tokens.
+  int64_t reuse_tokens() const { return std::min<int64_t>(128, page_tokens); }
+  int64_t window_pages(size_t pool) const { return farspan::window_pages(windows[pool], window_load, reuse_tokens()); }
 };
 
 struct PageCopy {
@@ -27,6 +35,7 @@ struct PageCopy {
 struct Holding {
   std::vector<PageId> pages;
   int64_t committed = 0;  // leading tokens that others may reuse: a whole number of steps
+  WindowHolding windows;
 };
 
 // Who holds which page, and what it contains. Integers only: the bytes are the Store's.
@@ -51,6 +60,8 @@ class Ledger {
   // lets a source be handed out again at once.
   std::vector<PageCopy> take_copies() { return std::exchange(copies_, {}); }
 
+  Windows& windows() { return windows_; }
+  const Windows& windows() const { return windows_; }
   const LedgerOptions& options() const { return options_; }
   int64_t step_tokens() const { return step_tokens_; }
   int64_t pages_for(int64_t tokens) const;
@@ -65,6 +76,7 @@ class Ledger {
   };
 
   int64_t pages_available() const { return options_.pages - pages_held(); }
+  int64_t resumable_steps(std::span<const uint64_t> serials) const;
   PageId best_of(std::span<const PageId> pages) const;
   PageId continue_from(PageId source, int64_t steps);
   PageId allocate();
@@ -75,6 +87,7 @@ class Ledger {
   LedgerOptions options_;
   int64_t step_tokens_;
   PrefixIndex index_;
+  Windows windows_;
   std::vector<Page> pages_;   // those ever handed out
   std::vector<PageId> free_;  // of no use to anyone
   std::list<PageId> idle_;    // kept for reuse, least recently used first

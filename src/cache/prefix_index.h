@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/batch.h"
+#include "core/function_ref.h"
 
 namespace farspan {
 
@@ -25,8 +26,10 @@ class PrefixIndex {
 
   // The longest known prefix of `tokens`, page by page. Only the last hit may be short of a page.
   std::vector<Hit> find(std::span<const int32_t> tokens) const;
-  // Notes that `page` holds one more step. The step before it is the last one of `previous`, or -1 for none.
-  void add(PageId page, PageId previous, std::span<const int32_t> tokens);
+  // The serials of its steps. None is 0.
+  std::vector<uint64_t> serials(std::span<const int32_t> tokens) const;
+  // Notes that `page` holds one more step, and returns its serial. The step before it is the last one of `previous`, or -1 for none.
+  uint64_t add(PageId page, PageId previous, std::span<const int32_t> tokens);
   // Forgets all but the first `steps` steps of `page`.
   void trim(PageId page, int64_t steps);
 
@@ -54,6 +57,8 @@ class PrefixIndex {
   };
   using Steps = std::map<Key<std::vector<int32_t>>, Step, KeyOrder>;
   using Probe = Key<std::span<const int32_t>>;
+
+  void walk(std::span<const int32_t> tokens, FunctionRef<void(const Step&)> visit) const;
 
   int64_t step_tokens_;
   int64_t steps_per_page_;

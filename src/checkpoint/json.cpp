@@ -82,6 +82,8 @@ Json::operator bool() const { return value_ != nullptr && !value_->is_null(); }
 
 bool Json::is_list() const { return *this && value_->is_array(); }
 
+bool Json::is_number() const { return *this && value_->is_number(); }
+
 Json Json::operator[](std::string_view key) const {
   const nlohmann::json* member = nullptr;
   if (*this) {

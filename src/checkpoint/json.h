@@ -32,6 +32,7 @@ class Json {
   // Written in the document, if only as null.
   bool is_written() const { return value_ != nullptr; }
   bool is_list() const;
+  bool is_number() const;
 
   Json operator[](std::string_view key) const;
   // Both are empty for null.

@@ -7,14 +7,27 @@ namespace farspan {
 
 using PageId = int32_t;
 
+// Tokens that a sequence may try in one step beyond its last certain one.
+constexpr int64_t kMostDrafts = 16;
+// A window's table leaves out the start of a sequence in multiples of this, so that each row keeps its place
+// within attention's segments and a compressor's groups.
+constexpr int64_t kWindowAlignment = 1024;
+
+// The pages of the tracks that keep one kind of window.
+struct WindowTable {
+  std::vector<int32_t> first_rows;  // [S]: the position at which a sequence's pages begin
+  std::vector<PageId> pages;        // [S, width]; -1 where no row is kept
+  int64_t width = 0;
+};
+
 // One step's work, as plain integers. The T new tokens of S sequences are packed on one axis.
 struct Batch {
-  std::vector<int32_t> tokens;     // [T]
-  std::vector<int32_t> positions;  // [T], consecutive within a sequence
-  std::vector<int32_t>
-      query_starts;                 // [S + 1]: sequence s owns tokens [query_starts[s], query_starts[s + 1])
-  std::vector<PageId> block_table;  // [S, table_width], padded with -1
+  std::vector<int32_t> tokens;        // [T]
+  std::vector<int32_t> positions;     // [T], consecutive within a sequence
+  std::vector<int32_t> query_starts;  // [S + 1]: where each sequence's tokens begin
+  std::vector<PageId> block_table;    // [S, table_width], padded with -1
   int64_t table_width = 0;
+  std::vector<WindowTable> windows;  // by pool
 };
 
 }  // namespace farspan

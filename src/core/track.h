@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string_view>
@@ -35,6 +36,10 @@ struct Coding {
 };
 
 enum class CacheFormat : uint8_t { float32, bits16, fp8 };
+
+constexpr std::string_view name_of(CacheFormat format) {
+  return std::array{"float32", "16-bit", "fp8"}[static_cast<size_t>(format)];
+}
 
 // What a model keeps in one layer: rows of a key and a value per head.
 struct TrackSpec {

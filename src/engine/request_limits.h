@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "cache/ledger.h"
+#include "cache/layout.h"
 #include "farspan/engine.h"
 #include "models/model.h"
 
@@ -17,8 +17,8 @@ int64_t context_length(const EngineOptions& options, const ModelSpec& spec);
 // Refuses a request that is malformed or can never fit, saying what would make it fit.
 class RequestLimits {
  public:
-  RequestLimits(const ModelSpec& spec, int64_t context_length, const LedgerOptions& cache, int64_t page_bytes)
-      : spec_(spec), context_length_(context_length), cache_(cache), page_bytes_(page_bytes) {}
+  RequestLimits(const ModelSpec& spec, int64_t context_length, const LedgerOptions& cache, const CacheLayout& layout)
+      : spec_(spec), context_length_(context_length), cache_(cache), layout_(layout) {}
 
   // Returns the most tokens that the request may generate, which is at least 1.
   int64_t check_generation(std::span<const Token> prompt, const SamplingParams& params) const;
@@ -34,8 +34,8 @@ class RequestLimits {
 
   const ModelSpec& spec_;
   int64_t context_length_;
-  LedgerOptions cache_;
-  int64_t page_bytes_;
+  const LedgerOptions& cache_;
+  const CacheLayout& layout_;
 };
 
 }  // namespace farspan

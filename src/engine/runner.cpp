@@ -21,12 +21,12 @@ Config supported_config(const std::filesystem::path& folder, const EngineOptions
   return config;
 }
 
-Store reserve_store(const Backend& backend, const ModelSpec& spec, const LedgerOptions& size) {
+Store reserve_store(const CacheLayout& layout, const LedgerOptions& size) {
   try {
-    return {backend, spec.tracks, size};
+    return {layout, size};
   } catch (const std::bad_alloc&) {
     refuse("the system refused {} bytes of address space for the cache; set a smaller kv_memory",
-           size.pages * Store::page_bytes(backend, spec.tracks, size.page_tokens));
+           size.pages * layout.page_bytes + layout.window_bytes(size));
   }
 }
 
@@ -35,13 +35,14 @@ Store reserve_store(const Backend& backend, const ModelSpec& spec, const LedgerO
 Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options)
     : config_(supported_config(folder, options)),
       checkpoint_(folder),
-      resources_(divide_resources(options, {usable_threads(), available_memory()}, checkpoint_.parameters())),
+      // This checks every tensor, so that a fault in the last layer is not found after minutes of reading.
+      resources_(divide_resources(options, {usable_threads(), available_memory()}, describe_model(config_, &checkpoint_).weights)),
       backend_(make_backend(options, resources_)),
       model_(load_model(config_, checkpoint_, *backend_)),
       kernels_(backend_->kernels()),
-      page_bytes_(Store::page_bytes(*backend_, model_->spec().tracks, options.kvcache_block_size)),
-      scheduler_options_(size_scheduler(options, resources_, model_->spec(), page_bytes_)),
-      store_(reserve_store(*backend_, model_->spec(), scheduler_options_.cache)),
+      layout_(*backend_, model_->spec().tracks, cache_format(options, model_->spec()), options.kvcache_block_size),
+      scheduler_options_(size_scheduler(options, resources_, model_->spec(), layout_)),
+      store_(reserve_store(layout_, scheduler_options_.cache)),
       ops_(*backend_) {
   const ModelSpec& spec = model_->spec();
   const LedgerOptions& cache = scheduler_options_.cache;
@@ -49,8 +50,9 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
            .vocab_size = spec.vocab_size,
            .max_model_len = context_length(options, spec),
            .eos_tokens = read_eos_tokens(folder, config_),
-           .weight_bytes = spec.weight_bytes,
-           .kv_bytes_per_token = ceil_div(page_bytes_, cache.page_tokens),
+           .weight_bytes = spec.weights.held_bytes,
+           .kv_cache_dtype = std::string(name_of(cache_format(options, spec))),
+           .kv_bytes_per_token = ceil_div(layout_.page_bytes, cache.page_tokens),
            .kv_capacity_tokens = cache.pages * cache.page_tokens,
            .threads = resources_.threads};
 }
@@ -60,11 +62,12 @@ void Runner::run(const Plan& plan, const Reader& read, const std::function<void(
   const Batch& batch = plan.batch;
   const auto scope = ops_.scope();
   const std::vector<TrackHandle> tracks = store_.handles(ops_, batch);
-  const Tensor state = model_->forward({.ops = ops_,
+  Pass pass{.ops = ops_,
                                         .tokens = ops_.integers(batch.tokens),
                                         .positions = ops_.integers(batch.positions),
                                         .tracks = tracks,
-                                        .before_layer = may_stop});
+                                        .before_layer = may_stop};
+  const Tensor state = model_->forward(pass);
 
   std::vector<int32_t> rows;  // of the batch, whose logits are wanted
   std::vector<size_t> chunk_of;

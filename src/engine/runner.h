@@ -34,9 +34,9 @@ class Runner {
   const ModelInfo& info() const { return info_; }
   const std::map<std::string, std::string>& kernels() const { return kernels_; }
   const SchedulerOptions& scheduler_options() const { return scheduler_options_; }
-  int64_t page_bytes() const { return page_bytes_; }
+  const CacheLayout& layout() const { return layout_; }
   RequestLimits limits() const {
-    return {model_->spec(), info_.max_model_len, scheduler_options_.cache, page_bytes_};
+    return {model_->spec(), info_.max_model_len, scheduler_options_.cache, layout_};
   }
 
  private:
@@ -47,7 +47,7 @@ class Runner {
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Model> model_;
   std::map<std::string, std::string> kernels_;
-  int64_t page_bytes_;
+  CacheLayout layout_;
   SchedulerOptions scheduler_options_;
   Store store_;
   Ops ops_;

@@ -6,6 +6,8 @@
 #include <memory>
 #include <string>
 
+#include "backends/cpu/cpu_backend.h"
+#include "cache/layout.h"
 #include "farspan/engine.h"
 #include "models/model.h"
 #include "ops/backend.h"
@@ -22,8 +24,10 @@ std::string chosen_instruction_set();
 // How an engine uses the machine.
 struct Resources {
   int threads = 1;
-  bool pack_at_load = true;
+  Packing packing = Packing::at_load;
+  bool weights_fit = true;
   int64_t spare_memory = 0;  // bytes that the cache may take when kv_memory is unset
+  int64_t step_scratch = 0;  // bytes
 };
 
 struct Host {
@@ -31,12 +35,16 @@ struct Host {
   int64_t available_memory = 0;  // before the model is loaded
 };
 
-Resources divide_resources(const EngineOptions& options, const Host& host, int64_t parameters);
+Resources divide_resources(const EngineOptions& options, const Host& host, const WeightSizes& weights);
 
 std::unique_ptr<Backend> make_backend(const EngineOptions& options, const Resources& resources);
 
-// `page_bytes` is that of all tracks together.
+CacheFormat cache_format(const EngineOptions& options, const ModelSpec& spec);
+
+// It has no pages if the budget is too small for one.
+LedgerOptions size_cache(const EngineOptions& options, const Resources& resources, const ModelSpec& spec, const CacheLayout& layout);
+
 SchedulerOptions size_scheduler(const EngineOptions& options, const Resources& resources,
-                                const ModelSpec& spec, int64_t page_bytes);
+                                const ModelSpec& spec, const CacheLayout& layout);
 
 }  // namespace farspan

@@ -78,7 +78,7 @@ Stats StepLoop::stats() const {
   const Lock lock(mutex_);
   const Ledger& ledger = scheduler_.ledger();
   Stats stats = counters_;
-  stats.kv_bytes_memory = ledger.pages_in_use() * runner_.page_bytes();
+  stats.kv_bytes_memory = runner_.layout().bytes_in_use(ledger);
   stats.pages_live = ledger.pages_held();
   stats.pages_total = ledger.options().pages;
   stats.running = scheduler_.running();

@@ -38,7 +38,8 @@ std::string Weights::stored_name(const std::string& name) const {
 }
 
 Tensor Weights::take(const std::string& stored, const Shape& shape, DType imagined) {
-  const Tensor tensor = is_imagined() ? Tensor::dense(nullptr, imagined, shape) : checkpoint_->tensor(stored);
+  // An imagined tensor is never read, but slicing it takes an address.
+  const Tensor tensor = is_imagined() ? Tensor::dense(this, imagined, shape) : checkpoint_->tensor(stored);
   if (tensor.shape != shape) {
     refuse("tensor {} has shape {}, but the config implies {}{}", stored, tensor.shape.str(), shape.str(),
            tensor.dtype == DType::e2m1x2 ? " for I8, which is read as pairs of FP4 values" : "");

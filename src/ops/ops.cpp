@@ -60,11 +60,13 @@ Tensor Ops::repeat(const Tensor& x, int64_t count) {
 }
 
 Tensor Ops::concat(const Tensor& first, const Tensor& second) {
-  expect("concat input", first, {kAny, kAny, kAny});
-  expect("concat input", second, {first.shape[0], first.shape[1], kAny});
-  const Tensor out = arena_.tensor({first.shape[0], first.shape[1], first.shape[2] + second.shape[2]});
-  backend_.convert(first, out.slice(2, 0, first.shape[2]));
-  backend_.convert(second, out.slice(2, first.shape[2], out.shape[2]));
+  expect("concat input", by_head(first), {kAny, kAny, kAny});
+  expect("concat input", by_head(second), {first.shape[0], by_head(first).shape[1], kAny});
+  Shape shape = first.shape;
+  shape[-1] += second.shape[-1];
+  const Tensor out = arena_.tensor(shape);
+  backend_.convert(by_head(first), by_head(out).slice(2, 0, first.shape[-1]));
+  backend_.convert(by_head(second), by_head(out).slice(2, first.shape[-1], shape[-1]));
   return out;
 }
 

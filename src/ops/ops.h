@@ -22,7 +22,7 @@ class Ops {
   Tensor take_rows(const Tensor& table, const Tensor& ids);
   // [T, D] -> [T, count, D]
   Tensor repeat(const Tensor& x, int64_t count);
-  // Along the last axis of [T, H, D].
+  // Along the last axis of [T, D] or [T, H, D].
   Tensor concat(const Tensor& first, const Tensor& second);
   // Over the last axis of [T, D] or [T, H, D].
   Tensor rms_norm(const Tensor& x, const Tensor& weight, float eps);

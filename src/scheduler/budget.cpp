@@ -5,11 +5,6 @@
 #include "core/numbers.h"
 
 namespace farspan {
-namespace {
-
-constexpr int64_t kTinyChunk = kLeastPromptTokens / 2;
-
-}  // namespace
 
 double CostModel::flops(int64_t begin, int64_t end) const {
   const double mean_keys = static_cast<double>(begin + 1 + end) / 2;
@@ -29,11 +24,11 @@ int64_t Budget::reach(int64_t begin, int64_t goal) const {
 
   int64_t end = std::clamp(begin + owed_, begin, limit);
   while (end < limit && cost_.flops(begin, end + 1) <= flops_) ++end;
-  if (goal - end >= kTinyChunk) return end;
+  if (goal - end >= cost_.least_prompt_tokens / 2) return end;
 
   // A tiny last chunk would read all the weights for a few tokens. Take it now, or else leave it more.
   if (limit == goal) return goal;
-  return end - begin > 2 * kLeastPromptTokens ? goal - kLeastPromptTokens : end;
+  return end - begin > 2 * cost_.least_prompt_tokens ? goal - cost_.least_prompt_tokens : end;
 }
 
 void Budget::spend_on_decode(int64_t position) {

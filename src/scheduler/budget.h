@@ -4,13 +4,14 @@
 
 namespace farspan {
 
-// A step has room for this many prompt tokens however slow they are: with fewer, it would spend its time
-// reading weights.
 constexpr int64_t kLeastPromptTokens = 64;
 
 struct CostModel {
   double flops_per_token = 1;
   double flops_per_key = 0;  // for each key that a token sees
+  // A step has room for this many prompt tokens however slow they are: with fewer, it would spend its time
+  // reading weights.
+  int64_t least_prompt_tokens = kLeastPromptTokens;
 
   // Of the tokens at positions [begin, end).
   double flops(int64_t begin, int64_t end) const;
@@ -20,11 +21,11 @@ struct CostModel {
 class Budget {
  public:
   Budget(const CostModel& cost, int64_t tokens, double flops)
-      : cost_(cost), tokens_(tokens), flops_(flops), slack_(flops / 2) {}
+      : cost_(cost), tokens_(tokens), flops_(flops), slack_(flops / 2), owed_(cost.least_prompt_tokens) {}
 
   // The part that is kept for the oldest prompt.
   Budget quarter() const;
-  bool has_tokens() const { return tokens_ > 0; }
+  int64_t tokens() const { return tokens_; }
   bool is_spent() const { return tokens_ <= 0 || (flops_ <= 0 && owed_ <= 0); }
   // Where a chunk that starts at `begin`, on its way to `goal`, should end.
   int64_t reach(int64_t begin, int64_t goal) const;
@@ -36,7 +37,7 @@ class Budget {
   int64_t tokens_;
   double flops_;
   double slack_;                       // work beyond the aim that is worth it to reach a goal
-  int64_t owed_ = kLeastPromptTokens;  // prompt tokens to be granted whatever they cost
+  int64_t owed_;  // prompt tokens to be granted whatever they cost
 };
 
 }  // namespace farspan

@@ -27,17 +27,34 @@ void Scheduler::add(SequenceId id, std::span<const int32_t> tokens, int64_t firs
 
 void Scheduler::append(SequenceId id, int32_t token) { running_.at(id).tokens.push_back(token); }
 
+void Scheduler::propose(SequenceId id, std::span<const int32_t> drafts) {
+  FARSPAN_INVARIANT(std::ssize(drafts) <= kMostDrafts);
+  running_.at(id).drafts.assign(drafts.begin(), drafts.end());
+}
+
+void Scheduler::keep_drafts(SequenceId id, int64_t count) {
+  Sequence& sequence = running_.at(id);
+  FARSPAN_INVARIANT(sequence.computed == sequence.length() && sequence.length() + count <= sequence.planned);
+  sequence.tokens.insert(sequence.tokens.end(), sequence.drafts.begin(), sequence.drafts.begin() + count);
+  record(sequence, sequence.length());
+  sequence.drafts.clear();
+}
+
 void Scheduler::remove(SequenceId id) {
   if (auto node = running_.extract(id)) ledger_.release(node.mapped().holding);
   waiting_.erase(id);
 }
 
 Plan Scheduler::plan() {
-  for (auto& [id, sequence] : running_) sequence.planned = sequence.computed;
+  for (auto& [id, sequence] : running_) {
+    sequence.planned = sequence.computed;
+    ledger_.windows().slide(sequence.holding.windows, sequence.computed);
+  }
   blocked_ = nullptr;
   Budget budget(options_.cost, options_.max_step_tokens, step_flops());
   plan_decodes(budget);
   plan_prefills(budget);
+  plan_drafts(budget);
   return write_plan();
 }
 
@@ -46,17 +63,23 @@ void Scheduler::complete(const Plan& plan, double seconds) {
   int64_t prompt_tokens = 0;
   for (const Chunk& chunk : plan.chunks) {
     flops += options_.cost.flops(chunk.begin, chunk.end);
-    if (chunk.end - chunk.begin > 1) prompt_tokens += chunk.end - chunk.begin;
+    if (chunk.end - chunk.drafts - chunk.begin > 1) prompt_tokens += chunk.end - chunk.begin;
     const auto found = running_.find(chunk.sequence);
     if (found == running_.end()) continue;
     Sequence& sequence = found->second;
     sequence.has_run = true;
-    sequence.computed = chunk.end;
-    sequence.first_output = std::max(sequence.first_output, chunk.end);
-    ledger_.commit(sequence.holding, std::span(sequence.tokens).first(chunk.end));
+    sequence.drafts.resize(chunk.drafts);
+    record(sequence, chunk.end - chunk.drafts);
   }
   // A smaller step measures the memory's speed, which says little about a prefill.
-  if (prompt_tokens >= kLeastPromptTokens) seconds_per_flop_ = (seconds_per_flop_ + seconds / flops) / 2;
+  if (prompt_tokens >= options_.cost.least_prompt_tokens) seconds_per_flop_ = (seconds_per_flop_ + seconds / flops) / 2;
+}
+
+void Scheduler::record(Sequence& sequence, int64_t computed) {
+  sequence.computed = computed;
+  sequence.first_output = std::max(sequence.first_output, computed);
+  ledger_.commit(sequence.holding, std::span(sequence.tokens).first(computed));
+  if (sequence.drafts.empty()) ledger_.windows().slide(sequence.holding.windows, computed);
 }
 
 // A decode gains one token a step, so beside a long prompt it would crawl unless the steps were short.
@@ -72,7 +95,7 @@ double Scheduler::step_flops() const {
 }
 
 void Scheduler::plan_decodes(Budget& budget) {
-  for (auto next = running_.begin(); next != running_.end() && budget.has_tokens(); ++next) {
+  for (auto next = running_.begin(); next != running_.end() && budget.tokens() > 0; ++next) {
     Sequence& sequence = next->second;
     if (!sequence.is_decoding()) continue;
     while (!ledger_.reserve(sequence.holding, sequence.length())) {
@@ -81,6 +104,15 @@ void Scheduler::plan_decodes(Budget& budget) {
     }
     budget.spend_on_decode(sequence.computed);
     sequence.planned = sequence.length();
+  }
+}
+
+// Drafts take only what is left over.
+void Scheduler::plan_drafts(Budget& budget) {
+  for (auto& [id, sequence] : running_) {
+    if (!sequence.is_decoding() || sequence.planned < sequence.length()) continue;
+    const int64_t end = sequence.length() + std::min(std::ssize(sequence.drafts), budget.tokens());
+    while (sequence.planned < end && ledger_.reserve(sequence.holding, sequence.planned + 1)) budget.spend_on_decode(sequence.planned++);
   }
 }
 
@@ -142,6 +174,8 @@ std::optional<Scheduler::Turn> Scheduler::find_leader(const Sequence& follower) 
     int64_t shared = std::ranges::mismatch(wanted, leader.tokens).in1 - wanted.begin();
     shared -= shared % ledger_.step_tokens();
     if (shared > leader.computed && shared >= ledger_.match(wanted) + kWorthWaitingFor) {
+      std::vector<int64_t>& landmarks = leader.holding.windows.landmarks;
+      if (std::ranges::count(landmarks, shared) == 0) landmarks.push_back(shared);
       return Turn{&leader, shared};
     }
   }
@@ -178,6 +212,7 @@ void Scheduler::preempt_youngest() {
   FARSPAN_INVARIANT(running() > 1);
   auto node = running_.extract(std::prev(running_.end()));
   ledger_.release(node.mapped().holding);
+  node.mapped().drafts.clear();
   waiting_.insert(std::move(node));
   ++preemptions_;
 }
@@ -185,13 +220,18 @@ void Scheduler::preempt_youngest() {
 Plan Scheduler::write_plan() {
   Plan plan;
   Batch& batch = plan.batch;
-  for (const auto& [id, sequence] : running_) {
+  std::vector<Windows::Span> spans;
+  for (auto& [id, sequence] : running_) {
     if (sequence.planned == sequence.computed) continue;
+    const int64_t certain = std::min(sequence.planned, sequence.length());
+    ledger_.windows().extend(sequence.holding.windows, sequence.computed, certain, sequence.planned);
+    spans.push_back({&sequence.holding.windows, sequence.computed, sequence.planned});
     plan.chunks.push_back({.sequence = id,
                            .begin = sequence.computed,
                            .end = sequence.planned,
                            .first_output = std::min(sequence.first_output, sequence.planned),
-                           .reused = sequence.reused});
+                           .reused = sequence.reused,
+.drafts = sequence.planned - certain});
     batch.table_width = std::max(batch.table_width, ledger_.pages_for(sequence.planned));
   }
 
@@ -199,7 +239,8 @@ Plan Scheduler::write_plan() {
   for (const Chunk& chunk : plan.chunks) {
     const Sequence& sequence = running_.at(chunk.sequence);
     for (int64_t position = chunk.begin; position < chunk.end; ++position) {
-      batch.tokens.push_back(sequence.tokens[position]);
+      const int64_t draft = position - sequence.length();
+      batch.tokens.push_back(draft < 0 ? sequence.tokens[position] : sequence.drafts[draft]);
       batch.positions.push_back(static_cast<int32_t>(position));
     }
     batch.query_starts.push_back(static_cast<int32_t>(batch.tokens.size()));
@@ -207,6 +248,7 @@ Plan Scheduler::write_plan() {
     batch.block_table.insert(batch.block_table.end(), pages.begin(), pages.end());
     batch.block_table.insert(batch.block_table.end(), batch.table_width - std::ssize(pages), -1);
   }
+  batch.windows = ledger_.windows().tables(spans);
   plan.copies = ledger_.take_copies();
   return plan;
 }

@@ -30,6 +30,7 @@ struct Chunk {
   int64_t end = 0;
   int64_t first_output = 0;  // logits are wanted for [first_output, end); no position is asked for twice
   int64_t reused = 0;        // tokens that the sequence took from the cache before its first step
+  int64_t drafts = 0;        // its last tokens that are only proposed
 };
 
 struct Plan {
@@ -47,6 +48,10 @@ class Scheduler {
   // Logits are wanted from position `first_output` on. At its longest, the sequence must fit the empty cache.
   void add(SequenceId id, std::span<const int32_t> tokens, int64_t first_output);
   void append(SequenceId id, int32_t token);
+  // Guesses at the tokens that follow the appended one, at most kMostDrafts. The next step computes as many as it
+  // has room for. If any, `keep_drafts` must say how many were right before anything else is done with the sequence.
+  void propose(SequenceId id, std::span<const int32_t> drafts);
+  void keep_drafts(SequenceId id, int64_t count);
   void remove(SequenceId id);
 
   Plan plan();
@@ -63,6 +68,7 @@ class Scheduler {
     SequenceId id = 0;
     std::vector<int32_t> tokens;
     int64_t first_output = 0;  // the first position whose logits are still wanted
+    std::vector<int32_t> drafts{};
     int64_t computed = 0;
     int64_t planned = 0;  // where its chunk ends in the plan being made
     Holding holding{};
@@ -85,6 +91,7 @@ class Scheduler {
 
   double step_flops() const;
   void plan_decodes(Budget& budget);
+  void plan_drafts(Budget& budget);
   void plan_prefills(Budget& budget);
   std::vector<Sequence*> prefills_by_age();
   Outcome take_turn(Sequence& sequence, const Budget& allowance, Budget& budget);
@@ -92,6 +99,7 @@ class Scheduler {
   bool admit(Sequence& sequence);
   bool fits_beside_its_elders(const Sequence& sequence) const;
   void preempt_youngest();
+  void record(Sequence& sequence, int64_t computed);
   Plan write_plan();
 
   SchedulerOptions options_;

@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "backends/harness.h"
+#include "ops/ops.h"
 
 namespace farspan::test {
 namespace {
@@ -11,7 +12,7 @@ FARSPAN_KERNEL_SUITE(Linear);
 Values product(Backend& backend, const MatrixSource& source, const Tensor& x) {
   const auto matrix = backend.prepare(source);
   Values out(x.shape[0] * matrix->outputs, std::numeric_limits<float>::quiet_NaN());
-  backend.linear(x, *matrix, Tensor::dense(out.data(), DType::f32, {x.shape[0], matrix->outputs}),
+  backend.linear(x.split_last(x.shape[1]), std::array<const Matrix*, 1>{matrix.get()}, Tensor::dense(out.data(), DType::f32, {x.shape[0], 1, matrix->outputs}),
                  Write::replace);
   return out;
 }
@@ -47,7 +48,7 @@ TEST_P(Linear, AddsIntoASliceAndLeavesTheRest) {
   const Tensor start = bench.normal({4, 50});
   const auto run = [&](Backend& backend) {
     const Tensor sum = bench.copy(start);
-    backend.linear(x, *backend.prepare(source), sum.slice(1, 5, 26), Write::add);
+    Ops(backend).add_linear(sum.slice(1, 5, 26), x, *backend.prepare(source));
     return values_of(sum);
   };
   const Values sum = run(*tuned);
@@ -111,7 +112,7 @@ TEST_P(Linear, SameBitsWhateverTheRowsThreadsOrPacking) {
   EXPECT_TRUE(same_bits(product(*with_threads(5), source, x), whole));
 
   CpuOptions unpacked = GetParam();
-  unpacked.pack_at_load = false;
+  unpacked.packing = Packing::at_each_use;
   EXPECT_TRUE(same_bits(product(*make_cpu_backend(unpacked), source, x), whole));
 
   for (int64_t rows = 1; rows <= 7; ++rows) {
@@ -161,8 +162,9 @@ TEST_P(Linear, GatedMlpMatchesTheReference) {
 TEST_P(Linear, ExpertsMatchTheReferenceAndIgnoreTheirCompany) {
   const Mixture mixture(bench, 6);
   const Tensor x = bench.normal({20, Mixture::kWidth});
-  const Routing routing{bench.arena().tensor({20, 3}, DType::i32), bench.arena().tensor({20, 3})};
-  reference->route(bench.normal({20, 5}), {.top_k = 3}, routing);  // the last expert gets no token
+  Ops ops(*reference);
+  const Tensor logits = bench.normal({20, 5});  // the last expert gets no token
+  const Routing routing = ops.weigh_experts(logits, ops.choose_experts(logits, {}, {.top_k = 3}), {.top_k = 3});
   const auto run = [&](Backend& backend, int64_t begin, int64_t end) {
     const Tensor sum = bench.filled({end - begin, Mixture::kWidth}, 1);
     backend.experts(x.slice(0, begin, end), mixture.on(backend),

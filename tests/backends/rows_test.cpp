@@ -30,7 +30,7 @@ TEST_P(Rows, RopeMatchesTheReference) {
     reference->rope_angles(bench.integers({0, 5, 100000}), bench.normal({half}), 1.25F, angles);
     const auto run = [&](Backend& backend) {
       const Tensor rotated = bench.copy(x);
-      backend.rope(rotated, angles);
+      backend.rope(rotated, angles, Rotation::half_split);
       return values_of(rotated);
     };
     EXPECT_LT(relative_error(run(*tuned), run(*reference)), 1e-6) << half;
@@ -43,11 +43,13 @@ TEST(Route, TiesGoToTheLowerExpert) {
   const Routing routing{bench.arena().tensor({1, 2}, DType::i32), bench.filled({1, 2}, 0)};
   const auto backend = make_reference_backend();
 
-  backend->route(Tensor::dense(logits.data(), DType::f32, {1, 5}), {.top_k = 2}, routing);
+  const Tensor row = Tensor::dense(logits.data(), DType::f32, {1, 5});
+  backend->choose_experts(row, {}, {.top_k = 2}, routing.experts);
+  backend->weigh_experts(row, {.top_k = 2}, routing);
   EXPECT_THAT(std::span(routing.experts.at<int32_t>(), 2), ElementsAre(1, 3));
   EXPECT_THAT(values_of(routing.weights), ElementsAre(0.5F, 0.5F));
 
-  backend->route(Tensor::dense(logits.data(), DType::f32, {1, 5}), {.top_k = 2, .renormalize = false},
+  backend->weigh_experts(row, {.top_k = 2, .renormalize = false},
                  routing);
   EXPECT_THAT(*routing.weights.at<float>(), FloatNear(0.267683F, 1e-6F));  // e / (3e + 2)
 }

@@ -101,10 +101,11 @@ TEST(HostLimits, AnAffinityOfOneCoreGivesOneThread) {
 }
 
 int64_t default_cache_bytes(const Resources& resources) {
-  constexpr int64_t kPageBytes = 3 * kMiB;
+  const std::vector<TrackSpec> tracks(30, {.heads = 3, .key_width = 64, .value_width = 64});
+  const CacheLayout layout(*make_backend({}, resources), tracks, CacheFormat::bits16, 128);
   ModelSpec spec;
   spec.max_positions = 8192;
-  return size_scheduler({}, resources, spec, kPageBytes).cache.pages * kPageBytes;
+  return size_scheduler({}, resources, spec, layout).cache.pages * layout.page_bytes;
 }
 
 TEST_F(Cgroups, TheDefaultCacheFitsBesideTheWeights) {
@@ -112,13 +113,13 @@ TEST_F(Cgroups, TheDefaultCacheFitsBesideTheWeights) {
   set("pod/job/memory.max", "1073741824");
   const Host host{.threads = 2, .available_memory = available_memory(root.path())};
 
-  const Resources small = divide_resources({}, host, 135'000'000);
-  EXPECT_TRUE(small.pack_at_load);
+  const Resources small = divide_resources({}, host, {.common_values = 135'000'000});
+  EXPECT_EQ(small.packing, Packing::at_load);
   EXPECT_GT(default_cache_bytes(small), 200 * kMiB);
   EXPECT_LT(default_cache_bytes(small) + 270'000'000 + 400 * kMiB, 1024 * kMiB);
 
-  const Resources large = divide_resources({}, host, 600'000'000);
-  EXPECT_FALSE(large.pack_at_load);
+  const Resources large = divide_resources({}, host, {.common_values = 600'000'000});
+  EXPECT_EQ(large.packing, Packing::at_each_use);
   EXPECT_LE(default_cache_bytes(large), 256 * kMiB);
 }
 

@@ -1,0 +1,94 @@
+#include "cache/layout.h"
+
+#include <algorithm>
+
+#include "core/numbers.h"
+
+namespace farspan {
+namespace {
+
+// Hands out the bytes of one head of a row, from the front.
+class HeadCutter {
+ public:
+  // `rows` is u8 [pages, page rows, heads, bytes]; it may be absent, to find how many bytes that takes.
+  explicit HeadCutter(const Tensor& rows) : rows_(rows) {}
+
+  RowPages cut(const TrackSpec& spec, CacheFormat format) {
+    const int64_t uncoded = format == CacheFormat::fp8 ? spec.uncoded_width : 0;
+    RowPages pages{.key = {}, .value_width = spec.value_width, .key_balance = spec.key_balance};
+    if (uncoded > 0) pages.key_tail = {take(DType::bf16, uncoded)};
+    pages.key = channels(spec.key_width - uncoded, spec.coding, format);
+    if (!spec.value_in_key && spec.value_width > 0) pages.value = channels(spec.value_width, spec.coding, format);
+    return pages;
+  }
+  int64_t bytes() const { return round_up(used_, sizeof(float)); }
+
+ private:
+  Channels channels(int64_t width, const Coding& coding, CacheFormat format) {
+    if (format != CacheFormat::fp8) return {take(format == CacheFormat::float32 ? DType::f32 : DType::f16, width)};
+    return {take(coding.codes, width / values_per_element(coding.codes)), take(DType::e8m0, width / coding.group_in(width))};
+  }
+
+  Tensor take(DType dtype, int64_t count) {
+    const int64_t size = size_of(dtype);
+    const int64_t offset = std::exchange(used_, used_ + count * size);
+    if (!rows_) return {};
+    Tensor part{rows_.address(0, 0, 0, offset), dtype, rows_.shape, rows_.strides};
+    part.shape[3] = count;
+    for (int axis = 0; axis < 3; ++axis) part.strides[axis] /= size;
+    return part;
+  }
+
+  Tensor rows_;
+  int64_t used_ = 0;
+};
+
+int64_t head_bytes(const TrackSpec& spec, CacheFormat format) {
+  HeadCutter cutter({});
+  cutter.cut(spec, format);
+  return cutter.bytes();
+}
+
+}  // namespace
+
+Pages TrackLayout::pages(std::byte* data, int64_t count) const {
+  if (packed) return PackedPages{spec, data, page_rows, page_bytes};
+  const Shape shape{count, page_rows, spec.heads, page_bytes / page_rows / spec.heads};
+  return HeadCutter(Tensor::dense(data, DType::u8, shape)).cut(spec, format);
+}
+
+CacheLayout::CacheLayout(const Backend& backend, std::span<const TrackSpec> specs, CacheFormat format, int64_t block_size)
+    : page_tokens(block_size) {
+  for (const TrackSpec& spec : specs) page_tokens = std::max(page_tokens, spec.ratio);
+  for (const TrackSpec& spec : specs) {
+    TrackLayout& track = tracks.emplace_back(spec);
+    track.format = spec.window && spec.window->pooled ? CacheFormat::float32 : format;
+    // Packing would store a value that is part of its key twice.
+    track.packed = format != CacheFormat::fp8 && spec.value_width > 0 && !spec.value_in_key && spec.ratio == 1 && spec.top_k == 0 && !spec.window;
+    track.page_rows = spec.window ? window_page_rows(*spec.window) : page_tokens / spec.ratio;
+    track.page_bytes = track.packed ? backend.page_bytes(spec, track.page_rows) : track.page_rows * spec.heads * head_bytes(spec, track.format);
+    if (!spec.window) {
+      page_bytes += track.page_bytes;
+      continue;
+    }
+    const size_t pool = std::ranges::find(windows, *spec.window) - windows.begin();
+    if (pool == windows.size()) windows.push_back(*spec.window);
+    window_page_bytes.resize(windows.size());
+    window_page_bytes[pool] += track.page_bytes;
+    track.pool = pool;
+  }
+}
+
+int64_t CacheLayout::window_bytes(const LedgerOptions& size) const {
+  int64_t bytes = 0;
+  for (size_t pool = 0; pool < windows.size(); ++pool) bytes += size.window_pages(pool) * window_page_bytes[pool];
+  return bytes;
+}
+
+int64_t CacheLayout::bytes_in_use(const Ledger& ledger) const {
+  int64_t bytes = ledger.pages_in_use() * page_bytes;
+  for (size_t pool = 0; pool < windows.size(); ++pool) bytes += ledger.windows().pages_in_use(pool) * window_page_bytes[pool];
+  return bytes;
+}
+
+}  // namespace farspan

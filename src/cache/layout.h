@@ -1,0 +1,41 @@
+#pragma once
+
+// How a model's tracks lie in pages.
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "cache/ledger.h"
+#include "ops/backend.h"
+
+namespace farspan {
+
+struct TrackLayout {
+  // `count` pages from `data` on.
+  Pages pages(std::byte* data, int64_t count) const;
+
+  TrackSpec spec;
+  CacheFormat format = CacheFormat::bits16;
+  bool packed = false;           // as the back end's kernel reads it; otherwise row by row
+  std::optional<size_t> pool{};  // of a window
+  int64_t page_rows = 0;
+  int64_t page_bytes = 0;
+};
+
+struct CacheLayout {
+  CacheLayout(const Backend& backend, std::span<const TrackSpec> specs, CacheFormat format, int64_t block_size);
+
+  // Of all the pages that a ledger of this size may hand out for windows, and of those that it has.
+  int64_t window_bytes(const LedgerOptions& size) const;
+  int64_t bytes_in_use(const Ledger& ledger) const;
+
+  std::vector<TrackLayout> tracks;
+  int64_t page_tokens = 0;  // the block size, or more, so that a page holds a row of each track
+  int64_t page_bytes = 0;   // of all tracks but the windows
+  std::vector<Window> windows;             // by pool
+  std::vector<int64_t> window_page_bytes;  // likewise
+};
+
+}  // namespace farspan
