@@ -46,8 +46,8 @@ void check_floats(std::string_view name, const Tensor& tensor, std::string_view 
 void check_queries(std::string_view name, const Tensor& q) {
   check_floats(name, q, "[T, H, D]", {kAnyExtent, kAnyExtent, kAnyExtent});
   require(q.shape[1] >= 1, "{}: expected at least one head, got none", name);
-  require(q.shape[2] >= 1 && q.shape[2] <= kMostChannels, "{}: expected a head width of 1 to {}, got {}", name,
-          kMostChannels, q.shape[2]);
+  require(q.shape[2] >= 1 && q.shape[2] <= kMostChannels, "{}: expected a head width of 1 to {}, got {}",
+          name, kMostChannels, q.shape[2]);
 }
 
 void check_readable(std::string_view name, const PagedRows& cache, const Tensor& q) {
@@ -69,8 +69,8 @@ int64_t integer_at(const Tensor& tensor, int64_t row, int64_t column) {
 }
 
 Tensor as_int32(std::string_view name, const Tensor& tensor, Arena& memory) {
-  require(tensor.dtype == DType::i32 || tensor.dtype == DType::i64, "{}: expected dtype int32 or int64, got {}",
-          name, name_of(tensor.dtype));
+  require(tensor.dtype == DType::i32 || tensor.dtype == DType::i64,
+          "{}: expected dtype int32 or int64, got {}", name, name_of(tensor.dtype));
   const bool aligned = reinterpret_cast<uintptr_t>(tensor.data) % sizeof(int32_t) == 0;
   if (tensor.dtype == DType::i32 && tensor.strides[-1] == 1 && aligned) return tensor;
 
@@ -89,7 +89,8 @@ Tensor as_int32(std::string_view name, const Tensor& tensor, Arena& memory) {
 Tensor with_axis(const Tensor& tensor, int axis) {
   const auto insert = [&](const Shape& shape) {
     std::array<int64_t, Shape::kMaxRank> extents{};
-    for (int i = 0; i <= shape.rank(); ++i) extents.at(i) = i < axis ? shape[i] : i == axis ? 1 : shape[i - 1];
+    for (int i = 0; i <= shape.rank(); ++i)
+      extents.at(i) = i < axis ? shape[i] : i == axis ? 1 : shape[i - 1];
     return Shape(std::span(extents.data(), shape.rank() + 1));
   };
   return {tensor.data, tensor.dtype, insert(tensor.shape), insert(tensor.strides)};
@@ -117,8 +118,8 @@ RowPages row_pages(std::string_view name, const PagedRows& pages) {
   require(shape[0] < kMost && shape[1] >= 1 && shape[1] < kMost && shape[2] >= 1,
           "{}: expected under 2^31 pages, with at least one row and one head each, got {}, {} and {}", name,
           shape[0], shape[1], shape[2]);
-  require(rows.value_width >= 1 && rows.value_width <= kMostChannels, "{}: expected a width of 1 to {}, got {}",
-          name, kMostChannels, rows.value_width);
+  require(rows.value_width >= 1 && rows.value_width <= kMostChannels,
+          "{}: expected a width of 1 to {}, got {}", name, kMostChannels, rows.value_width);
   return rows;
 }
 

@@ -36,8 +36,9 @@ void write_result(const Call& call, const Shape& shape, const Tensor& sink, cons
 }
 
 // A query is its parts, end to end.
-void attend(const Call& call, std::initializer_list<Tensor> query_parts, std::initializer_list<Source> sources,
-            float scale, const Tensor& sink, const AttentionResult& result) {
+void attend(const Call& call, std::initializer_list<Tensor> query_parts,
+            std::initializer_list<Source> sources, float scale, const Tensor& sink,
+            const AttentionResult& result) {
   const Tensor& q = *query_parts.begin();
   const TrackSpec spec = spec_of(sources.begin()->pages);
   const auto fill = [&](int64_t begin, int64_t end, const Partial& partial) {
@@ -68,8 +69,9 @@ RowPages latent_pages(const MlaAttentionArguments& a) {
   if (const auto* fp8 = std::get_if<Fp8Pages>(&a.latent_cache)) {
     require(!a.rope_cache, "rope_cache: expected none, since Fp8Pages hold the RoPE channels");
     const int64_t width = a.q_nope.shape[2] + a.q_rope.shape[2];
-    require(width == pages.value_width, "q_nope and q_rope: expected {} channels in all, as latent_cache has, got {}",
-            pages.value_width, width);
+    require(width == pages.value_width,
+            "q_nope and q_rope: expected {} channels in all, as latent_cache has, got {}", pages.value_width,
+            width);
     pages.value_width = fp8->latent_width();
     return pages;
   }
@@ -77,7 +79,8 @@ RowPages latent_pages(const MlaAttentionArguments& a) {
   require(shape[3] == a.q_nope.shape[2], "latent_cache: expected a width of {}, as q_nope has, got {}",
           a.q_nope.shape[2], shape[3]);
   pages.key_tail = one_head("rope_cache", a.rope_cache, a.q_nope).key;
-  check_shape("rope_cache", pages.key_tail.codes, "[P, B, 1, Dr]", {shape[0], shape[1], 1, a.q_rope.shape[2]});
+  check_shape("rope_cache", pages.key_tail.codes, "[P, B, 1, Dr]",
+              {shape[0], shape[1], 1, a.q_rope.shape[2]});
   return pages;
 }
 
@@ -91,7 +94,7 @@ RowPages entry_pages(std::string_view name, const PagedRows& cache, const Tensor
 }  // namespace
 }  // namespace library
 
-using namespace library;  // NOLINT(google-build-using-namespace)
+using namespace library;
 
 void Kernels::paged_attention(const PagedAttentionArguments& arguments, const AttentionResult& result) {
   const auto& [q, k_cache, v_cache, batch, scale, window, sink] = arguments;
@@ -138,9 +141,9 @@ void Kernels::compressed_attention(const CompressedAttentionArguments& arguments
   const Call call(*impl_);
   check_queries("q", q);
   const CheckedBatch batch(arguments.batch, "q", q.shape[0], call.memory);
-  const Source entries =
-      batch.causal({"entries", entry_pages("entries", arguments.entries, q), "block_table", arguments.batch.block_table},
-                   arguments.indices, arguments.ratio);
+  const Source entries = batch.causal(
+      {"entries", entry_pages("entries", arguments.entries, q), "block_table", arguments.batch.block_table},
+      arguments.indices, arguments.ratio);
 
   require(arguments.window_size >= 0, "window_size: expected at least 0, got {}", arguments.window_size);
   Tensor written = arguments.window_lens;
@@ -162,7 +165,8 @@ void Kernels::compressed_attention(const CompressedAttentionArguments& arguments
   attend(call, {q}, {window, entries}, checked_scale(arguments.scale, q.shape[2]), arguments.sink, result);
 }
 
-void Kernels::merge(std::span<const AttentionResult> parts, const AttentionResult& result, const Tensor& sink) {
+void Kernels::merge(std::span<const AttentionResult> parts, const AttentionResult& result,
+                    const Tensor& sink) {
   const Call call(*impl_);
   require(!parts.empty(), "outs: expected at least one result, got none");
   check_queries("outs[0]", parts[0].out);
@@ -174,8 +178,8 @@ void Kernels::merge(std::span<const AttentionResult> parts, const AttentionResul
   write_result(call, shape, sink, result, shape[2], [&](int64_t begin, int64_t end, const Partial& partial) {
     for (const AttentionResult& part : parts) {
       const Arena::Scope scope(call.memory);
-      call.backend.merge(call.widened(part.out.slice(0, begin, end)), call.widened(part.lse.slice(0, begin, end)),
-                         partial);
+      call.backend.merge(call.widened(part.out.slice(0, begin, end)),
+                         call.widened(part.lse.slice(0, begin, end)), partial);
     }
   });
 }

@@ -4,6 +4,7 @@
 
 #include "backends/cpu/cpu_backend.h"
 #include "backends/reference/reference_backend.h"
+#include "core/error.h"
 #include "core/numbers.h"
 #include "farspan/system.h"
 #include "library/arguments.h"
@@ -13,12 +14,15 @@ namespace library {
 namespace {
 
 constexpr int64_t kRunValues = int64_t{4} << 20;
+constexpr int kMostThreads = 1024;
 
 }  // namespace
 
 Context::Context(const KernelOptions& options) {
   const SystemInfo system = system_info();
   threads = options.threads.value_or(system.threads);
+  require(threads >= 1 && threads <= kMostThreads, "threads: expected 1 to {}, got {}", kMostThreads,
+          threads);
   backend = system.instruction_set == "reference"
                 ? make_reference_backend()
                 : make_cpu_backend({.threads = threads, .instruction_set = system.instruction_set});

@@ -25,7 +25,11 @@ struct Context {
 class Call {
  public:
   explicit Call(Context& context)
-      : backend(*context.backend), memory(context.memory), least_run_(4 * int64_t{context.threads}), lock_(context.mutex), scope_(context.memory) {}
+      : backend(*context.backend),
+        memory(context.memory),
+        least_run_(4 * int64_t{context.threads}),
+        lock_(context.mutex),
+        scope_(context.memory) {}
 
   // A dense f32 copy of a tensor of at most three axes.
   Tensor widened(const Tensor& x) const;

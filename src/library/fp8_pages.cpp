@@ -19,17 +19,19 @@ Tensor pages_of(const Tensor& buffer, Fp8Layout layout, int64_t page_size) {
     Tensor page = buffer;
     page.shape[0] = 1;
     if (page.bytes() >= used) {
-      require(page.bytes() < used + row_bytes, "buffer: expected pages of {} rows of {} bytes, got {} bytes each",
-              page_size, row_bytes, page.bytes());
+      require(page.bytes() < used + row_bytes,
+              "buffer: expected pages of {} rows of {} bytes, got {} bytes each", page_size, row_bytes,
+              page.bytes());
       require(page.is_dense(), "buffer: the bytes of a page must be contiguous");
       return {buffer.data, DType::u8, {buffer.shape[0], used}, {buffer.strides[0], 1}};
     }
   }
   const int64_t stride = layout == Fp8Layout::v4 ? round_up(used, kV4Row) : used;
-  require(buffer.is_dense() && buffer.bytes() % stride == 0,
-          "buffer: expected a page at each index of the first axis, or contiguous pages of {} bytes each, got "
-          "shape {}",
-          stride, buffer.shape.str());
+  require(
+      buffer.is_dense() && buffer.bytes() % stride == 0,
+      "buffer: expected a page at each index of the first axis, or contiguous pages of {} bytes each, got "
+      "shape {}",
+      stride, buffer.shape.str());
   return {buffer.data, DType::u8, {buffer.bytes() / stride, used}, {stride, 1}};
 }
 
@@ -48,7 +50,9 @@ Fp8Pages Fp8Pages::from_bytes(const Tensor& buffer, Fp8Layout layout, int64_t pa
     const int64_t size = size_of(dtype);
     require(page_bytes % size == 0, "buffer: the stride of the pages must be a multiple of {}, got {}", size,
             page_bytes);
-    return {pages.shape[0] > 0 ? pages.address(0, offset) : nullptr, dtype, {pages.shape[0], page_size, width},
+    return {pages.shape[0] > 0 ? pages.address(0, offset) : nullptr,
+            dtype,
+            {pages.shape[0], page_size, width},
             {page_bytes / size, row_bytes / size, 1}};
   };
   if (layout == Fp8Layout::v32) {

@@ -10,7 +10,7 @@
 
 namespace farspan {
 
-using namespace library;  // NOLINT(google-build-using-namespace)
+using namespace library;
 
 namespace {
 
@@ -31,9 +31,11 @@ void Kernels::write_rows(const PagedRows& pages, const PagedBatch& batch, const 
   const Call call(*impl_);
   const RowPages stored = row_pages("pages", pages);
   const Tensor given = checked_rows("rows", rows, stored, kAnyExtent);
-  const Source source = CheckedBatch(batch, "rows", given.shape[0], call.memory)
-                            .ranges({"pages", stored, "block_table", batch.block_table},
-                                    [](int64_t, int64_t row) { return RowRange{row, row + 1}; });
+  const Source source =
+      CheckedBatch(batch, "rows", given.shape[0], call.memory)
+          .ranges({"pages", stored, "block_table", batch.block_table}, [](int64_t, int64_t row) {
+            return RowRange{row, row + 1};
+          });
   call.for_each_run(given.shape[0], given.shape[1] * given.shape[2], [&](int64_t begin, int64_t end) {
     const Source part = part_of(source, begin, end, call.memory);
     const Tensor places = call.memory.tensor({end - begin}, DType::i32);
@@ -52,16 +54,19 @@ void Kernels::gather(const PagedRows& pages, const Tensor& block_table, const Te
   const Tensor wanted = checked_rows("out", out, stored, count);
 
   // One query, whose sequence has as many rows as its table has room for.
-  const std::array<int64_t, 2> lengths{std::min(block_table.shape[0] * stored.page_rows(), int64_t{1} << 30), 1};
+  const std::array<int64_t, 2> lengths{std::min(block_table.shape[0] * stored.page_rows(), int64_t{1} << 30),
+                                       1};
   const PagedBatch batch{with_axis(block_table, 0), Tensor::dense(lengths.data(), DType::i64, {1}),
                          Tensor::dense(&lengths[1], DType::i64, {1})};
-  const Source source = CheckedBatch(batch, "indices", 1, call.memory)
-                            .lists({"pages", stored, "block_table", batch.block_table}, with_axis(indices, 0), 1);
+  const Source source =
+      CheckedBatch(batch, "indices", 1, call.memory)
+          .lists({"pages", stored, "block_table", batch.block_table}, with_axis(indices, 0), 1);
   call.for_each_run(count, wanted.shape[1] * wanted.shape[2], [&](int64_t begin, int64_t end) {
     const std::array<int32_t, 2> starts{0, static_cast<int32_t>(end - begin)};
     const Tensor part = wanted.slice(0, begin, end);
     const Tensor wide = call.memory.tensor(part.shape);
-    call.backend.read_rows(stored, {Tensor::dense(starts.data(), DType::i32, {2}), source.sequences.block_table},
+    call.backend.read_rows(stored,
+                           {Tensor::dense(starts.data(), DType::i32, {2}), source.sequences.block_table},
                            source.indices[0].slice(0, begin, end), wide);
     call.backend.convert(wide, part);
   });

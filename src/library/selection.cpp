@@ -12,7 +12,7 @@
 
 namespace farspan {
 
-using namespace library;  // NOLINT(google-build-using-namespace)
+using namespace library;
 
 namespace {
 
@@ -80,7 +80,9 @@ class Selection {
 
   // The order of Shortlist: a NaN first, and ties to the lower slot.
   static auto best_first(const float* scores) {
-    return [scores](int32_t slot) { return std::pair(std::isnan(scores[slot]) ? -INFINITY : -scores[slot], slot); };
+    return [scores](int32_t slot) {
+      return std::pair(std::isnan(scores[slot]) ? -INFINITY : -scores[slot], slot);
+    };
   }
 
   Band band_of(const Ranking& rough, int64_t t) const {
@@ -140,9 +142,9 @@ void Kernels::index_topk(const IndexTopkArguments& arguments, const Tensor& out)
   require(out.dtype == DType::i32 && (out.strides[1] == 1 || out.shape[1] == 1 || tokens == 0),
           "out: expected int32 with a contiguous last axis, got {} with stride {}", name_of(out.dtype),
           out.strides[1]);
-  const Source source = CheckedBatch(arguments.batch, "q", tokens, call.memory)
-                            .causal({"key_cache", pages, "block_table", arguments.batch.block_table}, {},
-                                    arguments.ratio);
+  const Source source =
+      CheckedBatch(arguments.batch, "q", tokens, call.memory)
+          .causal({"key_cache", pages, "block_table", arguments.batch.block_table}, {}, arguments.ratio);
 
   // Scratch memory follows k, so k is cut to what there is to choose from.
   int64_t k = 1;
@@ -152,7 +154,8 @@ void Kernels::index_topk(const IndexTopkArguments& arguments, const Tensor& out)
   }
   call.for_each_run(tokens, q.shape[1] * q.shape[2] + 4 * k, [&](int64_t begin, int64_t end) {
     const Selection selection(call, q.slice(0, begin, end), arguments.weights.slice(0, begin, end),
-                              part_of(source, begin, end, call.memory), out.slice(0, begin, end).slice(1, 0, k));
+                              part_of(source, begin, end, call.memory),
+                              out.slice(0, begin, end).slice(1, 0, k));
     q.dtype == DType::f32 ? selection.in_float32() : selection.in_fixed_point();
   });
 }

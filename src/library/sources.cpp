@@ -78,7 +78,9 @@ Source CheckedBatch::ranges(const NamedPages& pages, FunctionRef<RowRange(int64_
 Source CheckedBatch::lists(const NamedPages& pages, const Tensor& indices, int64_t ratio) const {
   Tensor given = indices;
   if (indices.rank() == 3 && indices.shape[1] == 1) {
-    given = {indices.data, indices.dtype, {indices.shape[0], indices.shape[2]},
+    given = {indices.data,
+             indices.dtype,
+             {indices.shape[0], indices.shape[2]},
              {indices.strides[0], indices.strides[2]}};
   }
   check_shape("indices", given, "[T, K]", {tokens_, kAnyExtent});
