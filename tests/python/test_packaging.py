@@ -121,3 +121,4 @@ def test_cmake_install_serves_the_examples(run, checkout, tiny_model, expected_t
     run("cmake", "--build", "examples/build")
     output = run(tmp_path / "examples/build/generate", tiny_model, *map(str, PROMPT))
     assert list(map(int, output.split())) == expected_tokens
+    assert run(tmp_path / "examples/build/attend") == "2 20\n"

@@ -1,0 +1,134 @@
+"""The kernel cases: their shapes, the least work that each takes, and their goals."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+KIB = 2**10
+MIB = 2**20
+
+KV_HEADS = 8  # of GQA
+HEAD_WIDTH = 128  # of GQA and of the indexer
+LATENT_WIDTH = 512
+ROPE_WIDTH = 64
+CODE_WIDTH = LATENT_WIDTH - ROPE_WIDTH  # the FP8 channels of a compressed entry
+ENTRY_BYTES = CODE_WIDTH + 2 * ROPE_WIDTH + 4
+WINDOW = 128
+
+# A ratio to PyTorch never asks for more than this share of the ceiling.
+MOST_SHARE_ASKED = 0.75
+# At 32, every case still has more rows than its top-k.
+SHRINK_FACTORS = (1, 2, 4, 8, 16, 32)
+
+
+@dataclass(frozen=True)
+class Goal:
+    ratio: float = 0  # to PyTorch's speed
+    share: float = 0  # of the ceiling
+    scratch_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Case:
+    """The last `queries` tokens of one sequence of `context` tokens."""
+
+    name: str
+    kind: Literal["prefill", "decode", "mla", "csa", "hca", "indexer"]
+    context: int
+    queries: int
+    heads: int
+    goal: Goal
+    top_k: int = 0
+    ratio: int = 1  # tokens for each row of the cache
+    pool_bytes: int = 2**31  # that calls take turns over, so that none finds its rows in a processor's cache
+
+    @property
+    def rows(self) -> int:
+        return self.context // self.ratio
+
+    @property
+    def positions(self) -> range:
+        return range(self.context - self.queries, self.context)
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.kind in ("mla", "csa")
+
+    @property
+    def flop(self) -> int:
+        """Of the matrix products, over the keys that a query may see. All else is counted as free."""
+        channels = {
+            "prefill": 2 * HEAD_WIDTH,
+            "decode": 2 * HEAD_WIDTH,
+            "mla": 2 * LATENT_WIDTH + ROPE_WIDTH,
+            "csa": 2 * LATENT_WIDTH,
+            "hca": 2 * LATENT_WIDTH,
+            "indexer": HEAD_WIDTH,
+        }[self.kind]
+        window = WINDOW if self.ratio > 1 else 0
+        keys = sum(window + (self.top_k if self.is_sparse else (t + 1) // self.ratio) for t in self.positions)
+        return 2 * self.heads * channels * keys
+
+    @property
+    def bytes_read(self) -> int:
+        """Of the cache, each row once."""
+        row_bytes = {
+            "prefill": 4 * KV_HEADS * HEAD_WIDTH,
+            "decode": 4 * KV_HEADS * HEAD_WIDTH,
+            "mla": 2 * (LATENT_WIDTH + ROPE_WIDTH),
+            "csa": ENTRY_BYTES,
+            "hca": ENTRY_BYTES,
+            "indexer": 2 * HEAD_WIDTH,
+        }[self.kind]
+        window = WINDOW + self.queries - 1 if self.ratio > 1 else 0
+        # Each query chooses by itself, at random.
+        share = 1 - (1 - self.top_k / self.rows) ** self.queries if self.is_sparse else 1
+        return row_bytes * (window + round(share * self.rows))
+
+    @property
+    def title(self) -> str:
+        context = length_text(self.context)
+        queries = "1 query" if self.queries == 1 else f"{self.queries} queries"
+        return {
+            "prefill": f"causal GQA prefill, {context}",
+            "decode": f"GQA decode at {context}",
+            "mla": f"sparse MLA, top {self.top_k} of {context}, {queries}",
+            "csa": f"CSA, top {self.top_k} at {context}, {queries}",
+            "hca": f"HCA at {context}, {queries}",
+            "indexer": f"indexer, top {self.top_k} of {context}, {queries}",
+        }[self.kind]
+
+    def shrunk(self, factor: int) -> "Case":
+        context = self.context // factor
+        queries = context if self.kind == "prefill" else self.queries
+        return replace(self, context=context, queries=queries, pool_bytes=self.pool_bytes // factor)
+
+    def stand_in(self) -> "Case":
+        """The case on which PyTorch's settings are chosen: this one, unless a call takes many seconds."""
+        return self.shrunk(max(1, self.context // (4 * KIB))) if self.kind == "prefill" else self
+
+
+def length_text(tokens: int) -> str:
+    return f"{tokens // MIB}M" if tokens >= MIB else f"{tokens // KIB}K" if tokens >= KIB else str(tokens)
+
+
+def _cases() -> list[Case]:
+    def name(kind: str, context: int, queries: int | None = None) -> str:
+        return f"{kind}-{length_text(context).lower()}" + (f"-q{queries}" if queries else "")
+
+    cases = [
+        Case(name("prefill", n), "prefill", n, n, 16, Goal(ratio=2, share=0.6), pool_bytes=0)
+        for n in (4 * KIB, 32 * KIB)
+    ]
+    cases.append(Case("decode-32k", "decode", 32 * KIB, 1, 16, Goal(share=0.8)))
+    cases += [
+        Case(name("mla", 128 * KIB, queries), "mla", 128 * KIB, queries, 128, Goal(ratio=ratio), top_k=2048)
+        for queries, ratio in ((1, 2), (16, 3))
+    ]
+    sizes = [(context, queries) for context in (128 * KIB, MIB) for queries in (1, 16)]
+    cases += [Case(name("csa", *size), "csa", *size, 64, Goal(ratio=3), top_k=512, ratio=4) for size in sizes]
+    cases += [Case(name("hca", *size), "hca", *size, 128, Goal(ratio=3), ratio=128) for size in sizes]
+    goal = Goal(ratio=1, share=0.6, scratch_bytes=64 * MIB)
+    return [*cases, Case("indexer-128k-q16", "indexer", 128 * KIB, 16, 64, goal, top_k=2048)]
+
+
+CASES = {case.name: case for case in _cases()}
