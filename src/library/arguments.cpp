@@ -4,6 +4,8 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <utility>
+#include <vector>
 
 #include "core/error.h"
 
@@ -55,6 +57,23 @@ void check_readable(std::string_view name, const PagedRows& cache, const Tensor&
   if (plain == nullptr || q.dtype == DType::f32) return;
   require(plain->dtype == q.dtype, "{}: expected dtype {}, as the queries have, got {}", name,
           name_of(q.dtype), name_of(plain->dtype));
+}
+
+void check_writable(std::string_view name, const Tensor& tensor) {
+  if (tensor.shape.elements() == 0) return;
+  std::vector<std::pair<int64_t, int64_t>> axes;  // the size of the stride, and the extent
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    if (tensor.shape[axis] > 1) axes.emplace_back(std::abs(tensor.strides[axis]), tensor.shape[axis]);
+  }
+  std::ranges::sort(axes);
+  int64_t covered = 1;
+  for (const auto& [stride, extent] : axes) {
+    if (stride < covered) {
+      refuse("{}: expected elements that do not overlap, got shape {} with strides {}", name,
+             tensor.shape.str(), tensor.strides.str());
+    }
+    covered += stride * (extent - 1);
+  }
 }
 
 float checked_scale(std::optional<double> scale, int64_t width) {

@@ -22,6 +22,8 @@ void check_floats(std::string_view name, const Tensor& tensor, std::string_view 
 void check_queries(std::string_view name, const Tensor& q);
 // Float32 queries read any cache, and others one of their own format.
 void check_readable(std::string_view name, const PagedRows& cache, const Tensor& q);
+// That no two elements share memory, as those of a broadcast array do.
+void check_writable(std::string_view name, const Tensor& tensor);
 float checked_scale(std::optional<double> scale, int64_t width);
 
 // As i32 with a contiguous last axis, copied if need be. A value beyond that range becomes its nearest end.

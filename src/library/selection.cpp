@@ -1,8 +1,10 @@
-// index_topk. Fixed point ranks all the keys, and float32 settles those near the k-th.
+// index_topk. Fixed point ranks all the keys, and float32 settles those that rounding leaves in doubt.
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numeric>
+#include <optional>
 #include <vector>
 
 #include "core/error.h"
@@ -16,10 +18,9 @@ using namespace library;
 
 namespace {
 
-// Keys so many ranks either side of the cut are scored again.
-constexpr int64_t kMargin = 32;
-// The keys beyond those are taken to err by at most this many times the largest error seen among them.
-constexpr float kErrorFactor = 4;
+// So many keys are ranked beyond the best k. With normal data, those in doubt reach a fifth of k past the
+// cut.
+int64_t margin_for(int64_t k) { return k / 3 + 32; }
 
 // Of one run of tokens.
 class Selection {
@@ -36,35 +37,42 @@ class Selection {
     }
   }
 
+  // Chooses the same keys.
   void in_fixed_point() const {
-    const Ranking rough = rank(source_, k() + kMargin);
-    std::vector<Band> bands(tokens());
+    const Ranking rough = rank(source_, k() + margin_for(k()));
+    std::vector<std::optional<Band>> bands(tokens());
+    int64_t widest = 1;
+    for (int64_t t = 0; t < tokens(); ++t) {
+      bands[t] = count(t) > k() ? band_of(rough, t) : Band{};
+      if (bands[t]) widest = std::max<int64_t>(widest, std::ssize(bands[t]->slots));
+    }
+
     Source near = source_;
     near.exact = true;
-    near.indices = call_.memory.tensor({tokens(), 2 * kMargin}, DType::i32);
+    near.indices = call_.memory.tensor({tokens(), widest}, DType::i32);
+    std::fill_n(near.indices.at<int32_t>(), tokens() * widest, -1);
     for (int64_t t = 0; t < tokens(); ++t) {
-      int32_t* list = near.indices.at<int32_t>(t);
-      std::fill_n(list, 2 * kMargin, -1);
-      if (count(t) > k()) bands[t] = band_of(rough, t);
-      for (const int32_t slot : bands[t].slots) *list++ = *rough.rows.at<int32_t>(t, slot);
+      if (const auto& band = bands[t]) {
+        std::ranges::transform(band->slots, near.indices.at<int32_t>(t),
+                               [&](int32_t slot) { return *rough.rows.at<int32_t>(t, slot); });
+      }
     }
-    const Ranking rescored = rank(near, 2 * kMargin);
+    const Ranking rescored = rank(near, widest);
 
     for (int64_t t = 0; t < tokens(); ++t) {
-      const bool settled = count(t) <= k() || settle(bands[t], rough, rescored.scores.at<float>(t), t);
-      if (!settled) continue;
-      const std::span rows(rough.rows.at<int32_t>(t), k() + kMargin);
-      std::ranges::copy_if(rows, out_.at<int32_t>(t), [](int32_t row) { return row >= 0; });
-      *source_.ranges.at<int32_t>(t, 1) = 0;
+      if (const auto& band = bands[t]) {
+        settle(*band, rescored.scores.at<float>(t),
+               {rough.rows.at<int32_t>(t), rough.rows.at<int32_t>(t + 1)}, t);
+      }
     }
     in_float32();
   }
 
  private:
-  // The slots of a ranking that are near the cut, ascending.
+  // The slots of a ranking whose side of the cut is in doubt.
   struct Band {
-    std::vector<int32_t> slots;
-    int64_t wanted = 0;  // of them
+    std::vector<int32_t> slots;  // ascending
+    int64_t wanted = 0;          // of them
   };
 
   int64_t tokens() const { return out_.shape[0]; }
@@ -72,50 +80,51 @@ class Selection {
   int64_t count(int64_t t) const { return *source_.ranges.at<int32_t>(t, 1); }
 
   Ranking rank(const Source& source, int64_t k) const {
-    const Ranking ranking{call_.memory.tensor({tokens(), k}), call_.memory.tensor({tokens(), k}, DType::i32)};
+    const Ranking ranking{call_.memory.tensor({tokens(), k}), call_.memory.tensor({tokens(), k}, DType::i32),
+                          call_.memory.tensor({tokens()})};
     call_.backend.clear(ranking);
+    std::fill_n(ranking.errors.at<float>(), tokens(), 0.0F);
     call_.backend.rank(q_, weights_, source, ranking);
     return ranking;
   }
 
-  // The order of Shortlist: a NaN first, and ties to the lower slot.
-  static auto best_first(const float* scores) {
-    return [scores](int32_t slot) {
-      return std::pair(std::isnan(scores[slot]) ? -INFINITY : -scores[slot], slot);
-    };
-  }
+  // Strikes from `rough` the keys that cannot be among the best. Unset if one that it lacks may be.
+  std::optional<Band> band_of(const Ranking& rough, int64_t t) const {
+    const std::span scores(rough.scores.at<float>(t), std::min(count(t), rough.scores.shape[1]));
+    const double reach = 2.0 * *rough.errors.at<float>(t);  // scores further apart are in the right order
+    if (!std::ranges::all_of(scores, [&](float score) { return std::isfinite(score + reach); })) return {};
 
-  Band band_of(const Ranking& rough, int64_t t) const {
-    std::vector<int32_t> slots(std::min(count(t), k() + kMargin));
-    std::iota(slots.begin(), slots.end(), 0);
-    const int64_t sure = std::max<int64_t>(0, k() - kMargin);
-    std::ranges::nth_element(slots, slots.begin() + sure, {}, best_first(rough.scores.at<float>(t)));
-    Band band{{slots.begin() + sure, slots.end()}, k() - sure};
-    std::ranges::sort(band.slots);
+    std::vector<float> ordered(scores.begin(), scores.end());
+    const auto cut = ordered.begin() + k();
+    std::ranges::nth_element(ordered, cut, std::greater());
+    const double highest = *cut + reach;
+    const double lowest = *std::min_element(ordered.begin(), cut) - reach;
+    if (count(t) > std::ssize(scores) && *std::min_element(cut, ordered.end()) >= lowest) return {};
+
+    Band band{.slots = {}, .wanted = k()};
+    for (int32_t slot = 0; slot < std::ssize(scores); ++slot) {
+      if (scores[slot] > highest) {
+        --band.wanted;
+      } else if (scores[slot] >= lowest) {
+        band.slots.push_back(slot);
+      } else {
+        *rough.rows.at<int32_t>(t, slot) = -1;
+      }
+    }
     return band;
   }
 
-  // Strikes the band's losers from `rough`. False if a key outside the band may be on the wrong side.
-  bool settle(const Band& band, const Ranking& rough, const float* scores, int64_t t) const {
-    float error = 0;
-    float highest = -INFINITY;
-    float lowest = INFINITY;
-    for (size_t i = 0; i < band.slots.size(); ++i) {
-      const float estimate = *rough.scores.at<float>(t, band.slots[i]);
-      if (!std::isfinite(estimate - scores[i])) return false;
-      error = std::max(error, kErrorFactor * std::abs(estimate - scores[i]));
-      highest = std::max(highest, estimate);
-      lowest = std::min(lowest, estimate);
-    }
+  // Strikes from `rows` those that lose by the band's exact `scores`, and gives the token the rest.
+  void settle(const Band& band, const float* scores, std::span<int32_t> rows, int64_t t) const {
     std::vector<int32_t> order(band.slots.size());
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::sort(order, {}, best_first(scores));
-    if (band.wanted < k() && highest - error <= scores[order[band.wanted]]) return false;
-    if (count(t) > k() + kMargin && lowest + error >= scores[order[band.wanted - 1]]) return false;
-    for (const int32_t loser : std::span(order).subspan(band.wanted)) {
-      *rough.rows.at<int32_t>(t, band.slots[loser]) = -1;
-    }
-    return true;
+    // The order of Shortlist: a NaN first, and ties to the lower row.
+    std::ranges::nth_element(order, order.begin() + band.wanted, {}, [scores](int32_t i) {
+      return std::pair(std::isnan(scores[i]) ? -INFINITY : -scores[i], i);
+    });
+    for (const int32_t loser : std::span(order).subspan(band.wanted)) rows[band.slots[loser]] = -1;
+    std::ranges::copy_if(rows, out_.at<int32_t>(t), [](int32_t row) { return row >= 0; });
+    *source_.ranges.at<int32_t>(t, 1) = 0;
   }
 
   const Call& call_;
@@ -142,6 +151,7 @@ void Kernels::index_topk(const IndexTopkArguments& arguments, const Tensor& out)
   require(out.dtype == DType::i32 && (out.strides[1] == 1 || out.shape[1] == 1 || tokens == 0),
           "out: expected int32 with a contiguous last axis, got {} with stride {}", name_of(out.dtype),
           out.strides[1]);
+  check_writable("out", out);
   const Source source =
       CheckedBatch(arguments.batch, "q", tokens, call.memory)
           .causal({"key_cache", pages, "block_table", arguments.batch.block_table}, {}, arguments.ratio);
@@ -152,7 +162,7 @@ void Kernels::index_topk(const IndexTopkArguments& arguments, const Tensor& out)
     std::fill_n(out.at<int32_t>(t), out.shape[1], -1);
     k = std::clamp<int64_t>(*source.ranges.at<int32_t>(t, 1), k, out.shape[1]);
   }
-  call.for_each_run(tokens, q.shape[1] * q.shape[2] + 4 * k, [&](int64_t begin, int64_t end) {
+  call.for_each_run(tokens, q.shape[1] * q.shape[2] + 8 * k, [&](int64_t begin, int64_t end) {
     const Selection selection(call, q.slice(0, begin, end), arguments.weights.slice(0, begin, end),
                               part_of(source, begin, end, call.memory),
                               out.slice(0, begin, end).slice(1, 0, k));

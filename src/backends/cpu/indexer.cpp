@@ -1,6 +1,7 @@
 #include "backends/cpu/indexer.h"
 
 #include <algorithm>
+#include <cmath>
 #include <memory>
 
 #include "ops/shortlist.h"
@@ -19,6 +20,35 @@ struct alignas(kLineBytes) Workspace {
   float* factors;         // [tokens, heads]
   Shortlist* shortlists;  // [tokens]
 };
+
+// The most that rounding can move a query's score, over the step of the key. In units of both steps, each
+// channel of either operand is off by at most 1/2, and a key's norm is under 2^15. The terms are under 2^31,
+// so each float32 operation, here or in the exact kernel, adds at most 2^7.
+float error_per_step(const Word* query, int64_t stride, const float* factors, int64_t heads,
+                     const BlockLayout& layout) {
+  const auto width = static_cast<float>(layout.key_width);
+  const float common = std::sqrt(width) * 0x1p14F + (width + static_cast<float>(2 * heads + 16)) * 0x1p7F;
+  float error = 0;
+  for (int64_t head = 0; head < heads; ++head) {
+    int32_t sum = 0;
+    for (const Word& word : std::span(query + head * stride, layout.key_words())) {
+      sum += std::abs(word.pair[0]) + std::abs(word.pair[1]);
+    }
+    error += std::abs(factors[head]) * (static_cast<float>(sum) / 2 + common);
+  }
+  return error;
+}
+
+// Of the keys of a run that lie in one tile.
+float largest_step(const Word* const* blocks, int64_t tile, KeyRange keys) {
+  float largest = 0;
+  for (int64_t key = std::max<int64_t>(keys.begin - tile, 0); key < std::min(keys.end - tile, kTileKeys);
+       ++key) {
+    const float step = blocks[key / kBlockRows][key % kBlockRows].real;
+    largest = std::max(largest, std::isnan(step) ? INFINITY : step);
+  }
+  return largest;
+}
 
 }  // namespace
 
@@ -79,6 +109,9 @@ void Indexer::rank(const Tensor& queries, const Tensor& weights, const Source& s
     }
   }
 
+  const bool with_errors = ranking.errors && layout.depth > 1;
+  for (IndexerTask& task : tasks_) task.errors = with_errors ? scratch.array<float>(task.tokens) : nullptr;
+
   machine_.pool.run(std::ssize(tasks_), Deal::in_order, [&](int64_t index, int worker) {
     const IndexerTask& task = tasks_[index];
     Workspace& space = spaces[worker];
@@ -92,10 +125,12 @@ void Indexer::rank(const Tensor& queries, const Tensor& weights, const Source& s
       }
     }
 
+    float key_step = 0;
     space.tiles.start(task.run, task.run);
     for (int64_t tile = task.run.keys.begin / kTileKeys * kTileKeys; tile < task.run.keys.end;
          tile += kTileKeys) {
       space.tiles.load(tile);
+      if (with_errors) key_step = std::max(key_step, largest_step(space.tiles.blocks(), tile, task.run.keys));
       for (int64_t t = 0; t < task.tokens; ++t) {
         const KeyRange seen = keys_of(source, task.run.token + t);
         const auto begin =
@@ -116,7 +151,17 @@ void Indexer::rank(const Tensor& queries, const Tensor& weights, const Source& s
       }
     }
     for (int64_t t = 0; t < task.tokens; ++t) space.shortlists[t].store(task.best, t);
+    for (int64_t t = 0; with_errors && t < task.tokens; ++t) {
+      task.errors[t] = key_step * error_per_step(space.queries + t * heads * stride, stride,
+                                                 space.factors + t * heads, heads, layout);
+    }
   });
+  for (const IndexerTask& task : tasks_) {
+    for (int64_t t = 0; with_errors && t < task.tokens; ++t) {
+      float& error = *ranking.errors.at<float>(task.run.token + t);
+      error = std::max(error, std::isnan(task.errors[t]) ? INFINITY : task.errors[t]);
+    }
+  }
 
   // Each token's later runs are next to each other, in order.
   const auto later = std::ranges::find_if(tasks_, &IndexerTask::joins_later);

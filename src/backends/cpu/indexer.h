@@ -12,6 +12,7 @@ struct IndexerTask {
   int64_t tokens = 0;
   Ranking best;              // of these tokens alone
   bool joins_later = false;  // it is not the first run of its tokens, and `best` is scratch
+  float* errors = nullptr;   // [tokens], if the ranking asks for them and the kernels round
 
   int64_t cost() const { return tokens * (run.keys.end - run.keys.begin); }
 };

@@ -80,6 +80,34 @@ def test_a_few_keys_that_are_large_where_the_queries_are_not(dtype):
     batch.check(500)
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_fixed_point_chooses_the_keys_of_float32(seed):
+    """With keys that share a part of any size, a few long ones among them, and heads that may be alike."""
+    torch.manual_seed(seed)
+    k, heads, width = (int(torch.randint(1, most, ())) for most in (700, 20, 200))
+    batch = Batch([5000], [20], heads=heads, width=width, dtype=F16)
+    [keys] = batch.keys
+    keys += (torch.ones(width) if seed % 2 else torch.randn(width)) * 3 ** (seed % 5)
+    keys[:: 50 + seed, 0] *= 2 ** (seed % 7)
+    if seed % 3 == 0:
+        batch.q[:] = batch.q[:, :1].sign()
+    batch.q[..., 0] = 0
+    chosen = batch.run(k)
+    batch.q = batch.q.float()
+    assert torch.equal(chosen, batch.run(k))
+
+
+def test_rounding_errors_that_all_point_one_way():
+    """In fixed point, all the small channels of the best key round to zero."""
+    batch = Batch([1000], [1], heads=1, dtype=F16)
+    batch.q[:], batch.weights[:] = 1, 1
+    [keys] = batch.keys
+    keys[:] = 0
+    keys[:, 0] = torch.arange(1000) / 16
+    keys[7] = torch.tensor([23168, -23168] + [0.498] * 126)
+    assert batch.run(1).tolist() == [[7]]
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("k", [5, 1000])
 def test_ties_go_to_the_lower_key(k, dtype):
