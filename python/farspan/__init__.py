@@ -1,5 +1,8 @@
 """A long-context inference engine for large language models."""
 
+import importlib
+from types import ModuleType
+
 from farspan import _core, needle
 from farspan._generation import Output, Piece, Stream
 from farspan._llm import LLM
@@ -9,3 +12,10 @@ from farspan._tokenizer import Tokenizer
 
 __all__ = ["LLM", "Output", "Piece", "SamplingParams", "Speeds", "Stream", "Tokenizer", "needle"]
 __version__: str = _core.version
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`ops` is imported on first use, so that the engine starts without NumPy."""
+    if name == "ops":
+        return importlib.import_module("farspan.ops")
+    raise AttributeError(f"module 'farspan' has no attribute {name!r}")

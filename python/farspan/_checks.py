@@ -24,7 +24,10 @@ def integer(name: str, value: object, *, low: int = -(2**63), high: int = 2**63 
 def number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         refuse(name, "a number", value)
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        refuse(name, "a number that a float can hold", value)
 
 
 def boolean(name: str, value: object) -> bool:
@@ -50,7 +53,9 @@ def optional(check: Callable[..., T], name: str, value: object, **limits: int) -
 def is_list(value: object) -> bool:
     """True of what holds items in an order: a list, a tuple, an array, an iterator."""
     is_scalar_array = getattr(value, "ndim", None) == 0
-    return isinstance(value, Iterable) and not (is_scalar_array or isinstance(value, str | bytes | Mapping | Set))
+    return isinstance(value, Iterable) and not (
+        is_scalar_array or isinstance(value, str | bytes | Mapping | Set)
+    )
 
 
 def token_ids(name: str, value: Any) -> list[int]:

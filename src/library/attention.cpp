@@ -18,9 +18,11 @@ void write_result(const Call& call, const Shape& shape, const Tensor& sink, cons
   const int64_t heads = shape[1];
   if (sink) check_floats("sink", sink, "[H]", {heads});
   check_floats("out", result.out, "[T, H, Dv]", shape);
+  check_writable("out", result.out);
   if (result.lse) {
     check_floats("lse", result.lse, "[T, H]", {shape[0], heads});
     require(result.lse.dtype == DType::f32, "lse: expected dtype float32, got {}", name_of(result.lse.dtype));
+    check_writable("lse", result.lse);
   }
   const Tensor wide_sink = sink ? call.widened(sink) : sink;
 

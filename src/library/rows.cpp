@@ -30,6 +30,8 @@ Tensor checked_rows(std::string_view name, const Tensor& rows, const RowPages& p
 void Kernels::write_rows(const PagedRows& pages, const PagedBatch& batch, const Tensor& rows) {
   const Call call(*impl_);
   const RowPages stored = row_pages("pages", pages);
+  for (const Tensor& part : {stored.key.codes, stored.key.scales, stored.key_tail.codes})
+    check_writable("pages", part);
   const Tensor given = checked_rows("rows", rows, stored, kAnyExtent);
   const Source source =
       CheckedBatch(batch, "rows", given.shape[0], call.memory)
@@ -52,6 +54,7 @@ void Kernels::gather(const PagedRows& pages, const Tensor& block_table, const Te
   check_shape("indices", indices, "[N]", {kAnyExtent});
   const int64_t count = indices.shape[0];
   const Tensor wanted = checked_rows("out", out, stored, count);
+  check_writable("out", out);
 
   // One query, whose sequence has as many rows as its table has room for.
   const std::array<int64_t, 2> lengths{std::min(block_table.shape[0] * stored.page_rows(), int64_t{1} << 30),

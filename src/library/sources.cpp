@@ -29,7 +29,7 @@ CheckedBatch::CheckedBatch(const PagedBatch& batch, std::string_view tokens_name
                            Arena& memory)
     : memory_(memory), tokens_(tokens) {
   check_shape("seq_lens", batch.seq_lens, "[S]", {kAnyExtent});
-  check_shape("query_lens", batch.query_lens, "[S]", batch.seq_lens.shape);
+  check_shape("query_lens", batch.query_lens, "[len(seq_lens)]", batch.seq_lens.shape);
   require(tokens <= kMostTokens, "{}: expected at most 2^30 tokens, got {}", tokens_name, tokens);
   seq_lens_ = as_int32("seq_lens", batch.seq_lens, memory);
   const Tensor query_lens = as_int32("query_lens", batch.query_lens, memory);
