@@ -151,8 +151,8 @@ def compressed_attention(
     """Attention of q [T, H, 512] over entries and a window, under one softmax -> [T, H, 512].
 
     Each row is both key and value. The query at position t sees the entries before (t + 1) // ratio, or those
-    in `indices` [T, K], and the window's rows for the last `window_size` tokens up to t. `window_lens` [S] says
-    that only so many of a sequence's latest tokens were written there.
+    in `indices` [T, K], and the window's rows for the last `window_size` tokens up to t. `window_lens` [S]
+    says that only so many of a sequence's latest tokens were written there.
     """
     queries = View("q", q)
     result = _Result(q, q.shape[-1], return_lse)
@@ -184,9 +184,8 @@ def merge(outs: Sequence[Array], lses: Sequence[Array], *, sink: Array | None = 
     out_views = [View(f"outs[{i}]", out) for i, out in enumerate(outs)]
     lse_views = [View(f"lses[{i}]", lse) for i, lse in enumerate(lses)]
     if not out_views or len(lse_views) != len(out_views):
-        raise ValueError(
-            f"outs and lses: expected as many of each, at least one, got {len(out_views)} and {len(lse_views)}"
-        )
+        counts = f"{len(out_views)} and {len(lse_views)}"
+        raise ValueError(f"outs and lses: expected as many of each, at least one, got {counts}")
     first = out_views[0].array
     result = _Result(first, first.shape[-1], True)
     _kernels().merge(list(map(_core.AttentionResult, out_views, lse_views)), optional("sink", sink), result)
@@ -204,7 +203,7 @@ def index_topk(
     k: int,
     ratio: int = 1,
 ) -> Array:
-    """The k keys of key_cache [P, B, Di] with the best sum over heads of weight * relu(q . key) -> int32 [T, k].
+    """The best k of key_cache [P, B, Di], by the sum over heads of weight * relu(q . key) -> int32 [T, k].
 
     q is [T, Hi, Di] and weights [T, Hi]. The query at position t chooses among the keys before
     (t + 1) // ratio. Ties go to the lower key. The result is ascending, then -1.

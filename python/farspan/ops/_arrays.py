@@ -26,7 +26,9 @@ class View(_core.Tensor):
             strides = [stride // size for stride in array.strides]
         elif is_torch(array):
             if array.device.type != "cpu" or array.layout != sys.modules["torch"].strided or array.is_neg():
-                raise ValueError(f"{name}: expected a plain tensor on the CPU, got {array.layout} on {array.device}")
+                raise ValueError(
+                    f"{name}: expected a plain tensor on the CPU, got {array.layout} on {array.device}"
+                )
             address, strides = array.data_ptr(), array.stride()
         else:
             _checks.refuse(name, "a NumPy array or a PyTorch tensor", array)

@@ -16,6 +16,15 @@ def normal(*shape, dtype=BF16):
     return torch.randn(shape).to(dtype)
 
 
+def awkward(rows, kind):
+    return {
+        "large": rows * 8192,
+        "constant": torch.full_like(rows, -3),
+        "one-sided": rows.abs() + 2,
+        "close": rows[:1] + rows / 64,
+    }[kind]
+
+
 def to_numpy(tensor):
     if tensor.dtype == BF16:
         return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
@@ -23,7 +32,9 @@ def to_numpy(tensor):
 
 
 def same_bits(a, b):
-    return a.dtype == b.dtype and torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
+    return a.dtype == b.dtype and torch.equal(
+        a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8)
+    )
 
 
 class Paging:
@@ -49,7 +60,11 @@ class Paging:
         """The pages, and the values that their rows stand for."""
         parts = [quantise(rows, layout) for rows in sequences]
         codes, rope, scales = zip(*parts, strict=True)
-        arrays = self.cache(codes, 0x7F if poison else 0), self.cache(rope, poison), self.cache(scales, poison)
+        arrays = (
+            self.cache(codes, 0x7F if poison else 0),
+            self.cache(rope, poison),
+            self.cache(scales, poison),
+        )
         return fp8_pages(*arrays, layout), [dequantise(*part) for part in parts]
 
 

@@ -26,7 +26,12 @@ TABLE = [[0, 1], [2, 3]]
 BATCH = {"block_table": TABLE, "seq_lens": [12, 16], "query_lens": [2, 1]}
 FP8 = ops.Fp8Pages(**fp8_arrays())
 GOOD = {
-    ops.paged_attention: {"q": zeros(3, 4, 32), "k_cache": zeros(4, 8, 2, 32), "v_cache": zeros(4, 8, 2, 32), **BATCH},
+    ops.paged_attention: {
+        "q": zeros(3, 4, 32),
+        "k_cache": zeros(4, 8, 2, 32),
+        "v_cache": zeros(4, 8, 2, 32),
+        **BATCH,
+    },
     ops.mla_attention: {
         "q_nope": zeros(3, 4, 512),
         "q_rope": zeros(3, 4, 64),
@@ -43,7 +48,13 @@ GOOD = {
         "ratio": 1,
         **BATCH,
     },
-    ops.index_topk: {"q": zeros(3, 4, 32), "weights": zeros(3, 4), "key_cache": zeros(4, 8, 32), "k": 2, **BATCH},
+    ops.index_topk: {
+        "q": zeros(3, 4, 32),
+        "weights": zeros(3, 4),
+        "key_cache": zeros(4, 8, 32),
+        "k": 2,
+        **BATCH,
+    },
     ops.merge: {"outs": [zeros(3, 4, 32)] * 2, "lses": [zeros(3, 4, dtype=torch.float32)] * 2},
     ops.write_rows: {"pages": zeros(4, 8, 32), "rows": zeros(3, 32), **BATCH},
     ops.gather: {"pages": FP8, "block_table": [0, 1], "indices": [15, -1]},
@@ -67,7 +78,14 @@ BAD_BATCH = {
     "seq_lens": [[12, -1], [12, 2**32 + 16], [12, 2**70], [[12, 16]], [12], [1, 16], "12", 12, None],
     "query_lens": [[2, 2], [4, -1], [3], [True, True], [2, 2**32 + 1], torch.tensor([2.0, 1.0])],
 }
-BAD_INDICES = [[[0], [0], [16]], [[12], [0], [0]], [[0], [-2], [0]], [[0], [0], [2**32]], [[0], [0]], [0, 0, 0]]
+BAD_INDICES = [
+    [[0], [0], [16]],
+    [[12], [0], [0]],
+    [[0], [-2], [0]],
+    [[0], [0], [2**32]],
+    [[0], [0]],
+    [0, 0, 0],
+]
 BAD = {
     ops.paged_attention: {
         "q": [zeros(3, 3, 32), zeros(3, 0, 32), zeros(3, 4, 0), zeros(3, 4, 1025), zeros(4, 4, 32)],
@@ -124,7 +142,10 @@ BAD = {
     ops.Fp8Pages: {
         "codes": [zeros(4, 8, 448)],
         "rope": [zeros(4, 7, 64)],
-        "scales": [zeros(4, 8), *(zeros(*shape, dtype=torch.float32) for shape in [(4, 7), (4, 8, 5), (4, 8, 0)])],
+        "scales": [
+            zeros(4, 8),
+            *(zeros(*shape, dtype=torch.float32) for shape in [(4, 7), (4, 8, 5), (4, 8, 0)]),
+        ],
     },
     ops.Fp8Pages.from_bytes: {
         "buffer": [bytes(8 * 656 + 1), zeros(4, 9, 656, dtype=torch.uint8), zeros(4, 8, 328)],

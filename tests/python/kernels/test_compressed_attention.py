@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from float64_attention import assert_near, attend_each, causal, counted, positions
-from paging import BF16, F16, F32, NO_PAGE, Paging, normal, same_bits
+from paging import BF16, F16, F32, NO_PAGE, Paging, awkward, normal, same_bits
 
 from farspan import ops
 
@@ -29,7 +29,9 @@ class Batch:
         entries, self.entry_values = stored(self.entry_paging, self.entries, self.layout, poison)
         window, self.window_values = stored(self.window_paging, self.window, self.layout, poison)
         sources = entries, self.entry_paging.table, window, self.window_paging.table
-        return ops.compressed_attention(self.q, *sources, *self.lens, ratio=self.ratio, return_lse=True, **options)
+        return ops.compressed_attention(
+            self.q, *sources, *self.lens, ratio=self.ratio, return_lse=True, **options
+        )
 
     def expected(self, indices=None, window_size=128, window_lens=None, sink=None, scale=512**-0.5):
         rows, counts = [], []
@@ -133,3 +135,22 @@ def test_decoding_through_rings_gives_the_bits_of_one_prefill():
         ops.write_rows(rings, ring_table, torch.stack([rows[t] for rows in batch.window]), *lens)
         out = ops.compressed_attention(batch.q[t::260], entries, table, rings, ring_table, *lens, ratio=4)
         assert same_bits(out, prefill[:, t])
+
+
+@pytest.mark.parametrize("kind", ["large", "constant", "one-sided", "close"])
+def test_awkward_entries_with_repeated_indices(kind):
+    batch = Batch([8192], [2], ratio=4)
+    batch.entries, batch.window = ([awkward(rows, kind)] for [rows] in (batch.entries, batch.window))
+    batch.q /= 8192 if kind == "large" else 4
+    batch.check()
+    batch.check(indices=torch.randint(-1, 2048, (2, 1500)))
+
+
+def test_a_ring_serves_a_chunk_if_it_has_room_for_all_its_windows():
+    batch = Batch([1000], [65], ratio=4, layout="plain")
+    ring, table = torch.full((3, 64, 512), math.nan, dtype=BF16), [[page % 3 for page in range(16)]]
+    ops.write_rows(ring, table, batch.window[0], [1000], [1000])
+    entries = batch.entry_paging.cache(batch.entries), batch.entry_paging.table
+    assert same_bits(
+        ops.compressed_attention(batch.q, *entries, ring, table, *batch.lens, ratio=4), batch.run()[0]
+    )

@@ -22,7 +22,9 @@ class Batch:
 
     def run(self, k, poison=math.nan):
         cache = self.paging.cache(self.keys, poison)
-        return ops.index_topk(self.q, self.weights, cache, self.paging.table, *self.lens, k=k, ratio=self.ratio)
+        return ops.index_topk(
+            self.q, self.weights, cache, self.paging.table, *self.lens, k=k, ratio=self.ratio
+        )
 
     def scores(self):
         """For each query, of the keys that it sees; and the largest sum of the terms' sizes."""
@@ -54,7 +56,9 @@ def test_a_mixed_batch(k, ratio, dtype):
     Batch([5000, 40, 230, 9, 1], [3, 40, 50, 0, 1], ratio=ratio, dtype=dtype).check(k)
 
 
-@pytest.mark.parametrize(("heads", "width", "page_size"), [(1, 1, 1), (12, 72, 5), (64, 128, 256), (3, 1024, 32)])
+@pytest.mark.parametrize(
+    ("heads", "width", "page_size"), [(1, 1, 1), (12, 72, 5), (64, 128, 256), (3, 1024, 32)]
+)
 def test_odd_shapes(heads, width, page_size):
     Batch([700], [8], heads=heads, width=width, page_size=page_size).check(133)
 
@@ -156,7 +160,8 @@ def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
 
 random = np.random.default_rng(0)
-q, weights, keys = (random.random(shape, np.float32).astype(np.float16) for shape in [(256, 2, 32), (256, 2), (1024, 128, 32)])
+shapes = (256, 2, 32), (256, 2), (1024, 128, 32)
+q, weights, keys = (random.random(shape, np.float32).astype(np.float16) for shape in shapes)
 farspan.ops.set_num_threads(2)
 open("/proc/self/clear_refs", "w").write("5")
 before = peak()
@@ -169,5 +174,7 @@ print(peak() - before)
 def test_scratch_memory_does_not_follow_queries_times_context():
     """The scores alone would take 128 MiB."""
     folder = Path(ops.__file__).parents[2]
-    grown = subprocess.run([sys.executable, "-c", SCRATCH_PROGRAM], cwd=folder, capture_output=True, check=True)
+    grown = subprocess.run(
+        [sys.executable, "-c", SCRATCH_PROGRAM], cwd=folder, capture_output=True, check=True
+    )
     assert int(grown.stdout) < 32 << 20

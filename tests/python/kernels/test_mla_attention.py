@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from float64_attention import assert_near, attend_each, causal, counted, positions
-from paging import BF16, DTYPES, F16, F32, NO_PAGE, Paging, normal, same_bits
+from paging import BF16, DTYPES, F16, F32, NO_PAGE, Paging, awkward, normal, same_bits
 
 from farspan import ops
 
@@ -132,15 +132,7 @@ def test_unused_slots_change_no_bit(poison, indices):
 @pytest.mark.parametrize("kind", ["large", "constant", "one-sided", "close"])
 def test_awkward_values(kind, dtype):
     batch = Batch([4096], [2], dtype=dtype)
-    [rows] = batch.rows
-    batch.rows = [
-        {
-            "large": rows * 8192,
-            "constant": torch.full_like(rows, -3),
-            "one-sided": rows.abs() + 2,
-            "close": rows[:1] + rows / 64,
-        }[kind]
-    ]
+    batch.rows = [awkward(batch.rows[0], kind)]
     batch.q /= 8192 if kind == "large" else 4
     batch.check()
     batch.check(torch.rand(2, 4096).topk(2048).indices)
@@ -155,3 +147,12 @@ def test_flash_mla_caches(layout, width, dtype):
     batch.parts = slice(width - 64), slice(width - 64, None)
     batch.check(None, [pages, None])
     batch.check(torch.randint(-1, 65, (4, 40)), [pages, None])
+
+
+def test_over_the_indexers_choice():
+    """The prompt grows past k, so the first lists are padded and the last ones drop keys."""
+    batch = Batch([300, 2000], [300, 2])
+    keys = batch.paging.cache([normal(n, 32) for n in batch.lens[0]])
+    indices = ops.index_topk(normal(302, 4, 32), normal(302, 4), keys, batch.paging.table, *batch.lens, k=133)
+    batch.check(indices)
+    assert same_bits(batch.run(indices)[0][:133], batch.run()[0][:133])

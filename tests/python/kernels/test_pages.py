@@ -1,6 +1,7 @@
 """write_rows, gather and the FP8 layouts, to the byte."""
 
 import math
+import mmap
 
 import ml_dtypes
 import numpy as np
@@ -109,3 +110,21 @@ def test_a_ring_keeps_the_latest_rows_of_a_long_write():
     ops.write_rows(ring, [table], rows, [9000], [9000])
     positions = torch.arange(9000 - 128, 9000).repeat(70)
     assert same_bits(ops.gather(ring, table, positions), rows[positions])
+
+
+@pytest.mark.parametrize("layout", [656, 584])
+def test_fp8_pages_beyond_32_bit_offsets(layout):
+    count = 2**32 // (72 * layout) + 2  # a page of 72 rows needs no padding
+    memory = mmap.mmap(-1, count * 72 * layout, flags=mmap.MAP_PRIVATE)  # only what is written is backed
+    pages = ops.Fp8Pages.from_bytes(memoryview(memory), layout, 72)
+    rows, q = normal(72, pages.shape[2]), normal(1, 4, pages.shape[2])
+    results = []
+    for page in count - 1, count - 2, count // 2, 0:
+        ops.write_rows(pages, [[page]], rows, [72], [72])
+        results.append(
+            ops.mla_attention(q[..., :-64], q[..., -64:], pages, None, [[page]], [72], [1], scale=0.04)
+        )
+        assert any(memoryview(memory)[page * 72 * layout :][:8])
+        ops.write_rows(pages, [[page]], rows * math.nan, [72], [72])
+    assert results[0].isfinite().all()
+    assert all(same_bits(result, results[0]) for result in results)
