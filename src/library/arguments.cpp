@@ -4,6 +4,8 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <utility>
+#include <vector>
 
 #include "core/error.h"
 
@@ -46,8 +48,8 @@ void check_floats(std::string_view name, const Tensor& tensor, std::string_view 
 void check_queries(std::string_view name, const Tensor& q) {
   check_floats(name, q, "[T, H, D]", {kAnyExtent, kAnyExtent, kAnyExtent});
   require(q.shape[1] >= 1, "{}: expected at least one head, got none", name);
-  require(q.shape[2] >= 1 && q.shape[2] <= kMostChannels, "{}: expected a head width of 1 to {}, got {}", name,
-          kMostChannels, q.shape[2]);
+  require(q.shape[2] >= 1 && q.shape[2] <= kMostChannels, "{}: expected a head width of 1 to {}, got {}",
+          name, kMostChannels, q.shape[2]);
 }
 
 void check_readable(std::string_view name, const PagedRows& cache, const Tensor& q) {
@@ -55,6 +57,23 @@ void check_readable(std::string_view name, const PagedRows& cache, const Tensor&
   if (plain == nullptr || q.dtype == DType::f32) return;
   require(plain->dtype == q.dtype, "{}: expected dtype {}, as the queries have, got {}", name,
           name_of(q.dtype), name_of(plain->dtype));
+}
+
+void check_writable(std::string_view name, const Tensor& tensor) {
+  if (tensor.shape.elements() == 0) return;
+  std::vector<std::pair<int64_t, int64_t>> axes;  // the size of the stride, and the extent
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    if (tensor.shape[axis] > 1) axes.emplace_back(std::abs(tensor.strides[axis]), tensor.shape[axis]);
+  }
+  std::ranges::sort(axes);
+  int64_t covered = 1;
+  for (const auto& [stride, extent] : axes) {
+    if (stride < covered) {
+      refuse("{}: expected elements that do not overlap, got shape {} with strides {}", name,
+             tensor.shape.str(), tensor.strides.str());
+    }
+    covered += stride * (extent - 1);
+  }
 }
 
 float checked_scale(std::optional<double> scale, int64_t width) {
@@ -69,8 +88,8 @@ int64_t integer_at(const Tensor& tensor, int64_t row, int64_t column) {
 }
 
 Tensor as_int32(std::string_view name, const Tensor& tensor, Arena& memory) {
-  require(tensor.dtype == DType::i32 || tensor.dtype == DType::i64, "{}: expected dtype int32 or int64, got {}",
-          name, name_of(tensor.dtype));
+  require(tensor.dtype == DType::i32 || tensor.dtype == DType::i64,
+          "{}: expected dtype int32 or int64, got {}", name, name_of(tensor.dtype));
   const bool aligned = reinterpret_cast<uintptr_t>(tensor.data) % sizeof(int32_t) == 0;
   if (tensor.dtype == DType::i32 && tensor.strides[-1] == 1 && aligned) return tensor;
 
@@ -89,7 +108,8 @@ Tensor as_int32(std::string_view name, const Tensor& tensor, Arena& memory) {
 Tensor with_axis(const Tensor& tensor, int axis) {
   const auto insert = [&](const Shape& shape) {
     std::array<int64_t, Shape::kMaxRank> extents{};
-    for (int i = 0; i <= shape.rank(); ++i) extents.at(i) = i < axis ? shape[i] : i == axis ? 1 : shape[i - 1];
+    for (int i = 0; i <= shape.rank(); ++i)
+      extents.at(i) = i < axis ? shape[i] : i == axis ? 1 : shape[i - 1];
     return Shape(std::span(extents.data(), shape.rank() + 1));
   };
   return {tensor.data, tensor.dtype, insert(tensor.shape), insert(tensor.strides)};
@@ -117,8 +137,8 @@ RowPages row_pages(std::string_view name, const PagedRows& pages) {
   require(shape[0] < kMost && shape[1] >= 1 && shape[1] < kMost && shape[2] >= 1,
           "{}: expected under 2^31 pages, with at least one row and one head each, got {}, {} and {}", name,
           shape[0], shape[1], shape[2]);
-  require(rows.value_width >= 1 && rows.value_width <= kMostChannels, "{}: expected a width of 1 to {}, got {}",
-          name, kMostChannels, rows.value_width);
+  require(rows.value_width >= 1 && rows.value_width <= kMostChannels,
+          "{}: expected a width of 1 to {}, got {}", name, kMostChannels, rows.value_width);
   return rows;
 }
 

@@ -29,7 +29,7 @@ CheckedBatch::CheckedBatch(const PagedBatch& batch, std::string_view tokens_name
                            Arena& memory)
     : memory_(memory), tokens_(tokens) {
   check_shape("seq_lens", batch.seq_lens, "[S]", {kAnyExtent});
-  check_shape("query_lens", batch.query_lens, "[S]", batch.seq_lens.shape);
+  check_shape("query_lens", batch.query_lens, "[len(seq_lens)]", batch.seq_lens.shape);
   require(tokens <= kMostTokens, "{}: expected at most 2^30 tokens, got {}", tokens_name, tokens);
   seq_lens_ = as_int32("seq_lens", batch.seq_lens, memory);
   const Tensor query_lens = as_int32("query_lens", batch.query_lens, memory);
@@ -78,7 +78,9 @@ Source CheckedBatch::ranges(const NamedPages& pages, FunctionRef<RowRange(int64_
 Source CheckedBatch::lists(const NamedPages& pages, const Tensor& indices, int64_t ratio) const {
   Tensor given = indices;
   if (indices.rank() == 3 && indices.shape[1] == 1) {
-    given = {indices.data, indices.dtype, {indices.shape[0], indices.shape[2]},
+    given = {indices.data,
+             indices.dtype,
+             {indices.shape[0], indices.shape[2]},
              {indices.strides[0], indices.strides[2]}};
   }
   check_shape("indices", given, "[T, K]", {tokens_, kAnyExtent});

@@ -85,7 +85,10 @@ Loader loader_for(const Config& config) {
 
 }  // namespace
 
-void check_supported(const Config& config) { loader_for(config); }
+void check_supported(const Config& config) {
+  loader_for(config);
+  config.refuse_stray_overrides();
+}
 
 ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint) {
   const Loader load = loader_for(config);

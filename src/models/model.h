@@ -74,7 +74,7 @@ class Model {
   virtual Tensor logits(Ops& ops, const Tensor& state) const = 0;
 };
 
-// Refuses a model type or an option that is not implemented, as load_model would, but needs no weights.
+// Refuses a model type or an option that is not implemented, and a mistyped override. Needs no weights.
 void check_supported(const Config& config);
 
 // Checks the names and shapes of all tensors, but reads no matrix. With no checkpoint, goes by the config alone.

@@ -20,30 +20,50 @@ _COMMANDS = {
     "info": "describe this build and machine, and a model",
 }
 _BAD_INPUT = 2
+_NO_FLAG = "\0"  # no argument of a process can hold it
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{message} (see `{self.prog} --help`)")
+        raise ValueError(f"{message.replace(_NO_FLAG, '')} (see `{self.prog} --help`)")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model can write what the locale cannot
     try:
+        _prepare_streams()
         status = _dispatch(sys.argv[1:] if argv is None else list(argv))
         sys.stdout.flush()
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit
         return 128 + signal.SIGPIPE
     except (ValueError, OSError, MemoryError) as error:
         print_error(error)
         return _BAD_INPUT
+    finally:
+        _drop_unwritable_output()
     return status
+
+
+def _prepare_streams() -> None:
+    """Python has None for a stream that was closed when the process began."""
+    if sys.stderr is None:
+        sys.stderr = io.StringIO()  # `print` would put notes among the results
+    if sys.stdout is None:
+        raise OSError("standard output is closed; to discard the result, redirect it to /dev/null")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model can write what the locale cannot
+
+
+def _drop_unwritable_output() -> None:
+    """Python flushes once more at exit, and would report a broken pipe or a full disk again."""
+    for stream in filter(None, [sys.stdout, sys.stderr]):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _dispatch(argv: list[str]) -> int:
@@ -54,9 +74,18 @@ def _dispatch(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="write the result as JSON")
     parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
     command.add_arguments(parser)
-    parse = parser.parse_args if "--" in argv else parser.parse_intermixed_args  # which mishandles "--"
-    status: int = command.run(parse(argv[1:]))
+    status: int = command.run(_parse(parser, argv[1:]))
     return status
+
+
+def _parse(parser: _Parser, argv: list[str]) -> argparse.Namespace:
+    """argparse mishandles "--" among intermixed arguments, so the words after it go through marked."""
+    end = argv.index("--") if "--" in argv else len(argv)
+    arguments = parser.parse_intermixed_args([*argv[:end], *(_NO_FLAG + word for word in argv[end + 1 :])])
+    for name, value in vars(arguments).items():
+        if isinstance(value, str):
+            setattr(arguments, name, value.removeprefix(_NO_FLAG))
+    return arguments
 
 
 def _command_parser() -> _Parser:
