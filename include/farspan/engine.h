@@ -27,8 +27,8 @@ struct EngineOptions {
   int64_t kvcache_block_size = 128;       // tokens per page: a power of two from 16 to 4096
   bool enable_prefix_caching = true;
   std::string kv_cache_dtype = "auto";  // or "fp8"
-  std::optional<int64_t> kv_memory{};  // bytes; unset: sized from free memory
-  std::string hf_overrides{};          // a JSON object laid over config.json
+  std::optional<int64_t> kv_memory{};   // bytes; unset: sized from free memory
+  std::string hf_overrides{};           // a JSON object laid over config.json
 };
 
 enum class FinishReason : uint8_t { none, stop, length, cancelled };
@@ -58,7 +58,7 @@ struct ModelInfo {
   int64_t vocab_size = 0;
   int64_t max_model_len = 0;
   std::vector<Token> eos_tokens;
-  int64_t weight_bytes = 0;  // as held for the kernels
+  int64_t weight_bytes = 0;    // as held for the kernels
   std::string kv_cache_dtype;  // "float32", "16-bit" or "fp8"
   int64_t kv_bytes_per_token = 0;
   int64_t kv_capacity_tokens = 0;

@@ -10,7 +10,8 @@
 namespace farspan::python {
 namespace {
 
-nb::dict footprint_fields(const std::filesystem::path& folder, int64_t context, const EngineOptions& options) {
+nb::dict footprint_fields(const std::filesystem::path& folder, int64_t context,
+                          const EngineOptions& options) {
   const Footprint found = footprint(folder, context, options);
   nb::list tracks;
   for (const TrackFootprint& track : found.tracks) {

@@ -18,15 +18,18 @@ class HeadCutter {
     RowPages pages{.key = {}, .value_width = spec.value_width, .key_balance = spec.key_balance};
     if (uncoded > 0) pages.key_tail = {take(DType::bf16, uncoded)};
     pages.key = channels(spec.key_width - uncoded, spec.coding, format);
-    if (!spec.value_in_key && spec.value_width > 0) pages.value = channels(spec.value_width, spec.coding, format);
+    if (!spec.value_in_key && spec.value_width > 0)
+      pages.value = channels(spec.value_width, spec.coding, format);
     return pages;
   }
   int64_t bytes() const { return round_up(used_, sizeof(float)); }
 
  private:
   Channels channels(int64_t width, const Coding& coding, CacheFormat format) {
-    if (format != CacheFormat::fp8) return {take(format == CacheFormat::float32 ? DType::f32 : DType::f16, width)};
-    return {take(coding.codes, width / values_per_element(coding.codes)), take(DType::e8m0, width / coding.group_in(width))};
+    if (format != CacheFormat::fp8)
+      return {take(format == CacheFormat::float32 ? DType::f32 : DType::f16, width)};
+    return {take(coding.codes, width / values_per_element(coding.codes)),
+            take(DType::e8m0, width / coding.group_in(width))};
   }
 
   Tensor take(DType dtype, int64_t count) {
@@ -57,16 +60,19 @@ Pages TrackLayout::pages(std::byte* data, int64_t count) const {
   return HeadCutter(Tensor::dense(data, DType::u8, shape)).cut(spec, format);
 }
 
-CacheLayout::CacheLayout(const Backend& backend, std::span<const TrackSpec> specs, CacheFormat format, int64_t block_size)
+CacheLayout::CacheLayout(const Backend& backend, std::span<const TrackSpec> specs, CacheFormat format,
+                         int64_t block_size)
     : page_tokens(block_size) {
   for (const TrackSpec& spec : specs) page_tokens = std::max(page_tokens, spec.ratio);
   for (const TrackSpec& spec : specs) {
     TrackLayout& track = tracks.emplace_back(spec);
     track.format = spec.window && spec.window->pooled ? CacheFormat::float32 : format;
     // Packing would store a value that is part of its key twice.
-    track.packed = format != CacheFormat::fp8 && spec.value_width > 0 && !spec.value_in_key && spec.ratio == 1 && spec.top_k == 0 && !spec.window;
+    track.packed = format != CacheFormat::fp8 && spec.value_width > 0 && !spec.value_in_key &&
+                   spec.ratio == 1 && spec.top_k == 0 && !spec.window;
     track.page_rows = spec.window ? window_page_rows(*spec.window) : page_tokens / spec.ratio;
-    track.page_bytes = track.packed ? backend.page_bytes(spec, track.page_rows) : track.page_rows * spec.heads * head_bytes(spec, track.format);
+    track.page_bytes = track.packed ? backend.page_bytes(spec, track.page_rows)
+                                    : track.page_rows * spec.heads * head_bytes(spec, track.format);
     if (!spec.window) {
       page_bytes += track.page_bytes;
       continue;
@@ -81,13 +87,15 @@ CacheLayout::CacheLayout(const Backend& backend, std::span<const TrackSpec> spec
 
 int64_t CacheLayout::window_bytes(const LedgerOptions& size) const {
   int64_t bytes = 0;
-  for (size_t pool = 0; pool < windows.size(); ++pool) bytes += size.window_pages(pool) * window_page_bytes[pool];
+  for (size_t pool = 0; pool < windows.size(); ++pool)
+    bytes += size.window_pages(pool) * window_page_bytes[pool];
   return bytes;
 }
 
 int64_t CacheLayout::bytes_in_use(const Ledger& ledger) const {
   int64_t bytes = ledger.pages_in_use() * page_bytes;
-  for (size_t pool = 0; pool < windows.size(); ++pool) bytes += ledger.windows().pages_in_use(pool) * window_page_bytes[pool];
+  for (size_t pool = 0; pool < windows.size(); ++pool)
+    bytes += ledger.windows().pages_in_use(pool) * window_page_bytes[pool];
   return bytes;
 }
 

@@ -25,16 +25,17 @@ struct TrackLayout {
 };
 
 struct CacheLayout {
-  CacheLayout(const Backend& backend, std::span<const TrackSpec> specs, CacheFormat format, int64_t block_size);
+  CacheLayout(const Backend& backend, std::span<const TrackSpec> specs, CacheFormat format,
+              int64_t block_size);
 
   // Of all the pages that a ledger of this size may hand out for windows, and of those that it has.
   int64_t window_bytes(const LedgerOptions& size) const;
   int64_t bytes_in_use(const Ledger& ledger) const;
 
   std::vector<TrackLayout> tracks;
-  int64_t page_tokens = 0;  // the block size, or more, so that a page holds a row of each track
-  int64_t page_bytes = 0;   // of all tracks but the windows
-  std::vector<Window> windows;             // by pool
+  int64_t page_tokens = 0;      // the block size, or more, so that a page holds a row of each track
+  int64_t page_bytes = 0;       // of all tracks but the windows
+  std::vector<Window> windows;  // by pool
   std::vector<int64_t> window_page_bytes;  // likewise
 };
 

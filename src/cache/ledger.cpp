@@ -20,7 +20,8 @@ int64_t Ledger::match(std::span<const int32_t> tokens) const {
 }
 
 int64_t Ledger::resumable_steps(std::span<const uint64_t> serials) const {
-  while (!windows_.empty() && !serials.empty() && !windows_.has_tail(serials.back())) serials = serials.first(serials.size() - 1);
+  while (!windows_.empty() && !serials.empty() && !windows_.has_tail(serials.back()))
+    serials = serials.first(serials.size() - 1);
   return std::ssize(serials);
 }
 
@@ -73,8 +74,10 @@ void Ledger::commit(Holding& holding, std::span<const int32_t> tokens) {
   const auto page_of = [&](int64_t position) { return holding.pages[position / options_.page_tokens]; };
   for (int64_t& start = holding.committed; start + step_tokens_ <= std::ssize(tokens);
        start += step_tokens_) {
-    const uint64_t step = index_.add(page_of(start), start > 0 ? page_of(start - 1) : -1, tokens.subspan(start, step_tokens_));
-    if (!holding.windows.pools.empty()) windows_.pass(holding.windows, step, start + step_tokens_, std::ssize(tokens));
+    const uint64_t step =
+        index_.add(page_of(start), start > 0 ? page_of(start - 1) : -1, tokens.subspan(start, step_tokens_));
+    if (!holding.windows.pools.empty())
+      windows_.pass(holding.windows, step, start + step_tokens_, std::ssize(tokens));
   }
 }
 

@@ -23,7 +23,9 @@ struct LedgerOptions {
 
   // Prefixes are reused in steps of so many tokens.
   int64_t reuse_tokens() const { return std::min<int64_t>(128, page_tokens); }
-  int64_t window_pages(size_t pool) const { return farspan::window_pages(windows[pool], window_load, reuse_tokens()); }
+  int64_t window_pages(size_t pool) const {
+    return farspan::window_pages(windows[pool], window_load, reuse_tokens());
+  }
 };
 
 struct PageCopy {

@@ -9,13 +9,15 @@
 namespace farspan {
 namespace {
 
-// A tail that a sequence has passed lives for so many steps, and twice as long for each factor of 2 in its place.
+// A tail that a sequence has passed lives for so many steps, and twice as long for each factor of 2 in its
+// place.
 constexpr int64_t kLeastLifetime = 4;
 
 }  // namespace
 
 int64_t window_page_rows(const Window& window) {
-  return std::clamp<int64_t>(static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(window.unit + window.back) / 2)), 1, 16);
+  return std::clamp<int64_t>(
+      static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(window.unit + window.back) / 2)), 1, 16);
 }
 
 int64_t window_pages(const Window& window, const WindowLoad& load, int64_t reuse_tokens) {
@@ -70,9 +72,12 @@ WindowHolding Windows::resume(uint64_t step) {
 void Windows::extend(WindowHolding& holding, int64_t begin, int64_t certain, int64_t end) {
   for (size_t i = 0; i < pools_.size(); ++i) {
     Pool& pool = pools_[i];
-    const auto cover = [&](int64_t reader, int64_t last) { pool.cover(holding.pools[i], std::max(begin, pool.window.first_row(reader)), last); };
+    const auto cover = [&](int64_t reader, int64_t last) {
+      pool.cover(holding.pools[i], std::max(begin, pool.window.first_row(reader)), last);
+    };
     cover(pool.window.pooled ? certain : begin, end);
-    for (int64_t position = round_up(begin + 1, reuse_tokens_); position < certain; position += reuse_tokens_) {
+    for (int64_t position = round_up(begin + 1, reuse_tokens_); position < certain;
+         position += reuse_tokens_) {
       if (is_wanted(holding, position, certain)) cover(position, position);
     }
   }
@@ -94,7 +99,8 @@ void Windows::slide(WindowHolding& holding, int64_t computed) {
     Pool& pool = pools_[i];
     const int64_t first = pool.window.first_row(computed);
     std::erase_if(holding.pools[i], [&](const auto& held) {
-      const bool is_read = std::max(first, held.first * pool.page_rows) < std::min(computed, (held.first + 1) * pool.page_rows);
+      const bool is_read = std::max(first, held.first * pool.page_rows) <
+                           std::min(computed, (held.first + 1) * pool.page_rows);
       if (!is_read) pool.let_go(held.second);
       return !is_read;
     });
@@ -103,7 +109,8 @@ void Windows::slide(WindowHolding& holding, int64_t computed) {
 
 // The next turn of a conversation, or the same request after preemption, starts where this one stopped.
 void Windows::release(WindowHolding& holding) {
-  if (!holding.tails.empty() && has_tail(holding.tails.rbegin()->second)) make_landmark(holding.tails.rbegin()->second);
+  if (!holding.tails.empty() && has_tail(holding.tails.rbegin()->second))
+    make_landmark(holding.tails.rbegin()->second);
   slide(holding, 0);
 }
 
@@ -113,7 +120,8 @@ std::vector<WindowTable> Windows::tables(std::span<const Span> spans) const {
     const Pool& pool = pools_[i];
     WindowTable& table = tables[i];
     for (const Span& span : spans) {
-      table.first_rows.push_back(static_cast<int32_t>(pool.window.first_row(span.begin) / kWindowAlignment * kWindowAlignment));
+      table.first_rows.push_back(
+          static_cast<int32_t>(pool.window.first_row(span.begin) / kWindowAlignment * kWindowAlignment));
       table.width = std::max(table.width, ceil_div(span.end - table.first_rows.back(), pool.page_rows));
     }
     table.pages.assign(spans.size() * table.width, -1);
@@ -127,8 +135,10 @@ std::vector<WindowTable> Windows::tables(std::span<const Span> spans) const {
 }
 
 bool Windows::is_wanted(const WindowHolding& holding, int64_t position, int64_t computed) const {
-  const int64_t lifetime = kLeastLifetime << std::countr_zero(static_cast<uint64_t>(position / reuse_tokens_));
-  return most_tails_ > 0 && ((computed - position) / reuse_tokens_ < lifetime || std::ranges::count(holding.landmarks, position) > 0);
+  const int64_t lifetime = kLeastLifetime
+                           << std::countr_zero(static_cast<uint64_t>(position / reuse_tokens_));
+  return most_tails_ > 0 && ((computed - position) / reuse_tokens_ < lifetime ||
+                             std::ranges::count(holding.landmarks, position) > 0);
 }
 
 bool Windows::keep(const WindowHolding& holding, uint64_t step, int64_t position) {
@@ -141,7 +151,8 @@ bool Windows::keep(const WindowHolding& holding, uint64_t step, int64_t position
       tail.pools[i].insert(*held);
     }
   }
-  if (std::ssize(tails_) == most_tails_) drop(2 * std::ssize(passing_) >= most_tails_ ? passing_.front() : landmarks_.front());
+  if (std::ssize(tails_) == most_tails_)
+    drop(2 * std::ssize(passing_) >= most_tails_ ? passing_.front() : landmarks_.front());
   for (size_t i = 0; i < pools_.size(); ++i) {
     for (const auto& [index, page] : tail.pools[i]) ++pools_[i].holders[page];
   }

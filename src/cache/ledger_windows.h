@@ -35,8 +35,8 @@ struct WindowHolding {
 // Who holds the pages of tracks that keep only their latest rows.
 //
 // A prefix can be reused only where its tail is kept: the rows that the next token reads. Keeping every tail
-// would make the windows grow like any other track. So tails stay at landmarks, and behind a sequence's end at
-// distances that double. They are known by the serial of their last step in the PrefixIndex.
+// would make the windows grow like any other track. So tails stay at landmarks, and behind a sequence's end
+// at distances that double. They are known by the serial of their last step in the PrefixIndex.
 class Windows {
  public:
   Windows(std::span<const Window> windows, const WindowLoad& load, int64_t reuse_tokens);
@@ -60,7 +60,9 @@ class Windows {
     int64_t end;
   };
   std::vector<WindowTable> tables(std::span<const Span> spans) const;
-  int64_t pages_in_use(size_t pool) const { return std::ssize(pools_[pool].holders) - std::ssize(pools_[pool].free); }
+  int64_t pages_in_use(size_t pool) const {
+    return std::ssize(pools_[pool].holders) - std::ssize(pools_[pool].free);
+  }
 
  private:
   struct Pool {

@@ -28,7 +28,8 @@ class PrefixIndex {
   std::vector<Hit> find(std::span<const int32_t> tokens) const;
   // The serials of its steps. None is 0.
   std::vector<uint64_t> serials(std::span<const int32_t> tokens) const;
-  // Notes that `page` holds one more step, and returns its serial. The step before it is the last one of `previous`, or -1 for none.
+  // Notes that `page` holds one more step, and returns its serial. The step before it is the last one of
+  // `previous`, or -1 for none.
   uint64_t add(PageId page, PageId previous, std::span<const int32_t> tokens);
   // Forgets all but the first `steps` steps of `page`.
   void trim(PageId page, int64_t steps);

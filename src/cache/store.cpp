@@ -29,13 +29,15 @@ TrackPlaces places_in_window(Ops& ops, const Batch& batch, const Window& window,
   std::vector<int32_t> rows;
   for (size_t sequence = 0; sequence < table.first_rows.size(); ++sequence) {
     for (int32_t token = batch.query_starts[sequence]; token < batch.query_starts[sequence + 1]; ++token) {
-      const int32_t first = static_cast<int32_t>(window.first_row(batch.positions[token])) - table.first_rows[sequence];
+      const int32_t first =
+          static_cast<int32_t>(window.first_row(batch.positions[token])) - table.first_rows[sequence];
       const int32_t row = batch.positions[token] - table.first_rows[sequence];
       ranges.insert(ranges.end(), {first, row + 1});
       rows.push_back(table.pages[sequence * table.width + row / page_rows] >= 0 ? row : -1);
     }
   }
-  return {sequences_of(ops, batch, table.pages, table.width), ops.integers(ranges).split_last(2), ops.integers(rows), ops.integers(batch.positions)};
+  return {sequences_of(ops, batch, table.pages, table.width), ops.integers(ranges).split_last(2),
+          ops.integers(rows), ops.integers(batch.positions)};
 }
 
 }  // namespace
@@ -68,8 +70,10 @@ std::vector<TrackHandle> Store::handles(Ops& ops, const Batch& batch) {
   handles.reserve(pages_.size());
   for (const TrackLayout& track : layout_.tracks) {
     const int64_t ratio = track.spec.ratio;
-    if (!by_ratio_.contains(ratio)) by_ratio_[ratio] = places_at_ratio(ops, batch, sequences, static_cast<int32_t>(ratio));
-    handles.emplace_back(ops, track.spec, pages_[handles.size()], track.pool ? by_pool_[*track.pool] : by_ratio_[ratio]);
+    if (!by_ratio_.contains(ratio))
+      by_ratio_[ratio] = places_at_ratio(ops, batch, sequences, static_cast<int32_t>(ratio));
+    handles.emplace_back(ops, track.spec, pages_[handles.size()],
+                         track.pool ? by_pool_[*track.pool] : by_ratio_[ratio]);
   }
   return handles;
 }

@@ -8,10 +8,12 @@ bool TrackHandle::is_coded() const {
 }
 
 void TrackHandle::append(const Tensor& keys, const Tensor& values) const {
-  ops_.write_rows(pages_, places_.sequences, places_.rows, keys.rank() == 2 ? keys.split_last(keys.shape[1]) : keys, values);
+  ops_.write_rows(pages_, places_.sequences, places_.rows,
+                  keys.rank() == 2 ? keys.split_last(keys.shape[1]) : keys, values);
 }
 
-void TrackHandle::attend(const Tensor& queries, float scale, const Partial& partial, const Tensor& indices) const {
+void TrackHandle::attend(const Tensor& queries, float scale, const Partial& partial,
+                         const Tensor& indices) const {
   Source seen = source();
   seen.indices = indices;
   ops_.attend(queries, seen, scale, partial);

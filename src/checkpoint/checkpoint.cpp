@@ -58,8 +58,10 @@ Tensor Checkpoint::tensor(std::string_view name) const {
   }
   const StoredTensor& stored = found->second;
   if (!stored.dtype) {
-    refuse("tensor {} has dtype {}, which is not supported; weights must be BF16, F16, F32, F8_E4M3, or FP4 as I8", name,
-           stored.format);
+    refuse(
+        "tensor {} has dtype {}, which is not supported; weights must be BF16, F16, F32, F8_E4M3, or FP4 as "
+        "I8",
+        name, stored.format);
   }
   require(stored.extents.size() <= Shape::kMaxRank, "tensor {} has {} axes, over the limit of {}", name,
           stored.extents.size(), Shape::kMaxRank);

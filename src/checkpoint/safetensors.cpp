@@ -19,7 +19,10 @@ constexpr int64_t kLargestCount = int64_t{1} << 50;  // of a tensor's values or 
 
 std::optional<DType> dtype_named(std::string_view format) {
   // DeepSeek stores pairs of FP4 values as I8.
-  constexpr std::array<std::pair<std::string_view, DType>, 9> kFormats{{{"F32", DType::f32}, {"F8_E4M3", DType::e4m3}, {"F8_E8M0", DType::e8m0}, {"I8", DType::e2m1x2},
+  constexpr std::array<std::pair<std::string_view, DType>, 9> kFormats{{{"F32", DType::f32},
+                                                                        {"F8_E4M3", DType::e4m3},
+                                                                        {"F8_E8M0", DType::e8m0},
+                                                                        {"I8", DType::e2m1x2},
                                                                         {"F16", DType::f16},
                                                                         {"BF16", DType::bf16},
                                                                         {"I32", DType::i32},

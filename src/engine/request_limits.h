@@ -17,7 +17,8 @@ int64_t context_length(const EngineOptions& options, const ModelSpec& spec);
 // Refuses a request that is malformed or can never fit, saying what would make it fit.
 class RequestLimits {
  public:
-  RequestLimits(const ModelSpec& spec, int64_t context_length, const LedgerOptions& cache, const CacheLayout& layout)
+  RequestLimits(const ModelSpec& spec, int64_t context_length, const LedgerOptions& cache,
+                const CacheLayout& layout)
       : spec_(spec), context_length_(context_length), cache_(cache), layout_(layout) {}
 
   // Returns the most tokens that the request may generate, which is at least 1.

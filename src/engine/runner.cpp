@@ -36,11 +36,13 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
     : config_(supported_config(folder, options)),
       checkpoint_(folder),
       // This checks every tensor, so that a fault in the last layer is not found after minutes of reading.
-      resources_(divide_resources(options, {usable_threads(), available_memory()}, describe_model(config_, &checkpoint_).weights)),
+      resources_(divide_resources(options, {usable_threads(), available_memory()},
+                                  describe_model(config_, &checkpoint_).weights)),
       backend_(make_backend(options, resources_)),
       model_(load_model(config_, checkpoint_, *backend_)),
       kernels_(backend_->kernels()),
-      layout_(*backend_, model_->spec().tracks, cache_format(options, model_->spec()), options.kvcache_block_size),
+      layout_(*backend_, model_->spec().tracks, cache_format(options, model_->spec()),
+              options.kvcache_block_size),
       scheduler_options_(size_scheduler(options, resources_, model_->spec(), layout_)),
       store_(reserve_store(layout_, scheduler_options_.cache)),
       ops_(*backend_) {
@@ -63,10 +65,10 @@ void Runner::run(const Plan& plan, const Reader& read, const std::function<void(
   const auto scope = ops_.scope();
   const std::vector<TrackHandle> tracks = store_.handles(ops_, batch);
   Pass pass{.ops = ops_,
-                                        .tokens = ops_.integers(batch.tokens),
-                                        .positions = ops_.integers(batch.positions),
-                                        .tracks = tracks,
-                                        .before_layer = may_stop};
+            .tokens = ops_.integers(batch.tokens),
+            .positions = ops_.integers(batch.positions),
+            .tracks = tracks,
+            .before_layer = may_stop};
   const Tensor state = model_->forward(pass);
 
   std::vector<int32_t> rows;  // of the batch, whose logits are wanted

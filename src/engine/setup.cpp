@@ -33,7 +33,8 @@ void shed_load(LedgerOptions& size, const CacheLayout& layout, const WindowLoad&
     LedgerOptions best = size;
     for (const auto part : {&WindowLoad::sequences, &WindowLoad::step_tokens, &WindowLoad::tails}) {
       LedgerOptions less = size;
-      less.window_load.*part = std::min(size.window_load.*part, std::max(least.*part, size.window_load.*part / 2));
+      less.window_load.*part =
+          std::min(size.window_load.*part, std::max(least.*part, size.window_load.*part / 2));
       if (layout.window_bytes(less) < layout.window_bytes(best)) best = less;
     }
     if (layout.window_bytes(best) == layout.window_bytes(size)) return;
@@ -51,8 +52,7 @@ void check_options(const EngineOptions& options) {
   require(options.device == "auto" || options.device == "cpu", "device must be 'auto' or 'cpu', got '{}'",
           options.device);
   require(options.kv_cache_dtype == "auto" || options.kv_cache_dtype == "fp8",
-          "kv_cache_dtype must be 'auto' or 'fp8', got '{}'",
-          options.kv_cache_dtype);
+          "kv_cache_dtype must be 'auto' or 'fp8', got '{}'", options.kv_cache_dtype);
   const int64_t page = options.kvcache_block_size;
   require(16 <= page && page <= 4096 && std::has_single_bit(static_cast<uint64_t>(page)),
           "kvcache_block_size must be a power of two from 16 to 4096, got {}", page);
@@ -82,7 +82,8 @@ Resources divide_resources(const EngineOptions& options, const Host& host, const
   const int64_t scratch = std::max(kStepScratch, std::min(weights.stored_bytes / 128, memory / 8));
   const int64_t value_bytes = options.dtype == "float32" ? 4 : 2;
   const int64_t common = weights.common_values * value_bytes;
-  const int64_t left = memory - scratch - kBuffers - common - weights.expert_values * value_bytes - weights.coded_bytes;
+  const int64_t left =
+      memory - scratch - kBuffers - common - weights.expert_values * value_bytes - weights.coded_bytes;
   const bool fits = left >= memory / 10;
   const Packing if_later = fits || common <= memory / 4 ? Packing::at_first_use : Packing::at_each_use;
   // Weights that stay in their files need most of the memory as file cache.
@@ -109,21 +110,27 @@ CacheFormat cache_format(const EngineOptions& options, const ModelSpec& spec) {
   return spec.prefers_fp8_cache && spec.weights.coded_bytes > 0 ? CacheFormat::fp8 : CacheFormat::bits16;
 }
 
-LedgerOptions size_cache(const EngineOptions& options, const Resources& resources, const ModelSpec& spec, const CacheLayout& layout) {
+LedgerOptions size_cache(const EngineOptions& options, const Resources& resources, const ModelSpec& spec,
+                         const CacheLayout& layout) {
   const int64_t budget = options.kv_memory.value_or(resources.spare_memory);
-  const int64_t tokens_in_scratch = resources.step_scratch / std::max<int64_t>(spec.scratch_bytes_per_token, 1);
+  const int64_t tokens_in_scratch =
+      resources.step_scratch / std::max<int64_t>(spec.scratch_bytes_per_token, 1);
   LedgerOptions size{.page_tokens = layout.page_tokens,
                      .reuse_prefixes = options.enable_prefix_caching,
                      .windows = layout.windows,
                      .window_load = {.sequences = std::min(options.max_num_seqs, kMostSequences),
-                                     .step_tokens = std::clamp<int64_t>(tokens_in_scratch, 1, options.max_num_batched_tokens),
+                                     .step_tokens = std::clamp<int64_t>(tokens_in_scratch, 1,
+                                                                        options.max_num_batched_tokens),
                                      .tails = options.enable_prefix_caching ? kMostTails : 0}};
   shed_load(size, layout, {.sequences = 4, .step_tokens = 128, .tails = 4}, budget / 4);
   shed_load(size, layout, {.sequences = 1, .step_tokens = 16, .tails = 1}, budget / 2);
 
   const int64_t left = budget - layout.window_bytes(size);
-  const int64_t all_wanted = std::min(kLargestCount, options.max_num_seqs * ceil_div(context_length(options, spec), size.page_tokens));
-  size.pages = layout.page_bytes > 0 ? std::clamp<int64_t>(left / layout.page_bytes, 0, kLargestCount) : left >= 0 ? all_wanted : 0;
+  const int64_t all_wanted = std::min(
+      kLargestCount, options.max_num_seqs * ceil_div(context_length(options, spec), size.page_tokens));
+  size.pages = layout.page_bytes > 0 ? std::clamp<int64_t>(left / layout.page_bytes, 0, kLargestCount)
+               : left >= 0           ? all_wanted
+                                     : 0;
   if (!options.kv_memory) size.pages = std::clamp<int64_t>(size.pages, 1, all_wanted);
   return size;
 }
@@ -132,13 +139,15 @@ SchedulerOptions size_scheduler(const EngineOptions& options, const Resources& r
                                 const ModelSpec& spec, const CacheLayout& layout) {
   const LedgerOptions cache = size_cache(options, resources, spec, layout);
   require(cache.pages > 0, "kv_memory must be at least {} bytes, which is one page of {} tokens{}, got {}",
-          layout.page_bytes + layout.window_bytes(cache), cache.page_tokens, layout.windows.empty() ? "" : " and the windows", options.kv_memory.value_or(0));
+          layout.page_bytes + layout.window_bytes(cache), cache.page_tokens,
+          layout.windows.empty() ? "" : " and the windows", options.kv_memory.value_or(0));
   return {.cache = cache,
           .max_sequences = cache.window_load.sequences,
           .max_step_tokens = cache.window_load.step_tokens,
           .cost = {.flops_per_token = spec.flops_per_token,
                    .flops_per_key = spec.flops_per_key,
-                   .least_prompt_tokens = std::clamp<int64_t>(16 * spec.tokens_per_expert_use, kLeastPromptTokens, 1024)},
+                   .least_prompt_tokens =
+                       std::clamp<int64_t>(16 * spec.tokens_per_expert_use, kLeastPromptTokens, 1024)},
           .flops_per_second = kFlopsPerThread * resources.threads};
 }
 

@@ -42,7 +42,8 @@ std::unique_ptr<Backend> make_backend(const EngineOptions& options, const Resour
 CacheFormat cache_format(const EngineOptions& options, const ModelSpec& spec);
 
 // It has no pages if the budget is too small for one.
-LedgerOptions size_cache(const EngineOptions& options, const Resources& resources, const ModelSpec& spec, const CacheLayout& layout);
+LedgerOptions size_cache(const EngineOptions& options, const Resources& resources, const ModelSpec& spec,
+                         const CacheLayout& layout);
 
 SchedulerOptions size_scheduler(const EngineOptions& options, const Resources& resources,
                                 const ModelSpec& spec, const CacheLayout& layout);

@@ -20,7 +20,8 @@ void DecoderConfig::read_common(const Config& config) {
 void DecoderConfig::read_deepseek_experts(const Config& config, double default_scale) {
   if (config["topk_method"]) choice_of(config["topk_method"], {"noaux_tc"});
   expect_setting(config["moe_layer_freq"], 1);
-  experts = config.any_of({"n_routed_experts", "num_local_experts", "num_experts"}).integer(1, Config::kLargestSize);
+  experts = config.any_of({"n_routed_experts", "num_local_experts", "num_experts"})
+                .integer(1, Config::kLargestSize);
   expert = shared_expert = {.width = width, .inner = config.size("moe_intermediate_size")};
   if (const Json shared = config["n_shared_experts"]) shared_expert.inner *= shared.integer(0, 1024);
   router = {.top_k = config["num_experts_per_tok"].integer(1, experts),
@@ -49,7 +50,8 @@ void DecoderConfig::add_layer(ModelSpec& spec, MlpKind kind, const AttentionCost
   spec.flops_per_token += 2 * (static_cast<double>(attention.weights + weights) + attention.products);
   spec.flops_per_key += 2 * attention.products_per_key;
   // The back end keeps what an MLP needs apart from the rest.
-  spec.scratch_bytes_per_token = std::max(spec.scratch_bytes_per_token, size_of(DType::f32) * (attention.values + values));
+  spec.scratch_bytes_per_token =
+      std::max(spec.scratch_bytes_per_token, size_of(DType::f32) * (attention.values + values));
 }
 
 size_t choice_of(const Json& value, std::initializer_list<std::string_view> supported) {
@@ -61,17 +63,20 @@ size_t choice_of(const Json& value, std::initializer_list<std::string_view> supp
 }
 
 void expect_setting(const Json& value, int64_t supported) {
-  if (value && value.number() != static_cast<double>(supported)) value.refuse_because(text("only {} is supported", supported));
+  if (value && value.number() != static_cast<double>(supported))
+    value.refuse_because(text("only {} is supported", supported));
 }
 
 float number_within(const Json& value, double fallback, double least, double most) {
-  if (value && (value.number() < least || value.number() > most)) value.refuse_as_not(text("from {} to {}", least, most));
+  if (value && (value.number() < least || value.number() > most))
+    value.refuse_as_not(text("from {} to {}", least, most));
   return static_cast<float>(value ? value.number() : fallback);
 }
 
 std::vector<Json> items_by_layer(const Json& list, int64_t layers) {
   std::vector<Json> items = list.items();
-  if (list && std::ssize(items) < layers) list.refuse_as_not(text("a list with an item for each of the {} layers", layers));
+  if (list && std::ssize(items) < layers)
+    list.refuse_as_not(text("a list with an item for each of the {} layers", layers));
   if (list) items.erase(items.begin() + layers, items.end());
   return items;
 }

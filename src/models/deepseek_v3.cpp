@@ -1,5 +1,6 @@
-// T tokens of width D; H heads. A head's query and key have N channels without RoPE and P with it, and its value
-// has V. All heads' keys and values come from one latent of width C, and their queries from one of width R.
+// T tokens of width D; H heads. A head's query and key have N channels without RoPE and P with it, and its
+// value has V. All heads' keys and values come from one latent of width C, and their queries from one of
+// width R.
 
 #include "models/deepseek_v3.h"
 
@@ -19,7 +20,8 @@ constexpr Coding kFp8By128{DType::e4m3, 128};
 // Picks the tokens that a query attends to, with Hi heads of width Di.
 class Indexer {
  public:
-  Indexer(const DeepSeekV3Config& c, const IndexerShape& shape, Weights& weights, const std::string& name, std::vector<TrackSpec>& tracks)
+  Indexer(const DeepSeekV3Config& c, const IndexerShape& shape, Weights& weights, const std::string& name,
+          std::vector<TrackSpec>& tracks)
       : c_(c),
         shape_(shape),
         queries_(weights.matrix({weights.linear(name + ".wq_b", {shape.heads * shape.width, c.query_rank})})),
@@ -34,8 +36,9 @@ class Indexer {
   // x [T, D], r [T, R] -> i32 [T, top_k]
   Tensor operator()(const Pass& pass, const Tensor& x, const Tensor& r, const Tensor& angles) const {
     Ops& ops = pass.ops;
-    const Tensor q = ops.linear(r, *queries_).split_last(shape_.width);                                    // [T, Hi, Di]
-    const Tensor k = ops.layer_norm(ops.linear(x, *key_), view(norm_weight_), view(norm_bias_), kInnerEps);  // [T, Di]
+    const Tensor q = ops.linear(r, *queries_).split_last(shape_.width);  // [T, Hi, Di]
+    const Tensor k =
+        ops.layer_norm(ops.linear(x, *key_), view(norm_weight_), view(norm_bias_), kInnerEps);  // [T, Di]
     ops.rope(q.slice(2, 0, c_.rope_width), angles, Rotation::half_split);
     ops.rope(k.slice(1, 0, c_.rope_width), angles, Rotation::half_split);
     return choose_keys(pass, pass.tracks[track_], q, k, ops.linear(x, *head_weights_), shape_.top_k);
@@ -56,25 +59,31 @@ class Indexer {
 // and V to the output's, and all heads attend to c itself.
 class LatentAttention {
  public:
-  LatentAttention(const DeepSeekV3Config& c, Weights& weights, const std::string& layer, std::vector<TrackSpec>& tracks)
-      : c_(c), norm_(RmsNorm::load(weights, layer + ".input_layernorm", c.width, c.eps)), track_(tracks.size()) {
+  LatentAttention(const DeepSeekV3Config& c, Weights& weights, const std::string& layer,
+                  std::vector<TrackSpec>& tracks)
+      : c_(c),
+        norm_(RmsNorm::load(weights, layer + ".input_layernorm", c.width, c.eps)),
+        track_(tracks.size()) {
     const std::string name = layer + ".self_attn";
     const int64_t queries = c.heads * (c.nope_width + c.rope_width);
     const int64_t row = c.latent_width + c.rope_width;
     const Linear kv_a = weights.linear(name + ".kv_a_proj_with_mqa", {row, c.width}, c.biased);
-    const Linear q_a = c.query_rank > 0 ? weights.linear(name + ".q_a_proj", {c.query_rank, c.width}, c.biased)
-                                        : weights.linear(name + ".q_proj", {queries, c.width});
+    const Linear q_a = c.query_rank > 0
+                           ? weights.linear(name + ".q_a_proj", {c.query_rank, c.width}, c.biased)
+                           : weights.linear(name + ".q_proj", {queries, c.width});
     down_ = weights.matrix({kv_a, q_a}, {.input_balance = norm_.balance});
     if (c.query_rank > 0) {
       q_norm_ = RmsNorm::load(weights, name + ".q_a_layernorm", c.query_rank, kInnerEps);
-      q_up_ = weights.matrix({weights.linear(name + ".q_b_proj", {queries, c.query_rank})}, {.input_balance = q_norm_.balance});
+      q_up_ = weights.matrix({weights.linear(name + ".q_b_proj", {queries, c.query_rank})},
+                             {.input_balance = q_norm_.balance});
     }
     latent_norm_ = RmsNorm::load(weights, name + ".kv_a_layernorm", c.latent_width, kInnerEps);
     const int64_t per_head = c.nope_width + c.value_width;
     const Weight kv_b = weights.linear(name + ".kv_b_proj", {c.heads * per_head, c.latent_width}).weight;
     key_up_ = matrices_by_group(weights, kv_b, {.size = per_head, .end = c.nope_width}, {.transposed = true});
     value_up_ = matrices_by_group(weights, kv_b, {.size = per_head, .begin = c.nope_width});
-    output_ = weights.matrix({weights.linear(name + ".o_proj", {c.width, c.heads * c.value_width}, c.biased)});
+    output_ =
+        weights.matrix({weights.linear(name + ".o_proj", {c.width, c.heads * c.value_width}, c.biased)});
 
     tracks.push_back({.key_width = row,
                       .value_width = c.latent_width,
@@ -112,7 +121,8 @@ class LatentAttention {
     cache.append(latent);
 
     const Tensor chosen = indexer_ ? (*indexer_)(pass, normed, r, angles) : Tensor{};
-    const Tensor absorbed = ops.concat(ops.linear(q.slice(2, 0, c_.nope_width), key_up_), qp);  // [T, H, C + P]
+    const Tensor absorbed =
+        ops.concat(ops.linear(q.slice(2, 0, c_.nope_width), key_up_), qp);  // [T, H, C + P]
     const Partial attended = ops.empty_partial({x.shape[0], c_.heads, c_.latent_width});
     cache.attend(absorbed, static_cast<float>(c_.rope.sharpening / std::sqrt(head_width)), attended, chosen);
     const Tensor out = ops.linear(ops.finish(attended), value_up_).join_last();  // [T, H * V]
@@ -140,7 +150,8 @@ class DeepSeekV3 final : public Model {
     std::vector<TrackSpec> tracks;
     for (int64_t index = 0; index < c_.layers; ++index) {
       const std::string name = text("model.layers.{}", index);
-      layers_.push_back({LatentAttention(c_, weights, name, tracks), FeedForward(c_, weights, name, c_.mlp_kind(index))});
+      layers_.push_back(
+          {LatentAttention(c_, weights, name, tracks), FeedForward(c_, weights, name, c_.mlp_kind(index))});
     }
     vocabulary_ = Vocabulary::load(c_, weights);
     frequencies_ = c_.rope.frequencies(c_.rope_width);
@@ -152,8 +163,9 @@ class DeepSeekV3 final : public Model {
   const ModelSpec& spec() const override { return spec_; }
 
   Tensor forward(Pass& pass) const override {
-    const Tensor x = vocabulary_.embed(pass.ops, pass.tokens);                                      // [T, D]
-    const Tensor angles = pass.ops.rope_angles(pass.positions, view(frequencies_), c_.rope.scale);  // [T, 2, P / 2]
+    const Tensor x = vocabulary_.embed(pass.ops, pass.tokens);  // [T, D]
+    const Tensor angles =
+        pass.ops.rope_angles(pass.positions, view(frequencies_), c_.rope.scale);  // [T, 2, P / 2]
     for (int64_t index = 0; index < c_.layers; ++index) {
       pass.enter(index);
       pass.tap({"x_input"}, x);

@@ -10,7 +10,8 @@ void read_router(const Config& config, DeepSeekV3Config& c) {
   c.router.affinity = Affinity::sigmoid;
   const int64_t groups = c.router.groups = config.size("n_group");
   if (c.experts % groups != 0 || (groups > 1 && c.experts / groups < 2)) {
-    config["n_group"].refuse_as_not(text("a divisor of the {} experts that leaves two in each group", c.experts));
+    config["n_group"].refuse_as_not(
+        text("a divisor of the {} experts that leaves two in each group", c.experts));
   }
   c.router.kept_groups = config["topk_group"].integer(1, groups);
   config["num_experts_per_tok"].integer(1, c.router.kept_groups * (c.experts / groups));
@@ -21,10 +22,12 @@ DeepSeekV3Config read_latent_model(const Config& config, std::string_view layer_
   c.read_common(config);
   for (const Json& type : config["layer_types"].items()) {
     // transformers has had two names for V3.2's.
-    if (type.string() != "deepseek_sparse_attention" || layer_type == "full_attention") choice_of(type, {layer_type});
+    if (type.string() != "deepseek_sparse_attention" || layer_type == "full_attention")
+      choice_of(type, {layer_type});
   }
   if (config["sliding_window"]) config["sliding_window"].refuse_because("a sliding window is not supported");
-  if (config["mlp_bias"].boolean_or(false)) config["mlp_bias"].refuse_because("biases in the MLPs are not supported");
+  if (config["mlp_bias"].boolean_or(false))
+    config["mlp_bias"].refuse_because("biases in the MLPs are not supported");
   expect_setting(config["num_key_value_heads"], c.heads);
 
   c.rope = RopeConfig::read(config);
@@ -39,7 +42,8 @@ DeepSeekV3Config read_latent_model(const Config& config, std::string_view layer_
 
   c.mlp = {.width = c.width, .inner = config.size("intermediate_size")};
   for (const Json& type : items_by_layer(config["mlp_layer_types"], c.layers)) {
-    c.mlp_kinds.push_back(choice_of(type, {"dense", "sparse"}) == 0 ? MlpKind::dense : MlpKind::by_biased_score);
+    c.mlp_kinds.push_back(choice_of(type, {"dense", "sparse"}) == 0 ? MlpKind::dense
+                                                                    : MlpKind::by_biased_score);
   }
   if (c.mlp_kinds.empty()) c.dense_layers = config["first_k_dense_replace"].integer(0, Config::kLargestSize);
   read_router(config, c);
@@ -49,7 +53,8 @@ DeepSeekV3Config read_latent_model(const Config& config, std::string_view layer_
 }  // namespace
 
 DeepSeekV3Config DeepSeekV3Config::v3(const Config& config) {
-  if (config["index_topk"]) config["index_topk"].refuse_because("model_type deepseek_v3 has no indexer; deepseek_v32 has");
+  if (config["index_topk"])
+    config["index_topk"].refuse_because("model_type deepseek_v3 has no indexer; deepseek_v32 has");
   return read_latent_model(config, "full_attention");
 }
 
@@ -72,10 +77,11 @@ ModelSpec DeepSeekV3Config::spec() const {
   const int64_t queries = heads * (nope_width + rope_width);
   const int64_t row = latent_width + rope_width;
   const auto per_key = static_cast<double>(heads * (row + latent_width));
-  AttentionCost cost{.weights = (query_rank > 0 ? query_rank * (width + queries) : width * queries) + width * row +
-                                heads * (latent_width * (nope_width + value_width) + value_width * width),
-                     .products_per_key = per_key,
-                     .values = 2 * (width + query_rank + row) + queries + heads * (row + 2 * latent_width + value_width)};
+  AttentionCost cost{
+      .weights = (query_rank > 0 ? query_rank * (width + queries) : width * queries) + width * row +
+                 heads * (latent_width * (nope_width + value_width) + value_width * width),
+      .products_per_key = per_key,
+      .values = 2 * (width + query_rank + row) + queries + heads * (row + 2 * latent_width + value_width)};
   if (indexer) {
     const int64_t index_queries = indexer->heads * indexer->width;
     cost.weights += query_rank * index_queries + width * (indexer->width + indexer->heads);

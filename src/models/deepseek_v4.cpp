@@ -1,5 +1,5 @@
-// T tokens, each n streams of width D. H heads of width Dh, whose last P channels have RoPE, attend to entries
-// that are both key and value. Their queries come from one latent of width R.
+// T tokens, each n streams of width D. H heads of width Dh, whose last P channels have RoPE, attend to
+// entries that are both key and value. Their queries come from one latent of width R.
 
 #include "models/deepseek_v4.h"
 
@@ -18,10 +18,14 @@ using Reach = DeepSeekV4Config::Reach;
 // Interleaved, on the last P channels. A layer has one table for everything in it.
 class LayerRope {
  public:
-  LayerRope(const RopeConfig& rope, int64_t width) : frequencies_(rope.frequencies(width)), scale_(rope.scale) {}
+  LayerRope(const RopeConfig& rope, int64_t width)
+      : frequencies_(rope.frequencies(width)), scale_(rope.scale) {}
 
-  Tensor angles(Ops& ops, const Tensor& positions) const { return ops.rope_angles(positions, view(frequencies_), scale_); }
-  static void turn(Ops& ops, const Tensor& x, const Tensor& angles, Rotation rotation = Rotation::interleaved) {
+  Tensor angles(Ops& ops, const Tensor& positions) const {
+    return ops.rope_angles(positions, view(frequencies_), scale_);
+  }
+  static void turn(Ops& ops, const Tensor& x, const Tensor& angles,
+                   Rotation rotation = Rotation::interleaved) {
     ops.rope(x.slice(x.rank() - 1, x.shape[-1] - 2 * angles.shape[2], x.shape[-1]), angles, rotation);
   }
 
@@ -30,23 +34,28 @@ class LayerRope {
   float scale_;
 };
 
-// Makes one entry of each group of `ratio` tokens. If groups overlap, an entry also takes from the group before.
+// Makes one entry of each group of `ratio` tokens. If groups overlap, an entry also takes from the group
+// before.
 class Compressor {
  public:
-  Compressor(const DeepSeekV4Config& c, Weights& weights, const std::string& name, const TrackSpec& entries, bool overlap, const RmsNorm& input, std::vector<TrackSpec>& tracks)
+  Compressor(const DeepSeekV4Config& c, Weights& weights, const std::string& name, const TrackSpec& entries,
+             bool overlap, const RmsNorm& input, std::vector<TrackSpec>& tracks)
       : ratio_(entries.ratio), width_(entries.key_width), track_(tracks.size()) {
     const int64_t part = overlap ? 2 * width_ : width_;
-    projection_ = weights.matrix({weights.plain_linear(name + ".kv_proj", {part, c.width}), weights.plain_linear(name + ".gate_proj", {part, c.width})},
+    projection_ = weights.matrix({weights.plain_linear(name + ".kv_proj", {part, c.width}),
+                                  weights.plain_linear(name + ".gate_proj", {part, c.width})},
                                  {.input_balance = input.balance});
     position_bias_ = weights.vector(name + ".position_bias", {ratio_, part});
     norm_ = RmsNorm::load(weights, name + ".kv_norm", width_, c.eps);
-    tracks.push_back({.key_width = 2 * part, .name = "compressor state", .window = Window::of_groups(ratio_, overlap)});
+    tracks.push_back(
+        {.key_width = 2 * part, .name = "compressor state", .window = Window::of_groups(ratio_, overlap)});
     tracks.push_back(entries);
   }
 
   const TrackHandle& entries(const Pass& pass) const { return pass.tracks[track_ + 1]; }
 
-  // x [T, D] -> [T, width]. Where a token ends a group: RoPE(norm(sum over tokens of softmax(gate + bias) * value)).
+  // x [T, D] -> [T, width]. Where a token ends a group: RoPE(norm(sum over tokens of softmax(gate + bias) *
+  // value)).
   Tensor operator()(const Pass& pass, const Tensor& x, const LayerRope& rope) const {
     Ops& ops = pass.ops;
     const Tensor biases = view(position_bias_).split_last(std::ssize(position_bias_) / ratio_);
@@ -64,17 +73,25 @@ class Compressor {
   size_t track_;
 };
 
-// Picks the compressed entries that a query attends to, with Hi heads of width Di and a compressor of its own.
+// Picks the compressed entries that a query attends to, with Hi heads of width Di and a compressor of its
+// own.
 class EntryIndexer {
  public:
-  EntryIndexer(const DeepSeekV4Config& c, Weights& weights, const std::string& name, int64_t ratio, const RmsNorm& input, std::vector<TrackSpec>& tracks)
+  EntryIndexer(const DeepSeekV4Config& c, Weights& weights, const std::string& name, int64_t ratio,
+               const RmsNorm& input, std::vector<TrackSpec>& tracks)
       : shape_(c.indexer),
-        keys_(c, weights, name, {.key_width = shape_.width, .name = "index keys", .ratio = ratio, .coding = {DType::e2m1x2, 32}}, true, input, tracks),
-        queries_(weights.matrix({weights.linear(name + ".q_b_proj", {shape_.heads * shape_.width, c.query_rank})})),
-        head_weights_(weights.matrix({weights.plain_linear(name + ".scorer.weights_proj", {shape_.heads, c.width})})) {}
+        keys_(
+            c, weights, name,
+            {.key_width = shape_.width, .name = "index keys", .ratio = ratio, .coding = {DType::e2m1x2, 32}},
+            true, input, tracks),
+        queries_(weights.matrix(
+            {weights.linear(name + ".q_b_proj", {shape_.heads * shape_.width, c.query_rank})})),
+        head_weights_(
+            weights.matrix({weights.plain_linear(name + ".scorer.weights_proj", {shape_.heads, c.width})})) {}
 
   // x [T, D], r [T, R] -> i32 [T, top_k]
-  Tensor operator()(const Pass& pass, const Tensor& x, const Tensor& r, const LayerRope& rope, const Tensor& angles) const {
+  Tensor operator()(const Pass& pass, const Tensor& x, const Tensor& r, const LayerRope& rope,
+                    const Tensor& angles) const {
     Ops& ops = pass.ops;
     const Tensor q = ops.linear(r, *queries_).split_last(shape_.width);  // [T, Hi, Di]
     LayerRope::turn(ops, q, angles);
@@ -91,7 +108,8 @@ class EntryIndexer {
 
 class CompressedAttention {
  public:
-  CompressedAttention(const DeepSeekV4Config& c, Weights& weights, const std::string& layer, const DeepSeekV4Config::Layer& kind, std::vector<TrackSpec>& tracks)
+  CompressedAttention(const DeepSeekV4Config& c, Weights& weights, const std::string& layer,
+                      const DeepSeekV4Config::Layer& kind, std::vector<TrackSpec>& tracks)
       : c_(c),
         rope_(kind.reach == Reach::window ? c.window_rope : c.compressed_rope, c.rope_width),
         norm_(RmsNorm::load(weights, layer + ".input_layernorm", c.width, c.eps)),
@@ -99,10 +117,12 @@ class CompressedAttention {
     const std::string name = layer + ".self_attn";
     const int64_t queries = c.heads * c.head_width;
     const int64_t between = c.output_groups * c.output_rank;
-    down_ = weights.matrix({weights.linear(name + ".q_a_proj", {c.query_rank, c.width}), weights.linear(name + ".kv_proj", {c.head_width, c.width})},
+    down_ = weights.matrix({weights.linear(name + ".q_a_proj", {c.query_rank, c.width}),
+                            weights.linear(name + ".kv_proj", {c.head_width, c.width})},
                            {.input_balance = norm_.balance});
     q_norm_ = RmsNorm::load(weights, name + ".q_a_norm", c.query_rank, c.eps);
-    q_up_ = weights.matrix({weights.linear(name + ".q_b_proj", {queries, c.query_rank})}, {.input_balance = q_norm_.balance});
+    q_up_ = weights.matrix({weights.linear(name + ".q_b_proj", {queries, c.query_rank})},
+                           {.input_balance = q_norm_.balance});
     entry_norm_ = RmsNorm::load(weights, name + ".kv_norm", c.head_width, c.eps);
     sinks_ = weights.vector(name + ".sinks", {c.heads});
 
@@ -165,7 +185,8 @@ class CompressedAttention {
     LayerRope::turn(ops, heads, angles, Rotation::interleaved_back);
     const Tensor out = heads.join_last();  // [T, H * Dh]
     pass.tap({"attn_out"}, out);
-    return ops.linear(ops.linear(out.split_last(out.shape[1] / c_.output_groups), output_down_).join_last(), *output_up_);
+    return ops.linear(ops.linear(out.split_last(out.shape[1] / c_.output_groups), output_down_).join_last(),
+                      *output_up_);
   }
 
  private:
@@ -184,8 +205,8 @@ class CompressedAttention {
   size_t window_track_;
 };
 
-// In place of a residual connection: a block reads a mixture of the streams, and adds its result to each of them
-// while they are mixed anew.
+// In place of a residual connection: a block reads a mixture of the streams, and adds its result to each of
+// them while they are mixed anew.
 class HyperConnection {
  public:
   enum class Use : uint8_t { around_block, read_only };
@@ -199,7 +220,9 @@ class HyperConnection {
   }
 
   // streams [T, n, D] -> [T, D]
-  Tensor read(Ops& ops, const Tensor& streams) const { return ops.read_streams(weights_for(ops, streams), streams); }
+  Tensor read(Ops& ops, const Tensor& streams) const {
+    return ops.read_streams(weights_for(ops, streams), streams);
+  }
 
   // X[k] = post[k] * block(sum of pre[j] * X[j]) + sum of C[j, k] * X[j]
   template <class Block>
@@ -208,7 +231,8 @@ class HyperConnection {
     const int64_t n = streams.shape[1];
     const Tensor weights = weights_for(ops, streams);  // [T, n + n + n * n]
     const Tensor result = block(ops.read_streams(weights.slice(1, 0, n), streams));
-    ops.write_streams(streams, weights.slice(1, 2 * n, weights.shape[1]).split_last(n), weights.slice(1, n, 2 * n), result);
+    ops.write_streams(streams, weights.slice(1, 2 * n, weights.shape[1]).split_last(n),
+                      weights.slice(1, n, 2 * n), result);
   }
 
  private:

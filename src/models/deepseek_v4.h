@@ -40,8 +40,8 @@ struct DeepSeekV4Config : DecoderConfig {
   StreamOptions streams;
 };
 
-// The model asks for transformers' module names. These are also those that DeepSeek publishes, and the mixture
-// of the two that transformers saves.
+// The model asks for transformers' module names. These are also those that DeepSeek publishes, and the
+// mixture of the two that transformers saves.
 Weights::Spellings deepseek_v4_spellings(const Weights& weights);
 
 std::unique_ptr<Model> load_deepseek_v4(DeepSeekV4Config config, Weights& weights);

@@ -21,7 +21,8 @@ int64_t read_ratio(const Json& value, int64_t fallback) {
 
 Reach read_reach(const Json& item, bool is_ratio) {
   if (!is_ratio) {
-    return static_cast<Reach>(choice_of(item, {"sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"}));
+    return static_cast<Reach>(choice_of(
+        item, {"sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"}));
   }
   const double ratio = item.number();
   if (ratio != 0 && ratio != 4 && ratio != 128) {
@@ -45,7 +46,8 @@ std::vector<DeepSeekV4Config::Layer> read_schedule(const Config& config) {
     const Reach by_default = layer > 1 && layer % 2 == 1 ? Reach::sparse : Reach::heavy;
     const Reach reach = reaches.empty() ? by_default : read_reach(reaches[layer], reaches[layer].is_number());
     const bool hashed = mlps.empty() ? layer < hash_layers : choice_of(mlps[layer], {"moe", "hash_moe"}) == 1;
-    schedule.push_back({reach, ratios[static_cast<size_t>(reach)], hashed ? MlpKind::by_token : MlpKind::by_biased_score});
+    schedule.push_back(
+        {reach, ratios[static_cast<size_t>(reach)], hashed ? MlpKind::by_token : MlpKind::by_biased_score});
   }
   return schedule;
 }
@@ -56,15 +58,19 @@ void read_rope(const Config& config, DeepSeekV4Config& c) {
   const Json compressed_theta = config.any_of({"rope_parameters.compress.rope_theta", "compress_rope_theta"});
   const bool nested = options["main"] && options["compress"];
   c.window_rope = RopeConfig::read(config, options["main"], window_theta, 1e4);
-  c.compressed_rope = RopeConfig::read(config, nested ? options["compress"] : options, compressed_theta, 1.6e5);
+  c.compressed_rope =
+      RopeConfig::read(config, nested ? options["compress"] : options, compressed_theta, 1.6e5);
   if (!nested && !options["attention_factor"]) c.compressed_rope.scale = 1;
 
-  const Json share = config.any_of({"partial_rotary_factor", "rope_parameters.compress.partial_rotary_factor"});
+  const Json share =
+      config.any_of({"partial_rotary_factor", "rope_parameters.compress.partial_rotary_factor"});
   const Json given = share ? share : config["qk_rope_head_dim"];
-  c.rope_width = share ? static_cast<int64_t>(static_cast<double>(c.head_width) * number_within(share, 0, 0, 1) + 1e-3)
-                       : config.size_or("qk_rope_head_dim", c.head_width / 8);
+  c.rope_width =
+      share ? static_cast<int64_t>(static_cast<double>(c.head_width) * number_within(share, 0, 0, 1) + 1e-3)
+            : config.size_or("qk_rope_head_dim", c.head_width / 8);
   if (c.rope_width == 0 || c.rope_width >= c.head_width || c.rope_width % 2 != 0) {
-    given.refuse_because(text("RoPE must take an even number of a head's {} channels, and leave some", c.head_width));
+    given.refuse_because(
+        text("RoPE must take an even number of a head's {} channels, and leave some", c.head_width));
   }
 }
 
@@ -72,11 +78,14 @@ void read_experts(const Config& config, DeepSeekV4Config& c) {
   c.read_deepseek_experts(config, 1.5);
   expect_setting(config["n_shared_experts"], 1);
   expect_setting(config["n_group"], 1);
-  if (!c.router.renormalize) config["norm_topk_prob"].refuse_because("this model always normalises its routing weights");
-  const bool sigmoid = config["scoring_func"] && choice_of(config["scoring_func"], {"sqrtsoftplus", "sigmoid"}) == 1;
+  if (!c.router.renormalize)
+    config["norm_topk_prob"].refuse_because("this model always normalises its routing weights");
+  const bool sigmoid =
+      config["scoring_func"] && choice_of(config["scoring_func"], {"sqrtsoftplus", "sigmoid"}) == 1;
   c.router.affinity = sigmoid ? Affinity::sigmoid : Affinity::sqrt_softplus;
   // As in DeepSeek's code, zero stands for no limit.
-  if (const float limit = number_within(config["swiglu_limit"], 10, 0, 1e30); limit > 0) c.expert.limit = c.shared_expert.limit = limit;
+  if (const float limit = number_within(config["swiglu_limit"], 10, 0, 1e30); limit > 0)
+    c.expert.limit = c.shared_expert.limit = limit;
   c.shared_expert.biased = config["mlp_bias"].boolean_or(false);
 }
 
@@ -86,14 +95,16 @@ DeepSeekV4Config DeepSeekV4Config::read(const Config& config) {
   DeepSeekV4Config c;
   c.read_common(config);
   expect_setting(config["num_key_value_heads"], 1);
-  if (config["attention_bias"].boolean_or(false)) config["attention_bias"].refuse_because("biases in attention are not supported");
+  if (config["attention_bias"].boolean_or(false))
+    config["attention_bias"].refuse_because("biases in attention are not supported");
   c.schedule = read_schedule(config);
   c.query_rank = config.size("q_lora_rank");
   c.head_width = config.size("head_dim");
   read_rope(config, c);
   c.window = config.size("sliding_window");
   c.output_groups = config.size("o_groups");
-  if (c.heads * c.head_width % c.output_groups != 0) config["o_groups"].refuse_as_not("a divisor of the width of all heads together");
+  if (c.heads * c.head_width % c.output_groups != 0)
+    config["o_groups"].refuse_as_not("a divisor of the width of all heads together");
   c.output_rank = config.size("o_lora_rank");
   c.indexer = IndexerShape::read(config, c.rope_width);
   c.streams = {.streams = config["hc_mult"] ? config["hc_mult"].integer(1, kMostStreams) : 4,
@@ -111,9 +122,11 @@ ModelSpec DeepSeekV4Config::spec() const {
   ModelSpec spec = common_spec(compressed_rope);
   spec.prefers_fp8_cache = true;
   for (const Layer& layer : schedule) {
-    AttentionCost cost{.weights = query_rank * (width + queries) + width * (head_width + between) + queries * output_rank,
-                       .products = per_entry * static_cast<double>(window),
-                       .values = (2 * streams.streams + 3) * width + 3 * queries + 2 * query_rank + 8 * head_width + between};
+    AttentionCost cost{
+        .weights = query_rank * (width + queries) + width * (head_width + between) + queries * output_rank,
+        .products = per_entry * static_cast<double>(window),
+        .values =
+            (2 * streams.streams + 3) * width + 3 * queries + 2 * query_rank + 8 * head_width + between};
     if (layer.reach == Reach::heavy) {
       cost.weights += 2 * width * head_width;
       cost.products_per_key = per_entry / static_cast<double>(layer.ratio);

@@ -9,11 +9,13 @@ IndexerShape IndexerShape::read(const Config& config, int64_t rope_width) {
   expect_setting(config["index_topk_freq"], 1);
   for (const Json& type : config["indexer_types"].items()) choice_of(type, {"full"});
   const int64_t width = config.size("index_head_dim");
-  if (width < rope_width || width % 2 != 0) config["index_head_dim"].refuse_as_not(text("even, and at least RoPE's {} channels", rope_width));
+  if (width < rope_width || width % 2 != 0)
+    config["index_head_dim"].refuse_as_not(text("even, and at least RoPE's {} channels", rope_width));
   return {config.size("index_n_heads"), width, config.size("index_topk")};
 }
 
-Tensor choose_keys(const Pass& pass, const TrackHandle& track, const Tensor& queries, const Tensor& keys, const Tensor& weights, int64_t top_k) {
+Tensor choose_keys(const Pass& pass, const TrackHandle& track, const Tensor& queries, const Tensor& keys,
+                   const Tensor& weights, int64_t top_k) {
   const TrackSpec& spec = track.spec();
   pass.tap({"index_q"}, queries);
   pass.tap({.name = "index_k", .ratio = spec.ratio}, keys);

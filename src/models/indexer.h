@@ -21,6 +21,7 @@ struct IndexerShape {
 // Appends keys [T, Di] to the track, and returns the rows [T, top_k] with the largest sum over heads of
 // weights [T, Hi] * relu(queries [T, Hi, Di] . key). The papers' positive factor on the weights changes no
 // choice, and is left out.
-Tensor choose_keys(const Pass& pass, const TrackHandle& track, const Tensor& queries, const Tensor& keys, const Tensor& weights, int64_t top_k);
+Tensor choose_keys(const Pass& pass, const TrackHandle& track, const Tensor& queries, const Tensor& keys,
+                   const Tensor& weights, int64_t top_k);
 
 }  // namespace farspan

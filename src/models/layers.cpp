@@ -8,11 +8,13 @@
 namespace farspan {
 namespace {
 
-GatedMlp load_mlp(Weights& weights, const std::string& name, const MlpShape& shape, const RmsNorm& norm, Use use) {
+GatedMlp load_mlp(Weights& weights, const std::string& name, const MlpShape& shape, const RmsNorm& norm,
+                  Use use) {
   const Linear gate = weights.linear(name + ".gate_proj", {shape.inner, shape.width}, shape.biased);
   const Linear up = weights.linear(name + ".up_proj", {shape.inner, shape.width}, shape.biased);
   const Linear down = weights.linear(name + ".down_proj", {shape.width, shape.inner}, shape.biased);
-  return {weights.matrix({gate, up}, {.input_balance = norm.balance, .use = use}), weights.matrix({down}, {.use = use}), shape.limit};
+  return {weights.matrix({gate, up}, {.input_balance = norm.balance, .use = use}),
+          weights.matrix({down}, {.use = use}), shape.limit};
 }
 
 // Stored one by one as NAME.0 and so on, or stacked as NAME.gate_up_proj and NAME.down_proj.
@@ -26,12 +28,14 @@ std::vector<GatedMlp> load_experts(Weights& weights, const std::string& name, in
     }
     return experts;
   }
-  const std::vector<Weight> gate_up = weights.stack(name + ".gate_up_proj", {count, 2 * shape.inner, shape.width});
+  const std::vector<Weight> gate_up =
+      weights.stack(name + ".gate_up_proj", {count, 2 * shape.inner, shape.width});
   const std::vector<Weight> down = weights.stack(name + ".down_proj", {count, shape.width, shape.inner});
   experts.reserve(count);
   for (int64_t expert = 0; expert < count; ++expert) {
-    experts.push_back({weights.matrix({Linear{gate_up[expert]}}, {.input_balance = norm.balance, .use = Use::seldom}),
-                       weights.matrix({Linear{down[expert]}}, {.use = Use::seldom}), shape.limit});
+    experts.push_back(
+        {weights.matrix({Linear{gate_up[expert]}}, {.input_balance = norm.balance, .use = Use::seldom}),
+         weights.matrix({Linear{down[expert]}}, {.use = Use::seldom}), shape.limit});
   }
   return experts;
 }
@@ -57,7 +61,8 @@ FeedForward::FeedForward(const DecoderConfig& c, Weights& weights, const std::st
   } else if (kind == MlpKind::by_biased_score) {
     router_bias_ = weights.vector(name + ".gate.e_score_correction_bias", {c.experts});
   }
-  if (c.shared_expert.inner > 0) mlp_ = load_mlp(weights, name + ".shared_experts", c.shared_expert, norm_, Use::always);
+  if (c.shared_expert.inner > 0)
+    mlp_ = load_mlp(weights, name + ".shared_experts", c.shared_expert, norm_, Use::always);
   experts_ = load_experts(weights, name + ".experts", c.experts, c.expert, norm_);
 }
 
@@ -68,8 +73,9 @@ void FeedForward::add_to(const Tensor& sum, const Tensor& x, const Pass& pass) c
   if (router_) {
     const Tensor logits = ops.linear(normed, *router_);  // [T, E]
     const Tensor table = Tensor::dense(experts_of_token_.data(), DType::i32, {std::ssize(experts_of_token_)});
-    const Tensor chosen = experts_of_token_.empty() ? ops.choose_experts(logits, view(router_bias_), routing_)
-                                                    : ops.take_rows(table.split_last(routing_.top_k), pass.tokens);
+    const Tensor chosen = experts_of_token_.empty()
+                              ? ops.choose_experts(logits, view(router_bias_), routing_)
+                              : ops.take_rows(table.split_last(routing_.top_k), pass.tokens);
     pass.tap({.name = "experts", .choices = std::ssize(experts_)}, chosen);
     ops.add_experts(sum, normed, experts_, ops.weigh_experts(logits, chosen, routing_));
   }
@@ -84,11 +90,13 @@ Vocabulary Vocabulary::load(const DecoderConfig& c, Weights& weights) {
   const bool one_table = c.tied && !(has_head && weights.contains(embedding_name));
   const Tensor embedding = weights.mapped(one_table && has_head ? "lm_head.weight" : embedding_name, shape);
   RmsNorm norm = RmsNorm::load(weights, "model.norm", c.width, c.eps);
-  auto head = weights.matrix({one_table ? Linear{embedding} : weights.plain_linear("lm_head", shape)}, {.input_balance = norm.balance});
+  auto head = weights.matrix({one_table ? Linear{embedding} : weights.plain_linear("lm_head", shape)},
+                             {.input_balance = norm.balance});
   return {embedding, std::move(norm), std::move(head)};
 }
 
-Matrices matrices_by_group(Weights& weights, const Weight& all, const RowGroups& groups, const MatrixOptions& options) {
+Matrices matrices_by_group(Weights& weights, const Weight& all, const RowGroups& groups,
+                           const MatrixOptions& options) {
   Matrices matrices;
   for (int64_t first = 0; first < all.outputs(); first += groups.size) {
     matrices.push_back(weights.matrix({Linear{all.rows(first + groups.begin, first + groups.end)}}, options));

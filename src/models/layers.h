@@ -62,6 +62,7 @@ struct RowGroups {
   int64_t end = size;
 };
 using Matrices = std::vector<std::unique_ptr<Matrix>>;
-Matrices matrices_by_group(Weights& weights, const Weight& all, const RowGroups& groups, const MatrixOptions& options = {});
+Matrices matrices_by_group(Weights& weights, const Weight& all, const RowGroups& groups,
+                           const MatrixOptions& options = {});
 
 }  // namespace farspan

@@ -92,7 +92,8 @@ void check_supported(const Config& config) {
 
 ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint) {
   const Loader load = loader_for(config);
-  Weights weights = checkpoint != nullptr ? Weights(*checkpoint, nullptr) : Weights(read_weight_formats(config));
+  Weights weights =
+      checkpoint != nullptr ? Weights(*checkpoint, nullptr) : Weights(read_weight_formats(config));
   ModelSpec spec = load(weights)->spec();
   for (TrackSpec& track : spec.tracks) track.key_balance = {};
   return spec;

@@ -38,8 +38,9 @@ struct ModelSpec {
 // A named value within a layer.
 struct TapPoint {
   std::string_view name;
-  int64_t ratio = 1;    // only the last row of each group of so many tokens means anything
-  int64_t choices = 0;  // of integers: they are below this; if 0, they count the rows of a track of `index_ratio`
+  int64_t ratio = 1;  // only the last row of each group of so many tokens means anything
+  int64_t choices =
+      0;  // of integers: they are below this; if 0, they count the rows of a track of `index_ratio`
   int64_t index_ratio = 1;
 };
 
@@ -77,8 +78,8 @@ class Model {
 // Refuses a model type or an option that is not implemented, and a mistyped override. Needs no weights.
 void check_supported(const Config& config);
 
-// Checks the names and shapes of all tensors, but reads no matrix. With no checkpoint, goes by the config alone.
-// The tracks have no balance.
+// Checks the names and shapes of all tensors, but reads no matrix. With no checkpoint, goes by the config
+// alone. The tracks have no balance.
 ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint);
 
 // Picks the architecture by the config's model_type. The checkpoint and the back end outlive the model.

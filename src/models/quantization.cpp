@@ -9,10 +9,11 @@
 namespace farspan {
 namespace {
 
-// Any other key might change what the tensors mean. The lists of modules do not, since each tensor says what it is.
+// Any other key might change what the tensors mean. The lists of modules do not, since each tensor says what
+// it is.
 constexpr auto kQuantizationKeys = std::to_array<std::string_view>(
-    {"quant_method", "fmt", "activation_scheme", "weight_block_size", "scale_fmt", "expert_dtype", "modules_to_not_convert",
-     "modules_to_convert", "ignored_layers", "dequantize"});
+    {"quant_method", "fmt", "activation_scheme", "weight_block_size", "scale_fmt", "expert_dtype",
+     "modules_to_not_convert", "modules_to_convert", "ignored_layers", "dequantize"});
 
 void check_fp8(const Json& options) {
   choice_of(options["quant_method"], {"fp8"});
@@ -21,7 +22,8 @@ void check_fp8(const Json& options) {
     if (options[key]) options[key].refuse_because("that format is not supported");
   }
   for (const std::string& key : options.keys()) {
-    if (options[key] && std::ranges::count(kQuantizationKeys, key) == 0) options[key].refuse_because("that option is not supported");
+    if (options[key] && std::ranges::count(kQuantizationKeys, key) == 0)
+      options[key].refuse_because("that option is not supported");
   }
   if (options["fmt"]) choice_of(options["fmt"], {"e4m3"});
   if (options["activation_scheme"]) choice_of(options["activation_scheme"], {"dynamic"});
@@ -39,7 +41,8 @@ WeightFormats read_weight_formats(const Config& config) {
   for (const char* key : {"quantization", "compression_config"}) {
     if (!config[key]) continue;
     const Json method = config[key]["quant_method"];
-    (method ? method : config[key]).refuse_because("of quantised checkpoints only those in fp8 are supported");
+    (method ? method : config[key])
+        .refuse_because("of quantised checkpoints only those in fp8 are supported");
   }
   const Json dtype = config.any_of({"dtype", "torch_dtype"});
   const DType plain = dtype && dtype.string() == "float32" ? DType::f32 : DType::bf16;

@@ -92,8 +92,7 @@ class Qwen3 final : public Model {
   Qwen3(Qwen3Config config, Weights& weights) : c_(std::move(config)) {
     for (int64_t index = 0; index < c_.layers; ++index) {
       const std::string name = text("model.layers.{}", index);
-      layers_.push_back(
-          {Attention(c_, weights, name), FeedForward(c_, weights, name, c_.mlp_kind(index))});
+      layers_.push_back({Attention(c_, weights, name), FeedForward(c_, weights, name, c_.mlp_kind(index))});
     }
     vocabulary_ = Vocabulary::load(c_, weights);
     frequencies_ = c_.rope.frequencies(c_.head_width);
@@ -148,7 +147,9 @@ int64_t stored_head_width(const Weights& weights, int64_t heads) {
 }  // namespace
 
 std::unique_ptr<Model> load_qwen3(Qwen3Config config, Weights& weights) {
-  if (config.head_width == 0) config.head_width = weights.is_imagined() ? config.width / config.heads : stored_head_width(weights, config.heads);
+  if (config.head_width == 0)
+    config.head_width =
+        weights.is_imagined() ? config.width / config.heads : stored_head_width(weights, config.heads);
   return std::make_unique<Qwen3>(std::move(config), weights);
 }
 

@@ -86,7 +86,8 @@ Qwen3Config Qwen3Config::llama(const Config& config) {
 }
 
 MlpKind Qwen3Config::mlp_kind(int64_t layer) const {
-  const bool routed = experts > 0 && (layer + 1) % expert_layer_step == 0 && std::ranges::count(dense_layers, layer) == 0;
+  const bool routed =
+      experts > 0 && (layer + 1) % expert_layer_step == 0 && std::ranges::count(dense_layers, layer) == 0;
   return routed ? MlpKind::by_score : MlpKind::dense;
 }
 
@@ -97,7 +98,9 @@ ModelSpec Qwen3Config::spec() const {
   for (int64_t layer = 0; layer < layers; ++layer) {
     // The state and its norm; q, k and v, the first two again as normed, and the attended values.
     add_layer(spec, mlp_kind(layer),
-              {.weights = 2 * width * (queries + keys), .products_per_key = 2 * static_cast<double>(queries), .values = 2 * width + 3 * queries + 3 * keys});
+              {.weights = 2 * width * (queries + keys),
+               .products_per_key = 2 * static_cast<double>(queries),
+               .values = 2 * width + 3 * queries + 3 * keys});
   }
   return spec;
 }

@@ -61,13 +61,16 @@ Json original_length(const Config& config, const Json& options) {
   return length ? length : options[key];
 }
 
-double yarn_growth(double factor, double weight) { return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1; }
+double yarn_growth(double factor, double weight) {
+  return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1;
+}
 
 double yarn_scale(const Json& options, double factor) {
   if (options["attention_factor"]) return positive(options["attention_factor"]);
   const double above = nonzero_or(options["mscale"], 0);
   const double below = nonzero_or(options["mscale_all_dim"], 0);
-  return above != 0 && below != 0 ? yarn_growth(factor, above) / yarn_growth(factor, below) : yarn_growth(factor, 1);
+  return above != 0 && below != 0 ? yarn_growth(factor, above) / yarn_growth(factor, below)
+                                  : yarn_growth(factor, 1);
 }
 
 int64_t stretched(int64_t length, double factor) {
@@ -113,10 +116,12 @@ RopeConfig RopeConfig::read(const Config& config) {
                                     "rope_parameters.partial_rotary_factor", "partial_rotary_factor"});
   if (share && share.number() != 1) share.refuse_because("RoPE on part of a head is not supported");
   // Scaling that replaces rope_parameters keeps the model's theta.
-  return read(config, options_of(config), config.any_of({"rope_scaling.rope_theta", "rope_parameters.rope_theta", "rope_theta"}), 10000);
+  return read(config, options_of(config),
+              config.any_of({"rope_scaling.rope_theta", "rope_parameters.rope_theta", "rope_theta"}), 10000);
 }
 
-RopeConfig RopeConfig::read(const Config& config, const Json& options, const Json& theta, double default_theta) {
+RopeConfig RopeConfig::read(const Config& config, const Json& options, const Json& theta,
+                            double default_theta) {
   RopeConfig rope{.type = read_type(options), .theta = default_theta};
   refuse_unsupported(options);
   if (theta) {

@@ -25,7 +25,7 @@ struct RopeConfig {
   double theta = 10000;
   double factor = 1;
   float scale = 1;                 // of cos and sin
-  double sharpening = 1;  // of the scores of DeepSeek-V3's attention
+  double sharpening = 1;           // of the scores of DeepSeek-V3's attention
   int64_t original_positions = 0;  // the length before scaling
   int64_t max_positions = 0;       // and after it
   int64_t native_positions = 0;    // the length that YaRN would start from

@@ -21,19 +21,23 @@ bool is_coded(DType dtype) { return dtype == DType::e4m3 || dtype == DType::e2m1
 
 std::string scales_name(const Checkpoint* checkpoint, const std::string& weight) {
   const std::string of_deepseek = weight.substr(0, weight.rfind('.')) + ".scale";
-  const bool as_deepseek = checkpoint != nullptr && weight.ends_with(".weight") && !checkpoint->contains(weight + "_scale_inv") &&
+  const bool as_deepseek = checkpoint != nullptr && weight.ends_with(".weight") &&
+                           !checkpoint->contains(weight + "_scale_inv") &&
                            (checkpoint->contains(of_deepseek) || !weight.starts_with("model."));
   return as_deepseek ? of_deepseek : weight + "_scale_inv";
 }
 
 }  // namespace
 
-bool Weights::contains(const std::string& name) const { return !is_imagined() && checkpoint_->contains(stored_name(name)); }
+bool Weights::contains(const std::string& name) const {
+  return !is_imagined() && checkpoint_->contains(stored_name(name));
+}
 
 std::string Weights::stored_name(const std::string& name) const {
   if (!spellings_ || is_imagined()) return name;
   const std::vector<std::string> names = spellings_(name);
-  const auto found = std::ranges::find_if(names, [&](const std::string& one) { return checkpoint_->contains(one); });
+  const auto found =
+      std::ranges::find_if(names, [&](const std::string& one) { return checkpoint_->contains(one); });
   return found != names.end() ? *found : names.front();
 }
 
@@ -45,8 +49,11 @@ Tensor Weights::take(const std::string& stored, const Shape& shape, DType imagin
            tensor.dtype == DType::e2m1x2 ? " for I8, which is read as pairs of FP4 values" : "");
   }
   if (is_imagined()) {
-    require(std::max(shape[0], shape[-1]) <= Config::kLargestSize, "the config implies a tensor {} of shape {}, over the limit of {} along an axis", stored, shape.str(), Config::kLargestSize);
-    require(++tensors_ <= kMostTensors && sizes_.stored_bytes <= kMostBytes, "the config implies more than {} tensors or {} bytes of weights", kMostTensors, kMostBytes);
+    require(std::max(shape[0], shape[-1]) <= Config::kLargestSize,
+            "the config implies a tensor {} of shape {}, over the limit of {} along an axis", stored,
+            shape.str(), Config::kLargestSize);
+    require(++tensors_ <= kMostTensors && sizes_.stored_bytes <= kMostBytes,
+            "the config implies more than {} tensors or {} bytes of weights", kMostTensors, kMostBytes);
   }
   sizes_.stored_bytes += tensor.bytes();
   return tensor;
@@ -54,7 +61,8 @@ Tensor Weights::take(const std::string& stored, const Shape& shape, DType imagin
 
 Tensor Weights::mapped(const std::string& name, const Shape& shape) {
   const std::string stored = stored_name(name);
-  if (const DType dtype = is_imagined() ? formats_.plain : checkpoint_->tensor(stored).dtype; !is_float(dtype)) {
+  if (const DType dtype = is_imagined() ? formats_.plain : checkpoint_->tensor(stored).dtype;
+      !is_float(dtype)) {
     refuse("tensor {} has dtype {}; it must be bfloat16, float16 or float32", stored, name_of(dtype));
   }
   return take(stored, shape, formats_.plain);
@@ -72,12 +80,14 @@ Vector Weights::vector(const std::string& name, const Shape& shape) {
 std::vector<int32_t> Weights::indices(const std::string& name, const Shape& shape, int64_t count) {
   const std::string stored = stored_name(name);
   const Tensor tensor = take(stored, shape, DType::i64);
-  require(tensor.dtype == DType::i64 || tensor.dtype == DType::i32, "tensor {} has dtype {}; it must be int64 or int32", stored, name_of(tensor.dtype));
+  require(tensor.dtype == DType::i64 || tensor.dtype == DType::i32,
+          "tensor {} has dtype {}; it must be int64 or int32", stored, name_of(tensor.dtype));
   std::vector<int32_t> values(is_imagined() ? 0 : shape.elements());
   for (size_t i = 0; i < values.size(); ++i) {
     uint64_t value = 0;
     std::memcpy(&value, tensor.address() + i * size_of(tensor.dtype), size_of(tensor.dtype));
-    require(value < static_cast<uint64_t>(count), "tensor {}: each value must be from 0 to {}, but that at index {} is not", stored, count - 1, i);
+    require(value < static_cast<uint64_t>(count),
+            "tensor {}: each value must be from 0 to {}, but that at index {} is not", stored, count - 1, i);
     values[i] = static_cast<int32_t>(value);
   }
   return values;
@@ -89,7 +99,8 @@ Weight Weights::weight(const std::string& name, const Shape& shape, DType imagin
   const DType dtype = is_imagined() ? imagined : checkpoint_->tensor(stored).dtype;
   if (!is_coded(dtype)) return mapped(name, shape);
 
-  require(shape[-1] % values_per_element(dtype) == 0, "tensor {} holds pairs of FP4 values, but the config implies {}", stored, shape.str());
+  require(shape[-1] % values_per_element(dtype) == 0,
+          "tensor {} holds pairs of FP4 values, but the config implies {}", stored, shape.str());
   Shape of_codes = shape;
   of_codes[-1] /= values_per_element(dtype);
   const Tensor codes = take(stored, of_codes, dtype);
@@ -97,10 +108,12 @@ Weight Weights::weight(const std::string& name, const Shape& shape, DType imagin
   Shape of_scales = shape;
   for (const int axis : {-2, -1}) of_scales[axis] = Weight::scales_shape(dtype, shape[-2], shape[-1])[axis];
   const std::string scales_stored = scales_name(checkpoint_, stored);
-  Tensor scales = take(scales_stored, of_scales, formats_.experts == DType::e2m1x2 ? DType::e8m0 : DType::f32);
+  Tensor scales =
+      take(scales_stored, of_scales, formats_.experts == DType::e2m1x2 ? DType::e8m0 : DType::f32);
   if (scales.dtype == DType::u8) scales.dtype = DType::e8m0;
   require(scales.dtype == DType::e8m0 || (dtype == DType::e4m3 && is_float(scales.dtype)),
-          "tensor {} has dtype {}; scales must be F8_E8M0, or for FP8 weights a float format", scales_stored, name_of(scales.dtype));
+          "tensor {} has dtype {}; scales must be F8_E8M0, or for FP8 weights a float format", scales_stored,
+          name_of(scales.dtype));
   return {codes, scales};
 }
 
@@ -109,18 +122,22 @@ Linear Weights::linear(const std::string& name, const Shape& shape, bool biased)
   return {weight(name + ".weight", shape, imagined), biased ? vector(name + ".bias", {shape[0]}) : Vector{}};
 }
 
-Linear Weights::plain_linear(const std::string& name, const Shape& shape) { return {weight(name + ".weight", shape, formats_.plain)}; }
+Linear Weights::plain_linear(const std::string& name, const Shape& shape) {
+  return {weight(name + ".weight", shape, formats_.plain)};
+}
 
 std::vector<Weight> Weights::stack(const std::string& name, const Shape& shape) {
   const Weight all = weight(name, shape, formats_.experts);
   std::vector<Weight> matrices;
   matrices.reserve(shape[0]);
-  for (int64_t i = 0; i < shape[0]; ++i) matrices.emplace_back(all.codes[i], all.scales ? all.scales[i] : Tensor{});
+  for (int64_t i = 0; i < shape[0]; ++i)
+    matrices.emplace_back(all.codes[i], all.scales ? all.scales[i] : Tensor{});
   return matrices;
 }
 
 std::unique_ptr<Matrix> Weights::matrix(const std::vector<Linear>& layers, const MatrixOptions& options) {
-  MatrixSource source{.parts = {}, .exact = options.exact, .transposed = options.transposed, .use = options.use};
+  MatrixSource source{
+      .parts = {}, .exact = options.exact, .transposed = options.transposed, .use = options.use};
   Vector bias;
   int64_t outputs = 0;
   for (const auto& [weight, own_bias] : layers) {
@@ -130,7 +147,8 @@ std::unique_ptr<Matrix> Weights::matrix(const std::vector<Linear>& layers, const
     outputs += weight.outputs();
     if (weight.scales) sizes_.coded_bytes += weight.bytes();
     if (!weight.scales || options.transposed) {
-      (options.use == Use::seldom ? sizes_.expert_values : sizes_.common_values) += weight.outputs() * weight.inputs();
+      (options.use == Use::seldom ? sizes_.expert_values : sizes_.common_values) +=
+          weight.outputs() * weight.inputs();
     }
   }
   if (backend_ == nullptr) return std::make_unique<Matrix>();

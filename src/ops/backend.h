@@ -32,7 +32,7 @@ struct MatrixSource {
   // Optional f32 [in] of powers of two. A back end that rounds divides the input by these and multiplies the
   // columns by them, so that an outlier channel does not crowd out the others.
   Tensor input_balance{};
-  bool exact = false;  // round nothing, whatever the back end's precision: for routers
+  bool exact = false;       // round nothing, whatever the back end's precision: for routers
   bool transposed = false;  // there is one part, and it is [in, out]
   Use use = Use::always;
   // If set, called with each run of `parts` that has been copied and is not read again. Thread-safe.
@@ -52,7 +52,8 @@ enum class Write : uint8_t { replace, add };
 // Which channels of n pairs turn together: (i, i + n) or (2i, 2i + 1). `interleaved_back` undoes the latter.
 enum class Rotation : uint8_t { half_split, interleaved, interleaved_back };
 
-// down(silu(min(gate x, limit)) * clamp(up x, -limit, limit)), with the gate's rows stacked before those of up.
+// down(silu(min(gate x, limit)) * clamp(up x, -limit, limit)), with the gate's rows stacked before those of
+// up.
 struct GatedMlp {
   std::unique_ptr<Matrix> gate_up;
   std::unique_ptr<Matrix> down;
@@ -77,9 +78,11 @@ class Backend {
   // x, out [T, H, D]; optional weight [D]. `out` may be `x`.
   virtual void rms_norm(const Tensor& x, const Tensor& weight, float eps, const Tensor& out) = 0;
   // x, out [T, D]; weight, bias [D]
-  virtual void layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, float eps, const Tensor& out) = 0;
+  virtual void layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, float eps,
+                          const Tensor& out) = 0;
   // x [T, G, in], out [T, G, out], with a matrix for each of the G.
-  virtual void linear(const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out, Write write) = 0;
+  virtual void linear(const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out,
+                      Write write) = 0;
   // out [T, 2, n]: scale * cos, then scale * sin, of the f32 products positions[t] * frequencies[i].
   virtual void rope_angles(const Tensor& positions, const Tensor& frequencies, float scale,
                            const Tensor& out) = 0;
@@ -92,7 +95,8 @@ class Backend {
   // out [T, D] += mlp(x)
   virtual void gated_mlp(const Tensor& x, const GatedMlp& mlp, const Tensor& out) = 0;
   // logits [T, E], optional bias [E]; see routing.h.
-  virtual void choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options, const Tensor& chosen) = 0;
+  virtual void choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options,
+                              const Tensor& chosen) = 0;
   virtual void weigh_experts(const Tensor& logits, const RouterOptions& options, const Routing& routing) = 0;
   // out [T, D] += the weighted sum of each token's experts, in the routing's order.
   virtual void experts(const Tensor& x, std::span<const GatedMlp> experts, const Routing& routing,
@@ -100,14 +104,15 @@ class Backend {
 
   // The weights of hyper-connections between n streams, from y [T, n * (n + 2)], base and three scales: n for
   // reading them, n for writing them, and a doubly stochastic [to, from]. With y [T, n], only the first.
-  virtual void stream_weights(const Tensor& y, const Tensor& base, const Tensor& scales, const StreamOptions& options, const Tensor& out) = 0;
+  virtual void stream_weights(const Tensor& y, const Tensor& base, const Tensor& scales,
+                              const StreamOptions& options, const Tensor& out) = 0;
   // out[t] = weights[t] x[t], with weights [T, m, n] and x [T, n, D]. `out` may be `x`.
   virtual void mix(const Tensor& weights, const Tensor& x, const Tensor& out, Write write) = 0;
 
-  // Where a token ends a group of m, out [T, d] is a softmax-weighted sum, channel by channel, of the rows in its
-  // range; elsewhere zeros. A row is [values | gates], and gets biases[row % m]. With biases [m, 2d] groups
-  // overlap: a row gives its first d channels to the next group, and its last d to its own. The step's own rows
-  // are `fresh` [T, row], and the earlier ones f32 RowPages.
+  // Where a token ends a group of m, out [T, d] is a softmax-weighted sum, channel by channel, of the rows in
+  // its range; elsewhere zeros. A row is [values | gates], and gets biases[row % m]. With biases [m, 2d]
+  // groups overlap: a row gives its first d channels to the next group, and its last d to its own. The step's
+  // own rows are `fresh` [T, row], and the earlier ones f32 RowPages.
   virtual void pool(const Tensor& fresh, const Source& earlier, const Tensor& biases, const Tensor& out) = 0;
 
   virtual int64_t page_bytes(const TrackSpec& spec, int64_t page_rows) const = 0;

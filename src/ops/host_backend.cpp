@@ -44,7 +44,8 @@ void HostBackend::rope_angles(const Tensor& positions, const Tensor& frequencies
   });
 }
 
-void HostBackend::layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, float eps, const Tensor& out) {
+void HostBackend::layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, float eps,
+                             const Tensor& out) {
   for_each(x.shape[0], x.shape[1] * kSlowValue, [&](int64_t t) {
     farspan::layer_norm(row_at(x, t), weight.at<float>(), bias.at<float>(), eps, out.at<float>(t));
   });
@@ -58,19 +59,23 @@ void HostBackend::round_as(const Tensor& x, const Coding& coding) {
   for_each_head(x, [&](int64_t t, int64_t h) { farspan::round_as(coding, row_at(x, t, h)); });
 }
 
-void HostBackend::choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options, const Tensor& chosen) {
+void HostBackend::choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options,
+                                 const Tensor& chosen) {
   for_each(logits.shape[0], logits.shape[1] * kSlowValue, [&](int64_t t) {
-    farspan::choose_experts(logits.at<float>(t), logits.shape[1], bias.at<float>(), options, chosen.at<int32_t>(t));
+    farspan::choose_experts(logits.at<float>(t), logits.shape[1], bias.at<float>(), options,
+                            chosen.at<int32_t>(t));
   });
 }
 
 void HostBackend::weigh_experts(const Tensor& logits, const RouterOptions& options, const Routing& routing) {
   for_each(logits.shape[0], logits.shape[1], [&](int64_t t) {
-    farspan::weigh_experts(logits.at<float>(t), logits.shape[1], options, routing.experts.at<int32_t>(t), routing.weights.at<float>(t));
+    farspan::weigh_experts(logits.at<float>(t), logits.shape[1], options, routing.experts.at<int32_t>(t),
+                           routing.weights.at<float>(t));
   });
 }
 
-void HostBackend::stream_weights(const Tensor& y, const Tensor& base, const Tensor& scales, const StreamOptions& options, const Tensor& out) {
+void HostBackend::stream_weights(const Tensor& y, const Tensor& base, const Tensor& scales,
+                                 const StreamOptions& options, const Tensor& out) {
   for_each(y.shape[0], y.shape[1] * options.rounds * kSlowValue, [&](int64_t t) {
     farspan::stream_weights(row_at(y, t), base.at<float>(), scales.at<float>(), options, out.at<float>(t));
   });
@@ -97,7 +102,8 @@ void HostBackend::pool(const Tensor& fresh, const Source& earlier, const Tensor&
         values = pages.key.codes.at<float>(place.page, place.slot);
       }
       const int64_t first = row < end - ratio ? 0 : biases.shape[1] - width;
-      rows[row - begin] = {values + first, values + biases.shape[1] + first, biases.at<float>(row % ratio, first)};
+      rows[row - begin] = {values + first, values + biases.shape[1] + first,
+                           biases.at<float>(row % ratio, first)};
     }
     farspan::pool(std::span(rows).first(end - begin), row_at(out, t));
   });

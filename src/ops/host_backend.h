@@ -13,12 +13,15 @@ class HostBackend : public Backend {
  public:
   void take_rows(const Tensor& table, const Tensor& ids, const Tensor& out) final;
   void rope_angles(const Tensor& positions, const Tensor& frequencies, float scale, const Tensor& out) final;
-  void layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, float eps, const Tensor& out) final;
+  void layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, float eps,
+                  const Tensor& out) final;
   void hadamard(const Tensor& x) final;
   void round_as(const Tensor& x, const Coding& coding) final;
-  void choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options, const Tensor& chosen) final;
+  void choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options,
+                      const Tensor& chosen) final;
   void weigh_experts(const Tensor& logits, const RouterOptions& options, const Routing& routing) final;
-  void stream_weights(const Tensor& y, const Tensor& base, const Tensor& scales, const StreamOptions& options, const Tensor& out) final;
+  void stream_weights(const Tensor& y, const Tensor& base, const Tensor& scales, const StreamOptions& options,
+                      const Tensor& out) final;
   void pool(const Tensor& fresh, const Source& earlier, const Tensor& biases, const Tensor& out) final;
   void clear(const Partial& partial) final;
   void merge(const Tensor& values, const Tensor& lse, const Partial& partial) final;

@@ -147,7 +147,8 @@ void Ops::add_gated_mlp(const Tensor& sum, const Tensor& x, const GatedMlp& mlp)
 Tensor Ops::choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options) {
   expect("router logits", logits, {kAny, kAny});
   if (bias) expect("router bias", bias, {logits.shape[1]});
-  require(options.top_k >= 1 && options.top_k <= logits.shape[1], "cannot choose {} of {} experts", options.top_k, logits.shape[1]);
+  require(options.top_k >= 1 && options.top_k <= logits.shape[1], "cannot choose {} of {} experts",
+          options.top_k, logits.shape[1]);
   const Tensor chosen = arena_.tensor({logits.shape[0], options.top_k}, DType::i32);
   backend_.choose_experts(logits, bias, options, chosen);
   return chosen;
@@ -170,7 +171,8 @@ void Ops::add_experts(const Tensor& sum, const Tensor& x, std::span<const GatedM
   backend_.experts(x, experts, routing, sum);
 }
 
-Tensor Ops::stream_weights(const Tensor& y, const Tensor& base, const Tensor& scales, const StreamOptions& options) {
+Tensor Ops::stream_weights(const Tensor& y, const Tensor& base, const Tensor& scales,
+                           const StreamOptions& options) {
   const int64_t n = options.streams;
   expect("stream scales", scales, {kAny});
   expect("stream bases", base, {scales.shape[0] == 1 ? n : n * (n + 2)});
@@ -188,7 +190,8 @@ Tensor Ops::read_streams(const Tensor& weights, const Tensor& streams) {
   return out;
 }
 
-void Ops::write_streams(const Tensor& streams, const Tensor& carried, const Tensor& weights, const Tensor& x) {
+void Ops::write_streams(const Tensor& streams, const Tensor& carried, const Tensor& weights,
+                        const Tensor& x) {
   expect("streams", streams, {kAny, kAny, kAny});
   expect("carried weights", carried, {streams.shape[0], streams.shape[1], streams.shape[1]});
   expect("stream weights", weights, {streams.shape[0], streams.shape[1]});

@@ -45,7 +45,8 @@ class Ops {
   void add_experts(const Tensor& sum, const Tensor& x, std::span<const GatedMlp> experts,
                    const Routing& routing);
 
-  Tensor stream_weights(const Tensor& y, const Tensor& base, const Tensor& scales, const StreamOptions& options);
+  Tensor stream_weights(const Tensor& y, const Tensor& base, const Tensor& scales,
+                        const StreamOptions& options);
   // weights [T, n], streams [T, n, D] -> their weighted sum [T, D]
   Tensor read_streams(const Tensor& weights, const Tensor& streams);
   // streams = carried [T, n, n] streams + weights [T, n] * x [T, D]

@@ -30,7 +30,8 @@ void layer_norm(std::span<const float> x, const float* weight, const float* bias
   double variance = 0;
   for (const float value : x) variance += (value - mean) * (value - mean) / count;
   const double factor = 1 / std::sqrt(variance + eps);
-  for (size_t i = 0; i < x.size(); ++i) out[i] = static_cast<float>((x[i] - mean) * factor * weight[i] + bias[i]);
+  for (size_t i = 0; i < x.size(); ++i)
+    out[i] = static_cast<float>((x[i] - mean) * factor * weight[i] + bias[i]);
 }
 
 void hadamard(std::span<float> x) {
@@ -91,7 +92,8 @@ void pool(std::span<const PooledRow> rows, std::span<float> out) {
     float sums[kRun] = {};
     std::fill_n(peaks, kRun, -std::numeric_limits<float>::infinity());
     for (const PooledRow& row : rows) {
-      for (size_t i = 0; i < count; ++i) peaks[i] = std::max(peaks[i], row.gates[first + i] + row.biases[first + i]);
+      for (size_t i = 0; i < count; ++i)
+        peaks[i] = std::max(peaks[i], row.gates[first + i] + row.biases[first + i]);
     }
     for (const PooledRow& row : rows) {
       for (size_t i = 0; i < count; ++i) {
@@ -113,7 +115,9 @@ void stream_weights(std::span<const float> y, const float* base, const float* sc
 
   float* square = out + 2 * n;  // [to, from]
   for (int64_t from = 0; from < n; ++from) {
-    const auto logit = [&](int64_t to) { return scales[2] * y[(2 + from) * n + to] + base[(2 + from) * n + to]; };
+    const auto logit = [&](int64_t to) {
+      return scales[2] * y[(2 + from) * n + to] + base[(2 + from) * n + to];
+    };
     float peak = logit(0);
     for (int64_t to = 1; to < n; ++to) peak = std::max(peak, logit(to));
     for (int64_t to = 0; to < n; ++to) square[to * n + from] = std::exp(logit(to) - peak);

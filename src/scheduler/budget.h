@@ -36,7 +36,7 @@ class Budget {
   CostModel cost_;
   int64_t tokens_;
   double flops_;
-  double slack_;                       // work beyond the aim that is worth it to reach a goal
+  double slack_;  // work beyond the aim that is worth it to reach a goal
   int64_t owed_;  // prompt tokens to be granted whatever they cost
 };
 

@@ -72,7 +72,8 @@ void Scheduler::complete(const Plan& plan, double seconds) {
     record(sequence, chunk.end - chunk.drafts);
   }
   // A smaller step measures the memory's speed, which says little about a prefill.
-  if (prompt_tokens >= options_.cost.least_prompt_tokens) seconds_per_flop_ = (seconds_per_flop_ + seconds / flops) / 2;
+  if (prompt_tokens >= options_.cost.least_prompt_tokens)
+    seconds_per_flop_ = (seconds_per_flop_ + seconds / flops) / 2;
 }
 
 void Scheduler::record(Sequence& sequence, int64_t computed) {
@@ -112,7 +113,8 @@ void Scheduler::plan_drafts(Budget& budget) {
   for (auto& [id, sequence] : running_) {
     if (!sequence.is_decoding() || sequence.planned < sequence.length()) continue;
     const int64_t end = sequence.length() + std::min(std::ssize(sequence.drafts), budget.tokens());
-    while (sequence.planned < end && ledger_.reserve(sequence.holding, sequence.planned + 1)) budget.spend_on_decode(sequence.planned++);
+    while (sequence.planned < end && ledger_.reserve(sequence.holding, sequence.planned + 1))
+      budget.spend_on_decode(sequence.planned++);
   }
 }
 
@@ -231,7 +233,7 @@ Plan Scheduler::write_plan() {
                            .end = sequence.planned,
                            .first_output = std::min(sequence.first_output, sequence.planned),
                            .reused = sequence.reused,
-.drafts = sequence.planned - certain});
+                           .drafts = sequence.planned - certain});
     batch.table_width = std::max(batch.table_width, ledger_.pages_for(sequence.planned));
   }
 

@@ -48,8 +48,9 @@ class Scheduler {
   // Logits are wanted from position `first_output` on. At its longest, the sequence must fit the empty cache.
   void add(SequenceId id, std::span<const int32_t> tokens, int64_t first_output);
   void append(SequenceId id, int32_t token);
-  // Guesses at the tokens that follow the appended one, at most kMostDrafts. The next step computes as many as it
-  // has room for. If any, `keep_drafts` must say how many were right before anything else is done with the sequence.
+  // Guesses at the tokens that follow the appended one, at most kMostDrafts. The next step computes as many
+  // as it has room for. If any, `keep_drafts` must say how many were right before anything else is done with
+  // the sequence.
   void propose(SequenceId id, std::span<const int32_t> drafts);
   void keep_drafts(SequenceId id, int64_t count);
   void remove(SequenceId id);

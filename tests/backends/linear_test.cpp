@@ -12,8 +12,8 @@ FARSPAN_KERNEL_SUITE(Linear);
 Values product(Backend& backend, const MatrixSource& source, const Tensor& x) {
   const auto matrix = backend.prepare(source);
   Values out(x.shape[0] * matrix->outputs, std::numeric_limits<float>::quiet_NaN());
-  backend.linear(x.split_last(x.shape[1]), std::array<const Matrix*, 1>{matrix.get()}, Tensor::dense(out.data(), DType::f32, {x.shape[0], 1, matrix->outputs}),
-                 Write::replace);
+  backend.linear(x.split_last(x.shape[1]), std::array<const Matrix*, 1>{matrix.get()},
+                 Tensor::dense(out.data(), DType::f32, {x.shape[0], 1, matrix->outputs}), Write::replace);
   return out;
 }
 
@@ -164,7 +164,8 @@ TEST_P(Linear, ExpertsMatchTheReferenceAndIgnoreTheirCompany) {
   const Tensor x = bench.normal({20, Mixture::kWidth});
   Ops ops(*reference);
   const Tensor logits = bench.normal({20, 5});  // the last expert gets no token
-  const Routing routing = ops.weigh_experts(logits, ops.choose_experts(logits, {}, {.top_k = 3}), {.top_k = 3});
+  const Routing routing =
+      ops.weigh_experts(logits, ops.choose_experts(logits, {}, {.top_k = 3}), {.top_k = 3});
   const auto run = [&](Backend& backend, int64_t begin, int64_t end) {
     const Tensor sum = bench.filled({end - begin, Mixture::kWidth}, 1);
     backend.experts(x.slice(0, begin, end), mixture.on(backend),

@@ -49,8 +49,7 @@ TEST(Route, TiesGoToTheLowerExpert) {
   EXPECT_THAT(std::span(routing.experts.at<int32_t>(), 2), ElementsAre(1, 3));
   EXPECT_THAT(values_of(routing.weights), ElementsAre(0.5F, 0.5F));
 
-  backend->weigh_experts(row, {.top_k = 2, .renormalize = false},
-                 routing);
+  backend->weigh_experts(row, {.top_k = 2, .renormalize = false}, routing);
   EXPECT_THAT(*routing.weights.at<float>(), FloatNear(0.267683F, 1e-6F));  // e / (3e + 2)
 }
 

@@ -62,7 +62,8 @@ class CpuBackend final : public HostBackend {
       const float* cos = angles.at<float>(t, 0);
       const float* sin = angles.at<float>(t, 1);
       if (rotation == Rotation::half_split) return kernels.rope(x.at<float>(t, h), cos, sin, angles.shape[2]);
-      kernels.rope_interleaved(x.at<float>(t, h), cos, sin, angles.shape[2], rotation == Rotation::interleaved ? 1 : -1);
+      kernels.rope_interleaved(x.at<float>(t, h), cos, sin, angles.shape[2],
+                               rotation == Rotation::interleaved ? 1 : -1);
     });
   }
 
@@ -72,7 +73,8 @@ class CpuBackend final : public HostBackend {
     });
   }
 
-  void linear(const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out, Write write) override {
+  void linear(const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out,
+              Write write) override {
     cpu::linear(machine_, x, matrices, out, write);
   }
   void gated_mlp(const Tensor& x, const GatedMlp& mlp, const Tensor& out) override {

@@ -12,8 +12,8 @@ namespace farspan {
 // What the products of linear layers and attention are computed in.
 enum class Arithmetic : uint8_t { fixed16, float32 };
 
-// Weights that are packed once take 2 bytes a value, or 4 in float32. The others are read from the checkpoint at
-// each use, as quantised ones always are. The bits are the same.
+// Weights that are packed once take 2 bytes a value, or 4 in float32. The others are read from the checkpoint
+// at each use, as quantised ones always are. The bits are the same.
 enum class Packing : uint8_t {
   at_load,
   at_first_use,  // but routed experts at each use

@@ -28,7 +28,7 @@ struct Operands {
   int64_t x_stride = 0;
   int64_t out_stride = 0;
   Write write = Write::replace;
-  const int32_t* order = nullptr;  // if set, left row i is row order[i] of the input
+  const int32_t* order = nullptr;   // if set, left row i is row order[i] of the input
   const GatedMlp* gated = nullptr;  // if set, the input is its [gate | up], and the gate is overwritten
 };
 
@@ -39,15 +39,18 @@ LeftRows round_input(Machine& machine, std::span<const Product> products, const 
   const PanelMatrix& any = *products[0].matrix;
   const int64_t rows = products.back().first + products.back().rows;
   int64_t groups = 0;
-  for (const Product& product : products) groups = std::max(groups, ceil_div(any.inputs, product.matrix->group_channels()));
+  for (const Product& product : products)
+    groups = std::max(groups, ceil_div(any.inputs, product.matrix->group_channels()));
   const int64_t group_words = kGroupChannels / any.kernels().depth;
   const LeftRows left{machine.scratch.array<Word>(groups * rows * group_words),
                       machine.scratch.array<float>(groups * rows), rows};
 
   machine.pool.for_each(rows, any.inputs, [&](int64_t row) {
     const Product& product = *(std::ranges::upper_bound(products, row, {}, &Product::first) - 1);
-    float* x = product.x + (operands.order != nullptr ? operands.order[row] : row - product.first) * operands.x_stride;
-    if (operands.gated != nullptr) machine.table.rows.swiglu(x, x + any.inputs, any.inputs, operands.gated->limit);
+    float* x = product.x +
+               (operands.order != nullptr ? operands.order[row] : row - product.first) * operands.x_stride;
+    if (operands.gated != nullptr)
+      machine.table.rows.swiglu(x, x + any.inputs, any.inputs, operands.gated->limit);
     for (int64_t group = 0; group * product.matrix->group_channels() < any.inputs; ++group) {
       const int64_t slot = group * rows + row;
       left.steps[slot] = product.matrix->round_left(x, group, left.words + slot * group_words);
@@ -61,7 +64,8 @@ void multiply(Machine& machine, std::span<const Product> products, const Operand
   int64_t panel_words = 0;
   for (const Product& product : products) {
     product.matrix->settle(machine);
-    if (product.matrix->needs_scratch(product.rows)) panel_words = std::max(panel_words, product.matrix->panel_words());
+    if (product.matrix->needs_scratch(product.rows))
+      panel_words = std::max(panel_words, product.matrix->panel_words());
   }
   Word* panel_scratch = machine.scratch.array<Word>(machine.pool.threads() * panel_words);
   const LeftRows left = round_input(machine, products, operands);
@@ -87,7 +91,8 @@ void multiply(Machine& machine, std::span<const Product> products, const Operand
   });
 }
 
-void multiply(Machine& machine, const Matrix& matrix, const Tensor& x, const Tensor& out, Write write, const GatedMlp* gated = nullptr) {
+void multiply(Machine& machine, const Matrix& matrix, const Tensor& x, const Tensor& out, Write write,
+              const GatedMlp* gated = nullptr) {
   const Product product{&panels_of(matrix), 0, x.shape[0], x.at<float>(), out.at<float>()};
   multiply(machine, {&product, 1}, {x.strides[0], out.strides[0], write, nullptr, gated});
 }
@@ -100,12 +105,14 @@ void for_each_slab(int64_t rows, const Body& body) {
 
 }  // namespace
 
-void linear(Machine& machine, const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out, Write write) {
+void linear(Machine& machine, const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out,
+            Write write) {
   const Arena::Scope scope(machine.scratch);
   auto* products = machine.scratch.array<Product>(std::ssize(matrices));
   for_each_slab(x.shape[0], [&](int64_t begin, int64_t end) {
     for (int64_t group = 0; group < std::ssize(matrices); ++group) {
-      products[group] = {&panels_of(*matrices[group]), group * (end - begin), end - begin, x.at<float>(begin, group), out.at<float>(begin, group)};
+      products[group] = {&panels_of(*matrices[group]), group * (end - begin), end - begin,
+                         x.at<float>(begin, group), out.at<float>(begin, group)};
     }
     multiply(machine, {products, matrices.size()}, {x.strides[0], out.strides[0], write});
   });
@@ -145,8 +152,10 @@ void experts(Machine& machine, const Tensor& x, std::span<const GatedMlp> expert
   for (int64_t expert = 0, first = 0; expert < count; ++expert) {
     const int64_t rows = std::exchange(next_row[expert], first);
     if (rows == 0) continue;
-    gate_ups[used] = {&panels_of(*experts[expert].gate_up), first, rows, x.at<float>(), hidden.at<float>(first)};
-    downs[used++] = {&panels_of(*experts[expert].down), first, rows, hidden.at<float>(first), results.at<float>(first)};
+    gate_ups[used] = {&panels_of(*experts[expert].gate_up), first, rows, x.at<float>(),
+                      hidden.at<float>(first)};
+    downs[used++] = {&panels_of(*experts[expert].down), first, rows, hidden.at<float>(first),
+                     results.at<float>(first)};
     first += rows;
   }
   auto* row_of_choice = scratch.array<int64_t>(tokens * top_k);
@@ -156,8 +165,10 @@ void experts(Machine& machine, const Tensor& x, std::span<const GatedMlp> expert
     token_of_row[row_of_choice[choice]] = static_cast<int32_t>(choice / top_k);
   }
 
-  multiply(machine, {gate_ups, used}, {.x_stride = x.strides[0], .out_stride = hidden.strides[0], .order = token_of_row});
-  multiply(machine, {downs, used}, {.x_stride = hidden.strides[0], .out_stride = width, .gated = experts.data()});
+  multiply(machine, {gate_ups, used},
+           {.x_stride = x.strides[0], .out_stride = hidden.strides[0], .order = token_of_row});
+  multiply(machine, {downs, used},
+           {.x_stride = hidden.strides[0], .out_stride = width, .gated = experts.data()});
   machine.pool.for_each(tokens, top_k * width, [&](int64_t token) {
     for (int64_t rank = 0; rank < top_k; ++rank) {
       machine.table.rows.add_scaled(out.at<float>(token),

@@ -8,7 +8,8 @@
 namespace farspan::cpu {
 
 // Backend's ops of the same names, for matrices that are PanelMatrix.
-void linear(Machine& machine, const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out, Write write);
+void linear(Machine& machine, const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out,
+            Write write);
 void gated_mlp(Machine& machine, const Tensor& x, const GatedMlp& mlp, const Tensor& out);
 void experts(Machine& machine, const Tensor& x, std::span<const GatedMlp> experts, const Routing& routing,
              const Tensor& out);

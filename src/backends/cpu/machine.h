@@ -17,7 +17,9 @@ struct Machine {
         products(options.arithmetic == Arithmetic::fixed16 ? table.fixed16 : table.float32),
         pool(options.threads) {}
 
-  const ProductKernels& products_for(const Source& source) const { return source.exact ? table.float32 : products; }
+  const ProductKernels& products_for(const Source& source) const {
+    return source.exact ? table.float32 : products;
+  }
 
   const KernelTable& table;
   const ProductKernels& products;

@@ -44,7 +44,10 @@ PanelMatrix::PanelMatrix(const MatrixSource& source, Machine& machine, Packing p
     std::copy_n(source.bias.at<float>(), outputs, bias_.begin());
   }
   if (source.input_balance && kernels_.depth > 1 && !coded_) {
-    auto& [factors, inverses] = *machine.balances.try_emplace({source.input_balance.at<float>(), source.input_balance.at<float>(inputs)}).first;
+    auto& [factors, inverses] =
+        *machine.balances
+             .try_emplace({source.input_balance.at<float>(), source.input_balance.at<float>(inputs)})
+             .first;
     while (inverses.size() < factors.size()) inverses.push_back(1 / factors[inverses.size()]);
     column_factors_ = factors.data();
     input_factors_ = inverses.data();
@@ -56,8 +59,9 @@ void PanelMatrix::settle(Machine& machine) const {
   packed_ = machine.weights.array<Word>(panels() * panel_words());
   const int64_t run = std::max<int64_t>(machine.pool.threads(), kPackingRunBytes / (bytes / panels()));
   for (int64_t first = 0; first < panels(); first += run) {
-    machine.pool.run(std::min(run, panels() - first), Deal::in_runs,
-                     [&](int64_t task, int) { pack_panel(first + task, packed_ + (first + task) * panel_words()); });
+    machine.pool.run(std::min(run, panels() - first), Deal::in_runs, [&](int64_t task, int) {
+      pack_panel(first + task, packed_ + (first + task) * panel_words());
+    });
 
     int64_t offset = 0;
     for (const Weight& part : parts_) {
@@ -132,7 +136,8 @@ void PanelMatrix::read_strip(int64_t column, int64_t channel, int64_t width, Wid
   }
   for (int64_t row = 0; row < width && transposed_; ++row) {
     std::array<float, kStripColumns> across{};
-    if (column < outputs) parts_[0].read(channel + row, column, std::min(kStripColumns, outputs - column), across.data());
+    if (column < outputs)
+      parts_[0].read(channel + row, column, std::min(kStripColumns, outputs - column), across.data());
     for (int64_t i = 0; i < kStripColumns; ++i) out[i][row] = across[i];
   }
 }
@@ -140,10 +145,12 @@ void PanelMatrix::read_strip(int64_t column, int64_t channel, int64_t width, Wid
 void PanelMatrix::pack_floats(int64_t panel, int64_t strip, Word* out) const {
   const int64_t first = panel * kPanelColumns + strip * kStripColumns;
   std::array<Row, kStripColumns> rows{};
-  for (int64_t column = 0; column < kStripColumns; ++column) rows[column] = row_of(transposed_ ? 0 : first + column);
+  for (int64_t column = 0; column < kStripColumns; ++column)
+    rows[column] = row_of(transposed_ ? 0 : first + column);
   const DType dtype = rows[0].part->codes.dtype;
-  const bool in_place = !transposed_ &&
-      is_float(dtype) && std::ranges::all_of(rows, [&](const Row& row) { return row.part->codes.dtype == dtype; });
+  const bool in_place = !transposed_ && is_float(dtype) && std::ranges::all_of(rows, [&](const Row& row) {
+    return row.part->codes.dtype == dtype;
+  });
 
   for (int64_t channel = 0; channel < inputs; channel += kGroupChannels) {
     const int64_t width = std::min(kGroupChannels, inputs - channel);
@@ -152,7 +159,8 @@ void PanelMatrix::pack_floats(int64_t panel, int64_t strip, Word* out) const {
     if (!in_place) read_strip(first, channel, width, widened);
     for (int64_t column = 0; column < kStripColumns; ++column) {
       const auto [part, index] = rows[column];
-      starts[column] = in_place ? part->codes.address(index, channel) : reinterpret_cast<std::byte*>(widened[column].data());
+      starts[column] = in_place ? part->codes.address(index, channel)
+                                : reinterpret_cast<std::byte*>(widened[column].data());
     }
     const int64_t size = strip_size(ceil_div(width, kernels_.depth));
     kernels_.pack_strip(starts.data(), in_place ? dtype : DType::f32, width,

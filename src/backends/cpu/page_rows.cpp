@@ -49,8 +49,7 @@ void read_rows(Machine& machine, const RowPages& pages, const Sequences& sequenc
         std::fill_n(key, keys.shape[2], 0.0F);
         continue;
       }
-      const RowPlace place =
-          place_of(pages, sequences, sequence_of(sequences, token), row);
+      const RowPlace place = place_of(pages, sequences, sequence_of(sequences, token), row);
       read(pages.key, place, head, key);
       if (pages.key_tail) read(pages.key_tail, place, head, key + pages.key.width());
     }

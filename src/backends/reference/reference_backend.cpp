@@ -52,7 +52,8 @@ Row apply(const GatedMlp& mlp, const float* x) {
   const int64_t width = mlp.down->inputs;
   for (int64_t i = 0; i < width; ++i) {
     const double gate = std::min(hidden[i], mlp.limit);
-    hidden[i] = static_cast<float>(gate / (1 + std::exp(-gate)) * std::clamp(hidden[width + i], -mlp.limit, mlp.limit));
+    hidden[i] = static_cast<float>(gate / (1 + std::exp(-gate)) *
+                                   std::clamp(hidden[width + i], -mlp.limit, mlp.limit));
   }
   return product(*mlp.down, hidden.data());
 }
@@ -187,7 +188,8 @@ class ReferenceBackend final : public HostBackend {
     }
   }
 
-  void linear(const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out, Write write) override {
+  void linear(const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out,
+              Write write) override {
     for_each_head(x, [&](int64_t t, int64_t group) {
       if (write == Write::replace) std::fill_n(out.at<float>(t, group), out.shape[2], 0.0F);
       add(out.at<float>(t, group), product(*matrices[group], x.at<float>(t, group)));
@@ -216,7 +218,8 @@ class ReferenceBackend final : public HostBackend {
       for (int64_t to = 0; to < out.shape[1]; ++to) {
         if (write == Write::add) std::copy_n(out.at<float>(t, to), x.shape[2], sums[to].begin());
         for (int64_t from = 0; from < x.shape[1]; ++from) {
-          add(sums[to].data(), Row(x.at<float>(t, from), x.at<float>(t, from, x.shape[2])), *weights.at<float>(t, to, from));
+          add(sums[to].data(), Row(x.at<float>(t, from), x.at<float>(t, from, x.shape[2])),
+              *weights.at<float>(t, to, from));
         }
       }
       for (int64_t to = 0; to < out.shape[1]; ++to) std::ranges::copy(sums[to], out.at<float>(t, to));

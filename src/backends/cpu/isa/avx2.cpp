@@ -59,7 +59,8 @@ FARSPAN_INLINE Ints expand_e2m1(const std::byte* codes, int halvings) {
   constexpr SignedBytes kValues{0, 8, 16, 24, 32, 48, 64, 96, 0, -8, -16, -24, -32, -48, -64, -96};
   const auto pairs = Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(codes)));
   const Shorts values = look_up(kValues, Shorts((pairs << 8 | pairs << 20) & 0x0F000F00));
-  return Ints(_mm256_mulhrs_epi16(__m256i(values), _mm256_set1_epi16(static_cast<int16_t>(2048 >> halvings))));
+  return Ints(
+      _mm256_mulhrs_epi16(__m256i(values), _mm256_set1_epi16(static_cast<int16_t>(2048 >> halvings))));
 }
 
 #include "backends/cpu/kernels/all.h"

@@ -54,7 +54,8 @@ FARSPAN_INLINE Ints expand_e4m3(const std::byte* codes) {
 
 FARSPAN_INLINE Ints expand_e2m1(const std::byte* codes, int halvings) {
   const auto pairs = Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes))));
-  return Ints(_mm512_permutexvar_epi16(__m512i(pairs | pairs << 12), _mm512_load_si512(&kE2m1Values[halvings])));
+  return Ints(
+      _mm512_permutexvar_epi16(__m512i(pairs | pairs << 12), _mm512_load_si512(&kE2m1Values[halvings])));
 }
 
 #include "backends/cpu/kernels/all.h"

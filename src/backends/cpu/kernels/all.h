@@ -26,5 +26,5 @@ constexpr KernelTable make_table(std::string_view name) {
           product_kernels<Fixed16>(),
           product_kernels<Float32>(),
           {round_left<E4m3Weights>, pack_coded, multiply_coded},
-{rms_norm, rope, rope_interleaved, swiglu, mix, add_scaled, widen_row, narrow_row, fold}};
+          {rms_norm, rope, rope_interleaved, swiglu, mix, add_scaled, widen_row, narrow_row, fold}};
 }

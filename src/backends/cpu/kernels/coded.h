@@ -1,8 +1,8 @@
 #pragma once
 
 // Products with quantised weights, which are read where the checkpoint has them. Codes expand to int16 with
-// one step for each group of a row. Few left rows meet them straight away, and many after packing. The integer
-// sums are exact and are folded alike, so both ways give the same bits.
+// one step for each group of a row. Few left rows meet them straight away, and many after packing. The
+// integer sums are exact and are folded alike, so both ways give the same bits.
 
 // A code times 16. No norm is taken of a group, so the left norm allows for the largest code throughout.
 struct E4m3Weights : Fixed16 {
@@ -117,7 +117,8 @@ void pack_coded_as(const CodedRows& rows, int64_t strip, Word* panel) {
     for (int64_t index = 0; index * W::kChannels < rows.inputs; ++index) {
       CodedGroup<W> group(rows, first, index);
       const int64_t words = ceil_div(group.width, 2);
-      Word* out = panel + index * kPanelStrips * strip_size(W::kChannels / 2) + strip * strip_size(words) + first;
+      Word* out =
+          panel + index * kPanelStrips * strip_size(W::kChannels / 2) + strip * strip_size(words) + first;
       store(out, group.weights.steps);
       Ints squares[group.kVectors][kLanes];
       for (int r = 0; r < kLanes; ++r) {
@@ -160,7 +161,8 @@ void multiply_coded_as(const CodedRows& rows, int first, const PanelProduct& pro
       for (int t = 0; t < kRows; ++t) sums[t][r] = total(lanes[t]);
     }
     for (int t = 0; t < kRows; ++t) {
-      totals[t] = fused(to_floats(sum_each(sums[t])), group.weights.steps * product.left.steps[left_row + t], totals[t]);
+      totals[t] = fused(to_floats(sum_each(sums[t])), group.weights.steps * product.left.steps[left_row + t],
+                        totals[t]);
     }
   }
   for (int t = 0; t < kRows; ++t) store_total(product, product.first_row + t, column, totals[t]);

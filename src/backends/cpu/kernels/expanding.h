@@ -21,6 +21,7 @@ FARSPAN_INLINE Ints expand_e4m3(const std::byte* codes) {
 
 FARSPAN_INLINE Ints expand_e2m1(const std::byte* codes, int halvings) {
   Shorts values{};
-  for (int i = 0; i < 2 * kLanes; ++i) values[i] = kE2m1Values[halvings][static_cast<int>(codes[i / 2]) >> i % 2 * 4 & 15];
+  for (int i = 0; i < 2 * kLanes; ++i)
+    values[i] = kE2m1Values[halvings][static_cast<int>(codes[i / 2]) >> i % 2 * 4 & 15];
   return Ints(values);
 }

@@ -66,7 +66,8 @@ void multiply_panel(const PanelProduct& product) {
       const int64_t end_channel = std::min((group + 1) * product.group_channels, product.inputs);
       Prefetcher next;
       if (first == product.first_row) {
-        next = Prefetcher::for_rows(end - first, product.panel + panel_size(end_channel, A::kDepth, product.group_channels));
+        next = Prefetcher::for_rows(
+            end - first, product.panel + panel_size(end_channel, A::kDepth, product.group_channels));
       }
       for_each_row_tile(GroupProduct<A>{product, group, first, totals, next}, first, end);
     }

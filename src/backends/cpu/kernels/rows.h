@@ -54,7 +54,8 @@ inline void mix(const Tensor& weights, const Tensor& x, const Tensor& out, bool 
     for (int64_t from = 0; from < from_count; ++from) streams[from] = load_within(from_rows[from], i, width);
     for (int64_t to = 0; to < to_count; ++to) {
       Floats sum = add ? load_within(to_rows[to], i, width) : Floats{};
-      for (int64_t from = 0; from < from_count; ++from) sum = fused(streams[from], splat(factors[to][from]), sum);
+      for (int64_t from = 0; from < from_count; ++from)
+        sum = fused(streams[from], splat(factors[to][from]), sum);
       store_within(to_rows[to], i, width, sum);
     }
   }
