@@ -13,7 +13,8 @@ namespace {
 
 Json follow(const Json& object, std::string_view path) {
   const size_t dot = path.find('.');
-  return dot == std::string_view::npos ? object[path] : object[path.substr(0, dot)][path.substr(dot + 1)];
+  return dot == std::string_view::npos ? object[path]
+                                       : follow(object[path.substr(0, dot)], path.substr(dot + 1));
 }
 
 // The first spelling that has a value, else the first that is written as null.

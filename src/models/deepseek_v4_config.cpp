@@ -1,5 +1,6 @@
+#include <array>
 #include <bit>
-#include <cmath>
+#include <optional>
 
 #include "core/error.h"
 #include "models/deepseek_v4.h"
@@ -52,26 +53,47 @@ std::vector<DeepSeekV4Config::Layer> read_schedule(const Config& config) {
   return schedule;
 }
 
+// A config may say it in several places, and they must agree.
+int64_t read_rope_width(const Config& config, const Json& options, int64_t head_width) {
+  const Json stated = config["qk_rope_head_dim"];
+  int64_t width = config.size_or("qk_rope_head_dim", 0);
+  std::optional<Json> source = stated ? std::optional(stated) : std::nullopt;
+  for (const Json& share :
+       {config["partial_rotary_factor"], options["partial_rotary_factor"],
+        options["main"]["partial_rotary_factor"], options["compress"]["partial_rotary_factor"]}) {
+    if (!share) continue;
+    const auto channels =
+        static_cast<int64_t>(static_cast<double>(head_width) * number_within(share, 0, 0, 1) + 1e-3);
+    if (source && channels != width) {
+      share.refuse_because(
+          text("qk_rope_head_dim or another partial_rotary_factor gives RoPE {} channels, not {}", width,
+               channels));
+    }
+    if (!source) source = share;
+    width = channels;
+  }
+  if (!source) width = head_width / 8;
+  if (width == 0 || width >= head_width || width % 2 != 0) {
+    source.value_or(stated).refuse_because(
+        text("RoPE must take an even number of a head's {} channels, and leave some", head_width));
+  }
+  return width;
+}
+
 void read_rope(const Config& config, DeepSeekV4Config& c) {
+  if (!config["rope_interleave"].boolean_or(true))
+    config["rope_interleave"].refuse_because("this model's RoPE is interleaved");
   const Json options = RopeConfig::options_of(config);
-  const Json window_theta = config.any_of({"rope_parameters.main.rope_theta", "rope_theta"});
-  const Json compressed_theta = config.any_of({"rope_parameters.compress.rope_theta", "compress_rope_theta"});
+  const Json window_theta =
+      config.any_of({"rope_scaling.main.rope_theta", "rope_parameters.main.rope_theta", "rope_theta"});
+  const Json compressed_theta = config.any_of(
+      {"rope_scaling.compress.rope_theta", "rope_parameters.compress.rope_theta", "compress_rope_theta"});
   const bool nested = options["main"] && options["compress"];
   c.window_rope = RopeConfig::read(config, options["main"], window_theta, 1e4);
   c.compressed_rope =
       RopeConfig::read(config, nested ? options["compress"] : options, compressed_theta, 1.6e5);
   if (!nested && !options["attention_factor"]) c.compressed_rope.scale = 1;
-
-  const Json share =
-      config.any_of({"partial_rotary_factor", "rope_parameters.compress.partial_rotary_factor"});
-  const Json given = share ? share : config["qk_rope_head_dim"];
-  c.rope_width =
-      share ? static_cast<int64_t>(static_cast<double>(c.head_width) * number_within(share, 0, 0, 1) + 1e-3)
-            : config.size_or("qk_rope_head_dim", c.head_width / 8);
-  if (c.rope_width == 0 || c.rope_width >= c.head_width || c.rope_width % 2 != 0) {
-    given.refuse_because(
-        text("RoPE must take an even number of a head's {} channels, and leave some", c.head_width));
-  }
+  c.rope_width = read_rope_width(config, options, c.head_width);
 }
 
 void read_experts(const Config& config, DeepSeekV4Config& c) {

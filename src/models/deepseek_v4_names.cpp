@@ -46,14 +46,21 @@ std::string renamed(std::string name, std::string_view from, std::string_view to
 }  // namespace
 
 Weights::Spellings deepseek_v4_spellings(const Weights& weights) {
-  // A missing tensor is reported in the spelling of its neighbours.
-  const bool as_modules = weights.contains("model.layers.0.input_layernorm.weight");
-  const bool as_saved = weights.contains("model.layers.0.attn_norm.weight");
+  // A missing tensor is reported in the spelling of its neighbours. Of two, one is still there.
+  const auto has_either = [&](const std::string& one, const std::string& other) {
+    return weights.contains("model.layers.0." + one) || weights.contains("model.layers.0." + other);
+  };
+  const bool as_modules = has_either("attn_hc.fn", "ffn_hc.fn");
+  const bool as_saved = has_either("hc_attn_fn", "hc_ffn_fn");
   return [=](const std::string& module) {
     std::string published = module;
     for (const auto& [from, to] : kRenamings) published = renamed(std::move(published), from, to);
-    const std::string saved = "model." + published;
-    std::vector<std::string> names{published, saved, module, renamed(saved, "attn.kv_norm", "attn.norm")};
+    const std::string prefixed = "model." + published;
+    const std::string saved = module.starts_with("model.layers.")
+                                  ? renamed(prefixed, "attn.kv_norm", "attn.norm")
+                              : module.starts_with("model.") ? module
+                                                             : published;
+    std::vector<std::string> names{published, saved, module, prefixed};
     std::swap(names[0], names[as_modules ? 2 : as_saved ? 1 : 0]);
     return names;
   };
