@@ -5,10 +5,13 @@ import json
 import random
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
+
+from farspan import LLM
 
 logging.disable_progress_bar()
 
@@ -120,6 +123,16 @@ def random_checkpoint(family, folder, *, seed=0, dtype="float32", max_shard_size
 
 def random_tokens(count):
     return random.Random(0).choices(range(_SHARED["vocab_size"]), k=count)
+
+
+def logits_of(folder, ids, **options):
+    with LLM(folder, **options) as llm:
+        return llm.logits(ids)
+
+
+def relative_errors(logits, expected):
+    """In the L2 norm, for each position."""
+    return np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
 
 
 @contextlib.contextmanager
