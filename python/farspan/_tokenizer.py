@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template."""
 
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -7,8 +8,9 @@ from typing import Any, Literal, overload
 
 import tokenizers
 
-from farspan import _checks
+from farspan import _checks, _deepseek_chat
 from farspan._files import read_settings, read_text
+from farspan._messages import Render, check_messages, render_unfinished
 
 Message = Mapping[str, Any]
 
@@ -36,6 +38,7 @@ class Tokenizer:
         self.chat_template: str | dict[str, str] | None = (
             templates["default"] if list(templates) == ["default"] else templates or None
         )
+        self._built_in_format = None if templates else _built_in_format(folder)
         self.bos_token = self.special_tokens_map.get("bos_token")
         self.eos_token = self.special_tokens_map.get("eos_token")
         self.bos_token_id = self.convert_tokens_to_ids(self.bos_token) if self.bos_token else None
@@ -45,6 +48,11 @@ class Tokenizer:
 
     def __len__(self) -> int:
         return int(self._backend.get_vocab_size())
+
+    @property
+    def can_chat(self) -> bool:
+        """Whether the model has a chat template, or a format that is built in."""
+        return bool(self.chat_template or self._built_in_format)
 
     def convert_tokens_to_ids(self, token: str) -> int | None:
         token_id: int | None = self._backend.token_to_id(_checks.text("token", token))
@@ -94,8 +102,6 @@ class Tokenizer:
         **options: Any,
     ) -> str | list[int] | dict[str, list[int]]:
         """The token ids of a conversation, or its text. Other keywords are variables of the template."""
-        from farspan import _chat_template  # Jinja is slow to import
-
         for name in _TENSOR_OPTIONS:
             if options.get(name):
                 _checks.refuse(name, "left out, since the result is a plain list", options[name])
@@ -105,14 +111,21 @@ class Tokenizer:
             )
         variables = self.special_tokens_map | options
         variables.update(tools=tools, documents=documents, add_generation_prompt=add_generation_prompt)
-        render = _chat_template.render_unfinished if continue_final_message else _chat_template.render
-        text = render(
-            self._choose_template(chat_template, has_tools=tools is not None), conversation, variables
-        )
+        render = self._choose_format(chat_template, has_tools=tools is not None)
+        if continue_final_message:
+            render = functools.partial(render_unfinished, render)
+        text = render(check_messages(conversation), variables)
         if not tokenize:
             return text
         ids = self.encode(text, add_special_tokens=False)
         return {"input_ids": ids, "attention_mask": [1] * len(ids)} if return_dict else ids
+
+    def _choose_format(self, asked: str | None, *, has_tools: bool) -> Render:
+        if self._built_in_format and asked is None and not self.chat_template:
+            return self._built_in_format
+        from farspan import _chat_template  # Jinja is slow to import
+
+        return functools.partial(_chat_template.render, self._choose_template(asked, has_tools=has_tools))
 
     def _choose_template(self, asked: str | None, *, has_tools: bool) -> str:
         own = self.chat_template or {}
@@ -150,6 +163,10 @@ def _add_missing_tokens(backend: tokenizers.Tokenizer, settings: Mapping[str, An
 def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
     named = {name: token for name in _SPECIAL_TOKENS if (token := settings.get(name))}
     return {name: token if isinstance(token, str) else token["content"] for name, token in named.items()}
+
+
+def _built_in_format(folder: Path) -> Render | None:
+    return _deepseek_chat.FORMATS.get(str(read_settings(folder / "config.json").get("model_type")))
 
 
 def _template_files(folder: Path) -> dict[str, str]:

@@ -45,7 +45,8 @@ def generate_needle_prompt(
         _checks.refuse("needle_position", "from 0 to 1", position)
     if not _checks.text("needle_value", needle_value).strip():
         _checks.refuse("needle_value", "a string that is not blank", needle_value)
-    templated = use_chat_template and bool(getattr(tokenizer, "chat_template", None))
+    can_chat = getattr(tokenizer, "can_chat", False) or getattr(tokenizer, "chat_template", None)
+    templated = use_chat_template and bool(can_chat)
 
     def build(filler: list[str]) -> tuple[str, int]:
         text = _hide(f"The secret number is {needle_value}.", filler, position)

@@ -51,7 +51,7 @@ def check_sampling(arguments: argparse.Namespace) -> None:
 
 
 def chat_prompt(llm: LLM, arguments: argparse.Namespace, turns: Sequence[Message]) -> list[int]:
-    if llm.tokenizer is None or not llm.tokenizer.chat_template:
+    if llm.tokenizer is None or not llm.tokenizer.can_chat:
         raise ValueError(
             f"{arguments.model} has no chat template; `farspan run` continues a text without one"
         )

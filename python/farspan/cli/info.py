@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
                 **llm.info(),
                 "kernels": llm.stats()["kernels"],
                 "tokenizer": llm.tokenizer is not None,
-                "chat_template": llm.tokenizer is not None and bool(llm.tokenizer.chat_template),
+                "chat_template": llm.tokenizer is not None and llm.tokenizer.can_chat,
             }
     elif given := _flags.given(arguments, ENGINE_FLAGS):
         raise ValueError(f"{_flags.spell(next(iter(given)))} needs a MODEL")

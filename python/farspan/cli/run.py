@@ -48,6 +48,6 @@ def _read_prompt(arguments: argparse.Namespace) -> str:
 def _encode(llm: LLM, arguments: argparse.Namespace, text: str, *, wants_chat: bool) -> list[int]:
     if llm.tokenizer is None:
         raise ValueError(f"{arguments.model} has no tokenizer.json to read text with; use --tokens")
-    if wants_chat or (llm.tokenizer.chat_template and not arguments.raw):
+    if wants_chat or (llm.tokenizer.can_chat and not arguments.raw):
         return chat_prompt(llm, arguments, [{"role": "user", "content": text}])
     return llm.tokenizer.encode(text)
