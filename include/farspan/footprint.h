@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,18 +23,23 @@ struct TrackFootprint {
 struct Footprint {
   std::string model_type;
   int64_t max_model_len = 0;
+  int64_t context = 0;
   std::string kv_cache_dtype;  // "auto" resolved
-  int64_t weight_bytes = 0;    // as published, less what is never read
+  int64_t weight_bytes = 0;    // in the formats that the config names, less what is never read
   bool weights_fit = false;    // in memory; if not, they are read from their files as they are needed
   std::vector<TrackFootprint> tracks;
   int64_t kv_bytes_per_token = 0;
   int64_t cache_bytes = 0;
-  int64_t cache_budget = 0;  // kv_memory, or what an engine would choose
-  bool cache_fits = false;
+  int64_t cache_budget = 0;        // kv_memory, or what an engine would choose
+  int64_t kv_capacity_tokens = 0;  // under that budget
+  int64_t kv_memory_needed = 0;    // a budget for the context and the windows of a step, in whole MiB
+  bool cache_fits = false;         // in the budget, and in memory
+  bool both_fit = false;           // the weights and kv_memory_needed, side by side in memory
   int64_t available_memory = 0;
 };
 
-// Reads only the folder's config.json.
-Footprint footprint(const std::filesystem::path& folder, int64_t context, const EngineOptions& options = {});
+// Reads only the folder's config.json. The context defaults to max_model_len, and may exceed it.
+Footprint footprint(const std::filesystem::path& folder, std::optional<int64_t> context = {},
+                    const EngineOptions& options = {});
 
 }  // namespace farspan

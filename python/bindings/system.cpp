@@ -1,6 +1,7 @@
 #include "farspan/system.h"
 
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -10,7 +11,7 @@
 namespace farspan::python {
 namespace {
 
-nb::dict footprint_fields(const std::filesystem::path& folder, int64_t context,
+nb::dict footprint_fields(const std::filesystem::path& folder, std::optional<int64_t> context,
                           const EngineOptions& options) {
   const Footprint found = footprint(folder, context, options);
   nb::list tracks;
@@ -26,7 +27,7 @@ nb::dict footprint_fields(const std::filesystem::path& folder, int64_t context,
   nb::dict fields;
   fields["model_type"] = found.model_type;
   fields["max_model_len"] = found.max_model_len;
-  fields["context"] = context;
+  fields["context"] = found.context;
   fields["kv_cache_dtype"] = found.kv_cache_dtype;
   fields["weight_bytes"] = found.weight_bytes;
   fields["weights_fit"] = found.weights_fit;
@@ -34,7 +35,10 @@ nb::dict footprint_fields(const std::filesystem::path& folder, int64_t context,
   fields["kv_bytes_per_token"] = found.kv_bytes_per_token;
   fields["cache_bytes"] = found.cache_bytes;
   fields["cache_budget"] = found.cache_budget;
+  fields["kv_capacity_tokens"] = found.kv_capacity_tokens;
+  fields["kv_memory_needed"] = found.kv_memory_needed;
   fields["cache_fits"] = found.cache_fits;
+  fields["both_fit"] = found.both_fit;
   fields["available_memory"] = found.available_memory;
   return fields;
 }
@@ -42,7 +46,7 @@ nb::dict footprint_fields(const std::filesystem::path& folder, int64_t context,
 }  // namespace
 
 void bind_system(nb::module_& core) {
-  core.def("footprint", &footprint_fields);
+  core.def("footprint", &footprint_fields, nb::arg("folder"), nb::arg("context").none(), nb::arg("options"));
   core.attr("version") = FARSPAN_VERSION;
   core.def("system_info", [] {
     const SystemInfo info = system_info();

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 version: str
 
 def system_info() -> dict[str, Any]: ...
+def footprint(folder: os.PathLike[str], context: int | None, options: EngineOptions) -> dict[str, Any]: ...
 
 @final
 class SamplingParams:
@@ -80,7 +81,9 @@ class Inbox:
 class DType(enum.Enum): ...
 
 class Tensor:
-    def __init__(self, address: int, dtype: DType, shape: Sequence[int], strides: Sequence[int], /) -> None: ...
+    def __init__(
+        self, address: int, dtype: DType, shape: Sequence[int], strides: Sequence[int], /
+    ) -> None: ...
 
 ABSENT: Tensor
 
@@ -103,10 +106,51 @@ class Kernels:
     def __init__(self, threads: int | None) -> None: ...
     @property
     def threads(self) -> int: ...
-    def paged_attention(self, q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: PagedBatch, scale: float | None, window: int | None, sink: Tensor, result: AttentionResult, /) -> None: ...
-    def mla_attention(self, q_nope: Tensor, q_rope: Tensor, latent_cache: Tensor | Fp8Pages, rope_cache: Tensor, batch: PagedBatch, scale: float, indices: Tensor, result: AttentionResult, /) -> None: ...
-    def compressed_attention(self, q: Tensor, entries: Tensor | Fp8Pages, window: Tensor | Fp8Pages, window_table: Tensor, batch: PagedBatch, ratio: int, scale: float | None, indices: Tensor, window_size: int, window_lens: Tensor, sink: Tensor, result: AttentionResult, /) -> None: ...
+    def paged_attention(
+        self,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        batch: PagedBatch,
+        scale: float | None,
+        window: int | None,
+        sink: Tensor,
+        result: AttentionResult,
+        /,
+    ) -> None: ...
+    def mla_attention(
+        self,
+        q_nope: Tensor,
+        q_rope: Tensor,
+        latent_cache: Tensor | Fp8Pages,
+        rope_cache: Tensor,
+        batch: PagedBatch,
+        scale: float,
+        indices: Tensor,
+        result: AttentionResult,
+        /,
+    ) -> None: ...
+    def compressed_attention(
+        self,
+        q: Tensor,
+        entries: Tensor | Fp8Pages,
+        window: Tensor | Fp8Pages,
+        window_table: Tensor,
+        batch: PagedBatch,
+        ratio: int,
+        scale: float | None,
+        indices: Tensor,
+        window_size: int,
+        window_lens: Tensor,
+        sink: Tensor,
+        result: AttentionResult,
+        /,
+    ) -> None: ...
     def merge(self, parts: Sequence[AttentionResult], sink: Tensor, result: AttentionResult, /) -> None: ...
-    def index_topk(self, q: Tensor, weights: Tensor, key_cache: Tensor, batch: PagedBatch, ratio: int, out: Tensor, /) -> None: ...
+    def index_topk(
+        self, q: Tensor, weights: Tensor, key_cache: Tensor, batch: PagedBatch, ratio: int, out: Tensor, /
+    ) -> None: ...
     def write_rows(self, pages: Tensor | Fp8Pages, batch: PagedBatch, rows: Tensor, /) -> None: ...
-    def gather(self, pages: Tensor | Fp8Pages, block_table: Tensor, indices: Tensor, out: Tensor, /) -> None: ...
+    def gather(
+        self, pages: Tensor | Fp8Pages, block_table: Tensor, indices: Tensor, out: Tensor, /
+    ) -> None: ...

@@ -1,8 +1,10 @@
 """From a folder or a hub name to a folder."""
 
+import contextlib
 import glob
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from farspan import _checks
@@ -22,6 +24,22 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 def find_model(model: str | os.PathLike[str], revision: str | None = None) -> Path:
     """The hub is asked only if its cache lacks a file of the model."""
+    name = str(model)
+    return _local_folder(model, revision) or _cached(name, revision) or _download(name, revision)
+
+
+def find_config(model: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """A folder with the model's config.json, and perhaps nothing else."""
+    if folder := _local_folder(model, revision):
+        return folder
+    with contextlib.suppress(FileNotFoundError):
+        return _with_config(_snapshot(str(model), revision, ["config.json"], offline=True))
+    with _fetching(str(model)):
+        return _with_config(_snapshot(str(model), revision, ["config.json"]))
+
+
+def _local_folder(model: str | os.PathLike[str], revision: str | None) -> Path | None:
+    """None for a hub name."""
     if not isinstance(model, str | os.PathLike) or model == "":
         _checks.refuse("model", "a folder or a hub name", model)
     folder = Path(os.path.expanduser(model))
@@ -33,7 +51,7 @@ def find_model(model: str | os.PathLike[str], revision: str | None = None) -> Pa
         raise NotADirectoryError(f"model must be the folder that holds config.json, got the file {folder}")
     if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
         raise FileNotFoundError(f"the model folder {folder} does not exist")
-    return _cached(model, revision) or _download(model, revision)
+    return None
 
 
 def _snapshot(name: str, revision: str | None, files: list[str], *, offline: bool = False) -> Path:
@@ -72,14 +90,24 @@ def _usual_files_of(name: str, revision: str | None) -> list[str]:
 
 
 def _download(name: str, revision: str | None) -> Path:
-    try:
-        folder = _snapshot(name, revision, _SMALL_FILES)
-        if not (folder / "config.json").exists():
-            raise FileNotFoundError("it has no config.json")
+    with _fetching(name):
+        folder = _with_config(_snapshot(name, revision, _SMALL_FILES))
         weights = _weight_files(folder)
         if not all((folder / file).exists() for file in weights):
             _snapshot(name, folder.name, [glob.escape(file) for file in weights])  # named after its commit
+    return folder
+
+
+def _with_config(folder: Path) -> Path:
+    if not (folder / "config.json").exists():
+        raise FileNotFoundError("it has no config.json")
+    return folder
+
+
+@contextlib.contextmanager
+def _fetching(name: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the hub's HTTP client has classes of its own, which change with its version
         reason = " ".join(str(error.__cause__ or error).split())
         raise OSError(f"{name} is not a folder, and could not be fetched from the hub: {reason}") from error
-    return folder

@@ -1,6 +1,5 @@
 """The engine, with text in and out."""
 
-import json
 import logging
 import numbers
 import os
@@ -13,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from farspan import _checks, _core
 from farspan._generation import Job, Output, Reply, Stream
 from farspan._hub import find_model
+from farspan._options import engine_options
 from farspan._sampling import SamplingParams, engine_params
-from farspan._sizes import parse_size
 from farspan._tokenizer import Message, Tokenizer
 
 if TYPE_CHECKING:
@@ -68,19 +67,19 @@ class LLM:
             enable_cpu_offload, num_gpu_blocks, gpu_memory_utilization, enforce_eager
         )
 
-        options = _core.EngineOptions()
-        options.dtype = _checks.text("dtype", dtype)
-        options.device = _checks.text("device", device)
-        options.threads = _checks.optional(_checks.integer, "threads", threads, low=1, high=2**31 - 1)
-        options.max_model_len = _checks.optional(_checks.integer, "max_model_len", max_model_len)
-        options.max_num_seqs = _checks.integer("max_num_seqs", max_num_seqs)
-        options.max_num_batched_tokens = _checks.integer("max_num_batched_tokens", max_num_batched_tokens)
-        options.kvcache_block_size = _checks.integer("kvcache_block_size", kvcache_block_size)
-        options.enable_prefix_caching = _checks.boolean("enable_prefix_caching", enable_prefix_caching)
-        options.kv_cache_dtype = _checks.text("kv_cache_dtype", kv_cache_dtype)
-        options.kv_memory = _checks.optional(parse_size, "kv_memory", kv_memory)
-        options.hf_overrides = _checks.optional(_json_object, "hf_overrides", hf_overrides) or ""
-        options.validate()  # before a download that may take minutes
+        options = engine_options(  # before a download that may take minutes
+            dtype=dtype,
+            device=device,
+            threads=threads,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            kvcache_block_size=kvcache_block_size,
+            enable_prefix_caching=enable_prefix_caching,
+            kv_cache_dtype=kv_cache_dtype,
+            kv_memory=kv_memory,
+            hf_overrides=hf_overrides,
+        )
 
         self.folder = find_model(model, _checks.optional(_checks.text, "revision", revision))
         with ThreadPoolExecutor(1) as pool:  # a large tokenizer takes as long to load as a small model
@@ -229,15 +228,6 @@ def _given_gpu_options(offload: object, blocks: object, utilization: object, eag
         "enforce_eager": _checks.boolean("enforce_eager", eager),
     }
     return [name for name, is_given in given.items() if is_given]
-
-
-def _json_object(name: str, value: object) -> str:
-    if not isinstance(value, Mapping):
-        _checks.refuse(name, "a dict", value)
-    try:
-        return json.dumps(dict(value), allow_nan=False)
-    except (TypeError, ValueError, RecursionError):
-        _checks.refuse(name, "a dict of values that JSON can hold", value)
 
 
 def _list_prompts(prompts: Any) -> list[Prompt]:

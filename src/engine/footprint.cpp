@@ -7,10 +7,14 @@
 #include "core/error.h"
 #include "core/numbers.h"
 #include "engine/host_limits.h"
+#include "engine/request_limits.h"
 #include "engine/setup.h"
 
 namespace farspan {
 namespace {
+
+constexpr int64_t kMebibyte = int64_t{1} << 20;
+constexpr int64_t kLongest = std::numeric_limits<int32_t>::max();
 
 std::vector<TrackFootprint> tracks_by_kind(const CacheLayout& layout, int64_t context) {
   std::vector<TrackFootprint> kinds;
@@ -32,13 +36,29 @@ std::vector<TrackFootprint> tracks_by_kind(const CacheLayout& layout, int64_t co
   return kinds;
 }
 
+// The windows take more of a larger budget, so it is raised until what they leave is enough.
+int64_t budget_for(int64_t context, EngineOptions options, const Resources& resources, const ModelSpec& spec,
+                   const CacheLayout& layout) {
+  const int64_t paged = ceil_div(context, layout.page_tokens) * layout.page_bytes;
+  int64_t budget = 0;
+  for (int64_t needed = std::max<int64_t>(paged, 1); budget < needed;) {
+    options.kv_memory = budget = round_up(needed, kMebibyte);
+    needed = paged + layout.window_bytes(size_cache(options, resources, spec, layout));
+  }
+  return budget;
+}
+
 }  // namespace
 
-Footprint footprint(const std::filesystem::path& folder, int64_t context, const EngineOptions& options) {
+Footprint footprint(const std::filesystem::path& folder, std::optional<int64_t> context,
+                    const EngineOptions& options) {
   check_options(options);
-  constexpr int64_t kLongest = std::numeric_limits<int32_t>::max();
-  require(1 <= context && context <= kLongest, "context must be from 1 to {}, got {}", kLongest, context);
+  if (context)
+    require(1 <= *context && *context <= kLongest, "context must be from 1 to {}, got {}", kLongest,
+            *context);
   const ModelSpec spec = describe_model(Config::load(folder, options.hf_overrides), nullptr);
+  const int64_t max_model_len = context_length(options, spec);
+  const int64_t tokens = context.value_or(max_model_len);
   const Host host{.threads = 1, .available_memory = available_memory()};
   const Resources resources = divide_resources(options, host, spec.weights);
   const CacheFormat format = cache_format(options, spec);
@@ -47,19 +67,30 @@ Footprint footprint(const std::filesystem::path& folder, int64_t context, const 
   require(layout.page_bytes / layout.page_tokens <= kLongest,
           "the config implies a cache of over {} bytes a token", kLongest);
 
-  Footprint result{.model_type = spec.model_type,
-                   .max_model_len = spec.max_positions,
-                   .kv_cache_dtype = std::string(name_of(format)),
-                   .weight_bytes = spec.weights.stored_bytes,
-                   .weights_fit = resources.weights_fit,
-                   .tracks = tracks_by_kind(layout, context),
-                   .kv_bytes_per_token = ceil_div(layout.page_bytes, layout.page_tokens),
-                   .cache_budget = options.kv_memory.value_or(resources.spare_memory),
-                   .available_memory = host.available_memory};
+  Footprint result{
+      .model_type = spec.model_type,
+      .max_model_len = max_model_len,
+      .context = tokens,
+      .kv_cache_dtype = std::string(name_of(format)),
+      .weight_bytes = spec.weights.stored_bytes,
+      .weights_fit = resources.weights_fit,
+      .tracks = tracks_by_kind(layout, tokens),
+      .kv_bytes_per_token = ceil_div(layout.page_bytes, layout.page_tokens),
+      .cache_budget = options.kv_memory.value_or(resources.spare_memory),
+      .kv_capacity_tokens = size_cache(options, resources, spec, layout).pages * layout.page_tokens,
+      .kv_memory_needed = budget_for(tokens, options, resources, spec, layout),
+      .available_memory = host.available_memory};
   for (const TrackFootprint& track : result.tracks) result.cache_bytes += track.bytes;
-  const LedgerOptions size = size_cache(options, resources, spec, layout);
-  result.cache_fits = (result.cache_budget - layout.window_bytes(size)) >=
-                      ceil_div(context, layout.page_tokens) * layout.page_bytes;
+
+  // An engine takes no more pages than max_model_len can use, but a longer context is judged by size alone.
+  const bool in_budget =
+      tokens <= result.kv_capacity_tokens || result.kv_memory_needed <= result.cache_budget;
+  const Host beside_cache{.threads = 1, .available_memory = host.available_memory - result.kv_memory_needed};
+  const bool in_memory = beside_cache.available_memory > 0;
+  result.cache_fits = in_budget && in_memory;
+  result.both_fit = resources.weights_fit && in_memory &&
+                    (result.kv_memory_needed <= resources.spare_memory ||
+                     divide_resources(options, beside_cache, spec.weights).weights_fit);
   return result;
 }
 

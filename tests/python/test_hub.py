@@ -8,7 +8,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
-from farspan._hub import find_model
+from farspan._hub import find_config, find_model
 
 INDEX = "model.safetensors.index.json"
 SMALL = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", INDEX]
@@ -70,10 +70,19 @@ def test_a_download_that_was_cut_off_is_completed(hub, file, listing_is_cached):
     assert (find_model("maker/model") / file).exists()
 
 
-def test_a_hub_that_cannot_be_reached(hub):
+def test_the_config_alone_is_fetched_once_and_does_not_pass_for_the_model(hub):
+    assert [path.name for path in find_config("maker/model").iterdir()] == ["config.json"]
+    hub.reachable = False
+    assert find_config("maker/model") == hub.snapshot
+    hub.reachable = True
+    assert (find_model("maker/model") / SHARDS[0]).exists()
+
+
+@pytest.mark.parametrize("find", [find_model, find_config])
+def test_a_hub_that_cannot_be_reached(hub, find):
     hub.reachable = False
     with pytest.raises(OSError, match=r"maker/model is not a folder.*no route to the hub"):
-        find_model("maker/model")
+        find("maker/model")
 
 
 def test_a_folder_wins_over_a_hub_name(tmp_path):

@@ -16,6 +16,7 @@ _COMMANDS = {
     "run": "answer one prompt",
     "chat": "hold a conversation",
     "needle": "hide a number in a long prompt and have the model find it",
+    "plan": "work out a model's memory at a context length, from its config alone",
     "bench": "measure the speeds of prefill and decode",
     "info": "describe this build and machine, and a model",
 }

@@ -22,7 +22,7 @@ ENGINE_FLAGS = {
     "max_num_batched_tokens": value(count, "N", "the most tokens of one step; default 2048"),
     "kvcache_block_size": value(count, "N", "tokens per page; default 128"),
     "enable_prefix_caching": switch("reuse the computed start of an earlier prompt; on by default"),
-    "kv_cache_dtype": value(str, "TYPE", "auto"),
+    "kv_cache_dtype": value(str, "TYPE", "auto, or fp8: about half the memory of 16 bits"),
     "kv_memory": value(str, "SIZE", "the cache's RAM, such as 512MiB; default: sized from free memory"),
     "hf_overrides": value(json_value, "JSON", "an object laid over config.json, for YaRN say"),
     "enable_cpu_offload": switch(_GPU_ONLY),
@@ -37,15 +37,21 @@ ENGINE_FLAGS = {
 }
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
+def add_model_arguments(
+    parser: argparse.ArgumentParser, *, optional: bool = False, flags: _flags.Flags = ENGINE_FLAGS
+) -> None:
     nargs = "?" if optional else None
     parser.add_argument("model", metavar="MODEL", nargs=nargs, help="a folder or a hub name")
-    _flags.add(parser, "engine", ENGINE_FLAGS)
+    _flags.add(parser, "engine", flags)
+
+
+def hide_downloads_if_quiet(arguments: argparse.Namespace) -> None:
+    if arguments.quiet:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # read when a hub name imports the library
 
 
 def open_model(arguments: argparse.Namespace) -> LLM:
-    if arguments.quiet:
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # read when a hub name imports the library
+    hide_downloads_if_quiet(arguments)
     # Python's handler would run only after the load, which has nothing to clean up.
     handler = signal.getsignal(signal.SIGINT)
     if handler is signal.default_int_handler:

@@ -1,0 +1,43 @@
+"""From the keywords of `LLM` to the engine's options."""
+
+import json
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from farspan import _checks, _core
+from farspan._sizes import parse_size
+
+
+def _json_object(name: str, value: object) -> str:
+    if value is None:
+        return ""
+    if not isinstance(value, Mapping):
+        _checks.refuse(name, "a dict", value)
+    try:
+        return json.dumps(dict(value), allow_nan=False)
+    except (TypeError, ValueError, RecursionError):
+        _checks.refuse(name, "a dict of values that JSON can hold", value)
+
+
+ENGINE_KEYWORDS: dict[str, Callable[[str, object], object]] = {
+    "dtype": _checks.text,
+    "device": _checks.text,
+    "threads": partial(_checks.optional, _checks.integer, low=1, high=2**31 - 1),
+    "max_model_len": partial(_checks.optional, _checks.integer),
+    "max_num_seqs": _checks.integer,
+    "max_num_batched_tokens": _checks.integer,
+    "kvcache_block_size": _checks.integer,
+    "enable_prefix_caching": _checks.boolean,
+    "kv_cache_dtype": _checks.text,
+    "kv_memory": partial(_checks.optional, parse_size),
+    "hf_overrides": _json_object,
+}
+
+
+def engine_options(**given: object) -> _core.EngineOptions:
+    """Those left out keep the engine's defaults."""
+    options = _core.EngineOptions()
+    for name, value in given.items():
+        setattr(options, name, ENGINE_KEYWORDS[name](name, value))
+    options.validate()
+    return options

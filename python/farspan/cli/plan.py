@@ -1,0 +1,91 @@
+"""Works out from config.json alone the memory that a model takes at a context length, and whether it fits."""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+from farspan import _core
+from farspan._hub import find_config
+from farspan._options import ENGINE_KEYWORDS, engine_options
+from farspan._sizes import format_size
+from farspan.cli import _flags
+from farspan.cli._model import ENGINE_FLAGS, add_model_arguments, hide_downloads_if_quiet
+from farspan.cli._output import print_json, print_table
+from farspan.cli._values import count
+
+Plan = dict[str, Any]
+
+_FLAGS = {keyword: ENGINE_FLAGS[keyword] for keyword in ("revision", *ENGINE_KEYWORDS)}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser, flags=_FLAGS)
+    parser.add_argument(
+        "--context", type=count, metavar="N", help="tokens, such as 128K or 1M; default: the model's length"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    given = _flags.given(arguments, _FLAGS)
+    revision = given.pop("revision", None)
+    options = engine_options(**given)
+    hide_downloads_if_quiet(arguments)
+    folder = find_config(arguments.model, revision)
+    plan = {"model": arguments.model, **_core.footprint(folder, arguments.context, options)}
+    notes = list(_notes(plan, options))
+    if arguments.json:
+        print_json({**plan, "notes": notes})
+    else:
+        _print_plan(plan)
+        print("", *notes, sep="\n")
+    return 0
+
+
+def _print_plan(plan: Plan) -> None:
+    print(f"{plan['model']} ({plan['model_type']}), one sequence of {plan['context']:,} tokens\n")
+    rows = [["track", "count", "keeps", "size"]]
+    for track in plan["tracks"]:
+        rows.append([track["name"], str(track["count"]), _kept(track), format_size(track["bytes"])])
+    print_table(rows)
+    growth = f"{plan['kv_cache_dtype']}, growing by {plan['kv_bytes_per_token']:,} bytes a token"
+    print(f"\nCache    {format_size(plan['cache_bytes'])} ({growth})")
+    print(f"Weights  {format_size(plan['weight_bytes'])}")
+    budget = format_size(plan["cache_budget"])
+    print(f"Memory   {format_size(plan['available_memory'])} available; the cache's budget is {budget}")
+
+
+def _kept(track: dict[str, Any]) -> str:
+    if track["bounded"]:
+        return "the latest rows"
+    return "a row a token" if track["tokens_per_row"] == 1 else f"a row per {track['tokens_per_row']} tokens"
+
+
+def _notes(plan: Plan, options: _core.EngineOptions) -> Iterator[str]:
+    if plan["weights_fit"]:
+        yield "The weights fit in memory."
+    else:
+        yield "The weights do not fit in memory. They are read from disk as they are needed, which is slower."
+    yield _judge_cache(plan)
+    if plan["weights_fit"] and not plan["both_fit"] and plan["kv_memory_needed"] < plan["available_memory"]:
+        yield "A cache of that size leaves too little memory for the weights, so the process may run out."
+    if not plan["cache_fits"] and plan["kv_cache_dtype"] != "fp8":
+        yield "--kv-cache-dtype fp8 makes the cache smaller."
+    if plan["context"] > plan["max_model_len"]:
+        limit, remedy = (
+            ("the model's length", "--hf-overrides extends it with YaRN")
+            if options.max_model_len is None
+            else ("--max-model-len", "that is raised")
+        )
+        yield f"The context is past {limit}, {plan['max_model_len']:,}, and is refused unless {remedy}."
+
+
+def _judge_cache(plan: Plan) -> str:
+    if plan["cache_fits"]:
+        return "The cache fits."
+    needed = plan["kv_memory_needed"]
+    if needed >= plan["available_memory"]:
+        return f"The cache does not fit in memory: it needs {format_size(needed)}. Use a shorter context."
+    return (
+        f"The cache does not fit its budget, which holds {plan['kv_capacity_tokens']:,} tokens. "
+        f"A longer request is refused; --kv-memory {needed >> 20}MiB makes room."
+    )
