@@ -99,4 +99,10 @@ int64_t CacheLayout::bytes_in_use(const Ledger& ledger) const {
   return bytes;
 }
 
+// Under a larger budget the windows may grow, to half of it.
+int64_t CacheLayout::budget_for(int64_t pages, const LedgerOptions& size) const {
+  const int64_t paged = pages * page_bytes;
+  return paged + (windows.empty() ? 0 : std::max(paged, window_bytes(size)));
+}
+
 }  // namespace farspan

@@ -31,6 +31,8 @@ struct CacheLayout {
   // Of all the pages that a ledger of this size may hand out for windows, and of those that it has.
   int64_t window_bytes(const LedgerOptions& size) const;
   int64_t bytes_in_use(const Ledger& ledger) const;
+  // A budget from which on there are at least so many pages, given the size that another budget led to.
+  int64_t budget_for(int64_t pages, const LedgerOptions& size) const;
 
   std::vector<TrackLayout> tracks;
   int64_t page_tokens = 0;      // the block size, or more, so that a page holds a row of each track

@@ -94,9 +94,7 @@ void RequestLimits::check_prompt(std::span<const Token> prompt) const {
 
 void RequestLimits::check_capacity(int64_t prompt, int64_t generated) const {
   if (prompt + generated <= capacity()) return;
-  // Under a larger budget the windows may grow, to half of it.
-  const int64_t paged = ceil_div(prompt + generated, cache_.page_tokens) * layout_.page_bytes;
-  const int64_t bytes = paged + (layout_.windows.empty() ? 0 : std::max(paged, layout_.window_bytes(cache_)));
+  const int64_t bytes = layout_.budget_for(ceil_div(prompt + generated, cache_.page_tokens), cache_);
   refuse(
       "the request needs room for {} tokens ({} in the prompt, {} to generate), but the cache holds {}; "
       "set kv_memory to at least {} bytes ({}MiB){}",

@@ -139,8 +139,8 @@ SchedulerOptions size_scheduler(const EngineOptions& options, const Resources& r
                                 const ModelSpec& spec, const CacheLayout& layout) {
   const LedgerOptions cache = size_cache(options, resources, spec, layout);
   require(cache.pages > 0, "kv_memory must be at least {} bytes, which is one page of {} tokens{}, got {}",
-          layout.page_bytes + layout.window_bytes(cache), cache.page_tokens,
-          layout.windows.empty() ? "" : " and the windows", options.kv_memory.value_or(0));
+          layout.budget_for(1, cache), cache.page_tokens, layout.windows.empty() ? "" : " and the windows",
+          options.kv_memory.value_or(0));
   return {.cache = cache,
           .max_sequences = cache.window_load.sequences,
           .max_step_tokens = cache.window_load.step_tokens,
