@@ -36,8 +36,8 @@ void Scheduler::keep_drafts(SequenceId id, int64_t count) {
   Sequence& sequence = running_.at(id);
   FARSPAN_INVARIANT(sequence.computed == sequence.length() && sequence.length() + count <= sequence.planned);
   sequence.tokens.insert(sequence.tokens.end(), sequence.drafts.begin(), sequence.drafts.begin() + count);
-  record(sequence, sequence.length());
   sequence.drafts.clear();
+  record(sequence, sequence.length());
 }
 
 void Scheduler::remove(SequenceId id) {
