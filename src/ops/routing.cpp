@@ -23,7 +23,9 @@ void choose_best(const float* scores, int64_t count, int64_t k, int32_t* best) {
 // Of a softmax this is the logit, which has the same order.
 float affinity_of(float logit, Affinity affinity) {
   if (affinity == Affinity::sigmoid) return 1 / (1 + std::exp(-logit));
-  if (affinity == Affinity::sqrt_softplus) return std::sqrt(logit > 20 ? logit : std::log1p(std::exp(logit)));
+  // In double, because C libraries differ in the last bit of a float's log1p.
+  if (affinity == Affinity::sqrt_softplus)
+    return static_cast<float>(std::sqrt(logit > 20 ? logit : std::log1p(std::exp(double{logit}))));
   return logit;
 }
 

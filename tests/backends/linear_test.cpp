@@ -128,24 +128,197 @@ TEST_P(Linear, PackingReportsEachRowOnce) {
   EXPECT_EQ(rows, 131);
 }
 
+// With random codes, at an odd address. FP8 scales of a float format are no powers of two.
+Weight quantised(Workbench& bench, const Shape& shape, DType format, DType scale_format = DType::e8m0) {
+  const Shape of_codes{shape[0], shape[1] / values_per_element(format)};
+  const Tensor codes = Tensor::dense(bench.arena().bytes(of_codes.elements() + 1) + 1, format, of_codes);
+  narrow(bench.normal(shape, format == DType::e4m3 ? 140 : 3).at<float>(), shape.elements(), format,
+         codes.data);
+  const Tensor scales = bench.filled(Weight::scales_shape(format, shape[0], shape[1]), 0);
+  std::generate_n(scales.at<float>(), scales.shape.elements(),
+                  [&] { return std::exp2(std::uniform_real_distribution<float>(-11, -6)(bench.random())); });
+  return {codes, bench.copy(scales, scale_format)};
+}
+
+// The values, found without Weight::read.
+Tensor dequantised(Workbench& bench, const Weight& weight) {
+  const bool fp8 = weight.codes.dtype == DType::e4m3;
+  const Tensor out = bench.filled({weight.outputs(), weight.inputs()}, 0);
+  widen(weight.codes.data, weight.codes.dtype, out.shape.elements(), out.at<float>());
+  for (int64_t row = 0; row < out.shape[0]; ++row) {
+    for (int64_t column = 0; column < out.shape[1]; ++column) {
+      float scale = 0;
+      widen(weight.scales.address(fp8 ? row / 128 : row, column / (fp8 ? 128 : 32)), weight.scales.dtype, 1,
+            &scale);
+      *out.at<float>(row, column) *= scale;
+    }
+  }
+  return out;
+}
+
+// Up to 4 rows meet the codes in place, and more meet them packed.
+void expect_same_bits_by_rows(Backend& backend, const MatrixSource& source, const Tensor& x) {
+  const Values whole = product(backend, source, x);
+  for (int64_t rows = 1; rows <= 5; ++rows) {
+    const Values last = product(backend, source, x.slice(0, x.shape[0] - rows, x.shape[0]));
+    EXPECT_TRUE(same_bits(last, {whole.end() - std::ssize(last), whole.end()})) << rows << " rows";
+  }
+}
+
+TEST_P(Linear, QuantisedWeightsAndTheirSlicesMatchTheirValues) {
+  struct Slice {
+    int64_t top, bottom, left, right;
+  };
+  for (const auto& [format, scale_format] : {std::pair{DType::e4m3, DType::f32},
+                                             {DType::e4m3, DType::bf16},
+                                             {DType::e4m3, DType::e8m0},
+                                             {DType::e2m1x2, DType::e8m0}}) {
+    const Weight all = quantised(bench, {141, 426}, format, scale_format);
+    const Tensor values = dequantised(bench, all);
+    for (const auto [top, bottom, left, right] : {Slice{0, 141, 0, 426}, Slice{123, 134, 0, 256},
+                                                  Slice{130, 131, 128, 162}, Slice{100, 140, 110, 400}}) {
+      for (const bool transposed : {false, true}) {
+        SCOPED_TRACE(testing::Message()
+                     << name_of(format) << " from " << top << ", " << left << ", " << transposed);
+        const MatrixSource source{.parts = {all.rows(top, bottom).columns(left, right)},
+                                  .transposed = transposed};
+        const MatrixSource twin{.parts = {values.slice(0, top, bottom).slice(1, left, right)},
+                                .transposed = transposed};
+        const Tensor x = bench.normal({7, transposed ? bottom - top : right - left});
+        const Values expected = product(*reference, twin, x);
+        EXPECT_TRUE(same_bits(product(*reference, source, x), expected));
+        EXPECT_LT(relative_error(product(*tuned, source, x), expected), tolerance());
+        if (!transposed) expect_same_bits_by_rows(*tuned, source, x);
+      }
+    }
+  }
+}
+
+TEST_P(Linear, StacksQuantisedPartsWithAnyOthers) {
+  const Weight fp8 = quantised(bench, {21, 300}, DType::e4m3);
+  const Weight fp4 = quantised(bench, {21, 300}, DType::e2m1x2);
+  const Tensor x = bench.normal({200, 300});
+  for (const std::vector<Weight>& parts : {std::vector{fp8, quantised(bench, {9, 300}, DType::e4m3)},
+                                           {fp4, fp4.rows(3, 12)},
+                                           {fp8.rows(0, 5), bench.normal({4, 300}), fp4}}) {
+    const MatrixSource source{
+        .parts = parts, .bias = bench.normal({30}), .input_balance = bench.filled({300}, 4)};
+    const Values out = product(*tuned, source, x);
+    EXPECT_LT(relative_error(out, product(*reference, source, x)), tolerance());
+    EXPECT_TRUE(same_bits(product(*with_threads(1), source, x), out));
+    expect_same_bits_by_rows(*tuned, source, x);
+  }
+}
+
+TEST_P(Linear, TheLargestCodesDoNotOverflow) {
+  for (const auto& [format, largest] : {std::pair{DType::e4m3, 448.0F}, {DType::e2m1x2, 6.0F}}) {
+    for (const int64_t inputs : {2, 126, 128, 256, 4096}) {
+      for (const float sign : {1.0F, -1.0F}) {
+        const Weight weight = quantised(bench, {2, inputs}, format);
+        narrow(bench.filled({2, inputs}, sign * largest).at<float>(), 2 * inputs, format, weight.codes.data);
+        std::memset(weight.scales.data, 120, weight.scales.bytes());  // 2^-7
+        const Tensor x = bench.filled({6, inputs}, 5);
+        const float exact = sign * largest * 5 / 128 * static_cast<float>(inputs);
+        EXPECT_NEAR(product(*tuned, {.parts = {weight}}, x)[1] / exact, 1, tolerance()) << inputs;
+        expect_same_bits_by_rows(*tuned, {.parts = {weight}}, x);
+      }
+    }
+  }
+}
+
+// Fixed point keeps FP8 codes to 1/16, and FP4 codes to 1/256 of the largest scale among 256 channels.
+TEST_P(Linear, EveryCodeHasItsValue) {
+  for (const DType format : {DType::e4m3, DType::e2m1x2}) {
+    const bool fp8 = format == DType::e4m3;
+    const Weight weight = quantised(bench, {1, fp8 ? 256 : 512}, format);
+    for (int i = 0; i < 256; ++i) *weight.codes.at<uint8_t>(0, i) = fp8 && i % 128 == 127 ? 0 : i;  // no NaN
+    for (int i = 0; i < weight.scales.shape[1]; ++i)
+      *weight.scales.at<uint8_t>(0, i) = 127 - (fp8 ? 0 : i % 8 * (1 + i / 8 * 2));
+    const Tensor x = bench.filled({weight.inputs(), weight.inputs()}, 0);
+    for (int64_t i = 0; i < x.shape[0]; ++i) *x.at<float>(i, i) = 1;
+    const Values out = product(*tuned, {.parts = {weight}}, x);
+    const Values values = values_of(dequantised(bench, weight));
+    const double half_step = !rounds() ? 0 : fp8 ? 1.0 / 32 : 1.0 / 512;
+    for (size_t i = 0; i < out.size(); ++i)
+      EXPECT_NEAR(out[i], values[i], half_step + 1e-6 * std::abs(values[i])) << i;
+  }
+}
+
+TEST_P(Linear, ATransposedMatrixIsItsTranspose) {
+  const Tensor weights = bench.normal({70, 300});
+  const Tensor turned = bench.filled({300, 70}, 0);
+  for (int64_t i = 0; i < 70 * 300; ++i) *turned.at<float>(i % 300, i / 300) = weights.at<float>()[i];
+  const Tensor x = bench.normal({5, 300});
+  const MatrixSource source{.parts = {turned}, .transposed = true};
+  EXPECT_TRUE(same_bits(product(*tuned, source, x), product(*tuned, {.parts = {weights}}, x)));
+  EXPECT_LT(relative_error(product(*reference, source, x), product(*reference, {.parts = {weights}}, x)),
+            1e-7);
+}
+
+TEST_P(Linear, EachGroupHasItsOwnMatrix) {
+  const std::vector<Weight> weights{bench.normal({9, 130}), quantised(bench, {9, 130}, DType::e4m3),
+                                    quantised(bench, {9, 130}, DType::e2m1x2)};
+  std::vector<std::unique_ptr<Matrix>> matrices;
+  for (const Weight& weight : weights) matrices.push_back(tuned->prepare({.parts = {weight}}));
+  Ops ops(*tuned);
+  for (const int64_t rows : {1, 4, 600}) {
+    const Tensor x = bench.normal({rows, 3, 140});
+    const Tensor out = ops.linear(x.slice(2, 0, 130), matrices);
+    for (int64_t group = 0; group < 3; ++group) {
+      Values own;
+      for (int64_t t = 0; t < rows; ++t)
+        own.insert(own.end(), out.at<float>(t, group), out.at<float>(t, group, 9));
+      const Tensor input = x.join_last().slice(1, 140 * group, 140 * group + 130);
+      EXPECT_TRUE(same_bits(own, product(*tuned, {.parts = {weights[group]}}, input)))
+          << rows << ", " << group;
+    }
+  }
+}
+
+TEST_P(Linear, ALimitClampsTheGateFromAboveAndUpFromBothSides) {
+  const Tensor identity = bench.filled({2, 2}, 0);
+  *identity.at<float>(0, 0) = *identity.at<float>(1, 1) = 1;
+  for (Backend* backend : {tuned.get(), reference.get()}) {
+    const GatedMlp mlp{backend->prepare({.parts = {identity}}),
+                       backend->prepare({.parts = {bench.filled({1, 1}, 1)}}), 2};
+    for (const auto& [gate, up, expected] : {std::array{1.0F, 1.5F, 1.096588F},
+                                             {5, 1, 1.761594F},
+                                             {-3, 1, -0.142278F},
+                                             {1, 7, 1.462117F},
+                                             {1, -7, -1.462117F}}) {
+      const Values x{gate, up};
+      const Tensor sum = bench.filled({1, 1}, 0);
+      backend->gated_mlp(Tensor::dense(x.data(), DType::f32, {1, 2}), mlp, sum);
+      EXPECT_NEAR(*sum.at<float>() / expected, 1, 3e-6 + tolerance()) << gate << ", " << up;
+    }
+  }
+}
+
 struct Mixture {
   static constexpr int64_t kWidth = 48;
   static constexpr int64_t kHidden = 70;
 
   Mixture(Workbench& bench, int64_t count) {
     for (int64_t i = 0; i < count; ++i) {
-      weights.push_back({bench.normal({2 * kHidden, kWidth}, 0.2F), bench.normal({kWidth, kHidden})});
+      if (i % 3 == 0) {
+        weights.emplace_back(bench.normal({2 * kHidden, kWidth}, 0.2F), bench.normal({kWidth, kHidden}));
+      } else {
+        const DType format = i % 3 == 1 ? DType::e4m3 : DType::e2m1x2;
+        weights.emplace_back(quantised(bench, {2 * kHidden, kWidth}, format),
+                             quantised(bench, {kWidth, kHidden}, format));
+      }
     }
   }
   std::vector<GatedMlp> on(Backend& backend) const {
     std::vector<GatedMlp> experts;
     for (const auto& [gate_up, down] : weights) {
-      experts.push_back({backend.prepare({.parts = {gate_up}}), backend.prepare({.parts = {down}})});
+      experts.push_back({backend.prepare({.parts = {gate_up}}), backend.prepare({.parts = {down}}), limit});
     }
     return experts;
   }
 
-  std::vector<std::pair<Tensor, Tensor>> weights;
+  std::vector<std::pair<Weight, Weight>> weights;
+  float limit = std::numeric_limits<float>::infinity();
 };
 
 TEST_P(Linear, GatedMlpMatchesTheReference) {
@@ -160,7 +333,8 @@ TEST_P(Linear, GatedMlpMatchesTheReference) {
 }
 
 TEST_P(Linear, ExpertsMatchTheReferenceAndIgnoreTheirCompany) {
-  const Mixture mixture(bench, 6);
+  Mixture mixture(bench, 6);
+  mixture.limit = 3;
   const Tensor x = bench.normal({20, Mixture::kWidth});
   Ops ops(*reference);
   const Tensor logits = bench.normal({20, 5});  // the last expert gets no token
