@@ -29,7 +29,16 @@ inline std::vector<int32_t> pick_tokens(int64_t length) {
   return tokens;
 }
 
-// Stands in for the Store. Like a key, a row depends on every token up to its own.
+// Like a key, a row depends on every token up to its own.
+inline std::vector<uint64_t> rows_of(std::span<const int32_t> tokens) {
+  std::vector<uint64_t> rows;
+  uint64_t value = 1;
+  for (const int32_t token : tokens)
+    rows.push_back(value = ((value ^ (value >> 29)) + token + 1) * 0x9E3779B97F4A7C15);
+  return rows;
+}
+
+// Stands in for the Store.
 class SimulatedPages {
  public:
   explicit SimulatedPages(const LedgerOptions& size)
@@ -40,35 +49,67 @@ class SimulatedPages {
   }
   // The rows of `tokens` from `begin` on.
   void write(std::span<const PageId> table, std::span<const int32_t> tokens, int64_t begin) {
-    uint64_t value = 1;
-    for (int64_t i = 0; i < std::ssize(tokens); ++i) {
-      value = next(value, tokens[i]);
-      if (i >= begin) row(table, i) = value;
-    }
+    const std::vector<uint64_t> rows = rows_of(tokens);
+    for (int64_t i = begin; i < std::ssize(rows); ++i) row(table, i) = rows[i];
   }
   // Leaves rows [begin, end) as a step may that was abandoned halfway.
   void spoil(std::span<const PageId> table, int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) row(table, i) = 0;
   }
   bool holds(std::span<const PageId> table, std::span<const int32_t> tokens) {
-    uint64_t value = 1;
-    for (int64_t i = 0; i < std::ssize(tokens); ++i) {
-      value = next(value, tokens[i]);
-      if (row(table, i) != value) return false;
-    }
-    return true;
+    int64_t position = 0;
+    return std::ranges::all_of(rows_of(tokens),
+                               [&](uint64_t value) { return row(table, position++) == value; });
   }
 
  private:
-  static uint64_t next(uint64_t value, int32_t token) {
-    return ((value ^ (value >> 29)) + token + 1) * 0x9E3779B97F4A7C15;
-  }
   uint64_t& row(std::span<const PageId> table, int64_t position) {
     return pages_.at(table[position / page_tokens_])[position % page_tokens_];
   }
 
   int64_t page_tokens_;
   std::vector<std::vector<uint64_t>> pages_;
+};
+
+// The same for the pools of windows. A sequence is known by its place in the batch.
+class SimulatedWindows {
+ public:
+  explicit SimulatedWindows(const LedgerOptions& size) : windows_(size.windows) {
+    for (size_t pool = 0; pool < windows_.size(); ++pool)
+      pools_.emplace_back(size.window_pages(pool) * window_page_rows(windows_[pool]));
+  }
+
+  // Those of `rows` from `begin` on that have a page.
+  void write(const Batch& batch, size_t sequence, std::span<const uint64_t> rows, int64_t begin) {
+    for (size_t pool = 0; pool < pools_.size(); ++pool) {
+      for (int64_t i = begin; i < std::ssize(rows); ++i) {
+        if (uint64_t* stored = row(batch, pool, sequence, i)) *stored = rows[i];
+      }
+    }
+  }
+  // Whether the tokens from `begin` on find all that they read.
+  bool holds(const Batch& batch, size_t sequence, std::span<const uint64_t> rows, int64_t begin) {
+    for (size_t pool = 0; pool < pools_.size(); ++pool) {
+      const Window& window = windows_[pool];
+      for (int64_t i = window.first_row(begin); i < (window.pooled ? begin : std::ssize(rows)); ++i) {
+        const uint64_t* stored = row(batch, pool, sequence, i);
+        if (stored == nullptr || *stored != rows[i]) return false;
+      }
+    }
+    return true;
+  }
+
+ private:
+  uint64_t* row(const Batch& batch, size_t pool, size_t sequence, int64_t position) {
+    const WindowTable& table = batch.windows.at(pool);
+    const int64_t page_rows = window_page_rows(windows_[pool]);
+    const PageId page =
+        table.pages.at(sequence * table.width + (position - table.first_rows[sequence]) / page_rows);
+    return page < 0 ? nullptr : &pools_[pool].at(page * page_rows + position % page_rows);
+  }
+
+  std::vector<Window> windows_;
+  std::vector<std::vector<uint64_t>> pools_;
 };
 
 // Runs of `length` equal tokens, one for each of `values`.

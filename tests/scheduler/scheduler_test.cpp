@@ -4,9 +4,11 @@
 #include <rapidcheck/gtest.h>
 
 #include <map>
+#include <random>
 #include <stdexcept>
 
 #include "cache/simulation.h"
+#include "core/numbers.h"
 
 namespace farspan {
 namespace {
@@ -23,13 +25,15 @@ class Simulation {
     std::vector<int32_t> tokens;
     int64_t final_length = 0;  // the last token to be generated is not counted
     int64_t next_output = 0;
+    int64_t drafts = 0;  // the last of `tokens`, which are only proposed
   };
 
   explicit Simulation(const SchedulerOptions& options)
       : scheduler(options),
         flops_per_second(options.flops_per_second),
         options_(options),
-        pages_(options.cache) {}
+        pages_(options.cache),
+        windows_(options.cache) {}
 
   SequenceId add(const std::vector<int32_t>& prompt, int64_t generated, std::optional<int64_t> output = {}) {
     const int64_t first_output = output.value_or(std::ssize(prompt) - 1);
@@ -51,6 +55,7 @@ class Simulation {
     for (size_t i = 0; i < plan.chunks.size(); ++i) {
       check_batch(plan, i);
       pages_.spoil(table(plan, i), plan.chunks[i].begin, plan.chunks[i].end);
+      windows_.write(plan.batch, i, std::vector<uint64_t>(plan.chunks[i].end), plan.chunks[i].begin);
     }
     return plan;
   }
@@ -62,15 +67,19 @@ class Simulation {
       const Chunk& chunk = plan.chunks[i];
       flops += options_.cost.flops(chunk.begin, chunk.end);
       tokens_computed += chunk.end - chunk.begin;
-      if (live.contains(chunk.sequence)) pages_.write(table(plan, i), tokens(chunk), chunk.begin);
+      if (!live.contains(chunk.sequence)) continue;
+      pages_.write(table(plan, i), tokens(chunk), chunk.begin);
+      windows_.write(plan.batch, i, rows_of(tokens(chunk)), chunk.begin);
     }
     scheduler.complete(plan, flops / flops_per_second);
     for (size_t i = 0; i < plan.chunks.size(); ++i) {
       const Chunk& chunk = plan.chunks[i];
       if (!live.contains(chunk.sequence)) continue;
       ensure(pages_.holds(table(plan, i), tokens(chunk)), "a sequence reads its own rows");
+      ensure(windows_.holds(plan.batch, i, rows_of(tokens(chunk)), chunk.begin), "and its own windows");
       deliver(chunk);
     }
+    check_windows_at_rest();
     return flops / flops_per_second;
   }
 
@@ -87,12 +96,17 @@ class Simulation {
     while (!live.empty()) run_until_done(live.begin()->first);
     ensure(scheduler.ledger().pages_held() == 0, "all pages come back");
     ensure(scheduler.running() + scheduler.waiting() == 0, "no sequence is left");
+    check_windows_at_rest();
   }
 
   Scheduler scheduler;
   std::map<SequenceId, Request> live;
   double flops_per_second;
   int64_t tokens_computed = 0;
+  int64_t most_drafts = 0;  // after each generated token
+  int64_t drafts_kept = 0;
+  int64_t drafts_dropped = 0;
+  int64_t tokens_reused = 0;
 
  private:
   static std::span<const PageId> table(const Plan& plan, size_t chunk) {
@@ -116,17 +130,48 @@ class Simulation {
     ensure(row == plan.batch.query_starts[index + 1], "the batch holds nothing else");
   }
 
+  // Between steps, only running sequences and tails hold pages, and no more than their next token reads.
+  void check_windows_at_rest() const {
+    for (size_t pool = 0; pool < options_.cache.windows.size(); ++pool) {
+      const Window& window = options_.cache.windows[pool];
+      const int64_t rows = window_page_rows(window);
+      const int64_t most = scheduler.running() * (ceil_div(window.unit - 1 + window.back, rows) + 1) +
+                           options_.cache.window_load.tails * ceil_div(window.back, rows);
+      ensure(scheduler.ledger().windows().pages_in_use(pool) <= most,
+             "windows stay bounded and leak no page");
+    }
+  }
+
   void deliver(const Chunk& chunk) {
     Request& request = live.at(chunk.sequence);
-    request.next_output = std::max(request.next_output, chunk.end);
-    if (chunk.end == request.final_length) return remove(chunk.sequence);
-    if (chunk.end < std::ssize(request.tokens)) return;
+    const int64_t certain = std::ssize(request.tokens) - std::exchange(request.drafts, 0);
+    ensure(chunk.drafts == std::max<int64_t>(0, chunk.end - certain), "a chunk counts its drafts");
+    const int64_t kept = std::min(draw(chunk.drafts), request.final_length - certain);
+    if (chunk.drafts > 0) scheduler.keep_drafts(chunk.sequence, kept);
+    request.tokens.resize(certain + kept);
+    drafts_kept += kept;
+    drafts_dropped += chunk.drafts - kept;
+
+    const int64_t end = chunk.end - chunk.drafts + kept;
+    request.next_output = std::max(request.next_output, end);
+    if (end == request.final_length) {
+      tokens_reused += chunk.reused;
+      return remove(chunk.sequence);
+    }
+    if (end < std::ssize(request.tokens)) return;
     request.tokens.push_back(request.tokens.back());
     scheduler.append(chunk.sequence, request.tokens.back());
+
+    request.drafts = draw(most_drafts);
+    for (int64_t i = 0; i < request.drafts; ++i) request.tokens.push_back(static_cast<int32_t>(draw(1)));
+    scheduler.propose(chunk.sequence, std::span(request.tokens).last(request.drafts));
   }
+  int64_t draw(int64_t most) { return static_cast<int64_t>(random_() % (most + 1)); }
 
   SchedulerOptions options_;
   SimulatedPages pages_;
+  SimulatedWindows windows_;
+  std::minstd_rand random_;
   SequenceId next_id_ = 0;
 };
 
@@ -225,15 +270,53 @@ TEST(Scheduler, PreemptsTheYoungestWhichResumesFromWhatIsLeftOfIt) {
   EXPECT_EQ(simulation.tokens_computed, 2 * 79 + 16);
 }
 
-RC_GTEST_PROP(Scheduler, AnyTrafficEndsWithTheRightRowsAndNoPageLost, ()) {
-  const LedgerOptions cache{
-      .pages = pick(1, 10), .page_tokens = int64_t{16} << pick(0, 4), .reuse_prefixes = pick(0, 3) > 0};
+// As DeepSeek-V4 has them.
+SchedulerOptions with_windows() {
+  return {
+      .cache = {.pages = 1024,
+                .windows = {Window::of_last(128), Window::of_groups(4, true), Window::of_groups(128, false)},
+                .window_load = {.sequences = 64, .step_tokens = 2048, .tails = 64}}};
+}
+
+TEST(Scheduler, TailsLieAtDistancesThatDouble) {
+  Simulation simulation(with_windows());
+  const std::vector<int32_t> prompt = runs({0}, 32'000);
+  simulation.run_until_done(simulation.add(prompt, 1));
+  for (int64_t shared = 0; shared <= 32'000; shared += 128) {
+    const int64_t lost = shared - simulation.scheduler.ledger().match(std::span(prompt).first(shared));
+    EXPECT_LE(lost, 32'000 - shared) << shared;
+  }
+  EXPECT_LT(simulation.scheduler.ledger().windows().pages_in_use(0), 20 * 8);
+}
+
+TEST(Scheduler, ATailStaysWhereTwoPromptsParted) {
+  constexpr int64_t kShared = 7 * 128;
+  for (const bool together : {true, false}) {
+    Simulation simulation(with_windows());
+    for (int32_t i = 1; i <= 4; ++i) {
+      std::vector<int32_t> prompt = runs({0}, kShared);
+      prompt.insert(prompt.end(), 6'000 - 1'000 * i, i);
+      simulation.add(prompt, 1);
+      if (!together) simulation.run_all();
+    }
+    simulation.run_all();
+    // One after the other, the second prompt finds the first one's pages, but no tail near them.
+    EXPECT_EQ(simulation.tokens_reused, (together ? 3 : 2) * kShared);
+  }
+}
+
+void run_any_traffic(LedgerOptions cache) {
+  const WindowLoad load{.sequences = pick(1, 6),
+                        .step_tokens = pick(0, 3) == 0 ? pick(1, 8) : pick(9, 400),
+                        .tails = cache.reuse_prefixes ? pick(1, pick(1, 12)) : 0};
+  cache.window_load = load;
   Simulation simulation({.cache = cache,
-                         .max_sequences = pick(1, 6),
-                         .max_step_tokens = pick(0, 3) == 0 ? pick(1, 8) : pick(9, 400),
+                         .max_sequences = load.sequences,
+                         .max_step_tokens = load.step_tokens,
                          .cost = {.flops_per_token = 100, .flops_per_key = 1},
                          .flops_per_second = static_cast<double>(pick(100, 50'000))});
-  const int64_t longest = std::min<int64_t>(cache.pages * cache.page_tokens, 600);
+  simulation.most_drafts = pick(0, 1) * pick(1, kMostDrafts);
+  const int64_t longest = std::min<int64_t>(cache.pages * cache.page_tokens, pick(0, 7) == 0 ? 1500 : 600);
   const auto remove_any = [&] {
     if (simulation.live.empty()) return;
     simulation.remove(std::next(simulation.live.begin(), pick(0, std::ssize(simulation.live) - 1))->first);
@@ -259,6 +342,23 @@ RC_GTEST_PROP(Scheduler, AnyTrafficEndsWithTheRightRowsAndNoPageLost, ()) {
   }
   simulation.run_all();
   RC_CLASSIFY(simulation.scheduler.preemptions() > 0, "with preemption");
+  RC_CLASSIFY(simulation.tokens_reused > 0, "with reuse");
+  RC_CLASSIFY(simulation.drafts_kept > 0 && simulation.drafts_dropped > 0, "with drafts");
+}
+
+LedgerOptions pick_cache() {
+  return {.pages = pick(1, 10), .page_tokens = int64_t{16} << pick(0, 4), .reuse_prefixes = pick(0, 3) > 0};
+}
+
+RC_GTEST_PROP(Scheduler, AnyTrafficEndsWithTheRightRowsAndNoPageLost, ()) { run_any_traffic(pick_cache()); }
+
+// A pool that ran out of pages would abort.
+RC_GTEST_PROP(Scheduler, AnyTrafficFindsItsWindowsWithinTheStatedLoad, ()) {
+  LedgerOptions cache = pick_cache();
+  const auto ratio = [&] { return std::min(int64_t{1} << pick(0, 7), cache.page_tokens); };
+  cache.windows = {Window::of_last(pick(1, pick(1, 200))), Window::of_groups(ratio(), true),
+                   Window::of_groups(ratio(), false)};
+  run_any_traffic(cache);
 }
 
 }  // namespace
