@@ -423,6 +423,37 @@ TEST_F(BadInput, OptionsAreRefusedByName) {
   for (const auto& bad : cases) EXPECT_TRUE(refuses([&] { open(bad.first); }, bad.second));
 }
 
+// Windows grow with the budget, so what they took of the refused one does not tell.
+TEST_F(BadInput, TheKvMemoryThatARefusalShowsSuffices) {
+  for (const Family family : {Family::deepseek_v32, Family::deepseek_v4}) {
+    const TinyCheckpoint model(family);
+    for (const int64_t page : {16, 4096}) {
+      // The bytes that a refusal asks for, or 0.
+      const auto asked_for = [&](int64_t kv_memory, int64_t length) -> int64_t {
+        try {
+          Engine(model.path(),
+                 {.dtype = "float32", .threads = 1, .kvcache_block_size = page, .kv_memory = kv_memory})
+              .submit(tiny_tokens(length), sampled(1, 1));
+          return 0;
+        } catch (const std::invalid_argument& error) {
+          const std::string message = error.what();
+          return std::stoll(message.substr(message.find("at least ") + 9));
+        }
+      };
+      const int64_t least = asked_for(1, 1);
+      ASSERT_GT(least, 1);
+      for (const int64_t kv_memory : {least, least + least / 8, least + least / 2, 2 * least}) {
+        EXPECT_EQ(asked_for(kv_memory, 1), 0) << kv_memory;
+        for (const int64_t length : {700, 9'000, 60'000}) {
+          const int64_t more = asked_for(kv_memory, length);
+          EXPECT_TRUE(more == 0 || asked_for(more, length) == 0) << kv_memory << ", " << length;
+        }
+      }
+      EXPECT_GT(asked_for(least, 60'000), least);
+    }
+  }
+}
+
 TEST_F(BadInput, ThePromptFitsWithTheYarnOptionThatItsRefusalShows) {
   const TinyCheckpoint short_sighted({.max_positions = 64});
   const Tokens prompt = tiny_tokens(150);

@@ -6,9 +6,11 @@
 #include <bit>
 #include <cstdlib>
 #include <map>
+#include <random>
 
 #include "core/error.h"
 #include "engine/harness.h"
+#include "engine/runner.h"
 #include "farspan/system.h"
 #include "ops/attention.h"
 
@@ -17,21 +19,45 @@ namespace {
 
 // Three segments, so that the order of folding them matters.
 constexpr int64_t kLength = 2 * kSegmentKeys + 37;
+// A sanitizer makes the long grids slow, so it takes a sample of them.
+#ifdef __SANITIZE_ADDRESS__
+constexpr int64_t kStride = 37;
+#else
+constexpr int64_t kStride = 1;
+#endif
 
 struct Variant {
   const char* name;
-  int64_t experts;
-  const char* dtype;
+  Family family;
+  const char* dtype = "auto";
+  const char* kv_cache_dtype = "auto";
 };
 
 void PrintTo(const Variant& variant, std::ostream* out) { *out << variant.name; }
 
+// So many drafts follow a token, of which the first `right` are kept.
+struct Drafts {
+  int64_t count = 0;
+  int64_t right = 0;
+};
+
+// A request that is fed the test's own tokens, whatever its logits say.
+struct Script {
+  int64_t prompt;
+  int64_t length;
+  std::function<Drafts(int64_t position)> drafts_after = [](int64_t) { return Drafts{}; };
+};
+
 class SameBits : public testing::TestWithParam<Variant> {
  protected:
-  Engine open(EngineOptions options = {}) const {
+  static EngineOptions of_variant(EngineOptions options = {}) {
     options.dtype = GetParam().dtype;
+    options.kv_cache_dtype = GetParam().kv_cache_dtype;
     options.threads = options.threads.value_or(1);
-    return Engine(checkpoint.path(), options);
+    return options;
+  }
+  Engine open(const EngineOptions& options = {}) const {
+    return Engine(checkpoint.path(), of_variant(options));
   }
 
   // Of `tokens`, in one step on one thread.
@@ -43,7 +69,7 @@ class SameBits : public testing::TestWithParam<Variant> {
   }
 
   // Compares the last rows of the logits of the first `length` tokens.
-  testing::AssertionResult is_expected(const std::vector<float>& logits, int64_t length = kLength) const {
+  testing::AssertionResult is_expected(std::span<const float> logits, int64_t length = kLength) const {
     if (logits.empty()) return testing::AssertionFailure() << "no logits";
     const size_t start = length * kTinyVocabulary - logits.size();
     const std::vector<float>& all = expected();
@@ -55,7 +81,55 @@ class SameBits : public testing::TestWithParam<Variant> {
     return testing::AssertionSuccess();
   }
 
-  const TinyCheckpoint checkpoint{{.experts = GetParam().experts}};
+  // Plays the engine's part, and checks the logits from each prompt's last token on.
+  void play(Runner& runner, Scheduler& scheduler, const std::vector<Script>& scripts) const {
+    std::vector<int64_t> wrong_from(scripts.size(), kLength);  // the position of a script's first wrong draft
+    int64_t unchecked = 0;
+    for (SequenceId id = 0; id < std::ssize(scripts); ++id) {
+      scheduler.add(id, std::span(tokens).first(scripts[id].prompt), scripts[id].prompt - 1);
+      unchecked += scripts[id].length - scripts[id].prompt + 1;
+    }
+    for (Plan plan = scheduler.plan(); !plan.chunks.empty() && !HasFailure(); plan = scheduler.plan()) {
+      const auto check = [&](size_t chunk, int64_t position, std::span<const float> logits) {
+        if (position >= wrong_from[plan.chunks[chunk].sequence]) return;
+        --unchecked;
+        EXPECT_TRUE(is_expected(logits, position + 1)) << "script " << plan.chunks[chunk].sequence;
+      };
+      runner.run(plan, check, [] {});
+      scheduler.complete(plan, 1e-3);
+      for (const Chunk& chunk : plan.chunks) {
+        const SequenceId id = chunk.sequence;
+        const int64_t end = std::min(chunk.end, wrong_from[id]);
+        if (chunk.drafts > 0) scheduler.keep_drafts(id, end - (chunk.end - chunk.drafts));
+        if (end == scripts[id].length) {
+          scheduler.remove(id);
+        } else if (chunk.first_output < chunk.end) {
+          scheduler.append(id, tokens[end]);
+          const Drafts drafts = scripts[id].drafts_after(end);
+          Tokens guesses(&tokens[end + 1], &tokens[end + 1 + drafts.count]);
+          for (Token& guess : std::span(guesses).subspan(drafts.right)) guess = (guess + 1) % kTinyVocabulary;
+          scheduler.propose(id, guesses);
+          wrong_from[id] = end + 1 + drafts.right;
+        }
+      }
+    }
+    EXPECT_EQ(unchecked, 0);
+    EXPECT_EQ(scheduler.ledger().pages_held(), 0);
+  }
+  void play(const std::vector<Script>& scripts) const {
+    Runner runner(checkpoint.path(), of_variant({.enable_prefix_caching = false}));
+    Scheduler scheduler(runner.scheduler_options());
+    play(runner, scheduler, scripts);
+  }
+
+  // The first `shared` of `tokens`, and then others.
+  Tokens parting_after(int64_t shared, int64_t others) const {
+    Tokens prompt(tokens.begin(), tokens.begin() + shared);
+    for (int64_t i = 0; i < others; ++i) prompt.push_back((tokens[shared + i] + 1) % kTinyVocabulary);
+    return prompt;
+  }
+
+  const TinyCheckpoint checkpoint{GetParam().family};
   const Tokens tokens = tiny_tokens(kLength);
 };
 
@@ -78,7 +152,8 @@ TEST_P(SameBits, AfterAPrefixHit) {
     other.insert(other.end(), 200, 7);
     engine.logits(other, 1);
     EXPECT_TRUE(is_expected(engine.logits(tokens, 700))) << page;
-    EXPECT_EQ(engine.stats().cached_tokens, kSegmentKeys + (page == 32 ? 288 : 256));
+    const bool by_page = page == 32 && !engine.info().model_type.ends_with("v4");
+    EXPECT_EQ(engine.stats().cached_tokens, kSegmentKeys + (by_page ? 288 : 256));
   }
 }
 
@@ -89,22 +164,115 @@ TEST_P(SameBits, InAnyCompany) {
   EXPECT_GT(engine.stats().generated_tokens, 6);
 }
 
+// No kv_memory leaves a tiny V4 the windows of two sequences and few pages, so the scheduler is given fewer.
 TEST_P(SameBits, AfterPreemption) {
-  const Tokens prompt = tiny_tokens(kSegmentKeys - 10);
-  const Completion cold = open().generate(prompt, sampled(1, 40));
   for (const bool reuse : {true, false}) {
-    EngineOptions options{.kvcache_block_size = 16, .enable_prefix_caching = reuse};
-    options.kv_memory = open(options).info().kv_bytes_per_token * (kSegmentKeys + 64);
-    Engine engine = open(options);
-    const auto both = run_together(engine, {{tiny_tokens(20, 1), sampled(2, 40)}, {prompt, sampled(1, 40)}});
-    EXPECT_GT(engine.stats().preemptions, 0);
-    EXPECT_TRUE(same(both[1], cold));
+    Runner runner(checkpoint.path(), of_variant({.kvcache_block_size = 16, .enable_prefix_caching = reuse}));
+    SchedulerOptions options = runner.scheduler_options();
+    options.cache.pages = (kSegmentKeys + 128) / options.cache.page_tokens;
+    Scheduler scheduler(options);
+    play(runner, scheduler, {{10, 140}, {kSegmentKeys - 10, kSegmentKeys + 100}});
+    EXPECT_GT(scheduler.preemptions(), 0);
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Models, SameBits,
-                         testing::Values(Variant{"dense", 0, "auto"}, Variant{"experts", 6, "auto"},
-                                         Variant{"float32", 6, "float32"}),
+TEST_P(SameBits, AfterAbandonedSteps) {
+  Engine engine = open({.max_num_batched_tokens = 37});
+  const Job job{tiny_tokens(250), sampled(1, 20)};
+  std::minstd_rand random;
+  int64_t abandoned = 0;
+  const Interrupt now_and_then = [&] { return random() % 4 == 0 && ++abandoned > 0; };
+  EXPECT_TRUE(same(run_together(engine, {job, {tiny_tokens(90, 1), sampled(2, 50)}}, now_and_then)[0],
+                   open().generate(job.prompt, job.params)));
+  EXPECT_GT(abandoned, 20);
+}
+
+TEST_P(SameBits, InChunksOfThree) {
+  EXPECT_TRUE(is_expected(open({.max_num_batched_tokens = 3}).logits(tiny_tokens(260)), 260));
+}
+
+// Each is followed by a decode, which reads what the prefill left behind.
+TEST_P(SameBits, AfterAPromptOfAnyLength) {
+  std::vector<Script> scripts;
+  for (int64_t length = 1; length <= 260; length += kStride) scripts.push_back({length, length + 1});
+  play(scripts);
+}
+
+TEST_P(SameBits, WhereverAPromptPartsFromAnEarlierOne) {
+  Engine engine = open({.max_num_seqs = 1});
+  Engine cold = open({.enable_prefix_caching = false});
+  engine.logits(tiny_tokens(700), 1);
+  engine.logits(tiny_tokens(300, 1), 1);
+  for (const int64_t shared : {512, 259, 256, 129, 128, 127}) {
+    const Job job{parting_after(shared, 9), sampled(1, 3)};
+    const Completion warm = engine.generate(job.prompt, job.params);
+    EXPECT_TRUE(same(warm, cold.generate(job.prompt, job.params))) << shared;
+    // By the end of the 700 tokens, a V4 has dropped the tail at 128. The first prompt to miss it puts it
+    // back.
+    const bool has_tail = shared != 129 || !engine.info().model_type.ends_with("v4");
+    EXPECT_EQ(warm.cached_tokens, has_tail ? shared / 128 * 128 : 0) << shared;
+  }
+}
+
+TEST_P(SameBits, InAConversationThatReusesEachTurn) {
+  Engine engine = open();
+  const auto reused_of = [&](int64_t length) {
+    const int64_t before = engine.stats().cached_tokens;
+    EXPECT_TRUE(is_expected(engine.logits(tiny_tokens(length), 1), length));
+    return engine.stats().cached_tokens - before;
+  };
+  EXPECT_EQ(reused_of(1024), 0);
+  EXPECT_EQ(reused_of(1024), 1024 - 128);
+  for (int64_t before = 1024; before + 101 <= kLength; before += 101)
+    EXPECT_EQ(reused_of(before + 101), before / 128 * 128);
+}
+
+TEST_P(SameBits, WithDraftsAtEveryStep) {
+  std::minstd_rand random;
+  const auto until = [&](int64_t length) {
+    return [&random, length](int64_t position) {
+      const int64_t count = static_cast<int64_t>(random() % (kMostDrafts + 1));
+      return Drafts{count, std::min(static_cast<int64_t>(random() % (count + 1)), length - 1 - position)};
+    };
+  };
+  play({{1, 300, until(300)}, {kSegmentKeys - 40, kSegmentKeys + 170, until(kSegmentKeys + 170)}});
+}
+
+constexpr auto kVariants = std::to_array<Variant>({
+    {"dense", Family::qwen3},
+    {"experts", Family::qwen3_moe},
+    {"float32", Family::qwen3_moe, "float32"},
+    {"fp8", Family::qwen3, "auto", "fp8"},
+    {"v3", Family::deepseek_v3},
+    {"v32", Family::deepseek_v32},
+    {"v32_float32", Family::deepseek_v32, "float32"},
+    {"v32_fp8", Family::deepseek_v32, "auto", "fp8"},
+    {"v4", Family::deepseek_v4},
+    {"v4_float32", Family::deepseek_v4, "float32"},
+    {"v4_quantised_fp8", Family::deepseek_v4_quantised, "auto", "fp8"},
+});
+INSTANTIATE_TEST_SUITE_P(Models, SameBits, testing::ValuesIn(kVariants), testing::PrintToStringParamName());
+
+// A compressor's state is float32 in every format, so one variant stands for all.
+class SameBitsOfCompressors : public SameBits {};
+
+TEST_P(SameBitsOfCompressors, WhateverDraftsCrossTheEndOfAGroup) {
+  std::vector<Script> scripts;
+  int64_t cases = 0;
+  for (const int64_t late : {126, 127, 128}) {
+    for (int64_t count = 1; count <= 8; ++count) {
+      for (int64_t right = 0; right <= count; ++right) {
+        const auto drafts_after = [=](int64_t position) {
+          return position == 3 + late % 2 || position == late ? Drafts{count, right} : Drafts{};
+        };
+        if (cases++ % kStride == 0) scripts.push_back({1, late + 140, drafts_after});
+      }
+    }
+  }
+  play(scripts);
+}
+
+INSTANTIATE_TEST_SUITE_P(Models, SameBitsOfCompressors, testing::Values(Variant{"v4", Family::deepseek_v4}),
                          testing::PrintToStringParamName());
 
 // Sets FARSPAN_ISA while it lives.
@@ -153,29 +321,45 @@ TEST(InstructionSets, AnAbsentOneIsRefused) {
 struct Hashes {
   uint64_t fixed16 = 0;
   uint64_t float32 = 0;
+  uint64_t deepseek = 0;
   bool operator==(const Hashes&) const = default;
 };
 
 // `make test-emulated` runs the row of NEON.
 constexpr int kStoredVersion = 1;
 const std::map<std::string, Hashes> kStoredHashes{
-    {"avx2", {0x4D140981975BE5F5, 0x33C8E0BA12477BBE}},
-    {"avx512", {0x2766F00E9E2B8ADC, 0x2E1CAC102BFA6379}},
-    {"baseline", {0x2507E0C41D6222E5, 0xD077EDEED83A0FB0}},
+    {"avx2", {0x4D140981975BE5F5, 0x33C8E0BA12477BBE, 0x8FB27BA4761FBF5E}},
+    {"avx512", {0x2766F00E9E2B8ADC, 0x2E1CAC102BFA6379, 0x461026281AA7CBC2}},
+    {"baseline", {0x2507E0C41D6222E5, 0xD077EDEED83A0FB0, 0x75EE491552B75F02}},
     {"neon", {0xDAFD119A8E4ABC32, 0xC3EC0FC16EF39A47}},
 };
 
-// FNV-1a over the logits of two models. The dense one's layers span two groups of channels, and its prompt
-// three segments.
-uint64_t hash_of_logits(const char* dtype) {
+constexpr uint64_t kEmptyHash = 0xCBF29CE484222325;
+
+// FNV-1a over the last logits of a prompt.
+uint64_t hash_logits(uint64_t hash, const TinyCheckpoint& checkpoint, const EngineOptions& options,
+                     int64_t length) {
+  for (const float logit : Engine(checkpoint.path(), options).logits(tiny_tokens(length), 20))
+    hash = (hash ^ std::bit_cast<uint32_t>(logit)) * 0x100000001B3;
+  return hash;
+}
+
+// The dense model's layers span two groups of channels, and its prompt three segments.
+uint64_t hash_of_qwen3(const char* dtype) {
   static const TinyCheckpoint dense(
       {.layers = 1, .hidden = 272, .heads = 2, .kv_heads = 1, .intermediate = 16});
   static const TinyCheckpoint experts({.head_dim = 32, .intermediate = 272, .experts = 6});
-  uint64_t hash = 0xCBF29CE484222325;
-  for (const auto& [checkpoint, length] : {std::pair{&dense, kLength}, {&experts, 20}}) {
-    for (const float logit : Engine(checkpoint->path(), {.dtype = dtype}).logits(tiny_tokens(length), 20)) {
-      hash = (hash ^ std::bit_cast<uint32_t>(logit)) * 0x100000001B3;
-    }
+  return hash_logits(hash_logits(kEmptyHash, dense, {.dtype = dtype}, kLength), experts, {.dtype = dtype},
+                     20);
+}
+
+// In each format, with a prompt longer than the window, both ratios and top-k.
+uint64_t hash_of_deepseek() {
+  uint64_t hash = kEmptyHash;
+  for (const Variant& variant : kVariants) {
+    if (variant.family == Family::qwen3 || variant.family == Family::qwen3_moe) continue;
+    hash = hash_logits(hash, TinyCheckpoint(variant.family),
+                       {.dtype = variant.dtype, .kv_cache_dtype = variant.kv_cache_dtype}, 150);
   }
   return hash;
 }
@@ -185,15 +369,15 @@ TEST(ArithmeticVersion, ChangesWheneverTheBitsDo) {
   std::map<std::string, Hashes> hashes = kStoredHashes;
   for (const std::string& name : system.instruction_sets) {
     const ForcedInstructionSet forced(name);
-    hashes[name] = {hash_of_logits("auto"), hash_of_logits("float32")};
+    hashes[name] = {hash_of_qwen3("auto"), hash_of_qwen3("float32"), hash_of_deepseek()};
   }
   if (hashes == kStoredHashes && system.arithmetic_version == kStoredVersion) return;
 
   std::string rows;
   for (const auto& [name, row] : hashes) {
     const bool is_stale = std::ranges::count(system.instruction_sets, name) == 0;
-    rows += text("    {{\"{}\", {{0x{:016X}, 0x{:016X}}}}},{}\n", name, row.fixed16, row.float32,
-                 is_stale ? "  // not run on this processor" : "");
+    rows += text("    {{\"{}\", {{0x{:016X}, 0x{:016X}, 0x{:016X}}}}},{}\n", name, row.fixed16, row.float32,
+                 row.deepseek, is_stale ? "  // not run on this processor" : "");
   }
   FAIL() << (system.arithmetic_version == kStoredVersion
                  ? "The bits have changed. If that is meant, raise kArithmeticVersion, and then store:"

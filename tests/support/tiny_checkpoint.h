@@ -40,11 +40,23 @@ struct TinyModel {
   int64_t max_positions = 4096;
 };
 
-// A Qwen3, or Qwen3-MoE, with random bfloat16 weights and no end-of-text token. The files are the same on
-// every machine.
+// The V4s have a layer of each kind, with the published window and ratios. The quantised one has FP8 layers
+// and FP4 experts. Indexers keep 24 rows.
+enum class Family : uint8_t {
+  qwen3,
+  qwen3_moe,
+  deepseek_v3,
+  deepseek_v32,
+  deepseek_v4,
+  deepseek_v4_quantised
+};
+
+// A model with random bfloat16 weights and no end-of-text token. The files are the same on every machine.
 class TinyCheckpoint : public ScratchFolder {
  public:
+  // A Qwen3, or Qwen3-MoE, of that shape.
   explicit TinyCheckpoint(const TinyModel& model = {});
+  explicit TinyCheckpoint(Family family);
 };
 
 // Random ids, the same on every machine. A shorter list is a prefix of a longer one with the same seed.
