@@ -13,7 +13,6 @@
 namespace farspan {
 namespace {
 
-constexpr int64_t kMebibyte = int64_t{1} << 20;
 constexpr int64_t kLongest = std::numeric_limits<int32_t>::max();
 
 std::vector<TrackFootprint> tracks_by_kind(const CacheLayout& layout, int64_t context) {

@@ -5,6 +5,8 @@
 
 namespace farspan {
 
+constexpr int64_t kMebibyte = int64_t{1} << 20;
+
 // What the machine and the process's cgroups, of either version and at every level, allow it. `root` is the
 // folder that holds proc/ and sys/.
 

@@ -10,7 +10,6 @@
 namespace farspan {
 namespace {
 
-constexpr int64_t kMebibyte = int64_t{1} << 20;
 constexpr int64_t kLongestContext = std::numeric_limits<int32_t>::max();
 
 std::string yarn_option(const ModelSpec& spec, int64_t length) {
