@@ -428,12 +428,14 @@ TEST_F(BadInput, TheKvMemoryThatARefusalShowsSuffices) {
   for (const Family family : {Family::deepseek_v32, Family::deepseek_v4}) {
     const TinyCheckpoint model(family);
     for (const int64_t page : {16, 4096}) {
+      const auto open_with = [&](int64_t kv_memory) {
+        return Engine(model.path(),
+                      {.dtype = "float32", .threads = 1, .kvcache_block_size = page, .kv_memory = kv_memory});
+      };
       // The bytes that a refusal asks for, or 0.
       const auto asked_for = [&](int64_t kv_memory, int64_t length) -> int64_t {
         try {
-          Engine(model.path(),
-                 {.dtype = "float32", .threads = 1, .kvcache_block_size = page, .kv_memory = kv_memory})
-              .submit(tiny_tokens(length), sampled(1, 1));
+          open_with(kv_memory).submit(tiny_tokens(length), sampled(1, 1));
           return 0;
         } catch (const std::invalid_argument& error) {
           const std::string message = error.what();
@@ -450,6 +452,13 @@ TEST_F(BadInput, TheKvMemoryThatARefusalShowsSuffices) {
         }
       }
       EXPECT_GT(asked_for(least, 60'000), least);
+
+      const int64_t tight = std::max(least, asked_for(least, 309));
+      Engine engine = open_with(tight);
+      const Job one{tiny_tokens(300), sampled(1, 10)};
+      const Completion roomy = open_with(100 * tight).generate(one.prompt, one.params);
+      for (const Completion& each : run_together(engine, {one, one})) EXPECT_TRUE(same(each, roomy));
+      EXPECT_LE(engine.stats().kv_bytes_memory, tight);
     }
   }
 }
