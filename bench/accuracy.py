@@ -89,26 +89,36 @@ def plant_outliers(folder: Path, destination: Path) -> Path:
     return destination
 
 
-def divergences(folder: Path, ids: Sequence[int], threads: int | None = None) -> dict[str, float]:
-    """Of transformers in `bfloat16`, of Farspan's `tuned` path, and of that with outliers `planted`."""
+def divergences(
+    folder: Path, ids: Sequence[int], threads: int | None = None, *, with_fp8: bool = False
+) -> dict[str, float]:
+    """Of transformers in `bfloat16`, of Farspan's `tuned` path, and of that with outliers `planted`.
+
+    On request, also of the last two with the FP8 cache: `fp8` and `fp8, planted`.
+    """
     reference = oracle_logits(folder, ids)
 
-    def of_farspan(model: Path) -> float:
-        with farspan.LLM(model, threads=threads) as llm:
+    def of_farspan(model: Path, cache: str = "auto") -> float:
+        with farspan.LLM(model, threads=threads, kv_cache_dtype=cache) as llm:
             return mean_divergence(reference, torch.from_numpy(llm.logits(ids)))
 
     with tempfile.TemporaryDirectory() as scratch:
-        return {
+        planted = plant_outliers(folder, Path(scratch))
+        kl = {
             "bfloat16": mean_divergence(reference, oracle_logits(folder, ids, "bfloat16")),
             "tuned": of_farspan(folder),
-            "planted": of_farspan(plant_outliers(folder, Path(scratch))),
+            "planted": of_farspan(planted),
         }
+        if with_fp8:
+            kl |= {"fp8": of_farspan(folder, "fp8"), "fp8, planted": of_farspan(planted, "fp8")}
+    return kl
 
 
 def main(model: str, tokens: str, threads: str, text_file: str | None = None) -> None:
     folder = model_folder(model)
     text = Path(text_file).read_text(encoding="utf-8-sig") if text_file else default_text()
-    print(json.dumps(divergences(folder, first_tokens(folder, text, int(tokens)), int(threads))))
+    ids = first_tokens(folder, text, int(tokens))
+    print(json.dumps(divergences(folder, ids, int(threads), with_fp8=True)))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,16 @@ from bench.markdown import figure, table
 from bench.suites import positive, say
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+COLUMNS = {
+    "tuned": "Farspan",
+    "planted": "Farspan, outliers planted",
+    "fp8": "FP8 cache",
+    "fp8, planted": "FP8 cache, outliers planted",
+}
+
+
+def _share(ratio: float) -> str:
+    return f"1/{figure(1 / ratio)}" if 0 < ratio < 1 else f"{figure(ratio)}×"
 
 
 @dataclass
@@ -22,9 +32,9 @@ class AccuracyResults:
     failed: bool = False
 
     def markdown(self, ceilings: Ceilings) -> str:
-        rows = [["Model", "transformers, bfloat16", "Farspan", "Farspan, outliers planted"]]
+        rows = [["Model", "transformers, bfloat16", *COLUMNS.values()]]
         for model, kl in self.divergences.items():
-            ours = [f"{kl[run]:.1e} (1/{figure(kl['bfloat16'] / kl[run])})" for run in ("tuned", "planted")]
+            ours = [f"{kl[run]:.1e} ({_share(kl[run] / kl['bfloat16'])})" for run in COLUMNS]
             rows.append([model, f"{kl['bfloat16']:.1e}", *ours])
         return f"Mean KL divergence from float32 over {self.tokens} tokens.\n\n{table(rows)}"
 

@@ -26,6 +26,12 @@ def test_outliers_from_key_norms_and_biases(family, tmp_path):
     assert_far_closer_than_bfloat16(accuracy.divergences(folder, random_tokens(512)))
 
 
+def test_outliers_do_not_hurt_the_fp8_cache(tmp_path):
+    folder = random_checkpoint("qwen3", tmp_path, dtype="bfloat16", hidden_size=256, head_dim=128)
+    kl = accuracy.divergences(folder, random_tokens(256), with_fp8=True)
+    assert kl["tuned"] < kl["fp8, planted"] < 1.2 * kl["fp8"], kl
+
+
 @pytest.mark.parametrize(("family", "keys"), [("qwen3_moe", "k_norm.weight"), ("qwen2", "k_proj.bias")])
 def test_planting_changes_the_weights_but_not_what_floats_compute(family, keys, tmp_path):
     plain = random_checkpoint(family, tmp_path / "plain", dtype="bfloat16", tie_word_embeddings=True)
