@@ -65,7 +65,7 @@ CacheLayout::CacheLayout(const Backend& backend, std::span<const TrackSpec> spec
     : page_tokens(block_size) {
   for (const TrackSpec& spec : specs) page_tokens = std::max(page_tokens, spec.ratio);
   for (const TrackSpec& spec : specs) {
-    TrackLayout& track = tracks.emplace_back(spec);
+    TrackLayout& track = tracks.emplace_back(TrackLayout{spec});
     track.format = spec.window && spec.window->pooled ? CacheFormat::float32 : format;
     // Packing would store a value that is part of its key twice.
     track.packed = format != CacheFormat::fp8 && spec.value_width > 0 && !spec.value_in_key &&
