@@ -1,5 +1,6 @@
 """The extension module, built from python/bindings. include/farspan describes the fields."""
 
+import enum
 import os
 from collections.abc import Sequence
 from typing import Any, Literal, final
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 version: str
 
 def system_info() -> dict[str, Any]: ...
+def footprint(folder: os.PathLike[str], context: int | None, options: EngineOptions) -> dict[str, Any]: ...
 
 @final
 class SamplingParams:
@@ -75,3 +77,88 @@ class Inbox:
     def cancel(self, request: int) -> None: ...
     def cancel_all(self) -> None: ...
     def collect(self) -> list[Update]: ...
+
+class DType(enum.Enum):
+    float32 = ...
+    float16 = ...
+    bfloat16 = ...
+    int32 = ...
+    int64 = ...
+    uint8 = ...
+    float8_e4m3fn = ...
+    float8_e8m0fnu = ...
+
+class Tensor:
+    def __init__(
+        self, address: int, dtype: DType, shape: Sequence[int], strides: Sequence[int], /
+    ) -> None: ...
+
+ABSENT: Tensor
+
+class Fp8Pages:
+    def __init__(self, codes: Tensor, rope: Tensor, scales: Tensor, /) -> None: ...
+    @staticmethod
+    def from_bytes(buffer: Tensor, layout: int, page_size: int, /) -> Fp8Pages: ...
+    @property
+    def shape(self) -> tuple[int, int, int]: ...
+    @property
+    def latent_width(self) -> int: ...
+
+class PagedBatch:
+    def __init__(self, block_table: Tensor, seq_lens: Tensor, query_lens: Tensor, /) -> None: ...
+
+class AttentionResult:
+    def __init__(self, out: Tensor, lse: Tensor, /) -> None: ...
+
+class Kernels:
+    def __init__(self, threads: int | None) -> None: ...
+    @property
+    def threads(self) -> int: ...
+    def paged_attention(
+        self,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        batch: PagedBatch,
+        scale: float | None,
+        window: int | None,
+        sink: Tensor,
+        result: AttentionResult,
+        /,
+    ) -> None: ...
+    def mla_attention(
+        self,
+        q_nope: Tensor,
+        q_rope: Tensor,
+        latent_cache: Tensor | Fp8Pages,
+        rope_cache: Tensor,
+        batch: PagedBatch,
+        scale: float,
+        indices: Tensor,
+        result: AttentionResult,
+        /,
+    ) -> None: ...
+    def compressed_attention(
+        self,
+        q: Tensor,
+        entries: Tensor | Fp8Pages,
+        window: Tensor | Fp8Pages,
+        window_table: Tensor,
+        batch: PagedBatch,
+        ratio: int,
+        scale: float | None,
+        indices: Tensor,
+        window_size: int,
+        window_lens: Tensor,
+        sink: Tensor,
+        result: AttentionResult,
+        /,
+    ) -> None: ...
+    def merge(self, parts: Sequence[AttentionResult], sink: Tensor, result: AttentionResult, /) -> None: ...
+    def index_topk(
+        self, q: Tensor, weights: Tensor, key_cache: Tensor, batch: PagedBatch, ratio: int, out: Tensor, /
+    ) -> None: ...
+    def write_rows(self, pages: Tensor | Fp8Pages, batch: PagedBatch, rows: Tensor, /) -> None: ...
+    def gather(
+        self, pages: Tensor | Fp8Pages, block_table: Tensor, indices: Tensor, out: Tensor, /
+    ) -> None: ...

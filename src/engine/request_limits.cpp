@@ -10,7 +10,6 @@
 namespace farspan {
 namespace {
 
-constexpr int64_t kMebibyte = int64_t{1} << 20;
 constexpr int64_t kLongestContext = std::numeric_limits<int32_t>::max();
 
 std::string yarn_option(const ModelSpec& spec, int64_t length) {
@@ -94,7 +93,7 @@ void RequestLimits::check_prompt(std::span<const Token> prompt) const {
 
 void RequestLimits::check_capacity(int64_t prompt, int64_t generated) const {
   if (prompt + generated <= capacity()) return;
-  const int64_t bytes = ceil_div(prompt + generated, cache_.page_tokens) * page_bytes_;
+  const int64_t bytes = layout_.budget_for(ceil_div(prompt + generated, cache_.page_tokens), cache_);
   refuse(
       "the request needs room for {} tokens ({} in the prompt, {} to generate), but the cache holds {}; "
       "set kv_memory to at least {} bytes ({}MiB){}",

@@ -1,0 +1,173 @@
+// index_topk. Fixed point ranks all the keys, and float32 settles those that rounding leaves in doubt.
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <optional>
+#include <vector>
+
+#include "core/error.h"
+#include "library/arguments.h"
+#include "library/call.h"
+#include "library/sources.h"
+
+namespace farspan {
+
+using namespace library;
+
+namespace {
+
+// So many keys are ranked beyond the best k. With normal data, those in doubt reach a fifth of k past the
+// cut.
+int64_t margin_for(int64_t k) { return k / 3 + 32; }
+
+// Of one run of tokens.
+class Selection {
+ public:
+  Selection(const Call& call, const Tensor& q, const Tensor& weights, const Source& source, const Tensor& out)
+      : call_(call), q_(call.widened(q)), weights_(call.widened(weights)), source_(source), out_(out) {}
+
+  void in_float32() const {
+    Source source = source_;
+    source.exact = true;
+    const Ranking best = rank(source, k());
+    for (int64_t t = 0; t < tokens(); ++t) {
+      if (count(t) > 0) std::copy_n(best.rows.at<int32_t>(t), k(), out_.at<int32_t>(t));
+    }
+  }
+
+  // Chooses the same keys.
+  void in_fixed_point() const {
+    const Ranking rough = rank(source_, k() + margin_for(k()));
+    std::vector<std::optional<Band>> bands(tokens());
+    int64_t widest = 1;
+    for (int64_t t = 0; t < tokens(); ++t) {
+      bands[t] = count(t) > k() ? band_of(rough, t) : Band{};
+      if (bands[t]) widest = std::max<int64_t>(widest, std::ssize(bands[t]->slots));
+    }
+
+    Source near = source_;
+    near.exact = true;
+    near.indices = call_.memory.tensor({tokens(), widest}, DType::i32);
+    std::fill_n(near.indices.at<int32_t>(), tokens() * widest, -1);
+    for (int64_t t = 0; t < tokens(); ++t) {
+      if (const auto& band = bands[t]) {
+        std::ranges::transform(band->slots, near.indices.at<int32_t>(t),
+                               [&](int32_t slot) { return *rough.rows.at<int32_t>(t, slot); });
+      }
+    }
+    const Ranking rescored = rank(near, widest);
+
+    for (int64_t t = 0; t < tokens(); ++t) {
+      if (const auto& band = bands[t]) {
+        settle(*band, rescored.scores.at<float>(t),
+               {rough.rows.at<int32_t>(t), rough.rows.at<int32_t>(t + 1)}, t);
+      }
+    }
+    in_float32();
+  }
+
+ private:
+  // The slots of a ranking whose side of the cut is in doubt.
+  struct Band {
+    std::vector<int32_t> slots;  // ascending
+    int64_t wanted = 0;          // of them
+  };
+
+  int64_t tokens() const { return out_.shape[0]; }
+  int64_t k() const { return out_.shape[1]; }
+  int64_t count(int64_t t) const { return *source_.ranges.at<int32_t>(t, 1); }
+
+  Ranking rank(const Source& source, int64_t k) const {
+    const Ranking ranking{call_.memory.tensor({tokens(), k}), call_.memory.tensor({tokens(), k}, DType::i32),
+                          call_.memory.tensor({tokens()})};
+    call_.backend.clear(ranking);
+    std::fill_n(ranking.errors.at<float>(), tokens(), 0.0F);
+    call_.backend.rank(q_, weights_, source, ranking);
+    return ranking;
+  }
+
+  // Strikes from `rough` the keys that cannot be among the best. Unset if one that it lacks may be.
+  std::optional<Band> band_of(const Ranking& rough, int64_t t) const {
+    const std::span scores(rough.scores.at<float>(t), std::min(count(t), rough.scores.shape[1]));
+    const double reach = 2.0 * *rough.errors.at<float>(t);  // scores further apart are in the right order
+    if (!std::ranges::all_of(scores, [&](float score) { return std::isfinite(score + reach); })) return {};
+
+    std::vector<float> ordered(scores.begin(), scores.end());
+    const auto cut = ordered.begin() + k();
+    std::ranges::nth_element(ordered, cut, std::greater());
+    const double highest = *cut + reach;
+    const double lowest = *std::min_element(ordered.begin(), cut) - reach;
+    if (count(t) > std::ssize(scores) && *std::min_element(cut, ordered.end()) >= lowest) return {};
+
+    Band band{.slots = {}, .wanted = k()};
+    for (int32_t slot = 0; slot < std::ssize(scores); ++slot) {
+      if (scores[slot] > highest) {
+        --band.wanted;
+      } else if (scores[slot] >= lowest) {
+        band.slots.push_back(slot);
+      } else {
+        *rough.rows.at<int32_t>(t, slot) = -1;
+      }
+    }
+    return band;
+  }
+
+  // Strikes from `rows` those that lose by the band's exact `scores`, and gives the token the rest.
+  void settle(const Band& band, const float* scores, std::span<int32_t> rows, int64_t t) const {
+    std::vector<int32_t> order(band.slots.size());
+    std::iota(order.begin(), order.end(), 0);
+    // The order of Shortlist: a NaN first, and ties to the lower row.
+    std::ranges::nth_element(order, order.begin() + band.wanted, {}, [scores](int32_t i) {
+      return std::pair(std::isnan(scores[i]) ? -INFINITY : -scores[i], i);
+    });
+    for (const int32_t loser : std::span(order).subspan(band.wanted)) rows[band.slots[loser]] = -1;
+    std::ranges::copy_if(rows, out_.at<int32_t>(t), [](int32_t row) { return row >= 0; });
+    *source_.ranges.at<int32_t>(t, 1) = 0;
+  }
+
+  const Call& call_;
+  Tensor q_;
+  Tensor weights_;
+  Source source_;  // the range of a token that is done is emptied
+  Tensor out_;
+};
+
+}  // namespace
+
+void Kernels::index_topk(const IndexTopkArguments& arguments, const Tensor& out) {
+  const Tensor& q = arguments.q;
+  const Call call(*impl_);
+  check_queries("q", q);
+  const int64_t tokens = q.shape[0];
+  check_floats("weights", arguments.weights, "[T, Hi]", {tokens, q.shape[1]});
+  RowPages pages = row_pages("key_cache", arguments.key_cache);
+  check_shape("key_cache", pages.key.codes, "[P, B, 1, Di]", {kAnyExtent, kAnyExtent, 1, q.shape[2]});
+  check_readable("key_cache", arguments.key_cache, q);
+  pages.value_width = 0;
+  check_shape("out", out, "[T, k]", {tokens, kAnyExtent});
+  require(out.shape[1] >= 1, "k: expected at least 1, got {}", out.shape[1]);
+  require(out.dtype == DType::i32 && (out.strides[1] == 1 || out.shape[1] == 1 || tokens == 0),
+          "out: expected int32 with a contiguous last axis, got {} with stride {}", name_of(out.dtype),
+          out.strides[1]);
+  check_writable("out", out);
+  const Source source =
+      CheckedBatch(arguments.batch, "q", tokens, call.memory)
+          .causal({"key_cache", pages, "block_table", arguments.batch.block_table}, {}, arguments.ratio);
+
+  // Scratch memory follows k, so k is cut to what there is to choose from.
+  int64_t k = 1;
+  for (int64_t t = 0; t < tokens; ++t) {
+    std::fill_n(out.at<int32_t>(t), out.shape[1], -1);
+    k = std::clamp<int64_t>(*source.ranges.at<int32_t>(t, 1), k, out.shape[1]);
+  }
+  call.for_each_run(tokens, q.shape[1] * q.shape[2] + 8 * k, [&](int64_t begin, int64_t end) {
+    const Selection selection(call, q.slice(0, begin, end), arguments.weights.slice(0, begin, end),
+                              part_of(source, begin, end, call.memory),
+                              out.slice(0, begin, end).slice(1, 0, k));
+    q.dtype == DType::f32 ? selection.in_float32() : selection.in_fixed_point();
+  });
+}
+
+}  // namespace farspan
