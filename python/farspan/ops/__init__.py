@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from farspan import _checks, _core
-from farspan.ops._arrays import Array, Integers, View, as_array, empty, integers, optional
+from farspan.ops._arrays import Array, Integers, View, as_array, empty, integer_rows, integers, optional
 from farspan.ops._pages import Fp8Pages, Pages, arrays_of, view_of
 
 __all__ = [
@@ -50,7 +50,7 @@ def get_num_threads() -> int:
 class _Batch(_core.PagedBatch):
     def __init__(self, block_table: Integers, seq_lens: Integers, query_lens: Integers) -> None:
         self.views = (
-            integers("block_table", block_table),
+            integer_rows("block_table", block_table),
             integers("seq_lens", seq_lens),
             integers("query_lens", query_lens),
         )
@@ -125,7 +125,7 @@ def mla_attention(
         optional("rope_cache", rope_cache),
         _Batch(block_table, seq_lens, query_lens),
         _checks.number("scale", scale),
-        integers("indices", indices),
+        integer_rows("indices", indices),
         result,
     )
     return result.value
@@ -160,11 +160,11 @@ def compressed_attention(
         queries,
         view_of("entries", entries),
         view_of("window", window),
-        integers("window_table", window_table),
+        integer_rows("window_table", window_table),
         _Batch(block_table, seq_lens, query_lens),
         _checks.integer("ratio", ratio),
         _checks.optional(_checks.number, "scale", scale),
-        integers("indices", indices),
+        integer_rows("indices", indices),
         _checks.integer("window_size", window_size),
         integers("window_lens", window_lens),
         optional("sink", sink),

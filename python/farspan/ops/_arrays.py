@@ -74,6 +74,12 @@ def integers(name: str, values: Integers | None) -> _core.Tensor:
     return _core.ABSENT if values is None else View(name, as_array(name, values))
 
 
+def integer_rows(name: str, values: Integers | None) -> _core.Tensor:
+    """The same for two axes, where an empty list has no rows."""
+    is_empty_list = isinstance(values, list | tuple) and not values
+    return integers(name, np.empty((0, 0), np.int32) if is_empty_list else values)
+
+
 def empty(like: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
     """Of the same kind as `like`, and of its dtype unless one is named."""
     if is_torch(like):

@@ -137,6 +137,16 @@ def test_no_tokens():
     assert (out.shape, lse.shape) == ((0, 4, 64), (0, 4))
 
 
+def test_no_sequences():
+    q, k_cache, v_cache, _ = Batch([5], [0]).arrays()
+    assert ops.paged_attention(q, k_cache, v_cache, [], [], []).shape == (0, 4, 64)
+    assert ops.mla_attention(q, q, *[k_cache[:, :, 0]] * 2, [], [], [], scale=1, indices=[]).shape == (
+        0,
+        4,
+        64,
+    )
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_sums_of_like_values_do_not_overflow(dtype):
     batch = Batch([4096], [1], heads=(1, 1), widths=(128, 128), dtype=dtype)

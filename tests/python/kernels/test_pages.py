@@ -7,7 +7,20 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from paging import BF16, DTYPES, F32, LAYOUTS, Paging, flash_mla_bytes, normal, quantise, same_bits
+from float64_attention import assert_near, attend
+from paging import (
+    BF16,
+    DTYPES,
+    F32,
+    LAYOUTS,
+    Paging,
+    dequantise,
+    flash_mla_bytes,
+    fp8_pages,
+    normal,
+    quantise,
+    same_bits,
+)
 
 from farspan import ops
 
@@ -128,3 +141,16 @@ def test_fp8_pages_beyond_32_bit_offsets(layout):
         ops.write_rows(pages, [[page]], rows * math.nan, [72], [72])
     assert results[0].isfinite().all()
     assert all(same_bits(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("layout", ["seven scales", 656])
+def test_grouped_scales_that_are_not_powers_of_two_are_read(layout):
+    codes, rope, scales = quantise(normal(40, LAYOUTS[layout][0] + 64), layout)
+    scales *= 0.5 + torch.rand(scales.shape)
+    pages, rows = fp8_pages(codes[None], rope[None], scales[None], layout), dequantise(codes, rope, scales)
+    assert same_bits(ops.gather(pages, [0], range(40)), rows.to(BF16))
+    q = normal(1, 4, rows.shape[1])
+    result = ops.mla_attention(
+        q[..., :-64], q[..., -64:], pages, None, [[0]], [40], [1], scale=0.04, return_lse=True
+    )
+    assert_near(result, attend(q, rows[:, None], rows[:, None, :512], torch.ones(1, 40), 0.04))
