@@ -1,5 +1,6 @@
 """How calls are timed, and how PyTorch's fastest settings are found."""
 
+import math
 import statistics
 import time
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from bench.kernels.results import Settings, settings_text
 DTYPES = ("bfloat16", "float32", "float16")
 TRIAL_SECONDS = 0.08
 ROUND_SECONDS = 0.25
+WARM_UP_SECONDS = 0.5  # the most that a first call is taken to lose to later ones
 SLOW_SECONDS = 4  # a call this long needs no warm-up
 PATIENCE_SECONDS = 15  # a call's rounds end when they have taken this long
 HOPELESS = 5  # a dtype that starts so many times slower than another did is not tuned
@@ -91,7 +93,9 @@ class Search:
             if tried == settings:
                 return seconds
         timer = checked_peer(self.problem, settings, self.ours)
-        self.trials.append((timer.rounds[0] if timer.rounds else timer.median(TRIAL_SECONDS), settings))
+        best = min((seconds for seconds, _ in self.trials), default=math.inf)
+        once = timer.rounds or timer.first_seconds > WARM_UP_SECONDS + HOPELESS * best
+        self.trials.append((timer.first_seconds if once else timer.median(TRIAL_SECONDS), settings))
         return self.trials[-1][0]
 
     def descend(self, best: Settings) -> None:
