@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
 def ceiling_table(ceilings: machine.Ceilings) -> str:
     rows = [["Ceiling", "Rate", "Reached with"]]
     for name, ceiling in ceilings.items():
-        unit = "GB/s" if name == "memory" else "GFLOP/s"
+        unit = "GB/s" if name.startswith("memory") else "GFLOP/s"
         rows.append([name, f"{figure(ceiling.per_second / 1e9)} {unit}", ceiling.method])
     return table(rows)
 

@@ -167,28 +167,30 @@ constexpr std::array<int64_t, 5> kPrefetchDistances{0, 512, 1024, 2048, 4096};
 
 struct ReadPattern {
   int64_t streams = 1;
-  int64_t distance = 0;  // in bytes; 0 leaves prefetching to the hardware
-  int cache_level = 1;   // that lines are prefetched into
-  double best_seconds = 1e9;
+  int64_t distance = 0;           // in bytes; 0 leaves prefetching to the hardware
+  int cache_level = 1;            // that lines are prefetched into
+  std::vector<double> seconds{};  // of its passes, ascending
 };
 
 // One load brings in a whole line, and leaves the most room for misses in flight.
-void read_chunk(const std::byte* chunk, const ReadPattern pattern) {
+void read_chunk(const std::byte* chunk, const ReadPattern& pattern) {
+  const int64_t distance = pattern.distance;
+  const int cache_level = pattern.cache_level;
   const int64_t length = kChunk / pattern.streams;
   for (int64_t offset = 0; offset < length; offset += kLine) {
     for (const std::byte* line = chunk + offset; line < chunk + kChunk; line += length) {
-      if (pattern.cache_level == 2) {
-        __builtin_prefetch(line + pattern.distance, 0, 2);
-      } else if (pattern.distance > 0) {
-        __builtin_prefetch(line + pattern.distance, 0, 3);
+      if (cache_level == 2) {
+        __builtin_prefetch(line + distance, 0, 2);
+      } else if (distance > 0) {
+        __builtin_prefetch(line + distance, 0, 3);
       }
       [[maybe_unused]] const int64_t word = *reinterpret_cast<const volatile int64_t*>(line);
     }
   }
 }
 
-// Bytes a second. Every pattern is tried once, and the leaders many times more.
-Ceiling memory_ceiling(int threads) {
+// Bytes a second, at best and typically. Every pattern is tried once, and the leaders many times more.
+std::array<Ceiling, 2> memory_ceilings(int threads) {
   const int64_t chunks = std::max(256, 8 * threads);  // 2 GiB or more
   const farspan::Reservation memory(chunks * kChunk + kPrefetchDistances.back());
   time_in_parallel(threads, chunks, [&](int64_t i) { std::memset(memory.data() + i * kChunk, 1, kChunk); });
@@ -205,18 +207,20 @@ Ceiling memory_ceiling(int threads) {
   for (int pass = 0; pass < kPasses; ++pass) {
     for (ReadPattern& pattern : patterns) {
       const auto read = [&](int64_t i) { read_chunk(memory.data() + i * kChunk, pattern); };
-      pattern.best_seconds = std::min(pattern.best_seconds, time_in_parallel(threads, chunks, read));
+      pattern.seconds.push_back(time_in_parallel(threads, chunks, read));
+      std::sort(pattern.seconds.begin(), pattern.seconds.end());
     }
     std::sort(patterns.begin(), patterns.end(),
-              [](const ReadPattern& a, const ReadPattern& b) { return a.best_seconds < b.best_seconds; });
+              [](const ReadPattern& a, const ReadPattern& b) { return a.seconds[0] < b.seconds[0]; });
     patterns.resize(kLeaders);
   }
   const ReadPattern& best = patterns.front();
   const std::string prefetch =
       best.distance == 0 ? "no software prefetch"
                          : fmt::format("prefetch {} bytes ahead into L{}", best.distance, best.cache_level);
-  return {static_cast<double>(chunks * kChunk) / best.best_seconds,
-          fmt::format("streams a thread: {}, {}", best.streams, prefetch)};
+  const auto bytes = static_cast<double>(chunks * kChunk);
+  return {{{bytes / best.seconds[0], fmt::format("streams a thread: {}, {}", best.streams, prefetch)},
+           {bytes / best.seconds[kPasses / 2], fmt::format("the median of its {} passes", kPasses)}}};
 }
 
 std::string to_json(const Ceiling& ceiling) {
@@ -233,8 +237,8 @@ int main(int argc, char** argv) {
   }
   const Ceiling fp32 = arithmetic_ceiling(fp32_loops(), threads);
   const Ceiling int16 = arithmetic_ceiling(int16_loops(), threads);
-  const Ceiling memory = memory_ceiling(threads);
-  fmt::print(R"({{"fp32": {}, "int16": {}, "memory": {}}})"
+  const auto [memory, typical] = memory_ceilings(threads);
+  fmt::print(R"({{"fp32": {}, "int16": {}, "memory": {}, "memory, typically": {}}})"
              "\n",
-             to_json(fp32), to_json(int16), to_json(memory));
+             to_json(fp32), to_json(int16), to_json(memory), to_json(typical));
 }

@@ -18,7 +18,7 @@ class Ceiling:
     method: str
 
 
-Ceilings = dict[str, Ceiling]  # "fp32", "int16" and "memory"
+Ceilings = dict[str, Ceiling]  # "fp32", "int16", "memory" and "memory, typically"
 
 
 def measure_ceilings(threads: int, earlier: Ceilings | None = None) -> Ceilings:
