@@ -64,6 +64,6 @@ def token_ids(name: str, value: Any) -> list[int]:
     ids: list[int] = []
     for item in value.tolist() if hasattr(value, "tolist") else value:
         if type(item) is not int or not 0 <= item < 2**31:
-            item = integer(f"{name}: the token id at index {len(ids)}", item, low=-(2**31), high=2**31 - 1)
+            item = integer(f"{name}: the token id at index {len(ids)}", item, low=0, high=2**31 - 1)
         ids.append(item)
     return ids

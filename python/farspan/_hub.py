@@ -4,7 +4,7 @@ import contextlib
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from farspan import _checks
@@ -22,10 +22,19 @@ _SMALL_FILES = [
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
-def find_model(model: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """The hub is asked only if its cache lacks a file of the model."""
+def find_model(
+    model: str | os.PathLike[str],
+    revision: str | None = None,
+    check_config: Callable[[Path], object] = lambda folder: None,
+) -> Path:
+    """The hub is asked only if its cache lacks a file of the model.
+
+    `check_config` sees the folder before any weights are downloaded, and raises if they would be of no use.
+    """
     name = str(model)
-    return _local_folder(model, revision) or _cached(name, revision) or _download(name, revision)
+    return (
+        _local_folder(model, revision) or _cached(name, revision) or _download(name, revision, check_config)
+    )
 
 
 def find_config(model: str | os.PathLike[str], revision: str | None = None) -> Path:
@@ -89,9 +98,11 @@ def _usual_files_of(name: str, revision: str | None) -> list[str]:
     return [file for file in _USUAL_FILES if file in listed or file == "config.json"]
 
 
-def _download(name: str, revision: str | None) -> Path:
+def _download(name: str, revision: str | None, check_config: Callable[[Path], object]) -> Path:
     with _fetching(name):
         folder = _with_config(_snapshot(name, revision, _SMALL_FILES))
+    check_config(folder)
+    with _fetching(name):
         weights = _weight_files(folder)
         if not all((folder / file).exists() for file in weights):
             _snapshot(name, folder.name, [glob.escape(file) for file in weights])  # named after its commit

@@ -81,7 +81,11 @@ class LLM:
             hf_overrides=hf_overrides,
         )
 
-        self.folder = find_model(model, _checks.optional(_checks.text, "revision", revision))
+        self.folder = find_model(
+            model,
+            _checks.optional(_checks.text, "revision", revision),
+            check_config=lambda folder: _core.footprint(folder, None, options),
+        )
         with ThreadPoolExecutor(1) as pool:  # a large tokenizer takes as long to load as a small model
             tokenizer = pool.submit(_open_tokenizer, self.folder)
             engine = _core.Engine(self.folder, options)
@@ -182,7 +186,7 @@ class LLM:
         if not isinstance(prompt, str):
             ids = _checks.token_ids("prompt", prompt)
         elif prompt:
-            ids = self._need_tokenizer("a text prompt").encode(prompt)
+            ids = self._need_tokenizer("a text prompt").encode(_checks.text("prompt", prompt))
         else:
             ids = []  # to be refused, even if the tokenizer would add a token
         core = engine_params(params)

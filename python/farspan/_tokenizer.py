@@ -68,8 +68,6 @@ class Tokenizer:
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         """An id that has no token, as in the padding of a model's vocabulary, gives no text."""
         ids = _checks.token_ids("token_ids", token_ids if isinstance(token_ids, Iterable) else [token_ids])
-        if ids and min(ids) < 0:
-            _checks.refuse("token_ids", "at least 0", min(ids))
         return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
 
     def _is_silent(self, token_id: int, *, skip_special_tokens: bool) -> bool:

@@ -11,6 +11,20 @@ using library::kAnyExtent;
 constexpr int64_t kRopeChannels = 64;
 constexpr int64_t kV4Row = 576;  // codes and RoPE; the scales of a page follow its last row
 
+// FlashMLA's shape, [P, B, 1, bytes of a row], tells the layout and the page size. Under others its bytes may
+// still come out even, and would be misread. Only rows of the 656 layout stand alone, as [rows, 1, 656].
+void check_stated_rows(const Tensor& buffer, Fp8Layout layout, int64_t page_size) {
+  if (buffer.rank() < 3) return;
+  const int64_t stated = buffer.shape[-1];
+  if (stated != static_cast<int64_t>(Fp8Layout::v32) && stated != static_cast<int64_t>(Fp8Layout::v4)) return;
+  int64_t rows = 1;
+  for (int axis = 1; axis + 1 < buffer.rank(); ++axis) rows *= buffer.shape[axis];
+  const auto row_bytes = static_cast<int64_t>(layout);
+  require(stated == row_bytes && (rows == page_size || (rows == 1 && layout == Fp8Layout::v32)),
+          "buffer: expected pages of {} rows of {} bytes, got shape {}", page_size, row_bytes,
+          buffer.shape.str());
+}
+
 // u8 [P, bytes]
 Tensor pages_of(const Tensor& buffer, Fp8Layout layout, int64_t page_size) {
   const auto row_bytes = static_cast<int64_t>(layout);
@@ -44,6 +58,7 @@ Fp8Pages Fp8Pages::from_bytes(const Tensor& buffer, Fp8Layout layout, int64_t pa
           page_size);
   require(buffer && (buffer.dtype == DType::u8 || buffer.dtype == DType::e4m3),
           "buffer: expected dtype uint8, got {}", name_of(buffer.dtype));
+  check_stated_rows(buffer, layout, page_size);
   const Tensor pages = pages_of(buffer, layout, page_size);
   const int64_t page_bytes = pages.shape[0] > 1 ? pages.strides[0] : 0;
   const auto field = [&](DType dtype, int64_t offset, int64_t row_bytes, int64_t width) -> Tensor {

@@ -279,6 +279,7 @@ def test_the_flag_that_a_refusal_shows_allows_the_prompt(cli, tiny_model):
         ("needle IDS", "tokenizer"),
         ("needle MODEL --length 10", "at least"),
         ("needle MODEL --length 300,8000", "--hf-overrides"),
+        ("needle MODEL --length 16K", '"factor": 4.0'),
         ("needle MODEL --length 1,000", "'000'"),
         ("needle MODEL --depth 50", "from 0 to 1"),
         ("bench MODEL --length 4090", "4096"),

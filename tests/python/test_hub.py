@@ -8,6 +8,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
+from farspan import LLM
 from farspan._hub import find_config, find_model
 
 INDEX = "model.safetensors.index.json"
@@ -76,6 +77,23 @@ def test_the_config_alone_is_fetched_once_and_does_not_pass_for_the_model(hub):
     assert find_config("maker/model") == hub.snapshot
     hub.reachable = True
     assert (find_model("maker/model") / SHARDS[0]).exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"hf_overrides": {"model_type": "mamba"}}, "mamba"),
+        ({"hf_overrides": {"rope_scaling": {"rope_type": "longrope"}}}, "longrope"),
+        ({"max_model_len": 5000}, "5000.*yarn"),
+    ],
+)
+def test_a_model_that_is_refused_has_no_weights_downloaded(hub, tiny_model, options, cause):
+    hub.files["config.json"] = (tiny_model / "config.json").read_text()
+    with pytest.raises(ValueError, match=cause):
+        LLM("maker/model", **options)
+    assert {path.name for path in hub.snapshot.iterdir()} == set(SMALL)
+    with pytest.raises(OSError, match="cut off"):  # the stand-in's shards
+        LLM("maker/model")
 
 
 @pytest.mark.parametrize("find", [find_model, find_config])

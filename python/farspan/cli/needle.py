@@ -32,6 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     with open_model(arguments) as llm:
         if llm.tokenizer is None:
             raise ValueError(f"needle needs a tokenizer, and {arguments.model} has no tokenizer.json")
+        _require_context(llm, lengths[-1])
         require_room(llm, _prompt_length(llm, arguments, lengths[-1]), params)
         grid = [[_try(llm, arguments, params, length, depth) for depth in depths] for length in lengths]
 
@@ -46,10 +47,16 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if found else 1
 
 
+def _require_context(llm: LLM, length: int) -> None:
+    """`logits` needs no room to answer, so its refusal shows the least YaRN factor that allows `length`."""
+    if length > llm.info()["max_model_len"]:
+        llm.logits([0] * length, last=1)
+
+
 def _prompt_length(llm: LLM, arguments: argparse.Namespace, length: int) -> int:
     """At the very end of the context, the answer's room comes out of the prompt."""
     context: int = llm.info()["max_model_len"]
-    return length if length > context else min(length, max(context - int(arguments.max_tokens), 1))
+    return min(length, max(context - int(arguments.max_tokens), 1))
 
 
 def _try(llm: LLM, arguments: argparse.Namespace, params: SamplingParams, length: int, depth: float) -> Trial:

@@ -25,11 +25,7 @@ class View(_core.Tensor):
                 raise ValueError(f"{name}: expected native byte order and strides of whole elements")
             strides = [stride // size for stride in array.strides]
         elif is_torch(array):
-            if array.device.type != "cpu" or array.layout != sys.modules["torch"].strided or array.is_neg():
-                raise ValueError(
-                    f"{name}: expected a plain tensor on the CPU, got {array.layout} on {array.device}"
-                )
-            address, strides = array.data_ptr(), array.stride()
+            address, strides = _address_of_tensor(name, array), array.stride()
         else:
             _checks.refuse(name, "a NumPy array or a PyTorch tensor", array)
         dtype = _core.DType.__members__.get(dtype_of(array))
@@ -39,6 +35,26 @@ class View(_core.Tensor):
             raise ValueError(f"{name}: expected 1 to {_MOST_AXES} axes, got shape {list(array.shape)}")
         super().__init__(address, dtype, array.shape, strides)
         self.array = array
+
+
+def _address_of_tensor(name: str, tensor: Array) -> int:
+    is_plain = tensor.layout == sys.modules["torch"].strided and not (tensor.is_nested or tensor.is_neg())
+    if not (tensor.is_cpu and is_plain):
+        raise ValueError(
+            f"{name}: expected a plain tensor on the CPU, got {tensor.layout} on {tensor.device}"
+        )
+    try:
+        address: int = tensor.data_ptr()
+        storage = tensor.untyped_storage()
+        held = storage.nbytes() if storage.data_ptr() else 0
+    except RuntimeError:  # one that is being traced or transformed has no storage
+        address = held = 0
+    # Offloading code frees a tensor's storage and leaves its shape.
+    last = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
+    if held < needed and tensor.numel():
+        raise ValueError(f"{name}: expected a tensor with {needed} bytes of memory behind it, got {held}")
+    return address
 
 
 def is_torch(value: object) -> bool:

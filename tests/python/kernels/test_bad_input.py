@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from paging import BF16, F16
+from torch._subclasses import FakeTensorMode
 
 from farspan import ops
 
@@ -156,6 +157,12 @@ BAD = {
 }
 
 
+def with_storage_of(size, tensor):
+    tensor = tensor.clone()
+    tensor.untyped_storage().resize_(size)
+    return tensor
+
+
 def spoiled_arrays(good):
     """What no argument that is an array accepts."""
     yield None
@@ -163,6 +170,9 @@ def spoiled_arrays(good):
     yield good.double()
     yield good.int()
     yield good.to("meta")
+    yield FakeTensorMode().from_tensor(good)
+    yield with_storage_of(0, good)
+    yield with_storage_of(good.nbytes - 1, good)
     yield good.flatten()[0]
     yield good.flatten()[:7]
     yield good[None, None]
@@ -184,6 +194,7 @@ def bad_values(function, name):
     [(function, name) for function in GOOD for name in GOOD[function] | BAD[function]],
     ids=lambda value: getattr(value, "__name__", value),
 )
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
 def test_the_error_names_the_argument(function, name):
     function(**GOOD[function])
     values = list(bad_values(function, name))
@@ -232,6 +243,27 @@ def test_messages(function, changes, message):
     with pytest.raises(ValueError) as error:
         function(**GOOD[function] | changes)
     assert str(error.value) == message
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "page_size"),
+    [
+        ((4, 32, 1, 656), 656, 64),
+        ((2340, 32, 1, 584), 584, 64),
+        ((82, 64, 1, 584), 656, 64),
+        ((4, 1, 1, 656), 584, 1),
+        ((2376, 1, 584), 584, 32),
+    ],
+    ids=str,
+)
+def test_a_buffer_shaped_for_other_pages_is_refused_though_its_bytes_would_fit(shape, layout, page_size):
+    buffer = zeros(*shape, dtype=torch.uint8)
+    with pytest.raises(ValueError, match=f"buffer: expected pages of {page_size} rows of {layout} bytes"):
+        ops.Fp8Pages.from_bytes(buffer, layout, page_size)
+
+
+def test_a_list_of_656_byte_rows_is_cut_into_pages():
+    assert ops.Fp8Pages.from_bytes(zeros(128, 1, 656, dtype=torch.uint8), 656, 64).shape == (2, 64, 576)
 
 
 def test_a_refused_write_writes_nothing():
