@@ -9,9 +9,9 @@ from pathlib import Path
 
 from bench import machine, process
 from bench.markdown import figure, table
-from bench.suites import Suite, accuracy, engines, kernels, positive, say
+from bench.suites import Suite, accuracy, engines, kernels, layers, positive, say
 
-SUITES: dict[str, Suite] = {"engines": engines, "kernels": kernels, "accuracy": accuracy}
+SUITES: dict[str, Suite] = {"engines": engines, "kernels": kernels, "layers": layers, "accuracy": accuracy}
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -60,17 +60,25 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
 }
 
 void Runner::run(const Plan& plan, const Reader& read, const std::function<void()>& may_stop) {
+  pass(plan, [&](Pass& step) { read_logits(plan, model_->forward(step), read, may_stop); }, may_stop);
+}
+
+void Runner::pass(const Plan& plan, FunctionRef<void(Pass&)> body, const std::function<void()>& may_stop) {
   store_.copy(plan.copies);
   const Batch& batch = plan.batch;
   const auto scope = ops_.scope();
   const std::vector<TrackHandle> tracks = store_.handles(ops_, batch);
-  Pass pass{.ops = ops_,
+  Pass step{.ops = ops_,
             .tokens = ops_.integers(batch.tokens),
             .positions = ops_.integers(batch.positions),
             .tracks = tracks,
             .before_layer = may_stop};
-  const Tensor state = model_->forward(pass);
+  body(step);
+}
 
+void Runner::read_logits(const Plan& plan, const Tensor& state, const Reader& read,
+                         const std::function<void()>& may_stop) {
+  const Batch& batch = plan.batch;
   std::vector<int32_t> rows;  // of the batch, whose logits are wanted
   std::vector<size_t> chunk_of;
   for (size_t chunk = 0; chunk < plan.chunks.size(); ++chunk) {

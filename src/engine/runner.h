@@ -11,6 +11,7 @@
 #include "cache/store.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/config.h"
+#include "core/function_ref.h"
 #include "engine/request_limits.h"
 #include "engine/setup.h"
 #include "farspan/engine.h"
@@ -30,7 +31,10 @@ class Runner {
 
   // One call at a time. `may_stop` is called between layers, and throws to abandon the step.
   void run(const Plan& plan, const Reader& read, const std::function<void()>& may_stop);
+  // Sets up a plan's step as `run` does, and leaves the computing to `body`.
+  void pass(const Plan& plan, FunctionRef<void(Pass&)> body, const std::function<void()>& may_stop = {});
 
+  const Model& model() const { return *model_; }
   const ModelInfo& info() const { return info_; }
   const std::map<std::string, std::string>& kernels() const { return kernels_; }
   const SchedulerOptions& scheduler_options() const { return scheduler_options_; }
@@ -40,6 +44,9 @@ class Runner {
   }
 
  private:
+  void read_logits(const Plan& plan, const Tensor& state, const Reader& read,
+                   const std::function<void()>& may_stop);
+
   Config config_;
   ModelInfo info_;
   Checkpoint checkpoint_;

@@ -1,0 +1,70 @@
+#pragma once
+
+// A deep cache in seconds, for benchmarks that cannot wait for a prefill.
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <random>
+#include <span>
+#include <vector>
+
+#include "core/error.h"
+#include "engine/runner.h"
+#include "scheduler/scheduler.h"
+
+namespace farspan::bench {
+
+// Rows of normal noise. Each starts one value after the last in a single series, so that no two are alike,
+// which would make an indexer's scores tie.
+class MadeUpRows {
+ public:
+  MadeUpRows(std::span<const TrackSpec> tracks, int64_t positions, uint64_t seed) {
+    int64_t widest = 0;
+    for (const TrackSpec& spec : tracks)
+      widest = std::max(widest, spec.heads * (spec.key_width + spec.value_width));
+    noise_.resize(positions + widest);
+    std::mt19937_64 random(seed);
+    std::normal_distribution<float> normal;
+    std::ranges::generate(noise_, [&] { return normal(random); });
+  }
+
+  // The chunk is the whole step.
+  void append_to(const TrackHandle& track, const Chunk& chunk) const {
+    const TrackSpec& spec = track.spec();
+    const auto rows = [&](int64_t skipped, int64_t width) {
+      Tensor all = Tensor::dense(&noise_[chunk.begin + skipped], DType::f32,
+                                 {chunk.end - chunk.begin, spec.heads, width});
+      all.strides[0] = 1;
+      return all;
+    };
+    const bool has_values = spec.value_width > 0 && !spec.value_in_key;
+    track.append(rows(0, spec.key_width),
+                 has_values ? rows(spec.heads * spec.key_width, spec.value_width) : Tensor{});
+  }
+
+ private:
+  std::vector<float> noise_;
+};
+
+// Adds a sequence and takes it through its prompt, with made-up rows in every track in place of the model's.
+// It then waits for Scheduler::append. No other sequence may have a token to compute. The scheduler learns
+// the speed of these steps, so its next ones are too large.
+inline void fill_cache(Runner& runner, Scheduler& scheduler, SequenceId id, std::span<const int32_t> tokens) {
+  const int64_t length = std::ssize(tokens);
+  const MadeUpRows rows(runner.model().spec().tracks, length, id);
+  scheduler.add(id, tokens, length - 1);
+  for (int64_t filled = 0; filled < length;) {
+    const auto start = std::chrono::steady_clock::now();
+    const Plan plan = scheduler.plan();
+    require(!plan.chunks.empty(), "the cache has no room for {} tokens", length);
+    FARSPAN_INVARIANT(plan.chunks.size() == 1 && plan.chunks[0].sequence == id);
+    runner.pass(plan, [&](Pass& pass) {
+      for (const TrackHandle& track : pass.tracks) rows.append_to(track, plan.chunks[0]);
+    });
+    scheduler.complete(plan, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    filled = plan.chunks[0].end;
+  }
+}
+
+}  // namespace farspan::bench

@@ -1,0 +1,1 @@
+"""DeepSeek's layers at their real shapes, after a deep cache."""
