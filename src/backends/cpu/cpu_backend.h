@@ -27,7 +27,7 @@ struct CpuOptions {
   Packing packing = Packing::at_load;
 };
 
-// Of "avx512", "avx2", "neon" and "baseline", those that this processor runs, fastest first.
+// Of "avx512", "avx512bw", "avx2", "neon" and "baseline", those that this processor runs, fastest first.
 std::vector<std::string> supported_instruction_sets();
 
 // Refuses an instruction set that is unknown or absent.

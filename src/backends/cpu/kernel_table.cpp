@@ -14,9 +14,10 @@ std::vector<const KernelTable*> supported_tables() {
 #if defined(__x86_64__)
   // Every processor with AVX2 and FMA has F16C too, which not every compiler can ask for.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (avx512) tables.push_back(&kAvx512Kernels);
+  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512vnni")) tables.push_back(&kAvx512Kernels);
+  if (avx512) tables.push_back(&kAvx512BwKernels);
   if (avx2) tables.push_back(&kAvx2Kernels);
 #elif defined(__aarch64__)
   tables.push_back(&kNeonKernels);

@@ -195,6 +195,7 @@ const KernelTable& kernel_table(std::string_view instruction_set);
 
 // One in each file of isa/; only those of the build's architecture exist.
 extern const KernelTable kAvx512Kernels;
+extern const KernelTable kAvx512BwKernels;
 extern const KernelTable kAvx2Kernels;
 extern const KernelTable kNeonKernels;
 extern const KernelTable kBaselineKernels;

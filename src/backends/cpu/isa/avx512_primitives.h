@@ -1,0 +1,51 @@
+#pragma once
+
+// All but add_pair_products, which is one instruction with VNNI and two without.
+
+constexpr int kLanes = 16;
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = 4;
+using Floats = float __attribute__((vector_size(64)));
+using Ints = int32_t __attribute__((vector_size(64)));
+using Halves = int16_t __attribute__((vector_size(32)));
+using PairSums = Ints;
+
+FARSPAN_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+FARSPAN_INLINE Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
+
+FARSPAN_INLINE __m256i load_halves(const void* p) {
+  return _mm256_loadu_si256(static_cast<const __m256i*>(p));
+}
+FARSPAN_INLINE Floats load_bf16(const void* p) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_halves(p)), 16));
+}
+FARSPAN_INLINE Halves load_bytes(const void* p) {
+  return Halves(_mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i*>(p))));
+}
+FARSPAN_INLINE Floats widen_f16(Halves x) { return _mm512_cvtph_ps(__m256i(x)); }
+FARSPAN_INLINE Halves narrow_f16(Floats x) { return Halves(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+FARSPAN_INLINE Ints low_halves(Ints a, Ints b) {
+  using Shorts = int16_t __attribute__((vector_size(64)));
+  return Ints(__builtin_shufflevector(Shorts(a), Shorts(b), 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26,
+                                      28, 30, 32, 34, 36, 38, 40, 42, 44, 46, 48, 50, 52, 54, 56, 58, 60,
+                                      62));
+}
+
+FARSPAN_INLINE Ints total(PairSums sums) { return sums; }
+
+// The mantissa with its leading one, times a power of two that the sign and the exponent look up.
+FARSPAN_INLINE Ints expand_e4m3(const std::byte* codes) {
+  using Shorts = int16_t __attribute__((vector_size(64)));
+  constexpr Shorts kPowers{0, 0, 1,  2,  4,  8,  16,  32,  64,  128,  256,  512,  1024,  2048,  4096,  8192,
+                           0, 0, -1, -2, -4, -8, -16, -32, -64, -128, -256, -512, -1024, -2048, -4096, -8192};
+  const auto code = Shorts(_mm512_cvtepu8_epi16(load_halves(codes)));
+  const __m512i power = _mm512_permutexvar_epi16(__m512i(code >> 3), __m512i(kPowers));
+  return Ints(_mm512_mulhrs_epi16(__m512i((code << 11 & 0x3800) | 0x4000), power));
+}
+
+FARSPAN_INLINE Ints expand_e2m1(const std::byte* codes, int halvings) {
+  const auto pairs = Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes))));
+  return Ints(
+      _mm512_permutexvar_epi16(__m512i(pairs | pairs << 12), _mm512_load_si512(&kE2m1Values[halvings])));
+}
