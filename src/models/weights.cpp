@@ -97,7 +97,16 @@ std::vector<int32_t> Weights::indices(const std::string& name, const Shape& shap
 Weight Weights::weight(const std::string& name, const Shape& shape, DType imagined) {
   const std::string stored = stored_name(name);
   const DType dtype = is_imagined() ? imagined : checkpoint_->tensor(stored).dtype;
-  if (!is_coded(dtype)) return mapped(name, shape);
+  const std::string scales_stored = scales_name(checkpoint_, stored);
+  if (!is_coded(dtype)) {
+    const Tensor floats = mapped(name, shape);
+    // Nothing tells codes that were cast to floats from values whose scales were left behind.
+    require(
+        is_imagined() || !checkpoint_->contains(scales_stored),
+        "tensor {} has dtype {}, but there are scales for it, {}; only FP8 and FP4 weights may have those",
+        stored, name_of(dtype), scales_stored);
+    return floats;
+  }
 
   require(shape[-1] % values_per_element(dtype) == 0,
           "tensor {} holds pairs of FP4 values, but the config implies {}", stored, shape.str());
@@ -107,7 +116,6 @@ Weight Weights::weight(const std::string& name, const Shape& shape, DType imagin
 
   Shape of_scales = shape;
   for (const int axis : {-2, -1}) of_scales[axis] = Weight::scales_shape(dtype, shape[-2], shape[-1])[axis];
-  const std::string scales_stored = scales_name(checkpoint_, stored);
   Tensor scales =
       take(scales_stored, of_scales, formats_.experts == DType::e2m1x2 ? DType::e8m0 : DType::f32);
   if (scales.dtype == DType::u8) scales.dtype = DType::e8m0;

@@ -143,6 +143,7 @@ def test_stacked_fp8_experts_equal_single_ones(tmp_path):
         ("ffn.experts.3.w2.scale", lambda scales: scales.repeat(1, 2), r"has shape \[288, 10\]"),
         ("ffn.experts.3.w2.weight", lambda codes: codes.repeat(1, 2), "has shape .* pairs of FP4"),
         ("ffn.experts.3.w2.weight", lambda codes: codes.view(torch.uint8), "has dtype uint8"),
+        ("attn.wq_b.weight", lambda codes: codes.bfloat16(), "has dtype bfloat16, but there are scales"),
         ("attn_norm.weight", lambda weight: weight.to(torch.float8_e4m3fn), "has dtype .*e4m3"),
     ],
 )
