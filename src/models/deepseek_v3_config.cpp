@@ -17,6 +17,18 @@ void read_router(const Config& config, DeepSeekV3Config& c) {
   config["num_experts_per_tok"].integer(1, c.router.kept_groups * (c.experts / groups));
 }
 
+void read_mlp_kinds(const Config& config, DeepSeekV3Config& c) {
+  const Json kinds = config.any_of({"mlp_layer_types", "first_k_dense_replace"});
+  if (!kinds.is_list()) {
+    c.dense_layers = (kinds ? kinds : config["first_k_dense_replace"]).integer(0, Config::kLargestSize);
+    return;
+  }
+  for (const Json& type : items_by_layer(kinds, c.layers)) {
+    c.mlp_kinds.push_back(choice_of(type, {"dense", "sparse"}) == 0 ? MlpKind::dense
+                                                                    : MlpKind::by_biased_score);
+  }
+}
+
 DeepSeekV3Config read_latent_model(const Config& config, std::string_view layer_type) {
   DeepSeekV3Config c;
   c.read_common(config);
@@ -28,6 +40,7 @@ DeepSeekV3Config read_latent_model(const Config& config, std::string_view layer_
   if (config["sliding_window"]) config["sliding_window"].refuse_because("a sliding window is not supported");
   if (config["mlp_bias"].boolean_or(false))
     config["mlp_bias"].refuse_because("biases in the MLPs are not supported");
+  expect_setting(config["swiglu_limit"], 0);
   expect_setting(config["num_key_value_heads"], c.heads);
 
   c.rope = RopeConfig::read(config);
@@ -41,11 +54,7 @@ DeepSeekV3Config read_latent_model(const Config& config, std::string_view layer_
   c.biased = config["attention_bias"].boolean_or(false);
 
   c.mlp = {.width = c.width, .inner = config.size("intermediate_size")};
-  for (const Json& type : items_by_layer(config["mlp_layer_types"], c.layers)) {
-    c.mlp_kinds.push_back(choice_of(type, {"dense", "sparse"}) == 0 ? MlpKind::dense
-                                                                    : MlpKind::by_biased_score);
-  }
-  if (c.mlp_kinds.empty()) c.dense_layers = config["first_k_dense_replace"].integer(0, Config::kLargestSize);
+  read_mlp_kinds(config, c);
   read_router(config, c);
   return c;
 }

@@ -34,6 +34,12 @@ Reach read_reach(const Json& item, bool is_ratio) {
 
 std::vector<DeepSeekV4Config::Layer> read_schedule(const Config& config) {
   const int64_t layers = config["num_hidden_layers"].integer(1, kMostLayers);
+  const Json rates = config["compress_rates"];
+  for (const std::string& kind : rates.keys()) {
+    if (kind != "compressed_sparse_attention" && kind != "heavily_compressed_attention" && rates[kind])
+      rates[kind].refuse_because(
+          "only compressed_sparse_attention and heavily_compressed_attention have a rate");
+  }
   const std::array<int64_t, 3> ratios{
       0, read_ratio(config.any_of({"compress_rate_csa", "compress_rates.compressed_sparse_attention"}), 4),
       read_ratio(config.any_of({"compress_rate_hca", "compress_rates.heavily_compressed_attention"}), 128)};
@@ -80,6 +86,16 @@ int64_t read_rope_width(const Config& config, const Json& options, int64_t head_
   return width;
 }
 
+// These have no effect outside the tables main and compress, so they may only repeat what has.
+void refuse_idle_rope_options(const Json& options, const DeepSeekV4Config& c) {
+  const Json theta = options["rope_theta"];
+  if (theta && theta.number() != c.window_rope.theta && theta.number() != c.compressed_rope.theta)
+    theta.refuse_because("this model takes its two bases from rope_theta and compress_rope_theta");
+  const Json factor = options["factor"];
+  if (factor && options["compress"] && factor.number() != c.compressed_rope.factor)
+    factor.refuse_because("scaling belongs in the table compress");
+}
+
 void read_rope(const Config& config, DeepSeekV4Config& c) {
   if (!config["rope_interleave"].boolean_or(true))
     config["rope_interleave"].refuse_because("this model's RoPE is interleaved");
@@ -93,6 +109,7 @@ void read_rope(const Config& config, DeepSeekV4Config& c) {
   c.compressed_rope =
       RopeConfig::read(config, nested ? options["compress"] : options, compressed_theta, 1.6e5);
   if (!nested && !options["attention_factor"]) c.compressed_rope.scale = 1;
+  refuse_idle_rope_options(options, c);
   c.rope_width = read_rope_width(config, options, c.head_width);
 }
 

@@ -8,6 +8,8 @@ namespace farspan {
 IndexerShape IndexerShape::read(const Config& config, int64_t rope_width) {
   expect_setting(config["index_topk_freq"], 1);
   for (const Json& type : config["indexer_types"].items()) choice_of(type, {"full"});
+  if (config["index_topk_pattern"])
+    config["index_topk_pattern"].refuse_because("layers that share an indexer's choice are not supported");
   const int64_t width = config.size("index_head_dim");
   if (width < rope_width || width % 2 != 0)
     config["index_head_dim"].refuse_as_not(text("even, and at least RoPE's {} channels", rope_width));

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include "models/deepseek_v3.h"
 #include "models/deepseek_v4.h"
 #include "support/refuses.h"
 
@@ -57,6 +58,8 @@ TEST(DeepSeekOptions, OfV32ThatAreNotImplementedAreRefusedByName) {
                       {R"("indexer_rope_interleave": true)", "indexer_rope_interleave"},
                       {R"("index_topk_freq": 2)", "index_topk_freq"},
                       {R"("indexer_types": ["full", "shared"])", "indexer_types[1]"},
+                      {R"("index_topk_pattern": "FSF")", "index_topk_pattern"},
+                      {R"("swiglu_limit": 10)", "swiglu_limit"},
                       // These make no sense.
                       {R"("mlp_layer_types": ["dense"])", "mlp_layer_types"},
                       {R"("q_lora_rank": null)", "q_lora_rank"},
@@ -88,6 +91,10 @@ TEST(DeepSeekOptions, OfV4ThatAreNotImplementedAreRefusedByName) {
           {R"("rope_interleave": false)", "rope_interleave"},
           {R"("rope_parameters": {"main": {}, "compress": {"rope_type": "dynamic"}})", "dynamic"},
           {R"("hc_mult": 1000)", "hc_mult"},
+          {R"("compress_rates": {"csa": 8})", "compress_rates.csa"},
+          {R"("rope_scaling": {"type": "yarn", "factor": 4, "rope_theta": 77})", "rope_scaling.rope_theta"},
+          {R"("rope_parameters": {"main": {}, "compress": {}, "type": "yarn", "factor": 4})",
+           "rope_parameters.factor"},
           // These make no sense.
           {R"("compress_ratios": [0, 4])", "compress_ratios"},
           {R"("qk_rope_head_dim": 64)", "qk_rope_head_dim"},
@@ -118,6 +125,22 @@ TEST(DeepSeekOptions, OfOtherQuantisationsAreRefusedByName) {
                       {R"("expert_dtype": "int4")", "int4"},
                       {R"("quantization": {"bits": 4})", "quantization"},
                   });
+}
+
+TEST(DeepSeekOptions, OfV32sDenseLayersAreOverriddenInEitherSpelling) {
+  const std::string listed = R"("mlp_layer_types": ["dense", "dense", "sparse"])";
+  const auto second_layer = [](const std::string& members, const std::string& overrides) {
+    return DeepSeekV3Config::v32(deepseek_with(kDeepSeekV32, members, overrides)).mlp_kind(1);
+  };
+  EXPECT_EQ(second_layer(listed, ""), MlpKind::dense);
+  EXPECT_EQ(second_layer("", listed), MlpKind::dense);
+  EXPECT_EQ(second_layer(listed, R"("first_k_dense_replace": 1)"), MlpKind::by_biased_score);
+}
+
+TEST(DeepSeekOptions, OutsideV4sRopeTablesMayRepeatThoseWithin) {
+  const std::string tables = R"("rope_parameters": {"rope_theta": 10000, "type": "yarn", "factor": 4,
+      "main": {}, "compress": {"type": "yarn", "factor": 4}})";
+  EXPECT_EQ(DeepSeekV4Config::read(deepseek_with(kDeepSeekV4, tables)).compressed_rope.factor, 4);
 }
 
 TEST(DeepSeekOptions, WithinV4sRopeTablesCountForMoreThanThoseOutside) {
