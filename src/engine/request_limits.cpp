@@ -14,8 +14,8 @@ constexpr int64_t kLongestContext = std::numeric_limits<int32_t>::max();
 
 std::string yarn_option(const ModelSpec& spec, int64_t length) {
   return text(R"(hf_overrides={{"rope_scaling": {{"rope_type": "yarn", "factor": {}.0, )"
-              R"("original_max_position_embeddings": {}}}}})",
-              ceil_div(length, spec.native_positions), spec.native_positions);
+              R"("original_max_position_embeddings": {}{}}}}})",
+              ceil_div(length, spec.native_positions), spec.native_positions, spec.yarn_options);
 }
 
 void check_result_fits(const char* what, int64_t rows, int64_t row_bytes, const char* remedy) {

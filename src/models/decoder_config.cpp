@@ -36,6 +36,7 @@ ModelSpec DecoderConfig::common_spec(const RopeConfig& rope) const {
   spec.vocab_size = vocab_size;
   spec.max_positions = rope.max_positions;
   spec.native_positions = rope.native_positions;
+  spec.yarn_options = rope.kept_options;
   return spec;
 }
 

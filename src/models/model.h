@@ -24,6 +24,7 @@ struct ModelSpec {
   int64_t vocab_size = 0;
   int64_t max_positions = 0;     // RoPE scaling included
   int64_t native_positions = 0;  // what a YaRN option would give as original_max_position_embeddings
+  std::string yarn_options;      // and what else it would repeat, as RopeConfig::kept_options
   std::vector<TrackSpec> tracks;
   bool prefers_fp8_cache = false;  // if its weights are quantised: that is how its authors run it
   WeightSizes weights;

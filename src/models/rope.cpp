@@ -8,6 +8,8 @@
 #include <string>
 #include <string_view>
 
+#include "core/error.h"
+
 namespace farspan {
 namespace {
 
@@ -71,6 +73,14 @@ double yarn_scale(const Json& options, double factor) {
   const double below = nonzero_or(options["mscale_all_dim"], 0);
   return above != 0 && below != 0 ? yarn_growth(factor, above) / yarn_growth(factor, below)
                                   : yarn_growth(factor, 1);
+}
+
+std::string options_to_keep(const Json& options) {
+  std::string members;
+  for (const char* key : {"beta_fast", "beta_slow", "mscale", "mscale_all_dim"}) {
+    if (options[key]) members += text(R"(, "{}": {})", key, options[key].number());
+  }
+  return members;
 }
 
 int64_t stretched(int64_t length, double factor) {
@@ -157,6 +167,7 @@ RopeConfig RopeConfig::read(const Config& config, const Json& options, const Jso
       rope.slow_turns = nonzero_or(options["beta_slow"], rope.slow_turns);
       rope.truncate = options["truncate"].boolean_or(true);
       rope.native_positions = rope.original_positions;
+      rope.kept_options = options_to_keep(options);
       rope.max_positions = std::max(positions, stretched(rope.original_positions, rope.factor));
       break;
   }

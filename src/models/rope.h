@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "checkpoint/config.h"
@@ -29,6 +30,7 @@ struct RopeConfig {
   int64_t original_positions = 0;  // the length before scaling
   int64_t max_positions = 0;       // and after it
   int64_t native_positions = 0;    // the length that YaRN would start from
+  std::string kept_options{};      // that a longer YaRN must repeat, as JSON members, each after a comma
   // A pair that turns more than `fast_turns` times in the original length is left alone, and one that turns
   // less than `slow_turns` times is slowed by the whole factor.
   double fast_turns = 32;

@@ -1,5 +1,6 @@
 """DeepSeek-V3, V3.2 and V4 give transformers' logits, however they were saved."""
 
+import json
 import re
 import shutil
 
@@ -85,6 +86,20 @@ def test_options_and_odd_shapes(family, options, tmp_path):
 @pytest.mark.parametrize("family", DEEPSEEK)
 def test_yarn(family, scales, tmp_path):
     assert_agrees(random_checkpoint(family, tmp_path, rope_parameters={**YARN, **scales}))
+
+
+@pytest.mark.parametrize("family", [V32, V4])
+def test_the_yarn_override_that_a_refusal_shows_changes_the_factor_alone(family, tmp_path):
+    yarn = {**YARN, "mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 16}
+    short, long = (
+        random_checkpoint(family, tmp_path / str(factor), rope_parameters=yarn | {"factor": factor})
+        for factor in (16.0, 64.0)
+    )
+    with pytest.raises(ValueError, match="hf_overrides=") as error:
+        LLM(short, max_model_len=64 * 256)
+    overrides = json.loads(str(error.value).partition("hf_overrides=")[2])
+    ids = list(range(50))
+    np.testing.assert_array_equal(LLM(short, hf_overrides=overrides).logits(ids), LLM(long).logits(ids))
 
 
 def test_v4_with_yarn_of_its_own_in_each_table(tmp_path):
