@@ -75,7 +75,8 @@ class DeepSequence {
 
   std::vector<int32_t> random_tokens(int64_t count) {
     std::vector<int32_t> tokens(count);
-    std::ranges::generate(tokens, [&] { return static_cast<int32_t>(random_() % runner_.info().vocab_size); });
+    std::ranges::generate(tokens,
+                          [&] { return static_cast<int32_t>(random_() % runner_.info().vocab_size); });
     return tokens;
   }
 

@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB bindings CONFIGURE_DEPENDS python/bindings/*.cpp)
-nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS ${bindings})
+nanobind_add_module(_core NOSTRIP NB_STATIC NB_SUPPRESS_WARNINGS ${bindings})
 target_link_libraries(_core PRIVATE farspan)
 farspan_use_internals(_core)
 set_source_files_properties(python/bindings/system.cpp PROPERTIES COMPILE_DEFINITIONS

@@ -24,7 +24,9 @@ def load(folder: Path, dtype: torch.dtype) -> Any:
         stored = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - it is no dict
 
     def values(name: str) -> torch.Tensor:
-        return widened(stored[name], stored[name + SCALES], dtype) if name + SCALES in stored else stored[name]
+        return (
+            widened(stored[name], stored[name + SCALES], dtype) if name + SCALES in stored else stored[name]
+        )
 
     def stacked(*parts: str) -> torch.Tensor:
         names = [f"{experts}.{i}.{part}.weight" for i in range(config.n_routed_experts) for part in parts]

@@ -34,7 +34,9 @@ def time_steps(folder: Path, phase: str, depths: list[int], arguments: argparse.
     numbers = [arguments.threads, PHASES[phase], arguments.layer_rounds, *depths]
     command = [str(PROGRAM), str(folder), *map(str, numbers)]
     say(" ".join(command))
-    return [Steps(json.loads(line)["steps"]) for line in process.run(command, threads=arguments.threads).lines]
+    return [
+        Steps(json.loads(line)["steps"]) for line in process.run(command, threads=arguments.threads).lines
+    ]
 
 
 def measure_layer(name: str, folder: Path, results: LayerResults, arguments: argparse.Namespace) -> None:

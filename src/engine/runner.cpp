@@ -60,7 +60,8 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
 }
 
 void Runner::run(const Plan& plan, const Reader& read, const std::function<void()>& may_stop) {
-  pass(plan, [&](Pass& step) { read_logits(plan, model_->forward(step), read, may_stop); }, may_stop);
+  pass(
+      plan, [&](Pass& step) { read_logits(plan, model_->forward(step), read, may_stop); }, may_stop);
 }
 
 void Runner::pass(const Plan& plan, FunctionRef<void(Pass&)> body, const std::function<void()>& may_stop) {

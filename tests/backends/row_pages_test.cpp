@@ -33,6 +33,8 @@ const std::vector<Layout> kLayouts{
     {2, 3, 24, {DType::e4m3, 24, 1, DType::f32, Scaling::exact}, {}, {DType::e4m3, 24, 2}},
     {1, 16, 64, {DType::i16, 64, 2, DType::f32, Scaling::exact}},
     {1, 16, 64, {DType::e2m1x2, 64, 2, DType::e8m0}},
+    {5, 7, 128, {DType::bf16, 64}, {}, {DType::bf16, 128}},
+    {2, 16, 64, {DType::f16, 128}, {}, {DType::f16, 64}},
 };
 
 // One sequence of random rows in shuffled pages, with NaN in every unused slot.
@@ -180,13 +182,14 @@ TEST_P(StoredRows, BalancingUndoesAnOutlierChannel) {
 }
 
 TEST_P(StoredRows, SameBitsInPrefillAndDecodeOnAnyThreads) {
-  for (const auto& [layout, heads] : {std::pair{kLayouts[0], 4}, {kLayouts[4], 40}}) {
+  for (const auto& [layout, heads] :
+       {std::pair{kLayouts[0], 4}, {kLayouts[4], 40}, {kLayouts[8], 10}, {kLayouts[9], 16}}) {
     const Cache cache(bench, layout, 1100);
     const Tensor queries = bench.normal({10, heads, cache.keys.shape[2]});
     std::vector<int32_t> bounds;
-    for (int32_t end = 1091; end <= 1100; ++end) bounds.insert(bounds.end(), {end - 900, end});
+    for (int32_t end = 1091; end <= 1100; ++end) bounds.insert(bounds.end(), {end - 899, end});
     const Values whole = attend(*with_threads(1), queries, cache.ranges(bounds));
-    const Values last = attend(*with_threads(6), queries.slice(0, 9, 10), cache.ranges({200, 1100}));
+    const Values last = attend(*with_threads(6), queries.slice(0, 9, 10), cache.ranges({201, 1100}));
     EXPECT_TRUE(same_bits(last, {whole.end() - std::ssize(last), whole.end()}));
   }
 }

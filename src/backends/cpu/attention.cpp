@@ -34,6 +34,7 @@ void share_heads(std::vector<AttentionTask>& tasks, int64_t threads) {
   for (const AttentionTask& task : tasks) segments += segments_of(task);
   for (size_t i = 0, count = tasks.size(); i < count; ++i) {
     const AttentionTask whole = tasks[i];
+    if (whole.streamed_heads > 0) continue;
     const int64_t parts = std::min({threads / segments, whole.rows() / (kStreamingRows / 2), whole.heads});
     for (int64_t part = 0; part < parts; ++part) {
       AttentionTask& task = part == 0 ? tasks[i] : tasks.emplace_back(whole);
@@ -65,8 +66,16 @@ class Call {
       for (int64_t first = starts[sequence]; first < starts[sequence + 1]; first += most_tokens) {
         const int64_t tokens = std::min(most_tokens, starts[sequence + 1] - first);
         const KeyRange keys = keys_of(source_, first, tokens);
-        for (int64_t head = 0; head < spec_.heads && keys.begin < keys.end; ++head) {
-          tasks.push_back({{sequence, head, keys, first}, tokens, head * group, group});
+        const bool streams = can_stream(source_, layout_, tokens * group);
+        // Memory is slow to give one head of each row. A task's rows are by token, so only one can have more.
+        const int64_t together = streams && tokens == 1 ? std::min(kMostStreamedHeads, kBandRows / group) : 1;
+        for (int64_t head = 0; head < spec_.heads && keys.begin < keys.end; head += together) {
+          const int64_t kv_heads = std::min(together, spec_.heads - head);
+          tasks.push_back({{sequence, head, keys, first},
+                           tokens,
+                           head * group,
+                           kv_heads * group,
+                           streams ? kv_heads : 0});
         }
       }
     }
@@ -152,9 +161,24 @@ class Call {
         std::fill_n(space.ranges + token * task.heads, task.heads,
                     KeyRange{seen.begin - start, seen.end - start});
       }
-      space.tiles.load(tile);
-      kernels.attend_tile({layout_, task.rows(), space.queries, query_stride_, space.query_steps,
-                           space.ranges, space.tiles.blocks(), space.tiles.next_blocks(), segment});
+      const TileAttention attention{layout_,
+                                    task.rows(),
+                                    space.queries,
+                                    query_stride_,
+                                    space.query_steps,
+                                    space.ranges,
+                                    space.tiles.blocks(),
+                                    space.tiles.next_blocks(),
+                                    segment};
+      if (task.streamed_heads > 0) {
+        StreamedRows stored;
+        stored.heads = task.streamed_heads;
+        space.tiles.find_rows(tile, stored);
+        machine_.table.stream_tile(attention, stored);
+      } else {
+        space.tiles.load(tile);
+        kernels.attend_tile(attention);
+      }
       if (parks || (end < run.keys.end && end % kSegmentKeys != 0)) continue;
       for (int64_t head = task.first_head; head < task.first_head + task.heads; ++head)
         fold(task, head, segment);

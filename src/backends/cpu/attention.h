@@ -12,6 +12,7 @@ struct AttentionTask {
   int64_t tokens = 0;
   int64_t first_head = 0;
   int64_t heads = 0;
+  int64_t streamed_heads = 0;  // KV heads from run.head on, if they are read without packing
   // Set for one segment of rows whose keys are split among tasks: where its result waits to be folded.
   SoftmaxRows parked{};
 

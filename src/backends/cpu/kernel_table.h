@@ -79,6 +79,9 @@ struct KeyRange {
   int32_t end = 0;
 };
 
+// Rows that go through scores, softmax and values together; a multiple of every kTileRows and kLanes.
+constexpr int64_t kBandRows = 48;
+
 // Some queries against one tile of keys.
 struct TileAttention {
   BlockLayout layout;
@@ -91,6 +94,20 @@ struct TileAttention {
   const Word* const* blocks = nullptr;
   const Word* const* next_blocks = nullptr;  // optional [kTileBlocks] to prefetch
   SoftmaxRows state;
+};
+
+constexpr int64_t kMostStreamedRows = 8;  // of queries, for each KV head
+constexpr int64_t kMostStreamedHeads = 8;
+
+// One tile's rows of bf16 or f16, where they lie. All are readable.
+struct StreamedRows {
+  DType dtype = DType::bf16;
+  int64_t heads = 1;  // among which the queries are divided in order
+  int64_t key_head_bytes = 0;
+  int64_t value_head_bytes = 0;
+  const std::byte* keys[kTileKeys];
+  const std::byte* values[kTileKeys];
+  const std::byte* next_keys[kTileKeys];  // to prefetch
 };
 
 // The heads of one index query against one tile of keys.
@@ -186,6 +203,8 @@ struct KernelTable {
   std::string_view name;
   ProductKernels fixed16;
   ProductKernels float32;
+  // In fixed point, for one band of rows and widths of whole panels. It reads no blocks.
+  void (*stream_tile)(const TileAttention& tile, const StreamedRows& stored);
   CodedKernels coded;
   RowKernels rows;
 };

@@ -48,6 +48,17 @@ KeyRange keys_of(const Source& source, int64_t first_token, int64_t tokens) {
   return keys;
 }
 
+bool can_stream(const Source& source, const BlockLayout& layout, int64_t queries) {
+  const auto* pages = std::get_if<RowPages>(&source.pages);
+  if (pages == nullptr || source.indices || queries > kMostStreamedRows || layout.depth == 1) return false;
+  const auto is_plain = [&](const Channels& channels) {
+    const DType dtype = channels.codes.dtype;
+    return channels && !channels.scales && (dtype == DType::bf16 || dtype == DType::f16) &&
+           dtype == pages->key.codes.dtype && channels.width() % kPanelColumns == 0;
+  };
+  return is_plain(pages->key) && is_plain(pages->value) && !pages->key_tail && !pages->key_balance;
+}
+
 KeyTiles::KeyTiles(Machine& machine, const Source& source, const BlockLayout& layout, const float* factors)
     : kernels_(machine.products_for(source)),
       source_(source),
@@ -85,6 +96,36 @@ Blocks KeyTiles::find_blocks(const KeyRun& run, int64_t first) const {
     blocks[i] = block_of(*packed_, source_.sequences, layout_, run.sequence, run.head, row);
   }
   return blocks;
+}
+
+void KeyTiles::find_rows(int64_t first, StreamedRows& rows) const {
+  const auto& pages = std::get<RowPages>(source_.pages);
+  rows.dtype = pages.key.codes.dtype;
+  rows.key_head_bytes = pages.key.codes.strides[2] * size_of(rows.dtype);
+  rows.value_head_bytes = pages.value.codes.strides[2] * size_of(rows.dtype);
+  list_rows(pages.key.codes, run_, first, rows.keys);
+  list_rows(pages.value.codes, run_, first, rows.values);
+  const bool goes_on = first + kTileKeys < run_.keys.end;
+  list_rows(pages.key.codes, goes_on ? run_ : following_,
+            goes_on ? first + kTileKeys : following_.keys.begin / kTileKeys * kTileKeys, rows.next_keys);
+}
+
+// The nearest row inside the run stands in for those outside.
+void KeyTiles::list_rows(const Tensor& codes, const KeyRun& run, int64_t first,
+                         const std::byte** rows) const {
+  const int32_t* table = source_.sequences.block_table.at<int32_t>(run.sequence);
+  const int64_t page_rows = codes.shape[1];
+  const int64_t stride = codes.strides[1] * size_of(codes.dtype);
+  const int64_t begin = std::max<int64_t>(first, run.keys.begin) - first;
+  const int64_t end = std::min<int64_t>(first + kTileKeys, run.keys.end) - first;
+  for (int64_t i = begin, page = (first + begin) / page_rows; i < end; ++page) {
+    const std::byte* start = codes.address(table[page], 0, run.head);
+    const int64_t page_begin = page * page_rows - first;
+    for (const int64_t stop = std::min(end, page_begin + page_rows); i < stop; ++i)
+      rows[i] = start + (i - page_begin) * stride;
+  }
+  std::fill(rows, rows + begin, rows[begin]);
+  std::fill(rows + end, rows + kTileKeys, rows[end - 1]);
 }
 
 // Likewise rows. Blocks wholly outside keep what they held, which reaches no result.

@@ -32,6 +32,9 @@ KeyRange keys_of(const Source& source, int64_t token);
 // From the first to the last that any of several sees.
 KeyRange keys_of(const Source& source, int64_t first_token, int64_t tokens);
 
+// Whether so many queries for each KV head are best served from the rows where they lie.
+bool can_stream(const Source& source, const BlockLayout& layout, int64_t queries);
+
 // Packed pages are read where they lie. Others are gathered and packed into memory of the reader's own, once
 // for all the queries of a task. Each thread has its own reader.
 class KeyTiles {
@@ -44,6 +47,9 @@ class KeyTiles {
   // The tile that begins at key `first`. Only rows between the run's first and last key are read.
   void load(int64_t first);
 
+  // In place of `load`, where can_stream holds.
+  void find_rows(int64_t first, StreamedRows& rows) const;
+
   const Word* const* blocks() const { return blocks_.data(); }
   // Null if there is nothing to prefetch.
   const Word* const* next_blocks() const { return packed_ != nullptr ? next_blocks_.data() : nullptr; }
@@ -52,6 +58,7 @@ class KeyTiles {
   static constexpr int64_t kPlaces = kTileKeys + kPrefetchRows;
 
   Blocks find_blocks(const KeyRun& run, int64_t first) const;
+  void list_rows(const Tensor& codes, const KeyRun& run, int64_t first, const std::byte** rows) const;
   void pack(int64_t first);
   void locate(const Channels& channels, const RowPlace* places, int64_t count, StoredRows& out,
               const std::byte** addresses) const;

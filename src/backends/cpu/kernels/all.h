@@ -11,6 +11,7 @@
 #include "backends/cpu/kernels/linear.h"
 #include "backends/cpu/kernels/coded.h"
 #include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/streaming.h"
 #include "backends/cpu/kernels/indexer.h"
 #include "backends/cpu/kernels/rows.h"
 // clang-format on
@@ -25,6 +26,7 @@ constexpr KernelTable make_table(std::string_view name) {
   return {name,
           product_kernels<Fixed16>(),
           product_kernels<Float32>(),
+          stream_tile,
           {round_left<E4m3Weights>, pack_coded, multiply_coded},
           {rms_norm, rope, rope_interleaved, swiglu, mix, add_scaled, widen_row, narrow_row, fold}};
 }

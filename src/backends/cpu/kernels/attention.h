@@ -3,9 +3,6 @@
 // One tile of flash attention. All that happens to a row depends on that row's query and range alone: keys
 // outside the range may be computed beside it, but reach it only as exact zeros.
 
-// Rows that go through scores, softmax and values together; a multiple of kTileRows and of kLanes.
-constexpr int kBandRows = 48;
-
 // The working memory of one band of rows.
 template <class A>
 struct Band {
@@ -21,7 +18,6 @@ struct Band {
   // Scores before the query's step, then probabilities times the values' steps.
   alignas(kLineBytes) float scores[kBandRows][kScoreStride];
   alignas(kLineBytes) Word weights[kBandRows][kWeightStride];  // the latter, rounded
-  alignas(kLineBytes) float value_steps[kTileKeys];
   // For each row, over this tile alone:
   float max[kBandRows];
   float sum[kBandRows];
@@ -97,12 +93,11 @@ FARSPAN_INLINE KeyRange widened(KeyRange range, int unit) {
 }
 
 template <class A>
-FARSPAN_INLINE void exponentiate_row(Band<A>& band, int64_t row) {
+FARSPAN_INLINE void exponentiate_row(Band<A>& band, int64_t row, const float* value_steps) {
   const KeyRange range = band.tile.ranges[band.first + row];
   if (range.begin >= range.end) return;
   const KeyRange span = widened(range, kWeightRun);
   float* scores = band.scores[row];
-  const float* value_steps = band.value_steps;
   alignas(kLineBytes) float seen_steps[kTileKeys];
   if (span.begin != range.begin || span.end != range.end) {
     std::memcpy(seen_steps, value_steps, sizeof seen_steps);
@@ -186,6 +181,10 @@ FARSPAN_INLINE void round_weights(Band<A>& band, int64_t row) {
   }
 }
 
+FARSPAN_INLINE void add_values(float* values, Floats kept, Floats sums, Floats added) {
+  store(values, fused(sums, added, load(values) * kept));
+}
+
 template <class A>
 struct ValueProduct {
   Band<A>& band;
@@ -229,43 +228,50 @@ struct ValueProduct {
       const Floats added = splat(band.added[row + r]);
       const Floats kept = splat(band.kept[row + r]);
       FARSPAN_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) {
-        store(values + v * kLanes,
-              fused(A::result(product.sums[r][v]), added, load(values + v * kLanes) * kept));
-      }
+      for (int v = 0; v < kTileVectors; ++v)
+        add_values(values + v * kLanes, kept, A::result(product.sums[r][v]), added);
     }
   }
 };
 
+// Returns whether the band sees any.
 template <class A>
-void attend_band(Band<A>& band) {
-  const TileAttention& tile = band.tile;
+FARSPAN_INLINE bool find_keys(Band<A>& band) {
   band.keys = {kTileKeys, 0};
   for (int64_t row = 0; row < band.rows; ++row) {
-    const KeyRange range = tile.ranges[band.first + row];
+    const KeyRange range = band.tile.ranges[band.first + row];
     if (range.begin >= range.end) continue;
     band.keys = {std::min(band.keys.begin, range.begin), std::max(band.keys.end, range.end)};
   }
-  if (band.keys.begin >= band.keys.end) return;
+  return band.keys.begin < band.keys.end;
+}
 
-  const KeyRange span = widened(band.keys, std::max(kTileColumns, kWeightRun));
-  for (int key = span.begin; key < span.end; key += kTileColumns) {
-    for_each_row_tile(ScoreProduct<A>{band, key}, 0, band.rows);
-  }
-  for (int key = span.begin; key < span.end; key += kBlockRows) {
-    std::memcpy(band.value_steps + key, tile.blocks[key / kBlockRows] + tile.layout.value_steps(),
-                kLineBytes);
-  }
-
+// From scores to weights. Each `group` of rows has steps of its own.
+template <class A>
+void weigh_keys(Band<A>& band, const float (*value_steps)[kTileKeys], int64_t group) {
   for (int64_t row = 0; row < band.rows; row += kLanes) {
     for (float* statistic : {band.max, band.sum, band.weight_sum, band.weight_peak})
       store(statistic + row, Floats{});
     const int64_t end = std::min(row + kLanes, band.rows);
-    for (int64_t r = row; r < end; ++r) exponentiate_row(band, r);
+    for (int64_t r = row; r < end; ++r) exponentiate_row(band, r, value_steps[r < group ? 0 : r / group]);
     join_rows(band, row);
     for (int64_t r = row; r < end; ++r) round_weights(band, r);
   }
+}
 
+template <class A>
+void attend_band(Band<A>& band) {
+  const TileAttention& tile = band.tile;
+  if (!find_keys(band)) return;
+  const KeyRange span = widened(band.keys, std::max(kTileColumns, kWeightRun));
+  for (int key = span.begin; key < span.end; key += kTileColumns) {
+    for_each_row_tile(ScoreProduct<A>{band, key}, 0, band.rows);
+  }
+  alignas(kLineBytes) float value_steps[kTileKeys];
+  for (int key = span.begin; key < span.end; key += kBlockRows) {
+    std::memcpy(value_steps + key, tile.blocks[key / kBlockRows] + tile.layout.value_steps(), kLineBytes);
+  }
+  weigh_keys(band, &value_steps, kBandRows);
   for (int64_t channel = 0; channel < tile.layout.value_width; channel += kTileColumns) {
     for_each_row_tile(ValueProduct<A>{band, channel}, 0, band.rows);
   }
@@ -275,7 +281,7 @@ template <class A>
 void attend_tile(const TileAttention& tile) {
   Band<A> band(tile);
   for (; band.first < tile.rows; band.first += kBandRows) {
-    band.rows = std::min<int64_t>(kBandRows, tile.rows - band.first);
+    band.rows = std::min(kBandRows, tile.rows - band.first);
     attend_band(band);
   }
 }

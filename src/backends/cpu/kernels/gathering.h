@@ -25,6 +25,70 @@ struct RowPrefetcher {
   }
 };
 
+// The low halves of two vectors' lanes, side by side.
+FARSPAN_INLINE Ints pairs_of(Ints low, Ints high) { return (low & 0xFFFF) | high << 16; }
+
+// 2 * kLanes channels of a row. bfloat16 is cheapest to widen as even and odd channels, and the other formats
+// as halves.
+template <DType kType>
+struct ChannelRun {
+  static constexpr bool kByParity = kType == DType::bf16;
+  Floats a;
+  Floats b;
+
+  FARSPAN_INLINE explicit ChannelRun(const std::byte* codes)
+      : a(kByParity ? Floats(load<Ints>(codes) << 16) : load_as<kType>(codes)),
+        b(kByParity ? Floats(load<Ints>(codes) & -0x10000)
+                    : load_as<kType>(codes + kLanes * size_of(kType))) {}
+
+  FARSPAN_INLINE Ints words(Floats per_step) const {
+    const Ints first = Fixed16::round(a, per_step);
+    const Ints second = Fixed16::round(b, per_step);
+    return kByParity ? pairs_of(first, second) : low_halves(first, second);
+  }
+
+  // Results that lie as `a` and `b` do, as two halves.
+  struct InOrder {
+    Floats first;
+    Floats second;
+  };
+  static FARSPAN_INLINE InOrder in_order(Floats a, Floats b) {
+    if constexpr (kByParity) return {zip<0>(a, b, kLaneIndices), zip<kLanes / 2>(a, b, kLaneIndices)};
+    return {a, b};
+  }
+};
+
+// Lane sums of a row's squares.
+template <DType kType>
+FARSPAN_INLINE Floats squares_of(const std::byte* row, int64_t width) {
+  Floats a{};
+  Floats b{};
+  for (int64_t at = 0; at < width; at += 2 * kLanes) {
+    const ChannelRun<kType> run(row + at * size_of(kType));
+    a = fused(run.a, run.a, a);
+    b = fused(run.b, run.b, b);
+  }
+  return a + b;
+}
+
+// Lanes whose largest is the row's largest magnitude. As integers, NaNs are larger than all else.
+template <DType kType>
+FARSPAN_INLINE Ints peaks_of(const std::byte* row, int64_t width) {
+  Ints peaks{};
+  int64_t at = 0;
+  if constexpr (kType != DType::f32) {
+    using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
+    Shorts codes{};
+    for (; at + 2 * kLanes <= width; at += 2 * kLanes)
+      codes = larger(codes, load<Shorts>(row + 2 * at) & 0x7FFF);
+    const ChannelRun<kType> run(reinterpret_cast<const std::byte*>(&codes));
+    peaks = larger(Ints(run.a), Ints(run.b));
+  }
+  for (; at < width; at += kLanes)
+    peaks = larger(peaks, Ints(magnitude(load_as<kType>(row + at * size_of(kType)))));
+  return peaks;
+}
+
 // Rows hold `width` channels, then zeros up to a whole number of vectors of words.
 template <class A, DType kType>
 void gather_keys(const std::byte* const* rows, int64_t width, const RowPrefetcher& ahead, Word* strip) {
@@ -34,15 +98,7 @@ void gather_keys(const std::byte* const* rows, int64_t width, const RowPrefetche
     Floats squares[kLanes];
     for (int r = 0; r < kLanes; ++r) {
       if (r % 2 == 0) ahead.fetch(column + r / 2);
-      Floats even{};
-      Floats odd{};
-      for (int64_t at = 0; kRounds<A> && at < width; at += 2 * kLanes) {
-        const Floats first = load_as<kType>(rows[r] + at * kBytes);
-        const Floats second = load_as<kType>(rows[r] + (at + kLanes) * kBytes);
-        even = fused(first, first, even);
-        odd = fused(second, second, odd);
-      }
-      squares[r] = even + odd;
+      squares[r] = kRounds<A> ? squares_of<kType>(rows[r], width) : Floats{};
     }
     const Floats steps = right_step<A>(sum_each(squares));
     store(strip, steps);
@@ -58,8 +114,7 @@ void gather_keys(const std::byte* const* rows, int64_t width, const RowPrefetche
       for (int r = 0; r < kLanes; ++r) {
         const std::byte* codes = rows[r] + word * A::kDepth * kBytes;
         if constexpr (kRounds<A>) {
-          square[r] = low_halves(A::round(load_as<kType>(codes), splat(per_step[r])),
-                                 A::round(load_as<kType>(codes + kLanes * kBytes), splat(per_step[r])));
+          square[r] = ChannelRun<kType>(codes).words(splat(per_step[r]));
         } else {
           square[r] = Ints(load_as<kType>(codes));
         }
@@ -82,11 +137,7 @@ void gather_values(const std::byte* const* rows, const BlockLayout& layout, cons
     Ints peaks[kLanes];
     for (int r = 0; r < kLanes; ++r) {
       if (r % 2 == 0) ahead.fetch(first + r / 2);
-      Ints peak{};
-      for (int64_t at = 0; at < width; at += kLanes) {
-        peak = larger(peak, Ints(magnitude(load_as<kType>(rows[first + r] + at * kBytes))));
-      }
-      peaks[r] = peak;
+      peaks[r] = peaks_of<kType>(rows[first + r], width);
     }
     const Floats step = value_step<A>(Floats(max_each(peaks)));
     store(steps + first, step);
@@ -106,7 +157,7 @@ void gather_values(const std::byte* const* rows, const BlockLayout& layout, cons
           const Floats x = load_as<kType>(upper + (at + lane) * kBytes);
           if constexpr (kRounds<A>) {
             const Floats y = load_as<kType>(lower + (at + lane) * kBytes);
-            store(line + lane, (A::round(x, upper_factor) & 0xFFFF) | A::round(y, lower_factor) << 16);
+            store(line + lane, pairs_of(A::round(x, upper_factor), A::round(y, lower_factor)));
           } else {
             store(line + lane, upper_factor == 1 ? x : Floats{});
           }
@@ -135,7 +186,7 @@ struct BlockGatherer {
 
   float* widened_row(int64_t r) const { return packing.widened + r * widened_stride(packing.layout); }
   static FARSPAN_INLINE void pad(float* row, int64_t width) {
-    std::fill(row + width, row + round_up(width, kPadding), 0.0F);
+    if (width % kPadding != 0) std::fill(row + width, row + round_up(width, kPadding), 0.0F);
   }
 
   void widen_rows(const StoredRows& rows, int64_t offset) const {

@@ -94,6 +94,12 @@ FARSPAN_INLINE Vector weave(Vector a, Vector b, std::integer_sequence<int, kLane
       a, b, ((kLane & kRun) == 0 ? kLane + kOdd * kRun : kLanes + kLane - (1 - kOdd) * kRun)...);
 }
 
+// Lanes of a and b in turn, from lane kFirst of each on.
+template <int kFirst, int... kLane>
+FARSPAN_INLINE Floats zip(Floats a, Floats b, std::integer_sequence<int, kLane...> /*lanes*/) {
+  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
+}
+
 template <int kRun = kLanes / 2>
 FARSPAN_INLINE void transpose(Ints (&rows)[kLanes]) {
   FARSPAN_UNROLL
