@@ -48,7 +48,7 @@ class MadeUpRows {
 };
 
 // Adds a sequence and takes it through its prompt, with made-up rows in every track in place of the model's.
-// It then waits for Scheduler::append. No other sequence may have a token to compute. The scheduler learns
+// It then waits for `extend`. No other sequence may have a token to compute. The scheduler learns
 // the speed of these steps, so its next ones are too large.
 inline void fill_cache(Runner& runner, Scheduler& scheduler, SequenceId id, std::span<const int32_t> tokens) {
   const int64_t length = std::ssize(tokens);
@@ -65,6 +65,15 @@ inline void fill_cache(Runner& runner, Scheduler& scheduler, SequenceId id, std:
     scheduler.complete(plan, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
     filled = plan.chunks[0].end;
   }
+}
+
+// Goes on from a filled sequence, whose first `filled` tokens these are. Only a decode can take more pages, so
+// a longer step starts over from the prefix cache, and `filled` must be a whole number of its steps.
+inline void extend(Scheduler& scheduler, SequenceId id, std::span<const int32_t> tokens, int64_t filled) {
+  if (std::ssize(tokens) == filled + 1) return scheduler.append(id, tokens.back());
+  scheduler.remove(id);
+  require(scheduler.ledger().match(tokens) == filled, "the cache cannot go on from {} tokens", filled);
+  scheduler.add(id, tokens, std::ssize(tokens) - 1);
 }
 
 }  // namespace farspan::bench

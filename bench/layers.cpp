@@ -50,7 +50,8 @@ class DeepSequence {
         scheduler_(for_whole_steps(runner_, tokens)),
         tokens_(tokens),
         depth_(depth) {
-    fill_cache(runner_, scheduler_, kId, random_tokens(depth));
+    grow_context(depth);
+    fill_cache(runner_, scheduler_, kId, context_);
     add_tokens();
   }
 
@@ -73,15 +74,13 @@ class DeepSequence {
  private:
   static constexpr SequenceId kId = 0;
 
-  std::vector<int32_t> random_tokens(int64_t count) {
-    std::vector<int32_t> tokens(count);
-    std::ranges::generate(tokens,
-                          [&] { return static_cast<int32_t>(random_() % runner_.info().vocab_size); });
-    return tokens;
+  void grow_context(int64_t count) {
+    for (; count > 0; --count) context_.push_back(static_cast<int32_t>(random_() % runner_.info().vocab_size));
   }
 
   void add_tokens() {
-    for (const int32_t token : random_tokens(tokens_)) scheduler_.append(kId, token);
+    grow_context(tokens_);
+    extend(scheduler_, kId, context_, std::ssize(context_) - tokens_);
   }
 
   // From planning to the last token's logits.
@@ -111,6 +110,7 @@ class DeepSequence {
   int64_t tokens_;
   int64_t depth_;
   std::mt19937 random_;
+  std::vector<int32_t> context_;
   std::vector<Stretches> steps_;
 };
 
