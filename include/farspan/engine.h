@@ -26,12 +26,14 @@ struct EngineOptions {
   int64_t max_num_batched_tokens = 2048;  // an upper bound; a step is also limited in time and memory
   int64_t kvcache_block_size = 128;       // tokens per page: a power of two from 16 to 4096
   bool enable_prefix_caching = true;
-  std::string kv_cache_dtype = "auto";  // or "fp8"
-  std::optional<int64_t> kv_memory{};   // bytes; unset: sized from free memory
-  std::string hf_overrides{};           // a JSON object laid over config.json
+  std::string kv_cache_dtype = "auto";            // or "fp8"
+  std::optional<int64_t> kv_memory{};             // bytes; unset: sized from free memory
+  std::optional<std::filesystem::path> kv_dir{};  // where the cache goes on beyond kv_memory, and lasts
+  std::optional<int64_t> kv_disk{};               // bytes; unset: most of the free space
+  std::string hf_overrides{};                     // a JSON object laid over config.json
 };
 
-enum class FinishReason : uint8_t { none, stop, length, cancelled };
+enum class FinishReason : uint8_t { none, stop, length, cancelled, error };
 
 // What one step did for one request.
 struct Update {
@@ -43,6 +45,7 @@ struct Update {
   // Of the prompt tokens scored in this step. Over a request they cover the prompt from its second token.
   std::vector<Logprobs> prompt_logprobs;
   FinishReason finish_reason = FinishReason::none;
+  std::string error;  // why the request failed, if it did: its cache fitted nowhere
 };
 
 struct Completion {
@@ -67,6 +70,7 @@ struct ModelInfo {
 
 struct Stats {
   int64_t kv_bytes_memory = 0;  // pages held by live requests or kept for reuse
+  int64_t kv_bytes_disk = 0;    // all that kv_dir holds
   int64_t pages_live = 0;       // held by live requests
   int64_t pages_total = 0;
   int64_t running = 0;
@@ -76,6 +80,10 @@ struct Stats {
   int64_t prompt_tokens = 0;  // cached ones included
   int64_t cached_tokens = 0;
   int64_t generated_tokens = 0;
+  int64_t disk_bytes_read = 0;
+  int64_t disk_bytes_written = 0;
+  int64_t disk_damaged_entries = 0;  // each was a miss
+  int64_t disk_failed_writes = 0;
   std::map<std::string, std::string> kernels;  // op family -> the kernel chosen for it
 };
 
@@ -101,7 +109,7 @@ class Engine {
   bool idle() const;
 
   // These two step until their own request is done. Other requests advance alongside, and the next call of
-  // step() returns their updates.
+  // step() returns their updates. If their own fails, they throw FileError.
 
   // `on_update` streams the result; returning false from it cancels the request.
   Completion generate(std::span<const Token> prompt, const SamplingParams& params = {},
@@ -112,6 +120,8 @@ class Engine {
 
   const ModelInfo& info() const;
   Stats stats() const;
+  // What has gone wrong with the disk tier since the last call, without failing a request.
+  std::vector<std::string> take_warnings();
 
  private:
   class Impl;

@@ -31,6 +31,8 @@ std::optional<std::string> finish_reason(const Update& update) {
       return "stop";
     case FinishReason::length:
       return "length";
+    case FinishReason::error:
+      return "error";
     default:
       return std::nullopt;
   }
@@ -56,7 +58,7 @@ nb::dict stats(const SharedEngine& shared) {
   nb::dict kv_bytes;
   kv_bytes["device"] = 0;
   kv_bytes["memory"] = stats.kv_bytes_memory;
-  kv_bytes["disk"] = 0;
+  kv_bytes["disk"] = stats.kv_bytes_disk;
   nb::dict fields;
   fields["kv_bytes"] = kv_bytes;
   fields["pages_live"] = stats.pages_live;
@@ -68,6 +70,10 @@ nb::dict stats(const SharedEngine& shared) {
   fields["prompt_tokens"] = stats.prompt_tokens;
   fields["cached_tokens"] = stats.cached_tokens;
   fields["generated_tokens"] = stats.generated_tokens;
+  fields["disk_bytes_read"] = stats.disk_bytes_read;
+  fields["disk_bytes_written"] = stats.disk_bytes_written;
+  fields["disk_damaged_entries"] = stats.disk_damaged_entries;
+  fields["disk_failed_writes"] = stats.disk_failed_writes;
   fields["kernels"] = stats.kernels;
   return fields;
 }
@@ -111,6 +117,8 @@ void bind_engine(nb::module_& core) {
       .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
       .def_rw("kv_cache_dtype", &EngineOptions::kv_cache_dtype)
       .def_rw("kv_memory", &EngineOptions::kv_memory, nb::arg().none())
+      .def_rw("kv_dir", &EngineOptions::kv_dir, nb::arg().none())
+      .def_rw("kv_disk", &EngineOptions::kv_disk, nb::arg().none())
       .def_rw("hf_overrides", &EngineOptions::hf_overrides)
       .def("validate", &check_options);
 
@@ -121,6 +129,7 @@ void bind_engine(nb::module_& core) {
       .def_ro("token", &Update::token)
       .def_ro("logprobs", &Update::logprobs)
       .def_ro("prompt_logprobs", &Update::prompt_logprobs)
+      .def_ro("error", &Update::error)
       .def_prop_ro("finish_reason", &finish_reason);
 
   nb::class_<SharedEngine>(core, "Engine")
@@ -129,6 +138,7 @@ void bind_engine(nb::module_& core) {
       .def("close", &SharedEngine::close, nb::call_guard<GilRelease>())
       .def("info", &model_info)
       .def("stats", &stats)
+      .def("take_warnings", [](const SharedEngine& shared) { return shared.engine()->take_warnings(); })
       .def("logits", &logits, "tokens"_a, "last"_a.none());
 
   nb::class_<Inbox>(core, "Inbox")

@@ -92,13 +92,6 @@ int64_t CacheLayout::window_bytes(const LedgerOptions& size) const {
   return bytes;
 }
 
-int64_t CacheLayout::bytes_in_use(const Ledger& ledger) const {
-  int64_t bytes = ledger.pages_in_use() * page_bytes;
-  for (size_t pool = 0; pool < windows.size(); ++pool)
-    bytes += ledger.windows().pages_in_use(pool) * window_page_bytes[pool];
-  return bytes;
-}
-
 // Under a larger budget the windows may grow, to half of it.
 int64_t CacheLayout::budget_for(int64_t pages, const LedgerOptions& size) const {
   const int64_t paged = pages * page_bytes;

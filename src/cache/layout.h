@@ -28,9 +28,8 @@ struct CacheLayout {
   CacheLayout(const Backend& backend, std::span<const TrackSpec> specs, CacheFormat format,
               int64_t block_size);
 
-  // Of all the pages that a ledger of this size may hand out for windows, and of those that it has.
+  // Of all the pages that a ledger of this size may hand out for windows.
   int64_t window_bytes(const LedgerOptions& size) const;
-  int64_t bytes_in_use(const Ledger& ledger) const;
   // A budget from which on there are at least so many pages, given the size that another budget led to.
   int64_t budget_for(int64_t pages, const LedgerOptions& size) const;
 

@@ -6,6 +6,12 @@
 #include "core/numbers.h"
 
 namespace farspan {
+namespace {
+
+// A long prompt that is cut off, by a crash or a lost page, goes on from a tail at most so far back.
+constexpr int64_t kSavedTailTokens = 8192;
+
+}  // namespace
 
 Ledger::Ledger(const LedgerOptions& options)
     : options_(options),
@@ -25,8 +31,47 @@ int64_t Ledger::resumable_steps(std::span<const uint64_t> serials) const {
   return std::ssize(serials);
 }
 
+void Ledger::recall(std::span<const int32_t> tokens) {
+  if (options_.tiers == nullptr || !options_.reuse_prefixes) return;
+  std::vector<PageId> chain;
+  int64_t idle = 0;  // of the chain: these are now the last to be evicted, and must not be
+  for (const PrefixIndex::Hit& hit : index_.find(tokens)) {
+    touch(chain.emplace_back(best_of(hit.pages)));
+    if (pages_[chain.back()].holders == 0) ++idle;
+  }
+  for (; std::ssize(chain) < std::ssize(tokens) / step_tokens_ && idle < pages_available(); ++idle) {
+    const PageId previous = chain.empty() ? -1 : chain.back();
+    const std::span<const int32_t> step = tokens.subspan(chain.size() * step_tokens_, step_tokens_);
+    const PageId page = options_.tiers->recall(previous, step, [&] { return allocate(); });
+    if (page < 0) break;
+    index_.add(page, previous, step);
+    let_go(chain.emplace_back(page));
+  }
+  if (!windows_.empty()) recall_tail(tokens, chain);
+}
+
+void Ledger::recall_tail(std::span<const int32_t> tokens, std::span<const PageId> chain) {
+  const std::vector<uint64_t> serials = index_.serials(tokens);
+  for (int64_t steps = std::ssize(serials); steps > 0 && !windows_.has_tail(serials[steps - 1]); --steps) {
+    const PageId page = chain[steps - 1];
+    const auto load = [&](std::span<const WindowPages> tail) {
+      return options_.tiers->load_tail(page, tail);
+    };
+    if (options_.tiers->has_tail(page) && windows_.restore(serials[steps - 1], steps * step_tokens_, load))
+      return;
+  }
+}
+
+void Ledger::save_tail(const Holding& holding, int64_t position) {
+  const auto tail = holding.windows.tails.find(position);
+  if (options_.tiers == nullptr || tail == holding.windows.tails.end() || !windows_.has_tail(tail->second))
+    return;
+  options_.tiers->save_tail(holding.pages[position / step_tokens_ - 1], windows_.tail(tail->second));
+}
+
 std::optional<Holding> Ledger::acquire(std::span<const int32_t> prefix, int64_t length) {
   FARSPAN_INVARIANT(std::ssize(prefix) <= length);
+  recall(prefix);
   const std::vector<uint64_t> known = index_.serials(prefix);
   const int64_t steps = resumable_steps(known);
   std::vector<PrefixIndex::Hit> hits = index_.find(prefix.first(steps * step_tokens_));
@@ -55,7 +100,7 @@ std::optional<Holding> Ledger::acquire(std::span<const int32_t> prefix, int64_t 
   reserve(holding, length);
 
   // Others may part from the known tokens at the same place, send this prompt again, or end it differently.
-  holding.windows = windows_.resume(steps > 0 && !windows_.empty() ? known[steps - 1] : 0);
+  holding.windows = windows_.resume(steps > 0 && !windows_.empty() ? known[steps - 1] : 0, holding.committed);
   const int64_t last = std::ssize(prefix) / step_tokens_ * step_tokens_;
   holding.windows.landmarks = {std::ssize(known) * step_tokens_, last - step_tokens_, last};
   return holding;
@@ -70,20 +115,33 @@ bool Ledger::reserve(Holding& holding, int64_t length) {
 
 void Ledger::commit(Holding& holding, std::span<const int32_t> tokens) {
   FARSPAN_INVARIANT(pages_for(std::ssize(tokens)) <= std::ssize(holding.pages));
-  if (!options_.reuse_prefixes) return;
-  const auto page_of = [&](int64_t position) { return holding.pages[position / options_.page_tokens]; };
+  const auto page_of = [&](int64_t position) {
+    return position < 0 ? -1 : holding.pages[position / options_.page_tokens];
+  };
   for (int64_t& start = holding.committed; start + step_tokens_ <= std::ssize(tokens);
        start += step_tokens_) {
-    const uint64_t step =
-        index_.add(page_of(start), start > 0 ? page_of(start - 1) : -1, tokens.subspan(start, step_tokens_));
-    if (!holding.windows.pools.empty())
-      windows_.pass(holding.windows, step, start + step_tokens_, std::ssize(tokens));
+    const std::span<const int32_t> own = tokens.subspan(start, step_tokens_);
+    if (options_.tiers != nullptr)
+      options_.tiers->seal(page_of(start), page_of(start - 1), own, options_.reuse_prefixes);
+    if (!options_.reuse_prefixes) continue;
+    const uint64_t step = index_.add(page_of(start), page_of(start - 1), own);
+    if (holding.windows.pools.empty()) continue;
+    const int64_t end = start + step_tokens_;
+    const bool is_landmark = std::ranges::count(holding.windows.landmarks, end) > 0;
+    windows_.pass(holding.windows, step, end, std::ssize(tokens));
+    // A new question on the same document parts from it shortly before the prompt's end.
+    for (const auto& [position, serial] : holding.windows.tails) {
+      if (is_landmark || (position == end && end % kSavedTailTokens == 0)) save_tail(holding, position);
+    }
   }
 }
 
-// Last page first, so that a prefix is evicted from its tail.
+// Last page first, so that a prefix is evicted from its end.
 void Ledger::release(Holding& holding) {
-  std::for_each(holding.pages.rbegin(), holding.pages.rend(), [&](PageId page) { let_go(page); });
+  for (int64_t count = std::ssize(holding.pages); count > 0; --count) {
+    save_tail(holding, count * options_.page_tokens);
+    let_go(holding.pages[count - 1]);
+  }
   if (!holding.windows.pools.empty()) windows_.release(holding.windows);
   holding = {};
 }
@@ -119,17 +177,22 @@ PageId Ledger::allocate() {
     page = idle_.front();
     idle_.pop_front();
     index_.trim(page, 0);
+    if (options_.tiers != nullptr) options_.tiers->forget(page);
   }
   pages_[page].holders = 1;
+  if (options_.tiers != nullptr) options_.tiers->set_held(page, true);
   return page;
 }
 
 void Ledger::hold(PageId page) {
-  if (pages_[page].holders++ == 0) idle_.erase(pages_[page].place);
+  if (pages_[page].holders++ > 0) return;
+  idle_.erase(pages_[page].place);
+  if (options_.tiers != nullptr) options_.tiers->set_held(page, true);
 }
 
 void Ledger::let_go(PageId page) {
   if (--pages_[page].holders > 0) return;
+  if (options_.tiers != nullptr) options_.tiers->set_held(page, false);
   if (index_.steps(page) > 0) {
     const PageId twin = index_.twin(page);
     if (twin < 0) {
@@ -137,9 +200,21 @@ void Ledger::let_go(PageId page) {
       return;
     }
     touch(twin);
-    index_.trim(page, 0);
   }
+  make_free(page);
+}
+
+void Ledger::make_free(PageId page) {
+  index_.trim(page, 0);
+  if (options_.tiers != nullptr) options_.tiers->forget(page);
   free_.push_back(page);
+}
+
+void Ledger::forget(PageId page) {
+  FARSPAN_INVARIANT(pages_[page].holders == 0);
+  if (index_.steps(page) == 0) return;  // it is free already
+  idle_.erase(pages_[page].place);
+  make_free(page);
 }
 
 void Ledger::touch(PageId page) {

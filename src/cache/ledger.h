@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "cache/ledger_tiers.h"
 #include "cache/ledger_windows.h"
 #include "cache/prefix_index.h"
 #include "core/batch.h"
@@ -20,6 +21,7 @@ struct LedgerOptions {
   bool reuse_prefixes = true;
   std::vector<Window> windows{};  // by pool
   WindowLoad window_load{};
+  LowerTiers* tiers = nullptr;  // if there are any; they outlive the ledger
 
   // Prefixes are reused in steps of so many tokens.
   int64_t reuse_tokens() const { return std::min<int64_t>(128, page_tokens); }
@@ -36,7 +38,7 @@ struct PageCopy {
 // The pages of one sequence.
 struct Holding {
   std::vector<PageId> pages;
-  int64_t committed = 0;  // leading tokens that others may reuse: a whole number of steps
+  int64_t committed = 0;  // leading tokens that will not change: a whole number of steps
   WindowHolding windows;
 };
 
@@ -50,6 +52,8 @@ class Ledger {
 
   // How many leading tokens need not be computed: a whole number of steps.
   int64_t match(std::span<const int32_t> tokens) const;
+  // Takes in what the lower tiers have of these tokens, so that it matches.
+  void recall(std::span<const int32_t> tokens);
   // Room for `length` tokens that starts with what `prefix` matches, or nothing if the cache is too full.
   std::optional<Holding> acquire(std::span<const int32_t> prefix, int64_t length);
   // Grows a holding to `length` tokens, or returns false if the cache is too full.
@@ -57,6 +61,8 @@ class Ledger {
   // Says that the rows of `tokens`, the sequence from its start, are written.
   void commit(Holding& holding, std::span<const int32_t> tokens);
   void release(Holding& holding);
+  // Of a page that nobody holds, and whose contents are gone.
+  void forget(PageId page);
 
   // The copies that `acquire` has promised. Make them in order, and before any row is written: that is what
   // lets a source be handed out again at once.
@@ -79,11 +85,14 @@ class Ledger {
 
   int64_t pages_available() const { return options_.pages - pages_held(); }
   int64_t resumable_steps(std::span<const uint64_t> serials) const;
+  void recall_tail(std::span<const int32_t> tokens, std::span<const PageId> chain);
+  void save_tail(const Holding& holding, int64_t position);
   PageId best_of(std::span<const PageId> pages) const;
   PageId continue_from(PageId source, int64_t steps);
   PageId allocate();
   void hold(PageId page);
   void let_go(PageId page);
+  void make_free(PageId page);
   void touch(PageId page);
 
   LedgerOptions options_;

@@ -57,11 +57,22 @@ Windows::Windows(std::span<const Window> windows, const WindowLoad& load, int64_
   }
 }
 
-WindowHolding Windows::resume(uint64_t step) {
+bool Windows::restore(uint64_t step, int64_t position, FunctionRef<bool(std::span<const WindowPages>)> fill) {
+  make_room_for_tail();
+  Tail tail{.pools = std::vector<WindowPages>(pools_.size())};
+  for (size_t i = 0; i < pools_.size(); ++i)
+    pools_[i].cover(tail.pools[i], pools_[i].window.first_row(position), position);
+  add_tail(step, std::move(tail));
+  if (!fill(this->tail(step))) drop(step);
+  return has_tail(step);
+}
+
+WindowHolding Windows::resume(uint64_t step, int64_t position) {
   WindowHolding holding;
   holding.pools.resize(pools_.size());
   if (step == 0) return holding;
   make_landmark(step);
+  holding.tails[position] = step;
   holding.pools = tails_.at(step).pools;
   for (size_t i = 0; i < pools_.size(); ++i) {
     for (const auto& [index, page] : holding.pools[i]) ++pools_[i].holders[page];
@@ -151,14 +162,22 @@ bool Windows::keep(const WindowHolding& holding, uint64_t step, int64_t position
       tail.pools[i].insert(*held);
     }
   }
-  if (std::ssize(tails_) == most_tails_)
-    drop(2 * std::ssize(passing_) >= most_tails_ ? passing_.front() : landmarks_.front());
+  make_room_for_tail();
   for (size_t i = 0; i < pools_.size(); ++i) {
     for (const auto& [index, page] : tail.pools[i]) ++pools_[i].holders[page];
   }
+  add_tail(step, std::move(tail));
+  return true;
+}
+
+void Windows::make_room_for_tail() {
+  if (std::ssize(tails_) == most_tails_)
+    drop(2 * std::ssize(passing_) >= most_tails_ ? passing_.front() : landmarks_.front());
+}
+
+void Windows::add_tail(uint64_t step, Tail tail) {
   tail.place = passing_.insert(passing_.end(), step);
   tails_.emplace(step, std::move(tail));
-  return true;
 }
 
 void Windows::make_landmark(uint64_t step) {

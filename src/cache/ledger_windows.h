@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/batch.h"
+#include "core/function_ref.h"
 #include "core/track.h"
 
 namespace farspan {
@@ -43,8 +44,11 @@ class Windows {
 
   bool empty() const { return pools_.empty(); }
   bool has_tail(uint64_t step) const { return tails_.contains(step); }
-  // Starts from that tail, or with 0 from nothing.
-  WindowHolding resume(uint64_t step);
+  std::span<const WindowPages> tail(uint64_t step) const { return tails_.at(step).pools; }
+  // Makes a tail for the step that ends at `position`, if `fill` can give its pages their rows.
+  bool restore(uint64_t step, int64_t position, FunctionRef<bool(std::span<const WindowPages>)> fill);
+  // Starts from the tail of such a step, or with 0 from nothing.
+  WindowHolding resume(uint64_t step, int64_t position);
   // Adds the pages that a step writes. The sequence will go on from `certain` or later.
   void extend(WindowHolding& holding, int64_t begin, int64_t certain, int64_t end);
   // Says that a step ends at `position`, and that the sequence has come as far as `computed`.
@@ -83,6 +87,8 @@ class Windows {
 
   bool is_wanted(const WindowHolding& holding, int64_t position, int64_t computed) const;
   bool keep(const WindowHolding& holding, uint64_t step, int64_t position);
+  void make_room_for_tail();
+  void add_tail(uint64_t step, Tail tail);
   void make_landmark(uint64_t step);
   void drop(uint64_t step);
 

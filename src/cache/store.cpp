@@ -1,6 +1,7 @@
 #include "cache/store.h"
 
 #include <cstring>
+#include <map>
 
 namespace farspan {
 namespace {
@@ -42,11 +43,23 @@ TrackPlaces places_in_window(Ops& ops, const Batch& batch, const Window& window,
 
 }  // namespace
 
-Store::Store(const CacheLayout& layout, const LedgerOptions& size) : layout_(layout) {
+Store::Store(const CacheLayout& layout, const LedgerOptions& size, const TierSizes& tiers, DiskTier* disk)
+    : layout_(layout) {
+  std::vector<std::byte*> starts;
   for (const TrackLayout& track : layout.tracks) {
-    const int64_t count = track.pool ? size.window_pages(*track.pool) : size.pages;
-    pages_.push_back(track.pages(memory_.emplace_back(count * track.page_bytes).data(), count));
+    const int64_t paged = disk != nullptr ? tiers.slots_of(track) + tiers.hot_pages_of(track) : size.pages;
+    const int64_t count = track.pool ? size.window_pages(*track.pool) : paged;
+    starts.push_back(memory_.emplace_back(count * track.page_bytes).data());
+    pages_.push_back(track.pages(starts.back(), count));
   }
+  if (disk != nullptr) tiers_ = std::make_unique<Tiers>(layout, tiers, starts, *disk);
+}
+
+int64_t Store::bytes_in_memory(const Ledger& ledger) const {
+  int64_t bytes = tiers_ ? tiers_->bytes_in_use() : ledger.pages_in_use() * layout_.page_bytes;
+  for (size_t pool = 0; pool < layout_.windows.size(); ++pool)
+    bytes += ledger.windows().pages_in_use(pool) * layout_.window_page_bytes[pool];
+  return bytes;
 }
 
 void Store::copy(std::span<const PageCopy> copies) {
@@ -58,22 +71,35 @@ void Store::copy(std::span<const PageCopy> copies) {
   }
 }
 
-std::vector<TrackHandle> Store::handles(Ops& ops, const Batch& batch) {
-  by_ratio_.clear();
-  by_pool_.clear();
-  for (size_t pool = 0; pool < layout_.windows.size(); ++pool) {
-    by_pool_.push_back(places_in_window(ops, batch, layout_.windows[pool], batch.windows[pool]));
+void Store::run_step(Ops& ops, const Batch& batch, FunctionRef<void(std::span<const TrackHandle>)> body) {
+  try {
+    if (tiers_) tiers_->begin_step(batch);
+    body(handles(ops, batch));
+  } catch (...) {
+    if (tiers_) tiers_->abandon_step();
+    throw;
   }
+}
+
+std::vector<TrackHandle> Store::handles(Ops& ops, const Batch& batch) const {
+  std::vector<TrackPlaces> by_pool;
+  by_pool.reserve(layout_.windows.size());
+  for (const Window& window : layout_.windows)
+    by_pool.push_back(places_in_window(ops, batch, window, batch.windows[by_pool.size()]));
+  std::map<int64_t, TrackPlaces> by_ratio;
   const Sequences sequences = sequences_of(ops, batch, batch.block_table, batch.table_width);
 
   std::vector<TrackHandle> handles;
   handles.reserve(pages_.size());
-  for (const TrackLayout& track : layout_.tracks) {
+  for (size_t index = 0; index < pages_.size(); ++index) {
+    const TrackLayout& track = layout_.tracks[index];
     const int64_t ratio = track.spec.ratio;
-    if (!by_ratio_.contains(ratio))
-      by_ratio_[ratio] = places_at_ratio(ops, batch, sequences, static_cast<int32_t>(ratio));
-    handles.emplace_back(ops, track.spec, pages_[handles.size()],
-                         track.pool ? by_pool_[*track.pool] : by_ratio_[ratio]);
+    if (!by_ratio.contains(ratio))
+      by_ratio[ratio] = places_at_ratio(ops, batch, sequences, static_cast<int32_t>(ratio));
+    TrackPlaces places = track.pool ? by_pool[*track.pool] : by_ratio[ratio];
+    Tiers* reader = track.pool ? nullptr : tiers_.get();
+    if (reader != nullptr) places.sequences.block_table = reader->table_of(index);
+    handles.emplace_back(ops, track.spec, pages_[index], places, reader, index);
   }
   return handles;
 }

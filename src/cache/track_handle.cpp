@@ -2,6 +2,10 @@
 
 namespace farspan {
 
+void TrackHandle::scan(FunctionRef<void(const Source&)> visit) const {
+  reader_ != nullptr ? reader_->scan(track_, source(), visit) : visit(source());
+}
+
 bool TrackHandle::is_coded() const {
   const auto* rows = std::get_if<RowPages>(&pages_);
   return rows != nullptr && rows->key.scales && rows->key.codes.dtype == spec_.coding.codes;
@@ -14,14 +18,18 @@ void TrackHandle::append(const Tensor& keys, const Tensor& values) const {
 
 void TrackHandle::attend(const Tensor& queries, float scale, const Partial& partial,
                          const Tensor& indices) const {
-  Source seen = source();
-  seen.indices = indices;
-  ops_.attend(queries, seen, scale, partial);
+  if (!indices) return scan([&](const Source& part) { ops_.attend(queries, part, scale, partial); });
+  Source chosen = source();
+  chosen.indices = indices;
+  if (reader_ == nullptr) return ops_.attend(queries, chosen, scale, partial);
+  reader_->gather(track_, chosen, [&](const Source& part, int64_t begin, int64_t end) {
+    ops_.attend(queries.slice(0, begin, end), part, scale, partial.slice(begin, end));
+  });
 }
 
 Tensor TrackHandle::best_rows(const Tensor& queries, const Tensor& weights, int64_t k) const {
   const Ranking ranking = ops_.empty_ranking(queries.shape[0], k);
-  ops_.rank(queries, weights, source(), ranking);
+  scan([&](const Source& part) { ops_.rank(queries, weights, part, ranking); });
   return ranking.rows;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/function_ref.h"
 #include "ops/ops.h"
 
 namespace farspan {
@@ -12,11 +13,26 @@ struct TrackPlaces {
   Tensor group_starts;  // i32 [T]: the position of the first token of that row
 };
 
+// Breaks the read of a track that is not all in memory into reads of what is. `whole` is the read as if it
+// were.
+class TrackReader {
+ public:
+  using VisitTokens = FunctionRef<void(const Source&, int64_t begin, int64_t end)>;
+
+  virtual ~TrackReader() = default;
+  // Parts of the ranges, in order.
+  virtual void scan(size_t track, const Source& whole, FunctionRef<void(const Source&)> visit) = 0;
+  // The index lists of some of the tokens at a time.
+  virtual void gather(size_t track, const Source& whole, VisitTokens visit) = 0;
+};
+
 // All that a model sees of the cache: one of its tracks, for the tokens of the present step.
 class TrackHandle {
  public:
-  TrackHandle(Ops& ops, const TrackSpec& spec, const Pages& pages, const TrackPlaces& places)
-      : ops_(ops), spec_(spec), pages_(pages), places_(places) {}
+  // There is a reader if the track may leave memory.
+  TrackHandle(Ops& ops, const TrackSpec& spec, const Pages& pages, const TrackPlaces& places,
+              TrackReader* reader, size_t track)
+      : ops_(ops), spec_(spec), pages_(pages), places_(places), reader_(reader), track_(track) {}
 
   const TrackSpec& spec() const { return spec_; }
   // Whether rows are rounded as the spec's coding says.
@@ -34,11 +50,14 @@ class TrackHandle {
 
  private:
   Source source() const { return {pages_, places_.sequences, places_.ranges}; }
+  void scan(FunctionRef<void(const Source&)> visit) const;
 
   Ops& ops_;
   const TrackSpec& spec_;
   const Pages& pages_;
-  const TrackPlaces& places_;
+  TrackPlaces places_;
+  TrackReader* reader_;
+  size_t track_;
 };
 
 }  // namespace farspan

@@ -73,6 +73,13 @@ void Checkpoint::release(const Tensor& part) const {
   for (const auto& [file, shard] : open_shards_) shard->mapping().release(part.data, part.bytes());
 }
 
+std::string Checkpoint::identity() const {
+  const std::scoped_lock lock(mutex_);
+  std::string identity;
+  for (const auto& [file, shard] : open_shards_) identity += text("{} {}\n", file, shard->identity());
+  return identity;
+}
+
 const SafetensorsFile& Checkpoint::shard(const std::string& file) const {
   const std::scoped_lock lock(mutex_);
   if (const auto found = open_shards_.find(file); found != open_shards_.end()) return *found->second;

@@ -29,6 +29,8 @@ class Checkpoint {
   Tensor tensor(std::string_view name) const;
   // Gives back the memory that reading a dense part of a tensor took. It stays readable.
   void release(const Tensor& part) const;
+  // Of the shards that have been needed so far. It changes when they do.
+  std::string identity() const;
 
  private:
   const SafetensorsFile& shard(const std::string& file) const;

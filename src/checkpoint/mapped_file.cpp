@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -21,6 +22,21 @@ constexpr size_t kFaultReach = size_t{2} << 20;
   refuse_file("{}: cannot be read: {}", path.string(), error.message());
 }
 
+// The hub's cache links to files that are named by the hash of their contents, and so are known on any disk.
+std::string identity_of(const std::filesystem::path& path, int descriptor) {
+  std::error_code ignored;
+  const std::filesystem::path target = std::filesystem::canonical(path, ignored);
+  const std::string name = target.filename();
+  struct stat found {};
+  fstat(descriptor, &found);
+  if (target.parent_path().filename() == "blobs" && name.size() == 64 &&
+      name.find_first_not_of("0123456789abcdef") == std::string::npos) {
+    return text("{} {}", found.st_size, name);
+  }
+  return text("{} {} {}.{} {}.{}", found.st_size, found.st_ino, found.st_mtim.tv_sec, found.st_mtim.tv_nsec,
+              found.st_ctim.tv_sec, found.st_ctim.tv_nsec);
+}
+
 }  // namespace
 
 MappedFile::MappedFile(const std::filesystem::path& path) {
@@ -32,6 +48,7 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
 
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (descriptor < 0) refuse_unreadable(path, {errno, std::generic_category()});
+  identity_ = identity_of(path, descriptor);
   const off_t size = lseek(descriptor, 0, SEEK_END);
   void* mapped = size > 0 ? mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0) : nullptr;
   error.assign(errno, std::generic_category());

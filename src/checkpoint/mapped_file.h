@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <string>
 #include <string_view>
 
 namespace farspan {
@@ -16,12 +17,15 @@ class MappedFile {
   MappedFile& operator=(const MappedFile&) = delete;
 
   std::string_view bytes() const { return {data_, size_}; }
+  // Changes when the contents do, and is known without reading them.
+  const std::string& identity() const { return identity_; }
   // Gives back the memory around a range, which stays readable. Ignores a range outside this file.
   void release(const void* start, size_t count) const;
 
  private:
   char* data_ = nullptr;
   size_t size_ = 0;
+  std::string identity_;
 };
 
 // True for a dangling link too, which should be reported and not passed over.

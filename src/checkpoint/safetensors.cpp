@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "checkpoint/json.h"
+#include "core/digest.h"
 #include "core/error.h"
 
 namespace farspan {
@@ -128,6 +129,7 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : mapping_(p
     spans.push_back({begin, end, &name});
   }
   check_tiling(std::move(spans), std::ssize(data), path.string());
+  identity_ = text("{} {}", Digest::of(json).hex(), mapping_.identity());
   mapping_.release(json.data(), json.size());
 }
 

@@ -33,10 +33,12 @@ class SafetensorsFile {
 
   const Tensors& tensors() const { return tensors_; }
   const MappedFile& mapping() const { return mapping_; }
+  const std::string& identity() const { return identity_; }
 
  private:
   MappedFile mapping_;
   Tensors tensors_;
+  std::string identity_;
 };
 
 }  // namespace farspan

@@ -27,6 +27,7 @@ class OwnRequest {
       std::optional<std::vector<Update>> updates = loop_.collect(mailbox_, interrupt);
       if (!updates) break;
       for (Update& update : *updates) {
+        if (update.finish_reason == FinishReason::error) throw FileError(update.error);
         const bool go_on = on_update(update);
         if (update.finish_reason != FinishReason::none) return update.finish_reason;
         if (!go_on) return FinishReason::cancelled;
@@ -109,5 +110,10 @@ std::vector<float> Engine::logits(std::span<const Token> tokens, std::optional<i
 const ModelInfo& Engine::info() const { return impl_->runner.info(); }
 
 Stats Engine::stats() const { return impl_->loop.stats(); }
+
+std::vector<std::string> Engine::take_warnings() {
+  DiskTier* disk = impl_->runner.disk();
+  return disk != nullptr ? disk->take_warnings() : std::vector<std::string>();
+}
 
 }  // namespace farspan

@@ -6,6 +6,7 @@
 #include "checkpoint/config.h"
 #include "core/error.h"
 #include "core/numbers.h"
+#include "engine/cache_size.h"
 #include "engine/host_limits.h"
 #include "engine/request_limits.h"
 #include "engine/setup.h"
@@ -42,7 +43,7 @@ int64_t budget_for(int64_t context, EngineOptions options, const Resources& reso
   int64_t budget = 0;
   for (int64_t needed = std::max<int64_t>(paged, 1); budget < needed;) {
     options.kv_memory = budget = round_up(needed, kMebibyte);
-    needed = paged + layout.window_bytes(size_cache(options, resources, spec, layout));
+    needed = paged + layout.window_bytes(size_cache(options, resources, spec, layout).ledger);
   }
   return budget;
 }
@@ -52,6 +53,7 @@ int64_t budget_for(int64_t context, EngineOptions options, const Resources& reso
 Footprint footprint(const std::filesystem::path& folder, std::optional<int64_t> context,
                     const EngineOptions& options) {
   check_options(options);
+  require(!options.kv_dir, "a footprint is of memory alone; leave kv_dir unset");
   if (context)
     require(1 <= *context && *context <= kLongest, "context must be from 1 to {}, got {}", kLongest,
             *context);
@@ -76,7 +78,7 @@ Footprint footprint(const std::filesystem::path& folder, std::optional<int64_t> 
       .tracks = tracks_by_kind(layout, tokens),
       .kv_bytes_per_token = ceil_div(layout.page_bytes, layout.page_tokens),
       .cache_budget = options.kv_memory.value_or(resources.spare_memory),
-      .kv_capacity_tokens = size_cache(options, resources, spec, layout).pages * layout.page_tokens,
+      .kv_capacity_tokens = size_cache(options, resources, spec, layout).ledger.pages * layout.page_tokens,
       .kv_memory_needed = budget_for(tokens, options, resources, spec, layout),
       .available_memory = host.available_memory};
   for (const TrackFootprint& track : result.tracks) result.cache_bytes += track.bytes;

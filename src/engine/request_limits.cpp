@@ -93,11 +93,16 @@ void RequestLimits::check_prompt(std::span<const Token> prompt) const {
 
 void RequestLimits::check_capacity(int64_t prompt, int64_t generated) const {
   if (prompt + generated <= capacity()) return;
-  const int64_t bytes = layout_.budget_for(ceil_div(prompt + generated, cache_.page_tokens), cache_);
+  const int64_t pages = ceil_div(prompt + generated, cache_.page_tokens);
+  const int64_t bytes = disk_ != nullptr ? (pages + kExtentPages) * disk_->stored_page_bytes()
+                                         : layout_.budget_for(pages, cache_);
   refuse(
       "the request needs room for {} tokens ({} in the prompt, {} to generate), but the cache holds {}; "
-      "set kv_memory to at least {} bytes ({}MiB){}",
-      prompt + generated, prompt, generated, capacity(), bytes, ceil_div(bytes, kMebibyte),
+      "set {} to at least {} bytes ({}MiB){}{}",
+      prompt + generated, prompt, generated, capacity(), disk_ != nullptr ? "kv_disk" : "kv_memory", bytes,
+      ceil_div(bytes, kMebibyte),
+      disk_ != nullptr ? text(" in place of {}", disk_->folder().cap())
+                       : ", or kv_dir to a folder for the rest",
       prompt < capacity() ? ", or lower max_tokens" : "");
 }
 

@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 
+#include "cache/disk/disk_tier.h"
 #include "cache/layout.h"
 #include "farspan/engine.h"
 #include "models/model.h"
@@ -18,8 +19,8 @@ int64_t context_length(const EngineOptions& options, const ModelSpec& spec);
 class RequestLimits {
  public:
   RequestLimits(const ModelSpec& spec, int64_t context_length, const LedgerOptions& cache,
-                const CacheLayout& layout)
-      : spec_(spec), context_length_(context_length), cache_(cache), layout_(layout) {}
+                const CacheLayout& layout, const DiskTier* disk)
+      : spec_(spec), context_length_(context_length), cache_(cache), layout_(layout), disk_(disk) {}
 
   // Returns the most tokens that the request may generate, which is at least 1.
   int64_t check_generation(std::span<const Token> prompt, const SamplingParams& params) const;
@@ -37,6 +38,7 @@ class RequestLimits {
   int64_t context_length_;
   const LedgerOptions& cache_;
   const CacheLayout& layout_;
+  const DiskTier* disk_;
 };
 
 }  // namespace farspan

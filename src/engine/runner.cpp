@@ -21,12 +21,32 @@ Config supported_config(const std::filesystem::path& folder, const EngineOptions
   return config;
 }
 
-Store reserve_store(const CacheLayout& layout, const LedgerOptions& size) {
+// The name of a folder in the hub's cache is a commit; two levels up is the model's.
+std::string label_of(const std::filesystem::path& folder, const EngineOptions& options, CacheFormat format) {
+  std::filesystem::path path = std::filesystem::canonical(folder);
+  if (path.parent_path().filename() == "snapshots") path = path.parent_path().parent_path();
+  return text("{} ({}, {} cache, {})", path.filename().string(), options.dtype, name_of(format),
+              chosen_instruction_set());
+}
+
+std::unique_ptr<DiskTier> open_disk(const std::filesystem::path& folder, const EngineOptions& options,
+                                    const Checkpoint& checkpoint, const CacheLayout& layout,
+                                    CacheFormat format) {
+  if (!options.kv_dir) return nullptr;
+  const std::string identity =
+      text("arithmetic {} {} {}\n{}{}\n{}", kArithmeticVersion, chosen_instruction_set(),
+           options.dtype == "float32" ? "float32" : "int16", checkpoint.identity(),
+           MappedFile(folder / "config.json").bytes(), options.hf_overrides);
+  return std::make_unique<DiskTier>(
+      layout, DiskOptions{*options.kv_dir, options.kv_disk, identity, label_of(folder, options, format)});
+}
+
+Store reserve_store(const CacheLayout& layout, const CacheSize& size, DiskTier* disk) {
   try {
-    return {layout, size};
+    return {layout, size.ledger, size.tiers, disk};
   } catch (const std::bad_alloc&) {
     refuse("the system refused {} bytes of address space for the cache; set a smaller kv_memory",
-           size.pages * layout.page_bytes + layout.window_bytes(size));
+           size.budget);
   }
 }
 
@@ -42,10 +62,13 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
       model_(load_model(config_, checkpoint_, *backend_)),
       kernels_(backend_->kernels()),
       layout_(*backend_, model_->spec().tracks, cache_format(options, model_->spec()),
-              options.kvcache_block_size),
-      scheduler_options_(size_scheduler(options, resources_, model_->spec(), layout_)),
-      store_(reserve_store(layout_, scheduler_options_.cache)),
+              options.kv_dir ? kDiskPageTokens : options.kvcache_block_size),
+      size_(size_cache(options, resources_, model_->spec(), layout_).checked()),
+      disk_(open_disk(folder, options, checkpoint_, layout_, cache_format(options, model_->spec()))),
+      scheduler_options_(size_scheduler(size_, resources_, model_->spec(), disk_.get())),
+      store_(reserve_store(layout_, size_, disk_.get())),
       ops_(*backend_) {
+  scheduler_options_.cache.tiers = store_.residency();
   const ModelSpec& spec = model_->spec();
   const LedgerOptions& cache = scheduler_options_.cache;
   info_ = {.model_type = spec.model_type,
@@ -60,20 +83,22 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
 }
 
 void Runner::run(const Plan& plan, const Reader& read, const std::function<void()>& may_stop) {
-  pass(plan, [&](Pass& step) { read_logits(plan, model_->forward(step), read, may_stop); }, may_stop);
+  pass(
+      plan, [&](Pass& step) { read_logits(plan, model_->forward(step), read, may_stop); }, may_stop);
 }
 
 void Runner::pass(const Plan& plan, FunctionRef<void(Pass&)> body, const std::function<void()>& may_stop) {
   store_.copy(plan.copies);
   const Batch& batch = plan.batch;
   const auto scope = ops_.scope();
-  const std::vector<TrackHandle> tracks = store_.handles(ops_, batch);
-  Pass step{.ops = ops_,
-            .tokens = ops_.integers(batch.tokens),
-            .positions = ops_.integers(batch.positions),
-            .tracks = tracks,
-            .before_layer = may_stop};
-  body(step);
+  store_.run_step(ops_, batch, [&](std::span<const TrackHandle> tracks) {
+    Pass step{.ops = ops_,
+              .tokens = ops_.integers(batch.tokens),
+              .positions = ops_.integers(batch.positions),
+              .tracks = tracks,
+              .before_layer = may_stop};
+    body(step);
+  });
 }
 
 void Runner::read_logits(const Plan& plan, const Tensor& state, const Reader& read,

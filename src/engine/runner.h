@@ -12,6 +12,7 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/config.h"
 #include "core/function_ref.h"
+#include "engine/cache_size.h"
 #include "engine/request_limits.h"
 #include "engine/setup.h"
 #include "farspan/engine.h"
@@ -39,8 +40,11 @@ class Runner {
   const std::map<std::string, std::string>& kernels() const { return kernels_; }
   const SchedulerOptions& scheduler_options() const { return scheduler_options_; }
   const CacheLayout& layout() const { return layout_; }
+  Store& store() { return store_; }
+  // Null without kv_dir.
+  DiskTier* disk() const { return disk_.get(); }
   RequestLimits limits() const {
-    return {model_->spec(), info_.max_model_len, scheduler_options_.cache, layout_};
+    return {model_->spec(), info_.max_model_len, scheduler_options_.cache, layout_, disk_.get()};
   }
 
  private:
@@ -55,6 +59,8 @@ class Runner {
   std::unique_ptr<Model> model_;
   std::map<std::string, std::string> kernels_;
   CacheLayout layout_;
+  CacheSize size_;
+  std::unique_ptr<DiskTier> disk_;
   SchedulerOptions scheduler_options_;
   Store store_;
   Ops ops_;

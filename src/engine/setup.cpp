@@ -7,39 +7,19 @@
 
 #include "backends/reference/reference_backend.h"
 #include "core/error.h"
-#include "core/numbers.h"
-#include "engine/request_limits.h"
 
 namespace farspan {
 namespace {
 
 constexpr int kMostThreads = 1024;
 constexpr int64_t kMostCacheBytes = int64_t{16} << 40;
+constexpr int64_t kMostDiskBytes = int64_t{1} << 60;
 constexpr int64_t kLargestCount = std::numeric_limits<int32_t>::max();
 constexpr int64_t kStepScratch = int64_t{256} << 20;
 constexpr int64_t kBuffers = int64_t{128} << 20;  // logits, and what the kernels keep
-constexpr int64_t kMostTails = 64;
-constexpr int64_t kMostSequences = 65536;  // that run at once
-// On the high side, so that a first prompt is not cut needlessly. A few steps correct it.
-constexpr double kFlopsPerThread = 2.5e11;
 
 void check_count(const char* name, int64_t value, int64_t most) {
   require(1 <= value && value <= most, "{} must be from 1 to {}, got {}", name, most, value);
-}
-
-// Halves whichever part of the load saves the most, until the windows fit or each part is at its least.
-void shed_load(LedgerOptions& size, const CacheLayout& layout, const WindowLoad& least, int64_t bytes) {
-  while (layout.window_bytes(size) > bytes) {
-    LedgerOptions best = size;
-    for (const auto part : {&WindowLoad::sequences, &WindowLoad::step_tokens, &WindowLoad::tails}) {
-      LedgerOptions less = size;
-      less.window_load.*part =
-          std::min(size.window_load.*part, std::max(least.*part, size.window_load.*part / 2));
-      if (layout.window_bytes(less) < layout.window_bytes(best)) best = less;
-    }
-    if (layout.window_bytes(best) == layout.window_bytes(size)) return;
-    size = best;
-  }
 }
 
 }  // namespace
@@ -61,6 +41,11 @@ void check_options(const EngineOptions& options) {
   if (options.threads) check_count("threads", *options.threads, kMostThreads);
   if (options.max_model_len) check_count("max_model_len", *options.max_model_len, kLargestCount);
   if (options.kv_memory) check_count("kv_memory", *options.kv_memory, kMostCacheBytes);
+  if (options.kv_disk) check_count("kv_disk", *options.kv_disk, kMostDiskBytes);
+  require(!options.kv_disk || options.kv_dir, "kv_disk caps the folder kv_dir, which is not set");
+  require(!options.kv_dir ||
+              (!options.kv_dir->empty() && options.kv_dir->native().find('\0') == std::string::npos),
+          "kv_dir must be the path of a folder");
 }
 
 std::string chosen_instruction_set() {
@@ -108,47 +93,6 @@ CacheFormat cache_format(const EngineOptions& options, const ModelSpec& spec) {
   if (options.kv_cache_dtype == "fp8") return CacheFormat::fp8;
   if (options.dtype == "float32") return CacheFormat::float32;
   return spec.prefers_fp8_cache && spec.weights.coded_bytes > 0 ? CacheFormat::fp8 : CacheFormat::bits16;
-}
-
-LedgerOptions size_cache(const EngineOptions& options, const Resources& resources, const ModelSpec& spec,
-                         const CacheLayout& layout) {
-  const int64_t budget = options.kv_memory.value_or(resources.spare_memory);
-  const int64_t tokens_in_scratch =
-      resources.step_scratch / std::max<int64_t>(spec.scratch_bytes_per_token, 1);
-  LedgerOptions size{.page_tokens = layout.page_tokens,
-                     .reuse_prefixes = options.enable_prefix_caching,
-                     .windows = layout.windows,
-                     .window_load = {.sequences = std::min(options.max_num_seqs, kMostSequences),
-                                     .step_tokens = std::clamp<int64_t>(tokens_in_scratch, 1,
-                                                                        options.max_num_batched_tokens),
-                                     .tails = options.enable_prefix_caching ? kMostTails : 0}};
-  shed_load(size, layout, {.sequences = 4, .step_tokens = 128, .tails = 4}, budget / 4);
-  shed_load(size, layout, {.sequences = 1, .step_tokens = 16, .tails = 1}, budget / 2);
-
-  const int64_t left = budget - layout.window_bytes(size);
-  const int64_t all_wanted = std::min(
-      kLargestCount, options.max_num_seqs * ceil_div(context_length(options, spec), size.page_tokens));
-  size.pages = layout.page_bytes > 0 ? std::clamp<int64_t>(left / layout.page_bytes, 0, kLargestCount)
-               : left >= 0           ? all_wanted
-                                     : 0;
-  if (!options.kv_memory) size.pages = std::clamp<int64_t>(size.pages, 1, all_wanted);
-  return size;
-}
-
-SchedulerOptions size_scheduler(const EngineOptions& options, const Resources& resources,
-                                const ModelSpec& spec, const CacheLayout& layout) {
-  const LedgerOptions cache = size_cache(options, resources, spec, layout);
-  require(cache.pages > 0, "kv_memory must be at least {} bytes, which is one page of {} tokens{}, got {}",
-          layout.budget_for(1, cache), cache.page_tokens, layout.windows.empty() ? "" : " and the windows",
-          options.kv_memory.value_or(0));
-  return {.cache = cache,
-          .max_sequences = cache.window_load.sequences,
-          .max_step_tokens = cache.window_load.step_tokens,
-          .cost = {.flops_per_token = spec.flops_per_token,
-                   .flops_per_key = spec.flops_per_key,
-                   .least_prompt_tokens =
-                       std::clamp<int64_t>(16 * spec.tokens_per_expert_use, kLeastPromptTokens, 1024)},
-          .flops_per_second = kFlopsPerThread * resources.threads};
 }
 
 }  // namespace farspan

@@ -1,17 +1,15 @@
 #pragma once
 
-// From the user's options and the machine to a back end and the sizes of the cache and of a step.
+// From the user's options and the machine to a back end and its share of the machine.
 
 #include <cstdint>
 #include <memory>
 #include <string>
 
 #include "backends/cpu/cpu_backend.h"
-#include "cache/layout.h"
 #include "farspan/engine.h"
 #include "models/model.h"
 #include "ops/backend.h"
-#include "scheduler/scheduler.h"
 
 namespace farspan {
 
@@ -40,12 +38,5 @@ Resources divide_resources(const EngineOptions& options, const Host& host, const
 std::unique_ptr<Backend> make_backend(const EngineOptions& options, const Resources& resources);
 
 CacheFormat cache_format(const EngineOptions& options, const ModelSpec& spec);
-
-// It has no pages if the budget is too small for one.
-LedgerOptions size_cache(const EngineOptions& options, const Resources& resources, const ModelSpec& spec,
-                         const CacheLayout& layout);
-
-SchedulerOptions size_scheduler(const EngineOptions& options, const Resources& resources,
-                                const ModelSpec& spec, const CacheLayout& layout);
 
 }  // namespace farspan

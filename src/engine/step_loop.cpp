@@ -47,8 +47,11 @@ RequestId StepLoop::add(std::span<const Token> prompt, std::shared_ptr<Request> 
 
 void StepLoop::cancel(RequestId id, Mailbox& mailbox) {
   const Lock lock(mutex_);
-  if (const auto node = entries_.extract(id)) node.mapped()->cancelled = true;
-  scheduler_.remove(id);
+  if (const auto node = entries_.extract(id)) {
+    node.mapped()->cancelled = true;
+    cancelled_.push_back(id);
+    if (!stepper_) settle();
+  }
   std::erase_if(mailbox, [&](const Update& update) { return update.request == id; });
 }
 
@@ -78,7 +81,14 @@ Stats StepLoop::stats() const {
   const Lock lock(mutex_);
   const Ledger& ledger = scheduler_.ledger();
   Stats stats = counters_;
-  stats.kv_bytes_memory = runner_.layout().bytes_in_use(ledger);
+  if (const DiskTier* disk = runner_.disk()) {
+    const DiskCounters counters = disk->counters();
+    stats.kv_bytes_disk = disk->folder().bytes();
+    stats.disk_bytes_read = counters.bytes_read;
+    stats.disk_bytes_written = counters.bytes_written;
+    stats.disk_damaged_entries = counters.damaged;
+    stats.disk_failed_writes = counters.failed_writes;
+  }
   stats.pages_live = ledger.pages_held();
   stats.pages_total = ledger.options().pages;
   stats.running = scheduler_.running();
@@ -88,10 +98,54 @@ Stats StepLoop::stats() const {
   return stats;
 }
 
-// Returns false if interrupted. Nothing that a request has been told changes until the pass is through.
+// Returns false if interrupted.
 bool StepLoop::step(Lock& lock, const Interrupt& interrupt) {
   const Plan plan = scheduler_.plan();
   if (plan.chunks.empty()) return true;
+  bool uninterrupted = true;
+  try {
+    uninterrupted = run(plan, lock, interrupt);
+  } catch (const PagesLost& loss) {
+    fail(scheduler_.recover(loss),
+         "a page of its cache was lost each time that it was computed; check the disk of kv_dir");
+  } catch (const NoRoom& shortage) {
+    fail(scheduler_.recover(shortage),
+         text("its cache fits nowhere: {}; raise kv_memory or kv_disk, or free some of that disk",
+              shortage.what()));
+  } catch (...) {
+    settle();
+    throw;
+  }
+  settle();
+  return uninterrupted;
+}
+
+void StepLoop::fail(std::span<const SequenceId> sequences, const std::string& why) {
+  for (const SequenceId id : sequences) {
+    const auto node = entries_.extract(id);
+    if (!node) continue;  // cancelled meanwhile
+    const Entry& entry = *node.mapped();
+    Update& update = entry.mailbox->emplace_back();
+    update.request = id;
+    update.prompt_tokens_done = entry.prompt_tokens_done;
+    update.finish_reason = FinishReason::error;
+    update.error = text("the request failed with {} of its prompt's {} tokens read, because {}",
+                        entry.prompt_tokens_done, entry.prompt_length, why);
+    scheduler_.remove(id);
+  }
+}
+
+// Between steps. Once a caller has heard that the last request is done, its tokens are on the disk.
+void StepLoop::settle() {
+  for (const RequestId id : std::exchange(cancelled_, {})) scheduler_.remove(id);
+  Store& store = runner_.store();
+  if (Residency* residency = store.residency())
+    entries_.empty() ? residency->write_all() : residency->write_due();
+  counters_.kv_bytes_memory = store.bytes_in_memory(scheduler_.ledger());
+}
+
+// Nothing that a request has been told changes until the pass is through.
+bool StepLoop::run(const Plan& plan, Lock& lock, const Interrupt& interrupt) {
   Entries entries;
   for (const Chunk& chunk : plan.chunks) entries.push_back(entries_.at(chunk.sequence));
 

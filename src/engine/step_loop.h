@@ -8,6 +8,7 @@
 #include <mutex>
 #include <optional>
 #include <span>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -53,6 +54,9 @@ class StepLoop {
   using Lock = std::unique_lock<std::mutex>;
 
   bool step(Lock& lock, const Interrupt& interrupt);
+  bool run(const Plan& plan, Lock& lock, const Interrupt& interrupt);
+  void fail(std::span<const SequenceId> sequences, const std::string& why);
+  void settle();
   std::vector<Update> compute(const Plan& plan, const Entries& entries, const Interrupt& interrupt);
   void deliver(const Chunk& chunk, Entry& entry, Update update);
 
@@ -65,6 +69,7 @@ class StepLoop {
   std::optional<std::thread::id> stepper_;
   Scheduler scheduler_;
   std::map<RequestId, std::shared_ptr<Entry>> entries_;  // the unfinished
+  std::vector<RequestId> cancelled_;  // during the present step, which may still use their pages
   RequestId next_id_ = 0;
   Stats counters_;
 };

@@ -34,6 +34,10 @@ struct Partial {
   Tensor max;     // f32 [T, H]      the largest s; minus infinity while empty
   Tensor sum;     // f32 [T, H]      sum of 2^(s - max)
   Tensor values;  // f32 [T, H, Dv]  sum of 2^(s - max) * value; may hold anything while empty
+
+  Partial slice(int64_t begin, int64_t end) const {
+    return {max.slice(0, begin, end), sum.slice(0, begin, end), values.slice(0, begin, end)};
+  }
 };
 
 // The k best rows so far for each query.

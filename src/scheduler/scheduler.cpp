@@ -1,6 +1,7 @@
 #include "scheduler/scheduler.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "core/error.h"
@@ -11,13 +12,18 @@ namespace {
 constexpr int64_t kLookahead = 1024;      // waiting sequences that a plan considers, oldest first
 constexpr int64_t kMostOvertakes = 16;    // of a sequence that only younger ones keep out
 constexpr int64_t kWorthWaitingFor = 64;  // shared tokens
+constexpr int64_t kSkipCheckTokens = 1024;
+constexpr int kMostLosses = 3;  // of one page of one sequence
 constexpr double kLongPromptSteps = 4;
 constexpr double kShortStep = 0.25;  // of a full one
 
 }  // namespace
 
 Scheduler::Scheduler(const SchedulerOptions& options)
-    : options_(options), ledger_(options.cache), seconds_per_flop_(1 / options.flops_per_second) {}
+    : options_(options),
+      ledger_(options.cache),
+      most_running_(options.max_sequences),
+      seconds_per_flop_(1 / options.flops_per_second) {}
 
 void Scheduler::add(SequenceId id, std::span<const int32_t> tokens, int64_t first_output) {
   FARSPAN_INVARIANT(0 <= first_output && first_output < std::ssize(tokens));
@@ -41,17 +47,21 @@ void Scheduler::keep_drafts(SequenceId id, int64_t count) {
 }
 
 void Scheduler::remove(SequenceId id) {
-  if (auto node = running_.extract(id)) ledger_.release(node.mapped().holding);
+  if (auto node = running_.extract(id)) {
+    ledger_.release(node.mapped().holding);
+    most_running_ = options_.max_sequences;
+  }
   waiting_.erase(id);
 }
 
 Plan Scheduler::plan() {
+  skip_stored_tokens();
   for (auto& [id, sequence] : running_) {
     sequence.planned = sequence.computed;
     ledger_.windows().slide(sequence.holding.windows, sequence.computed);
   }
   blocked_ = nullptr;
-  Budget budget(options_.cost, options_.max_step_tokens, step_flops());
+  Budget budget(step_cost(), options_.max_step_tokens, step_flops());
   plan_decodes(budget);
   plan_prefills(budget);
   plan_drafts(budget);
@@ -76,7 +86,52 @@ void Scheduler::complete(const Plan& plan, double seconds) {
     seconds_per_flop_ = (seconds_per_flop_ + seconds / flops) / 2;
 }
 
+std::vector<SequenceId> Scheduler::recover(const PagesLost& loss) {
+  const std::set<PageId> lost(loss.pages.begin(), loss.pages.end());
+  std::vector<SequenceId> hopeless;
+  for (auto next = running_.begin(); next != running_.end();) {
+    Sequence& sequence = next++->second;
+    const std::vector<PageId>& pages = sequence.holding.pages;
+    const auto first = std::ranges::find_if(pages, [&](PageId page) { return lost.contains(page); });
+    if (first == pages.end()) continue;
+    if (++sequence.losses[first - pages.begin()] > kMostLosses) hopeless.push_back(sequence.id);
+    requeue(sequence.id);
+  }
+  for (const PageId page : lost) ledger_.forget(page);
+  return hopeless;
+}
+
+// Only a sequence that fails with the cache to itself has really failed.
+std::vector<SequenceId> Scheduler::recover(const NoRoom& /*shortage*/) {
+  if (running() == 1) return {running_.begin()->first};
+  preempt_youngest();
+  most_running_ = running();
+  return {};
+}
+
+// What follows a lost page is still stored, and another process may be ahead on the same prompt.
+void Scheduler::skip_stored_tokens() {
+  for (auto next = running_.begin(); next != running_.end();) {
+    Sequence& sequence = next++->second;
+    if (!std::exchange(sequence.may_skip, false) || !sequence.is_prefilling()) continue;
+    ledger_.recall(sequence.reusable());
+    if (ledger_.match(sequence.reusable()) > sequence.computed + ledger_.step_tokens()) requeue(sequence.id);
+  }
+}
+
+// A step that reads a prompt's past from the disk should have as many tokens as may be to show for it.
+CostModel Scheduler::step_cost() const {
+  int64_t tokens = 0;
+  for (const auto& [id, sequence] : running_) tokens += sequence.is_prefilling() ? sequence.computed : 0;
+  CostModel cost = options_.cost;
+  if (tokens > options_.tokens_in_memory)
+    cost.least_prompt_tokens = std::max(cost.least_prompt_tokens, options_.max_step_tokens);
+  return cost;
+}
+
 void Scheduler::record(Sequence& sequence, int64_t computed) {
+  sequence.may_skip =
+      options_.cache.tiers != nullptr && computed / kSkipCheckTokens > sequence.computed / kSkipCheckTokens;
   sequence.computed = computed;
   sequence.first_output = std::max(sequence.first_output, computed);
   ledger_.commit(sequence.holding, std::span(sequence.tokens).first(computed));
@@ -138,7 +193,7 @@ void Scheduler::plan_prefills(Budget& budget) {
 std::vector<Scheduler::Sequence*> Scheduler::prefills_by_age() {
   std::vector<Sequence*> prefills;
   for (auto& [id, sequence] : waiting_) {
-    if (running() == options_.max_sequences || std::ssize(prefills) == kLookahead) break;
+    if (running() >= most_running_ || std::ssize(prefills) == kLookahead) break;
     prefills.push_back(&sequence);
   }
   for (auto& [id, sequence] : running_) {
@@ -185,7 +240,7 @@ std::optional<Scheduler::Turn> Scheduler::find_leader(const Sequence& follower) 
 }
 
 bool Scheduler::admit(Sequence& sequence) {
-  if (running() == options_.max_sequences) return false;
+  if (running() >= most_running_) return false;
   if (blocked_ != nullptr && (blocked_ == &sequence || blocked_->overtaken >= kMostOvertakes)) return false;
   std::optional<Holding> holding = ledger_.acquire(sequence.reusable(), sequence.length());
   if (!holding) {
@@ -212,11 +267,15 @@ bool Scheduler::fits_beside_its_elders(const Sequence& sequence) const {
 
 void Scheduler::preempt_youngest() {
   FARSPAN_INVARIANT(running() > 1);
-  auto node = running_.extract(std::prev(running_.end()));
+  requeue(running_.rbegin()->first);
+  ++preemptions_;
+}
+
+void Scheduler::requeue(SequenceId id) {
+  auto node = running_.extract(id);
   ledger_.release(node.mapped().holding);
   node.mapped().drafts.clear();
   waiting_.insert(std::move(node));
-  ++preemptions_;
 }
 
 Plan Scheduler::write_plan() {

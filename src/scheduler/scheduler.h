@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <map>
 #include <optional>
 #include <span>
@@ -21,6 +22,8 @@ struct SchedulerOptions {
   CostModel cost{};
   double flops_per_second = 1e12;  // until it has been measured
   double step_seconds = 1;
+  // If the running sequences have more, each step reads some from a lower tier.
+  int64_t tokens_in_memory = std::numeric_limits<int64_t>::max();
 };
 
 // The part of one sequence that a step computes.
@@ -59,6 +62,11 @@ class Scheduler {
   // Records that the latest plan ran, and how long it took.
   void complete(const Plan& plan, double seconds);
 
+  // These two record why it could not run. They return the sequences that cannot go on, for the caller to
+  // remove.
+  std::vector<SequenceId> recover(const PagesLost& loss);
+  std::vector<SequenceId> recover(const NoRoom& shortage);
+
   const Ledger& ledger() const { return ledger_; }
   int64_t running() const { return std::ssize(running_); }
   int64_t waiting() const { return std::ssize(waiting_); }
@@ -75,7 +83,9 @@ class Scheduler {
     Holding holding{};
     int64_t reused = 0;
     bool has_run = false;
-    int64_t overtaken = 0;  // by younger sequences, while only such stood in its way
+    int64_t overtaken = 0;            // by younger sequences, while only such stood in its way
+    bool may_skip = false;            // a lower tier may have its next tokens
+    std::map<int64_t, int> losses{};  // by the page's place in the sequence
 
     int64_t length() const { return std::ssize(tokens); }
     bool is_running() const { return !holding.pages.empty(); }
@@ -90,6 +100,8 @@ class Scheduler {
   };
   enum class Outcome : uint8_t { kept_out, cut_short, reached_goal };
 
+  void skip_stored_tokens();
+  CostModel step_cost() const;
   double step_flops() const;
   void plan_decodes(Budget& budget);
   void plan_drafts(Budget& budget);
@@ -100,6 +112,7 @@ class Scheduler {
   bool admit(Sequence& sequence);
   bool fits_beside_its_elders(const Sequence& sequence) const;
   void preempt_youngest();
+  void requeue(SequenceId id);
   void record(Sequence& sequence, int64_t computed);
   Plan write_plan();
 
@@ -109,6 +122,7 @@ class Scheduler {
   std::map<SequenceId, Sequence> waiting_;
   // In the plan being made: the oldest one waiting, if younger ones keep it out.
   Sequence* blocked_ = nullptr;
+  int64_t most_running_;  // fewer than allowed, after the tiers had no room and until a sequence ends
   double seconds_per_flop_;
   int64_t preemptions_ = 0;
 };

@@ -5,6 +5,7 @@
 
 #include <thread>
 
+#include "engine/cache_size.h"
 #include "engine/setup.h"
 #include "support/tiny_checkpoint.h"
 
@@ -105,7 +106,7 @@ int64_t default_cache_bytes(const Resources& resources) {
   const CacheLayout layout(*make_backend({}, resources), tracks, CacheFormat::bits16, 128);
   ModelSpec spec;
   spec.max_positions = 8192;
-  return size_scheduler({}, resources, spec, layout).cache.pages * layout.page_bytes;
+  return size_cache({}, resources, spec, layout).ledger.pages * layout.page_bytes;
 }
 
 TEST_F(Cgroups, TheDefaultCacheFitsBesideTheWeights) {

@@ -1,0 +1,138 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "cache/disk/entry.h"
+#include "cache/disk/folder.h"
+#include "cache/layout.h"
+
+namespace farspan {
+
+// What a full page holds. Its digest covers the key and every token up to its last.
+struct PageContents {
+  Digest parent;
+  Digest digest;
+  int64_t position = 0;
+  bool shared = true;  // with later requests
+  std::array<int32_t, kDiskPageTokens> tokens{};
+};
+
+// A file of neighbouring pages, track by track, so that a layer of all of them is one read.
+struct Run {
+  EntryName name;
+  EntryHeader header;
+  uint64_t seed = 0;
+};
+
+struct DiskPage {
+  std::shared_ptr<const Run> run{};  // null if there is no copy
+  int64_t index = 0;
+};
+
+// A run that could not be read, or that failed a checksum.
+struct DamagedRun : std::runtime_error {
+  DamagedRun(std::shared_ptr<const Run> damaged, const std::string& why)
+      : std::runtime_error(why), run(std::move(damaged)) {}
+  std::shared_ptr<const Run> run;
+};
+
+struct DiskOptions {
+  std::filesystem::path kv_dir;
+  std::optional<int64_t> cap{};
+  std::string identity{};  // all that the values depend on but the tokens and the layout
+  std::string label{};
+};
+
+struct DiskCounters {
+  int64_t bytes_read = 0;
+  int64_t bytes_written = 0;
+  int64_t damaged = 0;  // entries
+  int64_t failed_writes = 0;
+};
+
+// One model's pages in a folder. Any thread may call in. No fault of the disk leaves it but from `read`.
+class DiskTier {
+ public:
+  // The layout outlives it.
+  DiskTier(const CacheLayout& layout, const DiskOptions& options);
+
+  Folder& folder() { return folder_; }
+  const Folder& folder() const { return folder_; }
+  // The most that a page adds to the folder.
+  int64_t stored_page_bytes() const { return EntryHeader::bytes_for(1) + sections_.back().offset; }
+  // The page after `previous`, which is null at the start of a sequence.
+  PageContents contents_after(const PageContents* previous, std::span<const int32_t> tokens,
+                              bool shared) const;
+
+  DiskPage find(const DiskPage& previous, const PageContents& page);
+  // Neighbouring pages of one extent. `memory` is [page][track]. Returns the copies of as many as could be
+  // stored, with a pin for each.
+  std::vector<DiskPage> store(std::span<const PageContents> pages,
+                              std::span<const std::vector<std::byte*>> memory, int64_t used);
+
+  // A record is a page of a scanned track, or a row of a gathered one, counted from the start of its run.
+  struct Read {
+    std::shared_ptr<const Run> run;
+    int64_t record = 0;
+    std::byte* target = nullptr;
+  };
+  // Neighbours are read at once. Throws DamagedRun.
+  void read(size_t track, std::span<const Read> reads);
+  // So that nobody meets it again.
+  void discard(const EntryName& name, const std::string& why);
+
+  // The pages of the windows at the end of `page`, in the order of their tracks.
+  using TailPages = std::vector<std::span<std::byte>>;
+  void store_tail(const PageContents& page, const TailPages& memory);
+  bool has_tail(const PageContents& page) const;
+  bool read_tail(const PageContents& page, const TailPages& memory);
+
+  DiskCounters counters() const { return {bytes_read_, bytes_written_, damaged_, failed_writes_}; }
+  std::vector<std::string> take_warnings();
+
+ private:
+  // Where a track lies in a run of one page.
+  struct Section {
+    int64_t offset = 0;
+    int64_t records = 0;
+    int64_t record_bytes = 0;
+  };
+
+  EntryHeader header_for(std::span<const PageContents> pages, int64_t payload_bytes) const;
+  bool is_discarded(const EntryName& name) const;
+  std::optional<EntryHeader> header_of(const EntryName& name);
+  Records records_of(const Run& run, size_t track, int64_t first) const;
+  void write_entry(const EntryName& name, const EntryHeader& header, int64_t used,
+                   FunctionRef<void(const File&)> write_payload);
+  std::shared_ptr<const Run> write_run(std::span<const PageContents> pages,
+                                       std::span<const std::vector<std::byte*>> memory, bool shared,
+                                       int64_t used);
+  void note_failed_write(const std::system_error& error);
+  void warn(std::string message);
+
+  Folder folder_;
+  std::vector<Section> sections_;  // by track, and one for their end
+  Digest key_;
+  std::string label_;
+  std::atomic<int64_t> bytes_read_ = 0;
+  std::atomic<int64_t> bytes_written_ = 0;
+  std::atomic<int64_t> damaged_ = 0;
+  std::atomic<int64_t> failed_writes_ = 0;
+
+  mutable std::mutex mutex_;
+  std::set<EntryName> discarded_;  // that could not be removed
+  std::set<int> write_faults_;     // that have been warned of
+  std::vector<std::string> warnings_;
+};
+
+}  // namespace farspan

@@ -1,0 +1,56 @@
+#pragma once
+
+// The format of the files in a cache folder. docs/tiers.md describes it.
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "cache/disk/file.h"
+#include "core/digest.h"
+
+namespace farspan {
+
+constexpr uint32_t kCacheFormatVersion = 1;
+constexpr int64_t kDiskPageTokens = 128;
+// A run of pages never crosses a multiple of so many.
+constexpr int64_t kExtentPages = 8;
+
+struct EntryHeader {
+  // Nothing if it is damaged, unfinished or of another version, or if the file is not as long as it says.
+  static std::optional<EntryHeader> read(const File& file);
+  std::string encode() const;
+
+  int64_t pages() const { return std::ssize(tokens) / kDiskPageTokens; }
+  std::span<const int32_t> tokens_of(int64_t page) const {
+    return std::span(tokens).subspan(page * kDiskPageTokens, kDiskPageTokens);
+  }
+  static int64_t bytes_for(int64_t pages);
+  int64_t bytes() const { return bytes_for(pages()); }
+  // Of the records' checksums, which ties them to this header.
+  uint64_t seed() const;
+
+  Digest key;     // of all that the values depend on but the tokens
+  Digest parent;  // of the tokens before these
+  int64_t position = 0;
+  int64_t payload_bytes = 0;
+  std::string label;  // for people; a long one is cut
+  std::vector<int32_t> tokens;
+};
+
+// Neighbouring records of one size, each followed by its checksum.
+struct Records {
+  static constexpr int64_t stored_bytes(int64_t bytes) { return bytes + int64_t{sizeof(uint64_t)}; }
+
+  void write(const File& file, std::span<std::byte* const> sources) const;
+  // A wrong checksum is a std::system_error too.
+  void read(const File& file, std::span<std::byte* const> targets) const;
+
+  uint64_t seed = 0;
+  int64_t offset = 0;
+  int64_t bytes = 0;  // of each
+};
+
+}  // namespace farspan

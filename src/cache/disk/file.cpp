@@ -1,0 +1,108 @@
+#include "cache/disk/file.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <climits>
+#include <system_error>
+
+namespace farspan {
+namespace {
+
+template <class Call>
+auto uninterrupted(const Call& call) {
+  auto result = call();
+  while (result < 0 && errno == EINTR) result = call();
+  return result;
+}
+
+template <class Call>
+auto checked(const Call& call) {
+  const auto result = uninterrupted(call);
+  if (result < 0) throw_errno(errno);
+  return result;
+}
+
+template <class Call>
+void transfer(const Call& call, int descriptor, std::span<iovec> parts, int64_t offset) {
+  while (!parts.empty()) {
+    const auto count = static_cast<int>(std::min<size_t>(parts.size(), IOV_MAX));
+    auto done = static_cast<size_t>(checked([&] { return call(descriptor, parts.data(), count, offset); }));
+    if (done == 0) throw_errno(ENODATA);
+    offset += static_cast<int64_t>(done);
+    for (; !parts.empty() && done >= parts[0].iov_len; parts = parts.subspan(1)) done -= parts[0].iov_len;
+    if (done > 0) parts[0] = {static_cast<char*>(parts[0].iov_base) + done, parts[0].iov_len - done};
+  }
+}
+
+struct flock byte_lock(int64_t offset, File::Lock kind) {
+  struct flock range {};
+  range.l_type = std::array<int16_t, 3>{F_UNLCK, F_RDLCK, F_WRLCK}[static_cast<size_t>(kind)];
+  range.l_start = offset;
+  range.l_len = 1;
+  return range;
+}
+
+}  // namespace
+
+void throw_errno(int code) { throw std::system_error(code, std::generic_category()); }
+
+// O_NONBLOCK changes nothing for a regular file, and keeps a pipe of that name from hanging us.
+File::File(const std::filesystem::path& path, int flags)
+    : descriptor_(checked([&] {
+        return open(path.c_str(), flags | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, S_IRUSR | S_IWUSR);
+      })) {}
+
+File::~File() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+File& File::operator=(File&& other) noexcept {
+  std::swap(descriptor_, other.descriptor_);
+  return *this;
+}
+
+struct stat File::status() const {
+  struct stat found {};
+  checked([&] { return fstat(descriptor_, &found); });
+  return found;
+}
+
+void File::resize(int64_t bytes) const {
+  checked([&] { return ftruncate(descriptor_, bytes); });
+}
+
+void File::read(std::span<iovec> parts, int64_t offset) const {
+  transfer(preadv, descriptor_, parts, offset);
+}
+
+void File::write(std::span<iovec> parts, int64_t offset) const {
+  transfer(pwritev, descriptor_, parts, offset);
+}
+
+void File::read(void* data, size_t bytes, int64_t offset) const {
+  iovec part{data, bytes};
+  read({&part, 1}, offset);
+}
+
+void File::write(const void* data, size_t bytes, int64_t offset) const {
+  iovec part{const_cast<void*>(data), bytes};
+  write({&part, 1}, offset);
+}
+
+void File::lock(int64_t offset, Lock kind) const {
+  struct flock range = byte_lock(offset, kind);
+  checked([&] { return fcntl(descriptor_, F_OFD_SETLKW, &range); });
+}
+
+bool File::try_lock(int64_t offset, Lock kind) const {
+  struct flock range = byte_lock(offset, kind);
+  if (uninterrupted([&] { return fcntl(descriptor_, F_OFD_SETLK, &range); }) == 0) return true;
+  if (errno != EAGAIN && errno != EACCES) throw_errno(errno);
+  return false;
+}
+
+}  // namespace farspan

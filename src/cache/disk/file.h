@@ -1,0 +1,45 @@
+#pragma once
+
+#include <sys/stat.h>
+#include <sys/uio.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <utility>
+
+namespace farspan {
+
+// An open file. Every fault is a std::system_error.
+class File {
+ public:
+  File() = default;
+  // With open's flags. It follows no link, and what it makes only the user can read.
+  File(const std::filesystem::path& path, int flags);
+  ~File();
+  File(File&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
+  File& operator=(File&& other) noexcept;
+
+  explicit operator bool() const { return descriptor_ >= 0; }
+  int descriptor() const { return descriptor_; }
+  struct stat status() const;
+  void resize(int64_t bytes) const;
+
+  // All of the parts or a fault; the end of the file is one. They change `parts`.
+  void read(std::span<iovec> parts, int64_t offset) const;
+  void write(std::span<iovec> parts, int64_t offset) const;
+  void read(void* data, size_t bytes, int64_t offset) const;
+  void write(const void* data, size_t bytes, int64_t offset) const;
+
+  // Locks on one byte, which belong to this open file and end with it or with the process.
+  enum class Lock : uint8_t { none, shared, exclusive };
+  void lock(int64_t offset, Lock kind) const;
+  bool try_lock(int64_t offset, Lock kind) const;
+
+ private:
+  int descriptor_ = -1;
+};
+
+[[noreturn]] void throw_errno(int code);
+
+}  // namespace farspan

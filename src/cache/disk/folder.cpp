@@ -1,0 +1,256 @@
+#include "cache/disk/folder.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <charconv>
+#include <chrono>
+#include <system_error>
+
+#include "core/error.h"
+
+namespace farspan {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array kExtensions{".run", ".tail", ".spill"};
+constexpr int64_t kNanoseconds = 1'000'000'000;
+constexpr int64_t kAccountByte = 0;
+
+// The lock file's contents.
+struct StoredSum {
+  int64_t bytes;
+  uint64_t check;
+};
+
+int64_t pin_byte(const EntryName& name) {
+  return 1 + static_cast<int64_t>((name.digest.low ^ static_cast<uint64_t>(name.kind) << 2) >> 2);
+}
+
+void make_private_folder(const fs::path& path) {
+  if (mkdir(path.c_str(), S_IRWXU) != 0 && errno != EEXIST) throw_errno(errno);
+}
+
+// For what only saves work: going on without it gives no wrong answer.
+template <class Action>
+bool succeeds(const Action& action) {
+  try {
+    action();
+    return true;
+  } catch (const std::system_error&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+std::string EntryName::str() const { return digest.hex() + kExtensions[static_cast<size_t>(kind)]; }
+
+std::optional<EntryName> EntryName::parse(const std::string& name) {
+  if (name.size() < 32) return std::nullopt;
+  EntryName entry;
+  std::from_chars(name.data(), &name[16], entry.digest.high, 16);
+  std::from_chars(&name[16], &name[32], entry.digest.low, 16);
+  for (const EntryKind kind : {EntryKind::run, EntryKind::tail, EntryKind::spill}) {
+    entry.kind = kind;
+    if (entry.str() == name) return entry;
+  }
+  return std::nullopt;
+}
+
+int64_t next_time() {
+  static std::mutex mutex;
+  static int64_t last = 0;
+  const std::scoped_lock lock(mutex);
+  return last = std::max<int64_t>(
+             last + 1, std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count());
+}
+
+// The sum of the sizes, which no other process changes while this lives. It may be too high, never too low.
+class Folder::Account {
+ public:
+  explicit Account(Folder& folder) : folder_(folder) {
+    folder.probing_.lock(kAccountByte, File::Lock::exclusive);
+    StoredSum sum{};
+    if (succeeds([&] { folder.probing_.read(&sum, sizeof(sum), 0); }) &&
+        sum.check == checksum(&sum.bytes, sizeof(sum.bytes), 0)) {
+      bytes = sum.bytes;
+    } else {
+      count();
+    }
+  }
+  ~Account() {
+    succeeds([&] { save(); });
+    succeeds([&] { folder_.probing_.lock(kAccountByte, File::Lock::none); });
+  }
+  Account(const Account&) = delete;
+  Account& operator=(const Account&) = delete;
+
+  std::vector<Entry> count() {
+    std::vector<Entry> entries = folder_.list();
+    bytes = sizeof(StoredSum);
+    for (const Entry& entry : entries) bytes += entry.bytes;
+    return entries;
+  }
+  void save() {
+    folder_.bytes_ = bytes;
+    const StoredSum sum{bytes, checksum(&bytes, sizeof(bytes), 0)};
+    folder_.probing_.write(&sum, sizeof(sum), 0);
+  }
+
+  int64_t bytes = 0;
+
+ private:
+  Folder& folder_;
+};
+
+Folder::Folder(const fs::path& kv_dir) : path_(fs::absolute(kv_dir) / "farspan-kv") {
+  struct stat found {};
+  const bool exists = stat(path_.c_str(), &found) == 0;
+  if (exists ? !S_ISDIR(found.st_mode) : errno == ENOTDIR) {
+    refuse_file("{}: expected a folder for the cache, but a file is in the way", path_.string());
+  }
+  if (exists && found.st_uid != geteuid()) {
+    refuse_file(
+        "{}: the cache holds prompts and is private, but this one is another user's; choose another kv_dir",
+        path_.string());
+  }
+}
+
+// Again whenever the folder has been cleared or deleted.
+void Folder::connect() {
+  if (probing_ && probing_.status().st_nlink > 0) return;
+  const fs::path kv_dir = path_.parent_path();
+  fs::create_directories(kv_dir.parent_path());
+  make_private_folder(kv_dir);
+  make_private_folder(path_);
+  File probing(path_ / "lock", O_RDWR | O_CREAT);
+  pinning_ = File(path_ / "lock", O_RDONLY);
+  for (const auto& [byte, count] : pins_) pinning_.lock(byte, File::Lock::shared);
+  probing_ = std::move(probing);
+}
+
+void Folder::open(std::optional<int64_t> cap) {
+  const std::scoped_lock lock(mutex_);
+  for (const Entry& entry : list()) bytes_ += entry.bytes;
+  cap_ = cap.value_or(bytes_);
+  connect();
+  Account account(*this);
+  for (const Entry& entry : account.count()) {
+    if (entry.name.kind == EntryKind::spill && unlink_unless_pinned(entry.name)) account.bytes -= entry.bytes;
+  }
+  cap_ = cap.value_or((static_cast<int64_t>(fs::space(path_).available) + account.bytes) / 5 * 4);
+  make_room(account, 0, next_time());
+}
+
+std::vector<Folder::Entry> Folder::list() const {
+  std::vector<Entry> entries;
+  std::error_code error;
+  for (fs::directory_iterator file(path_, error); !error && file != fs::directory_iterator();
+       file.increment(error)) {
+    const std::optional<EntryName> name = EntryName::parse(file->path().filename());
+    struct stat found {};
+    if (!name || lstat(file->path().c_str(), &found) != 0 || !S_ISREG(found.st_mode)) continue;
+    entries.push_back({*name, found.st_size, found.st_mtim.tv_sec * kNanoseconds + found.st_mtim.tv_nsec});
+  }
+  return entries;
+}
+
+// It frees a little more than is asked, so that not every new file means listing them all.
+void Folder::make_room(Account& account, int64_t bytes, int64_t used) {
+  if (account.bytes + bytes <= cap_ || bytes > cap_) return;
+  std::vector<Entry> entries = account.count();
+  if (account.bytes + bytes <= cap_) return;
+  const int64_t now = next_time();
+  for (Entry& entry : entries) {
+    // A time in the future, from a clock that was set back, would keep a file for ever.
+    if (entry.name.kind == EntryKind::spill || entry.used > now + kNanoseconds) entry.used = 0;
+  }
+  std::ranges::sort(entries, {}, &Entry::used);
+  for (const Entry& entry : entries) {
+    if (entry.used >= used || account.bytes + bytes <= cap_ - cap_ / 32) break;
+    if (unlink_unless_pinned(entry.name)) account.bytes -= entry.bytes;
+  }
+}
+
+File Folder::create(const EntryName& name, int64_t bytes, int64_t used) {
+  const std::scoped_lock lock(mutex_);
+  connect();
+  Account account(*this);
+  make_room(account, bytes, used);
+  if (account.bytes + bytes > cap_) throw_errno(EDQUOT);
+  account.bytes += bytes;
+  try {
+    account.save();
+    File file(path_of(name), O_WRONLY | O_CREAT | O_EXCL);
+    file.resize(bytes);
+    return file;
+  } catch (const std::system_error& error) {
+    account.bytes -= bytes;
+    if (error.code() != std::errc::file_exists) unlink(path_of(name).c_str());
+    throw;
+  }
+}
+
+void Folder::pin(const EntryName& name) {
+  const std::scoped_lock lock(mutex_);
+  if (pins_[pin_byte(name)]++ == 0) succeeds([&] { pinning_.lock(pin_byte(name), File::Lock::shared); });
+}
+
+void Folder::unpin(const EntryName& name) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (--pins_.at(pin_byte(name)) > 0) return;
+    pins_.erase(pin_byte(name));
+    succeeds([&] { pinning_.lock(pin_byte(name), File::Lock::none); });
+  }
+  if (name.kind == EntryKind::spill) remove(name);
+}
+
+bool Folder::touch(const EntryName& name, int64_t used) const {
+  const std::array<timespec, 2> times{{{0, UTIME_OMIT}, {used / kNanoseconds, used % kNanoseconds}}};
+  return utimensat(AT_FDCWD, path_of(name).c_str(), times.data(), AT_SYMLINK_NOFOLLOW) == 0;
+}
+
+bool Folder::unlink_unless_pinned(const EntryName& name) const {
+  if (!probing_.try_lock(pin_byte(name), File::Lock::exclusive)) return false;
+  const bool removed = unlink(path_of(name).c_str()) == 0;
+  probing_.lock(pin_byte(name), File::Lock::none);
+  return removed;
+}
+
+bool Folder::remove(const EntryName& name) { return remove(name, true); }
+
+bool Folder::remove_unless_pinned(const EntryName& name) { return remove(name, false); }
+
+bool Folder::remove(const EntryName& name, bool even_if_pinned) {
+  const std::scoped_lock lock(mutex_);
+  bool removed = false;
+  succeeds([&] {
+    Account account(*this);
+    const auto bytes = static_cast<int64_t>(fs::file_size(path_of(name)));
+    removed = even_if_pinned ? fs::remove(path_of(name)) : unlink_unless_pinned(name);
+    if (removed) account.bytes = std::max<int64_t>(account.bytes - bytes, sizeof(StoredSum));
+  });
+  return removed;
+}
+
+std::vector<Folder::Entry> Folder::clear() {
+  const std::scoped_lock lock(mutex_);
+  if (!fs::exists(path_)) return {};
+  connect();
+  Account account(*this);
+  std::vector<Entry> removed = account.count();
+  std::erase_if(removed, [&](const Entry& entry) { return !unlink_unless_pinned(entry.name); });
+  if (account.count().empty()) {
+    fs::remove(path_ / "lock");
+    rmdir(path_.c_str());  // unless it holds something of the user's
+  }
+  return removed;
+}
+
+}  // namespace farspan

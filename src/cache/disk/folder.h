@@ -1,0 +1,93 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cache/disk/file.h"
+#include "core/digest.h"
+
+namespace farspan {
+
+enum class EntryKind : uint8_t {
+  run,
+  tail,
+  spill,  // a run that no later request can use
+};
+
+struct EntryName {
+  Digest digest;
+  EntryKind kind = EntryKind::run;
+
+  static std::optional<EntryName> parse(const std::string& name);
+  std::string str() const;
+  auto operator<=>(const EntryName&) const = default;
+};
+
+// Nanoseconds since 1970, more at each call.
+int64_t next_time();
+
+// The files of a cache folder, which any number of threads and processes may share. It keeps their sum under
+// a cap by removing those that were last used longest ago, unless someone has pinned them.
+//
+// There is no index: names are digests, and times are the files' own. The file `lock` holds the sum of the
+// sizes, which is counted again when it is damaged or over the cap. A pin is a lock on one byte of it, so it
+// ends with its process. Faults are std::system_error.
+class Folder {
+ public:
+  struct Entry {
+    EntryName name;
+    int64_t bytes = 0;
+    int64_t used = 0;
+  };
+
+  // Touches nothing yet. Throws FileError if the path is taken by something else, or by another user.
+  explicit Folder(const std::filesystem::path& kv_dir);
+
+  // Makes the folder, and brings it under the cap. That is most of the free space unless given.
+  void open(std::optional<int64_t> cap);
+  int64_t cap() const { return cap_; }
+  // As of this process's last change.
+  int64_t bytes() const { return bytes_; }
+  const std::filesystem::path& path() const { return path_; }
+  std::filesystem::path path_of(const EntryName& name) const { return path_ / name.str(); }
+  std::vector<Entry> list() const;
+
+  // A new file of that size, with a name that is pinned. Only what was last used before `used` makes way for
+  // it.
+  File create(const EntryName& name, int64_t bytes, int64_t used);
+  // These never throw. A spill goes with its last pin.
+  void pin(const EntryName& name);
+  void unpin(const EntryName& name);
+  bool touch(const EntryName& name, int64_t used) const;
+  bool remove(const EntryName& name);
+  bool remove_unless_pinned(const EntryName& name);
+
+  // Removes all entries that are not pinned, and the folder if that empties it. Returns those removed.
+  std::vector<Entry> clear();
+
+ private:
+  class Account;
+
+  void connect();
+  void make_room(Account& account, int64_t bytes, int64_t used);
+  bool unlink_unless_pinned(const EntryName& name) const;
+  bool remove(const EntryName& name, bool even_if_pinned);
+
+  std::filesystem::path path_;
+  int64_t cap_ = 0;
+  std::atomic<int64_t> bytes_ = 0;
+
+  std::mutex mutex_;
+  // The lock file, twice, since the locks of one open file never stand in each other's way.
+  File pinning_;
+  File probing_;
+  std::map<int64_t, int64_t> pins_;  // by byte
+};
+
+}  // namespace farspan

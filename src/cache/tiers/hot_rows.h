@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <unordered_map>
+#include <vector>
+
+#include "cache/tiers/residency.h"
+#include "cache/track_handle.h"
+
+namespace farspan {
+
+// Brings the chosen rows of one gathered track from the disk, and keeps those that are chosen again and
+// again. They lie in pages after the track's slots, so one list of places can name both kinds, in the order
+// given.
+class HotRows {
+ public:
+  HotRows(size_t track, const TrackLayout& layout, const TierSizes& sizes, Residency& residency,
+          DiskTier& disk);
+
+  // `whole` has the track's slots for pages. Throws DamagedRun.
+  void gather(const Batch& batch, const Source& whole, TrackReader::VisitTokens visit);
+  int64_t bytes_in_use() const { return std::ssize(rows_) * row_bytes_; }
+
+ private:
+  struct Row {
+    int64_t key = 0;
+    int64_t round = 0;   // the last in which it was chosen
+    bool again = false;  // chosen again since the hand last passed
+  };
+
+  int32_t place_of(PageId page, int64_t row);
+  int32_t make_room();
+  void fetch();
+
+  size_t track_;
+  int64_t page_rows_;
+  int64_t row_bytes_;
+  int64_t first_place_;
+  int64_t capacity_;
+  Residency& residency_;
+  DiskTier& disk_;
+
+  std::vector<Row> rows_;
+  std::unordered_map<int64_t, int32_t> by_key_;
+  size_t hand_ = 0;
+  // A round is one call of the kernel, all of whose rows must be there at once.
+  int64_t round_ = 0;
+  int64_t rows_in_round_ = 0;
+  std::vector<DiskTier::Read> reads_;
+  std::vector<int32_t> each_page_;  // a block table under which a row's number is its place
+};
+
+}  // namespace farspan

@@ -1,0 +1,115 @@
+#pragma once
+
+#include <cstdint>
+#include <future>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "cache/disk/disk_tier.h"
+#include "cache/ledger_tiers.h"
+#include "cache/tiers/sizes.h"
+
+namespace farspan {
+
+// Where each page of each track is: in a slot of that track's memory, on the disk, or both.
+//
+// A page is open, and in memory, until it is sealed. It is then dirty, and stays in memory, until a thread
+// has written it out. After that any track may give up its slot. A sealed page that is neither dirty nor
+// stored is lost, which comes to light when a step needs it.
+class Residency final : public LowerTiers {
+ public:
+  // `memory` is by track. All of these outlive it.
+  Residency(const CacheLayout& layout, const TierSizes& sizes, std::span<std::byte* const> memory,
+            DiskTier& disk);
+  ~Residency() override;
+  Residency(const Residency&) = delete;
+  Residency& operator=(const Residency&) = delete;
+
+  void seal(PageId page, PageId previous, std::span<const int32_t> tokens, bool shared) override;
+  void set_held(PageId page, bool held) override;
+  void forget(PageId page) override;
+  PageId recall(PageId previous, std::span<const int32_t> tokens, FunctionRef<PageId()> allocate) override;
+  void save_tail(PageId page, std::span<const WindowPages> tail) override;
+  bool has_tail(PageId page) const override { return disk_.has_tail(pages_[page].contents); }
+  bool load_tail(PageId page, std::span<const WindowPages> tail) override;
+
+  // Sees to it that each of a step's pages is somewhere, and each open one in memory. -1 stands for none.
+  // Throws PagesLost or NoRoom.
+  void prepare(std::span<const PageId> table);
+  // Takes back the slots that `prepare` gave out, for a step that was abandoned.
+  void undo_prepare();
+  // Starts to write the shared pages that are due: those of full extents, and those that nobody holds.
+  void write_due();
+  // Returns when every shared page is on the disk, or has failed to get there.
+  void write_all();
+  // Throws PagesLost.
+  [[noreturn]] void give_up_on(const DamagedRun& damage);
+
+  // -1 if it is not in memory.
+  int32_t slot_of(size_t track, PageId page) const { return page < 0 ? -1 : tracks_[track].slot_of[page]; }
+  std::byte* address(size_t track, int32_t slot) const {
+    return tracks_[track].data + slot * tracks_[track].page_bytes;
+  }
+  const DiskPage& copy_of(PageId page) const { return pages_[page].copy; }
+  // Never the same for two contents.
+  int64_t serial_of(PageId page) const { return pages_[page].serial; }
+  // Frees up to so many slots, but only of pages that nobody holds: a scan never displaces another's pages,
+  // or its own.
+  void expect_arrivals(size_t track, int64_t count) { evict(tracks_[track], count, false); }
+  // Keeps a page that has been read, if a slot is free.
+  void offer(size_t track, PageId page, const std::byte* contents);
+  int64_t bytes_in_use() const;
+
+ private:
+  struct Page {
+    PageContents contents;
+    DiskPage copy;
+    int64_t serial = 0;  // 0 while it is open
+    int64_t used = 0;    // when it was last let go
+    bool held = false;
+    bool pinned = false;
+    bool writing = false;
+  };
+  struct Track {
+    std::byte* data = nullptr;
+    int64_t page_bytes = 0;
+    int64_t capacity = 0;  // 0 for a window
+    std::vector<int32_t> slot_of{};
+    std::vector<PageId> page_in{};  // of the slots ever used; -1 if free
+    std::vector<int32_t> free{};
+
+    int64_t room() const { return capacity - std::ssize(page_in) + std::ssize(free); }
+    int32_t take(PageId page);
+    void drop(PageId page);
+  };
+  using Chain = std::vector<PageId>;  // neighbours within an extent
+  struct Written {
+    Chain pages;
+    std::vector<DiskPage> copies;
+  };
+
+  Page& page_at(PageId page);
+  void name(PageId page, const PageContents& contents, const DiskPage& copy);
+  void unpin(Page& page);
+  void drop_slots(PageId page);
+  void lose_copy(PageId page);
+  void evict(Track& track, int64_t count, bool held_too);
+  void make_room(int64_t count);
+  std::vector<Chain> chains_of(const std::set<PageId>& pages) const;
+  void start_writing(std::vector<Chain> chains);
+  void finish_writing();
+  DiskTier::TailPages memory_of(std::span<const WindowPages> tail) const;
+
+  const CacheLayout& layout_;
+  DiskTier& disk_;
+  std::vector<Track> tracks_;
+  std::vector<Page> pages_;
+  int64_t last_serial_ = 0;
+  std::vector<PageId> fresh_;  // that the present step has opened
+  std::set<PageId> dirty_;
+  std::set<PageId> due_;  // shared dirty pages that have not been tried since they were sealed or let go
+  std::future<std::vector<Written>> writer_;
+};
+
+}  // namespace farspan

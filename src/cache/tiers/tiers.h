@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <vector>
+
+#include "cache/tiers/hot_rows.h"
+#include "cache/tiers/residency.h"
+#include "cache/tiers/scans.h"
+#include "cache/track_handle.h"
+
+namespace farspan {
+
+// Memory over a disk, as a step sees it.
+class Tiers final : public TrackReader {
+ public:
+  // `memory` is by track: its slots, then its hot pages. All of these outlive it.
+  Tiers(const CacheLayout& layout, const TierSizes& sizes, std::span<std::byte* const> memory,
+        DiskTier& disk);
+
+  // These throw PagesLost, and the first NoRoom too. The batch outlives the step.
+  void begin_step(const Batch& batch);
+  void scan(size_t track, const Source& whole, FunctionRef<void(const Source&)> visit) override;
+  void gather(size_t track, const Source& whole, VisitTokens visit) override;
+  void abandon_step();
+
+  // The step's block table in slots, with -1 for a page that is not in memory.
+  Tensor table_of(size_t track) const;
+  Residency& residency() { return residency_; }
+  int64_t bytes_in_use() const;
+
+ private:
+  const CacheLayout& layout_;
+  Residency residency_;
+  Scans scans_;
+  std::map<size_t, HotRows> hot_rows_;
+  const Batch* batch_ = nullptr;
+  std::vector<std::vector<int32_t>> tables_;
+};
+
+}  // namespace farspan

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace farspan {
+
+// XXH3's 128 bits. It tells things apart; it does not stand up to someone who crafts a collision.
+struct Digest {
+  uint64_t low = 0;
+  uint64_t high = 0;
+
+  static Digest of(std::string_view bytes);
+  static Digest random();
+  // Of this digest's bytes and then the tokens'.
+  Digest then(std::span<const int32_t> tokens) const;
+  std::string hex() const;
+  auto operator<=>(const Digest&) const = default;
+};
+
+// XXH3's 64 bits.
+uint64_t checksum(const void* data, int64_t bytes, uint64_t seed);
+
+}  // namespace farspan

@@ -1,0 +1,131 @@
+#include "engine/cache_size.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/error.h"
+#include "core/numbers.h"
+#include "engine/request_limits.h"
+
+namespace farspan {
+namespace {
+
+constexpr int64_t kMostPages = std::numeric_limits<PageId>::max();
+constexpr int64_t kMostTails = 64;
+constexpr int64_t kMostSequences = 65536;  // that run at once
+constexpr WindowLoad kModestLoad{.sequences = 4, .step_tokens = 128, .tails = 4};
+constexpr WindowLoad kLeastLoad{.sequences = 1, .step_tokens = 16, .tails = 1};
+// On the high side, so that a first prompt is not cut needlessly. A few steps correct it.
+constexpr double kFlopsPerThread = 2.5e11;
+
+// Halves whichever part of the load saves the most, until it costs no more than `bytes` or each is at its
+// least.
+void shed_load(LedgerOptions& size, FunctionRef<int64_t(const LedgerOptions&)> cost, const WindowLoad& least,
+               int64_t bytes) {
+  while (cost(size) > bytes) {
+    LedgerOptions best = size;
+    for (const auto part : {&WindowLoad::sequences, &WindowLoad::step_tokens, &WindowLoad::tails}) {
+      LedgerOptions less = size;
+      less.window_load.*part =
+          std::min(size.window_load.*part, std::max(least.*part, size.window_load.*part / 2));
+      if (cost(less) < cost(best)) best = less;
+    }
+    if (cost(best) == cost(size)) return;
+    size = best;
+  }
+}
+
+void fit_in_memory(CacheSize& size, const EngineOptions& options, const CacheLayout& layout,
+                   int64_t context_pages) {
+  LedgerOptions& ledger = size.ledger;
+  const auto windows = [&](const LedgerOptions& load) { return layout.window_bytes(load); };
+  shed_load(ledger, windows, kModestLoad, size.budget / 4);
+  shed_load(ledger, windows, kLeastLoad, size.budget / 2);
+
+  const int64_t left = size.budget - windows(ledger);
+  const int64_t all_wanted = std::min(kMostPages, options.max_num_seqs * context_pages);
+  if (left >= layout.page_bytes)
+    ledger.pages = layout.page_bytes > 0 ? std::min(left / layout.page_bytes, kMostPages) : all_wanted;
+  if (!options.kv_memory) ledger.pages = std::clamp<int64_t>(ledger.pages, 1, all_wanted);
+  if (ledger.pages > 0) return;
+  size.shortfall = text("{} bytes, which is one page of {} tokens{}", layout.budget_for(1, ledger),
+                        ledger.page_tokens, layout.windows.empty() ? "" : " and the windows");
+}
+
+// Here the budget also pays for a step's activations, since the size of a step is what it decides.
+void fit_over_disk(CacheSize& size, const ModelSpec& spec, const CacheLayout& layout, int64_t context_pages) {
+  const auto least_tiers = [&](const WindowLoad& load) {
+    // A chunk may begin in one page and end in another.
+    return least_tier_sizes(layout, 2 * load.sequences + (load.step_tokens - 1) / layout.page_tokens,
+                            context_pages);
+  };
+  const auto beside_tiers = [&](const LedgerOptions& load) {
+    return layout.window_bytes(load) + load.window_load.step_tokens * spec.scratch_bytes_per_token;
+  };
+  const auto least_cost = [&](const LedgerOptions& load) {
+    return beside_tiers(load) + least_tiers(load.window_load).bytes(layout);
+  };
+  LedgerOptions& ledger = size.ledger;
+  // The slots for open pages hold full ones meanwhile, so they may take more of the budget than the rest.
+  shed_load(ledger, beside_tiers, kModestLoad, size.budget / 4);
+  shed_load(ledger, least_cost,
+            {.sequences = kModestLoad.sequences, .step_tokens = 1024, .tails = kMostTails},
+            size.budget / 8 * 7);
+  shed_load(ledger, least_cost, kModestLoad, size.budget / 8 * 7);
+  shed_load(ledger, least_cost, kLeastLoad, size.budget / 8 * 7);
+  if (least_cost(ledger) > size.budget) {
+    size.shortfall =
+        text("{} bytes with kv_dir, which is two pages, one buffer to read through and the smallest step",
+             least_cost(ledger));
+    return;
+  }
+  size.tiers = spread_budget(least_tiers(ledger.window_load), layout, size.budget - beside_tiers(ledger),
+                             context_pages);
+  ledger.pages = std::min(size.tiers.scanned_slots, size.tiers.gathered_slots);
+}
+
+}  // namespace
+
+CacheSize CacheSize::checked() const {
+  require(shortfall.empty(), "kv_memory must be at least {}, got {}", shortfall, budget);
+  return *this;
+}
+
+CacheSize size_cache(const EngineOptions& options, const Resources& resources, const ModelSpec& spec,
+                     const CacheLayout& layout) {
+  const int64_t tokens_in_scratch =
+      resources.step_scratch / std::max<int64_t>(spec.scratch_bytes_per_token, 1);
+  CacheSize size{.budget = options.kv_memory.value_or(resources.spare_memory),
+                 .ledger = {.page_tokens = layout.page_tokens,
+                            .reuse_prefixes = options.enable_prefix_caching,
+                            .windows = layout.windows,
+                            .window_load = {.sequences = std::min(options.max_num_seqs, kMostSequences),
+                                            .step_tokens = std::clamp<int64_t>(
+                                                tokens_in_scratch, 1, options.max_num_batched_tokens),
+                                            .tails = options.enable_prefix_caching ? kMostTails : 0}}};
+  const int64_t context_pages = ceil_div(context_length(options, spec), layout.page_tokens);
+  options.kv_dir ? fit_over_disk(size, spec, layout, context_pages)
+                 : fit_in_memory(size, options, layout, context_pages);
+  return size;
+}
+
+SchedulerOptions size_scheduler(const CacheSize& size, const Resources& resources, const ModelSpec& spec,
+                                const DiskTier* disk) {
+  SchedulerOptions options{.cache = size.ledger,
+                           .max_sequences = size.ledger.window_load.sequences,
+                           .max_step_tokens = size.ledger.window_load.step_tokens,
+                           .cost = {.flops_per_token = spec.flops_per_token,
+                                    .flops_per_key = spec.flops_per_key,
+                                    .least_prompt_tokens = std::clamp<int64_t>(
+                                        16 * spec.tokens_per_expert_use, kLeastPromptTokens, 1024)},
+                           .flops_per_second = kFlopsPerThread * resources.threads};
+  if (disk == nullptr) return options;
+  // The last run may not fit, whole as it is.
+  const int64_t on_disk =
+      disk->folder().cap() / disk->stored_page_bytes() - std::min(kExtentPages, size.ledger.pages);
+  options.cache.pages = std::min(kMostPages, size.ledger.pages + std::max<int64_t>(on_disk, 0));
+  options.tokens_in_memory = size.tiers.scanned_slots * size.ledger.page_tokens;
+  return options;
+}
+
+}  // namespace farspan
