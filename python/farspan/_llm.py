@@ -49,6 +49,8 @@ class LLM:
         kv_memory: int | str | None = None,
         kv_dir: str | os.PathLike[str] | None = None,
         kv_disk: int | str | None = None,
+        kv_dir: str | os.PathLike[str] | None = None,
+        kv_disk: int | str | None = None,
         enable_cpu_offload: bool = False,
         num_gpu_blocks: int | None = None,
         gpu_memory_utilization: float | None = None,
@@ -78,6 +80,8 @@ class LLM:
             enable_prefix_caching=enable_prefix_caching,
             kv_cache_dtype=kv_cache_dtype,
             kv_memory=kv_memory,
+            kv_dir=kv_dir,
+            kv_disk=kv_disk,
             hf_overrides=hf_overrides,
         )
 
