@@ -4,7 +4,7 @@ project(farspan VERSION 0.1.0 LANGUAGES CXX)
 option(FARSPAN_PYTHON "Build the Python module" OFF)
 option(FARSPAN_TESTS "Build the C++ tests" OFF)
 option(FARSPAN_PROGRAMS "Build the programs in examples/ and bench/" OFF)
-option(FARSPAN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+set(FARSPAN_SANITIZE "" CACHE STRING "The sanitizers to build with, as -fsanitize takes them")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)

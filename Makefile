@@ -19,8 +19,8 @@ compile = @PYTHON="$(PYTHON)" JOBS=$(JOBS) scripts/compile.sh $(1) $(2)
 FIND_CPP := find include src python tests bench examples '(' -name '*.cpp' -o -name '*.h' ')'
 
 .NOTPARALLEL:
-.PHONY: build deps demo test test-cpp test-python test-sanitized test-emulated lint lint-style lint-tidy \
-        format bench clean
+.PHONY: build deps demo test test-cpp test-python test-sanitized test-threads test-emulated lint \
+        lint-style lint-tidy format bench clean
 
 build: deps
 	$(call compile,dev,_core)
@@ -45,6 +45,11 @@ test-python: build deps-test
 test-sanitized: deps
 	$(call compile,sanitize,farspan_tests)
 	build/sanitize/tests/farspan_tests --gtest_brief=1
+
+# GCC 12's ThreadSanitizer cannot start with all of a recent kernel's address randomisation.
+test-threads: deps
+	$(call compile,threads,farspan_tests)
+	setarch -R build/threads/tests/farspan_tests --gtest_brief=1
 
 test-emulated: deps deps-emulated
 	$(call compile,dev,farspan_tests)

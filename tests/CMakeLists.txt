@@ -11,10 +11,16 @@ else()
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp)
   set(test_libraries GTest::gmock_main rapidcheck)
 endif()
+if(FARSPAN_SANITIZE STREQUAL "thread")
+  list(FILTER test_sources INCLUDE REGEX "/(tiers|support)/[^/]*$")
+endif()
 
 add_executable(farspan_tests ${test_sources})
 target_include_directories(farspan_tests PRIVATE .)
 target_link_libraries(farspan_tests PRIVATE farspan ${test_libraries})
+# support/disk_faults.cpp stands between the library and these calls.
+target_link_options(farspan_tests PRIVATE
+                    LINKER:--wrap=open,--wrap=unlink,--wrap=ftruncate,--wrap=preadv,--wrap=pwritev)
 farspan_use_internals(farspan_tests)
 # Compiling the tests takes far longer than running them.
 target_compile_options(farspan_tests PRIVATE $<$<CONFIG:Release>:-O1>)

@@ -38,8 +38,9 @@ struct Footprint {
   int64_t available_memory = 0;
 };
 
-// Reads only the folder's config.json. The context defaults to max_model_len, and may exceed it.
+// Reads only the folder's config.json. The context defaults to max_model_len, and may exceed it. It is a
+// footprint in memory: kv_dir plays no part.
 Footprint footprint(const std::filesystem::path& folder, std::optional<int64_t> context = {},
-                    const EngineOptions& options = {});
+                    EngineOptions options = {});
 
 }  // namespace farspan

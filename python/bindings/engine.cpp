@@ -78,6 +78,12 @@ nb::dict stats(const SharedEngine& shared) {
   return fields;
 }
 
+nb::list take_warnings(const SharedEngine& shared) {
+  nb::list warnings;
+  for (const std::string& warning : shared.engine()->take_warnings()) warnings.append(readable(warning));
+  return warnings;
+}
+
 Logits logits(const SharedEngine& shared, const Tokens& tokens, std::optional<int64_t> last) {
   const auto width = static_cast<size_t>(shared.engine()->info().vocab_size);
   const Interrupt interrupt = signal_check();
@@ -129,7 +135,7 @@ void bind_engine(nb::module_& core) {
       .def_ro("token", &Update::token)
       .def_ro("logprobs", &Update::logprobs)
       .def_ro("prompt_logprobs", &Update::prompt_logprobs)
-      .def_ro("error", &Update::error)
+      .def_prop_ro("error", [](const Update& update) { return readable(update.error); })
       .def_prop_ro("finish_reason", &finish_reason);
 
   nb::class_<SharedEngine>(core, "Engine")
@@ -138,7 +144,7 @@ void bind_engine(nb::module_& core) {
       .def("close", &SharedEngine::close, nb::call_guard<GilRelease>())
       .def("info", &model_info)
       .def("stats", &stats)
-      .def("take_warnings", [](const SharedEngine& shared) { return shared.engine()->take_warnings(); })
+      .def("take_warnings", &take_warnings)
       .def("logits", &logits, "tokens"_a, "last"_a.none());
 
   nb::class_<Inbox>(core, "Inbox")

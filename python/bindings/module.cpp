@@ -9,11 +9,7 @@
 namespace farspan::python {
 namespace {
 
-// A message may quote a path or a damaged file, and so need not be UTF-8.
-void set_error(PyObject* type, std::string_view message) {
-  const nb::object text = nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace"));
-  if (text) PyErr_SetObject(type, text.ptr());
-}
+void set_error(PyObject* type, std::string_view message) { PyErr_SetObject(type, readable(message).ptr()); }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
@@ -39,4 +35,5 @@ NB_MODULE(_core, core) {
   bind_sampling(core);
   bind_engine(core);
   bind_kernels(core);
+  bind_cache_folder(core);
 }

@@ -4,13 +4,13 @@ import importlib
 from types import ModuleType
 
 from farspan import _core, needle
-from farspan._generation import Output, Piece, Stream
+from farspan._generation import CacheError, Output, Piece, Stream
 from farspan._llm import LLM
 from farspan._progress import Speeds
 from farspan._sampling import SamplingParams
 from farspan._tokenizer import Tokenizer
 
-__all__ = ["LLM", "Output", "Piece", "SamplingParams", "Speeds", "Stream", "Tokenizer", "needle"]
+__all__ = ["LLM", "CacheError", "Output", "Piece", "SamplingParams", "Speeds", "Stream", "Tokenizer", "needle"]
 __version__: str = _core.version
 
 

@@ -1,8 +1,10 @@
 """Checks of an argument's type. Ranges are the engine's to check."""
 
 import numbers
+import os
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Set
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
@@ -44,6 +46,12 @@ def text(name: str, value: object) -> str:
     except UnicodeEncodeError as error:
         refuse(name, f"valid Unicode at index {error.start}", value[error.start])
     return value
+
+
+def path(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
+        refuse(name, "a path", value)
+    return Path(os.path.expanduser(value))  # noqa: PTH111 - Path's own raises for an unknown user
 
 
 def optional(check: Callable[..., T], name: str, value: object, **limits: int) -> T | None:

@@ -1,5 +1,6 @@
 """Requests in flight: the engine's updates become pieces of text, and those an output."""
 
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from typing import Literal, TypedDict
@@ -10,7 +11,7 @@ from farspan._sampling import SamplingParams, stop_strings
 from farspan._text import Detokenizer, StopStrings
 from farspan._tokenizer import Tokenizer
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]
 Logprobs = dict[int, float]
 
 
@@ -24,6 +25,17 @@ class Output(TypedDict):
     cached_tokens: int
     logprobs: list[Logprobs] | None
     prompt_logprobs: list[Logprobs | None] | None
+
+
+class CacheError(OSError):
+    """The cache of a running request fitted nowhere. The call's other requests have run to their ends."""
+
+    outputs: list[Output]
+
+
+def log_warnings(engine: _core.Engine) -> None:
+    for warning in engine.take_warnings():
+        logging.getLogger("farspan").warning("farspan: %s", warning)
 
 
 class Piece(str):
@@ -58,8 +70,12 @@ class Reply:
         self.prompt_tokens_done = 0
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
+        self.error = ""
 
     def add(self, update: _core.Update) -> Piece | None:
+        if update.finish_reason == "error":
+            self.finish_reason, self.error = "error", update.error
+            return None
         self.prompt_tokens_done = update.prompt_tokens_done
         self.cached_tokens = update.cached_tokens
         if self._prompt_logprobs is not None:
@@ -102,6 +118,7 @@ class Job:
     """The requests of one call. Closing or dropping it cancels those that have not ended."""
 
     def __init__(self, engine: _core.Engine) -> None:
+        self._engine = engine
         self._inbox = _core.Inbox(engine)
         self._replies: dict[int, Reply] = {}
         self.speeds = Speeds()
@@ -132,16 +149,25 @@ class Job:
                 start = time.perf_counter()
                 updates = self._inbox.collect()
                 seconds = time.perf_counter() - start
+                log_warnings(self._engine)
                 if not updates:
                     return
                 yield from self._take(updates, seconds, progress)
         finally:
             self.close()
             progress.close()
+        self._raise_first_error()
+
+    def _raise_first_error(self) -> None:
+        for index, reply in enumerate(self._replies.values()):
+            if reply.error:
+                error = CacheError(f"prompts[{index}]: {reply.error}" if len(self._replies) > 1 else reply.error)
+                error.outputs = self.outputs()
+                raise error
 
     def _take(self, updates: list[_core.Update], seconds: float, progress: Progress) -> list[Piece]:
         pieces = []
-        read = computed = 0
+        read = computed = finished = 0
         for update in updates:
             reply = self._replies[update.request]
             if reply.finish_reason:
@@ -154,8 +180,8 @@ class Job:
                 pieces.append(piece)
             if reply.finish_reason and not update.finish_reason:
                 self._inbox.cancel(update.request)
+            finished += reply.finish_reason is not None
         self.speeds.add_step(seconds, prompt_tokens=computed, generated_tokens=len(pieces))
-        finished = sum(piece.finish_reason is not None for piece in pieces)
         progress.advance(self.speeds, prompt_tokens=read, generated_tokens=len(pieces), finished=finished)
         return pieces
 

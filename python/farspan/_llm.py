@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from farspan import _checks, _core
-from farspan._generation import Job, Output, Reply, Stream
+from farspan._generation import Job, Output, Reply, Stream, log_warnings
 from farspan._hub import find_model
 from farspan._options import engine_options
 from farspan._sampling import SamplingParams, engine_params
@@ -49,8 +49,6 @@ class LLM:
         kv_memory: int | str | None = None,
         kv_dir: str | os.PathLike[str] | None = None,
         kv_disk: int | str | None = None,
-        kv_dir: str | os.PathLike[str] | None = None,
-        kv_disk: int | str | None = None,
         enable_cpu_offload: bool = False,
         num_gpu_blocks: int | None = None,
         gpu_memory_utilization: float | None = None,
@@ -60,8 +58,6 @@ class LLM:
         quantization: str | None = None,
         speculative: str | None = None,
     ) -> None:
-        _require_default("kv_dir", kv_dir, None, lacking="disk tier")
-        _require_default("kv_disk", kv_disk, None, lacking="disk tier")
         _require_default("tensor_parallel_size", tensor_parallel_size, 1, lacking="tensor parallelism")
         _require_default("quantization", quantization, None, lacking="weight quantisation")
         _require_default("speculative", speculative, None, lacking="speculative decoding")
@@ -97,6 +93,7 @@ class LLM:
         self._engine = engine
         self._process = os.getpid()
         self._tokenizer_eos = self._usable_tokenizer_eos()
+        log_warnings(engine)
         if for_the_gpu:
             _log.warning("farspan: on the CPU these have no effect: %s", ", ".join(for_the_gpu))
 
@@ -157,7 +154,9 @@ class LLM:
         """[tokens, vocabulary], or only the `last` rows of that."""
         self._require_own_process()
         ids = _checks.token_ids("token_ids", token_ids)
-        return self._engine.logits(ids, _checks.optional(_checks.integer, "last", last))
+        logits = self._engine.logits(ids, _checks.optional(_checks.integer, "last", last))
+        log_warnings(self._engine)
+        return logits
 
     def stats(self) -> dict[str, Any]:
         """The state of the cache and the queue, counters since loading, and the kernels in use."""

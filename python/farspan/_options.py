@@ -30,7 +30,7 @@ ENGINE_KEYWORDS: dict[str, Callable[[str, object], object]] = {
     "enable_prefix_caching": _checks.boolean,
     "kv_cache_dtype": _checks.text,
     "kv_memory": partial(_checks.optional, parse_size),
-    "kv_dir": lambda name, value: value,
+    "kv_dir": partial(_checks.optional, _checks.path),
     "kv_disk": partial(_checks.optional, parse_size),
     "hf_overrides": _json_object,
 }

@@ -51,9 +51,9 @@ int64_t budget_for(int64_t context, EngineOptions options, const Resources& reso
 }  // namespace
 
 Footprint footprint(const std::filesystem::path& folder, std::optional<int64_t> context,
-                    const EngineOptions& options) {
+                    EngineOptions options) {
   check_options(options);
-  require(!options.kv_dir, "a footprint is of memory alone; leave kv_dir unset");
+  options.kv_dir.reset();
   if (context)
     require(1 <= *context && *context <= kLongest, "context must be from 1 to {}, got {}", kLongest,
             *context);

@@ -17,6 +17,7 @@ _COMMANDS = {
     "chat": "hold a conversation",
     "needle": "hide a number in a long prompt and have the model find it",
     "plan": "work out a model's memory at a context length, from its config alone",
+    "cache": "list or clear what a --kv-dir holds",
     "bench": "measure the speeds of prefill and decode",
     "info": "describe this build and machine, and a model",
 }

@@ -15,7 +15,11 @@ from farspan.cli._values import count
 
 Plan = dict[str, Any]
 
-_FLAGS = {keyword: ENGINE_FLAGS[keyword] for keyword in ("revision", *ENGINE_KEYWORDS)}
+_FLAGS = {
+    keyword: ENGINE_FLAGS[keyword]
+    for keyword in ("revision", *ENGINE_KEYWORDS)
+    if keyword not in ("kv_dir", "kv_disk")  # a plan is of memory
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,6 +72,8 @@ def _notes(plan: Plan, options: _core.EngineOptions) -> Iterator[str]:
     yield _judge_cache(plan)
     if plan["weights_fit"] and not plan["both_fit"] and plan["kv_memory_needed"] < plan["available_memory"]:
         yield "A cache of that size leaves too little memory for the weights, so the process may run out."
+    if not plan["cache_fits"]:
+        yield f"--kv-dir DIR lets it go on to a disk with {format_size(plan['cache_bytes'])} free, and is slower."
     if not plan["cache_fits"] and plan["kv_cache_dtype"] != "fp8":
         yield "--kv-cache-dtype fp8 makes the cache smaller."
     if plan["context"] > plan["max_model_len"]:
@@ -84,7 +90,7 @@ def _judge_cache(plan: Plan) -> str:
         return "The cache fits."
     needed = plan["kv_memory_needed"]
     if needed >= plan["available_memory"]:
-        return f"The cache does not fit in memory: it needs {format_size(needed)}. Use a shorter context."
+        return f"The cache does not fit in memory: it needs {format_size(needed)}."
     return (
         f"The cache does not fit its budget, which holds {plan['kv_capacity_tokens']:,} tokens. "
         f"A longer request is refused; --kv-memory {needed >> 20}MiB makes room."

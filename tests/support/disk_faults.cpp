@@ -1,0 +1,88 @@
+#include "support/disk_faults.h"
+
+#include <fcntl.h>
+#include <sys/uio.h>
+
+#include <cerrno>
+#include <chrono>
+#include <csignal>
+#include <random>
+#include <thread>
+
+namespace farspan {
+namespace {
+
+std::atomic<DiskFaults*> present_faults = nullptr;
+
+void delay(const DiskFaults& faults) {
+  static std::atomic<uint32_t> threads = 0;
+  thread_local std::mt19937 random(threads++);
+  if (faults.most_delay > 0) std::this_thread::sleep_for(std::chrono::microseconds(random() % faults.most_delay));
+}
+
+int fail_with(int code) {
+  errno = code;
+  return -1;
+}
+
+bool is_fatal_change(DiskFaults& faults) { return faults.changes++ == faults.killed_at; }
+
+bool refuses_change() {
+  DiskFaults* faults = present_faults;
+  if (faults != nullptr && is_fatal_change(*faults)) raise(SIGKILL);
+  return faults != nullptr && faults->read_only;
+}
+
+}  // namespace
+
+DiskFaults::DiskFaults() { present_faults = this; }
+DiskFaults::~DiskFaults() { present_faults = nullptr; }
+
+// The linker's --wrap gives these names their meaning.
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
+extern "C" {
+
+int __real_open(const char* path, int flags, mode_t mode);
+int __real_unlink(const char* path);
+int __real_ftruncate(int file, off_t size);
+ssize_t __real_preadv(int file, const iovec* parts, int count, off_t offset);
+ssize_t __real_pwritev(int file, const iovec* parts, int count, off_t offset);
+
+int __wrap_open(const char* path, int flags, mode_t mode) {
+  return (flags & O_ACCMODE) != O_RDONLY && refuses_change() ? fail_with(EROFS) : __real_open(path, flags, mode);
+}
+
+int __wrap_unlink(const char* path) { return refuses_change() ? fail_with(EROFS) : __real_unlink(path); }
+
+int __wrap_ftruncate(int file, off_t size) {
+  return refuses_change() ? fail_with(EROFS) : __real_ftruncate(file, size);
+}
+
+ssize_t __wrap_preadv(int file, const iovec* parts, int count, off_t offset) {
+  if (DiskFaults* faults = present_faults) {
+    ++faults->reads;
+    ++faults->reads_under_way;
+    delay(*faults);
+    --faults->reads_under_way;
+    if (faults->unreadable) return fail_with(EIO);
+  }
+  return __real_preadv(file, parts, count, offset);
+}
+
+ssize_t __wrap_pwritev(int file, const iovec* parts, int count, off_t offset) {
+  if (DiskFaults* faults = present_faults) {
+    delay(*faults);
+    if (is_fatal_change(*faults)) {
+      const iovec half{parts->iov_base, parts->iov_len / 2};
+      count > 1 ? __real_pwritev(file, parts, count / 2, offset) : __real_pwritev(file, &half, 1, offset);
+      raise(SIGKILL);
+    }
+    if (faults->read_only) return fail_with(EROFS);
+    if (faults->full && offset > 0) return fail_with(ENOSPC);  // a file's first block is there
+  }
+  return __real_pwritev(file, parts, count, offset);
+}
+}
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
+
+}  // namespace farspan

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace farspan {
+
+// While one of these lives, the library's calls to the file system misbehave as it says. Make it before the
+// engines that it is meant for.
+struct DiskFaults {
+  DiskFaults();
+  ~DiskFaults();
+  DiskFaults(const DiskFaults&) = delete;
+  DiskFaults& operator=(const DiskFaults&) = delete;
+
+  std::atomic<bool> full = false;
+  std::atomic<bool> read_only = false;
+  std::atomic<bool> unreadable = false;
+  std::atomic<int> most_delay = 0;  // microseconds, at random before each transfer
+  // The process gets SIGKILL at the change to the disk with this number; in a write, half way through.
+  std::atomic<int64_t> killed_at = -1;
+
+  std::atomic<int64_t> changes = 0;
+  std::atomic<int64_t> reads = 0;
+  std::atomic<int64_t> reads_under_way = 0;
+};
+
+}  // namespace farspan
