@@ -14,16 +14,12 @@ _PREFIXES_SHOWN = 10
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", choices=["list", "clear"])
-    parser.add_argument("folder", metavar="DIR", nargs="?", help="what was given as --kv-dir")
-    parser.add_argument("--kv-dir", metavar="DIR", help="the same, as other commands take it")
+    parser.add_argument("folder", metavar="DIR", help="what was given as --kv-dir")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    given = [folder for folder in (arguments.folder, arguments.kv_dir) if folder is not None]
-    if len(given) != 1:
-        raise ValueError(f"name one folder, as in `farspan cache {arguments.action} DIR`")
     act = _list if arguments.action == "list" else _clear
-    act(_checks.path("DIR", given[0]), as_json=arguments.json)
+    act(_checks.path("DIR", arguments.folder), as_json=arguments.json)
     return 0
 
 
