@@ -9,9 +9,9 @@ from pathlib import Path
 
 from bench import machine, process
 from bench.markdown import figure, table
-from bench.suites import Suite, accuracy, engines, kernels, layers, positive, say
+from bench.suites import Suite, accuracy, engines, kernels, layers, positive, say, tiers
 
-SUITES: dict[str, Suite] = {"engines": engines, "kernels": kernels, "layers": layers, "accuracy": accuracy}
+SUITES: dict[str, Suite] = {"engines": engines, "kernels": kernels, "layers": layers, "tiers": tiers, "accuracy": accuracy}
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -4,11 +4,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <charconv>
 #include <chrono>
 #include <cmath>
 #include <cstdint>
-#include <exception>
 #include <filesystem>
 #include <list>
 #include <map>
@@ -20,6 +18,7 @@
 #include <vector>
 
 #include "filled_cache.h"
+#include "program.h"
 
 namespace farspan::bench {
 namespace {
@@ -113,14 +112,6 @@ class DeepSequence {
   std::vector<Stretches> steps_;
 };
 
-int positive(std::string_view name, std::string_view digits) {
-  int value = 0;
-  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), value);
-  require(error == std::errc() && end == digits.end() && value > 0, "{} must be a positive integer, got '{}'",
-          name, digits);
-  return value;
-}
-
 void run(std::span<char*> arguments) {
   require(arguments.size() >= 5, "usage: bench_layers FOLDER THREADS TOKENS ROUNDS DEPTH...");
   const int threads = positive("THREADS", arguments[1]);
@@ -142,11 +133,4 @@ void run(std::span<char*> arguments) {
 }  // namespace
 }  // namespace farspan::bench
 
-int main(int argc, char** argv) {
-  try {
-    farspan::bench::run(std::span(argv, argc).subspan(1));
-  } catch (const std::exception& error) {
-    fmt::print(stderr, "{}\n", error.what());
-    return 1;
-  }
-}
+int main(int argc, char** argv) { return farspan::bench::run_program(argc, argv, farspan::bench::run); }

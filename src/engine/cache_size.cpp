@@ -120,10 +120,7 @@ SchedulerOptions size_scheduler(const CacheSize& size, const Resources& resource
                                         16 * spec.tokens_per_expert_use, kLeastPromptTokens, 1024)},
                            .flops_per_second = kFlopsPerThread * resources.threads};
   if (disk == nullptr) return options;
-  // The last run may not fit, whole as it is.
-  const int64_t on_disk =
-      disk->folder().cap() / disk->stored_page_bytes() - std::min(kExtentPages, size.ledger.pages);
-  options.cache.pages = std::min(kMostPages, size.ledger.pages + std::max<int64_t>(on_disk, 0));
+  options.cache.pages = std::min(kMostPages, size.ledger.pages + disk->capacity(size.ledger.pages));
   options.tokens_in_memory = size.tiers.scanned_slots * size.ledger.page_tokens;
   return options;
 }

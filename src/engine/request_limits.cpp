@@ -93,17 +93,24 @@ void RequestLimits::check_prompt(std::span<const Token> prompt) const {
 
 void RequestLimits::check_capacity(int64_t prompt, int64_t generated) const {
   if (prompt + generated <= capacity()) return;
-  const int64_t pages = ceil_div(prompt + generated, cache_.page_tokens);
-  const int64_t bytes = disk_ != nullptr ? (pages + kExtentPages) * disk_->stored_page_bytes()
-                                         : layout_.budget_for(pages, cache_);
-  refuse(
-      "the request needs room for {} tokens ({} in the prompt, {} to generate), but the cache holds {}; "
-      "set {} to at least {} bytes ({}MiB){}{}",
-      prompt + generated, prompt, generated, capacity(), disk_ != nullptr ? "kv_disk" : "kv_memory", bytes,
-      ceil_div(bytes, kMebibyte),
-      disk_ != nullptr ? text(" in place of {}", disk_->folder().cap())
-                       : ", or kv_dir to a folder for the rest",
-      prompt < capacity() ? ", or lower max_tokens" : "");
+  refuse("the request needs room for {} tokens ({} in the prompt, {} to generate), but the cache holds {}; {}{}",
+         prompt + generated, prompt, generated, capacity(), how_to_hold(prompt + generated),
+         prompt < capacity() ? ", or lower max_tokens" : "");
+}
+
+std::string RequestLimits::how_to_hold(int64_t tokens) const {
+  const int64_t pages = ceil_div(tokens, cache_.page_tokens);
+  const auto set = [](const char* option, int64_t bytes) {
+    return text("set {} to at least {} bytes ({}MiB)", option, bytes, ceil_div(bytes, kMebibyte));
+  };
+  if (disk_ == nullptr)
+    return set("kv_memory", layout_.budget_for(pages, cache_)) + ", or kv_dir to a folder for the rest";
+  if (!disk_->why_unwritable().empty()) {
+    return text("{} cannot be written to ({}), so choose another kv_dir or raise kv_memory",
+                disk_->folder().path().string(), disk_->why_unwritable());
+  }
+  return text("{} in place of {}", set("kv_disk", (pages + kExtentPages) * disk_->stored_page_bytes()),
+              disk_->folder().cap());
 }
 
 std::string RequestLimits::how_to_allow(int64_t length) const {

@@ -32,6 +32,7 @@ class RequestLimits {
   void check_ids(const char* name, std::span<const Token> tokens) const;
   void check_prompt(std::span<const Token> prompt) const;
   void check_capacity(int64_t prompt, int64_t generated) const;
+  std::string how_to_hold(int64_t tokens) const;
   std::string how_to_allow(int64_t length) const;
 
   const ModelSpec& spec_;

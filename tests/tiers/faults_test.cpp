@@ -136,6 +136,8 @@ TEST_P(Faults, AReadOnlyFolderStillGivesHits) {
   EXPECT_EQ(completion.cached_tokens, 2176);
   EXPECT_TRUE(same(completion, expected));
   EXPECT_THAT(engine.take_warnings(), testing::ElementsAre(HasSubstr("Read-only")));
+  EXPECT_THAT([&] { answer(engine, job_of(4000)); },
+              testing::ThrowsMessage<std::invalid_argument>(HasSubstr("choose another kv_dir")));
 
   std::mt19937 random;
   for (const fs::path& path : entries()) damage(path, Damage::flip_everywhere, random);

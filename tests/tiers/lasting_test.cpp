@@ -45,7 +45,7 @@ TEST_P(Lasting, AnAnswerIsKeptForTheNextTurn) {
 
 TEST_P(Lasting, TheCapEvictsTheLeastRecentlyUsedPrefix) {
   after_restart(job_of(1100, 1));
-  const EngineOptions capped{.kv_disk = bytes_on_disk() * 5 / 2};
+  const EngineOptions capped{.kv_disk = bytes_on_disk() * 9 / 4};
   after_restart(job_of(1100, 2), capped);
   EXPECT_EQ(after_restart(job_of(1100, 1), capped).cached_tokens, 1024);
   after_restart(job_of(1100, 3), capped);
@@ -158,8 +158,8 @@ TEST_P(CacheFolder, TheFormatIsAsReleased) {
   disk.store(std::array{disk.contents_after(nullptr, tiny_tokens(128), true)}, std::array{tracks}, 0);
 
   ASSERT_EQ(entries().size(), 1);
-  EXPECT_EQ(entries()[0].filename(), "NAME.run");
-  EXPECT_EQ(Digest::of(MappedFile(entries()[0]).bytes()).hex(), "DIGEST");
+  EXPECT_EQ(entries()[0].filename(), "ccfe4d7d3b039cc47cd44703d18725b3.run");
+  EXPECT_EQ(Digest::of(MappedFile(entries()[0]).bytes()).hex(), "1defaf66482e407309d6c4cce00435d7");
 }
 
 INSTANTIATE_TEST_SUITE_P(Tiers, CacheFolder, testing::Values(kDense), testing::PrintToStringParamName());

@@ -60,8 +60,15 @@ DiskTier::DiskTier(const CacheLayout& layout, const DiskOptions& options)
   try {
     folder_.open(options.cap);
   } catch (const std::system_error& error) {
+    why_unwritable_ = error.code().message();
     note_failed_write(error);
   }
+}
+
+// The last run may not fit, whole as it is.
+int64_t DiskTier::capacity(int64_t written_at_once) const {
+  if (!why_unwritable_.empty()) return folder_.bytes() / std::max<int64_t>(sections_.back().offset, 1);
+  return std::max<int64_t>(folder_.cap() / stored_page_bytes() - std::min(kExtentPages, written_at_once), 0);
 }
 
 PageContents DiskTier::contents_after(const PageContents* previous, std::span<const int32_t> tokens,

@@ -70,6 +70,10 @@ class DiskTier {
   const Folder& folder() const { return folder_; }
   // The most that a page adds to the folder.
   int64_t stored_page_bytes() const { return EntryHeader::bytes_for(1) + sections_.back().offset; }
+  // How many pages the folder can hold, when so many are written at once at most.
+  int64_t capacity(int64_t written_at_once) const;
+  // Why the folder could not be opened for writing, if so. It then counts as holding what it holds.
+  const std::string& why_unwritable() const { return why_unwritable_; }
   // The page after `previous`, which is null at the start of a sequence.
   PageContents contents_after(const PageContents* previous, std::span<const int32_t> tokens,
                               bool shared) const;
@@ -124,6 +128,7 @@ class DiskTier {
   std::vector<Section> sections_;  // by track, and one for their end
   Digest key_;
   std::string label_;
+  std::string why_unwritable_;
   std::atomic<int64_t> bytes_read_ = 0;
   std::atomic<int64_t> bytes_written_ = 0;
   std::atomic<int64_t> damaged_ = 0;

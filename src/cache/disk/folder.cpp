@@ -137,7 +137,9 @@ void Folder::connect() {
 void Folder::open(std::optional<int64_t> cap) {
   const std::scoped_lock lock(mutex_);
   for (const Entry& entry : list()) bytes_ += entry.bytes;
-  cap_ = cap.value_or(bytes_);
+  std::error_code unknown;
+  const fs::space_info space = fs::space(path_, unknown);
+  cap_ = cap.value_or(bytes_ + (unknown ? 0 : static_cast<int64_t>(space.available) / 5 * 4));
   connect();
   Account account(*this);
   for (const Entry& entry : account.count()) {

@@ -1,0 +1,153 @@
+// Times steps over a cache that is mostly on the disk, by turns with the same steps over one in memory. Both
+// are filled with made-up rows, and the file cache is emptied before each step. Prints a line of JSON for
+// each depth.
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <filesystem>
+#include <future>
+#include <nlohmann/json.hpp>
+#include <random>
+#include <vector>
+
+#include "filled_cache.h"
+#include "program.h"
+
+namespace farspan::bench {
+namespace {
+
+namespace fs = std::filesystem;
+using Clock = std::chrono::steady_clock;
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+void empty_file_cache(const Folder& folder) {
+  for (const Folder::Entry& entry : folder.list()) {
+    const File file(folder.path_of(entry.name), O_RDONLY);
+    fdatasync(file.descriptor());
+    posix_fadvise(file.descriptor(), 0, 0, POSIX_FADV_DONTNEED);
+  }
+}
+
+// Bytes a second, reading whole files with nothing else to do.
+double read_rate(const Folder& folder, int readers, int flags) {
+  constexpr int64_t kTransfer = 4 << 20;
+  const std::vector<Folder::Entry> entries = folder.list();
+  std::atomic<size_t> next = 0;
+  std::atomic<int64_t> bytes = 0;
+  const auto read_files = [&] {
+    const Reservation buffer(kTransfer);
+    for (size_t i = next++; i < entries.size(); i = next++) {
+      const File file(folder.path_of(entries[i].name), O_RDONLY | flags);
+      for (int64_t got = kTransfer; got == kTransfer; bytes += got)
+        got = read(file.descriptor(), buffer.data(), kTransfer);
+    }
+  };
+  empty_file_cache(folder);
+  const Clock::time_point start = Clock::now();
+  std::vector<std::future<void>> team(readers);
+  for (std::future<void>& reader : team) reader = std::async(std::launch::async, read_files);
+  for (std::future<void>& reader : team) reader.get();
+  return static_cast<double>(bytes) / seconds_since(start);
+}
+
+double best_read_rate(const Folder& folder) {
+  double best = 0;
+  for (const int readers : {1, 4, 8}) {
+    for (const int flags : {0, O_DIRECT}) best = std::max(best, read_rate(folder, readers, flags));
+  }
+  return best;
+}
+
+class Side {
+ public:
+  Side(const fs::path& model, const EngineOptions& options)
+      : runner_(model, options), scheduler_(with_whole_steps(runner_.scheduler_options())) {}
+
+  void fill(std::span<const int32_t> tokens) {
+    scheduler_.remove(kId);
+    fill_cache(runner_, scheduler_, kId, tokens);
+    if (Residency* residency = runner_.store().residency()) residency->write_all();
+  }
+
+  // In as few steps as the budget allows. Returns the seconds.
+  double compute(std::span<const int32_t> tokens) {
+    for (const int32_t token : tokens) scheduler_.append(kId, token);
+    double seconds = 0;
+    for (Plan plan = scheduler_.plan(); !plan.chunks.empty(); plan = scheduler_.plan()) {
+      if (runner_.disk() != nullptr) empty_file_cache(runner_.disk()->folder());
+      const Clock::time_point start = Clock::now();
+      Residency* residency = runner_.store().residency();
+      if (residency != nullptr) residency->write_due();  // beside the step, as in an engine
+      runner_.pass(plan, [&](Pass& pass) { keep_logits(pass, runner_.model().forward(pass)); });
+      scheduler_.complete(plan, 0);
+      seconds += seconds_since(start);
+    }
+    return seconds;
+  }
+
+  const Runner& runner() const { return runner_; }
+  const std::vector<float>& last_logits() const { return logits_; }
+
+ private:
+  static constexpr SequenceId kId = 0;
+
+  static SchedulerOptions with_whole_steps(SchedulerOptions options) {
+    options.step_seconds = 1e9;
+    return options;
+  }
+  void keep_logits(Pass& pass, const Tensor& state) {
+    const Tensor logits = runner_.model().logits(pass.ops, state.slice(state.shape[0] - 1, state.shape[0]));
+    logits_.assign(logits.at<float>(), logits.at<float>() + logits.shape[1]);
+  }
+
+  Runner runner_;
+  Scheduler scheduler_;
+  std::vector<float> logits_;
+};
+
+void run(std::span<char*> arguments) {
+  require(arguments.size() >= 7, "usage: bench_deep_tiers FOLDER KV_DIR MIB THREADS TOKENS ROUNDS DEPTH...");
+  const int threads = positive("THREADS", arguments[3]);
+  const int tokens = positive("TOKENS", arguments[4]);
+  const int rounds = positive("ROUNDS", arguments[5]);
+  Side resident(arguments[0], {.threads = threads});
+  Side tiered(arguments[0], {.threads = threads,
+                             .kv_memory = int64_t{positive("MIB", arguments[2])} << 20,
+                             .kv_dir = arguments[1]});
+  const DiskTier& disk = *tiered.runner().disk();
+  std::mt19937 random;
+  std::vector<int32_t> context;
+  const auto grow = [&](int64_t length) {
+    while (std::ssize(context) < length)
+      context.push_back(static_cast<int32_t>(random() % resident.runner().info().vocab_size));
+  };
+  for (const char* depth : arguments.subspan(6)) {
+    grow(positive("DEPTH", depth));
+    for (Side* side : {&resident, &tiered}) side->fill(context);
+    nlohmann::json record{{"depth", context.size()},
+                          {"cache_bytes", context.size() * resident.runner().info().kv_bytes_per_token},
+                          {"same_bits", true}};
+    for (int round = 0; round < rounds; ++round) {
+      grow(std::ssize(context) + tokens);
+      const int64_t read_before = disk.counters().bytes_read;
+      record["resident_seconds"].push_back(resident.compute(std::span(context).last(tokens)));
+      record["tiered_seconds"].push_back(tiered.compute(std::span(context).last(tokens)));
+      record["bytes_read"].push_back(disk.counters().bytes_read - read_before);
+      if (resident.last_logits() != tiered.last_logits()) record["same_bits"] = false;
+    }
+    record["disk_rate"] = tokens == 1 ? best_read_rate(disk.folder()) : 0;
+    fmt::print("{}\n", record.dump());
+  }
+}
+
+}  // namespace
+}  // namespace farspan::bench
+
+int main(int argc, char** argv) { return farspan::bench::run_program(argc, argv, farspan::bench::run); }
