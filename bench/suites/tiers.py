@@ -124,7 +124,7 @@ def ask(run: str, tokens: int, question: str, kv_dir: Path | None, threads: int)
 
 
 def measure_needle(results: TierResults, scratch: Path, threads: int) -> None:
-    prepared(NEEDLE_MODEL)
+    prepared("folder", NEEDLE_MODEL)
     results.answers = [
         ask("3K, tiered", 3072, QUESTIONS[0], scratch / "3K", threads),
         ask("8K, tiered", 8192, QUESTIONS[0], scratch / "8K", threads),
@@ -141,7 +141,7 @@ def measure_deep(results: TierResults, name: str, scratch: Path, threads: int) -
     if name == "v4":
         model = process.run([sys.executable, "-m", "bench.layers.weights", "fp4"], threads=threads).lines[-1]
     else:
-        model = str(prepared("qwen3-0.6b"))
+        model = str(prepared("folder", "random-qwen3-0.6b"))
     numbers = [case.mebibytes, threads, case.tokens, case.rounds, *case.depths]
     lines = process.run([str(PROGRAM), model, str(scratch), *map(str, numbers)], threads=threads).lines
     results.deep[name] = list(map(json.loads, lines))
