@@ -66,13 +66,15 @@ void fit_over_disk(CacheSize& size, const ModelSpec& spec, const CacheLayout& la
     return beside_tiers(load) + least_tiers(load.window_load).bytes(layout);
   };
   LedgerOptions& ledger = size.ledger;
-  // The slots for open pages hold full ones meanwhile, so they may take more of the budget than the rest.
+  // The slots for open pages hold full ones meanwhile, so they may take most of the budget. Not so where some
+  // are of gathered tracks, and would crowd out the indexer's keys.
+  const int64_t most = size.budget / 8 * 7;
+  const int64_t generous = least_tiers(kLeastLoad).hot_pages > 0 ? size.budget / 3 : most;
   shed_load(ledger, beside_tiers, kModestLoad, size.budget / 4);
   shed_load(ledger, least_cost,
-            {.sequences = kModestLoad.sequences, .step_tokens = 1024, .tails = kMostTails},
-            size.budget / 8 * 7);
-  shed_load(ledger, least_cost, kModestLoad, size.budget / 8 * 7);
-  shed_load(ledger, least_cost, kLeastLoad, size.budget / 8 * 7);
+            {.sequences = kModestLoad.sequences, .step_tokens = 1024, .tails = kMostTails}, generous);
+  shed_load(ledger, least_cost, kModestLoad, generous);
+  shed_load(ledger, least_cost, kLeastLoad, most);
   if (least_cost(ledger) > size.budget) {
     size.shortfall =
         text("{} bytes with kv_dir, which is two pages, one buffer to read through and the smallest step",

@@ -16,7 +16,7 @@ struct DiskFaults {
   std::atomic<bool> full = false;
   std::atomic<bool> read_only = false;
   std::atomic<bool> unreadable = false;
-  std::atomic<int> most_delay = 0;  // microseconds, at random before each transfer
+  std::atomic<int> most_delay = 0;  // microseconds, before one transfer in 16
   // The process gets SIGKILL at the change to the disk with this number; in a write, half way through.
   std::atomic<int64_t> killed_at = -1;
 

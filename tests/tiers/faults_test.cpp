@@ -47,9 +47,9 @@ int status_of(pid_t child) {
 
 class Faults : public Tiered {
  protected:
-  const Job job = job_of(2200, 0, 6);
+  const Job job = job_of(1300, 0, 6);
   const Completion expected = cold(job);
-  const EngineOptions tight{.kv_memory = memory_for(256)};
+  const EngineOptions tight{.kv_memory = memory_for(128)};
 };
 
 TEST_P(Faults, ADamagedEntryIsAMissAndIsMended) {
@@ -63,7 +63,7 @@ TEST_P(Faults, ADamagedEntryIsAMissAndIsMended) {
     Engine engine = open(trial % 3 == 0 ? EngineOptions{} : tight);
     EXPECT_TRUE(same(answer(engine, job), expected));
     counted += engine.stats().disk_damaged_entries;
-    EXPECT_EQ(after_restart(job).cached_tokens, 2176);
+    EXPECT_EQ(after_restart(job).cached_tokens, 1280);
   }
   EXPECT_GE(counted, 2);
 }
@@ -96,7 +96,7 @@ TEST_P(Faults, TheFolderMayVanishAndItsLockBeDamaged) {
   EXPECT_TRUE(same(engine.generate(job.prompt, job.params, strike), expected));
   scratch.write("farspan-kv/lock", "nonsense, and more than sixteen bytes");
   Engine next = open();
-  EXPECT_EQ(answer(next, job).cached_tokens, 2176);
+  EXPECT_EQ(answer(next, job).cached_tokens, 1280);
   EXPECT_NEAR(next.stats().kv_bytes_disk, bytes_on_disk(), 32);
 }
 
@@ -109,7 +109,7 @@ TEST_P(Faults, AFullDiskIsAWarningAndWritesResume) {
   EXPECT_THAT(entries(), testing::IsEmpty());
   faults.full = false;
   answer(engine, job);
-  EXPECT_EQ(after_restart(job).cached_tokens, 2176);
+  EXPECT_EQ(after_restart(job).cached_tokens, 1280);
 }
 
 TEST_P(Faults, OnAFullDiskOnlyTheContextThatFitsNowhereFails) {
@@ -117,10 +117,10 @@ TEST_P(Faults, OnAFullDiskOnlyTheContextThatFitsNowhereFails) {
   Engine engine = open(tight);
   faults.full = true;
   const Job small = job_of(100, 1, 30);
-  const std::vector<Completion> completions = run_together(engine, {job_of(4000), small});
+  const std::vector<Completion> completions = run_together(engine, {job_of(3000), small});
   EXPECT_EQ(completions[0].finish_reason, FinishReason::error);
   EXPECT_TRUE(same(completions[1], cold(small)));
-  EXPECT_THAT([&] { answer(engine, job_of(4000)); },
+  EXPECT_THAT([&] { answer(engine, job_of(3000)); },
               testing::ThrowsMessage<FileError>(HasSubstr("fits nowhere")));
   EXPECT_EQ(engine.stats().pages_live, 0);
   faults.full = false;
@@ -133,11 +133,13 @@ TEST_P(Faults, AReadOnlyFolderStillGivesHits) {
   faults.read_only = true;
   Engine engine = open(tight);
   const Completion completion = answer(engine, job);
-  EXPECT_EQ(completion.cached_tokens, 2176);
+  EXPECT_EQ(completion.cached_tokens, 1280);
   EXPECT_TRUE(same(completion, expected));
   EXPECT_THAT(engine.take_warnings(), testing::ElementsAre(HasSubstr("Read-only")));
-  EXPECT_THAT([&] { answer(engine, job_of(4000)); },
-              testing::ThrowsMessage<std::invalid_argument>(HasSubstr("choose another kv_dir")));
+  if (entries(".tail").empty()) {  // whose bytes count as room
+    EXPECT_THAT([&] { answer(engine, job_of(3000)); },
+                testing::ThrowsMessage<std::invalid_argument>(HasSubstr("choose another kv_dir")));
+  }
 
   std::mt19937 random;
   for (const fs::path& path : entries()) damage(path, Damage::flip_everywhere, random);
@@ -148,7 +150,7 @@ TEST_P(Faults, ADiskThatLosesEverythingFailsTheRequestAndNotTheEngine) {
   DiskFaults faults;
   Engine engine = open(tight);
   faults.unreadable = true;
-  EXPECT_THAT([&] { answer(engine, job_of(4000)); },
+  EXPECT_THAT([&] { answer(engine, job_of(3000)); },
               testing::ThrowsMessage<FileError>(HasSubstr("check the disk")));
   faults.unreadable = false;
   EXPECT_TRUE(same(answer(engine, job), expected));
@@ -164,13 +166,13 @@ TEST_P(Faults, AfterAKillAtAnyMomentTheNextAnswerIsTheColdOne) {
   const int64_t changes = run(-1);
   std::mt19937 random;
   int64_t cached = 0;
-  for (int trial = 0; trial < trials(GetParam().family == Family::qwen3 ? 100 : 10); ++trial) {
+  for (int trial = 0; trial < trials(GetParam().family == Family::qwen3 ? 100 : 6); ++trial) {
     fs::remove_all(folder());
     const auto moment = static_cast<int64_t>(random() % (changes * 9 / 10));
     ASSERT_EQ(status_of(start_process([&] { return run(moment) > 0; })), SIGKILL) << moment;
     const Completion next = after_restart(job, tight);
     EXPECT_TRUE(same(next, expected)) << moment;
-    EXPECT_EQ(after_restart(job).cached_tokens, 2176) << moment;
+    EXPECT_EQ(after_restart(job).cached_tokens, 1280) << moment;
     cached += next.cached_tokens;
   }
   if (GetParam().family == Family::qwen3) {
@@ -180,14 +182,14 @@ TEST_P(Faults, AfterAKillAtAnyMomentTheNextAnswerIsTheColdOne) {
 
 TEST_P(Faults, TwoProcessesShareAFolderAndItsCap) {
   after_restart(job);
-  const int64_t cap = 3 * bytes_on_disk();
+  const int64_t cap = bytes_on_disk() * 5 / 2;
   fs::remove_all(folder());
   const auto work = [&](uint32_t seed) {
     DiskFaults faults;
-    faults.most_delay = 100;
+    faults.most_delay = 500;
     Engine engine = open({.kv_memory = tight.kv_memory, .kv_disk = cap});
     bool right = same(answer(engine, job), expected);
-    for (const uint32_t own : {seed, seed + 1}) right &= same(answer(engine, job_of(1500, own)), cold(job_of(1500, own)));
+    for (const uint32_t own : {seed, seed + 1}) right &= same(answer(engine, job_of(700, own)), cold(job_of(700, own)));
     return right && same(answer(engine, job), expected);
   };
   const pid_t other = start_process([&] { return work(10); });

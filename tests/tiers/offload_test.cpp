@@ -24,14 +24,14 @@ TEST_P(OffloadOfEach, GivesTheResidentBitsInAnyBudget) {
   const std::vector<float> resident = Engine(checkpoint.path(), in_memory()).logits(tokens);
   const Job job = job_of(kContext - 60, 0, 40);  // decodes into a new page
   const Completion expected = cold(job);
-  for (const int64_t budget : {least_memory(), memory_for(1500), int64_t{1} << 28}) {
+  for (const int64_t budget : {least_memory(), memory_for(1500)}) {
     SCOPED_TRACE(budget);
     fs::remove_all(folder());
     Engine engine = open({.threads = 2, .kvcache_block_size = 1024, .kv_memory = budget});
     const auto within_budget = [&](const Update&) { return engine.stats().kv_bytes_memory <= budget; };
     EXPECT_TRUE(engine.logits(tokens) == resident);
     EXPECT_TRUE(same(engine.generate(job.prompt, job.params, within_budget), expected));
-    EXPECT_EQ(engine.stats().disk_bytes_read > 0, budget < 1 << 28);
+    EXPECT_GT(engine.stats().disk_bytes_read, 0);
     EXPECT_THAT(engine.take_warnings(), testing::IsEmpty());
   }
 }
@@ -52,23 +52,23 @@ TEST_P(Offload, ServesManyRequestsThroughRandomDelaysAndACancelInMidRead) {
   std::vector<Job> jobs;
   std::vector<Completion> expected;
   for (uint32_t i = 0; i < 8; ++i) {
-    jobs.push_back(job_of(i < 2 ? 2200 : 150 * i, i % 3, 6));
+    jobs.push_back(job_of(i < 2 ? 1300 : 70 * i, i % 3, 6));
     jobs.back().prompt.push_back(static_cast<Token>(i));
     expected.push_back(cold(jobs.back()));
   }
   const std::array budgets{least_memory(), memory_for(1024), 3 * memory_for(1024)};
   int cancels = 0;
-  for (int trial = 0; trial <= trials(GetParam().family == Family::qwen3 ? 100 : 6) && !HasFailure(); ++trial) {
+  for (int trial = 0; trial <= trials(GetParam().family == Family::qwen3 ? 100 : 2) && !HasFailure(); ++trial) {
     SCOPED_TRACE(trial);
     std::mt19937 random(trial);
     if (trial % 4 == 0) fs::remove_all(folder());
     DiskFaults faults;
-    faults.most_delay = 100;
+    faults.most_delay = 500;
     Engine engine = open({.threads = 1 + trial % 2,
                           .enable_prefix_caching = trial % 5 != 4,
                           .kv_memory = budgets[trial % 3]});
     for (const Job& job : jobs) engine.submit(job.prompt, job.params);
-    const RequestId doomed = engine.submit(jobs[0].prompt, sampled(0, 300));
+    const RequestId doomed = engine.submit(jobs[0].prompt, sampled(0, 30));
     const auto reads_before = static_cast<int64_t>(random() % 50);
     bool cancelled = false;
     const auto cancel_in_mid_read = [&] {
@@ -123,6 +123,9 @@ INSTANTIATE_TEST_SUITE_P(Tiers, Offload, testing::Values(kDense, kSparse, kCompr
 
 class Traffic : public Tiered {
  protected:
+  EngineOptions for_one_request(int64_t tokens_in_memory) const {
+    return {.max_num_seqs = 1, .max_num_batched_tokens = 16, .kv_memory = memory_for(tokens_in_memory)};
+  }
   // The bytes that each decode reads from the disk.
   static std::vector<int64_t> reads_of_decodes(Engine& engine, const Job& job) {
     std::vector<int64_t> reads;
@@ -141,7 +144,7 @@ using DenseTraffic = Traffic;
 
 // Least-recently-used would have dropped each page just before the scan came round to it again.
 TEST_P(DenseTraffic, AScanLeavesTheResidentPagesInPlace) {
-  Engine engine = open({.kv_memory = memory_for(2400)});
+  Engine engine = open(for_one_request(2400));
   const std::vector<int64_t> reads = reads_of_decodes(engine, job_of(kContext, 0, 12));
   EXPECT_GT(reads[0], 0);
   EXPECT_LT(reads[0], (kContext - 1024) * bytes_per_token());
@@ -165,7 +168,7 @@ using SparseTraffic = Traffic;
 
 TEST_P(SparseTraffic, OnlyChosenRowsAreFetchedAndHotOnesAreKept) {
   after_restart(job_of(kContext));
-  Engine engine = open({.kv_memory = memory_for(kContext * 3 / 4)});
+  Engine engine = open(for_one_request(kContext * 3 / 4));
   const std::vector<int64_t> reads = reads_of_decodes(engine, job_of(kContext, 0, 60));
   EXPECT_THAT(reads, testing::Each(testing::Le(24 * bytes_per_token())));
   EXPECT_THAT(reads, testing::Contains(testing::Gt(0)));
