@@ -76,9 +76,9 @@ class Side {
     if (Residency* residency = runner_.store().residency()) residency->write_all();
   }
 
-  // In as few steps as the budget allows. Returns the seconds.
-  double compute(std::span<const int32_t> tokens) {
-    for (const int32_t token : tokens) scheduler_.append(kId, token);
+  // The last `count` tokens, in as few steps as the budget allows. Returns the seconds.
+  double compute(std::span<const int32_t> tokens, int64_t count) {
+    extend(scheduler_, kId, tokens, std::ssize(tokens) - count);
     double seconds = 0;
     for (Plan plan = scheduler_.plan(); !plan.chunks.empty(); plan = scheduler_.plan()) {
       if (runner_.disk() != nullptr) empty_file_cache(runner_.disk()->folder());
@@ -137,8 +137,8 @@ void run(std::span<char*> arguments) {
     for (int round = 0; round < rounds; ++round) {
       grow(std::ssize(context) + tokens);
       const int64_t read_before = disk.counters().bytes_read;
-      record["resident_seconds"].push_back(resident.compute(std::span(context).last(tokens)));
-      record["tiered_seconds"].push_back(tiered.compute(std::span(context).last(tokens)));
+      record["resident_seconds"].push_back(resident.compute(context, tokens));
+      record["tiered_seconds"].push_back(tiered.compute(context, tokens));
       record["bytes_read"].push_back(disk.counters().bytes_read - read_before);
       if (resident.last_logits() != tiered.last_logits()) record["same_bits"] = false;
     }
