@@ -11,7 +11,13 @@ from bench import machine, process
 from bench.markdown import figure, table
 from bench.suites import Suite, accuracy, engines, kernels, layers, positive, say, tiers
 
-SUITES: dict[str, Suite] = {"engines": engines, "kernels": kernels, "layers": layers, "tiers": tiers, "accuracy": accuracy}
+SUITES: dict[str, Suite] = {
+    "engines": engines,
+    "kernels": kernels,
+    "layers": layers,
+    "tiers": tiers,
+    "accuracy": accuracy,
+}
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -103,7 +103,8 @@ class Side {
     return options;
   }
   void keep_logits(Pass& pass, const Tensor& state) {
-    const Tensor logits = runner_.model().logits(pass.ops, state.slice(0, state.shape[0] - 1, state.shape[0]));
+    const Tensor logits =
+        runner_.model().logits(pass.ops, state.slice(0, state.shape[0] - 1, state.shape[0]));
     logits_.assign(logits.at<float>(), logits.at<float>() + logits.shape[1]);
   }
 

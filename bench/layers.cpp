@@ -74,7 +74,8 @@ class DeepSequence {
   static constexpr SequenceId kId = 0;
 
   void grow_context(int64_t count) {
-    for (; count > 0; --count) context_.push_back(static_cast<int32_t>(random_() % runner_.info().vocab_size));
+    for (; count > 0; --count)
+      context_.push_back(static_cast<int32_t>(random_() % runner_.info().vocab_size));
   }
 
   void add_tokens() {

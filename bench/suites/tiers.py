@@ -23,7 +23,9 @@ MIB = 2**20
 NEEDLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEEDLE_OPTIONS = {
     "kvcache_block_size": 1024,
-    "hf_overrides": {"rope_scaling": {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 8192}},
+    "hf_overrides": {
+        "rope_scaling": {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 8192}
+    },
 }
 NEEDLE_BUDGET = 4 * 1024 * 30 * 3 * 64 * 2 * 2  # four pages of 16-bit keys and values
 NEEDLE_TOKENS = 32_640
@@ -67,7 +69,10 @@ class TierResults:
     def markdown(self, ceilings: Ceilings) -> str:
         parts = []
         if self.answers:
-            parts += [f"{NEEDLE_MODEL}, in a budget of {NEEDLE_BUDGET // MIB} MiB.", table(self.needle_rows())]
+            parts += [
+                f"{NEEDLE_MODEL}, in a budget of {NEEDLE_BUDGET // MIB} MiB.",
+                table(self.needle_rows()),
+            ]
         if self.deep:
             parts += ["Made-up rows, with a cold file cache.", table(self.deep_rows())]
         return "\n\n".join(parts)
@@ -75,12 +80,22 @@ class TierResults:
     def needle_rows(self) -> Iterable[list[str]]:
         yield ["Run", "First token, s", "Decode, tokens/s", "Peak MiB", "Less weights", "Found", "Logits"]
         for answer in self.answers:
-            sizes = [figure(size / MIB) for size in (answer.peak_bytes, answer.peak_bytes - answer.weight_bytes)]
+            sizes = [
+                figure(size / MIB) for size in (answer.peak_bytes, answer.peak_bytes - answer.weight_bytes)
+            ]
             speeds = [figure(answer.first_token), figure(answer.decode)]
             yield [answer.run, *speeds, *sizes, "yes" if answer.found else "**no**", answer.logits[:8]]
 
     def deep_rows(self) -> Iterable[list[str]]:
-        yield ["Case", "Cache, budget MiB", "In memory, tokens/s", "Tiered", "Share", "Read, GB/s", "Of the disk's"]
+        yield [
+            "Case",
+            "Cache, budget MiB",
+            "In memory, tokens/s",
+            "Tiered",
+            "Share",
+            "Read, GB/s",
+            "Of the disk's",
+        ]
         for name, records in self.deep.items():
             case, last = DEEP[name], records[-1]
             resident, tiered, read = (

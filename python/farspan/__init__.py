@@ -10,7 +10,17 @@ from farspan._progress import Speeds
 from farspan._sampling import SamplingParams
 from farspan._tokenizer import Tokenizer
 
-__all__ = ["LLM", "CacheError", "Output", "Piece", "SamplingParams", "Speeds", "Stream", "Tokenizer", "needle"]
+__all__ = [
+    "LLM",
+    "CacheError",
+    "Output",
+    "Piece",
+    "SamplingParams",
+    "Speeds",
+    "Stream",
+    "Tokenizer",
+    "needle",
+]
 __version__: str = _core.version
 
 

@@ -161,7 +161,9 @@ class Job:
     def _raise_first_error(self) -> None:
         for index, reply in enumerate(self._replies.values()):
             if reply.error:
-                error = CacheError(f"prompts[{index}]: {reply.error}" if len(self._replies) > 1 else reply.error)
+                error = CacheError(
+                    f"prompts[{index}]: {reply.error}" if len(self._replies) > 1 else reply.error
+                )
                 error.outputs = self.outputs()
                 raise error
 

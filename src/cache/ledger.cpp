@@ -31,6 +31,12 @@ int64_t Ledger::resumable_steps(std::span<const uint64_t> serials) const {
   return std::ssize(serials);
 }
 
+int64_t Ledger::pages_held_of(std::span<const int32_t> tokens) const {
+  return std::ranges::count_if(index_.find(tokens), [&](const PrefixIndex::Hit& hit) {
+    return pages_[best_of(hit.pages)].holders > 0;
+  });
+}
+
 void Ledger::recall(std::span<const int32_t> tokens) {
   if (options_.tiers == nullptr || !options_.reuse_prefixes) return;
   std::vector<PageId> chain;
@@ -71,6 +77,9 @@ void Ledger::save_tail(const Holding& holding, int64_t position) {
 
 std::optional<Holding> Ledger::acquire(std::span<const int32_t> prefix, int64_t length) {
   FARSPAN_INVARIANT(std::ssize(prefix) <= length);
+  // Recalling takes time and others' idle pages, and makes no room.
+  if (options_.tiers != nullptr && pages_for(length) - pages_held_of(prefix) > pages_available())
+    return std::nullopt;
   recall(prefix);
   const std::vector<uint64_t> known = index_.serials(prefix);
   const int64_t steps = resumable_steps(known);
@@ -170,7 +179,7 @@ PageId Ledger::allocate() {
   if (!free_.empty()) {
     page = free_.back();
     free_.pop_back();
-  } else if (std::ssize(pages_) < options_.pages) {
+  } else if (std::ssize(pages_) < options_.pages && std::ssize(idle_) <= options_.most_idle_pages) {
     page = static_cast<PageId>(pages_.size());
     pages_.emplace_back();
   } else {

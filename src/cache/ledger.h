@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <list>
 #include <optional>
 #include <span>
@@ -22,6 +23,8 @@ struct LedgerOptions {
   std::vector<Window> windows{};  // by pool
   WindowLoad window_load{};
   LowerTiers* tiers = nullptr;  // if there are any; they outlive the ledger
+  // Knowing of a page takes memory too, and one that is forgotten can be recalled. More than a sequence has.
+  int64_t most_idle_pages = std::numeric_limits<int64_t>::max();
 
   // Prefixes are reused in steps of so many tokens.
   int64_t reuse_tokens() const { return std::min<int64_t>(128, page_tokens); }
@@ -84,6 +87,7 @@ class Ledger {
   };
 
   int64_t pages_available() const { return options_.pages - pages_held(); }
+  int64_t pages_held_of(std::span<const int32_t> tokens) const;
   int64_t resumable_steps(std::span<const uint64_t> serials) const;
   void recall_tail(std::span<const int32_t> tokens, std::span<const PageId> chain);
   void save_tail(const Holding& holding, int64_t position);

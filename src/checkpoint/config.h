@@ -32,6 +32,9 @@ class Config {
     return (*this)[key] ? size(key) : fallback;
   }
 
+  // All that it says, as it was when it was read.
+  std::string identity() const { return file_.dump() + overrides_.dump(); }
+
   // Once a model has read its settings: an override that it did not ask for and the file lacks is a slip.
   void refuse_stray_overrides() const;
 

@@ -147,6 +147,8 @@ void Json::refuse_because(std::string_view reason) const {
   fail(document_->blame, document_->source, text("{} is {}, but {}", path_, excerpt(), reason));
 }
 
+std::string Json::dump() const { return value_ != nullptr ? value_->dump() : ""; }
+
 std::string Json::excerpt() const {
   if (!is_written()) return "missing";
   const std::string whole = value_->dump(-1, ' ', /*ensure_ascii=*/true);

@@ -43,6 +43,8 @@ class Json {
   double number() const;
   bool boolean() const;
   std::string string() const;
+  // As JSON in one form, however it was laid out.
+  std::string dump() const;
   bool boolean_or(bool fallback) const { return *this ? boolean() : fallback; }
 
   // "SOURCE: PATH must be EXPECTED, got VALUE"

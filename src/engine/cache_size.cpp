@@ -53,7 +53,8 @@ void fit_in_memory(CacheSize& size, const EngineOptions& options, const CacheLay
 }
 
 // Here the budget also pays for a step's activations, since the size of a step is what it decides.
-void fit_over_disk(CacheSize& size, const ModelSpec& spec, const CacheLayout& layout, int64_t context_pages) {
+void fit_over_disk(CacheSize& size, const EngineOptions& options, const ModelSpec& spec,
+                   const CacheLayout& layout, int64_t context_pages) {
   const auto least_tiers = [&](const WindowLoad& load) {
     // A chunk may begin in one page and end in another.
     return least_tier_sizes(layout, 2 * load.sequences + (load.step_tokens - 1) / layout.page_tokens,
@@ -75,6 +76,7 @@ void fit_over_disk(CacheSize& size, const ModelSpec& spec, const CacheLayout& la
             {.sequences = kModestLoad.sequences, .step_tokens = 1024, .tails = kMostTails}, generous);
   shed_load(ledger, least_cost, kModestLoad, generous);
   shed_load(ledger, least_cost, kLeastLoad, most);
+  if (!options.kv_memory) size.budget = std::max(size.budget, least_cost(ledger));
   if (least_cost(ledger) > size.budget) {
     size.shortfall =
         text("{} bytes with kv_dir, which is two pages, one buffer to read through and the smallest step",
@@ -84,6 +86,7 @@ void fit_over_disk(CacheSize& size, const ModelSpec& spec, const CacheLayout& la
   size.tiers = spread_budget(least_tiers(ledger.window_load), layout, size.budget - beside_tiers(ledger),
                              context_pages);
   ledger.pages = std::min(size.tiers.scanned_slots, size.tiers.gathered_slots);
+  ledger.most_idle_pages = size.tiers.scanned_slots + 2 * context_pages;
 }
 
 }  // namespace
@@ -106,7 +109,7 @@ CacheSize size_cache(const EngineOptions& options, const Resources& resources, c
                                                 tokens_in_scratch, 1, options.max_num_batched_tokens),
                                             .tails = options.enable_prefix_caching ? kMostTails : 0}}};
   const int64_t context_pages = ceil_div(context_length(options, spec), layout.page_tokens);
-  options.kv_dir ? fit_over_disk(size, spec, layout, context_pages)
+  options.kv_dir ? fit_over_disk(size, options, spec, layout, context_pages)
                  : fit_in_memory(size, options, layout, context_pages);
   return size;
 }

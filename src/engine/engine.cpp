@@ -1,7 +1,10 @@
 #include "farspan/engine.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <iterator>
+#include <tuple>
 #include <utility>
 
 #include "engine/request.h"
@@ -61,6 +64,10 @@ class Engine::Impl {
     return std::make_shared<Generation>(prompt, params, max_tokens, runner.info().eos_tokens);
   }
 
+  // A forked child has none of the threads, and shares its parent's locks on the disk.
+  bool is_inherited() const { return getpid() != process; }
+
+  pid_t process = getpid();
   Runner runner;
   Mailbox submitted;  // for the requests of submit()
   StepLoop loop;
@@ -71,7 +78,9 @@ Engine::Engine(const std::filesystem::path& folder, const EngineOptions& options
   impl_ = std::make_unique<Impl>(folder, options);
 }
 
-Engine::~Engine() = default;
+Engine::~Engine() {
+  if (impl_->is_inherited()) std::ignore = impl_.release();
+}
 
 RequestId Engine::submit(std::span<const Token> prompt, const SamplingParams& params) {
   return impl_->loop.add(prompt, impl_->generation(prompt, params), impl_->submitted);
@@ -81,7 +90,9 @@ std::vector<Update> Engine::step(const Interrupt& interrupt) {
   return impl_->loop.collect(impl_->submitted, interrupt).value_or(std::vector<Update>());
 }
 
-void Engine::cancel(RequestId request) { impl_->loop.cancel(request, impl_->submitted); }
+void Engine::cancel(RequestId request) {
+  if (!impl_->is_inherited()) impl_->loop.cancel(request, impl_->submitted);
+}
 
 bool Engine::idle() const { return impl_->loop.idle(impl_->submitted); }
 

@@ -93,9 +93,10 @@ void RequestLimits::check_prompt(std::span<const Token> prompt) const {
 
 void RequestLimits::check_capacity(int64_t prompt, int64_t generated) const {
   if (prompt + generated <= capacity()) return;
-  refuse("the request needs room for {} tokens ({} in the prompt, {} to generate), but the cache holds {}; {}{}",
-         prompt + generated, prompt, generated, capacity(), how_to_hold(prompt + generated),
-         prompt < capacity() ? ", or lower max_tokens" : "");
+  refuse(
+      "the request needs room for {} tokens ({} in the prompt, {} to generate), but the cache holds {}; {}{}",
+      prompt + generated, prompt, generated, capacity(), how_to_hold(prompt + generated),
+      prompt < capacity() ? ", or lower max_tokens" : "");
 }
 
 std::string RequestLimits::how_to_hold(int64_t tokens) const {
@@ -109,8 +110,12 @@ std::string RequestLimits::how_to_hold(int64_t tokens) const {
     return text("{} cannot be written to ({}), so choose another kv_dir or raise kv_memory",
                 disk_->folder().path().string(), disk_->why_unwritable());
   }
-  return text("{} in place of {}", set("kv_disk", (pages + kExtentPages) * disk_->stored_page_bytes()),
-              disk_->folder().cap());
+  const int64_t bytes = (pages + kExtentPages) * disk_->stored_page_bytes();
+  if (bytes > disk_->folder().room()) {
+    return text("it takes {} bytes, and the disk of {} has {}, so free some or choose another kv_dir", bytes,
+                disk_->folder().path().string(), disk_->folder().room());
+  }
+  return text("{} in place of {}", set("kv_disk", bytes), disk_->folder().cap());
 }
 
 std::string RequestLimits::how_to_allow(int64_t length) const {

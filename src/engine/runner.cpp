@@ -30,13 +30,12 @@ std::string label_of(const std::filesystem::path& folder, const EngineOptions& o
 }
 
 std::unique_ptr<DiskTier> open_disk(const std::filesystem::path& folder, const EngineOptions& options,
-                                    const Checkpoint& checkpoint, const CacheLayout& layout,
-                                    CacheFormat format) {
+                                    const Config& config, const Checkpoint& checkpoint,
+                                    const CacheLayout& layout, CacheFormat format) {
   if (!options.kv_dir) return nullptr;
   const std::string identity =
-      text("arithmetic {} {} {}\n{}{}\n{}", kArithmeticVersion, chosen_instruction_set(),
-           options.dtype == "float32" ? "float32" : "int16", checkpoint.identity(),
-           MappedFile(folder / "config.json").bytes(), options.hf_overrides);
+      text("arithmetic {} {} {}\n{}{}", kArithmeticVersion, chosen_instruction_set(),
+           options.dtype == "float32" ? "float32" : "int16", checkpoint.identity(), config.identity());
   return std::make_unique<DiskTier>(
       layout, DiskOptions{*options.kv_dir, options.kv_disk, identity, label_of(folder, options, format)});
 }
@@ -64,7 +63,7 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
       layout_(*backend_, model_->spec().tracks, cache_format(options, model_->spec()),
               options.kv_dir ? kDiskPageTokens : options.kvcache_block_size),
       size_(size_cache(options, resources_, model_->spec(), layout_).checked()),
-      disk_(open_disk(folder, options, checkpoint_, layout_, cache_format(options, model_->spec()))),
+      disk_(open_disk(folder, options, config_, checkpoint_, layout_, cache_format(options, model_->spec()))),
       scheduler_options_(size_scheduler(size_, resources_, model_->spec(), disk_.get())),
       store_(reserve_store(layout_, size_, disk_.get())),
       ops_(*backend_) {

@@ -1,6 +1,7 @@
 #include "support/disk_faults.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <sys/uio.h>
 
 #include <cerrno>
@@ -17,7 +18,8 @@ std::atomic<DiskFaults*> present_faults = nullptr;
 void delay(const DiskFaults& faults) {
   static std::atomic<uint32_t> threads = 0;
   thread_local std::mt19937 random(threads++);
-  if (faults.most_delay > 0 && random() % 16 == 0) std::this_thread::sleep_for(std::chrono::microseconds(random() % faults.most_delay));
+  if (faults.most_delay > 0 && random() % 16 == 0)
+    std::this_thread::sleep_for(std::chrono::microseconds(random() % faults.most_delay));
 }
 
 int fail_with(int code) {
@@ -49,10 +51,18 @@ ssize_t __real_preadv(int file, const iovec* parts, int count, off_t offset);
 ssize_t __real_pwritev(int file, const iovec* parts, int count, off_t offset);
 
 int __wrap_open(const char* path, int flags, mode_t mode) {
-  return (flags & O_ACCMODE) != O_RDONLY && refuses_change() ? fail_with(EROFS) : __real_open(path, flags, mode);
+  return (flags & O_ACCMODE) != O_RDONLY && refuses_change() ? fail_with(EROFS)
+                                                             : __real_open(path, flags, mode);
 }
 
-int __wrap_unlink(const char* path) { return refuses_change() ? fail_with(EROFS) : __real_unlink(path); }
+int __wrap_unlink(const char* path) {
+  if (refuses_change()) return fail_with(EROFS);
+  struct stat found {};
+  DiskFaults* faults = present_faults;
+  if (faults != nullptr && stat(path, &found) == 0 && found.st_blocks > 0)
+    faults->full_until_a_removal = false;
+  return __real_unlink(path);
+}
 
 int __wrap_ftruncate(int file, off_t size) {
   return refuses_change() ? fail_with(EROFS) : __real_ftruncate(file, size);
@@ -78,7 +88,8 @@ ssize_t __wrap_pwritev(int file, const iovec* parts, int count, off_t offset) {
       raise(SIGKILL);
     }
     if (faults->read_only) return fail_with(EROFS);
-    if (faults->full && offset > 0) return fail_with(ENOSPC);  // a file's first block is there
+    if ((faults->full || faults->full_until_a_removal) && offset > 0)
+      return fail_with(ENOSPC);  // a file's first block is there
   }
   return __real_pwritev(file, parts, count, offset);
 }

@@ -14,6 +14,7 @@ struct DiskFaults {
   DiskFaults& operator=(const DiskFaults&) = delete;
 
   std::atomic<bool> full = false;
+  std::atomic<bool> full_until_a_removal = false;  // of a file that was there before
   std::atomic<bool> read_only = false;
   std::atomic<bool> unreadable = false;
   std::atomic<int> most_delay = 0;  // microseconds, before one transfer in 16

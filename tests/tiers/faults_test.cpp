@@ -5,6 +5,7 @@
 
 #include <csignal>
 #include <fstream>
+#include <memory>
 #include <random>
 
 #include "support/disk_faults.h"
@@ -112,6 +113,41 @@ TEST_P(Faults, AFullDiskIsAWarningAndWritesResume) {
   EXPECT_EQ(after_restart(job).cached_tokens, 1280);
 }
 
+TEST_P(Faults, OnAFullDiskOlderEntriesMakeWay) {
+  after_restart(job_of(300, 1));
+  DiskFaults faults;
+  faults.full_until_a_removal = true;
+  Engine engine = open(tight);
+  EXPECT_TRUE(same(answer(engine, job), expected));
+  EXPECT_THAT(engine.take_warnings(), testing::IsEmpty());
+  EXPECT_EQ(after_restart(job).cached_tokens, 1280);
+}
+
+TEST_P(Faults, AnotherEnginesFileUnderAnOldNameIsNoDamage) {
+  Engine engine = open(tight);
+  answer(engine, job);
+  fs::remove_all(folder());
+  after_restart(job_of(300));  // the same first page, in a shorter run
+  EXPECT_TRUE(same(answer(engine, job), expected));
+  EXPECT_EQ(engine.stats().disk_damaged_entries, 0);
+}
+
+TEST_P(Faults, AForkedChildLeavesItsParentsFilesAlone) {
+  auto engine = std::make_unique<Engine>(
+      checkpoint.path(), on_disk({.enable_prefix_caching = false, .kv_memory = tight.kv_memory}));
+  const RequestId id = engine->submit(job.prompt, job.params);
+  while (engine->stats().generated_tokens == 0) engine->step();
+  const std::vector<fs::path> spills = entries(".spill");
+  ASSERT_FALSE(spills.empty());
+  const auto leave = [&] {
+    engine->cancel(id);
+    engine.reset();
+    return true;
+  };
+  EXPECT_EQ(status_of(start_process(leave)), 0);
+  EXPECT_EQ(entries(".spill"), spills);
+}
+
 TEST_P(Faults, OnAFullDiskOnlyTheContextThatFitsNowhereFails) {
   DiskFaults faults;
   Engine engine = open(tight);
@@ -189,7 +225,8 @@ TEST_P(Faults, TwoProcessesShareAFolderAndItsCap) {
     faults.most_delay = 500;
     Engine engine = open({.kv_memory = tight.kv_memory, .kv_disk = cap});
     bool right = same(answer(engine, job), expected);
-    for (const uint32_t own : {seed, seed + 1}) right &= same(answer(engine, job_of(700, own)), cold(job_of(700, own)));
+    for (const uint32_t own : {seed, seed + 1})
+      right &= same(answer(engine, job_of(700, own)), cold(job_of(700, own)));
     return right && same(answer(engine, job), expected);
   };
   const pid_t other = start_process([&] { return work(10); });

@@ -22,8 +22,8 @@ TEST_P(Lasting, ARestartedEngineTakesUpADocumentInStepsOf128) {
   const std::vector<fs::path> runs = entries(".run");
   std::ranges::fill(std::span(job.prompt).last(30), 7);  // another question
   const Completion expected = cold(job);
-  for (const EngineOptions& options : {EngineOptions{.kvcache_block_size = 16},
-                                       EngineOptions{.threads = 2, .kv_memory = least_memory()}}) {
+  for (const EngineOptions& options :
+       {EngineOptions{.kvcache_block_size = 16}, EngineOptions{.threads = 2, .kv_memory = least_memory()}}) {
     Engine engine = open(options);
     EXPECT_EQ(engine.stats().disk_bytes_read, 0);
     const Completion completion = answer(engine, job);
@@ -57,6 +57,27 @@ TEST_P(Lasting, TheCapEvictsTheLeastRecentlyUsedPrefix) {
 
 INSTANTIATE_TEST_SUITE_P(Tiers, Lasting, testing::Values(kDense, kSparse, kCompressed),
                          testing::PrintToStringParamName());
+
+using Tails = Tiered;
+
+TEST_P(Tails, ADocumentThatLosesItsEndGoesOnFromAnEarlierTail) {
+  const EngineOptions longer{.hf_overrides = R"({"max_position_embeddings": 16384})"};
+  const Job job = job_of(8192 + 1200);
+  const Completion first = after_restart(job, longer);
+  after_restart(job, longer);
+  EngineOptions capped = longer;
+  std::vector<fs::path> by_age = entries();
+  std::ranges::sort(by_age, {}, [](const fs::path& path) { return fs::last_write_time(path); });
+  capped.kv_disk =
+      bytes_on_disk() - static_cast<int64_t>(fs::file_size(by_age[0]) + fs::file_size(by_age[1]));
+  open(capped);
+  const Completion later = after_restart(job, longer);
+  EXPECT_GE(later.cached_tokens, 8192);
+  EXPECT_LT(later.cached_tokens, 9344);
+  EXPECT_TRUE(same(later, first));
+}
+
+INSTANTIATE_TEST_SUITE_P(Tiers, Tails, testing::Values(kCompressed), testing::PrintToStringParamName());
 
 using CacheFolder = Tiered;
 
@@ -98,6 +119,13 @@ TEST_P(CacheFolder, WhatChangesTheValuesChangesTheKey) {
     EXPECT_TRUE(misses(on_disk()));
     unsetenv("FARSPAN_ISA");
   }
+
+  const std::string config(MappedFile(checkpoint.path() / "config.json").bytes());
+  checkpoint.write("config.json", config + "\r\n");
+  EXPECT_FALSE(misses(on_disk()));
+  checkpoint.write("config.json", R"({"rope_scaling": {"rope_type": "linear", "factor": 3},)" +
+                                      config.substr(config.find('{') + 1));
+  EXPECT_TRUE(misses(on_disk()));
 
   // In place, with the size and the time of the last change as they were.
   const fs::path weights = checkpoint.path() / "model.safetensors";

@@ -1,7 +1,9 @@
 // A live context larger than memory.
 
+#include <chrono>
 #include <numeric>
 #include <random>
+#include <thread>
 
 #include "core/error.h"
 #include "support/disk_faults.h"
@@ -58,26 +60,28 @@ TEST_P(Offload, ServesManyRequestsThroughRandomDelaysAndACancelInMidRead) {
   }
   const std::array budgets{least_memory(), memory_for(1024), 3 * memory_for(1024)};
   int cancels = 0;
-  for (int trial = 0; trial <= trials(GetParam().family == Family::qwen3 ? 100 : 2) && !HasFailure(); ++trial) {
+  for (int trial = 0; trial <= trials(GetParam().family == Family::qwen3 ? 100 : 2) && !HasFailure();
+       ++trial) {
     SCOPED_TRACE(trial);
     std::mt19937 random(trial);
     if (trial % 4 == 0) fs::remove_all(folder());
     DiskFaults faults;
     faults.most_delay = 500;
-    Engine engine = open({.threads = 1 + trial % 2,
-                          .enable_prefix_caching = trial % 5 != 4,
-                          .kv_memory = budgets[trial % 3]});
+    Engine engine = open(
+        {.threads = 1 + trial % 2, .enable_prefix_caching = trial % 5 != 4, .kv_memory = budgets[trial % 3]});
     for (const Job& job : jobs) engine.submit(job.prompt, job.params);
     const RequestId doomed = engine.submit(jobs[0].prompt, sampled(0, 30));
     const auto reads_before = static_cast<int64_t>(random() % 50);
     bool cancelled = false;
     const auto cancel_in_mid_read = [&] {
+      if (random() % 32 == 0) std::this_thread::sleep_for(std::chrono::microseconds(random() % 500));
       if (cancelled || faults.reads < reads_before || faults.reads_under_way == 0) return false;
       engine.cancel(doomed);
       return cancelled = true;  // and the step is abandoned
     };
     const std::map<RequestId, Completion> completions = drain(engine, cancel_in_mid_read);
-    for (RequestId id = 0; id < std::ssize(jobs); ++id) EXPECT_TRUE(same(completions.at(id), expected[id])) << id;
+    for (RequestId id = 0; id < std::ssize(jobs); ++id)
+      EXPECT_TRUE(same(completions.at(id), expected[id])) << id;
     EXPECT_EQ(engine.stats().pages_live, 0);
     EXPECT_THAT(entries(".spill"), testing::IsEmpty());
     cancels += cancelled ? 1 : 0;

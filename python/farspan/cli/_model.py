@@ -24,7 +24,9 @@ ENGINE_FLAGS = {
     "enable_prefix_caching": switch("reuse the computed start of an earlier prompt; on by default"),
     "kv_cache_dtype": value(str, "TYPE", "auto, or fp8: about half the memory of 16 bits"),
     "kv_memory": value(str, "SIZE", "the cache's RAM, such as 512MiB; default: sized from free memory"),
-    "kv_dir": value(str, "DIR", "a folder where the cache goes on beyond --kv-memory, and outlives the process"),
+    "kv_dir": value(
+        str, "DIR", "a folder where the cache goes on beyond --kv-memory, and outlives the process"
+    ),
     "kv_disk": value(str, "SIZE", "the most that --kv-dir holds; default: four fifths of the free space"),
     "hf_overrides": value(json_value, "JSON", "an object laid over config.json, for YaRN say"),
     "enable_cpu_offload": switch(_GPU_ONLY),

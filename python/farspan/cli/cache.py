@@ -42,7 +42,9 @@ def _print_model(model: dict[str, Any]) -> None:
     print(f"{label}, key {model['key'][:8]}: {model['tokens']:,} tokens, {size}")
     rows = [["prefix, in tokens", "last used"]]
     for prefix in model["prefixes"][:_PREFIXES_SHOWN]:
-        rows.append([f"{prefix['tokens']:,}", time.strftime("%Y-%m-%d %H:%M", time.localtime(prefix["last_used"]))])
+        rows.append(
+            [f"{prefix['tokens']:,}", time.strftime("%Y-%m-%d %H:%M", time.localtime(prefix["last_used"]))]
+        )
     print_table(rows)
     older = len(model["prefixes"]) - _PREFIXES_SHOWN
     print(f"and {older:,} older ones, which --json lists\n" if older > 0 else "")

@@ -68,7 +68,9 @@ DiskTier::DiskTier(const CacheLayout& layout, const DiskOptions& options)
 // The last run may not fit, whole as it is.
 int64_t DiskTier::capacity(int64_t written_at_once) const {
   if (!why_unwritable_.empty()) return folder_.bytes() / std::max<int64_t>(sections_.back().offset, 1);
-  return std::max<int64_t>(folder_.cap() / stored_page_bytes() - std::min(kExtentPages, written_at_once), 0);
+  return std::max<int64_t>(
+      std::min(folder_.cap(), folder_.room()) / stored_page_bytes() - std::min(kExtentPages, written_at_once),
+      0);
 }
 
 PageContents DiskTier::contents_after(const PageContents* previous, std::span<const int32_t> tokens,
@@ -125,18 +127,22 @@ Records DiskTier::records_of(const Run& run, size_t track, int64_t first) const 
 // Leaves a pin on it, unless it throws.
 void DiskTier::write_entry(const EntryName& name, const EntryHeader& header, int64_t used,
                            FunctionRef<void(const File&)> write_payload) {
-  folder_.pin(name);
-  File file;
-  try {
-    file = folder_.create(name, header.bytes() + header.payload_bytes, used);
-    write_payload(file);
-    file.write(header.encode().data(), header.bytes(), 0);
-  } catch (const std::system_error&) {
-    if (file) folder_.remove(name);
-    folder_.unpin(name);
-    throw;
+  const int64_t bytes = header.bytes() + header.payload_bytes;
+  for (bool first_try = true;; first_try = false) {
+    folder_.pin(name);
+    File file;
+    try {
+      file = folder_.create(name, bytes, used);
+      write_payload(file);
+      file.write(header.encode().data(), header.bytes(), 0);
+      break;
+    } catch (const std::system_error& error) {
+      if (file) folder_.remove(name);
+      folder_.unpin(name);
+      if (!first_try || error.code() != std::errc::no_space_on_device || !folder_.give_up(bytes, used)) throw;
+    }
   }
-  bytes_written_ += header.bytes() + header.payload_bytes;
+  bytes_written_ += bytes;
   const std::scoped_lock lock(mutex_);
   discarded_.erase(name);
 }
@@ -213,7 +219,14 @@ void DiskTier::read(size_t track, std::span<const Read> reads) {
   bytes_read_ += std::ssize(reads) * sections_[track].record_bytes;
 }
 
-void DiskTier::discard(const EntryName& name, const std::string& why) {
+void DiskTier::discard(const EntryName& name, uint64_t seed, const std::string& why) {
+  try {
+    const std::optional<EntryHeader> header = EntryHeader::read(File(folder_.path_of(name), O_RDONLY));
+    if (header && header->seed() != seed) return;  // it was evicted, and someone has used the name again
+  } catch (const std::system_error& error) {
+    const int code = error.code().value();
+    if (code == EMFILE || code == ENFILE || code == ENOMEM) return;  // no fault of the file's
+  }
   ++damaged_;
   warn(text("{} cannot be used ({}), so its tokens are computed again", folder_.path_of(name).string(), why));
   if (folder_.remove(name) || access(folder_.path_of(name).c_str(), F_OK) != 0) return;
@@ -238,6 +251,10 @@ void DiskTier::store_tail(const PageContents& page, const TailPages& memory) {
   }
 }
 
+void DiskTier::touch_tail(const PageContents& page, int64_t used) const {
+  folder_.touch({page.digest, EntryKind::tail}, used);
+}
+
 bool DiskTier::has_tail(const PageContents& page) const {
   const EntryName name{page.digest, EntryKind::tail};
   return !is_discarded(name) && access(folder_.path_of(name).c_str(), R_OK) == 0;
@@ -252,7 +269,7 @@ bool DiskTier::read_tail(const PageContents& page, const TailPages& memory) {
     for_each_tail_page(*header, memory,
                        [&](const Records& record, auto target) { record.read(file, target); });
   } catch (const std::system_error& error) {
-    discard(name, reason_for(error));
+    discard(name, header->seed(), reason_for(error));
     return false;
   }
   bytes_read_ += header->payload_bytes;

@@ -93,11 +93,12 @@ class DiskTier {
   // Neighbours are read at once. Throws DamagedRun.
   void read(size_t track, std::span<const Read> reads);
   // So that nobody meets it again.
-  void discard(const EntryName& name, const std::string& why);
+  void discard(const EntryName& name, uint64_t seed, const std::string& why);
 
   // The pages of the windows at the end of `page`, in the order of their tracks.
   using TailPages = std::vector<std::span<std::byte>>;
   void store_tail(const PageContents& page, const TailPages& memory);
+  void touch_tail(const PageContents& page, int64_t used) const;
   bool has_tail(const PageContents& page) const;
   bool read_tail(const PageContents& page, const TailPages& memory);
 

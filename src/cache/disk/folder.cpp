@@ -145,7 +145,8 @@ void Folder::open(std::optional<int64_t> cap) {
   for (const Entry& entry : account.count()) {
     if (entry.name.kind == EntryKind::spill && unlink_unless_pinned(entry.name)) account.bytes -= entry.bytes;
   }
-  cap_ = cap.value_or((static_cast<int64_t>(fs::space(path_).available) + account.bytes) / 5 * 4);
+  room_ = static_cast<int64_t>(fs::space(path_).available) + account.bytes;
+  cap_ = cap.value_or(room_ / 5 * 4);
   make_room(account, 0, next_time());
 }
 
@@ -166,7 +167,19 @@ std::vector<Folder::Entry> Folder::list() const {
 void Folder::make_room(Account& account, int64_t bytes, int64_t used) {
   if (account.bytes + bytes <= cap_ || bytes > cap_) return;
   std::vector<Entry> entries = account.count();
-  if (account.bytes + bytes <= cap_) return;
+  if (account.bytes + bytes > cap_) evict(account, std::move(entries), cap_ - cap_ / 32 - bytes, used);
+}
+
+bool Folder::give_up(int64_t bytes, int64_t used) {
+  const std::scoped_lock lock(mutex_);
+  Account account(*this);
+  std::vector<Entry> entries = account.count();
+  const int64_t before = account.bytes;
+  evict(account, std::move(entries), before - std::max(bytes, before / 32), used);
+  return account.bytes < before;
+}
+
+void Folder::evict(Account& account, std::vector<Entry> entries, int64_t down_to, int64_t used) {
   const int64_t now = next_time();
   for (Entry& entry : entries) {
     // A time in the future, from a clock that was set back, would keep a file for ever.
@@ -174,7 +187,7 @@ void Folder::make_room(Account& account, int64_t bytes, int64_t used) {
   }
   std::ranges::sort(entries, {}, &Entry::used);
   for (const Entry& entry : entries) {
-    if (entry.used >= used || account.bytes + bytes <= cap_ - cap_ / 32) break;
+    if (entry.used >= used || account.bytes <= down_to) break;
     if (unlink_unless_pinned(entry.name)) account.bytes -= entry.bytes;
   }
 }

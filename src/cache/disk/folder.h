@@ -52,6 +52,8 @@ class Folder {
   // Makes the folder, and brings it under the cap. That is most of the free space unless given.
   void open(std::optional<int64_t> cap);
   int64_t cap() const { return cap_; }
+  // What it held and what its disk had free, when it was opened.
+  int64_t room() const { return room_; }
   // As of this process's last change.
   int64_t bytes() const { return bytes_; }
   const std::filesystem::path& path() const { return path_; }
@@ -61,6 +63,8 @@ class Folder {
   // A new file of that size, with a name that is pinned. Only what was last used before `used` makes way for
   // it.
   File create(const EntryName& name, int64_t bytes, int64_t used);
+  // For a disk that is full though the cap is not reached. Returns whether anything made way.
+  bool give_up(int64_t bytes, int64_t used);
   // These never throw. A spill goes with its last pin.
   void pin(const EntryName& name);
   void unpin(const EntryName& name);
@@ -76,11 +80,13 @@ class Folder {
 
   void connect();
   void make_room(Account& account, int64_t bytes, int64_t used);
+  void evict(Account& account, std::vector<Entry> entries, int64_t down_to, int64_t used);
   bool unlink_unless_pinned(const EntryName& name) const;
   bool remove(const EntryName& name, bool even_if_pinned);
 
   std::filesystem::path path_;
   int64_t cap_ = 0;
+  int64_t room_ = 0;
   std::atomic<int64_t> bytes_ = 0;
 
   std::mutex mutex_;

@@ -83,6 +83,7 @@ void Residency::set_held(PageId id, bool held) {
   page.held = held;
   if (held) return;
   page.used = next_time();
+  if (page.copy.run && !layout_.windows.empty()) disk_.touch_tail(page.contents, page.used);
   if (page.copy.run && page.copy.index == 0) disk_.folder().touch(page.copy.run->name, page.used);
   unpin(page);
   if (page.contents.shared && !page.writing && dirty_.contains(id)) due_.insert(id);
@@ -145,10 +146,11 @@ void Residency::lose_copy(PageId page) {
 }
 
 void Residency::give_up_on(const DamagedRun& damage) {
-  disk_.discard(damage.run->name, damage.what());
+  disk_.discard(damage.run->name, damage.run->seed, damage.what());
   std::vector<PageId> lost;
   for (PageId page = 0; page < std::ssize(pages_); ++page) {
-    if (!pages_[page].copy.run || pages_[page].copy.run->name != damage.run->name) continue;
+    const Run* run = pages_[page].copy.run.get();
+    if (run == nullptr || run->name != damage.run->name || run->seed != damage.run->seed) continue;
     lose_copy(page);
     if (!dirty_.contains(page)) lost.push_back(page);
   }
@@ -156,11 +158,11 @@ void Residency::give_up_on(const DamagedRun& damage) {
 }
 
 void Residency::prepare(std::span<const PageId> table) {
+  fresh_.clear();
   if (writer_.valid() && writer_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
     finish_writing();
   const auto paged = std::ranges::find_if(tracks_, [](const Track& track) { return track.capacity > 0; });
   std::vector<PageId> lost;
-  fresh_.clear();
   for (const PageId id : table) {
     if (id < 0) continue;
     Page& page = pages_[id];

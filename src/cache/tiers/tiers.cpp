@@ -20,8 +20,11 @@ void Tiers::begin_step(const Batch& batch) {
   scans_.begin_step(batch);
   for (size_t track = 0; track < tables_.size(); ++track) {
     if (layout_.tracks[track].pool) continue;
-    tables_[track].clear();
-    for (const PageId page : batch.block_table) tables_[track].push_back(residency_.slot_of(track, page));
+    tables_[track].resize(batch.block_table.size());
+    for (size_t row = 0; row < batch.block_table.size(); row += batch.table_width) {
+      for (size_t i = row; i < row + batch.table_width && batch.block_table[i] >= 0; ++i)
+        tables_[track][i] = residency_.slot_of(track, batch.block_table[i]);
+    }
   }
 }
 

@@ -25,7 +25,7 @@ class Tiers final : public TrackReader {
   void gather(size_t track, const Source& whole, VisitTokens visit) override;
   void abandon_step();
 
-  // The step's block table in slots, with -1 for a page that is not in memory.
+  // The step's block table in slots, with -1 for a page that is not in memory. Padding holds anything.
   Tensor table_of(size_t track) const;
   Residency& residency() { return residency_; }
   int64_t bytes_in_use() const;
