@@ -51,7 +51,7 @@ def text(name: str, value: object) -> str:
 def path(name: str, value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
         refuse(name, "a path", value)
-    return Path(os.path.expanduser(value))  # noqa: PTH111 - Path's own raises for an unknown user
+    return Path(os.path.expanduser(value))  # Path's own raises for an unknown user
 
 
 def optional(check: Callable[..., T], name: str, value: object, **limits: int) -> T | None:

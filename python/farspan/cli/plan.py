@@ -73,7 +73,7 @@ def _notes(plan: Plan, options: _core.EngineOptions) -> Iterator[str]:
     if plan["weights_fit"] and not plan["both_fit"] and plan["kv_memory_needed"] < plan["available_memory"]:
         yield "A cache of that size leaves too little memory for the weights, so the process may run out."
     if not plan["cache_fits"]:
-        yield f"--kv-dir DIR lets it go on to a disk with {format_size(plan['cache_bytes'])} free, and is slower."
+        yield f"--kv-dir DIR runs it from a disk with {format_size(plan['cache_bytes'])} free, more slowly."
     if not plan["cache_fits"] and plan["kv_cache_dtype"] != "fp8":
         yield "--kv-cache-dtype fp8 makes the cache smaller."
     if plan["context"] > plan["max_model_len"]:
