@@ -40,11 +40,11 @@ def load(folder: Path, dtype: torch.dtype) -> Any:
     return architecture.from_pretrained(None, config=config, state_dict=tensors, dtype=dtype)
 
 
-@torch.inference_mode()
 def difference_from_farspan(model: Any, folder: Path) -> float:
     """Relative, in the logits of a short prompt. The median spares a token at which the routers part."""
     ids = list(range(CHECKED_TOKENS))
-    theirs = model(torch.tensor([ids])).logits[0].float().numpy()
+    with torch.inference_mode():
+        theirs = model(torch.tensor([ids])).logits[0].float().numpy()
     with LLM(folder, max_model_len=2 * CHECKED_TOKENS) as llm:
         ours = llm.logits(ids)
     return float(np.median(np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)))

@@ -18,7 +18,7 @@ struct Digest {
   // Of this digest's bytes and then the tokens'.
   Digest then(std::span<const int32_t> tokens) const;
   std::string hex() const;
-  auto operator<=>(const Digest&) const = default;
+  auto operator<=>(const Digest&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
 };
 
 // XXH3's 64 bits.

@@ -147,7 +147,7 @@ TEST_P(StoredRows, ConvertRoundsAsTheFormatsDefine) {
 TEST_P(StoredRows, RangesAndListsMatchTheReference) {
   for (const Layout& layout : kLayouts) {
     Cache cache(bench, layout, 301);
-    const Tensor queries = bench.normal({3, 4, cache.keys.shape[2]});
+    const Tensor queries = bench.normal({3, std::max<int64_t>(4, 2 * layout.heads), cache.keys.shape[2]});
     std::vector<int32_t> indices(3 * 133);
     for (int32_t& index : indices) index = std::max(-1, static_cast<int32_t>(bench.random()() % 350) - 49);
     for (const Source& source : {cache.ranges({0, 1, 3, 299, 250, 301}), cache.lists(indices, 3)}) {

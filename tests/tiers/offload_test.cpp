@@ -1,7 +1,6 @@
 // A live context larger than memory.
 
 #include <chrono>
-#include <numeric>
 #include <random>
 #include <thread>
 
@@ -171,13 +170,13 @@ INSTANTIATE_TEST_SUITE_P(Tiers, DenseTraffic, testing::Values(kDense), testing::
 using SparseTraffic = Traffic;
 
 TEST_P(SparseTraffic, OnlyChosenRowsAreFetchedAndHotOnesAreKept) {
-  after_restart(job_of(kContext));
+  const Job job = job_of(3 * 1024 + 1, 0, 3);
+  after_restart(job);
   Engine engine = open(for_one_request(kContext * 3 / 4));
-  const std::vector<int64_t> reads = reads_of_decodes(engine, job_of(kContext, 0, 60));
+  const std::vector<int64_t> reads = reads_of_decodes(engine, job);
   EXPECT_THAT(reads, testing::Each(testing::Le(24 * bytes_per_token())));
   EXPECT_THAT(reads, testing::Contains(testing::Gt(0)));
-  const std::vector<int64_t> again = reads_of_decodes(engine, job_of(kContext, 0, 60));
-  EXPECT_LT(std::reduce(again.begin(), again.end()), std::reduce(reads.begin(), reads.end()));
+  EXPECT_THAT(reads_of_decodes(engine, job), testing::Each(0));
 }
 
 INSTANTIATE_TEST_SUITE_P(Tiers, SparseTraffic, testing::Values(kSparse), testing::PrintToStringParamName());

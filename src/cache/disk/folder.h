@@ -26,7 +26,7 @@ struct EntryName {
 
   static std::optional<EntryName> parse(const std::string& name);
   std::string str() const;
-  auto operator<=>(const EntryName&) const = default;
+  auto operator<=>(const EntryName&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
 };
 
 // Nanoseconds since 1970, more at each call.
