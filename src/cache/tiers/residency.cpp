@@ -78,15 +78,15 @@ void Residency::seal(PageId page, PageId previous, std::span<const int32_t> toke
 }
 
 // A sequence lets go of its last page first, so a prefix is evicted from its end.
-void Residency::set_held(PageId id, bool held) {
-  Page& page = page_at(id);
-  page.held = held;
+void Residency::set_held(PageId page, bool held) {
+  Page& state = page_at(page);
+  state.held = held;
   if (held) return;
-  page.used = next_time();
-  if (page.copy.run && !layout_.windows.empty()) disk_.touch_tail(page.contents, page.used);
-  if (page.copy.run && page.copy.index == 0) disk_.folder().touch(page.copy.run->name, page.used);
-  unpin(page);
-  if (page.contents.shared && !page.writing && dirty_.contains(id)) due_.insert(id);
+  state.used = next_time();
+  if (state.copy.run && !layout_.windows.empty()) disk_.touch_tail(state.contents, state.used);
+  if (state.copy.run && state.copy.index == 0) disk_.folder().touch(state.copy.run->name, state.used);
+  unpin(state);
+  if (state.contents.shared && !state.writing && dirty_.contains(page)) due_.insert(page);
 }
 
 void Residency::forget(PageId page) {

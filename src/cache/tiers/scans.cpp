@@ -140,9 +140,10 @@ const Scans::Buffer& Scans::take_next() {
 }
 
 void Scans::scan(size_t track, const Source& whole, FunctionRef<void(const Source&)> visit) {
-  const auto own = std::ranges::equal_range(pieces_, track, {}, &Piece::track);
+  const std::span own(std::ranges::lower_bound(pieces_, track, {}, &Piece::track),
+                      std::ranges::upper_bound(pieces_, track, {}, &Piece::track));
   if (own.empty()) return visit(whole);
-  if (const size_t first = own.begin() - pieces_.begin(); first != next_) {  // out of the usual order
+  if (const size_t first = own.data() - pieces_.data(); first != next_) {  // out of the usual order
     end_step();
     next_ = started_ = first;
     read_ahead();
