@@ -92,8 +92,9 @@ def test_a_model_that_is_refused_has_no_weights_downloaded(hub, tiny_model, opti
     with pytest.raises(ValueError, match=cause):
         LLM("maker/model", **options)
     assert {path.name for path in hub.snapshot.iterdir()} == set(SMALL)
-    with pytest.raises(OSError, match="cut off"):  # the stand-in's shards
+    with pytest.raises(ValueError, match="is missing"):  # from the stand-in's shards
         LLM("maker/model")
+    assert (hub.snapshot / SHARDS[0]).exists()
 
 
 @pytest.mark.parametrize("find", [find_model, find_config])

@@ -16,7 +16,9 @@ std::vector<const KernelTable*> supported_tables() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
+#ifndef __SANITIZE_ADDRESS__
   if (avx512 && __builtin_cpu_supports("avx512vnni")) tables.push_back(&kAvx512Kernels);
+#endif
   if (avx512) tables.push_back(&kAvx512BwKernels);
   if (avx2) tables.push_back(&kAvx2Kernels);
 #elif defined(__aarch64__)

@@ -1,4 +1,5 @@
-#if defined(__x86_64__)
+// AddressSanitizer takes minutes over each instruction set, and avx512bw makes the same accesses.
+#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__)
 #include "backends/cpu/isa/prelude.h"
 
 FARSPAN_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
