@@ -93,12 +93,29 @@ void RequestLimits::check_prompt(std::span<const Token> prompt) const {
 
 void RequestLimits::check_capacity(int64_t prompt, int64_t generated) const {
   if (prompt + generated <= capacity()) return;
-  const int64_t bytes = layout_.budget_for(ceil_div(prompt + generated, cache_.page_tokens), cache_);
   refuse(
-      "the request needs room for {} tokens ({} in the prompt, {} to generate), but the cache holds {}; "
-      "set kv_memory to at least {} bytes ({}MiB){}",
-      prompt + generated, prompt, generated, capacity(), bytes, ceil_div(bytes, kMebibyte),
+      "the request needs room for {} tokens ({} in the prompt, {} to generate), but the cache holds {}; {}{}",
+      prompt + generated, prompt, generated, capacity(), how_to_hold(prompt + generated),
       prompt < capacity() ? ", or lower max_tokens" : "");
+}
+
+std::string RequestLimits::how_to_hold(int64_t tokens) const {
+  const int64_t pages = ceil_div(tokens, cache_.page_tokens);
+  const auto set = [](const char* option, int64_t bytes) {
+    return text("set {} to at least {} bytes ({}MiB)", option, bytes, ceil_div(bytes, kMebibyte));
+  };
+  if (disk_ == nullptr)
+    return set("kv_memory", layout_.budget_for(pages, cache_)) + ", or kv_dir to a folder for the rest";
+  if (!disk_->why_unwritable().empty()) {
+    return text("{} cannot be written to ({}), so choose another kv_dir or raise kv_memory",
+                disk_->folder().path().string(), disk_->why_unwritable());
+  }
+  const int64_t bytes = (pages + kExtentPages) * disk_->stored_page_bytes();
+  if (bytes > disk_->folder().room()) {
+    return text("it takes {} bytes, and the disk of {} has {}, so free some or choose another kv_dir", bytes,
+                disk_->folder().path().string(), disk_->folder().room());
+  }
+  return text("{} in place of {}", set("kv_disk", bytes), disk_->folder().cap());
 }
 
 std::string RequestLimits::how_to_allow(int64_t length) const {

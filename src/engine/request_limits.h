@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 
+#include "cache/disk/disk_tier.h"
 #include "cache/layout.h"
 #include "farspan/engine.h"
 #include "models/model.h"
@@ -18,8 +19,8 @@ int64_t context_length(const EngineOptions& options, const ModelSpec& spec);
 class RequestLimits {
  public:
   RequestLimits(const ModelSpec& spec, int64_t context_length, const LedgerOptions& cache,
-                const CacheLayout& layout)
-      : spec_(spec), context_length_(context_length), cache_(cache), layout_(layout) {}
+                const CacheLayout& layout, const DiskTier* disk)
+      : spec_(spec), context_length_(context_length), cache_(cache), layout_(layout), disk_(disk) {}
 
   // Returns the most tokens that the request may generate, which is at least 1.
   int64_t check_generation(std::span<const Token> prompt, const SamplingParams& params) const;
@@ -31,12 +32,14 @@ class RequestLimits {
   void check_ids(const char* name, std::span<const Token> tokens) const;
   void check_prompt(std::span<const Token> prompt) const;
   void check_capacity(int64_t prompt, int64_t generated) const;
+  std::string how_to_hold(int64_t tokens) const;
   std::string how_to_allow(int64_t length) const;
 
   const ModelSpec& spec_;
   int64_t context_length_;
   const LedgerOptions& cache_;
   const CacheLayout& layout_;
+  const DiskTier* disk_;
 };
 
 }  // namespace farspan
