@@ -17,6 +17,9 @@ endif
 # $(call compile,PRESET,TARGETS)
 compile = @PYTHON="$(PYTHON)" JOBS=$(JOBS) scripts/compile.sh $(1) $(2)
 FIND_CPP := find include src python tests bench examples '(' -name '*.cpp' -o -name '*.h' ')'
+# A model runs 10 to 40 times slower under a sanitizer, so those take a sample of the tiers' long contexts.
+LONG_TIERS := *OffloadOfEach.*:*Tails.*:*.StaysUnder*:*.RefusesAtOnce*:*Faults.*/V*:*.LeavesNo*/V*:*.TheCap*/V*
+RACING_TIERS := *.ServesMany*:*.ALivePage*/Qwen3:*.TwoProcesses*/Qwen3:*FullDisk*/Qwen3:*.ClearingSpares*
 
 .NOTPARALLEL:
 .PHONY: build deps demo test test-cpp test-python test-sanitized test-threads test-emulated lint \
@@ -44,12 +47,12 @@ test-python: build deps-test
 
 test-sanitized: deps
 	$(call compile,sanitize,farspan_tests)
-	build/sanitize/tests/farspan_tests --gtest_brief=1
+	build/sanitize/tests/farspan_tests --gtest_brief=1 --gtest_filter='-$(LONG_TIERS)'
 
 # GCC 12's ThreadSanitizer cannot start with all of a recent kernel's address randomisation.
 test-threads: deps
 	$(call compile,threads,farspan_tests)
-	setarch -R build/threads/tests/farspan_tests --gtest_brief=1
+	setarch -R build/threads/tests/farspan_tests --gtest_brief=1 --gtest_filter='$(RACING_TIERS)'
 
 test-emulated: deps deps-emulated
 	$(call compile,dev,farspan_tests)
