@@ -236,7 +236,7 @@ TEST_P(Faults, TwoProcessesShareAFolderAndItsCap) {
   EXPECT_THAT(entries(".spill"), testing::IsEmpty());
 }
 
-INSTANTIATE_TEST_SUITE_P(Tiers, Faults, testing::Values(kDense, kSparse, kCompressed),
+INSTANTIATE_TEST_SUITE_P(Tiers, Faults, testing::Values(kDense, kSparse, kCompressed, kReadDirectly),
                          testing::PrintToStringParamName());
 
 }  // namespace

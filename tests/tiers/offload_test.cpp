@@ -39,8 +39,7 @@ TEST_P(OffloadOfEach, GivesTheResidentBitsInAnyBudget) {
 
 INSTANTIATE_TEST_SUITE_P(Tiers, OffloadOfEach,
                          testing::Values(kDense, kSparse, kCompressed,
-                                         TieredModel{"Qwen3Fp8", Family::qwen3, "auto", "fp8"},
-                                         TieredModel{"Qwen3MoeFloat32", Family::qwen3_moe, "float32"},
+                                         TieredModel{"Qwen3Fp8", Family::qwen3, "auto", "fp8"}, kReadDirectly,
                                          TieredModel{"V3", Family::deepseek_v3},
                                          TieredModel{"V32Fp8", Family::deepseek_v32, "auto", "fp8"},
                                          TieredModel{"V4", Family::deepseek_v4}),

@@ -33,6 +33,8 @@ struct TieredModel {
 inline void PrintTo(const TieredModel& model, std::ostream* out) { *out << model.name; }
 
 constexpr TieredModel kDense{"Qwen3", Family::qwen3};
+// Its pages are large enough to pass the file cache by.
+constexpr TieredModel kReadDirectly{"MoeFloat32", Family::qwen3_moe, "float32"};
 constexpr TieredModel kSparse{"V32", Family::deepseek_v32};
 constexpr TieredModel kCompressed{"V4Quantised", Family::deepseek_v4_quantised};
 

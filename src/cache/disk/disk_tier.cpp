@@ -51,7 +51,8 @@ DiskTier::DiskTier(const CacheLayout& layout, const DiskOptions& options)
   int64_t offset = 0;
   for (const TrackLayout& track : layout.tracks) {
     const int64_t records = track.pool ? 0 : track.spec.top_k > 0 ? track.page_rows : 1;
-    sections_.push_back({offset, records, track.page_bytes / std::max<int64_t>(records, 1)});
+    sections_.push_back(
+        {offset, records, track.page_bytes / std::max<int64_t>(records, 1), track.spec.top_k == 0});
     offset += records * Records::stored_bytes(sections_.back().record_bytes);
     identity += text("\n{} {} {} {}", name_of(track.format), track.page_rows, track.page_bytes, records);
   }
@@ -206,12 +207,19 @@ void DiskTier::read(size_t track, std::span<const Read> reads) {
       targets.push_back(next.target);
     }
     try {
-      if (first == 0 || reads[first - 1].run != start.run) {
+      if (!file || reads[first - 1].run != start.run) {
         file = File(folder_.path_of(start.run->name), O_RDONLY);
         // What follows in the file is another layer's, or rows that nobody chose.
         posix_fadvise(file.descriptor(), 0, 0, POSIX_FADV_RANDOM);
       }
-      records_of(*start.run, track, start.record).read(file, targets);
+      const Records records = records_of(*start.run, track, start.record);
+      const int64_t count = std::ssize(targets);
+      if (sections_[track].scanned && count * records.bytes >= kLeastDirectRead &&
+          targets.back() == start.target + (count - 1) * records.bytes) {
+        records.read_directly(std::exchange(file, {}), start.target, count);
+      } else {
+        records.read(file, targets);
+      }
     } catch (const std::system_error& error) {
       throw DamagedRun(start.run, reason_for(error));
     }

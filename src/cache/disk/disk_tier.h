@@ -90,8 +90,10 @@ class DiskTier {
     int64_t record = 0;
     std::byte* target = nullptr;
   };
-  // Neighbours are read at once. Throws DamagedRun.
+  // Neighbours are read at once. Throws DamagedRun. A scanned track's targets ascend through one buffer,
+  // which is written between them and up to slack_for its size beyond.
   void read(size_t track, std::span<const Read> reads);
+  static int64_t slack_for(int64_t buffer_bytes) { return buffer_bytes >= kLeastDirectRead ? kReadSlack : 0; }
   // So that nobody meets it again.
   void discard(const EntryName& name, uint64_t seed, const std::string& why);
 
@@ -111,6 +113,7 @@ class DiskTier {
     int64_t offset = 0;
     int64_t records = 0;
     int64_t record_bytes = 0;
+    bool scanned = false;
   };
 
   EntryHeader header_for(std::span<const PageContents> pages, int64_t payload_bytes) const;

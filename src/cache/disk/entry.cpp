@@ -86,6 +86,15 @@ void Records::write(const File& file, std::span<std::byte* const> sources) const
   file.write(parts, offset);
 }
 
+void Records::read_directly(const File& file, std::byte* target, int64_t count) const {
+  const std::byte* record = file.read_directly(target, count * stored_bytes(bytes), offset);
+  for (int64_t i = 0; i < count; ++i, record += stored_bytes(bytes)) {
+    const uint64_t sum = record_checksum(*this, record, i);
+    if (std::memcmp(&sum, record + bytes, sizeof(sum)) != 0) throw_errno(EBADMSG);
+    std::memmove(target + i * bytes, record, bytes);
+  }
+}
+
 void Records::read(const File& file, std::span<std::byte* const> targets) const {
   std::vector<uint64_t> sums(targets.size());
   std::vector<iovec> parts = parts_of(targets, bytes, sums);

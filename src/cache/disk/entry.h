@@ -18,6 +18,10 @@ constexpr int64_t kDiskPageTokens = 128;
 // A run of pages never crosses a multiple of so many.
 constexpr int64_t kExtentPages = 8;
 
+// Filling the file cache costs the processor more than all the rest of a read, so large ones pass it by.
+constexpr int64_t kLeastDirectRead = int64_t{256} << 10;
+constexpr int64_t kReadSlack = 4 * File::kBlockBytes;
+
 struct EntryHeader {
   // Nothing if it is damaged, unfinished or of another version, or if the file is not as long as it says.
   static std::optional<EntryHeader> read(const File& file);
@@ -47,6 +51,8 @@ struct Records {
   void write(const File& file, std::span<std::byte* const> sources) const;
   // A wrong checksum is a std::system_error too.
   void read(const File& file, std::span<std::byte* const> targets) const;
+  // Past the file cache, to one place. That is written as far as kReadSlack beyond them.
+  void read_directly(const File& file, std::byte* target, int64_t count) const;
 
   uint64_t seed = 0;
   int64_t offset = 0;

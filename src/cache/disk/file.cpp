@@ -9,6 +9,8 @@
 #include <climits>
 #include <system_error>
 
+#include "core/numbers.h"
+
 namespace farspan {
 namespace {
 
@@ -91,6 +93,19 @@ void File::read(void* data, size_t bytes, int64_t offset) const {
 void File::write(const void* data, size_t bytes, int64_t offset) const {
   iovec part{const_cast<void*>(data), bytes};
   write({&part, 1}, offset);
+}
+
+std::byte* File::read_directly(std::byte* memory, int64_t bytes, int64_t offset) const {
+  fcntl(descriptor_, F_SETFL, O_DIRECT);
+  std::byte* blocks = memory + -reinterpret_cast<uintptr_t>(memory) % kBlockBytes;
+  const int64_t skipped = offset % kBlockBytes;
+  for (int64_t done = 0; done < skipped + bytes;) {
+    const iovec rest{blocks + done, static_cast<size_t>(round_up(skipped + bytes, kBlockBytes) - done)};
+    const int64_t more = checked([&] { return preadv(descriptor_, &rest, 1, offset - skipped + done); });
+    if (more == 0) throw_errno(ENODATA);
+    done += more;
+  }
+  return blocks + skipped;
 }
 
 void File::lock(int64_t offset, Lock kind) const {

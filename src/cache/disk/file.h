@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 #include <sys/uio.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <span>
@@ -30,6 +31,12 @@ class File {
   void write(std::span<iovec> parts, int64_t offset) const;
   void read(void* data, size_t bytes, int64_t offset) const;
   void write(const void* data, size_t bytes, int64_t offset) const;
+
+  // Reads whole blocks past the file cache, where the file system can, into the first ones of `memory`.
+  // Returns where the bytes lie in that, which needs room for three blocks more. The file is then good for
+  // nothing else.
+  static constexpr int64_t kBlockBytes = 4096;
+  std::byte* read_directly(std::byte* memory, int64_t bytes, int64_t offset) const;
 
   // Locks on one byte, which belong to this open file and end with it or with the process.
   enum class Lock : uint8_t { none, shared, exclusive };

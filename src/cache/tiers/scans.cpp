@@ -43,7 +43,8 @@ class RangeCutter {
 
 Scans::Scans(const CacheLayout& layout, const TierSizes& sizes, Residency& residency, DiskTier& disk)
     : layout_(layout), buffer_bytes_(sizes.buffer_bytes), residency_(residency), disk_(disk) {
-  for (int64_t i = 0; i < sizes.buffers; ++i) ring_.push_back({Reservation(sizes.buffer_bytes)});
+  for (int64_t i = 0; i < sizes.buffers; ++i)
+    ring_.push_back({Reservation(sizes.buffer_bytes + DiskTier::slack_for(sizes.buffer_bytes))});
 }
 
 int64_t Scans::bytes_in_use() const {

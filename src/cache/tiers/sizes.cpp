@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cache/disk/disk_tier.h"
 #include "core/numbers.h"
 
 namespace farspan {
@@ -36,7 +37,7 @@ int64_t affordable(int64_t bytes, int64_t price) {
 int64_t TierSizes::bytes(const CacheLayout& layout) const {
   const Prices prices(layout);
   return scanned_slots * prices.scanned + gathered_slots * prices.gathered + hot_pages * prices.hot +
-         buffers * buffer_bytes;
+         buffers * (buffer_bytes + DiskTier::slack_for(buffer_bytes));
 }
 
 TierSizes least_tier_sizes(const CacheLayout& layout, int64_t open_pages, int64_t context_pages) {
@@ -57,9 +58,9 @@ TierSizes spread_budget(const TierSizes& least, const CacheLayout& layout, int64
   const auto left = [&] { return budget - sizes.bytes(layout); };
   if (sizes.buffer_bytes > 0) {
     sizes.buffer_bytes = std::max(sizes.buffer_bytes, std::min(kLargeTransfer, left() / 64));
+    const int64_t price = sizes.buffer_bytes + DiskTier::slack_for(sizes.buffer_bytes);
     // A second buffer is what lets reading and computing overlap.
-    sizes.buffers += std::clamp<int64_t>(left() / 6 / sizes.buffer_bytes,
-                                         left() >= sizes.buffer_bytes ? 1 : 0, kMostBuffers - 1);
+    sizes.buffers += std::clamp<int64_t>(left() / 6 / price, left() >= price ? 1 : 0, kMostBuffers - 1);
   }
 
   // Every step reads all of a scanned track but little of a gathered one, so the first kind has first call.
