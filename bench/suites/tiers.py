@@ -121,7 +121,7 @@ def add_arguments(add: Callable[..., object]) -> None:
 
 
 def empty_file_cache(folder: Path) -> None:
-    for path in folder.glob("*/*"):
+    for path in folder.glob("farspan-kv/*"):
         with path.open("rb") as file:
             os.fdatasync(file)
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
