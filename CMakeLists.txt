@@ -33,6 +33,9 @@ farspan_group_by_folder(farspan)
 # also keeps each instruction set in a translation unit of its own.
 list(FILTER sources INCLUDE REGEX "/src/backends/cpu/isa/")
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS $<$<OR:$<CONFIG:Debug>,$<CONFIG:>>:-O1>)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  set_source_files_properties(src/core/digest_avx2.cpp PROPERTIES COMPILE_OPTIONS -mavx2)
+endif()
 
 if(FARSPAN_PYTHON)
   include(cmake/python.cmake)

@@ -28,6 +28,9 @@ Digest Digest::then(std::span<const int32_t> tokens) const {
 std::string Digest::hex() const { return text("{:016x}{:016x}", high, low); }
 
 uint64_t checksum(const void* data, int64_t bytes, uint64_t seed) {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2") != 0) return checksum_with_avx2(data, bytes, seed);
+#endif
   return XXH3_64bits_withSeed(data, bytes, seed);
 }
 

@@ -23,5 +23,7 @@ struct Digest {
 
 // XXH3's 64 bits.
 uint64_t checksum(const void* data, int64_t bytes, uint64_t seed);
+// The same value, for `checksum` to call where it can.
+uint64_t checksum_with_avx2(const void* data, int64_t bytes, uint64_t seed);
 
 }  // namespace farspan

@@ -56,6 +56,7 @@ struct Prefetcher {
   }
   // Whether the product reads each line just once, so that memory sets its speed.
   FARSPAN_INLINE bool is_streaming() const { return pace == kLineBytes; }
+  FARSPAN_INLINE bool is_idle() const { return pace == 0; }
   // For one word of a product. Lines go to the second-level cache, since the first holds operands that are
   // read again. A stream is a little faster through the first.
   template <bool kStreaming = false>
@@ -69,6 +70,7 @@ struct Prefetcher {
 
 struct NoPrefetcher {
   static constexpr bool is_streaming() { return false; }
+  static constexpr bool is_idle() { return false; }
   template <bool kStreaming>
   FARSPAN_INLINE void advance() {}
 };
@@ -94,6 +96,9 @@ struct Tile {
                           int64_t words, Ahead& prefetcher) {
     if (kRows < kTileRows && prefetcher.is_streaming()) {
       add_words<true>(left, left_stride, strips, words, prefetcher);
+    } else if (kRows == kTileRows && prefetcher.is_idle()) {
+      NoPrefetcher none;
+      add_words<false>(left, left_stride, strips, words, none);
     } else {
       add_words<false>(left, left_stride, strips, words, prefetcher);
     }
