@@ -96,7 +96,9 @@ class DeepSequence {
     require(std::ssize(plan.batch.tokens) == tokens_, "a step of {} tokens was cut to {}", tokens_,
             plan.batch.tokens.size());
     runner_.pass(plan, [&](Pass& pass) {
-      pass.watcher = [&](int64_t, const TapPoint& point, const Tensor&) { end_stretch(point.name); };
+      pass.watcher = [&](int64_t, const TapPoint& point, std::span<const Tensor>) {
+        if (point.name != kAnglesTap) end_stretch(point.name);
+      };
       const Tensor state = runner_.model().forward(pass);
       const Tensor logits = runner_.model().logits(pass.ops, state.slice(0, tokens_ - 1, tokens_));
       end_stretch("logits");

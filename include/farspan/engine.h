@@ -8,14 +8,17 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "farspan/error.h"
 #include "farspan/sampling.h"
+#include "farspan/tensor.h"
 
 namespace farspan {
 
-using RequestId = int64_t;
+using RequestId = int64_t;  // counts from 0, in the order of submission
+using HookId = int64_t;
 
 struct EngineOptions {
   std::string dtype = "auto";    // "auto", "bfloat16", "float16": the tuned path; "float32": nothing rounded
@@ -31,6 +34,7 @@ struct EngineOptions {
   std::optional<std::filesystem::path> kv_dir{};  // where the cache goes on beyond kv_memory, and lasts
   std::optional<int64_t> kv_disk{};               // bytes; unset: most of the free space
   std::string hf_overrides{};                     // a JSON object laid over config.json
+  int64_t overrun_tokens = 0;                     // that a completion may run past max_model_len
 };
 
 enum class FinishReason : uint8_t { none, stop, length, cancelled, error };
@@ -59,6 +63,8 @@ struct Completion {
 struct ModelInfo {
   std::string model_type;
   int64_t vocab_size = 0;
+  int64_t layers = 0;
+  int64_t heads = 0;  // of queries
   int64_t max_model_len = 0;
   std::vector<Token> eos_tokens;
   int64_t weight_bytes = 0;    // as held for the kernels
@@ -90,6 +96,19 @@ struct Stats {
 // Asked between layers. Returning true, or throwing, abandons the step as if it had not begun.
 using Interrupt = std::function<bool()>;
 
+// One named value of a step, with a row for each of T tokens. It lasts as long as the hook's call.
+struct Tap {
+  std::string_view name;  // such as "layers.0.q_roped"
+  Tensor value;           // f32 or i32 [T, ...]: a dense copy
+  std::span<const RequestId> requests;
+  std::span<const int32_t> positions;
+  std::span<const Token> tokens;
+};
+
+// Runs on the thread that is stepping. To patch the pass, it changes the value in place and returns true.
+// Throwing abandons the step.
+using Hook = std::function<bool(const Tap&)>;
+
 // A loaded model with its cache and queue. Every method may be called from any thread; steps run one at a
 // time, on the thread that asks for them.
 class Engine {
@@ -108,7 +127,7 @@ class Engine {
   // True if no request is unfinished and no update is left to report.
   bool idle() const;
 
-  // These two step until their own request is done. Other requests advance alongside, and the next call of
+  // These three step until their own request is done. Other requests advance alongside, and the next call of
   // step() returns their updates. If their own fails, they throw FileError.
 
   // `on_update` streams the result; returning false from it cancels the request.
@@ -117,6 +136,17 @@ class Engine {
   // Row-major [rows, vocab_size] for the last `last` tokens, or for all. Empty if interrupted.
   std::vector<float> logits(std::span<const Token> tokens, std::optional<int64_t> last = {},
                             const Interrupt& interrupt = {});
+  // Where the last `last` tokens look: row-major [last, layers, spans], the share of attention that goes to
+  // each span, averaged over the heads. A span runs from one of `starts` to the next. Empty if interrupted.
+  std::vector<float> attention_mass(std::span<const Token> tokens, std::span<const int32_t> starts,
+                                    int64_t last = 1, const Interrupt& interrupt = {});
+
+  // The names that a pattern matches, in forward order; docs/inspecting.md describes both.
+  std::vector<std::string> taps(std::string_view pattern = "*") const;
+  // From the next step on, for every request. While there is a hook, no prompt comes from the prefix cache.
+  HookId add_hook(std::string_view pattern, Hook hook);
+  // No call of it begins after this. An unknown id is ignored.
+  void remove_hook(HookId hook);
 
   const ModelInfo& info() const;
   Stats stats() const;

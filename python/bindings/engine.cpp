@@ -8,12 +8,16 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
+#include <cstring>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "bindings.h"
+#include "core/error.h"
+#include "core/function_ref.h"
 #include "engine/setup.h"
 #include "gil.h"
 #include "shared_engine.h"
@@ -23,7 +27,7 @@ namespace {
 
 using namespace nb::literals;
 using Tokens = std::vector<Token>;
-using Logits = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
+using Floats = nb::ndarray<nb::numpy, float, nb::ndim<1>>;
 
 std::optional<std::string> finish_reason(const Update& update) {
   switch (update.finish_reason) {
@@ -43,6 +47,8 @@ nb::dict model_info(const SharedEngine& shared) {
   nb::dict fields;
   fields["model_type"] = info.model_type;
   fields["vocab_size"] = info.vocab_size;
+  fields["layers"] = info.layers;
+  fields["heads"] = info.heads;
   fields["max_model_len"] = info.max_model_len;
   fields["eos_token_ids"] = info.eos_tokens;
   fields["weight_bytes"] = info.weight_bytes;
@@ -84,18 +90,62 @@ nb::list take_warnings(const SharedEngine& shared) {
   return warnings;
 }
 
-Logits logits(const SharedEngine& shared, const Tokens& tokens, std::optional<int64_t> last) {
-  const auto width = static_cast<size_t>(shared.engine()->info().vocab_size);
+// Of what `compute` returns, without the GIL.
+Floats rows_of(const SharedEngine& shared,
+               FunctionRef<std::vector<float>(Engine&, const Interrupt&)> compute) {
   const Interrupt interrupt = signal_check();
   auto values = std::make_unique<std::vector<float>>();
   {
     const GilRelease released;
-    *values = shared.logits(tokens, last, interrupt);
+    *values = compute(*shared.engine(), shared.or_closed(interrupt));
   }
   const nb::capsule owner(values.get(),
                           [](void* held) noexcept { delete static_cast<std::vector<float>*>(held); });
   std::vector<float>& owned = *values.release();
-  return Logits(owned.data(), {owned.size() / width, width}, owner);
+  return Floats(owned.data(), {owned.size()}, owner);
+}
+
+Floats logits(const SharedEngine& shared, const Tokens& tokens, std::optional<int64_t> last) {
+  return rows_of(shared, [&](Engine& engine, const Interrupt& interrupt) {
+    return engine.logits(tokens, last, interrupt);
+  });
+}
+
+Floats attention_mass(const SharedEngine& shared, const Tokens& tokens, const std::vector<int32_t>& starts,
+                      int64_t last) {
+  return rows_of(shared, [&](Engine& engine, const Interrupt& interrupt) {
+    return engine.attention_mass(tokens, starts, last, interrupt);
+  });
+}
+
+// Python's copy.
+template <class T>
+nb::object array_of(const T* data, const Shape& shape) {
+  std::array<size_t, Shape::kMaxRank> extents{};
+  for (int axis = 0; axis < shape.rank(); ++axis) extents[axis] = shape[axis];
+  return nb::ndarray<nb::numpy, T>(const_cast<T*>(data), shape.rank(), extents.data())
+      .cast(nb::rv_policy::copy);
+}
+
+// The function lives in the engine's `hooks`, where Python's collector sees it; the engine outlives its
+// steps. It is given copies, and returns None or the new value, dense and of the same shape and dtype.
+HookId add_hook(nb::pointer_and_handle<SharedEngine> self, const std::string& pattern, int64_t key) {
+  return self.p->engine()->add_hook(pattern, [engine = self.h, key](const Tap& tap) {
+    const GilAcquire gil;
+    const nb::object function = engine.attr("hooks").attr("get")(key);
+    if (function.is_none()) return false;
+    const Tensor& value = tap.value;
+    const nb::object patch = function(readable(tap.name),
+                                      value.dtype == DType::f32 ? array_of(value.at<float>(), value.shape)
+                                                                : array_of(value.at<int32_t>(), value.shape),
+                                      array_of(tap.positions.data(), {value.shape[0]}),
+                                      array_of(tap.requests.data(), {value.shape[0]}));
+    if (patch.is_none()) return false;
+    const auto array = nb::cast<nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>>(patch);
+    FARSPAN_INVARIANT(array.nbytes() == static_cast<size_t>(value.bytes()));
+    std::memcpy(value.data, array.data(), array.nbytes());
+    return true;
+  });
 }
 
 RequestId submit(Inbox& inbox, const Tokens& prompt, const SamplingParams& params) {
@@ -126,6 +176,7 @@ void bind_engine(nb::module_& core) {
       .def_rw("kv_dir", &EngineOptions::kv_dir, nb::arg().none())
       .def_rw("kv_disk", &EngineOptions::kv_disk, nb::arg().none())
       .def_rw("hf_overrides", &EngineOptions::hf_overrides)
+      .def_rw("overrun_tokens", &EngineOptions::overrun_tokens)
       .def("validate", &check_options);
 
   nb::class_<Update>(core, "Update")
@@ -138,14 +189,20 @@ void bind_engine(nb::module_& core) {
       .def_prop_ro("error", [](const Update& update) { return readable(update.error); })
       .def_prop_ro("finish_reason", &finish_reason);
 
-  nb::class_<SharedEngine>(core, "Engine")
+  nb::class_<SharedEngine>(core, "Engine", nb::dynamic_attr())
       .def(nb::init<const std::filesystem::path&, const EngineOptions&>(), "folder"_a, "options"_a,
            nb::call_guard<GilRelease>())
       .def("close", &SharedEngine::close, nb::call_guard<GilRelease>())
       .def("info", &model_info)
       .def("stats", &stats)
       .def("take_warnings", &take_warnings)
-      .def("logits", &logits, "tokens"_a, "last"_a.none());
+      .def("logits", &logits, "tokens"_a, "last"_a.none())
+      .def("attention_mass", &attention_mass)
+      .def("taps", [](const SharedEngine& shared,
+                      const std::string& pattern) { return shared.engine()->taps(pattern); })
+      .def("add_hook", &add_hook)
+      .def("remove_hook",
+           [](const SharedEngine& shared, HookId hook) { shared.engine()->remove_hook(hook); });
 
   nb::class_<Inbox>(core, "Inbox")
       .def(nb::init<SharedEngine&>(), "engine"_a, nb::keep_alive<1, 2>())

@@ -17,23 +17,32 @@ bool on_main_thread() {
   return nb::cast<unsigned long>(ident) == PyThread_get_thread_ident();
 }
 
+// Before 3.14, an interpreter that is ending unwinds its daemon threads where they ask for the GIL, which
+// would abort the process. Wait for the exit instead, as later versions do.
+template <class Take>
+void take_gil(const Take& take) {
+  try {
+    take();
+  } catch (...) {
+    while (true) pause();
+  }
+}
+
 }  // namespace
 
 GilRelease::~GilRelease() {
-  try {
-    PyEval_RestoreThread(state_);
-  } catch (...) {
-    // Before 3.14, an interpreter that is ending unwinds its daemon threads here, which would abort the
-    // process. Wait for the exit instead, as later versions do.
-    while (true) pause();
-  }
+  take_gil([&] { PyEval_RestoreThread(state_); });
+}
+
+GilAcquire::GilAcquire() {
+  take_gil([&] { state_ = PyGILState_Ensure(); });
 }
 
 Interrupt signal_check() {
   if (!on_main_thread()) return {};  // handlers run on no other
   return [due = Clock::now() + kSignalInterval]() mutable {
     if (Clock::now() < due) return false;
-    const nb::gil_scoped_acquire gil;
+    const GilAcquire gil;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
     due = Clock::now() + kSignalInterval;
     return false;

@@ -17,6 +17,18 @@ class GilRelease {
   PyThreadState* state_;
 };
 
+// Takes the GIL back for a call from the engine.
+class GilAcquire {
+ public:
+  GilAcquire();
+  ~GilAcquire() { PyGILState_Release(state_); }
+  GilAcquire(const GilAcquire&) = delete;
+  GilAcquire& operator=(const GilAcquire&) = delete;
+
+ private:
+  PyGILState_STATE state_{};
+};
+
 // Runs Python's signal handlers and throws what they raise. Make it with the GIL, and call it without.
 Interrupt signal_check();
 

@@ -36,4 +36,5 @@ NB_MODULE(_core, core) {
   bind_engine(core);
   bind_kernels(core);
   bind_cache_folder(core);
+  bind_inspection(core);
 }

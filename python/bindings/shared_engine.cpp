@@ -27,11 +27,6 @@ void SharedEngine::close() {
   engine.swap(engine_);
 }
 
-std::vector<float> SharedEngine::logits(std::span<const Token> tokens, std::optional<int64_t> last,
-                                        const Interrupt& interrupt) const {
-  return engine()->logits(tokens, last, or_closed(interrupt));
-}
-
 void SharedEngine::require_open() const { require(!closed_, "this LLM has been closed"); }
 
 Interrupt SharedEngine::or_closed(const Interrupt& interrupt) const {
@@ -94,7 +89,8 @@ std::vector<Update> Inbox::collect(const Interrupt& interrupt) {
   const std::shared_ptr<Engine> engine = shared_.engine();
   const Interrupt check = shared_.or_closed(interrupt);
   SharedEngine::Lock lock(shared_.mutex_);
-  require(shared_.stepper_ != std::this_thread::get_id(), "a signal handler must not generate during a step");
+  require(shared_.stepper_ != std::this_thread::get_id(),
+          "a hook or a signal handler must not generate during a step");
   while (updates_.empty() && !unfinished_.empty()) {
     if (!shared_.stepper_) {
       shared_.step(*engine, lock, check);

@@ -30,15 +30,14 @@ class SharedEngine {
   std::shared_ptr<Engine> engine() const;
   void close();
 
-  std::vector<float> logits(std::span<const Token> tokens, std::optional<int64_t> last,
-                            const Interrupt& interrupt) const;
+  // Also throws once closed. `interrupt` outlives it.
+  Interrupt or_closed(const Interrupt& interrupt) const;
 
  private:
   friend class Inbox;
   using Lock = std::unique_lock<std::mutex>;
 
   void require_open() const;
-  Interrupt or_closed(const Interrupt& interrupt) const;
   void step(Engine& engine, Lock& lock, const Interrupt& interrupt);
 
   std::atomic<bool> closed_ = false;

@@ -5,6 +5,7 @@ from types import ModuleType
 
 from farspan import _core, needle
 from farspan._generation import CacheError, Output, Piece, Stream
+from farspan._hooks import HookHandle
 from farspan._llm import LLM
 from farspan._progress import Speeds
 from farspan._sampling import SamplingParams
@@ -13,6 +14,7 @@ from farspan._tokenizer import Tokenizer
 __all__ = [
     "LLM",
     "CacheError",
+    "HookHandle",
     "Output",
     "Piece",
     "SamplingParams",

@@ -2,7 +2,7 @@
 
 import enum
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, final
 
 import numpy as np
@@ -47,6 +47,7 @@ class EngineOptions:
     kv_dir: os.PathLike[str] | None
     kv_disk: int | None
     hf_overrides: str
+    overrun_tokens: int
     def validate(self) -> None: ...
 
 @final
@@ -70,12 +71,45 @@ class Update:
 
 @final
 class Engine:
+    hooks: dict[int, Callable[[str, NDArray[Any], NDArray[np.int32], NDArray[np.int64]], NDArray[Any] | None]]
     def __init__(self, folder: os.PathLike[str], options: EngineOptions) -> None: ...
     def close(self) -> None: ...
     def info(self) -> dict[str, Any]: ...
     def stats(self) -> dict[str, Any]: ...
     def take_warnings(self) -> list[str]: ...
     def logits(self, tokens: Sequence[int], last: int | None) -> NDArray[np.float32]: ...
+    def attention_mass(self, tokens: Sequence[int], starts: Sequence[int], last: int, /) -> NDArray[np.float32]: ...
+    def taps(self, pattern: str, /) -> list[str]: ...
+    def add_hook(self, pattern: str, key: int, /) -> int: ...
+    def remove_hook(self, hook: int, /) -> None: ...
+
+@final
+class Trace:
+    def __init__(self, engine: Engine, path: os.PathLike[str], pattern: str, /) -> None: ...
+    def close(self) -> None: ...
+
+@final
+class ReplayOptions:
+    taps: str
+    layers: list[int]
+    raw: bool
+    decode: int
+    start_position: int
+    round: str
+
+def replay_scope(folder: os.PathLike[str], engine: EngineOptions, options: ReplayOptions, /) -> dict[str, Any]: ...
+def replay(
+    folder: os.PathLike[str],
+    engine: EngineOptions,
+    options: ReplayOptions,
+    tokens: Sequence[int],
+    output: os.PathLike[str],
+    on_progress: Callable[[int], object],
+    /,
+) -> None: ...
+def diff(a: os.PathLike[str], b: os.PathLike[str], layer: int | None, precision: str, partial: bool) -> dict[str, Any]: ...
+def check_raw(folder: os.PathLike[str], start_position: int | None, partial: bool) -> dict[str, Any]: ...
+def save_tensors(path: os.PathLike[str], tensors: Mapping[str, Tensor], metadata: Mapping[str, str], /) -> None: ...
 
 @final
 class Inbox:

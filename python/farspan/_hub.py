@@ -21,19 +21,23 @@ _SMALL_FILES = [
 ]
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
+TensorFilter = Callable[[str], bool]
+
 
 def find_model(
     model: str | os.PathLike[str],
     revision: str | None = None,
     check_config: Callable[[Path], object] = lambda folder: None,
+    needs_tensor: TensorFilter = lambda name: True,
 ) -> Path:
     """The hub is asked only if its cache lacks a file of the model.
 
     `check_config` sees the folder before any weights are downloaded, and raises if they would be of no use.
+    Of a model in shards, only those with a tensor that is needed are downloaded.
     """
     name = str(model)
     return (
-        _local_folder(model, revision) or _cached(name, revision) or _download(name, revision, check_config)
+        _local_folder(model, revision) or _cached(name, revision, needs_tensor) or _download(name, revision, check_config, needs_tensor)
     )
 
 
@@ -69,18 +73,20 @@ def _snapshot(name: str, revision: str | None, files: list[str], *, offline: boo
     return Path(snapshot_download(name, revision=revision, allow_patterns=files, local_files_only=offline))
 
 
-def _weight_files(folder: Path) -> list[str]:
+def _weight_files(folder: Path, needs_tensor: TensorFilter) -> list[str]:
     shards = read_settings(folder / _INDEX).get("weight_map")
-    return sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else ["model.safetensors"]
+    if not isinstance(shards, dict):
+        return ["model.safetensors"]
+    return sorted({str(file) for tensor, file in shards.items() if needs_tensor(tensor)})
 
 
-def _cached(name: str, revision: str | None) -> Path | None:
+def _cached(name: str, revision: str | None, needs_tensor: TensorFilter) -> Path | None:
     try:
         folder = _snapshot(name, revision, _SMALL_FILES, offline=True)
     except FileNotFoundError:
         return None
     # Another library, or a download that was cut off, may have left only a part.
-    needed = [*_usual_files_of(name, revision), *_weight_files(folder)]
+    needed = [*_usual_files_of(name, revision), *_weight_files(folder, needs_tensor)]
     return folder if all((folder / file).exists() for file in needed) else None
 
 
@@ -98,12 +104,12 @@ def _usual_files_of(name: str, revision: str | None) -> list[str]:
     return [file for file in _USUAL_FILES if file in listed or file == "config.json"]
 
 
-def _download(name: str, revision: str | None, check_config: Callable[[Path], object]) -> Path:
+def _download(name: str, revision: str | None, check_config: Callable[[Path], object], needs_tensor: TensorFilter) -> Path:
     with _fetching(name):
         folder = _with_config(_snapshot(name, revision, _SMALL_FILES))
     check_config(folder)
     with _fetching(name):
-        weights = _weight_files(folder)
+        weights = _weight_files(folder, needs_tensor)
         if not all((folder / file).exists() for file in weights):
             _snapshot(name, folder.name, [glob.escape(file) for file in weights])  # named after its commit
     return folder

@@ -3,14 +3,15 @@
 import logging
 import numbers
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from farspan import _checks, _core
 from farspan._generation import Job, Output, Reply, Stream, log_warnings
+from farspan._hooks import Hook, HookHandle, tap_pattern
 from farspan._hub import find_model
 from farspan._options import engine_options
 from farspan._sampling import SamplingParams, engine_params
@@ -31,6 +32,8 @@ class LLM:
 
     `model` is a folder or a hub name. docs/python.md describes the other arguments.
     """
+
+    _overrun_tokens = 0  # that a completion may run past max_model_len
 
     def __init__(
         self,
@@ -80,6 +83,7 @@ class LLM:
             kv_disk=kv_disk,
             hf_overrides=hf_overrides,
         )
+        options.overrun_tokens = self._overrun_tokens
 
         self.folder = find_model(
             model,
@@ -90,6 +94,7 @@ class LLM:
             tokenizer = pool.submit(_open_tokenizer, self.folder)
             engine = _core.Engine(self.folder, options)
         self.tokenizer = tokenizer.result()
+        engine.hooks = {}
         self._engine = engine
         self._process = os.getpid()
         self._tokenizer_eos = self._usable_tokenizer_eos()
@@ -156,7 +161,32 @@ class LLM:
         ids = _checks.token_ids("token_ids", token_ids)
         logits = self._engine.logits(ids, _checks.optional(_checks.integer, "last", last))
         log_warnings(self._engine)
-        return logits
+        return logits.reshape(len(ids) if last is None else last, -1)
+
+    def attention_mass(self, token_ids: Sequence[int], starts: Sequence[int], last: int = 1) -> "NDArray[np.float32]":
+        """[last, layers, spans]: the share of each of the last tokens' attention that goes to each span.
+
+        A span runs from one of `starts`, which rise from 0, to the next. Heads are averaged.
+        """
+        self._require_own_process()
+        ids, firsts = _checks.token_ids("token_ids", token_ids), _checks.token_ids("starts", starts)
+        shares = self._engine.attention_mass(ids, firsts, _checks.integer("last", last))
+        log_warnings(self._engine)
+        return shares.reshape(last, -1, len(firsts))
+
+    def taps(self, pattern: str | Sequence[str] = "*") -> list[str]:
+        """The names that a pattern matches, in forward order."""
+        return self._engine.taps(tap_pattern("pattern", pattern))
+
+    def hook(self, pattern: str | Sequence[str], fn: Hook) -> HookHandle:
+        """Calls `fn(name, array, positions)` at each matching tap. If that returns an array, the pass goes on with it."""
+        return HookHandle(self._engine, tap_pattern("pattern", pattern), fn)
+
+    @contextmanager
+    def trace(self, path: str | os.PathLike[str], taps: str | Sequence[str] = "*") -> Iterator[None]:
+        """Saves the taps of all that runs within the block as safetensors, also if the block raises."""
+        with closing(_core.Trace(self._engine, _checks.path("path", path), tap_pattern("taps", taps))):
+            yield
 
     def stats(self) -> dict[str, Any]:
         """The state of the cache and the queue, counters since loading, and the kernels in use."""

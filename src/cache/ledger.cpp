@@ -130,12 +130,12 @@ void Ledger::commit(Holding& holding, std::span<const int32_t> tokens) {
   for (int64_t& start = holding.committed; start + step_tokens_ <= std::ssize(tokens);
        start += step_tokens_) {
     const std::span<const int32_t> own = tokens.subspan(start, step_tokens_);
-    if (options_.tiers != nullptr)
-      options_.tiers->seal(page_of(start), page_of(start - 1), own, options_.reuse_prefixes);
-    if (!options_.reuse_prefixes) continue;
+    const int64_t end = start + step_tokens_;
+    const bool shared = options_.reuse_prefixes && end <= holding.private_from;
+    if (options_.tiers != nullptr) options_.tiers->seal(page_of(start), page_of(start - 1), own, shared);
+    if (!shared) continue;
     const uint64_t step = index_.add(page_of(start), page_of(start - 1), own);
     if (holding.windows.pools.empty()) continue;
-    const int64_t end = start + step_tokens_;
     const bool is_landmark = std::ranges::count(holding.windows.landmarks, end) > 0;
     windows_.pass(holding.windows, step, end, std::ssize(tokens));
     // A new question on the same document parts from it shortly before the prompt's end.

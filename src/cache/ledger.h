@@ -43,6 +43,8 @@ struct Holding {
   std::vector<PageId> pages;
   int64_t committed = 0;  // leading tokens that will not change: a whole number of steps
   WindowHolding windows;
+  // Rows from here on do not follow from the tokens alone, so no other sequence may have them.
+  int64_t private_from = std::numeric_limits<int64_t>::max();
 };
 
 // Who holds which page, and what it contains. Integers only: the bytes are the Store's.

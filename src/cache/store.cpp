@@ -71,10 +71,11 @@ void Store::copy(std::span<const PageCopy> copies) {
   }
 }
 
-void Store::run_step(Ops& ops, const Batch& batch, FunctionRef<void(std::span<const TrackHandle>)> body) {
+void Store::run_step(Ops& ops, const Batch& batch, FunctionRef<void(std::span<TrackHandle>)> body) {
   try {
     if (tiers_) tiers_->begin_step(batch);
-    body(handles(ops, batch));
+    std::vector<TrackHandle> tracks = handles(ops, batch);
+    body(tracks);
   } catch (...) {
     if (tiers_) tiers_->abandon_step();
     throw;

@@ -24,7 +24,7 @@ class Store {
   // In order. Pages are copied whole, since only the back end knows where in them a row lies.
   void copy(std::span<const PageCopy> copies);
   // Gives `body` a handle for each track, within the present scope of `ops`. May throw PagesLost or NoRoom.
-  void run_step(Ops& ops, const Batch& batch, FunctionRef<void(std::span<const TrackHandle>)> body);
+  void run_step(Ops& ops, const Batch& batch, FunctionRef<void(std::span<TrackHandle>)> body);
 
   // Null without a disk.
   Residency* residency() { return tiers_ ? &tiers_->residency() : nullptr; }

@@ -18,13 +18,16 @@ void TrackHandle::append(const Tensor& keys, const Tensor& values) const {
 
 void TrackHandle::attend(const Tensor& queries, float scale, const Partial& partial,
                          const Tensor& indices) const {
-  if (!indices) return scan([&](const Source& part) { ops_.attend(queries, part, scale, partial); });
+  const auto fold = [&](const Source& part, int64_t begin, int64_t end) {
+    const Tensor own = queries.slice(0, begin, end);
+    ops_.attend(own, part, scale, partial.slice(begin, end));
+    if (observer_ != nullptr)
+      (*observer_)({spec_, part, own, scale, begin, indices ? indices.slice(0, begin, end) : indices});
+  };
+  if (!indices) return scan([&](const Source& part) { fold(part, 0, queries.shape[0]); });
   Source chosen = source();
   chosen.indices = indices;
-  if (reader_ == nullptr) return ops_.attend(queries, chosen, scale, partial);
-  reader_->gather(track_, chosen, [&](const Source& part, int64_t begin, int64_t end) {
-    ops_.attend(queries.slice(0, begin, end), part, scale, partial.slice(begin, end));
-  });
+  reader_ != nullptr ? reader_->gather(track_, chosen, fold) : fold(chosen, 0, queries.shape[0]);
 }
 
 Tensor TrackHandle::best_rows(const Tensor& queries, const Tensor& weights, int64_t k) const {

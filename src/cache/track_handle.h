@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "core/function_ref.h"
 #include "ops/ops.h"
 
@@ -26,6 +28,18 @@ class TrackReader {
   virtual void gather(size_t track, const Source& whole, VisitTokens visit) = 0;
 };
 
+// Some of the keys that the step's tokens from `first_token` on attend to. The parts of a track add up to
+// all.
+struct AttendedPart {
+  const TrackSpec& track;
+  const Source& source;
+  Tensor queries;  // [n, H, D]
+  float scale = 1;
+  int64_t first_token = 0;
+  Tensor chosen{};  // i32 [n, K]: the rows of their sequences that source.indices stand for
+};
+using AttentionObserver = std::function<void(const AttendedPart&)>;
+
 // All that a model sees of the cache: one of its tracks, for the tokens of the present step.
 class TrackHandle {
  public:
@@ -33,6 +47,8 @@ class TrackHandle {
   TrackHandle(Ops& ops, const TrackSpec& spec, const Pages& pages, const TrackPlaces& places,
               TrackReader* reader, size_t track)
       : ops_(ops), spec_(spec), pages_(pages), places_(places), reader_(reader), track_(track) {}
+
+  void report_to(const AttentionObserver& observer) { observer_ = &observer; }
 
   const TrackSpec& spec() const { return spec_; }
   // Whether rows are rounded as the spec's coding says.
@@ -58,6 +74,7 @@ class TrackHandle {
   TrackPlaces places_;
   TrackReader* reader_;
   size_t track_;
+  const AttentionObserver* observer_ = nullptr;
 };
 
 }  // namespace farspan

@@ -78,6 +78,10 @@ Json Json::parse(std::string_view text, std::string source, Blame for_syntax, Bl
   return {document, &document->root, ""};
 }
 
+std::string Json::quote(std::string_view text) {
+  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
 Json::operator bool() const { return value_ != nullptr && !value_->is_null(); }
 
 bool Json::is_list() const { return *this && value_->is_array(); }

@@ -27,6 +27,9 @@ class Json {
   // A file that does not parse is a FileError, whatever `blame` says of its values.
   static Json read(const std::filesystem::path& path, Blame blame);
 
+  // As a JSON string.
+  static std::string quote(std::string_view text);
+
   // Neither absent nor null.
   explicit operator bool() const;
   // Written in the document, if only as null.

@@ -18,17 +18,18 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 
 constexpr int64_t kLargestCount = int64_t{1} << 50;  // of a tensor's values or a file's bytes
 
+// DeepSeek stores pairs of FP4 values as I8.
+constexpr std::array<std::pair<std::string_view, DType>, 9> kFormats{{{"F32", DType::f32},
+                                                                      {"F8_E4M3", DType::e4m3},
+                                                                      {"F8_E8M0", DType::e8m0},
+                                                                      {"I8", DType::e2m1x2},
+                                                                      {"F16", DType::f16},
+                                                                      {"BF16", DType::bf16},
+                                                                      {"I32", DType::i32},
+                                                                      {"I64", DType::i64},
+                                                                      {"U8", DType::u8}}};
+
 std::optional<DType> dtype_named(std::string_view format) {
-  // DeepSeek stores pairs of FP4 values as I8.
-  constexpr std::array<std::pair<std::string_view, DType>, 9> kFormats{{{"F32", DType::f32},
-                                                                        {"F8_E4M3", DType::e4m3},
-                                                                        {"F8_E8M0", DType::e8m0},
-                                                                        {"I8", DType::e2m1x2},
-                                                                        {"F16", DType::f16},
-                                                                        {"BF16", DType::bf16},
-                                                                        {"I32", DType::i32},
-                                                                        {"I64", DType::i64},
-                                                                        {"U8", DType::u8}}};
   for (const auto& [name, dtype] : kFormats) {
     if (name == format) return dtype;
   }
@@ -107,7 +108,18 @@ void check_tiling(std::vector<Span> spans, int64_t data_bytes, const std::string
 
 }  // namespace
 
-SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : mapping_(path) {
+std::string_view format_of(DType dtype) {
+  const auto* found = std::ranges::find(kFormats, dtype, &std::pair<std::string_view, DType>::second);
+  FARSPAN_INVARIANT(found != kFormats.end());
+  return found->first;
+}
+
+Json SafetensorsFile::metadata() const {
+  return Json::parse(split(mapping_.bytes(), path_).first, path_ + ": header",
+                     Json::Blame::file)["__metadata__"];
+}
+
+SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : path_(path.string()), mapping_(path) {
   const auto [json, data] = split(mapping_.bytes(), path.string());
   const Json header = Json::parse(json, path.string() + ": header", Json::Blame::file);
   const std::vector<std::string> names = header.keys();

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "checkpoint/json.h"
 #include "checkpoint/mapped_file.h"
 #include "farspan/tensor.h"
 
@@ -23,6 +24,9 @@ struct StoredTensor {
   std::string_view bytes;  // at any alignment
 };
 
+// As a header spells it.
+std::string_view format_of(DType dtype);
+
 // One safetensors file: a 64-bit length, a JSON header of that length, then the tensors with no gaps.
 class SafetensorsFile {
  public:
@@ -32,10 +36,13 @@ class SafetensorsFile {
   explicit SafetensorsFile(const std::filesystem::path& path);
 
   const Tensors& tensors() const { return tensors_; }
+  // Parses the header again.
+  Json metadata() const;
   const MappedFile& mapping() const { return mapping_; }
   const std::string& identity() const { return identity_; }
 
  private:
+  std::string path_;
   MappedFile mapping_;
   Tensors tensors_;
   std::string identity_;

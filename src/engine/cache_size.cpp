@@ -108,7 +108,8 @@ CacheSize size_cache(const EngineOptions& options, const Resources& resources, c
                                             .step_tokens = std::clamp<int64_t>(
                                                 tokens_in_scratch, 1, options.max_num_batched_tokens),
                                             .tails = options.enable_prefix_caching ? kMostTails : 0}}};
-  const int64_t context_pages = ceil_div(context_length(options, spec), layout.page_tokens);
+  const int64_t context_pages =
+      ceil_div(context_length(options, spec) + options.overrun_tokens, layout.page_tokens);
   options.kv_dir ? fit_over_disk(size, options, spec, layout, context_pages)
                  : fit_in_memory(size, options, layout, context_pages);
   return size;

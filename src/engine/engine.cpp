@@ -7,43 +7,16 @@
 #include <tuple>
 #include <utility>
 
+#include "engine/attention_mass.h"
+#include "engine/own_request.h"
 #include "engine/request.h"
 #include "engine/runner.h"
 #include "engine/setup.h"
 #include "engine/step_loop.h"
+#include "engine/tap_names.h"
 
 namespace farspan {
 namespace {
-
-// A request whose updates go to one caller alone, and that ends when that caller leaves.
-class OwnRequest {
- public:
-  OwnRequest(StepLoop& loop, std::span<const Token> prompt, std::shared_ptr<Request> request)
-      : loop_(loop), id_(loop.add(prompt, std::move(request), mailbox_)) {}
-  ~OwnRequest() { loop_.cancel(id_, mailbox_); }
-  OwnRequest(const OwnRequest&) = delete;
-  OwnRequest& operator=(const OwnRequest&) = delete;
-
-  // Steps until the request ends, `on_update` returns false or `interrupt` true, and says how it ended.
-  FinishReason follow(const std::function<bool(Update&)>& on_update, const Interrupt& interrupt) {
-    while (loop_.has_more(id_, mailbox_)) {
-      std::optional<std::vector<Update>> updates = loop_.collect(mailbox_, interrupt);
-      if (!updates) break;
-      for (Update& update : *updates) {
-        if (update.finish_reason == FinishReason::error) throw FileError(update.error);
-        const bool go_on = on_update(update);
-        if (update.finish_reason != FinishReason::none) return update.finish_reason;
-        if (!go_on) return FinishReason::cancelled;
-      }
-    }
-    return FinishReason::cancelled;
-  }
-
- private:
-  StepLoop& loop_;
-  Mailbox mailbox_;
-  RequestId id_;
-};
 
 void add_to(Completion& completion, Update& update) {
   completion.cached_tokens = update.cached_tokens;
@@ -111,12 +84,27 @@ Completion Engine::generate(std::span<const Token> prompt, const SamplingParams&
 
 std::vector<float> Engine::logits(std::span<const Token> tokens, std::optional<int64_t> last,
                                   const Interrupt& interrupt) {
-  const int64_t rows = impl_->runner.limits().check_logits(tokens, last);
+  const int64_t rows = impl_->runner.limits().check_rows(tokens, last, "logits", info().vocab_size);
   const auto request = std::make_shared<LogitsRequest>(std::ssize(tokens), rows, info().vocab_size);
-  const FinishReason end =
-      OwnRequest(impl_->loop, tokens, request).follow([](Update&) { return true; }, interrupt);
-  return end == FinishReason::cancelled ? std::vector<float>() : request->take();
+  return OwnRequest(impl_->loop, tokens, request).finish(interrupt) ? request->take() : std::vector<float>();
 }
+
+std::vector<float> Engine::attention_mass(std::span<const Token> tokens, std::span<const int32_t> starts,
+                                          int64_t last, const Interrupt& interrupt) {
+  impl_->runner.limits().check_rows(tokens, last, "attention", info().layers * std::ssize(starts));
+  const auto request = std::make_shared<AttentionMass>(std::ssize(tokens), last, info().layers, starts);
+  return OwnRequest(impl_->loop, tokens, request).finish(interrupt) ? request->take() : std::vector<float>();
+}
+
+std::vector<std::string> Engine::taps(std::string_view pattern) const {
+  return match_taps(impl_->runner.model().spec(), pattern);
+}
+
+HookId Engine::add_hook(std::string_view pattern, Hook hook) {
+  return impl_->loop.hooks().add(taps(pattern), std::move(hook));
+}
+
+void Engine::remove_hook(HookId hook) { impl_->loop.hooks().remove(hook); }
 
 const ModelInfo& Engine::info() const { return impl_->runner.info(); }
 

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "engine/runner.h"
 #include "engine/sampler.h"
 #include "farspan/engine.h"
 
@@ -16,6 +17,8 @@ class Request {
 
   // The first position whose logits it needs.
   virtual int64_t first_output() const = 0;
+  // Before each step, of whose batch it has the tokens [begin, end).
+  virtual void prepare(Watch& /*watch*/, const Batch& /*batch*/, int64_t /*begin*/, int64_t /*end*/) {}
   // Notes in `update` what the logits at `position` yield. If the step is abandoned, they come again.
   virtual void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) = 0;
   // Says that the step which made `update` has counted.

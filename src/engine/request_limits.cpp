@@ -48,12 +48,12 @@ int64_t RequestLimits::check_generation(std::span<const Token> prompt, const Sam
   check_prompt(prompt);
 
   const int64_t length = std::ssize(prompt);
-  if (length >= context_length_) {
+  if (length > context_length_ || length == context_length_ + overrun_) {
     refuse("the prompt has {} tokens, but max_model_len is {}, which must leave room to generate; {}", length,
            context_length_, how_to_allow(length + 1));
   }
   const int64_t wanted = params.max_tokens.value_or(std::max<int64_t>(capacity() - length, 1));
-  const int64_t generated = std::min(wanted, context_length_ - length);
+  const int64_t generated = std::min(wanted, context_length_ + overrun_ - length);
   check_capacity(length, generated);
   if (params.prompt_logprobs) {
     const int64_t row_bytes = (*params.prompt_logprobs + 1) * int64_t{sizeof(Logprobs::value_type)};
@@ -62,7 +62,8 @@ int64_t RequestLimits::check_generation(std::span<const Token> prompt, const Sam
   return generated;
 }
 
-int64_t RequestLimits::check_logits(std::span<const Token> tokens, std::optional<int64_t> last) const {
+int64_t RequestLimits::check_rows(std::span<const Token> tokens, std::optional<int64_t> last,
+                                  const char* what, int64_t width) const {
   check_prompt(tokens);
   const int64_t length = std::ssize(tokens);
   const int64_t rows = last.value_or(length);
@@ -74,7 +75,7 @@ int64_t RequestLimits::check_logits(std::span<const Token> tokens, std::optional
   }
   check_capacity(length, 0);
 
-  check_result_fits("logits", rows, spec_.vocab_size * int64_t{sizeof(float)}, "ask for fewer with last");
+  check_result_fits(what, rows, width * int64_t{sizeof(float)}, "ask for fewer with last");
   return rows;
 }
 

@@ -18,14 +18,20 @@ int64_t context_length(const EngineOptions& options, const ModelSpec& spec);
 // Refuses a request that is malformed or can never fit, saying what would make it fit.
 class RequestLimits {
  public:
-  RequestLimits(const ModelSpec& spec, int64_t context_length, const LedgerOptions& cache,
+  RequestLimits(const ModelSpec& spec, int64_t context_length, int64_t overrun, const LedgerOptions& cache,
                 const CacheLayout& layout, const DiskTier* disk)
-      : spec_(spec), context_length_(context_length), cache_(cache), layout_(layout), disk_(disk) {}
+      : spec_(spec),
+        context_length_(context_length),
+        overrun_(overrun),
+        cache_(cache),
+        layout_(layout),
+        disk_(disk) {}
 
   // Returns the most tokens that the request may generate, which is at least 1.
   int64_t check_generation(std::span<const Token> prompt, const SamplingParams& params) const;
-  // Returns the number of rows.
-  int64_t check_logits(std::span<const Token> tokens, std::optional<int64_t> last) const;
+  // For a result of `width` floats, called `what`, at each of the last tokens. Returns how many those are.
+  int64_t check_rows(std::span<const Token> tokens, std::optional<int64_t> last, const char* what,
+                     int64_t width) const;
 
  private:
   int64_t capacity() const { return cache_.pages * cache_.page_tokens; }
@@ -37,6 +43,7 @@ class RequestLimits {
 
   const ModelSpec& spec_;
   int64_t context_length_;
+  int64_t overrun_;  // tokens that a completion may run past it
   const LedgerOptions& cache_;
   const CacheLayout& layout_;
   const DiskTier* disk_;

@@ -1,6 +1,7 @@
 #include "engine/runner.h"
 
 #include <algorithm>
+#include <exception>
 #include <new>
 #include <vector>
 
@@ -13,6 +14,8 @@ namespace {
 
 // A row of logits takes over half a megabyte, and a prompt may want one for each token.
 constexpr size_t kLogitRowsAtOnce = 64;
+
+struct ExtentReached : std::exception {};
 
 // A model that we cannot run is the first fault to report: its weights need not be fetched or mended.
 Config supported_config(const std::filesystem::path& folder, const EngineOptions& options) {
@@ -51,14 +54,16 @@ Store reserve_store(const CacheLayout& layout, const CacheSize& size, DiskTier* 
 
 }  // namespace
 
-Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options)
-    : config_(supported_config(folder, options)),
+Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options, const Excerpt& excerpt)
+    : excerpt_(excerpt),
+      overrun_tokens_(options.overrun_tokens),
+      config_(supported_config(folder, options)),
       checkpoint_(folder),
       // This checks every tensor, so that a fault in the last layer is not found after minutes of reading.
       resources_(divide_resources(options, {usable_threads(), available_memory()},
-                                  describe_model(config_, &checkpoint_).weights)),
+                                  describe_model(config_, &checkpoint_, excerpt.extent).weights)),
       backend_(make_backend(options, resources_)),
-      model_(load_model(config_, checkpoint_, *backend_)),
+      model_(load_model(config_, checkpoint_, *backend_, excerpt.extent)),
       kernels_(backend_->kernels()),
       layout_(*backend_, model_->spec().tracks, cache_format(options, model_->spec()),
               options.kv_dir ? kDiskPageTokens : options.kvcache_block_size),
@@ -72,6 +77,8 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
   const LedgerOptions& cache = scheduler_options_.cache;
   info_ = {.model_type = spec.model_type,
            .vocab_size = spec.vocab_size,
+           .layers = spec.layers,
+           .heads = spec.heads,
            .max_model_len = context_length(options, spec),
            .eos_tokens = read_eos_tokens(folder, config_),
            .weight_bytes = spec.weights.held_bytes,
@@ -81,27 +88,54 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
            .threads = resources_.threads};
 }
 
-void Runner::run(const Plan& plan, const Reader& read, const std::function<void()>& may_stop) {
-  pass(
-      plan, [&](Pass& step) { read_logits(plan, model_->forward(step), read, may_stop); }, may_stop);
+void Runner::run(const Plan& plan, const Reader& read, const std::function<void()>& may_stop,
+                 const Watch& watch) {
+  const auto body = [&](Pass& step) { read_logits(plan, forward(step), read, may_stop, watch); };
+  pass(plan, body, may_stop, watch);
 }
 
-void Runner::pass(const Plan& plan, FunctionRef<void(Pass&)> body, const std::function<void()>& may_stop) {
+void Runner::pass(const Plan& plan, FunctionRef<void(Pass&)> body, const std::function<void()>& may_stop,
+                  const Watch& watch) {
   store_.copy(plan.copies);
   const Batch& batch = plan.batch;
   const auto scope = ops_.scope();
-  store_.run_step(ops_, batch, [&](std::span<const TrackHandle> tracks) {
+  store_.run_step(ops_, batch, [&](std::span<TrackHandle> tracks) {
     Pass step{.ops = ops_,
               .tokens = ops_.integers(batch.tokens),
               .positions = ops_.integers(batch.positions),
               .tracks = tracks,
-              .before_layer = may_stop};
+              .before_layer = may_stop,
+              .watcher = watch.taps,
+              .start_position = excerpt_.start_position};
+    const AttentionObserver observer = [&](const AttendedPart& part) {
+      for (const auto& observe : watch.attention) observe(step, part);
+    };
+    if (!watch.attention.empty()) {
+      for (TrackHandle& track : tracks) track.report_to(observer);
+    }
     body(step);
   });
 }
 
+// A model without its head is left at its last tap, and has no final state.
+Tensor Runner::forward(Pass& pass) const {
+  const Extent& extent = excerpt_.extent;
+  if (extent.head) return model_->forward(pass);
+  pass.watcher = [&, inner = pass.watcher](int64_t layer, const TapPoint& point,
+                                           std::span<const Tensor> parts) {
+    if (inner) inner(layer, point, parts);
+    if (layer + 1 == extent.layers && point.name == (extent.last_feed_forward ? "out" : "final_out"))
+      throw ExtentReached();
+  };
+  try {
+    return model_->forward(pass);
+  } catch (const ExtentReached&) {
+    return {};
+  }
+}
+
 void Runner::read_logits(const Plan& plan, const Tensor& state, const Reader& read,
-                         const std::function<void()>& may_stop) {
+                         const std::function<void()>& may_stop, const Watch& watch) {
   const Batch& batch = plan.batch;
   std::vector<int32_t> rows;  // of the batch, whose logits are wanted
   std::vector<size_t> chunk_of;
@@ -112,11 +146,16 @@ void Runner::read_logits(const Plan& plan, const Tensor& state, const Reader& re
       chunk_of.push_back(chunk);
     }
   }
+  if (!state) {
+    for (size_t i = 0; i < rows.size(); ++i) read(chunk_of[i], batch.positions[rows[i]], {});
+    return;
+  }
   for (size_t first = 0; first < rows.size(); first += kLogitRowsAtOnce) {
     if (first > 0) may_stop();
     const auto slice_scope = ops_.scope();
     const auto slice = std::span(rows).subspan(first, std::min(kLogitRowsAtOnce, rows.size() - first));
     const Tensor logits = model_->logits(ops_, ops_.take_rows(state, ops_.integers(slice)));
+    if (watch.logits) watch.logits(slice, logits);
     for (size_t i = 0; i < slice.size(); ++i) {
       read(chunk_of[first + i], batch.positions[slice[i]], std::span(logits.at<float>(i), logits.shape[1]));
     }

@@ -7,6 +7,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "cache/store.h"
 #include "checkpoint/checkpoint.h"
@@ -21,6 +22,20 @@
 
 namespace farspan {
 
+// Who looks at one step. Each may be empty.
+struct Watch {
+  Watcher taps{};
+  // Given rows of the batch, and their logits, which it may change.
+  std::function<void(std::span<const int32_t>, const Tensor&)> logits{};
+  std::vector<std::function<void(const Pass&, const AttendedPart&)>> attention{};
+};
+
+// How a model is run when it is only to be looked at.
+struct Excerpt {
+  Extent extent{};  // without the head, readers get no logits
+  int64_t start_position = 0;
+};
+
 // A model on its back end, with the bytes of its cache. It runs plans, and knows nothing of requests.
 class Runner {
  public:
@@ -28,13 +43,17 @@ class Runner {
   using Reader = std::function<void(size_t, int64_t, std::span<const float>)>;
 
   // The options have been checked.
-  Runner(const std::filesystem::path& folder, const EngineOptions& options);
+  Runner(const std::filesystem::path& folder, const EngineOptions& options, const Excerpt& excerpt = {});
 
   // One call at a time. `may_stop` is called between layers, and throws to abandon the step.
-  void run(const Plan& plan, const Reader& read, const std::function<void()>& may_stop);
+  void run(const Plan& plan, const Reader& read, const std::function<void()>& may_stop,
+           const Watch& watch = {});
   // Sets up a plan's step as `run` does, and leaves the computing to `body`.
-  void pass(const Plan& plan, FunctionRef<void(Pass&)> body, const std::function<void()>& may_stop = {});
+  void pass(const Plan& plan, FunctionRef<void(Pass&)> body, const std::function<void()>& may_stop = {},
+            const Watch& watch = {});
 
+  const Config& config() const { return config_; }
+  const Checkpoint& checkpoint() const { return checkpoint_; }
   const Model& model() const { return *model_; }
   const ModelInfo& info() const { return info_; }
   const std::map<std::string, std::string>& kernels() const { return kernels_; }
@@ -44,13 +63,17 @@ class Runner {
   // Null without kv_dir.
   DiskTier* disk() const { return disk_.get(); }
   RequestLimits limits() const {
-    return {model_->spec(), info_.max_model_len, scheduler_options_.cache, layout_, disk_.get()};
+    return {model_->spec(), info_.max_model_len, overrun_tokens_, scheduler_options_.cache,
+            layout_,        disk_.get()};
   }
 
  private:
+  Tensor forward(Pass& pass) const;
   void read_logits(const Plan& plan, const Tensor& state, const Reader& read,
-                   const std::function<void()>& may_stop);
+                   const std::function<void()>& may_stop, const Watch& watch);
 
+  Excerpt excerpt_;
+  int64_t overrun_tokens_;
   Config config_;
   ModelInfo info_;
   Checkpoint checkpoint_;

@@ -15,6 +15,7 @@ constexpr int kMostThreads = 1024;
 constexpr int64_t kMostCacheBytes = int64_t{16} << 40;
 constexpr int64_t kMostDiskBytes = int64_t{1} << 60;
 constexpr int64_t kLargestCount = std::numeric_limits<int32_t>::max();
+constexpr int64_t kMostOverrun = int64_t{1} << 24;
 constexpr int64_t kStepScratch = int64_t{256} << 20;
 constexpr int64_t kBuffers = int64_t{128} << 20;  // logits, and what the kernels keep
 
@@ -38,6 +39,8 @@ void check_options(const EngineOptions& options) {
           "kvcache_block_size must be a power of two from 16 to 4096, got {}", page);
   check_count("max_num_seqs", options.max_num_seqs, kLargestCount);
   check_count("max_num_batched_tokens", options.max_num_batched_tokens, kLargestCount);
+  require(0 <= options.overrun_tokens && options.overrun_tokens <= kMostOverrun,
+          "overrun_tokens must be from 0 to {}, got {}", kMostOverrun, options.overrun_tokens);
   if (options.threads) check_count("threads", *options.threads, kMostThreads);
   if (options.max_model_len) check_count("max_model_len", *options.max_model_len, kLargestCount);
   if (options.kv_memory) check_count("kv_memory", *options.kv_memory, kMostCacheBytes);

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "engine/step_taps.h"
 
 namespace farspan {
 namespace {
@@ -57,7 +58,8 @@ void StepLoop::cancel(RequestId id, Mailbox& mailbox) {
 
 std::optional<std::vector<Update>> StepLoop::collect(Mailbox& mailbox, const Interrupt& interrupt) {
   Lock lock(mutex_);
-  require(stepper_ != std::this_thread::get_id(), "an interrupt must not step the engine that called it");
+  require(stepper_ != std::this_thread::get_id(),
+          "a hook or an interrupt must not step the engine that called it");
   while (!step_ended_.wait_for(lock, kPollInterval, [&] { return !stepper_ || !mailbox.empty(); })) {
     lock.unlock();
     if (interrupt && interrupt()) return std::nullopt;
@@ -100,11 +102,13 @@ Stats StepLoop::stats() const {
 
 // Returns false if interrupted.
 bool StepLoop::step(Lock& lock, const Interrupt& interrupt) {
+  const Hooks::List hooks = hooks_.list();
+  scheduler_.set_watched(!hooks.empty());
   const Plan plan = scheduler_.plan();
   if (plan.chunks.empty()) return true;
   bool uninterrupted = true;
   try {
-    uninterrupted = run(plan, lock, interrupt);
+    uninterrupted = run(plan, hooks, lock, interrupt);
   } catch (const PagesLost& loss) {
     fail(scheduler_.recover(loss),
          "a page of its cache was lost each time that it was computed; check the disk of kv_dir");
@@ -145,10 +149,11 @@ void StepLoop::settle() {
 }
 
 // Nothing that a request has been told changes until the pass is through.
-bool StepLoop::run(const Plan& plan, Lock& lock, const Interrupt& interrupt) {
+bool StepLoop::run(const Plan& plan, const Hooks::List& hooks, Lock& lock, const Interrupt& interrupt) {
   Entries entries;
   for (const Chunk& chunk : plan.chunks) entries.push_back(entries_.at(chunk.sequence));
 
+  StepTaps taps(plan, hooks);
   std::vector<Update> updates;
   const auto start = std::chrono::steady_clock::now();
   try {
@@ -159,13 +164,14 @@ bool StepLoop::run(const Plan& plan, Lock& lock, const Interrupt& interrupt) {
       stepper_.reset();
       step_ended_.notify_all();
     });
-    updates = compute(plan, entries, interrupt);
+    updates = compute(plan, entries, taps.watch(), interrupt);
   } catch (const Interrupted&) {
     return false;
   } catch (const AllCancelled&) {
     return true;
   }
 
+  if (taps.patched_a_layer()) scheduler_.keep_private(plan);
   scheduler_.complete(plan, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   ++counters_.steps;
   for (size_t i = 0; i < entries.size(); ++i) {
@@ -174,7 +180,11 @@ bool StepLoop::run(const Plan& plan, Lock& lock, const Interrupt& interrupt) {
   return true;
 }
 
-std::vector<Update> StepLoop::compute(const Plan& plan, const Entries& entries, const Interrupt& interrupt) {
+std::vector<Update> StepLoop::compute(const Plan& plan, const Entries& entries, Watch watch,
+                                      const Interrupt& interrupt) {
+  const std::vector<int32_t>& starts = plan.batch.query_starts;
+  for (size_t i = 0; i < entries.size(); ++i)
+    entries[i]->request->prepare(watch, plan.batch, starts[i], starts[i + 1]);
   std::vector<Update> updates(entries.size());
   const auto read = [&](size_t chunk, int64_t position, std::span<const float> logits) {
     entries[chunk]->request->read(position, logits, sampler_, updates[chunk]);
@@ -185,7 +195,7 @@ std::vector<Update> StepLoop::compute(const Plan& plan, const Entries& entries, 
       throw AllCancelled();
     }
   };
-  runner_.run(plan, read, may_stop);
+  runner_.run(plan, read, may_stop, watch);
   return updates;
 }
 

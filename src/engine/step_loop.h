@@ -12,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include "engine/hooks.h"
 #include "engine/request.h"
 #include "engine/runner.h"
 #include "engine/sampler.h"
@@ -41,6 +42,7 @@ class StepLoop {
   bool has_more(RequestId id, const Mailbox& mailbox) const;
   bool idle(const Mailbox& mailbox) const;
   Stats stats() const;
+  Hooks& hooks() { return hooks_; }
 
  private:
   struct Entry {
@@ -54,16 +56,18 @@ class StepLoop {
   using Lock = std::unique_lock<std::mutex>;
 
   bool step(Lock& lock, const Interrupt& interrupt);
-  bool run(const Plan& plan, Lock& lock, const Interrupt& interrupt);
+  bool run(const Plan& plan, const Hooks::List& hooks, Lock& lock, const Interrupt& interrupt);
   void fail(std::span<const SequenceId> sequences, const std::string& why);
   void settle();
-  std::vector<Update> compute(const Plan& plan, const Entries& entries, const Interrupt& interrupt);
+  std::vector<Update> compute(const Plan& plan, const Entries& entries, Watch watch,
+                              const Interrupt& interrupt);
   void deliver(const Chunk& chunk, Entry& entry, Update update);
 
   // These belong to the thread that is stepping.
   Runner& runner_;
   Sampler sampler_;
 
+  Hooks hooks_;
   mutable std::mutex mutex_;
   std::condition_variable step_ended_;
   std::optional<std::thread::id> stepper_;

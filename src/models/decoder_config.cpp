@@ -1,6 +1,7 @@
 #include "models/decoder_config.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/error.h"
 
@@ -33,6 +34,7 @@ ModelSpec DecoderConfig::common_spec(const RopeConfig& rope) const {
   ModelSpec spec;
   spec.model_type = model_type;
   spec.layers = layers;
+  spec.heads = heads;
   spec.vocab_size = vocab_size;
   spec.max_positions = rope.max_positions;
   spec.native_positions = rope.native_positions;
@@ -40,7 +42,14 @@ ModelSpec DecoderConfig::common_spec(const RopeConfig& rope) const {
   return spec;
 }
 
-void DecoderConfig::add_layer(ModelSpec& spec, MlpKind kind, const AttentionCost& attention) const {
+void DecoderConfig::add_layer(ModelSpec& spec, MlpKind kind, const AttentionCost& attention,
+                              std::vector<TapSpec> taps) const {
+  taps.insert(taps.begin(), {{"x_input"}, {"x_normed"}});
+  taps.insert(taps.end(), {{"attn_out"}, {"final_out"}});
+  if (kind != MlpKind::dense) taps.push_back({"experts"});
+  taps.push_back({"out"});
+  spec.taps.push_back(std::move(taps));
+
   int64_t weights = mlp.weights();
   int64_t values = 3 * mlp.inner + width;
   if (kind != MlpKind::dense) {

@@ -5,6 +5,7 @@
 #include <limits>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "checkpoint/config.h"
 #include "models/model.h"
@@ -41,7 +42,9 @@ struct DecoderConfig {
 
   // With no layer in it yet.
   ModelSpec common_spec(const RopeConfig& rope) const;
-  void add_layer(ModelSpec& spec, MlpKind kind, const AttentionCost& attention) const;
+  // `taps` are those between x_normed and attn_out.
+  void add_layer(ModelSpec& spec, MlpKind kind, const AttentionCost& attention,
+                 std::vector<TapSpec> taps) const;
 
   std::string model_type;
   int64_t layers = 0;

@@ -150,8 +150,8 @@ class DeepSeekV3 final : public Model {
     std::vector<TrackSpec> tracks;
     for (int64_t index = 0; index < c_.layers; ++index) {
       const std::string name = text("model.layers.{}", index);
-      layers_.push_back(
-          {LatentAttention(c_, weights, name, tracks), FeedForward(c_, weights, name, c_.mlp_kind(index))});
+      layers_.push_back({LatentAttention(c_, weights, name, tracks),
+                         FeedForward(c_, weights.of_feed_forward(index), name, c_.mlp_kind(index))});
     }
     vocabulary_ = Vocabulary::load(c_, weights);
     frequencies_ = c_.rope.frequencies(c_.rope_width);
@@ -163,9 +163,8 @@ class DeepSeekV3 final : public Model {
   const ModelSpec& spec() const override { return spec_; }
 
   Tensor forward(Pass& pass) const override {
-    const Tensor x = vocabulary_.embed(pass.ops, pass.tokens);  // [T, D]
-    const Tensor angles =
-        pass.ops.rope_angles(pass.positions, view(frequencies_), c_.rope.scale);  // [T, 2, P / 2]
+    const Tensor x = vocabulary_.embed(pass.ops, pass.tokens);                            // [T, D]
+    const Tensor angles = pass.rope_angles(pass.positions, frequencies_, c_.rope.scale);  // [T, 2, P / 2]
     for (int64_t index = 0; index < c_.layers; ++index) {
       pass.enter(index);
       pass.tap({"x_input"}, x);

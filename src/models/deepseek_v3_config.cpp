@@ -91,7 +91,9 @@ ModelSpec DeepSeekV3Config::spec() const {
                  heads * (latent_width * (nope_width + value_width) + value_width * width),
       .products_per_key = per_key,
       .values = 2 * (width + query_rank + row) + queries + heads * (row + 2 * latent_width + value_width)};
+  std::vector<TapSpec> taps{{"q_normed"}, {"q_roped"}, {"latent"}};
   if (indexer) {
+    taps.insert(taps.end(), {{"index_q"}, {"index_k"}, {"topk"}});
     const int64_t index_queries = indexer->heads * indexer->width;
     cost.weights += query_rank * index_queries + width * (indexer->width + indexer->heads);
     cost.products = per_key * static_cast<double>(indexer->top_k);
@@ -100,7 +102,7 @@ ModelSpec DeepSeekV3Config::spec() const {
   }
   ModelSpec spec = common_spec(rope);
   spec.prefers_fp8_cache = true;
-  for (int64_t layer = 0; layer < layers; ++layer) add_layer(spec, mlp_kind(layer), cost);
+  for (int64_t layer = 0; layer < layers; ++layer) add_layer(spec, mlp_kind(layer), cost, taps);
   return spec;
 }
 

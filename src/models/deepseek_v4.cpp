@@ -21,8 +21,8 @@ class LayerRope {
   LayerRope(const RopeConfig& rope, int64_t width)
       : frequencies_(rope.frequencies(width)), scale_(rope.scale) {}
 
-  Tensor angles(Ops& ops, const Tensor& positions) const {
-    return ops.rope_angles(positions, view(frequencies_), scale_);
+  Tensor angles(const Pass& pass, const Tensor& positions) const {
+    return pass.rope_angles(positions, frequencies_, scale_);
   }
   static void turn(Ops& ops, const Tensor& x, const Tensor& angles,
                    Rotation rotation = Rotation::interleaved) {
@@ -60,7 +60,7 @@ class Compressor {
     Ops& ops = pass.ops;
     const Tensor biases = view(position_bias_).split_last(std::ssize(position_bias_) / ratio_);
     const Tensor entry = norm_(ops, pass.tracks[track_].pool(ops.linear(x, *projection_), biases, width_));
-    LayerRope::turn(ops, entry, rope.angles(ops, entries(pass).group_starts()));
+    LayerRope::turn(ops, entry, rope.angles(pass, entries(pass).group_starts()));
     return entry;
   }
 
@@ -155,7 +155,7 @@ class CompressedAttention {
     const Tensor normed = norm_(ops, x);
     pass.tap({"x_normed"}, normed);
     const Tensor down = ops.linear(normed, *down_);  // [T, R + Dh]
-    const Tensor angles = rope_.angles(ops, pass.positions);
+    const Tensor angles = rope_.angles(pass, pass.positions);
 
     const Tensor r = q_norm_(ops, down.slice(1, 0, c_.query_rank));
     const Tensor q = ops.rms_norm(ops.linear(r, *q_up_).split_last(c_.head_width), {}, c_.eps);  // [T, H, Dh]
@@ -250,14 +250,17 @@ class HyperConnection {
 class DeepSeekV4 final : public Model {
  public:
   DeepSeekV4(DeepSeekV4Config config, Weights& weights)
-      : c_(std::move(config)), last_(c_, weights, "model.hc_head.hc_", HyperConnection::Use::read_only) {
+      : c_(std::move(config)),
+        last_(c_, weights.of_head(), "model.hc_head.hc_", HyperConnection::Use::read_only) {
     std::vector<TrackSpec> tracks;
     for (const DeepSeekV4Config::Layer& kind : c_.schedule) {
       const std::string name = text("model.layers.{}", layers_.size());
-      layers_.push_back({HyperConnection(c_, weights, name + ".attn_hc.", HyperConnection::Use::around_block),
-                         CompressedAttention(c_, weights, name, kind, tracks),
-                         HyperConnection(c_, weights, name + ".ffn_hc.", HyperConnection::Use::around_block),
-                         FeedForward(c_, weights, name, kind.mlp)});
+      Weights& second_half = weights.of_feed_forward(std::ssize(layers_));
+      layers_.push_back(
+          {HyperConnection(c_, weights, name + ".attn_hc.", HyperConnection::Use::around_block),
+           CompressedAttention(c_, weights, name, kind, tracks),
+           HyperConnection(c_, second_half, name + ".ffn_hc.", HyperConnection::Use::around_block),
+           FeedForward(c_, second_half, name, kind.mlp)});
     }
     vocabulary_ = Vocabulary::load(c_, weights);
     spec_ = c_.spec();
@@ -306,6 +309,7 @@ class DeepSeekV4 final : public Model {
 }  // namespace
 
 std::unique_ptr<Model> load_deepseek_v4(DeepSeekV4Config config, Weights& weights) {
+  config.schedule.resize(config.layers);
   weights.respell(deepseek_v4_spellings(weights));
   return std::make_unique<DeepSeekV4>(std::move(config), weights);
 }

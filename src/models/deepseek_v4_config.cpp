@@ -166,16 +166,19 @@ ModelSpec DeepSeekV4Config::spec() const {
         .products = per_entry * static_cast<double>(window),
         .values =
             (2 * streams.streams + 3) * width + 3 * queries + 2 * query_rank + 8 * head_width + between};
+    std::vector<TapSpec> taps{{"q_normed"}, {"q_roped"}, {"window_entry"}};
+    if (layer.reach != Reach::window) taps.push_back({"compressed"});
     if (layer.reach == Reach::heavy) {
       cost.weights += 2 * width * head_width;
       cost.products_per_key = per_entry / static_cast<double>(layer.ratio);
     } else if (layer.reach == Reach::sparse) {
+      taps.insert(taps.end(), {{"index_q"}, {"index_k"}, {"topk"}});
       cost.weights += 4 * width * (head_width + indexer.width) + query_rank * index_queries;
       cost.products += per_entry * static_cast<double>(indexer.top_k);
       cost.products_per_key = static_cast<double>(index_queries) / static_cast<double>(layer.ratio);
       cost.values += index_queries + 2 * indexer.top_k;
     }
-    add_layer(spec, layer.mlp, cost);
+    add_layer(spec, layer.mlp, cost, taps);
   }
   return spec;
 }

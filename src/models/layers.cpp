@@ -89,9 +89,10 @@ Vocabulary Vocabulary::load(const DecoderConfig& c, Weights& weights) {
   const bool has_head = weights.contains("lm_head.weight");
   const bool one_table = c.tied && !(has_head && weights.contains(embedding_name));
   const Tensor embedding = weights.mapped(one_table && has_head ? "lm_head.weight" : embedding_name, shape);
-  RmsNorm norm = RmsNorm::load(weights, "model.norm", c.width, c.eps);
-  auto head = weights.matrix({one_table ? Linear{embedding} : weights.plain_linear("lm_head", shape)},
-                             {.input_balance = norm.balance});
+  Weights& last = weights.of_head();
+  RmsNorm norm = RmsNorm::load(last, "model.norm", c.width, c.eps);
+  auto head = last.matrix({one_table ? Linear{embedding} : last.plain_linear("lm_head", shape)},
+                          {.input_balance = norm.balance});
   return {embedding, std::move(norm), std::move(head)};
 }
 

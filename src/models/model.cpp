@@ -20,7 +20,11 @@ using Loader = std::function<std::unique_ptr<Model>(Weights&)>;
 // Reads the config now and the weights later.
 template <auto kRead, auto kLoad>
 Loader loader(const Config& config) {
-  return [settings = kRead(config)](Weights& weights) { return kLoad(settings, weights); };
+  return [whole = kRead(config)](Weights& weights) {
+    auto settings = whole;
+    settings.layers = std::min(settings.layers, weights.extent().layers);
+    return kLoad(settings, weights);
+  };
 }
 
 struct Architecture {
@@ -85,22 +89,35 @@ Loader loader_for(const Config& config) {
 
 }  // namespace
 
+Tensor Pass::rope_angles(const Tensor& at, const Vector& frequencies, float scale) const {
+  Tensor shifted = at;
+  if (start_position != 0) {
+    shifted = ops.integers(std::span(at.at<int32_t>(), at.shape[0]));
+    for (int32_t& position : std::span(shifted.at<int32_t>(), at.shape[0]))
+      position += static_cast<int32_t>(start_position);
+  }
+  const Tensor angles = ops.rope_angles(shifted, view(frequencies), scale);
+  tap({kAnglesTap}, angles);
+  return angles;
+}
+
 void check_supported(const Config& config) {
   loader_for(config);
   config.refuse_stray_overrides();
 }
 
-ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint) {
+ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint, const Extent& extent) {
   const Loader load = loader_for(config);
   Weights weights =
-      checkpoint != nullptr ? Weights(*checkpoint, nullptr) : Weights(read_weight_formats(config));
+      checkpoint != nullptr ? Weights(*checkpoint, nullptr, extent) : Weights(read_weight_formats(config));
   ModelSpec spec = load(weights)->spec();
   for (TrackSpec& track : spec.tracks) track.key_balance = {};
   return spec;
 }
 
-std::unique_ptr<Model> load_model(const Config& config, const Checkpoint& checkpoint, Backend& backend) {
-  Weights weights(checkpoint, &backend);
+std::unique_ptr<Model> load_model(const Config& config, const Checkpoint& checkpoint, Backend& backend,
+                                  const Extent& extent) {
+  Weights weights(checkpoint, &backend, extent);
   return loader_for(config)(weights);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -17,16 +18,23 @@ namespace farspan {
 
 class Config;
 
+struct TapSpec {
+  std::string_view name;
+  bool by_name_only = false;  // it repeats other taps, so a wildcard passes over it
+};
+
 // What the engine needs to know of a model, as data.
 struct ModelSpec {
   std::string model_type;
   int64_t layers = 0;
+  int64_t heads = 0;
   int64_t vocab_size = 0;
   int64_t max_positions = 0;     // RoPE scaling included
   int64_t native_positions = 0;  // what a YaRN option would give as original_max_position_embeddings
   std::string yarn_options;      // and what else it would repeat, as RopeConfig::kept_options
   std::vector<TrackSpec> tracks;
-  bool prefers_fp8_cache = false;  // if its weights are quantised: that is how its authors run it
+  std::vector<std::vector<TapSpec>> taps;  // of each layer, in forward order
+  bool prefers_fp8_cache = false;          // if its weights are quantised: that is how its authors run it
   WeightSizes weights;
 
   // For sizing a chunk; all layers together, without the output head.
@@ -40,10 +48,16 @@ struct ModelSpec {
 struct TapPoint {
   std::string_view name;
   int64_t ratio = 1;  // only the last row of each group of so many tokens means anything
-  int64_t choices =
-      0;  // of integers: they are below this; if 0, they count the rows of a track of `index_ratio`
+  // Integers are distinct and below `choices`. If that is 0, they are rows of a track of `index_ratio`.
+  int64_t choices = 0;
   int64_t index_ratio = 1;
 };
+
+// Given a layer and a value [T, ...], whose parts lie side by side along the second axis. It may change them.
+using Watcher = std::function<void(int64_t layer, const TapPoint&, std::span<const Tensor> parts)>;
+
+// Each table of RoPE passes this tap, which no pattern reaches.
+constexpr std::string_view kAnglesTap = "rope_angles";
 
 // One step's forward pass over T packed tokens.
 struct Pass {
@@ -52,17 +66,20 @@ struct Pass {
   Tensor positions;                     // i32 [T]
   std::span<const TrackHandle> tracks;  // in the order of ModelSpec::tracks
   std::function<void()> before_layer;   // may throw, to abandon the pass
-  // Given a layer and a value [T, ...], which it may change in place.
-  std::function<void(int64_t, const TapPoint&, const Tensor&)> watcher{};
+  Watcher watcher{};
+  int64_t start_position = 0;  // of a sequence's first token, for RoPE alone
   int64_t layer = 0;
 
   void enter(int64_t index) {
     layer = index;
     if (before_layer) before_layer();
   }
-  void tap(const TapPoint& point, const Tensor& value) const {
-    if (watcher) watcher(layer, point, value);
+  template <class... Parts>
+  void tap(const TapPoint& point, const Parts&... parts) const {
+    if (watcher) watcher(layer, point, std::array{parts...});
   }
+  // [T, 2, n]; see Backend::rope_angles.
+  Tensor rope_angles(const Tensor& at, const Vector& frequencies, float scale) const;
 };
 
 class Model {
@@ -81,9 +98,10 @@ void check_supported(const Config& config);
 
 // Checks the names and shapes of all tensors, but reads no matrix. With no checkpoint, goes by the config
 // alone. The tracks have no balance.
-ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint);
+ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint, const Extent& extent = {});
 
 // Picks the architecture by the config's model_type. The checkpoint and the back end outlive the model.
-std::unique_ptr<Model> load_model(const Config& config, const Checkpoint& checkpoint, Backend& backend);
+std::unique_ptr<Model> load_model(const Config& config, const Checkpoint& checkpoint, Backend& backend,
+                                  const Extent& extent = {});
 
 }  // namespace farspan

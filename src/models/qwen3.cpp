@@ -68,6 +68,7 @@ class Attention {
     pass.tap({"q_roped"}, q);
     pass.tap({"k_roped"}, k);
     pass.tap({"v"}, v);
+    pass.tap({"qkv"}, q, k, v);
 
     cache.append(k, v);
     const Partial attended = ops.empty_partial(q.shape);
@@ -92,7 +93,8 @@ class Qwen3 final : public Model {
   Qwen3(Qwen3Config config, Weights& weights) : c_(std::move(config)) {
     for (int64_t index = 0; index < c_.layers; ++index) {
       const std::string name = text("model.layers.{}", index);
-      layers_.push_back({Attention(c_, weights, name), FeedForward(c_, weights, name, c_.mlp_kind(index))});
+      layers_.push_back({Attention(c_, weights, name),
+                         FeedForward(c_, weights.of_feed_forward(index), name, c_.mlp_kind(index))});
     }
     vocabulary_ = Vocabulary::load(c_, weights);
     frequencies_ = c_.rope.frequencies(c_.head_width);
@@ -105,10 +107,8 @@ class Qwen3 final : public Model {
   const ModelSpec& spec() const override { return spec_; }
 
   Tensor forward(Pass& pass) const override {
-    Ops& ops = pass.ops;
-    const Tensor x = vocabulary_.embed(ops, pass.tokens);  // [T, D]
-    const Tensor angles =
-        ops.rope_angles(pass.positions, view(frequencies_), c_.rope.scale);  // [T, 2, Dh / 2]
+    const Tensor x = vocabulary_.embed(pass.ops, pass.tokens);                            // [T, D]
+    const Tensor angles = pass.rope_angles(pass.positions, frequencies_, c_.rope.scale);  // [T, 2, Dh / 2]
     for (int64_t index = 0; index < c_.layers; ++index) {
       pass.enter(index);
       pass.tap({"x_input"}, x);

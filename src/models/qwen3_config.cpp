@@ -97,10 +97,12 @@ ModelSpec Qwen3Config::spec() const {
   ModelSpec spec = common_spec(rope);
   for (int64_t layer = 0; layer < layers; ++layer) {
     // The state and its norm; q, k and v, the first two again as normed, and the attended values.
-    add_layer(spec, mlp_kind(layer),
-              {.weights = 2 * width * (queries + keys),
-               .products_per_key = 2 * static_cast<double>(queries),
-               .values = 2 * width + 3 * queries + 3 * keys});
+    add_layer(
+        spec, mlp_kind(layer),
+        {.weights = 2 * width * (queries + keys),
+         .products_per_key = 2 * static_cast<double>(queries),
+         .values = 2 * width + 3 * queries + 3 * keys},
+        {{"q_normed"}, {"k_normed"}, {"q_roped"}, {"k_roped"}, {"v"}, {.name = "qkv", .by_name_only = true}});
   }
   return spec;
 }

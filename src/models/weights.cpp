@@ -29,6 +29,11 @@ std::string scales_name(const Checkpoint* checkpoint, const std::string& weight)
 
 }  // namespace
 
+Weights& Weights::beyond() {
+  if (!beyond_) beyond_ = std::make_unique<Weights>(WeightFormats{});
+  return *beyond_;
+}
+
 bool Weights::contains(const std::string& name) const {
   return !is_imagined() && checkpoint_->contains(stored_name(name));
 }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <span>
 #include <string>
@@ -49,6 +50,13 @@ struct WeightSizes {
   int64_t held_bytes = 0;  // of all matrices, as the back end reads them
 };
 
+// How much of a model is loaded. No pass may go further.
+struct Extent {
+  int64_t layers = std::numeric_limits<int64_t>::max();
+  bool last_feed_forward = true;
+  bool head = true;
+};
+
 // Takes tensors from a checkpoint, checked against the shapes that the config implies, to a back end.
 class Weights {
  public:
@@ -56,9 +64,17 @@ class Weights {
   using Spellings = std::function<std::vector<std::string>(const std::string&)>;
 
   // With no back end it checks all the same, but reads no matrix, and makes matrices that cannot be run.
-  Weights(const Checkpoint& checkpoint, Backend* backend) : checkpoint_(&checkpoint), backend_(backend) {}
+  Weights(const Checkpoint& checkpoint, Backend* backend, const Extent& extent = {})
+      : checkpoint_(&checkpoint), backend_(backend), extent_(extent) {}
   // With no checkpoint either, it grants each tensor that is asked for, and only adds up their sizes.
   explicit Weights(const WeightFormats& formats) : formats_(formats) {}
+
+  const Extent& extent() const { return extent_; }
+  // These weights, or beyond the extent imagined ones, which open no shard.
+  Weights& of_feed_forward(int64_t layer) {
+    return extent_.last_feed_forward || layer + 1 < extent_.layers ? *this : beyond();
+  }
+  Weights& of_head() { return extent_.head ? *this : beyond(); }
 
   bool is_imagined() const { return checkpoint_ == nullptr; }
   void respell(Spellings spellings) { spellings_ = std::move(spellings); }
@@ -86,12 +102,15 @@ class Weights {
   const WeightSizes& sizes() const { return sizes_; }
 
  private:
+  Weights& beyond();
   std::string stored_name(const std::string& name) const;
   Tensor take(const std::string& stored, const Shape& shape, DType imagined);
   Weight weight(const std::string& name, const Shape& shape, DType imagined);
 
   const Checkpoint* checkpoint_ = nullptr;
   Backend* backend_ = nullptr;
+  Extent extent_;
+  std::unique_ptr<Weights> beyond_;
   WeightFormats formats_;
   Spellings spellings_;
   WeightSizes sizes_;

@@ -68,6 +68,13 @@ Plan Scheduler::plan() {
   return write_plan();
 }
 
+void Scheduler::keep_private(const Plan& plan) {
+  for (const Chunk& chunk : plan.chunks) {
+    int64_t& first = running_.at(chunk.sequence).holding.private_from;
+    first = std::min(first, chunk.begin);
+  }
+}
+
 void Scheduler::complete(const Plan& plan, double seconds) {
   double flops = 0;
   int64_t prompt_tokens = 0;
@@ -114,8 +121,8 @@ void Scheduler::skip_stored_tokens() {
   for (auto next = running_.begin(); next != running_.end();) {
     Sequence& sequence = next++->second;
     if (!std::exchange(sequence.may_skip, false) || !sequence.is_prefilling()) continue;
-    ledger_.recall(sequence.reusable());
-    if (ledger_.match(sequence.reusable()) > sequence.computed + ledger_.step_tokens()) requeue(sequence.id);
+    ledger_.recall(reusable(sequence));
+    if (ledger_.match(reusable(sequence)) > sequence.computed + ledger_.step_tokens()) requeue(sequence.id);
   }
 }
 
@@ -182,7 +189,7 @@ void Scheduler::plan_prefills(Budget& budget) {
 
   std::multimap<int64_t, Sequence*> by_tokens_left;
   for (Sequence* sequence : by_age) {
-    const int64_t done = sequence->is_running() ? sequence->computed : ledger_.match(sequence->reusable());
+    const int64_t done = sequence->is_running() ? sequence->computed : ledger_.match(reusable(*sequence));
     by_tokens_left.emplace(sequence->length() - done, sequence);
   }
   for (const auto& [tokens_left, sequence] : by_tokens_left) {
@@ -225,7 +232,7 @@ Scheduler::Outcome Scheduler::take_turn(Sequence& sequence, const Budget& allowa
 // A running prefill that has yet to compute a prefix of the follower, which then hands it its turns.
 std::optional<Scheduler::Turn> Scheduler::find_leader(const Sequence& follower) {
   if (!options_.cache.reuse_prefixes) return std::nullopt;
-  const std::span<const int32_t> wanted = follower.reusable();
+  const std::span<const int32_t> wanted = reusable(follower);
   for (auto& [id, leader] : running_) {
     if (!leader.is_prefilling()) continue;
     int64_t shared = std::ranges::mismatch(wanted, leader.tokens).in1 - wanted.begin();
@@ -242,7 +249,7 @@ std::optional<Scheduler::Turn> Scheduler::find_leader(const Sequence& follower) 
 bool Scheduler::admit(Sequence& sequence) {
   if (running() >= most_running_) return false;
   if (blocked_ != nullptr && (blocked_ == &sequence || blocked_->overtaken >= kMostOvertakes)) return false;
-  std::optional<Holding> holding = ledger_.acquire(sequence.reusable(), sequence.length());
+  std::optional<Holding> holding = ledger_.acquire(reusable(sequence), sequence.length());
   if (!holding) {
     if (sequence.id == waiting_.begin()->first && fits_beside_its_elders(sequence)) blocked_ = &sequence;
     return false;

@@ -58,7 +58,11 @@ class Scheduler {
   void keep_drafts(SequenceId id, int64_t count);
   void remove(SequenceId id);
 
+  // While watched, sequences that start compute all their tokens, and take none from the cache.
+  void set_watched(bool watched) { watched_ = watched; }
   Plan plan();
+  // Before `complete`: what the plan computes, and all that follows it, is never offered for reuse.
+  void keep_private(const Plan& plan);
   // Records that the latest plan ran, and how long it took.
   void complete(const Plan& plan, double seconds);
 
@@ -91,7 +95,6 @@ class Scheduler {
     bool is_running() const { return !holding.pages.empty(); }
     bool is_decoding() const { return length() - computed == 1; }
     bool is_prefilling() const { return length() - computed > 1; }
-    std::span<const int32_t> reusable() const { return std::span(tokens).first(first_output); }
   };
   // A sequence to advance, and how far at most.
   struct Turn {
@@ -100,6 +103,9 @@ class Scheduler {
   };
   enum class Outcome : uint8_t { kept_out, cut_short, reached_goal };
 
+  std::span<const int32_t> reusable(const Sequence& sequence) const {
+    return std::span(sequence.tokens).first(watched_ ? 0 : sequence.first_output);
+  }
   void skip_stored_tokens();
   CostModel step_cost() const;
   double step_flops() const;
@@ -125,6 +131,7 @@ class Scheduler {
   int64_t most_running_;  // fewer than allowed, after the tiers had no room and until a sequence ends
   double seconds_per_flop_;
   int64_t preemptions_ = 0;
+  bool watched_ = false;
 };
 
 }  // namespace farspan

@@ -19,6 +19,13 @@ def count(text: str) -> int:
     return int(match[1]) * _UNITS[match[2]]
 
 
+def index(text: str) -> int:
+    try:
+        return 0 if text.strip() == "0" else count(text)
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(f"expected 0 or more, such as 5 or 32K, got {text!r}") from None
+
+
 def share(text: str) -> float:
     value = float(text)
     if not 0 <= value <= 1:

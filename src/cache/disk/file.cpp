@@ -53,10 +53,9 @@ struct flock byte_lock(int64_t offset, File::Lock kind) {
 void throw_errno(int code) { throw std::system_error(code, std::generic_category()); }
 
 // O_NONBLOCK changes nothing for a regular file, and keeps a pipe of that name from hanging us.
-File::File(const std::filesystem::path& path, int flags)
-    : descriptor_(checked([&] {
-        return open(path.c_str(), flags | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, S_IRUSR | S_IWUSR);
-      })) {}
+File::File(const std::filesystem::path& path, int flags, mode_t mode)
+    : descriptor_(
+          checked([&] { return open(path.c_str(), flags | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, mode); })) {}
 
 File::~File() {
   if (descriptor_ >= 0) close(descriptor_);

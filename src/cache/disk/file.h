@@ -15,8 +15,8 @@ namespace farspan {
 class File {
  public:
   File() = default;
-  // With open's flags. It follows no link, and what it makes only the user can read.
-  File(const std::filesystem::path& path, int flags);
+  // With open's flags. It follows no link.
+  File(const std::filesystem::path& path, int flags, mode_t mode = S_IRUSR | S_IWUSR);
   ~File();
   File(File&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
   File& operator=(File&& other) noexcept;

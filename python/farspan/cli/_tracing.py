@@ -1,0 +1,106 @@
+"""What `trace` and `check` share: the tokens to run, the part of the model that they need, and the run."""
+
+import argparse
+import re
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from farspan import Speeds, Tokenizer, _checks, _core
+from farspan._hub import find_config, find_model
+from farspan._options import ENGINE_KEYWORDS, engine_options
+from farspan._progress import Progress
+from farspan.cli import _flags
+from farspan.cli._flags import value
+from farspan.cli._input import read_document
+from farspan.cli._model import ENGINE_FLAGS, hide_downloads_if_quiet
+from farspan.cli._values import index, list_of
+
+TRACING_ENGINE_FLAGS = {
+    **ENGINE_FLAGS,
+    "dtype": value(str, "TYPE", "default float32, which rounds nothing; auto is the tuned path"),
+}
+RUN_FLAGS = {
+    "prompt": value(str, "TEXT", "text to trace, as it is, with no chat template"),
+    "file": value(str, "PATH", "the same from a UTF-8 file; - is standard input"),
+    "tokens": value(list_of(int), "ID,...", "token ids in place of text"),
+    "taps": value(str, "PATTERN", "such as 'q_roped,layers.3.*'; default: all"),
+    "layer": value(list_of(index), "N,...", "only these layers; the later ones are not even opened"),
+    "decode": value(index, "N", "run the last N tokens one by one, through the cache"),
+    "start_position": value(index, "N", "the first token's position for RoPE; default 0"),
+    "round": value(str, "TYPE", "bfloat16 or float16: round after each stage, as a port does"),
+}
+_IN_LAYER = re.compile(r"layers\.(\d+)\.(mlp\.|ffn\.)?")
+
+
+@dataclass
+class Run:
+    """A trace that is ready to be made. `scope` has its taps, and how much of the model they need."""
+
+    folder: Path
+    engine: _core.EngineOptions
+    options: _core.ReplayOptions
+    scope: dict[str, Any]
+
+    def write(self, tokens: list[int], output: Path, *, quiet: bool) -> None:
+        progress = Progress(prompt_tokens=len(tokens), requests=1, show_prefill=not quiet, show_decode=False)
+        shown = 0
+
+        def advance(done: int) -> None:
+            nonlocal shown
+            progress.advance(Speeds(), prompt_tokens=done - shown, generated_tokens=0, finished=0)
+            shown = done
+
+        try:
+            _core.replay(self.folder, self.engine, self.options, tokens, output, advance)
+        finally:
+            progress.close()
+
+
+def prepare_run(arguments: argparse.Namespace, model: str, *, raw: bool = False, whole: bool = False) -> Run:
+    """Of a hub name it downloads only the shards that the taps need, unless the `whole` model is wanted."""
+    hide_downloads_if_quiet(arguments)
+    given = {"dtype": "float32", **_flags.given(arguments, ENGINE_FLAGS)}
+    engine = engine_options(**{name: setting for name, setting in given.items() if name in ENGINE_KEYWORDS})
+    if unused := sorted(given.keys() - {"revision", *ENGINE_KEYWORDS}):
+        raise ValueError(f"{_flags.spell(unused[0])} does not apply to a trace")
+    options = _core.ReplayOptions()
+    options.raw = raw
+    options.taps = _checks.text("--taps", getattr(arguments, "taps", "*"))
+    options.layers = getattr(arguments, "layer", [])
+    options.decode = getattr(arguments, "decode", 0)
+    options.start_position = getattr(arguments, "start_position", 0)
+    options.round = _checks.text("--round", getattr(arguments, "round", ""))
+
+    revision = given.get("revision")
+    scope = _core.replay_scope(find_config(model, revision), engine, options)
+    folder = find_model(model, revision, needs_tensor=partial(_needs_tensor, scope | {"head": whole or scope["head"]}))
+    return Run(folder, engine, options, scope)
+
+
+def _needs_tensor(scope: dict[str, Any], name: str) -> bool:
+    if scope["head"] or not (found := _IN_LAYER.search(name)):
+        return bool(scope["head"]) or "embed" in name
+    layers_after: int = scope["layers"] - 1 - int(found[1])
+    return layers_after > 0 or (layers_after == 0 and (scope["last_feed_forward"] or not found[2]))
+
+
+def given_input(arguments: argparse.Namespace) -> list[int] | str | None:
+    """Token ids or text, if there is either."""
+    given = [name for name in ("prompt", "file", "tokens") if name in arguments]
+    if len(given) > 1:
+        raise ValueError(f"give only one of {' and '.join(map(_flags.spell, given))}")
+    if "tokens" in arguments:
+        return _checks.token_ids("--tokens", arguments.tokens)
+    if "file" in arguments:
+        return read_document(arguments.file)
+    return _checks.text("--prompt", arguments.prompt) if given else None
+
+
+def token_ids(given: list[int] | str, folder: Path) -> list[int]:
+    if not isinstance(given, str):
+        return given
+    if not (folder / "tokenizer.json").exists():
+        raise ValueError(f"{folder} has no tokenizer.json to read text with; use --tokens")
+    return Tokenizer(folder).encode(given)

@@ -1,0 +1,70 @@
+"""On a raw folder, computes each stage again from the one before it, and names the wrong op and its likely cause.
+On a model, compares each of its taps with transformers. Exits with 1 if a stage is wrong."""
+
+import argparse
+import importlib.util
+import random
+import tempfile
+from pathlib import Path
+
+from farspan import _checks, _core
+from farspan._files import read_settings
+from farspan.cli import _flags
+from farspan.cli._findings import Report, add_report_arguments, show_report
+from farspan.cli._output import print_note
+from farspan.cli._tracing import RUN_FLAGS, TRACING_ENGINE_FLAGS, given_input, prepare_run, token_ids
+
+_DEFAULT_TOKENS = 160  # past V4's window, and its largest ratio
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="a raw folder, a model's folder or a hub name")
+    add_report_arguments(parser)
+    _flags.add(parser, f"what to run a model on; by default, {_DEFAULT_TOKENS} random tokens", RUN_FLAGS)
+    _flags.add(parser, "engine", TRACING_ENGINE_FLAGS)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    path = _checks.path("PATH", arguments.path)
+    if path.is_file():
+        raise ValueError(f"{path} is a file; `check` takes a raw folder or a model, and `diff` compares traces")
+    if (path.is_dir() and not (path / "config.json").exists()) or (path / "shape.txt").exists():
+        return show_report(arguments, _check_raw(arguments, path), f"{arguments.path}, each stage against its own inputs")
+    return show_report(arguments, _check_model(arguments), f"{arguments.path} in Farspan against transformers")
+
+
+def _check_raw(arguments: argparse.Namespace, folder: Path) -> Report:
+    given = _flags.given(arguments, RUN_FLAGS | TRACING_ENGINE_FLAGS)
+    start_position = given.pop("start_position", None)
+    if given:
+        raise ValueError(f"{_flags.spell(next(iter(given)))} is for a model, and {folder} has no config.json")
+    return _core.check_raw(folder, start_position, arguments.partial)
+
+
+def _check_model(arguments: argparse.Namespace) -> Report:
+    if not all(map(importlib.util.find_spec, ["torch", "transformers"])):
+        raise OSError("checking a model needs PyTorch and transformers: pip install 'farspan[check]'")
+    given = given_input(arguments)
+    ours = prepare_run(arguments, arguments.path, whole=True)
+    if given is None:
+        config = read_settings(ours.folder / "config.json") | (getattr(arguments, "hf_overrides", None) or {})
+        given = random.Random(0).choices(range(config["vocab_size"]), k=_DEFAULT_TOKENS)
+    tokens = token_ids(given, ours.folder)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        own, theirs = Path(scratch, "farspan"), Path(scratch, "transformers")
+        ours.write(tokens, own, quiet=arguments.quiet)
+        print_note(arguments, "Running transformers in float32")
+        from farspan._transformers_trace import trace_transformers
+
+        trace_transformers(
+            ours.folder,
+            tokens,
+            theirs,
+            taps=ours.scope["taps"],
+            hf_overrides=getattr(arguments, "hf_overrides", None),
+            start_position=ours.options.start_position,
+        )
+        report = _core.diff(theirs, own, None, "", False)
+    report["notes"] = [note.replace(f"{scratch}/", "") for note in report["notes"]]
+    return report

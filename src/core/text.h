@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace farspan {
+
+// One more part than there are separators, each without the white space around it.
+inline std::vector<std::string_view> split_trimmed(std::string_view whole, char separator) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  std::vector<std::string_view> parts;
+  for (size_t begin = 0, end = 0; end != std::string_view::npos; begin = end + 1) {
+    end = whole.find(separator, begin);
+    std::string_view part = whole.substr(begin, end - begin);
+    part = part.substr(0, part.find_last_not_of(kSpace) + 1);
+    parts.push_back(part.empty() ? part : part.substr(part.find_first_not_of(kSpace)));
+  }
+  return parts;
+}
+
+// With commas between.
+template <class Names>
+std::string joined(const Names& names) {
+  std::string list;
+  for (const auto& name : names) list.append(list.empty() ? "" : ", ").append(name);
+  return list;
+}
+
+}  // namespace farspan

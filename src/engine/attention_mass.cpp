@@ -1,0 +1,123 @@
+#include "engine/attention_mass.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "core/error.h"
+
+namespace farspan {
+namespace {
+
+constexpr double kLog2OfZero = -std::numeric_limits<double>::infinity();
+
+double log2_of_sum(double a, double b) {
+  if (a == kLog2OfZero) return b;
+  return std::max(a, b) + std::log2(1 + std::exp2(-std::abs(a - b)));
+}
+
+// One index of the first axis, `count` times.
+Tensor repeated_row(const Tensor& tensor, int64_t index, int64_t count) {
+  Tensor rows = tensor.slice(0, index, index + 1);
+  rows.shape[0] = count;
+  rows.strides[0] = 0;
+  return rows;
+}
+
+}  // namespace
+
+AttentionMass::AttentionMass(int64_t length, int64_t rows, int64_t layers, std::span<const int32_t> starts)
+    : length_(length), rows_(rows), layers_(layers), starts_(starts.begin(), starts.end()) {
+  require(1 <= spans() && spans() <= kMostSpans, "starts must hold 1 to {} positions, got {}", kMostSpans,
+          spans());
+  for (int64_t i = 0; i < spans(); ++i) {
+    require(i == 0 ? starts[i] == 0 : starts[i - 1] < starts[i] && starts[i] < length,
+            "starts must rise from 0 and lie within the {} tokens, got {} at index {}", length, starts[i], i);
+  }
+  shares_.resize(rows * layers * spans());
+}
+
+void AttentionMass::prepare(Watch& watch, const Batch& batch, int64_t begin, int64_t end) {
+  begin += std::max<int64_t>(0, first_output() - batch.positions[begin]);
+  if (begin >= end) return;
+  watch.attention.emplace_back([this, &batch, begin, end, tallies = std::vector<Tally>(end - begin)](
+                                   const Pass& pass, const AttendedPart& part) mutable {
+    const int64_t stop = std::min(end, part.first_token + part.queries.shape[0]);
+    for (int64_t token = std::max(begin, part.first_token); token < stop; ++token) {
+      Tally& tally = tallies[token - begin];
+      if (tally.layer != pass.layer)
+        tally = {pass.layer, std::vector(spans() * part.queries.shape[1], kLog2OfZero)};
+      const auto scope = pass.ops.scope();
+      const int64_t position = batch.positions[token];
+      add(tally, attend_by_span(pass.ops, part, token - part.first_token, position), position);
+    }
+  });
+}
+
+void AttentionMass::read(int64_t position, std::span<const float> /*logits*/, Sampler& /*sampler*/,
+                         Update& update) {
+  if (position + 1 == length_) update.finish_reason = FinishReason::length;
+}
+
+int64_t AttentionMass::span_of(int64_t position) const {
+  return std::ranges::upper_bound(starts_, position) - starts_.begin() - 1;
+}
+
+// Each span becomes a sequence of one query. A compressed row counts where its last token stands.
+Partial AttentionMass::attend_by_span(Ops& ops, const AttendedPart& part, int64_t token,
+                                      int64_t position) const {
+  const Sequences& sequences = part.source.sequences;
+  const std::span query_starts(sequences.query_starts.at<int32_t>(), sequences.query_starts.shape[0]);
+  const int64_t sequence = std::ranges::upper_bound(query_starts, token) - query_starts.begin() - 1;
+  std::vector<int32_t> integers(spans() + 1);
+  std::iota(integers.begin(), integers.end(), 0);
+  Source source{part.source.pages,
+                {ops.integers(integers), repeated_row(sequences.block_table, sequence, spans())}};
+
+  const int64_t ratio = part.track.ratio;
+  if (part.chosen) {
+    const int64_t k = part.chosen.shape[1];
+    integers.assign(spans() * k, -1);
+    for (int64_t i = 0; i < k; ++i) {
+      const int32_t row = *part.chosen.at<int32_t>(token, i);
+      if (row >= 0)
+        integers[span_of((row + 1) * ratio - 1) * k + i] = *part.source.indices.at<int32_t>(token, i);
+    }
+    source.indices = ops.integers(integers).split_last(k);
+  } else {
+    const int32_t* range = part.source.ranges.at<int32_t>(token);
+    const int64_t left_out = part.track.window ? position + 1 - range[1] : 0;  // of a window's table
+    const auto first_row = [&](int64_t span) {
+      if (span == spans()) return range[1];
+      return static_cast<int32_t>(std::clamp<int64_t>(starts_[span] / ratio - left_out, range[0], range[1]));
+    };
+    integers.clear();
+    for (int64_t span = 0; span < spans(); ++span)
+      integers.insert(integers.end(), {first_row(span), first_row(span + 1)});
+    source.ranges = ops.integers(integers).split_last(2);
+  }
+  const Partial partial = ops.empty_partial({spans(), part.queries.shape[1], part.track.value_width});
+  ops.attend(repeated_row(part.queries, token, spans()), source, part.scale, partial);
+  return partial;
+}
+
+void AttentionMass::add(Tally& tally, const Partial& by_span, int64_t position) {
+  const int64_t heads = by_span.sum.shape[1];
+  float* shares = &shares_[((position - first_output()) * layers_ + tally.layer) * spans()];
+  std::fill_n(shares, spans(), 0.0F);
+  for (int64_t head = 0; head < heads; ++head) {
+    double total = kLog2OfZero;
+    for (int64_t span = 0; span < spans(); ++span) {
+      double& own = tally.log2_sums[span * heads + head];
+      if (const double sum = *by_span.sum.at<float>(span, head); sum != 0)
+        own = log2_of_sum(own, *by_span.max.at<float>(span, head) + std::log2(sum));
+      total = log2_of_sum(total, own);
+    }
+    for (int64_t span = 0; span < spans() && total != kLog2OfZero; ++span)
+      shares[span] += static_cast<float>(std::exp2(tally.log2_sums[span * heads + head] - total) /
+                                         static_cast<double>(heads));
+  }
+}
+
+}  // namespace farspan

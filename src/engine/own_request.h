@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <utility>
+
+#include "engine/step_loop.h"
+
+namespace farspan {
+
+// A request whose updates go to one caller alone, and that ends when that caller leaves.
+class OwnRequest {
+ public:
+  OwnRequest(StepLoop& loop, std::span<const Token> prompt, std::shared_ptr<Request> request)
+      : loop_(loop), id_(loop.add(prompt, std::move(request), mailbox_)) {}
+  ~OwnRequest() { loop_.cancel(id_, mailbox_); }
+  OwnRequest(const OwnRequest&) = delete;
+  OwnRequest& operator=(const OwnRequest&) = delete;
+
+  // Steps until the request ends, `on_update` returns false or `interrupt` true, and says how it ended.
+  FinishReason follow(const std::function<bool(Update&)>& on_update, const Interrupt& interrupt) {
+    while (loop_.has_more(id_, mailbox_)) {
+      std::optional<std::vector<Update>> updates = loop_.collect(mailbox_, interrupt);
+      if (!updates) break;
+      for (Update& update : *updates) {
+        if (update.finish_reason == FinishReason::error) throw FileError(update.error);
+        const bool go_on = on_update(update);
+        if (update.finish_reason != FinishReason::none) return update.finish_reason;
+        if (!go_on) return FinishReason::cancelled;
+      }
+    }
+    return FinishReason::cancelled;
+  }
+  // Returns false if interrupted.
+  bool finish(const Interrupt& interrupt) {
+    return follow([](Update&) { return true; }, interrupt) != FinishReason::cancelled;
+  }
+
+ private:
+  StepLoop& loop_;
+  Mailbox mailbox_;
+  RequestId id_;
+};
+
+}  // namespace farspan

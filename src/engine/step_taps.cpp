@@ -1,0 +1,109 @@
+#include "engine/step_taps.h"
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <numeric>
+
+#include "core/error.h"
+#include "engine/tap_names.h"
+
+namespace farspan {
+namespace {
+
+// Calls `copy(in the parts, in the dense value, bytes)` for each run of the last axis.
+template <class Copy>
+void for_each_run(std::span<const Tensor> parts, std::span<const int32_t> rows, const Tensor& dense,
+                  const Copy& copy) {
+  std::byte* next = dense.address();
+  for (const int32_t row : rows) {
+    for (const Tensor& part : parts) {
+      const int64_t bytes = part.shape[-1] * size_of(part.dtype);
+      for (int64_t head = 0; head < (part.rank() == 3 ? part.shape[1] : 1); ++head, next += bytes)
+        copy(part.address(row, head), next, bytes);
+    }
+  }
+}
+
+// Kernels take choices on trust.
+void check_choices(const Tap& tap, const TapPoint& point) {
+  for (size_t row = 0; row < tap.positions.size(); ++row) {
+    const int32_t position = tap.positions[row];
+    const std::span chosen(tap.value.at<int32_t>(row), tap.value.shape[1]);
+    for (const int32_t choice : chosen) {
+      if (point.choices > 0) {
+        require(0 <= choice && choice < point.choices && std::ranges::count(chosen, choice) == 1,
+                "a patch of {} must hold distinct values from 0 to {}, got {} at position {}", tap.name,
+                point.choices - 1, choice, position);
+        continue;
+      }
+      const int64_t visible = (position + 1) / point.index_ratio;
+      require(-1 <= choice && choice < visible,
+              "a patch of {} must hold -1 or one of the {} rows that position {} can see, got {}", tap.name,
+              visible, position, choice);
+    }
+  }
+}
+
+}  // namespace
+
+Watch StepTaps::watch() {
+  if (hooks_.empty()) return {};
+  const auto show_logits = [this](std::span<const int32_t> tokens, const Tensor& logits) {
+    const std::string name(kLogitsTap);
+    if (!is_hooked(name)) return;
+    std::vector<int32_t> rows(tokens.size());
+    std::iota(rows.begin(), rows.end(), 0);
+    show(name, {}, {&logits, 1}, rows, tokens);
+  };
+  return {.taps = std::bind_front(&StepTaps::show_layer, this), .logits = show_logits};
+}
+
+bool StepTaps::is_hooked(const std::string& name) const {
+  return std::ranges::any_of(hooks_, [&](const auto& entry) { return entry->taps.contains(name); });
+}
+
+void StepTaps::show_layer(int64_t layer, const TapPoint& point, std::span<const Tensor> parts) {
+  const std::string name = LayerTap{layer, point.name}.name();
+  if (!is_hooked(name)) return;
+  std::vector<int32_t> rows;
+  for (int32_t row = 0; row < std::ssize(plan_.batch.positions); ++row) {
+    if ((plan_.batch.positions[row] + 1) % point.ratio == 0) rows.push_back(row);
+  }
+  if (!rows.empty()) patched_a_layer_ |= show(name, point, parts, rows, rows);
+}
+
+bool StepTaps::show(const std::string& name, const TapPoint& point, std::span<const Tensor> parts,
+                    std::span<const int32_t> rows, std::span<const int32_t> tokens) const {
+  const Batch& batch = plan_.batch;
+  std::vector<RequestId> requests;
+  std::vector<int32_t> positions;
+  std::vector<Token> ids;
+  size_t chunk = 0;
+  for (const int32_t token : tokens) {
+    while (token >= batch.query_starts[chunk + 1]) ++chunk;
+    requests.push_back(plan_.chunks[chunk].sequence);
+    positions.push_back(batch.positions[token]);
+    ids.push_back(batch.tokens[token]);
+  }
+
+  Shape shape = parts[0].shape;
+  shape[0] = std::ssize(rows);
+  for (const Tensor& part : parts.subspan(1)) shape[1] += part.shape[1];
+  std::vector<std::byte> copy(shape.elements() * size_of(parts[0].dtype));
+  const Tap tap{name, Tensor::dense(copy.data(), parts[0].dtype, shape), requests, positions, ids};
+  for_each_run(parts, rows, tap.value,
+               [](const void* own, void* shown, size_t bytes) { std::memcpy(shown, own, bytes); });
+
+  bool patched = false;
+  for (const auto& entry : hooks_) {
+    if (!entry->removed && entry->taps.contains(name)) patched |= entry->hook(tap);
+  }
+  if (!patched) return false;
+  if (tap.value.dtype == DType::i32) check_choices(tap, point);
+  for_each_run(parts, rows, tap.value,
+               [](void* own, const void* shown, size_t bytes) { std::memcpy(own, shown, bytes); });
+  return true;
+}
+
+}  // namespace farspan

@@ -1,0 +1,203 @@
+#include "inspect/diff.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <numeric>
+#include <tuple>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "engine/tap_names.h"
+#include "inspect/dump.h"
+
+namespace farspan {
+namespace {
+
+// The stages of all models, and of raw folders.
+constexpr auto kForwardOrder = std::to_array<std::string_view>(
+    {"x_input", "x_normed", "q_normed", "k_normed",  "cos",          "sin",        "q_roped",
+     "k_roped", "v",        "qkv",      "latent",    "window_entry", "compressed", "index_q",
+     "index_k", "topk",     "attn_out", "final_out", "experts",      "out"});
+constexpr size_t kMostNamesInNote = 8;
+
+bool is_tap(std::string_view name) { return LayerTap::parse(name) || name == kLogitsTap; }
+
+// What is no tap comes first.
+std::tuple<int64_t, int64_t, std::string_view> place_in_pass(std::string_view name) {
+  if (const std::optional<LayerTap> tap = LayerTap::parse(name))
+    return {tap->layer, std::ranges::find(kForwardOrder, tap->stage) - kForwardOrder.begin(), name};
+  return {name == kLogitsTap ? std::numeric_limits<int64_t>::max() : -1, 0, name};
+}
+
+std::string some_of(std::vector<std::string> names) {
+  const size_t count = names.size();
+  names.resize(std::min(count, kMostNamesInNote));
+  return joined(names) + (count > names.size() ? text(" and {} more", count - names.size()) : "");
+}
+
+class Comparison {
+ public:
+  Comparison(const Dump& a, const Dump& b, std::optional<int64_t> layer) : a_(a), b_(b), layer_(layer) {}
+
+  Report run(const Precision& precision) {
+    Report report{std::string(precision.name), common_rows()};
+    const std::vector<int32_t>& positions = report.rows.positions;
+    tokens_ = std::max(std::ssize(report.rows.tokens), std::ssize(positions));
+    if (!a_.rows().positions.empty() && !b_.rows().positions.empty() &&
+        a_.rows().positions != b_.rows().positions) {
+      report.notes.push_back(text("the positions differ: {} starts at {}, and {} at {}", a_.name(),
+                                  a_.rows().positions[0], b_.name(), b_.rows().positions[0]));
+    }
+    for (const auto& [own, other] : {std::pair{&a_, &b_}, std::pair{&b_, &a_}}) {
+      std::vector<std::string> alone = names_of(*own);
+      std::erase_if(alone, [&](const std::string& name) {
+        return other->stages().contains(name) ||
+               (own->is_raw() != other->is_raw() && !is_in_both_formats(name));
+      });
+      if (!alone.empty())
+        report.notes.push_back(text("missing from {}, so not compared: {}", other->name(), some_of(alone)));
+    }
+
+    ErrorGrowth growth(precision, positions.empty() ? tokens_ : std::ranges::max(positions));
+    for (const std::string& name : names_of(a_)) {
+      if (b_.stages().contains(name)) compare(name, growth, report);
+    }
+    require(!report.findings.empty(),
+            "{} and {} have no stage in common{}; the first has: {}; the second: {}", a_.name(), b_.name(),
+            layer_ ? text(" in layer {}", *layer_) : "", some_of(names_of(a_)), some_of(names_of(b_)));
+    return report;
+  }
+
+ private:
+  static bool is_in_both_formats(const std::string& name) {
+    const std::optional<LayerTap> tap = LayerTap::parse(name);
+    return tap && tap->stage != "cos" && tap->stage != "sin" &&
+           std::ranges::count(raw_files({}), tap->stage, &RawFile::name) > 0;
+  }
+
+  std::vector<std::string> names_of(const Dump& dump) const {
+    std::vector<std::string> names;
+    for (const auto& [name, stage] : dump.stages()) {
+      const std::optional<LayerTap> tap = LayerTap::parse(name);
+      if (!layer_ || (tap ? tap->layer == *layer_ : dump.is_raw())) names.push_back(name);
+    }
+    std::ranges::sort(names, {}, place_in_pass);
+    return names;
+  }
+
+  TokenRows common_rows() const {
+    const TokenRows& a = a_.rows();
+    const TokenRows& b = b_.rows();
+    const size_t a_count = std::max(a.tokens.size(), a.positions.size());
+    const size_t b_count = std::max(b.tokens.size(), b.positions.size());
+    require(a_count == b_count || a_count == 0 || b_count == 0, "the tokens differ: {} has {}, and {} has {}",
+            a_.name(), a_count, b_.name(), b_count);
+    const auto [in_a, in_b] = std::ranges::mismatch(a.tokens, b.tokens);
+    if (in_a != a.tokens.end() && in_b != b.tokens.end())
+      refuse("the tokens differ: at index {}, {} has {}, and {} has {}", in_a - a.tokens.begin(), a_.name(),
+             *in_a, b_.name(), *in_b);
+    return {a.tokens.empty() ? b.tokens : a.tokens, a.positions.empty() ? b.positions : a.positions,
+            a.requests.empty() ? b.requests : a.requests};
+  }
+
+  // As [rows, heads, width]. PyTorch's batch of one goes.
+  Tensor by_head(const std::string& name, const Dump::Stage& stage) const {
+    Tensor value = stage.value;
+    if (is_tap(name) && !stage.rows && tokens_ != 1 && value.rank() >= 3 && value.shape[0] == 1)
+      value = value[0];
+    const int64_t rows = value.shape[0];
+    const int64_t each = value.shape.elements() / std::max<int64_t>(rows, 1);
+    const int64_t heads = std::max(a_.heads(), b_.heads());
+    int64_t width = value.rank() >= 3 ? value.shape[-1] : each;
+    if (name.ends_with(".attn_out") && heads > 0 && each % heads == 0) width = each / heads;
+    return Tensor::dense(value.data, value.dtype, {rows, each / std::max<int64_t>(width, 1), width});
+  }
+
+  // One may have its heads side by side. Of choices, one may leave out its padding.
+  static bool match_shapes(Tensor& a, Tensor& b) {
+    if (holds_choices(a.dtype) != holds_choices(b.dtype)) return false;
+    for (const auto& [flat, split] : {std::pair{&a, &b}, std::pair{&b, &a}}) {
+      if (flat->shape[1] == 1 && flat->shape[2] == split->shape[1] * split->shape[2])
+        *flat = Tensor::dense(flat->data, flat->dtype, {flat->shape[0], split->shape[1], split->shape[2]});
+    }
+    return a.shape[1] == b.shape[1] && (a.shape[2] == b.shape[2] || holds_choices(a.dtype));
+  }
+
+  void compare(const std::string& name, ErrorGrowth& growth, Report& report) const {
+    const Dump::Stage& in_a = a_.stages().at(name);
+    const Dump::Stage& in_b = b_.stages().at(name);
+    Tensor a = by_head(name, in_a);
+    Tensor b = by_head(name, in_b);
+    // A dump with no list of its own has every token, or the same as the other.
+    const auto tokens_of = [&](const Dump::Stage& own, const Tensor& value, const Dump::Stage& other) {
+      if (own.rows) return *own.rows;
+      if (other.rows && std::ssize(*other.rows) == value.shape[0]) return *other.rows;
+      std::vector<int64_t> all(value.shape[0]);
+      std::iota(all.begin(), all.end(), 0);
+      return all;
+    };
+    const std::vector<int64_t> a_tokens = tokens_of(in_a, a, in_b);
+    const std::vector<int64_t> b_tokens = tokens_of(in_b, b, in_a);
+    const bool listed = (in_a.rows || a.shape[0] == tokens_) && (in_b.rows || b.shape[0] == tokens_);
+    require(match_shapes(a, b) && (listed || a_tokens == b_tokens),
+            "{} differs in shape or kind: {} has {} {}, and {} has {} {}", name, a_.name(), name_of(a.dtype),
+            in_a.value.shape.str(), b_.name(), name_of(b.dtype), in_b.value.shape.str());
+
+    std::vector<int64_t> tokens;
+    std::array<std::vector<int64_t>, 2> rows;
+    for (int64_t i = 0; i < std::ssize(a_tokens); ++i) {
+      const auto found = std::ranges::lower_bound(b_tokens, a_tokens[i]);
+      if (found == b_tokens.end() || *found != a_tokens[i]) continue;
+      tokens.push_back(*found);
+      rows[0].push_back(i);
+      rows[1].push_back(found - b_tokens.begin());
+    }
+    if (tokens.empty() || a.shape.elements() == 0) {
+      report.notes.push_back(text("{} has no row in common, so it was not compared", name));
+      return;
+    }
+
+    Difference difference = measure({a, rows[0]}, {b, rows[1]});
+    a_.release(in_a);
+    b_.release(in_b);
+    const Allowance allowance = growth.allowance_for(name);
+    std::optional<Place> first;
+    if (!holds_choices(a.dtype)) {
+      first = difference.first_beyond(allowance);
+    } else if (!ErrorGrowth::explains_choices(difference, allowance)) {
+      first = difference.first_beyond({});
+    }
+    if (is_tap(name)) growth.record(difference);
+    const int64_t span = std::max(is_tap(name) ? tokens_ : 0, tokens.back() + 1);
+    report.findings.emplace_back(name, std::move(difference), allowance, first, tokens, span).by_token =
+        is_tap(name);
+  }
+
+  const Dump& a_;
+  const Dump& b_;
+  std::optional<int64_t> layer_;
+  int64_t tokens_ = 0;  // 0 if neither says
+};
+
+}  // namespace
+
+Report diff(const std::filesystem::path& a, const std::filesystem::path& b, const DiffOptions& options) {
+  require(options.layer.value_or(0) >= 0, "layer must be at least 0, got {}", options.layer.value_or(0));
+  const RawFolder::Need need = options.partial ? RawFolder::Need::nothing : RawFolder::Need::stages;
+  Dump first(a, need);
+  Dump second(b, need);
+  std::optional<int64_t> layer = options.layer;
+  if (!layer && (first.is_raw() || second.is_raw()))
+    layer = first.only_layer().value_or(second.only_layer().value_or(0));
+  for (Dump* dump : {&first, &second}) {
+    if (dump->is_raw()) dump->place_in_layer(dump->only_layer().value_or(layer.value_or(0)));
+  }
+  const Precision precision =
+      options.precision.empty()
+          ? std::ranges::max(first.precision(), second.precision(), {}, &Precision::unit)
+          : Precision::named(options.precision);
+  return Comparison(first, second, layer).run(precision);
+}
+
+}  // namespace farspan

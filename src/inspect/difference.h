@@ -1,0 +1,67 @@
+#pragma once
+
+// How far two values of one stage lie apart.
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "farspan/tensor.h"
+
+namespace farspan {
+
+struct Place {
+  int64_t row = 0;
+  int64_t head = 0;
+  int64_t channel = 0;
+};
+
+// What rounding explains, of the relative errors of a Difference.
+struct Allowance {
+  double typical = 0;
+  double worst = 0;
+};
+
+struct Difference {
+  // The first head that is far out. If there is none, but all together are too far, the first that is.
+  std::optional<Place> first_beyond(const Allowance& allowance) const;
+
+  int64_t heads = 1;
+  // [rows, heads]: the L2 norm of the error over that of the head, or of its row's average head if that is
+  // larger. Infinite where only one side is finite. Of choices, the share that differ.
+  std::vector<float> errors;
+  double typical = 0;  // their root mean square
+  double worst = 0;
+
+  // These take the first value as the reference, and pass over all that is not finite.
+  double relative_l2 = 0;
+  double max_error = 0;
+  Place max_error_at;
+  double peak = 0;
+  double mean_error = 0;
+  int64_t nans_a = 0;
+  int64_t nans_b = 0;
+
+  int64_t choices = 0;  // if the values are those
+  int64_t changed_choices = 0;
+};
+
+// A stage [N, heads, width] with a dense last axis, at any alignment, and the rows to take of it: all if
+// empty.
+struct Operand {
+  Tensor value;
+  std::span<const int64_t> rows{};
+
+  int64_t count() const { return rows.empty() ? value.shape[0] : std::ssize(rows); }
+  const std::byte* head(int64_t row, int64_t index) const {
+    return value.address(rows.empty() ? row : rows[row], index);
+  }
+};
+
+bool holds_choices(DType dtype);
+// Both have the same shape. Choices are compared as sets, in which a negative entry is unused, and may differ
+// in width.
+Difference measure(const Operand& a, const Operand& b);
+
+}  // namespace farspan

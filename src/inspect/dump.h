@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/safetensors.h"
+#include "inspect/raw_folder.h"
+#include "inspect/report.h"
+#include "inspect/rounding.h"
+
+namespace farspan {
+
+// One run's stages, mapped: a trace, any other safetensors file, or a raw folder.
+class Dump {
+ public:
+  struct Stage {
+    Tensor value;
+    std::optional<std::vector<int64_t>> rows{};  // rising: the tokens that it has, if not all
+  };
+
+  Dump(const std::filesystem::path& path, RawFolder::Need need);
+
+  // Of a raw folder, which has no stages until it is told which layer it holds.
+  bool is_raw() const { return raw_.has_value(); }
+  void place_in_layer(int64_t layer);
+  // The one that shape.txt states, or that all of a trace's taps belong to.
+  std::optional<int64_t> only_layer() const;
+
+  const std::string& name() const { return name_; }
+  const std::map<std::string, Stage>& stages() const { return stages_; }
+  const TokenRows& rows() const { return rows_; }
+  // Of queries, or 0 if that is not known.
+  int64_t heads() const { return heads_; }
+  // The coarsest of what it says of itself, its dtypes, and the format that most of its stages fit exactly.
+  Precision precision() const;
+  // Gives back the memory that reading a stage took.
+  void release(const Stage& stage) const;
+
+ private:
+  void read_safetensors();
+  std::vector<int64_t> integers(const std::string& name, const Tensor& list) const;
+
+  std::string name_;
+  std::optional<RawFolder> raw_;
+  std::optional<SafetensorsFile> file_;
+  std::map<std::string, Stage> stages_;
+  TokenRows rows_;
+  int64_t heads_ = 0;
+  Precision stated_ = kPrecisions.front();
+};
+
+}  // namespace farspan

@@ -1,0 +1,133 @@
+#include "inspect/replay.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <optional>
+
+#include "core/error.h"
+#include "core/numbers.h"
+#include "engine/own_request.h"
+#include "engine/tap_names.h"
+#include "inspect/raw_writer.h"
+#include "inspect/trace_writer.h"
+
+namespace farspan {
+namespace {
+
+// Starts with `prompt` of the tokens, and "generates" the others.
+class Replay final : public Request {
+ public:
+  Replay(std::span<const Token> tokens, int64_t prompt) : tokens_(tokens), prompt_(prompt) {}
+
+  int64_t first_output() const override { return 0; }
+  void read(int64_t position, std::span<const float> /*logits*/, Sampler& /*sampler*/,
+            Update& update) override {
+    if (position + 1 == std::ssize(tokens_)) {
+      update.finish_reason = FinishReason::length;
+    } else if (position + 1 >= prompt_) {
+      update.token = tokens_[position + 1];
+    }
+  }
+
+ private:
+  std::span<const Token> tokens_;
+  int64_t prompt_;
+};
+
+void round_each_tap(StepLoop& loop, const ModelSpec& spec, DType dtype) {
+  std::vector<std::string> taps = match_taps(spec, "*");
+  for (int64_t layer = 0; layer < spec.layers; ++layer) taps.push_back(LayerTap{layer, kAnglesTap}.name());
+  loop.hooks().add(taps, [dtype](const Tap& tap) {
+    if (tap.value.dtype != DType::f32) return false;
+    std::vector<uint16_t> codes(tap.value.shape.elements());
+    narrow(tap.value.at<float>(), std::ssize(codes), dtype, codes.data());
+    widen(codes.data(), dtype, std::ssize(codes), tap.value.at<float>());
+    return true;
+  });
+}
+
+template <class Writer>
+Hook calling(Writer& writer, void (Writer::*method)(const Tap&)) {
+  return [&writer, method](const Tap& tap) {
+    (writer.*method)(tap);
+    return false;
+  };
+}
+
+}  // namespace
+
+ReplayScope::ReplayScope(const std::filesystem::path& folder, const EngineOptions& engine,
+                         const ReplayOptions& options) {
+  require(options.round.empty() || options.round == "bfloat16" || options.round == "float16",
+          "round must be 'bfloat16' or 'float16', got '{}'", options.round);
+  const ModelSpec spec = describe_model(Config::load(folder, engine.hf_overrides), nullptr);
+  for (const int64_t layer : options.layers)
+    require(0 <= layer && layer < spec.layers, "layer must be from 0 to {}, got {}", spec.layers - 1, layer);
+  if (options.raw) {
+    require(options.layers.size() <= 1, "a raw folder holds one layer, got {}", options.layers.size());
+    require(std::ranges::count(spec.taps[0], "k_roped", &TapSpec::name) > 0,
+            "a raw folder holds a layer of GQA, which {} has not; trace it as safetensors", spec.model_type);
+  }
+  taps = match_taps(spec, options.raw ? RawWriter::pattern_for(options.layers.empty() ? 0 : options.layers[0])
+                                      : options.taps);
+  std::erase_if(taps, [&](const std::string& name) {
+    const std::optional<LayerTap> tap = LayerTap::parse(name);
+    return !options.layers.empty() && (!tap || std::ranges::count(options.layers, tap->layer) == 0);
+  });
+  require(!taps.empty(), "no tap of the chosen layers matches '{}'", options.taps);
+  if (const std::optional<LayerTap> last = LayerTap::parse(taps.back()))
+    extent = {.layers = last->layer + 1,
+              .last_feed_forward = last->stage == "experts" || last->stage == "out",
+              .head = false};
+}
+
+bool replay(const std::filesystem::path& folder, EngineOptions engine, const ReplayOptions& options,
+            std::span<const Token> tokens, const std::filesystem::path& output,
+            const std::function<void(int64_t)>& on_progress, const Interrupt& interrupt) {
+  check_options(engine);
+  const int64_t length = std::ssize(tokens);
+  require(0 <= options.decode && options.decode <= length,
+          "decode must be from 0 to the number of tokens, {}, got {}", length, options.decode);
+  const int64_t last_start = std::numeric_limits<int32_t>::max() - length;
+  require(0 <= options.start_position && options.start_position <= last_start,
+          "start_position must be from 0 to {}, got {}", last_start, options.start_position);
+  ReplayScope scope(folder, engine, options);
+
+  engine.enable_prefix_caching = false;  // these rows are not the whole model's
+  Runner runner(folder, engine, {scope.extent, options.start_position});
+  runner.limits().check_rows(tokens, 1, "logits", 0);
+  const ModelInfo& info = runner.info();
+  std::optional<RawWriter> raw;
+  std::optional<TraceWriter> trace;
+  StepLoop loop(runner);
+  if (!options.round.empty())
+    round_each_tap(loop, runner.model().spec(), options.round == "float16" ? DType::f16 : DType::bf16);
+  if (options.raw) {
+    raw.emplace(output, scope.extent.layers - 1, options.start_position);
+    scope.taps.push_back(LayerTap{0, kAnglesTap}.name());
+    loop.hooks().add(scope.taps, calling(*raw, &RawWriter::add));
+  } else {
+    const bool cache_is_coarsest = options.round.empty() || info.kv_cache_dtype == "fp8";
+    trace.emplace(
+        output, TraceFacts{info.model_type, info.heads,
+                           cache_is_coarsest ? info.kv_cache_dtype : options.round, options.start_position});
+    loop.hooks().add(std::array<std::string, 1>{kFirstTap}, calling(*trace, &TraceWriter::add_tokens));
+    loop.hooks().add(scope.taps, calling(*trace, &TraceWriter::add));
+  }
+
+  const int64_t prompt = std::max<int64_t>(length - options.decode, 1);
+  int64_t done = 0;
+  const auto report = [&](const Update& update) {
+    done = done < prompt ? update.prompt_tokens_done : done + 1;
+    on_progress(done);
+    return true;
+  };
+  OwnRequest request(loop, tokens.first(prompt), std::make_shared<Replay>(tokens, prompt));
+  if (request.follow(report, interrupt) == FinishReason::cancelled) return false;
+  if (raw) raw->close(runner, tokens);
+  if (trace) trace->close();
+  return true;
+}
+
+}  // namespace farspan

@@ -1,0 +1,17 @@
+#pragma once
+
+// The names in a trace beside its taps; docs/inspecting.md describes them.
+
+namespace farspan {
+
+constexpr const char* kTraceFormat = "farspan-trace";
+constexpr int kTraceVersion = 1;
+
+// i32 [T], a row for each token.
+constexpr const char* kTraceTokens = "token_ids";
+constexpr const char* kTracePositions = "positions";
+constexpr const char* kTraceRequests = "requests";
+// Before a tap's name: the tokens that its rows belong to, if not all.
+constexpr const char* kTraceRowsPrefix = "rows.";
+
+}  // namespace farspan
