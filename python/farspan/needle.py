@@ -19,6 +19,7 @@ _SENTENCES = (
     "The library stays open late when the evenings are dark.",
     "Boats wait in the harbour until the fog has lifted.",
 )
+_NEEDLE = "The secret number is {}."
 _QUESTION = "What is the secret number?"
 _SLACK = 16  # tokens by which a prompt may fall short
 _ATTEMPTS = 16
@@ -49,7 +50,7 @@ def generate_needle_prompt(
     templated = use_chat_template and bool(can_chat)
 
     def build(filler: list[str]) -> tuple[str, int]:
-        text = _hide(f"The secret number is {needle_value}.", filler, position)
+        text = _hide(_NEEDLE.format(needle_value), filler, position)
         prompt = _ask_in_chat(tokenizer, text) if templated else _ask_plainly(text)
         return prompt, len(tokenizer.encode(prompt))
 
@@ -68,6 +69,15 @@ def generate_needle_prompt(
             return prompt, needle_value
         budget = max(budget + target - _SLACK // 4 - length, 0)
     raise ValueError(f"this tokenizer gave no prompt of {target - _SLACK} to {target} tokens, but {length}")
+
+
+def locate_parts(prompt: str, needle_value: str) -> tuple[int, int, int]:
+    """Where in a prompt from above the needle starts and ends, and the question starts, in characters."""
+    needle = _NEEDLE.format(needle_value)
+    start, question = prompt.find(needle), prompt.rfind(_QUESTION)
+    if start < 0 or question < 0:
+        raise ValueError("the chat template rewrites the needle or the question; try --raw")
+    return start, start + len(needle), question
 
 
 class _Haystack:

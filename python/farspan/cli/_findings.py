@@ -4,6 +4,7 @@ import argparse
 import math
 from typing import Any
 
+from farspan.cli._html import add_html_argument
 from farspan.cli._output import print_json, print_table
 
 Report = dict[str, Any]
@@ -12,7 +13,7 @@ _FOR_THE_PAGE = ("profile", "profile_rows")
 
 
 def add_report_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--html", metavar="PATH", help="also write a page with the error by layer and position")
+    add_html_argument(parser, "the error by layer and position")
     parser.add_argument("--partial", action="store_true", help="let a raw folder lack some of its files")
 
 

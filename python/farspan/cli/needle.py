@@ -2,14 +2,18 @@
 
 import argparse
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from farspan import LLM, SamplingParams
 from farspan._progress import format_speed
+from farspan.cli._html import add_html_argument
 from farspan.cli._model import add_model_arguments, open_model, require_room
 from farspan.cli._output import print_json, print_note, print_table, speed_fields
 from farspan.cli._values import count, list_of, share
 from farspan.needle import MAX_LENGTH, generate_needle_prompt
+
+if TYPE_CHECKING:
+    from farspan._pages import Attention
 
 Trial = dict[str, Any]
 
@@ -22,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--value", default="7492", metavar="TEXT", help="the number to hide; default 7492")
     add("--max-tokens", type=count, default=32, metavar="N", help="the longest answer; default 32")
     add("--raw", action="store_true", help="ask with no chat template")
+    add_html_argument(parser, "the grid, and where the model looked")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -34,8 +39,9 @@ def run(arguments: argparse.Namespace) -> int:
             raise ValueError(f"needle needs a tokenizer, and {arguments.model} has no tokenizer.json")
         _require_context(llm, lengths[-1])
         require_room(llm, _prompt_length(llm, arguments, lengths[-1]), params)
-        grid = [[_try(llm, arguments, params, length, depth) for depth in depths] for length in lengths]
+        tried = [[_try(llm, arguments, params, length, depth) for depth in depths] for length in lengths]
 
+    grid = [[trial for trial, _ in row] for row in tried]
     trials = [trial for row in grid for trial in row]
     found = all(trial["found"] for trial in trials)
     if arguments.json:
@@ -44,6 +50,11 @@ def run(arguments: argparse.Namespace) -> int:
         _print_trial(trials[0], arguments.value)
     else:
         _print_grid(grid, arguments.value)
+    if arguments.html is not None:
+        from farspan._pages import write_needle_page
+
+        attention = [own for row in tried for _, own in row if own is not None]
+        write_needle_page(arguments.html, arguments.model, arguments.value, grid, attention)
     return 0 if found else 1
 
 
@@ -59,13 +70,15 @@ def _prompt_length(llm: LLM, arguments: argparse.Namespace, length: int) -> int:
     return min(length, max(context - int(arguments.max_tokens), 1))
 
 
-def _try(llm: LLM, arguments: argparse.Namespace, params: SamplingParams, length: int, depth: float) -> Trial:
+def _try(
+    llm: LLM, arguments: argparse.Namespace, params: SamplingParams, length: int, depth: float
+) -> tuple[Trial, "Attention | None"]:
     target = _prompt_length(llm, arguments, length)
     prompt, value = generate_needle_prompt(llm.tokenizer, target, depth, arguments.value, not arguments.raw)
     print_note(arguments, f"Hiding {value} at depth {depth:g} of {target:,} tokens")
     with llm.stream(prompt, params, use_tqdm=not arguments.quiet) as stream:
         answer = "".join(stream).strip()
-    return {
+    trial = {
         "length": length,
         "depth": depth,
         "found": re.search(rf"(?<!\d){re.escape(value)}(?!\d)", answer) is not None,
@@ -75,6 +88,12 @@ def _try(llm: LLM, arguments: argparse.Namespace, params: SamplingParams, length
         "seconds": stream.speeds.prefill_seconds + stream.speeds.decode_seconds,
         **speed_fields(stream.speeds),
     }
+    if arguments.html is None:
+        return trial, None
+    from farspan.cli._needle_attention import measure_attention  # NumPy and Jinja are slow to import
+
+    # Now, while the prefix cache has the prompt.
+    return trial, measure_attention(llm, prompt, value, stream.output["token_ids"])
 
 
 def _print_trial(trial: Trial, value: str) -> None:
