@@ -1,0 +1,140 @@
+"""`farspan.LLM` with nano-vllm's arguments, defaults and members."""
+
+import dataclasses
+import functools
+import inspect
+import logging
+import math
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import farspan
+from farspan import _checks, _core
+from farspan._files import read_settings
+from farspan._generation import Job, Output, Reply
+from farspan._hub import find_config
+from farspan._llm import ParamsForEach, Prompt, _list_params
+from farspan._options import engine_options
+from farspan.compat.nanovllm._bridge import Bridge
+from farspan.compat.nanovllm._queue import Finished, Queue
+from farspan.compat.nanovllm._tokenizer import Tokenizer
+from farspan.compat.nanovllm.config import Config
+from farspan.compat.nanovllm.sampling_params import SamplingParams
+
+_FARSPAN_KEYWORDS = set(inspect.signature(farspan.LLM).parameters)
+_CONFIG_KEYWORDS = {field.name for field in dataclasses.fields(Config)} & _FARSPAN_KEYWORDS
+_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
+_LARGEST_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class ModelRunner:
+    config: Config
+    model: torch.nn.Module
+    block_size: int
+    enforce_eager: bool
+    world_size: int = 1
+    rank: int = 0
+
+
+class LLM(farspan.LLM):
+    """Takes the keywords of nano-vllm and those of Farspan. As there, others are ignored; a log line says so.
+
+    `max_model_len` is cut to the model's length, and limits prompts alone, and only if it is given.
+    """
+
+    _overrun_tokens = 2**24
+
+    def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
+        given = {name: value for name, value in keywords.items() if name in _FARSPAN_KEYWORDS}
+        if ignored := sorted(keywords.keys() - given.keys()):
+            logging.getLogger("farspan").warning("farspan: these are ignored: %s", ", ".join(ignored))
+        super().__init__(model, **_for_farspan(model, given))
+        if self.tokenizer is not None:
+            self.tokenizer = Tokenizer(self.tokenizer, self.folder)
+        self._queue = Queue(self._engine)
+        self._running: weakref.WeakValueDictionary[int, Reply] = weakref.WeakValueDictionary()
+
+        config = self._config(given)
+        dtype = _hook_dtype(given.get("dtype"), config.settings)
+        bridge = Bridge(self, config.settings, dtype, functools.partial(_is_decoding, self._running))
+        self.model_runner = ModelRunner(config, bridge.model, config.kvcache_block_size, config.enforce_eager)
+
+    def generate(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: ParamsForEach = None, use_tqdm: bool = True
+    ) -> list[Output]:
+        """The text is that of all the ids, the one that ended it included, unless there are stop strings."""
+        sampling_params = SamplingParams() if sampling_params is None else sampling_params
+        outputs = super().generate(prompts, sampling_params, use_tqdm)
+        for output, params in zip(outputs, _list_params(sampling_params, len(outputs)), strict=True):
+            if self.tokenizer is not None and not params.stop:
+                output["text"] = self.tokenizer.decode(output["token_ids"], params.skip_special_tokens)
+        return outputs
+
+    def add_request(self, prompt: Prompt, sampling_params: farspan.SamplingParams) -> None:
+        self._require_own_process()
+        self._submit_one(self._queue, prompt, *_list_params(sampling_params, 1))
+
+    def step(self) -> tuple[Finished, int]:
+        """`(id, token ids)` of each request that ended, and the prompt tokens computed.
+
+        If there were none, the number is minus that of the tokens generated. Ids rise in the order of adding.
+        """
+        self._require_own_process()
+        return self._queue.step()
+
+    def is_finished(self) -> bool:
+        return self._queue.is_empty()
+
+    def exit(self) -> None:
+        self.close()
+
+    def _submit_one(self, job: Job, prompt: Prompt, params: farspan.SamplingParams) -> None:
+        super()._submit_one(job, prompt, params)
+        request, reply = next(reversed(job._replies.items()))
+        self._running[request] = reply
+
+    def _config(self, given: Mapping[str, Any]) -> Config:
+        settings = read_settings(self.folder / "config.json") | dict(given.get("hf_overrides") or {})
+        chosen = {name: given[name] for name in _CONFIG_KEYWORDS if given.get(name) is not None}
+        config = Config(str(self.folder), settings, **chosen)
+        info = self.info()
+        config.max_model_len = min(config.max_model_len, info["max_model_len"])
+        config.num_kvcache_blocks = info["kv_capacity_tokens"] // config.kvcache_block_size
+        config.eos = next(iter(self._tokenizer_eos), -1)
+        return config
+
+
+def _for_farspan(model: str | os.PathLike[str], given: Mapping[str, Any]) -> dict[str, Any]:
+    shared = ("max_num_batched_tokens", "max_num_seqs", "kvcache_block_size")
+    keywords = {name: getattr(Config, name) for name in shared} | dict(given)
+    if isinstance(keywords.get("dtype"), torch.dtype):
+        keywords["dtype"] = _name_of(keywords["dtype"])
+    block = _checks.integer("kvcache_block_size", keywords["kvcache_block_size"])
+    if block > 0 and block % 256 == 0:  # nano-vllm takes any of these, and a page's size changes no result
+        keywords["kvcache_block_size"] = math.gcd(block, _LARGEST_PAGE)
+    if (asked := _checks.optional(_checks.integer, "max_model_len", given.get("max_model_len"))) is not None:
+        options = engine_options(hf_overrides=given.get("hf_overrides"))
+        folder = find_config(model, _checks.optional(_checks.text, "revision", given.get("revision")))
+        keywords["max_model_len"] = min(asked, _core.footprint(folder, None, options)["max_model_len"])
+    return keywords
+
+
+def _name_of(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _hook_dtype(asked: object, settings: Mapping[str, Any]) -> torch.dtype:
+    """The one asked for, or else the checkpoint's."""
+    names = map(_name_of, (asked, settings.get("dtype"), settings.get("torch_dtype")))
+    return next((_DTYPES[name] for name in names if name in _DTYPES), torch.float32)
+
+
+def _is_decoding(running: Mapping[int, Reply], request: int, position: int) -> bool:
+    reply = running.get(request)  # those of `logits` have none
+    return reply is not None and position >= reply.prompt_tokens
