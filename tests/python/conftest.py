@@ -3,7 +3,22 @@ from pathlib import Path
 
 import pytest
 
+from farspan.cli import main
+
 REAL_MODEL = os.environ.get("FARSPAN_TEST_MODEL") or "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process, checks its status and returns what it wrote."""
+
+    def cli(*arguments, status=0):
+        actual = main(list(map(str, arguments)))
+        shown = capsys.readouterr()
+        assert actual == status, shown.err or shown.out
+        return shown
+
+    return cli
 
 
 @pytest.fixture(scope="session")

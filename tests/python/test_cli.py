@@ -28,17 +28,6 @@ def model(tiny_model, tmp_path_factory):
     return with_tokenizer(tiny_model, tmp_path_factory.mktemp("text_model"))
 
 
-@pytest.fixture
-def cli(capsys):
-    def cli(*arguments, status=0):
-        actual = main(list(map(str, arguments)))
-        shown = capsys.readouterr()
-        assert actual == status, shown.err
-        return shown
-
-    return cli
-
-
 def start(*arguments, python_options=(), **options):
     environment = os.environ | {"PYTHONPATH": str(Path(farspan.__file__).parents[1])}
     command = [sys.executable, *python_options, "-m", "farspan", *map(str, arguments)]

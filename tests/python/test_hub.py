@@ -55,6 +55,19 @@ def test_only_the_files_that_the_engine_reads_are_downloaded():
     assert {path.name for path in find_model("maker/model").iterdir()} == {*SMALL, *SHARDS}
 
 
+@pytest.mark.parametrize(
+    ("flags", "shards"),
+    [(["--format", "raw"], "ab"), (["--layer", "0"], "abc"), (["--taps", "layers.1.v"], "abcd"), ([], "abcdef")],
+)
+def test_a_trace_downloads_only_the_shards_that_it_needs(hub, tiny_model, cli, flags, shards):
+    modules = ["embed_tokens", "layers.0.self_attn.q_proj", "layers.0.mlp.up_proj", "layers.1.self_attn.q_proj"]
+    names = [f"model.{module}.weight" for module in [*modules, "layers.1.mlp.up_proj", "norm"]]
+    hub.files |= dict.fromkeys("abcdef", "") | {"config.json": (tiny_model / "config.json").read_text()}
+    hub.files[INDEX] = json.dumps({"weight_map": dict(zip(names, "abcdef", strict=True))})
+    cli("trace", "maker/model", "--tokens", "1", "-o", "out", *flags, status=2)  # the shards are empty
+    assert {path.name for path in hub.snapshot.glob("?")} == set(shards)
+
+
 @pytest.mark.parametrize("lacking", [None, "generation_config.json", "tokenizer.json"])
 def test_a_downloaded_model_needs_no_hub(hub, lacking):
     hub.files.pop(lacking, None)
