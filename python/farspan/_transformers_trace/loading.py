@@ -1,0 +1,79 @@
+"""Opens a checkpoint in transformers, on the CPU, with none of the checkpoint's own code."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from farspan._files import read_settings
+
+Settings = dict[str, Any]
+
+# An override in one spelling hides the file's value in all.
+_SPELLINGS = (
+    ("rope_scaling", "rope_parameters"),
+    ("layer_types", "compress_ratios"),
+    ("mlp_layer_types", "first_k_dense_replace", "num_hash_layers"),
+)
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
+
+
+def read_config(folder: Path, hf_overrides: Mapping[str, Any]) -> Settings:
+    """Lays the overrides over config.json as the engine does. transformers' own way would lose RoPE's base."""
+    settings = read_settings(folder / "config.json")
+    if not hf_overrides:
+        return settings
+    overrides = copy.deepcopy(dict(hf_overrides))
+    for base, table in _rope_tables(settings).items():
+        if theta := table.pop("rope_theta", None):
+            settings[base] = theta
+    hidden = {key for keys in _SPELLINGS if any(overrides.get(one, {}) != {} for one in keys) for key in keys}
+    if _ORIGINAL_LENGTH in _rope_options(overrides):
+        hidden.add(_ORIGINAL_LENGTH)
+
+    settings = {key: value for key, value in settings.items() if key not in hidden} | overrides
+    for base, table in _rope_tables(settings).items():
+        if base in settings:
+            table.setdefault("rope_theta", settings[base])
+    return settings
+
+
+def _rope_options(settings: Settings) -> Settings:
+    return settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+
+
+def _rope_tables(settings: Settings) -> dict[str, Settings]:
+    """The options that may hold a `rope_theta`, by the top-level key that means the same."""
+    options = _rope_options(settings)
+    if settings.get("model_type") == "deepseek_v4":
+        return {"rope_theta": options.get("main") or {}, "compress_rope_theta": options.get("compress") or {}}
+    return {"rope_theta": options}
+
+
+def load_model(folder: Path, settings: Settings, dtype: str, attention: str) -> Any:
+    """`settings` may have fewer layers than the checkpoint."""
+    settings = copy.deepcopy(settings)
+    for key in ("layer_types", "mlp_layer_types"):
+        if settings.get(key):
+            settings[key] = settings[key][: settings["num_hidden_layers"]]
+    if settings.get("quantization_config"):
+        settings["quantization_config"]["dequantize"] = True  # its FP8 kernels need a GPU
+
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=AutoConfig.for_model(**settings),
+        dtype=getattr(torch, dtype),
+        attn_implementation=attention,
+        experts_implementation="eager",
+        trust_remote_code=False,
+        use_safetensors=True,
+        local_files_only=True,
+        ignore_mismatched_sizes=True,  # its own error points to a log
+        output_loading_info=True,
+    )
+    if unread := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}):
+        raise ValueError(f"it finds no tensor of the right name and shape for {unread[0]} ({len(unread)} in all)")
+    return model
