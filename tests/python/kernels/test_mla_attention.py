@@ -6,6 +6,7 @@ from float64_attention import assert_near, attend_each, causal, counted, positio
 from paging import BF16, DTYPES, F16, F32, NO_PAGE, Paging, awkward, normal, same_bits
 
 from farspan import ops
+from farspan._vectors import MLA_BATCHES, MLA_HEADS
 
 SCALE = 576**-0.5
 
@@ -40,29 +41,13 @@ class Batch:
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
-@pytest.mark.parametrize(
-    ("seq_lens", "query_lens"),
-    [
-        ([1024], [1]),
-        ([64, 128, 256, 512], [1] * 4),
-        ([2048] * 16, [1] * 16),
-        ([256], [256]),
-        ([128, 256, 384], [128, 256, 384]),
-        ([512, 1024], [128, 256]),
-        ([64, 128, 256, 512], [1, 1, 64, 128]),
-        ([1024, 1536, 2048, 256, 512], [1, 1, 1, 64, 128]),
-        ([256, 512, 1024], [2] * 3),
-        ([256, 512, 1024, 1536], [4] * 4),
-        ([512, 1024, 2048], [8] * 3),
-    ],
-    ids=lambda lens: "_".join(map(str, lens[:5])),
-)
+@pytest.mark.parametrize(("seq_lens", "query_lens"), MLA_BATCHES.values(), ids=MLA_BATCHES)
 def test_the_precision_matrix(seq_lens, query_lens, dtype):
-    batch = Batch(seq_lens, query_lens, heads=8, dtype=dtype)
+    batch = Batch(seq_lens, query_lens, heads=MLA_HEADS[0], dtype=dtype)
     ranks = torch.arange(2048, dtype=torch.int32)
     indices = ranks.where(ranks <= torch.cat(list(map(positions, seq_lens, query_lens))), -1)[:, None]
     caches, all_heads = batch.caches(), batch.expected()[0].to(dtype).float()
-    for heads in 8, 4, 2:
+    for heads in MLA_HEADS:
         batch.q, expected = batch.q[:, :heads].contiguous(), all_heads[:, :heads]
         out, _ = batch.run(indices, caches)
         assert out.dtype == dtype
