@@ -207,6 +207,15 @@ def test_looking_changes_no_bit(tiny_model, dtype):
     assert (q.shape, k.shape, v.shape) == ((16, 4, 32), (16, 2, 32), (16, 2, 32))
 
 
+def test_looking_at_values_beyond_float16_changes_no_bit(tiny_model):
+    with LLM(tiny_model, dtype="float16") as llm, llm.hook("layers.0.final_out", lambda _, x, at: x * 1e6):
+        plain = llm.logits(IDS)
+        seen = record(layers_of(llm), EVERYWHERE)
+        np.testing.assert_array_equal(llm.logits(IDS), plain)
+    assert np.isfinite(plain).all()
+    assert seen[1, "layer", "before", 2][0].isinf().any()
+
+
 def test_the_default_dtype_is_the_checkpoints(tmp_path):
     with LLM(random_checkpoint("llama", tmp_path, dtype="bfloat16")) as llm:
         seen = record(layers_of(llm), [(0, "attn")])
@@ -298,6 +307,7 @@ def test_the_tree_of_modules(llm):
         lambda: setattr(attn, "scale", 1.0),
         lambda: setattr(layers[0], "self_attn", torch.nn.Identity()),
         lambda: layers.pop(0),
+        lambda: layers.append(torch.nn.Identity()),
         lambda: attn(1, 2, 3),
         lambda: attn.register_forward_hook(print, always_call=True),
         lambda: model.model.register_forward_hook(print),
@@ -420,7 +430,8 @@ def test_a_script_may_step_the_engine_itself(tiny_model):
 
 
 def test_dropping_the_llm_frees_it_without_the_collector(tiny_model):
-    assert weakref.ref(LLM(tiny_model))() is None
+    dropped = weakref.ref(LLM(tiny_model))
+    assert dropped() is None
 
 
 def test_without_pytorch_only_this_import_fails():

@@ -15,7 +15,7 @@ def _refuse_change(what: str) -> NoReturn:
 
 class _Handle(RemovableHandle):  # type: ignore[misc]
     def __init__(self, handle: RemovableHandle, on_removal: Callable[[], None]) -> None:
-        vars(self).update(vars(handle))
+        self.__dict__.update(vars(handle))
         self._on_removal = on_removal
 
     def remove(self) -> None:
@@ -78,11 +78,10 @@ class StandIn(nn.Module):  # type: ignore[misc]
 
 
 class Layers(nn.ModuleList):  # type: ignore[misc]
-    def __setitem__(self, index: int, module: nn.Module) -> NoReturn:
+    def _refuse(self, *arguments: object) -> NoReturn:
         _refuse_change("the list of layers")
 
-    def __delitem__(self, index: int | slice) -> NoReturn:
-        _refuse_change("the list of layers")
+    __setitem__ = __delitem__ = append = insert = _refuse
 
 
 def build_model(
