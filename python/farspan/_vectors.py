@@ -74,7 +74,9 @@ class _Data:
         ops.write_rows(cache, table, self.floats(sum(lengths), *row), lengths, lengths)
         return cache
 
-    def fp8_cache(self, name: str, table: Array, lengths: Sequence[int], page_size: int, *scales: int) -> Arguments:
+    def fp8_cache(
+        self, name: str, table: Array, lengths: Sequence[int], page_size: int, *scales: int
+    ) -> Arguments:
         shape = table.max() + 1, page_size
         parts = {
             f"{name}.codes": np.full((*shape, 448), _E4M3_NAN, np.uint8),
@@ -83,7 +85,9 @@ class _Data:
         }
         # Groups of unlike sizes, or a neighbour's scale would do as well as their own.
         sizes = self.random.uniform(0.25, 2, (sum(lengths), 8)).astype(np.float32).repeat(64, 1)
-        ops.write_rows(ops.Fp8Pages(*parts.values()), table, sizes * self.floats(*sizes.shape), lengths, lengths)
+        ops.write_rows(
+            ops.Fp8Pages(*parts.values()), table, sizes * self.floats(*sizes.shape), lengths, lengths
+        )
         return parts
 
     def selection(self, visible: Array, k: int) -> Array:
@@ -111,7 +115,9 @@ def _mla(batch: Batch, heads: int, data: _Data, *, chosen: int | None = None) ->
     }
 
 
-def _paged(data: _Data, *, kv_heads: int, width: int, window: int | None = None, sink: bool = False) -> Arguments:
+def _paged(
+    data: _Data, *, kv_heads: int, width: int, window: int | None = None, sink: bool = False
+) -> Arguments:
     batch, heads, page_size = Batch([1100, 1, 33, 130], [1, 1, 33, 20]), 8, 16
     table = data.table(batch.seq_lens, page_size)
     return {
@@ -223,6 +229,8 @@ class Case:
         metadata = {"format": "farspan-vectors", "version": "1", "op": self.op, "precision": self.dtype}
         inputs, expected = (folder / f"{self.name}.{part}.safetensors" for part in ("inputs", "expected"))
         _save(inputs, tensors, metadata | numbers)
+        if self.op == "index_topk":  # no choice is a near tie, so `diff` must allow for none
+            metadata["precision"] = "float32"
         _save(expected, _results_in_float32(self.op, arguments), metadata)
         return [inputs, expected]
 

@@ -1,4 +1,4 @@
-"""`farspan check MODEL`: transformers, traced under our tap names, agrees with us unless it is made wrong."""
+"""`farspan check MODEL`: transformers, traced under our tap names, agrees unless it is made wrong."""
 
 import functools
 import importlib
@@ -16,7 +16,7 @@ from checkpoints import (
     random_checkpoint,
     random_tokens,
 )
-from published import use_published_config, use_published_names
+from published import quantise, use_published_config, use_published_names
 from safetensors.torch import load_file
 
 from farspan._transformers_trace import trace_transformers
@@ -25,6 +25,15 @@ from farspan.cli import main
 V3, V32, V4 = DEEPSEEK
 TOKENS = random_tokens(43)  # the last group is unfinished
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def on_one_thread():
+    """PyTorch's threads only slow these small models down."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +80,7 @@ def source_of(family):
 
 @pytest.mark.parametrize("family", FAMILIES | DEEPSEEK)
 def test_each_family_agrees(family, checkpoint, check):
-    report = check(checkpoint(family), tokens=None)
+    report = check(checkpoint(family))
     assert (report["agree"], report["precision"], report["taps"][-1]["tap"]) == (True, "float32", "logits")
 
 
@@ -194,6 +203,11 @@ def test_weights_that_transformers_would_make_up_are_refused(checkpoint, check, 
     line = check(folder, "--taps", "layers.0.v", status=2)
     assert "cannot load" in line
     assert "model.layers.0.mlp.up_proj.weight" in line
+
+
+def test_fp8_that_transformers_would_misread_is_refused(check, tmp_path):
+    floats = random_checkpoint("qwen3", tmp_path / "floats", num_hidden_layers=1, intermediate_size=160)
+    assert "FP8 only in whole tiles" in check(quantise(floats, tmp_path / "fp8"), status=2)
 
 
 def test_a_checkpoints_own_code_is_not_run(checkpoint, check, tmp_path):

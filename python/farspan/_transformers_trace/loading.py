@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from farspan._files import read_settings
@@ -19,10 +20,11 @@ _SPELLINGS = (
     ("mlp_layer_types", "first_k_dense_replace", "num_hash_layers"),
 )
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
+_FP8_TILE = 128
 
 
 def read_config(folder: Path, hf_overrides: Mapping[str, Any]) -> Settings:
-    """Lays the overrides over config.json as the engine does. transformers' own way would lose RoPE's base."""
+    """Lays the overrides over config.json as the engine does. transformers would lose RoPE's base."""
     settings = read_settings(folder / "config.json")
     if not hf_overrides:
         return settings
@@ -61,6 +63,7 @@ def load_model(folder: Path, settings: Settings, dtype: str, attention: str) -> 
             settings[key] = settings[key][: settings["num_hidden_layers"]]
     if settings.get("quantization_config"):
         settings["quantization_config"]["dequantize"] = True  # its FP8 kernels need a GPU
+        _refuse_partial_tiles(folder)
 
     model, report = AutoModelForCausalLM.from_pretrained(
         folder,
@@ -75,5 +78,18 @@ def load_model(folder: Path, settings: Settings, dtype: str, attention: str) -> 
         output_loading_info=True,
     )
     if unread := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}):
-        raise ValueError(f"it finds no tensor of the right name and shape for {unread[0]} ({len(unread)} in all)")
+        raise ValueError(
+            f"it finds no tensor of the right name and shape for {unread[0]} ({len(unread)} in all)"
+        )
     return model
+
+
+def _refuse_partial_tiles(folder: Path) -> None:
+    """transformers shares a matrix's rows equally among its scales, which would be blamed on us."""
+    for path in sorted(folder.glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for name in file.offset_keys():
+                stored = file.get_slice(name)
+                partial = any(side > _FP8_TILE and side % _FP8_TILE for side in stored.get_shape()[-2:])
+                if partial and stored.get_dtype() == "F8_E4M3":
+                    raise ValueError(f"it reads FP8 only in whole tiles, and {name} is {stored.get_shape()}")

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from kernels.float64_attention import assert_near, attend_each, causal, counted, positions
-from kernels.paging import dequantise
+from float64_attention import assert_near, attend_each, causal, counted, positions
+from paging import dequantise
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
