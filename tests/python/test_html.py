@@ -127,15 +127,15 @@ def test_a_fault_shows_at_its_stage_and_position(tiny_model, tmp_path, page_of):
 
     heat_map = page.all("svg", "map")[0]
     tap, across = marked_cell(heat_map)
-    assert tap in ("layers.1.q_normed", "layers.1.q_roped")
+    assert tap == "layers.1.q_normed"
     assert f"First divergence: {tap}, at position 201" in page.all("div", "verdict")[0].text
     assert 201 < across * 300 < 204  # three tokens to a cell
     assert [row[0] for row in page.rows()] == taps
-    assert [row[0] for row in page.rows() if row[-1] == "differs"][0] == tap
+    assert next(row[0] for row in page.rows() if row[-1] == "differs") == tap
 
     pixels, edge = shades(heat_map), 201 * WIDTH // 300
     assert set(pixels[: taps.index(tap)].flat) == set(pixels[taps.index(tap), :edge]) == {"zero"}
-    assert set(pixels[taps.index(tap), edge:]) == {"s15"}
+    assert set(pixels[taps.index(tap), edge:]) == {"s16"}
     assert set(pixels[-1, : 297 * WIDTH // 300]) == {""}  # only the last token has logits
 
 
@@ -182,7 +182,19 @@ def test_the_mark_goes_to_the_request_that_parts(tiny_model, tmp_path, page_of):
 
 
 def test_94_layers_fit_two_screens_and_get_a_close_up(diff_page):
-    stages = "x_input x_normed q_normed k_normed q_roped k_roped v attn_out final_out out other".split()
+    stages = [
+        "x_input",
+        "q_roped",
+        "k_roped",
+        "v",
+        "qkv",
+        "latent",
+        "index_q",
+        "index_k",
+        "attn_out",
+        "final_out",
+        "out",
+    ]
     a = {f"layers.{layer}.{stage}": values(128, 2) for layer in range(94) for stage in stages}
     page = diff_page(a, a | {"layers.70.v": -values(128, 2)})
     overview, close_up = page.all("svg", "map")
@@ -190,7 +202,7 @@ def test_94_layers_fit_two_screens_and_get_a_close_up(diff_page):
     assert len(page.descendants) < 20 * len(a)  # and so no element for each cell
     assert marked_cell(overview) == marked_cell(close_up) == ("layers.70.v", 0.5 / 128)
     assert "layer 70" in [label.text for label in overview.all("text", "name")]
-    assert {f"layers.70.{stage}" for stage in stages[2:]} < {label.text for label in close_up.all("text")}
+    assert {f"layers.70.{stage}" for stage in stages} < {label.text for label in close_up.all("text")}
 
 
 def test_check_states_its_causes_and_notes_before_the_map(tiny_model, tmp_path, page_of):
@@ -260,12 +272,16 @@ def test_the_shares_are_those_of_transformers(tiny_model, tmp_path, page_of):
     assert [number(row[2]) for row in page.rows()] == pytest.approx(expected, abs=0.006)
     start = next(at for at in range(len(ids)) if ids[at : at + 11] == [*b" The secret"])
     on_needle = percent[..., start : start + len(" The secret number is 7492.")].sum(axis=2)
-    assert [number(bar.text) for bar in page.all("rect", "bar")] == pytest.approx(on_needle.mean(1), abs=0.006)
+    assert [number(bar.text) for bar in page.all("rect", "bar")] == pytest.approx(
+        on_needle.mean(1), abs=0.006
+    )
     assert [number(token.text) for token in page.all("li")] == pytest.approx(on_needle.mean(0), abs=0.051)
 
 
 def test_prompts_answers_and_paths_stay_text_in_a_needle_page(tmp_path, page_of):
-    folder = scripted_model(tmp_path / "model", [AB, CD, END], chat_template=MARKUP[:24] + "{{ messages[0].content }}")
+    folder = scripted_model(
+        tmp_path / "model", [AB, CD, END], chat_template=MARKUP[:24] + "{{ messages[0].content }}"
+    )
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     vocab = tokenizer["model"]["vocab"]
     vocab[MARKUP.replace(" ", "Ġ")] = vocab.pop("cd")

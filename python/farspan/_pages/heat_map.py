@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 WIDTH = 768
-SHADES = 16
+SHADES = 17
 LABEL_HEIGHT = 14
 
 Label = tuple[float, str]  # where along an axis, and what
@@ -16,7 +16,7 @@ Row = tuple[Sequence[int], Sequence[float]]  # the edges of n cells, from 0 to W
 
 @dataclass(frozen=True)
 class LogScale:
-    """From 10^low to 10^high. A value beyond takes the shade of that end."""
+    """The first shade is centred on 10^low and the last on 10^high. They also take all that lies beyond."""
 
     low: int
     high: int
@@ -29,7 +29,7 @@ class LogScale:
             return "zero"
         if math.isinf(value):
             return "infinite"
-        step = math.floor((math.log10(value) - self.low) / (self.high - self.low) * SHADES)
+        step = round((math.log10(value) - self.low) / (self.high - self.low) * (SHADES - 1))
         return f"s{min(max(step, 0), SHADES - 1)}"
 
 

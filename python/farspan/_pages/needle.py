@@ -12,7 +12,7 @@ from farspan._pages.render import write_page
 _SCALE = LogScale(-1, 3)  # of attention, in multiples of an even spread
 _NAMED_SPAN_WIDTH = 5  # in spans of filler
 _MAP_HEIGHT = 280
-_TICK_GAP = 72
+_TICK_GAP = 60
 
 
 @dataclass
@@ -43,7 +43,9 @@ def write_needle_page(
 ) -> None:
     """`grid` is [lengths, depths], and `attention` has an entry for each of its trials, row by row."""
     trials = [trial | _figure(own) for trial, own in zip(itertools.chain(*grid), attention, strict=True)]
-    write_page(path, "needle.html", model=model, value=value, trials=trials, depths=len(grid[0]), scale=_SCALE)
+    write_page(
+        path, "needle.html", model=model, value=value, trials=trials, depths=len(grid[0]), scale=_SCALE
+    )
 
 
 def _figure(attention: Attention) -> dict[str, Any]:

@@ -117,7 +117,9 @@ def _names(taps: Sequence[Tap]) -> list[Label]:
 
 
 def _layers(taps: Sequence[Tap], row_height: int) -> list[Label]:
-    names = [_STAGE.sub(lambda stage: f"layer {stage[1]}" if stage[1] else stage[0], tap["tap"]) for tap in taps]
+    names = [
+        _STAGE.sub(lambda stage: f"layer {stage[1]}" if stage[1] else stage[0], tap["tap"]) for tap in taps
+    ]
     labels = []
     end = 0
     for name, stages in itertools.groupby(names):
