@@ -243,7 +243,7 @@ CASES = [
 
 
 def _results_in_float32(op: str, arguments: Arguments) -> dict[str, Array]:
-    wide = {
+    wide: Arguments = {
         name: value.astype(np.float32) if isinstance(value, np.ndarray) and value.itemsize == 2 else value
         for name, value in arguments.items()
     }
