@@ -19,7 +19,7 @@ compile = @PYTHON="$(PYTHON)" JOBS=$(JOBS) scripts/compile.sh $(1) $(2)
 FIND_CPP := find include src python tests bench examples '(' -name '*.cpp' -o -name '*.h' ')'
 # A model runs 10 to 40 times slower under a sanitizer, so those take a sample of the tiers' long contexts.
 LONG_TIERS := *OffloadOfEach.*:*Tails.*:*.StaysUnder*:*.RefusesAtOnce*:*.LeavesNo*/V*:*.TheCap*/V*
-LONG_TIERS := $(LONG_TIERS):*Faults.*/V*:*Faults.*/Qwen3:*DenseTraffic.*
+LONG_TIERS := $(LONG_TIERS):*.EachPatch*:*MassAdds*/V32:*HeldNan*/V32:*Faults.*/V*:*Faults.*/Qwen3:*DenseTraffic.*
 RACING_TIERS := *.ServesMany*:*.ALivePage*/Qwen3:*.TwoProcesses*/Qwen3:*FullDisk*/Qwen3:*.ClearingSpares*
 
 .NOTPARALLEL:

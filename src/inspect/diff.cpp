@@ -165,8 +165,10 @@ class Comparison {
     std::optional<Place> first;
     if (!holds_choices(a.dtype)) {
       first = difference.first_beyond(allowance);
-    } else if (!ErrorGrowth::explains_choices(difference, allowance)) {
+    } else if (!is_tap(name) || !growth.explains_choices(difference, allowance)) {
       first = difference.first_beyond({});
+    } else if (difference.changed_choices > 0 && !growth.any_tie()) {
+      report.notes.push_back(text("{} of {} choices differ at {}, as near ties explain; from there on only large faults show", difference.changed_choices, difference.choices, name));
     }
     if (is_tap(name)) growth.record(difference);
     const int64_t span = std::max(is_tap(name) ? tokens_ : 0, tokens.back() + 1);

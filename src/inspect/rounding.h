@@ -39,7 +39,8 @@ class ErrorGrowth {
   void record(const Difference& difference);
 
   // Whether no more of its choices differ than near ties explain.
-  static bool explains_choices(const Difference& difference, const Allowance& allowance);
+  bool explains_choices(const Difference& difference, const Allowance& allowance) const;
+  bool any_tie() const { return any_tie_; }
 
  private:
   double unit_;
@@ -47,6 +48,7 @@ class ErrorGrowth {
   int64_t layer_ = 0;    // of the last stage
   Allowance given_{};    // the largest errors so far
   double rerouted_ = 0;  // the share of rows whose choices differed at the last stage
+  bool any_tie_ = false;
 };
 
 }  // namespace farspan
