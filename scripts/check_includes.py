@@ -21,7 +21,17 @@ ALLOWED: dict[str, tuple[str, ...]] = {
     "src/models/": (*CORE, "ops/", "checkpoint/", "cache/track_handle.h", "models/"),
     "src/scheduler/": (*CORE, "cache/ledger", "scheduler/"),
     "src/library/": (*CORE, "farspan/", "ops/", "backends/", "library/"),
-    "src/engine/": (*CORE, "farspan/", "ops/", "backends/", "checkpoint/", "cache/", "models/", "scheduler/", "engine/"),
+    "src/engine/": (
+        *CORE,
+        "farspan/",
+        "ops/",
+        "backends/",
+        "checkpoint/",
+        "cache/",
+        "models/",
+        "scheduler/",
+        "engine/",
+    ),
     "src/inspect/": ("",),
 }
 INCLUDE = re.compile(r'\s*#\s*include\s*(["<])([^">]+)')

@@ -37,7 +37,9 @@ def find_model(
     """
     name = str(model)
     return (
-        _local_folder(model, revision) or _cached(name, revision, needs_tensor) or _download(name, revision, check_config, needs_tensor)
+        _local_folder(model, revision)
+        or _cached(name, revision, needs_tensor)
+        or _download(name, revision, check_config, needs_tensor)
     )
 
 
@@ -104,7 +106,9 @@ def _usual_files_of(name: str, revision: str | None) -> list[str]:
     return [file for file in _USUAL_FILES if file in listed or file == "config.json"]
 
 
-def _download(name: str, revision: str | None, check_config: Callable[[Path], object], needs_tensor: TensorFilter) -> Path:
+def _download(
+    name: str, revision: str | None, check_config: Callable[[Path], object], needs_tensor: TensorFilter
+) -> Path:
     with _fetching(name):
         folder = _with_config(_snapshot(name, revision, _SMALL_FILES))
     check_config(folder)

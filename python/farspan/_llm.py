@@ -163,7 +163,9 @@ class LLM:
         log_warnings(self._engine)
         return logits.reshape(len(ids) if last is None else last, -1)
 
-    def attention_mass(self, token_ids: Sequence[int], starts: Sequence[int], last: int = 1) -> "NDArray[np.float32]":
+    def attention_mass(
+        self, token_ids: Sequence[int], starts: Sequence[int], last: int = 1
+    ) -> "NDArray[np.float32]":
         """[last, layers, spans]: the share of each of the last tokens' attention that goes to each span.
 
         A span runs from one of `starts`, which rise from 0, to the next. Heads are averaged.

@@ -17,7 +17,9 @@ class Positions(np.ndarray[Any, np.dtype[np.int32]]):
 
 
 def for_the_engine(fn: Hook) -> Callable[..., NDArray[Any] | None]:
-    def call(name: str, value: NDArray[Any], at: NDArray[np.int32], requests: NDArray[np.int64]) -> NDArray[Any] | None:
+    def call(
+        name: str, value: NDArray[Any], at: NDArray[np.int32], requests: NDArray[np.int64]
+    ) -> NDArray[Any] | None:
         shape, dtype = value.shape, value.dtype
         positions = at.view(Positions)
         positions.requests = requests

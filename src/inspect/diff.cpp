@@ -168,7 +168,9 @@ class Comparison {
     } else if (!is_tap(name) || !growth.explains_choices(difference, allowance)) {
       first = difference.first_beyond({});
     } else if (difference.changed_choices > 0 && !growth.any_tie()) {
-      report.notes.push_back(text("{} of {} choices differ at {}, as near ties explain; from there on only large faults show", difference.changed_choices, difference.choices, name));
+      report.notes.push_back(
+          text("{} of {} choices differ at {}, as near ties explain; from there on only large faults show",
+               difference.changed_choices, difference.choices, name));
     }
     if (is_tap(name)) growth.record(difference);
     const int64_t span = std::max(is_tap(name) ? tokens_ : 0, tokens.back() + 1);

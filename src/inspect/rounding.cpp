@@ -19,7 +19,8 @@ constexpr double kUnseenLayerUnits = 2;  // that a layer which was not compared 
 constexpr double kTiesPerError = 4;
 // Unrelated values are 1.4 apart, and a value and zeros 1.
 constexpr Allowance kMost{0.5, 0.9};
-// A token that went to other experts or keys may differ by any finite amount, and so may those that attend to it.
+// A token that went to other experts or keys may differ by any finite amount, and so may those that attend to
+// it.
 constexpr Allowance kMostAfterTies{0.9, 2};
 
 bool is_before_attention(std::string_view stage) {
@@ -67,8 +68,8 @@ void ErrorGrowth::record(const Difference& difference) {
 }
 
 bool ErrorGrowth::explains_choices(const Difference& difference, const Allowance& allowance) const {
-  const double expected =
-      std::min(kTiesPerError * allowance.typical, any_tie_ ? 0.7 : 0.25) * static_cast<double>(difference.choices);
+  const double expected = std::min(kTiesPerError * allowance.typical, any_tie_ ? 0.7 : 0.25) *
+                          static_cast<double>(difference.choices);
   return static_cast<double>(difference.changed_choices) <= expected + 2 * std::sqrt(expected);
 }
 

@@ -18,8 +18,10 @@ std::string first_divergence(const Report& report) {
   return "none";
 }
 
-void trace_to(const std::filesystem::path& path, const TinyCheckpoint& model, const ReplayOptions& options, int64_t tokens) {
-  ASSERT_TRUE(replay(model.path(), {.dtype = "float32", .threads = 1}, options, tiny_tokens(tokens), path, [](int64_t) {}, {}));
+void trace_to(const std::filesystem::path& path, const TinyCheckpoint& model, const ReplayOptions& options,
+              int64_t tokens) {
+  ASSERT_TRUE(replay(model.path(), {.dtype = "float32", .threads = 1}, options, tiny_tokens(tokens), path,
+                     [](int64_t) {}, {}));
 }
 
 TEST(Inspect, AnEnginesTraceEqualsAReplay) {

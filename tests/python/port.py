@@ -40,7 +40,10 @@ def run_port(reference, folder, fault=None):
         return torch.outer(positions, 1 / theta ** (torch.arange(0, head_width, 2) / head_width)).repeat(1, 2)
 
     def rope(x, turns):
-        cos, sin = turns.cos().bfloat16()[:, None], turns.sin().bfloat16()[:, None] * planted("sin flipped", -1, 1)
+        cos, sin = (
+            turns.cos().bfloat16()[:, None],
+            turns.sin().bfloat16()[:, None] * planted("sin flipped", -1, 1),
+        )
         if fault == "interleaved":
             x = torch.cat([x[..., 0::2], x[..., 1::2]], -1)
         low, high = x.chunk(2, -1)
@@ -58,14 +61,20 @@ def run_port(reference, folder, fault=None):
     turns = angles("rope") if fault in ("theta in rope", "position in rope") else table
     q_roped, k_roped = rope(q, turns), planted("k not roped", k, rope(k, turns))
 
-    kv_of = planted("heads in turn", torch.arange(heads) % kv_heads, torch.arange(heads) // (heads // kv_heads))
-    scores = torch.einsum("thd,shd->hts", q_roped, k_roped[:, kv_of]) * planted("no scale", 1, head_width**-0.5)
+    kv_of = planted(
+        "heads in turn", torch.arange(heads) % kv_heads, torch.arange(heads) // (heads // kv_heads)
+    )
+    scores = torch.einsum("thd,shd->hts", q_roped, k_roped[:, kv_of]) * planted(
+        "no scale", 1, head_width**-0.5
+    )
     ahead = planted("no mask", tokens, planted("mask off by one", 1, 0))
     scores = scores.masked_fill(torch.ones(tokens, tokens).triu(1 + ahead).bool(), -torch.inf)
     attended = torch.einsum("hts,shd->thd", scores.float().softmax(-1).bfloat16(), v[:, kv_of]).contiguous()
     if fault == "one head":
         attended[4, 2] = attended[3, 2]
-    final = planted("no residual", 0, planted("normed residual", normed, x)) + project(attended.flatten(1), "o")
+    final = planted("no residual", 0, planted("normed residual", normed, x)) + project(
+        attended.flatten(1), "o"
+    )
 
     stages = {
         "x_input": planted("residual in place", final, planted("norm in place", normed, x)),

@@ -44,7 +44,10 @@ FAULTS = {
 
 def trace_raw(model, folder, length, *flags):
     tokens = ",".join(map(str, random_tokens(length)))
-    assert main(["trace", str(model), "-q", "--tokens", tokens, "-o", str(folder), "--format", "raw", *flags]) == 0
+    assert (
+        main(["trace", str(model), "-q", "--tokens", tokens, "-o", str(folder), "--format", "raw", *flags])
+        == 0
+    )
     return folder
 
 
@@ -98,7 +101,18 @@ def test_a_sound_port_is_not_blamed(family, flags, cli, tmp_path):
 
 @pytest.mark.parametrize("layer", ["0", "3"])
 def test_on_trained_weights_a_sound_port_passes_and_a_faulty_one_does_not(real_model, layer, cli, tmp_path):
-    cli("trace", real_model, "--prompt", run_port.__doc__ * 3, "-o", tmp_path / "raw", "--format", "raw", "--layer", layer)
+    cli(
+        "trace",
+        real_model,
+        "--prompt",
+        run_port.__doc__ * 3,
+        "-o",
+        tmp_path / "raw",
+        "--format",
+        "raw",
+        "--layer",
+        layer,
+    )
     for fault in (None, "interleaved", "mask off by one"):
         port = run_port(tmp_path / "raw", tmp_path / str(fault), fault)
         for command in (["check", port], ["diff", tmp_path / "raw", port]):
@@ -124,7 +138,9 @@ def test_a_port_may_start_at_another_position(tiny_model, cli, tmp_path):
 def test_shape_txt_as_editors_save_it(folder, cli):
     clean = cli("check", folder, "--json").out
     lines = (folder / "shape.txt").read_text().replace("10000", "1.0E+4").split()
-    edited = "\r\n".join(["\ufeff# a layer", "", *(f"\t{line.replace('=', ' = ')}  " for line in lines[::-1]), "note=x"])
+    edited = "\r\n".join(
+        ["\ufeff# a layer", "", *(f"\t{line.replace('=', ' = ')}  " for line in lines[::-1]), "note=x"]
+    )
     (folder / "shape.txt").write_bytes(edited.encode())
     assert cli("check", folder, "--json").out == clean
 
@@ -171,4 +187,6 @@ def test_nan_cannot_pass_by_being_everywhere(folder, cli, tmp_path):
     x = read_raw(folder / "x_input.bin")
     x[2 * 64] = torch.nan
     write_raw(folder / "x_input.bin", x)
-    assert "layers.0.x_input, at position 2" in cli("check", run_port(folder, tmp_path / "port"), status=1).out
+    assert (
+        "layers.0.x_input, at position 2" in cli("check", run_port(folder, tmp_path / "port"), status=1).out
+    )

@@ -65,7 +65,11 @@ def test_the_figures_are_as_defined(diff, reference):
     found, error = taps["layers.1.q_roped"], (b - a).abs()
     assert found["max_error_at"] == {**place, "channel": 5}
     expected = [error.norm() / a.norm(), error.max(), error.max() / a.abs().max(), error.mean()]
-    np.testing.assert_allclose([found[key] for key in ("relative_l2", "max_error", "error_over_peak", "mean_error")], expected, rtol=1e-6)
+    np.testing.assert_allclose(
+        [found[key] for key in ("relative_l2", "max_error", "error_over_peak", "mean_error")],
+        expected,
+        rtol=1e-6,
+    )
     assert (taps["layers.2.out"]["nans"], taps["layers.2.out"]["agrees"]) == ([0, 2], False)
     assert taps["layers.2.experts"]["overlap"] == pytest.approx(115 / 120)
 
@@ -81,14 +85,22 @@ def test_the_figures_are_as_defined(diff, reference):
     ],
 )
 def test_the_first_tap_that_parts_is_named(diff, model, tmp_path, tap, patch):
-    assert diff(record(model, tmp_path / "patched", patches={tap: patch}), status=1)["first_divergence"]["tap"] == tap
+    assert (
+        diff(record(model, tmp_path / "patched", patches={tap: patch}), status=1)["first_divergence"]["tap"]
+        == tap
+    )
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", *DEEPSEEK])
 def test_sound_runs_in_lower_precision_are_not_blamed(family, cli, tmp_path):
     model, ids = random_checkpoint(family, tmp_path / "model"), random_tokens(150)
     exact, other = record(model, tmp_path / "exact", ids), tmp_path / "other"
-    for flags in (["--round", "bfloat16"], ["--round", "float16"], ["--dtype", "auto"], ["--kv-cache-dtype", "fp8"]):
+    for flags in (
+        ["--round", "bfloat16"],
+        ["--round", "float16"],
+        ["--dtype", "auto"],
+        ["--kv-cache-dtype", "fp8"],
+    ):
         cli("trace", model, "--tokens", ",".join(map(str, ids)), "-o", other, *flags)
         cli("diff", exact, other)
     cli("diff", exact, other, "--precision", "float32", status=1)
@@ -100,11 +112,18 @@ def test_sound_runs_in_lower_precision_are_not_blamed(family, cli, tmp_path):
 
 def test_on_trained_weights_bfloat16_is_not_blamed_but_a_late_fault_in_it_is(real_model, cli, tmp_path):
     with LLM(real_model) as llm:
-        ids, taps = llm.tokenizer.encode("Boats wait in the harbour until the fog has lifted, and then they sail."), llm.taps()
+        ids, taps = (
+            llm.tokenizer.encode("Boats wait in the harbour until the fog has lifted, and then they sail."),
+            llm.taps(),
+        )
     exact, other = record(real_model, tmp_path / "exact", ids), tmp_path / "other"
-    trace_transformers(real_model, ids, other, taps=taps, hf_overrides=None, start_position=0, dtype="bfloat16")
+    trace_transformers(
+        real_model, ids, other, taps=taps, hf_overrides=None, start_position=0, dtype="bfloat16"
+    )
     cli("diff", exact, other)
-    faulty = record(real_model, tmp_path / "faulty", ids, {"layers.20.k_roped": lambda k: np.roll(k, 1, axis=0)})
+    faulty = record(
+        real_model, tmp_path / "faulty", ids, {"layers.20.k_roped": lambda k: np.roll(k, 1, axis=0)}
+    )
     assert "First divergence: layers.20.k_roped" in cli("diff", other, faulty, status=1).out
 
 
@@ -113,7 +132,9 @@ def test_a_ports_own_file_needs_only_the_names(diff, reference, widened):
     tensors = load_file(reference)
     rounded = {name: tensors[name].bfloat16() for name in ("layers.0.x_normed", "layers.0.q_roped", "logits")}
     port = {name: (x.float() if widened else x).flatten(1)[None] for name, x in rounded.items()}
-    report = diff(port | {"layers.0.topk": tensors["layers.0.topk"].flip(1).long(), "extra": torch.ones(1)}, status=0)
+    report = diff(
+        port | {"layers.0.topk": tensors["layers.0.topk"].flip(1).long(), "extra": torch.ones(1)}, status=0
+    )
     assert (report["precision"], len(report["taps"])) == ("bfloat16", 4)
     assert "missing from" in report["notes"][0] and "layers.0.x_input" in report["notes"][0]
     assert report["notes"][1].endswith("not compared: extra")
@@ -148,7 +169,14 @@ def test_a_raw_folder_meets_its_own_layer_of_a_trace(tiny_model, cli, tmp_path):
         (lambda t: {"layers.0.topk": t["layers.0.topk"].float()}, "shape or kind"),
         (lambda t: {"logits": t["logits"].double()}, "logits is F64"),
         (lambda t: {"other": t["logits"]}, "no stage in common"),
-        (lambda t: {"logits": t["logits"][:1], "rows.logits": torch.tensor([40]), "token_ids": t["token_ids"]}, "rows.logits must"),
+        (
+            lambda t: {
+                "logits": t["logits"][:1],
+                "rows.logits": torch.tensor([40]),
+                "token_ids": t["token_ids"],
+            },
+            "rows.logits must",
+        ),
     ],
 )
 def test_dumps_that_cannot_be_compared(diff, reference, change, words):
@@ -161,4 +189,6 @@ def test_files_that_cannot_be_read(diff, reference, tmp_path):
     (tmp_path / "cut").write_bytes(reference.read_bytes()[:-1])
     assert "cut off" in diff(tmp_path / "cut", status=2)
     with safe_open(reference, "torch") as file:
-        assert "up to version 1" in diff(load_file(reference), metadata=file.metadata() | {"version": "2"}, status=2)
+        assert "up to version 1" in diff(
+            load_file(reference), metadata=file.metadata() | {"version": "2"}, status=2
+        )

@@ -39,7 +39,9 @@ def test_a_hook_gets_its_own_copy_of_each_row_with_request_and_position(llm):
     with llm.hook("layers.1.k_roped", scribble):
         assert llm.generate(prompts, GREEDY, use_tqdm=False) == expected
     llm.logits([1])
-    assert sorted(rows) == [(2, position) for position in range(22)] + [(3, position) for position in range(5)]
+    assert sorted(rows) == [(2, position) for position in range(22)] + [
+        (3, position) for position in range(5)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +85,10 @@ def test_patched_logits_decide_the_token(llm):
 
 def test_forcing_another_runs_choices_removes_what_their_ties_cost(v32):
     ids, choices = random_tokens(100), {}
-    with LLM(v32, dtype="float32") as llm, llm.hook("topk,experts", lambda name, x, _: choices.update({name: x})):
+    with (
+        LLM(v32, dtype="float32") as llm,
+        llm.hook("topk,experts", lambda name, x, _: choices.update({name: x})),
+    ):
         exact = llm.logits(ids)
     with LLM(v32, kv_cache_dtype="fp8") as llm:
         free = np.linalg.norm(llm.logits(ids) - exact)
@@ -143,7 +148,9 @@ def test_a_hook_that_refers_to_its_llm_does_not_keep_it(tiny_model):
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_v32"])
 def test_attention_mass_is_that_of_transformers(family, tmp_path):
     ids, starts = random_tokens(150), [0, 1, 40, 129, 149]
-    model = AutoModelForCausalLM.from_pretrained(random_checkpoint(family, tmp_path), attn_implementation="eager")
+    model = AutoModelForCausalLM.from_pretrained(
+        random_checkpoint(family, tmp_path), attn_implementation="eager"
+    )
     with torch.no_grad():
         weights = torch.cat(model(torch.tensor([ids]), output_attentions=True).attentions)
     expected = np.add.reduceat(weights[:, :, -3:].mean(1).numpy(), starts, axis=-1).transpose(1, 0, 2)

@@ -57,10 +57,20 @@ def test_only_the_files_that_the_engine_reads_are_downloaded():
 
 @pytest.mark.parametrize(
     ("flags", "shards"),
-    [(["--format", "raw"], "ab"), (["--layer", "0"], "abc"), (["--taps", "layers.1.v"], "abcd"), ([], "abcdef")],
+    [
+        (["--format", "raw"], "ab"),
+        (["--layer", "0"], "abc"),
+        (["--taps", "layers.1.v"], "abcd"),
+        ([], "abcdef"),
+    ],
 )
 def test_a_trace_downloads_only_the_shards_that_it_needs(hub, tiny_model, cli, flags, shards):
-    modules = ["embed_tokens", "layers.0.self_attn.q_proj", "layers.0.mlp.up_proj", "layers.1.self_attn.q_proj"]
+    modules = [
+        "embed_tokens",
+        "layers.0.self_attn.q_proj",
+        "layers.0.mlp.up_proj",
+        "layers.1.self_attn.q_proj",
+    ]
     names = [f"model.{module}.weight" for module in [*modules, "layers.1.mlp.up_proj", "norm"]]
     hub.files |= dict.fromkeys("abcdef", "") | {"config.json": (tiny_model / "config.json").read_text()}
     hub.files[INDEX] = json.dumps({"weight_map": dict(zip(names, "abcdef", strict=True))})

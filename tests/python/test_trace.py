@@ -36,7 +36,9 @@ def trace(cli, tmp_path):
 
 
 def assert_same(found, expected):
-    assert {name: x.tobytes() for name, x in found.items()} == {name: x.tobytes() for name, x in expected.items()}
+    assert {name: x.tobytes() for name, x in found.items()} == {
+        name: x.tobytes() for name, x in expected.items()
+    }
 
 
 def as_bf16(x):
@@ -44,7 +46,11 @@ def as_bf16(x):
 
 
 def test_a_trace_holds_what_hooks_see_however_it_is_run(sharded, trace):
-    seen = {"token_ids": np.int32(IDS), "positions": np.arange(21, dtype=np.int32), "requests": np.zeros(21, np.int32)}
+    seen = {
+        "token_ids": np.int32(IDS),
+        "positions": np.arange(21, dtype=np.int32),
+        "requests": np.zeros(21, np.int32),
+    }
 
     def keep(name, array, positions):
         seen[name] = array
@@ -57,7 +63,9 @@ def test_a_trace_holds_what_hooks_see_however_it_is_run(sharded, trace):
         assert_same(trace(sharded, *flags), seen)
 
 
-@pytest.mark.parametrize(("flags", "gone"), [(["--layer", 1], ()), (["--taps", "layers.1.attn_out"], ("mlp", "ffn"))])
+@pytest.mark.parametrize(
+    ("flags", "gone"), [(["--layer", 1], ()), (["--taps", "layers.1.attn_out"], ("mlp", "ffn"))]
+)
 def test_only_the_shards_that_the_taps_need_are_opened(sharded, trace, cli, tmp_path, flags, gone):
     whole = trace(sharded)
     part = shutil.copytree(sharded, tmp_path / "part")
@@ -65,14 +73,19 @@ def test_only_the_shards_that_the_taps_need_are_opened(sharded, trace, cli, tmp_
     needed = {
         file
         for name, file in shards.items()
-        if "embed" in name or "layers.0." in name or ("layers.1." in name and not any(word in name for word in gone))
+        if "embed" in name
+        or "layers.0." in name
+        or ("layers.1." in name and not any(word in name for word in gone))
     }
     for file in set(shards.values()) - needed:
         (part / file).unlink()
     found = trace(part, *flags)
     assert {name.split(".")[1] for name in found if name.startswith("layers")} == {"1"}
     assert_same(found, {name: whole[name] for name in found})
-    assert "safetensors: the file is missing" in cli("trace", part, "--tokens", 1, "-o", tmp_path / "x", status=2).err
+    assert (
+        "safetensors: the file is missing"
+        in cli("trace", part, "--tokens", 1, "-o", tmp_path / "x", status=2).err
+    )
 
 
 def test_a_start_position_turns_queries_and_keys_alike(sharded, trace):
@@ -87,7 +100,10 @@ def test_rounding_is_carried_through_each_stage(sharded, trace, tmp_path):
     assert all(np.array_equal(as_bf16(x), x) for x in rounded.values() if x.dtype == np.float32)
     assert not np.array_equal(as_bf16(exact["layers.0.attn_out"]), rounded["layers.0.attn_out"])
     with safe_open(tmp_path / "trace", "numpy") as file:
-        assert file.metadata().items() >= {"format": "farspan-trace", "version": "1", "precision": "bfloat16"}.items()
+        assert (
+            file.metadata().items()
+            >= {"format": "farspan-trace", "version": "1", "precision": "bfloat16"}.items()
+        )
 
 
 def test_a_raw_folder_has_the_stages_and_weights_as_bare_bfloat16(tiny_model, trace, cli, tmp_path):
@@ -134,12 +150,23 @@ def test_a_block_that_raises_still_leaves_its_trace(tiny_model, tmp_path):
 
 def test_memory_stays_flat(tmp_path):
     model = random_checkpoint("qwen3", tmp_path / "model", vocab_size=16384)
-    script = "import sys, farspan.cli; farspan.cli.main(sys.argv[1:]); print(open('/proc/self/status').read())"
+    script = (
+        "import sys, farspan.cli; farspan.cli.main(sys.argv[1:]); print(open('/proc/self/status').read())"
+    )
     peaks = []
     for length in (256, 2048):
-        flags = ["--tokens", ",".join(["1"] * length), "-o", tmp_path / "trace", "--max-num-batched-tokens", "128"]
+        flags = [
+            "--tokens",
+            ",".join(["1"] * length),
+            "-o",
+            tmp_path / "trace",
+            "--max-num-batched-tokens",
+            "128",
+        ]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        status = subprocess.check_output([sys.executable, "-c", script, "trace", model, *flags], env=environment)
+        status = subprocess.check_output(
+            [sys.executable, "-c", script, "trace", model, *flags], env=environment
+        )
         peaks.append(1024 * int(status.partition(b"VmHWM:")[2].split()[0]))
     assert peaks[1] - peaks[0] < (tmp_path / "trace").stat().st_size / 8
 

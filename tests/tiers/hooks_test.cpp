@@ -16,7 +16,8 @@ struct Recording {
     return [this, first_request](const Tap& tap) {
       if (std::ranges::count(order, tap.name) == 0) order.emplace_back(tap.name);
       for (int64_t row = 0; row < tap.value.shape[0]; ++row) {
-        rows[{std::string(tap.name), tap.requests[row] - first_request, tap.positions[row]}].assign(tap.value.at<char>(row), tap.value[row].bytes());
+        rows[{std::string(tap.name), tap.requests[row] - first_request, tap.positions[row]}].assign(
+            tap.value.at<char>(row), tap.value[row].bytes());
         ++shown;
       }
       return false;
@@ -31,7 +32,8 @@ struct Recording {
 Hook fill_from(int32_t position, float value) {
   return [=](const Tap& tap) {
     for (int64_t row = 0; row < tap.value.shape[0]; ++row) {
-      if (tap.positions[row] >= position) std::fill_n(tap.value.at<float>(row), tap.value[row].shape.elements(), value);
+      if (tap.positions[row] >= position)
+        std::fill_n(tap.value.at<float>(row), tap.value[row].shape.elements(), value);
     }
     return tap.positions.back() >= position;
   };
@@ -164,7 +166,8 @@ TEST_P(Hooked, AttentionMassAddsUpWhereverTheKeysAre) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Tiers, Hooked, testing::Values(kDense, kSparse, kCompressed), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Tiers, Hooked, testing::Values(kDense, kSparse, kCompressed),
+                         testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace farspan

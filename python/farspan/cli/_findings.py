@@ -22,7 +22,9 @@ def show_report(arguments: argparse.Namespace, report: Report, title: str) -> in
     first = next((tap for tap in report["taps"] if not tap["agrees"]), None)
     report["first_divergence"] = first and {"tap": first["tap"], **first["parts_at"], "cause": first["cause"]}
     if arguments.json:
-        taps = [{key: item for key, item in tap.items() if key not in _FOR_THE_PAGE} for tap in report["taps"]]
+        taps = [
+            {key: item for key, item in tap.items() if key not in _FOR_THE_PAGE} for tap in report["taps"]
+        ]
         summary = {key: report[key] for key in ("first_divergence", "precision", "notes")}
         print_json({"agree": first is None, **summary, "taps": taps})
     else:
@@ -36,13 +38,18 @@ def show_report(arguments: argparse.Namespace, report: Report, title: str) -> in
 
 def verdict(report: Report) -> str:
     if (first := report["first_divergence"]) is None:
-        return f"All {len(report['taps']):,} compared stages agree within the rounding of {report['precision']}."
+        return (
+            f"All {len(report['taps']):,} compared stages agree within the rounding of {report['precision']}."
+        )
     return f"First divergence: {first['tap']}, at {describe_place(first)}, beyond the rounding of {report['precision']}."
 
 
 def describe_place(place: dict[str, Any]) -> str:
     parts = [f"request {place['request']}"] if place["request"] else []
-    return ", ".join(parts + [f"{key} {place[key]}" for key in ("position", "head", "channel") if place.get(key) is not None])
+    return ", ".join(
+        parts
+        + [f"{key} {place[key]}" for key in ("position", "head", "channel") if place.get(key) is not None]
+    )
 
 
 def _print_report(report: Report) -> None:

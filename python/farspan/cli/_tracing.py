@@ -75,7 +75,9 @@ def prepare_run(arguments: argparse.Namespace, model: str, *, raw: bool = False,
 
     revision = given.get("revision")
     scope = _core.replay_scope(find_config(model, revision), engine, options)
-    folder = find_model(model, revision, needs_tensor=partial(_needs_tensor, scope | {"head": whole or scope["head"]}))
+    folder = find_model(
+        model, revision, needs_tensor=partial(_needs_tensor, scope | {"head": whole or scope["head"]})
+    )
     return Run(folder, engine, options, scope)
 
 

@@ -27,10 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     path = _checks.path("PATH", arguments.path)
     if path.is_file():
-        raise ValueError(f"{path} is a file; `check` takes a raw folder or a model, and `diff` compares traces")
+        raise ValueError(
+            f"{path} is a file; `check` takes a raw folder or a model, and `diff` compares traces"
+        )
     if (path.is_dir() and not (path / "config.json").exists()) or (path / "shape.txt").exists():
-        return show_report(arguments, _check_raw(arguments, path), f"{arguments.path}, each stage against its own inputs")
-    return show_report(arguments, _check_model(arguments), f"{arguments.path} in Farspan against transformers")
+        return show_report(
+            arguments, _check_raw(arguments, path), f"{arguments.path}, each stage against its own inputs"
+        )
+    return show_report(
+        arguments, _check_model(arguments), f"{arguments.path} in Farspan against transformers"
+    )
 
 
 def _check_raw(arguments: argparse.Namespace, folder: Path) -> Report:

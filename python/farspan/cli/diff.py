@@ -12,7 +12,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("a", metavar="A", help="the reference: a safetensors file or a raw folder")
     add("b", metavar="B", help="the one to compare with it")
     add("--layer", type=index, metavar="N", help="the only layer to compare, and so the one in a raw folder")
-    add("--precision", default="", metavar="TYPE", help="whose rounding to allow for: float32, 16-bit, float16, bfloat16 or fp8; default: the coarser side's")
+    add(
+        "--precision",
+        default="",
+        metavar="TYPE",
+        help="whose rounding to allow for: float32, 16-bit, float16, bfloat16 or fp8; default: the coarser side's",
+    )
     add_report_arguments(parser)
 
 

@@ -13,7 +13,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser, flags=TRACING_ENGINE_FLAGS)
     add = parser.add_argument
     add("-o", "--output", required=True, metavar="PATH", help="the file or folder to write")
-    add("--format", choices=["safetensors", "raw"], default="safetensors", help="raw is one layer's attention, as bare bfloat16 files")
+    add(
+        "--format",
+        choices=["safetensors", "raw"],
+        default="safetensors",
+        help="raw is one layer's attention, as bare bfloat16 files",
+    )
     _flags.add(parser, "what to trace", RUN_FLAGS)
 
 
@@ -30,6 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     taps = trace.scope["taps"]
     if arguments.json:
-        print_json({"output": arguments.output, "format": arguments.format, "tokens": len(tokens), "taps": taps})
+        print_json(
+            {"output": arguments.output, "format": arguments.format, "tokens": len(tokens), "taps": taps}
+        )
     print_note(arguments, f"Wrote {len(taps):,} taps of {len(tokens):,} tokens to {arguments.output}")
     return 0
