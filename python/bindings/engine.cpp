@@ -17,6 +17,7 @@
 
 #include "bindings.h"
 #include "core/error.h"
+#include "core/finally.h"
 #include "core/function_ref.h"
 #include "engine/setup.h"
 #include "gil.h"
@@ -130,7 +131,9 @@ nb::object array_of(const T* data, const Shape& shape) {
 // The function lives in the engine's `hooks`, where Python's collector sees it; the engine outlives its
 // steps. It is given copies, and returns None or the new value, dense and of the same shape and dtype.
 HookId add_hook(nb::pointer_and_handle<SharedEngine> self, const std::string& pattern, int64_t key) {
-  return self.p->engine()->add_hook(pattern, [engine = self.h, key](const Tap& tap) {
+  return self.p->engine()->add_hook(pattern, [engine = self.h, shared = self.p, key](const Tap& tap) {
+    shared->hooking = std::this_thread::get_id();
+    const Finally leave([&] { shared->hooking = std::thread::id(); });
     const GilAcquire gil;
     const nb::object function = engine.attr("hooks").attr("get")(key);
     if (function.is_none()) return false;

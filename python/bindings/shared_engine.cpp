@@ -89,7 +89,7 @@ std::vector<Update> Inbox::collect(const Interrupt& interrupt) {
   const std::shared_ptr<Engine> engine = shared_.engine();
   const Interrupt check = shared_.or_closed(interrupt);
   SharedEngine::Lock lock(shared_.mutex_);
-  require(shared_.stepper_ != std::this_thread::get_id(),
+  require(shared_.stepper_ != std::this_thread::get_id() && shared_.hooking != std::this_thread::get_id(),
           "a hook or a signal handler must not generate during a step");
   while (updates_.empty() && !unfinished_.empty()) {
     if (!shared_.stepper_) {

@@ -33,6 +33,9 @@ class SharedEngine {
   // Also throws once closed. `interrupt` outlives it.
   Interrupt or_closed(const Interrupt& interrupt) const;
 
+  // Set while a hook runs. That step may be one of `logits`, which no Inbox knows of.
+  std::atomic<std::thread::id> hooking;
+
  private:
   friend class Inbox;
   using Lock = std::unique_lock<std::mutex>;

@@ -229,8 +229,6 @@ class Case:
         metadata = {"format": "farspan-vectors", "version": "1", "op": self.op, "precision": self.dtype}
         inputs, expected = (folder / f"{self.name}.{part}.safetensors" for part in ("inputs", "expected"))
         _save(inputs, tensors, metadata | numbers)
-        if self.op == "index_topk":  # no choice is a near tie, so `diff` must allow for none
-            metadata["precision"] = "float32"
         _save(expected, _results_in_float32(self.op, arguments), metadata)
         return [inputs, expected]
 

@@ -15,8 +15,8 @@ constexpr int64_t kMostTails = 64;
 constexpr int64_t kMostSequences = 65536;  // that run at once
 constexpr WindowLoad kModestLoad{.sequences = 4, .step_tokens = 128, .tails = 4};
 constexpr WindowLoad kLeastLoad{.sequences = 1, .step_tokens = 16, .tails = 1};
-// On the high side, so that a first prompt is not cut needlessly. A few steps correct it.
-constexpr double kFlopsPerThread = 2.5e11;
+// On the low side, so that a first long prompt holds up no other request. A few steps correct it.
+constexpr double kFlopsPerThread = 5e10;
 
 // Halves whichever part of the load saves the most, until it costs no more than `bytes` or each is at its
 // least.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/finally.h"
 #include "engine/step_taps.h"
 
 namespace farspan {
@@ -17,19 +18,6 @@ constexpr std::chrono::milliseconds kPollInterval{50};
 // These unwind a forward pass.
 struct Interrupted : std::exception {};
 struct AllCancelled : std::exception {};
-
-// Calls `action` when it ends, however that comes about.
-template <class Action>
-class Finally {
- public:
-  explicit Finally(Action action) : action_(std::move(action)) {}
-  ~Finally() { action_(); }
-  Finally(const Finally&) = delete;
-  Finally& operator=(const Finally&) = delete;
-
- private:
-  Action action_;
-};
 
 }  // namespace
 

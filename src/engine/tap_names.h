@@ -21,6 +21,8 @@ struct LayerTap {
   std::string_view stage;
 };
 
+inline bool is_tap(std::string_view name) { return LayerTap::parse(name) || name == kLogitsTap; }
+
 // In forward order. A pattern is globs with commas between, each for whole names or for stages of any layer.
 // Refuses a glob that matches nothing.
 std::vector<std::string> match_taps(const ModelSpec& spec, std::string_view pattern);

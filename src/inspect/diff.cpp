@@ -21,8 +21,6 @@ constexpr auto kForwardOrder = std::to_array<std::string_view>(
      "index_k", "topk",     "attn_out", "final_out", "experts",      "out"});
 constexpr size_t kMostNamesInNote = 8;
 
-bool is_tap(std::string_view name) { return LayerTap::parse(name) || name == kLogitsTap; }
-
 // What is no tap comes first.
 std::tuple<int64_t, int64_t, std::string_view> place_in_pass(std::string_view name) {
   if (const std::optional<LayerTap> tap = LayerTap::parse(name))
@@ -63,6 +61,8 @@ class Comparison {
     for (const std::string& name : names_of(a_)) {
       if (b_.stages().contains(name)) compare(name, growth, report);
     }
+    if (!in_part_.empty())
+      report.notes.push_back("compared only on the rows that both have: " + some_of(in_part_));
     require(!report.findings.empty(),
             "{} and {} have no stage in common{}; the first has: {}; the second: {}", a_.name(), b_.name(),
             layer_ ? text(" in layer {}", *layer_) : "", some_of(names_of(a_)), some_of(names_of(b_)));
@@ -101,6 +101,15 @@ class Comparison {
             a.requests.empty() ? b.requests : a.requests};
   }
 
+  // A single row of logits is the last token's.
+  Dump::Stage stage_of(const Dump& dump, const std::string& name) const {
+    Dump::Stage stage = dump.stages().at(name);
+    const Tensor& value = stage.value;
+    if (name != kLogitsTap || stage.rows || value.shape.elements() != value.shape[-1]) return stage;
+    return {Tensor::dense(value.data, value.dtype, {1, value.shape[-1]}),
+            std::vector{std::max<int64_t>(tokens_ - 1, 0)}};
+  }
+
   // As [rows, heads, width]. PyTorch's batch of one goes.
   Tensor by_head(const std::string& name, const Dump::Stage& stage) const {
     Tensor value = stage.value;
@@ -124,9 +133,10 @@ class Comparison {
     return a.shape[1] == b.shape[1] && (a.shape[2] == b.shape[2] || holds_choices(a.dtype));
   }
 
-  void compare(const std::string& name, ErrorGrowth& growth, Report& report) const {
-    const Dump::Stage& in_a = a_.stages().at(name);
-    const Dump::Stage& in_b = b_.stages().at(name);
+  void compare(const std::string& name, ErrorGrowth& growth, Report& report) {
+    const Dump::Stage in_a = stage_of(a_, name);
+    const Dump::Stage in_b = stage_of(b_, name);
+    if (in_a.value.shape.elements() == 0 && in_b.value.shape.elements() == 0) return;
     Tensor a = by_head(name, in_a);
     Tensor b = by_head(name, in_b);
     // A dump with no list of its own has every token, or the same as the other.
@@ -137,12 +147,15 @@ class Comparison {
       std::iota(all.begin(), all.end(), 0);
       return all;
     };
+    const auto require_match = [&](bool holds) {
+      require(holds, "{} differs in shape or kind: {} has {} {}, and {} has {} {}", name, a_.name(),
+              name_of(a.dtype), in_a.value.shape.str(), b_.name(), name_of(b.dtype), in_b.value.shape.str());
+    };
+    require_match(a.shape.elements() > 0 && b.shape.elements() > 0 && match_shapes(a, b));
     const std::vector<int64_t> a_tokens = tokens_of(in_a, a, in_b);
     const std::vector<int64_t> b_tokens = tokens_of(in_b, b, in_a);
     const bool listed = (in_a.rows || a.shape[0] == tokens_) && (in_b.rows || b.shape[0] == tokens_);
-    require(match_shapes(a, b) && (listed || a_tokens == b_tokens),
-            "{} differs in shape or kind: {} has {} {}, and {} has {} {}", name, a_.name(), name_of(a.dtype),
-            in_a.value.shape.str(), b_.name(), name_of(b.dtype), in_b.value.shape.str());
+    require_match(listed || a_tokens == b_tokens);
 
     std::vector<int64_t> tokens;
     std::array<std::vector<int64_t>, 2> rows;
@@ -153,26 +166,20 @@ class Comparison {
       rows[0].push_back(i);
       rows[1].push_back(found - b_tokens.begin());
     }
-    if (tokens.empty() || a.shape.elements() == 0) {
-      report.notes.push_back(text("{} has no row in common, so it was not compared", name));
-      return;
-    }
+    if (const size_t most = std::max(a_tokens.size(), b_tokens.size()); tokens.size() < most)
+      in_part_.push_back(text("{} ({} of {})", name, tokens.size(), most));
+    if (tokens.empty()) return;
 
     Difference difference = measure({a, rows[0]}, {b, rows[1]});
     a_.release(in_a);
     b_.release(in_b);
-    const Allowance allowance = growth.allowance_for(name);
-    std::optional<Place> first;
-    if (!holds_choices(a.dtype)) {
-      first = difference.first_beyond(allowance);
-    } else if (!is_tap(name) || !growth.explains_choices(difference, allowance)) {
-      first = difference.first_beyond({});
-    } else if (difference.changed_choices > 0 && !growth.any_tie()) {
+    const bool had_tie = growth.any_tie();
+    const auto [allowance, first] = growth.judge(name, difference, tokens);
+    if (!first && !had_tie && growth.any_tie()) {
       report.notes.push_back(
-          text("{} of {} choices differ at {}, as near ties explain; from there on only large faults show",
+          text("{} of {} choices differ at {}, as near ties explain; later layers are judged more loosely",
                difference.changed_choices, difference.choices, name));
     }
-    if (is_tap(name)) growth.record(difference);
     const int64_t span = std::max(is_tap(name) ? tokens_ : 0, tokens.back() + 1);
     report.findings.emplace_back(name, std::move(difference), allowance, first, tokens, span).by_token =
         is_tap(name);
@@ -181,6 +188,7 @@ class Comparison {
   const Dump& a_;
   const Dump& b_;
   std::optional<int64_t> layer_;
+  std::vector<std::string> in_part_;
   int64_t tokens_ = 0;  // 0 if neither says
 };
 
@@ -194,6 +202,7 @@ Report diff(const std::filesystem::path& a, const std::filesystem::path& b, cons
   std::optional<int64_t> layer = options.layer;
   if (!layer && (first.is_raw() || second.is_raw()))
     layer = first.only_layer().value_or(second.only_layer().value_or(0));
+  const bool is_guessed = !options.layer && !(first.only_layer() && second.only_layer());
   for (Dump* dump : {&first, &second}) {
     if (dump->is_raw()) dump->place_in_layer(dump->only_layer().value_or(layer.value_or(0)));
   }
@@ -201,7 +210,16 @@ Report diff(const std::filesystem::path& a, const std::filesystem::path& b, cons
       options.precision.empty()
           ? std::ranges::max(first.precision(), second.precision(), {}, &Precision::unit)
           : Precision::named(options.precision);
-  return Comparison(first, second, layer).run(precision);
+  for (const auto& [name, stage] : first.stages()) {
+    require(!first.is_kernel_result() || options.partial || second.stages().contains(name),
+            "{} is missing from {}; to go by the tensors that are there, add --partial", name, second.name());
+  }
+  Report report = Comparison(first, second, layer).run(precision);
+  if (is_guessed && layer.value_or(0) > 0)
+    report.notes.push_back(
+        text("a raw folder does not say its layer, and was taken as layer {}; --layer sets it",
+             layer.value_or(0)));
+  return report;
 }
 
 }  // namespace farspan

@@ -101,7 +101,27 @@ void measure_floats(const Operand& a, const Operand& b, Difference& difference) 
   difference.mean_error /= static_cast<double>(std::max<int64_t>(a.count() * difference.heads * width, 1));
 }
 
+void summarise(Difference& difference, int64_t count) {
+  double squares = 0;
+  for (const double error : difference.errors) {
+    squares += error * error;
+    difference.worst = std::max(difference.worst, error);
+  }
+  difference.typical =
+      std::min(difference.worst, std::sqrt(squares / static_cast<double>(std::max<int64_t>(count, 1))));
+}
+
 }  // namespace
+
+Difference Difference::of_rows(FunctionRef<bool(int64_t)> counts) const {
+  Difference part{.heads = heads, .errors = errors};
+  int64_t count = 0;
+  for (int64_t first = 0; first < std::ssize(errors); first += heads)
+    counts(first / heads) ? void(count += heads)
+                          : void(std::fill_n(part.errors.begin() + first, heads, 0.0F));
+  summarise(part, count);
+  return part;
+}
 
 std::optional<Place> Difference::first_beyond(const Allowance& allowance) const {
   if (typical <= allowance.typical && worst <= allowance.worst) return std::nullopt;
@@ -117,13 +137,7 @@ Difference measure(const Operand& a, const Operand& b) {
   Difference difference;
   difference.heads = a.value.shape[1];
   holds_choices(a.value.dtype) ? measure_choices(a, b, difference) : measure_floats(a, b, difference);
-  double squares = 0;
-  for (const double error : difference.errors) {
-    squares += error * error;
-    difference.worst = std::max(difference.worst, error);
-  }
-  difference.typical = std::min(
-      difference.worst, std::sqrt(squares / std::max(static_cast<double>(difference.errors.size()), 1.0)));
+  summarise(difference, std::ssize(difference.errors));
   return difference;
 }
 

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "core/function_ref.h"
 #include "farspan/tensor.h"
 
 namespace farspan {
@@ -26,6 +27,8 @@ struct Allowance {
 struct Difference {
   // The first head that is far out. If there is none, but all together are too far, the first that is.
   std::optional<Place> first_beyond(const Allowance& allowance) const;
+  // The relative errors alone, as if the other rows were not there.
+  Difference of_rows(FunctionRef<bool(int64_t row)> counts) const;
 
   int64_t heads = 1;
   // [rows, heads]: the L2 norm of the error over that of the head, or of its row's average head if that is
@@ -37,7 +40,7 @@ struct Difference {
   // These take the first value as the reference, and pass over all that is not finite.
   double relative_l2 = 0;
   double max_error = 0;
-  Place max_error_at;
+  Place max_error_at{};
   double peak = 0;
   double mean_error = 0;
   int64_t nans_a = 0;

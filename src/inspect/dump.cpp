@@ -76,14 +76,18 @@ std::optional<int64_t> Dump::only_layer() const {
 void Dump::read_safetensors() {
   if (!file_) return;
   const Json metadata = file_->metadata();
-  if (metadata["format"] && metadata["format"].string() == kTraceFormat &&
-      number_in(metadata["version"]) > kTraceVersion)
-    metadata["version"].refuse_because(text("this Farspan reads traces up to version {}", kTraceVersion));
-  heads_ = number_in(metadata["heads"]);
-  if (metadata["precision"]) stated_ = Precision::named(metadata["precision"].string());
+  const std::string format = metadata["format"] ? metadata["format"].string() : "";
+  is_kernel_result_ = format == kVectorsFormat;
+  if (format == kTraceFormat || is_kernel_result_) {
+    if (number_in(metadata["version"]) > kTraceVersion)
+      metadata["version"].refuse_because(text("this Farspan reads traces up to version {}", kTraceVersion));
+    heads_ = number_in(metadata["heads"]);
+    if (metadata["precision"]) stated_ = Precision::named(metadata["precision"].string());
+  }
 
   for (const auto& [name, stored] : file_->tensors()) {
     if (!stored.dtype || stored.dtype == DType::e2m1x2 || stored.extents.size() > Shape::kMaxRank) {
+      if (!is_tap(name)) continue;  // a mask, say
       refuse_file("{}: {} is {} with {} axes; expected F32, F16, BF16, I32 or I64 with at most {}", name_,
                   name, stored.format, stored.extents.size(), Shape::kMaxRank);
     }

@@ -30,6 +30,8 @@ class Dump {
   // The one that shape.txt states, or that all of a trace's taps belong to.
   std::optional<int64_t> only_layer() const;
 
+  // Of `farspan vectors`.
+  bool is_kernel_result() const { return is_kernel_result_; }
   const std::string& name() const { return name_; }
   const std::map<std::string, Stage>& stages() const { return stages_; }
   const TokenRows& rows() const { return rows_; }
@@ -50,6 +52,7 @@ class Dump {
   std::map<std::string, Stage> stages_;
   TokenRows rows_;
   int64_t heads_ = 0;
+  bool is_kernel_result_ = false;
   Precision stated_ = kPrecisions.front();
 };
 

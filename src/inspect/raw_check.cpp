@@ -48,9 +48,11 @@ class RawCheck {
       check(side + "_normed", {"x_normed", "w_" + side + "_proj"}, [&] { return projection(side); });
     }
     if (s_.scaled_rope)
-      report_.notes.emplace_back("cos and sin were taken as they are, since shape.txt has rope=scaled");
+      report_.notes.emplace_back(
+          "the angles of cos and sin were not checked, since shape.txt has rope=scaled");
     for (const int side : {0, 1}) {
-      if (!s_.scaled_rope) check(side == 0 ? "cos" : "sin", {"cos", "sin"}, [&] { return table(side); });
+      check(side == 0 ? "cos" : "sin", {"cos", "sin"},
+            [&] { return s_.scaled_rope ? any_table(side) : table(side); });
     }
     for (const std::string side : {"q", "k"}) {
       check(side + "_roped", {side + "_normed", "table"}, [&] { return rotation(side); });
@@ -242,6 +244,23 @@ class RawCheck {
   Allowance with_angle_rounding(Allowance allowance) const {
     const double more = angle_rounding(start_ + s_.tokens);
     return {allowance.typical + more, allowance.worst + more};
+  }
+
+  // Whatever its angles, a table has the same half twice, and turns all pairs at one scale.
+  StageRule any_table(int side) {
+    const Tensor table = at("table");
+    const auto size = [=](int64_t t, int64_t i) {
+      return std::hypot(*table.at<float>(t, 0, i), *table.at<float>(t, 1, i));
+    };
+    const auto compute = [=, this](Rows rows) {
+      return maths_.make({rows.end - rows.begin, 1, s_.head_width}, [&](int64_t row, int64_t, int64_t c) {
+        const int64_t t = rows.begin + row;
+        const int64_t i = c % table.shape[2];
+        const float value = *table.at<float>(t, side, i) / size(t, i) * size(0, 0);
+        return std::isfinite(value) ? value : 1;
+      });
+    };
+    return {compute, units(1.5), [](Rows) { return std::vector<Cause>(); }};
   }
 
   StageRule table(int side) {

@@ -149,6 +149,8 @@ RawFolder::RawFolder(const std::filesystem::path& folder, Need need) : shape_(Ra
                   std::ssize(bytes) == 2 * tensor.bytes() ? "; is it float32?" : "");
     }
   }
+  if (need == Need::stages_and_weights && tensors_.contains("w_q_norm") != tensors_.contains("w_k_norm"))
+    needed.emplace_back(tensors_.contains("w_q_norm") ? "w_k_norm.bin" : "w_q_norm.bin");
   if (!needed.empty()) {
     refuse_file("{}: {} {} missing; to go by the files that are there, add --partial", folder.string(),
                 joined(needed), needed.size() == 1 ? "is" : "are");

@@ -27,6 +27,15 @@ bool is_before_attention(std::string_view stage) {
   return stage != "attn_out" && stage != "final_out" && stage != "experts" && stage != "out";
 }
 
+Allowance larger(const Allowance& a, const Allowance& b) {
+  return {std::max(a.typical, b.typical), std::max(a.worst, b.worst)};
+}
+
+Allowance allowing(double own, const Allowance& given, const Allowance& most) {
+  return {std::min(own + kGain * given.typical, most.typical),
+          std::min(kWorstOverTypical * own + kGain * given.worst, most.worst)};
+}
+
 }  // namespace
 
 Precision Precision::named(std::string_view name) {
@@ -36,41 +45,60 @@ Precision Precision::named(std::string_view name) {
   return *found;
 }
 
-Allowance ErrorGrowth::allowance_for(std::string_view tap) {
-  const std::optional<LayerTap> in_layer = LayerTap::parse(tap);
-  if (!in_layer && tap != kLogitsTap) {  // a weight or a kernel's output, which follows from no other stage
-    given_ = {};
-    return {kOwnUnits * unit_, kWorstOverTypical * kOwnUnits * unit_};
+ErrorGrowth::Verdict ErrorGrowth::judge(std::string_view tap, const Difference& difference,
+                                        std::span<const int64_t> tokens) {
+  if (!is_tap(tap)) {  // a weight or a kernel's output, which follows from no other stage
+    const Allowance allowance = difference.choices > 0 ? Allowance{} : allowing(kOwnUnits * unit_, {}, kMost);
+    return {allowance, difference.first_beyond(allowance)};
   }
+  const double own = enter(tap);
+  const Allowance& most = any_tie() ? kMostAfterTies : kMost;
+  Allowance allowance = allowing(own, given_, most);
+  if (difference.choices > 0) return judge_choices(allowance, difference, tokens);
+  // A changed choice may well have had more than its share of the weight.
+  if (const double changed = std::exchange(changed_, 0); changed > 0)
+    allowance = {std::min(allowance.typical + 2 * std::sqrt(2 * changed), most.typical), most.worst};
+
+  const Difference untied = difference.of_rows([&](int64_t row) { return !tied_.contains(tokens[row]); });
+  std::optional<Place> first = untied.first_beyond(allowing(own, given_untied_, most));
+  if (!first) first = difference.first_beyond(allowance);
+  given_ = larger(given_, {difference.typical, difference.worst});
+  given_untied_ = larger(given_untied_, {untied.typical, untied.worst});
+  return {allowance, first};
+}
+
+// Returns the stage's own rounding.
+double ErrorGrowth::enter(std::string_view tap) {
+  const std::optional<LayerTap> in_layer = LayerTap::parse(tap);
   const int64_t layer = in_layer ? in_layer->layer : layer_;
   const std::string_view stage = in_layer ? in_layer->stage : "out";
   const double unseen = kUnseenLayerUnits * unit_ * std::sqrt(static_cast<double>(layer - layer_));
-  given_ = {std::max(given_.typical, unseen), std::max(given_.worst, kWorstOverTypical * unseen)};
+  given_ = larger(given_, {unseen, kWorstOverTypical * unseen});
   layer_ = layer;
 
-  double own = (is_before_attention(stage) ? kOwnUnits : kAttentionUnits) * unit_;
-  if (layer > 0 || !(stage.starts_with("x_") || stage.ends_with("_normed")))
-    own += angle_rounding(last_position_);
-  const Allowance& most = any_tie_ ? kMostAfterTies : kMost;
-  return {std::min(own + kGain * given_.typical + std::sqrt(2 * rerouted_), most.typical),
-          rerouted_ > 0 ? most.worst : std::min(kWorstOverTypical * own + kGain * given_.worst, most.worst)};
+  // Attention and compressors carry one token's error to others.
+  const int64_t attentions = layer + (is_before_attention(stage) ? 0 : 1);
+  if (std::exchange(attentions_, attentions) < attentions || !in_layer || stage == "compressed" ||
+      stage == "index_k")
+    given_untied_ = given_;
+
+  const double own = (is_before_attention(stage) ? kOwnUnits : kAttentionUnits) * unit_;
+  const bool follows_rope =
+      layer > 0 || !(stage.starts_with("x_") || stage.ends_with("_normed") || stage == "v");
+  return own + (follows_rope ? angle_rounding(last_position_) : 0);
 }
 
-void ErrorGrowth::record(const Difference& difference) {
-  if (difference.choices > 0) {
-    const auto rows = std::ranges::count_if(difference.errors, [](float error) { return error > 0; });
-    rerouted_ = static_cast<double>(rows) / static_cast<double>(difference.errors.size());
-    any_tie_ |= rows > 0;
-    return;
+ErrorGrowth::Verdict ErrorGrowth::judge_choices(const Allowance& allowance, const Difference& difference,
+                                                std::span<const int64_t> tokens) {
+  const auto choices = static_cast<double>(difference.choices);
+  const double expected = std::min(kTiesPerError * allowance.typical, any_tie() ? 0.7 : 0.25) * choices;
+  const auto changed = static_cast<double>(difference.changed_choices);
+  changed_ = changed / choices;
+  for (int64_t i = 0; i < std::ssize(difference.errors); ++i) {
+    if (difference.errors[i] > 0) tied_.insert(tokens[i / difference.heads]);
   }
-  rerouted_ = 0;
-  given_ = {std::max(given_.typical, difference.typical), std::max(given_.worst, difference.worst)};
-}
-
-bool ErrorGrowth::explains_choices(const Difference& difference, const Allowance& allowance) const {
-  const double expected = std::min(kTiesPerError * allowance.typical, any_tie_ ? 0.7 : 0.25) *
-                          static_cast<double>(difference.choices);
-  return static_cast<double>(difference.changed_choices) <= expected + 2 * std::sqrt(expected);
+  return {allowance,
+          changed <= expected + 2 * std::sqrt(expected) ? std::nullopt : difference.first_beyond({})};
 }
 
 }  // namespace farspan

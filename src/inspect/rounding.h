@@ -5,6 +5,8 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <set>
+#include <span>
 #include <string_view>
 
 #include "inspect/difference.h"
@@ -28,27 +30,35 @@ constexpr std::array<Precision, 5> kPrecisions{
 inline double angle_rounding(int64_t position) { return static_cast<double>(position) * 0x1p-24; }
 
 // Follows two runs in forward order. A stage may add its own rounding, and magnify the error that it is
-// given.
+// given. Where a near tie has fallen the other way, that token may differ widely from then on. So the others
+// are also judged by themselves.
 class ErrorGrowth {
  public:
+  struct Verdict {
+    Allowance allowance;
+    std::optional<Place> first{};
+  };
+
   ErrorGrowth(const Precision& precision, int64_t last_position)
       : unit_(precision.unit), last_position_(last_position) {}
 
-  // These two are called for each stage in turn.
-  Allowance allowance_for(std::string_view tap);
-  void record(const Difference& difference);
-
-  // Whether no more of its choices differ than near ties explain.
-  bool explains_choices(const Difference& difference, const Allowance& allowance) const;
-  bool any_tie() const { return any_tie_; }
+  // Of each stage in turn. `tokens` are those of the difference's rows.
+  Verdict judge(std::string_view tap, const Difference& difference, std::span<const int64_t> tokens);
+  bool any_tie() const { return !tied_.empty(); }
 
  private:
+  double enter(std::string_view tap);
+  Verdict judge_choices(const Allowance& allowance, const Difference& difference,
+                        std::span<const int64_t> tokens);
+
   double unit_;
   int64_t last_position_;
-  int64_t layer_ = 0;    // of the last stage
-  Allowance given_{};    // the largest errors so far
-  double rerouted_ = 0;  // the share of rows whose choices differed at the last stage
-  bool any_tie_ = false;
+  int64_t layer_ = 0;       // of the last stage
+  int64_t attentions_ = 0;  // that lie behind it
+  Allowance given_{};       // the largest errors so far
+  Allowance given_untied_{};
+  std::set<int64_t> tied_;  // tokens
+  double changed_ = 0;      // the share of choices that differed, if the last stage was such
 };
 
 }  // namespace farspan

@@ -5,6 +5,7 @@
 namespace farspan {
 
 constexpr const char* kTraceFormat = "farspan-trace";
+constexpr const char* kVectorsFormat = "farspan-vectors";
 constexpr int kTraceVersion = 1;
 
 // i32 [T], a row for each token.

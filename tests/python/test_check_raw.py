@@ -124,6 +124,9 @@ def test_a_scaled_rope_is_taken_from_the_table(tiny_model, cli, tmp_path):
     yarn = {"rope_scaling": {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 1024}}
     folder = trace_raw(tiny_model, tmp_path, 50, "--hf-overrides", json.dumps(yarn))
     assert "rope=scaled" in cli("check", folder).out
+    for broken in (torch.nan, 0):
+        write_raw(folder / "cos.bin", torch.full([50, 32], broken))
+        assert "First divergence: layers.0.cos" in cli("check", folder, status=1).out
     cli("trace", tiny_model, "--tokens", 1, "-o", folder, "--format", "raw")
     assert "rope=scaled" not in cli("check", folder).out
 
@@ -171,6 +174,8 @@ def test_a_missing_stage_is_named(folder, cli, tmp_path):
     for command in (["check", port], ["diff", folder, port]):
         assert "k_roped.bin is missing" in cli(*command, status=2).err
         assert "k_roped" in cli(*command, "--partial").out.partition("Note:")[2]
+    (folder / "w_k_norm.bin").unlink()
+    assert "w_k_norm.bin is missing" in cli("check", folder, status=2).err
 
 
 def test_differing_tokens_are_named(folder, cli, tmp_path):

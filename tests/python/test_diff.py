@@ -127,6 +127,36 @@ def test_on_trained_weights_bfloat16_is_not_blamed_but_a_late_fault_in_it_is(rea
     assert "First divergence: layers.20.k_roped" in cli("diff", other, faulty, status=1).out
 
 
+@pytest.mark.parametrize(
+    ("tap", "factor"), [("layers.0.attn_out", 0), ("layers.0.attn_out", 0.8), ("layers.1.out", 0.7)]
+)
+def test_ties_do_not_hide_a_fault_that_follows_them(diff, model, cli, tmp_path, tap, factor):
+    cli(
+        "trace", model, "--tokens", ",".join(map(str, IDS)), "-o", tmp_path / "rounded", "--round", "bfloat16"
+    )
+    tensors = load_file(tmp_path / "rounded")
+    tensors["layers.0.topk"][20, 0] = -1
+    assert "choices differ at layers.0.topk" in diff(tensors, status=0)["notes"][0]
+    assert diff(tensors | {tap: tensors[tap] * factor}, status=1)["first_divergence"]["tap"] == tap
+
+
+def test_what_else_ports_put_in_their_files(diff, reference):
+    port = {"logits": load_file(reference)["logits"][-1], "attention_mask": torch.ones(40, dtype=torch.bool)}
+    report = diff(port, status=0, metadata={"precision": "fp32"})
+    assert report["notes"][-1] == "compared only on the rows that both have: logits (1 of 40)"
+    assert diff(port | {"logits": -port["logits"]}, status=1)["first_divergence"]["position"] == 39
+
+
+def test_a_kernels_result_must_be_whole_and_its_choices_exact(cli, tmp_path):
+    expected = {"out": torch.ones(2, 3), "indices": torch.arange(8000).view(8, -1)}
+    save_file(
+        expected, tmp_path / "a", {"format": "farspan-vectors", "version": "1", "precision": "bfloat16"}
+    )
+    save_file({"indices": expected["indices"].clamp(max=7998)}, tmp_path / "b")
+    assert "out is missing" in cli("diff", tmp_path / "a", tmp_path / "b", status=2).err
+    cli("diff", tmp_path / "a", tmp_path / "b", "--partial", status=1)
+
+
 @pytest.mark.parametrize("widened", [False, True])
 def test_a_ports_own_file_needs_only_the_names(diff, reference, widened):
     tensors = load_file(reference)

@@ -20,6 +20,8 @@ def add_report_arguments(parser: argparse.ArgumentParser) -> None:
 def show_report(arguments: argparse.Namespace, report: Report, title: str) -> int:
     """Returns the exit status."""
     first = next((tap for tap in report["taps"] if not tap["agrees"]), None)
+    if shared := next((tap for tap in report["taps"] if tap["agrees"] and any(tap.get("nans", []))), None):
+        report["notes"].append(f"both sides have NaN in the same places, first in {shared['tap']}")
     report["first_divergence"] = first and {"tap": first["tap"], **first["parts_at"], "cause": first["cause"]}
     if arguments.json:
         taps = [
