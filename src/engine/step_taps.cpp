@@ -32,8 +32,8 @@ void check_choices(const Tap& tap, const TapPoint& point) {
     const std::span chosen(tap.value.at<int32_t>(row), tap.value.shape[1]);
     for (const int32_t choice : chosen) {
       if (point.choices > 0) {
-        require(0 <= choice && choice < point.choices && std::ranges::count(chosen, choice) == 1,
-                "a patch of {} must hold distinct values from 0 to {}, got {} at position {}", tap.name,
+        require(0 <= choice && choice < point.choices,
+                "a patch of {} must hold values from 0 to {}, got {} at position {}", tap.name,
                 point.choices - 1, choice, position);
         continue;
       }

@@ -13,7 +13,7 @@ namespace farspan {
 std::string RawWriter::pattern_for(int64_t layer) {
   std::string pattern;
   for (const char* stage : {"x_input", "x_normed", "[qk]_normed", "[qk]_roped", "attn_out", "final_out"})
-    pattern += (pattern.empty() ? "" : ",") + LayerTap{layer, stage}.name();
+    pattern.append(pattern.empty() ? "" : ",").append(LayerTap{layer, stage}.name());
   return pattern;
 }
 

@@ -48,7 +48,7 @@ struct ModelSpec {
 struct TapPoint {
   std::string_view name;
   int64_t ratio = 1;  // only the last row of each group of so many tokens means anything
-  // Integers are distinct and below `choices`. If that is 0, they are rows of a track of `index_ratio`.
+  // Integers are below `choices`. If that is 0, they are rows of a track of `index_ratio`.
   int64_t choices = 0;
   int64_t index_ratio = 1;
 };

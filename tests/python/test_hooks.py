@@ -105,7 +105,7 @@ def test_forcing_another_runs_choices_removes_what_their_ties_cost(v32):
         ("topk", lambda x: x + 1, "one of the 1 rows that position 0 can see, got 1"),
         ("topk", lambda x: x.astype(np.int64) + 2**32, "can see"),
         ("experts", lambda x: x + 12, "from 0 to 11"),
-        ("experts", lambda x: x * 0, "distinct"),
+        ("experts", lambda x: x - 12, "from 0 to 11"),
     ],
 )
 def test_a_bad_patch_is_refused(v32, tap, patch, words):

@@ -78,9 +78,8 @@ TEST_P(Hooked, EachPatchTakesEffect) {
   for (const auto& [stage, name] : last_of_stage) {
     const HookId hook = engine.add_hook(name, [](const Tap& tap) {
       if (tap.value.dtype == DType::f32) return fill_from(0, 0.25F)(tap);
-      const int64_t k = tap.value.shape[1];
       for (int64_t i = 0; i < tap.value.shape.elements(); ++i)
-        tap.value.at<int32_t>()[i] = static_cast<int32_t>(tap.name.ends_with("experts") ? i % k : -1);
+        tap.value.at<int32_t>()[i] = static_cast<int32_t>(tap.name.ends_with("experts") ? 0 : -1);
       return true;
     });
     EXPECT_FALSE(engine.logits(tokens, 1) == plain) << name;
