@@ -181,7 +181,7 @@ class LLM:
         return self._engine.taps(tap_pattern("pattern", pattern))
 
     def hook(self, pattern: str | Sequence[str], fn: Hook) -> HookHandle:
-        """Calls `fn(name, array, positions)` at each matching tap. If that returns an array, the pass goes on with it."""
+        """Calls `fn(name, array, positions)` at each matching tap. An array that it returns is a patch."""
         return HookHandle(self._engine, tap_pattern("pattern", pattern), fn)
 
     @contextmanager

@@ -14,7 +14,7 @@ def write_raw(path, tensor):
 
 
 def run_port(reference, folder, fault=None):
-    """Takes the input and the weights from the raw folder `reference`, and dumps all its stages to `folder`."""
+    """Takes the input and the weights from the raw folder `reference`, and dumps its stages to `folder`."""
     shutil.copytree(reference, folder)
     shape = dict(line.split("=") for line in (folder / "shape.txt").read_text().split())
     tokens, width, heads, kv_heads, head_width = (int(shape[key]) for key in ("S", "D", "Hq", "Hkv", "Dh"))

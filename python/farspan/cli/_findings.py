@@ -43,7 +43,8 @@ def verdict(report: Report) -> str:
         return (
             f"All {len(report['taps']):,} compared stages agree within the rounding of {report['precision']}."
         )
-    return f"First divergence: {first['tap']}, at {describe_place(first)}, beyond the rounding of {report['precision']}."
+    where = f"{first['tap']}, at {describe_place(first)}"
+    return f"First divergence: {where}, beyond the rounding of {report['precision']}."
 
 
 def describe_place(place: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""On a raw folder, computes each stage again from the one before it, and names the wrong op and its likely cause.
+"""On a raw folder, computes each stage again from the one before it, and names the wrong op.
 On a model, compares each of its taps with transformers. Exits with 1 if a stage is wrong."""
 
 import argparse

@@ -1,4 +1,4 @@
-"""Compares two traces or raw folders, stage by stage. Exits with 1 if they part by more than rounding explains."""
+"""Compares two traces or raw folders, stage by stage. Exits with 1 if they differ beyond rounding."""
 
 import argparse
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--precision",
         default="",
         metavar="TYPE",
-        help="whose rounding to allow for: float32, 16-bit, float16, bfloat16 or fp8; default: the coarser side's",
+        help="whose rounding to allow for: float32, 16-bit, float16, bfloat16 or fp8",
     )
     add_report_arguments(parser)
 
