@@ -47,15 +47,8 @@ class Comparison {
       report.notes.push_back(text("the positions differ: {} starts at {}, and {} at {}", a_.name(),
                                   a_.rows().positions[0], b_.name(), b_.rows().positions[0]));
     }
-    for (const auto& [own, other] : {std::pair{&a_, &b_}, std::pair{&b_, &a_}}) {
-      std::vector<std::string> alone = names_of(*own);
-      std::erase_if(alone, [&](const std::string& name) {
-        return other->stages().contains(name) ||
-               (own->is_raw() != other->is_raw() && !is_in_both_formats(name));
-      });
-      if (!alone.empty())
-        report.notes.push_back(text("missing from {}, so not compared: {}", other->name(), some_of(alone)));
-    }
+    note_missing(a_, b_, report);
+    note_missing(b_, a_, report);
 
     ErrorGrowth growth(precision, positions.empty() ? tokens_ : std::ranges::max(positions));
     for (const std::string& name : names_of(a_)) {
@@ -74,6 +67,15 @@ class Comparison {
     const std::optional<LayerTap> tap = LayerTap::parse(name);
     return tap && tap->stage != "cos" && tap->stage != "sin" &&
            std::ranges::count(raw_files({}), tap->stage, &RawFile::name) > 0;
+  }
+
+  void note_missing(const Dump& own, const Dump& other, Report& report) const {
+    std::vector<std::string> alone = names_of(own);
+    std::erase_if(alone, [&](const std::string& name) {
+      return other.stages().contains(name) || (own.is_raw() != other.is_raw() && !is_in_both_formats(name));
+    });
+    if (!alone.empty())
+      report.notes.push_back(text("missing from {}, so not compared: {}", other.name(), some_of(alone)));
   }
 
   std::vector<std::string> names_of(const Dump& dump) const {
@@ -175,7 +177,8 @@ class Comparison {
     b_.release(in_b);
     const bool had_tie = growth.any_tie();
     const auto [allowance, first] = growth.judge(name, difference, tokens);
-    if (!first && !had_tie && growth.any_tie()) {
+    const auto has_parted = [](const Finding& finding) { return finding.parts_at.has_value(); };
+    if (!first && !had_tie && growth.any_tie() && std::ranges::none_of(report.findings, has_parted)) {
       report.notes.push_back(
           text("{} of {} choices differ at {}, as near ties explain; later layers are judged more loosely",
                difference.changed_choices, difference.choices, name));
@@ -202,8 +205,9 @@ Report diff(const std::filesystem::path& a, const std::filesystem::path& b, cons
   std::optional<int64_t> layer = options.layer;
   if (!layer && (first.is_raw() || second.is_raw()))
     layer = first.only_layer().value_or(second.only_layer().value_or(0));
-  const bool is_guessed = !options.layer && !(first.only_layer() && second.only_layer());
+  bool is_guessed = false;
   for (Dump* dump : {&first, &second}) {
+    is_guessed |= dump->is_raw() && !dump->only_layer() && !options.layer;
     if (dump->is_raw()) dump->place_in_layer(dump->only_layer().value_or(layer.value_or(0)));
   }
   const Precision precision =
@@ -211,7 +215,7 @@ Report diff(const std::filesystem::path& a, const std::filesystem::path& b, cons
           ? std::ranges::max(first.precision(), second.precision(), {}, &Precision::unit)
           : Precision::named(options.precision);
   for (const auto& [name, stage] : first.stages()) {
-    require(!first.is_kernel_result() || options.partial || second.stages().contains(name),
+    require(!first.is_kernel_result() || options.partial || name == "lse" || second.stages().contains(name),
             "{} is missing from {}; to go by the tensors that are there, add --partial", name, second.name());
   }
   Report report = Comparison(first, second, layer).run(precision);
