@@ -1,6 +1,7 @@
 """DSML, the markup in which DeepSeek's models are shown their tools and call them."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -78,6 +79,9 @@ Otherwise, output directly after </think> with tool calls or final response.
 You MUST strictly follow the above defined tool name and parameter schemas to invoke tool calls.
 """
 
+_INVOKE = re.compile(r'\s*<｜DSML｜invoke\s+name="([^"]*)"\s*>(.*?)</｜DSML｜invoke>', re.DOTALL)
+_PARAMETER = re.compile(r'\s*<｜DSML｜parameter\s+name="([^"]*)"\s+string="(true|false)"\s*>(.*?)</｜DSML｜parameter>', re.DOTALL)
+
 
 @dataclass(frozen=True)
 class Call:
@@ -108,6 +112,24 @@ def read_calls(name: str, calls: object) -> list[Call]:
         Call(str(call.get("id", "")), function["name"], _read_arguments(name, function.get("arguments")))
         for call, function in _functions(name, calls)
     ]
+
+
+def read_invocations(body: str) -> list[tuple[str, dict[str, Any]]]:
+    """The names and arguments in a block of calls that a model wrote. Raises ValueError if it is malformed."""
+    return [
+        (name, {key: text if is_string == "true" else json.loads(text) for key, is_string, text in _elements(_PARAMETER, inner)})
+        for name, inner in _elements(_INVOKE, body)
+    ]
+
+
+def _elements(element: re.Pattern[str], text: str) -> list[tuple[str, ...]]:
+    found, end = [], 0
+    while match := element.match(text, end):
+        found.append(match.groups())
+        end = match.end()
+    if text[end:].strip():
+        raise ValueError(f"not DSML: {text[end:][:80]}")
+    return found
 
 
 def to_json(name: str, value: object) -> str:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, TypedDict
 
 from farspan import _core
@@ -49,7 +49,7 @@ class Piece(str):
 class Reply:
     """Gathers the updates of one request."""
 
-    def __init__(self, prompt: Sequence[int], params: SamplingParams, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, prompt: Sequence[int], params: SamplingParams, tokenizer: Tokenizer | None, shown_tokens: Collection[int] = ()) -> None:
         stops = stop_strings(params)
         if stops and tokenizer is None:
             raise ValueError(
@@ -58,7 +58,7 @@ class Reply:
         self._stops = StopStrings(stops)
         self._detokenizer = None
         if tokenizer is not None:
-            self._detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=params.skip_special_tokens)
+            self._detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=params.skip_special_tokens, shown_tokens=shown_tokens)
         self._texts: list[str] = []
         self._token_ids: list[int] = []
         self._logprobs: list[Logprobs] | None = None if params.logprobs is None else []
@@ -71,6 +71,14 @@ class Reply:
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
         self.error = ""
+
+    @property
+    def generated_tokens(self) -> int:
+        return len(self._token_ids)
+
+    def newly_computed(self, update: _core.Update) -> int:
+        """The prompt tokens that an update, which has yet to be added, did not take from the cache."""
+        return max(update.prompt_tokens_done - max(self.prompt_tokens_done, update.cached_tokens), 0)
 
     def add(self, update: _core.Update) -> Piece | None:
         if update.finish_reason == "error":
@@ -175,9 +183,7 @@ class Job:
             if reply.finish_reason:
                 continue  # another caller's steps took it past its stop string
             read += update.prompt_tokens_done - reply.prompt_tokens_done
-            computed += max(
-                update.prompt_tokens_done - max(reply.prompt_tokens_done, update.cached_tokens), 0
-            )
+            computed += reply.newly_computed(update)
             if (piece := reply.add(update)) is not None:
                 pieces.append(piece)
             if reply.finish_reason and not update.finish_reason:

@@ -224,10 +224,13 @@ class LLM:
             ids = self._need_tokenizer("a text prompt").encode(_checks.text("prompt", prompt))
         else:
             ids = []  # to be refused, even if the tokenizer would add a token
+        job.submit(ids, self._engine_params(params), Reply(ids, params, self.tokenizer))
+
+    def _engine_params(self, params: SamplingParams) -> _core.SamplingParams:
         core = engine_params(params)
         if not core.ignore_eos:
             core.stop_token_ids += self._tokenizer_eos
-        job.submit(ids, core, Reply(ids, params, self.tokenizer))
+        return core
 
     def _require_own_process(self) -> None:
         if os.getpid() != self._process:  # the engine would wait for threads that a fork does not copy

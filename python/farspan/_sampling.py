@@ -1,9 +1,12 @@
 """How the tokens of one request are chosen, and when they end."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from farspan import _checks, _core
+from farspan._files import read_settings
 
 
 @dataclass(slots=True)
@@ -34,6 +37,19 @@ class SamplingParams:
         _checks.boolean("skip_special_tokens", self.skip_special_tokens)
         stop_strings(self)
         engine_params(self)
+
+
+def recommended_sampling(folder: Path, overridden: Collection[str] = ()) -> dict[str, Any]:
+    """The keywords that generation_config.json gives, and its `do_sample`."""
+    path = folder / "generation_config.json"
+    settings = read_settings(path)
+    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+    chosen = {name: settings[name] for name in names if settings.get(name) is not None and name not in overridden}
+    try:
+        SamplingParams(**chosen)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    return chosen | {"do_sample": bool(settings.get("do_sample"))}
 
 
 def stop_strings(params: SamplingParams) -> list[str]:

@@ -1,6 +1,6 @@
 """From generated tokens to text that is safe to show: whole characters, and no part of a stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from farspan._tokenizer import Tokenizer
 
@@ -15,7 +15,9 @@ class Detokenizer:
     space that a text starts with. So new tokens are decoded behind a few older ones, the context.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special_tokens: bool, shown_tokens: Collection[int] = ()) -> None:
+        """`shown_tokens` are not skipped, even if they are special."""
+        self._shown_tokens = shown_tokens
         self._tokenizer = tokenizer
         self._skip_special_tokens = skip_special_tokens
         self._context = self._last_whole_characters(prompt)
@@ -23,7 +25,8 @@ class Detokenizer:
         self._given = 0  # characters of the pending tokens that have been returned
 
     def add(self, token: int) -> str:
-        if self._tokenizer._is_silent(token, skip_special_tokens=self._skip_special_tokens):
+        skips = self._skip_special_tokens and token not in self._shown_tokens
+        if self._tokenizer._is_silent(token, skip_special_tokens=skips):
             return ""
         self._pending.append(token)
         text = self._pending_text()

@@ -72,9 +72,15 @@ class Tokenizer:
 
     def _is_silent(self, token_id: int, *, skip_special_tokens: bool) -> bool:
         """Whether `decode` leaves this id out."""
-        return (skip_special_tokens and token_id in self._special_ids) or self._backend.id_to_token(
-            token_id
-        ) is None
+        return (skip_special_tokens and token_id in self._special_ids) or self._piece(token_id) is None
+
+    def _piece(self, token_id: int) -> str | None:
+        """As the vocabulary spells it."""
+        piece: str | None = self._backend.id_to_token(token_id)
+        return piece
+
+    def _longest_token(self) -> int:
+        return max(map(len, self._backend.get_vocab()), default=0)
 
     @overload
     def apply_chat_template(

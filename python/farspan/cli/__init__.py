@@ -15,6 +15,7 @@ from farspan.cli._output import print_error
 _COMMANDS = {
     "run": "answer one prompt",
     "chat": "hold a conversation",
+    "serve": "serve a model over OpenAI's HTTP API",
     "needle": "hide a number in a long prompt and have the model find it",
     "trace": "save a model's intermediate values for some tokens",
     "diff": "find where two traces or raw folders part",

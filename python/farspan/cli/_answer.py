@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from farspan import LLM, SamplingParams, Stream
-from farspan._files import read_settings
+from farspan._sampling import recommended_sampling
 from farspan._tokenizer import Message
 from farspan.cli import _flags
 from farspan.cli._flags import switch, value
@@ -86,14 +86,7 @@ def show_answer(llm: LLM, arguments: argparse.Namespace, stream: Stream) -> None
 
 def _recommended(llm: LLM, given: dict[str, Any]) -> dict[str, Any]:
     """What generation_config.json asks for. As in transformers, that is greedy unless it says otherwise."""
-    path = llm.folder / "generation_config.json"
-    settings = read_settings(path)
-    names = ("temperature", *_FILTERS, "repetition_penalty")
-    chosen = {name: settings[name] for name in names if settings.get(name) is not None and name not in given}
-    if not settings.get("do_sample") and given.keys().isdisjoint(_FILTERS):
+    chosen = recommended_sampling(llm.folder, overridden=given)
+    if not chosen.pop("do_sample") and given.keys().isdisjoint(_FILTERS):
         chosen["temperature"] = 0
-    try:
-        SamplingParams(**chosen)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
     return chosen

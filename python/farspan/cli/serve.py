@@ -1,0 +1,60 @@
+"""Serves a model over OpenAI's HTTP API, until SIGTERM or Ctrl-C."""
+
+import argparse
+import ipaddress
+import logging
+import os
+import signal
+
+from farspan import _checks
+from farspan._sizes import parse_size
+from farspan.cli._model import add_model_arguments, open_model
+from farspan.cli._output import print_json, print_note
+from farspan.cli._values import count, index, list_of
+
+_KEY_VARIABLE = "FARSPAN_API_KEY"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="default 127.0.0.1, which only this machine reaches")
+    add("--port", type=int, default=8000, metavar="N", help="default 8000; 0 takes a free one")
+    add("--api-key", default=os.environ.get(_KEY_VARIABLE), metavar="KEY", help=f"that clients must send; default: ${_KEY_VARIABLE}")
+    add("--served-model-name", type=list_of(str), metavar="NAME,...", help="what clients ask for; default: MODEL")
+    add("--allowed-origins", type=list_of(str.strip), default=[], metavar="URL,...", help="web pages that may call it; * is any")
+    add("--max-body", default="64MiB", metavar="SIZE", help="of a request; default 64MiB")
+    add("--max-queue", type=count, default=2048, metavar="N", help="sequences that run or wait; default 2048")
+    add("--drain-timeout", type=index, metavar="SECONDS", help="for requests to end after SIGTERM; default: no limit")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        from farspan.serve.app import Guards, create_app
+        from farspan.serve.model import ServedModel
+        from farspan.serve.server import listen, make_server, url_of
+    except ModuleNotFoundError as error:
+        raise OSError(f"serve needs {error.name}: pip install 'farspan[serve]'") from None
+    key = _checks.optional(_checks.text, "--api-key", arguments.api_key)
+    if key is not None and not key.strip():
+        raise ValueError(f"--api-key or {_KEY_VARIABLE} is empty; leave both out to ask for no key")
+    if not arguments.host:
+        raise ValueError("--host is empty; to listen on every address, give 0.0.0.0")
+    guards = Guards(key and key.strip(), parse_size("--max-body", arguments.max_body), arguments.max_queue, arguments.allowed_origins)
+    port = _checks.integer("--port", arguments.port, low=0, high=65535)
+
+    # The port is taken first, since loading may take minutes.
+    with listen(arguments.host, port) as listener, open_model(arguments) as llm:
+        model = ServedModel(llm, arguments.served_model_name or [arguments.model])
+        server = make_server(create_app(model, guards), arguments.drain_timeout)
+        # uvicorn raises the signal again when it has drained, and the engine has yet to be closed then.
+        signal.signal(signal.SIGTERM, server.handle_exit)
+        logging.basicConfig(format="%(asctime)s %(message)s")
+        logging.getLogger("farspan").setLevel(logging.WARNING if arguments.quiet else logging.INFO)
+        if not key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            logging.warning("farspan: other machines can reach this server, and it has no --api-key")
+        if arguments.json:
+            print_json({"url": url_of(listener), "models": model.names})
+        print_note(arguments, f"Serving {model.names[0]} at {url_of(listener)}/v1")
+        server.run([listener])
+    return 0

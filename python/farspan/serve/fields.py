@@ -1,0 +1,98 @@
+"""The parameters of a request's body. Each is taken once, and any that is left over is refused by name."""
+
+import json
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from farspan import SamplingParams, _checks
+from farspan.serve.errors import ApiError
+
+T = TypeVar("T")
+
+MOST_LOGPROBS = 100
+MOST_STOPS = 256
+MOST_STOP_CHARACTERS = 1024
+MOST_STOP_TOKENS = 1024
+
+_SAMPLING = (
+    *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("ignore_eos", "skip_special_tokens", "seed", "stop", "stop_token_ids"),
+)
+# They label a request, and ask nothing of its answer.
+_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
+# Not implemented, but clients send these values, which ask for nothing.
+_IDLE_VALUES: dict[str, tuple[object, ...]] = {
+    "logit_bias": ({},),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "store": (False,),
+    "best_of": (1,),
+    "suffix": ("",),
+    "functions": ([],),
+    "function_call": ("none",),
+}
+
+
+class Fields:
+    """A null counts as left out."""
+
+    def __init__(self, given: Mapping[str, Any], prefix: str = "") -> None:
+        self._left = {name: value for name, value in given.items() if value is not None}
+        self._prefix = prefix
+
+    @classmethod
+    def parse(cls, body: bytes) -> "Fields":
+        try:
+            given = json.loads(body)
+        except (ValueError, RecursionError) as error:
+            raise ApiError(400, f"the body is not valid JSON: {error}") from None
+        if not isinstance(given, dict):
+            raise ApiError(400, f"the body must be a JSON object, got {reprlib.repr(given)}")
+        return cls({name: value for name, value in given.items() if name not in _LABELS})
+
+    def take(self, name: str, check: Callable[..., T], default: T, **limits: Any) -> T:
+        return self.need(name, check, **limits) if name in self._left else default
+
+    def need(self, name: str, check: Callable[..., T], **limits: Any) -> T:
+        try:
+            return check(self._prefix + name, self._left.pop(name, None), **limits)
+        except ValueError as error:
+            raise ApiError.bad_request(error, self._prefix + name) from None
+
+    def sampling(self) -> dict[str, Any]:
+        """Keywords of SamplingParams, each checked."""
+        return {name: self.need(name, _sampling_value) for name in _SAMPLING if name in self._left}
+
+    def finish(self) -> None:
+        for name, value in self._left.items():
+            idle = _IDLE_VALUES.get(name, ())
+            if value not in idle:
+                param = self._prefix + name[:100]
+                other = f", other than as {json.dumps(idle[0])}" if idle else ""
+                raise ApiError(400, f"{param} is not supported{other}", param=param, code="unsupported_parameter")
+
+
+def mapping(name: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        _checks.refuse(name, "an object", value)
+    return value
+
+
+def objects(name: str, value: object) -> list[dict[str, Any]]:
+    if not isinstance(value, list):
+        _checks.refuse(name, "a list", value)
+    return [mapping(f"{name}[{index}]", item) for index, item in enumerate(value)]
+
+
+def _sampling_value(name: str, value: Any) -> Any:
+    if name == "seed":  # OpenAI's are signed
+        return _checks.integer(name, value, high=2**64 - 1) % 2**64
+    if name == "stop" and isinstance(value, str):
+        value = [value] if value else []
+    SamplingParams(**{name: value})
+    if name == "stop" and (len(value) > MOST_STOPS or max(map(len, value), default=0) > MOST_STOP_CHARACTERS):
+        _checks.refuse(name, f"at most {MOST_STOPS} strings of at most {MOST_STOP_CHARACTERS} characters", value)
+    if name == "stop_token_ids" and len(value) > MOST_STOP_TOKENS:
+        _checks.refuse(name, f"at most {MOST_STOP_TOKENS} ids", value)
+    return value
