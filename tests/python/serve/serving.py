@@ -1,0 +1,116 @@
+"""A real server on loopback, in a thread of this process."""
+
+import contextlib
+import http.client
+import json
+import threading
+import time
+from dataclasses import dataclass
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+from text_models import END, scripted_model
+
+from farspan import LLM
+from farspan.serve.app import Guards, create_app
+from farspan.serve.model import ServedModel
+from farspan.serve.server import listen, make_server
+
+# The constructs and the layout of Qwen3's template.
+TEMPLATE = """\
+{%- set found = namespace(question=messages | length) %}
+{%- for turn in messages[::-1] %}
+  {%- if found.question == messages | length and turn.role == 'user' %}{% set found.question = loop.revindex0 %}{% endif %}
+{%- endfor %}
+{%- for tool in tools or [] %}{{ '<|start|>tool ' + tool | tojson + '<|end|>' }}{% endfor %}
+{%- for turn in messages %}
+  {{- '<|start|>' + turn.role + ':' }}
+  {%- if loop.index0 > found.question and turn.reasoning_content is string %}
+    {{- '<think>' + turn.reasoning_content.strip('\\n') + '</think>' }}
+  {%- endif %}
+  {{- turn.content }}
+  {%- for call in turn.tool_calls %}{{ '<tool_call>' + call.function | tojson + '</tool_call>' }}{% endfor %}
+  {{- '<|end|>' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+  {{- '<|start|>assistant:' }}
+  {%- if enable_thinking is defined %}{{ '<think>\\n' if enable_thinking else '<think>\\n\\n</think>\\n\\n' }}{% endif %}
+{%- endif %}"""
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@dataclass
+class Server:
+    llm: LLM
+    port: int
+    client: openai.OpenAI
+
+    def send(self, path, body=None, headers=None):
+        """Returns the connection, with the request sent."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        return connection
+
+    def fetch(self, path, body=None, headers=None):
+        with contextlib.closing(self.send(path, body, headers)) as connection:
+            response = connection.getresponse()
+            response.text = response.read().decode()
+            return response
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.fetch("/metrics").text)
+        return {" ".join([one.name, *one.labels.values()]): one.value for family in families for one in family.samples}
+
+
+def client_for(url, key="none"):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=openai.DefaultHttpxClient(trust_env=False))
+
+
+@contextlib.contextmanager
+def serving(folder, guards=None, **options):
+    with listen("127.0.0.1", 0) as listener, LLM(folder, threads=1, **options) as llm:
+        port = listener.getsockname()[1]
+        server = make_server(create_app(ServedModel(llm, ["m"]), guards or Guards()), drain_timeout=5)
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        try:
+            with client_for(f"http://127.0.0.1:{port}") as client:
+                yield Server(llm, port, client)
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def saying(folder, pieces, *, special=(), template=TEMPLATE):
+    """A model whose reply is these pieces, a token each, and then the end."""
+    added = {str(260 + i): {"content": piece, "special": piece in special} for i, piece in enumerate(pieces)}
+    return scripted_model(folder, [*map(int, added), END], added_tokens_decoder=added, chat_template=template)
+
+
+def wait_until(holds):
+    deadline = time.monotonic() + 60
+    while not holds():
+        assert time.monotonic() < deadline, "it never came about"
+        time.sleep(0.002)
+
+
+def chat_both_ways(server, messages=HELLO, **options):
+    """(reasoning, content, calls, finish_reason), which must be the same whole and streamed."""
+    create = server.client.chat.completions.create
+    [choice] = create(model="m", messages=messages, **options).choices
+    calls = [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or []]
+    whole = choice.message.reasoning_content or "", choice.message.content or "", calls, choice.finish_reason
+
+    parts = [chunk.choices[0] for chunk in create(model="m", messages=messages, stream=True, **options)]
+    deltas = [part.delta for part in parts]
+    streamed_calls = [call for delta in deltas for call in delta.tool_calls or []]
+    assert deltas[0].role == "assistant" and not any(part.finish_reason for part in parts[:-1])
+    assert [call.index for call in streamed_calls] == list(range(len({call.id for call in streamed_calls})))
+    assert whole == (
+        "".join(getattr(delta, "reasoning_content", "") for delta in deltas),
+        "".join(delta.content or "" for delta in deltas),
+        [(call.function.name, json.loads(call.function.arguments)) for call in streamed_calls],
+        parts[-1].finish_reason,
+    )
+    return whole

@@ -1,0 +1,142 @@
+"""/v1/chat/completions, through OpenAI's client."""
+
+import json
+
+import pytest
+from checkpoints import edit_json
+from serving import HELLO, chat_both_ways, saying, serving
+from text_models import AB, CD, END, PADDING, scripted_model
+
+from farspan import SamplingParams, _deepseek_chat
+
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+QWEN_CALL = ["<tool_call>", '\n{"name": "f", ', '"arguments": {"x": "é"}}\n', "</tool_call>"]
+DSML_CALL = [
+    '\n\n<｜DSML｜TAG>\n<',
+    "｜DSML｜",
+    'invoke name="f">\n<｜DSML｜parameter name="x" string="true">é',
+    "</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜TAG>",
+]
+
+
+def expected(server, messages, variables=None, **params):
+    [out] = server.llm.chat(messages, SamplingParams(**params), use_tqdm=False, chat_template_kwargs=variables)
+    return out
+
+
+def thinking(on):
+    return {"extra_body": {"chat_template_kwargs": {"enable_thinking": on}}}
+
+
+def test_each_choice_is_the_engines_answer_with_the_next_seed(server):
+    options = {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.5, "max_tokens": 12}
+    answer = server.client.chat.completions.create(model="m", messages=HELLO, n=3, seed=42, **options)
+    outs = [expected(server, HELLO, seed=42 + index, **options) for index in range(3)]
+    assert [(choice.index, choice.message.content) for choice in answer.choices] == [(i, out["text"]) for i, out in enumerate(outs)]
+    generated = sum(len(out["token_ids"]) for out in outs)
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (outs[0]["prompt_tokens"], generated)
+    assert chat_both_ways(server, seed=42, **options)[1] == outs[0]["text"]
+
+
+def test_parts_roles_and_template_variables_reach_the_prompt(server):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    sent = [{"role": "developer", "content": parts}, *HELLO]
+    out = expected(server, [{"role": "system", "content": "a\nb"}, *HELLO], {"enable_thinking": False}, seed=1, max_tokens=8)
+    assert chat_both_ways(server, sent, seed=1, max_completion_tokens=8, **thinking(False))[1] == out["text"]
+
+
+def test_usage_ends_a_stream_and_counts_cached_tokens(server):
+    messages = [{"role": "user", "content": "river " * 60}]
+    for cached in (0, 256):
+        *chunks, last = server.client.chat.completions.create(
+            model="m", messages=messages, n=2, max_tokens=2, seed=0, stream=True, stream_options={"include_usage": True}
+        )
+        assert (last.choices, last.usage.prompt_tokens_details.cached_tokens) == ([], cached)
+        assert last.usage.total_tokens == last.usage.prompt_tokens + 4
+        assert {(chunk.id, chunk.usage) for chunk in chunks} == {(last.id, None)}
+
+
+def test_logprobs_have_the_bytes_of_each_token(server):
+    options = {"seed": 3, "max_tokens": 20}
+    answer = server.client.chat.completions.create(model="m", messages=HELLO, logprobs=True, top_logprobs=2, **options)
+    out, entries = expected(server, HELLO, logprobs=2, **options), answer.choices[0].logprobs.content
+    for entry, token, logprobs in zip(entries, out["token_ids"], out["logprobs"], strict=True):
+        assert entry.logprob == logprobs[token]
+        assert [top.logprob for top in entry.top_logprobs] == sorted(logprobs.values(), reverse=True)[:2]
+        assert token > 255 or entry.bytes == [token]
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "content", "finish_reason"),
+    [
+        ([AB, CD, END], {"stop": "bc"}, "a", "stop"),
+        ([AB, CD, END], {"stop": ["cdX"]}, "abcd", "stop"),
+        ([0xF0, 0x9F, 0x98, 0x80, PADDING, END], {}, "😀", "stop"),
+        ([0xF0, 0x9F, 0x98, 0x80, END], {"max_tokens": 2}, "\ufffd", "length"),
+        ([0xFF, END], {}, "\ufffd", "stop"),
+        ([END], {}, "", "stop"),
+    ],
+)
+def test_the_boundaries_of_a_stream(tmp_path, script, options, content, finish_reason):
+    with serving(scripted_model(tmp_path, script)) as server:
+        assert chat_both_ways(server, **options) == ("", content, [], finish_reason)
+
+
+def test_the_prompt_says_whether_the_reply_begins_as_reasoning(tmp_path):
+    with serving(saying(tmp_path, ["A1", "A2", "</think>", "B1"], special=["</think>"])) as server:
+        assert chat_both_ways(server, **thinking(True)) == ("A1A2", "B1", [], "stop")
+        assert chat_both_ways(server, max_tokens=2, **thinking(True)) == ("A1A2", "", [], "length")
+        assert chat_both_ways(server, **thinking(False)) == ("", "A1A2</think>B1", [], "stop")
+        assert chat_both_ways(server, [{"role": "user", "content": "What is <think>"}])[0] == ""
+        begun = [*HELLO, {"role": "assistant", "content": "<think>So"}]
+        assert chat_both_ways(server, begun, extra_body={"continue_final_message": True})[:2] == ("A1A2", "B1")
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "deepseek_v32", "deepseek_v4"])
+def test_a_round_of_tool_use(tmp_path, monkeypatch, model_type):
+    tag = "function_calls" if model_type == "deepseek_v32" else "tool_calls"
+    call = QWEN_CALL if model_type == "qwen3" else [piece.replace("TAG", tag) for piece in DSML_CALL]
+    pieces, options = ["Hm", "</think>", *call], {"tools": TOOLS, **thinking(True)}
+    folder = saying(tmp_path, pieces, special=["｜DSML｜", "<tool_call>"])
+    if model_type != "qwen3":  # the scripted Llama gets that model's built-in format
+        monkeypatch.setitem(_deepseek_chat.FORMATS, "llama", _deepseek_chat.FORMATS[model_type])
+        with edit_json(folder / "tokenizer_config.json") as settings:
+            del settings["chat_template"]
+    with serving(folder) as server:
+        for cut in range(3, len(pieces)):
+            assert chat_both_ways(server, max_tokens=cut, **options) == ("Hm", "".join(pieces[2:cut]), [], "length")
+        assert chat_both_ways(server, max_tokens=len(pieces), **options)[3] == "length"
+        assert chat_both_ways(server, tool_choice="none", **options) == ("Hm", "".join(call).lstrip(), [], "stop")
+
+        message = server.client.chat.completions.create(model="m", messages=HELLO, **options).choices[0].message
+        assert message.content is None
+        history = [*HELLO, message.model_dump(), {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "7"}]
+        tokens = []
+        with server.llm.hook("layers.0.x_input", lambda name, x, _: tokens.extend(x.argmax(1))):
+            assert chat_both_ways(server, history, **options) == ("Hm", "", [("f", {"x": "é"})], "tool_calls")
+        prompt = server.llm.tokenizer.decode(tokens)
+        assert ('"arguments": {"x": "é"}' if model_type == "qwen3" else "".join(call)) in prompt.partition("7")[0]
+        assert "<think>Hm</think>" in prompt
+
+
+def test_parallel_calls_can_be_turned_off(tmp_path):
+    calls = [f'<tool_call>{{"name": "{name}"}}</tool_call>' for name in "fg"]
+    with serving(saying(tmp_path, calls)) as server:
+        assert chat_both_ways(server, tools=TOOLS)[2] == [("f", {}), ("g", {})]
+        assert chat_both_ways(server, tools=TOOLS, parallel_tool_calls=False)[2] == [("f", {})]
+
+
+def test_sampling_defaults_come_from_the_generation_config(chat_model, server, tmp_path):
+    for path in chat_model.iterdir():
+        (tmp_path / path.name).write_bytes(path.read_bytes())
+    (tmp_path / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 1}))
+    with serving(tmp_path) as narrow:
+        assert chat_both_ways(narrow, max_tokens=9) == chat_both_ways(server, max_tokens=9, temperature=0)
+        options = {"max_tokens": 9, "seed": -1}
+        assert chat_both_ways(narrow, extra_body={"top_k": 0}, **options) == chat_both_ways(server, **options)
+
+
+def test_a_trained_model_answers(real_model):
+    with serving(real_model) as server:
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        assert "Paris" in chat_both_ways(server, question, temperature=0, max_tokens=9)[1]

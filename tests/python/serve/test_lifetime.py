@@ -1,0 +1,160 @@
+"""Requests that share the engine, wait, leave or fail, and a server that is told to stop."""
+
+import contextlib
+import json
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from checkpoints import random_tokens
+from serving import client_for, serving, wait_until
+
+from farspan import LLM, SamplingParams
+from farspan.serve import answer, worker
+from farspan.serve.app import Guards
+
+COMPLETE = "/v1/completions"
+PROMPT = random_tokens(200)
+LONG = {"prompt": PROMPT, "max_tokens": 3000, "ignore_eos": True}
+
+
+@contextlib.contextmanager
+def held_at(llm, position):
+    """Stops the engine in the step that reaches a position. Gives an event that says when it is there."""
+    reached, released = threading.Event(), threading.Event()
+
+    def hold(name, array, positions):
+        if positions[-1] >= position:
+            reached.set()
+            released.wait(60)
+
+    with llm.hook("layers.0.x_input", hold):
+        try:
+            yield reached
+        finally:
+            released.set()
+
+
+def alone(model, prompts, params):
+    with LLM(model) as llm:
+        return [out["token_ids"] for out in llm.generate(prompts, params, use_tqdm=False)]
+
+
+def ask(client, prompt, **options):
+    extra = {"return_token_ids": True, "ignore_eos": True}
+    return client.completions.create(model="m", prompt=prompt, extra_body=extra, **options)
+
+
+def test_a_seeded_answer_is_the_same_among_47_others_and_preempted(chat_model):
+    jobs = [(PROMPT[index : 20 + 2 * index], {"temperature": 0.8 * (index % 2), "seed": 42, "max_tokens": 40}) for index in range(48)]
+    expected = alone(chat_model, [prompt for prompt, _ in jobs], [SamplingParams(**options, ignore_eos=True) for _, options in jobs])
+    with serving(chat_model, kv_memory="400KiB", kvcache_block_size=16) as server, ThreadPoolExecutor(48) as pool:
+        with held_at(server.llm, 0):
+            answers = [pool.submit(ask, server.client, prompt, **options) for prompt, options in jobs]
+            wait_until(lambda: sum(server.llm.stats()[key] for key in ("running", "waiting")) == 48)
+        assert [one.result().choices[0].token_ids for one in answers] == expected
+        stats = server.llm.stats()
+        assert stats["preemptions"] > 0 and stats["pages_live"] == 0 and stats["steps"] < 48 * 40 / 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("phase", ["queued", "prefill", "decode"])
+def test_a_client_that_leaves_is_cancelled_within_the_step(chat_model, phase, stream):
+    with serving(chat_model, max_num_seqs=1, max_num_batched_tokens=64) as server:
+        with held_at(server.llm, 210 if phase == "decode" else 100) as reached:
+            first = server.send(COMPLETE, {"prompt": PROMPT[::-1], "max_tokens": 1}) if phase == "queued" else None
+            assert not first or reached.wait(60)
+            leaving = server.send(COMPLETE, LONG | {"stream": stream})
+            assert reached.wait(60)
+            wait_until(lambda: server.llm.stats()["waiting"] == int(phase == "queued"))
+            before = server.llm.stats()
+            leaving.close()
+            wait_until(lambda: "farspan_responses_total 499" in server.metrics())
+        assert not first or first.getresponse().status == 200
+        wait_until(lambda: server.llm.stats()["pages_live"] == 0)
+        after = server.llm.stats()
+        assert after["prompt_tokens"] == (200 if first else before["prompt_tokens"])
+        assert first or after["steps"] == before["steps"]
+        expected = alone(chat_model, [PROMPT], SamplingParams(seed=1, max_tokens=16, ignore_eos=True))
+        assert [ask(server.client, PROMPT, seed=1).choices[0].token_ids] == expected
+
+
+def test_a_full_queue_refuses_until_there_is_room(chat_model):
+    with serving(chat_model, Guards(max_queue=3)) as server:
+        with held_at(server.llm, 0) as reached:
+            first = server.send(COMPLETE, {"prompt": "a", "n": 2})
+            assert reached.wait(60)
+            with pytest.raises(openai.RateLimitError, match="limit of 3") as refusal:
+                ask(server.client, "a", n=2, stream=True)
+            assert refusal.value.response.headers["retry-after"] == "1"
+            with pytest.raises(openai.BadRequestError, match="the queue holds 3"):
+                ask(server.client, "a", n=4)
+        assert first.getresponse().status == 200
+        assert len(ask(server.client, "a", n=3).choices) == 3
+
+
+def test_a_long_prefill_keeps_its_stream_alive_and_logs_its_progress(chat_model, monkeypatch, caplog):
+    monkeypatch.setattr(answer, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(worker, "PROGRESS_SECONDS", 0)
+    with serving(chat_model, max_num_batched_tokens=64) as server, caplog.at_level(logging.INFO, "farspan"):
+        with held_at(server.llm, 100):
+            response = server.send(COMPLETE, {"prompt": PROMPT, "stream": True}).getresponse()
+            assert [response.readline() for _ in range(4)] == [b": keep-alive\n", b"\n"] * 2
+        assert response.read().endswith(b"data: [DONE]\n\n")
+    assert "read 128 of 200 prompt tokens" in caplog.text
+
+
+def test_a_step_that_fails_is_reported_and_the_server_goes_on(server):
+    with server.llm.hook("out", lambda *_: 1 / 0):
+        with pytest.raises(openai.InternalServerError, match="ZeroDivisionError"):
+            ask(server.client, "a")
+        with pytest.raises(openai.APIError, match="ZeroDivisionError"):
+            list(ask(server.client, "a", stream=True))
+    assert ask(server.client, "a").usage.completion_tokens == 16
+
+
+def test_metrics(chat_model, tmp_path):
+    with serving(chat_model, kv_dir=tmp_path) as server:
+        for _ in range(2):
+            ask(server.client, PROMPT, max_tokens=5)
+        server.fetch(COMPLETE, {})
+        wait_until(lambda: server.metrics()["farspan_responses_total 200"] == 2)
+        metrics = {name.removeprefix("farspan_"): value for name, value in server.metrics().items()}
+    counts = {"prompt_tokens_total": 400, "cached_tokens_total": 128, "generated_tokens_total": 10, "requests_waiting": 0}
+    counts |= {"time_to_first_token_seconds_count": 2, "time_per_output_token_seconds_count": 8, "responses_total 400": 1}
+    assert metrics.items() >= counts.items()
+    assert all(metrics[name] > 0 for name in ("kv_bytes memory", "kv_bytes disk", "prefill_tokens_per_second", "decode_tokens_per_second"))
+
+
+def test_sigterm_drains_the_requests_and_flushes_the_disk(chat_model, tmp_path):
+    command = [sys.executable, "-m", "farspan", "serve", chat_model, "--port", "0", "--json", "--kv-dir", tmp_path, "--served-model-name", "m"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "FARSPAN_API_KEY": "secret"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
+        try:
+            url = json.loads(process.stdout.readline())["url"]
+            assert url.startswith("http://127.0.0.1:")
+            with client_for(url) as stranger, pytest.raises(openai.AuthenticationError):
+                stranger.models.list()
+            with client_for(url, "secret") as client:
+                stream = ask(client, PROMPT, max_tokens=2000, stream=True)
+                process.send_signal(signal.SIGTERM)
+                tokens = [token for chunk in stream for token in chunk.choices[0].token_ids]
+            assert (len(tokens), process.wait(60)) == (2000, 0)
+        finally:
+            process.kill()
+    with LLM(chat_model, kv_dir=tmp_path) as llm:
+        assert llm.generate([PROMPT + tokens], use_tqdm=False)[0]["cached_tokens"] == 2176
+
+
+def test_bad_flags_are_refused_before_the_model_is_opened(cli):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "already in use" in cli("serve", "./none", "--port", taken.getsockname()[1], status=2).err
+    for flags, words in [(["--port", 70000], "at most 65535"), (["--api-key", " "], "is empty"), (["--max-body", "big"], "--max-body")]:
+        assert words in cli("serve", "./none", *flags, status=2).err
