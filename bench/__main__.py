@@ -9,13 +9,14 @@ from pathlib import Path
 
 from bench import machine, process
 from bench.markdown import figure, table
-from bench.suites import Suite, accuracy, engines, kernels, layers, positive, say, tiers
+from bench.suites import Suite, accuracy, engines, kernels, layers, positive, say, server, tiers
 
 SUITES: dict[str, Suite] = {
     "engines": engines,
     "kernels": kernels,
     "layers": layers,
     "tiers": tiers,
+    "server": server,
     "accuracy": accuracy,
 }
 

@@ -3,6 +3,7 @@
 python -m bench.checkpoints folder MODEL         prints the folder of a shape, a folder or a hub name
 python -m bench.checkpoints shallow FOLDER       prints the folder of a random model with a few such layers
 python -m bench.checkpoints gguf FOLDER FORMAT   prints the path of its weights as GGUF, in f16, bf16 or f32
+python -m bench.checkpoints served FOLDER FORMAT the same with a made-up vocabulary, which llama-server needs
 """
 
 import hashlib
@@ -101,8 +102,21 @@ def model_folder(model: str) -> Path:
     return Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.jinja"]))
 
 
-def write_gguf(folder: Path, path: Path, weight_format: str) -> None:
-    """For timing only: the file has no vocabulary and no RoPE scaling, and keeps transformers' row order."""
+def add_made_up_vocabulary(writer: Any, size: int) -> None:
+    """All in ASCII, so that any sequence of tokens is valid text."""
+    from gguf import TokenType
+
+    tokens = {"<unk>": TokenType.UNKNOWN, "<s>": TokenType.CONTROL, "</s>": TokenType.CONTROL}
+    tokens |= {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(128)}
+    tokens |= {"▁": TokenType.NORMAL}  # SentencePiece's space
+    tokens |= {f"▁{index}": TokenType.NORMAL for index in range(len(tokens), size)}
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(list(tokens))
+    writer.add_token_types(list(tokens.values()))
+
+
+def write_gguf(folder: Path, path: Path, weight_format: str, *, with_vocabulary: bool) -> None:
+    """For timing only: it lacks the model's vocabulary and RoPE scaling, and keeps transformers' row order."""
     import gguf
     import torch
     from safetensors.torch import load_file
@@ -128,7 +142,10 @@ def write_gguf(folder: Path, path: Path, weight_format: str) -> None:
     writer.add_rope_freq_base(config.get("rope_parameters", config).get("rope_theta", 10000))
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("no_vocab")
+    if with_vocabulary:
+        add_made_up_vocabulary(writer, config["vocab_size"])
+    else:
+        writer.add_tokenizer_model("no_vocab")
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config["model_type"].upper()], layers)
     for shard in sorted(folder.glob("*.safetensors")):
@@ -147,12 +164,13 @@ def write_gguf(folder: Path, path: Path, weight_format: str) -> None:
     writer.close()
 
 
-def gguf_file(folder: Path, weight_format: str) -> Path:
+def gguf_file(folder: Path, weight_format: str, *, with_vocabulary: bool) -> Path:
     files = [folder / "config.json", *sorted(folder.glob("*.safetensors"))]
-    path = cached_path(f"{weight_format}.gguf", [(str(file), file.stat().st_mtime_ns) for file in files])
+    name = f"served-{weight_format}.gguf" if with_vocabulary else f"{weight_format}.gguf"
+    path = cached_path(name, [(str(file), file.stat().st_mtime_ns) for file in files])
     if not path.exists():
         partial = Path(f"{path}.partial")
-        write_gguf(folder, partial, weight_format)
+        write_gguf(folder, partial, weight_format, with_vocabulary=with_vocabulary)
         partial.rename(path)
     return path
 
@@ -170,7 +188,7 @@ if __name__ == "__main__":
             print(model_folder(model))
         case ["shallow", folder]:
             print(shallow_folder(Path(folder)))
-        case ["gguf", folder, weight_format]:
-            print(gguf_file(Path(folder), weight_format))
+        case ["gguf" | "served" as kind, folder, weight_format]:
+            print(gguf_file(Path(folder), weight_format, with_vocabulary=kind == "served"))
         case _:
             sys.exit(__doc__)

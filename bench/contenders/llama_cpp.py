@@ -1,4 +1,4 @@
-"""llama.cpp, through its own llama-bench, or through its library for decode at depth."""
+"""llama.cpp, through its own llama-bench and llama-server, or through its library for decode at depth."""
 
 import ctypes
 import json
@@ -114,10 +114,27 @@ class LlamaCpp(Contender):
         # Its own warm-up would be the whole prompt again; a short prompt goes first instead.
         return [*command, "-n", "0", "-p", f"{SHORT_PROMPT},{case.tokens}", "--no-warmup"]
 
-    def parse(self, lines: list[str]) -> tuple[list[float], str]:
-        result = json.loads(lines[-1])
+    def server_command(self, folder: Path, threads: int, settings: Settings, slots: int, tokens: int) -> list[str]:
+        """Of the llama-server beside llama-bench, for `slots` greedy requests of `tokens` tokens in all."""
+        program = Path(self.program).with_name("llama-server")
+        if not program.exists():
+            raise LeftOutError("no llama-server beside llama-bench")
+        model, cache = str(prepared("served", str(folder), settings["weights"])), settings["cache"]
+        command = [str(program), "-m", model, "--host", "127.0.0.1", "--port", "0", "--offline"]
+        command += ["-dev", "none", "-t", str(threads), "--top-k", "1"]
+        command += ["-fa", settings["flash attention"], "-ctk", cache, "-ctv", cache]
+        # In a unified cache, each token would attend through the cells of every slot.
+        command += ["-np", str(slots), "-c", str(slots * (tokens + 1)), "--no-kv-unified"]
+        # No prompt comes twice, so saving them would be wasted.
+        return [*command, "--cache-ram", "0", "--threads-http", str(slots + 2)]
+
+    def version(self, build_number: object = "unknown") -> str:
         # conda-forge's program takes itself for build 1.
         package = next(self.prefix.glob("conda-meta/llama.cpp-*.json"), None)
-        build = package.stem if package else f"build {result.get('build_number', 'unknown')}"
-        version = f"{build}, own kernels built for {self.instruction_sets()}"
+        build = package.stem if package else f"build {build_number}"
+        return f"{build}, own kernels built for {self.instruction_sets()}"
+
+    def parse(self, lines: list[str]) -> tuple[list[float], str]:
+        result = json.loads(lines[-1])
+        version = self.version(result.get("build_number", "unknown"))
         return [nanoseconds / 1e9 for nanoseconds in result["samples_ns"]], version
