@@ -116,7 +116,7 @@ def add_made_up_vocabulary(writer: Any, size: int) -> None:
 
 
 def write_gguf(folder: Path, path: Path, weight_format: str, *, with_vocabulary: bool) -> None:
-    """For timing only: it lacks the model's vocabulary and RoPE scaling, and keeps transformers' row order."""
+    """For timing only: without the model's vocabulary and RoPE scaling, and in transformers' row order."""
     import gguf
     import torch
     from safetensors.torch import load_file

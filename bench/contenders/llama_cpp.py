@@ -114,7 +114,14 @@ class LlamaCpp(Contender):
         # Its own warm-up would be the whole prompt again; a short prompt goes first instead.
         return [*command, "-n", "0", "-p", f"{SHORT_PROMPT},{case.tokens}", "--no-warmup"]
 
-    def server_command(self, folder: Path, threads: int, settings: Settings, slots: int, tokens: int) -> list[str]:
+    def server_axes(self) -> list[list[Settings]]:
+        """Short contexts leave room for a cache in f32, which needs no converting."""
+        weights, attention = self.axes(Case("batch", "prefill", SHORT_PROMPT), {})
+        return [weights, [*attention, {"flash attention": "off", "cache": "f32"}]]
+
+    def server_command(
+        self, folder: Path, threads: int, settings: Settings, slots: int, tokens: int
+    ) -> list[str]:
         """Of the llama-server beside llama-bench, for `slots` greedy requests of `tokens` tokens in all."""
         program = Path(self.program).with_name("llama-server")
         if not program.exists():

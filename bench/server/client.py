@@ -69,7 +69,9 @@ class Client:
         return {name: float(value) for name, value in samples}
 
     @contextmanager
-    def post(self, path: str, body: Json | bytes, timeout: float = PATIENCE_SECONDS) -> Iterator[HTTPResponse]:
+    def post(
+        self, path: str, body: Json | bytes, timeout: float = PATIENCE_SECONDS
+    ) -> Iterator[HTTPResponse]:
         """The client leaves at the end of the block."""
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         with closing(HTTPConnection(HOST, self.port, timeout)) as connection:

@@ -37,7 +37,10 @@ def story(rng: random.Random, sentences: int) -> str:
 
 
 def chat_about(text: str) -> Json:
-    return {"messages": [{"role": "user", "content": f"{text} What happened next?"}], "return_token_ids": True}
+    return {
+        "messages": [{"role": "user", "content": f"{text} What happened next?"}],
+        "return_token_ids": True,
+    }
 
 
 def job_pool() -> list[Job]:

@@ -40,11 +40,13 @@ class Latency:
         for title, timings in (("Alone", self.alone), ("During the prefill", self.beside)):
             seconds = [timing.first_token for timing in timings]
             most = against_goal(figure(max(seconds)), met=max(seconds) <= GOAL_SECONDS)
-            rows.append([title, str(len(seconds)), figure(statistics.median(seconds)), most, str(GOAL_SECONDS)])
+            rows.append(
+                [title, str(len(seconds)), figure(statistics.median(seconds)), most, str(GOAL_SECONDS)]
+            )
         title = (
-            f"With YaRN, a prefill of {self.long.prompt_tokens} tokens took {figure(self.long.first_token)} s, "
-            f"and its stream was silent for at most {figure(self.long.longest_silence)} s. A short request has "
-            f"about {statistics.median(timing.prompt_tokens for timing in self.beside):.0f} tokens."
+            f"With YaRN, {self.long.prompt_tokens} prompt tokens took {figure(self.long.first_token)} s, "
+            f"and their stream was silent for at most {figure(self.long.longest_silence)} s. A short "
+            f"request has about {statistics.median(one.prompt_tokens for one in self.beside):.0f} tokens."
         )
         return f"{title}\n\n{table(rows)}"
 

@@ -20,7 +20,6 @@ from bench.server.batch import WARM_UP, Batch
 from bench.server.child import farspan_server, serving
 from bench.server.client import COMPLETIONS, STREAMED, Answer, AnswerError, Client
 from bench.suites import say
-from bench.workload import Case
 
 BATCH = Batch(requests=CLIENTS, prompt_tokens=64, new_tokens=64)
 ROUNDS = 3
@@ -82,7 +81,14 @@ def time_server(client: Client, batch: Batch) -> tuple[float, list[Answer]]:
 
 
 def time_farspan(results: Throughput, folder: Path, threads: int, batch: Batch) -> None:
-    command = [sys.executable, "-m", "bench.server.batch", str(folder), str(threads), json.dumps(asdict(batch))]
+    command = [
+        sys.executable,
+        "-m",
+        "bench.server.batch",
+        str(folder),
+        str(threads),
+        json.dumps(asdict(batch)),
+    ]
     seconds, token_ids = json.loads(process.run(command, threads=threads).lines[-1])
     results.add(GENERATE, seconds)
     with farspan_server(folder, threads) as server:
@@ -102,8 +108,9 @@ def time_peer(peer: LlamaCpp, folder: Path, threads: int, batch: Batch, settings
 def choose_settings(results: Throughput, peer: LlamaCpp, folder: Path, threads: int) -> Settings:
     """An axis at a time. Arithmetic bounds a batch, so a few layers rank the settings."""
     shallow, whole = prepared("shallow", str(folder)), results.batch
-    batch = replace(whole, new_tokens=whole.new_tokens // 4, ids_below=read_config(shallow)["vocab_size"])
-    axes = peer.axes(Case("batch", "prefill", batch.prompt_tokens), {})
+    vocabulary = read_config(shallow)["vocab_size"]
+    batch = Batch(whole.requests, whole.prompt_tokens // 2, whole.new_tokens // 4, ids_below=vocabulary)
+    axes = peer.server_axes()
     best = {name: value for axis in axes for name, value in axis[0].items()}
     for axis in axes:
         for settings in (best | choice for choice in axis):

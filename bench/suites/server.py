@@ -19,7 +19,9 @@ class ServerResults:
     failed: bool = False
 
     def markdown(self, ceilings: Ceilings) -> str:
-        errors = [f"**The {name} case failed:** {error.splitlines()[0]}" for name, error in self.errors.items()]
+        errors = [
+            f"**The {name} case failed:** {error.splitlines()[0]}" for name, error in self.errors.items()
+        ]
         return "\n\n".join([f"Serving {MODEL}.", *(case.markdown() for case in self.cases.values()), *errors])
 
 
