@@ -80,7 +80,9 @@ You MUST strictly follow the above defined tool name and parameter schemas to in
 """
 
 _INVOKE = re.compile(r'\s*<｜DSML｜invoke\s+name="([^"]*)"\s*>(.*?)</｜DSML｜invoke>', re.DOTALL)
-_PARAMETER = re.compile(r'\s*<｜DSML｜parameter\s+name="([^"]*)"\s+string="(true|false)"\s*>(.*?)</｜DSML｜parameter>', re.DOTALL)
+_PARAMETER = re.compile(
+    r'\s*<｜DSML｜parameter\s+name="([^"]*)"\s+string="(true|false)"\s*>(.*?)</｜DSML｜parameter>', re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,13 @@ def read_calls(name: str, calls: object) -> list[Call]:
 def read_invocations(body: str) -> list[tuple[str, dict[str, Any]]]:
     """The names and arguments in a block of calls that a model wrote. Raises ValueError if it is malformed."""
     return [
-        (name, {key: text if is_string == "true" else json.loads(text) for key, is_string, text in _elements(_PARAMETER, inner)})
+        (
+            name,
+            {
+                key: text if is_string == "true" else json.loads(text)
+                for key, is_string, text in _elements(_PARAMETER, inner)
+            },
+        )
         for name, inner in _elements(_INVOKE, body)
     ]
 

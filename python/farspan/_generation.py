@@ -49,7 +49,13 @@ class Piece(str):
 class Reply:
     """Gathers the updates of one request."""
 
-    def __init__(self, prompt: Sequence[int], params: SamplingParams, tokenizer: Tokenizer | None, shown_tokens: Collection[int] = ()) -> None:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        tokenizer: Tokenizer | None,
+        shown_tokens: Collection[int] = (),
+    ) -> None:
         stops = stop_strings(params)
         if stops and tokenizer is None:
             raise ValueError(
@@ -58,7 +64,9 @@ class Reply:
         self._stops = StopStrings(stops)
         self._detokenizer = None
         if tokenizer is not None:
-            self._detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=params.skip_special_tokens, shown_tokens=shown_tokens)
+            self._detokenizer = Detokenizer(
+                tokenizer, prompt, skip_special_tokens=params.skip_special_tokens, shown_tokens=shown_tokens
+            )
         self._texts: list[str] = []
         self._token_ids: list[int] = []
         self._logprobs: list[Logprobs] | None = None if params.logprobs is None else []

@@ -44,7 +44,9 @@ def recommended_sampling(folder: Path, overridden: Collection[str] = ()) -> dict
     path = folder / "generation_config.json"
     settings = read_settings(path)
     names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-    chosen = {name: settings[name] for name in names if settings.get(name) is not None and name not in overridden}
+    chosen = {
+        name: settings[name] for name in names if settings.get(name) is not None and name not in overridden
+    }
     try:
         SamplingParams(**chosen)
     except ValueError as error:

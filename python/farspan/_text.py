@@ -15,7 +15,14 @@ class Detokenizer:
     space that a text starts with. So new tokens are decoded behind a few older ones, the context.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special_tokens: bool, shown_tokens: Collection[int] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        *,
+        skip_special_tokens: bool,
+        shown_tokens: Collection[int] = (),
+    ) -> None:
         """`shown_tokens` are not skipped, even if they are special."""
         self._shown_tokens = shown_tokens
         self._tokenizer = tokenizer

@@ -20,12 +20,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="default 127.0.0.1, which only this machine reaches")
     add("--port", type=int, default=8000, metavar="N", help="default 8000; 0 takes a free one")
-    add("--api-key", default=os.environ.get(_KEY_VARIABLE), metavar="KEY", help=f"that clients must send; default: ${_KEY_VARIABLE}")
-    add("--served-model-name", type=list_of(str), metavar="NAME,...", help="what clients ask for; default: MODEL")
-    add("--allowed-origins", type=list_of(str.strip), default=[], metavar="URL,...", help="web pages that may call it; * is any")
+    add(
+        "--api-key",
+        default=os.environ.get(_KEY_VARIABLE),
+        metavar="KEY",
+        help=f"that clients must send; default: ${_KEY_VARIABLE}",
+    )
+    add(
+        "--served-model-name",
+        type=list_of(str),
+        metavar="NAME,...",
+        help="what clients ask for; default: MODEL",
+    )
+    add(
+        "--allowed-origins",
+        type=list_of(str.strip),
+        default=[],
+        metavar="URL,...",
+        help="web pages that may call it; * is any",
+    )
     add("--max-body", default="64MiB", metavar="SIZE", help="of a request; default 64MiB")
     add("--max-queue", type=count, default=2048, metavar="N", help="sequences that run or wait; default 2048")
-    add("--drain-timeout", type=index, metavar="SECONDS", help="for requests to end after SIGTERM; default: no limit")
+    add(
+        "--drain-timeout",
+        type=index,
+        metavar="SECONDS",
+        help="for requests to end after SIGTERM; default: no limit",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -40,7 +61,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"--api-key or {_KEY_VARIABLE} is empty; leave both out to ask for no key")
     if not arguments.host:
         raise ValueError("--host is empty; to listen on every address, give 0.0.0.0")
-    guards = Guards(key and key.strip(), parse_size("--max-body", arguments.max_body), arguments.max_queue, arguments.allowed_origins)
+    guards = Guards(
+        key and key.strip(),
+        parse_size("--max-body", arguments.max_body),
+        arguments.max_queue,
+        arguments.allowed_origins,
+    )
     port = _checks.integer("--port", arguments.port, low=0, high=65535)
 
     # The port is taken first, since loading may take minutes.

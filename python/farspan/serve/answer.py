@@ -19,7 +19,11 @@ KEEP_ALIVE_SECONDS = 5.0
 CLIENT_LEFT = 499
 
 # Proxies would otherwise gather the events.
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
 
 _log = logging.getLogger("farspan")
 
@@ -51,9 +55,15 @@ class Answer(Response):
                 tasks.cancel_scope.cancel()
         self._metrics.responses.labels(self._status).inc()
         usage = self._call.usage()
-        counts = usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"], usage["completion_tokens"]
+        counts = (
+            usage["prompt_tokens"],
+            usage["prompt_tokens_details"]["cached_tokens"],
+            usage["completion_tokens"],
+        )
         seconds = time.monotonic() - self._arrived
-        _log.info("%s: %d, %d tokens in (%d cached), %d out, %.1f s", self._call.id, self._status, *counts, seconds)
+        _log.info(
+            "%s: %d, %d tokens in (%d cached), %d out, %.1f s", self._call.id, self._status, *counts, seconds
+        )
 
     async def _whole(self, feed: Feed) -> Response:
         try:
@@ -81,7 +91,11 @@ class Answer(Response):
         try:
             while not feed.is_over:
                 pieces = await feed.take(due - time.monotonic())
-                parts = await run_in_threadpool(call.render, pieces) if call.is_slow_to_render else call.render(pieces)
+                parts = (
+                    await run_in_threadpool(call.render, pieces)
+                    if call.is_slow_to_render
+                    else call.render(pieces)
+                )
                 # Tokens may come and yet give nothing to send, as within a tool call.
                 if parts or time.monotonic() >= due:
                     yield events_of(parts) or ": keep-alive\n\n"

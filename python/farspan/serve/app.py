@@ -47,7 +47,11 @@ def create_app(model: ServedModel, guards: Guards) -> FastAPI:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
         if guards.api_key and not hmac.compare_digest(given, guards.api_key.encode()):
-            raise ApiError(401, "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'", code="invalid_api_key")
+            raise ApiError(
+                401,
+                "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'",
+                code="invalid_api_key",
+            )
 
     async def answer(request: Request, kind: type[Call]) -> Response:
         arrived = time.monotonic()
@@ -96,12 +100,16 @@ def create_app(model: ServedModel, guards: Guards) -> FastAPI:
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, refuse)
     if guards.allowed_origins:
-        app.add_middleware(CORSMiddleware, allow_origins=guards.allowed_origins, allow_methods=["*"], allow_headers=["*"])
+        app.add_middleware(
+            CORSMiddleware, allow_origins=guards.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+        )
     return app
 
 
 async def _read_body(request: Request, limit: int) -> bytes:
-    too_large = ApiError(413, f"the body is over the limit of {limit} bytes, which --max-body sets", code="request_too_large")
+    too_large = ApiError(
+        413, f"the body is over the limit of {limit} bytes, which --max-body sets", code="request_too_large"
+    )
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()

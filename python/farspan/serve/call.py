@@ -52,7 +52,9 @@ class Call(abc.ABC):
         self._sampling = model.sampling | fields.sampling()
         self.choices: list[Choice] = []
 
-    def _add_choices(self, prompt: list[int], shown_tokens: frozenset[int] = frozenset(), **sampling: Any) -> None:
+    def _add_choices(
+        self, prompt: list[int], shown_tokens: frozenset[int] = frozenset(), **sampling: Any
+    ) -> None:
         """The i-th choice of a prompt takes the seed plus i."""
         tokens = self._n * len(prompt) + sum(len(choice.prompt) for choice in self.choices)
         if tokens > MOST_PROMPT_TOKENS:
@@ -61,7 +63,9 @@ class Call(abc.ABC):
             params = SamplingParams(**self._sampling, **sampling)
             if params.seed is not None:
                 params.seed = (params.seed + index) % 2**64
-            self.choices.append(Choice(prompt, params, Reply(prompt, params, self.model.llm.tokenizer, shown_tokens)))
+            self.choices.append(
+                Choice(prompt, params, Reply(prompt, params, self.model.llm.tokenizer, shown_tokens))
+            )
 
     def opening(self) -> list[Json]:
         """The parts of choices that come before any token."""
@@ -85,13 +89,23 @@ class Call(abc.ABC):
         return choice
 
     def chunk(self, parts: list[Json], usage: Json | None = None) -> Json:
-        return {**self._heading, "object": self.chunk_object, "choices": parts, **({"usage": usage} if self.include_usage else {})}
+        return {
+            **self._heading,
+            "object": self.chunk_object,
+            "choices": parts,
+            **({"usage": usage} if self.include_usage else {}),
+        }
 
     def whole(self, pieces: list[tuple[int, Piece]]) -> Json:
         choices: list[Json] = [{} for _ in self.choices]
         for part in [*self.opening(), *self.render(pieces)]:
             _add_part(choices[part["index"]], part)
-        return {**self._heading, "object": self.whole_object, "choices": list(map(self._as_whole, choices)), "usage": self.usage()}
+        return {
+            **self._heading,
+            "object": self.whole_object,
+            "choices": list(map(self._as_whole, choices)),
+            "usage": self.usage(),
+        }
 
     def usage(self) -> Json:
         """A prompt counts once, and as cached only what none of its choices computed."""
@@ -103,7 +117,9 @@ class Call(abc.ABC):
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(min(reply.cached_tokens for reply in own) for own in by_prompt)},
+            "prompt_tokens_details": {
+                "cached_tokens": sum(min(reply.cached_tokens for reply in own) for own in by_prompt)
+            },
         }
 
 

@@ -37,16 +37,28 @@ class ChatCompletion(Call):
         self._top = fields.take("top_logprobs", _checks.integer, 0, low=0, high=MOST_LOGPROBS)
         if self._top and not with_logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        limits = [fields.take(name, _checks.integer, 0, low=1) for name in ("max_completion_tokens", "max_tokens")]
+        limits = [
+            fields.take(name, _checks.integer, 0, low=1) for name in ("max_completion_tokens", "max_tokens")
+        ]
         fields.finish()
 
         tokenizer = model.tokenizer_for("chat")
         if not tokenizer.can_chat:
             raise ApiError(400, "this model has no chat template; use /v1/completions", param="messages")
         if tools and tokenizer.chat_template and "tool" not in str(tokenizer.chat_template):
-            raise ApiError(400, "tools is not supported by this model's chat template", param="tools", code="unsupported_parameter")
+            raise ApiError(
+                400,
+                "tools is not supported by this model's chat template",
+                param="tools",
+                code="unsupported_parameter",
+            )
         text = tokenizer.apply_chat_template(
-            messages, tools=tools or None, tokenize=False, add_generation_prompt=opens_a_turn, continue_final_message=continues, **variables
+            messages,
+            tools=tools or None,
+            tokenize=False,
+            add_generation_prompt=opens_a_turn,
+            continue_final_message=continues,
+            **variables,
         )
         self._add_choices(
             model.encode(text, add_special_tokens=False),
@@ -62,7 +74,12 @@ class ChatCompletion(Call):
 
     def opening(self) -> list[Json]:
         return [
-            {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+            {
+                "index": index,
+                "delta": {"role": "assistant", "content": ""},
+                "logprobs": None,
+                "finish_reason": None,
+            }
             for index in range(len(self.choices))
         ]
 
@@ -72,7 +89,14 @@ class ChatCompletion(Call):
         for call in parts.calls:
             if self._parallel_calls or not self._calls[index]:
                 function = {"name": call.name, "arguments": call.arguments}
-                calls.append({"index": self._calls[index], "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function})
+                calls.append(
+                    {
+                        "index": self._calls[index],
+                        "id": f"call_{uuid.uuid4().hex[:24]}",
+                        "type": "function",
+                        "function": function,
+                    }
+                )
                 self._calls[index] += 1
         delta = {"reasoning_content": parts.reasoning, "content": parts.content, "tool_calls": calls}
         has_called = piece.finish_reason == "stop" and self._calls[index]
@@ -88,7 +112,11 @@ class ChatCompletion(Call):
 
         def entry(token: int) -> Json:
             texts = self.model.token_texts
-            return {"token": texts.text_of(token), "logprob": finite(logprobs[token]), "bytes": list(texts.bytes_of(token))}
+            return {
+                "token": texts.text_of(token),
+                "logprob": finite(logprobs[token]),
+                "bytes": list(texts.bytes_of(token)),
+            }
 
         best = sorted(logprobs, key=lambda token: -finite(logprobs[token]))[: self._top]
         return {"content": [{**entry(piece.token_id), "top_logprobs": list(map(entry, best))}]}
@@ -133,7 +161,10 @@ def _tools(name: str, value: object) -> list[dict[str, Any]]:
     for index, tool in enumerate(tools):
         if tool.get("type", "function") != "function":
             _checks.refuse(f"{name}[{index}].type", "'function'", tool["type"])
-        _checks.text(f"{name}[{index}].function.name", mapping(f"{name}[{index}].function", tool.get("function")).get("name"))
+        _checks.text(
+            f"{name}[{index}].function.name",
+            mapping(f"{name}[{index}].function", tool.get("function")).get("name"),
+        )
     return tools
 
 

@@ -31,10 +31,19 @@ class Completion(Call):
         self._tables: dict[int, _LogprobTable] = {}
         for prompt in self._prompts:
             try:
-                ids = model.encode(prompt, add_special_tokens=add_special_tokens) if isinstance(prompt, str) else prompt
+                ids = (
+                    model.encode(prompt, add_special_tokens=add_special_tokens)
+                    if isinstance(prompt, str)
+                    else prompt
+                )
             except ValueError as error:
                 raise ApiError.bad_request(error, "prompt") from None
-            self._add_choices(ids, max_tokens=max(max_tokens, 1), logprobs=logprobs, prompt_logprobs=logprobs if self._echo else None)
+            self._add_choices(
+                ids,
+                max_tokens=max(max_tokens, 1),
+                logprobs=logprobs,
+                prompt_logprobs=logprobs if self._echo else None,
+            )
 
     def _render(self, index: int, piece: Piece) -> Json:
         choice = self.choices[index]
@@ -77,7 +86,9 @@ class _LogprobTable:
             self._offset += len(self._detokenizer.add(token)) if self._detokenizer else 0
         return {
             "tokens": [self._text_of(token) for token, _ in scored],
-            "token_logprobs": [None if logprobs is None else finite(logprobs[token]) for token, logprobs in scored],
+            "token_logprobs": [
+                None if logprobs is None else finite(logprobs[token]) for token, logprobs in scored
+            ],
             "top_logprobs": [None if logprobs is None else self._by_text(logprobs) for _, logprobs in scored],
             "text_offset": offsets,
         }

@@ -16,7 +16,15 @@ MOST_STOP_CHARACTERS = 1024
 MOST_STOP_TOKENS = 1024
 
 _SAMPLING = (
-    *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *(
+        "temperature",
+        "top_p",
+        "top_k",
+        "min_p",
+        "presence_penalty",
+        "frequency_penalty",
+        "repetition_penalty",
+    ),
     *("ignore_eos", "skip_special_tokens", "seed", "stop", "stop_token_ids"),
 )
 # They label a request, and ask nothing of its answer.
@@ -70,7 +78,9 @@ class Fields:
             if value not in idle:
                 param = self._prefix + name[:100]
                 other = f", other than as {json.dumps(idle[0])}" if idle else ""
-                raise ApiError(400, f"{param} is not supported{other}", param=param, code="unsupported_parameter")
+                raise ApiError(
+                    400, f"{param} is not supported{other}", param=param, code="unsupported_parameter"
+                )
 
 
 def mapping(name: str, value: object) -> dict[str, Any]:
@@ -92,7 +102,9 @@ def _sampling_value(name: str, value: Any) -> Any:
         value = [value] if value else []
     SamplingParams(**{name: value})
     if name == "stop" and (len(value) > MOST_STOPS or max(map(len, value), default=0) > MOST_STOP_CHARACTERS):
-        _checks.refuse(name, f"at most {MOST_STOPS} strings of at most {MOST_STOP_CHARACTERS} characters", value)
+        _checks.refuse(
+            name, f"at most {MOST_STOPS} strings of at most {MOST_STOP_CHARACTERS} characters", value
+        )
     if name == "stop_token_ids" and len(value) > MOST_STOP_TOKENS:
         _checks.refuse(name, f"at most {MOST_STOP_TOKENS} ids", value)
     return value

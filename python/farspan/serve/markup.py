@@ -48,7 +48,9 @@ def _is_outside_strings(body: str) -> bool:
 _SYNTAXES = {
     "<tool_call>": _CallSyntax("</tool_call>", _read_json_call, _is_outside_strings),
     **{
-        f"<｜DSML｜{dialect.calls_tag}>": _CallSyntax(f"</｜DSML｜{dialect.calls_tag}>", _dsml.read_invocations)
+        f"<｜DSML｜{dialect.calls_tag}>": _CallSyntax(
+            f"</｜DSML｜{dialect.calls_tag}>", _dsml.read_invocations
+        )
         for dialect in (_dsml.V32, _dsml.V4)
     },
 }
@@ -97,13 +99,17 @@ class ReplyParser:
     def _read_start(self, parts: Parts) -> bool:
         words = self._held.lstrip()
         if words.startswith(THINK):
-            return self._enter(self._read_reasoning, skipping="\n", after=self._held.index(THINK) + len(THINK))
+            return self._enter(
+                self._read_reasoning, skipping="\n", after=self._held.index(THINK) + len(THINK)
+            )
         return not THINK.startswith(words) and self._enter(self._read_content)
 
     def _read_reasoning(self, parts: Parts) -> bool:
         text, marker = self._text_before([END_THINK], space="\n")
         parts.reasoning += text
-        return bool(marker) and self._enter(self._read_content, skipping="\n", after=self._held.index(marker) + len(marker))
+        return bool(marker) and self._enter(
+            self._read_content, skipping="\n", after=self._held.index(marker) + len(marker)
+        )
 
     def _read_content(self, parts: Parts) -> bool:
         text, opener = self._text_before(self._openers, space=" \t\r\n" if self._openers else "")
@@ -129,14 +135,22 @@ class ReplyParser:
         if not calls:
             parts.content += "".join(self._block) + body + syntax.end
         self._block = ("", "")
-        return self._enter(self._read_content, skipping=" \t\r\n" if calls else "", after=end + len(syntax.end))
+        return self._enter(
+            self._read_content, skipping=" \t\r\n" if calls else "", after=end + len(syntax.end)
+        )
 
     def _text_before(self, markers: list[str], *, space: str) -> tuple[str, str]:
         """Takes the text that neither is nor may begin a marker, or the space before one. Also returns the first
         marker, if one is there."""
         held = self._held
-        start, marker = min(((held.index(marker), marker) for marker in markers if marker in held), default=(len(held), ""))
-        if not marker and (last := held.rfind("<")) >= 0 and any(one.startswith(held[last:]) for one in markers):
+        start, marker = min(
+            ((held.index(marker), marker) for marker in markers if marker in held), default=(len(held), "")
+        )
+        if (
+            not marker
+            and (last := held.rfind("<")) >= 0
+            and any(one.startswith(held[last:]) for one in markers)
+        ):
             start = last
         text = held[:start].rstrip(space)
         self._held = held[len(text) :]
@@ -146,8 +160,13 @@ class ReplyParser:
 def _valid_calls(syntax: _CallSyntax, body: str) -> list[ToolCall]:
     try:
         calls = syntax.read(body)
-        if not all(name and isinstance(name, str) and isinstance(arguments, dict) for name, arguments in calls):
+        if not all(
+            name and isinstance(name, str) and isinstance(arguments, dict) for name, arguments in calls
+        ):
             return []
-        return [ToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False)) for name, arguments in calls]
+        return [
+            ToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
+            for name, arguments in calls
+        ]
     except (ValueError, RecursionError):
         return []

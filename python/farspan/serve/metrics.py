@@ -33,15 +33,30 @@ class Metrics(Collector):
         self._llm = llm
         self._registry = registry = CollectorRegistry()
         registry.register(self)
-        self.responses = Counter("farspan_responses", "Completions by status; 499 if the client left", ["status"], registry=registry)
+        self.responses = Counter(
+            "farspan_responses",
+            "Completions by status; 499 if the client left",
+            ["status"],
+            registry=registry,
+        )
         self._first_token = Histogram(
-            "farspan_time_to_first_token_seconds", "From arrival to the first token", buckets=[2.0**n for n in range(-5, 14)], registry=registry
+            "farspan_time_to_first_token_seconds",
+            "From arrival to the first token",
+            buckets=[2.0**n for n in range(-5, 14)],
+            registry=registry,
         )
         self._later_token = Histogram(
-            "farspan_time_per_output_token_seconds", "From a token to the next", buckets=[2.0**n for n in range(-8, 5)], registry=registry
+            "farspan_time_per_output_token_seconds",
+            "From a token to the next",
+            buckets=[2.0**n for n in range(-8, 5)],
+            registry=registry,
         )
-        self._prefill = Gauge("farspan_prefill_tokens_per_second", "Of the latest step with prompt tokens", registry=registry)
-        self._decode = Gauge("farspan_decode_tokens_per_second", "Of the latest step without any", registry=registry)
+        self._prefill = Gauge(
+            "farspan_prefill_tokens_per_second", "Of the latest step with prompt tokens", registry=registry
+        )
+        self._decode = Gauge(
+            "farspan_decode_tokens_per_second", "Of the latest step without any", registry=registry
+        )
 
     def add_token(self, seconds: float, *, is_first: bool) -> None:
         (self._first_token if is_first else self._later_token).observe(seconds)

@@ -11,7 +11,9 @@ _IDLE_SECONDS = 120
 
 def listen(host: str, port: int) -> socket.socket:
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
     except (OSError, TypeError) as error:  # the latter for a name that cannot be encoded
         raise OSError(f"cannot listen on {host} port {port}: {error}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
@@ -27,6 +29,12 @@ def make_server(app: FastAPI, drain_timeout: int | None = None) -> uvicorn.Serve
     """On SIGTERM or SIGINT it accepts no more, and its `run` returns when the requests in flight have ended."""
     return uvicorn.Server(
         uvicorn.Config(
-            app, lifespan="on", ws="none", log_level="warning", access_log=False, timeout_keep_alive=_IDLE_SECONDS, timeout_graceful_shutdown=drain_timeout
+            app,
+            lifespan="on",
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_graceful_shutdown=drain_timeout,
         )
     )

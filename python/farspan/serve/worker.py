@@ -80,7 +80,9 @@ class Worker:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        thread = threading.Thread(target=self._step, args=[asyncio.get_running_loop()], name="engine", daemon=True)
+        thread = threading.Thread(
+            target=self._step, args=[asyncio.get_running_loop()], name="engine", daemon=True
+        )
         thread.start()
         try:
             yield
@@ -107,7 +109,9 @@ class Worker:
         try:
             for index, choice in enumerate(call.choices):
                 try:
-                    requests.append(self._inbox.submit(choice.prompt, self._llm._engine_params(choice.params)))
+                    requests.append(
+                        self._inbox.submit(choice.prompt, self._llm._engine_params(choice.params))
+                    )
                 except ValueError as error:
                     raise ApiError.bad_request(error) from None
                 self._routes[requests[-1]] = _Route(feed, index, arrived, logged=arrived)
@@ -119,9 +123,15 @@ class Worker:
 
     def _require_room(self, sequences: int) -> None:
         if sequences > self._max_queue:
-            raise ApiError(400, f"the request has {sequences} choices, and the queue holds {self._max_queue}", param="n")
+            raise ApiError(
+                400, f"the request has {sequences} choices, and the queue holds {self._max_queue}", param="n"
+            )
         if len(self._routes) + self._arriving + sequences > self._max_queue:
-            raise ApiError(429, f"the queue is full, with its limit of {self._max_queue} sequences; try again later", code="queue_full")
+            raise ApiError(
+                429,
+                f"the queue is full, with its limit of {self._max_queue} sequences; try again later",
+                code="queue_full",
+            )
 
     def _end(self, request: int) -> None:
         if self._routes.pop(request, None):
@@ -156,7 +166,9 @@ class Worker:
             computed += reply.newly_computed(update)
             if (piece := reply.add(update)) is not None:
                 generated += 1
-                self._metrics.add_token(now - (route.last_token or route.arrived), is_first=route.last_token is None)
+                self._metrics.add_token(
+                    now - (route.last_token or route.arrived), is_first=route.last_token is None
+                )
                 route.last_token = now
                 route.feed.add(route.index, piece)
             elif reply.error:
@@ -164,7 +176,13 @@ class Worker:
             elif now - route.logged >= PROGRESS_SECONDS:
                 route.logged = now
                 done, total = reply.prompt_tokens_done, reply.prompt_tokens
-                _log.info("%s: read %d of %d prompt tokens in %.0f s", route.feed.call.id, done, total, now - route.arrived)
+                _log.info(
+                    "%s: read %d of %d prompt tokens in %.0f s",
+                    route.feed.call.id,
+                    done,
+                    total,
+                    now - route.arrived,
+                )
             if reply.finish_reason:
                 self._end(update.request)
         speeds = Speeds()

@@ -60,11 +60,20 @@ class Server:
 
     def metrics(self):
         families = text_string_to_metric_families(self.fetch("/metrics").text)
-        return {" ".join([one.name, *one.labels.values()]): one.value for family in families for one in family.samples}
+        return {
+            " ".join([one.name, *one.labels.values()]): one.value
+            for family in families
+            for one in family.samples
+        }
 
 
 def client_for(url, key="none"):
-    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=openai.DefaultHttpxClient(trust_env=False))
+    return openai.OpenAI(
+        base_url=f"{url}/v1",
+        api_key=key,
+        max_retries=0,
+        http_client=openai.DefaultHttpxClient(trust_env=False),
+    )
 
 
 @contextlib.contextmanager
@@ -99,7 +108,9 @@ def chat_both_ways(server, messages=HELLO, **options):
     """(reasoning, content, calls, finish_reason), which must be the same whole and streamed."""
     create = server.client.chat.completions.create
     [choice] = create(model="m", messages=messages, **options).choices
-    calls = [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or []]
+    calls = [
+        (call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or []
+    ]
     whole = choice.message.reasoning_content or "", choice.message.content or "", calls, choice.finish_reason
 
     parts = [chunk.choices[0] for chunk in create(model="m", messages=messages, stream=True, **options)]

@@ -12,7 +12,7 @@ from farspan import SamplingParams, _deepseek_chat
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 QWEN_CALL = ["<tool_call>", '\n{"name": "f", ', '"arguments": {"x": "é"}}\n', "</tool_call>"]
 DSML_CALL = [
-    '\n\n<｜DSML｜TAG>\n<',
+    "\n\n<｜DSML｜TAG>\n<",
     "｜DSML｜",
     'invoke name="f">\n<｜DSML｜parameter name="x" string="true">é',
     "</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜TAG>",
@@ -20,7 +20,9 @@ DSML_CALL = [
 
 
 def expected(server, messages, variables=None, **params):
-    [out] = server.llm.chat(messages, SamplingParams(**params), use_tqdm=False, chat_template_kwargs=variables)
+    [out] = server.llm.chat(
+        messages, SamplingParams(**params), use_tqdm=False, chat_template_kwargs=variables
+    )
     return out
 
 
@@ -32,16 +34,27 @@ def test_each_choice_is_the_engines_answer_with_the_next_seed(server):
     options = {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.5, "max_tokens": 12}
     answer = server.client.chat.completions.create(model="m", messages=HELLO, n=3, seed=42, **options)
     outs = [expected(server, HELLO, seed=42 + index, **options) for index in range(3)]
-    assert [(choice.index, choice.message.content) for choice in answer.choices] == [(i, out["text"]) for i, out in enumerate(outs)]
+    assert [(choice.index, choice.message.content) for choice in answer.choices] == [
+        (i, out["text"]) for i, out in enumerate(outs)
+    ]
     generated = sum(len(out["token_ids"]) for out in outs)
-    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (outs[0]["prompt_tokens"], generated)
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (
+        outs[0]["prompt_tokens"],
+        generated,
+    )
     assert chat_both_ways(server, seed=42, **options)[1] == outs[0]["text"]
 
 
 def test_parts_roles_and_template_variables_reach_the_prompt(server):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     sent = [{"role": "developer", "content": parts}, *HELLO]
-    out = expected(server, [{"role": "system", "content": "a\nb"}, *HELLO], {"enable_thinking": False}, seed=1, max_tokens=8)
+    out = expected(
+        server,
+        [{"role": "system", "content": "a\nb"}, *HELLO],
+        {"enable_thinking": False},
+        seed=1,
+        max_tokens=8,
+    )
     assert chat_both_ways(server, sent, seed=1, max_completion_tokens=8, **thinking(False))[1] == out["text"]
 
 
@@ -49,7 +62,13 @@ def test_usage_ends_a_stream_and_counts_cached_tokens(server):
     messages = [{"role": "user", "content": "river " * 60}]
     for cached in (0, 256):
         *chunks, last = server.client.chat.completions.create(
-            model="m", messages=messages, n=2, max_tokens=2, seed=0, stream=True, stream_options={"include_usage": True}
+            model="m",
+            messages=messages,
+            n=2,
+            max_tokens=2,
+            seed=0,
+            stream=True,
+            stream_options={"include_usage": True},
         )
         assert (last.choices, last.usage.prompt_tokens_details.cached_tokens) == ([], cached)
         assert last.usage.total_tokens == last.usage.prompt_tokens + 4
@@ -58,7 +77,9 @@ def test_usage_ends_a_stream_and_counts_cached_tokens(server):
 
 def test_logprobs_have_the_bytes_of_each_token(server):
     options = {"seed": 3, "max_tokens": 20}
-    answer = server.client.chat.completions.create(model="m", messages=HELLO, logprobs=True, top_logprobs=2, **options)
+    answer = server.client.chat.completions.create(
+        model="m", messages=HELLO, logprobs=True, top_logprobs=2, **options
+    )
     out, entries = expected(server, HELLO, logprobs=2, **options), answer.choices[0].logprobs.content
     for entry, token, logprobs in zip(entries, out["token_ids"], out["logprobs"], strict=True):
         assert entry.logprob == logprobs[token]
@@ -89,7 +110,10 @@ def test_the_prompt_says_whether_the_reply_begins_as_reasoning(tmp_path):
         assert chat_both_ways(server, **thinking(False)) == ("", "A1A2</think>B1", [], "stop")
         assert chat_both_ways(server, [{"role": "user", "content": "What is <think>"}])[0] == ""
         begun = [*HELLO, {"role": "assistant", "content": "<think>So"}]
-        assert chat_both_ways(server, begun, extra_body={"continue_final_message": True})[:2] == ("A1A2", "B1")
+        assert chat_both_ways(server, begun, extra_body={"continue_final_message": True})[:2] == (
+            "A1A2",
+            "B1",
+        )
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "deepseek_v32", "deepseek_v4"])
@@ -104,18 +128,36 @@ def test_a_round_of_tool_use(tmp_path, monkeypatch, model_type):
             del settings["chat_template"]
     with serving(folder) as server:
         for cut in range(3, len(pieces)):
-            assert chat_both_ways(server, max_tokens=cut, **options) == ("Hm", "".join(pieces[2:cut]), [], "length")
+            assert chat_both_ways(server, max_tokens=cut, **options) == (
+                "Hm",
+                "".join(pieces[2:cut]).lstrip(),
+                [],
+                "length",
+            )
         assert chat_both_ways(server, max_tokens=len(pieces), **options)[3] == "length"
-        assert chat_both_ways(server, tool_choice="none", **options) == ("Hm", "".join(call).lstrip(), [], "stop")
+        assert chat_both_ways(server, tool_choice="none", **options) == (
+            "Hm",
+            "".join(call).lstrip(),
+            [],
+            "stop",
+        )
 
-        message = server.client.chat.completions.create(model="m", messages=HELLO, **options).choices[0].message
+        message = (
+            server.client.chat.completions.create(model="m", messages=HELLO, **options).choices[0].message
+        )
         assert message.content is None
-        history = [*HELLO, message.model_dump(), {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "7"}]
+        history = [
+            *HELLO,
+            message.model_dump(),
+            {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "7"},
+        ]
         tokens = []
         with server.llm.hook("layers.0.x_input", lambda name, x, _: tokens.extend(x.argmax(1))):
             assert chat_both_ways(server, history, **options) == ("Hm", "", [("f", {"x": "é"})], "tool_calls")
         prompt = server.llm.tokenizer.decode(tokens)
-        assert ('"arguments": {"x": "é"}' if model_type == "qwen3" else "".join(call)) in prompt.partition("7")[0]
+        assert ('"arguments": {"x": "é"}' if model_type == "qwen3" else "".join(call)) in prompt.partition(
+            "7"
+        )[0]
         assert "<think>Hm</think>" in prompt
 
 

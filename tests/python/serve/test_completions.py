@@ -12,7 +12,10 @@ from farspan.serve.token_texts import TokenTexts
 @pytest.mark.parametrize("prompt", ["abc", [AB, 99], ["abc", "é"], [[AB, 99], [1]]])
 def test_prompts_as_text_or_ids_alone_or_in_a_list(server, prompt):
     options = {"model": "m", "prompt": prompt, "n": 2, "seed": 5}
-    by_seed = [server.llm.generate(prompt, SamplingParams(seed=seed, max_tokens=16), use_tqdm=False) for seed in (5, 6)]
+    by_seed = [
+        server.llm.generate(prompt, SamplingParams(seed=seed, max_tokens=16), use_tqdm=False)
+        for seed in (5, 6)
+    ]
     outs = [out for pair in zip(*by_seed, strict=True) for out in pair]
     answer = server.client.completions.create(**options, extra_body={"return_token_ids": True})
     found = [(choice.text, choice.token_ids, choice.finish_reason) for choice in answer.choices]
@@ -28,7 +31,14 @@ def test_prompts_as_text_or_ids_alone_or_in_a_list(server, prompt):
 @pytest.mark.parametrize("max_tokens", [0, 1, 3])
 def test_echo_scores_the_prompt_as_evaluation_harnesses_ask(server, max_tokens):
     prompt = "abé cd" + "x" * 260
-    options = {"model": "m", "prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": max_tokens, "temperature": 0}
+    options = {
+        "model": "m",
+        "prompt": prompt,
+        "echo": True,
+        "logprobs": 1,
+        "max_tokens": max_tokens,
+        "temperature": 0,
+    }
     ids = server.llm.tokenizer.encode(prompt)
     logits = server.llm.logits(ids)[:-1].astype(np.float64)
     expected = logits - np.log(np.exp(logits).sum(1, keepdims=True))
@@ -40,8 +50,12 @@ def test_echo_scores_the_prompt_as_evaluation_harnesses_ask(server, max_tokens):
     assert table.tokens[:5] == ["ab", r"bytes:\xc3", r"bytes:\xa9", " ", "cd"]
     assert table.text_offset[:6] == [0, 2, 2, 3, 4, 6]
     assert table.token_logprobs[0] is table.top_logprobs[0] is None
-    np.testing.assert_allclose(table.token_logprobs[1 : len(ids)], expected[range(len(logits)), ids[1:]], atol=1e-5)
-    np.testing.assert_allclose([max(top.values()) for top in table.top_logprobs[1 : len(ids)]], expected.max(1), atol=1e-5)
+    np.testing.assert_allclose(
+        table.token_logprobs[1 : len(ids)], expected[range(len(logits)), ids[1:]], atol=1e-5
+    )
+    np.testing.assert_allclose(
+        [max(top.values()) for top in table.top_logprobs[1 : len(ids)]], expected.max(1), atol=1e-5
+    )
 
     parts = [chunk.choices[0] for chunk in server.client.completions.create(**options, stream=True)]
     assert "".join(part.text for part in parts) == choice.text
@@ -51,7 +65,9 @@ def test_echo_scores_the_prompt_as_evaluation_harnesses_ask(server, max_tokens):
 def test_a_model_without_a_tokenizer_works_on_ids(tiny_model):
     with serving(tiny_model) as server:
         [out] = server.llm.generate([[1, 2]], SamplingParams(temperature=0, max_tokens=16), use_tqdm=False)
-        [choice] = server.client.completions.create(model="m", prompt=[1, 2], temperature=0, logprobs=0).choices
+        [choice] = server.client.completions.create(
+            model="m", prompt=[1, 2], temperature=0, logprobs=0
+        ).choices
         assert choice.logprobs.tokens == [f"token_id:{token}" for token in out["token_ids"]]
         assert "needs a tokenizer" in server.fetch("/v1/completions", {"prompt": "a"}).text
 
@@ -66,4 +82,11 @@ def test_a_completion_ends_with_the_context(tmp_path):
 
 def test_a_token_keeps_the_space_that_a_text_would_lose(tmp_path):
     texts = TokenTexts(Tokenizer(write_piece_tokenizer(tmp_path)))
-    assert [texts.text_of(token) for token in (AB, CD, 260, 261, 0xC3, 319)] == [" a", " b", " ", "a", r"bytes:\xc3", ""]
+    assert [texts.text_of(token) for token in (AB, CD, 260, 261, 0xC3, 319)] == [
+        " a",
+        " b",
+        " ",
+        "a",
+        r"bytes:\xc3",
+        "",
+    ]

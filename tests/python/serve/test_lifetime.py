@@ -53,9 +53,19 @@ def ask(client, prompt, **options):
 
 
 def test_a_seeded_answer_is_the_same_among_47_others_and_preempted(chat_model):
-    jobs = [(PROMPT[index : 20 + 2 * index], {"temperature": 0.8 * (index % 2), "seed": 42, "max_tokens": 40}) for index in range(48)]
-    expected = alone(chat_model, [prompt for prompt, _ in jobs], [SamplingParams(**options, ignore_eos=True) for _, options in jobs])
-    with serving(chat_model, kv_memory="400KiB", kvcache_block_size=16) as server, ThreadPoolExecutor(48) as pool:
+    jobs = [
+        (PROMPT[index : 20 + 2 * index], {"temperature": 0.8 * (index % 2), "seed": 42, "max_tokens": 40})
+        for index in range(48)
+    ]
+    expected = alone(
+        chat_model,
+        [prompt for prompt, _ in jobs],
+        [SamplingParams(**options, ignore_eos=True) for _, options in jobs],
+    )
+    with (
+        serving(chat_model, kv_memory="400KiB", kvcache_block_size=16) as server,
+        ThreadPoolExecutor(48) as pool,
+    ):
         with held_at(server.llm, 0):
             answers = [pool.submit(ask, server.client, prompt, **options) for prompt, options in jobs]
             wait_until(lambda: sum(server.llm.stats()[key] for key in ("running", "waiting")) == 48)
@@ -69,7 +79,11 @@ def test_a_seeded_answer_is_the_same_among_47_others_and_preempted(chat_model):
 def test_a_client_that_leaves_is_cancelled_within_the_step(chat_model, phase, stream):
     with serving(chat_model, max_num_seqs=1, max_num_batched_tokens=64) as server:
         with held_at(server.llm, 210 if phase == "decode" else 100) as reached:
-            first = server.send(COMPLETE, {"prompt": PROMPT[::-1], "max_tokens": 1}) if phase == "queued" else None
+            first = (
+                server.send(COMPLETE, {"prompt": PROMPT[::-1], "max_tokens": 1})
+                if phase == "queued"
+                else None
+            )
             assert not first or reached.wait(60)
             leaving = server.send(COMPLETE, LONG | {"stream": stream})
             assert reached.wait(60)
@@ -127,14 +141,44 @@ def test_metrics(chat_model, tmp_path):
         server.fetch(COMPLETE, {})
         wait_until(lambda: server.metrics()["farspan_responses_total 200"] == 2)
         metrics = {name.removeprefix("farspan_"): value for name, value in server.metrics().items()}
-    counts = {"prompt_tokens_total": 400, "cached_tokens_total": 128, "generated_tokens_total": 10, "requests_waiting": 0}
-    counts |= {"time_to_first_token_seconds_count": 2, "time_per_output_token_seconds_count": 8, "responses_total 400": 1}
+    counts = {
+        "prompt_tokens_total": 400,
+        "cached_tokens_total": 128,
+        "generated_tokens_total": 10,
+        "requests_waiting": 0,
+    }
+    counts |= {
+        "time_to_first_token_seconds_count": 2,
+        "time_per_output_token_seconds_count": 8,
+        "responses_total 400": 1,
+    }
     assert metrics.items() >= counts.items()
-    assert all(metrics[name] > 0 for name in ("kv_bytes memory", "kv_bytes disk", "prefill_tokens_per_second", "decode_tokens_per_second"))
+    assert all(
+        metrics[name] > 0
+        for name in (
+            "kv_bytes memory",
+            "kv_bytes disk",
+            "prefill_tokens_per_second",
+            "decode_tokens_per_second",
+        )
+    )
 
 
 def test_sigterm_drains_the_requests_and_flushes_the_disk(chat_model, tmp_path):
-    command = [sys.executable, "-m", "farspan", "serve", chat_model, "--port", "0", "--json", "--kv-dir", tmp_path, "--served-model-name", "m"]
+    command = [
+        sys.executable,
+        "-m",
+        "farspan",
+        "serve",
+        chat_model,
+        "--port",
+        "0",
+        "--json",
+        "--kv-dir",
+        tmp_path,
+        "--served-model-name",
+        "m",
+    ]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "FARSPAN_API_KEY": "secret"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         try:
@@ -156,5 +200,9 @@ def test_sigterm_drains_the_requests_and_flushes_the_disk(chat_model, tmp_path):
 def test_bad_flags_are_refused_before_the_model_is_opened(cli):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "already in use" in cli("serve", "./none", "--port", taken.getsockname()[1], status=2).err
-    for flags, words in [(["--port", 70000], "at most 65535"), (["--api-key", " "], "is empty"), (["--max-body", "big"], "--max-body")]:
+    for flags, words in [
+        (["--port", 70000], "at most 65535"),
+        (["--api-key", " "], "is empty"),
+        (["--max-body", "big"], "--max-body"),
+    ]:
         assert words in cli("serve", "./none", *flags, status=2).err

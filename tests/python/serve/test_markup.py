@@ -10,8 +10,12 @@ from farspan.serve.markup import ReplyParser
 
 ARGUMENTS = {"city": 'São "P" </tool_call>\n\\', "days": 3, "also": [1.5, None, {"a": True}], "zip": "007"}
 CALLS = [("weather", ARGUMENTS), ("now", {})]
-QWEN = "\n".join(f"<tool_call>\n{json.dumps({'name': name, 'arguments': given})}\n</tool_call>" for name, given in CALLS)
-V32, V4 = (dialect.write_calls([_dsml.Call("", *call) for call in CALLS]) for dialect in (_dsml.V32, _dsml.V4))
+QWEN = "\n".join(
+    f"<tool_call>\n{json.dumps({'name': name, 'arguments': given})}\n</tool_call>" for name, given in CALLS
+)
+V32, V4 = (
+    dialect.write_calls([_dsml.Call("", *call) for call in CALLS]) for dialect in (_dsml.V32, _dsml.V4)
+)
 MALFORMED = [
     "<tool_call>{name: 1}</tool_call>",
     '<tool_call>{"arguments": {}}</tool_call>',
@@ -31,7 +35,10 @@ REPLIES = [
     ("<think>", "a</think>b", "a", "b", []),
     ("<think>", f"Perhaps {QWEN} </thin", f"Perhaps {QWEN} </thin", "", []),
     ("</think>", "<think>a</think>b", "", "<think>a</think>b", []),
-    *(("<think>", f"Hm.</think>Let me see.\n\n{calls}\n", "Hm.", "Let me see.", CALLS) for calls in (QWEN, V32, V4)),
+    *(
+        ("<think>", f"Hm.</think>Let me see.\n\n{calls}\n", "Hm.", "Let me see.", CALLS)
+        for calls in (QWEN, V32, V4)
+    ),
     *(("", f"{calls}\nDone.", "", "Done.", CALLS) for calls in (QWEN, V4)),
     ("", '<tool_call>{"name": "f", "arguments": "{\\"x\\": 1}"}</tool_call>', "", "", [("f", {"x": 1})]),
     *(("", f"So \n{bad} and\n{QWEN}", "", f"So \n{bad} and", CALLS) for bad in MALFORMED),
@@ -45,7 +52,9 @@ def parse(before, pieces, with_tools=True):
     return "".join(part.reasoning for part in parts), "".join(part.content for part in parts), calls
 
 
-@pytest.mark.parametrize(("before", "reply", "reasoning", "content", "calls"), REPLIES, ids=range(len(REPLIES)))
+@pytest.mark.parametrize(
+    ("before", "reply", "reasoning", "content", "calls"), REPLIES, ids=range(len(REPLIES))
+)
 def test_a_reply_reads_the_same_however_it_is_cut(before, reply, reasoning, content, calls):
     for pieces in [[*reply, ""], *([reply[:cut], reply[cut:]] for cut in range(len(reply) + 1))]:
         assert parse(before, pieces) == (reasoning, content, calls)
@@ -64,11 +73,30 @@ def test_without_tools_a_call_is_text():
 
 def test_text_is_held_back_only_while_it_is_in_doubt():
     parser = ReplyParser("", with_tools=True)
-    assert [parser.add(piece, last=False).content for piece in ["a", " <", "b", "\n<tool", "s"]] == ["a", "", " <b", "", "\n<tools"]
+    assert [parser.add(piece, last=False).content for piece in ["a", " <", "b", "\n<tool", "s"]] == [
+        "a",
+        "",
+        " <b",
+        "",
+        "\n<tools",
+    ]
 
 
 def test_any_jumble_of_markup_reads_the_same_whole_and_by_character():
-    words = ["<think>", "</think>", "<tool_call>", "</tool_call>", '{"name":"f"}', '"', "\\", "\n", " ", "<", "x", V4]
+    words = [
+        "<think>",
+        "</think>",
+        "<tool_call>",
+        "</tool_call>",
+        '{"name":"f"}',
+        '"',
+        "\\",
+        "\n",
+        " ",
+        "<",
+        "x",
+        V4,
+    ]
     generator = random.Random(0)
     for _ in range(1500):
         before, text = generator.choice(["", "<think>"]), "".join(generator.choices(words, k=7))

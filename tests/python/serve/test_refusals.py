@@ -11,7 +11,10 @@ from text_models import END, scripted_model
 from farspan.serve.app import Guards
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
-SOUND = {CHAT: {"model": "m", "messages": HELLO, "max_tokens": 1}, COMPLETE: {"model": "m", "prompt": "a", "max_tokens": 1}}
+SOUND = {
+    CHAT: {"model": "m", "messages": HELLO, "max_tokens": 1},
+    COMPLETE: {"model": "m", "prompt": "a", "max_tokens": 1},
+}
 TOOL = {"type": "function", "function": {"name": "f"}}
 FOR_BOTH = [
     {"temperature": -1},
@@ -30,22 +33,33 @@ FOR_BOTH = [
 ]
 BAD = [
     *((path, change) for path in SOUND for change in FOR_BOTH),
-    *((CHAT, {"messages": messages}) for messages in (None, [], "Hi", [{"role": "usr", "content": "a"}], [{"role": "user"}])),
+    *(
+        (CHAT, {"messages": messages})
+        for messages in (None, [], "Hi", [{"role": "usr", "content": "a"}], [{"role": "user"}])
+    ),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}),
     (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}),
     (CHAT, {"tool_choice": "required"}),
     (CHAT, {"tools": [{"type": "web_search"}]}),
     (CHAT, {"top_logprobs": 2}),
     (CHAT, {"reasoning_effort": "high"}),
-    *((CHAT, {"chat_template_kwargs": {name: "{{ 1 }}"}}) for name in ("chat_template", "tokenize", "self", "messages")),
-    *((COMPLETE, {"prompt": prompt}) for prompt in (None, [], 5, [1, "a"], [-1], "\ud800", ["a"] * 2049, "a" * 10**6)),
+    *(
+        (CHAT, {"chat_template_kwargs": {name: "{{ 1 }}"}})
+        for name in ("chat_template", "tokenize", "self", "messages")
+    ),
+    *(
+        (COMPLETE, {"prompt": prompt})
+        for prompt in (None, [], 5, [1, "a"], [-1], "\ud800", ["a"] * 2049, "a" * 10**6)
+    ),
     (COMPLETE, {"suffix": "end"}),
     (COMPLETE, {"logprobs": 101}),
 ]
 
 
 def error_of(response, status=400):
-    assert (response.status, response.getheader("content-type")) == (status, "application/json"), response.text
+    assert (response.status, response.getheader("content-type")) == (status, "application/json"), (
+        response.text
+    )
     error = json.loads(response.text)["error"]
     assert error.keys() == {"message", "type", "param", "code"}
     return error
@@ -61,30 +75,68 @@ def test_a_bad_parameter_is_named_before_any_stream(server, path, change):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_what_the_engine_refuses_starts_none_of_the_prompts(server, stream):
-    for prompt, words in [([1] * 4097, "has 4097 tokens, but max_model_len is 4096"), ([320], "0 to 319"), ("", "empty")]:
-        error = error_of(server.fetch(COMPLETE, {"prompt": [[1], prompt], "max_tokens": 4000, "stream": stream}))
+    for prompt, words in [
+        ([1] * 4097, "has 4097 tokens, but max_model_len is 4096"),
+        ([320], "0 to 319"),
+        ("", "empty"),
+    ]:
+        error = error_of(
+            server.fetch(COMPLETE, {"prompt": [[1], prompt], "max_tokens": 4000, "stream": stream})
+        )
         assert words in error["message"]
         assert (error["code"] == "context_length_exceeded") == (len(prompt) > 1)
         assert server.llm.stats()["waiting"] == 0
 
 
-@pytest.mark.parametrize("body", [b"", b"{", b"[1]", b"\xff{}", b"[" * 100_000, b'{"n": ' + b"1" * 5000 + b"}"], ids=range(6))
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[1]", b"\xff{}", b"[" * 100_000, b'{"n": ' + b"1" * 5000 + b"}"], ids=range(6)
+)
 def test_a_body_that_is_no_json_object(server, body):
     assert "JSON" in error_of(server.fetch(CHAT, body))["message"]
 
 
 def test_values_that_ask_for_nothing_are_accepted(server):
-    idle = {"logit_bias": {}, "store": False, "user": "u", "stop": [], "tools": [], "tool_choice": None, "audio": None}
-    idle |= {"response_format": {"type": "text"}, "stream_options": {"include_usage": True}, "logprobs": False}
-    assert server.fetch(CHAT, b"\xef\xbb\xbf" + json.dumps(SOUND[CHAT] | idle, indent=1).encode()).status == 200
+    idle = {
+        "logit_bias": {},
+        "store": False,
+        "user": "u",
+        "stop": [],
+        "tools": [],
+        "tool_choice": None,
+        "audio": None,
+    }
+    idle |= {
+        "response_format": {"type": "text"},
+        "stream_options": {"include_usage": True},
+        "logprobs": False,
+    }
+    assert (
+        server.fetch(CHAT, b"\xef\xbb\xbf" + json.dumps(SOUND[CHAT] | idle, indent=1).encode()).status == 200
+    )
 
 
 def test_no_value_in_any_place_is_a_fault_of_the_server(server):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
-    messages = [*HELLO, {"role": "assistant", "reasoning": "a", "tool_calls": [call]}, {"role": "tool", "content": "a"}]
-    common = {"n": 1, "seed": 1, "stop": ["a"], "stop_token_ids": [1], "stream": False, "stream_options": {"include_usage": True}}
+    messages = [
+        *HELLO,
+        {"role": "assistant", "reasoning": "a", "tool_calls": [call]},
+        {"role": "tool", "content": "a"},
+    ]
+    common = {
+        "n": 1,
+        "seed": 1,
+        "stop": ["a"],
+        "stop_token_ids": [1],
+        "stream": False,
+        "stream_options": {"include_usage": True},
+    }
     bodies = {
-        CHAT: {"messages": messages, "tools": [TOOL], "chat_template_kwargs": {"enable_thinking": True}, "tool_choice": "auto"},
+        CHAT: {
+            "messages": messages,
+            "tools": [TOOL],
+            "chat_template_kwargs": {"enable_thinking": True},
+            "tool_choice": "auto",
+        },
         COMPLETE: {"prompt": [[1], "a"], "echo": True, "logprobs": 1, "top_k": 1, "logit_bias": {}},
     }
     odd = [None, True, -1, 2, 1e400, "", "\ud800", "\0", [], [None], [[]], {}, {"a": {}}]
@@ -116,8 +168,15 @@ def test_tools_need_a_template_that_shows_them(tmp_path):
 
 
 def test_the_key_the_size_of_a_body_and_origins(chat_model):
-    with serving(chat_model, Guards(api_key="secret", max_body=1000, allowed_origins=["http://ui.test"])) as server:
-        for given in ({}, {"Authorization": "Bearer secre"}, {"Authorization": "secret"}, {"Authorization": "Bearer é"}):
+    with serving(
+        chat_model, Guards(api_key="secret", max_body=1000, allowed_origins=["http://ui.test"])
+    ) as server:
+        for given in (
+            {},
+            {"Authorization": "Bearer secre"},
+            {"Authorization": "secret"},
+            {"Authorization": "Bearer é"},
+        ):
             for path, body in [("/v1/models", None), *SOUND.items()]:
                 assert error_of(server.fetch(path, body, given), 401)["code"] == "invalid_api_key"
         assert server.fetch("/health").status == 200
@@ -130,4 +189,7 @@ def test_the_key_the_size_of_a_body_and_origins(chat_model):
         for too_large in (body + b" ", iter([body, b" "]), body * 5000):
             assert "1000 bytes" in error_of(server.fetch(COMPLETE, too_large, key), 413)["message"]
         for origin, allowed in (("http://ui.test", "http://ui.test"), ("http://other.test", None)):
-            assert server.fetch("/health", None, {"Origin": origin}).getheader("access-control-allow-origin") == allowed
+            assert (
+                server.fetch("/health", None, {"Origin": origin}).getheader("access-control-allow-origin")
+                == allowed
+            )
