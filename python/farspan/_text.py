@@ -6,6 +6,7 @@ from farspan._tokenizer import Tokenizer
 
 _REPLACEMENT = "\ufffd"
 _MOST_CONTEXT_TOKENS = 8
+_MOST_PENDING_TOKENS = 64
 
 
 class Detokenizer:
@@ -43,11 +44,29 @@ class Detokenizer:
             self._context, self._pending, self._given = self._pending, [], 0
         else:
             self._given += len(new)
-        return new
+        return new + self._release_old_bytes(text) if len(self._pending) > _MOST_PENDING_TOKENS else new
 
     def flush(self) -> str:
         """What is left at the end: U+FFFD for a character that was cut off."""
         return self._pending_text()[self._given :]
+
+    def _release_old_bytes(self, text: str) -> str:
+        """A run of U+FFFD is never whole, but only its last few tokens can still become a character."""
+        for kept in range(4, 8):
+            head, tail = (
+                self._tokenizer.decode(self._pending[:-kept]),
+                self._tokenizer.decode(self._pending[-kept:]),
+            )
+            if text.endswith(tail) and head + tail == self._tokenizer.decode(self._pending):
+                end = len(text) - len(tail)
+                released = text[self._given : end]
+                self._context, self._pending, self._given = (
+                    [],
+                    self._pending[-kept:],
+                    max(self._given - end, 0),
+                )
+                return released
+        return ""
 
     def _pending_text(self) -> str:
         before = self._tokenizer.decode(self._context)

@@ -142,3 +142,13 @@ def test_stop_strings_cut_the_first_text_that_holds_one(parts, stops):
     scanner = StopStrings(stops)
     shown = "".join(scanner.add(part) for part in parts if not scanner.found)
     assert shown + scanner.flush() == expected
+
+
+@pytest.mark.parametrize("unit", [[0xFF], [0xEF, 0xBF, 0xBD], [0xF0, 0x9F, 0x98]], ids=str)
+def test_a_long_run_of_broken_bytes_is_not_held_back(tmp_path, unit):
+    tokenizer = Tokenizer(write_byte_tokenizer(tmp_path))
+    for count in range(100, 165):
+        tokens = [*unit * count, *EMOJI]
+        detokenizer = Detokenizer(tokenizer, [], skip_special_tokens=True)
+        pieces = list(map(detokenizer.add, tokens))
+        assert "".join(pieces) == tokenizer.decode(tokens) and len(pieces[-1]) < 70

@@ -44,8 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--drain-timeout",
         type=index,
+        default=600,
         metavar="SECONDS",
-        help="for requests to end after SIGTERM; default: no limit",
+        help="for requests to end after SIGTERM; default 600",
     )
 
 
@@ -53,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         from farspan.serve.app import Guards, create_app
         from farspan.serve.model import ServedModel
-        from farspan.serve.server import listen, make_server, url_of
+        from farspan.serve.server import Server, listen, url_of
     except ModuleNotFoundError as error:
         raise OSError(f"serve needs {error.name}: pip install 'farspan[serve]'") from None
     key = _checks.optional(_checks.text, "--api-key", arguments.api_key)
@@ -72,9 +73,9 @@ def run(arguments: argparse.Namespace) -> int:
     # The port is taken first, since loading may take minutes.
     with listen(arguments.host, port) as listener, open_model(arguments) as llm:
         model = ServedModel(llm, arguments.served_model_name or [arguments.model])
-        server = make_server(create_app(model, guards), arguments.drain_timeout)
-        # uvicorn raises the signal again when it has drained, and the engine has yet to be closed then.
-        signal.signal(signal.SIGTERM, server.handle_exit)
+        server = Server(create_app(model, guards), arguments.drain_timeout)
+        for stop in (signal.SIGTERM, signal.SIGINT):  # also before and after the server's own time
+            signal.signal(stop, server.handle_exit)
         logging.basicConfig(format="%(asctime)s %(message)s")
         logging.getLogger("farspan").setLevel(logging.WARNING if arguments.quiet else logging.INFO)
         if not key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:

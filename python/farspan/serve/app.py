@@ -55,8 +55,8 @@ def create_app(model: ServedModel, guards: Guards) -> FastAPI:
 
     async def answer(request: Request, kind: type[Call]) -> Response:
         arrived = time.monotonic()
-        body = await _read_body(request, guards.max_body)
         with worker.arriving():
+            body = await _read_body(request, guards.max_body)
             try:
                 call = await run_in_threadpool(lambda: kind(model, Fields.parse(body)))
             except ValueError as error:
@@ -88,6 +88,7 @@ def create_app(model: ServedModel, guards: Guards) -> FastAPI:
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.include_router(v1)
+    app.state.worker = worker
 
     @app.get("/health")
     async def health() -> Response:

@@ -51,14 +51,18 @@ class Call(abc.ABC):
         self._n = fields.take("n", _checks.integer, 1, low=1, high=MOST_CHOICES)
         self._sampling = model.sampling | fields.sampling()
         self.choices: list[Choice] = []
+        self._prompt_tokens = 0
 
     def _add_choices(
         self, prompt: list[int], shown_tokens: frozenset[int] = frozenset(), **sampling: Any
     ) -> None:
         """The i-th choice of a prompt takes the seed plus i."""
-        tokens = self._n * len(prompt) + sum(len(choice.prompt) for choice in self.choices)
-        if tokens > MOST_PROMPT_TOKENS:
+        self._prompt_tokens += self._n * len(prompt)
+        if self._prompt_tokens > MOST_PROMPT_TOKENS:
             raise ApiError(400, f"the prompts, times n, have over {MOST_PROMPT_TOKENS} tokens", param="n")
+        # Clients name a large number to mean no limit.
+        if sampling["max_tokens"]:
+            sampling["max_tokens"] = min(sampling["max_tokens"], max(self.model.capacity - len(prompt), 1))
         for index in range(self._n):
             params = SamplingParams(**self._sampling, **sampling)
             if params.seed is not None:

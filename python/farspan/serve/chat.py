@@ -45,7 +45,7 @@ class ChatCompletion(Call):
         tokenizer = model.tokenizer_for("chat")
         if not tokenizer.can_chat:
             raise ApiError(400, "this model has no chat template; use /v1/completions", param="messages")
-        if tools and tokenizer.chat_template and "tool" not in str(tokenizer.chat_template):
+        if tools and tokenizer.chat_template and "tools" not in str(tokenizer.chat_template):
             raise ApiError(
                 400,
                 "tools is not supported by this model's chat template",
@@ -151,9 +151,10 @@ def _messages(name: str, value: object) -> list[dict[str, Any]]:
 def _decoded(arguments: Any) -> Any:
     """A malformed call in the history stays as the model wrote it."""
     try:
-        return json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
+        decoded = json.loads(arguments)
+    except (TypeError, ValueError, RecursionError):
         return arguments
+    return decoded if isinstance(decoded, dict) else arguments
 
 
 def _tools(name: str, value: object) -> list[dict[str, Any]]:

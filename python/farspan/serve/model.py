@@ -16,6 +16,7 @@ class ServedModel:
         self.llm = llm
         self.names = list(names)
         self.max_model_len: int = llm.info()["max_model_len"]
+        self.capacity: int = llm.info()["kv_capacity_tokens"]
         self.token_texts = TokenTexts(llm.tokenizer)
         recommended = recommended_sampling(llm.folder)
         self.sampling = recommended if recommended.pop("do_sample") else {}

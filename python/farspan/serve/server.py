@@ -1,12 +1,18 @@
 """The socket and uvicorn."""
 
+import asyncio
 import socket
+import time
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
 
+from farspan.serve.worker import Worker
+
 # Longer than clients keep an idle connection, so that none is closed just as it is used again.
 _IDLE_SECONDS = 120
+_LAST_WORDS_SECONDS = 1
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -25,16 +31,42 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def make_server(app: FastAPI, drain_timeout: int | None = None) -> uvicorn.Server:
-    """On SIGTERM or SIGINT it accepts no more, and its `run` returns when the requests in flight have ended."""
-    return uvicorn.Server(
-        uvicorn.Config(
-            app,
-            lifespan="on",
-            ws="none",
-            log_level="warning",
-            access_log=False,
-            timeout_keep_alive=_IDLE_SECONDS,
-            timeout_graceful_shutdown=drain_timeout,
+class Server(uvicorn.Server):
+    """On SIGTERM or SIGINT it accepts no more, and `run` returns when the requests in flight have ended.
+
+    After `drain_seconds`, or at a second signal, those get an error, and then their connections are cut.
+    """
+
+    def __init__(self, app: FastAPI, drain_seconds: float) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                lifespan="on",
+                ws="none",
+                log_level="warning",
+                access_log=False,
+                timeout_keep_alive=_IDLE_SECONDS,
+            )
         )
-    )
+        self._worker: Worker = app.state.worker
+        self._drain_seconds = drain_seconds
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn's own would raise the signal again, before the engine has been closed."""
+        if self.should_exit:
+            self._drain_seconds = 0
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        ending = asyncio.create_task(self._end_stragglers())
+        await super().shutdown(sockets)
+        ending.cancel()
+
+    async def _end_stragglers(self) -> None:
+        start = time.monotonic()
+        while time.monotonic() < start + self._drain_seconds:
+            await asyncio.sleep(0.05)
+        self._worker.close()
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from farspan import LLM, Piece, Speeds, _core
-from farspan._generation import log_warnings
+from farspan._generation import Reply, log_warnings
 from farspan.serve.call import Call
 from farspan.serve.errors import ApiError
 from farspan.serve.metrics import Metrics
@@ -39,8 +39,8 @@ class Feed:
         if self.call.stream or not self.unfinished:
             self._news.set()
 
-    def fail(self, message: str) -> None:
-        self._error = ApiError(500, message)
+    def fail(self, error: ApiError) -> None:
+        self._error = error
         self._news.set()
 
     async def take(self, timeout: float | None = None) -> list[tuple[int, Piece]]:
@@ -76,7 +76,7 @@ class Worker:
         self._routes: dict[int, _Route] = {}
         self._arriving = 0
         self._wake = threading.Event()
-        self._stopping = False
+        self._closed: ApiError | None = None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -87,10 +87,14 @@ class Worker:
         try:
             yield
         finally:
-            self._stopping = True
-            self._inbox.cancel_all()
-            self._wake.set()
+            self.close()
             thread.join()
+
+    def close(self) -> None:
+        """Ends all requests, and refuses later ones."""
+        self._closed = ApiError(503, "the server is stopping")
+        self._fail_all(self._closed)
+        self._wake.set()
 
     @contextlib.contextmanager
     def arriving(self) -> Iterator[None]:
@@ -122,6 +126,8 @@ class Worker:
                 self._end(request)
 
     def _require_room(self, sequences: int) -> None:
+        if self._closed:
+            raise self._closed
         if sequences > self._max_queue:
             raise ApiError(
                 400, f"the request has {sequences} choices, and the queue holds {self._max_queue}", param="n"
@@ -138,7 +144,8 @@ class Worker:
             self._inbox.cancel(request)
 
     def _step(self, loop: asyncio.AbstractEventLoop) -> None:
-        while self._wake.wait() and not self._stopping:
+        while not self._closed:
+            self._wake.wait()
             self._wake.clear()
             try:
                 start = time.monotonic()
@@ -149,11 +156,11 @@ class Worker:
                     start = end
             except Exception as error:  # out of memory, say
                 _log.exception("farspan: a step failed")
-                loop.call_soon_threadsafe(self._fail_all, error)
+                loop.call_soon_threadsafe(self._fail_all, _failure(error))
 
-    def _fail_all(self, error: Exception) -> None:
+    def _fail_all(self, error: ApiError) -> None:
         for request, route in list(self._routes.items()):
-            route.feed.fail(f"the engine failed: {error!r}")
+            route.feed.fail(error)
             self._end(request)
 
     def _deliver(self, updates: list[_core.Update], seconds: float) -> None:
@@ -164,27 +171,32 @@ class Worker:
                 continue  # it was cancelled, or is past its stop string
             reply = route.feed.call.choices[route.index].reply
             computed += reply.newly_computed(update)
-            if (piece := reply.add(update)) is not None:
-                generated += 1
-                self._metrics.add_token(
-                    now - (route.last_token or route.arrived), is_first=route.last_token is None
-                )
-                route.last_token = now
-                route.feed.add(route.index, piece)
-            elif reply.error:
-                route.feed.fail(reply.error)
-            elif now - route.logged >= PROGRESS_SECONDS:
-                route.logged = now
-                done, total = reply.prompt_tokens_done, reply.prompt_tokens
-                _log.info(
-                    "%s: read %d of %d prompt tokens in %.0f s",
-                    route.feed.call.id,
-                    done,
-                    total,
-                    now - route.arrived,
-                )
+            generated += update.token is not None
+            try:
+                self._advance(route, reply, update, now)
+            except Exception as error:  # the step's other updates must still arrive
+                _log.exception("farspan: %s failed", route.feed.call.id)
+                route.feed.fail(_failure(error))
             if reply.finish_reason:
                 self._end(update.request)
         speeds = Speeds()
         speeds.add_step(seconds, prompt_tokens=computed, generated_tokens=generated)
         self._metrics.add_step(speeds)
+
+    def _advance(self, route: _Route, reply: Reply, update: _core.Update, now: float) -> None:
+        if (piece := reply.add(update)) is not None:
+            self._metrics.add_token(
+                now - (route.last_token or route.arrived), is_first=route.last_token is None
+            )
+            route.last_token = now
+            route.feed.add(route.index, piece)
+        elif reply.error:
+            route.feed.fail(ApiError(500, reply.error))
+        elif now - route.logged >= PROGRESS_SECONDS:
+            route.logged = now
+            progress = reply.prompt_tokens_done, reply.prompt_tokens, now - route.arrived
+            _log.info("%s: read %d of %d prompt tokens in %.0f s", route.feed.call.id, *progress)
+
+
+def _failure(error: Exception) -> ApiError:
+    return ApiError(500, f"the engine failed: {error!r}")

@@ -14,7 +14,8 @@ from text_models import END, scripted_model
 from farspan import LLM
 from farspan.serve.app import Guards, create_app
 from farspan.serve.model import ServedModel
-from farspan.serve.server import listen, make_server
+from farspan.serve.server import Server as Uvicorn
+from farspan.serve.server import listen
 
 # The constructs and the layout of Qwen3's template.
 TEMPLATE = """\
@@ -80,7 +81,7 @@ def client_for(url, key="none"):
 def serving(folder, guards=None, **options):
     with listen("127.0.0.1", 0) as listener, LLM(folder, threads=1, **options) as llm:
         port = listener.getsockname()[1]
-        server = make_server(create_app(ServedModel(llm, ["m"]), guards or Guards()), drain_timeout=5)
+        server = Uvicorn(create_app(ServedModel(llm, ["m"]), guards or Guards()), drain_seconds=0)
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:

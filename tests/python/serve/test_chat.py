@@ -10,6 +10,7 @@ from text_models import AB, CD, END, PADDING, scripted_model
 from farspan import SamplingParams, _deepseek_chat
 
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+STRICT_TOOL = {"type": "function", "function": {"name": "f", "strict": True}}
 QWEN_CALL = ["<tool_call>", '\n{"name": "f", ', '"arguments": {"x": "é"}}\n', "</tool_call>"]
 DSML_CALL = [
     "\n\n<｜DSML｜TAG>\n<",
@@ -165,6 +166,12 @@ def test_parallel_calls_can_be_turned_off(tmp_path):
     calls = [f'<tool_call>{{"name": "{name}"}}</tool_call>' for name in "fg"]
     with serving(saying(tmp_path, calls)) as server:
         assert chat_both_ways(server, tools=TOOLS)[2] == [("f", {}), ("g", {})]
+        with server.client.chat.completions.stream(model="m", messages=HELLO, tools=[STRICT_TOOL]) as stream:
+            gathered = stream.get_final_completion().choices[0].message.tool_calls
+        assert [(call.function.name, call.function.arguments) for call in gathered] == [
+            ("f", "{}"),
+            ("g", "{}"),
+        ]
         assert chat_both_ways(server, tools=TOOLS, parallel_tool_calls=False)[2] == [("f", {})]
 
 

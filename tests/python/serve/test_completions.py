@@ -62,6 +62,23 @@ def test_echo_scores_the_prompt_as_evaluation_harnesses_ask(server, max_tokens):
     assert [value for part in parts for value in part.logprobs.token_logprobs] == table.token_logprobs
 
 
+def test_offsets_count_the_special_tokens_that_the_text_has(server):
+    options = {"model": "m", "echo": True, "logprobs": 0, "max_tokens": 1}
+    for prompt, offsets in [("<|start|>hi", [0, 9, 10, 11]), ([258, 104, 105], [0, 0, 1, 2])]:
+        assert (
+            server.client.completions.create(prompt=prompt, **options).choices[0].logprobs.text_offset
+            == offsets
+        )
+
+
+def test_max_tokens_beyond_the_cache_means_as_many_as_fit(chat_model):
+    with serving(chat_model, kv_memory="100KiB", kvcache_block_size=16) as server:
+        answer = server.client.completions.create(
+            model="m", prompt="a", max_tokens=32000, extra_body={"ignore_eos": True}
+        )
+        assert answer.usage.total_tokens == server.llm.info()["kv_capacity_tokens"] < 4096
+
+
 def test_a_model_without_a_tokenizer_works_on_ids(tiny_model):
     with serving(tiny_model) as server:
         [out] = server.llm.generate([[1, 2]], SamplingParams(temperature=0, max_tokens=16), use_tqdm=False)

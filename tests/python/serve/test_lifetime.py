@@ -100,6 +100,21 @@ def test_a_client_that_leaves_is_cancelled_within_the_step(chat_model, phase, st
         assert [ask(server.client, PROMPT, seed=1).choices[0].token_ids] == expected
 
 
+def test_leaving_a_shared_batch_frees_a_place_and_changes_no_other_answer(chat_model):
+    with serving(chat_model, Guards(max_queue=2)) as server:
+        with held_at(server.llm, 210) as reached:
+            staying = ask(server.client, PROMPT[:150], seed=1, max_tokens=3000, stream=True)
+            leaving = server.send(COMPLETE, LONG | {"stream": True})
+            assert reached.wait(60) and leaving.getresponse().status == 200
+            leaving.close()
+            wait_until(lambda: "farspan_responses_total 499" in server.metrics())
+            ask(server.client, "a", stream=True).close()
+        tokens = [next(staying).choices[0].token_ids[0] for _ in range(100)]
+        assert [tokens] == alone(
+            chat_model, [PROMPT[:150]], SamplingParams(seed=1, max_tokens=100, ignore_eos=True)
+        )
+
+
 def test_a_full_queue_refuses_until_there_is_room(chat_model):
     with serving(chat_model, Guards(max_queue=3)) as server:
         with held_at(server.llm, 0) as reached:
@@ -164,37 +179,60 @@ def test_metrics(chat_model, tmp_path):
     )
 
 
-def test_sigterm_drains_the_requests_and_flushes_the_disk(chat_model, tmp_path):
+@contextlib.contextmanager
+def own_process(model, *flags):
+    """Gives the process and its URL."""
     command = [
         sys.executable,
         "-m",
         "farspan",
         "serve",
-        chat_model,
+        model,
         "--port",
         "0",
         "--json",
-        "--kv-dir",
-        tmp_path,
         "--served-model-name",
         "m",
+        *flags,
     ]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "FARSPAN_API_KEY": "secret"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         try:
-            url = json.loads(process.stdout.readline())["url"]
-            assert url.startswith("http://127.0.0.1:")
-            with client_for(url) as stranger, pytest.raises(openai.AuthenticationError):
-                stranger.models.list()
-            with client_for(url, "secret") as client:
-                stream = ask(client, PROMPT, max_tokens=2000, stream=True)
-                process.send_signal(signal.SIGTERM)
-                tokens = [token for chunk in stream for token in chunk.choices[0].token_ids]
-            assert (len(tokens), process.wait(60)) == (2000, 0)
+            yield process, json.loads(process.stdout.readline())["url"]
         finally:
             process.kill()
+
+
+def test_sigterm_drains_the_requests(chat_model):
+    with own_process(chat_model) as (process, url), client_for(url, "secret") as client:
+        assert url.startswith("http://127.0.0.1:")
+        with client_for(url) as stranger, pytest.raises(openai.AuthenticationError):
+            stranger.models.list()
+        stream = ask(client, PROMPT, max_tokens=2000, stream=True)
+        process.send_signal(signal.SIGTERM)
+        assert (sum(len(chunk.choices[0].token_ids) for chunk in stream), process.wait(60)) == (2000, 0)
+
+
+@pytest.mark.parametrize("flags", [[], ["--drain-timeout", "0"]], ids=["second signal", "timeout"])
+def test_a_stop_that_cannot_wait_says_so_and_flushes_the_disk(chat_model, tmp_path, flags):
+    with (
+        own_process(chat_model, "--kv-dir", tmp_path, "--max-num-seqs", "1", *flags) as (process, url),
+        client_for(url, "secret") as client,
+        socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) as stalled,
+    ):
+        stalled.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer secret\r\nContent-Length: 9\r\n\r\n{"
+        )
+        # No choice fills an extent of the disk, which would be written anyway.
+        stream = ask(client, PROMPT, max_tokens=600, n=128, stream=True)
+        next(stream)
+        for stop in [signal.SIGTERM] if flags else [signal.SIGINT, signal.SIGTERM]:
+            process.send_signal(stop)
+        with pytest.raises(openai.APIError, match="the server is stopping"):
+            list(stream)
+        assert process.wait(60) == 0
     with LLM(chat_model, kv_dir=tmp_path) as llm:
-        assert llm.generate([PROMPT + tokens], use_tqdm=False)[0]["cached_tokens"] == 2176
+        assert llm.generate([PROMPT], use_tqdm=False)[0]["cached_tokens"] == 128
 
 
 def test_bad_flags_are_refused_before_the_model_is_opened(cli):

@@ -153,6 +153,15 @@ def test_no_value_in_any_place_is_a_fault_of_the_server(server):
         assert server.fetch(path, body | {"max_tokens": 1}).status in (200, 400), body
 
 
+def test_a_small_body_cannot_ask_for_gigabytes(server):
+    assert (
+        "at most 16 prompts"
+        in error_of(server.fetch(COMPLETE, {"prompt": [[1]] * 2048, "n": 128}))["message"]
+    )
+    scores = {"prompt": [1] * 4000, "echo": True, "logprobs": 100, "n": 128}
+    assert error_of(server.fetch(COMPLETE, scores))["param"] == "logprobs"
+
+
 def test_models_and_routes(server):
     [card] = server.client.models.list()
     assert card == server.client.models.retrieve("m") and card.max_model_len == 4096
@@ -163,7 +172,7 @@ def test_models_and_routes(server):
 
 
 def test_tools_need_a_template_that_shows_them(tmp_path):
-    with serving(scripted_model(tmp_path, [END], chat_template="{{ messages[0].content }}")) as server:
+    with serving(scripted_model(tmp_path, [END], chat_template="{{ messages[0].role == 'tool' }}")) as server:
         assert error_of(server.fetch(CHAT, SOUND[CHAT] | {"tools": [TOOL]}))["param"] == "tools"
 
 
