@@ -117,7 +117,7 @@ def read_calls(name: str, calls: object) -> list[Call]:
 
 
 def read_invocations(body: str) -> list[tuple[str, dict[str, Any]]]:
-    """The names and arguments in a block of calls that a model wrote. Raises ValueError if it is malformed."""
+    """The names and arguments in a block that a model wrote. Raises ValueError if it is malformed."""
     return [
         (
             name,

@@ -1,4 +1,4 @@
-"""What the two kinds of completion have in common. A whole answer is the sum of the chunks of a streamed one."""
+"""What both kinds of completion share. A whole answer is the sum of the chunks of a streamed one."""
 
 import abc
 import dataclasses

@@ -26,11 +26,11 @@ class ChatCompletion(Call):
     def __init__(self, model: ServedModel, fields: Fields) -> None:
         super().__init__(model, fields)
         messages = fields.need("messages", _messages)
-        tools = fields.take("tools", _tools, [])
+        tools: list[Json] = fields.take("tools", _tools, [])
         if fields.take("tool_choice", _tool_choice, "auto") == "none":
             tools = []
         self._parallel_calls = fields.take("parallel_tool_calls", _checks.boolean, True)
-        variables = fields.take("chat_template_kwargs", _variables, {})
+        variables: Json = fields.take("chat_template_kwargs", _variables, {})
         continues = fields.take("continue_final_message", _checks.boolean, False)
         opens_a_turn = fields.take("add_generation_prompt", _checks.boolean, not continues)
         with_logprobs = fields.take("logprobs", _checks.boolean, False)

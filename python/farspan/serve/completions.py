@@ -115,7 +115,7 @@ class Completion(Call):
 
 
 class _Offsets:
-    """Where each generated token begins in its choice's text. Pieces cannot tell, since stop strings hold text back."""
+    """Where each generated token begins in the text. Pieces cannot tell: stop strings hold text back."""
 
     def __init__(self, model: ServedModel, choice: Choice, start: int) -> None:
         tokenizer, skips = model.llm.tokenizer, choice.params.skip_special_tokens

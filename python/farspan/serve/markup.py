@@ -140,8 +140,8 @@ class ReplyParser:
         )
 
     def _text_before(self, markers: list[str], *, space: str) -> tuple[str, str]:
-        """Takes the text that neither is nor may begin a marker, or the space before one. Also returns the first
-        marker, if one is there."""
+        """Takes the text that neither is nor may begin a marker, or the space before one. Also returns
+        the first marker, if one is there."""
         held = self._held
         start, marker = min(
             ((held.index(marker), marker) for marker in markers if marker in held), default=(len(held), "")

@@ -107,7 +107,7 @@ class Worker:
 
     @contextlib.contextmanager
     def submit(self, call: Call, arrived: float) -> Iterator[Feed]:
-        """All of a call's choices or none. Those that are unfinished at the end of the block are cancelled."""
+        """All of a call's choices or none. Those unfinished at the end of the block are cancelled."""
         self._require_room(len(call.choices))
         feed, requests = Feed(call), []
         try:

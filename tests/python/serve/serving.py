@@ -21,7 +21,9 @@ from farspan.serve.server import listen
 TEMPLATE = """\
 {%- set found = namespace(question=messages | length) %}
 {%- for turn in messages[::-1] %}
-  {%- if found.question == messages | length and turn.role == 'user' %}{% set found.question = loop.revindex0 %}{% endif %}
+  {%- if found.question == messages | length and turn.role == 'user' %}
+    {%- set found.question = loop.revindex0 %}
+  {%- endif %}
 {%- endfor %}
 {%- for tool in tools or [] %}{{ '<|start|>tool ' + tool | tojson + '<|end|>' }}{% endfor %}
 {%- for turn in messages %}
@@ -35,7 +37,9 @@ TEMPLATE = """\
 {%- endfor %}
 {%- if add_generation_prompt %}
   {{- '<|start|>assistant:' }}
-  {%- if enable_thinking is defined %}{{ '<think>\\n' if enable_thinking else '<think>\\n\\n</think>\\n\\n' }}{% endif %}
+  {%- if enable_thinking is defined %}
+    {{- '<think>\\n' if enable_thinking else '<think>\\n\\n</think>\\n\\n' }}
+  {%- endif %}
 {%- endif %}"""
 HELLO = [{"role": "user", "content": "Hello"}]
 

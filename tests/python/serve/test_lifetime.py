@@ -221,7 +221,8 @@ def test_a_stop_that_cannot_wait_says_so_and_flushes_the_disk(chat_model, tmp_pa
         socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) as stalled,
     ):
         stalled.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer secret\r\nContent-Length: 9\r\n\r\n{"
+            b"POST /v1/completions HTTP/1.1\r\nHost: a\r\n"
+            b"Authorization: Bearer secret\r\nContent-Length: 9\r\n\r\n{"
         )
         # No choice fills an extent of the disk, which would be written anyway.
         stream = ask(client, PROMPT, max_tokens=600, n=128, stream=True)
