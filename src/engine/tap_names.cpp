@@ -42,7 +42,7 @@ std::optional<LayerTap> LayerTap::parse(std::string_view name) {
 std::string LayerTap::name() const { return text("{}{}.{}", kLayersPrefix, layer, stage); }
 
 std::vector<std::string> match_taps(const ModelSpec& spec, std::string_view pattern) {
-  const std::vector<std::string_view> globs = split_trimmed(pattern, ',');
+  const std::vector<std::string_view> globs = split_trimmed(pattern, ",");
   std::vector<bool> used(globs.size());
   std::vector<std::string> names;
   const auto offer = [&](const std::string& name, const TapSpec& tap) {

@@ -22,8 +22,8 @@ class ShapeLines {
     if (all.size() > kMostShapeBytes || all.find('\0') != std::string_view::npos)
       refuse_file("{}: expected a few lines of UTF-8 text", path_);
     if (all.starts_with("\xEF\xBB\xBF")) all.remove_prefix(3);
-    for (const std::string_view line : split_trimmed(all, '\n')) {
-      const std::vector<std::string_view> sides = split_trimmed(line.substr(0, line.find('#')), '=');
+    for (const std::string_view line : split_trimmed(all, "\r\n")) {
+      const std::vector<std::string_view> sides = split_trimmed(line.substr(0, line.find('#')), "=");
       if (sides.size() == 1 && sides[0].empty()) continue;
       if (sides.size() != 2) refuse_file("{}: expected lines like S=6, got '{}'", path_, line.substr(0, 80));
       const auto [known, is_new] = values_.emplace(sides[0], sides[1]);

@@ -138,10 +138,11 @@ def test_a_port_may_start_at_another_position(tiny_model, cli, tmp_path):
     cli("check", folder, "--start-position", 700)
 
 
-def test_shape_txt_as_editors_save_it(folder, cli):
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+def test_shape_txt_as_editors_save_it(folder, cli, line_end):
     clean = cli("check", folder, "--json").out
     lines = (folder / "shape.txt").read_text().replace("10000", "1.0E+4").split()
-    edited = "\r\n".join(
+    edited = line_end.join(
         ["\ufeff# a layer", "", *(f"\t{line.replace('=', ' = ')}  " for line in lines[::-1]), "note=x"]
     )
     (folder / "shape.txt").write_bytes(edited.encode())
