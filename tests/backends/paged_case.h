@@ -48,8 +48,9 @@ struct PagingOptions {
 };
 
 // Writes the sequences into shuffled pages, and attends: [T, H, Dv].
-inline Values attend_paged(Backend& backend, const std::vector<SequenceCase>& cases,
-                           const PagingOptions& options = {}) {
+template <class AnyBackend>
+Values attend_paged(AnyBackend& backend, const std::vector<SequenceCase>& cases,
+                    const PagingOptions& options = {}) {
   Workbench bench;
   const Shape& query_shape = cases[0].queries.shape;
   const TrackSpec spec{.heads = cases[0].keys.shape[1],

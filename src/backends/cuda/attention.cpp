@@ -1,0 +1,136 @@
+#include "backends/cuda/attention.h"
+
+#include <algorithm>
+#include <numbers>
+
+#include "backends/cuda/views.h"
+#include "core/error.h"
+#include "core/numbers.h"
+
+namespace farspan::cuda {
+namespace {
+
+template <class T>
+T* take(std::span<std::byte>& workspace, int64_t count) {
+  T* taken = reinterpret_cast<T*>(workspace.data());
+  workspace = workspace.subspan(count * sizeof(T));
+  return taken;
+}
+
+bool is_empty(const Partial& partial) { return partial.max.shape.elements() == 0; }
+
+AttendArgs arguments(const Tensor& queries, const Source& source, float scale, const Partial& partial) {
+  return {.queries = rows_of<const float>(queries),
+          .key_width = static_cast<int>(queries.shape[2]),
+          .group = static_cast<int>(queries.shape[1] / spec_of(source.pages).heads),
+          .scale = static_cast<float>(scale * std::numbers::log2e),
+          .sequences = view_of(source.sequences),
+          .ranges = rows_of<const int32_t>(source.ranges),
+          .lists = {},
+          .partial = view_of(partial),
+          .split = {}};
+}
+
+// No query sees a key or a rank past `most_keys`.
+template <class View>
+void run(AttendArgs args, const View& pages, int64_t most_keys, const AttentionOptions& options) {
+  const int64_t heads = args.partial.heads;
+  const int64_t width = args.partial.width;
+  const int64_t rows = args.partial.tokens * heads;
+  const int64_t segments = ceil_div(most_keys, kSegment);
+  std::span<std::byte> workspace = options.workspace;
+  if (rows >= options.split_below_rows || segments < 2 || segments >= 1 << 16 ||
+      rows * segments * (width + 2) * size_of(DType::f32) > std::ssize(workspace)) {
+    return launch_attend(args, pages, options.stream);
+  }
+  args.segments = static_cast<int>(segments);
+  args.split = args.partial;
+  args.split.values = {take<float>(workspace, rows * segments * width), heads * width, width};
+  args.split.max = {take<float>(workspace, rows * segments), heads, 1};
+  args.split.sum = {take<float>(workspace, rows * segments), heads, 1};
+  launch_attend(args, pages, options.stream);
+  launch_fold_segments(args, options.stream);
+}
+
+// As many tokens at a time as have room for their lists.
+void attend_lists(const Tensor& queries, const Source& source, float scale, const Partial& partial,
+                  const AttentionOptions& options) {
+  const RowPagesView pages = view_of(std::get<RowPages>(source.pages));
+  const int64_t width = source.indices.shape[1];
+  const int64_t token_bytes = width * int64_t{sizeof(Place)} + 2 * size_of(DType::i32);
+  const int64_t at_once = std::ssize(options.workspace) / token_bytes;
+  require(at_once > 0, "CUDA attention needs a workspace of {} bytes for a list of {} rows, got {}",
+          token_bytes, width, options.workspace.size());
+  for (int64_t first = 0; first < queries.shape[0]; first += at_once) {
+    const int64_t end = std::min(first + at_once, queries.shape[0]);
+    AttendArgs args = arguments(queries.slice(0, first, end), source, scale, partial.slice(first, end));
+    AttentionOptions rest = options;
+    const ListArgs lists{.indices = rows_of<const int32_t>(source.indices),
+                         .width = static_cast<int>(width),
+                         .first_token = static_cast<int>(first),
+                         .tokens = args.partial.tokens,
+                         .sequences = args.sequences,
+                         .page_rows = pages.page_rows,
+                         .lists = {take<Place>(rest.workspace, (end - first) * width), width},
+                         .ranges = {take<int32_t>(rest.workspace, (end - first) * 2), 2}};
+    launch_resolve_lists(lists, options.stream);
+    args.lists = {lists.lists.data, width};
+    args.ranges = {lists.ranges.data, 2};
+    run(args, pages, width, rest);
+  }
+}
+
+}  // namespace
+
+Attention::Attention(const AttentionOptions& options) : options_(options) {
+  require(reinterpret_cast<uintptr_t>(options.workspace.data()) % 16 == 0,
+          "CUDA attention needs its workspace at a multiple of 16 bytes");
+}
+
+int64_t Attention::page_bytes(const TrackSpec& spec, int64_t page_rows) const {
+  return packed_page_bytes(spec, page_rows);
+}
+
+void Attention::write_rows(const PackedPages& pages, const Sequences& sequences, const Tensor& rows,
+                           const Tensor& keys, const Tensor& values) const {
+  if (rows.shape[0] == 0) return;
+  launch_write({.sequences = view_of(sequences),
+                .rows = rows.at<int32_t>(),
+                .keys = rows_of<const float>(keys),
+                .values = rows_of<const float>(values),
+                .tokens = static_cast<int>(rows.shape[0]),
+                .heads = static_cast<int>(pages.spec.heads),
+                .key_width = static_cast<int>(pages.spec.key_width),
+                .value_width = static_cast<int>(pages.spec.value_width)},
+               view_of(pages), options_.stream);
+}
+
+void Attention::clear(const Partial& partial) const {
+  if (!is_empty(partial)) launch_clear(view_of(partial), options_.stream);
+}
+
+void Attention::attend(const Tensor& queries, const Source& source, float scale,
+                       const Partial& partial) const {
+  require(!source.exact, "CUDA attention rounds to float16, so it cannot read a source exactly");
+  if (is_empty(partial)) return;
+  if (source.indices) return attend_lists(queries, source, scale, partial, options_);
+  const AttendArgs args = arguments(queries, source, scale, partial);
+  const int64_t pages = source.sequences.block_table.shape[1];
+  if (const auto* packed = std::get_if<PackedPages>(&source.pages)) {
+    return run(args, view_of(*packed), pages * packed->page_rows, options_);
+  }
+  const auto& rows = std::get<RowPages>(source.pages);
+  run(args, view_of(rows), pages * rows.page_rows(), options_);
+}
+
+void Attention::merge(const Tensor& values, const Tensor& lse, const Partial& partial) const {
+  if (is_empty(partial)) return;
+  launch_merge(rows_of<const float>(values), rows_of<const float>(lse), view_of(partial), options_.stream);
+}
+
+void Attention::finish(const Partial& partial, const Tensor& sink, const Tensor& lse) const {
+  if (!is_empty(partial))
+    launch_finish(view_of(partial), sink.at<float>(), rows_of<float>(lse), options_.stream);
+}
+
+}  // namespace farspan::cuda
