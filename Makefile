@@ -16,15 +16,15 @@ endif
 
 # $(call compile,PRESET,TARGETS)
 compile = @PYTHON="$(PYTHON)" JOBS=$(JOBS) scripts/compile.sh $(1) $(2)
-FIND_CPP := find include src python tests bench examples '(' -name '*.cpp' -o -name '*.h' ')'
+FIND_CPP := find include src python tests bench examples '(' -name '*.cpp' -o -name '*.cu' -o -name '*.h' ')'
 # A model runs 10 to 40 times slower under a sanitizer, so those take a sample of the tiers' long contexts.
 LONG_TIERS := *OffloadOfEach.*:*Tails.*:*.StaysUnder*:*.RefusesAtOnce*:*.LeavesNo*/V*:*.TheCap*/V*
 LONG_TIERS := $(LONG_TIERS):*.EachPatch*:*MassAdds*/V32:*HeldNan*/V32:*Faults.*/V*:*Faults.*/Qwen3:*DenseTraffic.*
 RACING_TIERS := *.ServesMany*:*.ALivePage*/Qwen3:*.TwoProcesses*/Qwen3:*FullDisk*/Qwen3:*.ClearingSpares*
 
 .NOTPARALLEL:
-.PHONY: build deps demo test test-cpp test-python test-sanitized test-threads test-emulated lint \
-        lint-style lint-tidy format bench clean
+.PHONY: build deps demo test test-cpp test-python test-sanitized test-threads test-emulated test-cuda \
+        lint lint-style lint-tidy format bench clean
 
 build: deps
 	$(call compile,dev,_core)
@@ -61,6 +61,11 @@ test-emulated: deps deps-emulated
 	qemu-x86_64 -cpu qemu64,-sse3 build/dev/tests/farspan_tests --gtest_brief=1
 	$(call compile,aarch64,farspan_tests)
 	qemu-aarch64 -cpu cortex-a53 build/aarch64/tests/farspan_tests --gtest_brief=1
+
+# Needs nvcc, and no GPU.
+test-cuda: deps
+	$(call compile,cuda,farspan_cuda farspan_cuda_tests)
+	ctest --test-dir build/cuda/tests/cuda --output-on-failure --no-tests=error --parallel $(JOBS)
 
 lint: lint-style lint-tidy test-sanitized
 

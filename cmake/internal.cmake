@@ -7,7 +7,8 @@ target_link_libraries(farspan_internals INTERFACE fmt::fmt-header-only nlohmann_
 target_compile_options(farspan_internals INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 if(FARSPAN_SANITIZE)
-  add_compile_options(-fsanitize=${FARSPAN_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  set(sanitize -fsanitize=${FARSPAN_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitize}>")
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${FARSPAN_SANITIZE})
 endif()

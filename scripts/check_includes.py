@@ -13,6 +13,7 @@ ALLOWED: dict[str, tuple[str, ...]] = {
     "src/ops/": (*CORE, "ops/"),
     "src/backends/reference/": (*CORE, "ops/", "backends/reference/"),
     "src/backends/cpu/": (*CORE, "ops/", "backends/cpu/"),
+    "src/backends/cuda/": (*CORE, "ops/", "backends/cuda/"),
     "src/checkpoint/": (*CORE, "checkpoint/"),
     "src/cache/": (*CORE, "ops/", "cache/"),
     "src/cache/ledger": (*CORE, "cache/ledger", "cache/prefix_index.h"),
