@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numbers>
 
 #include "core/error.h"
 #include "core/numbers.h"
@@ -199,5 +200,10 @@ float unpack(Half format, uint16_t bits) { return format == Half::f16 ? kFloat16
 float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 
 int count_bits(uint32_t bits) { return std::popcount(bits); }
+
+Turn turn_by(float half_turns) {
+  const double angle = std::numbers::pi * half_turns;
+  return {static_cast<float>(std::cos(angle)), static_cast<float>(std::sin(angle))};
+}
 
 }  // namespace farspan::cuda

@@ -97,6 +97,13 @@ FARSPAN_PRIMITIVE float unpack(Half format, uint16_t bits);
 FARSPAN_PRIMITIVE float fast_exp2(float x);
 FARSPAN_PRIMITIVE int count_bits(uint32_t bits);
 
+struct Turn {
+  float cos;
+  float sin;
+};
+// Of the angle pi * half_turns.
+FARSPAN_PRIMITIVE Turn turn_by(float half_turns);
+
 // A Kernel has constants kThreads and kSharedBytes, and its members are the arguments. Each thread calls
 // run(). Throws std::runtime_error if the launch fails.
 template <class Kernel>

@@ -1,7 +1,7 @@
 #pragma once
 
 // The primitives of device.h on a GPU, from sm_80 on. The simulator cannot check this file, so each is one
-// instruction and holds no logic.
+// instruction or library call, and holds no logic.
 
 #include <cuda_runtime.h>
 
@@ -125,6 +125,8 @@ FARSPAN_DEVICE float fast_exp2(float x) {
 }
 
 FARSPAN_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
+
+FARSPAN_DEVICE Turn turn_by(float half_turns) { return {cospif(half_turns), sinpif(half_turns)}; }
 
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, 1) entry(const __grid_constant__ Kernel kernel) {

@@ -149,4 +149,36 @@ void launch_clear(const PartialView& partial, Stream stream);
 void launch_merge(Rows<const float> values, Rows<const float> lse, const PartialView& partial, Stream stream);
 void launch_finish(const PartialView& partial, const float* sink, Rows<float> lse, Stream stream);
 
+struct NormArgs {
+  Rows<const float> x;
+  const float* weight = nullptr;  // optional
+  float eps = 0;
+  Rows<float> out;
+  int tokens = 0;
+  int heads = 0;
+  int width = 0;
+};
+void launch_rms_norm(const NormArgs& args, Stream stream);
+
+struct AngleArgs {
+  const int32_t* positions = nullptr;
+  const float* frequencies = nullptr;
+  float scale = 0;
+  Rows<float> out;
+  int tokens = 0;
+  int pairs = 0;
+};
+void launch_rope_angles(const AngleArgs& args, Stream stream);
+
+struct RopeArgs {
+  Rows<float> x;
+  Rows<const float> angles;
+  bool interleaved = false;
+  bool back = false;
+  int tokens = 0;
+  int heads = 0;
+  int pairs = 0;
+};
+void launch_rope(const RopeArgs& args, Stream stream);
+
 }  // namespace farspan::cuda
