@@ -14,12 +14,10 @@ namespace {
 constexpr double kInfinite = std::numeric_limits<double>::infinity();
 
 std::vector<int64_t> sorted_choices(const Operand& operand, int64_t row, int64_t head) {
-  const int64_t bytes = size_of(operand.value.dtype);
   std::vector<int64_t> choices;
   for (int64_t i = 0; i < operand.value.shape[2]; ++i) {
-    int64_t choice = 0;
-    std::memcpy(&choice, operand.head(row, head) + i * bytes, bytes);
-    if ((bytes == 4 ? static_cast<int32_t>(choice) : choice) >= 0) choices.push_back(choice);
+    const int64_t choice = integer_at(operand.head(row, head), operand.value.dtype, i);
+    if (choice >= 0) choices.push_back(choice);
   }
   std::ranges::sort(choices);
   return choices;
@@ -132,6 +130,12 @@ std::optional<Place> Difference::first_beyond(const Allowance& allowance) const 
 }
 
 bool holds_choices(DType dtype) { return dtype == DType::i32 || dtype == DType::i64 || dtype == DType::u8; }
+
+int64_t integer_at(const std::byte* values, DType dtype, int64_t index) {
+  int64_t value = 0;
+  std::memcpy(&value, values + index * size_of(dtype), size_of(dtype));
+  return dtype == DType::i32 ? static_cast<int32_t>(value) : value;
+}
 
 Difference measure(const Operand& a, const Operand& b) {
   Difference difference;

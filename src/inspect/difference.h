@@ -63,6 +63,8 @@ struct Operand {
 };
 
 bool holds_choices(DType dtype);
+// Of such a dtype, at any alignment.
+int64_t integer_at(const std::byte* values, DType dtype, int64_t index);
 // Both have the same shape. Choices are compared as sets, in which a negative entry is unused, and may differ
 // in width.
 Difference measure(const Operand& a, const Operand& b);

@@ -126,10 +126,7 @@ std::vector<int64_t> Dump::integers(const std::string& name, const Tensor& list)
   if (list.dtype != DType::i32 && list.dtype != DType::i64)
     refuse_file("{}: {} must be int32 or int64, got {}", name_, name, name_of(list.dtype));
   std::vector<int64_t> values(list.shape.elements());
-  for (size_t i = 0; i < values.size(); ++i) {
-    std::memcpy(&values[i], list.address() + i * size_of(list.dtype), size_of(list.dtype));
-    if (list.dtype == DType::i32) values[i] = static_cast<int32_t>(values[i]);
-  }
+  for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = integer_at(list.address(), list.dtype, i);
   return values;
 }
 

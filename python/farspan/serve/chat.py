@@ -12,7 +12,7 @@ from farspan.serve.errors import ApiError
 from farspan.serve.fields import MOST_LOGPROBS, Fields, mapping, objects
 from farspan.serve.markup import END_THINK, THINK, ReplyParser
 from farspan.serve.model import ServedModel
-from farspan.serve.token_texts import finite
+from farspan.serve.token_texts import best_first, finite
 
 # A client sets a template's variables, never the template or how it is applied.
 _NO_VARIABLES = {"messages", *inspect.signature(Tokenizer.apply_chat_template).parameters} - {"documents"}
@@ -118,7 +118,7 @@ class ChatCompletion(Call):
                 "bytes": list(texts.bytes_of(token)),
             }
 
-        best = sorted(logprobs, key=lambda token: -finite(logprobs[token]))[: self._top]
+        best = best_first(logprobs)[: self._top]
         return {"content": [{**entry(piece.token_id), "top_logprobs": list(map(entry, best))}]}
 
     def _as_whole(self, choice: Json) -> Json:

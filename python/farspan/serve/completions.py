@@ -10,7 +10,7 @@ from farspan.serve.call import Call, Choice, Json
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import MOST_LOGPROBS, Fields
 from farspan.serve.model import ServedModel
-from farspan.serve.token_texts import finite
+from farspan.serve.token_texts import best_first, finite
 
 _MOST_SEQUENCES = 2048
 _MOST_ECHOED_LOGPROBS = 2**22
@@ -109,7 +109,7 @@ class Completion(Call):
     def _by_text(self, logprobs: Logprobs) -> dict[str, float]:
         """Best first. Of tokens that read alike, the better one counts."""
         by_text: dict[str, float] = {}
-        for token in sorted(logprobs, key=lambda token: -finite(logprobs[token])):
+        for token in best_first(logprobs):
             by_text.setdefault(self.model.token_texts.text_of(token), finite(logprobs[token]))
         return by_text
 

@@ -6,6 +6,7 @@ import math
 import re
 
 from farspan import Tokenizer
+from farspan._generation import Logprobs
 
 # Byte-level vocabularies write these bytes as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -18,6 +19,10 @@ _NEVER = -9999.0  # OpenAI's, since JSON has no infinity
 
 def finite(logprob: float) -> float:
     return logprob if math.isfinite(logprob) else _NEVER
+
+
+def best_first(logprobs: Logprobs) -> list[int]:
+    return sorted(logprobs, key=lambda token: -finite(logprobs[token]))
 
 
 class TokenTexts:
