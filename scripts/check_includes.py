@@ -11,6 +11,7 @@ ALLOWED: dict[str, tuple[str, ...]] = {
     "include/farspan/": ("farspan/",),
     "src/core/": CORE,
     "src/ops/": (*CORE, "ops/"),
+    "src/backends/no_cuda.cpp": (*CORE, "backends/cuda/cuda_backend.h"),
     "src/backends/reference/": (*CORE, "ops/", "backends/reference/"),
     "src/backends/cpu/": (*CORE, "ops/", "backends/cpu/"),
     "src/backends/cuda/": (*CORE, "ops/", "backends/cuda/"),

@@ -8,10 +8,21 @@
 
 namespace farspan {
 
-// Address space that reads as zeros and takes memory only where it is written, in huge pages if large.
+// Memory other than the host's own, such as a GPU's. It outlives what it has handed out.
+class Allocator {
+ public:
+  static constexpr int64_t kAlignment = 256;
+
+  virtual ~Allocator() = default;
+  virtual std::byte* allocate(int64_t bytes) = 0;
+  virtual void release(std::byte* data) noexcept = 0;
+};
+
+// Address space that reads as zeros and takes memory only where it is written, in huge pages if large. Or an
+// allocator's memory, which is neither.
 class Reservation {
  public:
-  explicit Reservation(int64_t bytes);  // throws std::bad_alloc
+  explicit Reservation(int64_t bytes, Allocator* allocator = nullptr);  // throws std::bad_alloc
   ~Reservation();
   Reservation(Reservation&& other) noexcept;
   Reservation& operator=(Reservation&& other) noexcept;
@@ -22,10 +33,11 @@ class Reservation {
  private:
   std::byte* data_ = nullptr;
   int64_t size_ = 0;
+  Allocator* allocator_ = nullptr;
 };
 
-// A stack of uninitialised memory, aligned to cache lines. It keeps what it has grown to, so that a step no
-// larger than an earlier one allocates nothing.
+// A stack of uninitialised memory, aligned to cache lines or as its allocator does. It keeps what it has
+// grown to, so that a step no larger than an earlier one allocates nothing.
 class Arena {
  public:
   // Gives back, when it ends, all that was taken while it lived.
@@ -52,6 +64,7 @@ class Arena {
   }
 
   Arena() = default;
+  explicit Arena(Allocator* allocator) : allocator_(allocator) {}
   ~Arena();
   Arena(Arena&&) = default;
   Arena& operator=(Arena&&) = delete;
@@ -59,6 +72,7 @@ class Arena {
  private:
   void rewind(size_t block, int64_t used);
 
+  Allocator* allocator_ = nullptr;
   std::vector<Reservation> blocks_;
   size_t block_ = 0;
   int64_t used_ = 0;   // of blocks_[block_]

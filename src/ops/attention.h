@@ -27,6 +27,8 @@ struct Source {
   Tensor ranges{};   // i32 [T, 2]: rows [begin, end); those between two ranges of a sequence exist too
   Tensor indices{};  // i32 [T, K], for RowPages: rows in any order, maybe repeated; a negative one is unused
   bool exact = false;  // for RowPages: round nothing, whatever the back end's precision
+  // On a device only: the table and the ranges count from this row, a multiple of kSegmentKeys.
+  int64_t first_row = 0;
 };
 
 // A softmax in progress, unnormalised. With s the scaled scores times log2(e):

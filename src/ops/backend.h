@@ -11,6 +11,7 @@
 
 #include "farspan/tensor.h"
 #include "ops/attention.h"
+#include "ops/device.h"
 #include "ops/routing.h"
 #include "ops/row_maths.h"
 #include "ops/weight.h"
@@ -68,6 +69,10 @@ class Backend {
 
   // Op family -> the kernel that runs it.
   virtual std::map<std::string, std::string> kernels() const = 0;
+
+  // Null if ops run on the host. Otherwise each tensor that they are given lies in this device's memory,
+  // except those of a MatrixSource.
+  virtual Device* device() { return nullptr; }
 
   virtual std::unique_ptr<Matrix> prepare(const MatrixSource& source) = 0;
 

@@ -3,6 +3,7 @@ file(GLOB own_sources CONFIGURE_DEPENDS *.cpp)
 file(GLOB reference_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/core/*.cpp
      ${PROJECT_SOURCE_DIR}/src/ops/*.cpp ${PROJECT_SOURCE_DIR}/src/backends/reference/*.cpp)
 list(FILTER reference_sources EXCLUDE REGEX "/(digest[^/]*|ops)\\.cpp$")
+list(FILTER cuda_host_sources EXCLUDE REGEX "/(gpu|slot_ring)\\.cpp$")
 set_source_files_properties(${cuda_kernels} PROPERTIES LANGUAGE CXX)
 # Sanitizers are for the kernels. These files run at each switch of lanes.
 set_source_files_properties(block.cpp primitives.cpp shared_memory.cpp PROPERTIES
