@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/attention.h"
+#include "backends/cuda/queue.h"
 #include "backends/harness.h"
 #include "cuda/simulator.h"
 
@@ -18,16 +18,7 @@ class CudaTest : public testing::Test {
   }
   void TearDown() override { EXPECT_EQ(cuda::simulator::counts().bank_conflicts, conflicts_); }
 
-  // The workspace starts as NaN.
-  cuda::Attention with_workspace(int64_t bytes, int64_t split_below_rows) {
-    const std::span workspace(bench.arena().bytes(bytes), bytes);
-    std::ranges::fill(workspace, std::byte{0xFF});
-    return cuda::Attention({.workspace = workspace, .split_below_rows = split_below_rows});
-  }
-
   Workbench bench;
-  const cuda::Attention unsplit = with_workspace(1 << 18, 0);
-  const cuda::Attention split = with_workspace(1 << 22, 1 << 30);
   const std::unique_ptr<Backend> reference = make_reference_backend();
 
  private:

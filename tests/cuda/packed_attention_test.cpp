@@ -1,11 +1,11 @@
 #include "backends/paged_case.h"
-#include "cuda/harness.h"
+#include "cuda/attention_harness.h"
 #include "support/refuses.h"
 
 namespace farspan::test {
 namespace {
 
-using CudaPacked = CudaTest;
+using CudaPacked = CudaAttentionTest;
 
 TEST_F(CudaPacked, PrefillAndDecodeMatchTheReferenceAtEachWidth) {
   for (const Heads& heads : {Heads{4, 2, 32, 32}, Heads{3, 3, 7, 5}, Heads{9, 3, 64, 64}, Heads{5, 1, 80, 96},
@@ -54,7 +54,7 @@ TEST_F(CudaPacked, SameBitsHoweverItIsRun) {
   const Heads heads{3, 1, 16, 16};
   const SequenceCase one = causal_case(bench, heads, 2 * kSegmentKeys + 25, 50, 1500);
   const Values whole = attend_paged(unsplit, {one});
-  const cuda::Attention cramped = with_workspace(64, 1 << 30);
+  const QueuedAttention cramped = with_scratch(64, 1 << 30);
   EXPECT_TRUE(same_bits(attend_paged(split, {one}, {.page_rows = 16}), whole));
   EXPECT_TRUE(same_bits(attend_paged(cramped, {one}, {.page_rows = 4096}), whole));
   EXPECT_TRUE(same_bits(attend_paged(unsplit, {one}, {.cuts = {kSegmentKeys, 2 * kSegmentKeys}}), whole));
@@ -119,7 +119,7 @@ TEST_F(CudaPacked, ABadQueryReachesJustItsOwnResult) {
 TEST_F(CudaPacked, AQueryWithNoKeysGivesZeros) {
   SequenceCase some = causal_case(bench, {}, kSegmentKeys + 5, 3);
   some.ranges = {0, 0, 0, 5, 1 << 20, 1 << 20};
-  for (const cuda::Attention& attention : {unsplit, split}) {
+  for (const QueuedAttention& attention : {unsplit, split}) {
     const Values out = attend_paged(attention, {some});
     EXPECT_EQ(std::ranges::count(out, 0.0F), 2 * 128);
     EXPECT_TRUE(same_bits(part_of(out, 128, 256), attend_paged(attention, {some.only(1, 2)})));

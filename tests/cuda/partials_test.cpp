@@ -1,9 +1,9 @@
-#include "cuda/harness.h"
+#include "cuda/attention_harness.h"
 
 namespace farspan::test {
 namespace {
 
-using CudaPartials = CudaTest;
+using CudaPartials = CudaAttentionTest;
 
 TEST_F(CudaPartials, MergeAndFinishMatchTheReferenceOnStridedRows) {
   const Tensor first = bench.normal({3, 2, 150});

@@ -1,5 +1,5 @@
 #include "backends/row_case.h"
-#include "cuda/harness.h"
+#include "cuda/attention_harness.h"
 #include "support/refuses.h"
 
 namespace farspan::test {
@@ -13,7 +13,7 @@ const Layout kFp8Heads{2, 7, 24, {DType::e4m3, 40, 1, DType::f32, Scaling::exact
 const Layout kBf16Heads{2, 16, 128, {DType::bf16, 128}, {}, {DType::bf16, 128}};
 const Layout kWideHeads{1, 1, 256, {DType::f16, 192}, {DType::bf16, 64}, {DType::e4m3, 256, 8, DType::e8m0}};
 
-class CudaRows : public CudaTest {
+class CudaRows : public CudaAttentionTest {
  protected:
   // About a seventh of the entries are unused.
   std::vector<int32_t> random_list(int64_t entries, int32_t rows) {
@@ -27,7 +27,7 @@ class CudaRows : public CudaTest {
     const int64_t width = cache.keys.shape[2];
     return bench.normal({tokens, heads, width}, 8 / std::sqrt(static_cast<float>(width)));
   }
-  double error_of(const cuda::Attention& attention, const Tensor& queries, const Source& source) {
+  double error_of(const QueuedAttention& attention, const Tensor& queries, const Source& source) {
     return relative_error(attend(attention, queries, source), attend(*reference, queries, source));
   }
 };
@@ -116,14 +116,14 @@ TEST_F(CudaRows, SameBitsInPrefillAndDecodeAndAsAList) {
   }
 }
 
-TEST_F(CudaRows, ASmallWorkspaceTakesListsInTurns) {
+TEST_F(CudaRows, LittleScratchMemoryTakesListsInTurns) {
   const Cache cache(bench, kNarrow, 50);
   const Tensor queries = queries_for(cache, 5, 3);
   const Source source = cache.lists(random_list(5 * 40, 50), 5);
-  const cuda::Attention small = with_workspace(700, 1 << 30);
+  const QueuedAttention small = with_scratch(700, 1 << 30);
   EXPECT_TRUE(same_bits(attend(small, queries, source), attend(split, queries, source)));
-  const cuda::Attention too_small = with_workspace(100, 0);
-  EXPECT_TRUE(refuses([&] { attend(too_small, queries, source); }, {"a workspace of 328 bytes"}));
+  const QueuedAttention too_small = with_scratch(100, 0);
+  EXPECT_TRUE(refuses([&] { attend(too_small, queries, source); }, {"328 bytes of scratch"}));
 }
 
 TEST_F(CudaRows, ABadRowReachesJustTheQueriesThatSeeIt) {

@@ -10,13 +10,6 @@
 namespace farspan::cuda {
 namespace {
 
-template <class T>
-T* take(std::span<std::byte>& workspace, int64_t count) {
-  T* taken = reinterpret_cast<T*>(workspace.data());
-  workspace = workspace.subspan(count * sizeof(T));
-  return taken;
-}
-
 bool is_empty(const Partial& partial) { return partial.max.shape.elements() == 0; }
 
 AttendArgs arguments(const Tensor& queries, const Source& source, float scale, const Partial& partial) {
@@ -33,66 +26,64 @@ AttendArgs arguments(const Tensor& queries, const Source& source, float scale, c
 
 // No query sees a key or a rank past `most_keys`.
 template <class View>
-void run(AttendArgs args, const View& pages, int64_t most_keys, const AttentionOptions& options) {
+void run(AttendArgs args, const View& pages, int64_t most_keys, const AttentionOptions& options,
+         const Queue& queue) {
   const int64_t heads = args.partial.heads;
   const int64_t width = args.partial.width;
   const int64_t rows = args.partial.tokens * heads;
   const int64_t segments = ceil_div(most_keys, kSegment);
-  std::span<std::byte> workspace = options.workspace;
+  const Arena::Scope scope(queue.scratch);
   if (rows >= options.split_below_rows || segments < 2 || segments >= 1 << 16 ||
-      rows * segments * (width + 2) * size_of(DType::f32) > std::ssize(workspace)) {
-    return launch_attend(args, pages, options.stream);
+      rows * segments * (width + 2) * size_of(DType::f32) > options.scratch_bytes) {
+    return launch_attend(args, pages, queue.stream);
   }
   args.segments = static_cast<int>(segments);
   args.split = args.partial;
-  args.split.values = {take<float>(workspace, rows * segments * width), heads * width, width};
-  args.split.max = {take<float>(workspace, rows * segments), heads, 1};
-  args.split.sum = {take<float>(workspace, rows * segments), heads, 1};
-  launch_attend(args, pages, options.stream);
-  launch_fold_segments(args, options.stream);
+  args.split.values = {queue.scratch.array<float>(rows * segments * width), heads * width, width};
+  args.split.max = {queue.scratch.array<float>(rows * segments), heads, 1};
+  args.split.sum = {queue.scratch.array<float>(rows * segments), heads, 1};
+  launch_attend(args, pages, queue.stream);
+  launch_fold_segments(args, queue.stream);
 }
 
 // As many tokens at a time as have room for their lists.
 void attend_lists(const Tensor& queries, const Source& source, float scale, const Partial& partial,
-                  const AttentionOptions& options) {
+                  const AttentionOptions& options, const Queue& queue) {
   const RowPagesView pages = view_of(std::get<RowPages>(source.pages));
   const int64_t width = source.indices.shape[1];
   const int64_t token_bytes = width * int64_t{sizeof(Place)} + 2 * size_of(DType::i32);
-  const int64_t at_once = std::ssize(options.workspace) / token_bytes;
-  require(at_once > 0, "CUDA attention needs a workspace of {} bytes for a list of {} rows, got {}",
-          token_bytes, width, options.workspace.size());
+  const int64_t at_once = options.scratch_bytes / token_bytes;
+  require(at_once > 0, "CUDA attention needs {} bytes of scratch memory for a list of {} rows, got {}",
+          token_bytes, width, options.scratch_bytes);
   for (int64_t first = 0; first < queries.shape[0]; first += at_once) {
     const int64_t end = std::min(first + at_once, queries.shape[0]);
     AttendArgs args = arguments(queries.slice(0, first, end), source, scale, partial.slice(first, end));
+    const Arena::Scope scope(queue.scratch);
     AttentionOptions rest = options;
+    rest.scratch_bytes -= (end - first) * token_bytes;
     const ListArgs lists{.indices = rows_of<const int32_t>(source.indices),
                          .width = static_cast<int>(width),
                          .first_token = static_cast<int>(first),
                          .tokens = args.partial.tokens,
                          .sequences = args.sequences,
                          .page_rows = pages.page_rows,
-                         .lists = {take<Place>(rest.workspace, (end - first) * width), width},
-                         .ranges = {take<int32_t>(rest.workspace, (end - first) * 2), 2}};
-    launch_resolve_lists(lists, options.stream);
+                         .lists = {queue.scratch.array<Place>((end - first) * width), width},
+                         .ranges = {queue.scratch.array<int32_t>((end - first) * 2), 2}};
+    launch_resolve_lists(lists, queue.stream);
     args.lists = {lists.lists.data, width};
     args.ranges = {lists.ranges.data, 2};
-    run(args, pages, width, rest);
+    run(args, pages, width, rest, queue);
   }
 }
 
 }  // namespace
-
-Attention::Attention(const AttentionOptions& options) : options_(options) {
-  require(reinterpret_cast<uintptr_t>(options.workspace.data()) % 16 == 0,
-          "CUDA attention needs its workspace at a multiple of 16 bytes");
-}
 
 int64_t Attention::page_bytes(const TrackSpec& spec, int64_t page_rows) const {
   return packed_page_bytes(spec, page_rows);
 }
 
 void Attention::write_rows(const PackedPages& pages, const Sequences& sequences, const Tensor& rows,
-                           const Tensor& keys, const Tensor& values) const {
+                           const Tensor& keys, const Tensor& values, const Queue& queue) const {
   if (rows.shape[0] == 0) return;
   launch_write({.sequences = view_of(sequences),
                 .rows = rows.at<int32_t>(),
@@ -102,35 +93,38 @@ void Attention::write_rows(const PackedPages& pages, const Sequences& sequences,
                 .heads = static_cast<int>(pages.spec.heads),
                 .key_width = static_cast<int>(pages.spec.key_width),
                 .value_width = static_cast<int>(pages.spec.value_width)},
-               view_of(pages), options_.stream);
+               view_of(pages), queue.stream);
 }
 
-void Attention::clear(const Partial& partial) const {
-  if (!is_empty(partial)) launch_clear(view_of(partial), options_.stream);
+void Attention::clear(const Partial& partial, const Queue& queue) const {
+  if (!is_empty(partial)) launch_clear(view_of(partial), queue.stream);
 }
 
-void Attention::attend(const Tensor& queries, const Source& source, float scale,
-                       const Partial& partial) const {
-  require(!source.exact, "CUDA attention rounds to float16, so it cannot read a source exactly");
+void Attention::attend(const Tensor& queries, const Source& source, float scale, const Partial& partial,
+                       const Queue& queue) const {
+  require(!source.exact && !options_.exact,
+          "CUDA attention rounds to float16, so it cannot read a source exactly");
   if (is_empty(partial)) return;
-  if (source.indices) return attend_lists(queries, source, scale, partial, options_);
+  if (source.indices) return attend_lists(queries, source, scale, partial, options_, queue);
   const AttendArgs args = arguments(queries, source, scale, partial);
   const int64_t pages = source.sequences.block_table.shape[1];
   if (const auto* packed = std::get_if<PackedPages>(&source.pages)) {
-    return run(args, view_of(*packed), pages * packed->page_rows, options_);
+    return run(args, view_of(*packed), pages * packed->page_rows, options_, queue);
   }
   const auto& rows = std::get<RowPages>(source.pages);
-  run(args, view_of(rows), pages * rows.page_rows(), options_);
+  run(args, view_of(rows), pages * rows.page_rows(), options_, queue);
 }
 
-void Attention::merge(const Tensor& values, const Tensor& lse, const Partial& partial) const {
+void Attention::merge(const Tensor& values, const Tensor& lse, const Partial& partial,
+                      const Queue& queue) const {
   if (is_empty(partial)) return;
-  launch_merge(rows_of<const float>(values), rows_of<const float>(lse), view_of(partial), options_.stream);
+  launch_merge(rows_of<const float>(values), rows_of<const float>(lse), view_of(partial), queue.stream);
 }
 
-void Attention::finish(const Partial& partial, const Tensor& sink, const Tensor& lse) const {
+void Attention::finish(const Partial& partial, const Tensor& sink, const Tensor& lse,
+                       const Queue& queue) const {
   if (!is_empty(partial))
-    launch_finish(view_of(partial), sink.at<float>(), rows_of<float>(lse), options_.stream);
+    launch_finish(view_of(partial), sink.at<float>(), rows_of<float>(lse), queue.stream);
 }
 
 }  // namespace farspan::cuda
