@@ -150,6 +150,11 @@ void store_shared(int offset, Words<N> words, Site site) {
   check_shared(block.shared().write(block.thread().party(), offset, 4 * N, &words), "store", offset, site);
 }
 
+void increment_shared(int offset, Site site) {
+  Block& block = Block::current();
+  check_shared(block.shared().increment(block.thread().party(), offset), "increment", offset, site);
+}
+
 template <int kBytes>
 void copy_async(int offset, const void* source, bool wanted, Site site) {
   Block& block = Block::current();
@@ -196,6 +201,11 @@ uint32_t pack(Half format, float low, float high) {
 }
 
 float unpack(Half format, uint16_t bits) { return format == Half::f16 ? kFloat16[bits] : from_bf16(bits); }
+
+// Float32 holds the products exactly.
+uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  return pack(Half::f16, kFloat16[a & 0xFFFF] * kFloat16[b & 0xFFFF], kFloat16[a >> 16] * kFloat16[b >> 16]);
+}
 
 float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 

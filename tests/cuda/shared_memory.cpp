@@ -1,6 +1,13 @@
 #include "cuda/shared_memory.h"
 
 namespace farspan::cuda::simulator {
+namespace {
+
+constexpr const char* kRacesWithWrite = "races with another thread's write: a barrier is missing";
+constexpr const char* kRacesWithRead = "races with another thread's read: a barrier is missing";
+constexpr const char* kRacesWithIncrement = "races with another thread's increment: a barrier is missing";
+
+}  // namespace
 
 SharedMemory::SharedMemory(int bytes, int warps)
     : words_(bytes / 4, 0xFFFFFFFF), histories_(bytes / 4), warp_met_(warps) {}
@@ -21,19 +28,33 @@ bool SharedMemory::precedes(const Access& access, Party party) const {
          (access.party.lane == party.lane && party.lane != Party::kSeveral);
 }
 
+void SharedMemory::join(Access& access, Party party) const {
+  if (!precedes(access, party)) {
+    party.lane = Party::kSeveral;
+    if (access.party.warp != party.warp) party.warp = Party::kSeveral;
+  }
+  access = {party, now_};
+}
+
 const char* SharedMemory::read(Party party, int offset, int bytes, void* out) {
   if (const char* wrong = check_place(offset, bytes)) return wrong;
   for (int word = offset / 4; word < (offset + bytes) / 4; ++word) {
     History& history = histories_[word];
-    if (!precedes(history.write, party)) return "races with another thread's write: a barrier is missing";
-    Party readers = party;
-    if (!precedes(history.read, party)) {
-      readers.lane = Party::kSeveral;
-      if (history.read.party.warp != party.warp) readers.warp = Party::kSeveral;
-    }
-    history.read = {readers, now_};
+    if (!precedes(history.write, party)) return kRacesWithWrite;
+    if (!precedes(history.increment, party)) return kRacesWithIncrement;
+    join(history.read, party);
   }
   std::memcpy(out, &words_[offset / 4], bytes);
+  return nullptr;
+}
+
+const char* SharedMemory::increment(Party party, int offset) {
+  if (const char* wrong = check_place(offset, 4)) return wrong;
+  History& history = histories_[offset / 4];
+  if (!precedes(history.write, party)) return kRacesWithWrite;
+  if (!precedes(history.read, party)) return kRacesWithRead;
+  join(history.increment, party);
+  ++words_[offset / 4];
   return nullptr;
 }
 
@@ -41,8 +62,9 @@ const char* SharedMemory::start_copy(Party party, int offset, int bytes) {
   if (const char* wrong = check_place(offset, bytes)) return wrong;
   for (int word = offset / 4; word < (offset + bytes) / 4; ++word) {
     History& history = histories_[word];
-    if (!precedes(history.write, party)) return "races with another thread's write: a barrier is missing";
-    if (!precedes(history.read, party)) return "races with another thread's read: a barrier is missing";
+    if (!precedes(history.write, party)) return kRacesWithWrite;
+    if (!precedes(history.read, party)) return kRacesWithRead;
+    if (!precedes(history.increment, party)) return kRacesWithIncrement;
     history.in_flight = true;
   }
   return nullptr;

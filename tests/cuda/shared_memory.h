@@ -23,6 +23,7 @@ class SharedMemory {
   // Each returns what is wrong with the access, or null. `bytes` is 4, 8 or 16.
   [[nodiscard]] const char* read(Party party, int offset, int bytes, void* out);
   [[nodiscard]] const char* write(Party party, int offset, int bytes, const void* from);
+  [[nodiscard]] const char* increment(Party party, int offset);
   // No one may touch these bytes until they have landed.
   [[nodiscard]] const char* start_copy(Party party, int offset, int bytes);
   void land_copy(Party party, int offset, int bytes, const void* from);
@@ -38,11 +39,13 @@ class SharedMemory {
   struct History {
     Access write;
     Access read;
+    Access increment;
     bool in_flight = false;
   };
 
   const char* check_place(int offset, int bytes) const;
   bool precedes(const Access& access, Party party) const;
+  void join(Access& access, Party party) const;
 
   std::vector<uint32_t> words_;
   std::vector<History> histories_;

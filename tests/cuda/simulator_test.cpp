@@ -63,6 +63,22 @@ TEST(Simulator, ShufflesAndVotesWithinAWarp) {
   EXPECT_EQ(fault_of(body), "");
 }
 
+TEST(Simulator, IncrementsRaceWithLoadsAndStoresButNotWithEachOther) {
+  const auto count = [](bool sync_before, bool sync_after) {
+    return fault_of([=](int thread) {
+      if (thread == 0) store_shared<1>(8, {{100}});
+      if (sync_before) sync_block();
+      increment_shared(8);
+      if (sync_after) sync_block();
+      const uint32_t total = load_shared<1>(8).at[0];
+      EXPECT_TRUE(!sync_after || total == 164);
+    });
+  };
+  EXPECT_EQ(count(true, true), "");
+  EXPECT_THAT(count(false, true), HasSubstr("a barrier is missing"));
+  EXPECT_THAT(count(true, false), HasSubstr("a barrier is missing"));
+}
+
 // The positions are those of the manual's section "Matrix Fragments for mma.m16n8k16 with floating point
 // type", element by element.
 TEST(Simulator, MultipliesFragmentsAsTheManualLaysThemOut) {

@@ -80,6 +80,8 @@ template <int N>
 FARSPAN_PRIMITIVE Words<N> load_shared(int offset, Site site = {});
 template <int N>
 FARSPAN_PRIMITIVE void store_shared(int offset, Words<N> words, Site site = {});
+// Atomically adds 1 to a word. Any threads may do so between two barriers, if none loads or stores it.
+FARSPAN_PRIMITIVE void increment_shared(int offset, Site site = {});
 
 // Starts to copy 4, 8 or 16 bytes, so aligned, to shared memory. Unless `wanted`, it reads nothing and writes
 // zeros. A thread's copies since its last commit form a group. After a wait, all but its latest kPending (0
@@ -93,6 +95,8 @@ FARSPAN_PRIMITIVE void wait_for_copies();
 // Rounds to nearest, ties to even.
 FARSPAN_PRIMITIVE uint32_t pack(Half format, float low, float high);
 FARSPAN_PRIMITIVE float unpack(Half format, uint16_t bits);
+// Of two pairs of float16, half by half. Rounds as pack does, and keeps subnormals.
+FARSPAN_PRIMITIVE uint32_t multiply_pairs(uint32_t a, uint32_t b);
 // Within 2 ulp, and exact at 0 and minus infinity. Subnormal results become 0.
 FARSPAN_PRIMITIVE float fast_exp2(float x);
 FARSPAN_PRIMITIVE int count_bits(uint32_t bits);

@@ -74,6 +74,10 @@ FARSPAN_DEVICE void store_shared(int offset, Words<N> words, Site) {
   *reinterpret_cast<Words<N>*>(shared_memory() + offset) = words;
 }
 
+FARSPAN_DEVICE void increment_shared(int offset, Site) {
+  atomicAdd(reinterpret_cast<unsigned*>(shared_memory() + offset), 1U);
+}
+
 // Only copies of 16 bytes may go past L1.
 template <int kBytes>
 FARSPAN_DEVICE void copy_async(int offset, const void* source, bool wanted, Site) {
@@ -115,6 +119,12 @@ FARSPAN_DEVICE float unpack(Half format, uint16_t bits) {
   if (format == Half::bf16) return __uint_as_float(uint32_t{bits} << 16);
   float out;
   asm("cvt.f32.f16 %0, %1;" : "=f"(out) : "h"(bits));
+  return out;
+}
+
+FARSPAN_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  uint32_t out;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(out) : "r"(a), "r"(b));
   return out;
 }
 
