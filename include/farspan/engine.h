@@ -22,7 +22,7 @@ using HookId = int64_t;
 
 struct EngineOptions {
   std::string dtype = "auto";    // "auto", "bfloat16", "float16": the tuned path; "float32": nothing rounded
-  std::string device = "auto";   // "auto" or "cpu"
+  std::string device = "auto";   // "auto", which is the CPU, "cpu" or "cuda"
   std::optional<int> threads{};  // unset: what affinity and the cgroup allow
   std::optional<int64_t> max_model_len{};  // unset: the model's own length
   int64_t max_num_seqs = 64;
@@ -35,6 +35,12 @@ struct EngineOptions {
   std::optional<int64_t> kv_disk{};               // bytes; unset: most of the free space
   std::string hf_overrides{};                     // a JSON object laid over config.json
   int64_t overrun_tokens = 0;                     // that a completion may run past max_model_len
+
+  // On a GPU; docs/cuda.md describes these.
+  bool enable_cpu_offload = false;          // the cache is in pinned memory, and passes through the GPU
+  std::optional<int64_t> num_gpu_blocks{};  // the slots that it passes through; without offload, its pages
+  std::optional<double> gpu_memory_utilization{};  // unset: 0.9
+  bool enforce_eager = false;                      // decode without graphs
 };
 
 enum class FinishReason : uint8_t { none, stop, length, cancelled, error };
@@ -72,10 +78,12 @@ struct ModelInfo {
   int64_t kv_bytes_per_token = 0;
   int64_t kv_capacity_tokens = 0;
   int threads = 0;
+  std::string device;  // "cpu", or the name of a GPU
 };
 
 struct Stats {
   int64_t kv_bytes_memory = 0;  // pages held by live requests or kept for reuse
+  int64_t kv_bytes_device = 0;  // the same on a GPU; with offload, its slots
   int64_t kv_bytes_disk = 0;    // all that kv_dir holds
   int64_t pages_live = 0;       // held by live requests
   int64_t pages_total = 0;

@@ -57,13 +57,14 @@ nb::dict model_info(const SharedEngine& shared) {
   fields["kv_bytes_per_token"] = info.kv_bytes_per_token;
   fields["kv_capacity_tokens"] = info.kv_capacity_tokens;
   fields["threads"] = info.threads;
+  fields["device"] = info.device;
   return fields;
 }
 
 nb::dict stats(const SharedEngine& shared) {
   const Stats stats = shared.engine()->stats();
   nb::dict kv_bytes;
-  kv_bytes["device"] = 0;
+  kv_bytes["device"] = stats.kv_bytes_device;
   kv_bytes["memory"] = stats.kv_bytes_memory;
   kv_bytes["disk"] = stats.kv_bytes_disk;
   nb::dict fields;
@@ -180,6 +181,10 @@ void bind_engine(nb::module_& core) {
       .def_rw("kv_disk", &EngineOptions::kv_disk, nb::arg().none())
       .def_rw("hf_overrides", &EngineOptions::hf_overrides)
       .def_rw("overrun_tokens", &EngineOptions::overrun_tokens)
+      .def_rw("enable_cpu_offload", &EngineOptions::enable_cpu_offload)
+      .def_rw("num_gpu_blocks", &EngineOptions::num_gpu_blocks, nb::arg().none())
+      .def_rw("gpu_memory_utilization", &EngineOptions::gpu_memory_utilization, nb::arg().none())
+      .def_rw("enforce_eager", &EngineOptions::enforce_eager)
       .def("validate", &check_options);
 
   nb::class_<Update>(core, "Update")

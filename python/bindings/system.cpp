@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "backends/cuda/cuda_backend.h"
 #include "bindings.h"
 #include "farspan/footprint.h"
 
@@ -48,6 +49,7 @@ nb::dict footprint_fields(const std::filesystem::path& folder, std::optional<int
 void bind_system(nb::module_& core) {
   core.def("footprint", &footprint_fields, nb::arg("folder"), nb::arg("context").none(), nb::arg("options"));
   core.attr("version") = FARSPAN_VERSION;
+  core.def("cuda_obstacle", [] { return cuda_obstacle(); });
   core.def("system_info", [] {
     const SystemInfo info = system_info();
     nb::dict fields;

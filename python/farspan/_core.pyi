@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 version: str
 
+def cuda_obstacle() -> str: ...
 def system_info() -> dict[str, Any]: ...
 def footprint(folder: os.PathLike[str], context: int | None, options: EngineOptions) -> dict[str, Any]: ...
 def list_cache(kv_dir: os.PathLike[str]) -> list[dict[str, Any]]: ...
@@ -48,6 +49,10 @@ class EngineOptions:
     kv_disk: int | None
     hf_overrides: str
     overrun_tokens: int
+    enable_cpu_offload: bool
+    num_gpu_blocks: int | None
+    gpu_memory_utilization: float | None
+    enforce_eager: bool
     def validate(self) -> None: ...
 
 @final

@@ -13,7 +13,7 @@ from farspan import _checks, _core
 from farspan._generation import Job, Output, Reply, Stream, log_warnings
 from farspan._hooks import Hook, HookHandle, tap_pattern
 from farspan._hub import find_model
-from farspan._options import engine_options
+from farspan._options import GPU_KEYWORDS, engine_options
 from farspan._sampling import SamplingParams, engine_params
 from farspan._tokenizer import Message, Tokenizer
 
@@ -64,9 +64,6 @@ class LLM:
         _require_default("tensor_parallel_size", tensor_parallel_size, 1, lacking="tensor parallelism")
         _require_default("quantization", quantization, None, lacking="weight quantisation")
         _require_default("speculative", speculative, None, lacking="speculative decoding")
-        for_the_gpu = _given_gpu_options(
-            enable_cpu_offload, num_gpu_blocks, gpu_memory_utilization, enforce_eager
-        )
 
         options = engine_options(  # before a download that may take minutes
             dtype=dtype,
@@ -82,6 +79,10 @@ class LLM:
             kv_dir=kv_dir,
             kv_disk=kv_disk,
             hf_overrides=hf_overrides,
+            enable_cpu_offload=enable_cpu_offload,
+            num_gpu_blocks=num_gpu_blocks,
+            gpu_memory_utilization=gpu_memory_utilization,
+            enforce_eager=enforce_eager,
         )
         options.overrun_tokens = self._overrun_tokens
 
@@ -99,7 +100,8 @@ class LLM:
         self._process = os.getpid()
         self._tokenizer_eos = self._usable_tokenizer_eos()
         log_warnings(engine)
-        if for_the_gpu:
+        for_the_gpu = [name for name in GPU_KEYWORDS if getattr(options, name)]
+        if for_the_gpu and device != "cuda":
             _log.warning("farspan: on the CPU these have no effect: %s", ", ".join(for_the_gpu))
 
     def __enter__(self) -> "LLM":
@@ -257,19 +259,6 @@ def _open_tokenizer(folder: Path) -> Tokenizer | None:
 def _require_default(name: str, value: object, default: object, *, lacking: str) -> None:
     if value != default:
         _checks.refuse(name, f"{default}, since this version has no {lacking}", value)
-
-
-def _given_gpu_options(offload: object, blocks: object, utilization: object, eager: object) -> list[str]:
-    share = _checks.optional(_checks.number, "gpu_memory_utilization", utilization)
-    if share is not None and not 0 < share <= 1:
-        _checks.refuse("gpu_memory_utilization", "above 0 and at most 1", share)
-    given = {
-        "enable_cpu_offload": _checks.boolean("enable_cpu_offload", offload),
-        "num_gpu_blocks": _checks.optional(_checks.integer, "num_gpu_blocks", blocks, low=-1) is not None,
-        "gpu_memory_utilization": share is not None,
-        "enforce_eager": _checks.boolean("enforce_eager", eager),
-    }
-    return [name for name, is_given in given.items() if is_given]
 
 
 def _list_prompts(prompts: Any) -> list[Prompt]:

@@ -19,6 +19,17 @@ def _json_object(name: str, value: object) -> str:
         _checks.refuse(name, "a dict of values that JSON can hold", value)
 
 
+def _gpu_blocks(name: str, value: object) -> int | None:
+    count = _checks.optional(_checks.integer, name, value, low=-1)
+    return None if count == -1 else count  # as nano-vllm spells "unset"
+
+
+GPU_KEYWORDS: dict[str, Callable[[str, object], object]] = {
+    "enable_cpu_offload": _checks.boolean,
+    "num_gpu_blocks": _gpu_blocks,
+    "gpu_memory_utilization": partial(_checks.optional, _checks.number),
+    "enforce_eager": _checks.boolean,
+}
 ENGINE_KEYWORDS: dict[str, Callable[[str, object], object]] = {
     "dtype": _checks.text,
     "device": _checks.text,
@@ -33,6 +44,7 @@ ENGINE_KEYWORDS: dict[str, Callable[[str, object], object]] = {
     "kv_dir": partial(_checks.optional, _checks.path),
     "kv_disk": partial(_checks.optional, parse_size),
     "hf_overrides": _json_object,
+    **GPU_KEYWORDS,
 }
 
 

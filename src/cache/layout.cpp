@@ -60,6 +60,12 @@ Pages TrackLayout::pages(std::byte* data, int64_t count) const {
   return HeadCutter(Tensor::dense(data, DType::u8, shape)).cut(spec, format);
 }
 
+const std::byte* TrackLayout::data_of(const Pages& pages) {
+  if (const auto* packed = std::get_if<PackedPages>(&pages)) return packed->data;
+  const auto& rows = std::get<RowPages>(pages);
+  return (rows.key_tail ? rows.key_tail : rows.key).codes.address();
+}
+
 CacheLayout::CacheLayout(const Backend& backend, std::span<const TrackSpec> specs, CacheFormat format,
                          int64_t block_size)
     : page_tokens(block_size) {

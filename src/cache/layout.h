@@ -15,6 +15,7 @@ namespace farspan {
 struct TrackLayout {
   // `count` pages from `data` on.
   Pages pages(std::byte* data, int64_t count) const;
+  static const std::byte* data_of(const Pages& pages);
 
   TrackSpec spec;
   CacheFormat format = CacheFormat::bits16;

@@ -7,6 +7,7 @@
 
 #include "cache/layout.h"
 #include "cache/ledger.h"
+#include "cache/tiers/offload.h"
 #include "cache/tiers/tiers.h"
 #include "cache/track_handle.h"
 #include "core/batch.h"
@@ -14,29 +15,44 @@
 
 namespace farspan {
 
-// The bytes of the cache. One page id names a page in every track, or in every track of one window. Memory is
-// taken as pages are written.
+// What lies above and below a store's memory. Both outlive it.
+struct Placement {
+  Device* device = nullptr;  // that runs the ops, if the host does not
+  int64_t slots = 0;         // if any, the pages are in pinned memory, and pass through so many on the device
+  DiskTier* disk = nullptr;
+};
+
+// The bytes of the cache. One page id names a page in every track, or in every track of one window. The
+// host's memory is taken as pages are written, and a device's at once.
 class Store {
  public:
-  // The layout outlives it, and so does the disk, if there is one. Without it, `tiers` is not read.
-  Store(const CacheLayout& layout, const LedgerOptions& size, const TierSizes& tiers, DiskTier* disk);
+  // Without a disk, `tiers` is not read.
+  Store(CacheLayout layout, const LedgerOptions& size, const TierSizes& tiers, const Placement& placement);
+  Store(const Store&) = delete;
+  Store& operator=(const Store&) = delete;
 
   // In order. Pages are copied whole, since only the back end knows where in them a row lies.
   void copy(std::span<const PageCopy> copies);
   // Gives `body` a handle for each track, within the present scope of `ops`. May throw PagesLost or NoRoom.
+  // However it ends, a device has finished with the pages.
   void run_step(Ops& ops, const Batch& batch, FunctionRef<void(std::span<TrackHandle>)> body);
 
   // Null without a disk.
   Residency* residency() { return tiers_ ? &tiers_->residency() : nullptr; }
-  int64_t bytes_in_memory(const Ledger& ledger) const;
+  bool is_on_device() const { return device_ != nullptr && !offload_; }
+  int64_t bytes_in_memory(const Ledger& ledger) const { return is_on_device() ? 0 : bytes_in_use(ledger); }
+  int64_t bytes_on_device(const Ledger& ledger) const;
 
  private:
   std::vector<TrackHandle> handles(Ops& ops, const Batch& batch) const;
+  int64_t bytes_in_use(const Ledger& ledger) const;
 
-  const CacheLayout& layout_;
+  CacheLayout layout_;  // with balances where the ops can read them
+  Device* device_;
   std::vector<Reservation> memory_;  // by track
   std::vector<Pages> pages_;
   std::unique_ptr<Tiers> tiers_;
+  std::unique_ptr<Offload> offload_;
 };
 
 }  // namespace farspan

@@ -22,7 +22,8 @@ void TrackHandle::attend(const Tensor& queries, float scale, const Partial& part
     const Tensor own = queries.slice(0, begin, end);
     ops_.attend(own, part, scale, partial.slice(begin, end));
     if (observer_ != nullptr)
-      (*observer_)({spec_, part, own, scale, begin, indices ? indices.slice(0, begin, end) : indices});
+      (*observer_)({spec_, part, own, scale, begin, indices ? indices.slice(0, begin, end) : indices,
+                    places_.ranges.slice(0, begin, end)});
   };
   if (!indices) return scan([&](const Source& part) { fold(part, 0, queries.shape[0]); });
   Source chosen = source();

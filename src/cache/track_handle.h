@@ -36,7 +36,8 @@ struct AttendedPart {
   Tensor queries;  // [n, H, D]
   float scale = 1;
   int64_t first_token = 0;
-  Tensor chosen{};  // i32 [n, K]: the rows of their sequences that source.indices stand for
+  Tensor chosen{};        // i32 [n, K]: the rows of their sequences that source.indices stand for
+  Tensor whole_ranges{};  // i32 [n, 2]: of all the parts together
 };
 using AttentionObserver = std::function<void(const AttendedPart&)>;
 

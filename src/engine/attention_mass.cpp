@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "ops/host_copy.h"
 
 namespace farspan {
 namespace {
@@ -50,7 +51,10 @@ void AttentionMass::prepare(Watch& watch, const Batch& batch, int64_t begin, int
         tally = {pass.layer, std::vector(spans() * part.queries.shape[1], kLog2OfZero)};
       const auto scope = pass.ops.scope();
       const int64_t position = batch.positions[token];
-      add(tally, attend_by_span(pass.ops, part, token - part.first_token, position), position);
+      const Partial by_span = attend_by_span(pass.ops, part, token - part.first_token, position);
+      const HostCopy max(pass.ops.device(), by_span.max);
+      const HostCopy sum(pass.ops.device(), by_span.sum);
+      add(tally, {*max, *sum, {}}, position);
     }
   });
 }
@@ -68,7 +72,9 @@ int64_t AttentionMass::span_of(int64_t position) const {
 Partial AttentionMass::attend_by_span(Ops& ops, const AttendedPart& part, int64_t token,
                                       int64_t position) const {
   const Sequences& sequences = part.source.sequences;
-  const std::span query_starts(sequences.query_starts.at<int32_t>(), sequences.query_starts.shape[0]);
+  const auto row_of = [&](const Tensor& rows) { return HostCopy(ops.device(), rows[token]); };
+  const HostCopy all_starts(ops.device(), sequences.query_starts);
+  const std::span query_starts(all_starts->at<int32_t>(), all_starts->shape[0]);
   const int64_t sequence = std::ranges::upper_bound(query_starts, token) - query_starts.begin() - 1;
   std::vector<int32_t> integers(spans() + 1);
   std::iota(integers.begin(), integers.end(), 0);
@@ -78,16 +84,19 @@ Partial AttentionMass::attend_by_span(Ops& ops, const AttendedPart& part, int64_
   const int64_t ratio = part.track.ratio;
   if (part.chosen) {
     const int64_t k = part.chosen.shape[1];
+    const HostCopy chosen = row_of(part.chosen);
+    const HostCopy indices = row_of(part.source.indices);
     integers.assign(spans() * k, -1);
     for (int64_t i = 0; i < k; ++i) {
-      const int32_t row = *part.chosen.at<int32_t>(token, i);
-      if (row >= 0)
-        integers[span_of((row + 1) * ratio - 1) * k + i] = *part.source.indices.at<int32_t>(token, i);
+      const int32_t row = *chosen->at<int32_t>(i);
+      if (row >= 0) integers[span_of((row + 1) * ratio - 1) * k + i] = *indices->at<int32_t>(i);
     }
     source.indices = ops.integers(integers).split_last(k);
   } else {
-    const int32_t* range = part.source.ranges.at<int32_t>(token);
-    const int64_t left_out = part.track.window ? position + 1 - range[1] : 0;  // of a window's table
+    const HostCopy own = row_of(part.source.ranges);
+    const int32_t* range = own->at<int32_t>();
+    int64_t left_out = part.source.first_row;  // of the table
+    if (part.track.window) left_out += position + 1 - *row_of(part.whole_ranges)->at<int32_t>(1);
     const auto first_row = [&](int64_t span) {
       if (span == spans()) return range[1];
       return static_cast<int32_t>(std::clamp<int64_t>(starts_[span] / ratio - left_out, range[0], range[1]));

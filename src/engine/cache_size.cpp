@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/numbers.h"
+#include "engine/gpu_memory.h"
 #include "engine/request_limits.h"
 
 namespace farspan {
@@ -17,6 +18,7 @@ constexpr WindowLoad kModestLoad{.sequences = 4, .step_tokens = 128, .tails = 4}
 constexpr WindowLoad kLeastLoad{.sequences = 1, .step_tokens = 16, .tails = 1};
 // On the low side, so that a first long prompt holds up no other request. A few steps correct it.
 constexpr double kFlopsPerThread = 5e10;
+constexpr double kFlopsOfGpu = 2e13;
 
 // Halves whichever part of the load saves the most, until it costs no more than `bytes` or each is at its
 // least.
@@ -47,6 +49,8 @@ void fit_in_memory(CacheSize& size, const EngineOptions& options, const CacheLay
   if (left >= layout.page_bytes)
     ledger.pages = layout.page_bytes > 0 ? std::min(left / layout.page_bytes, kMostPages) : all_wanted;
   if (!options.kv_memory) ledger.pages = std::clamp<int64_t>(ledger.pages, 1, all_wanted);
+  if (options.device == "cuda" && !offloads(options))
+    ledger.pages = options.num_gpu_blocks.value_or(ledger.pages);
   if (ledger.pages > 0) return;
   size.shortfall = text("{} bytes, which is one page of {} tokens{}", layout.budget_for(1, ledger),
                         ledger.page_tokens, layout.windows.empty() ? "" : " and the windows");
@@ -117,14 +121,15 @@ CacheSize size_cache(const EngineOptions& options, const Resources& resources, c
 
 SchedulerOptions size_scheduler(const CacheSize& size, const Resources& resources, const ModelSpec& spec,
                                 const DiskTier* disk) {
-  SchedulerOptions options{.cache = size.ledger,
-                           .max_sequences = size.ledger.window_load.sequences,
-                           .max_step_tokens = size.ledger.window_load.step_tokens,
-                           .cost = {.flops_per_token = spec.flops_per_token,
-                                    .flops_per_key = spec.flops_per_key,
-                                    .least_prompt_tokens = std::clamp<int64_t>(
-                                        16 * spec.tokens_per_expert_use, kLeastPromptTokens, 1024)},
-                           .flops_per_second = kFlopsPerThread * resources.threads};
+  SchedulerOptions options{
+      .cache = size.ledger,
+      .max_sequences = size.ledger.window_load.sequences,
+      .max_step_tokens = size.ledger.window_load.step_tokens,
+      .cost = {.flops_per_token = spec.flops_per_token,
+               .flops_per_key = spec.flops_per_key,
+               .least_prompt_tokens =
+                   std::clamp<int64_t>(16 * spec.tokens_per_expert_use, kLeastPromptTokens, 1024)},
+      .flops_per_second = resources.on_gpu ? kFlopsOfGpu : kFlopsPerThread * resources.threads};
   if (disk == nullptr) return options;
   options.cache.pages = std::min(kMostPages, size.ledger.pages + disk->capacity(size.ledger.pages));
   options.tokens_in_memory = size.tiers.scanned_slots * size.ledger.page_tokens;

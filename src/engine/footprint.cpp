@@ -54,6 +54,7 @@ Footprint footprint(const std::filesystem::path& folder, std::optional<int64_t> 
                     EngineOptions options) {
   check_options(options);
   options.kv_dir.reset();
+  options.device = "cpu";
   if (context)
     require(1 <= *context && *context <= kLongest, "context must be from 1 to {}, got {}", kLongest,
             *context);

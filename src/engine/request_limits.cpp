@@ -105,6 +105,12 @@ std::string RequestLimits::how_to_hold(int64_t tokens) const {
   const auto set = [](const char* option, int64_t bytes) {
     return text("set {} to at least {} bytes ({}MiB)", option, bytes, ceil_div(bytes, kMebibyte));
   };
+  if (on_gpu_) {
+    return text(
+        "set enable_cpu_offload, or make room on the GPU for {} pages ({}MiB) with gpu_memory_utilization, "
+        "num_gpu_blocks or kv_memory",
+        pages, ceil_div(layout_.budget_for(pages, cache_), kMebibyte));
+  }
   if (disk_ == nullptr)
     return set("kv_memory", layout_.budget_for(pages, cache_)) + ", or kv_dir to a folder for the rest";
   if (!disk_->why_unwritable().empty()) {

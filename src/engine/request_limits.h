@@ -19,13 +19,14 @@ int64_t context_length(const EngineOptions& options, const ModelSpec& spec);
 class RequestLimits {
  public:
   RequestLimits(const ModelSpec& spec, int64_t context_length, int64_t overrun, const LedgerOptions& cache,
-                const CacheLayout& layout, const DiskTier* disk)
+                const CacheLayout& layout, const DiskTier* disk, bool on_gpu)
       : spec_(spec),
         context_length_(context_length),
         overrun_(overrun),
         cache_(cache),
         layout_(layout),
-        disk_(disk) {}
+        disk_(disk),
+        on_gpu_(on_gpu) {}
 
   // Returns the most tokens that the request may generate, which is at least 1.
   int64_t check_generation(std::span<const Token> prompt, const SamplingParams& params) const;
@@ -47,6 +48,7 @@ class RequestLimits {
   const LedgerOptions& cache_;
   const CacheLayout& layout_;
   const DiskTier* disk_;
+  bool on_gpu_;  // all of the cache is
 };
 
 }  // namespace farspan

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -14,6 +15,7 @@
 #include "checkpoint/config.h"
 #include "core/function_ref.h"
 #include "engine/cache_size.h"
+#include "engine/decode_graphs.h"
 #include "engine/request_limits.h"
 #include "engine/setup.h"
 #include "farspan/engine.h"
@@ -28,6 +30,8 @@ struct Watch {
   // Given rows of the batch, and their logits, which it may change.
   std::function<void(std::span<const int32_t>, const Tensor&)> logits{};
   std::vector<std::function<void(const Pass&, const AttendedPart&)>> attention{};
+
+  bool is_empty() const { return !taps && !logits && attention.empty(); }
 };
 
 // How a model is run when it is only to be looked at.
@@ -59,15 +63,18 @@ class Runner {
   const std::map<std::string, std::string>& kernels() const { return kernels_; }
   const SchedulerOptions& scheduler_options() const { return scheduler_options_; }
   const CacheLayout& layout() const { return layout_; }
-  Store& store() { return store_; }
+  Store& store() { return *store_; }
+  // Null on the CPU.
+  Device* device() const { return ops_.device(); }
   // Null without kv_dir.
   DiskTier* disk() const { return disk_.get(); }
   RequestLimits limits() const {
-    return {model_->spec(), info_.max_model_len, overrun_tokens_, scheduler_options_.cache,
-            layout_,        disk_.get()};
+    return {model_->spec(), info_.max_model_len, overrun_tokens_,       scheduler_options_.cache,
+            layout_,        disk_.get(),         store_->is_on_device()};
   }
 
  private:
+  std::unique_ptr<Model> load(const EngineOptions& options) const;
   Tensor forward(Pass& pass) const;
   void read_logits(const Plan& plan, const Tensor& state, const Reader& read,
                    const std::function<void()>& may_stop, const Watch& watch);
@@ -77,16 +84,18 @@ class Runner {
   Config config_;
   ModelInfo info_;
   Checkpoint checkpoint_;
+  WeightSizes weight_sizes_;
   Resources resources_;
   std::unique_ptr<Backend> backend_;
+  DeviceInfo empty_device_;  // before the weights
   std::unique_ptr<Model> model_;
   std::map<std::string, std::string> kernels_;
   CacheLayout layout_;
-  CacheSize size_;
   std::unique_ptr<DiskTier> disk_;
   SchedulerOptions scheduler_options_;
-  Store store_;
+  std::unique_ptr<Store> store_;
   Ops ops_;
+  std::optional<DecodeGraphs> graphs_;
 };
 
 }  // namespace farspan

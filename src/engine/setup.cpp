@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <limits>
 
+#include "backends/cuda/cuda_backend.h"
 #include "backends/reference/reference_backend.h"
 #include "core/error.h"
 
@@ -16,6 +17,7 @@ constexpr int64_t kMostCacheBytes = int64_t{16} << 40;
 constexpr int64_t kMostDiskBytes = int64_t{1} << 60;
 constexpr int64_t kLargestCount = std::numeric_limits<int32_t>::max();
 constexpr int64_t kMostOverrun = int64_t{1} << 24;
+constexpr int64_t kMostGpuBlocks = int64_t{1} << 24;
 constexpr int64_t kStepScratch = int64_t{256} << 20;
 constexpr int64_t kBuffers = int64_t{128} << 20;  // logits, and what the kernels keep
 
@@ -29,9 +31,16 @@ void check_options(const EngineOptions& options) {
   const std::string& dtype = options.dtype;
   require(dtype == "auto" || dtype == "bfloat16" || dtype == "float16" || dtype == "float32",
           "dtype must be 'auto', 'bfloat16', 'float16' or 'float32', got '{}'", dtype);
-  require(options.device != "cuda", "device is 'cuda', but this build has no CUDA back end; use 'cpu'");
-  require(options.device == "auto" || options.device == "cpu", "device must be 'auto' or 'cpu', got '{}'",
-          options.device);
+  require(options.device == "auto" || options.device == "cpu" || options.device == "cuda",
+          "device must be 'auto', 'cpu' or 'cuda', got '{}'", options.device);
+  if (const std::optional<double> share = options.gpu_memory_utilization)
+    require(0 < *share && *share <= 1, "gpu_memory_utilization must be above 0 and at most 1, got {}",
+            *share);
+  if (options.device == "cuda") {
+    if (options.num_gpu_blocks) check_count("num_gpu_blocks", *options.num_gpu_blocks, kMostGpuBlocks);
+    const std::string obstacle = cuda_obstacle();
+    require(obstacle.empty(), "device is 'cuda', but {}", obstacle);
+  }
   require(options.kv_cache_dtype == "auto" || options.kv_cache_dtype == "fp8",
           "kv_cache_dtype must be 'auto' or 'fp8', got '{}'", options.kv_cache_dtype);
   const int64_t page = options.kvcache_block_size;
@@ -70,8 +79,7 @@ Resources divide_resources(const EngineOptions& options, const Host& host, const
   const int64_t scratch = std::max(kStepScratch, std::min(weights.stored_bytes / 128, memory / 8));
   const int64_t value_bytes = options.dtype == "float32" ? 4 : 2;
   const int64_t common = weights.common_values * value_bytes;
-  const int64_t left =
-      memory - scratch - kBuffers - common - weights.expert_values * value_bytes - weights.coded_bytes;
+  const int64_t left = memory - scratch - kBuffers - weights.bytes_if_packed(value_bytes);
   const bool fits = left >= memory / 10;
   const Packing if_later = fits || common <= memory / 4 ? Packing::at_first_use : Packing::at_each_use;
   // Weights that stay in their files need most of the memory as file cache.
@@ -83,6 +91,7 @@ Resources divide_resources(const EngineOptions& options, const Host& host, const
 }
 
 std::unique_ptr<Backend> make_backend(const EngineOptions& options, const Resources& resources) {
+  if (options.device == "cuda") return make_cuda_backend({.exact = options.dtype == "float32"});
   const std::string instruction_set = chosen_instruction_set();
   if (instruction_set == "reference") return make_reference_backend();
   return make_cpu_backend(

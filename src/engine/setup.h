@@ -26,6 +26,8 @@ struct Resources {
   bool weights_fit = true;
   int64_t spare_memory = 0;  // bytes that the cache may take when kv_memory is unset
   int64_t step_scratch = 0;  // bytes
+  bool on_gpu = false;
+  int64_t gpu_slots = 0;  // with offload
 };
 
 struct Host {

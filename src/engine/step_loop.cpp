@@ -134,6 +134,7 @@ void StepLoop::settle() {
   if (Residency* residency = store.residency())
     entries_.empty() ? residency->write_all() : residency->write_due();
   counters_.kv_bytes_memory = store.bytes_in_memory(scheduler_.ledger());
+  counters_.kv_bytes_device = store.bytes_on_device(scheduler_.ledger());
 }
 
 // Nothing that a request has been told changes until the pass is through.
@@ -141,7 +142,7 @@ bool StepLoop::run(const Plan& plan, const Hooks::List& hooks, Lock& lock, const
   Entries entries;
   for (const Chunk& chunk : plan.chunks) entries.push_back(entries_.at(chunk.sequence));
 
-  StepTaps taps(plan, hooks);
+  StepTaps taps(plan, hooks, runner_.device());
   std::vector<Update> updates;
   const auto start = std::chrono::steady_clock::now();
   try {

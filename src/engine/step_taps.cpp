@@ -7,21 +7,29 @@
 
 #include "core/error.h"
 #include "engine/tap_names.h"
+#include "ops/host_copy.h"
 
 namespace farspan {
 namespace {
 
-// Calls `copy(in the parts, in the dense value, bytes)` for each run of the last axis.
-template <class Copy>
-void for_each_run(std::span<const Tensor> parts, std::span<const int32_t> rows, const Tensor& dense,
-                  const Copy& copy) {
-  std::byte* next = dense.address();
-  for (const int32_t row : rows) {
-    for (const Tensor& part : parts) {
-      const int64_t bytes = part.shape[-1] * size_of(part.dtype);
-      for (int64_t head = 0; head < (part.rank() == 3 ? part.shape[1] : 1); ++head, next += bytes)
-        copy(part.address(row, head), next, bytes);
+enum class Direction : uint8_t { to_hooks, to_pass };
+
+// Between some rows of the parts and a dense value that has them side by side.
+void copy_rows(Device* device, std::span<const Tensor> parts, std::span<const int32_t> rows,
+               const Tensor& dense, Direction direction) {
+  int64_t first = 0;
+  for (const Tensor& part : parts) {
+    const HostCopy own(device, part);
+    const int64_t bytes = part.shape[-1] * size_of(part.dtype);
+    for (size_t i = 0; i < rows.size(); ++i) {
+      for (int64_t head = 0; head < (part.rank() == 3 ? part.shape[1] : 1); ++head) {
+        std::byte* shown = dense.address(i, first) + head * bytes;
+        direction == Direction::to_hooks ? std::memcpy(shown, own->address(rows[i], head), bytes)
+                                         : std::memcpy(own->address(rows[i], head), shown, bytes);
+      }
     }
+    if (direction == Direction::to_pass) own.write_back();
+    first += part.shape[1];
   }
 }
 
@@ -54,7 +62,7 @@ Watch StepTaps::watch() {
     if (!is_hooked(name)) return;
     std::vector<int32_t> rows(tokens.size());
     std::iota(rows.begin(), rows.end(), 0);
-    show(name, {}, {&logits, 1}, rows, tokens);
+    show(name, {}, nullptr, {&logits, 1}, rows, tokens);
   };
   return {.taps = std::bind_front(&StepTaps::show_layer, this), .logits = show_logits};
 }
@@ -70,11 +78,12 @@ void StepTaps::show_layer(int64_t layer, const TapPoint& point, std::span<const 
   for (int32_t row = 0; row < std::ssize(plan_.batch.positions); ++row) {
     if ((plan_.batch.positions[row] + 1) % point.ratio == 0) rows.push_back(row);
   }
-  if (!rows.empty()) patched_a_layer_ |= show(name, point, parts, rows, rows);
+  if (!rows.empty()) patched_a_layer_ |= show(name, point, device_, parts, rows, rows);
 }
 
-bool StepTaps::show(const std::string& name, const TapPoint& point, std::span<const Tensor> parts,
-                    std::span<const int32_t> rows, std::span<const int32_t> tokens) const {
+bool StepTaps::show(const std::string& name, const TapPoint& point, Device* device,
+                    std::span<const Tensor> parts, std::span<const int32_t> rows,
+                    std::span<const int32_t> tokens) const {
   const Batch& batch = plan_.batch;
   std::vector<RequestId> requests;
   std::vector<int32_t> positions;
@@ -92,8 +101,7 @@ bool StepTaps::show(const std::string& name, const TapPoint& point, std::span<co
   for (const Tensor& part : parts.subspan(1)) shape[1] += part.shape[1];
   std::vector<std::byte> copy(shape.elements() * size_of(parts[0].dtype));
   const Tap tap{name, Tensor::dense(copy.data(), parts[0].dtype, shape), requests, positions, ids};
-  for_each_run(parts, rows, tap.value,
-               [](const void* own, void* shown, size_t bytes) { std::memcpy(shown, own, bytes); });
+  copy_rows(device, parts, rows, tap.value, Direction::to_hooks);
 
   bool patched = false;
   for (const auto& entry : hooks_) {
@@ -101,8 +109,7 @@ bool StepTaps::show(const std::string& name, const TapPoint& point, std::span<co
   }
   if (!patched) return false;
   if (tap.value.dtype == DType::i32) check_choices(tap, point);
-  for_each_run(parts, rows, tap.value,
-               [](void* own, const void* shown, size_t bytes) { std::memcpy(own, shown, bytes); });
+  copy_rows(device, parts, rows, tap.value, Direction::to_pass);
   return true;
 }
 

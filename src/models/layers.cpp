@@ -88,7 +88,7 @@ Vocabulary Vocabulary::load(const DecoderConfig& c, Weights& weights) {
   // Either table may stand for the other. As in transformers, one that is stored counts even if it is tied.
   const bool has_head = weights.contains("lm_head.weight");
   const bool one_table = c.tied && !(has_head && weights.contains(embedding_name));
-  const Tensor embedding = weights.mapped(one_table && has_head ? "lm_head.weight" : embedding_name, shape);
+  const Tensor embedding = weights.table(one_table && has_head ? "lm_head.weight" : embedding_name, shape);
   Weights& last = weights.of_head();
   RmsNorm norm = RmsNorm::load(last, "model.norm", c.width, c.eps);
   auto head = last.matrix({one_table ? Linear{embedding} : last.plain_linear("lm_head", shape)},

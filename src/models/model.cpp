@@ -11,6 +11,7 @@
 #include "models/quantization.h"
 #include "models/qwen3.h"
 #include "models/weights.h"
+#include "ops/host_copy.h"
 
 namespace farspan {
 namespace {
@@ -92,9 +93,10 @@ Loader loader_for(const Config& config) {
 Tensor Pass::rope_angles(const Tensor& at, const Vector& frequencies, float scale) const {
   Tensor shifted = at;
   if (start_position != 0) {
-    shifted = ops.integers(std::span(at.at<int32_t>(), at.shape[0]));
-    for (int32_t& position : std::span(shifted.at<int32_t>(), at.shape[0]))
-      position += static_cast<int32_t>(start_position);
+    const HostCopy unshifted(ops.device(), at);
+    std::vector<int32_t> moved(unshifted->at<int32_t>(), unshifted->at<int32_t>(at.shape[0]));
+    for (int32_t& position : moved) position += static_cast<int32_t>(start_position);
+    shifted = ops.integers(moved);
   }
   const Tensor angles = ops.rope_angles(shifted, view(frequencies), scale);
   tap({kAnglesTap}, angles);

@@ -73,6 +73,12 @@ Tensor Weights::mapped(const std::string& name, const Shape& shape) {
   return take(stored, shape, formats_.plain);
 }
 
+Tensor Weights::table(const std::string& name, const Shape& shape) {
+  const Tensor tensor = mapped(name, shape);
+  if (backend_ != nullptr && backend_->device() != nullptr) backend_->device()->constant(tensor);
+  return tensor;
+}
+
 Vector Weights::vector(const std::string& name, const Shape& shape) {
   const Tensor tensor = mapped(name, shape);
   Vector values(shape.elements(), 1);

@@ -48,6 +48,10 @@ struct WeightSizes {
   int64_t common_values = 0;
   int64_t expert_values = 0;
   int64_t held_bytes = 0;  // of all matrices, as the back end reads them
+
+  int64_t bytes_if_packed(int64_t value_bytes) const {
+    return (common_values + expert_values) * value_bytes + coded_bytes;
+  }
 };
 
 // How much of a model is loaded. No pass may go further.
@@ -83,6 +87,8 @@ class Weights {
 
   // In its own float format, and still in the file.
   Tensor mapped(const std::string& name, const Shape& shape);
+  // The same, for Ops::take_rows. A device takes its copy now, before its memory is shared out.
+  Tensor table(const std::string& name, const Shape& shape);
   Vector vector(const std::string& name, const Shape& shape);
   // Each is checked to be from 0 to `count` - 1.
   std::vector<int32_t> indices(const std::string& name, const Shape& shape, int64_t count);

@@ -39,16 +39,17 @@ void expect_mlp(const Tensor& sum, const Tensor& x, const GatedMlp& mlp) {
 Tensor Ops::integers(std::span<const int32_t> values, const Shape& shape) {
   FARSPAN_INVARIANT(shape.elements() == std::ssize(values));
   const Tensor out = arena_.tensor(shape, DType::i32);
-  std::copy(values.begin(), values.end(), out.at<int32_t>());
+  device_ != nullptr ? device_->upload(out.data, values.data(), out.bytes())
+                     : void(std::ranges::copy(values, out.at<int32_t>()));
   return out;
 }
 
-Tensor Ops::take_rows(const Tensor& table, const Tensor& ids) {
-  const DType dtype = table.dtype == DType::i32 ? DType::i32 : DType::f32;
-  expect("take_rows table", table, {kAny, kAny}, is_float(table.dtype) ? table.dtype : dtype);
+Tensor Ops::rows_of(const Tensor& x, const Tensor& ids) {
+  const DType dtype = x.dtype == DType::i32 ? DType::i32 : DType::f32;
+  expect("take_rows table", x, {kAny, kAny}, is_float(x.dtype) ? x.dtype : dtype);
   expect("take_rows ids", ids, {kAny}, DType::i32);
-  const Tensor out = arena_.tensor({ids.shape[0], table.shape[1]}, dtype);
-  backend_.take_rows(table, ids, out);
+  const Tensor out = arena_.tensor({ids.shape[0], x.shape[1]}, dtype);
+  backend_.take_rows(x, ids, out);
   return out;
 }
 
@@ -74,7 +75,7 @@ Tensor Ops::rms_norm(const Tensor& x, const Tensor& weight, float eps) {
   expect("rms_norm input", by_head(x), {kAny, kAny, kAny});
   if (weight) expect("rms_norm weight", weight, {x.shape[-1]});
   const Tensor out = arena_.tensor(x.shape);
-  backend_.rms_norm(by_head(x), weight, eps, by_head(out));
+  backend_.rms_norm(by_head(x), constant(weight), eps, by_head(out));
   return out;
 }
 
@@ -83,7 +84,7 @@ Tensor Ops::layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias
   expect("layer_norm weight", weight, {x.shape[1]});
   expect("layer_norm bias", bias, weight.shape);
   const Tensor out = arena_.tensor(x.shape);
-  backend_.layer_norm(x, weight, bias, eps, out);
+  backend_.layer_norm(x, constant(weight), constant(bias), eps, out);
   return out;
 }
 
@@ -113,7 +114,7 @@ Tensor Ops::rope_angles(const Tensor& positions, const Tensor& frequencies, floa
   expect("rope positions", positions, {kAny}, DType::i32);
   expect("rope frequencies", frequencies, {kAny});
   const Tensor out = arena_.tensor({positions.shape[0], 2, frequencies.shape[0]});
-  backend_.rope_angles(positions, frequencies, scale, out);
+  backend_.rope_angles(positions, constant(frequencies), scale, out);
   return out;
 }
 
@@ -135,7 +136,8 @@ void Ops::round_as(const Tensor& x, const Coding& coding) {
 
 Tensor Ops::zeros(const Shape& shape) {
   const Tensor out = arena_.tensor(shape);
-  std::fill_n(out.at<float>(), shape.elements(), 0.0F);
+  device_ != nullptr ? device_->zero(out.data, out.bytes())
+                     : void(std::fill_n(out.at<float>(), shape.elements(), 0.0F));
   return out;
 }
 
@@ -150,7 +152,7 @@ Tensor Ops::choose_experts(const Tensor& logits, const Tensor& bias, const Route
   require(options.top_k >= 1 && options.top_k <= logits.shape[1], "cannot choose {} of {} experts",
           options.top_k, logits.shape[1]);
   const Tensor chosen = arena_.tensor({logits.shape[0], options.top_k}, DType::i32);
-  backend_.choose_experts(logits, bias, options, chosen);
+  backend_.choose_experts(logits, constant(bias), options, chosen);
   return chosen;
 }
 
@@ -178,7 +180,7 @@ Tensor Ops::stream_weights(const Tensor& y, const Tensor& base, const Tensor& sc
   expect("stream bases", base, {scales.shape[0] == 1 ? n : n * (n + 2)});
   expect("stream logits", y, {kAny, base.shape[0]});
   const Tensor out = arena_.tensor(y.shape);
-  backend_.stream_weights(y, base, scales, options, out);
+  backend_.stream_weights(y, constant(base), constant(scales), options, out);
   return out;
 }
 
@@ -204,7 +206,7 @@ Tensor Ops::pool(const Tensor& fresh, const Source& earlier, const Tensor& biase
   expect("pool rows", fresh, {kAny, spec_of(earlier.pages).key_width});
   expect("pool biases", biases, {kAny, fresh.shape[1] / 2});
   const Tensor out = arena_.tensor({fresh.shape[0], width});
-  backend_.pool(fresh, earlier, biases, out);
+  backend_.pool(fresh, earlier, constant(biases), out);
   return out;
 }
 
@@ -241,7 +243,7 @@ void Ops::attend(const Tensor& queries, const Source& source, float scale, const
 
 Tensor Ops::finish(const Partial& partial, const Tensor& sink) {
   if (sink) expect("sink", sink, {partial.values.shape[1]});
-  backend_.finish(partial, sink, {});
+  backend_.finish(partial, constant(sink), {});
   return partial.values;
 }
 

@@ -8,10 +8,17 @@
 namespace farspan {
 
 // The ops as a model writes them: shapes are checked here, once for all back ends, and results come from the
-// arena. backend.h defines each op.
+// arena. backend.h defines each op. A model's own weights, biases, tables and frequencies are given where the
+// host holds them, and must last and stay the same as long as the back end.
 class Ops {
  public:
-  explicit Ops(Backend& backend) : backend_(backend) {}
+  explicit Ops(Backend& backend)
+      : backend_(backend),
+        device_(backend.device()),
+        arena_(device_ != nullptr ? &device_->memory() : nullptr) {}
+
+  // Null if results are in the host's memory. Otherwise HostCopy reads them.
+  Device* device() const { return device_; }
 
   // Results made while it lives are given back when it ends.
   [[nodiscard]] Arena::Scope scope() { return Arena::Scope(arena_); }
@@ -19,7 +26,9 @@ class Ops {
   Tensor integers(std::span<const int32_t> values, const Shape& shape);
   Tensor integers(std::span<const int32_t> values) { return integers(values, {std::ssize(values)}); }
 
-  Tensor take_rows(const Tensor& table, const Tensor& ids);
+  // Of a model's table, and of a result.
+  Tensor take_rows(const Tensor& table, const Tensor& ids) { return rows_of(constant(table), ids); }
+  Tensor rows_of(const Tensor& x, const Tensor& ids);
   // [T, D] -> [T, count, D]
   Tensor repeat(const Tensor& x, int64_t count);
   // Along the last axis of [T, D] or [T, H, D].
@@ -62,7 +71,12 @@ class Ops {
   void rank(const Tensor& queries, const Tensor& weights, const Source& source, const Ranking& ranking);
 
  private:
+  Tensor constant(const Tensor& values) const {
+    return device_ != nullptr ? device_->constant(values) : values;
+  }
+
   Backend& backend_;
+  Device* device_;
   Arena arena_;
   std::vector<const Matrix*> matrices_;
 };

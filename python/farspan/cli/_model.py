@@ -10,12 +10,11 @@ from farspan.cli._flags import switch, value
 from farspan.cli._values import count, json_value
 
 _NOT_YET = "not available in this version"
-_GPU_ONLY = "no effect on the CPU"
 
 ENGINE_FLAGS = {
     "revision": value(str, "NAME", "a branch, tag or commit of a model on the hub"),
     "dtype": value(str, "TYPE", "auto, bfloat16 or float16: the tuned path; float32: nothing is rounded"),
-    "device": value(str, "NAME", "auto or cpu"),
+    "device": value(str, "NAME", "auto, which is the CPU, cpu or cuda"),
     "threads": value(int, "N", "default: what affinity and the cgroup allow"),
     "max_model_len": value(count, "N", "tokens of a prompt and its answer; default: the model's length"),
     "max_num_seqs": value(count, "N", "requests that run at once; default 64"),
@@ -29,10 +28,10 @@ ENGINE_FLAGS = {
     ),
     "kv_disk": value(str, "SIZE", "the most that --kv-dir holds; default: four fifths of the free space"),
     "hf_overrides": value(json_value, "JSON", "an object laid over config.json, for YaRN say"),
-    "enable_cpu_offload": switch(_GPU_ONLY),
-    "num_gpu_blocks": value(int, "N", _GPU_ONLY),
-    "gpu_memory_utilization": value(float, "SHARE", _GPU_ONLY),
-    "enforce_eager": switch(_GPU_ONLY),
+    "enable_cpu_offload": switch("keep the cache in RAM, and stream it through the GPU"),
+    "num_gpu_blocks": value(int, "N", "the GPU's slots for that; without it, the pages of the cache"),
+    "gpu_memory_utilization": value(float, "SHARE", "of the GPU's memory; default 0.9"),
+    "enforce_eager": switch("decode without CUDA graphs"),
     "tensor_parallel_size": value(int, "N", _NOT_YET),
     "quantization": value(str, "TYPE", _NOT_YET),
     "speculative": value(str, "METHOD", _NOT_YET),

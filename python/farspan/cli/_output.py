@@ -28,7 +28,7 @@ def print_note(arguments: argparse.Namespace, note: str) -> None:
 
 
 def print_error(error: Exception) -> None:
-    if isinstance(error, MemoryError):
+    if isinstance(error, MemoryError) and str(error) in ("", "std::bad_alloc"):
         message = "out of memory; lower --kv-memory or --max-num-batched-tokens, or use a smaller model"
     elif isinstance(error, OSError) and error.filename is not None:
         message = f"{error.filename}: {error.strerror}"

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    system = _core.system_info()
+    system = {**_core.system_info(), "cuda": _core.cuda_obstacle() or "usable"}
     model: dict[str, Any] = {}
     if arguments.model is not None:
         with open_model(arguments) as llm:

@@ -6,7 +6,7 @@ from typing import Any
 
 from farspan import _core
 from farspan._hub import find_config
-from farspan._options import ENGINE_KEYWORDS, engine_options
+from farspan._options import ENGINE_KEYWORDS, GPU_KEYWORDS, engine_options
 from farspan._sizes import format_size
 from farspan.cli import _flags
 from farspan.cli._model import ENGINE_FLAGS, add_model_arguments, hide_downloads_if_quiet
@@ -18,7 +18,7 @@ Plan = dict[str, Any]
 _FLAGS = {
     keyword: ENGINE_FLAGS[keyword]
     for keyword in ("revision", *ENGINE_KEYWORDS)
-    if keyword not in ("kv_dir", "kv_disk")  # a plan is of memory
+    if keyword not in ("kv_dir", "kv_disk", "device", *GPU_KEYWORDS)  # a plan is of RAM
 }
 
 
