@@ -98,6 +98,21 @@ FARSPAN_DEVICE uint32_t encode(Number number, float value) {
   return number == Number::e2m1 ? to_e2m1(value) : to_e8m0(value);
 }
 
+// The low `count` bytes of a word, up to 4, at any address.
+FARSPAN_DEVICE uint32_t load_bytes(const char* from, int count) {
+  uint32_t word = 0;
+  FARSPAN_UNROLL
+  for (int i = 0; i < 4; ++i) word |= i < count ? uint32_t{static_cast<uint8_t>(from[i])} << 8 * i : 0;
+  return word;
+}
+
+FARSPAN_DEVICE void store_bytes(uint32_t word, char* to, int count) {
+  FARSPAN_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    if (i < count) to[i] = static_cast<char>(word >> 8 * i);
+  }
+}
+
 // Value i of a run that lies at a multiple of a value's size.
 FARSPAN_DEVICE float load_number(Number number, const char* run, int i) {
   const int bits = bits_in(number);

@@ -1,33 +1,10 @@
-// The kernels on rows of activations.
+// The kernels that turn, transform and round rows of activations.
 
-#include "backends/cuda/lanes.h"
+#include "backends/cuda/group_scales.h"
+#include "backends/cuda/row_args.h"
 
 namespace farspan::cuda {
 namespace {
-
-// A row's sum has one order, which follows from its width alone.
-template <int kWarps>
-struct RmsNorm {
-  static constexpr int kThreads = kWarps * kLanes;
-  static constexpr int kSharedBytes = 4 * kWarps;
-  NormArgs args;
-
-  FARSPAN_DEVICE void run() const {
-    const float* row = args.x.at(block_index().x, block_index().y);
-    float own = 0;
-    for (int at = thread_index(); at < args.width; at += kThreads) own = fmaf(row[at], row[at], own);
-    own = reduce<kLanes>(own, [](float a, float b) { return a + b; });
-    if (lane_index() == 0) store_shared<1>(4 * warp_index(), {{bits_of(own)}});
-    sync_block();
-    float squares = 0;
-    for (int warp = 0; warp < kWarps; ++warp) squares += float_of(load_shared<1>(4 * warp).at[0]);
-    const float factor = 1 / sqrtf(squares / static_cast<float>(args.width) + args.eps);
-    float* out = args.out.at(block_index().x, block_index().y);
-    for (int at = thread_index(); at < args.width; at += kThreads) {
-      out[at] = row[at] * factor * (args.weight ? args.weight[at] : 1.0F);
-    }
-  }
-};
 
 struct RopeAngles {
   static constexpr int kThreads = 64;
@@ -48,38 +25,139 @@ struct RopeAngles {
   }
 };
 
+// A thread has one pair.
 struct Rope {
-  static constexpr int kThreads = 256;
+  static constexpr int kThreads = Cover::kThreads;
   static constexpr int kSharedBytes = 0;
   RopeArgs args;
+  Cover cover;
 
   FARSPAN_DEVICE void run() const {
-    const int token = block_index().x;
-    for (int item = thread_index(); item < args.heads * args.pairs; item += kThreads) {
-      const int i = item % args.pairs;
-      const float cos = args.angles.at(token, 0)[i];
-      const float sin = args.angles.at(token, 1)[i] * (args.back ? -1.0F : 1.0F);
-      float* row = args.x.at(token, item / args.pairs);
-      float& first = row[args.interleaved ? 2 * i : i];
-      float& second = row[args.interleaved ? 2 * i + 1 : i + args.pairs];
-      const float turned = fmaf(first, cos, -second * sin);
-      second = fmaf(second, cos, first * sin);
-      first = turned;
+    const auto [token, head, i, inside] = cover.spot();
+    if (!inside) return;
+    const float cos = args.angles.at(token, 0)[i];
+    const float sin = args.angles.at(token, 1)[i] * (args.back ? -1.0F : 1.0F);
+    float* row = args.x.at(token, head);
+    float& first = row[args.interleaved ? 2 * i : i];
+    float& second = row[args.interleaved ? 2 * i + 1 : i + args.pairs];
+    const float turned = fmaf(first, cos, -second * sin);
+    second = fmaf(second, cos, first * sin);
+    first = turned;
+  }
+};
+
+// The rounds of butterflies that join `span` channels, `stride` apart. A warp has kMostSpan channels, in
+// whole spans. The sums are the host's, in its order.
+struct HadamardRounds {
+  static constexpr int kThreads = Cover::kThreads;
+  static constexpr int kSharedBytes = 0;
+  static constexpr int kOwn = 4;
+  static constexpr int kMostSpan = kOwn * kLanes;
+  RowsInPlace rows;
+  Cover cover;
+  int span;
+  int stride;
+  float factor;
+
+  FARSPAN_DEVICE void run() const {
+    const Cover::Spot spot = cover.spot();
+    if (!spot.inside) return;
+    float* row = rows.x.at(spot.token, spot.head);
+    const int first = spot.unit / kLanes * kMostSpan + lane_index();
+    float own[kOwn];
+    FARSPAN_UNROLL
+    for (int i = 0; i < kOwn; ++i)
+      own[i] = first + i * kLanes < rows.width ? row[channel_of(first + i * kLanes)] : 0;
+
+    for (int half = 1; half < lesser(span, kLanes); half *= 2) {
+      FARSPAN_UNROLL
+      for (int i = 0; i < kOwn; ++i) {
+        const float other = float_of(shuffle(bits_of(own[i]), lane_index() ^ half));
+        own[i] = (lane_index() & half) != 0 ? other - own[i] : own[i] + other;
+      }
     }
+    if (span > kLanes) {
+      butterfly(own[0], own[1]);
+      butterfly(own[2], own[3]);
+    }
+    if (span > 2 * kLanes) {
+      butterfly(own[0], own[2]);
+      butterfly(own[1], own[3]);
+    }
+
+    FARSPAN_UNROLL
+    for (int i = 0; i < kOwn; ++i) {
+      if (first + i * kLanes < rows.width) row[channel_of(first + i * kLanes)] = own[i] * factor;
+    }
+  }
+
+  // Items count through one span after another.
+  FARSPAN_DEVICE int channel_of(int item) const {
+    if (stride == 1) return item;
+    const int within = item % (span * stride);
+    return item - within + within % span * stride + within / span;
+  }
+
+  FARSPAN_DEVICE static void butterfly(float& low, float& high) {
+    const float sum = low + high;
+    high = low - high;
+    low = sum;
+  }
+};
+
+// A team of lanes has one group.
+struct RoundAs {
+  static constexpr int kThreads = Cover::kThreads;
+  static constexpr int kSharedBytes = 0;
+  static constexpr int kTeam = 8;
+  RowsInPlace rows;
+  Cover cover;
+  Number code;
+  int group;
+
+  FARSPAN_DEVICE void run() const {
+    const Cover::Spot spot = cover.spot();
+    const int count = spot.inside ? group : 0;
+    float* values = spot.inside ? rows.x.at(spot.token, spot.head) + spot.unit / kTeam * group : nullptr;
+    const float scale = scale_for_peak(code, /*exact=*/false, peak_of_group(values, count, kTeam));
+    const bool e4m3 = code == Number::e4m3;
+    const auto least_normal = static_cast<int>(bits_of((e4m3 ? 0x1p-6F : 1) * scale));
+    const auto load = [&](int at) { return values[at]; };
+    in_batches<kTeam, 4>(spot.unit % kTeam, count, load, [&](int at, float value) {
+      // The last bit of the sum is worth one step of the code.
+      const int exponent = greater(static_cast<int>(bits_of(value) & 0x7F800000), least_normal);
+      const float rounder = float_of(exponent) * (e4m3 ? 0x1.8p20F : 0x1.8p22F);
+      values[at] = (value + rounder) - rounder;
+    });
   }
 };
 
 }  // namespace
 
-void launch_rms_norm(const NormArgs& args, Stream stream) {
-  const Grid grid{args.tokens, args.heads};
-  args.width <= 256 ? launch(RmsNorm<1>{args}, grid, stream) : launch(RmsNorm<8>{args}, grid, stream);
-}
-
 void launch_rope_angles(const AngleArgs& args, Stream stream) {
   launch(RopeAngles{args}, {args.tokens}, stream);
 }
 
-void launch_rope(const RopeArgs& args, Stream stream) { launch(Rope{args}, {args.tokens}, stream); }
+void launch_rope(const RopeArgs& args, Stream stream) {
+  const Cover cover(args.tokens, args.heads, args.pairs);
+  launch(Rope{args, cover}, cover.grid(), stream);
+}
+
+void launch_hadamard(const RowsInPlace& rows, Stream stream) {
+  constexpr int kMostSpan = HadamardRounds::kMostSpan;
+  const Cover cover(rows.tokens, rows.heads, (rows.width + kMostSpan - 1) / kMostSpan * kLanes);
+  const int size = rows.width & -rows.width;
+  for (int stride = 1; stride < size; stride *= kMostSpan) {
+    const bool last = size / stride <= kMostSpan;
+    const float factor = last ? 1 / std::sqrt(static_cast<float>(size)) : 1;
+    launch(HadamardRounds{rows, cover, last ? size / stride : kMostSpan, stride, factor}, cover.grid(),
+           stream);
+  }
+}
+
+void launch_round_as(const RowsInPlace& rows, Number code, int group, Stream stream) {
+  const Cover cover(rows.tokens, rows.heads, int64_t{rows.width / group} * RoundAs::kTeam);
+  launch(RoundAs{rows, cover, code, group}, cover.grid(), stream);
+}
 
 }  // namespace farspan::cuda

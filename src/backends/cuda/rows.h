@@ -7,9 +7,16 @@
 
 namespace farspan::cuda {
 
+void take_rows(const Tensor& table, const Tensor& ids, const Tensor& out, Stream stream);
+// The last axes too may have any stride.
+void convert(const Tensor& x, const Tensor& out, Stream stream);
 void rms_norm(const Tensor& x, const Tensor& weight, float eps, const Tensor& out, Stream stream);
+void layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, float eps, const Tensor& out,
+                Stream stream);
 void rope_angles(const Tensor& positions, const Tensor& frequencies, float scale, const Tensor& out,
                  Stream stream);
 void rope(const Tensor& x, const Tensor& angles, Rotation rotation, Stream stream);
+void hadamard(const Tensor& x, Stream stream);
+void round_as(const Tensor& x, const Coding& coding, Stream stream);
 
 }  // namespace farspan::cuda
