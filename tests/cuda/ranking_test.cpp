@@ -292,7 +292,7 @@ TEST_F(CudaRanking, TiesZerosInfinitiesAndNansAreOrderedAsInTheReference) {
     const auto draw = static_cast<int32_t>(bench.random()() % 40);
     // Most differ only in the last digit that the search looks at.
     return draw < 10 ? odd[draw]
-                     : (1 + 0x1p-23F * static_cast<float>(draw / 2)) * (draw % 2 == 0 ? 1.0F : -1.0F);
+                     : (1 + 0x1p-23F * static_cast<float>(draw >> 1)) * (draw % 2 == 0 ? 1.0F : -1.0F);
   });
   const Source source = cache.ranges({0, 700, 333, 690});
   for (const int64_t k : {1, 40, 60, 200, 356, 357, 358, 500, 690})
