@@ -4,7 +4,8 @@ project(farspan VERSION 0.1.0 LANGUAGES CXX)
 option(FARSPAN_PYTHON "Build the Python module" OFF)
 option(FARSPAN_TESTS "Build the C++ tests" OFF)
 option(FARSPAN_PROGRAMS "Build the programs in examples/ and bench/" OFF)
-option(FARSPAN_CUDA "Build the CUDA kernels, which needs nvcc" OFF)
+option(FARSPAN_CUDA "Build the CUDA back end, which needs nvcc" OFF)
+set(FARSPAN_BUNDLE "" CACHE PATH "What `scripts/gpu-check --bundle` made, to use in place of the system's libraries")
 set(FARSPAN_SANITIZE "" CACHE STRING "The sanitizers to build with, as -fsanitize takes them")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -20,16 +21,18 @@ include(cmake/dependencies.cmake)
 include(cmake/internal.cmake)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/src/backends/cuda/")
-add_library(farspan STATIC ${sources})
+list(FILTER sources EXCLUDE REGEX "/src/backends/(cuda/|no_cuda)")
+farspan_add_objects(farspan_objects ${sources})
+target_compile_definitions(farspan_objects PRIVATE FARSPAN_VERSION="${PROJECT_VERSION}")
+farspan_group_by_folder(farspan_objects)
+
+add_library(farspan STATIC $<TARGET_OBJECTS:farspan_objects>)
 add_library(farspan::farspan ALIAS farspan)
 target_include_directories(farspan PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(farspan PUBLIC cxx_std_20)
-target_compile_definitions(farspan PRIVATE FARSPAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(farspan PRIVATE Threads::Threads)
 farspan_use_internals(farspan)
-farspan_group_by_folder(farspan)
 
 # Unoptimised kernels are too slow to test or debug anything with. Having options of its own
 # also keeps each instruction set in a translation unit of its own.
@@ -39,9 +42,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   set_source_files_properties(src/core/digest_avx2.cpp PROPERTIES COMPILE_OPTIONS -mavx2)
 endif()
 
-if(FARSPAN_CUDA)
-  include(cmake/cuda.cmake)
-endif()
+include(cmake/cuda.cmake)
 if(FARSPAN_PYTHON)
   include(cmake/python.cmake)
 endif()

@@ -23,12 +23,16 @@ LONG_TIERS := $(LONG_TIERS):*.EachPatch*:*MassAdds*/V32:*HeldNan*/V32:*Faults.*/
 RACING_TIERS := *.ServesMany*:*.ALivePage*/Qwen3:*.TwoProcesses*/Qwen3:*FullDisk*/Qwen3:*.ClearingSpares*
 
 .NOTPARALLEL:
-.PHONY: build deps demo test test-cpp test-python test-sanitized test-threads test-emulated test-cuda \
+.PHONY: build build-simulated deps demo test test-cpp test-python test-sanitized test-threads test-emulated test-cuda \
         lint lint-style lint-tidy format bench clean
 
 build: deps
 	$(call compile,dev,_core)
 	@scripts/link_checkout.sh "$(VENV)"
+
+# With PYTHONPATH=build/dev/simulated, device="cuda" is the simulator. Needs no nvcc.
+build-simulated: deps
+	$(call compile,dev,_core_simulated)
 
 deps: deps-build
 deps-%:
@@ -64,7 +68,7 @@ test-emulated: deps deps-emulated
 
 # Needs nvcc, and no GPU.
 test-cuda: deps
-	$(call compile,cuda,farspan_cuda farspan_cuda_tests)
+	$(call compile,cuda,farspan_cuda_tests farspan_gpu_tests)
 	ctest --test-dir build/cuda/tests/cuda --output-on-failure --no-tests=error --parallel $(JOBS)
 
 lint: lint-style lint-tidy test-sanitized

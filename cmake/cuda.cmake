@@ -1,33 +1,52 @@
-# farspan_cuda: the kernels (*.cu), and the host code that checks their arguments and launches them (*.cpp).
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # sm_86 and sm_89 run sm_80's code, and later GPUs compile its PTX.
-  set(CMAKE_CUDA_ARCHITECTURES 80 90a-real)
+# The CUDA back end in three parts: host code that needs no toolkit, the kernels, and nvidia/, which calls NVIDIA's
+# libraries. FARSPAN_CUDA adds them to the library. tests/cuda/ puts a simulator in place of the last.
+file(GLOB cuda_host_sources CONFIGURE_DEPENDS src/backends/cuda/*.cpp)
+file(GLOB cuda_kernels CONFIGURE_DEPENDS src/backends/cuda/*.cu)
+file(GLOB cuda_nvidia_sources CONFIGURE_DEPENDS src/backends/cuda/nvidia/*.cpp)
+if(NOT EXISTS ${PROJECT_SOURCE_DIR}/src/backends/cuda/cuda_backend.cpp)
+  set(cuda_placeholder ${PROJECT_SOURCE_DIR}/src/backends/no_cuda.cpp)
 endif()
-include(CheckLanguage)
-check_language(CUDA)
-if(NOT CMAKE_CUDA_COMPILER)
-  unset(CMAKE_CUDA_COMPILER CACHE)
-  message(FATAL_ERROR "FARSPAN_CUDA needs nvcc 12 or later, which was not found. Put it on PATH, or set CUDACXX.")
-endif()
-enable_language(CUDA)
 
-file(GLOB cuda_kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/backends/cuda/*.cu)
-file(GLOB cuda_host_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/backends/cuda/*.cpp)
+farspan_add_objects(farspan_cuda ${cuda_host_sources})
+set_target_properties(farspan_cuda PROPERTIES UNITY_BUILD OFF)
+
+if(FARSPAN_CUDA)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    # sm_86 and sm_89 run sm_80's code, and later GPUs compile its PTX.
+    set(CMAKE_CUDA_ARCHITECTURES 80 90a-real)
+  endif()
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    unset(CMAKE_CUDA_COMPILER CACHE)
+    message(FATAL_ERROR "FARSPAN_CUDA needs nvcc 12 or later, which was not found. Put it on PATH, or set CUDACXX.")
+  endif()
+  enable_language(CUDA)
+  find_package(CUDAToolkit 12 REQUIRED)
+elseif(CMAKE_EXPORT_COMPILE_COMMANDS)
+  # For editors and clang-tidy.
+  find_package(CUDAToolkit 12 QUIET)
+endif()
+
+if(CUDAToolkit_FOUND)
+  farspan_add_objects(farspan_nvidia ${cuda_nvidia_sources})
+  set_target_properties(farspan_nvidia PROPERTIES UNITY_BUILD OFF)
+  target_include_directories(farspan_nvidia SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+endif()
+
+if(NOT FARSPAN_CUDA)
+  target_sources(farspan PRIVATE src/backends/no_cuda.cpp)
+  return()
+endif()
 
 add_library(farspan_cuda_kernels OBJECT ${cuda_kernels})
-target_include_directories(farspan_cuda_kernels PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(farspan_cuda_kernels PRIVATE src)
 # CMake 3.22 cannot ask nvcc for C++20.
-set_target_properties(farspan_cuda_kernels PROPERTIES CUDA_STANDARD 17)
+set_target_properties(farspan_cuda_kernels PROPERTIES CUDA_STANDARD 17 UNITY_BUILD OFF)
 # The same-bits rule: every fused multiply-add is written out.
 target_compile_options(farspan_cuda_kernels PRIVATE --fmad=false)
-if(FARSPAN_TESTS)
-  # Not for users, whose nvcc may allocate registers otherwise.
-  target_compile_options(farspan_cuda_kernels PRIVATE --Werror=all-warnings
-                         -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
-endif()
 
-add_library(farspan_cuda STATIC ${cuda_host_sources} $<TARGET_OBJECTS:farspan_cuda_kernels>)
-target_include_directories(farspan_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include)
-farspan_use_internals(farspan_cuda)
-find_package(CUDAToolkit 12 REQUIRED)
-target_link_libraries(farspan_cuda PRIVATE CUDA::cudart_static)
+target_sources(farspan PRIVATE ${cuda_placeholder} $<TARGET_OBJECTS:farspan_cuda> $<TARGET_OBJECTS:farspan_nvidia>
+                               $<TARGET_OBJECTS:farspan_cuda_kernels>)
+# Neither library needs a driver until it is called.
+target_link_libraries(farspan PRIVATE CUDA::cudart_static CUDA::cublasLt ${CMAKE_DL_LIBS})

@@ -5,5 +5,6 @@ install(TARGETS farspan EXPORT farspan-targets)
 install(DIRECTORY include/farspan TYPE INCLUDE)
 install(EXPORT farspan-targets NAMESPACE farspan:: DESTINATION ${package_dir})
 write_basic_package_version_file(farspan-config-version.cmake COMPATIBILITY SameMinorVersion)
-install(FILES cmake/farspan-config.cmake ${PROJECT_BINARY_DIR}/farspan-config-version.cmake
+configure_file(cmake/farspan-config.cmake.in farspan-config.cmake @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/farspan-config.cmake ${PROJECT_BINARY_DIR}/farspan-config-version.cmake
         DESTINATION ${package_dir})

@@ -9,7 +9,7 @@ target_compile_options(farspan_internals INTERFACE -ffp-contract=off -fno-math-e
 if(FARSPAN_SANITIZE)
   set(sanitize -fsanitize=${FARSPAN_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitize}>")
-  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_compile_definitions($<$<COMPILE_LANGUAGE:CXX>:_GLIBCXX_ASSERTIONS>)
   add_link_options(-fsanitize=${FARSPAN_SANITIZE})
 endif()
 
@@ -17,11 +17,19 @@ function(farspan_use_internals target)
   target_link_libraries(${target} PRIVATE $<BUILD_INTERFACE:farspan_internals>)
 endfunction()
 
+# A part of the library, which is compiled only if something links it.
+function(farspan_add_objects target)
+  add_library(${target} OBJECT EXCLUDE_FROM_ALL ${ARGN})
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include)
+  farspan_use_internals(${target})
+endfunction()
+
 # Under CMAKE_UNITY_BUILD, a folder is one translation unit. Most of the time goes to shared headers.
 function(farspan_group_by_folder target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
   get_target_property(sources ${target} SOURCES)
   foreach(source ${sources})
+    cmake_path(ABSOLUTE_PATH source)
     cmake_path(GET source PARENT_PATH folder)
     cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
     string(MAKE_C_IDENTIFIER ${folder} group)

@@ -1,34 +1,42 @@
-if(CMAKE_CROSSCOMPILING)
-  # The host's test libraries do not link here. Debian ships GoogleTest's source, and these tests need
-  # no RapidCheck.
+if(CMAKE_CROSSCOMPILING OR FARSPAN_BUNDLE)
+  # No test library of the system links here. GoogleTest is built from its source, and these tests need no
+  # RapidCheck.
+  find_path(GOOGLETEST_SOURCE_DIR googlemock/CMakeLists.txt HINTS ${FARSPAN_BUNDLE}/googletest /usr/src/googletest
+            REQUIRED)
   set(INSTALL_GTEST OFF)
-  add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL)
-  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS backends/*_test.cpp engine/same_bits_test.cpp support/*.cpp)
-  set(test_libraries GTest::gmock_main)
+  add_subdirectory(${GOOGLETEST_SOURCE_DIR} googletest EXCLUDE_FROM_ALL)
+  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS backends/*_test.cpp engine/same_bits_test.cpp)
 else()
   farspan_find(GTest "libgtest-dev libgmock-dev" CONFIG)
   farspan_find(rapidcheck librapidcheck-dev)
-  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp)
-  set(test_libraries GTest::gmock_main rapidcheck)
-endif()
-list(FILTER test_sources EXCLUDE REGEX "/tests/cuda/[^/]*$")
-if(FARSPAN_CUDA)
-  add_subdirectory(cuda)
+  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
+  list(FILTER test_sources EXCLUDE REGEX "/tests/cuda/(simulator/)?[^/]*$")
+  set(test_libraries rapidcheck)
 endif()
 if(FARSPAN_SANITIZE STREQUAL "thread")
-  list(FILTER test_sources INCLUDE REGEX "/(tiers|support)/[^/]*$")
+  list(FILTER test_sources INCLUDE REGEX "/tiers/[^/]*$")
 endif()
 
-add_executable(farspan_tests ${test_sources})
-target_include_directories(farspan_tests PRIVATE .)
-target_link_libraries(farspan_tests PRIVATE farspan ${test_libraries})
-# support/disk_faults.cpp stands between the library and these calls.
-target_link_options(farspan_tests PRIVATE
-                    LINKER:--wrap=open,--wrap=unlink,--wrap=ftruncate,--wrap=preadv,--wrap=pwritev)
-farspan_use_internals(farspan_tests)
-# Compiling the tests takes far longer than running them.
-target_compile_options(farspan_tests PRIVATE $<$<CONFIG:Release>:-O1>)
-farspan_group_by_folder(farspan_tests)
+function(farspan_use_gtest target)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(${target} PRIVATE GTest::gmock_main)
+  farspan_use_internals(${target})
+  # Compiling the tests takes far longer than running them.
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
+  farspan_group_by_folder(${target})
+endfunction()
 
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(farspan_test_support OBJECT ${support_sources})
+farspan_use_gtest(farspan_test_support)
+# support/disk_faults.cpp stands between the library and these calls.
+target_link_options(farspan_test_support INTERFACE
+                    LINKER:--wrap=open,--wrap=unlink,--wrap=ftruncate,--wrap=preadv,--wrap=pwritev)
+
+add_executable(farspan_tests ${test_sources})
+farspan_use_gtest(farspan_tests)
+target_link_libraries(farspan_tests PRIVATE farspan_test_support farspan ${test_libraries})
 add_test(NAME farspan_tests COMMAND farspan_tests)
 set_tests_properties(farspan_tests PROPERTIES ENVIRONMENT RC_PARAMS=seed=1)
+
+add_subdirectory(cuda EXCLUDE_FROM_ALL)

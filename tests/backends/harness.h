@@ -24,6 +24,9 @@ using Values = std::vector<float>;
 // Tensors that live as long as it does.
 class Workbench {
  public:
+  // Tests on a real GPU set it to pinned memory.
+  static inline Allocator* memory = nullptr;
+
   explicit Workbench(uint32_t seed = 1) : random_(seed) {}
 
   Arena& arena() { return arena_; }
@@ -54,7 +57,7 @@ class Workbench {
   Tensor integers(const std::vector<int32_t>& values) { return integers(values, {std::ssize(values)}); }
 
  private:
-  Arena arena_;
+  Arena arena_{memory};
   std::mt19937 random_;
 };
 

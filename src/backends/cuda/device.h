@@ -120,12 +120,18 @@ void launch(const Kernel& kernel, Grid grid, Stream stream);
 #else
 namespace farspan::cuda {
 
-void simulate(Grid grid, int threads, int shared_bytes, void (*run)(const void*), const void* kernel);
+void simulate(Grid grid, int threads, int shared_bytes, void (*run)(const void*), const void* kernel,
+              int kernel_bytes, Stream stream);
 
 template <class Kernel>
-void launch(const Kernel& kernel, Grid grid, Stream /*stream*/) {
+void launch(const Kernel& kernel, Grid grid, Stream stream) {
+  static_assert(sizeof(Kernel) <= 4096 && alignof(Kernel) <= 16);
+  Kernel arguments = kernel;
+#if __has_builtin(__builtin_clear_padding)
+  __builtin_clear_padding(&arguments);  // the simulator looks for pointers in every word
+#endif
   const auto run = [](const void* erased) { static_cast<const Kernel*>(erased)->run(); };
-  simulate(grid, Kernel::kThreads, Kernel::kSharedBytes, run, &kernel);
+  simulate(grid, Kernel::kThreads, Kernel::kSharedBytes, run, &arguments, sizeof(Kernel), stream);
 }
 
 }  // namespace farspan::cuda

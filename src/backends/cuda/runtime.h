@@ -31,7 +31,9 @@ using OwnGraph = std::unique_ptr<CUgraphExec_st, Destroy>;
 
 // Why that GPU cannot be used: no driver, an old driver, no such GPU, or one before sm_80. Empty if it can.
 std::string obstacle(int gpu);
-// Makes it the calling thread's GPU, and returns the earlier one.
+// Makes it the calling thread's GPU, and returns the earlier one. A thread starts with kNoGpu, and going back
+// to that makes no context on GPU 0.
+constexpr int kNoGpu = -1;
 int select(int gpu);
 
 // The rest is of the thread's GPU.

@@ -2,15 +2,19 @@
 
 // The threads of one simulated block, and how they meet.
 
+#include <random>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "backends/cuda/device.h"
-#include "cuda/fiber.h"
-#include "cuda/shared_memory.h"
+#include "cuda/simulator/fiber.h"
+#include "cuda/simulator/shared_memory.h"
 
 namespace farspan::cuda::simulator {
+
+// The source of all that `seed` decides.
+std::minstd_rand& order();
 
 struct Copy {
   int offset = 0;

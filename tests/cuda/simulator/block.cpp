@@ -1,4 +1,4 @@
-#include "cuda/block.h"
+#include "cuda/simulator/block.h"
 
 #include <algorithm>
 #include <deque>
@@ -8,13 +8,14 @@
 
 #include "core/error.h"
 #include "cuda/simulator.h"
+#include "cuda/simulator/enqueue.h"
 
 namespace farspan::cuda {
 namespace simulator {
 namespace {
 
 Block* running_block = nullptr;
-std::minstd_rand order;
+std::minstd_rand draw;
 
 bool same_place(const Thread& a, const Thread& b) {
   return a.site.line == b.site.line &&
@@ -29,7 +30,9 @@ std::string state_of(const Thread& thread) {
 
 }  // namespace
 
-void seed(uint32_t value) { order.seed(value); }
+std::minstd_rand& order() { return draw; }
+
+void seed(uint32_t value) { draw.seed(value); }
 
 Counts& counts() {
   static Counts all;
@@ -42,7 +45,7 @@ Block::Block(Grid index, int threads, int shared_bytes)
       threads_(threads),
       ready_(threads / kLanes),
       arrived_in_warp_(threads / kLanes) {
-  static std::deque<Fiber> fibers;
+  static auto& fibers = *new std::deque<Fiber>;  // the destructor of a static object may still run kernels
   while (std::ssize(fibers) < threads) fibers.emplace_back();
   for (int i = 0; i < threads; ++i) {
     threads_[i].index = i;
@@ -65,12 +68,12 @@ void Block::start_thread() {
 
 // A warp runs for a long while, so that warps drift as far apart as the barriers let them.
 Thread* Block::pick() {
-  if (ready_[warp_].empty() || order() % 1024 == 0) warp_ = order() % ready_.size();
+  if (ready_[warp_].empty() || draw() % 1024 == 0) warp_ = draw() % ready_.size();
   for (size_t tried = 0; ready_[warp_].empty(); warp_ = (warp_ + 1) % ready_.size()) {
     if (++tried == ready_.size()) return nullptr;
   }
   std::vector<Thread*>& lanes = ready_[warp_];
-  Thread* picked = std::exchange(lanes[order() % lanes.size()], lanes.back());
+  Thread* picked = std::exchange(lanes[draw() % lanes.size()], lanes.back());
   lanes.pop_back();
   return picked;
 }
@@ -79,7 +82,7 @@ void Block::run(void (*body)(const void*), const void* kernel) {
   body_ = body;
   kernel_ = kernel;
   running_block = this;
-  warp_ = order() % ready_.size();
+  warp_ = draw() % ready_.size();
   while (fault_.empty() && (running_ = pick())) running_->fiber->resume();
   running_block = nullptr;
   if (fault_.empty() && !std::ranges::all_of(threads_, &Thread::ended)) fault_ = "deadlock:" + who_waits();
@@ -135,21 +138,25 @@ void Block::fail(Site site, std::string&& what) {
 
 }  // namespace simulator
 
-void simulate(Grid grid, int threads, int shared_bytes, void (*run)(const void*), const void* kernel) {
+void simulate(Grid grid, int threads, int shared_bytes, void (*run)(const void*), const void* kernel,
+              int kernel_bytes, Stream stream) {
   if (std::min({grid.x, grid.y, grid.z}) < 1 || std::max(grid.y, grid.z) > 65535 || threads < 1 ||
       threads > 1024 || threads % kLanes != 0 || shared_bytes > kMostSharedBytes) {
     throw simulator::Fault(
         text("cannot launch ({}, {}, {}) blocks of {} threads with {} bytes of shared memory", grid.x, grid.y,
              grid.z, threads, shared_bytes));
   }
-  ++simulator::counts().launches;
-  std::vector<int> blocks(int64_t{grid.x} * grid.y * grid.z);
-  std::iota(blocks.begin(), blocks.end(), 0);
-  std::ranges::shuffle(blocks, simulator::order);
-  for (const int block : blocks) {
-    const Grid index{block % grid.x, block / grid.x % grid.y, block / grid.x / grid.y};
-    simulator::Block(index, threads, shared_bytes).run(run, kernel);
-  }
+  std::vector<const void*> arguments((kernel_bytes + sizeof(void*) - 1) / sizeof(void*));
+  std::memcpy(arguments.data(), kernel, kernel_bytes);
+  simulator::enqueue_kernel(stream, arguments, [=] {
+    std::vector<int> blocks(int64_t{grid.x} * grid.y * grid.z);
+    std::iota(blocks.begin(), blocks.end(), 0);
+    std::ranges::shuffle(blocks, simulator::order());
+    for (const int block : blocks) {
+      const Grid index{block % grid.x, block / grid.x % grid.y, block / grid.x / grid.y};
+      simulator::Block(index, threads, shared_bytes).run(run, arguments.data());
+    }
+  });
 }
 
 }  // namespace farspan::cuda

@@ -1,4 +1,4 @@
-#include "cuda/fiber.h"
+#include "cuda/simulator/fiber.h"
 
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>

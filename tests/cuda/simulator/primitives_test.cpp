@@ -1,5 +1,3 @@
-#include "cuda/simulator.h"
-
 #include <gmock/gmock.h>
 
 #include <algorithm>
@@ -8,6 +6,7 @@
 #include <vector>
 
 #include "backends/cuda/device.h"
+#include "cuda/simulator.h"
 
 namespace farspan::cuda {
 namespace {

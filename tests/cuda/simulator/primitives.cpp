@@ -6,8 +6,8 @@
 
 #include "core/error.h"
 #include "core/numbers.h"
-#include "cuda/block.h"
 #include "cuda/simulator.h"
+#include "cuda/simulator/block.h"
 
 namespace farspan::cuda {
 namespace {

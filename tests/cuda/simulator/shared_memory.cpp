@@ -1,4 +1,4 @@
-#include "cuda/shared_memory.h"
+#include "cuda/simulator/shared_memory.h"
 
 namespace farspan::cuda::simulator {
 namespace {
