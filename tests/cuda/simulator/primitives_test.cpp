@@ -212,7 +212,7 @@ TEST(Simulator, OnlyABarrierOrdersMemoryAndAWarpsOnlyItsOwn) {
 
 TEST(Simulator, ChecksBoundsAndAlignment) {
   EXPECT_THAT(fault_of([](int) { load_shared<1>(1024); }),
-              AllOf(HasSubstr("out of bounds"), HasSubstr("simulator_test.cpp")));
+              AllOf(HasSubstr("out of bounds"), HasSubstr("primitives_test.cpp")));
   EXPECT_THAT(fault_of([](int) { store_shared<1>(-4, {}); }), HasSubstr("out of bounds"));
   EXPECT_THAT(fault_of([](int) { load_shared<4>(8); }), HasSubstr("misaligned"));
   EXPECT_THAT(fault_of([](int) { load_matrices(8); }), HasSubstr("misaligned"));
