@@ -97,6 +97,8 @@ FARSPAN_PRIMITIVE uint32_t pack(Half format, float low, float high);
 FARSPAN_PRIMITIVE float unpack(Half format, uint16_t bits);
 // Of two pairs of float16, half by half. Rounds as pack does, and keeps subnormals.
 FARSPAN_PRIMITIVE uint32_t multiply_pairs(uint32_t a, uint32_t b);
+// a * b + c likewise, rounded once.
+FARSPAN_PRIMITIVE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c);
 // Within 2 ulp, and exact at 0 and minus infinity. Subnormal results become 0.
 FARSPAN_PRIMITIVE float fast_exp2(float x);
 FARSPAN_PRIMITIVE int count_bits(uint32_t bits);

@@ -128,6 +128,12 @@ FARSPAN_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return out;
 }
 
+FARSPAN_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t out;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(out) : "r"(a), "r"(b), "r"(c));
+  return out;
+}
+
 FARSPAN_DEVICE float fast_exp2(float x) {
   float out;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(out) : "f"(x));

@@ -207,6 +207,19 @@ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return pack(Half::f16, kFloat16[a & 0xFFFF] * kFloat16[b & 0xFFFF], kFloat16[a >> 16] * kFloat16[b >> 16]);
 }
 
+// An inexact sum goes to the float32 beside it whose last bit is set, which float16 then rounds as it would
+// the sum itself.
+uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int shift) {
+    const auto of = [&](uint32_t pair) { return double{kFloat16[pair >> shift & 0xFFFF]}; };
+    const double sum = of(a) * of(b) + of(c);
+    const auto near = static_cast<float>(sum);
+    if (near == sum || std::bit_cast<uint32_t>(near) % 2 == 1) return near;
+    return std::nextafter(near, sum > near ? INFINITY : -INFINITY);
+  };
+  return pack(Half::f16, half(0), half(16));
+}
+
 float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 
 int count_bits(uint32_t bits) { return std::popcount(bits); }
