@@ -43,12 +43,17 @@ class QueuedAttention {
 
 class CudaAttentionTest : public CudaTest {
  protected:
+  static constexpr double kExactTolerance = 2e-6;  // that of the CPU's float32
+
   QueuedAttention with_scratch(int64_t bytes, int64_t split_below_rows) {
     return {bench.arena(), {.scratch_bytes = bytes, .split_below_rows = split_below_rows}};
   }
 
   const QueuedAttention unsplit = with_scratch(1 << 18, 0);
   const QueuedAttention split = with_scratch(1 << 22, 1 << 30);
+  const QueuedAttention exact{bench.arena(),
+                              {.exact = true, .scratch_bytes = 1 << 18, .split_below_rows = 0}};
+  const QueuedAttention exact_split{bench.arena(), {.exact = true, .scratch_bytes = 1 << 22}};
 };
 
 }  // namespace farspan::test

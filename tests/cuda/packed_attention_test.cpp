@@ -68,6 +68,20 @@ TEST_F(CudaPacked, SameBitsHoweverItIsRun) {
   }
 }
 
+TEST_F(CudaPacked, ASplitInRoundsOrAmongFewBlocksGivesTheSameBits) {
+  const Heads heads{2, 1, 16, 16};
+  const std::vector cases{causal_case(bench, heads, 4 * kSegmentKeys + 9, 1),
+                          causal_case(bench, heads, 3 * kSegmentKeys, 1, 1500)};
+  Values whole;
+  Values parts;
+  const int64_t launches = launches_of([&] { whole = attend_paged(unsplit, cases); });
+  const QueuedAttention two_at_once = with_scratch(2 * 4 * 18 * 4, 1 << 30);
+  EXPECT_EQ(launches_of([&] { parts = attend_paged(two_at_once, cases); }), launches + 5);
+  EXPECT_TRUE(same_bits(parts, whole));
+  const QueuedAttention few_blocks{bench.arena(), {.scratch_bytes = 1 << 12, .split_blocks = 4}};
+  EXPECT_TRUE(same_bits(attend_paged(few_blocks, cases), whole));
+}
+
 TEST_F(CudaPacked, PrefillAndDecodeGiveTheSameBitsAtEachWidth) {
   for (const int64_t width : {64, 128, 256}) {
     const SequenceCase one = causal_case(bench, {4, 1, width, width}, 150, 40);
@@ -107,19 +121,21 @@ TEST_F(CudaPacked, ABadRowReachesJustTheQueriesThatSeeIt) {
 
 TEST_F(CudaPacked, ABadQueryReachesJustItsOwnResult) {
   const SequenceCase one = causal_case(bench, {1, 1}, 40, 12);
-  const Values clean = attend_paged(unsplit, {one});
-  for (const float poison : {NAN, INFINITY}) {
-    *one.queries.at<float>(0, 0, 5) = poison;
-    const Values out = attend_paged(unsplit, {one});
-    EXPECT_TRUE(all_nan(part_of(out, 0, 32)));
-    EXPECT_TRUE(same_bits(part_of(out, 32, 12 * 32), part_of(clean, 32, 12 * 32)));
+  for (const QueuedAttention& attention : {unsplit, exact}) {
+    const Values others = attend_paged(attention, {one.only(1, 12)});
+    for (const float poison : {NAN, INFINITY}) {
+      *one.queries.at<float>(0, 0, 5) = poison;
+      const Values out = attend_paged(attention, {one});
+      EXPECT_TRUE(all_nan(part_of(out, 0, 32)));
+      EXPECT_TRUE(same_bits(part_of(out, 32, 12 * 32), others));
+    }
   }
 }
 
 TEST_F(CudaPacked, AQueryWithNoKeysGivesZeros) {
   SequenceCase some = causal_case(bench, {}, kSegmentKeys + 5, 3);
   some.ranges = {0, 0, 0, 5, 1 << 20, 1 << 20};
-  for (const QueuedAttention& attention : {unsplit, split}) {
+  for (const QueuedAttention& attention : {unsplit, split, exact, exact_split}) {
     const Values out = attend_paged(attention, {some});
     EXPECT_EQ(std::ranges::count(out, 0.0F), 2 * 128);
     EXPECT_TRUE(same_bits(part_of(out, 128, 256), attend_paged(attention, {some.only(1, 2)})));
@@ -170,9 +186,51 @@ TEST_F(CudaPacked, ReadsPagesPastFourGibibytes) {
   EXPECT_TRUE(same_bits(values_of(partial.values), attend_paged(unsplit, {one})));
 }
 
-TEST_F(CudaPacked, RefusesRowsTooWide) {
-  EXPECT_TRUE(refuses([&] { unsplit.page_bytes({.key_width = 576, .value_width = 512}, 16); },
-                      {"at most 256 channels"}));
+TEST_F(CudaPacked, Float32MatchesTheReferenceAtEachWidth) {
+  for (const Heads& heads : {Heads{4, 2, 32, 32}, Heads{3, 3, 7, 5}, Heads{5, 1, 130, 129}}) {
+    const std::vector cases{causal_case(bench, heads, 40, 40), causal_case(bench, heads, 1, 1),
+                            causal_case(bench, heads, 170, 9, 50)};
+    EXPECT_LT(relative_error(attend_paged(exact, cases), attend_paged(*reference, cases)), kExactTolerance)
+        << heads.key_width;
+  }
+}
+
+TEST_F(CudaPacked, RowsTooWideForTensorCoresAreFloat32) {
+  const std::vector cases{causal_case(bench, {2, 2, 300, 1024}, 40, 2)};
+  EXPECT_LT(relative_error(attend_paged(unsplit, cases), attend_paged(*reference, cases)), kExactTolerance);
+  EXPECT_TRUE(refuses(
+      [&] {
+        attend_paged(unsplit, {causal_case(bench, {1, 1, 8, 1025}, 1, 1)});
+      },
+      {"1 to 1024 channels, got 1025"}));
+}
+
+TEST_F(CudaPacked, Float32GivesTheSameBitsHoweverItIsRun) {
+  const Heads heads{3, 1, 8, 6};
+  const SequenceCase one = causal_case(bench, heads, 2 * kSegmentKeys + 4, 8, 1100);
+  const Values whole = attend_paged(exact, {one});
+  EXPECT_LT(relative_error(whole, attend_paged(*reference, {one})), kExactTolerance);
+  EXPECT_TRUE(same_bits(attend_paged(exact_split, {one}, {.page_rows = 16, .unused_byte = 0}), whole));
+  EXPECT_TRUE(same_bits(attend_paged(exact, {one}, {.cuts = {kSegmentKeys, 2 * kSegmentKeys}}), whole));
+  for (const int64_t token : {3, 4}) {
+    const Values part =
+        attend_paged(exact_split, {one.only(token, token + 1), causal_case(bench, heads, 9, 9)});
+    EXPECT_TRUE(same_bits(part_of(part, 0, 18), part_of(whole, 18 * token, 18 * token + 18))) << token;
+  }
+}
+
+TEST_F(CudaPacked, InFloat32ABadRowReachesJustTheQueriesThatSeeIt) {
+  for (const bool in_key : {true, false}) {
+    const SequenceCase whole = causal_case(bench, {2, 1}, 40, 40);
+    const Values earlier = attend_paged(exact, {whole.only(0, 21)});
+    EXPECT_LT(relative_error(earlier, attend_paged(*reference, {whole.only(0, 21)})), kExactTolerance);
+    for (const float poison : {NAN, -INFINITY}) {
+      *(in_key ? whole.keys : whole.values).at<float>(21, 0, 3) = poison;
+      const Values all = attend_paged(exact, {whole});
+      EXPECT_TRUE(same_bits(part_of(all, 0, std::ssize(earlier)), earlier)) << poison;
+      EXPECT_TRUE(all_nan(part_of(all, std::ssize(earlier), std::ssize(all)))) << poison;
+    }
+  }
 }
 
 }  // namespace

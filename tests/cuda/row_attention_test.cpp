@@ -191,23 +191,72 @@ TEST_F(CudaRows, ReadsInterleavedRowsPastFourGibibytes) {
   EXPECT_TRUE(same_bits(attend(unsplit, queries, cache.ranges({0, 40})), plain));
 }
 
-TEST_F(CudaRows, RefusesWhatItCannotRead) {
-  const auto run = [&](const Layout& layout, bool exact = false) {
-    const Cache cache(bench, layout, 4);
-    Source source = cache.ranges({0, 4});
-    source.exact = exact;
-    attend(unsplit, queries_for(cache, 1, layout.heads), source);
-  };
-  EXPECT_TRUE(refuses([&] { run({1, 4, 32, {DType::f32, 32}}); }, {"got float32"}));
-  EXPECT_TRUE(refuses([&] { run({1, 4, 8, {DType::f16, 12}}); }, {"multiple of 8 channels"}));
-  EXPECT_TRUE(refuses([&] { run({1, 4, 8, {DType::e4m3, 128, 16}}); }, {"at most 8 scales"}));
-  EXPECT_TRUE(refuses([&] { run({1, 4, 8, {DType::f16, 640}}); }, {"at most 576 channels"}));
-  EXPECT_TRUE(refuses(
-      [&] {
-        run({1, 4, 8, {DType::f16, 512}, {}, {DType::f16, 8}});
-      },
-      {"at most 256 channels"}));
-  EXPECT_TRUE(refuses([&] { run(kNarrow, true); }, {"exactly"}));
+TEST_F(CudaRows, WhatTensorCoresCannotReadIsReadInFloat32) {
+  for (const Layout& layout : {Layout{1, 4, 32, {DType::f32, 32}},
+                               {2, 7, 5, {DType::f16, 40}, {}, {DType::f32, 5}},
+                               {1, 4, 7, {DType::f16, 12}, {DType::bf16, 3}},
+                               {1, 16, 64, {DType::e2m1x2, 64, 2, DType::e8m0}},
+                               {1, 4, 8, {DType::e4m3, 128, 16}},
+                               {1, 4, 8, {DType::e4m3, 24, 2}},
+                               {1, 4, 8, {DType::f16, 16, 2}},
+                               {1, 4, 24, {DType::f16, 16}, {DType::e4m3, 8, 1}},
+                               {1, 4, 600, {DType::f16, 640}},
+                               {1, 4, 8, {DType::f16, 512}, {}, {DType::f16, 8}}}) {
+    const Cache cache(bench, layout, 50);
+    const Tensor queries = queries_for(cache, 2, 3 * layout.heads);
+    for (const Source& source : {cache.ranges({0, 1, 3, 50}), cache.lists(random_list(2 * 40, 50), 2)})
+      EXPECT_LT(error_of(unsplit, queries, source), kExactTolerance) << layout.key.width;
+  }
+}
+
+TEST_F(CudaRows, RowsAtOddAddressesAreReadInFloat32) {
+  Cache cache(bench, {1, 4, 16, {DType::f16, 24}}, 40);
+  cache.pages.key.codes = cache.pages.key.codes.slice(3, 1, 17);
+  EXPECT_LT(error_of(unsplit, bench.normal({1, 2, 16}), cache.ranges({2, 40})), kExactTolerance);
+}
+
+TEST_F(CudaRows, AnExactSourceOrBackEndRoundsNothing) {
+  for (const Layout& layout : {kFp8Latents, kFp8Heads}) {
+    const Cache cache(bench, layout, 50);
+    const Tensor queries = queries_for(cache, 2, 18);
+    for (Source source : {cache.ranges({0, 1, 3, 50}), cache.lists(random_list(2 * 40, 50), 2)}) {
+      const Values out = attend(exact, queries, source);
+      EXPECT_LT(relative_error(out, attend(*reference, queries, source)), kExactTolerance);
+      source.exact = true;
+      EXPECT_TRUE(same_bits(attend(split, queries, source), out));
+    }
+  }
+}
+
+// As in the engine: one token asks of several spans, a graph's table is wider than its rows, and offload
+// leaves out whole segments.
+TEST_F(CudaRows, RepeatedQueriesAndShiftedOrPaddedTablesChangeNoBit) {
+  const Cache cache(bench, {1, 64, 16, {DType::f16, 16}}, 2100);
+  Tensor queries = queries_for(cache, 2, 2);
+  std::copy_n(queries.at<float>(0), 32, queries.at<float>(1));
+  const Source plain = cache.ranges({1900, 2100, 2040, 2050});
+  Source moved = cache.ranges({1900 - 1024, 2100 - 1024, 2040 - 1024, 2050 - 1024});
+  moved.first_row = 1024;
+  moved.sequences.block_table = bench.integers(std::vector(200, -1), {1, 200});
+  std::copy_n(plain.sequences.block_table.at<int32_t>(0, 29), 4,
+              moved.sequences.block_table.at<int32_t>(0, 13));
+  Tensor repeated = queries;
+  repeated.strides[0] = 0;
+  for (const QueuedAttention& attention : {unsplit, split, exact, exact_split})
+    EXPECT_TRUE(same_bits(attend(attention, repeated, moved), attend(attention, queries, plain)));
+}
+
+TEST_F(CudaRows, APartialResultAtAnOddAddressGetsTheSameBits) {
+  const Cache cache(bench, kNarrow, 40);
+  const Tensor queries = queries_for(cache, 1, 1);
+  const Tensor padded = bench.filled({1, 1, 50}, 7);
+  const Partial partial{bench.filled({1, 1}, -INFINITY), bench.filled({1, 1}, 0), padded.slice(2, 1, 49)};
+  unsplit.attend(queries, cache.ranges({0, 40}), 0.125F, partial);
+  unsplit.finish(partial, {}, {});
+  Values expected = attend(unsplit, queries, cache.ranges({0, 40}));
+  expected.insert(expected.begin(), 7);
+  expected.push_back(7);
+  EXPECT_TRUE(same_bits(values_of(padded), expected));
 }
 
 }  // namespace

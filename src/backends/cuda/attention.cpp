@@ -3,14 +3,62 @@
 #include <algorithm>
 #include <numbers>
 
-#include "backends/cuda/views.h"
+#include "backends/cuda/attention_views.h"
+#include "backends/cuda/row_pages.h"
 #include "core/error.h"
 #include "core/numbers.h"
 
 namespace farspan::cuda {
 namespace {
 
+constexpr int64_t kMostKeys = int64_t{1} << 30;
+
 bool is_empty(const Partial& partial) { return partial.max.shape.elements() == 0; }
+
+bool packs_float16(const TrackSpec& spec, const AttentionOptions& options) {
+  return !options.exact && suits_tensor_cores(spec);
+}
+
+// The kernel that reads a source's pages. Nothing but their format decides it.
+class PageReader {
+ public:
+  PageReader(const Source& source, const AttentionOptions& options) {
+    if (const auto* rows = std::get_if<RowPages>(&source.pages)) {
+      pages_ = view_of(*rows);
+      on_tensor_cores_ = !options.exact && !source.exact && suits_tensor_cores(*rows);
+      page_rows_ = rows->page_rows();
+      return;
+    }
+    const auto& packed = std::get<PackedPages>(source.pages);
+    on_tensor_cores_ = packs_float16(packed.spec, options);
+    page_rows_ = packed.page_rows;
+    if (on_tensor_cores_) {
+      pages_ = float16_view_of(packed);
+    } else {
+      pages_ = view_of(float32_rows_of(packed));
+    }
+  }
+
+  int64_t page_rows() const { return page_rows_; }
+
+  bool can_store(const PartialView& into) const {
+    const Rows<float>& values = into.values;
+    return !on_tensor_cores_ || ((into.width | values.token_stride | values.head_stride) % 2 == 0 &&
+                                 reinterpret_cast<uintptr_t>(values.data) % 8 == 0);
+  }
+
+  void launch(const AttendArgs& args, Stream stream) const {
+    if (const auto* packed = std::get_if<PackedView>(&pages_))
+      return launch_attend_packed(args, *packed, stream);
+    const auto& rows = std::get<RowPagesView>(pages_);
+    on_tensor_cores_ ? launch_attend_rows(args, rows, stream) : launch_attend_float32(args, rows, stream);
+  }
+
+ private:
+  std::variant<PackedView, RowPagesView> pages_{PackedView{}};
+  bool on_tensor_cores_ = false;
+  int64_t page_rows_ = 0;
+};
 
 AttendArgs arguments(const Tensor& queries, const Source& source, float scale, const Partial& partial) {
   return {.queries = rows_of<const float>(queries),
@@ -24,32 +72,38 @@ AttendArgs arguments(const Tensor& queries, const Source& source, float scale, c
           .split = {}};
 }
 
-// No query sees a key or a rank past `most_keys`.
-template <class View>
-void run(AttendArgs args, const View& pages, int64_t most_keys, const AttentionOptions& options,
+// No query sees a key or a rank past `most_keys`. A split takes as many segments at a time as have room. It
+// also serves a partial result that the kernel cannot store itself, since it changes no bit.
+void run(AttendArgs args, const PageReader& reader, int64_t most_keys, const AttentionOptions& options,
          const Queue& queue) {
+  require(most_keys <= kMostKeys, "CUDA attention takes at most 2^30 rows of a sequence, got room for {}",
+          most_keys);
   const int64_t heads = args.partial.heads;
-  const int64_t width = args.partial.width;
+  const int64_t width = round_up(args.partial.width, 2);
   const int64_t rows = args.partial.tokens * heads;
   const int64_t segments = ceil_div(most_keys, kSegment);
+  const int64_t room = options.scratch_bytes / (rows * (width + 2) * size_of(DType::f32));
+  const int64_t at_once = std::max<int64_t>(1, std::min(segments, room));
+  if ((rows >= options.split_below_rows || at_once == 1) && reader.can_store(args.partial))
+    return reader.launch(args, queue.stream);
+
   const Arena::Scope scope(queue.scratch);
-  if (rows >= options.split_below_rows || segments < 2 || segments >= 1 << 16 ||
-      rows * segments * (width + 2) * size_of(DType::f32) > options.scratch_bytes) {
-    return launch_attend(args, pages, queue.stream);
+  SplitKeys& split = args.split;
+  split = {
+      .segments = static_cast<int>(at_once), .most_blocks = options.split_blocks, .results = args.partial};
+  split.results.values = {queue.scratch.array<float>(rows * at_once * width), heads * width, width};
+  split.results.max = {queue.scratch.array<float>(rows * at_once), heads, 1};
+  split.results.sum = {queue.scratch.array<float>(rows * at_once), heads, 1};
+  for (; split.first_segment < segments; split.first_segment += split.segments) {
+    reader.launch(args, queue.stream);
+    launch_fold_segments(args, queue.stream);
   }
-  args.segments = static_cast<int>(segments);
-  args.split = args.partial;
-  args.split.values = {queue.scratch.array<float>(rows * segments * width), heads * width, width};
-  args.split.max = {queue.scratch.array<float>(rows * segments), heads, 1};
-  args.split.sum = {queue.scratch.array<float>(rows * segments), heads, 1};
-  launch_attend(args, pages, queue.stream);
-  launch_fold_segments(args, queue.stream);
 }
 
 // As many tokens at a time as have room for their lists.
 void attend_lists(const Tensor& queries, const Source& source, float scale, const Partial& partial,
                   const AttentionOptions& options, const Queue& queue) {
-  const RowPagesView pages = view_of(std::get<RowPages>(source.pages));
+  const PageReader reader(source, options);
   const int64_t width = source.indices.shape[1];
   const int64_t token_bytes = width * int64_t{sizeof(Place)} + 2 * size_of(DType::i32);
   const int64_t at_once = options.scratch_bytes / token_bytes;
@@ -66,24 +120,27 @@ void attend_lists(const Tensor& queries, const Source& source, float scale, cons
                          .first_token = static_cast<int>(first),
                          .tokens = args.partial.tokens,
                          .sequences = args.sequences,
-                         .page_rows = pages.page_rows,
+                         .page_rows = static_cast<int>(reader.page_rows()),
                          .lists = {queue.scratch.array<Place>((end - first) * width), width},
                          .ranges = {queue.scratch.array<int32_t>((end - first) * 2), 2}};
     launch_resolve_lists(lists, queue.stream);
     args.lists = {lists.lists.data, width};
     args.ranges = {lists.ranges.data, 2};
-    run(args, pages, width, rest, queue);
+    run(args, reader, width, rest, queue);
   }
 }
 
 }  // namespace
 
 int64_t Attention::page_bytes(const TrackSpec& spec, int64_t page_rows) const {
-  return packed_page_bytes(spec, page_rows);
+  return page_rows * spec.heads *
+         (packs_float16(spec, options_) ? float16_row_bytes(spec) : float32_row_bytes(spec));
 }
 
 void Attention::write_rows(const PackedPages& pages, const Sequences& sequences, const Tensor& rows,
                            const Tensor& keys, const Tensor& values, const Queue& queue) const {
+  if (!packs_float16(pages.spec, options_))
+    return cuda::write_rows(float32_rows_of(pages), sequences, rows, keys, values, queue.stream);
   if (rows.shape[0] == 0) return;
   launch_write({.sequences = view_of(sequences),
                 .rows = rows.at<int32_t>(),
@@ -93,7 +150,7 @@ void Attention::write_rows(const PackedPages& pages, const Sequences& sequences,
                 .heads = static_cast<int>(pages.spec.heads),
                 .key_width = static_cast<int>(pages.spec.key_width),
                 .value_width = static_cast<int>(pages.spec.value_width)},
-               view_of(pages), queue.stream);
+               float16_view_of(pages), queue.stream);
 }
 
 void Attention::clear(const Partial& partial, const Queue& queue) const {
@@ -102,17 +159,15 @@ void Attention::clear(const Partial& partial, const Queue& queue) const {
 
 void Attention::attend(const Tensor& queries, const Source& source, float scale, const Partial& partial,
                        const Queue& queue) const {
-  require(!source.exact && !options_.exact,
-          "CUDA attention rounds to float16, so it cannot read a source exactly");
-  if (is_empty(partial)) return;
+  if (is_empty(partial) || source.sequences.block_table.shape.elements() == 0) return;
+  const int64_t width = partial.values.shape[2];
+  require(width >= 1 && width <= kMostValueWidth, "CUDA attention takes values of 1 to {} channels, got {}",
+          kMostValueWidth, width);
   if (source.indices) return attend_lists(queries, source, scale, partial, options_, queue);
-  const AttendArgs args = arguments(queries, source, scale, partial);
-  const int64_t pages = source.sequences.block_table.shape[1];
-  if (const auto* packed = std::get_if<PackedPages>(&source.pages)) {
-    return run(args, view_of(*packed), pages * packed->page_rows, options_, queue);
-  }
-  const auto& rows = std::get<RowPages>(source.pages);
-  run(args, view_of(rows), pages * rows.page_rows(), options_, queue);
+  // Source::first_row moves neither a segment nor a tile.
+  const PageReader reader(source, options_);
+  run(arguments(queries, source, scale, partial), reader,
+      source.sequences.block_table.shape[1] * reader.page_rows(), options_, queue);
 }
 
 void Attention::merge(const Tensor& values, const Tensor& lse, const Partial& partial,

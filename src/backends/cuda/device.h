@@ -52,6 +52,10 @@ enum class Half : uint8_t { f16, bf16 };
 
 FARSPAN_PRIMITIVE int thread_index();
 FARSPAN_PRIMITIVE Grid block_index();
+// Returns its argument, but the compiler cannot tell. So it moves no arithmetic across: neither out of a
+// loop, to wait in registers, nor from an address into each of its uses.
+FARSPAN_PRIMITIVE int anew(int value);
+FARSPAN_PRIMITIVE const char* anew(const char* address);
 
 // Every thread of the block, or of the warp, must call these. Only these two order shared memory.
 FARSPAN_PRIMITIVE void sync_block(Site site = {});
@@ -102,6 +106,8 @@ FARSPAN_PRIMITIVE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c
 // Within 2 ulp, and exact at 0 and minus infinity. Subnormal results become 0.
 FARSPAN_PRIMITIVE float fast_exp2(float x);
 FARSPAN_PRIMITIVE int count_bits(uint32_t bits);
+// Byte i of the result is the byte of `word` that hexadecimal digit i of `order` names, from 0 to 3.
+FARSPAN_PRIMITIVE uint32_t reorder_bytes(uint32_t word, uint32_t order);
 
 struct Turn {
   float cos;

@@ -23,6 +23,15 @@ FARSPAN_DEVICE Grid block_index() {
   return {static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.z)};
 }
 
+FARSPAN_DEVICE int anew(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+FARSPAN_DEVICE const char* anew(const char* address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+
 FARSPAN_DEVICE void sync_block(Site) { __syncthreads(); }
 FARSPAN_DEVICE void sync_warp(Site) { __syncwarp(); }
 FARSPAN_DEVICE uint32_t shuffle(uint32_t value, int from_lane, Site) {
@@ -141,6 +150,7 @@ FARSPAN_DEVICE float fast_exp2(float x) {
 }
 
 FARSPAN_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
+FARSPAN_DEVICE uint32_t reorder_bytes(uint32_t word, uint32_t order) { return __byte_perm(word, 0, order); }
 
 FARSPAN_DEVICE Turn turn_by(float half_turns) { return {cospif(half_turns), sinpif(half_turns)}; }
 

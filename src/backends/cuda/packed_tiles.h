@@ -1,72 +1,57 @@
 #pragma once
 
-#include "backends/cuda/attention_work.h"
+#include "backends/cuda/tile_ring.h"
 
 namespace farspan::cuda {
 
-// Brings tiles of packed pages to shared memory as they are. One lands while the other is read. Keys outside
-// the block's range, and channels past the track's, are zeros and are never read.
+// Brings tiles of packed pages to shared memory as they are. Keys outside the block's range, and channels
+// past the track's, are zeros and are never read.
 template <class T>
 class PackedTiles {
+  static_assert(16 % T::kWarpKeys == 0, "a warp's keys lie in one page");
+
  public:
   using Pages = PackedView;
-  static constexpr int kSharedBytes = 2 * T::kTileBytes;
+  static constexpr bool kMarksFlaws = false;  // a bad row's key is NaN already
 
   FARSPAN_DEVICE static const float* balance(const Pages& pages, int kv_head) {
     return pages.balance.data ? pages.balance.at(0, kv_head) : nullptr;
   }
 
-  FARSPAN_DEVICE PackedTiles(const Pages& pages, const Work& work, int first_key)
-      : pages_(pages), work_(work) {
-    fetch(first_key);
+  FARSPAN_DEVICE PackedTiles(const AttendArgs& args, const Pages& pages, const Work& work)
+      : args_(args), pages_(pages), work_(work) {}
+
+  FARSPAN_DEVICE void look_up(int first_key) {
+    const int key = first_key + warp_index() * T::kWarpKeys;
+    page_ = work_.keys.meets({key, key + T::kWarpKeys}) ? work_.page_at(args_, key >> pages_.page_shift) : 0;
   }
 
-  // Makes the tile at `first_key` ready, once the whole block is done with the one before, and starts the
-  // next.
-  FARSPAN_DEVICE void advance(int first_key) {
-    wait_for_copies<0>();
-    sync_block();
-    landing_ = keys();
-    if (first_key + T::kTileKeys < work_.keys.end) fetch(first_key + T::kTileKeys);
+  template <Side kSide>
+  FARSPAN_DEVICE void fetch(int first_key, int tile) const {
+    const typename T::Copier own;
+    const int width = kChunk * (kSide == Side::keys ? pages_.key_chunks : pages_.value_chunks);
+    const char* from = pages_.row_at(page_, first_key + own.key, work_.kv_head) +
+                       16 * (own.member + (kSide == Side::keys ? 0 : pages_.key_chunks));
+    FARSPAN_UNROLL
+    for (int pass = 0; pass < T::kPasses; ++pass, from += T::kPassKeys * pages_.row_bytes()) {
+      const char* row = anew(from);
+      const bool wanted = work_.keys.holds(first_key + own.key_in(pass));
+      FARSPAN_UNROLL
+      for (int round = 0; round < T::kRounds; ++round) {
+        copy_async<16>(own.chunk_at(tile, pass, round), row + 16 * kLanesPerKey * round,
+                       wanted && own.has_chunk(round, width));
+      }
+    }
   }
 
-  // Offsets in shared memory.
-  FARSPAN_DEVICE int keys() const { return T::kTileBytes - landing_; }
-  FARSPAN_DEVICE int values() const { return keys() + 2 * T::kKeyWidth; }
-
-  // A bad row's key is NaN already.
-  FARSPAN_DEVICE void spoil(int /*key*/, float (&/*scores*/)[4]) const {}
+  template <Side kSide>
+  FARSPAN_DEVICE void decode(int /*tile*/) const {}
 
  private:
-  FARSPAN_DEVICE void fetch(int first_key) const {
-    constexpr int kKeysAtOnce = T::kThreads / kLanesPerKey;
-    static_assert(T::kTileKeys % kKeysAtOnce == 0);
-    FARSPAN_UNROLL
-    for (int pass = 0; pass < T::kTileKeys / kKeysAtOnce; ++pass) {
-      const int key = pass * kKeysAtOnce + thread_index() / kLanesPerKey;
-      const bool wanted = work_.keys.holds(first_key + key);
-      const char* row = wanted ? pages_.row_at(work_.table, first_key + key, work_.kv_head) : pages_.data;
-      const int to = landing_ + key * T::kPitch;
-      copy<T::kKeyWidth>(to, row, 0, wanted ? pages_.key_chunks : 0);
-      copy<T::kValueWidth>(to + 2 * T::kKeyWidth, row, pages_.key_chunks, wanted ? pages_.value_chunks : 0);
-    }
-    commit_copies();
-  }
-
-  template <int kWidth>
-  FARSPAN_DEVICE static void copy(int to, const char* row, int first_chunk, int chunks) {
-    static_assert(kWidth % (kChunk * kLanesPerKey) == 0);
-    FARSPAN_UNROLL
-    for (int first = 0; first < kWidth / kChunk; first += kLanesPerKey) {
-      const int chunk = first + thread_index() % kLanesPerKey;
-      copy_async<16>(to + 16 * chunk, chunk < chunks ? row + 16 * (first_chunk + chunk) : row,
-                     chunk < chunks);
-    }
-  }
-
+  const AttendArgs& args_;
   const Pages& pages_;
   const Work& work_;
-  int landing_ = 0;
+  int page_ = 0;
 };
 
 }  // namespace farspan::cuda

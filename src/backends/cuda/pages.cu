@@ -1,6 +1,6 @@
 // The kernels that put rows into pages, and find them there.
 
-#include "backends/cuda/lanes.h"
+#include "backends/cuda/attention_args.h"
 
 namespace farspan::cuda {
 namespace {
@@ -15,15 +15,15 @@ struct WritePacked {
   FARSPAN_DEVICE void run() const {
     const int token = block_index().x;
     const int head = block_index().y * (kThreads / kLanes) + warp_index();
-    if (head >= args.heads || !args.sequences.hold(token)) return;
+    if (head >= args.heads || !args.sequences.hold(token) || args.rows[token] < 0) return;
     const float* balance = pages.balance.data ? pages.balance.at(0, head) : nullptr;
     const auto key = [&](int at) {
       return at < args.key_width ? args.keys.at(token, head)[at] / (balance ? balance[at] : 1.0F) : 0.0F;
     };
     const auto value = [&](int at) { return at < args.value_width ? args.values.at(token, head)[at] : 0.0F; };
 
-    auto* row =
-        reinterpret_cast<uint32_t*>(pages.row_at(table_of(args.sequences, token), args.rows[token], head));
+    const int page = table_of(args.sequences, token)[args.rows[token] >> pages.page_shift];
+    auto* row = reinterpret_cast<uint32_t*>(pages.row_at(page, args.rows[token], head));
     const int key_pairs = pages.key_chunks * kChunk / 2;
     const int pairs = key_pairs + pages.value_chunks * kChunk / 2;
     uint32_t flaws = 0;

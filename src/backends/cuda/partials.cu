@@ -1,6 +1,6 @@
 // The kernels on partial results. But for Clear, a block has one head of one token.
 
-#include "backends/cuda/attention_work.h"
+#include "backends/cuda/cover.h"
 #include "backends/cuda/fold.h"
 
 namespace farspan::cuda {
@@ -31,43 +31,43 @@ struct Clear : RowKernel {
 struct FoldSegments : RowKernel {
   AttendArgs args;
 
+  // One channel of a softmax.
+  struct Part {
+    float max;
+    float sum;
+    float value;
+  };
+
   FARSPAN_DEVICE void run() const {
-    constexpr int kEach = kMostValueWidth / kThreads;
     const int token = block_index().x;
     const int head = block_index().y;
     if (!args.lists.data && !args.sequences.hold(token)) return;
-    const Range keys = keys_of(args, token);
+    const Range keys = in_round(keys_of(args, token), args.split);
     if (keys.empty()) return;
 
     const PartialView& partial = args.partial;
-    float sum = *partial.sum.at(token, head);
-    float max = sum != 0 ? *partial.max.at(token, head) : -INFINITY;
-    float values[kEach];
-    FARSPAN_UNROLL
-    for (int i = 0; i < kEach; ++i) {
-      const int at = i * kThreads + thread_index();
-      values[i] = sum != 0 && at < partial.width ? partial.values.at(token, head)[at] : 0.0F;
-    }
-    for (int segment = keys.begin / kSegment; segment <= (keys.end - 1) / kSegment; ++segment) {
-      const int64_t from = int64_t{token} * args.segments + segment;
-      const Fold fold = Fold::of(max, *args.split.max.at(from, head));
-      max = fold.max;
-      sum = fold(sum, *args.split.sum.at(from, head));
-      FARSPAN_UNROLL
-      for (int i = 0; i < kEach; ++i) {
-        const int at = i * kThreads + thread_index();
-        if (at < partial.width) values[i] = fold(values[i], args.split.values.at(from, head)[at]);
-      }
-    }
-    FARSPAN_UNROLL
-    for (int i = 0; i < kEach; ++i) {
-      const int at = i * kThreads + thread_index();
-      if (at < partial.width) partial.values.at(token, head)[at] = values[i];
+    Part whole{};
+    for (int channel = thread_index(); channel < partial.width; channel += kThreads) {
+      whole = part_of(partial, token, head, channel);
+      if (whole.sum == 0) whole = {-INFINITY, 0, 0};
+      const auto load = [&](int segment) {
+        return part_of(args.split.results, args.split.index_of(token, segment), head, channel);
+      };
+      in_batches<1, 16>(keys.begin / kSegment, (keys.end - 1) / kSegment + 1, load,
+                        [&](int, const Part& part) {
+                          const Fold fold = Fold::of(whole.max, part.max);
+                          whole = {fold.max, fold(whole.sum, part.sum), fold(whole.value, part.value)};
+                        });
+      partial.values.at(token, head)[channel] = whole.value;
     }
     sync_block();
     if (thread_index() != 0) return;
-    *partial.max.at(token, head) = max;
-    *partial.sum.at(token, head) = sum;
+    *partial.max.at(token, head) = whole.max;
+    *partial.sum.at(token, head) = whole.sum;
+  }
+
+  FARSPAN_DEVICE static Part part_of(const PartialView& from, int64_t token, int head, int channel) {
+    return {*from.max.at(token, head), *from.sum.at(token, head), from.values.at(token, head)[channel]};
   }
 };
 

@@ -1,5 +1,6 @@
 // Index scores in float32, of any shape and format.
 
+#include "backends/cuda/gather.h"
 #include "backends/cuda/rank_work.h"
 
 namespace farspan::cuda {
@@ -36,10 +37,8 @@ struct Float32Scores {
     FARSPAN_ROLLED
     for (int first_key = share.keys.begin; first_key < share.keys.end; first_key += kTileKeys) {
       if (thread_index() < kTileKeys) {
-        const Place place =
-            nearest_place(share.table, keys.page_rows, share.keys, first_key + thread_index());
-        store_shared<2>(kPlaces + 8 * thread_index(),
-                        {{static_cast<uint32_t>(place.page), static_cast<uint32_t>(place.slot)}});
+        store_place(kPlaces + 8 * thread_index(),
+                    nearest_place(share.table, keys.page_rows, share.keys, first_key + thread_index()));
       }
       const int warp_first = first_key + warp_key();
       const bool wanted = list.wants({warp_first, warp_first + kLanes});
@@ -101,37 +100,14 @@ struct Float32Scores {
     }
   }
 
-  static constexpr int kAtOnce = 8;
-  using Column = float[kAtOnce];
-
   FARSPAN_DEVICE static void stage_keys(const AnyChannels& part, int channel) {
+    constexpr int kAtOnce = 8;
     FARSPAN_ROLLED
     for (int first = kAtOnce * warp_index(); first < kTileKeys; first += kAtOnce * kWarps) {
-      Column values;
-      for (float& value : values) value = 1;
-      if (part.groups > 0) {
-        multiply_if<Number::f32, Number::e8m0>(part.scale, part.scales, first, channel / part.group, values);
-      }
-      multiply_if<Number::f32, Number::f16, Number::bf16, Number::e4m3, Number::e2m1>(part.code, part.codes,
-                                                                                      first, channel, values);
+      float values[kAtOnce];
+      gather(part, kPlaces + 8 * first, 0, channel, values);
       FARSPAN_UNROLL
       for (int i = 0; i < kAtOnce; ++i) stage((first + i) * kPitch, values[i]);
-    }
-  }
-
-  // Multiplies by number `index` of a few keys' rows. Choosing the format first lets the loads go out
-  // together.
-  template <Number kNumber, Number... kOthers>
-  FARSPAN_DEVICE static void multiply_if(Number number, const PagedBytes& rows, int first_key, int index,
-                                         Column& values) {
-    if constexpr (sizeof...(kOthers) > 0) {
-      if (number != kNumber) return multiply_if<kOthers...>(number, rows, first_key, index, values);
-    }
-    FARSPAN_UNROLL
-    for (int i = 0; i < kAtOnce; ++i) {
-      const Words<2> place = load_shared<2>(kPlaces + 8 * (first_key + i));
-      const char* row = rows.at({static_cast<int32_t>(place.at[0]), static_cast<int32_t>(place.at[1])}, 0);
-      values[i] *= load_number(kNumber, row, index);
     }
   }
 

@@ -1,7 +1,6 @@
 #pragma once
 
-// From tensors and pages to what a kernel takes. Nothing here reads the memory that they point to. Each
-// refuses what no kernel can read.
+// From tensors to what a kernel takes. Nothing here reads the memory that they point to.
 
 #include "backends/cuda/kernels.h"
 #include "ops/attention.h"
@@ -14,11 +13,9 @@ Rows<T> rows_of(const Tensor& x) {
   return x ? Rows<T>{x.at<T>(), x.strides[0], x.strides[1]} : Rows<T>{};
 }
 
-PartialView view_of(const Partial& partial);
-SequencesView view_of(const Sequences& sequences);
-PackedView view_of(const PackedPages& pages);
-RowPagesView view_of(const RowPages& pages);
-
-int64_t packed_page_bytes(const TrackSpec& spec, int64_t page_rows);
+inline SequencesView view_of(const Sequences& sequences) {
+  return {sequences.query_starts.at<int32_t>(), static_cast<int>(sequences.query_starts.shape[0] - 1),
+          rows_of<const int32_t>(sequences.block_table)};
+}
 
 }  // namespace farspan::cuda

@@ -72,6 +72,8 @@ float dot(const float* a, const float* b, float start) {
 
 int thread_index() { return Block::current().thread().index; }
 Grid block_index() { return Block::current().index(); }
+int anew(int value) { return value; }
+const char* anew(const char* address) { return address; }
 
 void sync_block(Site site) { Block::current().meet_block(site); }
 
@@ -223,6 +225,12 @@ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
 float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 
 int count_bits(uint32_t bits) { return std::popcount(bits); }
+
+uint32_t reorder_bytes(uint32_t word, uint32_t order) {
+  uint32_t out = 0;
+  for (int i = 0; i < 4; ++i) out |= (word >> 8 * (order >> 4 * i & 3) & 0xFF) << 8 * i;
+  return out;
+}
 
 Turn turn_by(float half_turns) {
   const double angle = std::numbers::pi * half_turns;
