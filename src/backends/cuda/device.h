@@ -128,18 +128,20 @@ void launch(const Kernel& kernel, Grid grid, Stream stream);
 #else
 namespace farspan::cuda {
 
+// The simulator looks for pointers in every word of `unpadded`. It does not run that copy, since GCC 12
+// clears the wrong bytes for padding that follows a large array.
 void simulate(Grid grid, int threads, int shared_bytes, void (*run)(const void*), const void* kernel,
-              int kernel_bytes, Stream stream);
+              const void* unpadded, int kernel_bytes, Stream stream);
 
 template <class Kernel>
 void launch(const Kernel& kernel, Grid grid, Stream stream) {
   static_assert(sizeof(Kernel) <= 4096 && alignof(Kernel) <= 16);
-  Kernel arguments = kernel;
+  Kernel unpadded = kernel;
 #if __has_builtin(__builtin_clear_padding)
-  __builtin_clear_padding(&arguments);  // the simulator looks for pointers in every word
+  __builtin_clear_padding(&unpadded);
 #endif
   const auto run = [](const void* erased) { static_cast<const Kernel*>(erased)->run(); };
-  simulate(grid, Kernel::kThreads, Kernel::kSharedBytes, run, &arguments, sizeof(Kernel), stream);
+  simulate(grid, Kernel::kThreads, Kernel::kSharedBytes, run, &kernel, &unpadded, sizeof(Kernel), stream);
 }
 
 }  // namespace farspan::cuda

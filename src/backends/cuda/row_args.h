@@ -122,13 +122,13 @@ struct PagePart {
 struct RowPageArgs {
   static constexpr int kMostStretches = 1 << 17;  // of all the heads of a token
 
-  PagePart parts[3];  // each may be absent
   int page_rows = 0;
   SequencesView sequences;
   const int32_t* rows = nullptr;
   int tokens = 0;
   int heads = 0;
   int stretches = 0;  // of a head, in all the parts
+  PagePart parts[3];  // each may be absent
 };
 void launch_write_rows(const RowPageArgs& args, Stream stream);
 void launch_read_rows(const RowPageArgs& args, Stream stream);

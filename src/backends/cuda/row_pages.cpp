@@ -28,13 +28,13 @@ PagePart page_part(const Channels& channels, const Tensor& wide, int64_t first) 
 RowPageArgs row_page_args(const RowPages& pages, const Sequences& sequences, const Tensor& rows,
                           const Tensor& keys, const Tensor& values) {
   RowPageArgs args{
-      .parts = {page_part(pages.key, keys, 0), page_part(pages.key_tail, keys, pages.key.width()),
-                values ? page_part(pages.value, values, 0) : PagePart{}},
       .page_rows = static_cast<int>(pages.page_rows()),
       .sequences = view_of(sequences),
       .rows = rows.at<int32_t>(),
       .tokens = extent_of(keys, 0),
-      .heads = extent_of(keys, 1)};
+      .heads = extent_of(keys, 1),
+      .parts = {page_part(pages.key, keys, 0), page_part(pages.key_tail, keys, pages.key.width()),
+                values ? page_part(pages.value, values, 0) : PagePart{}}};
   for (const PagePart& part : args.parts) args.stretches += part.stretches;
   require(keys.shape[1] * args.stretches <= RowPageArgs::kMostStretches,
           "CUDA moves a token's rows in at most {} pieces, but {} heads take {} each",

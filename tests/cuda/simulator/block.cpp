@@ -139,7 +139,7 @@ void Block::fail(Site site, std::string&& what) {
 }  // namespace simulator
 
 void simulate(Grid grid, int threads, int shared_bytes, void (*run)(const void*), const void* kernel,
-              int kernel_bytes, Stream stream) {
+              const void* unpadded, int kernel_bytes, Stream stream) {
   if (std::min({grid.x, grid.y, grid.z}) < 1 || std::max(grid.y, grid.z) > 65535 || threads < 1 ||
       threads > 1024 || threads % kLanes != 0 || shared_bytes > kMostSharedBytes) {
     throw simulator::Fault(
@@ -147,8 +147,10 @@ void simulate(Grid grid, int threads, int shared_bytes, void (*run)(const void*)
              grid.z, threads, shared_bytes));
   }
   std::vector<const void*> arguments((kernel_bytes + sizeof(void*) - 1) / sizeof(void*));
+  std::vector<const void*> words(arguments.size());
   std::memcpy(arguments.data(), kernel, kernel_bytes);
-  simulator::enqueue_kernel(stream, arguments, [=] {
+  std::memcpy(words.data(), unpadded, kernel_bytes);
+  simulator::enqueue_kernel(stream, words, [=] {
     std::vector<int> blocks(int64_t{grid.x} * grid.y * grid.z);
     std::iota(blocks.begin(), blocks.end(), 0);
     std::ranges::shuffle(blocks, simulator::order());
