@@ -1,5 +1,5 @@
-// The order of the ring's transfers, against streams that run as late as they may. A hash of the rows stands in
-// for attention, so that contexts can be long and trials many.
+// The order of the ring's transfers, against streams that run as late as they may. A hash of the rows stands
+// in for attention, so that contexts can be long and trials many.
 
 #include "cache/tiers/offload.h"
 
@@ -66,19 +66,25 @@ class Ring : public testing::Test {
 
   // Pages lie in scattered runs, and the odd requests share a prefix with the one before.
   Batch random_batch() {
-    Batch batch{.tokens = {}, .positions = {}, .query_starts = {0}, .block_table = std::vector<PageId>(kPages),
-                .table_width = kContext / kPageRows, .windows = {}};
+    Batch batch{.tokens = {},
+                .positions = {},
+                .query_starts = {0},
+                .block_table = std::vector<PageId>(kPages),
+                .table_width = kContext / kPageRows,
+                .windows = {}};
     std::iota(batch.block_table.begin(), batch.block_table.end(), 0);
     for (int swaps = 0; swaps < 100; ++swaps)
       std::swap(batch.block_table[random() % kPages], batch.block_table[random() % kPages]);
     int64_t earlier = 0;
     for (int64_t request = 0; request < kRequests; ++request) {
       const auto count = static_cast<int64_t>(1 + random() % 2);
-      const auto begin = request == 0 ? kContext - count : static_cast<int64_t>(random() % (kContext / request - 2));
+      const auto begin =
+          request == 0 ? kContext - count : static_cast<int64_t>(random() % (kContext / request - 2));
       for (int64_t i = 0; i < count; ++i) batch.positions.push_back(static_cast<int32_t>(begin + i));
       batch.query_starts.push_back(static_cast<int32_t>(batch.positions.size()));
       const auto table = batch.block_table.begin() + request * batch.table_width;
-      if (request % 2 == 1) std::copy_n(table - batch.table_width, std::min(earlier, begin) / kPageRows, table);
+      if (request % 2 == 1)
+        std::copy_n(table - batch.table_width, std::min(earlier, begin) / kPageRows, table);
       earlier = begin;
     }
     return batch;
@@ -114,8 +120,8 @@ class Ring : public testing::Test {
       offload.scan(layer, whole, [&](const Source& part) {
         const Tensor& table = part.sequences.block_table;
         cuda::launch(HashRows{std::get<RowPages>(part.pages).key.codes.at<uint32_t>(),
-                              part.sequences.query_starts.at<int32_t>(), table.at<int32_t>(), table.strides[0],
-                              part.ranges.at<int32_t>(), part.first_row, on_gpu},
+                              part.sequences.query_starts.at<int32_t>(), table.at<int32_t>(),
+                              table.strides[0], part.ranges.at<int32_t>(), part.first_row, on_gpu},
                      {kRequests}, gpu.queue().stream);
         if (--pieces == 0) throw Cancelled();
       });

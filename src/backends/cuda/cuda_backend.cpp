@@ -1,0 +1,137 @@
+#include "backends/cuda/cuda_backend.h"
+
+#include "backends/cuda/attention.h"
+#include "backends/cuda/gpu.h"
+#include "backends/cuda/linear.h"
+#include "backends/cuda/mixing.h"
+#include "backends/cuda/ranking.h"
+#include "backends/cuda/router.h"
+#include "backends/cuda/row_pages.h"
+#include "backends/cuda/rows.h"
+#include "core/error.h"
+
+namespace farspan {
+namespace {
+
+class GpuOps final : public CudaBackend {
+ public:
+  explicit GpuOps(const CudaOptions& options)
+      : exact_(options.exact), gpu_(options.gpu), attention_({.exact = exact_}) {
+    gpu_.enter([&] { linear_ = std::make_unique<cuda::Linear>(gpu_, exact_); });
+  }
+
+  std::map<std::string, std::string> kernels() const override {
+    if (exact_) return {{"attention", "cuda float32"}, {"linear", "cuda float32"}};
+    return {{"attention", "cuda float16 mma"}, {"linear", "cuda float16, cuBLASLt and mma"}};
+  }
+  Device* device() override { return &gpu_; }
+  void use_stream(void* stream) override { gpu_.use_stream(static_cast<cuda::Stream>(stream)); }
+
+  std::unique_ptr<Matrix> prepare(const MatrixSource& source) override {
+    return linear_->prepare(source, queue());
+  }
+  void linear(const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out,
+              Write write) override {
+    linear_->linear(x, matrices, out, write, queue());
+  }
+  void gated_mlp(const Tensor& x, const GatedMlp& mlp, const Tensor& out) override {
+    linear_->gated_mlp(x, mlp, out, queue());
+  }
+  void experts(const Tensor& x, std::span<const GatedMlp> experts, const Routing& routing,
+               const Tensor& out) override {
+    linear_->experts(x, experts, routing, out, queue());
+  }
+
+  void take_rows(const Tensor& table, const Tensor& ids, const Tensor& out) override {
+    cuda::take_rows(table, ids, out, stream());
+  }
+  void convert(const Tensor& x, const Tensor& out) override { cuda::convert(x, out, stream()); }
+  void rms_norm(const Tensor& x, const Tensor& weight, float eps, const Tensor& out) override {
+    cuda::rms_norm(x, weight, eps, out, stream());
+  }
+  void layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, float eps,
+                  const Tensor& out) override {
+    cuda::layer_norm(x, weight, bias, eps, out, stream());
+  }
+  void rope_angles(const Tensor& positions, const Tensor& frequencies, float scale,
+                   const Tensor& out) override {
+    cuda::rope_angles(positions, frequencies, scale, out, stream());
+  }
+  void rope(const Tensor& x, const Tensor& angles, Rotation rotation) override {
+    cuda::rope(x, angles, rotation, stream());
+  }
+  void hadamard(const Tensor& x) override { cuda::hadamard(x, stream()); }
+  void round_as(const Tensor& x, const Coding& coding) override { cuda::round_as(x, coding, stream()); }
+
+  void choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options,
+                      const Tensor& chosen) override {
+    cuda::choose_experts(logits, bias, options, chosen, stream());
+  }
+  void weigh_experts(const Tensor& logits, const RouterOptions& options, const Routing& routing) override {
+    cuda::weigh_experts(logits, options, routing, stream());
+  }
+  void stream_weights(const Tensor& y, const Tensor& base, const Tensor& scales, const StreamOptions& options,
+                      const Tensor& out) override {
+    cuda::stream_weights(y, base, scales, options, out, stream());
+  }
+  void mix(const Tensor& weights, const Tensor& x, const Tensor& out, Write write) override {
+    cuda::mix(weights, x, out, write, stream());
+  }
+  void pool(const Tensor& fresh, const Source& earlier, const Tensor& biases, const Tensor& out) override {
+    cuda::pool(fresh, earlier, biases, out, stream());
+  }
+
+  int64_t page_bytes(const TrackSpec& spec, int64_t page_rows) const override {
+    return attention_.page_bytes(spec, page_rows);
+  }
+  void write_rows(const Pages& pages, const Sequences& sequences, const Tensor& rows, const Tensor& keys,
+                  const Tensor& values) override {
+    if (const auto* packed = std::get_if<PackedPages>(&pages))
+      return attention_.write_rows(*packed, sequences, rows, keys, values, queue());
+    cuda::write_rows(std::get<RowPages>(pages), sequences, rows, keys, values, stream());
+  }
+  void read_rows(const RowPages& pages, const Sequences& sequences, const Tensor& rows,
+                 const Tensor& keys) override {
+    cuda::read_rows(pages, sequences, rows, keys, stream());
+  }
+
+  void clear(const Partial& partial) override { attention_.clear(partial, queue()); }
+  void attend(const Tensor& queries, const Source& source, float scale, const Partial& partial) override {
+    attention_.attend(queries, source, scale, partial, queue());
+  }
+  void merge(const Tensor& values, const Tensor& lse, const Partial& partial) override {
+    attention_.merge(values, lse, partial, queue());
+  }
+  void finish(const Partial& partial, const Tensor& sink, const Tensor& lse) override {
+    attention_.finish(partial, sink, lse, queue());
+  }
+
+  void clear(const Ranking& ranking) override { cuda::clear(ranking, stream()); }
+  void rank(const Tensor& queries, const Tensor& weights, const Source& source,
+            const Ranking& ranking) override {
+    Source keys = source;
+    keys.exact |= exact_;
+    cuda::rank(queries, weights, keys, ranking, queue());
+  }
+
+ private:
+  cuda::Queue queue() { return gpu_.queue(); }
+  cuda::Stream stream() { return gpu_.queue().stream; }
+
+  bool exact_;
+  cuda::Gpu gpu_;
+  cuda::Attention attention_;
+  std::unique_ptr<cuda::Linear> linear_;
+};
+
+}  // namespace
+
+std::string cuda_obstacle(int gpu) { return cuda::runtime::obstacle(gpu); }
+
+std::unique_ptr<CudaBackend> make_cuda_backend(const CudaOptions& options) {
+  const std::string obstacle = cuda_obstacle(options.gpu);
+  require(obstacle.empty(), "cannot use CUDA: {}", obstacle);
+  return std::make_unique<GpuOps>(options);
+}
+
+}  // namespace farspan
