@@ -3,9 +3,6 @@
 file(GLOB cuda_host_sources CONFIGURE_DEPENDS src/backends/cuda/*.cpp)
 file(GLOB cuda_kernels CONFIGURE_DEPENDS src/backends/cuda/*.cu)
 file(GLOB cuda_nvidia_sources CONFIGURE_DEPENDS src/backends/cuda/nvidia/*.cpp)
-if(NOT EXISTS ${PROJECT_SOURCE_DIR}/src/backends/cuda/cuda_backend.cpp)
-  set(cuda_placeholder ${PROJECT_SOURCE_DIR}/src/backends/no_cuda.cpp)
-endif()
 
 farspan_add_objects(farspan_cuda ${cuda_host_sources})
 set_target_properties(farspan_cuda PROPERTIES UNITY_BUILD OFF)
@@ -46,7 +43,7 @@ set_target_properties(farspan_cuda_kernels PROPERTIES CUDA_STANDARD 17 UNITY_BUI
 # The same-bits rule: every fused multiply-add is written out.
 target_compile_options(farspan_cuda_kernels PRIVATE --fmad=false)
 
-target_sources(farspan PRIVATE ${cuda_placeholder} $<TARGET_OBJECTS:farspan_cuda> $<TARGET_OBJECTS:farspan_nvidia>
+target_sources(farspan PRIVATE $<TARGET_OBJECTS:farspan_cuda> $<TARGET_OBJECTS:farspan_nvidia>
                                $<TARGET_OBJECTS:farspan_cuda_kernels>)
 # Neither library needs a driver until it is called.
 target_link_libraries(farspan PRIVATE CUDA::cudart_static CUDA::cublasLt ${CMAKE_DL_LIBS})

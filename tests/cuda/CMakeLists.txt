@@ -4,7 +4,7 @@ file(GLOB simulator_tests CONFIGURE_DEPENDS simulator/*_test.cpp)
 file(GLOB portable_tests CONFIGURE_DEPENDS *.cpp)
 
 # The whole library, with the simulator in place of a GPU: the kernels' own source is compiled as C++.
-add_library(farspan_simulated STATIC ${simulator_sources} ${cuda_kernels} ${cuda_placeholder}
+add_library(farspan_simulated STATIC ${simulator_sources} ${cuda_kernels}
             $<TARGET_OBJECTS:farspan_objects> $<TARGET_OBJECTS:farspan_cuda>)
 target_include_directories(farspan_simulated PUBLIC .. ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(farspan_simulated PRIVATE Threads::Threads)
@@ -12,9 +12,9 @@ farspan_use_internals(farspan_simulated)
 set_target_properties(farspan_simulated PROPERTIES UNITY_BUILD OFF)
 set_source_files_properties(${cuda_kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS $<IF:$<CONFIG:Debug>,-O1,-O2>)
 if(FARSPAN_SANITIZE MATCHES address)
-  # Sanitizers are for the kernels. These files run at each switch of lanes.
-  set_source_files_properties(simulator/block.cpp simulator/primitives.cpp simulator/shared_memory.cpp PROPERTIES
-                              COMPILE_OPTIONS "-O2;-fno-sanitize=all;-U_GLIBCXX_ASSERTIONS")
+  # Sanitizers are for the kernels. These files run at each switch of lanes, or stand in for a library.
+  set_source_files_properties(simulator/block.cpp simulator/gemm.cpp simulator/primitives.cpp
+                              simulator/shared_memory.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all;-U_GLIBCXX_ASSERTIONS")
   target_link_options(farspan_simulated INTERFACE LINKER:--wrap=__asan_poison_memory_region)
 endif()
 if(FARSPAN_PYTHON)

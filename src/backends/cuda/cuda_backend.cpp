@@ -16,9 +16,10 @@ namespace {
 class GpuOps final : public CudaBackend {
  public:
   explicit GpuOps(const CudaOptions& options)
-      : exact_(options.exact), gpu_(options.gpu), attention_({.exact = exact_}) {
-    gpu_.enter([&] { linear_ = std::make_unique<cuda::Linear>(gpu_, exact_); });
-  }
+      : exact_(options.exact),
+        gpu_(options.gpu),
+        attention_({.exact = exact_}),
+        linear_(gpu_, {.exact = exact_}) {}
 
   std::map<std::string, std::string> kernels() const override {
     if (exact_) return {{"attention", "cuda float32"}, {"linear", "cuda float32"}};
@@ -28,18 +29,18 @@ class GpuOps final : public CudaBackend {
   void use_stream(void* stream) override { gpu_.use_stream(static_cast<cuda::Stream>(stream)); }
 
   std::unique_ptr<Matrix> prepare(const MatrixSource& source) override {
-    return linear_->prepare(source, queue());
+    return linear_.prepare(source, queue());
   }
   void linear(const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out,
               Write write) override {
-    linear_->linear(x, matrices, out, write, queue());
+    linear_.linear(x, matrices, out, write, queue());
   }
   void gated_mlp(const Tensor& x, const GatedMlp& mlp, const Tensor& out) override {
-    linear_->gated_mlp(x, mlp, out, queue());
+    linear_.gated_mlp(x, mlp, out, queue());
   }
   void experts(const Tensor& x, std::span<const GatedMlp> experts, const Routing& routing,
                const Tensor& out) override {
-    linear_->experts(x, experts, routing, out, queue());
+    linear_.experts(x, experts, routing, out, queue());
   }
 
   void take_rows(const Tensor& table, const Tensor& ids, const Tensor& out) override {
@@ -121,7 +122,7 @@ class GpuOps final : public CudaBackend {
   bool exact_;
   cuda::Gpu gpu_;
   cuda::Attention attention_;
-  std::unique_ptr<cuda::Linear> linear_;
+  cuda::Linear linear_;
 };
 
 }  // namespace

@@ -3,21 +3,27 @@
 #include <memory>
 #include <span>
 
-#include "backends/cuda/queue.h"
-#include "ops/backend.h"
+#include "backends/cuda/gemm_plans.h"
+#include "backends/cuda/matrices.h"
 
 namespace farspan::cuda {
 
-// Backend's ops on matrices, with its contracts. It owns the memory of the matrices that it makes, and must
-// outlive them. The first call of an op on some matrices and shapes may allocate and upload, so a graph can
-// hold only a later one. `queue` is the device's own.
+// Backend's ops on matrices, with its contracts. A lone 16-bit matrix goes to cuBLASLt, and all else to our
+// own kernels. It must outlive the matrices that it makes. The first call of an op on some matrices and
+// shapes may allocate, upload and wait, so a graph can hold only a later one. `queue` is the device's own.
 class Linear {
  public:
-  // If `exact`, no operand is rounded.
-  Linear(Device& device, bool exact);
-  ~Linear();
+  struct Options {
+    bool exact = false;                          // no operand is rounded
+    int64_t scratch_bytes = int64_t{512} << 20;  // about; a larger batch is cut
+  };
 
-  std::unique_ptr<Matrix> prepare(const MatrixSource& source, const Queue& queue);
+  Linear(Device& device, const Options& options)
+      : matrices_(device, options.exact), plans_(device), scratch_bytes_(options.scratch_bytes) {}
+
+  std::unique_ptr<Matrix> prepare(const MatrixSource& source, const Queue& queue) {
+    return matrices_.prepare(source, queue);
+  }
   void linear(const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out, Write write,
               const Queue& queue);
   void gated_mlp(const Tensor& x, const GatedMlp& mlp, const Tensor& out, const Queue& queue);
@@ -25,8 +31,22 @@ class Linear {
                const Queue& queue);
 
  private:
-  class State;
-  std::unique_ptr<State> state_;
+  struct Mlps {
+    const MatrixTable& gate_up;
+    const MatrixTable& down;
+    float limit;
+  };
+
+  Mlps tables_of(std::span<const GatedMlp> mlps);
+  void in_runs(int64_t tokens, int64_t bytes_each, const Queue& queue,
+               FunctionRef<void(int64_t, int64_t)> run);
+  RawSums multiply(const MatrixTable& table, const RowOrder& order, const Queue& queue,
+                   FunctionRef<void(const Operands&)> round);
+  RawSums apply(const Mlps& mlps, const RowOrder& order, const Tensor& x, const Queue& queue);
+
+  Matrices matrices_;
+  GemmPlans plans_;
+  int64_t scratch_bytes_;
 };
 
 }  // namespace farspan::cuda
