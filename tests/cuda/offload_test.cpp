@@ -10,7 +10,7 @@
 
 #include "backends/cuda/gpu.h"
 #include "backends/reference/reference_backend.h"
-#include "cuda/simulator/simulator.h"
+#include "cuda/simulator.h"
 
 namespace farspan::test {
 namespace {
