@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "backends/harness.h"
+#include "cuda/simulator.h"
 #include "engine/harness.h"
 #include "farspan/engine.h"
 
@@ -213,6 +214,48 @@ TEST_F(CudaQwen, SaysWhereTheCacheIsAndHowToMakeRoom) {
   EXPECT_EQ(offloaded.stats().kv_bytes_device,
             4 * 1024 * offloaded.info().kv_bytes_per_token / 2);  // of one layer
   EXPECT_TRUE(refuses([&] { open({.num_gpu_blocks = 0}); }, {"num_gpu_blocks"}));
+}
+
+TEST_F(CudaQwen, DecodeReplaysAGraphUnlessEagerOrWatched) {
+  const auto replays_of = [](Engine engine, bool hooked) {
+    if (hooked) engine.add_hook("qkv", [](const Tap&) { return false; });
+    const cuda::simulator::Counts before = cuda::simulator::counts();
+    engine.generate(tiny_tokens(3), {.temperature = 0, .max_tokens = 7, .ignore_eos = true});
+    return std::pair(cuda::simulator::counts().captures - before.captures,
+                     cuda::simulator::counts().replays - before.replays);
+  };
+  // Six steps of decode, of which the first runs op by op.
+  EXPECT_THAT(replays_of(open(), false), testing::Pair(1, 5));
+  EXPECT_THAT(replays_of(open(), true), testing::Pair(0, 0));
+  EXPECT_THAT(replays_of(open({.enforce_eager = true}), false), testing::Pair(0, 0));
+}
+
+TEST_F(CudaQwen, RunningOutOfMemoryNamesTheOptionToChange) {
+  if (!cuda::simulator::is_present()) GTEST_SKIP() << "needs the simulator";
+  using cuda::runtime::Memory;
+  const auto fails = [](const std::function<void()>& action, const char* option) {
+    EXPECT_TRUE(refuses<std::bad_alloc>(action, {option}));
+  };
+  {
+    const cuda::simulator::MemoryLimit limit(Memory::device, 1000);
+    fails([&] { open(); }, "device=");
+  }
+  {
+    const cuda::simulator::MemoryLimit limit(Memory::device, int64_t{1} << 30);
+    fails([&] { open({.num_gpu_blocks = 1 << 16}); }, "num_gpu_blocks");
+    fails([&] { open({.enable_cpu_offload = true, .num_gpu_blocks = 1 << 16}); }, "num_gpu_blocks");
+  }
+  {
+    const cuda::simulator::MemoryLimit limit(Memory::pinned, int64_t{64} << 20);
+    fails([&] { open({.kv_memory = int64_t{128} << 20, .enable_cpu_offload = true}); }, "kv_memory");
+  }
+  Engine engine = open({.num_gpu_blocks = 2});
+  const auto answer = [&] { engine.generate(tiny_tokens(3), {.max_tokens = 1}); };
+  {
+    const cuda::simulator::MemoryLimit limit(Memory::device, 1000);
+    fails(answer, "max_num_batched_tokens");
+  }
+  EXPECT_NO_THROW(answer());
 }
 
 TEST_F(CudaQwen, AutoChoosesTheCpu) { EXPECT_EQ(Engine(checkpoint.path()).info().device, "cpu"); }
