@@ -1,15 +1,14 @@
 #include "backends/cuda/linear.h"
 
-#include "backends/cuda/gpu.h"
 #include "backends/weight_case.h"
-#include "core/finally.h"
 #include "cuda/harness.h"
+#include "cuda/selected_gpu.h"
 #include "ops/ops.h"
 
 namespace farspan::test {
 namespace {
 
-class CudaLinear : public CudaTest {
+class CudaLinear : public CudaTest, protected SelectedGpu {
  protected:
   using Group = std::vector<MatrixSource>;
 
@@ -64,12 +63,6 @@ class CudaLinear : public CudaTest {
     return experts;
   }
 
- private:
-  const int earlier_ = cuda::runtime::select(0);
-  const Finally<std::function<void()>> deselect_{[this] { cuda::runtime::select(earlier_); }};
-
- protected:
-  cuda::Gpu gpu{0};
   cuda::Linear rounding{gpu, {}};
   cuda::Linear exact{gpu, {.exact = true}};
 
@@ -221,7 +214,7 @@ TEST_F(CudaLinear, GatedMlpMatchesTheReferenceAndKeepsANan) {
   Mixture mixture(bench, 3);
   const Tensor x = bench.normal({9, Mixture::kWidth});
   *x.at<float>(0, 3) = NAN;
-  for (const float limit : {INFINITY, 1.5F}) {
+  for (const float limit : {INFINITY, 3.0F}) {
     mixture.limit = limit;
     for (cuda::Linear* linear : {&rounding, &exact}) {
       const std::vector<GatedMlp> mlps = prepare(*linear, mixture);

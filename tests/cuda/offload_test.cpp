@@ -8,8 +8,8 @@
 #include <numeric>
 #include <random>
 
-#include "backends/cuda/gpu.h"
 #include "backends/reference/reference_backend.h"
+#include "cuda/selected_gpu.h"
 #include "cuda/simulator.h"
 
 namespace farspan::test {
@@ -51,7 +51,7 @@ struct HashRows {
 
 struct Cancelled : std::exception {};
 
-class Ring : public testing::Test {
+class Ring : public testing::Test, protected SelectedGpu {
  protected:
   Ring() {
     for (size_t layer = 0; layer < kLayers; ++layer) {
@@ -144,7 +144,6 @@ class Ring : public testing::Test {
   std::mt19937 random{1};
   const CacheLayout layout{*make_reference_backend(), std::vector(kLayers, TrackSpec{.key_width = 1}),
                            CacheFormat::float32, kPageRows};
-  cuda::Gpu gpu{0};
   std::vector<Reservation> memory;
   Arena arena{&gpu.memory()};
 };
