@@ -213,8 +213,10 @@ TEST_F(CudaLinear, ManyTokensAndOutputsFillSeveralBlocks) {
 TEST_F(CudaLinear, GatedMlpMatchesTheReferenceAndKeepsANan) {
   Mixture mixture(bench, 3);
   const Tensor x = bench.normal({9, Mixture::kWidth});
+  // A limit far below the gates' spread magnifies the rounding of the input, so that is done beforehand.
+  widen(bench.copy(x, DType::f16).data, DType::f16, x.shape.elements(), x.at<float>());
   *x.at<float>(0, 3) = NAN;
-  for (const float limit : {INFINITY, 3.0F}) {
+  for (const float limit : {INFINITY, 1.5F}) {
     mixture.limit = limit;
     for (cuda::Linear* linear : {&rounding, &exact}) {
       const std::vector<GatedMlp> mlps = prepare(*linear, mixture);
