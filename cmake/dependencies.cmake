@@ -15,9 +15,20 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   farspan_missing("GCC 12 or later (choose it with CXX=g++-12)" g++-12)
 endif()
 find_package(Threads REQUIRED)
+
+if(FARSPAN_BUNDLE)
+  foreach(library fmt::fmt-header-only nlohmann_json::nlohmann_json)
+    add_library(${library} INTERFACE IMPORTED)
+    target_include_directories(${library} INTERFACE ${FARSPAN_BUNDLE}/include)
+  endforeach()
+  target_compile_definitions(fmt::fmt-header-only INTERFACE FMT_HEADER_ONLY=1)
+  set(XXHASH_INCLUDE_DIR ${FARSPAN_BUNDLE}/include)
+  set(GOOGLETEST_SOURCE_DIR ${FARSPAN_BUNDLE}/src/googletest)
+  return()
+endif()
+
 farspan_find(fmt libfmt-dev 8)
 farspan_find(nlohmann_json nlohmann-json3-dev 3.10)
-
 find_path(XXHASH_INCLUDE_DIR xxhash.h)
 if(NOT XXHASH_INCLUDE_DIR)
   farspan_missing(xxHash libxxhash-dev)

@@ -1,8 +1,7 @@
 if(CMAKE_CROSSCOMPILING OR FARSPAN_BUNDLE)
   # No test library of the system links here. GoogleTest is built from its source, and these tests need no
   # RapidCheck.
-  find_path(GOOGLETEST_SOURCE_DIR googlemock/CMakeLists.txt HINTS ${FARSPAN_BUNDLE}/googletest /usr/src/googletest
-            REQUIRED)
+  find_path(GOOGLETEST_SOURCE_DIR googlemock/CMakeLists.txt HINTS /usr/src/googletest REQUIRED)
   set(INSTALL_GTEST OFF)
   add_subdirectory(${GOOGLETEST_SOURCE_DIR} googletest EXCLUDE_FROM_ALL)
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS backends/*_test.cpp engine/same_bits_test.cpp)

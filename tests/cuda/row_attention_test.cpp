@@ -176,6 +176,7 @@ TEST_F(CudaRows, QueriesOfAnySizeKeepTheirBits) {
 
 // The engine's rows are so: 644 bytes hold the last channels, the codes and the scales.
 TEST_F(CudaRows, ReadsInterleavedRowsPastFourGibibytes) {
+  if (!cuda::simulator::is_present()) GTEST_SKIP() << "a GPU cannot reach memory that is only reserved";
   Cache cache(bench, {1, 16, 512, {DType::e4m3, 512, 4, DType::e8m0}, {DType::bf16, 64}}, 40);
   const Tensor queries = queries_for(cache, 1, 2);
   const Values plain = attend(unsplit, queries, cache.ranges({0, 40}));

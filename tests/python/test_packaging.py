@@ -11,6 +11,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import test_without_gpu as without_gpu
 
 import farspan
 
@@ -47,6 +48,7 @@ def run(tmp_path):
         # Seen from build/<name>, every path and flag is as in `make build`, whose objects are then reused.
         environment |= {
             "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
+            "CMAKE_CUDA_COMPILER_LAUNCHER": "ccache",
             "CCACHE_BASEDIR": str(tmp_path),
             "CCACHE_NOHASHDIR": "1",
             "CXX": os.environ.get("CXX", "c++"),
@@ -107,6 +109,16 @@ def test_pip_install(source, run, checkout, environment, tiny_model, expected_to
     assert tokens == expected_tokens
     assert heavy_imports == []
     assert version in run(environment / "bin/farspan", "info")
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_pip_install_with_cuda(run, checkout, environment, tiny_model):
+    """The kernels are left as PTX, which takes the least time."""
+    python, options = environment / "bin/python", "-DFARSPAN_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=80-virtual"
+    run("env", f"CMAKE_ARGS={options}", python, "-m", "pip", "install", *OFFLINE, checkout)
+    shutil.rmtree(checkout)
+    output = run(python, "-c", without_gpu.PROGRAM, tiny_model)
+    without_gpu.assert_refuses_and_runs(output, without_gpu.NO_GPU, tiny_model)
 
 
 def test_cmake_install_serves_the_examples(run, checkout, tiny_model, expected_tokens, tmp_path):

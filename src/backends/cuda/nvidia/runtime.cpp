@@ -158,7 +158,10 @@ std::byte* allocate(Memory kind, int64_t bytes) {
   const cudaError_t status = kind == Memory::device
                                  ? cudaMalloc(&data, bytes)
                                  : cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
-  if (!succeeded(status) && status == cudaErrorMemoryAllocation) return nullptr;
+  // Some systems answer so when they will not pin that much.
+  const bool refused =
+      kind == Memory::pinned && (status == cudaErrorInvalidValue || status == cudaErrorOperatingSystem);
+  if (!succeeded(status) && (status == cudaErrorMemoryAllocation || refused)) return nullptr;
   check(status, kind == Memory::device ? "allocate memory" : "pin memory");
   return owned(static_cast<std::byte*>(data));
 }
