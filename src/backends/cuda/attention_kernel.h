@@ -33,13 +33,12 @@ struct Attend {
     Ring ring(args, pages, work, key);
     Warp warp(args, work, Tiles::balance(pages, work.kv_head));
     while (key < work.keys.end) {
-      const int segment = key / kSegment;
       FARSPAN_ROLLED
       do {
         add_tile(ring, key, warp);
         key += T::kTileKeys;
       } while (key % kSegment != 0 && key < work.keys.end);
-      warp.end_segment(segment);
+      warp.end_segment((key - 1) / kSegment);
     }
   }
 

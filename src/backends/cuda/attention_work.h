@@ -31,10 +31,11 @@ struct Range {
   FARSPAN_DEVICE static Range none() { return {INT32_MAX, 0}; }
 };
 
-// The last shuffles tell the compiler that all lanes get the same, so that it may keep one copy, and branch
-// on it with no test for divergence.
+// For what all lanes have in common. It tells the compiler so, which may then keep one copy, and branch on it
+// with no test for divergence.
+FARSPAN_DEVICE int uniform(int value) { return static_cast<int>(shuffle(value, 0)); }
+
 FARSPAN_DEVICE Range warp_hull(Range own) {
-  const auto uniform = [](int value) { return static_cast<int>(shuffle(value, 0)); };
   return {uniform(reduce<kLanes>(own.begin, [](int a, int b) { return lesser(a, b); })),
           uniform(reduce<kLanes>(own.end, [](int a, int b) { return greater(a, b); }))};
 }
@@ -127,20 +128,19 @@ FARSPAN_DEVICE Work find_work(const AttendArgs& args, Grid grid) {
     const auto first_row = [&](int s) { return args.sequences.query_starts[s] * args.group; };
     const auto first_block = [&](int s) { return first_row(s) / kRows + s; };
     const int sequence = last_at_most(args.sequences.count, block, first_block);
-    if (block < first_block(sequence)) return work;
     work.rows = {first_row(sequence) + (block - first_block(sequence)) * kRows, first_row(sequence + 1)};
+    if (block < first_block(sequence)) work.rows = {0, 0};
     work.owner = sequence;
   }
   work.rows.end = lesser(work.rows.end, work.rows.begin + kRows);
-  if (work.rows.empty()) return work;
 
-  const int last_token = (work.rows.end - 1) / args.group;
+  const int last_token = work.rows.empty() ? -1 : (work.rows.end - 1) / args.group;
   for (int token = work.rows.begin / args.group + lane_index(); token <= last_token; token += kLanes) {
     work.keys = work.keys.hull(keys_of(args, token));
   }
   work.keys = warp_hull(work.keys);
   if (args.split.segments > 0) work.keys = share_of(in_round(work.keys, args.split), block_index().z, grid.z);
-  return work;
+  return {work.rows, {uniform(work.keys.begin), uniform(work.keys.end)}, work.kv_head, uniform(work.owner)};
 }
 
 }  // namespace farspan::cuda
