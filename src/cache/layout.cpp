@@ -13,23 +13,29 @@ class HeadCutter {
   // `rows` is u8 [pages, page rows, heads, bytes]; it may be absent, to find how many bytes that takes.
   explicit HeadCutter(const Tensor& rows) : rows_(rows) {}
 
-  RowPages cut(const TrackSpec& spec, CacheFormat format) {
-    const int64_t uncoded = format == CacheFormat::fp8 ? spec.uncoded_width : 0;
+  RowPages cut(const TrackLayout& track) {
+    const TrackSpec& spec = track.spec;
+    const int64_t uncoded = track.format == CacheFormat::fp8 ? spec.uncoded_width : 0;
     RowPages pages{.key = {}, .value_width = spec.value_width, .key_balance = spec.key_balance};
     if (uncoded > 0) pages.key_tail = {take(DType::bf16, uncoded)};
-    pages.key = channels(spec.key_width - uncoded, spec.coding, format);
+    pages.key.codes = codes(track, spec.key_width - uncoded);
+    if (!track.key_scales_last) pages.key.scales = scales(track, spec.key_width - uncoded);
     if (!spec.value_in_key && spec.value_width > 0)
-      pages.value = channels(spec.value_width, spec.coding, format);
+      pages.value = {codes(track, spec.value_width), scales(track, spec.value_width)};
+    if (track.key_scales_last) pages.key.scales = scales(track, spec.key_width - uncoded);
     return pages;
   }
   int64_t bytes() const { return round_up(used_, sizeof(float)); }
 
  private:
-  Channels channels(int64_t width, const Coding& coding, CacheFormat format) {
-    if (format != CacheFormat::fp8)
-      return {take(format == CacheFormat::float32 ? DType::f32 : DType::f16, width)};
-    return {take(coding.codes, width / values_per_element(coding.codes)),
-            take(DType::e8m0, width / coding.group_in(width))};
+  Tensor codes(const TrackLayout& track, int64_t width) {
+    if (track.format != CacheFormat::fp8)
+      return take(track.format == CacheFormat::float32 ? DType::f32 : DType::f16, width);
+    return take(track.spec.coding.codes, width / values_per_element(track.spec.coding.codes));
+  }
+  Tensor scales(const TrackLayout& track, int64_t width) {
+    if (track.format != CacheFormat::fp8) return {};
+    return take(DType::e8m0, width / track.spec.coding.group_in(width));
   }
 
   Tensor take(DType dtype, int64_t count) {
@@ -46,9 +52,9 @@ class HeadCutter {
   int64_t used_ = 0;
 };
 
-int64_t head_bytes(const TrackSpec& spec, CacheFormat format) {
+int64_t head_bytes(const TrackLayout& track) {
   HeadCutter cutter({});
-  cutter.cut(spec, format);
+  cutter.cut(track);
   return cutter.bytes();
 }
 
@@ -57,7 +63,7 @@ int64_t head_bytes(const TrackSpec& spec, CacheFormat format) {
 Pages TrackLayout::pages(std::byte* data, int64_t count) const {
   if (packed) return PackedPages{spec, data, page_rows, page_bytes};
   const Shape shape{count, page_rows, spec.heads, page_bytes / page_rows / spec.heads};
-  return HeadCutter(Tensor::dense(data, DType::u8, shape)).cut(spec, format);
+  return HeadCutter(Tensor::dense(data, DType::u8, shape)).cut(*this);
 }
 
 const std::byte* TrackLayout::data_of(const Pages& pages) {
@@ -66,7 +72,7 @@ const std::byte* TrackLayout::data_of(const Pages& pages) {
   return (rows.key_tail ? rows.key_tail : rows.key).codes.address();
 }
 
-CacheLayout::CacheLayout(const Backend& backend, std::span<const TrackSpec> specs, CacheFormat format,
+CacheLayout::CacheLayout(Backend& backend, std::span<const TrackSpec> specs, CacheFormat format,
                          int64_t block_size)
     : page_tokens(block_size) {
   for (const TrackSpec& spec : specs) page_tokens = std::max(page_tokens, spec.ratio);
@@ -76,9 +82,10 @@ CacheLayout::CacheLayout(const Backend& backend, std::span<const TrackSpec> spec
     // Packing would store a value that is part of its key twice.
     track.packed = format != CacheFormat::fp8 && spec.value_width > 0 && !spec.value_in_key &&
                    spec.ratio == 1 && spec.top_k == 0 && !spec.window;
+    track.key_scales_last = backend.device() != nullptr;
     track.page_rows = spec.window ? window_page_rows(*spec.window) : page_tokens / spec.ratio;
     track.page_bytes = track.packed ? backend.page_bytes(spec, track.page_rows)
-                                    : track.page_rows * spec.heads * head_bytes(spec, track.format);
+                                    : track.page_rows * spec.heads * head_bytes(track);
     if (!spec.window) {
       page_bytes += track.page_bytes;
       continue;

@@ -23,11 +23,13 @@ struct TrackLayout {
   std::optional<size_t> pool{};  // of a window
   int64_t page_rows = 0;
   int64_t page_bytes = 0;
+  // The scales of a head's keys follow its values, whose codes then start at a whole word, as a GPU's copies
+  // need.
+  bool key_scales_last = false;
 };
 
 struct CacheLayout {
-  CacheLayout(const Backend& backend, std::span<const TrackSpec> specs, CacheFormat format,
-              int64_t block_size);
+  CacheLayout(Backend& backend, std::span<const TrackSpec> specs, CacheFormat format, int64_t block_size);
 
   // Of all the pages that a ledger of this size may hand out for windows.
   int64_t window_bytes(const LedgerOptions& size) const;

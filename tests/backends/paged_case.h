@@ -91,6 +91,8 @@ Values attend_paged(AnyBackend& backend, const std::vector<SequenceCase>& cases,
   const Partial partial{bench.filled({tokens, query_shape[1]}, NAN),
                         bench.filled({tokens, query_shape[1]}, NAN),
                         bench.filled({tokens, query_shape[1], spec.value_width}, NAN)};
+  const Tensor all_queries = bench.arena().tensor({tokens, query_shape[1], query_shape[2]});
+  std::ranges::copy(queries, all_queries.at<float>());
   backend.clear(partial);
   for (size_t part = 0; part <= options.cuts.size(); ++part) {
     std::vector<int32_t> clipped = ranges;
@@ -98,7 +100,7 @@ Values attend_paged(AnyBackend& backend, const std::vector<SequenceCase>& cases,
       key = std::clamp(key, part > 0 ? options.cuts[part - 1] : 0,
                        part < options.cuts.size() ? options.cuts[part] : 1 << 30);
     }
-    backend.attend(Tensor::dense(queries.data(), DType::f32, {tokens, query_shape[1], query_shape[2]}),
+    backend.attend(all_queries,
                    {pages, {bench.integers(starts), table}, bench.integers(clipped, {tokens, 2})},
                    1 / std::sqrt(static_cast<float>(spec.key_width)), partial);
   }

@@ -166,7 +166,7 @@ TEST_F(CudaPacked, BalancingUndoesAnOutlierBeyondFloat16) {
 }
 
 TEST_F(CudaPacked, ReadsPagesPastFourGibibytes) {
-  if (!cuda::simulator::is_present()) GTEST_SKIP() << "a GPU cannot reach memory that is only reserved";
+  if (!cuda::simulator::is_present()) GTEST_SKIP() << "a GPU cannot read memory that is only reserved";
   const TrackSpec spec{.heads = 1, .key_width = 64, .value_width = 64};
   const SequenceCase one = causal_case(bench, {2, 1, 64, 64}, 20, 1);
   const int64_t page_bytes = unsplit.page_bytes(spec, 64);

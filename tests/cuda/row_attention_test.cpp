@@ -1,4 +1,7 @@
+#include "backends/cuda/attention_views.h"
+#include "backends/cuda/cuda_backend.h"
 #include "backends/row_case.h"
+#include "cache/layout.h"
 #include "cuda/attention_harness.h"
 #include "support/refuses.h"
 
@@ -176,7 +179,7 @@ TEST_F(CudaRows, QueriesOfAnySizeKeepTheirBits) {
 
 // The engine's rows are so: 644 bytes hold the last channels, the codes and the scales.
 TEST_F(CudaRows, ReadsInterleavedRowsPastFourGibibytes) {
-  if (!cuda::simulator::is_present()) GTEST_SKIP() << "a GPU cannot reach memory that is only reserved";
+  if (!cuda::simulator::is_present()) GTEST_SKIP() << "a GPU cannot read memory that is only reserved";
   Cache cache(bench, {1, 16, 512, {DType::e4m3, 512, 4, DType::e8m0}, {DType::bf16, 64}}, 40);
   const Tensor queries = queries_for(cache, 1, 2);
   const Values plain = attend(unsplit, queries, cache.ranges({0, 40}));
@@ -207,6 +210,25 @@ TEST_F(CudaRows, WhatTensorCoresCannotReadIsReadInFloat32) {
     const Tensor queries = queries_for(cache, 2, 3 * layout.heads);
     for (const Source& source : {cache.ranges({0, 1, 3, 50}), cache.lists(random_list(2 * 40, 50), 2)})
       EXPECT_LT(error_of(unsplit, queries, source), kExactTolerance) << layout.key.width;
+  }
+}
+
+TEST_F(CudaRows, TheEnginesFp8RowsSuitTensorCores) {
+  const std::array<TrackSpec, 3> specs{{{.heads = 8, .key_width = 128, .value_width = 128},
+                                        {.key_width = 576,
+                                         .value_width = 512,
+                                         .value_in_key = true,
+                                         .coding = {DType::e4m3, 128},
+                                         .uncoded_width = 64},
+                                        {.key_width = 512,
+                                         .value_width = 512,
+                                         .value_in_key = true,
+                                         .coding = {DType::e4m3, 64},
+                                         .uncoded_width = 64}}};
+  const CacheLayout layout(*make_cuda_backend({}), specs, CacheFormat::fp8, 16);
+  for (const TrackLayout& track : layout.tracks) {
+    const Pages pages = track.pages(bench.arena().bytes(2 * track.page_bytes), 2);
+    EXPECT_TRUE(cuda::suits_tensor_cores(std::get<RowPages>(pages))) << track.spec.key_width;
   }
 }
 
