@@ -13,6 +13,8 @@
 
 #include "farspan/tensor.h"
 
+struct CUstream_st;  // what a cudaStream_t points to
+
 namespace farspan {
 
 // FlashMLA's layouts, by the bytes that a row takes.
@@ -93,7 +95,16 @@ struct KernelOptions {
   std::optional<int> threads{};  // unset: what affinity and the cgroup allow
 };
 
-// Owns the threads and the scratch memory. Calls from several threads take turns.
+struct CudaStream {
+  int gpu = 0;
+  CUstream_st* handle = nullptr;  // a cudaStream_t of that GPU; null is its default stream
+};
+
+// Owns the threads and the scratch memory. Calls from several threads take turns on each processor.
+//
+// A call with a `stream` queues its work there. Floats and results lie in that GPU's memory; lengths, tables
+// and indices lie there or in the host's, which may change as soon as the call returns. If the GPU has no
+// room for scratch memory, it throws std::bad_alloc. A call without a stream takes only the host's memory.
 class Kernels {
  public:
   explicit Kernels(const KernelOptions& options = {});
@@ -101,23 +112,30 @@ class Kernels {
   Kernels(const Kernels&) = delete;
   Kernels& operator=(const Kernels&) = delete;
 
-  void paged_attention(const PagedAttentionArguments& arguments, const AttentionResult& result);
-  void mla_attention(const MlaAttentionArguments& arguments, const AttentionResult& result);
-  void compressed_attention(const CompressedAttentionArguments& arguments, const AttentionResult& result);
+  void paged_attention(const PagedAttentionArguments& arguments, const AttentionResult& result,
+                       const std::optional<CudaStream>& stream = {});
+  void mla_attention(const MlaAttentionArguments& arguments, const AttentionResult& result,
+                     const std::optional<CudaStream>& stream = {});
+  void compressed_attention(const CompressedAttentionArguments& arguments, const AttentionResult& result,
+                            const std::optional<CudaStream>& stream = {});
   // Joins results over different keys, which were computed without a sink.
-  void merge(std::span<const AttentionResult> parts, const AttentionResult& result, const Tensor& sink = {});
+  void merge(std::span<const AttentionResult> parts, const AttentionResult& result, const Tensor& sink = {},
+             const std::optional<CudaStream>& stream = {});
   // out i32 [T, k]: each query's best k keys in ascending order, then -1.
-  void index_topk(const IndexTopkArguments& arguments, const Tensor& out);
+  void index_topk(const IndexTopkArguments& arguments, const Tensor& out,
+                  const std::optional<CudaStream>& stream = {});
 
   // Stores rows [T, D] or [T, heads, D] as the last of their sequences, whose lengths here count rows.
-  void write_rows(const PagedRows& pages, const PagedBatch& batch, const Tensor& rows);
+  void write_rows(const PagedRows& pages, const PagedBatch& batch, const Tensor& rows,
+                  const std::optional<CudaStream>& stream = {});
   // out [N, D] or [N, heads, D] = the rows `indices` [N] of one sequence, whose pages are `block_table` [n].
-  void gather(const PagedRows& pages, const Tensor& block_table, const Tensor& indices, const Tensor& out);
+  void gather(const PagedRows& pages, const Tensor& block_table, const Tensor& indices, const Tensor& out,
+              const std::optional<CudaStream>& stream = {});
 
   int threads() const;
 
  private:
-  struct Impl;
+  class Impl;
   std::unique_ptr<Impl> impl_;
 };
 

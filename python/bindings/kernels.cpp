@@ -1,4 +1,5 @@
-// farspan/ops describes arrays by address, since DLPack cannot carry NumPy's bfloat16.
+// farspan/ops describes arrays by address, since DLPack cannot carry NumPy's bfloat16, and nanobind's import
+// of it cannot name a stream.
 
 #include "farspan/kernels.h"
 
@@ -14,6 +15,7 @@ namespace {
 
 using nb::literals::operator""_a;
 using Released = nb::call_guard<GilRelease>;
+using Stream = std::optional<CudaStream>;
 
 void bind_views(nb::module_& core) {
   nb::enum_<DType> dtypes(core, "DType");
@@ -42,6 +44,9 @@ void bind_views(nb::module_& core) {
                      return nb::make_tuple(shape[0], shape[1], shape[2] + pages.rope.shape[2]);
                    })
       .def_prop_ro("latent_width", &Fp8Pages::latent_width);
+  nb::class_<CudaStream>(core, "CudaStream").def("__init__", [](CudaStream* self, int gpu, uintptr_t handle) {
+    new (self) CudaStream{gpu, reinterpret_cast<CUstream_st*>(handle)};
+  });
   nb::class_<PagedBatch>(core, "PagedBatch").def(nb::init<Tensor, Tensor, Tensor>());
   nb::class_<AttentionResult>(core, "AttentionResult").def(nb::init<Tensor, Tensor>());
 }
@@ -60,45 +65,49 @@ void bind_kernels(nb::module_& core) {
           "paged_attention",
           [](Kernels& self, const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
              const PagedBatch& batch, std::optional<double> scale, std::optional<int64_t> window,
-             const Tensor& sink, const AttentionResult& result) {
-            self.paged_attention({q, k_cache, v_cache, batch, scale, window, sink}, result);
+             const Tensor& sink, const AttentionResult& result, const Stream& stream) {
+            self.paged_attention({q, k_cache, v_cache, batch, scale, window, sink}, result, stream);
           },
           "q"_a, "k_cache"_a, "v_cache"_a, "batch"_a, "scale"_a.none(), "window"_a.none(), "sink"_a,
-          "result"_a, Released())
+          "result"_a, "stream"_a.none(), Released())
       .def(
           "mla_attention",
           [](Kernels& self, const Tensor& q_nope, const Tensor& q_rope, const PagedRows& latent_cache,
              const Tensor& rope_cache, const PagedBatch& batch, double scale, const Tensor& indices,
-             const AttentionResult& result) {
-            self.mla_attention({q_nope, q_rope, latent_cache, rope_cache, batch, scale, indices}, result);
+             const AttentionResult& result, const Stream& stream) {
+            self.mla_attention({q_nope, q_rope, latent_cache, rope_cache, batch, scale, indices}, result,
+                               stream);
           },
-          Released())
+          "q_nope"_a, "q_rope"_a, "latent_cache"_a, "rope_cache"_a, "batch"_a, "scale"_a, "indices"_a,
+          "result"_a, "stream"_a.none(), Released())
       .def(
           "compressed_attention",
           [](Kernels& self, const Tensor& q, const PagedRows& entries, const PagedRows& window,
              const Tensor& window_table, const PagedBatch& batch, int64_t ratio, std::optional<double> scale,
              const Tensor& indices, int64_t window_size, const Tensor& window_lens, const Tensor& sink,
-             const AttentionResult& result) {
+             const AttentionResult& result, const Stream& stream) {
             self.compressed_attention({q, entries, window, window_table, batch, ratio, scale, indices,
                                        window_size, window_lens, sink},
-                                      result);
+                                      result, stream);
           },
           "q"_a, "entries"_a, "window"_a, "window_table"_a, "batch"_a, "ratio"_a, "scale"_a.none(),
-          "indices"_a, "window_size"_a, "window_lens"_a, "sink"_a, "result"_a, Released())
+          "indices"_a, "window_size"_a, "window_lens"_a, "sink"_a, "result"_a, "stream"_a.none(), Released())
       .def(
           "merge",
           [](Kernels& self, const std::vector<AttentionResult>& parts, const Tensor& sink,
-             const AttentionResult& result) { self.merge(parts, result, sink); },
-          Released())
+             const AttentionResult& result,
+             const Stream& stream) { self.merge(parts, result, sink, stream); },
+          "parts"_a, "sink"_a, "result"_a, "stream"_a.none(), Released())
       .def(
           "index_topk",
           [](Kernels& self, const Tensor& q, const Tensor& weights, const Tensor& key_cache,
-             const PagedBatch& batch, int64_t ratio, const Tensor& out) {
-            self.index_topk({q, weights, key_cache, batch, ratio}, out);
+             const PagedBatch& batch, int64_t ratio, const Tensor& out, const Stream& stream) {
+            self.index_topk({q, weights, key_cache, batch, ratio}, out, stream);
           },
-          Released())
-      .def("write_rows", &Kernels::write_rows, Released())
-      .def("gather", &Kernels::gather, Released());
+          "q"_a, "weights"_a, "key_cache"_a, "batch"_a, "ratio"_a, "out"_a, "stream"_a.none(), Released())
+      .def("write_rows", &Kernels::write_rows, "pages"_a, "batch"_a, "rows"_a, "stream"_a.none(), Released())
+      .def("gather", &Kernels::gather, "pages"_a, "block_table"_a, "indices"_a, "out"_a, "stream"_a.none(),
+           Released());
 }
 
 }  // namespace farspan::python

@@ -164,6 +164,9 @@ class PagedBatch:
 class AttentionResult:
     def __init__(self, out: Tensor, lse: Tensor, /) -> None: ...
 
+class CudaStream:
+    def __init__(self, gpu: int, handle: int, /) -> None: ...
+
 class Kernels:
     def __init__(self, threads: int | None) -> None: ...
     @property
@@ -178,6 +181,7 @@ class Kernels:
         window: int | None,
         sink: Tensor,
         result: AttentionResult,
+        stream: CudaStream | None,
         /,
     ) -> None: ...
     def mla_attention(
@@ -190,6 +194,7 @@ class Kernels:
         scale: float,
         indices: Tensor,
         result: AttentionResult,
+        stream: CudaStream | None,
         /,
     ) -> None: ...
     def compressed_attention(
@@ -206,13 +211,37 @@ class Kernels:
         window_lens: Tensor,
         sink: Tensor,
         result: AttentionResult,
+        stream: CudaStream | None,
         /,
     ) -> None: ...
-    def merge(self, parts: Sequence[AttentionResult], sink: Tensor, result: AttentionResult, /) -> None: ...
-    def index_topk(
-        self, q: Tensor, weights: Tensor, key_cache: Tensor, batch: PagedBatch, ratio: int, out: Tensor, /
+    def merge(
+        self,
+        parts: Sequence[AttentionResult],
+        sink: Tensor,
+        result: AttentionResult,
+        stream: CudaStream | None,
+        /,
     ) -> None: ...
-    def write_rows(self, pages: Tensor | Fp8Pages, batch: PagedBatch, rows: Tensor, /) -> None: ...
+    def index_topk(
+        self,
+        q: Tensor,
+        weights: Tensor,
+        key_cache: Tensor,
+        batch: PagedBatch,
+        ratio: int,
+        out: Tensor,
+        stream: CudaStream | None,
+        /,
+    ) -> None: ...
+    def write_rows(
+        self, pages: Tensor | Fp8Pages, batch: PagedBatch, rows: Tensor, stream: CudaStream | None, /
+    ) -> None: ...
     def gather(
-        self, pages: Tensor | Fp8Pages, block_table: Tensor, indices: Tensor, out: Tensor, /
+        self,
+        pages: Tensor | Fp8Pages,
+        block_table: Tensor,
+        indices: Tensor,
+        out: Tensor,
+        stream: CudaStream | None,
+        /,
     ) -> None: ...

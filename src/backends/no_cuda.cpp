@@ -11,4 +11,6 @@ std::unique_ptr<CudaBackend> make_cuda_backend(const CudaOptions& options) {
   refuse("cannot use CUDA: {}", cuda_obstacle(options.gpu));
 }
 
+bool cuda_is_capturing(int /*gpu*/, void* /*stream*/) { return false; }
+
 }  // namespace farspan

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <limits>
 #include <utility>
 #include <vector>
@@ -14,13 +13,6 @@ namespace {
 
 bool last_axis_is_contiguous(const Tensor& tensor) {
   return tensor.strides[-1] == 1 || tensor.shape[-1] <= 1 || tensor.shape.elements() == 0;
-}
-
-template <class Integer>
-int64_t read(const std::byte* address) {
-  Integer value = 0;
-  std::memcpy(&value, address, sizeof value);
-  return value;
 }
 
 }  // namespace
@@ -80,29 +72,6 @@ float checked_scale(std::optional<double> scale, int64_t width) {
   const double value = scale.value_or(1 / std::sqrt(static_cast<double>(width)));
   require(std::abs(value) <= 1e30, "scale: expected a finite number of at most 1e30, got {}", value);
   return static_cast<float>(value);
-}
-
-int64_t integer_at(const Tensor& tensor, int64_t row, int64_t column) {
-  const std::byte* address = tensor.rank() == 1 ? tensor.address(column) : tensor.address(row, column);
-  return tensor.dtype == DType::i32 ? read<int32_t>(address) : read<int64_t>(address);
-}
-
-Tensor as_int32(std::string_view name, const Tensor& tensor, Arena& memory) {
-  require(tensor.dtype == DType::i32 || tensor.dtype == DType::i64,
-          "{}: expected dtype int32 or int64, got {}", name, name_of(tensor.dtype));
-  const bool aligned = reinterpret_cast<uintptr_t>(tensor.data) % sizeof(int32_t) == 0;
-  if (tensor.dtype == DType::i32 && tensor.strides[-1] == 1 && aligned) return tensor;
-
-  using Limits = std::numeric_limits<int32_t>;
-  const Tensor copy = memory.tensor(tensor.shape, DType::i32);
-  auto* out = copy.at<int32_t>();
-  for (int64_t row = 0; row < (tensor.rank() == 1 ? 1 : tensor.shape[0]); ++row) {
-    for (int64_t column = 0, columns = tensor.shape[-1]; column < columns; ++column) {
-      *out++ = static_cast<int32_t>(
-          std::clamp<int64_t>(integer_at(tensor, row, column), Limits::min(), Limits::max()));
-    }
-  }
-  return copy;
 }
 
 Tensor with_axis(const Tensor& tensor, int axis) {

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <string_view>
 
-#include "core/memory.h"
 #include "farspan/kernels.h"
 #include "ops/pages.h"
 
@@ -25,11 +24,6 @@ void check_readable(std::string_view name, const PagedRows& cache, const Tensor&
 // That no two elements share memory, as those of a broadcast array do.
 void check_writable(std::string_view name, const Tensor& tensor);
 float checked_scale(std::optional<double> scale, int64_t width);
-
-// As i32 with a contiguous last axis, copied if need be. A value beyond that range becomes its nearest end.
-Tensor as_int32(std::string_view name, const Tensor& tensor, Arena& memory);
-// What a tensor of rank 1 or 2 holds, for messages.
-int64_t integer_at(const Tensor& tensor, int64_t row, int64_t column);
 
 // With an axis of length 1 added at `axis`.
 Tensor with_axis(const Tensor& tensor, int axis);

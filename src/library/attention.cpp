@@ -2,14 +2,14 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <string>
 
 #include "core/error.h"
 #include "library/arguments.h"
-#include "library/call.h"
+#include "library/functions.h"
 #include "library/sources.h"
 
-namespace farspan {
-namespace library {
+namespace farspan::library {
 namespace {
 
 // Checks the result and the sink, then has `fill` fold each run of tokens into an empty partial result.
@@ -24,6 +24,9 @@ void write_result(const Call& call, const Shape& shape, const Tensor& sink, cons
     require(result.lse.dtype == DType::f32, "lse: expected dtype float32, got {}", name_of(result.lse.dtype));
     check_writable("lse", result.lse);
   }
+  call.check_place("sink", sink);
+  call.check_place("out", result.out);
+  call.check_place("lse", result.lse);
   const Tensor wide_sink = sink ? call.widened(sink) : sink;
 
   call.for_each_run(shape[0], heads * (input_width + shape[2]), [&](int64_t begin, int64_t end) {
@@ -51,7 +54,7 @@ void attend(const Call& call, std::initializer_list<Tensor> query_parts,
       channel += part.shape[2];
     }
     for (const Source& source : sources) {
-      Source part = part_of(source, begin, end, call.memory);
+      Source part = part_of(call, source, begin, end);
       part.exact = q.dtype == DType::f32;
       call.backend.attend(queries, part, scale, partial);
     }
@@ -94,13 +97,10 @@ RowPages entry_pages(std::string_view name, const PagedRows& cache, const Tensor
 }
 
 }  // namespace
-}  // namespace library
 
-using namespace library;
-
-void Kernels::paged_attention(const PagedAttentionArguments& arguments, const AttentionResult& result) {
+void paged_attention(const Call& call, const PagedAttentionArguments& arguments,
+                     const AttentionResult& result) {
   const auto& [q, k_cache, v_cache, batch, scale, window, sink] = arguments;
-  const Call call(*impl_);
   check_queries("q", q);
   check_floats("k_cache", k_cache, "[P, B, Hkv, D]", {kAnyExtent, kAnyExtent, kAnyExtent, q.shape[2]});
   const Shape& shape = k_cache.shape;
@@ -115,34 +115,42 @@ void Kernels::paged_attention(const PagedAttentionArguments& arguments, const At
           shape[2], q.shape[1]);
   const int64_t reach = window.value_or(INT32_MAX);
   require(reach >= 1, "window: expected at least 1, got {}", reach);
+  call.check_place("q", q);
+  call.check_place("k_cache", k_cache);
+  call.check_place("v_cache", v_cache);
 
   const Source source =
-      CheckedBatch(batch, "q", q.shape[0], call.memory)
+      CheckedBatch(call, batch, "q", q.shape[0])
           .ranges({"k_cache", pages, "block_table", batch.block_table}, [&](int64_t, int64_t position) {
             return RowRange{std::max<int64_t>(0, position + 1 - reach), position + 1};
           });
   attend(call, {q}, {source}, checked_scale(scale, q.shape[2]), sink, result);
 }
 
-void Kernels::mla_attention(const MlaAttentionArguments& arguments, const AttentionResult& result) {
+void mla_attention(const Call& call, const MlaAttentionArguments& arguments, const AttentionResult& result) {
   const Tensor& q = arguments.q_nope;
-  const Call call(*impl_);
   check_queries("q_nope", q);
   check_floats("q_rope", arguments.q_rope, "[T, H, Dr]", {q.shape[0], q.shape[1], kAnyExtent});
   require(arguments.q_rope.dtype == q.dtype, "q_rope: expected dtype {}, as q_nope has, got {}",
           name_of(q.dtype), name_of(arguments.q_rope.dtype));
   const NamedPages pages{"latent_cache", latent_pages(arguments), "block_table", arguments.batch.block_table};
+  call.check_place("q_nope", q);
+  call.check_place("q_rope", arguments.q_rope);
+  call.check_place("latent_cache", arguments.latent_cache);
+  call.check_place("rope_cache", arguments.rope_cache);
   const Source source =
-      CheckedBatch(arguments.batch, "q_nope", q.shape[0], call.memory).causal(pages, arguments.indices, 1);
+      CheckedBatch(call, arguments.batch, "q_nope", q.shape[0]).causal(pages, arguments.indices, 1);
   attend(call, {q, arguments.q_rope}, {source}, checked_scale(arguments.scale, 1), {}, result);
 }
 
-void Kernels::compressed_attention(const CompressedAttentionArguments& arguments,
-                                   const AttentionResult& result) {
+void compressed_attention(const Call& call, const CompressedAttentionArguments& arguments,
+                          const AttentionResult& result) {
   const Tensor& q = arguments.q;
-  const Call call(*impl_);
   check_queries("q", q);
-  const CheckedBatch batch(arguments.batch, "q", q.shape[0], call.memory);
+  call.check_place("q", q);
+  call.check_place("entries", arguments.entries);
+  call.check_place("window", arguments.window);
+  const CheckedBatch batch(call, arguments.batch, "q", q.shape[0]);
   const Source entries = batch.causal(
       {"entries", entry_pages("entries", arguments.entries, q), "block_table", arguments.batch.block_table},
       arguments.indices, arguments.ratio);
@@ -151,11 +159,12 @@ void Kernels::compressed_attention(const CompressedAttentionArguments& arguments
   Tensor written = arguments.window_lens;
   if (written) {
     check_shape("window_lens", written, "[S]", {batch.sequences()});
-    written = as_int32("window_lens", written, call.memory);
+    written = call.read_int32("window_lens", written);
     for (int64_t s = 0; s < batch.sequences(); ++s) {
-      require(*written.at<int32_t>(s) >= 0 && *written.at<int32_t>(s) <= batch.length(s),
-              "window_lens[{}]: expected 0 to seq_lens[{}] = {}, got {}", s, s, batch.length(s),
-              integer_at(arguments.window_lens, 0, s));
+      if (*written.at<int32_t>(s) < 0 || *written.at<int32_t>(s) > batch.length(s)) {
+        refuse("window_lens[{}]: expected 0 to seq_lens[{}] = {}, got {}", s, s, batch.length(s),
+               call.integer_at(arguments.window_lens, 0, s));
+      }
     }
   }
   const Source window = batch.ranges(
@@ -167,15 +176,18 @@ void Kernels::compressed_attention(const CompressedAttentionArguments& arguments
   attend(call, {q}, {window, entries}, checked_scale(arguments.scale, q.shape[2]), arguments.sink, result);
 }
 
-void Kernels::merge(std::span<const AttentionResult> parts, const AttentionResult& result,
-                    const Tensor& sink) {
-  const Call call(*impl_);
+void merge(const Call& call, std::span<const AttentionResult> parts, const AttentionResult& result,
+           const Tensor& sink) {
   require(!parts.empty(), "outs: expected at least one result, got none");
   check_queries("outs[0]", parts[0].out);
   const Shape& shape = parts[0].out.shape;
   for (size_t i = 0; i < parts.size(); ++i) {
-    check_floats(text("outs[{}]", i), parts[i].out, "[T, H, Dv]", shape);
-    check_floats(text("lses[{}]", i), parts[i].lse, "[T, H]", {shape[0], shape[1]});
+    const std::string out = text("outs[{}]", i);
+    const std::string lse = text("lses[{}]", i);
+    check_floats(out, parts[i].out, "[T, H, Dv]", shape);
+    check_floats(lse, parts[i].lse, "[T, H]", {shape[0], shape[1]});
+    call.check_place(out, parts[i].out);
+    call.check_place(lse, parts[i].lse);
   }
   write_result(call, shape, sink, result, shape[2], [&](int64_t begin, int64_t end, const Partial& partial) {
     for (const AttentionResult& part : parts) {
@@ -186,4 +198,4 @@ void Kernels::merge(std::span<const AttentionResult> parts, const AttentionResul
   });
 }
 
-}  // namespace farspan
+}  // namespace farspan::library

@@ -1,31 +1,164 @@
 #include "library/call.h"
 
 #include <algorithm>
+#include <cstring>
+#include <limits>
+#include <utility>
+#include <vector>
 
-#include "backends/cpu/cpu_backend.h"
-#include "backends/reference/reference_backend.h"
 #include "core/error.h"
 #include "core/numbers.h"
-#include "farspan/system.h"
 #include "library/arguments.h"
 
-namespace farspan {
-namespace library {
+namespace farspan::library {
 namespace {
 
-constexpr int64_t kRunValues = int64_t{4} << 20;
-constexpr int kMostThreads = 1024;
+constexpr int64_t kCpuRunValues = int64_t{4} << 20;
+// Within an arena's first block. Even MLA's 128 heads then give each of 132 SMs ten blocks.
+constexpr int64_t kGpuRunValues = int64_t{48} << 20;
+
+template <class Integer>
+int64_t read(const void* address) {
+  Integer value = 0;
+  std::memcpy(&value, address, sizeof value);
+  return value;
+}
+
+int64_t read_integer(DType dtype, const void* address) {
+  return dtype == DType::i32 ? read<int32_t>(address) : read<int64_t>(address);
+}
+
+Tensor as_matrix(const Tensor& integers) { return integers.rank() == 1 ? with_axis(integers, 0) : integers; }
+
+void narrow_on_host(const Tensor& integers, int32_t* out) {
+  using Limits = std::numeric_limits<int32_t>;
+  for (int64_t row = 0; row < integers.shape[0]; ++row) {
+    for (int64_t column = 0, columns = integers.shape[1]; column < columns; ++column) {
+      const int64_t value = read_integer(integers.dtype, integers.address(row, column));
+      *out++ = static_cast<int32_t>(std::clamp<int64_t>(value, Limits::min(), Limits::max()));
+    }
+  }
+}
 
 }  // namespace
 
-Context::Context(const KernelOptions& options) {
-  const SystemInfo system = system_info();
-  threads = options.threads.value_or(system.threads);
-  require(threads >= 1 && threads <= kMostThreads, "threads: expected 1 to {}, got {}", kMostThreads,
-          threads);
-  backend = system.instruction_set == "reference"
-                ? make_reference_backend()
-                : make_cpu_backend({.threads = threads, .instruction_set = system.instruction_set});
+Context::Context(std::unique_ptr<Backend> host_backend, int threads)
+    : backend(std::move(host_backend)),
+      run_values(kCpuRunValues),
+      least_run(4 * int64_t{threads}) {}  // each thread needs tokens of its own
+
+Context::Context(std::unique_ptr<CudaBackend> cuda_backend, int gpu_index)
+    : cuda(cuda_backend.get()),
+      gpu(gpu_index),
+      backend(std::move(cuda_backend)),
+      run_values(kGpuRunValues),
+      gpu_memory(&backend->device()->memory()) {}
+
+Call::Call(Context& context)
+    : backend(*context.backend),
+      cuda(context.cuda),
+      memory(context.gpu_memory ? *context.gpu_memory : context.host_memory),
+      host_memory(context.host_memory),
+      context_(context),
+      scope_(memory),
+      host_scope_(host_memory) {}
+
+void Call::run(Context& context, void* stream, FunctionRef<void(const Call&)> body) {
+  const std::scoped_lock lock(context.mutex);
+  if (context.cuda == nullptr) return body(Call(context));
+  context.cuda->device()->enter([&] {
+    context.cuda->use_stream(stream);
+    body(Call(context));
+  });
+}
+
+std::optional<int> Call::gpu_holding(const Tensor& tensor) const {
+  if (cuda == nullptr || !tensor || tensor.shape.elements() == 0) return {};
+  return cuda->gpu_holding(tensor.data);
+}
+
+bool Call::is_on_gpu(std::string_view name, const Tensor& tensor) const {
+  const std::optional<int> gpu = gpu_holding(tensor);
+  if (!gpu) return false;
+  require(*gpu == context_.gpu, "{}: expected memory of GPU {}, got that of GPU {}", name, context_.gpu,
+          *gpu);
+  const auto size = static_cast<uintptr_t>(size_of(tensor.dtype));
+  const uintptr_t excess = reinterpret_cast<uintptr_t>(tensor.data) % size;
+  require(excess == 0, "{}: a GPU needs {} at a multiple of {} bytes, got an address {} past one", name,
+          name_of(tensor.dtype), size, excess);
+  return true;
+}
+
+void Call::check_place(std::string_view name, const PagedRows& argument) const {
+  if (cuda == nullptr) return;
+  const auto check = [&](const Tensor& tensor) {
+    require(!tensor || tensor.shape.elements() == 0 || is_on_gpu(name, tensor),
+            "{}: expected memory of GPU {}, got the host's", name, context_.gpu);
+  };
+  if (const auto* fp8 = std::get_if<Fp8Pages>(&argument)) {
+    for (const Tensor& part : {fp8->codes, fp8->rope, fp8->scales}) check(part);
+  } else {
+    check(std::get<Tensor>(argument));
+  }
+}
+
+Tensor Call::as_int32(std::string_view name, const Tensor& integers) const {
+  require(integers.dtype == DType::i32 || integers.dtype == DType::i64,
+          "{}: expected dtype int32 or int64, got {}", name, name_of(integers.dtype));
+  const bool on_gpu = is_on_gpu(name, integers);
+  const bool aligned = reinterpret_cast<uintptr_t>(integers.data) % sizeof(int32_t) == 0;
+  if (integers.dtype == DType::i32 && integers.strides[-1] == 1 && aligned) return integers;
+
+  const Tensor copy = (on_gpu ? memory : host_memory).tensor(integers.shape, DType::i32);
+  on_gpu ? cuda->copy_integers(as_matrix(integers), as_matrix(copy))
+         : narrow_on_host(as_matrix(integers), copy.at<int32_t>());
+  return copy;
+}
+
+Tensor Call::read_int32(std::string_view name, const Tensor& integers) const {
+  Tensor narrow = as_int32(name, integers);
+  if (!gpu_holding(narrow)) return narrow;
+  if (!narrow.is_dense()) {
+    narrow = memory.tensor(integers.shape, DType::i32);
+    cuda->copy_integers(integers, narrow);
+  }
+  const Tensor copy = host_memory.tensor(integers.shape, DType::i32);
+  backend.device()->download(copy.data, narrow.data, copy.bytes());
+  return copy;
+}
+
+int64_t Call::integer_at(const Tensor& integers, int64_t row, int64_t column) const {
+  const std::byte* address = as_matrix(integers).address(row, column);
+  if (!gpu_holding(integers)) return read_integer(integers.dtype, address);
+  int64_t copy = 0;
+  backend.device()->download(&copy, address, size_of(integers.dtype));
+  return read_integer(integers.dtype, &copy);
+}
+
+// In one transfer, since each costs about as much as a launch.
+void Call::hand_over(std::initializer_list<Tensor*> tensors) const {
+  if (cuda == nullptr) return;
+  const auto room_for = [](const Tensor* tensor) { return round_up(tensor->bytes(), 16); };
+  std::vector<Tensor*> moving;
+  int64_t bytes = 0;
+  for (Tensor* tensor : tensors) {
+    if (!*tensor || gpu_holding(*tensor)) continue;
+    moving.push_back(tensor);
+    bytes += room_for(tensor);
+  }
+  const Arena::Scope scope(host_memory);
+  std::byte* const packed = host_memory.bytes(bytes);
+  std::byte* const target = memory.bytes(bytes);
+  int64_t offset = 0;
+  for (Tensor* tensor : moving) {
+    const Tensor rows = as_matrix(*tensor);
+    for (int64_t row = 0, width = rows.shape[1]; width > 0 && row < rows.shape[0]; ++row) {
+      std::copy_n(rows.at<int32_t>(row), width, reinterpret_cast<int32_t*>(packed + offset) + row * width);
+    }
+    *tensor = Tensor::dense(target + offset, DType::i32, tensor->shape);
+    offset += room_for(tensor);
+  }
+  backend.device()->upload(target, packed, bytes);
 }
 
 Tensor Call::widened(const Tensor& x) const {
@@ -40,19 +173,14 @@ Tensor Call::widened(const Tensor& x) const {
 
 void Call::for_each_run(int64_t tokens, int64_t values_per_token,
                         FunctionRef<void(int64_t, int64_t)> body) const {
-  const int64_t longest = std::max(kRunValues / std::max<int64_t>(values_per_token, 1), least_run_);
+  const int64_t longest =
+      std::max(context_.run_values / std::max<int64_t>(values_per_token, 1), context_.least_run);
   const int64_t runs = ceil_div(tokens, longest);
   for (int64_t run = 0; run < runs; ++run) {
     const Arena::Scope scope(memory);
+    const Arena::Scope host_scope(host_memory);
     body(tokens * run / runs, tokens * (run + 1) / runs);
   }
 }
 
-}  // namespace library
-
-Kernels::Kernels(const KernelOptions& options) : impl_(std::make_unique<Impl>(options)) {}
-Kernels::~Kernels() = default;
-
-int Kernels::threads() const { return impl_->threads; }
-
-}  // namespace farspan
+}  // namespace farspan::library

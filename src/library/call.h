@@ -1,9 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <string_view>
 
+#include "backends/cuda/cuda_backend.h"
 #include "core/function_ref.h"
 #include "core/memory.h"
 #include "farspan/kernels.h"
@@ -11,25 +15,42 @@
 
 namespace farspan::library {
 
-// What calls share.
+// What the calls on the CPU, or on one GPU, share.
 struct Context {
-  explicit Context(const KernelOptions& options);
+  Context(std::unique_ptr<Backend> host_backend, int threads);
+  Context(std::unique_ptr<CudaBackend> cuda_backend, int gpu_index);
 
-  int threads;
+  CudaBackend* cuda = nullptr;  // the back end, if it is a GPU's
+  int gpu = -1;
   std::unique_ptr<Backend> backend;
-  Arena memory;
+  int64_t run_values;     // of scratch memory
+  int64_t least_run = 1;  // in tokens
+  Arena host_memory;
+  std::optional<Arena> gpu_memory;
   std::mutex mutex;
 };
 
-// One call's turn with the context.
+// One call's turn with a context. Floats lie where the back end reads them. Integers are checked on the host,
+// and may lie on either side.
 class Call {
  public:
-  explicit Call(Context& context)
-      : backend(*context.backend),
-        memory(context.memory),
-        least_run_(4 * int64_t{context.threads}),
-        lock_(context.mutex),
-        scope_(context.memory) {}
+  // `stream` is a cudaStream_t.
+  static void run(Context& context, void* stream, FunctionRef<void(const Call&)> body);
+
+  // That it lies where the back end can read it, unless it is absent or empty.
+  void check_place(std::string_view name, const PagedRows& argument) const;
+  // Whether the host cannot read it. Refuses one that the call's GPU cannot read either.
+  bool is_on_gpu(std::string_view name, const Tensor& tensor) const;
+
+  // As i32 with a contiguous last axis, copied if need be, on the side where it lies. A value beyond that
+  // range becomes its nearest end. There are one or two axes.
+  Tensor as_int32(std::string_view name, const Tensor& integers) const;
+  // The same on the host, which waits for the stream if they lie on the GPU.
+  Tensor read_int32(std::string_view name, const Tensor& integers) const;
+  // What it holds, for messages.
+  int64_t integer_at(const Tensor& integers, int64_t row, int64_t column) const;
+  // Points results of as_int32, and slices of them, at memory that the back end reads. Some may be absent.
+  void hand_over(std::initializer_list<Tensor*> tensors) const;
 
   // A dense f32 copy of a tensor of at most three axes.
   Tensor widened(const Tensor& x) const;
@@ -37,16 +58,18 @@ class Call {
   void for_each_run(int64_t tokens, int64_t values_per_token, FunctionRef<void(int64_t, int64_t)> body) const;
 
   Backend& backend;
-  Arena& memory;
+  CudaBackend* const cuda;  // null on the CPU
+  Arena& memory;            // the back end's
+  Arena& host_memory;       // on the CPU, the same
 
  private:
-  int64_t least_run_;  // each thread needs tokens of its own
-  std::scoped_lock<std::mutex> lock_;
+  explicit Call(Context& context);
+
+  std::optional<int> gpu_holding(const Tensor& tensor) const;
+
+  const Context& context_;
   Arena::Scope scope_;
+  Arena::Scope host_scope_;
 };
 
 }  // namespace farspan::library
-
-struct farspan::Kernels::Impl : library::Context {
-  using Context::Context;
-};

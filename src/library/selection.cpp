@@ -1,4 +1,5 @@
-// index_topk. Fixed point ranks all the keys, and float32 settles those that rounding leaves in doubt.
+// index_topk. On the CPU, fixed point ranks all the keys, and float32 settles those that rounding leaves in
+// doubt. A GPU ranks them in float32.
 
 #include <algorithm>
 #include <cmath>
@@ -9,20 +10,17 @@
 
 #include "core/error.h"
 #include "library/arguments.h"
-#include "library/call.h"
+#include "library/functions.h"
 #include "library/sources.h"
 
-namespace farspan {
-
-using namespace library;
-
+namespace farspan::library {
 namespace {
 
 // So many keys are ranked beyond the best k. With normal data, those in doubt reach a fifth of k past the
 // cut.
 int64_t margin_for(int64_t k) { return k / 3 + 32; }
 
-// Of one run of tokens.
+// Of one run of tokens, on the CPU.
 class Selection {
  public:
   Selection(const Call& call, const Tensor& q, const Tensor& weights, const Source& source, const Tensor& out)
@@ -134,11 +132,21 @@ class Selection {
   Tensor out_;
 };
 
+// Fills all of `out`, which may be wider than k.
+void select_on_gpu(const Call& call, const Tensor& q, const Tensor& weights, Source source, int64_t k,
+                   const Tensor& out) {
+  const Shape shape{out.shape[0], k};
+  const Ranking best{call.memory.tensor(shape), call.memory.tensor(shape, DType::i32)};
+  source.exact = true;
+  call.backend.clear(best);
+  call.backend.rank(call.widened(q), call.widened(weights), source, best);
+  call.cuda->copy_integers(best.rows, out);
+}
+
 }  // namespace
 
-void Kernels::index_topk(const IndexTopkArguments& arguments, const Tensor& out) {
+void index_topk(const Call& call, const IndexTopkArguments& arguments, const Tensor& out) {
   const Tensor& q = arguments.q;
-  const Call call(*impl_);
   check_queries("q", q);
   const int64_t tokens = q.shape[0];
   check_floats("weights", arguments.weights, "[T, Hi]", {tokens, q.shape[1]});
@@ -152,22 +160,28 @@ void Kernels::index_topk(const IndexTopkArguments& arguments, const Tensor& out)
           "out: expected int32 with a contiguous last axis, got {} with stride {}", name_of(out.dtype),
           out.strides[1]);
   check_writable("out", out);
+  call.check_place("q", q);
+  call.check_place("weights", arguments.weights);
+  call.check_place("key_cache", arguments.key_cache);
+  call.check_place("out", out);
   const Source source =
-      CheckedBatch(arguments.batch, "q", tokens, call.memory)
+      CheckedBatch(call, arguments.batch, "q", tokens)
           .causal({"key_cache", pages, "block_table", arguments.batch.block_table}, {}, arguments.ratio);
 
   // Scratch memory follows k, so k is cut to what there is to choose from.
   int64_t k = 1;
   for (int64_t t = 0; t < tokens; ++t) {
-    std::fill_n(out.at<int32_t>(t), out.shape[1], -1);
     k = std::clamp<int64_t>(*source.ranges.at<int32_t>(t, 1), k, out.shape[1]);
   }
   call.for_each_run(tokens, q.shape[1] * q.shape[2] + 8 * k, [&](int64_t begin, int64_t end) {
-    const Selection selection(call, q.slice(0, begin, end), arguments.weights.slice(0, begin, end),
-                              part_of(source, begin, end, call.memory),
-                              out.slice(0, begin, end).slice(1, 0, k));
+    const Tensor queries = q.slice(0, begin, end);
+    const Tensor weights = arguments.weights.slice(0, begin, end);
+    const Source part = part_of(call, source, begin, end);
+    if (call.cuda != nullptr) return select_on_gpu(call, queries, weights, part, k, out.slice(0, begin, end));
+    for (int64_t t = begin; t < end; ++t) std::fill_n(out.at<int32_t>(t), out.shape[1], -1);
+    const Selection selection(call, queries, weights, part, out.slice(0, begin, end).slice(1, 0, k));
     q.dtype == DType::f32 ? selection.in_float32() : selection.in_fixed_point();
   });
 }
 
-}  // namespace farspan
+}  // namespace farspan::library

@@ -6,8 +6,8 @@
 #include <string_view>
 
 #include "core/function_ref.h"
-#include "core/memory.h"
 #include "farspan/kernels.h"
+#include "library/call.h"
 #include "ops/attention.h"
 
 namespace farspan::library {
@@ -25,31 +25,37 @@ struct RowRange {
   int64_t end = 0;
 };
 
+// Its sources lie on the host, except for indices that were given on the GPU.
 class CheckedBatch {
  public:
   // `tokens_name` is the argument that has `tokens` rows.
-  CheckedBatch(const PagedBatch& batch, std::string_view tokens_name, int64_t tokens, Arena& memory);
+  CheckedBatch(const Call& call, const PagedBatch& batch, std::string_view tokens_name, int64_t tokens);
 
   int64_t sequences() const { return seq_lens_.shape[0]; }
   int64_t length(int64_t sequence) const { return *seq_lens_.at<int32_t>(sequence); }
 
+  // A row stands for `ratio` tokens.
   // `range_of(sequence, position)` does not fall with the position, and leaves no gap between two of them.
-  Source ranges(const NamedPages& pages, FunctionRef<RowRange(int64_t, int64_t)> range_of) const;
-  // Of rows that stand for `ratio` tokens each.
+  Source ranges(const NamedPages& pages, FunctionRef<RowRange(int64_t, int64_t)> range_of,
+                int64_t ratio = 1) const;
   Source lists(const NamedPages& pages, const Tensor& indices, int64_t ratio) const;
   // Lists if there are any, or else all that a query's position has completed.
   Source causal(const NamedPages& pages, const Tensor& indices, int64_t ratio) const;
 
  private:
-  Source without_keys(const NamedPages& pages) const;
+  Source without_keys(const NamedPages& pages, int64_t ratio) const;
+  void check_entry(const NamedPages& pages, const Tensor& table, int64_t sequence, int64_t entry) const;
+  bool gpu_finds_fault(Source source, int64_t ratio) const;
 
-  Arena& memory_;
+  const Call& call_;
   Tensor seq_lens_;
   Tensor query_starts_;
   int64_t tokens_;
+  int64_t longest_ = 0;
 };
 
-// Of the tokens [begin, end) alone.
-Source part_of(const Source& source, int64_t begin, int64_t end, Arena& memory);
+// Of the tokens [begin, end) alone. The sequences stay on the host, and the source is handed to the back end.
+Sequences part_of(const Call& call, const Sequences& sequences, int64_t begin, int64_t end);
+Source part_of(const Call& call, const Source& source, int64_t begin, int64_t end);
 
 }  // namespace farspan::library

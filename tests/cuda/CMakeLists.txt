@@ -19,6 +19,7 @@ if(FARSPAN_SANITIZE MATCHES address)
 endif()
 if(FARSPAN_PYTHON)
   farspan_add_module(_core_simulated farspan_simulated)
+  target_sources(_core_simulated PRIVATE python/memory.cpp)
   farspan_link_package(_core_simulated ${PROJECT_BINARY_DIR}/simulated)
 endif()
 

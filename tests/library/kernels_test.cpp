@@ -135,6 +135,19 @@ TEST(Kernels, IndexTopkIsCausalAndBreaksTiesDownwards) {
   EXPECT_THAT(out, ElementsAre(0, -1, 0, 1, 1, 2, 1, 2, 1, 4));
 }
 
+TEST(Kernels, AGpuThatCannotBeUsedIsRefusedAndTheCpuStillRuns) {
+  Kernels kernels;
+  const OneSequence sequence(1, 1);
+  const Floats row{5};
+  Floats page(2);
+  const auto write = [&](const std::optional<CudaStream>& stream) {
+    kernels.write_rows(view(page, {1, 2, 1}), sequence.batch(), view(row, {1, 1}), stream);
+  };
+  EXPECT_TRUE(refuses([&] { write(CudaStream{.gpu = 99}); }, {"CUDA"}));
+  write({});
+  EXPECT_THAT(page, ElementsAre(5, 0));
+}
+
 // What Python cannot get wrong, since it makes the results itself.
 TEST(Kernels, ABadResultIsRefusedBeforeAnythingIsWritten) {
   Kernels kernels;

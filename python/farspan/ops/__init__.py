@@ -1,7 +1,8 @@
 """The attention kernels by themselves, on NumPy arrays or PyTorch tensors, which are read in place.
 
 The new tokens of S sequences are packed on the first axis, T. `seq_lens[S]` counts a sequence's tokens, its
-`query_lens[S]` new ones included, and `block_table[S, n]` lists its pages. docs/kernels.md has the details.
+`query_lens[S]` new ones included, and `block_table[S, n]` lists its pages. A call runs on the device of its
+first array, on a GPU in PyTorch's current stream. docs/kernels.md has the details.
 """
 
 import math
@@ -10,8 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from farspan import _checks, _core
-from farspan.ops._arrays import Array, Integers, View, as_array, empty, integer_rows, integers, optional
-from farspan.ops._pages import Fp8Pages, Pages, arrays_of, view_of
+from farspan.ops._arrays import Array, Integers, as_array
+from farspan.ops._call import Call, Result
+from farspan.ops._pages import Fp8Pages, Pages, arrays_of
 
 __all__ = [
     "Fp8Pages",
@@ -47,25 +49,6 @@ def get_num_threads() -> int:
     return _kernels().threads
 
 
-class _Batch(_core.PagedBatch):
-    def __init__(self, block_table: Integers, seq_lens: Integers, query_lens: Integers) -> None:
-        self.views = (
-            integer_rows("block_table", block_table),
-            integers("seq_lens", seq_lens),
-            integers("query_lens", query_lens),
-        )
-        super().__init__(*self.views)
-
-
-class _Result(_core.AttentionResult):
-    def __init__(self, q: Array, width: int, with_lse: bool) -> None:
-        rows = [*q.shape, 1][:2]  # a query of another rank is refused by the kernel
-        out = empty(q, [*rows, width])
-        lse = empty(q, rows, "float32") if _checks.boolean("return_lse", with_lse) else None
-        super().__init__(View("out", out), optional("lse", lse))
-        self.value = (out, lse) if with_lse else out
-
-
 def paged_attention(
     q: Array,
     k_cache: Array,
@@ -83,14 +66,16 @@ def paged_attention(
 
     A query sees at most `window` keys, its own included. `sink` [H] is a score that has no value.
     """
-    views = View("q", q), View("k_cache", k_cache), View("v_cache", v_cache)
-    result = _Result(q, v_cache.shape[-1], return_lse)
-    _kernels().paged_attention(
+    call = Call(q)
+    views = call.floats("q", q), call.floats("k_cache", k_cache), call.floats("v_cache", v_cache)
+    result = Result(call, q, v_cache.shape[-1], return_lse)
+    call.run(
+        _kernels().paged_attention,
         *views,
-        _Batch(block_table, seq_lens, query_lens),
+        call.batch(block_table, seq_lens, query_lens),
         _checks.optional(_checks.number, "scale", scale),
         _checks.optional(_checks.integer, "window", window),
-        optional("sink", sink),
+        call.optional("sink", sink),
         result,
     )
     return result.value
@@ -115,17 +100,19 @@ def mla_attention(
     with None for rope_cache. The value is the latent. `indices` [T, K] picks rows; without it, all are seen
     up to the query's own.
     """
-    views = View("q_nope", q_nope), View("q_rope", q_rope)
-    latent = view_of("latent_cache", latent_cache)
+    call = Call(q_nope)
+    views = call.floats("q_nope", q_nope), call.floats("q_rope", q_rope)
+    latent = call.pages("latent_cache", latent_cache)
     width = latent.latent_width if isinstance(latent, _core.Fp8Pages) else q_nope.shape[-1]
-    result = _Result(q_nope, width, return_lse)
-    _kernels().mla_attention(
+    result = Result(call, q_nope, width, return_lse)
+    call.run(
+        _kernels().mla_attention,
         *views,
         latent,
-        optional("rope_cache", rope_cache),
-        _Batch(block_table, seq_lens, query_lens),
+        call.optional("rope_cache", rope_cache),
+        call.batch(block_table, seq_lens, query_lens),
         _checks.number("scale", scale),
-        integer_rows("indices", indices),
+        call.integer_rows("indices", indices),
         result,
     )
     return result.value
@@ -154,20 +141,22 @@ def compressed_attention(
     in `indices` [T, K], and the window's rows for the last `window_size` tokens up to t. `window_lens` [S]
     says that only so many of a sequence's latest tokens were written there.
     """
-    queries = View("q", q)
-    result = _Result(q, q.shape[-1], return_lse)
-    _kernels().compressed_attention(
+    call = Call(q)
+    queries = call.floats("q", q)
+    result = Result(call, q, q.shape[-1], return_lse)
+    call.run(
+        _kernels().compressed_attention,
         queries,
-        view_of("entries", entries),
-        view_of("window", window),
-        integer_rows("window_table", window_table),
-        _Batch(block_table, seq_lens, query_lens),
+        call.pages("entries", entries),
+        call.pages("window", window),
+        call.integer_rows("window_table", window_table),
+        call.batch(block_table, seq_lens, query_lens),
         _checks.integer("ratio", ratio),
         _checks.optional(_checks.number, "scale", scale),
-        integer_rows("indices", indices),
+        call.integer_rows("indices", indices),
         _checks.integer("window_size", window_size),
-        integers("window_lens", window_lens),
-        optional("sink", sink),
+        call.integers("window_lens", window_lens),
+        call.optional("sink", sink),
         result,
     )
     return result.value
@@ -181,14 +170,17 @@ def merge(outs: Sequence[Array], lses: Sequence[Array], *, sink: Array | None = 
     for name, parts in ("outs", outs), ("lses", lses):
         if not _checks.is_list(parts):
             _checks.refuse(name, "a list of arrays, or an array of them", parts)
-    out_views = [View(f"outs[{i}]", out) for i, out in enumerate(outs)]
-    lse_views = [View(f"lses[{i}]", lse) for i, lse in enumerate(lses)]
-    if not out_views or len(lse_views) != len(out_views):
-        counts = f"{len(out_views)} and {len(lse_views)}"
-        raise ValueError(f"outs and lses: expected as many of each, at least one, got {counts}")
-    first = out_views[0].array
-    result = _Result(first, first.shape[-1], True)
-    _kernels().merge(list(map(_core.AttentionResult, out_views, lse_views)), optional("sink", sink), result)
+    outs, lses = list(outs), list(lses)
+    if not outs or len(lses) != len(outs):
+        raise ValueError(
+            f"outs and lses: expected as many of each, at least one, got {len(outs)} and {len(lses)}"
+        )
+    call = Call(outs[0])
+    out_views = [call.floats(f"outs[{i}]", out) for i, out in enumerate(outs)]
+    lse_views = [call.floats(f"lses[{i}]", lse) for i, lse in enumerate(lses)]
+    result = Result(call, outs[0], outs[0].shape[-1], True)
+    results = list(map(_core.AttentionResult, out_views, lse_views))
+    call.run(_kernels().merge, results, call.optional("sink", sink), result)
     return result.value
 
 
@@ -208,10 +200,11 @@ def index_topk(
     q is [T, Hi, Di] and weights [T, Hi]. The query at position t chooses among the keys before
     (t + 1) // ratio. Ties go to the lower key. The result is ascending, then -1.
     """
-    views = View("q", q), View("weights", weights), View("key_cache", key_cache)
-    out = empty(q, [q.shape[0], _checks.integer("k", k, low=1, high=_MOST_K)], "int32")
-    batch = _Batch(block_table, seq_lens, query_lens)
-    _kernels().index_topk(*views, batch, _checks.integer("ratio", ratio), View("out", out))
+    call = Call(q)
+    views = call.floats("q", q), call.floats("weights", weights), call.floats("key_cache", key_cache)
+    out = call.empty([q.shape[0], _checks.integer("k", k, low=1, high=_MOST_K)], "int32")
+    batch = call.batch(block_table, seq_lens, query_lens)
+    call.run(_kernels().index_topk, *views, batch, _checks.integer("ratio", ratio), call.floats("out", out))
     return out
 
 
@@ -219,10 +212,16 @@ def write_rows(
     pages: Pages, block_table: Integers, rows: Array, seq_lens: Integers, query_lens: Integers
 ) -> None:
     """Stores rows [T, D] as the last of their sequences, rounded to the pages' format. Lengths count rows."""
-    stored = view_of("pages", pages)
+    call = Call(pages)
+    stored = call.pages("pages", pages)
     if any(isinstance(array, np.ndarray) and not array.flags.writeable for array in arrays_of(pages)):
         raise ValueError("pages: expected memory that can be written, got a read-only array")
-    _kernels().write_rows(stored, _Batch(block_table, seq_lens, query_lens), View("rows", rows))
+    call.run(
+        _kernels().write_rows,
+        stored,
+        call.batch(block_table, seq_lens, query_lens),
+        call.floats("rows", rows),
+    )
 
 
 def gather(pages: Pages, block_table: Integers, indices: Integers) -> Array:
@@ -230,11 +229,16 @@ def gather(pages: Pages, block_table: Integers, indices: Integers) -> Array:
 
     An index of -1 gives zeros.
     """
-    stored = view_of("pages", pages)
+    call = Call(pages)
+    stored = call.pages("pages", pages)
     wanted = as_array("indices", indices)
     count = math.prod(wanted.shape)
-    out = empty(arrays_of(pages)[0], [count, *pages.shape[2:]], "bfloat16")
-    _kernels().gather(
-        stored, integers("block_table", block_table), View("indices", wanted.reshape(count)), View("out", out)
+    out = call.empty([count, *pages.shape[2:]], "bfloat16")
+    call.run(
+        _kernels().gather,
+        stored,
+        call.integers("block_table", block_table),
+        call.integers("indices", wanted.reshape(count)),
+        call.floats("out", out),
     )
     return out.reshape(*wanted.shape, *pages.shape[2:])

@@ -16,9 +16,9 @@ _MOST_AXES = 5
 
 
 class View(_core.Tensor):
-    """Keeps alive the array that it describes."""
+    """Keeps alive the array that it describes, which must lie on that GPU, or without one on the CPU."""
 
-    def __init__(self, name: str, array: Array) -> None:
+    def __init__(self, name: str, array: Array, gpu: int | None = None) -> None:
         if isinstance(array, np.ndarray):
             address, size = array.ctypes.data, array.itemsize
             if not array.dtype.isnative or any(stride % size for stride in array.strides):
@@ -28,6 +28,7 @@ class View(_core.Tensor):
             address, strides = _address_of_tensor(name, array), array.stride()
         else:
             _checks.refuse(name, "a NumPy array or a PyTorch tensor", array)
+        require_place(name, array, gpu)
         dtype = _core.DType.__members__.get(dtype_of(array))
         if dtype is None:
             raise ValueError(f"{name}: dtype {dtype_of(array)} is not supported")
@@ -39,9 +40,9 @@ class View(_core.Tensor):
 
 def _address_of_tensor(name: str, tensor: Array) -> int:
     is_plain = tensor.layout == sys.modules["torch"].strided and not (tensor.is_nested or tensor.is_neg())
-    if not (tensor.is_cpu and is_plain):
+    if not ((tensor.is_cpu or tensor.is_cuda) and is_plain):
         raise ValueError(
-            f"{name}: expected a plain tensor on the CPU, got {tensor.layout} on {tensor.device}"
+            f"{name}: expected a plain tensor on the CPU or CUDA, got {tensor.layout} on {tensor.device}"
         )
     try:
         address: int = tensor.data_ptr()
@@ -62,12 +63,18 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def gpu_of(array: Array) -> int | None:
+    return array.get_device() if is_torch(array) and array.is_cuda else None
+
+
+def require_place(name: str, array: Array, gpu: int | None) -> None:
+    if gpu_of(array) != gpu:
+        expected, got = ("the CPU" if index is None else f"cuda:{index}" for index in (gpu, gpu_of(array)))
+        raise ValueError(f"{name}: expected an array on {expected}, got one on {got}")
+
+
 def dtype_of(array: Array) -> str:
     return str(array.dtype).removeprefix("torch.") if is_torch(array) else str(array.dtype.name)
-
-
-def optional(name: str, array: Array | None) -> _core.Tensor:
-    return _core.ABSENT if array is None else View(name, array)
 
 
 def as_array(name: str, values: Integers) -> Array:
@@ -79,25 +86,8 @@ def as_array(name: str, values: Integers) -> Array:
         values = [[*row, *[-1] * (width - len(row))] for row in values]
     try:
         array = np.asarray(values)
-    except ValueError:
+    except (ValueError, TypeError):  # ragged, or with items on a GPU
         array = np.asarray(None)
     if array.size and array.dtype.kind != "i":
         _checks.refuse(name, "an array or a list of 32-bit or 64-bit integers", values)
     return array.astype(np.int64, copy=False)
-
-
-def integers(name: str, values: Integers | None) -> _core.Tensor:
-    return _core.ABSENT if values is None else View(name, as_array(name, values))
-
-
-def integer_rows(name: str, values: Integers | None) -> _core.Tensor:
-    """The same for two axes, where an empty list has no rows."""
-    is_empty_list = isinstance(values, list | tuple) and not values
-    return integers(name, np.empty((0, 0), np.int32) if is_empty_list else values)
-
-
-def empty(like: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
-    """Of the same kind as `like`, and of its dtype unless one is named."""
-    if is_torch(like):
-        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype) if dtype else None)
-    return np.empty(shape, dtype or like.dtype)

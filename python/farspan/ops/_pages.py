@@ -3,7 +3,7 @@ from typing import TypeAlias
 import numpy as np
 
 from farspan import _checks, _core
-from farspan.ops._arrays import Array, View
+from farspan.ops._arrays import Array, View, gpu_of
 
 _LAYOUTS = {"656": 656, "v32": 656, "v3.2": 656, "584": 584, "v4": 584, "model1": 584}
 
@@ -15,7 +15,10 @@ class Fp8Pages:
     """
 
     def __init__(self, codes: Array, rope: Array, scales: Array) -> None:
-        self._view = _core.Fp8Pages(View("codes", codes), View("rope", rope), View("scales", scales))
+        gpu = gpu_of(codes)
+        self._view = _core.Fp8Pages(
+            View("codes", codes, gpu), View("rope", rope, gpu), View("scales", scales, gpu)
+        )
         self._arrays: tuple[Array, ...] = (codes, rope, scales)
 
     @classmethod
@@ -27,7 +30,9 @@ class Fp8Pages:
             buffer = np.frombuffer(buffer, np.uint8)
         pages = cls.__new__(cls)
         pages._view = _core.Fp8Pages.from_bytes(
-            View("buffer", buffer), _LAYOUTS[str(layout).lower()], _checks.integer("page_size", page_size)
+            View("buffer", buffer, gpu_of(buffer)),
+            _LAYOUTS[str(layout).lower()],
+            _checks.integer("page_size", page_size),
         )
         pages._arrays = (buffer,)
         return pages
@@ -42,10 +47,6 @@ class Fp8Pages:
 
 
 Pages: TypeAlias = Array | Fp8Pages
-
-
-def view_of(name: str, pages: Pages) -> _core.Tensor | _core.Fp8Pages:
-    return pages._view if isinstance(pages, Fp8Pages) else View(name, pages)
 
 
 def arrays_of(pages: Pages) -> tuple[Array, ...]:

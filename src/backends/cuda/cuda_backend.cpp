@@ -2,6 +2,7 @@
 
 #include "backends/cuda/attention.h"
 #include "backends/cuda/gpu.h"
+#include "backends/cuda/integers.h"
 #include "backends/cuda/linear.h"
 #include "backends/cuda/mixing.h"
 #include "backends/cuda/ranking.h"
@@ -27,6 +28,13 @@ class GpuOps final : public CudaBackend {
   }
   Device* device() override { return &gpu_; }
   void use_stream(void* stream) override { gpu_.use_stream(static_cast<cuda::Stream>(stream)); }
+  std::optional<int> gpu_holding(const void* address) const override {
+    return cuda::runtime::gpu_holding(address);
+  }
+  void copy_integers(const Tensor& x, const Tensor& out) override { cuda::copy_integers(x, out, stream()); }
+  void check_lists(const Source& source, const Tensor& rows, const Tensor& fault) override {
+    cuda::check_lists(source, rows, fault, stream());
+  }
 
   std::unique_ptr<Matrix> prepare(const MatrixSource& source) override {
     return linear_.prepare(source, queue());
@@ -133,6 +141,10 @@ std::unique_ptr<CudaBackend> make_cuda_backend(const CudaOptions& options) {
   const std::string obstacle = cuda_obstacle(options.gpu);
   require(obstacle.empty(), "cannot use CUDA: {}", obstacle);
   return std::make_unique<GpuOps>(options);
+}
+
+bool cuda_is_capturing(int gpu, void* stream) {
+  return cuda_obstacle(gpu).empty() && cuda::Gpu::is_capturing(gpu, static_cast<cuda::Stream>(stream));
 }
 
 }  // namespace farspan

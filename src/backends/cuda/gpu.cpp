@@ -71,6 +71,12 @@ void Gpu::use_stream(Stream stream) {
   runtime::make_wait(stream_, left_.get());
 }
 
+bool Gpu::is_capturing(int index, Stream stream) {
+  bool capturing = false;
+  on_gpu(index, [&] { capturing = runtime::is_capturing(stream); });
+  return capturing;
+}
+
 DeviceInfo Gpu::info() const {
   const runtime::Properties gpu = runtime::properties();
   return {text("{} sm_{}", gpu.name, gpu.capability), gpu.total_bytes, gpu.free_bytes};

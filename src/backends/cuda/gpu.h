@@ -19,6 +19,7 @@ class Gpu final : public Device {
 
   Queue queue() { return {stream_, scratch_}; }
   void use_stream(Stream stream);
+  static bool is_capturing(int index, Stream stream);
 
   void enter(FunctionRef<void()> body) override;
   DeviceInfo info() const override;

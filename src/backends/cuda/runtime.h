@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "backends/cuda/device.h"
@@ -51,6 +52,8 @@ enum class Memory : uint8_t { device, pinned };
 std::byte* allocate(Memory kind, int64_t bytes);
 // Waits for all of the GPU's work first.
 void release(Memory kind, std::byte* data) noexcept;
+// Of any allocation in the process. Unset for the host's memory, pinned or not.
+std::optional<int> gpu_holding(const void* address);
 
 // It does not wait for the default stream.
 OwnStream make_stream();
@@ -68,5 +71,7 @@ void wait(Stream stream);
 // If `body` throws, the stream is usable again.
 OwnGraph capture(Stream stream, FunctionRef<void()> body);
 void replay(Graph graph, Stream stream);
+// Whoever began the capture.
+bool is_capturing(Stream stream);
 
 }  // namespace farspan::cuda::runtime

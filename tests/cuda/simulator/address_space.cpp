@@ -30,8 +30,8 @@ int file_of_nan() {
 
 }  // namespace
 
-Allocation::Allocation(runtime::Memory kind, int64_t bytes)
-    : kind_(kind), bytes_(bytes), paged_bytes_(round_up(bytes, page_bytes())) {
+Allocation::Allocation(runtime::Memory kind, int64_t bytes, int gpu)
+    : kind_(kind), gpu_(gpu), bytes_(bytes), paged_bytes_(round_up(bytes, page_bytes())) {
   void* guarded = mmap(nullptr, paged_bytes_ + 2 * page_bytes(), PROT_NONE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   FARSPAN_INVARIANT(guarded != MAP_FAILED);
@@ -50,10 +50,10 @@ void Allocation::set_reachable(bool reachable) const {
   FARSPAN_INVARIANT(mprotect(pages_, paged_bytes_, reachable ? PROT_READ | PROT_WRITE : PROT_NONE) == 0);
 }
 
-std::byte* AddressSpace::allocate(runtime::Memory kind, int64_t bytes) {
+std::byte* AddressSpace::allocate(runtime::Memory kind, int64_t bytes, int gpu) {
   FARSPAN_INVARIANT(bytes > 0);
   if (bytes > free_bytes(kind)) return nullptr;
-  const auto allocation = std::make_shared<const Allocation>(kind, bytes);
+  const auto allocation = std::make_shared<const Allocation>(kind, bytes, gpu);
   allocations_.emplace(allocation->begin(), allocation);
   return allocation->begin();
 }

@@ -12,18 +12,20 @@ namespace farspan::cuda::simulator {
 // a page that no one may touch.
 class Allocation {
  public:
-  Allocation(runtime::Memory kind, int64_t bytes);
+  Allocation(runtime::Memory kind, int64_t bytes, int gpu);
   ~Allocation();
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
 
   runtime::Memory kind() const { return kind_; }
+  int gpu() const { return gpu_; }
   std::byte* begin() const { return begin_; }
   std::byte* end() const { return begin_ + bytes_; }
   void set_reachable(bool reachable) const;
 
  private:
   runtime::Memory kind_;
+  int gpu_;
   int64_t bytes_;
   int64_t paged_bytes_;
   std::byte* pages_;
@@ -34,7 +36,7 @@ class Allocation {
 class AddressSpace {
  public:
   // Null if there is no room.
-  std::byte* allocate(runtime::Memory kind, int64_t bytes);
+  std::byte* allocate(runtime::Memory kind, int64_t bytes, int gpu);
   void release(runtime::Memory kind, std::byte* data);
   // The one that the address lies in or at the end of, or null.
   std::shared_ptr<const Allocation> find(const void* address) const;

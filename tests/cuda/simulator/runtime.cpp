@@ -179,7 +179,7 @@ Properties properties() {
 std::byte* allocate(Memory kind, int64_t bytes) {
   const std::scoped_lock lock(machine().mutex);
   forbid_during(threads_capture, "an allocation");
-  return machine().memory.allocate(kind, bytes);
+  return machine().memory.allocate(kind, bytes, std::max(selected_gpu, 0));
 }
 
 // No one could catch the Fault of a kernel that runs here, so it ends the process.
@@ -190,6 +190,12 @@ void release(Memory kind, std::byte* data) noexcept {
   for (const auto& timeline : machine().timelines) ends.push_back({timeline, timeline->length()});
   finish(ends);
   machine().memory.release(kind, data);
+}
+
+std::optional<int> gpu_holding(const void* address) {
+  const std::scoped_lock lock(machine().mutex);
+  const auto holder = machine().memory.find(address);
+  return is_on_gpu(holder) ? std::optional(holder->gpu()) : std::nullopt;
 }
 
 OwnStream make_stream() {
@@ -279,6 +285,11 @@ void replay(Graph graph, Stream stream) {
   enqueue(stream, {}, [work = graph->work] {
     for (const std::function<void()>& node : *work) node();
   });
+}
+
+bool is_capturing(Stream stream) {
+  const std::scoped_lock lock(machine().mutex);
+  return state_of(stream).capture != nullptr;
 }
 
 }  // namespace runtime

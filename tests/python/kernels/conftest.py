@@ -1,5 +1,9 @@
+import on_gpu
 import pytest
 import torch
+
+if on_gpu.ENABLED:
+    on_gpu.divert_kernels()
 
 
 @pytest.fixture(autouse=True)

@@ -7,9 +7,12 @@ import mmap
 import pytest
 import torch
 from float64_attention import assert_near, attend, causal, counted
+from on_gpu import cpu_only
 from paging import BF16, DTYPES, dequantise, normal, quantise, same_bits
 
 from farspan import _core, ops
+
+pytestmark = cpu_only
 
 ROWS, PAGE_ROWS, QUERIES = 21, 7, 3
 

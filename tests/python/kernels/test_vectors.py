@@ -11,12 +11,15 @@ from pathlib import Path
 import pytest
 import torch
 from float64_attention import assert_near, attend_each, causal, counted, positions
+from on_gpu import cpu_only
 from paging import dequantise
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import farspan
 from farspan.cli import main
+
+pytestmark = cpu_only
 
 ATTENTION = [
     "mla_attention-mtp2-h8-bf16",

@@ -174,6 +174,13 @@ void release(Memory kind, std::byte* data) noexcept {
   });
 }
 
+std::optional<int> gpu_holding(const void* address) {
+  cudaPointerAttributes memory{};
+  check(cudaPointerGetAttributes(&memory, address), "tell where an address lies");
+  if (memory.type != cudaMemoryTypeDevice && memory.type != cudaMemoryTypeManaged) return {};
+  return memory.device;
+}
+
 OwnStream make_stream() {
   Stream stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "make a stream");
@@ -224,5 +231,11 @@ OwnGraph capture(Stream stream, FunctionRef<void()> body) {
 }
 
 void replay(Graph graph, Stream stream) { check(cudaGraphLaunch(graph, stream), "replay a graph"); }
+
+bool is_capturing(Stream stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &status), "tell whether a stream is being captured");
+  return status != cudaStreamCaptureStatusNone;
+}
 
 }  // namespace farspan::cuda::runtime
