@@ -99,9 +99,10 @@ INSTANTIATE_TEST_SUITE_P(, CudaEngineOfEach,
 
 using CudaLongContext = CudaEngine;
 
-// Two segments, so that scans come in parts.
+// Two segments, so that scans come in parts. The simulator would take minutes for that many index lists.
 TEST_P(CudaLongContext, SlotsAndTheDiskChangeNoBit) {
-  const std::vector<Job> jobs{{tiny_tokens(1160), sampled(1, 3)}};
+  const int64_t stored = GetParam().family == Family::qwen3 || !cuda::simulator::is_present() ? 1152 : 384;
+  const std::vector<Job> jobs{{tiny_tokens(stored + 8), sampled(1, 3)}};
   const std::vector<Completion> resident = answers({}, jobs);
 
   const ScratchFolder folder;
@@ -118,7 +119,7 @@ TEST_P(CudaLongContext, SlotsAndTheDiskChangeNoBit) {
   Engine engine = open(least);
   const std::vector<Completion> restored = run_together(engine, jobs);
   expect_same(restored, resident);
-  EXPECT_EQ(restored[0].cached_tokens, 1152);
+  EXPECT_EQ(restored[0].cached_tokens, stored);
   EXPECT_GT(engine.stats().disk_bytes_read, 0);
   EXPECT_GT(engine.stats().kv_bytes_memory, 0);
 }
