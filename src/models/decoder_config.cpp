@@ -34,6 +34,7 @@ ModelSpec DecoderConfig::common_spec(const RopeConfig& rope) const {
   ModelSpec spec;
   spec.model_type = model_type;
   spec.layers = layers;
+  spec.width = width;
   spec.heads = heads;
   spec.vocab_size = vocab_size;
   spec.max_positions = rope.max_positions;
@@ -45,7 +46,7 @@ ModelSpec DecoderConfig::common_spec(const RopeConfig& rope) const {
 void DecoderConfig::add_layer(ModelSpec& spec, MlpKind kind, const AttentionCost& attention,
                               std::vector<TapSpec> taps) const {
   taps.insert(taps.begin(), {{"x_input"}, {"x_normed"}});
-  taps.insert(taps.end(), {{"attn_out"}, {"final_out"}});
+  taps.insert(taps.end(), {{"attn_out", {Split::own_heads}}, {"final_out"}});
   if (kind != MlpKind::dense) taps.push_back({"experts"});
   taps.push_back({"out"});
   spec.taps.push_back(std::move(taps));

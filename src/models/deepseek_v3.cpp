@@ -1,4 +1,4 @@
-// T tokens of width D; H heads. A head's query and key have N channels without RoPE and P with it, and its
+// T tokens of width D; H heads on this rank. A head's query and key have N channels without RoPE and P with it, and its
 // value has V. All heads' keys and values come from one latent of width C, and their queries from one of
 // width R.
 
@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "models/head_share.h"
 #include "models/layers.h"
 
 namespace farspan {
@@ -65,25 +66,27 @@ class LatentAttention {
         norm_(RmsNorm::load(weights, layer + ".input_layernorm", c.width, c.eps)),
         track_(tracks.size()) {
     const std::string name = layer + ".self_attn";
-    const int64_t queries = c.heads * (c.nope_width + c.rope_width);
+    const Interval own = HeadShare::of(weights.share(), c.heads).queries;
+    const int64_t query_width = c.nope_width + c.rope_width;
+    const int64_t queries = c.heads * query_width;
     const int64_t row = c.latent_width + c.rope_width;
     const Linear kv_a = weights.linear(name + ".kv_a_proj_with_mqa", {row, c.width}, c.biased);
     const Linear q_a = c.query_rank > 0
                            ? weights.linear(name + ".q_a_proj", {c.query_rank, c.width}, c.biased)
-                           : weights.linear(name + ".q_proj", {queries, c.width});
+                           : weights.rows(weights.linear(name + ".q_proj", {queries, c.width}), own * query_width);
     down_ = weights.matrix({kv_a, q_a}, {.input_balance = norm_.balance});
     if (c.query_rank > 0) {
       q_norm_ = RmsNorm::load(weights, name + ".q_a_layernorm", c.query_rank, kInnerEps);
-      q_up_ = weights.matrix({weights.linear(name + ".q_b_proj", {queries, c.query_rank})},
+      q_up_ = weights.matrix({weights.rows(weights.linear(name + ".q_b_proj", {queries, c.query_rank}), own * query_width)},
                              {.input_balance = q_norm_.balance});
     }
     latent_norm_ = RmsNorm::load(weights, name + ".kv_a_layernorm", c.latent_width, kInnerEps);
     const int64_t per_head = c.nope_width + c.value_width;
-    const Weight kv_b = weights.linear(name + ".kv_b_proj", {c.heads * per_head, c.latent_width}).weight;
+    const Weight kv_b = weights.rows(weights.linear(name + ".kv_b_proj", {c.heads * per_head, c.latent_width}), own * per_head).weight;
     key_up_ = matrices_by_group(weights, kv_b, {.size = per_head, .end = c.nope_width}, {.transposed = true});
     value_up_ = matrices_by_group(weights, kv_b, {.size = per_head, .begin = c.nope_width});
-    output_ =
-        weights.matrix({weights.linear(name + ".o_proj", {c.width, c.heads * c.value_width}, c.biased)});
+    const Linear o = weights.linear(name + ".o_proj", {c.width, c.heads * c.value_width}, c.biased);
+    output_ = weights.matrix({weights.columns(o, own * c.value_width)});
 
     tracks.push_back({.key_width = row,
                       .value_width = c.latent_width,
@@ -123,11 +126,11 @@ class LatentAttention {
     const Tensor chosen = indexer_ ? (*indexer_)(pass, normed, r, angles) : Tensor{};
     const Tensor absorbed =
         ops.concat(ops.linear(q.slice(2, 0, c_.nope_width), key_up_), qp);  // [T, H, C + P]
-    const Partial attended = ops.empty_partial({x.shape[0], c_.heads, c_.latent_width});
+    const Partial attended = ops.empty_partial({x.shape[0], q.shape[1], c_.latent_width});
     cache.attend(absorbed, static_cast<float>(c_.rope.sharpening / std::sqrt(head_width)), attended, chosen);
     const Tensor out = ops.linear(ops.finish(attended), value_up_).join_last();  // [T, H * V]
     pass.tap({"attn_out"}, out);
-    ops.add_linear(x, out, *output_);
+    ops.add_over_ranks(x, [&] { ops.add_linear(x, out, *output_); });
   }
 
  private:

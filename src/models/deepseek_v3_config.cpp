@@ -91,7 +91,7 @@ ModelSpec DeepSeekV3Config::spec() const {
                  heads * (latent_width * (nope_width + value_width) + value_width * width),
       .products_per_key = per_key,
       .values = 2 * (width + query_rank + row) + queries + heads * (row + 2 * latent_width + value_width)};
-  std::vector<TapSpec> taps{{"q_normed"}, {"q_roped"}, {"latent"}};
+  std::vector<TapSpec> taps{{"q_normed", {Split::own_heads}}, {"q_roped", {Split::own_heads}}, {"latent"}};
   if (indexer) {
     taps.insert(taps.end(), {{"index_q"}, {"index_k"}, {"topk"}});
     const int64_t index_queries = indexer->heads * indexer->width;

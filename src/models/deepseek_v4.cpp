@@ -1,4 +1,4 @@
-// T tokens, each n streams of width D. H heads of width Dh, whose last P channels have RoPE, attend to
+// T tokens, each n streams of width D. This rank's H heads of width Dh, whose last P channels have RoPE, attend to
 // entries that are both key and value. Their queries come from one latent of width R.
 
 #include "models/deepseek_v4.h"
@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "models/head_share.h"
 #include "models/layers.h"
 
 namespace farspan {
@@ -115,16 +116,18 @@ class CompressedAttention {
         norm_(RmsNorm::load(weights, layer + ".input_layernorm", c.width, c.eps)),
         window_track_(tracks.size()) {
     const std::string name = layer + ".self_attn";
+    const Interval own = HeadShare::of(weights.share(), c.heads, 1, c.output_groups).queries;
     const int64_t queries = c.heads * c.head_width;
     const int64_t between = c.output_groups * c.output_rank;
     down_ = weights.matrix({weights.linear(name + ".q_a_proj", {c.query_rank, c.width}),
                             weights.linear(name + ".kv_proj", {c.head_width, c.width})},
                            {.input_balance = norm_.balance});
     q_norm_ = RmsNorm::load(weights, name + ".q_a_norm", c.query_rank, c.eps);
-    q_up_ = weights.matrix({weights.linear(name + ".q_b_proj", {queries, c.query_rank})},
+    q_up_ = weights.matrix({weights.rows(weights.linear(name + ".q_b_proj", {queries, c.query_rank}), own * c.head_width)},
                            {.input_balance = q_norm_.balance});
     entry_norm_ = RmsNorm::load(weights, name + ".kv_norm", c.head_width, c.eps);
-    sinks_ = weights.vector(name + ".sinks", {c.heads});
+    const Vector sinks = weights.vector(name + ".sinks", {c.heads});
+    sinks_.assign(sinks.begin() + own.begin, sinks.begin() + own.end);
 
     TrackSpec entries{.key_width = c.head_width,
                       .value_width = c.head_width,
@@ -144,9 +147,13 @@ class CompressedAttention {
       if (sparse) indexer_.emplace(c, weights, name + ".compressor.indexer", kind.ratio, norm_, tracks);
     }
 
-    const Weight by_group = weights.linear(name + ".o_a_proj", {between, queries / c.output_groups}).weight;
-    output_down_ = matrices_by_group(weights, by_group, {.size = c.output_rank});
-    output_up_ = weights.matrix({weights.linear(name + ".o_b_proj", {c.width, between})});
+    // A rank has whole groups, or some columns of one.
+    const int64_t group = queries / c.output_groups;
+    const auto [begin, end] = own * c.head_width;
+    const Interval rows = Interval{begin / group, ceil_div(end, group)} * c.output_rank;
+    const Linear by_group = weights.columns(weights.rows(weights.linear(name + ".o_a_proj", {between, group}), rows), {begin % group, (end - 1) % group + 1});
+    output_down_ = matrices_by_group(weights, by_group.weight, {.size = c.output_rank});
+    output_up_ = weights.matrix({weights.columns(weights.linear(name + ".o_b_proj", {c.width, between}), rows)});
   }
 
   // x [T, D] -> [T, D]: one softmax over the window, the compressed entries and a sink.
@@ -185,8 +192,10 @@ class CompressedAttention {
     LayerRope::turn(ops, heads, angles, Rotation::interleaved_back);
     const Tensor out = heads.join_last();  // [T, H * Dh]
     pass.tap({"attn_out"}, out);
-    return ops.linear(ops.linear(out.split_last(out.shape[1] / c_.output_groups), output_down_).join_last(),
-                      *output_up_);
+    const Tensor between = ops.linear(out.split_last(out.shape[1] / std::ssize(output_down_)), output_down_);
+    const Tensor result = ops.linear(between.join_last(), *output_up_);
+    ops.sum_over_ranks(result);
+    return result;
   }
 
  private:

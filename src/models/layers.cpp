@@ -8,31 +8,56 @@
 namespace farspan {
 namespace {
 
-GatedMlp load_mlp(Weights& weights, const std::string& name, const MlpShape& shape, const RmsNorm& norm,
-                  Use use) {
-  const Linear gate = weights.linear(name + ".gate_proj", {shape.inner, shape.width}, shape.biased);
-  const Linear up = weights.linear(name + ".up_proj", {shape.inner, shape.width}, shape.biased);
-  const Linear down = weights.linear(name + ".down_proj", {shape.width, shape.inner}, shape.biased);
-  return {weights.matrix({gate, up}, {.input_balance = norm.balance, .use = use}),
-          weights.matrix({down}, {.use = use}), shape.limit};
+// Whole tiles of quantised weights keep to the fast kernels, if there are enough to go round.
+Interval inner_share(const Share& share, const Weight& down) {
+  int64_t unit = down.scales ? kE4m3Tile : 16;
+  while (unit > 2 && unit * share.ranks > down.inputs()) unit /= 2;
+  return share.of(down.inputs(), unit);
 }
 
-// Stored one by one as NAME.0 and so on, or stacked as NAME.gate_up_proj and NAME.down_proj.
+struct MlpLayers {
+  static MlpLayers load(Weights& weights, const std::string& name, const MlpShape& shape) {
+    return {weights.linear(name + ".gate_proj", {shape.inner, shape.width}, shape.biased),
+            weights.linear(name + ".up_proj", {shape.inner, shape.width}, shape.biased),
+            weights.linear(name + ".down_proj", {shape.width, shape.inner}, shape.biased), shape.limit};
+  }
+  GatedMlp prepare(Weights& weights, const RmsNorm& norm, Use use) const {
+    return {weights.matrix({gate, up}, {.input_balance = norm.balance, .use = use}),
+            weights.matrix({down}, {.use = use}), limit};
+  }
+
+  Linear gate;
+  Linear up;
+  Linear down;
+  float limit;
+};
+
+// This rank's columns, if it has any.
+std::optional<GatedMlp> load_mlp(Weights& weights, const std::string& name, const MlpShape& shape, const RmsNorm& norm) {
+  const MlpLayers whole = MlpLayers::load(weights, name, shape);
+  const Interval own = inner_share(weights.share(), whole.down.weight);
+  if (own.size() == 0) return std::nullopt;
+  return MlpLayers{weights.rows(whole.gate, own), weights.rows(whole.up, own), weights.columns(whole.down, own), shape.limit}.prepare(weights, norm, Use::always);
+}
+
+// This rank's, each whole. They are stored one by one as NAME.0 and so on, or stacked as NAME.gate_up_proj and
+// NAME.down_proj.
 std::vector<GatedMlp> load_experts(Weights& weights, const std::string& name, int64_t count,
                                    const MlpShape& shape, const RmsNorm& norm) {
+  const Interval own = weights.share().of(count);
   std::vector<GatedMlp> experts;
   if (!weights.contains(name + ".gate_up_proj") && !weights.contains(name + ".down_proj")) {
-    for (int64_t expert = 0; expert < count; ++expert) {
+    for (int64_t expert = own.begin; expert < own.end; ++expert) {
       // NOLINTNEXTLINE(performance-inefficient-vector-operation): the count is not checked yet
-      experts.push_back(load_mlp(weights, text("{}.{}", name, expert), shape, norm, Use::seldom));
+      experts.push_back(MlpLayers::load(weights, text("{}.{}", name, expert), shape).prepare(weights, norm, Use::seldom));
     }
     return experts;
   }
   const std::vector<Weight> gate_up =
-      weights.stack(name + ".gate_up_proj", {count, 2 * shape.inner, shape.width});
-  const std::vector<Weight> down = weights.stack(name + ".down_proj", {count, shape.width, shape.inner});
-  experts.reserve(count);
-  for (int64_t expert = 0; expert < count; ++expert) {
+      weights.stack(name + ".gate_up_proj", {count, 2 * shape.inner, shape.width}, own);
+  const std::vector<Weight> down = weights.stack(name + ".down_proj", {count, shape.width, shape.inner}, own);
+  experts.reserve(own.size());
+  for (int64_t expert = 0; expert < own.size(); ++expert) {
     experts.push_back(
         {weights.matrix({Linear{gate_up[expert]}}, {.input_balance = norm.balance, .use = Use::seldom}),
          weights.matrix({Linear{down[expert]}}, {.use = Use::seldom}), shape.limit});
@@ -52,7 +77,7 @@ FeedForward::FeedForward(const DecoderConfig& c, Weights& weights, const std::st
     : routing_(c.router), norm_(RmsNorm::load(weights, layer + ".post_attention_layernorm", c.width, c.eps)) {
   const std::string name = layer + ".mlp";
   if (kind == MlpKind::dense) {
-    mlp_ = load_mlp(weights, name, c.mlp, norm_, Use::always);
+    mlp_ = load_mlp(weights, name, c.mlp, norm_);
     return;
   }
   router_ = weights.matrix({weights.plain_linear(name + ".gate", {c.experts, c.width})}, {.exact = true});
@@ -62,24 +87,30 @@ FeedForward::FeedForward(const DecoderConfig& c, Weights& weights, const std::st
     router_bias_ = weights.vector(name + ".gate.e_score_correction_bias", {c.experts});
   }
   if (c.shared_expert.inner > 0)
-    mlp_ = load_mlp(weights, name + ".shared_experts", c.shared_expert, norm_, Use::always);
+    mlp_ = load_mlp(weights, name + ".shared_experts", c.shared_expert, norm_);
   experts_ = load_experts(weights, name + ".experts", c.experts, c.expert, norm_);
+  first_expert_ = weights.share().of(c.experts).begin;
 }
 
 void FeedForward::add_to(const Tensor& sum, const Tensor& x, const Pass& pass) const {
   Ops& ops = pass.ops;
   const auto scope = ops.scope();
   const Tensor normed = norm_(ops, x);
+  Routing routing;
   if (router_) {
     const Tensor logits = ops.linear(normed, *router_);  // [T, E]
     const Tensor table = Tensor::dense(experts_of_token_.data(), DType::i32, {std::ssize(experts_of_token_)});
     const Tensor chosen = experts_of_token_.empty()
                               ? ops.choose_experts(logits, view(router_bias_), routing_)
                               : ops.take_rows(table.split_last(routing_.top_k), pass.tokens);
-    pass.tap({.name = "experts", .choices = std::ssize(experts_)}, chosen);
-    ops.add_experts(sum, normed, experts_, ops.weigh_experts(logits, chosen, routing_));
+    pass.tap({.name = "experts", .choices = router_->outputs}, chosen);
+    routing = ops.weigh_experts(logits, chosen, routing_);
+    routing.first_expert = first_expert_;
   }
-  if (mlp_) ops.add_gated_mlp(sum, normed, *mlp_);
+  ops.add_over_ranks(sum, [&] {
+    if (!experts_.empty()) ops.add_experts(sum, normed, experts_, routing);
+    if (mlp_) ops.add_gated_mlp(sum, normed, *mlp_);
+  });
 }
 
 Vocabulary Vocabulary::load(const DecoderConfig& c, Weights& weights) {
@@ -91,7 +122,9 @@ Vocabulary Vocabulary::load(const DecoderConfig& c, Weights& weights) {
   const Tensor embedding = weights.table(one_table && has_head ? "lm_head.weight" : embedding_name, shape);
   Weights& last = weights.of_head();
   RmsNorm norm = RmsNorm::load(last, "model.norm", c.width, c.eps);
-  auto head = last.matrix({one_table ? Linear{embedding} : last.plain_linear("lm_head", shape)},
+  require(weights.share().ranks <= c.vocab_size, "tensor_parallel_size must be at most the vocabulary's {}", c.vocab_size);
+  const Interval own = weights.share().of(c.vocab_size);
+  auto head = last.matrix({one_table ? Linear{embedding.slice(0, own.begin, own.end)} : last.rows(last.plain_linear("lm_head", shape), own)},
                           {.input_balance = norm.balance});
   return {embedding, std::move(norm), std::move(head)};
 }

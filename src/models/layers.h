@@ -36,11 +36,12 @@ class FeedForward {
  private:
   RouterOptions routing_;
   RmsNorm norm_;
-  std::optional<GatedMlp> mlp_;  // for all tokens
+  std::optional<GatedMlp> mlp_;  // for all tokens: this rank's columns, if it has any
   std::unique_ptr<Matrix> router_;
   Vector router_bias_;
   std::vector<int32_t> experts_of_token_;  // [vocabulary, top_k]
-  std::vector<GatedMlp> experts_;
+  std::vector<GatedMlp> experts_;  // this rank's
+  int64_t first_expert_ = 0;
 };
 
 // The two ends of a model.
@@ -52,7 +53,7 @@ struct Vocabulary {
 
   Tensor embedding;  // stays in the file: only the rows in use are read
   RmsNorm norm;
-  std::unique_ptr<Matrix> head;
+  std::unique_ptr<Matrix> head;  // this rank's rows
 };
 
 // The rows of `all` fall into groups of `size`. Each gives a matrix of its rows [begin, end).

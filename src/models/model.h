@@ -18,8 +18,12 @@ namespace farspan {
 
 class Config;
 
+// What a rank has of a value [T, ...], along its second axis.
+enum class Split : uint8_t { all, own_heads, own_kv_heads };
+
 struct TapSpec {
   std::string_view name;
+  std::array<Split, 3> parts{};
   bool by_name_only = false;  // it repeats other taps, so a wildcard passes over it
 };
 
@@ -27,7 +31,9 @@ struct TapSpec {
 struct ModelSpec {
   std::string model_type;
   int64_t layers = 0;
-  int64_t heads = 0;
+  int64_t width = 0;
+  int64_t heads = 0;  // of all ranks, unlike those of `tracks`
+  int64_t kv_heads = 1;
   int64_t vocab_size = 0;
   int64_t max_positions = 0;     // RoPE scaling included
   int64_t native_positions = 0;  // what a YaRN option would give as original_max_position_embeddings
@@ -89,7 +95,7 @@ class Model {
   virtual const ModelSpec& spec() const = 0;
   // The state [T, width] after the last layer.
   virtual Tensor forward(Pass& pass) const = 0;
-  // Any rows of that state -> f32 [rows, vocab_size]
+  // Any rows of that state -> f32 [rows, this rank's share of vocab_size]
   virtual Tensor logits(Ops& ops, const Tensor& state) const = 0;
 };
 

@@ -1,4 +1,4 @@
-// T tokens of width D; H query heads and Hkv key and value heads of width Dh.
+// T tokens of width D. This rank has H query heads and Hkv key and value heads of width Dh.
 
 #include "models/qwen3.h"
 
@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "models/balance.h"
+#include "models/head_share.h"
 #include "models/layers.h"
 
 namespace farspan {
@@ -22,26 +23,28 @@ Vector for_each_head(const Vector& values, int64_t heads) {
 class Attention {
  public:
   Attention(const Qwen3Config& c, Weights& weights, const std::string& layer)
-      : c_(c), norm_(RmsNorm::load(weights, layer + ".input_layernorm", c.width, c.eps)) {
+      : c_(c), own_(HeadShare::of(weights.share(), c.heads, c.kv_heads)), norm_(RmsNorm::load(weights, layer + ".input_layernorm", c.width, c.eps)) {
     const std::string name = layer + ".self_attn";
-    const Linear q = weights.linear(name + ".q_proj", {c.heads * c.head_width, c.width}, c.qkv_biased);
-    const Linear k = weights.linear(name + ".k_proj", {c.kv_heads * c.head_width, c.width}, c.qkv_biased);
-    const Linear v = weights.linear(name + ".v_proj", {c.kv_heads * c.head_width, c.width}, c.qkv_biased);
-    const Linear o = weights.linear(name + ".o_proj", {c.width, c.heads * c.head_width}, c.output_biased);
+    const Shape queries{c.heads * c.head_width, c.width};
+    const Shape keys{c.kv_heads * c.head_width, c.width};
+    const Linear q = weights.rows(weights.linear(name + ".q_proj", queries, c.qkv_biased), own_.queries * c.head_width);
+    const Linears k = weights.rows(weights.linear(name + ".k_proj", keys, c.qkv_biased), own_.kv_channels(c.head_width));
+    const Linears v = weights.rows(weights.linear(name + ".v_proj", keys, c.qkv_biased), own_.kv_channels(c.head_width));
+    const Linear o = weights.linear(name + ".o_proj", {c.width, queries[0]}, c.output_biased);
     if (c.qk_norms) {
       q_norm_ = RmsNorm::load(weights, name + ".q_norm", c.head_width, c.eps);
       k_norm_ = RmsNorm::load(weights, name + ".k_norm", c.head_width, c.eps);
     }
     key_balance_ = key_balance(
-        q_norm_ ? for_each_head(q_norm_->weight, c.heads) : weights.output_sizes(q, norm_.weight),
-        k_norm_ ? for_each_head(k_norm_->weight, c.kv_heads) : weights.output_sizes(k, norm_.weight),
+        q_norm_ ? for_each_head(q_norm_->weight, heads()) : weights.output_sizes({q}, norm_.weight),
+        k_norm_ ? for_each_head(k_norm_->weight, kv_heads()) : weights.output_sizes(k, norm_.weight),
         c.head_width);
-    qkv_ = weights.matrix({q, k, v}, {.input_balance = norm_.balance});
-    output_ = weights.matrix({o});
+    qkv_ = weights.matrix(stacked({{q}, k, v}), {.input_balance = norm_.balance});
+    output_ = weights.matrix({weights.columns(o, own_.queries * c.head_width)});
   }
 
   TrackSpec track() const {
-    return {.heads = c_.kv_heads,
+    return {.heads = kv_heads(),
             .key_width = c_.head_width,
             .value_width = c_.head_width,
             .key_balance = view(key_balance_).split_last(c_.head_width),
@@ -56,9 +59,9 @@ class Attention {
     const Tensor normed = norm_(ops, x);
     pass.tap({"x_normed"}, normed);
     const Tensor qkv = ops.linear(normed, *qkv_).split_last(c_.head_width);
-    Tensor q = qkv.slice(1, 0, c_.heads);                                 // [T, H, Dh]
-    Tensor k = qkv.slice(1, c_.heads, c_.heads + c_.kv_heads);            // [T, Hkv, Dh]
-    const Tensor v = qkv.slice(1, c_.heads + c_.kv_heads, qkv.shape[1]);  // [T, Hkv, Dh]
+    Tensor q = qkv.slice(1, 0, heads());                                 // [T, H, Dh]
+    Tensor k = qkv.slice(1, heads(), heads() + kv_heads());            // [T, Hkv, Dh]
+    const Tensor v = qkv.slice(1, heads() + kv_heads(), qkv.shape[1]);  // [T, Hkv, Dh]
     if (q_norm_) q = (*q_norm_)(ops, q);
     if (k_norm_) k = (*k_norm_)(ops, k);
     pass.tap({"q_normed"}, q);
@@ -75,11 +78,15 @@ class Attention {
     cache.attend(q, static_cast<float>(1 / std::sqrt(c_.head_width)), attended);
     const Tensor out = ops.finish(attended).join_last();  // [T, H * Dh]
     pass.tap({"attn_out"}, out);
-    ops.add_linear(x, out, *output_);
+    ops.add_over_ranks(x, [&] { ops.add_linear(x, out, *output_); });
   }
 
  private:
+  int64_t heads() const { return own_.queries.size(); }
+  int64_t kv_heads() const { return std::ssize(own_.kv); }
+
   const Qwen3Config& c_;
+  HeadShare own_;
   RmsNorm norm_;
   std::optional<RmsNorm> q_norm_;
   std::optional<RmsNorm> k_norm_;

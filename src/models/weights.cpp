@@ -27,6 +27,22 @@ std::string scales_name(const Checkpoint* checkpoint, const std::string& weight)
   return as_deepseek ? of_deepseek : weight + "_scale_inv";
 }
 
+// Sums side by side, which the compiler may put in one vector without reordering any.
+constexpr int64_t kSums = 16;
+
+// `row` is scratch, padded with zeros to a multiple of kSums.
+float output_size(const Linear& layer, int64_t output, std::span<const float> input_sizes, Vector& row) {
+  const int64_t inputs = layer.weight.inputs();
+  layer.weight.read(output, 0, inputs, row.data());
+  for (int64_t i = 0; i < inputs; ++i) row[i] *= input_sizes[i];
+  std::array<float, kSums> sums{};
+  for (int64_t first = 0; first < inputs; first += kSums) {
+    for (int64_t i = 0; i < kSums; ++i) sums[i] += row[first + i] * row[first + i];
+  }
+  const float bias = layer.bias.empty() ? 0 : layer.bias[output];
+  return std::sqrt(std::accumulate(sums.begin(), sums.end(), bias * bias));
+}
+
 }  // namespace
 
 Weights& Weights::beyond() {
@@ -145,16 +161,36 @@ Linear Weights::plain_linear(const std::string& name, const Shape& shape) {
   return {weight(name + ".weight", shape, formats_.plain)};
 }
 
-std::vector<Weight> Weights::stack(const std::string& name, const Shape& shape) {
+std::vector<Weight> Weights::stack(const std::string& name, const Shape& shape, Interval own) {
   const Weight all = weight(name, shape, formats_.experts);
+  sizes_.stored_bytes -= all.bytes() / shape[0] * (shape[0] - own.size());
   std::vector<Weight> matrices;
-  matrices.reserve(shape[0]);
-  for (int64_t i = 0; i < shape[0]; ++i)
+  matrices.reserve(own.size());
+  for (int64_t i = own.begin; i < own.end; ++i)
     matrices.emplace_back(all.codes[i], all.scales ? all.scales[i] : Tensor{});
   return matrices;
 }
 
-std::unique_ptr<Matrix> Weights::matrix(const std::vector<Linear>& layers, const MatrixOptions& options) {
+Linears Weights::rows(const Linear& whole, const std::vector<Interval>& runs) {
+  Linears parts;
+  sizes_.stored_bytes -= whole.weight.bytes();
+  for (const auto [begin, end] : runs) {
+    Linear& part = parts.emplace_back(Linear{whole.weight.rows(begin, end)});
+    if (!whole.bias.empty()) part.bias.assign(whole.bias.begin() + begin, whole.bias.begin() + end);
+    sizes_.stored_bytes += part.weight.bytes();
+  }
+  return parts;
+}
+
+Linear Weights::columns(const Linear& whole, Interval own) {
+  require((own.begin | own.end) % values_per_element(whole.weight.codes.dtype) == 0,
+          "tensor_parallel_size {} would cut a matrix between two FP4 values of one byte", share().ranks);
+  Linear part{whole.weight.columns(own.begin, own.end), share().rank == 0 ? whole.bias : Vector{}};
+  sizes_.stored_bytes += part.weight.bytes() - whole.weight.bytes();
+  return part;
+}
+
+std::unique_ptr<Matrix> Weights::matrix(const Linears& layers, const MatrixOptions& options) {
   MatrixSource source{
       .parts = {}, .exact = options.exact, .transposed = options.transposed, .use = options.use};
   Vector bias;
@@ -183,22 +219,12 @@ std::unique_ptr<Matrix> Weights::matrix(const std::vector<Linear>& layers, const
   return matrix;
 }
 
-Vector Weights::output_sizes(const Linear& layer, std::span<const float> input_sizes) const {
-  Vector sizes(layer.weight.outputs(), 1);
-  if (backend_ == nullptr) return sizes;
-  // Sums side by side, which the compiler may put in one vector without reordering any.
-  constexpr int64_t kSums = 16;
-  const int64_t inputs = layer.weight.inputs();
-  Vector row(round_up(inputs, kSums));
-  for (int64_t output = 0; output < std::ssize(sizes); ++output) {
-    layer.weight.read(output, 0, inputs, row.data());
-    for (int64_t i = 0; i < inputs; ++i) row[i] *= input_sizes[i];
-    std::array<float, kSums> sums{};
-    for (int64_t first = 0; first < inputs; first += kSums) {
-      for (int64_t i = 0; i < kSums; ++i) sums[i] += row[first + i] * row[first + i];
-    }
-    const float bias = layer.bias.empty() ? 0 : layer.bias[output];
-    sizes[output] = std::sqrt(std::accumulate(sums.begin(), sums.end(), bias * bias));
+Vector Weights::output_sizes(const Linears& layers, std::span<const float> input_sizes) const {
+  Vector sizes;
+  for (const Linear& layer : layers) {
+    Vector row(round_up(layer.weight.inputs(), kSums));
+    for (int64_t output = 0; output < layer.weight.outputs(); ++output)
+      sizes.push_back(backend_ != nullptr ? output_size(layer, output, input_sizes, row) : 1);
   }
   return sizes;
 }

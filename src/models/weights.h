@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
+#include "core/share.h"
 #include "ops/backend.h"
 
 namespace farspan {
@@ -25,6 +26,13 @@ struct Linear {
   Weight weight;  // [out, in]
   Vector bias{};
 };
+using Linears = std::vector<Linear>;  // stacked along the output
+
+inline Linears stacked(std::initializer_list<Linears> parts) {
+  Linears all;
+  for (const Linears& part : parts) all.insert(all.end(), part.begin(), part.end());
+  return all;
+}
 
 struct MatrixOptions {
   std::span<const float> input_balance{};
@@ -42,7 +50,7 @@ struct WeightFormats {
 };
 
 struct WeightSizes {
-  int64_t stored_bytes = 0;  // of all tensors that the model reads
+  int64_t stored_bytes = 0;  // of all that this rank reads
   int64_t coded_bytes = 0;   // of the quantised matrices
   // Of the other matrices, which a back end may keep in a form of its own.
   int64_t common_values = 0;
@@ -59,6 +67,7 @@ struct Extent {
   int64_t layers = std::numeric_limits<int64_t>::max();
   bool last_feed_forward = true;
   bool head = true;
+  Share share{};  // of each layer
 };
 
 // Takes tensors from a checkpoint, checked against the shapes that the config implies, to a back end.
@@ -71,9 +80,10 @@ class Weights {
   Weights(const Checkpoint& checkpoint, Backend* backend, const Extent& extent = {})
       : checkpoint_(&checkpoint), backend_(backend), extent_(extent) {}
   // With no checkpoint either, it grants each tensor that is asked for, and only adds up their sizes.
-  explicit Weights(const WeightFormats& formats) : formats_(formats) {}
+  explicit Weights(const WeightFormats& formats, const Extent& extent = {}) : extent_(extent), formats_(formats) {}
 
   const Extent& extent() const { return extent_; }
+  const Share& share() const { return extent_.share; }
   // These weights, or beyond the extent imagined ones, which open no shard.
   Weights& of_feed_forward(int64_t layer) {
     return extent_.last_feed_forward || layer + 1 < extent_.layers ? *this : beyond();
@@ -96,13 +106,19 @@ class Weights {
   Linear linear(const std::string& name, const Shape& shape, bool biased = false);
   // The same, of a layer that a quantised model normally keeps in floats.
   Linear plain_linear(const std::string& name, const Shape& shape);
-  // NAME [count, out, in]
-  std::vector<Weight> stack(const std::string& name, const Shape& shape);
+  // Some of NAME [count, out, in].
+  std::vector<Weight> stack(const std::string& name, const Shape& shape, Interval own);
+
+  // This rank's part of a layer; the rest is never read. With rows it has some of the outputs. With columns it
+  // has a term of their sum, and only rank 0 has the bias.
+  Linears rows(const Linear& whole, const std::vector<Interval>& runs);
+  Linear rows(const Linear& whole, Interval own) { return rows(whole, std::vector{own})[0]; }
+  Linear columns(const Linear& whole, Interval own);
 
   // One matrix of layers that read the same input, stacked along the output.
-  std::unique_ptr<Matrix> matrix(const std::vector<Linear>& layers, const MatrixOptions& options = {});
+  std::unique_ptr<Matrix> matrix(const Linears& layers, const MatrixOptions& options = {});
   // The typical size of each output of a layer whose inputs are independent and of the given sizes.
-  Vector output_sizes(const Linear& layer, std::span<const float> input_sizes) const;
+  Vector output_sizes(const Linears& layers, std::span<const float> input_sizes) const;
 
   // Of what has been taken so far.
   const WeightSizes& sizes() const { return sizes_; }

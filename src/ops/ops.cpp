@@ -136,9 +136,49 @@ void Ops::round_as(const Tensor& x, const Coding& coding) {
 
 Tensor Ops::zeros(const Shape& shape) {
   const Tensor out = arena_.tensor(shape);
-  device_ != nullptr ? device_->zero(out.data, out.bytes())
-                     : void(std::fill_n(out.at<float>(), shape.elements(), 0.0F));
+  clear(out);
   return out;
+}
+
+void Ops::clear(const Tensor& x) {
+  device_ != nullptr ? device_->zero(x.data, x.bytes()) : void(std::fill_n(x.at<float>(), x.shape.elements(), 0.0F));
+}
+
+void Ops::add_over_ranks(const Tensor& sum, FunctionRef<void()> add) {
+  if (exchange_ != nullptr && exchange_->share().rank > 0) clear(sum);
+  add();
+  sum_over_ranks(sum);
+}
+
+void Ops::sum_over_ranks(const Tensor& x) {
+  if (exchange_ == nullptr) return;
+  expect("sum over ranks", x, {kAny, kAny});
+  FARSPAN_INVARIANT(x.is_dense());
+  const auto [rank, ranks] = exchange_->share();
+  const Arena::Scope scope(arena_);
+  const bool by_slices = sums_by_slices(x.shape[0], x.shape[1], ranks);
+  const Tensor parts = arena_.tensor({ranks, x.shape[0], x.shape[1] / (by_slices ? ranks : 1)});
+  const int64_t count = parts.strides[0];
+  if (!by_slices) {
+    exchange_->all_gather(x.at<float>(), parts.at<float>(), count);
+    return add_up(parts, x);
+  }
+  const Tensor own = Tensor::dense(x.data, DType::f32, parts.shape)[rank];
+  exchange_->all_to_all(x.at<float>(), parts.at<float>(), count);
+  add_up(parts, own);
+  exchange_->all_gather(own.at<float>(), x.at<float>(), count);
+}
+
+// [n, T, D] -> [T, D], as a mixture of streams whose weights are all 1.
+void Ops::add_up(const Tensor& parts, const Tensor& sum) {
+  static constexpr std::array<float, 8> kOnes{1, 1, 1, 1, 1, 1, 1, 1};
+  const Tensor ones = constant(Tensor::dense(kOnes.data(), DType::f32, {std::ssize(kOnes)}));
+  for (int64_t first = 0; first < parts.shape[0]; first += std::ssize(kOnes)) {
+    const int64_t n = std::min(std::ssize(kOnes), parts.shape[0] - first);
+    backend_.mix({ones.data, DType::f32, {sum.shape[0], 1, n}, {0, 0, 1}},
+                 {parts.address(first), DType::f32, {sum.shape[0], n, sum.shape[1]}, {parts.strides[1], parts.strides[0], 1}},
+                 by_head(sum), first == 0 ? Write::replace : Write::add);
+  }
 }
 
 void Ops::add_gated_mlp(const Tensor& sum, const Tensor& x, const GatedMlp& mlp) {

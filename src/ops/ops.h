@@ -2,8 +2,10 @@
 
 #include <span>
 
+#include "core/function_ref.h"
 #include "core/memory.h"
 #include "ops/backend.h"
+#include "ops/exchange.h"
 
 namespace farspan {
 
@@ -12,8 +14,10 @@ namespace farspan {
 // host holds them, and must last and stay the same as long as the back end.
 class Ops {
  public:
-  explicit Ops(Backend& backend)
+  // With several ranks there is an exchange, which outlives it.
+  explicit Ops(Backend& backend, Exchange* exchange = nullptr)
       : backend_(backend),
+        exchange_(exchange),
         device_(backend.device()),
         arena_(device_ != nullptr ? &device_->memory() : nullptr) {}
 
@@ -48,6 +52,10 @@ class Ops {
   void round_as(const Tensor& x, const Coding& coding);
 
   Tensor zeros(const Shape& shape);
+  // `add` adds this rank's part to `sum` [T, D], which it must not read. Then all ranks have the whole.
+  void add_over_ranks(const Tensor& sum, FunctionRef<void()> add);
+  // x [T, D] becomes the sum of every rank's, in their order.
+  void sum_over_ranks(const Tensor& x);
   void add_gated_mlp(const Tensor& sum, const Tensor& x, const GatedMlp& mlp);
   Tensor choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options);
   Routing weigh_experts(const Tensor& logits, const Tensor& chosen, const RouterOptions& options);
@@ -74,8 +82,11 @@ class Ops {
   Tensor constant(const Tensor& values) const {
     return device_ != nullptr ? device_->constant(values) : values;
   }
+  void clear(const Tensor& x);
+  void add_up(const Tensor& parts, const Tensor& sum);
 
   Backend& backend_;
+  Exchange* exchange_;
   Device* device_;
   Arena arena_;
   std::vector<const Matrix*> matrices_;

@@ -22,6 +22,7 @@ struct RouterOptions {
 struct Routing {
   Tensor experts;  // i32 [T, k]
   Tensor weights;  // f32 [T, k]
+  int64_t first_expert = 0;  // of those that this rank holds
 };
 
 // For one token. The best k by affinity plus the optional bias, best first; ties go to the lower expert.

@@ -131,7 +131,6 @@ void experts(Machine& machine, const Tensor& x, std::span<const GatedMlp> expert
              const Tensor& out) {
   const int64_t tokens = x.shape[0];
   const int64_t top_k = routing.experts.shape[1];
-  if (tokens == 0) return;
   Arena& scratch = machine.scratch;
   const Arena::Scope scope(scratch);
 
@@ -140,12 +139,19 @@ void experts(Machine& machine, const Tensor& x, std::span<const GatedMlp> expert
   auto* next_row = scratch.array<int64_t>(count);
   std::fill_n(next_row, count, 0);
   const auto expert_of = [&](int64_t choice) {
-    return *routing.experts.at<int32_t>(choice / top_k, choice % top_k);
+    return *routing.experts.at<int32_t>(choice / top_k, choice % top_k) - routing.first_expert;
   };
-  for (int64_t choice = 0; choice < tokens * top_k; ++choice) ++next_row[expert_of(choice)];
+  const auto is_held = [&](int64_t choice) { return 0 <= expert_of(choice) && expert_of(choice) < count; };
+  int64_t held = 0;
+  for (int64_t choice = 0; choice < tokens * top_k; ++choice) {
+    if (!is_held(choice)) continue;
+    ++next_row[expert_of(choice)];
+    ++held;
+  }
+  if (held == 0) return;
   const int64_t width = out.shape[1];
-  const Tensor hidden = scratch.tensor({tokens * top_k, experts[0].gate_up->outputs});
-  const Tensor results = scratch.tensor({tokens * top_k, width});
+  const Tensor hidden = scratch.tensor({held, experts[0].gate_up->outputs});
+  const Tensor results = scratch.tensor({held, width});
   auto* gate_ups = scratch.array<Product>(count);
   auto* downs = scratch.array<Product>(count);
   size_t used = 0;
@@ -159,8 +165,9 @@ void experts(Machine& machine, const Tensor& x, std::span<const GatedMlp> expert
     first += rows;
   }
   auto* row_of_choice = scratch.array<int64_t>(tokens * top_k);
-  auto* token_of_row = scratch.array<int32_t>(tokens * top_k);
+  auto* token_of_row = scratch.array<int32_t>(held);
   for (int64_t choice = 0; choice < tokens * top_k; ++choice) {
+    if (!is_held(choice)) continue;
     row_of_choice[choice] = next_row[expert_of(choice)]++;
     token_of_row[row_of_choice[choice]] = static_cast<int32_t>(choice / top_k);
   }
@@ -171,6 +178,7 @@ void experts(Machine& machine, const Tensor& x, std::span<const GatedMlp> expert
            {.x_stride = hidden.strides[0], .out_stride = width, .gated = experts.data()});
   machine.pool.for_each(tokens, top_k * width, [&](int64_t token) {
     for (int64_t rank = 0; rank < top_k; ++rank) {
+      if (!is_held(token * top_k + rank)) continue;
       machine.table.rows.add_scaled(out.at<float>(token),
                                     results.at<float>(row_of_choice[token * top_k + rank]),
                                     *routing.weights.at<float>(token, rank), width);

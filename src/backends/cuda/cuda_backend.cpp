@@ -28,6 +28,7 @@ class GpuOps final : public CudaBackend {
   }
   Device* device() override { return &gpu_; }
   void use_stream(void* stream) override { gpu_.use_stream(static_cast<cuda::Stream>(stream)); }
+  void* current_stream() override { return stream(); }
   std::optional<int> gpu_holding(const void* address) const override {
     return cuda::runtime::gpu_holding(address);
   }

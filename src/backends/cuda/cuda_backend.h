@@ -20,6 +20,7 @@ class CudaBackend : public Backend {
  public:
   // Queues later work on a caller's cudaStream_t, after all the work so far. Null is the default stream.
   virtual void use_stream(void* stream) = 0;
+  virtual void* current_stream() = 0;
   // Unset for the host's memory, pinned or not.
   virtual std::optional<int> gpu_holding(const void* address) const = 0;
 

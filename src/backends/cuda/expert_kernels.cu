@@ -22,7 +22,7 @@ struct PlaceChoices {
     const auto index_at = [&](int turn) { return (warp_index() * turns + turn) * kLanes + lane_index(); };
     const auto chosen = [&](int turn) {
       const int index = index_at(turn);
-      return index < count ? choices.experts.at(index / choices.top_k)[index % choices.top_k] : INT32_MAX;
+      return index < count ? choices.expert(index / choices.top_k, index % choices.top_k) : INT32_MAX;
     };
     const auto add = [](uint32_t a, uint32_t b) { return a + b; };
 
@@ -47,7 +47,7 @@ struct PlaceChoices {
       if (other == expert) {
         const int place = row + count_bits(votes & ((1U << lane_index()) - 1));
         choices.rows[index_at(turn)] = place;
-        origins[place] = {expert, index_at(turn) / choices.top_k};
+        origins[place] = {expert < choices.held ? expert : 0, index_at(turn) / choices.top_k};
       }
       row += count_bits(votes);
     });
@@ -89,14 +89,14 @@ struct ListTiles {
 
 }  // namespace
 
-void launch_sort_choices(const RowOrder& order, const Choices& choices, int experts, int32_t* starts,
+void launch_sort_choices(const RowOrder& order, const Choices& choices, int32_t* starts,
                          RowOrigin* origins, RowTile* tiles, Stream stream) {
   if (order.rows <= 8 * kLanes) {
-    launch(PlaceChoices<1>{choices, order.rows, starts, origins}, {experts}, stream);
+    launch(PlaceChoices<1>{choices, order.rows, starts, origins}, {choices.held + 1}, stream);
   } else {
-    launch(PlaceChoices<8>{choices, order.rows, starts, origins}, {experts}, stream);
+    launch(PlaceChoices<8>{choices, order.rows, starts, origins}, {choices.held + 1}, stream);
   }
-  launch(ListTiles{starts, experts, order.tile_rows, order.tile_count, tiles}, {}, stream);
+  launch(ListTiles{starts, choices.held, order.tile_rows, order.tile_count, tiles}, {}, stream);
 }
 
 }  // namespace farspan::cuda

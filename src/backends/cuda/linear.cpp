@@ -45,7 +45,7 @@ RowOrder sort_choices(const MatrixTable& table, int64_t tokens, const Choices& c
                        .rows = static_cast<int>(rows),
                        .tile_rows = tile_rows,
                        .tile_count = static_cast<int>(most_tiles)};
-  launch_sort_choices(order, choices, table.count, queue.scratch.array<int32_t>(table.count + 1), origins,
+  launch_sort_choices(order, choices, queue.scratch.array<int32_t>(table.count + 2), origins,
                       tiles, queue.stream);
   return order;
 }
@@ -157,7 +157,9 @@ void Linear::experts(const Tensor& x, std::span<const GatedMlp> experts, const R
     const Choices choices{.experts = shared_rows<const int32_t>(routing.experts.slice(0, begin, end)),
                           .weights = shared_rows<const float>(routing.weights.slice(0, begin, end)),
                           .rows = queue.scratch.array<int32_t>((end - begin) * top_k),
-                          .top_k = static_cast<int>(top_k)};
+                          .top_k = static_cast<int>(top_k),
+ .first_held = static_cast<int>(routing.first_expert),
+ .held = mlps.down.count};
     const RowOrder order = sort_choices(mlps.down, end - begin, choices, queue);
     launch_add_choices(order, choices, apply(mlps, order, x.slice(0, begin, end), queue), mlps.down.outputs,
                        shared_rows<float>(out.slice(0, begin, end)), queue.stream);

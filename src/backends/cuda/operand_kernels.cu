@@ -168,8 +168,9 @@ struct AddChoices {
     in_batches<1, 4>(
         0, choices.top_k,
         [&](int rank) {
-          const MatrixView& matrix = order.matrices[choices.experts.at(spot.token)[rank]];
-          return sums.result(matrix, choices.rows[spot.token * choices.top_k + rank], spot.unit);
+          const int expert = choices.expert(spot.token, rank);
+          if (expert == choices.held) return 0.0F;
+          return sums.result(order.matrices[expert], choices.rows[spot.token * choices.top_k + rank], spot.unit);
         },
         [&](int rank, float result) { total = fmaf(choices.weights.at(spot.token)[rank], result, total); });
     out.at(spot.token)[spot.unit] = total;

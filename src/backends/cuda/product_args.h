@@ -106,9 +106,18 @@ struct Choices {
   Rows<const float> weights;
   int32_t* rows = nullptr;  // [T, top_k]: where each comes in the order
   int top_k = 0;
+  int first_held = 0;
+  int held = 0;
+
+  // Among the experts that this rank holds. Any other counts as one past the last.
+  FARSPAN_DEVICE int expert(int token, int rank) const {
+    const int index = experts.at(token)[rank] - first_held;
+    return index < 0 ? held : lesser(index, held);
+  }
 };
-// Fills choices.rows, `origins` and `tiles`, which are the order's. `starts` [experts + 1] is scratch.
-void launch_sort_choices(const RowOrder& order, const Choices& choices, int experts, int32_t* starts,
+// Fills choices.rows, `origins` and `tiles`, which are the order's. The choices of other ranks' experts come
+// last, and are in no tile. `starts` [held + 2] is scratch.
+void launch_sort_choices(const RowOrder& order, const Choices& choices, int32_t* starts,
                          RowOrigin* origins, RowTile* tiles, Stream stream);
 void launch_add_choices(const RowOrder& order, const Choices& choices, const RawSums& sums, int width,
                         Rows<float> out, Stream stream);

@@ -234,8 +234,9 @@ class ReferenceBackend final : public HostBackend {
                const Tensor& out) override {
     for (int64_t t = 0; t < x.shape[0]; ++t) {
       for (int64_t rank = 0; rank < routing.experts.shape[1]; ++rank) {
-        const GatedMlp& expert = experts[*routing.experts.at<int32_t>(t, rank)];
-        add(out.at<float>(t), apply(expert, x.at<float>(t)), *routing.weights.at<float>(t, rank));
+        const int64_t expert = *routing.experts.at<int32_t>(t, rank) - routing.first_expert;
+        if (expert < 0 || expert >= std::ssize(experts)) continue;
+        add(out.at<float>(t), apply(experts[expert], x.at<float>(t)), *routing.weights.at<float>(t, rank));
       }
     }
   }
