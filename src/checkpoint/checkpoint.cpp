@@ -70,7 +70,8 @@ Tensor Checkpoint::tensor(std::string_view name) const {
 
 void Checkpoint::release(const Tensor& part) const {
   // Some columns of a matrix lie all over it.
-  const int64_t bytes = part.rank() == 2 ? part.shape[0] * part.strides[0] * size_of(part.dtype) : part.bytes();
+  const int64_t bytes =
+      part.rank() == 2 ? part.shape[0] * part.strides[0] * size_of(part.dtype) : part.bytes();
   const std::scoped_lock lock(mutex_);
   for (const auto& [file, shard] : open_shards_) shard->mapping().release(part.data, bytes);
 }

@@ -1,6 +1,6 @@
-// T tokens of width D; H heads on this rank. A head's query and key have N channels without RoPE and P with it, and its
-// value has V. All heads' keys and values come from one latent of width C, and their queries from one of
-// width R.
+// T tokens of width D; H heads on this rank. A head's query and key have N channels without RoPE and P with
+// it, and its value has V. All heads' keys and values come from one latent of width C, and their queries from
+// one of width R.
 
 #include "models/deepseek_v3.h"
 
@@ -71,18 +71,23 @@ class LatentAttention {
     const int64_t queries = c.heads * query_width;
     const int64_t row = c.latent_width + c.rope_width;
     const Linear kv_a = weights.linear(name + ".kv_a_proj_with_mqa", {row, c.width}, c.biased);
-    const Linear q_a = c.query_rank > 0
-                           ? weights.linear(name + ".q_a_proj", {c.query_rank, c.width}, c.biased)
-                           : weights.rows(weights.linear(name + ".q_proj", {queries, c.width}), own * query_width);
+    const Linear q_a =
+        c.query_rank > 0
+            ? weights.linear(name + ".q_a_proj", {c.query_rank, c.width}, c.biased)
+            : weights.rows(weights.linear(name + ".q_proj", {queries, c.width}), own * query_width);
     down_ = weights.matrix({kv_a, q_a}, {.input_balance = norm_.balance});
     if (c.query_rank > 0) {
       q_norm_ = RmsNorm::load(weights, name + ".q_a_layernorm", c.query_rank, kInnerEps);
-      q_up_ = weights.matrix({weights.rows(weights.linear(name + ".q_b_proj", {queries, c.query_rank}), own * query_width)},
-                             {.input_balance = q_norm_.balance});
+      q_up_ = weights.matrix(
+          {weights.rows(weights.linear(name + ".q_b_proj", {queries, c.query_rank}), own * query_width)},
+          {.input_balance = q_norm_.balance});
     }
     latent_norm_ = RmsNorm::load(weights, name + ".kv_a_layernorm", c.latent_width, kInnerEps);
     const int64_t per_head = c.nope_width + c.value_width;
-    const Weight kv_b = weights.rows(weights.linear(name + ".kv_b_proj", {c.heads * per_head, c.latent_width}), own * per_head).weight;
+    const Weight kv_b =
+        weights
+            .rows(weights.linear(name + ".kv_b_proj", {c.heads * per_head, c.latent_width}), own * per_head)
+            .weight;
     key_up_ = matrices_by_group(weights, kv_b, {.size = per_head, .end = c.nope_width}, {.transposed = true});
     value_up_ = matrices_by_group(weights, kv_b, {.size = per_head, .begin = c.nope_width});
     const Linear o = weights.linear(name + ".o_proj", {c.width, c.heads * c.value_width}, c.biased);

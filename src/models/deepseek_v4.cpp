@@ -1,5 +1,5 @@
-// T tokens, each n streams of width D. This rank's H heads of width Dh, whose last P channels have RoPE, attend to
-// entries that are both key and value. Their queries come from one latent of width R.
+// T tokens, each n streams of width D. This rank's H heads of width Dh, whose last P channels have RoPE,
+// attend to entries that are both key and value. Their queries come from one latent of width R.
 
 #include "models/deepseek_v4.h"
 
@@ -123,8 +123,9 @@ class CompressedAttention {
                             weights.linear(name + ".kv_proj", {c.head_width, c.width})},
                            {.input_balance = norm_.balance});
     q_norm_ = RmsNorm::load(weights, name + ".q_a_norm", c.query_rank, c.eps);
-    q_up_ = weights.matrix({weights.rows(weights.linear(name + ".q_b_proj", {queries, c.query_rank}), own * c.head_width)},
-                           {.input_balance = q_norm_.balance});
+    q_up_ = weights.matrix(
+        {weights.rows(weights.linear(name + ".q_b_proj", {queries, c.query_rank}), own * c.head_width)},
+        {.input_balance = q_norm_.balance});
     entry_norm_ = RmsNorm::load(weights, name + ".kv_norm", c.head_width, c.eps);
     const Vector sinks = weights.vector(name + ".sinks", {c.heads});
     sinks_.assign(sinks.begin() + own.begin, sinks.begin() + own.end);
@@ -151,9 +152,12 @@ class CompressedAttention {
     const int64_t group = queries / c.output_groups;
     const auto [begin, end] = own * c.head_width;
     const Interval rows = Interval{begin / group, ceil_div(end, group)} * c.output_rank;
-    const Linear by_group = weights.columns(weights.rows(weights.linear(name + ".o_a_proj", {between, group}), rows), {begin % group, (end - 1) % group + 1});
+    const Linear by_group =
+        weights.columns(weights.rows(weights.linear(name + ".o_a_proj", {between, group}), rows),
+                        {begin % group, (end - 1) % group + 1});
     output_down_ = matrices_by_group(weights, by_group.weight, {.size = c.output_rank});
-    output_up_ = weights.matrix({weights.columns(weights.linear(name + ".o_b_proj", {c.width, between}), rows)});
+    output_up_ =
+        weights.matrix({weights.columns(weights.linear(name + ".o_b_proj", {c.width, between}), rows)});
   }
 
   // x [T, D] -> [T, D]: one softmax over the window, the compressed entries and a sink.

@@ -166,7 +166,8 @@ ModelSpec DeepSeekV4Config::spec() const {
         .products = per_entry * static_cast<double>(window),
         .values =
             (2 * streams.streams + 3) * width + 3 * queries + 2 * query_rank + 8 * head_width + between};
-    std::vector<TapSpec> taps{{"q_normed", {Split::own_heads}}, {"q_roped", {Split::own_heads}}, {"window_entry"}};
+    std::vector<TapSpec> taps{
+        {"q_normed", {Split::own_heads}}, {"q_roped", {Split::own_heads}}, {"window_entry"}};
     if (layer.reach != Reach::window) taps.push_back({"compressed"});
     if (layer.reach == Reach::heavy) {
       cost.weights += 2 * width * head_width;

@@ -33,15 +33,18 @@ struct MlpLayers {
 };
 
 // This rank's columns, if it has any.
-std::optional<GatedMlp> load_mlp(Weights& weights, const std::string& name, const MlpShape& shape, const RmsNorm& norm) {
+std::optional<GatedMlp> load_mlp(Weights& weights, const std::string& name, const MlpShape& shape,
+                                 const RmsNorm& norm) {
   const MlpLayers whole = MlpLayers::load(weights, name, shape);
   const Interval own = inner_share(weights.share(), whole.down.weight);
   if (own.size() == 0) return std::nullopt;
-  return MlpLayers{weights.rows(whole.gate, own), weights.rows(whole.up, own), weights.columns(whole.down, own), shape.limit}.prepare(weights, norm, Use::always);
+  return MlpLayers{weights.rows(whole.gate, own), weights.rows(whole.up, own),
+                   weights.columns(whole.down, own), shape.limit}
+      .prepare(weights, norm, Use::always);
 }
 
-// This rank's, each whole. They are stored one by one as NAME.0 and so on, or stacked as NAME.gate_up_proj and
-// NAME.down_proj.
+// This rank's, each whole. They are stored one by one as NAME.0 and so on, or stacked as NAME.gate_up_proj
+// and NAME.down_proj.
 std::vector<GatedMlp> load_experts(Weights& weights, const std::string& name, int64_t count,
                                    const MlpShape& shape, const RmsNorm& norm) {
   const Interval own = weights.share().of(count);
@@ -49,7 +52,8 @@ std::vector<GatedMlp> load_experts(Weights& weights, const std::string& name, in
   if (!weights.contains(name + ".gate_up_proj") && !weights.contains(name + ".down_proj")) {
     for (int64_t expert = own.begin; expert < own.end; ++expert) {
       // NOLINTNEXTLINE(performance-inefficient-vector-operation): the count is not checked yet
-      experts.push_back(MlpLayers::load(weights, text("{}.{}", name, expert), shape).prepare(weights, norm, Use::seldom));
+      experts.push_back(
+          MlpLayers::load(weights, text("{}.{}", name, expert), shape).prepare(weights, norm, Use::seldom));
     }
     return experts;
   }
@@ -86,8 +90,7 @@ FeedForward::FeedForward(const DecoderConfig& c, Weights& weights, const std::st
   } else if (kind == MlpKind::by_biased_score) {
     router_bias_ = weights.vector(name + ".gate.e_score_correction_bias", {c.experts});
   }
-  if (c.shared_expert.inner > 0)
-    mlp_ = load_mlp(weights, name + ".shared_experts", c.shared_expert, norm_);
+  if (c.shared_expert.inner > 0) mlp_ = load_mlp(weights, name + ".shared_experts", c.shared_expert, norm_);
   experts_ = load_experts(weights, name + ".experts", c.experts, c.expert, norm_);
   first_expert_ = weights.share().of(c.experts).begin;
 }
@@ -122,9 +125,11 @@ Vocabulary Vocabulary::load(const DecoderConfig& c, Weights& weights) {
   const Tensor embedding = weights.table(one_table && has_head ? "lm_head.weight" : embedding_name, shape);
   Weights& last = weights.of_head();
   RmsNorm norm = RmsNorm::load(last, "model.norm", c.width, c.eps);
-  require(weights.share().ranks <= c.vocab_size, "tensor_parallel_size must be at most the vocabulary's {}", c.vocab_size);
+  require(weights.share().ranks <= c.vocab_size, "tensor_parallel_size must be at most the vocabulary's {}",
+          c.vocab_size);
   const Interval own = weights.share().of(c.vocab_size);
-  auto head = last.matrix({one_table ? Linear{embedding.slice(0, own.begin, own.end)} : last.rows(last.plain_linear("lm_head", shape), own)},
+  auto head = last.matrix({one_table ? Linear{embedding.slice(0, own.begin, own.end)}
+                                     : last.rows(last.plain_linear("lm_head", shape), own)},
                           {.input_balance = norm.balance});
   return {embedding, std::move(norm), std::move(head)};
 }

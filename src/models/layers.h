@@ -40,7 +40,7 @@ class FeedForward {
   std::unique_ptr<Matrix> router_;
   Vector router_bias_;
   std::vector<int32_t> experts_of_token_;  // [vocabulary, top_k]
-  std::vector<GatedMlp> experts_;  // this rank's
+  std::vector<GatedMlp> experts_;          // this rank's
   int64_t first_expert_ = 0;
 };
 

@@ -110,8 +110,8 @@ void check_supported(const Config& config) {
 
 ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint, const Extent& extent) {
   const Loader load = loader_for(config);
-  Weights weights =
-      checkpoint != nullptr ? Weights(*checkpoint, nullptr, extent) : Weights(read_weight_formats(config), extent);
+  Weights weights = checkpoint != nullptr ? Weights(*checkpoint, nullptr, extent)
+                                          : Weights(read_weight_formats(config), extent);
   ModelSpec spec = load(weights)->spec();
   for (TrackSpec& track : spec.tracks) track.key_balance = {};
   return spec;

@@ -23,13 +23,18 @@ Vector for_each_head(const Vector& values, int64_t heads) {
 class Attention {
  public:
   Attention(const Qwen3Config& c, Weights& weights, const std::string& layer)
-      : c_(c), own_(HeadShare::of(weights.share(), c.heads, c.kv_heads)), norm_(RmsNorm::load(weights, layer + ".input_layernorm", c.width, c.eps)) {
+      : c_(c),
+        own_(HeadShare::of(weights.share(), c.heads, c.kv_heads)),
+        norm_(RmsNorm::load(weights, layer + ".input_layernorm", c.width, c.eps)) {
     const std::string name = layer + ".self_attn";
     const Shape queries{c.heads * c.head_width, c.width};
     const Shape keys{c.kv_heads * c.head_width, c.width};
-    const Linear q = weights.rows(weights.linear(name + ".q_proj", queries, c.qkv_biased), own_.queries * c.head_width);
-    const Linears k = weights.rows(weights.linear(name + ".k_proj", keys, c.qkv_biased), own_.kv_channels(c.head_width));
-    const Linears v = weights.rows(weights.linear(name + ".v_proj", keys, c.qkv_biased), own_.kv_channels(c.head_width));
+    const Linear q =
+        weights.rows(weights.linear(name + ".q_proj", queries, c.qkv_biased), own_.queries * c.head_width);
+    const Linears k =
+        weights.rows(weights.linear(name + ".k_proj", keys, c.qkv_biased), own_.kv_channels(c.head_width));
+    const Linears v =
+        weights.rows(weights.linear(name + ".v_proj", keys, c.qkv_biased), own_.kv_channels(c.head_width));
     const Linear o = weights.linear(name + ".o_proj", {c.width, queries[0]}, c.output_biased);
     if (c.qk_norms) {
       q_norm_ = RmsNorm::load(weights, name + ".q_norm", c.head_width, c.eps);
@@ -59,8 +64,8 @@ class Attention {
     const Tensor normed = norm_(ops, x);
     pass.tap({"x_normed"}, normed);
     const Tensor qkv = ops.linear(normed, *qkv_).split_last(c_.head_width);
-    Tensor q = qkv.slice(1, 0, heads());                                 // [T, H, Dh]
-    Tensor k = qkv.slice(1, heads(), heads() + kv_heads());            // [T, Hkv, Dh]
+    Tensor q = qkv.slice(1, 0, heads());                                // [T, H, Dh]
+    Tensor k = qkv.slice(1, heads(), heads() + kv_heads());             // [T, Hkv, Dh]
     const Tensor v = qkv.slice(1, heads() + kv_heads(), qkv.shape[1]);  // [T, Hkv, Dh]
     if (q_norm_) q = (*q_norm_)(ops, q);
     if (k_norm_) k = (*k_norm_)(ops, k);

@@ -95,17 +95,22 @@ ModelSpec Qwen3Config::spec() const {
   const int64_t queries = heads * head_width;
   const int64_t keys = kv_heads * head_width;
   using enum Split;
-  const std::vector<TapSpec> taps{{"q_normed", {own_heads}}, {"k_normed", {own_kv_heads}}, {"q_roped", {own_heads}}, {"k_roped", {own_kv_heads}}, {"v", {own_kv_heads}}, {.name = "qkv", .parts = {own_heads, own_kv_heads, own_kv_heads}, .by_name_only = true}};
+  const std::vector<TapSpec> taps{
+      {"q_normed", {own_heads}},
+      {"k_normed", {own_kv_heads}},
+      {"q_roped", {own_heads}},
+      {"k_roped", {own_kv_heads}},
+      {"v", {own_kv_heads}},
+      {.name = "qkv", .parts = {own_heads, own_kv_heads, own_kv_heads}, .by_name_only = true}};
   ModelSpec spec = common_spec(rope);
   spec.kv_heads = kv_heads;
   for (int64_t layer = 0; layer < layers; ++layer) {
     // The state and its norm; q, k and v, the first two again as normed, and the attended values.
-    add_layer(
-        spec, mlp_kind(layer),
-        {.weights = 2 * width * (queries + keys),
-         .products_per_key = 2 * static_cast<double>(queries),
-         .values = 2 * width + 3 * queries + 3 * keys},
-        taps);
+    add_layer(spec, mlp_kind(layer),
+              {.weights = 2 * width * (queries + keys),
+               .products_per_key = 2 * static_cast<double>(queries),
+               .values = 2 * width + 3 * queries + 3 * keys},
+              taps);
   }
   return spec;
 }

@@ -80,7 +80,8 @@ class Weights {
   Weights(const Checkpoint& checkpoint, Backend* backend, const Extent& extent = {})
       : checkpoint_(&checkpoint), backend_(backend), extent_(extent) {}
   // With no checkpoint either, it grants each tensor that is asked for, and only adds up their sizes.
-  explicit Weights(const WeightFormats& formats, const Extent& extent = {}) : extent_(extent), formats_(formats) {}
+  explicit Weights(const WeightFormats& formats, const Extent& extent = {})
+      : extent_(extent), formats_(formats) {}
 
   const Extent& extent() const { return extent_; }
   const Share& share() const { return extent_.share; }
@@ -109,8 +110,8 @@ class Weights {
   // Some of NAME [count, out, in].
   std::vector<Weight> stack(const std::string& name, const Shape& shape, Interval own);
 
-  // This rank's part of a layer; the rest is never read. With rows it has some of the outputs. With columns it
-  // has a term of their sum, and only rank 0 has the bias.
+  // This rank's part of a layer; the rest is never read. With rows it has some of the outputs. With columns
+  // it has a term of their sum, and only rank 0 has the bias.
   Linears rows(const Linear& whole, const std::vector<Interval>& runs);
   Linear rows(const Linear& whole, Interval own) { return rows(whole, std::vector{own})[0]; }
   Linear columns(const Linear& whole, Interval own);

@@ -27,7 +27,8 @@ constexpr bool sums_by_slices(int64_t tokens, int64_t width, int64_t ranks) {
 
 // That each rank sends for one token of such a sum.
 constexpr int64_t sum_bytes_sent(int64_t tokens, int64_t width, int64_t ranks) {
-  return (sums_by_slices(tokens, width, ranks) ? 2 * width / ranks : width) * (ranks - 1) * int64_t{sizeof(float)};
+  return (sums_by_slices(tokens, width, ranks) ? 2 * width / ranks : width) * (ranks - 1) *
+         int64_t{sizeof(float)};
 }
 
 }  // namespace farspan

@@ -141,7 +141,8 @@ Tensor Ops::zeros(const Shape& shape) {
 }
 
 void Ops::clear(const Tensor& x) {
-  device_ != nullptr ? device_->zero(x.data, x.bytes()) : void(std::fill_n(x.at<float>(), x.shape.elements(), 0.0F));
+  device_ != nullptr ? device_->zero(x.data, x.bytes())
+                     : void(std::fill_n(x.at<float>(), x.shape.elements(), 0.0F));
 }
 
 void Ops::add_over_ranks(const Tensor& sum, FunctionRef<void()> add) {
@@ -176,7 +177,10 @@ void Ops::add_up(const Tensor& parts, const Tensor& sum) {
   for (int64_t first = 0; first < parts.shape[0]; first += std::ssize(kOnes)) {
     const int64_t n = std::min(std::ssize(kOnes), parts.shape[0] - first);
     backend_.mix({ones.data, DType::f32, {sum.shape[0], 1, n}, {0, 0, 1}},
-                 {parts.address(first), DType::f32, {sum.shape[0], n, sum.shape[1]}, {parts.strides[1], parts.strides[0], 1}},
+                 {parts.address(first),
+                  DType::f32,
+                  {sum.shape[0], n, sum.shape[1]},
+                  {parts.strides[1], parts.strides[0], 1}},
                  by_head(sum), first == 0 ? Write::replace : Write::add);
   }
 }

@@ -20,8 +20,8 @@ struct RouterOptions {
 };
 
 struct Routing {
-  Tensor experts;  // i32 [T, k]
-  Tensor weights;  // f32 [T, k]
+  Tensor experts;            // i32 [T, k]
+  Tensor weights;            // f32 [T, k]
   int64_t first_expert = 0;  // of those that this rank holds
 };
 

@@ -89,8 +89,8 @@ struct ListTiles {
 
 }  // namespace
 
-void launch_sort_choices(const RowOrder& order, const Choices& choices, int32_t* starts,
-                         RowOrigin* origins, RowTile* tiles, Stream stream) {
+void launch_sort_choices(const RowOrder& order, const Choices& choices, int32_t* starts, RowOrigin* origins,
+                         RowTile* tiles, Stream stream) {
   if (order.rows <= 8 * kLanes) {
     launch(PlaceChoices<1>{choices, order.rows, starts, origins}, {choices.held + 1}, stream);
   } else {

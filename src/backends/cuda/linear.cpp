@@ -45,8 +45,8 @@ RowOrder sort_choices(const MatrixTable& table, int64_t tokens, const Choices& c
                        .rows = static_cast<int>(rows),
                        .tile_rows = tile_rows,
                        .tile_count = static_cast<int>(most_tiles)};
-  launch_sort_choices(order, choices, queue.scratch.array<int32_t>(table.count + 2), origins,
-                      tiles, queue.stream);
+  launch_sort_choices(order, choices, queue.scratch.array<int32_t>(table.count + 2), origins, tiles,
+                      queue.stream);
   return order;
 }
 
@@ -158,8 +158,8 @@ void Linear::experts(const Tensor& x, std::span<const GatedMlp> experts, const R
                           .weights = shared_rows<const float>(routing.weights.slice(0, begin, end)),
                           .rows = queue.scratch.array<int32_t>((end - begin) * top_k),
                           .top_k = static_cast<int>(top_k),
- .first_held = static_cast<int>(routing.first_expert),
- .held = mlps.down.count};
+                          .first_held = static_cast<int>(routing.first_expert),
+                          .held = mlps.down.count};
     const RowOrder order = sort_choices(mlps.down, end - begin, choices, queue);
     launch_add_choices(order, choices, apply(mlps, order, x.slice(0, begin, end), queue), mlps.down.outputs,
                        shared_rows<float>(out.slice(0, begin, end)), queue.stream);

@@ -170,7 +170,8 @@ struct AddChoices {
         [&](int rank) {
           const int expert = choices.expert(spot.token, rank);
           if (expert == choices.held) return 0.0F;
-          return sums.result(order.matrices[expert], choices.rows[spot.token * choices.top_k + rank], spot.unit);
+          return sums.result(order.matrices[expert], choices.rows[spot.token * choices.top_k + rank],
+                             spot.unit);
         },
         [&](int rank, float result) { total = fmaf(choices.weights.at(spot.token)[rank], result, total); });
     out.at(spot.token)[spot.unit] = total;

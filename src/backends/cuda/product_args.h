@@ -117,8 +117,8 @@ struct Choices {
 };
 // Fills choices.rows, `origins` and `tiles`, which are the order's. The choices of other ranks' experts come
 // last, and are in no tile. `starts` [held + 2] is scratch.
-void launch_sort_choices(const RowOrder& order, const Choices& choices, int32_t* starts,
-                         RowOrigin* origins, RowTile* tiles, Stream stream);
+void launch_sort_choices(const RowOrder& order, const Choices& choices, int32_t* starts, RowOrigin* origins,
+                         RowTile* tiles, Stream stream);
 void launch_add_choices(const RowOrder& order, const Choices& choices, const RawSums& sums, int width,
                         Rows<float> out, Stream stream);
 

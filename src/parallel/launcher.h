@@ -1,0 +1,36 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <chrono>
+#include <cstdint>
+#include <cstdio>
+#include <memory>
+#include <span>
+#include <string>
+
+namespace farspan {
+
+// The mpirun or srun that runs the ranks, and ends them all if one dies. One thread at a time may call in.
+class Launcher {
+ public:
+  // Runs `COMMAND -n RANKS farspan-worker SOCKET`. With no command, mpirun starts them on this host.
+  Launcher(std::span<const std::string> command, int64_t ranks, const std::string& socket);
+  ~Launcher() { stop({}); }
+  Launcher(const Launcher&) = delete;
+  Launcher& operator=(const Launcher&) = delete;
+
+  bool is_running();
+  // Returns when it has ended, by itself within `patience`, or else by a signal.
+  void stop(std::chrono::milliseconds patience);
+  // The end of what it and the ranks have printed.
+  std::string last_words() const;
+
+ private:
+  bool ends_within(std::chrono::milliseconds patience);
+
+  std::unique_ptr<std::FILE, int (*)(std::FILE*)> output_;
+  pid_t process_ = 0;  // 0 once it has ended
+};
+
+}  // namespace farspan

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+namespace farspan {
+
+// The process at the other end has gone.
+struct HungUp : std::runtime_error {
+  HungUp() : std::runtime_error("the other process has ended") {}
+};
+
+// A Unix socket between two processes of one user. Its name is abstract, so it leaves no file behind.
+class Socket {
+ public:
+  static Socket listen();
+  static Socket connect(const std::string& name);
+  Socket(Socket&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
+  Socket& operator=(Socket&&) = delete;
+  ~Socket();
+
+  // Of a listener.
+  std::string name() const;
+  std::optional<Socket> accept(std::chrono::milliseconds patience) const;
+
+  // These two throw HungUp.
+  void send(const void* data, size_t bytes) const;
+  void receive(void* data, size_t bytes) const;
+  // Also for a forked copy, and for a thread that waits on it.
+  void hang_up() const;
+
+ private:
+  explicit Socket(int descriptor);
+  bool has_own_user() const;
+
+  int descriptor_;
+};
+
+}  // namespace farspan

@@ -1,0 +1,75 @@
+#include "parallel/team.h"
+
+#include <optional>
+#include <utility>
+
+#include "core/error.h"
+#include "parallel/failure.h"
+
+namespace farspan {
+namespace {
+
+struct AnotherFailed : std::exception {};
+
+class MeetingExchange final : public Exchange {
+ public:
+  MeetingExchange(Team& team, std::unique_ptr<Exchange> inner) : team_(team), inner_(std::move(inner)) {}
+
+  Share share() const override { return inner_->share(); }
+  void all_gather(const float* own, float* all, int64_t count) override {
+    team_.meet();
+    inner_->all_gather(own, all, count);
+  }
+  void all_to_all(const float* from, float* to, int64_t count) override {
+    team_.meet();
+    inner_->all_to_all(from, to, count);
+  }
+
+ private:
+  Team& team_;
+  std::unique_ptr<Exchange> inner_;
+};
+
+}  // namespace
+
+void Team::together(FunctionRef<void()> body) {
+  std::exception_ptr own;
+  try {
+    body();
+    return meet();
+  } catch (const AnotherFailed&) {  // NOLINT(bugprone-empty-catch): that rank says why
+  } catch (...) {
+    own = std::current_exception();
+    collectives_.all(false);
+  }
+  fail_together(own);
+}
+
+void Team::meet() {
+  if (!collectives_.all(true)) throw AnotherFailed();
+}
+
+void Team::fail_together(const std::exception_ptr& own) {
+  const auto failures = all_gather(own ? std::optional(Failure::of(own)) : std::nullopt);
+  std::optional<Failure> first;
+  for (size_t rank = 0; rank < failures.size(); ++rank) {
+    const std::optional<Failure>& failure = failures[rank];
+    if (!failure) continue;
+    if (first) {
+      first->pages.insert(first->pages.end(), failure->pages.begin(), failure->pages.end());
+      continue;
+    }
+    if (rank == 0 && leads() && failure->kind != Failure::Kind::pages_lost) std::rethrow_exception(own);
+    first = failure;
+    first->message = text("rank {}: {}", rank, failure->message);
+  }
+  FARSPAN_INVARIANT(first.has_value());
+  first->raise();
+}
+
+std::unique_ptr<Exchange> Team::open_exchange(Backend& backend) {
+  meet();
+  return std::make_unique<MeetingExchange>(*this, collectives_.open_exchange(backend));
+}
+
+}  // namespace farspan
