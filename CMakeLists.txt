@@ -21,7 +21,7 @@ include(cmake/dependencies.cmake)
 include(cmake/internal.cmake)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/src/backends/(cuda/|no_cuda)")
+list(FILTER sources EXCLUDE REGEX "/src/(backends/(cuda/|no_cuda)|worker/)")
 farspan_add_objects(farspan_objects ${sources})
 target_compile_definitions(farspan_objects PRIVATE FARSPAN_VERSION="${PROJECT_VERSION}")
 farspan_group_by_folder(farspan_objects)
@@ -31,7 +31,7 @@ add_library(farspan::farspan ALIAS farspan)
 target_include_directories(farspan PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(farspan PUBLIC cxx_std_20)
-target_link_libraries(farspan PRIVATE Threads::Threads)
+target_link_libraries(farspan PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 farspan_use_internals(farspan)
 
 # Unoptimised kernels are too slow to test or debug anything with. Having options of its own
@@ -43,6 +43,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
 endif()
 
 include(cmake/cuda.cmake)
+include(cmake/worker.cmake)
 if(FARSPAN_PYTHON)
   include(cmake/python.cmake)
 endif()

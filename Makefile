@@ -68,7 +68,7 @@ test-emulated: deps deps-emulated
 
 # Needs nvcc, and no GPU.
 test-cuda: deps
-	$(call compile,cuda,farspan_cuda_tests farspan_gpu_tests)
+	$(call compile,cuda,farspan_cuda_tests farspan_gpu_tests farspan-worker)
 	ctest --test-dir build/cuda/tests/cuda --output-on-failure --no-tests=error --parallel $(JOBS)
 
 lint: lint-style lint-tidy test-sanitized
@@ -94,4 +94,4 @@ bench: build deps-bench
 	@"$(PYTHON)" -m bench $(ARGS)
 
 clean:
-	rm -rf build python/farspan/*.so
+	rm -rf build python/farspan/*.so python/farspan/farspan-worker

@@ -46,4 +46,4 @@ target_compile_options(farspan_cuda_kernels PRIVATE --fmad=false)
 target_sources(farspan PRIVATE $<TARGET_OBJECTS:farspan_cuda> $<TARGET_OBJECTS:farspan_nvidia>
                                $<TARGET_OBJECTS:farspan_cuda_kernels>)
 # Neither library needs a driver until it is called.
-target_link_libraries(farspan PRIVATE CUDA::cudart_static CUDA::cublasLt ${CMAKE_DL_LIBS})
+target_link_libraries(farspan PRIVATE CUDA::cudart_static CUDA::cublasLt)

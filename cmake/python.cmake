@@ -22,7 +22,7 @@ function(farspan_link_package target folder)
   set(package ${PROJECT_SOURCE_DIR}/python/farspan)
   add_custom_target(${target}_package VERBATIM
                     COMMAND ${CMAKE_COMMAND} -E make_directory ${folder}/farspan
-                    COMMAND find ${package} -mindepth 1 -maxdepth 1 ! -name *.so ! -name __pycache__
+                    COMMAND find ${package} -mindepth 1 -maxdepth 1 ! -name *.so ! -name farspan-worker ! -name __pycache__
                             -exec ln -sft ${folder}/farspan {} +)
   add_dependencies(${target} ${target}_package)
 endfunction()
@@ -39,4 +39,15 @@ elseif(FARSPAN_CUDA)
   farspan_link_package(_core ${PROJECT_BINARY_DIR}/python)
 else()
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/farspan)
+endif()
+
+# The module looks for it in its own folder.
+if(TARGET farspan-worker)
+  add_dependencies(_core farspan-worker)
+  if(SKBUILD)
+    install(TARGETS farspan-worker RUNTIME DESTINATION farspan)
+  else()
+    get_target_property(module_folder _core LIBRARY_OUTPUT_DIRECTORY)
+    set_target_properties(farspan-worker PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${module_folder})
+  endif()
 endif()

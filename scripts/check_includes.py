@@ -23,6 +23,7 @@ ALLOWED: dict[str, tuple[str, ...]] = {
     "src/models/": (*CORE, "ops/", "checkpoint/", "cache/track_handle.h", "models/"),
     "src/scheduler/": (*CORE, "cache/ledger", "scheduler/"),
     "src/library/": (*CORE, "farspan/", "ops/", "backends/", "library/"),
+    "src/parallel/": (*CORE, "ops/", "cache/ledger_tiers.h", "parallel/"),
     "src/engine/": (
         *CORE,
         "farspan/",
@@ -32,8 +33,10 @@ ALLOWED: dict[str, tuple[str, ...]] = {
         "cache/",
         "models/",
         "scheduler/",
+        "parallel/",
         "engine/",
     ),
+    "src/worker/": (*CORE, "backends/cuda/cuda_backend.h", "parallel/", "engine/ranks/worker.h", "worker/"),
     "src/inspect/": ("",),
 }
 INCLUDE = re.compile(r'\s*#\s*include\s*(["<])([^">]+)')

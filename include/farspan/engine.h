@@ -41,6 +41,10 @@ struct EngineOptions {
   std::optional<int64_t> num_gpu_blocks{};  // the slots that it passes through; without offload, its pages
   std::optional<double> gpu_memory_utilization{};  // unset: 0.9
   bool enforce_eager = false;                      // decode without graphs
+
+  // docs/parallel.md describes these. With several ranks, `threads` and `kv_memory` are each rank's.
+  int64_t tensor_parallel_size = 1;
+  std::vector<std::string> launcher{};  // such as {"mpirun", "--host", "a,b"}; empty: all ranks on this host
 };
 
 enum class FinishReason : uint8_t { none, stop, length, cancelled, error };
@@ -78,7 +82,8 @@ struct ModelInfo {
   int64_t kv_bytes_per_token = 0;
   int64_t kv_capacity_tokens = 0;
   int threads = 0;
-  std::string device;  // "cpu", or the name of a GPU
+  std::string device;                // "cpu", or the name of a GPU
+  int64_t tensor_parallel_size = 1;  // the bytes and threads above are of one rank
 };
 
 struct Stats {

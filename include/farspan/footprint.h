@@ -19,7 +19,8 @@ struct TrackFootprint {
   int64_t bytes = 0;     // for one sequence, between steps
 };
 
-// What a model would take for one sequence, and what this machine has.
+// What a model would take for one sequence, and what this machine has. With several ranks, all on this
+// machine, the bytes are those of the one with the most.
 struct Footprint {
   std::string model_type;
   int64_t max_model_len = 0;
@@ -36,6 +37,10 @@ struct Footprint {
   bool cache_fits = false;         // in the budget, and in memory
   bool both_fit = false;           // the weights and kv_memory_needed, side by side in memory
   int64_t available_memory = 0;
+  int64_t tensor_parallel_size = 1;
+  // That each rank sends to the others for one token: alone in its step, and of a prompt.
+  int64_t decode_bytes_sent = 0;
+  int64_t prefill_bytes_sent = 0;
 };
 
 // Reads only the folder's config.json. The context defaults to max_model_len, and may exceed it. It is a

@@ -58,6 +58,7 @@ nb::dict model_info(const SharedEngine& shared) {
   fields["kv_capacity_tokens"] = info.kv_capacity_tokens;
   fields["threads"] = info.threads;
   fields["device"] = info.device;
+  fields["tensor_parallel_size"] = info.tensor_parallel_size;
   return fields;
 }
 
@@ -185,6 +186,8 @@ void bind_engine(nb::module_& core) {
       .def_rw("num_gpu_blocks", &EngineOptions::num_gpu_blocks, nb::arg().none())
       .def_rw("gpu_memory_utilization", &EngineOptions::gpu_memory_utilization, nb::arg().none())
       .def_rw("enforce_eager", &EngineOptions::enforce_eager)
+      .def_rw("tensor_parallel_size", &EngineOptions::tensor_parallel_size)
+      .def_rw("launcher", &EngineOptions::launcher)
       .def("validate", &check_options);
 
   nb::class_<Update>(core, "Update")

@@ -41,6 +41,9 @@ nb::dict footprint_fields(const std::filesystem::path& folder, std::optional<int
   fields["cache_fits"] = found.cache_fits;
   fields["both_fit"] = found.both_fit;
   fields["available_memory"] = found.available_memory;
+  fields["tensor_parallel_size"] = found.tensor_parallel_size;
+  fields["decode_bytes_sent"] = found.decode_bytes_sent;
+  fields["prefill_bytes_sent"] = found.prefill_bytes_sent;
   return fields;
 }
 

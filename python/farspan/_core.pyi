@@ -53,6 +53,8 @@ class EngineOptions:
     num_gpu_blocks: int | None
     gpu_memory_utilization: float | None
     enforce_eager: bool
+    tensor_parallel_size: int
+    launcher: list[str]
     def validate(self) -> None: ...
 
 @final

@@ -58,10 +58,10 @@ class LLM:
         enforce_eager: bool = False,
         hf_overrides: Mapping[str, Any] | None = None,
         tensor_parallel_size: int = 1,
+        launcher: str | Sequence[str] | None = None,
         quantization: str | None = None,
         speculative: str | None = None,
     ) -> None:
-        _require_default("tensor_parallel_size", tensor_parallel_size, 1, lacking="tensor parallelism")
         _require_default("quantization", quantization, None, lacking="weight quantisation")
         _require_default("speculative", speculative, None, lacking="speculative decoding")
 
@@ -83,6 +83,8 @@ class LLM:
             num_gpu_blocks=num_gpu_blocks,
             gpu_memory_utilization=gpu_memory_utilization,
             enforce_eager=enforce_eager,
+            tensor_parallel_size=tensor_parallel_size,
+            launcher=launcher,
         )
         options.overrun_tokens = self._overrun_tokens
 

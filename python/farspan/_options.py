@@ -1,8 +1,10 @@
 """From the keywords of `LLM` to the engine's options."""
 
 import json
+import shlex
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 from farspan import _checks, _core
 from farspan._sizes import parse_size
@@ -22,6 +24,19 @@ def _json_object(name: str, value: object) -> str:
 def _gpu_blocks(name: str, value: object) -> int | None:
     count = _checks.optional(_checks.integer, name, value, low=-1)
     return None if count == -1 else count  # as nano-vllm spells "unset"
+
+
+def _command(name: str, value: Any) -> list[str]:
+    if value is None:
+        return []
+    if isinstance(value, str):
+        try:
+            value = shlex.split(value)
+        except ValueError as error:
+            _checks.refuse(name, f"a command as a shell takes it ({error})", value)
+    if not _checks.is_list(value):
+        _checks.refuse(name, "a command, as a string or a list of words", value)
+    return [_checks.text(name, word) for word in value]
 
 
 GPU_KEYWORDS: dict[str, Callable[[str, object], object]] = {
@@ -44,6 +59,8 @@ ENGINE_KEYWORDS: dict[str, Callable[[str, object], object]] = {
     "kv_dir": partial(_checks.optional, _checks.path),
     "kv_disk": partial(_checks.optional, parse_size),
     "hf_overrides": _json_object,
+    "tensor_parallel_size": _checks.integer,
+    "launcher": _command,
     **GPU_KEYWORDS,
 }
 

@@ -28,7 +28,7 @@ class LowerTiers {
 
   // The windows as they were at the end of the page, by pool.
   virtual void save_tail(PageId page, std::span<const WindowPages> tail) = 0;
-  virtual bool has_tail(PageId page) const = 0;
+  virtual bool has_tail(PageId page) = 0;
   virtual bool load_tail(PageId page, std::span<const WindowPages> tail) = 0;
 };
 

@@ -27,7 +27,8 @@ Batch DecodeGraphs::padded(Batch batch) {
   return batch;
 }
 
-Tensor DecodeGraphs::run(const Batch& batch, FunctionRef<Tensor()> forward) {
+Tensor DecodeGraphs::run(const Batch& batch, FunctionRef<Tensor()> forward,
+                         FunctionRef<void()> before_replay) {
   std::vector<int64_t> key{std::ssize(batch.tokens), batch.table_width};
   for (const WindowTable& window : batch.windows) key.push_back(window.width);
 
@@ -54,6 +55,7 @@ Tensor DecodeGraphs::run(const Batch& batch, FunctionRef<Tensor()> forward) {
     });
   }
   graph.used = ++steps_;
+  before_replay();
   graph.recording->replay();
   return result;
 }

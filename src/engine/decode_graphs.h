@@ -22,8 +22,8 @@ class DecodeGraphs {
   // With tables so wide that many steps have one shape.
   static Batch padded(Batch batch);
 
-  // What `forward` gives for a padded batch. It lasts until the next call.
-  Tensor run(const Batch& batch, FunctionRef<Tensor()> forward);
+  // What `forward` gives for a padded batch. It lasts until the next call. `before_replay` may throw.
+  Tensor run(const Batch& batch, FunctionRef<Tensor()> forward, FunctionRef<void()> before_replay);
 
  private:
   struct Graph {

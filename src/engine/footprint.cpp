@@ -10,6 +10,7 @@
 #include "engine/host_limits.h"
 #include "engine/request_limits.h"
 #include "engine/setup.h"
+#include "ops/exchange.h"
 
 namespace farspan {
 namespace {
@@ -58,10 +59,13 @@ Footprint footprint(const std::filesystem::path& folder, std::optional<int64_t> 
   if (context)
     require(1 <= *context && *context <= kLongest, "context must be from 1 to {}, got {}", kLongest,
             *context);
-  const ModelSpec spec = describe_model(Config::load(folder, options.hf_overrides), nullptr);
+  const int64_t ranks = options.tensor_parallel_size;
+  const Share share{0, ranks};
+  const ModelSpec spec =
+      describe_model(Config::load(folder, options.hf_overrides), nullptr, {.share = share});
   const int64_t max_model_len = context_length(options, spec);
   const int64_t tokens = context.value_or(max_model_len);
-  const Host host{.threads = 1, .available_memory = available_memory()};
+  const Host host{.threads = 1, .available_memory = available_memory() / ranks};
   const Resources resources = divide_resources(options, host, spec.weights);
   const CacheFormat format = cache_format(options, spec);
   const CacheLayout layout(*make_backend(options, resources), spec.tracks, format,
@@ -81,7 +85,16 @@ Footprint footprint(const std::filesystem::path& folder, std::optional<int64_t> 
       .cache_budget = options.kv_memory.value_or(resources.spare_memory),
       .kv_capacity_tokens = size_cache(options, resources, spec, layout).ledger.pages * layout.page_tokens,
       .kv_memory_needed = budget_for(tokens, options, resources, spec, layout),
-      .available_memory = host.available_memory};
+      .available_memory = host.available_memory,
+      .tensor_parallel_size = ranks};
+  if (ranks > 1) {
+    // Attention and the feed-forward network each end in a sum. The logits go to rank 0.
+    const int64_t sums = 2 * spec.layers;
+    result.decode_bytes_sent = sums * sum_bytes_sent(1, spec.width, ranks) +
+                               share.of(spec.vocab_size).size() * int64_t{sizeof(float)};
+    result.prefill_bytes_sent =
+        sums * sum_bytes_sent(std::min(tokens, options.max_num_batched_tokens), spec.width, ranks);
+  }
   for (const TrackFootprint& track : result.tracks) result.cache_bytes += track.bytes;
 
   // An engine takes no more pages than max_model_len can use, but a longer context is judged by size alone.

@@ -37,7 +37,8 @@ void check_weights_fit(const EngineOptions& options, const DeviceInfo& gpu, cons
 }
 
 Resources share_gpu(const EngineOptions& options, Resources resources, const DeviceInfo& before,
-                    const DeviceInfo& after, const ModelSpec& spec, const CacheLayout& layout) {
+                    const DeviceInfo& after, const ModelSpec& spec, const CacheLayout& layout,
+                    int64_t ranks_on_host) {
   const auto allowed = static_cast<int64_t>(options.gpu_memory_utilization.value_or(kUtilization) *
                                             static_cast<double>(after.total_bytes));
   const int64_t left = std::min(after.free_bytes, allowed - (before.free_bytes - after.free_bytes));
@@ -53,8 +54,8 @@ Resources share_gpu(const EngineOptions& options, Resources resources, const Dev
   const int64_t context_pages = ceil_div(context_length(options, spec), layout.page_tokens);
   resources.gpu_slots =
       options.num_gpu_blocks.value_or(slots_for(layout, context_pages, resources.spare_memory));
-  resources.spare_memory =
-      std::min(available_memory() / 2, std::max(kLeastPinned, 2 * context_pages * layout.page_bytes));
+  resources.spare_memory = std::min(available_memory() / 2 / ranks_on_host,
+                                    std::max(kLeastPinned, 2 * context_pages * layout.page_bytes));
   return resources;
 }
 

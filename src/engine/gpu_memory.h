@@ -18,15 +18,16 @@ inline bool offloads(const EngineOptions& options) {
 // Throws OutOfDeviceMemory at once if the weights cannot fit.
 void check_weights_fit(const EngineOptions& options, const DeviceInfo& gpu, const WeightSizes& weights);
 
-// `before` and `after` are of the loading of the weights.
+// `before` and `after` are of the loading of the weights. So many ranks pin the host's memory.
 Resources share_gpu(const EngineOptions& options, Resources resources, const DeviceInfo& before,
-                    const DeviceInfo& after, const ModelSpec& spec, const CacheLayout& layout);
+                    const DeviceInfo& after, const ModelSpec& spec, const CacheLayout& layout,
+                    int64_t ranks_on_host);
 
 // Runs `body` on the device, if there is one. If memory runs out, the error ends with `advice`.
 void on_device(Device* device, std::string_view advice, FunctionRef<void()> body);
 
 constexpr std::string_view kWeightsAdvice =
-    "the weights do not fit; use a quantised checkpoint, or device='cpu'";
+    "the weights do not fit; use a quantised checkpoint, a larger tensor_parallel_size, or device='cpu'";
 constexpr std::string_view kCacheAdvice =
     "the cache does not fit; lower gpu_memory_utilization, num_gpu_blocks or kv_memory, or set "
     "enable_cpu_offload";

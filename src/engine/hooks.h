@@ -10,7 +10,6 @@
 #include <utility>
 #include <vector>
 
-#include "core/error.h"
 #include "farspan/engine.h"
 
 namespace farspan {
@@ -26,7 +25,6 @@ class Hooks {
   using List = std::vector<std::shared_ptr<const Entry>>;
 
   HookId add(std::span<const std::string> taps, Hook hook) {
-    require(hook != nullptr, "the hook is empty");
     auto entry = std::make_shared<Entry>();
     entry->taps.insert(taps.begin(), taps.end());
     entry->hook = std::move(hook);

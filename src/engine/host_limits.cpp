@@ -102,9 +102,14 @@ int64_t unreclaimable_bytes(const fs::path& folder, const MemoryFiles& files) {
 
 }  // namespace
 
-int64_t processors_in_affinity_mask() {
+std::vector<int> allowed_processors() {
   std::array<cpu_set_t, 16> mask{};  // one set holds only 1024
-  return sched_getaffinity(0, sizeof(mask), mask.data()) == 0 ? CPU_COUNT_S(sizeof(mask), mask.data()) : 1;
+  if (sched_getaffinity(0, sizeof(mask), mask.data()) != 0) return {0};
+  std::vector<int> processors;
+  for (int processor = 0; processor < 8 * int{sizeof(mask)}; ++processor) {
+    if (CPU_ISSET_S(processor, sizeof(mask), mask.data())) processors.push_back(processor);
+  }
+  return processors;
 }
 
 int usable_threads(const fs::path& root, int64_t processors) {

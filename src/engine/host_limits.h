@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <vector>
 
 namespace farspan {
 
@@ -10,11 +11,12 @@ constexpr int64_t kMebibyte = int64_t{1} << 20;
 // What the machine and the process's cgroups, of either version and at every level, allow it. `root` is the
 // folder that holds proc/ and sys/.
 
-int64_t processors_in_affinity_mask();
+// Those of the calling thread's affinity mask. Never empty.
+std::vector<int> allowed_processors();
 
 // `processors`, or the whole ones in the CPU quota if those are fewer. At least 1.
 int usable_threads(const std::filesystem::path& root = "/",
-                   int64_t processors = processors_in_affinity_mask());
+                   int64_t processors = std::ssize(allowed_processors()));
 
 // Bytes that can be taken without swapping or meeting a limit. The file cache counts as available.
 int64_t available_memory(const std::filesystem::path& root = "/");

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <span>
 #include <utility>
 
+#include "engine/service.h"
 #include "engine/step_loop.h"
 
 namespace farspan {
@@ -19,7 +19,7 @@ class OwnRequest {
   OwnRequest& operator=(const OwnRequest&) = delete;
 
   // Steps until the request ends, `on_update` returns false or `interrupt` true, and says how it ended.
-  FinishReason follow(const std::function<bool(Update&)>& on_update, const Interrupt& interrupt) {
+  FinishReason follow(const OnUpdate& on_update, const Interrupt& interrupt) {
     while (loop_.has_more(id_, mailbox_)) {
       std::optional<std::vector<Update>> updates = loop_.collect(mailbox_, interrupt);
       if (!updates) break;

@@ -4,6 +4,8 @@
 #include <random>
 #include <utility>
 
+#include "core/error.h"
+
 namespace farspan {
 namespace {
 
@@ -48,6 +50,39 @@ void LogitsRequest::read(int64_t position, std::span<const float> logits, Sample
                          Update& update) {
   std::ranges::copy(logits, values_.begin() + (position - first_output()) * std::ssize(logits));
   if (position + 1 == length_) update.finish_reason = FinishReason::length;
+}
+
+AttentionMass::AttentionMass(int64_t length, int64_t rows, int64_t layers, std::span<const int32_t> starts)
+    : length_(length), rows_(rows), starts_(starts.begin(), starts.end()) {
+  const int64_t spans = std::ssize(starts);
+  require(1 <= spans && spans <= kMostSpans, "starts must hold 1 to {} positions, got {}", kMostSpans, spans);
+  for (int64_t i = 0; i < spans; ++i) {
+    require(i == 0 ? starts[i] == 0 : starts[i - 1] < starts[i] && starts[i] < length,
+            "starts must rise from 0 and lie within the {} tokens, got {} at index {}", length, starts[i], i);
+  }
+  shares_.resize(rows * layers * spans);
+}
+
+void AttentionMass::prepare(Watch& watch, const Batch& batch, int64_t begin, int64_t end) {
+  begin += std::max<int64_t>(0, first_output() - batch.positions[begin]);
+  if (begin >= end) return;
+  const int64_t width = std::ssize(shares_) / rows_;
+  watch.spans.push_back({starts_, begin, end});
+  watch.shares.push_back(
+      std::span(shares_).subspan((batch.positions[begin] - first_output()) * width, (end - begin) * width));
+}
+
+void AttentionMass::read(int64_t position, std::span<const float> /*logits*/, Sampler& /*sampler*/,
+                         Update& update) {
+  if (position + 1 == length_) update.finish_reason = FinishReason::length;
+}
+
+void Replay::read(int64_t position, std::span<const float> /*logits*/, Sampler& /*sampler*/, Update& update) {
+  if (position + 1 == std::ssize(tokens_)) {
+    update.finish_reason = FinishReason::length;
+  } else if (position + 1 >= prompt_) {
+    update.token = tokens_[position + 1];
+  }
 }
 
 }  // namespace farspan

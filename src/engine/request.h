@@ -4,8 +4,9 @@
 #include <span>
 #include <vector>
 
-#include "engine/runner.h"
+#include "core/batch.h"
 #include "engine/sampler.h"
+#include "engine/watch.h"
 #include "farspan/engine.h"
 
 namespace farspan {
@@ -58,6 +59,40 @@ class LogitsRequest final : public Request {
   int64_t length_;
   int64_t rows_;
   std::vector<float> values_;
+};
+
+// Finds where the last `rows` of `length` tokens look, as Engine::attention_mass defines it.
+class AttentionMass final : public Request {
+ public:
+  static constexpr int64_t kMostSpans = 512;
+
+  // Refuses starts that do not rise from 0.
+  AttentionMass(int64_t length, int64_t rows, int64_t layers, std::span<const int32_t> starts);
+
+  int64_t first_output() const override { return length_ - rows_; }
+  void prepare(Watch& watch, const Batch& batch, int64_t begin, int64_t end) override;
+  void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) override;
+  // Once it has finished.
+  std::vector<float> take() { return std::move(shares_); }
+
+ private:
+  int64_t length_;
+  int64_t rows_;
+  std::vector<int32_t> starts_;
+  std::vector<float> shares_;  // [rows, layers, spans]
+};
+
+// Starts with `prompt` of the tokens, which outlive it, and "generates" the others.
+class Replay final : public Request {
+ public:
+  Replay(std::span<const Token> tokens, int64_t prompt) : tokens_(tokens), prompt_(prompt) {}
+
+  int64_t first_output() const override { return 0; }
+  void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) override;
+
+ private:
+  std::span<const Token> tokens_;
+  int64_t prompt_;
 };
 
 }  // namespace farspan

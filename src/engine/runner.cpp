@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <functional>
 #include <new>
 #include <vector>
 
@@ -9,6 +10,8 @@
 #include "core/numbers.h"
 #include "engine/gpu_memory.h"
 #include "engine/host_limits.h"
+#include "engine/ranks/whole_tap.h"
+#include "engine/span_probe.h"
 #include "ops/host_copy.h"
 
 namespace farspan {
@@ -31,24 +34,41 @@ std::string processor_of(const DeviceInfo& device) {
   return device.name.empty() ? chosen_instruction_set() : device.name;
 }
 
-// The name of a folder in the hub's cache is a commit; two levels up is the model's.
-std::string label_of(const std::filesystem::path& folder, const EngineOptions& options, CacheFormat format,
-                     const DeviceInfo& device) {
-  std::filesystem::path path = std::filesystem::canonical(folder);
-  if (path.parent_path().filename() == "snapshots") path = path.parent_path().parent_path();
-  return text("{} ({}, {} cache, {})", path.filename().string(), options.dtype, name_of(format),
-              processor_of(device));
+// Ranks that round differently could choose different experts or keys.
+void check_alike(Team& team, const std::string& processor) {
+  const std::vector<std::string> all = team.all_gather(processor);
+  const auto other = std::ranges::find_if(all, [&](const std::string& name) { return name != all[0]; });
+  if (other == all.end()) return;
+  refuse(
+      "all ranks must compute alike, but rank 0 has {} and rank {} has {}; FARSPAN_ISA chooses among a CPU's "
+      "instructions",
+      all[0], other - all.begin(), *other);
 }
 
-std::unique_ptr<DiskTier> open_disk(const std::filesystem::path& folder, const EngineOptions& options,
-                                    const Config& config, const Checkpoint& checkpoint,
-                                    const CacheLayout& layout, CacheFormat format, const DeviceInfo& device) {
-  if (!options.kv_dir) return nullptr;
-  const std::string identity =
-      text("arithmetic {} {} {}\n{}{}", kArithmeticVersion, processor_of(device),
-           options.dtype == "float32" ? "float32" : "int16", checkpoint.identity(), config.identity());
-  return std::make_unique<DiskTier>(layout, DiskOptions{*options.kv_dir, options.kv_disk, identity,
-                                                        label_of(folder, options, format, device)});
+// The name of a folder in the hub's cache is a commit; two levels up is the model's.
+std::string model_name(const std::filesystem::path& folder) {
+  std::filesystem::path path = std::filesystem::canonical(folder);
+  if (path.parent_path().filename() == "snapshots") path = path.parent_path().parent_path();
+  return path.filename().string();
+}
+
+Excerpt of_rank(Excerpt excerpt, const Share& share) {
+  excerpt.extent.share = share;
+  return excerpt;
+}
+
+// One ledger serves all the ranks, so their caches and steps must be of one size.
+Resources agreed(Team& team, Resources resources) {
+  for (const auto part : {&Resources::spare_memory, &Resources::step_scratch, &Resources::gpu_slots})
+    resources.*part = team.least(resources.*part);
+  return resources;
+}
+
+void average_over_ranks(Team& team, const std::vector<float>& own, std::span<float> mean) {
+  std::ranges::fill(mean, 0.0F);
+  for (const std::vector<float>& term : team.gather<std::vector<float>>(own)) {
+    for (size_t i = 0; i < mean.size(); ++i) mean[i] += term[i] / static_cast<float>(team.size());
+  }
 }
 
 DeviceInfo info_of(Device* device) {
@@ -74,33 +94,43 @@ std::unique_ptr<Store> reserve_store(const CacheLayout& layout, const CacheSize&
 
 }  // namespace
 
-Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options, const Excerpt& excerpt)
-    : excerpt_(excerpt),
+Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options, const Excerpt& excerpt,
+               Team& team)
+    : team_(team),
+      excerpt_(of_rank(excerpt, team.seat().share)),
       overrun_tokens_(options.overrun_tokens),
       config_(supported_config(folder, options)),
       checkpoint_(folder),
       // This checks every tensor, so that a fault in the last layer is not found after minutes of reading.
-      weight_sizes_(describe_model(config_, &checkpoint_, excerpt.extent).weights),
-      resources_(divide_resources(options, {usable_threads(), available_memory()}, weight_sizes_)),
-      backend_(make_backend(options, resources_)),
+      weight_sizes_(describe_model(config_, &checkpoint_, excerpt_.extent).weights),
+      resources_(divide_resources(
+          options, {usable_threads(), team.least(available_memory() / team.seat().on_host.ranks)},
+          weight_sizes_)),
+      backend_(make_backend(options, resources_, team.seat().on_host.rank)),
       empty_device_(info_of(backend_->device())),
       model_(load(options)),
       kernels_(backend_->kernels()),
       layout_(*backend_, model_->spec().tracks, cache_format(options, model_->spec()),
               options.kv_dir ? kDiskPageTokens : options.kvcache_block_size),
-      ops_(*backend_) {
+      exchange_(team.open_exchange(*backend_)),
+      ops_(*backend_, exchange_.get()) {
   const ModelSpec& spec = model_->spec();
+  check_alike(team, processor_of(empty_device_));
   if (device() != nullptr)
-    resources_ = share_gpu(options, resources_, empty_device_, info_of(device()), spec, layout_);
+    resources_ = share_gpu(options, resources_, empty_device_, info_of(device()), spec, layout_,
+                           team.seat().on_host.ranks);
+  resources_ = agreed(team, resources_);
   const CacheSize size = size_cache(options, resources_, spec, layout_).checked();
-  disk_ =
-      open_disk(folder, options, config_, checkpoint_, layout_, cache_format(options, spec), empty_device_);
+  disk_ = open_disk(folder, options);
   store_ = reserve_store(layout_, size, {device(), resources_.gpu_slots, disk_.get()});
   scheduler_options_ = size_scheduler(size, resources_, spec, disk_.get());
+  scheduler_options_.flops_per_second *= static_cast<double>(team.size());
+  scheduler_options_.cache.pages = team.least(scheduler_options_.cache.pages);
   scheduler_options_.cache.tiers = store_->residency();
   // An offloaded step waits for its transfers, not for its launches.
   if (store_->is_on_device() && !options.enforce_eager) graphs_.emplace(*device());
   if (device() != nullptr) kernels_["decode"] = graphs_ ? "graph" : "eager";
+  if (exchange_) kernels_["collectives"] = device() != nullptr ? "nccl" : "mpi";
 
   const LedgerOptions& cache = scheduler_options_.cache;
   info_ = {.model_type = spec.model_type,
@@ -109,12 +139,13 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
            .heads = spec.heads,
            .max_model_len = context_length(options, spec),
            .eos_tokens = read_eos_tokens(folder, config_),
-           .weight_bytes = spec.weights.held_bytes,
+           .weight_bytes = team.most(spec.weights.held_bytes),
            .kv_cache_dtype = std::string(name_of(cache_format(options, spec))),
            .kv_bytes_per_token = ceil_div(layout_.page_bytes, cache.page_tokens),
            .kv_capacity_tokens = cache.pages * cache.page_tokens,
            .threads = resources_.threads,
-           .device = device() != nullptr ? empty_device_.name : "cpu"};
+           .device = device() != nullptr ? empty_device_.name : "cpu",
+           .tensor_parallel_size = team.size()};
 }
 
 std::unique_ptr<Model> Runner::load(const EngineOptions& options) const {
@@ -126,44 +157,97 @@ std::unique_ptr<Model> Runner::load(const EngineOptions& options) const {
   return model;
 }
 
-void Runner::run(const Plan& plan, const Reader& read, const std::function<void()>& may_stop,
-                 const Watch& watch) {
-  const bool replays = graphs_ && watch.is_empty() && DecodeGraphs::decodes(plan.batch);
-  if (!replays) {
-    const auto body = [&](Pass& step) { read_logits(plan, forward(step), read, may_stop, watch); };
-    return pass(plan, body, may_stop, watch);
-  }
-  Plan padded = plan;
-  padded.batch = DecodeGraphs::padded(std::move(padded.batch));
-  pass(padded, [&](Pass& step) {
-    may_stop();
-    read_logits(plan, graphs_->run(padded.batch, [&] { return forward(step); }), read, may_stop, watch);
-  });
+std::unique_ptr<DiskTier> Runner::open_disk(const std::filesystem::path& folder,
+                                            const EngineOptions& options) const {
+  if (!options.kv_dir) return nullptr;
+  const std::string processor = processor_of(empty_device_);
+  const std::string rank =
+      team_.size() > 1 ? text(", rank {} of {}", team_.seat().share.rank, team_.size()) : "";
+  std::string identity = text("arithmetic {} {} {}{}\n", kArithmeticVersion, processor,
+                              options.dtype == "float32" ? "float32" : "int16", rank);
+  // A rank's rows depend on the shards that only others have read.
+  for (const std::string& shards : team_.all_gather(checkpoint_.identity())) identity += shards;
+  const std::string label = text("{} ({}, {} cache, {}{})", model_name(folder), options.dtype,
+                                 name_of(cache_format(options, model_->spec())), processor, rank);
+  return std::make_unique<DiskTier>(
+      layout_, DiskOptions{*options.kv_dir, options.kv_disk, identity + config_.identity(), label,
+                           team_.seat().on_host.ranks});
 }
 
-void Runner::pass(const Plan& plan, FunctionRef<void(Pass&)> body, const std::function<void()>& may_stop,
-                  const Watch& watch) {
+bool Runner::run(const Plan& plan, const Reader& read, const std::function<void()>& may_stop,
+                 const Watch& watch) {
+  if (graphs_ && watch.is_empty() && DecodeGraphs::decodes(plan.batch)) {
+    replay(plan, read, may_stop);
+    return false;
+  }
+  StepTaps taps(plan, watch.hooks, model_->spec(), device(), team_);
+  std::vector<SpanProbe> probes;
+  probes.reserve(watch.spans.size());
+  for (const SpanQuery& query : watch.spans) probes.emplace_back(query, plan.batch, info_.layers);
+  const Pass* running = nullptr;
+  const AttentionObserver observe = [&](const AttendedPart& part) {
+    for (SpanProbe& probe : probes) probe.observe(*running, part);
+  };
+  pass(plan, probes.empty() ? AttentionObserver() : observe, [&](Pass& step) {
+    running = &step;
+    step.before_layer = may_stop;
+    if (!watch.hooks.empty()) step.watcher = std::bind_front(&StepTaps::show_layer, &taps);
+    read_logits(plan, forward(step), read, may_stop, &taps);
+    for (size_t i = 0; i < probes.size(); ++i)
+      average_over_ranks(team_, probes[i].shares(), team_.leads() ? watch.shares[i] : std::span<float>());
+  });
+  return taps.patched_a_layer();
+}
+
+void Runner::replay(const Plan& plan, const Reader& read, const std::function<void()>& may_stop) {
+  Plan padded = plan;
+  padded.batch = DecodeGraphs::padded(std::move(padded.batch));
+  try {
+    pass(padded, [&](Pass& step) {
+      may_stop();
+      const Tensor state = graphs_->run(
+          padded.batch, [&] { return forward(step); }, [&] { team_.meet(); });
+      read_logits(plan, state, read, may_stop, nullptr);
+    });
+  } catch (...) {
+    if (team_.size() > 1) graphs_.emplace(*device());  // some ranks may have recorded what others have not
+    throw;
+  }
+}
+
+void Runner::pass(const Plan& plan, FunctionRef<void(Pass&)> body) { pass(plan, {}, body); }
+
+void Runner::pass(const Plan& plan, const AttentionObserver& observer, FunctionRef<void(Pass&)> body) {
   const auto with_tracks = [&](std::span<TrackHandle> tracks) {
     Pass step{.ops = ops_,
               .tokens = ops_.integers(plan.batch.tokens),
               .positions = ops_.integers(plan.batch.positions),
               .tracks = tracks,
-              .before_layer = may_stop,
-              .watcher = watch.taps,
+              .before_layer = {},
               .start_position = excerpt_.start_position};
-    const AttentionObserver observer = [&](const AttendedPart& part) {
-      for (const auto& observe : watch.attention) observe(step, part);
-    };
-    if (!watch.attention.empty()) {
+    if (observer) {
       for (TrackHandle& track : tracks) track.report_to(observer);
     }
     body(step);
+    team_.meet();  // so that all the stores keep the step, or none
   };
   on_device(device(), kStepAdvice, [&] {
     store_->copy(plan.copies);
     const auto scope = ops_.scope();
     store_->run_step(ops_, plan.batch, with_tracks);
   });
+}
+
+void Runner::write_pages(bool all) {
+  if (Residency* residency = store_->residency()) all ? residency->write_all() : residency->write_due();
+}
+
+DiskReport Runner::disk_report() const {
+  return disk_ ? DiskReport{disk_->counters(), disk_->folder().bytes()} : DiskReport{};
+}
+
+std::vector<std::string> Runner::take_warnings() {
+  return disk_ ? disk_->take_warnings() : std::vector<std::string>();
 }
 
 // A model without its head is left at its last tap, and has no final state.
@@ -184,7 +268,7 @@ Tensor Runner::forward(Pass& pass) const {
 }
 
 void Runner::read_logits(const Plan& plan, const Tensor& state, const Reader& read,
-                         const std::function<void()>& may_stop, const Watch& watch) {
+                         const std::function<void()>& may_stop, const StepTaps* taps) {
   const Batch& batch = plan.batch;
   std::vector<int32_t> rows;  // of the batch, whose logits are wanted
   std::vector<size_t> chunk_of;
@@ -203,10 +287,16 @@ void Runner::read_logits(const Plan& plan, const Tensor& state, const Reader& re
     if (first > 0) may_stop();
     const auto slice_scope = ops_.scope();
     const auto slice = std::span(rows).subspan(first, std::min(kLogitRowsAtOnce, rows.size() - first));
-    const HostCopy logits(device(), model_->logits(ops_, ops_.rows_of(state, ops_.integers(slice))));
-    if (watch.logits) watch.logits(slice, *logits);
+    const HostCopy own(device(), model_->logits(ops_, ops_.rows_of(state, ops_.integers(slice))));
+    std::vector<float> joined;
+    if (team_.size() > 1) joined = whole_logits(team_, *own, info_.vocab_size);
+    if (!team_.leads()) continue;
+    const Tensor logits =
+        joined.empty() ? *own
+                       : Tensor::dense(joined.data(), DType::f32, {std::ssize(slice), info_.vocab_size});
+    if (taps != nullptr) taps->show_logits(slice, logits);
     for (size_t i = 0; i < slice.size(); ++i) {
-      read(chunk_of[first + i], batch.positions[slice[i]], std::span(logits->at<float>(i), logits->shape[1]));
+      read(chunk_of[first + i], batch.positions[slice[i]], std::span(logits.at<float>(i), logits.shape[1]));
     }
   }
 }

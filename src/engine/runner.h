@@ -18,21 +18,13 @@
 #include "engine/decode_graphs.h"
 #include "engine/request_limits.h"
 #include "engine/setup.h"
+#include "engine/step_taps.h"
+#include "engine/watch.h"
 #include "farspan/engine.h"
 #include "models/model.h"
 #include "scheduler/scheduler.h"
 
 namespace farspan {
-
-// Who looks at one step. Each may be empty.
-struct Watch {
-  Watcher taps{};
-  // Given rows of the batch, and their logits, which it may change.
-  std::function<void(std::span<const int32_t>, const Tensor&)> logits{};
-  std::vector<std::function<void(const Pass&, const AttendedPart&)>> attention{};
-
-  bool is_empty() const { return !taps && !logits && attention.empty(); }
-};
 
 // How a model is run when it is only to be looked at.
 struct Excerpt {
@@ -40,24 +32,36 @@ struct Excerpt {
   int64_t start_position = 0;
 };
 
-// A model on its back end, with the bytes of its cache. It runs plans, and knows nothing of requests.
+struct DiskReport {
+  DiskCounters counters{};
+  int64_t folder_bytes = 0;
+};
+
+// A model on its back end, or one rank's share of it, with the bytes of its cache. It runs plans, and knows
+// nothing of requests.
 class Runner {
  public:
   // Given the index of a plan's chunk, a position in its sequence, and the logits there.
   using Reader = std::function<void(size_t, int64_t, std::span<const float>)>;
 
-  // The options have been checked.
-  Runner(const std::filesystem::path& folder, const EngineOptions& options, const Excerpt& excerpt = {});
+  // The options have been checked. The ranks of a team make their runners together, and then the same calls.
+  Runner(const std::filesystem::path& folder, const EngineOptions& options, const Excerpt& excerpt = {},
+         Team& team = Team::alone());
+  virtual ~Runner() = default;
 
-  // One call at a time. `may_stop` is called between layers, and throws to abandon the step.
-  void run(const Plan& plan, const Reader& read, const std::function<void()>& may_stop,
-           const Watch& watch = {});
+  // One call at a time. `may_stop` is called between layers, and throws to abandon the step. Only rank 0
+  // reads. Returns whether a hook patched a layer.
+  virtual bool run(const Plan& plan, const Reader& read, const std::function<void()>& may_stop,
+                   const Watch& watch);
   // Sets up a plan's step as `run` does, and leaves the computing to `body`.
-  void pass(const Plan& plan, FunctionRef<void(Pass&)> body, const std::function<void()>& may_stop = {},
-            const Watch& watch = {});
+  void pass(const Plan& plan, FunctionRef<void(Pass&)> body);
+  // Between steps. Starts to write the pages that are due, or with `all` returns when all are written.
+  virtual void write_pages(bool all);
 
-  const Config& config() const { return config_; }
-  const Checkpoint& checkpoint() const { return checkpoint_; }
+  // Any thread may call these two.
+  virtual DiskReport disk_report() const;
+  virtual std::vector<std::string> take_warnings();
+
   const Model& model() const { return *model_; }
   const ModelInfo& info() const { return info_; }
   const std::map<std::string, std::string>& kernels() const { return kernels_; }
@@ -73,12 +77,22 @@ class Runner {
             layout_,        disk_.get(),         store_->is_on_device()};
   }
 
+ protected:
+  Team& team() const { return team_; }
+  // For the ledger to call in place of the store's own.
+  void use_tiers(LowerTiers& tiers) { scheduler_options_.cache.tiers = &tiers; }
+
  private:
   std::unique_ptr<Model> load(const EngineOptions& options) const;
+  std::unique_ptr<DiskTier> open_disk(const std::filesystem::path& folder,
+                                      const EngineOptions& options) const;
+  void pass(const Plan& plan, const AttentionObserver& observer, FunctionRef<void(Pass&)> body);
+  void replay(const Plan& plan, const Reader& read, const std::function<void()>& may_stop);
   Tensor forward(Pass& pass) const;
   void read_logits(const Plan& plan, const Tensor& state, const Reader& read,
-                   const std::function<void()>& may_stop, const Watch& watch);
+                   const std::function<void()>& may_stop, const StepTaps* taps);
 
+  Team& team_;
   Excerpt excerpt_;
   int64_t overrun_tokens_;
   Config config_;
@@ -94,6 +108,7 @@ class Runner {
   std::unique_ptr<DiskTier> disk_;
   SchedulerOptions scheduler_options_;
   std::unique_ptr<Store> store_;
+  std::unique_ptr<Exchange> exchange_;
   Ops ops_;
   std::optional<DecodeGraphs> graphs_;
 };

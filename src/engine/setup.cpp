@@ -13,6 +13,7 @@ namespace farspan {
 namespace {
 
 constexpr int kMostThreads = 1024;
+constexpr int64_t kMostRanks = 1024;
 constexpr int64_t kMostCacheBytes = int64_t{16} << 40;
 constexpr int64_t kMostDiskBytes = int64_t{1} << 60;
 constexpr int64_t kLargestCount = std::numeric_limits<int32_t>::max();
@@ -51,6 +52,11 @@ void check_options(const EngineOptions& options) {
   require(0 <= options.overrun_tokens && options.overrun_tokens <= kMostOverrun,
           "overrun_tokens must be from 0 to {}, got {}", kMostOverrun, options.overrun_tokens);
   if (options.threads) check_count("threads", *options.threads, kMostThreads);
+  check_count("tensor_parallel_size", options.tensor_parallel_size, kMostRanks);
+  require(options.launcher.empty() || options.tensor_parallel_size > 1,
+          "launcher starts the ranks of tensor_parallel_size, which is 1");
+  for (const std::string& word : options.launcher)
+    require(word.find('\0') == std::string::npos, "launcher must not hold a NUL character");
   if (options.max_model_len) check_count("max_model_len", *options.max_model_len, kLargestCount);
   if (options.kv_memory) check_count("kv_memory", *options.kv_memory, kMostCacheBytes);
   if (options.kv_disk) check_count("kv_disk", *options.kv_disk, kMostDiskBytes);
@@ -90,8 +96,9 @@ Resources divide_resources(const EngineOptions& options, const Host& host, const
           .step_scratch = scratch};
 }
 
-std::unique_ptr<Backend> make_backend(const EngineOptions& options, const Resources& resources) {
-  if (options.device == "cuda") return make_cuda_backend({.exact = options.dtype == "float32"});
+std::unique_ptr<Backend> make_backend(const EngineOptions& options, const Resources& resources, int64_t gpu) {
+  if (options.device == "cuda")
+    return make_cuda_backend({.gpu = static_cast<int>(gpu), .exact = options.dtype == "float32"});
   const std::string instruction_set = chosen_instruction_set();
   if (instruction_set == "reference") return make_reference_backend();
   return make_cpu_backend(

@@ -37,7 +37,8 @@ struct Host {
 
 Resources divide_resources(const EngineOptions& options, const Host& host, const WeightSizes& weights);
 
-std::unique_ptr<Backend> make_backend(const EngineOptions& options, const Resources& resources);
+std::unique_ptr<Backend> make_backend(const EngineOptions& options, const Resources& resources,
+                                      int64_t gpu = 0);
 
 CacheFormat cache_format(const EngineOptions& options, const ModelSpec& spec);
 

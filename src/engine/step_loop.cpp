@@ -7,7 +7,6 @@
 
 #include "core/error.h"
 #include "core/finally.h"
-#include "engine/step_taps.h"
 
 namespace farspan {
 namespace {
@@ -71,14 +70,12 @@ Stats StepLoop::stats() const {
   const Lock lock(mutex_);
   const Ledger& ledger = scheduler_.ledger();
   Stats stats = counters_;
-  if (const DiskTier* disk = runner_.disk()) {
-    const DiskCounters counters = disk->counters();
-    stats.kv_bytes_disk = disk->folder().bytes();
-    stats.disk_bytes_read = counters.bytes_read;
-    stats.disk_bytes_written = counters.bytes_written;
-    stats.disk_damaged_entries = counters.damaged;
-    stats.disk_failed_writes = counters.failed_writes;
-  }
+  const auto [disk, folder_bytes] = runner_.disk_report();
+  stats.kv_bytes_disk = folder_bytes;
+  stats.disk_bytes_read = disk.bytes_read;
+  stats.disk_bytes_written = disk.bytes_written;
+  stats.disk_damaged_entries = disk.damaged;
+  stats.disk_failed_writes = disk.failed_writes;
   stats.pages_live = ledger.pages_held();
   stats.pages_total = ledger.options().pages;
   stats.running = scheduler_.running();
@@ -130,9 +127,8 @@ void StepLoop::fail(std::span<const SequenceId> sequences, const std::string& wh
 // Between steps. Once a caller has heard that the last request is done, its tokens are on the disk.
 void StepLoop::settle() {
   for (const RequestId id : std::exchange(cancelled_, {})) scheduler_.remove(id);
-  Store& store = runner_.store();
-  if (Residency* residency = store.residency())
-    entries_.empty() ? residency->write_all() : residency->write_due();
+  runner_.write_pages(entries_.empty());
+  const Store& store = runner_.store();
   counters_.kv_bytes_memory = store.bytes_in_memory(scheduler_.ledger());
   counters_.kv_bytes_device = store.bytes_on_device(scheduler_.ledger());
 }
@@ -142,8 +138,8 @@ bool StepLoop::run(const Plan& plan, const Hooks::List& hooks, Lock& lock, const
   Entries entries;
   for (const Chunk& chunk : plan.chunks) entries.push_back(entries_.at(chunk.sequence));
 
-  StepTaps taps(plan, hooks, runner_.device());
-  std::vector<Update> updates;
+  std::vector<Update> updates(entries.size());
+  bool patched_a_layer = false;
   const auto start = std::chrono::steady_clock::now();
   try {
     stepper_ = std::this_thread::get_id();
@@ -153,14 +149,14 @@ bool StepLoop::run(const Plan& plan, const Hooks::List& hooks, Lock& lock, const
       stepper_.reset();
       step_ended_.notify_all();
     });
-    updates = compute(plan, entries, taps.watch(), interrupt);
+    patched_a_layer = compute(plan, entries, {hooks}, interrupt, updates);
   } catch (const Interrupted&) {
     return false;
   } catch (const AllCancelled&) {
     return true;
   }
 
-  if (taps.patched_a_layer()) scheduler_.keep_private(plan);
+  if (patched_a_layer) scheduler_.keep_private(plan);
   scheduler_.complete(plan, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   ++counters_.steps;
   for (size_t i = 0; i < entries.size(); ++i) {
@@ -169,12 +165,12 @@ bool StepLoop::run(const Plan& plan, const Hooks::List& hooks, Lock& lock, const
   return true;
 }
 
-std::vector<Update> StepLoop::compute(const Plan& plan, const Entries& entries, Watch watch,
-                                      const Interrupt& interrupt) {
+// Returns whether a hook patched a layer.
+bool StepLoop::compute(const Plan& plan, const Entries& entries, Watch watch, const Interrupt& interrupt,
+                       std::span<Update> updates) {
   const std::vector<int32_t>& starts = plan.batch.query_starts;
   for (size_t i = 0; i < entries.size(); ++i)
     entries[i]->request->prepare(watch, plan.batch, starts[i], starts[i + 1]);
-  std::vector<Update> updates(entries.size());
   const auto read = [&](size_t chunk, int64_t position, std::span<const float> logits) {
     entries[chunk]->request->read(position, logits, sampler_, updates[chunk]);
   };
@@ -184,8 +180,7 @@ std::vector<Update> StepLoop::compute(const Plan& plan, const Entries& entries, 
       throw AllCancelled();
     }
   };
-  runner_.run(plan, read, may_stop, watch);
-  return updates;
+  return runner_.run(plan, read, may_stop, watch);
 }
 
 void StepLoop::deliver(const Chunk& chunk, Entry& entry, Update update) {

@@ -59,8 +59,8 @@ class StepLoop {
   bool run(const Plan& plan, const Hooks::List& hooks, Lock& lock, const Interrupt& interrupt);
   void fail(std::span<const SequenceId> sequences, const std::string& why);
   void settle();
-  std::vector<Update> compute(const Plan& plan, const Entries& entries, Watch watch,
-                              const Interrupt& interrupt);
+  bool compute(const Plan& plan, const Entries& entries, Watch watch, const Interrupt& interrupt,
+               std::span<Update> updates);
   void deliver(const Chunk& chunk, Entry& entry, Update update);
 
   // These belong to the thread that is stepping.

@@ -2,10 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
-#include <functional>
-#include <numeric>
 
 #include "core/error.h"
+#include "engine/ranks/whole_tap.h"
 #include "engine/tap_names.h"
 #include "ops/host_copy.h"
 
@@ -55,18 +54,6 @@ void check_choices(const Tap& tap, const TapPoint& point) {
 
 }  // namespace
 
-Watch StepTaps::watch() {
-  if (hooks_.empty()) return {};
-  const auto show_logits = [this](std::span<const int32_t> tokens, const Tensor& logits) {
-    const std::string name(kLogitsTap);
-    if (!is_hooked(name)) return;
-    std::vector<int32_t> rows(tokens.size());
-    std::iota(rows.begin(), rows.end(), 0);
-    show(name, {}, nullptr, {&logits, 1}, rows, tokens);
-  };
-  return {.taps = std::bind_front(&StepTaps::show_layer, this), .logits = show_logits};
-}
-
 bool StepTaps::is_hooked(const std::string& name) const {
   return std::ranges::any_of(hooks_, [&](const auto& entry) { return entry->taps.contains(name); });
 }
@@ -78,12 +65,32 @@ void StepTaps::show_layer(int64_t layer, const TapPoint& point, std::span<const 
   for (int32_t row = 0; row < std::ssize(plan_.batch.positions); ++row) {
     if ((plan_.batch.positions[row] + 1) % point.ratio == 0) rows.push_back(row);
   }
-  if (!rows.empty()) patched_a_layer_ |= show(name, point, device_, parts, rows, rows);
+  if (rows.empty()) return;
+
+  Shape shape = parts[0].shape;
+  shape[0] = std::ssize(rows);
+  for (const Tensor& part : parts.subspan(1)) shape[1] += part.shape[1];
+  std::vector<std::byte> copy(shape.elements() * size_of(parts[0].dtype));
+  const Tensor own = Tensor::dense(copy.data(), parts[0].dtype, shape);
+  copy_rows(device_, parts, rows, own, Direction::to_hooks);
+  const auto show = [&](const Tensor& whole) { return call_hooks(name, point, whole, rows); };
+  if (!(team_.size() == 1 ? show(own) : show_whole(team_, spec_, {layer, point.name}, parts, own, show)))
+    return;
+  copy_rows(device_, parts, rows, own, Direction::to_pass);
+  patched_a_layer_ = true;
 }
 
-bool StepTaps::show(const std::string& name, const TapPoint& point, Device* device,
-                    std::span<const Tensor> parts, std::span<const int32_t> rows,
-                    std::span<const int32_t> tokens) const {
+void StepTaps::show_logits(std::span<const int32_t> tokens, const Tensor& logits) const {
+  const std::string name(kLogitsTap);
+  if (!is_hooked(name)) return;
+  FARSPAN_INVARIANT(logits.is_dense());
+  std::vector<float> copy(logits.at<float>(), logits.at<float>() + logits.shape.elements());
+  if (call_hooks(name, {}, Tensor::dense(copy.data(), DType::f32, logits.shape), tokens))
+    std::ranges::copy(copy, logits.at<float>());
+}
+
+bool StepTaps::call_hooks(const std::string& name, const TapPoint& point, const Tensor& value,
+                          std::span<const int32_t> tokens) const {
   const Batch& batch = plan_.batch;
   std::vector<RequestId> requests;
   std::vector<int32_t> positions;
@@ -96,21 +103,13 @@ bool StepTaps::show(const std::string& name, const TapPoint& point, Device* devi
     ids.push_back(batch.tokens[token]);
   }
 
-  Shape shape = parts[0].shape;
-  shape[0] = std::ssize(rows);
-  for (const Tensor& part : parts.subspan(1)) shape[1] += part.shape[1];
-  std::vector<std::byte> copy(shape.elements() * size_of(parts[0].dtype));
-  const Tap tap{name, Tensor::dense(copy.data(), parts[0].dtype, shape), requests, positions, ids};
-  copy_rows(device, parts, rows, tap.value, Direction::to_hooks);
-
+  const Tap tap{name, value, requests, positions, ids};
   bool patched = false;
   for (const auto& entry : hooks_) {
     if (!entry->removed && entry->taps.contains(name)) patched |= entry->hook(tap);
   }
-  if (!patched) return false;
-  if (tap.value.dtype == DType::i32) check_choices(tap, point);
-  copy_rows(device, parts, rows, tap.value, Direction::to_pass);
-  return true;
+  if (patched && value.dtype == DType::i32) check_choices(tap, point);
+  return patched;
 }
 
 }  // namespace farspan

@@ -4,31 +4,36 @@
 #include <string>
 
 #include "engine/hooks.h"
-#include "engine/runner.h"
+#include "models/model.h"
+#include "parallel/team.h"
+#include "scheduler/scheduler.h"
 
 namespace farspan {
 
-// Shows the values of one step to hooks, and puts their patches back.
+// Shows the values of one step to hooks, and puts their patches back. Rank 0's hooks see each value whole.
+// Those of the other ranks only name the same taps.
 class StepTaps {
  public:
-  StepTaps(const Plan& plan, const Hooks::List& hooks, Device* device)
-      : plan_(plan), hooks_(hooks), device_(device) {}
+  StepTaps(const Plan& plan, const Hooks::List& hooks, const ModelSpec& spec, Device* device, Team& team)
+      : plan_(plan), hooks_(hooks), spec_(spec), device_(device), team_(team) {}
 
-  // Empty if there is no hook.
-  Watch watch();
+  void show_layer(int64_t layer, const TapPoint& point, std::span<const Tensor> parts);
+  // Of some rows of the batch, on the host. Only rank 0 calls it.
+  void show_logits(std::span<const int32_t> tokens, const Tensor& logits) const;
   // If so, the step's cache rows no longer follow from its tokens.
   bool patched_a_layer() const { return patched_a_layer_; }
 
  private:
   bool is_hooked(const std::string& name) const;
-  void show_layer(int64_t layer, const TapPoint& point, std::span<const Tensor> parts);
-  // Row `rows[i]` of the parts is that of the batch's token `tokens[i]`. Returns whether it was patched.
-  bool show(const std::string& name, const TapPoint& point, Device* device, std::span<const Tensor> parts,
-            std::span<const int32_t> rows, std::span<const int32_t> tokens) const;
+  // `value` is dense, with a row for each of the batch's `tokens`. Returns whether it was patched.
+  bool call_hooks(const std::string& name, const TapPoint& point, const Tensor& value,
+                  std::span<const int32_t> tokens) const;
 
   const Plan& plan_;
   const Hooks::List& hooks_;
+  const ModelSpec& spec_;
   Device* device_;
+  Team& team_;
   bool patched_a_layer_ = false;
 };
 

@@ -7,6 +7,7 @@
 #include "core/numbers.h"
 #include "engine/tap_names.h"
 #include "models/rope.h"
+#include "models/weights.h"
 
 namespace farspan {
 
@@ -58,11 +59,12 @@ void RawWriter::add(const Tap& tap) {
   }
 }
 
-void RawWriter::close(const Runner& runner, std::span<const Token> tokens) {
-  const RopeConfig rope = RopeConfig::read(runner.config());
-  const Json eps = runner.config()["rms_norm_eps"];
+void RawWriter::close(const Config& config, const Checkpoint& checkpoint, int64_t heads,
+                      std::span<const Token> tokens) {
+  const RopeConfig rope = RopeConfig::read(config);
+  const Json eps = config["rms_norm_eps"];
   shape_.tokens = std::ssize(tokens);
-  shape_.heads = runner.info().heads;
+  shape_.heads = heads;
   shape_.eps = eps ? eps.number() : 1e-6;
   shape_.theta = rope.theta;
   shape_.scaled_rope = rope.type != RopeConfig::Type::plain;
@@ -72,7 +74,7 @@ void RawWriter::close(const Runner& runner, std::span<const Token> tokens) {
   words.insert(words.end(), tokens.begin(), tokens.end());
   file("token_ids.bin").write(words.data(), std::ssize(words) * int64_t{sizeof(int32_t)}, 0);
 
-  Weights weights(runner.checkpoint(), nullptr);
+  Weights weights(checkpoint, nullptr);
   std::vector<std::filesystem::path> stale;  // of another model that was traced here
   for (const RawFile& raw : raw_files(shape_)) {
     const std::string name = text("model.layers.{}.{}", shape_.layer, raw.in_layer);

@@ -5,7 +5,9 @@
 #include <span>
 #include <string>
 
-#include "engine/runner.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/config.h"
+#include "farspan/engine.h"
 #include "inspect/output_file.h"
 #include "inspect/raw_folder.h"
 
@@ -21,7 +23,8 @@ class RawWriter {
   RawWriter(const std::filesystem::path& folder, int64_t layer, int64_t start_position);
 
   void add(const Tap& tap);
-  void close(const Runner& runner, std::span<const Token> tokens);
+  void close(const Config& config, const Checkpoint& checkpoint, int64_t heads,
+             std::span<const Token> tokens);
 
  private:
   OutputFile& file(const std::string& name);

@@ -7,7 +7,7 @@
 
 #include "core/error.h"
 #include "core/numbers.h"
-#include "engine/own_request.h"
+#include "engine/service.h"
 #include "engine/tap_names.h"
 #include "inspect/raw_writer.h"
 #include "inspect/trace_writer.h"
@@ -15,30 +15,11 @@
 namespace farspan {
 namespace {
 
-// Starts with `prompt` of the tokens, and "generates" the others.
-class Replay final : public Request {
- public:
-  Replay(std::span<const Token> tokens, int64_t prompt) : tokens_(tokens), prompt_(prompt) {}
-
-  int64_t first_output() const override { return 0; }
-  void read(int64_t position, std::span<const float> /*logits*/, Sampler& /*sampler*/,
-            Update& update) override {
-    if (position + 1 == std::ssize(tokens_)) {
-      update.finish_reason = FinishReason::length;
-    } else if (position + 1 >= prompt_) {
-      update.token = tokens_[position + 1];
-    }
-  }
-
- private:
-  std::span<const Token> tokens_;
-  int64_t prompt_;
-};
-
-void round_each_tap(StepLoop& loop, const ModelSpec& spec, DType dtype) {
+void round_each_tap(Service& service, DType dtype) {
+  const ModelSpec& spec = service.spec();
   std::vector<std::string> taps = match_taps(spec, "*");
   for (int64_t layer = 0; layer < spec.layers; ++layer) taps.push_back(LayerTap{layer, kAnglesTap}.name());
-  loop.hooks().add(taps, [dtype](const Tap& tap) {
+  service.add_hook(taps, [dtype](const Tap& tap) {
     if (tap.value.dtype != DType::f32) return false;
     std::vector<uint16_t> codes(tap.value.shape.elements());
     narrow(tap.value.at<float>(), std::ssize(codes), dtype, codes.data());
@@ -95,25 +76,24 @@ bool replay(const std::filesystem::path& folder, EngineOptions engine, const Rep
   ReplayScope scope(folder, engine, options);
 
   engine.enable_prefix_caching = false;  // these rows are not the whole model's
-  Runner runner(folder, engine, {scope.extent, options.start_position});
-  runner.limits().check_rows(tokens, 1, "logits", 0);
-  const ModelInfo& info = runner.info();
   std::optional<RawWriter> raw;
   std::optional<TraceWriter> trace;
-  StepLoop loop(runner);
-  if (!options.round.empty())
-    round_each_tap(loop, runner.model().spec(), options.round == "float16" ? DType::f16 : DType::bf16);
+  const std::unique_ptr<Service> service =
+      open_service(folder, engine, {scope.extent, options.start_position});
+  service->check_tokens(tokens);
+  const ModelInfo& info = service->info();
+  if (!options.round.empty()) round_each_tap(*service, options.round == "float16" ? DType::f16 : DType::bf16);
   if (options.raw) {
     raw.emplace(output, scope.extent.layers - 1, options.start_position);
     scope.taps.push_back(LayerTap{0, kAnglesTap}.name());
-    loop.hooks().add(scope.taps, calling(*raw, &RawWriter::add));
+    service->add_hook(scope.taps, calling(*raw, &RawWriter::add));
   } else {
     const bool cache_is_coarsest = options.round.empty() || info.kv_cache_dtype == "fp8";
     trace.emplace(
         output, TraceFacts{info.model_type, info.heads,
                            cache_is_coarsest ? info.kv_cache_dtype : options.round, options.start_position});
-    loop.hooks().add(std::array<std::string, 1>{kFirstTap}, calling(*trace, &TraceWriter::add_tokens));
-    loop.hooks().add(scope.taps, calling(*trace, &TraceWriter::add));
+    service->add_hook(std::array<std::string, 1>{kFirstTap}, calling(*trace, &TraceWriter::add_tokens));
+    service->add_hook(scope.taps, calling(*trace, &TraceWriter::add));
   }
 
   const int64_t prompt = std::max<int64_t>(length - options.decode, 1);
@@ -123,9 +103,8 @@ bool replay(const std::filesystem::path& folder, EngineOptions engine, const Rep
     on_progress(done);
     return true;
   };
-  OwnRequest request(loop, tokens.first(prompt), std::make_shared<Replay>(tokens, prompt));
-  if (request.follow(report, interrupt) == FinishReason::cancelled) return false;
-  if (raw) raw->close(runner, tokens);
+  if (service->replay(tokens, prompt, report, interrupt) == FinishReason::cancelled) return false;
+  if (raw) raw->close(Config::load(folder, engine.hf_overrides), Checkpoint(folder), info.heads, tokens);
   if (trace) trace->close();
   return true;
 }

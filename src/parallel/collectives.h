@@ -19,8 +19,8 @@ struct Seat {
   int64_t host = 0;  // the first of those
 };
 
-// What MPI does for us, so that only farspan-worker links it. Every rank makes the same calls, from one thread
-// at a time. If the transport fails, the process ends.
+// What MPI does for us, so that only farspan-worker links it. Every rank makes the same calls, from one
+// thread at a time. If the transport fails, the process ends.
 class Collectives {
  public:
   virtual ~Collectives() = default;

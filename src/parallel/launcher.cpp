@@ -55,7 +55,8 @@ constexpr auto kLocalSettings = std::to_array<std::string_view>({
 });
 
 std::string variable(std::string_view name) {
-  const char* value = std::getenv(std::string(name).c_str());  // NOLINT(concurrency-mt-unsafe): nothing here sets one
+  const char* value =
+      std::getenv(std::string(name).c_str());  // NOLINT(concurrency-mt-unsafe): nothing here sets one
   return value != nullptr ? value : "";
 }
 
@@ -70,7 +71,8 @@ fs::path find_worker() {
   const std::string path = variable("PATH");
   for (const std::string_view folder : split_trimmed(path, ":")) folders.emplace_back(folder);
   for (const fs::path& folder : folders) {
-    if (!folder.empty() && access((folder / kWorker).c_str(), X_OK) == 0) return fs::absolute(folder / kWorker);
+    if (!folder.empty() && access((folder / kWorker).c_str(), X_OK) == 0)
+      return fs::absolute(folder / kWorker);
   }
   refuse(
       "tensor_parallel_size needs the program {}, which is built only where MPI is found; install Open MPI "
@@ -114,7 +116,8 @@ Launcher::Launcher(std::span<const std::string> command, int64_t ranks, const st
     posix_spawn_file_actions_destroy(&files);
     posix_spawnattr_destroy(&attributes);
   });
-  for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) posix_spawn_file_actions_adddup2(&files, fileno(output_.get()), stream);
+  for (const int stream : {STDOUT_FILENO, STDERR_FILENO})
+    posix_spawn_file_actions_adddup2(&files, fileno(output_.get()), stream);
   posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   sigset_t signals;
   sigemptyset(&signals);
@@ -122,10 +125,13 @@ Launcher::Launcher(std::span<const std::string> command, int64_t ranks, const st
   sigfillset(&signals);
   posix_spawnattr_setsigdefault(&attributes, &signals);
   // In a group of their own, the ranks outlive a Ctrl-C that the caller handles.
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
+  posix_spawnattr_setflags(&attributes,
+                           POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
 
-  const int fault = posix_spawnp(&process_, arguments[0].c_str(), &files, &attributes, pointers_to(arguments).data(), pointers_to(environment).data());
-  require(fault == 0, "cannot run '{}' to start the ranks: {}{}", arguments[0], std::generic_category().message(fault),
+  const int fault = posix_spawnp(&process_, arguments[0].c_str(), &files, &attributes,
+                                 pointers_to(arguments).data(), pointers_to(environment).data());
+  require(fault == 0, "cannot run '{}' to start the ranks: {}{}", arguments[0],
+          std::generic_category().message(fault),
           command.empty() ? "; install Open MPI (apt-get install openmpi-bin), or set launcher" : "");
 }
 
@@ -153,7 +159,8 @@ std::string Launcher::last_words() const {
   struct stat file {};
   fstat(fileno(output_.get()), &file);
   std::string tail(std::min<int64_t>(file.st_size, kLastWords), '\0');
-  tail.resize(std::max<ssize_t>(pread(fileno(output_.get()), tail.data(), tail.size(), file.st_size - std::ssize(tail)), 0));
+  tail.resize(std::max<ssize_t>(
+      pread(fileno(output_.get()), tail.data(), tail.size(), file.st_size - std::ssize(tail)), 0));
   // Open MPI rules off each message.
   std::string words;
   for (const std::string_view line : split_trimmed(tail, "\n")) {

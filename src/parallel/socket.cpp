@@ -33,7 +33,8 @@ Socket::~Socket() {
 Socket Socket::listen() {
   Socket listener(open_socket());
   const sockaddr_un unnamed{.sun_family = AF_UNIX, .sun_path = {}};  // the kernel picks a name
-  checked(bind(listener.descriptor_, reinterpret_cast<const sockaddr*>(&unnamed), sizeof(sa_family_t)), "cannot bind a socket");
+  checked(bind(listener.descriptor_, reinterpret_cast<const sockaddr*>(&unnamed), sizeof(sa_family_t)),
+          "cannot bind a socket");
   checked(::listen(listener.descriptor_, SOMAXCONN), "cannot listen on a socket");
   return listener;
 }
@@ -71,7 +72,8 @@ bool Socket::has_own_user() const {
 
 void Socket::send(const void* data, size_t bytes) const {
   for (size_t done = 0; done < bytes;) {
-    const ssize_t sent = ::send(descriptor_, static_cast<const std::byte*>(data) + done, bytes - done, MSG_NOSIGNAL);
+    const ssize_t sent =
+        ::send(descriptor_, static_cast<const std::byte*>(data) + done, bytes - done, MSG_NOSIGNAL);
     if (sent < 0 && errno == EINTR) continue;
     if (sent < 0) throw HungUp();
     done += sent;

@@ -30,7 +30,25 @@ class MeetingExchange final : public Exchange {
   std::unique_ptr<Exchange> inner_;
 };
 
+class Solitude final : public Collectives {
+ public:
+  const Seat& seat() const override { return seat_; }
+  bool all(bool holds) override { return holds; }
+  void broadcast(Message& /*message*/) override {}
+  std::vector<Message> gather(Message own) override { return {std::move(own)}; }
+  std::unique_ptr<Exchange> open_exchange(Backend& /*backend*/) override { return nullptr; }
+
+ private:
+  Seat seat_;
+};
+
 }  // namespace
+
+// Never freed, since an engine may outlive the statics.
+Team& Team::alone() {
+  static Team* const team = new Team(*new Solitude);
+  return *team;
+}
 
 void Team::together(FunctionRef<void()> body) {
   std::exception_ptr own;
@@ -69,7 +87,8 @@ void Team::fail_together(const std::exception_ptr& own) {
 
 std::unique_ptr<Exchange> Team::open_exchange(Backend& backend) {
   meet();
-  return std::make_unique<MeetingExchange>(*this, collectives_.open_exchange(backend));
+  std::unique_ptr<Exchange> inner = collectives_.open_exchange(backend);
+  return inner ? std::make_unique<MeetingExchange>(*this, std::move(inner)) : nullptr;
 }
 
 }  // namespace farspan

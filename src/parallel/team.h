@@ -9,13 +9,16 @@
 
 namespace farspan {
 
-// Ranks that succeed or fail as one. Any of them may throw at any point, and none is left waiting: before each
-// collective call they all say whether they are still there, and one that has thrown says no.
+// Ranks that succeed or fail as one. Any of them may throw at any point, and none is left waiting: before
+// each collective call they all say whether they are still there, and one that has thrown says no.
 class Team {
  public:
   explicit Team(Collectives& collectives) : collectives_(collectives) {}
+  // Of one process that has no others.
+  static Team& alone();
 
   const Seat& seat() const { return collectives_.seat(); }
+  int64_t size() const { return seat().share.ranks; }
   bool leads() const { return seat().share.rank == 0; }
 
   // Runs `body` on every rank. If it throws on any, all throw what the first of those threw. Does not nest.
@@ -51,7 +54,7 @@ class Team {
     return collectives_.all(holds);
   }
 
-  // Its calls meet first. The back end and the team outlive it.
+  // Null if it is alone. Its calls meet first. The back end and the team outlive it.
   std::unique_ptr<Exchange> open_exchange(Backend& backend);
 
  private:

@@ -16,10 +16,10 @@
 #include <vector>
 
 // Lets a struct be sent. It must name every field, so a new one cannot be forgotten.
-#define FARSPAN_FIELDS(Type, ...)                                            \
-  inline auto fields_of(Type& whole) { /* NOLINT(*-macro-parentheses) */     \
-    auto& [__VA_ARGS__] = whole;                                             \
-    return std::tie(__VA_ARGS__);                                            \
+#define FARSPAN_FIELDS(Type, ...)                                        \
+  inline auto fields_of(Type& whole) { /* NOLINT(*-macro-parentheses) */ \
+    auto& [__VA_ARGS__] = whole;                                         \
+    return std::tie(__VA_ARGS__);                                        \
   }
 
 namespace farspan {
@@ -29,13 +29,18 @@ using Message = std::vector<std::byte>;
 namespace wire {
 
 template <class T>
-concept Listed = requires(T& value) { fields_of(value); };
+concept Listed = requires(T& value) {
+  fields_of(value);
+};
 template <class T>
 concept Optional = std::is_same_v<T, std::optional<typename T::value_type>>;
 template <class T>
-concept Tuple = requires { std::tuple_size<T>::value; };
+concept Tuple = requires {
+  std::tuple_size<T>::value;
+};
 template <class T>
-concept Plain = std::is_trivially_copyable_v<T> && !std::is_pointer_v<T> && !std::ranges::range<T> && !Optional<T>;
+concept Plain =
+    std::is_trivially_copyable_v<T> && !std::is_pointer_v<T> && !std::ranges::range<T> && !Optional<T>;
 template <class T>
 concept PlainRun = std::ranges::contiguous_range<T> && Plain<std::ranges::range_value_t<T>>;
 
@@ -118,7 +123,8 @@ class MessageReader {
       value = T(pairs.begin(), pairs.end());
     } else if constexpr (std::ranges::range<T>) {
       value.clear();
-      for (auto count = next<size_t>(); count > 0; --count) value.insert(value.end(), next<typename T::value_type>());
+      for (auto count = next<size_t>(); count > 0; --count)
+        value.insert(value.end(), next<typename T::value_type>());
     } else if constexpr (wire::Tuple<T>) {
       std::apply([this](auto&... parts) { (this->fill(parts), ...); }, value);
     } else {

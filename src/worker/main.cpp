@@ -14,7 +14,8 @@ extern "C" const char* __asan_default_options() { return "detect_leaks=0"; }
 
 int main(int argc, char** argv) {
   if (argc != 2 || argv[1][0] == '-') {
-    std::fputs("farspan-worker is one rank of an engine. Set tensor_parallel_size, and Farspan starts it.\n", stderr);
+    std::fputs("farspan-worker is one rank of an engine. Set tensor_parallel_size, and Farspan starts it.\n",
+               stderr);
     return 2;
   }
   const auto collectives = farspan::join_mpi();

@@ -31,7 +31,8 @@ void wait_patiently(MPI_Request& request) {
   const auto start = std::chrono::steady_clock::now();
   for (int done = 0; MPI_Test(&request, &done, MPI_STATUS_IGNORE), done == 0;) {
     const std::chrono::nanoseconds waited = std::chrono::steady_clock::now() - start;
-    waited < 5ms ? std::this_thread::yield() : std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 16, 5ms));
+    waited < 5ms ? std::this_thread::yield()
+                 : std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 16, 5ms));
   }
 }
 
@@ -47,7 +48,8 @@ class MpiExchange final : public Exchange {
   Share share() const override { return share_; }
   void all_gather(const float* own, float* all, int64_t count) override {
     const bool in_place = own == all + share_.rank * count;
-    MPI_Allgather(in_place ? MPI_IN_PLACE : own, narrowed(count), MPI_FLOAT, all, narrowed(count), MPI_FLOAT, MPI_COMM_WORLD);
+    MPI_Allgather(in_place ? MPI_IN_PLACE : own, narrowed(count), MPI_FLOAT, all, narrowed(count), MPI_FLOAT,
+                  MPI_COMM_WORLD);
   }
   void all_to_all(const float* from, float* to, int64_t count) override {
     MPI_Alltoall(from, narrowed(count), MPI_FLOAT, to, narrowed(count), MPI_FLOAT, MPI_COMM_WORLD);
@@ -55,7 +57,8 @@ class MpiExchange final : public Exchange {
 
  private:
   static int narrowed(int64_t count) {
-    require(count <= std::numeric_limits<int>::max(), "a step is too large for MPI; lower max_num_batched_tokens");
+    require(count <= std::numeric_limits<int>::max(),
+            "a step is too large for MPI; lower max_num_batched_tokens");
     return static_cast<int>(count);
   }
 
@@ -93,7 +96,8 @@ class Mpi final : public Collectives {
     uint64_t size = message.size();
     MPI_Bcast(&size, 1, MPI_UINT64_T, 0, MPI_COMM_WORLD);
     message.resize(size);
-    in_pieces(message, [](std::byte* data, int bytes) { MPI_Bcast(data, bytes, MPI_BYTE, 0, MPI_COMM_WORLD); });
+    in_pieces(message,
+              [](std::byte* data, int bytes) { MPI_Bcast(data, bytes, MPI_BYTE, 0, MPI_COMM_WORLD); });
   }
 
   // Like broadcast, it ends the process if memory runs out midway, where the others could not be told.
@@ -102,7 +106,8 @@ class Mpi final : public Collectives {
     std::vector<uint64_t> sizes(seat_.share.ranks);
     MPI_Gather(&size, 1, MPI_UINT64_T, sizes.data(), 1, MPI_UINT64_T, 0, MPI_COMM_WORLD);
     if (seat_.share.rank > 0) {
-      in_pieces(own, [](std::byte* data, int bytes) { MPI_Send(data, bytes, MPI_BYTE, 0, 0, MPI_COMM_WORLD); });
+      in_pieces(own,
+                [](std::byte* data, int bytes) { MPI_Send(data, bytes, MPI_BYTE, 0, 0, MPI_COMM_WORLD); });
       return {};
     }
     std::vector<Message> messages;

@@ -11,20 +11,24 @@ namespace {
 // The other ranks would wait for this one for ever, so it ends, and the launcher ends them.
 void check_nccl(ncclResult_t result, const char* call) {
   if (result == ncclSuccess) return;
-  std::fprintf(stderr, "farspan-worker: %s: %s: %s\n", call, ncclGetErrorString(result), ncclGetLastError(nullptr));
+  std::fprintf(stderr, "farspan-worker: %s: %s: %s\n", call, ncclGetErrorString(result),
+               ncclGetLastError(nullptr));
   std::_Exit(1);
 }
 
 // Its calls go on the stream of the back end's ops, and so into their graphs.
 class NcclExchange final : public Exchange {
  public:
-  NcclExchange(Collectives& collectives, CudaBackend& backend) : backend_(backend), share_(collectives.seat().share) {
+  NcclExchange(Collectives& collectives, CudaBackend& backend)
+      : backend_(backend), share_(collectives.seat().share) {
     ncclUniqueId id{};
     if (share_.rank == 0) check_nccl(ncclGetUniqueId(&id), "ncclGetUniqueId");
     Message message = encode(id);
     collectives.broadcast(message);
     backend.device()->enter([&] {
-      check_nccl(ncclCommInitRank(&group_, static_cast<int>(share_.ranks), decode<ncclUniqueId>(message), static_cast<int>(share_.rank)), "ncclCommInitRank");
+      check_nccl(ncclCommInitRank(&group_, static_cast<int>(share_.ranks), decode<ncclUniqueId>(message),
+                                  static_cast<int>(share_.rank)),
+                 "ncclCommInitRank");
     });
   }
   // Nothing is in flight, and unlike ncclCommDestroy this waits for no other rank.

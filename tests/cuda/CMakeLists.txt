@@ -7,7 +7,7 @@ file(GLOB portable_tests CONFIGURE_DEPENDS *.cpp)
 add_library(farspan_simulated STATIC ${simulator_sources} ${cuda_kernels}
             $<TARGET_OBJECTS:farspan_objects> $<TARGET_OBJECTS:farspan_cuda>)
 target_include_directories(farspan_simulated PUBLIC .. ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(farspan_simulated PRIVATE Threads::Threads)
+target_link_libraries(farspan_simulated PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 farspan_use_internals(farspan_simulated)
 set_target_properties(farspan_simulated PROPERTIES UNITY_BUILD OFF)
 set_source_files_properties(${cuda_kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS $<IF:$<CONFIG:Debug>,-O1,-O2>)

@@ -32,7 +32,12 @@ ENGINE_FLAGS = {
     "num_gpu_blocks": value(int, "N", "the GPU's slots for that; without it, the pages of the cache"),
     "gpu_memory_utilization": value(float, "SHARE", "of the GPU's memory; default 0.9"),
     "enforce_eager": switch("decode without CUDA graphs"),
-    "tensor_parallel_size": value(int, "N", _NOT_YET),
+    "tensor_parallel_size": value(
+        int, "N", "ranks that share the model, each with its threads and cache; needs MPI"
+    ),
+    "launcher": value(
+        str, "COMMAND", "what starts them, such as 'mpirun --host a,b' or srun; default: all here"
+    ),
     "quantization": value(str, "TYPE", _NOT_YET),
     "speculative": value(str, "METHOD", _NOT_YET),
 }

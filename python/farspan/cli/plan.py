@@ -18,7 +18,7 @@ Plan = dict[str, Any]
 _FLAGS = {
     keyword: ENGINE_FLAGS[keyword]
     for keyword in ("revision", *ENGINE_KEYWORDS)
-    if keyword not in ("kv_dir", "kv_disk", "device", *GPU_KEYWORDS)  # a plan is of RAM
+    if keyword not in ("kv_dir", "kv_disk", "device", "launcher", *GPU_KEYWORDS)  # a plan is of RAM
 }
 
 
@@ -47,6 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _print_plan(plan: Plan) -> None:
     print(f"{plan['model']} ({plan['model_type']}), one sequence of {plan['context']:,} tokens\n")
+    if (ranks := plan["tensor_parallel_size"]) > 1:
+        print(f"For each of {ranks} ranks, were they all on this machine:\n")
     rows = [["track", "count", "keeps", "size"]]
     for track in plan["tracks"]:
         rows.append([track["name"], str(track["count"]), _kept(track), format_size(track["bytes"])])
@@ -56,6 +58,9 @@ def _print_plan(plan: Plan) -> None:
     print(f"Weights  {format_size(plan['weight_bytes'])}")
     budget = format_size(plan["cache_budget"])
     print(f"Memory   {format_size(plan['available_memory'])} available; the cache's budget is {budget}")
+    if ranks > 1:
+        decode, prefill = (format_size(plan[f"{phase}_bytes_sent"]) for phase in ("decode", "prefill"))
+        print(f"Traffic  {decode} sent for a generated token, and {prefill} for a token of a prompt")
 
 
 def _kept(track: dict[str, Any]) -> str:

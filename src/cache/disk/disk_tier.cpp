@@ -12,8 +12,6 @@
 namespace farspan {
 namespace {
 
-constexpr size_t kMostWarnings = 16;  // that wait to be taken
-
 bool holds(const EntryHeader& header, int64_t index, const PageContents& page) {
   if (index >= header.pages() || header.position + index * kDiskPageTokens != page.position) return false;
   return (index > 0 || header.parent == page.parent) &&
@@ -45,7 +43,7 @@ std::string reason_for(const std::system_error& error) {
 }  // namespace
 
 DiskTier::DiskTier(const CacheLayout& layout, const DiskOptions& options)
-    : folder_(options.kv_dir), label_(options.label) {
+    : folder_(options.kv_dir), label_(options.label), sharers_(options.sharers) {
   FARSPAN_INVARIANT(layout.page_tokens == kDiskPageTokens);
   std::string identity = text("format {}\n{}", kCacheFormatVersion, options.identity);
   int64_t offset = 0;
@@ -68,7 +66,8 @@ DiskTier::DiskTier(const CacheLayout& layout, const DiskOptions& options)
 
 // The last run may not fit, whole as it is.
 int64_t DiskTier::capacity(int64_t written_at_once) const {
-  if (!why_unwritable_.empty()) return folder_.bytes() / std::max<int64_t>(sections_.back().offset, 1);
+  if (!why_unwritable_.empty())
+    return folder_.bytes() / std::max<int64_t>(sections_.back().offset * sharers_, 1);
   return std::max<int64_t>(
       std::min(folder_.cap(), folder_.room()) / stored_page_bytes() - std::min(kExtentPages, written_at_once),
       0);

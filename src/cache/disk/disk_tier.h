@@ -51,6 +51,7 @@ struct DiskOptions {
   std::optional<int64_t> cap{};
   std::string identity{};  // all that the values depend on but the tokens and the layout
   std::string label{};
+  int64_t sharers = 1;  // ranks that each keep their part of a page there
 };
 
 struct DiskCounters {
@@ -63,13 +64,17 @@ struct DiskCounters {
 // One model's pages in a folder. Any thread may call in. No fault of the disk leaves it but from `read`.
 class DiskTier {
  public:
+  static constexpr size_t kMostWarnings = 16;  // that wait to be taken
+
   // The layout outlives it.
   DiskTier(const CacheLayout& layout, const DiskOptions& options);
 
   Folder& folder() { return folder_; }
   const Folder& folder() const { return folder_; }
   // The most that a page adds to the folder.
-  int64_t stored_page_bytes() const { return EntryHeader::bytes_for(1) + sections_.back().offset; }
+  int64_t stored_page_bytes() const {
+    return (EntryHeader::bytes_for(1) + sections_.back().offset) * sharers_;
+  }
   // How many pages the folder can hold, when so many are written at once at most.
   int64_t capacity(int64_t written_at_once) const;
   // Why the folder could not be opened for writing, if so. It then counts as holding what it holds.
@@ -132,6 +137,7 @@ class DiskTier {
   std::vector<Section> sections_;  // by track, and one for their end
   Digest key_;
   std::string label_;
+  int64_t sharers_;
   std::string why_unwritable_;
   std::atomic<int64_t> bytes_read_ = 0;
   std::atomic<int64_t> bytes_written_ = 0;

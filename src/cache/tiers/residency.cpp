@@ -68,10 +68,16 @@ void Residency::name(PageId page, const PageContents& contents, const DiskPage& 
   named.serial = ++last_serial_;
 }
 
-void Residency::seal(PageId page, PageId previous, std::span<const int32_t> tokens, bool shared) {
+std::pair<PageContents, DiskPage> Residency::look_up(PageId previous, std::span<const int32_t> tokens,
+                                                     bool shared) {
   const PageContents contents =
       disk_.contents_after(previous < 0 ? nullptr : &pages_[previous].contents, tokens, shared);
-  name(page, contents, disk_.find(previous < 0 ? DiskPage{} : pages_[previous].copy, contents));
+  return {contents, disk_.find(previous < 0 ? DiskPage{} : pages_[previous].copy, contents)};
+}
+
+void Residency::seal(PageId page, PageId previous, std::span<const int32_t> tokens, bool shared) {
+  const auto [contents, copy] = look_up(previous, tokens, shared);
+  name(page, contents, copy);
   if (pages_[page].copy.run) return;
   dirty_.insert(page);
   if (shared) due_.insert(page);
@@ -96,10 +102,13 @@ void Residency::forget(PageId page) {
   pages_[page] = {};
 }
 
+void Residency::adopt(PageId page, PageId previous, std::span<const int32_t> tokens) {
+  const auto [contents, copy] = look_up(previous, tokens, true);
+  name(page, contents, copy);
+}
+
 PageId Residency::recall(PageId previous, std::span<const int32_t> tokens, FunctionRef<PageId()> allocate) {
-  const PageContents contents =
-      disk_.contents_after(previous < 0 ? nullptr : &pages_[previous].contents, tokens, true);
-  const DiskPage copy = disk_.find(previous < 0 ? DiskPage{} : pages_[previous].copy, contents);
+  const auto [contents, copy] = look_up(previous, tokens, true);
   if (!copy.run) return -1;
   const PageId page = allocate();
   name(page, contents, copy);

@@ -4,6 +4,7 @@
 #include <future>
 #include <set>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "cache/disk/disk_tier.h"
@@ -31,8 +32,14 @@ class Residency final : public LowerTiers {
   void forget(PageId page) override;
   PageId recall(PageId previous, std::span<const int32_t> tokens, FunctionRef<PageId()> allocate) override;
   void save_tail(PageId page, std::span<const WindowPages> tail) override;
-  bool has_tail(PageId page) const override { return disk_.has_tail(pages_[page].contents); }
+  bool has_tail(PageId page) override { return disk_.has_tail(pages_[page].contents); }
   bool load_tail(PageId page, std::span<const WindowPages> tail) override;
+  // The two halves of `recall`, for ranks that must agree between them. If the copy has gone by then, the
+  // page is lost.
+  bool holds(PageId previous, std::span<const int32_t> tokens) {
+    return look_up(previous, tokens, true).second.run != nullptr;
+  }
+  void adopt(PageId page, PageId previous, std::span<const int32_t> tokens);
 
   // Sees to it that each of a step's pages is somewhere, and each open one in memory. -1 stands for none.
   // Throws PagesLost or NoRoom.
@@ -90,6 +97,7 @@ class Residency final : public LowerTiers {
   };
 
   Page& page_at(PageId page);
+  std::pair<PageContents, DiskPage> look_up(PageId previous, std::span<const int32_t> tokens, bool shared);
   void name(PageId page, const PageContents& contents, const DiskPage& copy);
   void unpin(Page& page);
   void drop_slots(PageId page);

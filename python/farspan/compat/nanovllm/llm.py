@@ -63,7 +63,9 @@ class LLM(farspan.LLM):
         config = self._config(given)
         dtype = _hook_dtype(given.get("dtype"), config.settings)
         bridge = Bridge(self, config.settings, dtype, functools.partial(_is_decoding, self._running))
-        self.model_runner = ModelRunner(config, bridge.model, config.kvcache_block_size, config.enforce_eager)
+        self.model_runner = ModelRunner(
+            config, bridge.model, config.kvcache_block_size, config.enforce_eager, config.tensor_parallel_size
+        )
 
     def generate(
         self, prompts: Prompt | Iterable[Prompt], sampling_params: ParamsForEach = None, use_tqdm: bool = True

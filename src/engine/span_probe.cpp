@@ -1,11 +1,10 @@
-#include "engine/attention_mass.h"
+#include "engine/span_probe.h"
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <numeric>
 
-#include "core/error.h"
 #include "ops/host_copy.h"
 
 namespace farspan {
@@ -28,49 +27,33 @@ Tensor repeated_row(const Tensor& tensor, int64_t index, int64_t count) {
 
 }  // namespace
 
-AttentionMass::AttentionMass(int64_t length, int64_t rows, int64_t layers, std::span<const int32_t> starts)
-    : length_(length), rows_(rows), layers_(layers), starts_(starts.begin(), starts.end()) {
-  require(1 <= spans() && spans() <= kMostSpans, "starts must hold 1 to {} positions, got {}", kMostSpans,
-          spans());
-  for (int64_t i = 0; i < spans(); ++i) {
-    require(i == 0 ? starts[i] == 0 : starts[i - 1] < starts[i] && starts[i] < length,
-            "starts must rise from 0 and lie within the {} tokens, got {} at index {}", length, starts[i], i);
+SpanProbe::SpanProbe(const SpanQuery& query, const Batch& batch, int64_t layers)
+    : query_(query),
+      batch_(batch),
+      layers_(layers),
+      tallies_(query.end - query.begin),
+      shares_(tallies_.size() * layers * spans()) {}
+
+void SpanProbe::observe(const Pass& pass, const AttendedPart& part) {
+  const int64_t stop = std::min(query_.end, part.first_token + part.queries.shape[0]);
+  for (int64_t token = std::max(query_.begin, part.first_token); token < stop; ++token) {
+    Tally& tally = tallies_[token - query_.begin];
+    if (tally.layer != pass.layer)
+      tally = {pass.layer, std::vector(spans() * part.queries.shape[1], kLog2OfZero)};
+    const auto scope = pass.ops.scope();
+    const Partial by_span = attend_by_span(pass.ops, part, token - part.first_token, batch_.positions[token]);
+    const HostCopy max(pass.ops.device(), by_span.max);
+    const HostCopy sum(pass.ops.device(), by_span.sum);
+    add(tally, {*max, *sum, {}}, token);
   }
-  shares_.resize(rows * layers * spans());
 }
 
-void AttentionMass::prepare(Watch& watch, const Batch& batch, int64_t begin, int64_t end) {
-  begin += std::max<int64_t>(0, first_output() - batch.positions[begin]);
-  if (begin >= end) return;
-  watch.attention.emplace_back([this, &batch, begin, end, tallies = std::vector<Tally>(end - begin)](
-                                   const Pass& pass, const AttendedPart& part) mutable {
-    const int64_t stop = std::min(end, part.first_token + part.queries.shape[0]);
-    for (int64_t token = std::max(begin, part.first_token); token < stop; ++token) {
-      Tally& tally = tallies[token - begin];
-      if (tally.layer != pass.layer)
-        tally = {pass.layer, std::vector(spans() * part.queries.shape[1], kLog2OfZero)};
-      const auto scope = pass.ops.scope();
-      const int64_t position = batch.positions[token];
-      const Partial by_span = attend_by_span(pass.ops, part, token - part.first_token, position);
-      const HostCopy max(pass.ops.device(), by_span.max);
-      const HostCopy sum(pass.ops.device(), by_span.sum);
-      add(tally, {*max, *sum, {}}, position);
-    }
-  });
-}
-
-void AttentionMass::read(int64_t position, std::span<const float> /*logits*/, Sampler& /*sampler*/,
-                         Update& update) {
-  if (position + 1 == length_) update.finish_reason = FinishReason::length;
-}
-
-int64_t AttentionMass::span_of(int64_t position) const {
-  return std::ranges::upper_bound(starts_, position) - starts_.begin() - 1;
+int64_t SpanProbe::span_of(int64_t position) const {
+  return std::ranges::upper_bound(query_.starts, position) - query_.starts.begin() - 1;
 }
 
 // Each span becomes a sequence of one query. A compressed row counts where its last token stands.
-Partial AttentionMass::attend_by_span(Ops& ops, const AttendedPart& part, int64_t token,
-                                      int64_t position) const {
+Partial SpanProbe::attend_by_span(Ops& ops, const AttendedPart& part, int64_t token, int64_t position) const {
   const Sequences& sequences = part.source.sequences;
   const auto row_of = [&](const Tensor& rows) { return HostCopy(ops.device(), rows[token]); };
   const HostCopy all_starts(ops.device(), sequences.query_starts);
@@ -99,7 +82,8 @@ Partial AttentionMass::attend_by_span(Ops& ops, const AttendedPart& part, int64_
     if (part.track.window) left_out += position + 1 - *row_of(part.whole_ranges)->at<int32_t>(1);
     const auto first_row = [&](int64_t span) {
       if (span == spans()) return range[1];
-      return static_cast<int32_t>(std::clamp<int64_t>(starts_[span] / ratio - left_out, range[0], range[1]));
+      return static_cast<int32_t>(
+          std::clamp<int64_t>(query_.starts[span] / ratio - left_out, range[0], range[1]));
     };
     integers.clear();
     for (int64_t span = 0; span < spans(); ++span)
@@ -111,9 +95,9 @@ Partial AttentionMass::attend_by_span(Ops& ops, const AttendedPart& part, int64_
   return partial;
 }
 
-void AttentionMass::add(Tally& tally, const Partial& by_span, int64_t position) {
+void SpanProbe::add(Tally& tally, const Partial& by_span, int64_t token) {
   const int64_t heads = by_span.sum.shape[1];
-  float* shares = &shares_[((position - first_output()) * layers_ + tally.layer) * spans()];
+  float* shares = &shares_[((token - query_.begin) * layers_ + tally.layer) * spans()];
   std::fill_n(shares, spans(), 0.0F);
   for (int64_t head = 0; head < heads; ++head) {
     double total = kLog2OfZero;

@@ -1,0 +1,119 @@
+#include "engine/ranks/rank.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+namespace farspan {
+
+struct Rank::Order {
+  enum class Kind : uint8_t { ask, step, write_due, write_all, stop };
+
+  Kind kind = Kind::ask;
+  Plan plan{};
+  std::vector<std::string> tapped{};
+  std::vector<SpanQuery> spans{};
+  std::vector<TierNote> notes{};
+};
+FARSPAN_FIELDS(Rank::Order, kind, plan, tapped, spans, notes)
+FARSPAN_FIELDS(Plan, copies, batch, chunks)
+FARSPAN_FIELDS(Batch, tokens, positions, query_starts, block_table, table_width, windows)
+FARSPAN_FIELDS(WindowTable, first_rows, pages, width)
+FARSPAN_FIELDS(SpanQuery, starts, begin, end)
+
+Rank::Rank(const Opening& opening, Team& team)
+    : Runner(opening.folder, opening.options, opening.excerpt, team),
+      notes_([this] { return give({}, [] {}); }) {
+  if (disk() == nullptr) return;
+  use_tiers(notes_);
+  write_and_report(false);
+}
+
+bool Rank::give(Order order, FunctionRef<void()> body) {
+  order.notes = notes_.take();
+  team().broadcast(order);
+  return carry_out(order, body);
+}
+
+// Returns whether every rank answered the notes with yes.
+bool Rank::carry_out(const Order& order, FunctionRef<void()> body) {
+  bool yes = true;
+  team().together([&] {
+    for (const TierNote& note : order.notes) yes &= note.apply(*store().residency());
+    if (order.kind == Order::Kind::ask) yes = team().all(yes);
+    body();
+  });
+  return yes;
+}
+
+void Rank::follow() {
+  while (true) {
+    const Order order = team().broadcast(Order{});
+    try {
+      carry_out(order, [&] { obey(order); });
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): rank 0 has it too, and decides
+    }
+    if (order.kind == Order::Kind::stop) return;
+  }
+}
+
+void Rank::obey(const Order& order) {
+  if (order.kind == Order::Kind::write_due || order.kind == Order::Kind::write_all)
+    write_and_report(order.kind == Order::Kind::write_all);
+  if (order.kind != Order::Kind::step) return;
+  Hooks hooks;
+  if (!order.tapped.empty()) hooks.add(order.tapped, [](const Tap&) { return false; });
+  Runner::run(
+      order.plan, [](size_t, int64_t, std::span<const float>) {}, [] {}, {hooks.list(), order.spans});
+}
+
+void Rank::dismiss() {
+  give({Order::Kind::stop}, [] {});
+}
+
+bool Rank::run(const Plan& plan, const Reader& read, const std::function<void()>& may_stop,
+               const Watch& watch) {
+  std::set<std::string> tapped;
+  for (const auto& hook : watch.hooks) tapped.insert(hook->taps.begin(), hook->taps.end());
+  bool patched = false;
+  give({Order::Kind::step, plan, {tapped.begin(), tapped.end()}, watch.spans},
+       [&] { patched = Runner::run(plan, read, may_stop, watch); });
+  return patched;
+}
+
+void Rank::write_pages(bool all) {
+  if (disk() != nullptr)
+    give({all ? Order::Kind::write_all : Order::Kind::write_due}, [&] { write_and_report(all); });
+}
+
+void Rank::write_and_report(bool all) {
+  Runner::write_pages(all);
+  using Report = std::pair<DiskReport, std::vector<std::string>>;
+  const std::vector<Report> reports =
+      team().gather<Report>(Report(Runner::disk_report(), Runner::take_warnings()));
+  const std::scoped_lock lock(report_mutex_);
+  report_ = {};
+  for (const auto& [report, warnings] : reports) {
+    report_.folder_bytes = std::max(report_.folder_bytes, report.folder_bytes);
+    for (const auto counter : {&DiskCounters::bytes_read, &DiskCounters::bytes_written,
+                               &DiskCounters::damaged, &DiskCounters::failed_writes})
+      report_.counters.*counter += report.counters.*counter;
+    // Ranks that share a folder share its faults.
+    for (const std::string& warning : warnings) {
+      if (warnings_.size() < DiskTier::kMostWarnings && std::ranges::count(warnings_, warning) == 0)
+        warnings_.push_back(warning);
+    }
+  }
+}
+
+DiskReport Rank::disk_report() const {
+  const std::scoped_lock lock(report_mutex_);
+  return report_;
+}
+
+std::vector<std::string> Rank::take_warnings() {
+  const std::scoped_lock lock(report_mutex_);
+  return std::exchange(warnings_, {});
+}
+
+}  // namespace farspan

@@ -1,0 +1,87 @@
+#include "engine/service.h"
+
+#include <utility>
+
+#include "engine/own_request.h"
+#include "engine/ranks/remote_service.h"
+#include "engine/request.h"
+#include "engine/step_loop.h"
+
+namespace farspan {
+namespace {
+
+class LocalService final : public Service {
+ public:
+  explicit LocalService(std::shared_ptr<Runner> runner) : runner_(std::move(runner)), loop_(*runner_) {}
+
+  RequestId submit(std::span<const Token> prompt, const SamplingParams& params) override {
+    return loop_.add(prompt, generation(prompt, params), submitted_);
+  }
+  std::vector<Update> step(const Interrupt& interrupt) override {
+    return loop_.collect(submitted_, interrupt).value_or(std::vector<Update>());
+  }
+  void cancel(RequestId request) override { loop_.cancel(request, submitted_); }
+  bool idle() override { return loop_.idle(submitted_); }
+
+  FinishReason generate(std::span<const Token> prompt, const SamplingParams& params,
+                        const OnUpdate& on_update) override {
+    return OwnRequest(loop_, prompt, generation(prompt, params)).follow(on_update, {});
+  }
+
+  std::vector<float> logits(std::span<const Token> tokens, std::optional<int64_t> last,
+                            const Interrupt& interrupt) override {
+    const int64_t rows = runner_->limits().check_rows(tokens, last, "logits", info().vocab_size);
+    const auto request = std::make_shared<LogitsRequest>(std::ssize(tokens), rows, info().vocab_size);
+    return OwnRequest(loop_, tokens, request).finish(interrupt) ? request->take() : std::vector<float>();
+  }
+
+  std::vector<float> attention_mass(std::span<const Token> tokens, std::span<const int32_t> starts,
+                                    int64_t last, const Interrupt& interrupt) override {
+    runner_->limits().check_rows(tokens, last, "attention", info().layers * std::ssize(starts));
+    const auto request = std::make_shared<AttentionMass>(std::ssize(tokens), last, info().layers, starts);
+    return OwnRequest(loop_, tokens, request).finish(interrupt) ? request->take() : std::vector<float>();
+  }
+
+  void check_tokens(std::span<const Token> tokens) override {
+    runner_->limits().check_rows(tokens, 1, "logits", 0);
+  }
+  FinishReason replay(std::span<const Token> tokens, int64_t prompt, const OnUpdate& on_update,
+                      const Interrupt& interrupt) override {
+    return OwnRequest(loop_, tokens.first(prompt), std::make_shared<Replay>(tokens, prompt))
+        .follow(on_update, interrupt);
+  }
+
+  HookId add_hook(std::span<const std::string> taps, Hook hook) override {
+    return loop_.hooks().add(taps, std::move(hook));
+  }
+  void remove_hook(HookId hook) override { loop_.hooks().remove(hook); }
+
+  const ModelSpec& spec() const override { return runner_->model().spec(); }
+  const ModelInfo& info() const override { return runner_->info(); }
+  Stats stats() override { return loop_.stats(); }
+  std::vector<std::string> take_warnings() override { return runner_->take_warnings(); }
+
+ private:
+  std::shared_ptr<Request> generation(std::span<const Token> prompt, const SamplingParams& params) const {
+    const int64_t max_tokens = runner_->limits().check_generation(prompt, params);
+    return std::make_shared<Generation>(prompt, params, max_tokens, info().eos_tokens);
+  }
+
+  std::shared_ptr<Runner> runner_;
+  Mailbox submitted_;  // for the requests of submit()
+  StepLoop loop_;
+};
+
+}  // namespace
+
+std::unique_ptr<Service> open_service(const std::filesystem::path& folder, const EngineOptions& options,
+                                      const Excerpt& excerpt) {
+  if (options.tensor_parallel_size > 1) return start_ranks({folder, options, excerpt});
+  return service_of(std::make_shared<Runner>(folder, options, excerpt));
+}
+
+std::unique_ptr<Service> service_of(std::shared_ptr<Runner> runner) {
+  return std::make_unique<LocalService>(std::move(runner));
+}
+
+}  // namespace farspan

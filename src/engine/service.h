@@ -1,0 +1,56 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/runner.h"
+#include "farspan/engine.h"
+
+namespace farspan {
+
+// Returning false cancels the request.
+using OnUpdate = std::function<bool(Update&)>;
+
+// What an Engine does, in this process or on ranks. Methods mean what Engine's do, and are as thread-safe.
+class Service {
+ public:
+  virtual ~Service() = default;
+
+  virtual RequestId submit(std::span<const Token> prompt, const SamplingParams& params) = 0;
+  virtual std::vector<Update> step(const Interrupt& interrupt) = 0;
+  virtual void cancel(RequestId request) = 0;
+  virtual bool idle() = 0;
+
+  virtual FinishReason generate(std::span<const Token> prompt, const SamplingParams& params,
+                                const OnUpdate& on_update) = 0;
+  virtual std::vector<float> logits(std::span<const Token> tokens, std::optional<int64_t> last,
+                                    const Interrupt& interrupt) = 0;
+  virtual std::vector<float> attention_mass(std::span<const Token> tokens, std::span<const int32_t> starts,
+                                            int64_t last, const Interrupt& interrupt) = 0;
+  // Refuses tokens that the model or its cache cannot take.
+  virtual void check_tokens(std::span<const Token> tokens) = 0;
+  // Runs `prompt` of some checked tokens at once, and the others one by one.
+  virtual FinishReason replay(std::span<const Token> tokens, int64_t prompt, const OnUpdate& on_update,
+                              const Interrupt& interrupt) = 0;
+
+  virtual HookId add_hook(std::span<const std::string> taps, Hook hook) = 0;
+  virtual void remove_hook(HookId hook) = 0;
+
+  virtual const ModelSpec& spec() const = 0;
+  virtual const ModelInfo& info() const = 0;
+  virtual Stats stats() = 0;
+  virtual std::vector<std::string> take_warnings() = 0;
+};
+
+// The options have been checked.
+std::unique_ptr<Service> open_service(const std::filesystem::path& folder, const EngineOptions& options,
+                                      const Excerpt& excerpt = {});
+// In this process. The runner may be rank 0.
+std::unique_ptr<Service> service_of(std::shared_ptr<Runner> runner);
+
+}  // namespace farspan

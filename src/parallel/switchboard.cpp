@@ -1,0 +1,133 @@
+#include "parallel/switchboard.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstdlib>
+#include <list>
+
+#include "core/error.h"
+#include "core/finally.h"
+
+namespace farspan {
+namespace {
+
+constexpr std::chrono::milliseconds kAcceptInterval{50};
+constexpr std::chrono::minutes kLongestStart{5};  // Slurm may queue the ranks
+constexpr std::chrono::seconds kLongestEnd{20};   // they may have pages to write
+constexpr std::chrono::seconds kLongestDeath{2};
+
+struct Line {
+  Channel* channel = nullptr;
+  const Channel::Handler* on_call = nullptr;
+};
+thread_local Line own_line;  // on rank 0
+
+}  // namespace
+
+Switchboard::Switchboard(std::span<const std::string> launcher, int64_t ranks)
+    : owner_(getpid()), listener_(Socket::listen()), launcher_(launcher, ranks, listener_.name()) {
+  try {
+    lifeline_.emplace(next_connection());
+  } catch (const HungUp&) {
+    give_up("the ranks did not start");
+  }
+}
+
+Switchboard::~Switchboard() {
+  if (lifeline_) lifeline_->hang_up();
+  launcher_.stop(kLongestEnd);
+}
+
+Socket Switchboard::next_connection() {
+  const auto deadline = std::chrono::steady_clock::now() + kLongestStart;
+  while (launcher_.is_running() && std::chrono::steady_clock::now() < deadline) {
+    if (std::optional<Socket> socket = listener_.accept(kAcceptInterval)) return std::move(*socket);
+  }
+  throw HungUp();
+}
+
+std::unique_ptr<Channel> Switchboard::idle_channel() {
+  if (const std::scoped_lock lock(channels_mutex_); !idle_.empty()) {
+    std::unique_ptr<Channel> channel = std::move(idle_.back());
+    idle_.pop_back();
+    return channel;
+  }
+  const std::scoped_lock lock(launcher_mutex_);
+  if (!lifeline_) throw HungUp();
+  lifeline_->send("+", 1);
+  return std::make_unique<Channel>(next_connection());
+}
+
+Message Switchboard::call(const Message& request, Channel::Handler on_call) {
+  if (getpid() != owner_)
+    throw RanksGone("the ranks belong to the process that started them, not to its forks");
+  const std::thread::id thread = std::this_thread::get_id();
+  try {
+    std::unique_lock lock(channels_mutex_);
+    Channel* const outer = in_use_.contains(thread) ? in_use_[thread] : nullptr;
+    lock.unlock();
+    if (outer != nullptr) return outer->call(request, on_call);
+
+    std::unique_ptr<Channel> channel = idle_channel();
+    const Finally put_back([&] {
+      const std::scoped_lock relock(channels_mutex_);
+      in_use_.erase(thread);
+      idle_.push_back(std::move(channel));
+    });
+    lock.lock();
+    in_use_[thread] = channel.get();
+    lock.unlock();
+    return channel->call(request, on_call);
+  } catch (const HungUp&) {
+    give_up("a rank has died, perhaps for lack of memory, so this engine can do no more");
+  }
+}
+
+void Switchboard::give_up(const char* what) {
+  const std::scoped_lock lock(launcher_mutex_);
+  if (why_gone_.empty()) {
+    if (lifeline_) lifeline_->hang_up();
+    lifeline_.reset();
+    launcher_.stop(kLongestDeath);
+    const std::string words = launcher_.last_words();
+    why_gone_ = text("{}{}{}", what, words.empty() ? "" : ". The launcher said:", words);
+  }
+  throw RanksGone(why_gone_);
+}
+
+void serve_caller(const std::string& socket, Channel::Handler on_call) {
+  std::atomic<int> running = 0;
+  const auto counted = [&](MessageReader& call) {
+    ++running;
+    const Finally done([&] { --running; });
+    return on_call(call);
+  };
+  const auto serve = [&](Channel& channel) {
+    own_line = {&channel, &on_call};
+    try {
+      channel.serve(counted);
+    } catch (const std::exception&) {
+      channel.hang_up();
+    }
+  };
+  std::list<Channel> channels;
+  std::vector<std::jthread> threads;
+  const Finally release([&] {
+    if (running > 0) std::_Exit(1);  // nobody is left to want the result
+    for (const Channel& channel : channels) channel.hang_up();
+  });
+  const Socket lifeline = Socket::connect(socket);
+  try {
+    for (char more = 0;;) {
+      lifeline.receive(&more, 1);
+      threads.emplace_back(serve, std::ref(channels.emplace_back(Socket::connect(socket))));
+    }
+  } catch (const HungUp&) {  // NOLINT(bugprone-empty-catch): the usual end
+  }
+}
+
+Message call_back(const Message& request) { return own_line.channel->call(request, *own_line.on_call); }
+
+}  // namespace farspan
