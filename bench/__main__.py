@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bench import machine, process
 from bench.markdown import figure, table
-from bench.suites import Suite, accuracy, engines, kernels, layers, positive, say, server, tiers
+from bench.suites import Suite, accuracy, engines, kernels, layers, positive, ranks, say, server, tiers
 
 SUITES: dict[str, Suite] = {
     "engines": engines,
@@ -17,6 +17,7 @@ SUITES: dict[str, Suite] = {
     "layers": layers,
     "tiers": tiers,
     "server": server,
+    "ranks": ranks,
     "accuracy": accuracy,
 }
 

@@ -310,6 +310,15 @@ TEST_P(Linear, ExpertsMatchTheReferenceAndIgnoreTheirCompany) {
   const Values whole = run(*tuned, 0, 20);
   EXPECT_LT(relative_error(whole, run(*reference, 0, 20)), tolerance());
   EXPECT_TRUE(same_bits(run(*tuned, 19, 20), {whole.end() - Mixture::kWidth, whole.end()}));
+
+  // As two ranks would.
+  for (Backend* backend : {&*tuned, &*reference}) {
+    const Tensor sum = bench.filled(x.shape, 1);
+    const auto mlps = mixture.on(*backend);
+    backend->experts(x, std::span(mlps).first(2), routing, sum);
+    backend->experts(x, std::span(mlps).subspan(2), {routing.experts, routing.weights, 2}, sum);
+    EXPECT_LT(relative_error(values_of(sum), whole), tolerance());
+  }
 }
 
 }  // namespace

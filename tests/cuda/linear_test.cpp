@@ -261,6 +261,15 @@ TEST_F(CudaLinear, ExpertsMatchTheReferenceAndIgnoreTheirCompany) {
     EXPECT_LT(relative_error(run(exact, 0), values_of(right)), 2e-6);
     cuda::Linear cramped(gpu, {.scratch_bytes = 1});
     EXPECT_TRUE(same_bits(run(cramped, tokens - 2), {whole.end() - 2 * Mixture::kWidth, whole.end()}));
+
+    // As two ranks would.
+    const Tensor sum = on_gpu(bench.filled(x.shape, 1));
+    const auto mlps = prepare(exact, mixture);
+    for (const Interval own : {Interval{0, 2}, Interval{2, count}}) {
+      exact.experts(on_gpu(x), std::span(mlps).subspan(own.begin, own.size()),
+                    {on_gpu(routing.experts), on_gpu(routing.weights), own.begin}, sum, gpu.queue());
+    }
+    EXPECT_LT(relative_error(fetch(sum), values_of(right)), 2e-6);
   }
 }
 

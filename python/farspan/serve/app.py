@@ -92,6 +92,10 @@ def create_app(model: ServedModel, guards: Guards) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
+        try:
+            model.llm.stats()
+        except RuntimeError as error:  # a rank has died, and only a restart helps
+            raise ApiError(503, str(error)) from None
         return json_response({"status": "ok"})
 
     @app.get("/metrics")

@@ -1,0 +1,93 @@
+// Engines on real MPI ranks. tests/python/test_ranks.py compares their numbers, and kills them.
+
+#include <gmock/gmock.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <future>
+
+#include "engine/harness.h"
+
+namespace farspan {
+namespace {
+
+class Ranks : public testing::Test {
+ protected:
+  void SetUp() override {
+#ifdef FARSPAN_WORKER
+    setenv("FARSPAN_WORKER", FARSPAN_WORKER, 1);  // NOLINT(concurrency-mt-unsafe): no thread runs yet
+#else
+    GTEST_SKIP() << "this build has no MPI";
+#endif
+  }
+
+  static EngineOptions on_two(EngineOptions options = {}) {
+    options.tensor_parallel_size = 2;
+    options.threads = 1;
+    return options;
+  }
+};
+
+TEST_F(Ranks, GiveTheSameBitsHoweverARequestIsRun) {
+  const TinyCheckpoint checkpoint(Family::qwen3_moe);
+  const std::vector<Job> jobs{{tiny_tokens(300, 1), sampled(1, 5)}, {tiny_tokens(20, 2), sampled(2, 9)}};
+  Engine whole(checkpoint.path(), on_two());
+  Engine chunked(checkpoint.path(), on_two({.max_num_batched_tokens = 37, .kvcache_block_size = 16}));
+  const std::vector<Completion> together = run_together(chunked, jobs);
+  for (size_t i = 0; i < jobs.size(); ++i)
+    EXPECT_TRUE(same(whole.generate(jobs[i].prompt, jobs[i].params), together[i]));
+
+  const Completion again = whole.generate(jobs[0].prompt, jobs[0].params);
+  EXPECT_EQ(again.cached_tokens, 256);
+  EXPECT_TRUE(same(again, together[0]));
+
+  // Each of these threads has a channel, and any of them may step for the others.
+  std::vector<std::future<Completion>> threads;
+  for (int i = 0; i < 4; ++i)
+    threads.push_back(
+        std::async(std::launch::async, [&] { return whole.generate(jobs[1].prompt, jobs[1].params); }));
+  for (auto& thread : threads) EXPECT_TRUE(same(thread.get(), together[1]));
+  EXPECT_EQ(whole.stats().pages_live, 0);
+}
+
+TEST_F(Ranks, AbandonAStepTogether) {
+  struct Unwelcome {};
+  const TinyCheckpoint checkpoint;
+  Engine engine(checkpoint.path(), on_two());
+  const Tokens tokens = tiny_tokens(40);
+  const std::vector<float> expected = engine.logits(tokens);
+
+  EXPECT_TRUE(engine.logits(tokens, {}, [] { return true; }).empty());
+  EXPECT_THROW(engine.logits(tokens, {}, []() -> bool { throw Unwelcome(); }), Unwelcome);
+  for (const char* tap : {"layers.1.q_roped", "logits"}) {
+    const HookId hook = engine.add_hook(tap, [&](const Tap&) -> bool {
+      EXPECT_EQ(engine.stats().running, 1);
+      EXPECT_TRUE(refuses([&] { engine.step(); }, {"must not step"}));
+      throw Unwelcome();
+    });
+    EXPECT_THROW(engine.logits(tokens), Unwelcome);
+    engine.remove_hook(hook);
+  }
+  EXPECT_EQ(engine.generate(tokens, {}, [](const Update&) { return false; }).finish_reason,
+            FinishReason::cancelled);
+  EXPECT_TRUE(refuses([&] { engine.submit({}); }, {"the prompt is empty"}));
+  EXPECT_TRUE(engine.idle());
+  EXPECT_EQ(engine.logits(tokens), expected);
+}
+
+// V4 has windows, whose tails go to the disk too.
+TEST_F(Ranks, FindTheirCacheAfterARestart) {
+  const TinyCheckpoint checkpoint(Family::deepseek_v4);
+  const ScratchFolder kv_dir;
+  const Job job{tiny_tokens(270), sampled(1, 3)};
+  const auto answer = [&] {
+    return Engine(checkpoint.path(), on_two({.kv_dir = kv_dir.path()})).generate(job.prompt, job.params);
+  };
+  const Completion cold = answer();
+  const Completion warm = answer();
+  EXPECT_EQ(warm.cached_tokens, 256);
+  EXPECT_TRUE(same(warm, cold));
+}
+
+}  // namespace
+}  // namespace farspan
