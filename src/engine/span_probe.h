@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/batch.h"
 #include "engine/watch.h"
 #include "models/model.h"
 

@@ -44,10 +44,7 @@ concept Plain =
 template <class T>
 concept PlainRun = std::ranges::contiguous_range<T> && Plain<std::ranges::range_value_t<T>>;
 
-inline void put_bytes(Message& message, const void* data, size_t bytes) {
-  const auto* first = static_cast<const std::byte*>(data);
-  message.insert(message.end(), first, first + bytes);
-}
+void put_bytes(Message& message, const void* data, size_t bytes);
 
 template <class T>
 void put(Message& message, const T& value) {
