@@ -21,15 +21,16 @@ using RequestId = int64_t;  // counts from 0, in the order of submission
 using HookId = int64_t;
 
 struct EngineOptions {
-  std::string dtype = "auto";    // "auto", "bfloat16", "float16": the tuned path; "float32": nothing rounded
-  std::string device = "auto";   // "auto", which is the CPU, "cpu" or "cuda"
-  std::optional<int> threads{};  // unset: what affinity and the cgroup allow
+  // "auto" or "bfloat16": the tuned path; "float16": that with 4 more bits stored; "float32": nothing rounded
+  std::string dtype = "auto";
+  std::string device = "auto";             // "auto", which is the CPU, "cpu" or "cuda"
+  std::optional<int> threads{};            // unset: what affinity and the cgroup allow
   std::optional<int64_t> max_model_len{};  // unset: the model's own length
   int64_t max_num_seqs = 64;
   int64_t max_num_batched_tokens = 2048;  // an upper bound; a step is also limited in time and memory
   int64_t kvcache_block_size = 128;       // tokens per page: a power of two from 16 to 4096
   bool enable_prefix_caching = true;
-  std::string kv_cache_dtype = "auto";            // or "fp8"
+  std::string kv_cache_dtype = "auto";            // or "fp8" or "int8"
   std::optional<int64_t> kv_memory{};             // bytes; unset: sized from free memory
   std::optional<std::filesystem::path> kv_dir{};  // where the cache goes on beyond kv_memory, and lasts
   std::optional<int64_t> kv_disk{};               // bytes; unset: most of the free space
@@ -45,11 +46,14 @@ struct EngineOptions {
   // docs/parallel.md describes these. With several ranks, `threads` and `kv_memory` are each rank's.
   int64_t tensor_parallel_size = 1;
   std::vector<std::string> launcher{};  // such as {"mpirun", "--host", "a,b"}; empty: all ranks on this host
+
+  std::optional<std::string> quantization{};  // "int8": of the weights, as they are loaded
+  std::optional<std::string> speculative{};   // "ngram": drafts from the context; the output is the same
 };
 
 enum class FinishReason : uint8_t { none, stop, length, cancelled, error };
 
-// What one step did for one request.
+// What one step did for one request. If it made several tokens, each has an update.
 struct Update {
   RequestId request = 0;
   int64_t prompt_tokens_done = 0;  // cached ones included; never goes down
@@ -78,12 +82,13 @@ struct ModelInfo {
   int64_t max_model_len = 0;
   std::vector<Token> eos_tokens;
   int64_t weight_bytes = 0;    // as held for the kernels
-  std::string kv_cache_dtype;  // "float32", "16-bit" or "fp8"
+  std::string kv_cache_dtype;  // "float32", "16-bit", "12-bit", "fp8" or "int8"
   int64_t kv_bytes_per_token = 0;
   int64_t kv_capacity_tokens = 0;
   int threads = 0;
   std::string device;                // "cpu", or the name of a GPU
   int64_t tensor_parallel_size = 1;  // the bytes and threads above are of one rank
+  std::optional<std::string> quantization{};
 };
 
 struct Stats {
@@ -104,6 +109,8 @@ struct Stats {
   int64_t disk_damaged_entries = 0;  // each was a miss
   int64_t disk_failed_writes = 0;
   std::map<std::string, std::string> kernels;  // op family -> the kernel chosen for it
+  int64_t drafted_tokens = 0;
+  int64_t accepted_drafts = 0;
 };
 
 // Asked between layers. Returning true, or throwing, abandons the step as if it had not begun.
@@ -126,7 +133,9 @@ using Hook = std::function<bool(const Tap&)>;
 // time, on the thread that asks for them.
 class Engine {
  public:
-  explicit Engine(const std::filesystem::path& folder, const EngineOptions& options = {});
+  // `interrupt` is asked only while ranks start. If it returns true, this throws std::runtime_error.
+  explicit Engine(const std::filesystem::path& folder, const EngineOptions& options = {},
+                  const Interrupt& interrupt = {});
   ~Engine();
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;

@@ -43,6 +43,12 @@ std::optional<std::string> finish_reason(const Update& update) {
   }
 }
 
+void open_engine(SharedEngine* self, const std::filesystem::path& folder, const EngineOptions& options) {
+  const Interrupt interrupt = signal_check();
+  const GilRelease released;
+  new (self) SharedEngine(folder, options, interrupt);
+}
+
 nb::dict model_info(const SharedEngine& shared) {
   const ModelInfo info = shared.engine()->info();
   nb::dict fields;
@@ -59,6 +65,7 @@ nb::dict model_info(const SharedEngine& shared) {
   fields["threads"] = info.threads;
   fields["device"] = info.device;
   fields["tensor_parallel_size"] = info.tensor_parallel_size;
+  fields["quantization"] = info.quantization;
   return fields;
 }
 
@@ -79,6 +86,8 @@ nb::dict stats(const SharedEngine& shared) {
   fields["prompt_tokens"] = stats.prompt_tokens;
   fields["cached_tokens"] = stats.cached_tokens;
   fields["generated_tokens"] = stats.generated_tokens;
+  fields["drafted_tokens"] = stats.drafted_tokens;
+  fields["accepted_drafts"] = stats.accepted_drafts;
   fields["disk_bytes_read"] = stats.disk_bytes_read;
   fields["disk_bytes_written"] = stats.disk_bytes_written;
   fields["disk_damaged_entries"] = stats.disk_damaged_entries;
@@ -188,6 +197,8 @@ void bind_engine(nb::module_& core) {
       .def_rw("enforce_eager", &EngineOptions::enforce_eager)
       .def_rw("tensor_parallel_size", &EngineOptions::tensor_parallel_size)
       .def_rw("launcher", &EngineOptions::launcher)
+      .def_rw("quantization", &EngineOptions::quantization, nb::arg().none())
+      .def_rw("speculative", &EngineOptions::speculative, nb::arg().none())
       .def("validate", &check_options);
 
   nb::class_<Update>(core, "Update")
@@ -201,8 +212,7 @@ void bind_engine(nb::module_& core) {
       .def_prop_ro("finish_reason", &finish_reason);
 
   nb::class_<SharedEngine>(core, "Engine", nb::dynamic_attr())
-      .def(nb::init<const std::filesystem::path&, const EngineOptions&>(), "folder"_a, "options"_a,
-           nb::call_guard<GilRelease>())
+      .def("__init__", &open_engine, "folder"_a, "options"_a)
       .def("close", &SharedEngine::close, nb::call_guard<GilRelease>())
       .def("info", &model_info)
       .def("stats", &stats)

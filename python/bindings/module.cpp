@@ -5,6 +5,7 @@
 
 #include "bindings.h"
 #include "farspan/error.h"
+#include "parallel/switchboard.h"
 
 namespace farspan::python {
 namespace {
@@ -31,6 +32,7 @@ NB_MODULE(_core, core) {
   // A daemon thread may well hold an engine when the interpreter ends.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
+  const nb::exception<farspan::RanksGone> ranks_gone(core, "RanksGone", PyExc_RuntimeError);
   bind_system(core);
   bind_sampling(core);
   bind_engine(core);

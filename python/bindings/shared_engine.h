@@ -23,8 +23,8 @@ class Inbox;
 // Python, where a KeyboardInterrupt in one caller could drop those of another.
 class SharedEngine {
  public:
-  SharedEngine(const std::filesystem::path& folder, const EngineOptions& options)
-      : engine_(std::make_shared<Engine>(folder, options)) {}
+  SharedEngine(const std::filesystem::path& folder, const EngineOptions& options, const Interrupt& interrupt)
+      : engine_(std::make_shared<Engine>(folder, options, interrupt)) {}
 
   // Throws once closed. Calls in flight throw at their next layer, and the last to leave frees the model.
   std::shared_ptr<Engine> engine() const;

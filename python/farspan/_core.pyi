@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 version: str
 
+class RanksGone(RuntimeError): ...
+
 def cuda_obstacle() -> str: ...
 def system_info() -> dict[str, Any]: ...
 def footprint(folder: os.PathLike[str], context: int | None, options: EngineOptions) -> dict[str, Any]: ...
@@ -55,6 +57,8 @@ class EngineOptions:
     enforce_eager: bool
     tensor_parallel_size: int
     launcher: list[str]
+    quantization: str | None
+    speculative: str | None
     def validate(self) -> None: ...
 
 @final

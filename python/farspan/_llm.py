@@ -62,9 +62,6 @@ class LLM:
         quantization: str | None = None,
         speculative: str | None = None,
     ) -> None:
-        _require_default("quantization", quantization, None, lacking="weight quantisation")
-        _require_default("speculative", speculative, None, lacking="speculative decoding")
-
         options = engine_options(  # before a download that may take minutes
             dtype=dtype,
             device=device,
@@ -85,6 +82,8 @@ class LLM:
             enforce_eager=enforce_eager,
             tensor_parallel_size=tensor_parallel_size,
             launcher=launcher,
+            quantization=quantization,
+            speculative=speculative,
         )
         options.overrun_tokens = self._overrun_tokens
 
@@ -256,11 +255,6 @@ class LLM:
 def _open_tokenizer(folder: Path) -> Tokenizer | None:
     # lexists: a link to nothing is a damaged tokenizer, and not the lack of one.
     return Tokenizer(folder) if os.path.lexists(folder / "tokenizer.json") else None
-
-
-def _require_default(name: str, value: object, default: object, *, lacking: str) -> None:
-    if value != default:
-        _checks.refuse(name, f"{default}, since this version has no {lacking}", value)
 
 
 def _list_prompts(prompts: Any) -> list[Prompt]:

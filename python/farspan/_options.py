@@ -61,6 +61,8 @@ ENGINE_KEYWORDS: dict[str, Callable[[str, object], object]] = {
     "hf_overrides": _json_object,
     "tensor_parallel_size": _checks.integer,
     "launcher": _command,
+    "quantization": partial(_checks.optional, _checks.text),
+    "speculative": partial(_checks.optional, _checks.text),
     **GPU_KEYWORDS,
 }
 

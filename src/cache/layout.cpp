@@ -79,9 +79,7 @@ CacheLayout::CacheLayout(Backend& backend, std::span<const TrackSpec> specs, Cac
   for (const TrackSpec& spec : specs) {
     TrackLayout& track = tracks.emplace_back(TrackLayout{spec});
     track.format = spec.window && spec.window->pooled ? CacheFormat::float32 : format;
-    // Packing would store a value that is part of its key twice.
-    track.packed = format != CacheFormat::fp8 && spec.value_width > 0 && !spec.value_in_key &&
-                   spec.ratio == 1 && spec.top_k == 0 && !spec.window;
+    track.packed = format != CacheFormat::fp8 && spec.is_packable();
     track.key_scales_last = backend.device() != nullptr;
     track.page_rows = spec.window ? window_page_rows(*spec.window) : page_tokens / spec.ratio;
     track.page_bytes = track.packed ? backend.page_bytes(spec, track.page_rows)

@@ -35,10 +35,10 @@ struct Coding {
   int64_t group_in(int64_t width) const { return group > 0 && width % group == 0 ? group : width; }
 };
 
-enum class CacheFormat : uint8_t { float32, bits16, fp8 };
+enum class CacheFormat : uint8_t { float32, bits16, fp8, bits12, int8 };  // the last two are of packed pages
 
 constexpr std::string_view name_of(CacheFormat format) {
-  return std::array{"float32", "16-bit", "fp8"}[static_cast<size_t>(format)];
+  return std::array{"float32", "16-bit", "fp8", "12-bit", "int8"}[static_cast<size_t>(format)];
 }
 
 // What a model keeps in one layer: rows of a key and a value per head.
@@ -58,6 +58,9 @@ struct TrackSpec {
   // In CacheFormat::fp8: the coding, and how many last channels of the key stay bfloat16.
   Coding coding{};
   int64_t uncoded_width = 0;
+
+  // Whether it may lie in a back end's own layout. That would store a value that is part of its key twice.
+  bool is_packable() const { return value_width > 0 && !value_in_key && ratio == 1 && top_k == 0 && !window; }
 };
 
 constexpr int64_t kLargestRatio = 128;

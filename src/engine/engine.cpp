@@ -33,10 +33,10 @@ class Engine::Impl {
   std::unique_ptr<Service> service;
 };
 
-Engine::Engine(const std::filesystem::path& folder, const EngineOptions& options)
+Engine::Engine(const std::filesystem::path& folder, const EngineOptions& options, const Interrupt& interrupt)
     : impl_(std::make_unique<Impl>()) {
   check_options(options);
-  impl_->service = open_service(folder, options);
+  impl_->service = open_service(folder, options, {}, interrupt);
 }
 
 Engine::~Engine() {

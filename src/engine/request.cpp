@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "engine/drafts.h"
 
 namespace farspan {
 namespace {
@@ -18,7 +19,8 @@ uint64_t fresh_seed() {
 
 Generation::Generation(std::span<const Token> prompt, SamplingParams params, int64_t max_tokens,
                        std::span<const Token> eos_tokens)
-    : prompt_(prompt.begin(), prompt.end()),
+    : tokens_(prompt.begin(), prompt.end()),
+      prompt_length_(std::ssize(prompt)),
       params_(std::move(params)),
       max_tokens_(max_tokens),
       seed_(params_.seed ? *params_.seed : fresh_seed()) {
@@ -27,23 +29,27 @@ Generation::Generation(std::span<const Token> prompt, SamplingParams params, int
 }
 
 void Generation::read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) {
-  if (position + 1 < std::ssize(prompt_)) {
+  if (position + 1 < prompt_length_) {
     const int64_t count = params_.prompt_logprobs.value_or(0);
-    update.prompt_logprobs.push_back(sampler.logprobs(logits, prompt_[position + 1], count));
+    update.prompt_logprobs.push_back(sampler.logprobs(logits, tokens_[position + 1], count));
     return;
   }
-  const Token token = sampler.sample(logits, params_, {prompt_, generated_, seed_});
+  tokens_.resize(position + 1);  // an abandoned step may have drawn more
+  const std::span<const Token> known = tokens_;
+  const Token token =
+      sampler.sample(logits, params_, {known.first(prompt_length_), known.subspan(prompt_length_), seed_});
+  tokens_.push_back(token);
   update.token = token;
   if (params_.logprobs) update.logprobs = sampler.logprobs(logits, token, *params_.logprobs);
   if (std::ranges::count(params_.stop_token_ids, token) > 0) {
     update.finish_reason = FinishReason::stop;
-  } else if (std::ssize(generated_) + 1 == max_tokens_) {
+  } else if (std::ssize(tokens_) - prompt_length_ == max_tokens_) {
     update.finish_reason = FinishReason::length;
   }
 }
 
-void Generation::accept(const Update& update) {
-  if (update.token) generated_.push_back(*update.token);
+std::vector<Token> Generation::draft(int64_t others) const {
+  return draft_from_context(tokens_, prompt_length_ + max_tokens_ - std::ssize(tokens_) - 1, others);
 }
 
 void LogitsRequest::read(int64_t position, std::span<const float> logits, Sampler& /*sampler*/,

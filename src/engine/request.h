@@ -22,8 +22,8 @@ class Request {
   virtual void prepare(Watch& /*watch*/, const Batch& /*batch*/, int64_t /*begin*/, int64_t /*end*/) {}
   // Notes in `update` what the logits at `position` yield. If the step is abandoned, they come again.
   virtual void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) = 0;
-  // Says that the step which made `update` has counted.
-  virtual void accept(const Update& /*update*/) {}
+  // Between steps: guesses at what follows its latest token, when so many other requests are running.
+  virtual std::vector<Token> draft(int64_t /*others*/) const { return {}; }
 };
 
 class Generation final : public Request {
@@ -32,13 +32,13 @@ class Generation final : public Request {
   Generation(std::span<const Token> prompt, SamplingParams params, int64_t max_tokens,
              std::span<const Token> eos_tokens);
 
-  int64_t first_output() const override { return params_.prompt_logprobs ? 0 : std::ssize(prompt_) - 1; }
+  int64_t first_output() const override { return params_.prompt_logprobs ? 0 : prompt_length_ - 1; }
   void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) override;
-  void accept(const Update& update) override;
+  std::vector<Token> draft(int64_t others) const override;
 
  private:
-  std::vector<Token> prompt_;
-  std::vector<Token> generated_;
+  std::vector<Token> tokens_;  // the prompt, then what has been drawn
+  int64_t prompt_length_;
   SamplingParams params_;  // its stop tokens include the end of text, unless that is ignored
   int64_t max_tokens_;
   uint64_t seed_;

@@ -23,9 +23,12 @@ constexpr size_t kLogitRowsAtOnce = 64;
 struct ExtentReached : std::exception {};
 
 // A model that we cannot run is the first fault to report: its weights need not be fetched or mended.
-Config supported_config(const std::filesystem::path& folder, const EngineOptions& options) {
+Config supported_config(const std::filesystem::path& folder, const EngineOptions& options, Team& team) {
   Config config = Config::load(folder, options.hf_overrides);
   check_supported(config);
+  const std::string identity = config.identity();
+  require(team.broadcast(identity) == identity, "its config.json in {} differs from that of rank 0",
+          folder.string());
   return config;
 }
 
@@ -99,7 +102,8 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
     : team_(team),
       excerpt_(of_rank(excerpt, team.seat().share)),
       overrun_tokens_(options.overrun_tokens),
-      config_(supported_config(folder, options)),
+      speculates_(options.speculative.has_value()),
+      config_(supported_config(folder, options, team)),
       checkpoint_(folder),
       // This checks every tensor, so that a fault in the last layer is not found after minutes of reading.
       weight_sizes_(describe_model(config_, &checkpoint_, excerpt_.extent).weights),
@@ -145,7 +149,8 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
            .kv_capacity_tokens = cache.pages * cache.page_tokens,
            .threads = resources_.threads,
            .device = device() != nullptr ? empty_device_.name : "cpu",
-           .tensor_parallel_size = team.size()};
+           .tensor_parallel_size = team.size(),
+           .quantization = options.quantization};
 }
 
 std::unique_ptr<Model> Runner::load(const EngineOptions& options) const {
@@ -163,12 +168,13 @@ std::unique_ptr<DiskTier> Runner::open_disk(const std::filesystem::path& folder,
   const std::string processor = processor_of(empty_device_);
   const std::string rank =
       team_.size() > 1 ? text(", rank {} of {}", team_.seat().share.rank, team_.size()) : "";
-  std::string identity = text("arithmetic {} {} {}{}\n", kArithmeticVersion, processor,
-                              options.dtype == "float32" ? "float32" : "int16", rank);
+  std::string identity =
+      text("arithmetic {} {} {}{}\n", kArithmeticVersion, processor, weight_bits(options), rank);
   // A rank's rows depend on the shards that only others have read.
   for (const std::string& shards : team_.all_gather(checkpoint_.identity())) identity += shards;
-  const std::string label = text("{} ({}, {} cache, {}{})", model_name(folder), options.dtype,
-                                 name_of(cache_format(options, model_->spec())), processor, rank);
+  const std::string label =
+      text("{} ({}, {} cache, {}{})", model_name(folder), options.quantization.value_or(options.dtype),
+           name_of(cache_format(options, model_->spec())), processor, rank);
   return std::make_unique<DiskTier>(
       layout_, DiskOptions{*options.kv_dir, options.kv_disk, identity + config_.identity(), label,
                            team_.seat().on_host.ranks});

@@ -62,6 +62,7 @@ class Runner {
   virtual DiskReport disk_report() const;
   virtual std::vector<std::string> take_warnings();
 
+  bool speculates() const { return speculates_; }
   const Model& model() const { return *model_; }
   const ModelInfo& info() const { return info_; }
   const std::map<std::string, std::string>& kernels() const { return kernels_; }
@@ -95,6 +96,7 @@ class Runner {
   Team& team_;
   Excerpt excerpt_;
   int64_t overrun_tokens_;
+  bool speculates_;
   Config config_;
   ModelInfo info_;
   Checkpoint checkpoint_;

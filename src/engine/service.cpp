@@ -30,7 +30,7 @@ class LocalService final : public Service {
 
   std::vector<float> logits(std::span<const Token> tokens, std::optional<int64_t> last,
                             const Interrupt& interrupt) override {
-    const int64_t rows = runner_->limits().check_rows(tokens, last, "logits", info().vocab_size);
+    const int64_t rows = runner_->limits().check_rows(tokens, last, "logits", info().vocab_size * copies());
     const auto request = std::make_shared<LogitsRequest>(std::ssize(tokens), rows, info().vocab_size);
     return OwnRequest(loop_, tokens, request).finish(interrupt) ? request->take() : std::vector<float>();
   }
@@ -62,6 +62,8 @@ class LocalService final : public Service {
   std::vector<std::string> take_warnings() override { return runner_->take_warnings(); }
 
  private:
+  // Of a result, at once. Rank 0 also has it as a message, and then the caller has both.
+  int64_t copies() const { return info().tensor_parallel_size > 1 ? 2 : 1; }
   std::shared_ptr<Request> generation(std::span<const Token> prompt, const SamplingParams& params) const {
     const int64_t max_tokens = runner_->limits().check_generation(prompt, params);
     return std::make_shared<Generation>(prompt, params, max_tokens, info().eos_tokens);
@@ -75,8 +77,8 @@ class LocalService final : public Service {
 }  // namespace
 
 std::unique_ptr<Service> open_service(const std::filesystem::path& folder, const EngineOptions& options,
-                                      const Excerpt& excerpt) {
-  if (options.tensor_parallel_size > 1) return start_ranks({folder, options, excerpt});
+                                      const Excerpt& excerpt, const Interrupt& interrupt) {
+  if (options.tensor_parallel_size > 1) return start_ranks({folder, options, excerpt}, interrupt);
   return service_of(std::make_shared<Runner>(folder, options, excerpt));
 }
 

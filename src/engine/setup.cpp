@@ -26,7 +26,15 @@ void check_count(const char* name, int64_t value, int64_t most) {
   require(1 <= value && value <= most, "{} must be from 1 to {}, got {}", name, most, value);
 }
 
+// Of weights and packed pages, unless they are quantised.
+int stored_bits(const EngineOptions& options) {
+  if (options.dtype == "float32") return 32;
+  return options.dtype == "float16" || options.device == "cuda" ? 16 : 12;
+}
+
 }  // namespace
+
+int weight_bits(const EngineOptions& options) { return options.quantization ? 8 : stored_bits(options); }
 
 void check_options(const EngineOptions& options) {
   const std::string& dtype = options.dtype;
@@ -37,13 +45,25 @@ void check_options(const EngineOptions& options) {
   if (const std::optional<double> share = options.gpu_memory_utilization)
     require(0 < *share && *share <= 1, "gpu_memory_utilization must be above 0 and at most 1, got {}",
             *share);
+  if (options.quantization || options.kv_cache_dtype == "int8") {
+    const char* name = options.quantization ? "quantization" : "kv_cache_dtype 'int8'";
+    require(dtype != "float32", "{} rounds, and dtype 'float32' must not; leave one of them out", name);
+    require(options.device != "cuda" && chosen_instruction_set() != "reference",
+            "{} runs only on the CPU's tuned kernels", name);
+  }
   if (options.device == "cuda") {
     if (options.num_gpu_blocks) check_count("num_gpu_blocks", *options.num_gpu_blocks, kMostGpuBlocks);
     const std::string obstacle = cuda_obstacle();
     require(obstacle.empty(), "device is 'cuda', but {}", obstacle);
   }
-  require(options.kv_cache_dtype == "auto" || options.kv_cache_dtype == "fp8",
-          "kv_cache_dtype must be 'auto' or 'fp8', got '{}'", options.kv_cache_dtype);
+  const std::string& cache = options.kv_cache_dtype;
+  require(cache == "auto" || cache == "fp8" || cache == "int8",
+          "kv_cache_dtype must be 'auto', 'fp8' or 'int8', got '{}'", cache);
+  require(options.quantization.value_or("int8") == "int8",
+          "quantization must be 'int8' or unset, got '{}'; FP8 and FP4 checkpoints need none",
+          options.quantization.value_or(""));
+  require(options.speculative.value_or("ngram") == "ngram", "speculative must be 'ngram' or unset, got '{}'",
+          options.speculative.value_or(""));
   const int64_t page = options.kvcache_block_size;
   require(16 <= page && page <= 4096 && std::has_single_bit(static_cast<uint64_t>(page)),
           "kvcache_block_size must be a power of two from 16 to 4096, got {}", page);
@@ -83,9 +103,9 @@ Resources divide_resources(const EngineOptions& options, const Host& host, const
   const int64_t memory = host.available_memory;
   // A large mixture of experts needs large steps, or each would read all the weights for a few tokens.
   const int64_t scratch = std::max(kStepScratch, std::min(weights.stored_bytes / 128, memory / 8));
-  const int64_t value_bytes = options.dtype == "float32" ? 4 : 2;
-  const int64_t common = weights.common_values * value_bytes;
-  const int64_t left = memory - scratch - kBuffers - weights.bytes_if_packed(value_bytes);
+  const int bits = weight_bits(options);
+  const int64_t common = weights.common_values * bits / 8;
+  const int64_t left = memory - scratch - kBuffers - weights.bytes_if_packed(bits);
   const bool fits = left >= memory / 10;
   const Packing if_later = fits || common <= memory / 4 ? Packing::at_first_use : Packing::at_each_use;
   // Weights that stay in their files need most of the memory as file cache.
@@ -105,12 +125,21 @@ std::unique_ptr<Backend> make_backend(const EngineOptions& options, const Resour
       {.arithmetic = options.dtype == "float32" ? Arithmetic::float32 : Arithmetic::fixed16,
        .threads = resources.threads,
        .instruction_set = instruction_set,
-       .packing = resources.packing});
+       .packing = resources.packing,
+       .weight_bits = std::min(weight_bits(options), 16),
+       .page_bits = options.kv_cache_dtype == "int8" ? 8 : std::min(stored_bits(options), 16)});
 }
 
 CacheFormat cache_format(const EngineOptions& options, const ModelSpec& spec) {
   if (options.kv_cache_dtype == "fp8") return CacheFormat::fp8;
   if (options.dtype == "float32") return CacheFormat::float32;
+  const bool packed = std::ranges::all_of(spec.tracks, &TrackSpec::is_packable);
+  if (options.kv_cache_dtype == "int8") {
+    require(packed, "kv_cache_dtype 'int8' is for keys and values by head, which {} has not; use 'fp8'",
+            spec.model_type);
+    return CacheFormat::int8;
+  }
+  if (packed && stored_bits(options) == 12) return CacheFormat::bits12;
   return spec.prefers_fp8_cache && spec.weights.coded_bytes > 0 ? CacheFormat::fp8 : CacheFormat::bits16;
 }
 

@@ -19,6 +19,9 @@ void check_options(const EngineOptions& options);
 // What FARSPAN_ISA names, which may be "reference", or else the fastest that this processor runs.
 std::string chosen_instruction_set();
 
+// That a matrix of floats is kept in.
+int weight_bits(const EngineOptions& options);
+
 // How an engine uses the machine.
 struct Resources {
   int threads = 1;

@@ -138,7 +138,7 @@ bool StepLoop::run(const Plan& plan, const Hooks::List& hooks, Lock& lock, const
   Entries entries;
   for (const Chunk& chunk : plan.chunks) entries.push_back(entries_.at(chunk.sequence));
 
-  std::vector<Update> updates(entries.size());
+  std::vector<Updates> updates(entries.size(), Updates(1));
   bool patched_a_layer = false;
   const auto start = std::chrono::steady_clock::now();
   try {
@@ -167,12 +167,21 @@ bool StepLoop::run(const Plan& plan, const Hooks::List& hooks, Lock& lock, const
 
 // Returns whether a hook patched a layer.
 bool StepLoop::compute(const Plan& plan, const Entries& entries, Watch watch, const Interrupt& interrupt,
-                       std::span<Update> updates) {
+                       std::span<Updates> updates) {
   const std::vector<int32_t>& starts = plan.batch.query_starts;
   for (size_t i = 0; i < entries.size(); ++i)
     entries[i]->request->prepare(watch, plan.batch, starts[i], starts[i + 1]);
   const auto read = [&](size_t chunk, int64_t position, std::span<const float> logits) {
-    entries[chunk]->request->read(position, logits, sampler_, updates[chunk]);
+    Updates& own = updates[chunk];
+    const Chunk& planned = plan.chunks[chunk];
+    if (const int64_t draft = position - (planned.end - planned.drafts); draft >= 0) {
+      // These logits count only if the tokens drawn so far are the drafts.
+      const bool right = std::ssize(own) == draft + 1 &&
+                         own.back().token == plan.batch.tokens[starts[chunk] + position - planned.begin];
+      if (!right || own.back().finish_reason != FinishReason::none) return;
+      own.emplace_back();
+    }
+    entries[chunk]->request->read(position, logits, sampler_, own.back());
   };
   const auto may_stop = [&] {
     if (interrupt && interrupt()) throw Interrupted();
@@ -183,24 +192,29 @@ bool StepLoop::compute(const Plan& plan, const Entries& entries, Watch watch, co
   return runner_.run(plan, read, may_stop, watch);
 }
 
-void StepLoop::deliver(const Chunk& chunk, Entry& entry, Update update) {
-  update.request = chunk.sequence;
-  update.cached_tokens = chunk.reused;
-  update.prompt_tokens_done = std::clamp(chunk.end, entry.prompt_tokens_done, entry.prompt_length);
-
+void StepLoop::deliver(const Chunk& chunk, Entry& entry, Updates updates) {
+  const int64_t done = std::clamp(chunk.end, entry.prompt_tokens_done, entry.prompt_length);
   if (entry.prompt_tokens_done == 0) counters_.cached_tokens += chunk.reused;
-  counters_.prompt_tokens += update.prompt_tokens_done - entry.prompt_tokens_done;
-  if (update.token) ++counters_.generated_tokens;
-  entry.prompt_tokens_done = update.prompt_tokens_done;
-  entry.request->accept(update);
+  counters_.prompt_tokens += done - std::exchange(entry.prompt_tokens_done, done);
+  counters_.drafted_tokens += chunk.drafts;
+  counters_.accepted_drafts += std::ssize(updates) - 1;
 
-  if (update.finish_reason != FinishReason::none) {
+  if (chunk.drafts > 0) scheduler_.keep_drafts(chunk.sequence, std::ssize(updates) - 1);
+  if (const Update& last = updates.back(); last.finish_reason != FinishReason::none) {
     scheduler_.remove(chunk.sequence);
     entries_.erase(chunk.sequence);
-  } else if (update.token) {
-    scheduler_.append(chunk.sequence, *update.token);
+  } else if (last.token) {
+    scheduler_.append(chunk.sequence, *last.token);
+    if (runner_.speculates())
+      scheduler_.propose(chunk.sequence, entry.request->draft(scheduler_.running() - 1));
   }
-  entry.mailbox->push_back(std::move(update));
+  for (Update& update : updates) {
+    update.request = chunk.sequence;
+    update.cached_tokens = chunk.reused;
+    update.prompt_tokens_done = done;
+    if (update.token) ++counters_.generated_tokens;
+    entry.mailbox->push_back(std::move(update));
+  }
 }
 
 }  // namespace farspan

@@ -53,6 +53,7 @@ class StepLoop {
     std::atomic<bool> cancelled = false;
   };
   using Entries = std::vector<std::shared_ptr<Entry>>;  // one for each chunk of a plan
+  using Updates = std::vector<Update>;  // of one chunk: one, and one more for each draft that was right
   using Lock = std::unique_lock<std::mutex>;
 
   bool step(Lock& lock, const Interrupt& interrupt);
@@ -60,8 +61,8 @@ class StepLoop {
   void fail(std::span<const SequenceId> sequences, const std::string& why);
   void settle();
   bool compute(const Plan& plan, const Entries& entries, Watch watch, const Interrupt& interrupt,
-               std::span<Update> updates);
-  void deliver(const Chunk& chunk, Entry& entry, Update update);
+               std::span<Updates> updates);
+  void deliver(const Chunk& chunk, Entry& entry, Updates updates);
 
   // These belong to the thread that is stepping.
   Runner& runner_;

@@ -79,7 +79,7 @@ bool replay(const std::filesystem::path& folder, EngineOptions engine, const Rep
   std::optional<RawWriter> raw;
   std::optional<TraceWriter> trace;
   const std::unique_ptr<Service> service =
-      open_service(folder, engine, {scope.extent, options.start_position});
+      open_service(folder, engine, {scope.extent, options.start_position}, interrupt);
   service->check_tokens(tokens);
   const ModelInfo& info = service->info();
   if (!options.round.empty()) round_each_tap(*service, options.round == "float16" ? DType::f16 : DType::bf16);
@@ -88,10 +88,10 @@ bool replay(const std::filesystem::path& folder, EngineOptions engine, const Rep
     scope.taps.push_back(LayerTap{0, kAnglesTap}.name());
     service->add_hook(scope.taps, calling(*raw, &RawWriter::add));
   } else {
-    const bool cache_is_coarsest = options.round.empty() || info.kv_cache_dtype == "fp8";
-    trace.emplace(
-        output, TraceFacts{info.model_type, info.heads,
-                           cache_is_coarsest ? info.kv_cache_dtype : options.round, options.start_position});
+    const std::string own = precision_of(info);
+    const bool own_is_coarsest = options.round.empty() || own == "fp8" || own == "int8";
+    trace.emplace(output, TraceFacts{info.model_type, info.heads, own_is_coarsest ? own : options.round,
+                                     options.start_position});
     service->add_hook(std::array<std::string, 1>{kFirstTap}, calling(*trace, &TraceWriter::add_tokens));
     service->add_hook(scope.taps, calling(*trace, &TraceWriter::add));
   }

@@ -40,8 +40,8 @@ Allowance allowing(double own, const Allowance& given, const Allowance& most) {
 
 Precision Precision::named(std::string_view name) {
   const auto* found = std::ranges::find(kPrecisions, name, &Precision::name);
-  require(found != kPrecisions.end(), "precision must be float32, 16-bit, float16, bfloat16 or fp8, got '{}'",
-          name);
+  require(found != kPrecisions.end(),
+          "precision must be float32, 16-bit, float16, 12-bit, bfloat16, int8 or fp8, got '{}'", name);
   return *found;
 }
 

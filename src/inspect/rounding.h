@@ -21,10 +21,15 @@ struct Precision {
   double unit = 0;  // the largest relative error of one stage's own rounding
 };
 
-// Finest first. That of float32 is set by the order of its sums, not by one rounding. "16-bit" is Farspan's
-// tuned path, and "fp8" any run with an FP8 cache.
-constexpr std::array<Precision, 5> kPrecisions{
-    {{"float32", 0x1p-17}, {"16-bit", 0x1p-11}, {"float16", 0x1p-11}, {"bfloat16", 0x1p-8}, {"fp8", 0x1p-5}}};
+// Finest first. That of float32 is set by the order of its sums, not by one rounding. "16-bit" and "12-bit"
+// are Farspan's tuned path, "int8" that with int8 weights or cache, and "fp8" any run with an FP8 cache.
+constexpr std::array<Precision, 7> kPrecisions{{{"float32", 0x1p-17},
+                                                {"16-bit", 0x1p-11},
+                                                {"float16", 0x1p-11},
+                                                {"12-bit", 0x1p-10},
+                                                {"bfloat16", 0x1p-8},
+                                                {"int8", 0x1p-6},
+                                                {"fp8", 0x1p-5}}};
 
 // Implementations round the angle of RoPE differently, which shows at far positions.
 inline double angle_rounding(int64_t position) { return static_cast<double>(position) * 0x1p-24; }

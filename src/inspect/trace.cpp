@@ -9,7 +9,7 @@ namespace farspan {
 Trace::Trace(Engine& engine, const std::filesystem::path& path, std::string_view pattern) : engine_(engine) {
   engine.taps(pattern);
   const ModelInfo& info = engine.info();
-  writer_ = std::make_shared<TraceWriter>(path, TraceFacts{info.model_type, info.heads, info.kv_cache_dtype});
+  writer_ = std::make_shared<TraceWriter>(path, TraceFacts{info.model_type, info.heads, precision_of(info)});
   hooks_.push_back(engine.add_hook(kFirstTap, [writer = writer_](const Tap& tap) {
     writer->add_tokens(tap);
     return false;

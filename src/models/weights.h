@@ -57,9 +57,7 @@ struct WeightSizes {
   int64_t expert_values = 0;
   int64_t held_bytes = 0;  // of all matrices, as the back end reads them
 
-  int64_t bytes_if_packed(int64_t value_bytes) const {
-    return (common_values + expert_values) * value_bytes + coded_bytes;
-  }
+  int64_t bytes_if_packed(int bits) const { return (common_values + expert_values) * bits / 8 + coded_bytes; }
 };
 
 // How much of a model is loaded. No pass may go further.

@@ -6,10 +6,11 @@
 
 namespace farspan {
 
-Message Channel::call(const Message& request, Handler on_call) {
+Message Channel::call(const Message& request, Handler on_call, FunctionRef<void()> on_silence) {
   send(Kind::call, request);
   std::exception_ptr thrown;
   while (true) {
+    while (!socket_.wait(std::chrono::seconds(1))) on_silence();
     auto [kind, message] = receive();
     if (kind == Kind::reply) return std::move(message);
     if (kind == Kind::failure) thrown ? std::rethrow_exception(thrown) : decode<Failure>(message).raise();

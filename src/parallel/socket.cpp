@@ -2,9 +2,11 @@
 
 #include <poll.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
 #include <system_error>
 
@@ -57,17 +59,34 @@ std::string Socket::name() const {
 }
 
 std::optional<Socket> Socket::accept(std::chrono::milliseconds patience) const {
-  pollfd waiting{descriptor_, POLLIN, 0};
-  if (poll(&waiting, 1, static_cast<int>(patience.count())) <= 0) return std::nullopt;
+  if (!wait(patience)) return std::nullopt;
   Socket peer(accept4(descriptor_, nullptr, nullptr, SOCK_CLOEXEC));
   if (!peer.has_own_user()) return std::nullopt;
   return peer;
 }
 
-bool Socket::has_own_user() const {
+ucred Socket::peer() const {
   ucred peer{};
   socklen_t length = sizeof(peer);
-  return getsockopt(descriptor_, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == geteuid();
+  checked(getsockopt(descriptor_, SOL_SOCKET, SO_PEERCRED, &peer, &length),
+          "cannot identify the other process");
+  return peer;
+}
+
+bool Socket::has_own_user() const { return peer().uid == geteuid(); }
+
+bool Socket::wait(std::chrono::milliseconds patience) const {
+  pollfd waiting{descriptor_, POLLIN, 0};
+  return poll(&waiting, 1, static_cast<int>(patience.count())) > 0;
+}
+
+bool Socket::wait_while_peer_lives() const {
+  const auto process = static_cast<int>(syscall(SYS_pidfd_open, peer().pid, 0));  // poll passes over -1
+  std::array<pollfd, 2> waiting{{{descriptor_, POLLIN, 0}, {process, POLLIN, 0}}};
+  while (poll(waiting.data(), waiting.size(), -1) < 0 && errno == EINTR) {
+  }
+  if (process >= 0) close(process);
+  return waiting[1].revents == 0;
 }
 
 void Socket::send(const void* data, size_t bytes) const {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/socket.h>
+
 #include <chrono>
 #include <cstddef>
 #include <optional>
@@ -30,11 +32,16 @@ class Socket {
   // These two throw HungUp.
   void send(const void* data, size_t bytes) const;
   void receive(void* data, size_t bytes) const;
+  // Whether `receive` would return, or throw, at once by then.
+  bool wait(std::chrono::milliseconds patience) const;
+  // The same without a limit, but false if the other process ends while its forks keep the socket open.
+  bool wait_while_peer_lives() const;
   // Also for a forked copy, and for a thread that waits on it.
   void hang_up() const;
 
  private:
   explicit Socket(int descriptor);
+  ucred peer() const;
   bool has_own_user() const;
 
   int descriptor_;

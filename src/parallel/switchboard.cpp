@@ -26,12 +26,12 @@ thread_local Line own_line;  // on rank 0
 
 }  // namespace
 
-Switchboard::Switchboard(std::span<const std::string> launcher, int64_t ranks)
+Switchboard::Switchboard(std::span<const std::string> launcher, int64_t ranks, FunctionRef<void()> on_silence)
     : owner_(getpid()), listener_(Socket::listen()), launcher_(launcher, ranks, listener_.name()) {
   try {
-    lifeline_.emplace(next_connection());
+    lifeline_.emplace(next_connection(on_silence));
   } catch (const HungUp&) {
-    give_up("the ranks did not start");
+    throw give_up("the ranks did not start");
   }
 }
 
@@ -40,10 +40,11 @@ Switchboard::~Switchboard() {
   launcher_.stop(kLongestEnd);
 }
 
-Socket Switchboard::next_connection() {
+Socket Switchboard::next_connection(FunctionRef<void()> on_silence) {
   const auto deadline = std::chrono::steady_clock::now() + kLongestStart;
   while (launcher_.is_running() && std::chrono::steady_clock::now() < deadline) {
     if (std::optional<Socket> socket = listener_.accept(kAcceptInterval)) return std::move(*socket);
+    on_silence();
   }
   throw HungUp();
 }
@@ -57,18 +58,26 @@ std::unique_ptr<Channel> Switchboard::idle_channel() {
   const std::scoped_lock lock(launcher_mutex_);
   if (!lifeline_) throw HungUp();
   lifeline_->send("+", 1);
-  return std::make_unique<Channel>(next_connection());
+  return std::make_unique<Channel>(next_connection([] {}));
 }
 
-Message Switchboard::call(const Message& request, Channel::Handler on_call) {
+Message Switchboard::call(const Message& request, Channel::Handler on_call, FunctionRef<void()> on_silence) {
   if (getpid() != owner_)
     throw RanksGone("the ranks belong to the process that started them, not to its forks");
   const std::thread::id thread = std::this_thread::get_id();
+  const auto wait_or_end = [&] {
+    try {
+      on_silence();
+    } catch (...) {
+      give_up("the ranks were ended, because they did not answer an interrupt");
+      throw;
+    }
+  };
   try {
     std::unique_lock lock(channels_mutex_);
     Channel* const outer = in_use_.contains(thread) ? in_use_[thread] : nullptr;
     lock.unlock();
-    if (outer != nullptr) return outer->call(request, on_call);
+    if (outer != nullptr) return outer->call(request, on_call, wait_or_end);
 
     std::unique_ptr<Channel> channel = idle_channel();
     const Finally put_back([&] {
@@ -79,13 +88,13 @@ Message Switchboard::call(const Message& request, Channel::Handler on_call) {
     lock.lock();
     in_use_[thread] = channel.get();
     lock.unlock();
-    return channel->call(request, on_call);
+    return channel->call(request, on_call, wait_or_end);
   } catch (const HungUp&) {
-    give_up("a rank has died, perhaps for lack of memory, so this engine can do no more");
+    throw give_up("a rank has died, perhaps for lack of memory, so this engine can do no more");
   }
 }
 
-void Switchboard::give_up(const char* what) {
+RanksGone Switchboard::give_up(const char* what) {
   const std::scoped_lock lock(launcher_mutex_);
   if (why_gone_.empty()) {
     if (lifeline_) lifeline_->hang_up();
@@ -94,7 +103,7 @@ void Switchboard::give_up(const char* what) {
     const std::string words = launcher_.last_words();
     why_gone_ = text("{}{}{}", what, words.empty() ? "" : ". The launcher said:", words);
   }
-  throw RanksGone(why_gone_);
+  return RanksGone{why_gone_};
 }
 
 void serve_caller(const std::string& socket, Channel::Handler on_call) {
@@ -120,7 +129,7 @@ void serve_caller(const std::string& socket, Channel::Handler on_call) {
   });
   const Socket lifeline = Socket::connect(socket);
   try {
-    for (char more = 0;;) {
+    for (char more = 0; lifeline.wait_while_peer_lives();) {
       lifeline.receive(&more, 1);
       threads.emplace_back(serve, std::ref(channels.emplace_back(Socket::connect(socket))));
     }
@@ -128,6 +137,8 @@ void serve_caller(const std::string& socket, Channel::Handler on_call) {
   }
 }
 
-Message call_back(const Message& request) { return own_line.channel->call(request, *own_line.on_call); }
+Message call_back(const Message& request) {
+  return own_line.channel->call(request, *own_line.on_call, [] {});
+}
 
 }  // namespace farspan

@@ -27,18 +27,20 @@ struct RanksGone : std::runtime_error {
 // on rank 0, to itself.
 class Switchboard {
  public:
-  Switchboard(std::span<const std::string> launcher, int64_t ranks);
+  // `on_silence` is called while it waits, and may throw.
+  Switchboard(std::span<const std::string> launcher, int64_t ranks, FunctionRef<void()> on_silence);
   ~Switchboard();
   Switchboard(const Switchboard&) = delete;
   Switchboard& operator=(const Switchboard&) = delete;
 
-  // As Channel::call, also from within `on_call`. Throws RanksGone once a rank has died.
-  Message call(const Message& request, Channel::Handler on_call);
+  // As Channel::call, also from within `on_call`. Throws RanksGone once a rank has died. If
+  // `on_silence` throws, the ranks are ended.
+  Message call(const Message& request, Channel::Handler on_call, FunctionRef<void()> on_silence);
 
  private:
-  Socket next_connection();
+  Socket next_connection(FunctionRef<void()> on_silence);
   std::unique_ptr<Channel> idle_channel();
-  [[noreturn]] void give_up(const char* what);
+  RanksGone give_up(const char* what);
 
   pid_t owner_;
   Socket listener_;

@@ -64,7 +64,7 @@ Plan Scheduler::plan() {
   Budget budget(step_cost(), options_.max_step_tokens, step_flops());
   plan_decodes(budget);
   plan_prefills(budget);
-  plan_drafts(budget);
+  if (!watched_) plan_drafts(budget);
   return write_plan();
 }
 

@@ -58,7 +58,8 @@ class Scheduler {
   void keep_drafts(SequenceId id, int64_t count);
   void remove(SequenceId id);
 
-  // While watched, sequences that start compute all their tokens, and take none from the cache.
+  // While watched, sequences that start compute all their tokens, and take none from the cache. No draft is
+  // tried.
   void set_watched(bool watched) { watched_ = watched; }
   Plan plan();
   // Before `complete`: what the plan computes, and all that follows it, is never offered for reuse.

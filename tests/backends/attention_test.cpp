@@ -3,7 +3,7 @@
 namespace farspan::test {
 namespace {
 
-FARSPAN_KERNEL_SUITE(Attention);
+FARSPAN_SUITE_OVER(Attention, cpu_variants_of_all_bits);
 
 TEST_P(Attention, MatchesTheReferenceAtAwkwardShapes) {
   for (const Heads& heads :

@@ -90,12 +90,22 @@ inline std::vector<CpuOptions> cpu_variants() {
   return variants;
 }
 
+// With weights and packed pages in fewer bits too.
+inline std::vector<CpuOptions> cpu_variants_of_all_bits() {
+  std::vector<CpuOptions> variants = cpu_variants();
+  for (const std::string& name : supported_instruction_sets()) {
+    for (const int bits : {12, 8})
+      variants.push_back({.threads = 2, .instruction_set = name, .weight_bits = bits, .page_bits = bits});
+  }
+  return variants;
+}
+
 // Runs once for each instruction set and arithmetic.
 class KernelTest : public testing::TestWithParam<CpuOptions> {
  protected:
   static bool rounds() { return GetParam().arithmetic == Arithmetic::fixed16; }
-  // Merely rounding an exact result to bfloat16 costs 1.7e-3.
-  static double tolerance() { return rounds() ? 6e-4 : 2e-6; }
+  // Merely rounding an exact result to bfloat16 costs 1.7e-3, and rounding both operands to bytes 1e-2.
+  static double tolerance() { return GetParam().weight_bits == 8 ? 2e-2 : rounds() ? 6e-4 : 2e-6; }
   static std::unique_ptr<Backend> with_threads(int threads) {
     CpuOptions options = GetParam();
     options.threads = threads;
@@ -108,12 +118,15 @@ class KernelTest : public testing::TestWithParam<CpuOptions> {
 };
 
 inline std::string variant_name(const testing::TestParamInfo<CpuOptions>& info) {
-  return info.param.instruction_set + (info.param.arithmetic == Arithmetic::fixed16 ? "_int16" : "_float32");
+  return info.param.instruction_set + (info.param.arithmetic == Arithmetic::fixed16
+                                           ? "_int" + std::to_string(info.param.weight_bits)
+                                           : "_float32");
 }
 
 }  // namespace farspan::test
 
-#define FARSPAN_KERNEL_SUITE(Suite)                                                      \
-  class Suite : public farspan::test::KernelTest {};                                     \
-  INSTANTIATE_TEST_SUITE_P(Cpu, Suite, testing::ValuesIn(farspan::test::cpu_variants()), \
+#define FARSPAN_SUITE_OVER(Suite, variants)                                          \
+  class Suite : public farspan::test::KernelTest {};                                 \
+  INSTANTIATE_TEST_SUITE_P(Cpu, Suite, testing::ValuesIn(farspan::test::variants()), \
                            farspan::test::variant_name)
+#define FARSPAN_KERNEL_SUITE(Suite) FARSPAN_SUITE_OVER(Suite, cpu_variants)

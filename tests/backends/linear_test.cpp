@@ -7,7 +7,8 @@
 namespace farspan::test {
 namespace {
 
-FARSPAN_KERNEL_SUITE(Linear);
+FARSPAN_SUITE_OVER(Linear, cpu_variants_of_all_bits);
+FARSPAN_KERNEL_SUITE(CodedLinear);
 
 Values product(Backend& backend, const MatrixSource& source, const Tensor& x) {
   const auto matrix = backend.prepare(source);
@@ -64,6 +65,20 @@ TEST_P(Linear, EqualInputsAndWeightsDoNotOverflow) {
           product(*tuned, {.parts = {bench.filled({2, inputs}, 3)}}, bench.filled({1, inputs}, sign * 5));
       EXPECT_NEAR(out[1] / static_cast<float>(inputs), sign * 15, 15 * tolerance()) << inputs;
     }
+  }
+}
+
+// A row times itself meets the bound of Cauchy-Schwarz. Those with few channels are flat once rotated.
+TEST_P(Linear, AlignedOperandsDoNotOverflow) {
+  for (const int64_t used : {1, 2, 3, 16, 128}) {
+    const Tensor rows = bench.normal({40, 128});
+    for (int64_t row = 0; row < 40; ++row) {
+      for (int64_t i = used; i < 128; ++i) *rows.at<float>(row, (i + 3 * row) % 128) = 0;
+    }
+    const Values out = product(*tuned, {.parts = {rows}}, rows);
+    const Values expected = product(*reference, {.parts = {rows}}, rows);
+    for (int64_t row = 0; row < 40; ++row)
+      EXPECT_NEAR(out[41 * row] / expected[41 * row], 1, tolerance()) << used << ", " << row;
   }
 }
 
@@ -153,7 +168,7 @@ void expect_same_bits_by_rows(Backend& backend, const MatrixSource& source, cons
   }
 }
 
-TEST_P(Linear, QuantisedWeightsAndTheirSlicesMatchTheirValues) {
+TEST_P(CodedLinear, QuantisedWeightsAndTheirSlicesMatchTheirValues) {
   struct Slice {
     int64_t top, bottom, left, right;
   };
@@ -182,7 +197,7 @@ TEST_P(Linear, QuantisedWeightsAndTheirSlicesMatchTheirValues) {
   }
 }
 
-TEST_P(Linear, StacksQuantisedPartsWithAnyOthers) {
+TEST_P(CodedLinear, StacksQuantisedPartsWithAnyOthers) {
   const Weight fp8 = quantised(bench, {21, 300}, DType::e4m3);
   const Weight fp4 = quantised(bench, {21, 300}, DType::e2m1x2);
   const Tensor x = bench.normal({200, 300});
@@ -198,7 +213,7 @@ TEST_P(Linear, StacksQuantisedPartsWithAnyOthers) {
   }
 }
 
-TEST_P(Linear, TheLargestCodesDoNotOverflow) {
+TEST_P(CodedLinear, TheLargestCodesDoNotOverflow) {
   for (const auto& [format, largest] : {std::pair{DType::e4m3, 448.0F}, {DType::e2m1x2, 6.0F}}) {
     for (const int64_t inputs : {2, 126, 128, 256, 4096}) {
       for (const float sign : {1.0F, -1.0F}) {
@@ -215,7 +230,7 @@ TEST_P(Linear, TheLargestCodesDoNotOverflow) {
 }
 
 // Fixed point keeps FP8 codes to 1/16, and FP4 codes to 1/256 of the largest scale among 256 channels.
-TEST_P(Linear, EveryCodeHasItsValue) {
+TEST_P(CodedLinear, EveryCodeHasItsValue) {
   for (const DType format : {DType::e4m3, DType::e2m1x2}) {
     const bool fp8 = format == DType::e4m3;
     const Weight weight = quantised(bench, {1, fp8 ? 256 : 512}, format);

@@ -31,6 +31,7 @@ struct Variant {
   Family family;
   const char* dtype = "auto";
   const char* kv_cache_dtype = "auto";
+  bool int8 = false;
 };
 
 void PrintTo(const Variant& variant, std::ostream* out) { *out << variant.name; }
@@ -53,6 +54,7 @@ class SameBits : public testing::TestWithParam<Variant> {
   static EngineOptions of_variant(EngineOptions options = {}) {
     options.dtype = GetParam().dtype;
     options.kv_cache_dtype = GetParam().kv_cache_dtype;
+    if (GetParam().int8) options.quantization = "int8";
     options.threads = options.threads.value_or(1);
     return options;
   }
@@ -243,6 +245,7 @@ constexpr auto kVariants = std::to_array<Variant>({
     {"experts", Family::qwen3_moe},
     {"float32", Family::qwen3_moe, "float32"},
     {"fp8", Family::qwen3, "auto", "fp8"},
+    {"int8", Family::qwen3_moe, "auto", "int8", true},
     {"v3", Family::deepseek_v3},
     {"v32", Family::deepseek_v32},
     {"v32_float32", Family::deepseek_v32, "float32"},
@@ -346,12 +349,16 @@ uint64_t hash_logits(uint64_t hash, const TinyCheckpoint& checkpoint, const Engi
 }
 
 // The dense model's layers span two groups of channels, and its prompt three segments.
-uint64_t hash_of_qwen3(const char* dtype) {
+uint64_t hash_of_qwen3(const EngineOptions& options, uint64_t hash = kEmptyHash) {
   static const TinyCheckpoint dense(
       {.layers = 1, .hidden = 272, .heads = 2, .kv_heads = 1, .intermediate = 16});
   static const TinyCheckpoint experts({.head_dim = 32, .intermediate = 272, .experts = 6});
-  return hash_logits(hash_logits(kEmptyHash, dense, {.dtype = dtype}, kLength), experts, {.dtype = dtype},
-                     20);
+  return hash_logits(hash_logits(hash, dense, options, kLength), experts, options, 20);
+}
+
+uint64_t hash_of_fixed_point() {
+  return hash_of_qwen3({.kv_cache_dtype = "int8", .quantization = "int8"},
+                       hash_of_qwen3({}, hash_of_qwen3({.dtype = "float16"})));
 }
 
 // In each format, with a prompt longer than the window, both ratios and top-k.
@@ -370,7 +377,7 @@ TEST(ArithmeticVersion, ChangesWheneverTheBitsDo) {
   std::map<std::string, Hashes> hashes = kStoredHashes;
   for (const std::string& name : system.instruction_sets) {
     const ForcedInstructionSet forced(name);
-    hashes[name] = {hash_of_qwen3("auto"), hash_of_qwen3("float32"), hash_of_deepseek()};
+    hashes[name] = {hash_of_fixed_point(), hash_of_qwen3({.dtype = "float32"}), hash_of_deepseek()};
   }
   if (hashes == kStoredHashes && system.arithmetic_version == kStoredVersion) return;
 

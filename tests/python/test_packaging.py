@@ -26,6 +26,8 @@ import farspan
 
 params = farspan.SamplingParams(temperature=0, max_tokens=16)
 [out] = farspan.LLM(sys.argv[1]).generate([{PROMPT}], params, use_tqdm=False)
+with farspan.LLM(sys.argv[1], tensor_parallel_size=2) as ranks:
+    assert ranks.stats()["kernels"]["collectives"] == "mpi"
 heavy = [name for name in ("torch", "transformers") if name in sys.modules]
 print(json.dumps([farspan.__file__, version("farspan"), out["token_ids"], heavy]))
 """
@@ -67,7 +69,7 @@ def run(tmp_path):
 @pytest.fixture
 def checkout(tmp_path):
     """A copy of the source, with nothing built."""
-    leave_out = shutil.ignore_patterns(".git", ".venv", ".*_cache", "build", "dist", "*.so")
+    leave_out = shutil.ignore_patterns(".git", ".venv", ".*_cache", "build", "dist", "*.so", "farspan-worker")
     return shutil.copytree(ROOT, tmp_path / "checkout", ignore=leave_out)
 
 
@@ -126,6 +128,7 @@ def test_cmake_install_serves_the_examples(run, checkout, tiny_model, expected_t
     run("cmake", "--build", "build/release", cwd=checkout)
     run("cmake", "--install", "build/release", "--prefix", tmp_path / "installed", cwd=checkout)
     prefix = (tmp_path / "installed").rename(tmp_path / "moved")
+    assert os.access(prefix / "bin/farspan-worker", os.X_OK)
     (checkout / "examples").rename(tmp_path / "examples")
     shutil.rmtree(checkout)
 

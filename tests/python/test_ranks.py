@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoints import edit_tensors, logits_of, random_checkpoint, random_tokens, relative_errors
+from checkpoints import edit_json, edit_tensors, logits_of, random_checkpoint, random_tokens, relative_errors
 from safetensors.numpy import load_file
 from test_quantised import E8M0, twins
 
@@ -214,7 +214,9 @@ def test_engines_open_side_by_side_and_leave_no_process(tiny_model, monkeypatch)
 
 @pytest.mark.parametrize("busy", [False, True])
 @pytest.mark.parametrize("victim", [0, 1, 2], ids=["launcher", "rank 0", "rank 1"])
-def test_a_death_is_an_error_and_leaves_no_process(tiny_model, victim, busy):
+def test_a_death_is_an_error_and_leaves_no_process(tiny_model, victim, busy, tmp_path, monkeypatch):
+    for setting in ("btl_vader_backing_directory", "orte_tmpdir_base"):
+        monkeypatch.setenv(f"OMPI_MCA_{setting}", str(tmp_path))  # a launcher that is killed leaves its files
     before = descendants()
     with LLM(tiny_model, tensor_parallel_size=2) as llm:
         started = [process for process in descendants() if process not in before]
@@ -231,15 +233,51 @@ def test_a_death_is_an_error_and_leaves_no_process(tiny_model, victim, busy):
 
 def test_the_ranks_end_with_a_script_that_has_no_guard_and_is_killed(tiny_model):
     script = (
-        f"import farspan\nllm = farspan.LLM({str(tiny_model)!r}, tensor_parallel_size=2)\n"
+        f"import farspan, os\nllm = farspan.LLM({str(tiny_model)!r}, tensor_parallel_size=2)\n"
+        "if os.fork() == 0: os.read(0, 1), os._exit(0)\n"  # as the workers of a pool, it outlives its parent
         "print('libmpi' in open('/proc/self/maps').read(), flush=True)\n"
         "while True: llm.logits([1] * 4000, last=1)"
     )
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True) as caller:
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as caller:
         try:
             assert caller.stdout.readline() == "False\n"
             started = descendants(caller.pid)
         finally:
             caller.kill()
-    assert len(started) == 3
-    assert end_soon(started)
+        assert len(started) == 4
+        assert end_soon(started[:3])
+
+
+def test_a_rank_that_is_stuck_yields_to_a_second_ctrl_c(tiny_model):
+    before = descendants()
+    with LLM(tiny_model, tensor_parallel_size=2) as llm:
+        started = [process for process in descendants() if process not in before]
+        os.kill(started[2], signal.SIGSTOP)
+        for delay in (0.3, 1.6):
+            threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            llm.logits(IDS)
+        assert end_soon(started)
+        with pytest.raises(RuntimeError, match="did not answer"):
+            llm.logits(IDS)
+
+
+def test_the_command_line_can_give_up_on_ranks_that_do_not_start(tiny_model, cli):
+    command = ["run", tiny_model, "--tokens", "1,2", "--tensor-parallel-size", 2, "--launcher"]
+    assert "did not start" in cli(*command, "false", status=2).err
+    before = descendants()
+    cli(*command, "sh -c 'kill -INT $PPID; exec sleep 100'", status=130)
+    assert descendants() == before
+
+
+def test_ranks_with_different_configs_are_refused(tiny_model, tmp_path, monkeypatch):
+    """The second rank finds another model at the same path, as on a host with a stale copy."""
+    for rank in "01":
+        with edit_json(shutil.copytree(tiny_model, tmp_path / rank) / "config.json") as config:
+            config["rms_norm_eps"] = float(f"1.{rank}e-6")
+    script = f'shift; exec mpirun -n 1 -wdir {tmp_path}/0 "$@" : -n 1 -wdir {tmp_path}/1 "$@"'
+    monkeypatch.chdir(tmp_path / "0")
+    with pytest.raises(ValueError, match="rank 1: its config.json .* differs"):
+        LLM("/proc/self/cwd", tensor_parallel_size=2, launcher=["sh", "-c", script])

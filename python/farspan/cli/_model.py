@@ -9,11 +9,13 @@ from farspan.cli import _flags
 from farspan.cli._flags import switch, value
 from farspan.cli._values import count, json_value
 
-_NOT_YET = "not available in this version"
-
 ENGINE_FLAGS = {
     "revision": value(str, "NAME", "a branch, tag or commit of a model on the hub"),
-    "dtype": value(str, "TYPE", "auto, bfloat16 or float16: the tuned path; float32: nothing is rounded"),
+    "dtype": value(
+        str,
+        "TYPE",
+        "auto or bfloat16: the tuned path; float16: it stores 4 more bits; float32: nothing is rounded",
+    ),
     "device": value(str, "NAME", "auto, which is the CPU, cpu or cuda"),
     "threads": value(int, "N", "default: what affinity and the cgroup allow"),
     "max_model_len": value(count, "N", "tokens of a prompt and its answer; default: the model's length"),
@@ -21,7 +23,7 @@ ENGINE_FLAGS = {
     "max_num_batched_tokens": value(count, "N", "the most tokens of one step; default 2048"),
     "kvcache_block_size": value(count, "N", "tokens per page; default 128"),
     "enable_prefix_caching": switch("reuse the computed start of an earlier prompt; on by default"),
-    "kv_cache_dtype": value(str, "TYPE", "auto, or fp8: about half the memory of 16 bits"),
+    "kv_cache_dtype": value(str, "TYPE", "auto; or in 8 bits int8, or for DeepSeek fp8"),
     "kv_memory": value(str, "SIZE", "the cache's RAM, such as 512MiB; default: sized from free memory"),
     "kv_dir": value(
         str, "DIR", "a folder where the cache goes on beyond --kv-memory, and outlives the process"
@@ -38,8 +40,8 @@ ENGINE_FLAGS = {
     "launcher": value(
         str, "COMMAND", "what starts them, such as 'mpirun --host a,b' or srun; default: all here"
     ),
-    "quantization": value(str, "TYPE", _NOT_YET),
-    "speculative": value(str, "METHOD", _NOT_YET),
+    "quantization": value(str, "TYPE", "int8: round the weights as they are loaded, for speed and memory"),
+    "speculative": value(str, "METHOD", "ngram: draft tokens from the context; the output is the same"),
 }
 
 
@@ -58,12 +60,13 @@ def hide_downloads_if_quiet(arguments: argparse.Namespace) -> None:
 
 def open_model(arguments: argparse.Namespace) -> LLM:
     hide_downloads_if_quiet(arguments)
-    # Python's handler would run only after the load, which has nothing to clean up.
+    # Python's handler would run only after the load, which without ranks has nothing to clean up.
     handler = signal.getsignal(signal.SIGINT)
-    if handler is signal.default_int_handler:
+    keywords = _flags.given(arguments, ENGINE_FLAGS)
+    if handler is signal.default_int_handler and keywords.get("tensor_parallel_size", 1) == 1:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        return LLM(arguments.model, **_flags.given(arguments, ENGINE_FLAGS))
+        return LLM(arguments.model, **keywords)
     finally:
         signal.signal(signal.SIGINT, handler)
 

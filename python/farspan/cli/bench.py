@@ -47,8 +47,11 @@ def run(arguments: argparse.Namespace) -> int:
             "kernels": llm.stats()["kernels"],
             "load_seconds": load_seconds,
             "cases": [_measure(llm, arguments, params, length, generator) for length in lengths],
-            "peak_memory_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
         }
+        has_ranks = llm.info()["tensor_parallel_size"] > 1
+    # Ranks count as children once they have ended, and the peak is that of the largest.
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN if has_ranks else resource.RUSAGE_SELF)
+    result["peak_memory_bytes"] = usage.ru_maxrss * 1024
     (print_json if arguments.json else _print_result)(result)
     return 0
 

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--precision",
         default="",
         metavar="TYPE",
-        help="whose rounding to allow for: float32, 16-bit, float16, bfloat16 or fp8",
+        help="whose rounding to allow for: float32, 16-bit, float16, 12-bit, bfloat16, int8 or fp8",
     )
     add_report_arguments(parser)
 

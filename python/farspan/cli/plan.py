@@ -18,7 +18,8 @@ Plan = dict[str, Any]
 _FLAGS = {
     keyword: ENGINE_FLAGS[keyword]
     for keyword in ("revision", *ENGINE_KEYWORDS)
-    if keyword not in ("kv_dir", "kv_disk", "device", "launcher", *GPU_KEYWORDS)  # a plan is of RAM
+    if keyword
+    not in ("kv_dir", "kv_disk", "device", "launcher", "speculative", *GPU_KEYWORDS)  # a plan is of RAM
 }
 
 

@@ -55,7 +55,7 @@ class Call {
         spec_(spec_of(source.pages)),
         scale_(static_cast<float>(scale * std::numbers::log2e)),
         layout_(layout_of(spec_, machine.products_for(source))),
-        query_stride_(round_up(layout_.key_words(), kPadding)),
+        query_stride_(round_up(left_words_of(layout_.key_width, layout_.bits), kPadding)),
         value_stride_(round_up(layout_.value_width, kPanelColumns)) {}
 
   void list_tasks(std::vector<AttentionTask>& tasks) const {
@@ -99,7 +99,7 @@ class Call {
   void run(std::span<const AttentionTask> tasks) const {
     Arena& scratch = machine_.scratch;
     const int64_t rows = std::ranges::max(tasks, {}, &AttentionTask::rows).rows();
-    const float* factors = layout_.depth > 1 ? key_factors(machine_, spec_) : nullptr;
+    const float* factors = layout_.bits < 32 ? key_factors(machine_, spec_) : nullptr;
     auto* spaces = scratch.array<Workspace>(machine_.pool.threads());
     for (int worker = 0; worker < machine_.pool.threads(); ++worker) {
       std::construct_at(
@@ -139,7 +139,7 @@ class Call {
     const ProductKernels& kernels = machine_.products_for(source_);
     const KeyRun& run = task.run;
     const float* factors =
-        spec_.key_balance && kernels.depth > 1 ? spec_.key_balance.at<float>(run.head) : nullptr;
+        spec_.key_balance && kernels.bits < 32 ? spec_.key_balance.at<float>(run.head) : nullptr;
     for (int64_t token = 0, row = 0; token < task.tokens; ++token) {
       for (int64_t head = task.first_head; head < task.first_head + task.heads; ++head, ++row) {
         space.query_steps[row] =

@@ -23,9 +23,15 @@ class CpuBackend final : public HostBackend {
       : options_(options), machine_(options), attention_(machine_), indexer_(machine_) {}
 
   std::map<std::string, std::string> kernels() const override {
-    const std::string name =
-        text("{} {}", machine_.table.name, options_.arithmetic == Arithmetic::fixed16 ? "int16" : "float32");
-    return {{"attention", name}, {"linear", name + kPackings[static_cast<size_t>(options_.packing)]}};
+    const auto name = [&](const cpu::ProductKernels& of) {
+      return text("{} {}{}", machine_.table.name,
+                  of.bits == 32  ? "float32"
+                  : of.bits == 8 ? "int8"
+                                 : "int16",
+                  of.bits == 12 ? " from 12 bits" : "");
+    };
+    return {{"attention", name(machine_.of_pages)},
+            {"linear", name(machine_.of_weights) + kPackings[static_cast<size_t>(options_.packing)]}};
   }
 
   std::unique_ptr<Matrix> prepare(const MatrixSource& source) override {
@@ -120,6 +126,8 @@ class CpuBackend final : public HostBackend {
 std::unique_ptr<Backend> make_cpu_backend(const CpuOptions& options) {
   require(options.threads >= 1 && options.threads <= kMostThreads, "threads: expected 1 to {}, got {}",
           kMostThreads, options.threads);
+  for (const int bits : {options.weight_bits, options.page_bits})
+    FARSPAN_INVARIANT(bits == 16 || bits == 12 || bits == 8);
   return std::make_unique<CpuBackend>(options);
 }
 

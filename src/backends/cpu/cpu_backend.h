@@ -12,7 +12,7 @@ namespace farspan {
 // What the products of linear layers and attention are computed in.
 enum class Arithmetic : uint8_t { fixed16, float32 };
 
-// Weights that are packed once take 2 bytes a value, or 4 in float32. The others are read from the checkpoint
+// Weights that are packed once take their bits of memory. The others are read from the checkpoint
 // at each use, as quantised ones always are. The bits are the same.
 enum class Packing : uint8_t {
   at_load,
@@ -25,6 +25,9 @@ struct CpuOptions {
   int threads = 1;
   std::string instruction_set{};  // empty: the fastest that this processor runs
   Packing packing = Packing::at_load;
+  // In fixed point: 16, 12 or 8, for the matrices that come as floats and for packed pages.
+  int weight_bits = 16;
+  int page_bits = 16;
 };
 
 // Of "avx512", "avx512bw", "avx2", "neon" and "baseline", those that this processor runs, fastest first.

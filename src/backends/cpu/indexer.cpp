@@ -109,7 +109,7 @@ void Indexer::rank(const Tensor& queries, const Tensor& weights, const Source& s
     }
   }
 
-  const bool with_errors = ranking.errors && layout.depth > 1;
+  const bool with_errors = ranking.errors && layout.bits < 32;
   for (IndexerTask& task : tasks_) task.errors = with_errors ? scratch.array<float>(task.tokens) : nullptr;
 
   machine_.pool.run(std::ssize(tasks_), Deal::in_order, [&](int64_t index, int worker) {

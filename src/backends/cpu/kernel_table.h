@@ -19,7 +19,7 @@ constexpr int64_t kPadding = 32;
 
 // The rows of a linear layer's input, rounded.
 struct LeftRows {
-  Word* words = nullptr;   // [groups, rows, kGroupChannels / depth], however long a group is
+  Word* words = nullptr;   // [groups, rows, left_stride_of(bits)]
   float* steps = nullptr;  // [groups, rows]
   int64_t rows = 0;
 };
@@ -161,7 +161,7 @@ struct SoftmaxRow {
 // The kernels that depend on the arithmetic. `factors` are optional, and multiply the channels before
 // rounding.
 struct ProductKernels {
-  int64_t depth;
+  int bits;
   // A run of a left operand, times `scale`, into padded `out`. Returns its step.
   float (*round_left)(const float* x, int64_t width, const float* factors, float scale, Word* out);
   // A strip from 16 rows of any float format and alignment.
@@ -171,8 +171,9 @@ struct ProductKernels {
   // One row of a block.
   void (*write_row)(const BlockLayout& layout, const float* key, const float* factors, const float* value,
                     Word* block, int64_t row);
-  void (*pack_blocks)(const BlockPacking& packing);
   void (*attend_tile)(const TileAttention& tile);
+  // These two read row pages, in 16 or 32 bits.
+  void (*pack_blocks)(const BlockPacking& packing);
   void (*index_tile)(const TileIndex& tile);
 };
 
@@ -200,9 +201,12 @@ struct RowKernels {
 };
 
 struct KernelTable {
+  const ProductKernels& of_bits(int bits) const {
+    return *std::ranges::find(products, bits, &ProductKernels::bits);
+  }
+
   std::string_view name;
-  ProductKernels fixed16;
-  ProductKernels float32;
+  std::array<ProductKernels, 4> products;
   // In fixed point, for one band of rows and widths of whole panels. It reads no blocks.
   void (*stream_tile)(const TileAttention& tile, const StreamedRows& stored);
   CodedKernels coded;

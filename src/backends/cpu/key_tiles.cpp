@@ -8,7 +8,7 @@
 namespace farspan::cpu {
 
 BlockLayout layout_of(const TrackSpec& spec, const ProductKernels& kernels) {
-  return {spec.key_width, spec.value_width, kernels.depth};
+  return {spec.key_width, spec.value_width, kernels.bits};
 }
 
 Word* block_of(const PackedPages& pages, const Sequences& sequences, const BlockLayout& layout,
@@ -18,7 +18,7 @@ Word* block_of(const PackedPages& pages, const Sequences& sequences, const Block
 }
 
 const float* key_factors(Machine& machine, const TrackSpec& spec) {
-  if (!spec.key_balance || machine.products.depth == 1) return nullptr;
+  if (!spec.key_balance || machine.products.bits == 32) return nullptr;
   auto* factors = machine.scratch.array<float>(spec.heads * spec.key_width);
   for (int64_t i = 0; i < spec.heads * spec.key_width; ++i) factors[i] = 1 / spec.key_balance.at<float>()[i];
   return factors;
@@ -50,7 +50,7 @@ KeyRange keys_of(const Source& source, int64_t first_token, int64_t tokens) {
 
 bool can_stream(const Source& source, const BlockLayout& layout, int64_t queries) {
   const auto* pages = std::get_if<RowPages>(&source.pages);
-  if (pages == nullptr || source.indices || queries > kMostStreamedRows || layout.depth == 1) return false;
+  if (pages == nullptr || source.indices || queries > kMostStreamedRows || layout.bits == 32) return false;
   const auto is_plain = [&](const Channels& channels) {
     const DType dtype = channels.codes.dtype;
     return channels && !channels.scales && (dtype == DType::bf16 || dtype == DType::f16) &&

@@ -2,9 +2,15 @@
 
 // How the operands of a product lie in memory. This is the same on every instruction set.
 //
-// A word is 32 bits along the summed axis: two int16 in fixed point, or one float. A run of words comes with
-// a step, the f32 value of one integer unit. The left operand is rows of words. The right operand is strips:
-// 16 columns side by side, so that one line of memory holds one word of each.
+// A word is 32 bits along the summed axis: one float, two int16 or four bytes. A run of words comes with a
+// step, the f32 value of one integer unit. The left operand is rows of words. The right operand is strips: 16
+// columns side by side, so that one line of memory holds one word of each.
+//
+//   bits   the right operand's values
+//   32     floats
+//   16     int16
+//   12     int16 that fit 12 bits, with each bundle of four lines stored in three
+//   8      bytes, rotated; but a cache's values are int16 that fit 8 bits, with two lines stored in one
 
 #include <cstdint>
 
@@ -20,18 +26,36 @@ union Word {
 constexpr int64_t kStripColumns = 16;
 constexpr int64_t kLineBytes = kStripColumns * sizeof(Word);
 
-// Words of a strip `words` deep, after its leading line of 16 steps.
-constexpr int64_t strip_size(int64_t words) { return (1 + words) * kStripColumns; }
+// Bytes are rotated in units of so many channels. On the left, each run of their words follows an offset.
+constexpr int64_t kRotatedChannels = 64;
+constexpr int64_t kRunWords = 8;
+
+// That a product sums over, for so many channels.
+constexpr int64_t words_of(int64_t channels, int bits) {
+  if (bits == 8) return round_up(channels, kRotatedChannels) / 4;
+  return bits == 12 ? round_up(channels, 8) / 2 : ceil_div(channels, 32 / bits);
+}
+constexpr int64_t left_words_of(int64_t channels, int bits) {
+  return words_of(channels, bits) + (bits == 8 ? words_of(channels, bits) / kRunWords : 0);
+}
+constexpr int64_t lines_of(int64_t channels, int bits) {
+  return words_of(channels, bits) * (bits == 12 ? 3 : 4) / 4;
+}
+
+// Words of a strip of so many lines, after its leading line of 16 steps.
+constexpr int64_t strip_size(int64_t lines) { return (1 + lines) * kStripColumns; }
 
 // A matrix is [panels, groups, 4 strips]: a panel is 64 outputs, and a group 256 inputs, or the last few.
-// Groups of E4M3 weights are as long as their tiles.
+// Groups of E4M3 weights are as long as their tiles, and those of bytes as their rotation.
 constexpr int64_t kPanelStrips = 4;
 constexpr int64_t kPanelColumns = kPanelStrips * kStripColumns;
 constexpr int64_t kGroupChannels = 256;
 
-// `depth` is the number of values in a word.
-constexpr int64_t panel_size(int64_t inputs, int64_t depth, int64_t group_channels) {
-  return (ceil_div(inputs, group_channels) + ceil_div(inputs, depth)) * kPanelColumns;
+constexpr int64_t group_channels_of(int bits) { return bits == 8 ? kRotatedChannels : kGroupChannels; }
+// Between the rows of a group's left operand.
+constexpr int64_t left_stride_of(int bits) { return left_words_of(group_channels_of(bits), bits); }
+constexpr int64_t panel_size(int64_t inputs, int bits, int64_t group_channels) {
+  return (ceil_div(inputs, group_channels) + lines_of(inputs, bits)) * kPanelColumns;
 }
 
 // A block is the keys and values of one head for 16 neighbouring rows. A page is [heads, blocks].
@@ -42,13 +66,14 @@ constexpr int64_t kBlockRows = kStripColumns;
 struct BlockLayout {
   int64_t key_width = 0;
   int64_t value_width = 0;
-  int64_t depth = 0;
+  int bits = 0;
 
-  constexpr int64_t key_words() const { return ceil_div(key_width, depth); }
+  constexpr int64_t key_words() const { return words_of(key_width, bits); }
+  constexpr int64_t key_lines() const { return lines_of(key_width, bits); }
   constexpr int64_t value_strips() const { return ceil_div(value_width, kStripColumns); }
-  constexpr int64_t value_strip_size() const { return kBlockRows / depth * kStripColumns; }
+  constexpr int64_t value_strip_size() const { return kBlockRows * bits / 32 * kStripColumns; }
   // Offsets in words.
-  constexpr int64_t value_steps() const { return strip_size(key_words()); }
+  constexpr int64_t value_steps() const { return strip_size(key_lines()); }
   constexpr int64_t values() const { return value_steps() + kBlockRows; }
   constexpr int64_t size() const { return values() + value_strips() * value_strip_size(); }
 };

@@ -14,13 +14,14 @@ constexpr int64_t kSlabRows = 576;
 constexpr int64_t kLeastTaskRows = 96;
 constexpr int64_t kTasksPerThread = 4;
 
-// Rows [first, first + rows) of the left operand that several products share.
+// Rows [first, first + rows) of those that several products have together.
 struct Product {
   const PanelMatrix* matrix = nullptr;
   int64_t first = 0;
   int64_t rows = 0;
   float* x = nullptr;  // the first row of its input, and of its output
   float* out = nullptr;
+  LeftRows left{};
 };
 
 // What the products of one call have in common.
@@ -34,16 +35,14 @@ struct Operands {
 
 const PanelMatrix& panels_of(const Matrix& matrix) { return static_cast<const PanelMatrix&>(matrix); }
 
-// `products` have one shape and arithmetic, and cover the rows from 0 in order.
-LeftRows round_input(Machine& machine, std::span<const Product> products, const Operands& operands) {
+// `products` have one shape, and cover `rows` from 0 in order.
+void round_input(Machine& machine, std::span<Product> products, int64_t rows, const Operands& operands) {
   const PanelMatrix& any = *products[0].matrix;
-  const int64_t rows = products.back().first + products.back().rows;
-  int64_t groups = 0;
-  for (const Product& product : products)
-    groups = std::max(groups, ceil_div(any.inputs, product.matrix->group_channels()));
-  const int64_t group_words = kGroupChannels / any.kernels().depth;
-  const LeftRows left{machine.scratch.array<Word>(groups * rows * group_words),
-                      machine.scratch.array<float>(groups * rows), rows};
+  for (Product& product : products) {
+    const int64_t slots = ceil_div(any.inputs, product.matrix->group_channels()) * product.rows;
+    product.left = {machine.scratch.array<Word>(slots * left_stride_of(product.matrix->kernels().bits)),
+                    machine.scratch.array<float>(slots), product.rows};
+  }
 
   machine.pool.for_each(rows, any.inputs, [&](int64_t row) {
     const Product& product = *(std::ranges::upper_bound(products, row, {}, &Product::first) - 1);
@@ -52,14 +51,14 @@ LeftRows round_input(Machine& machine, std::span<const Product> products, const 
     if (operands.gated != nullptr)
       machine.table.rows.swiglu(x, x + any.inputs, any.inputs, operands.gated->limit);
     for (int64_t group = 0; group * product.matrix->group_channels() < any.inputs; ++group) {
-      const int64_t slot = group * rows + row;
-      left.steps[slot] = product.matrix->round_left(x, group, left.words + slot * group_words);
+      const int64_t slot = group * product.rows + row - product.first;
+      product.left.steps[slot] = product.matrix->round_left(
+          x, group, product.left.words + slot * left_stride_of(product.matrix->kernels().bits));
     }
   });
-  return left;
 }
 
-void multiply(Machine& machine, std::span<const Product> products, const Operands& operands) {
+void multiply(Machine& machine, std::span<Product> products, const Operands& operands) {
   const Arena::Scope scope(machine.scratch);
   int64_t panel_words = 0;
   for (const Product& product : products) {
@@ -68,12 +67,13 @@ void multiply(Machine& machine, std::span<const Product> products, const Operand
       panel_words = std::max(panel_words, product.matrix->panel_words());
   }
   Word* panel_scratch = machine.scratch.array<Word>(machine.pool.threads() * panel_words);
-  const LeftRows left = round_input(machine, products, operands);
+  const int64_t rows = products.back().first + products.back().rows;
+  round_input(machine, products, rows, operands);
 
   // A task is one panel, and only some of its rows if there are too few panels to go round.
   const int64_t panels = products[0].matrix->panels();
   const int64_t whole = std::ssize(products) * panels;
-  const int64_t most_cuts = ceil_div(left.rows / std::ssize(products), kLeastTaskRows);
+  const int64_t most_cuts = ceil_div(rows / std::ssize(products), kLeastTaskRows);
   const int64_t cuts = std::min(most_cuts, ceil_div(kTasksPerThread * machine.pool.threads(), whole));
   machine.pool.run(whole * cuts, Deal::in_runs, [&](int64_t task, int worker) {
     const Product& product = products[task / cuts / panels];
@@ -81,9 +81,9 @@ void multiply(Machine& machine, std::span<const Product> products, const Operand
     const int64_t end = product.rows * (task % cuts + 1) / cuts;
     if (begin == end) return;
     product.matrix->multiply(task / cuts % panels,
-                             {.left = left,
-                              .first_row = product.first + begin,
-                              .end_row = product.first + end,
+                             {.left = product.left,
+                              .first_row = begin,
+                              .end_row = end,
                               .out = product.out + begin * operands.out_stride,
                               .out_stride = operands.out_stride,
                               .add = operands.write == Write::add},
@@ -93,7 +93,7 @@ void multiply(Machine& machine, std::span<const Product> products, const Operand
 
 void multiply(Machine& machine, const Matrix& matrix, const Tensor& x, const Tensor& out, Write write,
               const GatedMlp* gated = nullptr) {
-  const Product product{&panels_of(matrix), 0, x.shape[0], x.at<float>(), out.at<float>()};
+  Product product{&panels_of(matrix), 0, x.shape[0], x.at<float>(), out.at<float>()};
   multiply(machine, {&product, 1}, {x.strides[0], out.strides[0], write, nullptr, gated});
 }
 

@@ -14,15 +14,20 @@ namespace farspan::cpu {
 struct Machine {
   explicit Machine(const CpuOptions& options)
       : table(kernel_table(options.instruction_set)),
-        products(options.arithmetic == Arithmetic::fixed16 ? table.fixed16 : table.float32),
+        products(table.of_bits(options.arithmetic == Arithmetic::fixed16 ? 16 : 32)),
+        of_weights(products.bits == 16 ? table.of_bits(options.weight_bits) : products),
+        of_pages(products.bits == 16 ? table.of_bits(options.page_bits) : products),
         pool(options.threads) {}
 
   const ProductKernels& products_for(const Source& source) const {
-    return source.exact ? table.float32 : products;
+    if (std::holds_alternative<PackedPages>(source.pages)) return of_pages;
+    return source.exact ? table.of_bits(32) : products;
   }
 
   const KernelTable& table;
-  const ProductKernels& products;
+  const ProductKernels& products;  // for row pages and quantised weights
+  const ProductKernels& of_weights;
+  const ProductKernels& of_pages;
   ThreadPool pool;
   // The factors that balance inputs, and their inverses. Hundreds of experts share each.
   std::map<std::vector<float>, std::vector<float>> balances;

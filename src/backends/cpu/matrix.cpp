@@ -16,9 +16,13 @@ bool are_coded_alike(const std::vector<Weight>& parts) {
   });
 }
 
+bool is_quantised(const MatrixSource& source) {
+  return std::ranges::any_of(source.parts, [](const Weight& part) { return bool{part.scales}; });
+}
+
 bool is_kept(const MatrixSource& source, Packing packing) {
   if (source.transposed) return true;
-  if (std::ranges::any_of(source.parts, [](const Weight& part) { return bool{part.scales}; })) return false;
+  if (is_quantised(source)) return false;
   return packing != Packing::at_each_use && (source.use != Use::seldom || packing == Packing::at_load);
 }
 
@@ -26,9 +30,11 @@ bool is_kept(const MatrixSource& source, Packing packing) {
 
 PanelMatrix::PanelMatrix(const MatrixSource& source, Machine& machine, Packing packing)
     : table_(machine.table),
-      kernels_(source.exact ? machine.table.float32 : machine.products),
+      kernels_(source.exact           ? machine.table.of_bits(32)
+               : is_quantised(source) ? machine.products
+                                      : machine.of_weights),
       parts_(source.parts),
-      coded_(kernels_.depth > 1 && !source.transposed && are_coded_alike(parts_)),
+      coded_(kernels_.bits == 16 && !source.transposed && are_coded_alike(parts_)),
       kept_(is_kept(source, packing)),
       transposed_(source.transposed),
       done_with_(source.done_with) {
@@ -43,7 +49,7 @@ PanelMatrix::PanelMatrix(const MatrixSource& source, Machine& machine, Packing p
     bias_.resize(panels() * kPanelColumns);
     std::copy_n(source.bias.at<float>(), outputs, bias_.begin());
   }
-  if (source.input_balance && kernels_.depth > 1 && !coded_) {
+  if (source.input_balance && kernels_.bits < 32 && !coded_) {
     auto& [factors, inverses] =
         *machine.balances
              .try_emplace({source.input_balance.at<float>(), source.input_balance.at<float>(inputs)})
@@ -152,8 +158,8 @@ void PanelMatrix::pack_floats(int64_t panel, int64_t strip, Word* out) const {
     return row.part->codes.dtype == dtype;
   });
 
-  for (int64_t channel = 0; channel < inputs; channel += kGroupChannels) {
-    const int64_t width = std::min(kGroupChannels, inputs - channel);
+  for (int64_t channel = 0; channel < inputs; channel += group_channels()) {
+    const int64_t width = std::min(group_channels(), inputs - channel);
     std::array<const std::byte*, kStripColumns> starts{};
     WideStrip widened;
     if (!in_place) read_strip(first, channel, width, widened);
@@ -162,7 +168,7 @@ void PanelMatrix::pack_floats(int64_t panel, int64_t strip, Word* out) const {
       starts[column] = in_place ? part->codes.address(index, channel)
                                 : reinterpret_cast<std::byte*>(widened[column].data());
     }
-    const int64_t size = strip_size(ceil_div(width, kernels_.depth));
+    const int64_t size = strip_size(lines_of(width, kernels_.bits));
     kernels_.pack_strip(starts.data(), in_place ? dtype : DType::f32, width,
                         column_factors_ == nullptr ? nullptr : &column_factors_[channel], out + strip * size);
     out += kPanelStrips * size;

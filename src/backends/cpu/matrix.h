@@ -18,9 +18,9 @@ class PanelMatrix final : public Matrix {
 
   const ProductKernels& kernels() const { return kernels_; }
   int64_t panels() const { return ceil_div(outputs, kPanelColumns); }
-  int64_t panel_words() const { return panel_size(inputs, kernels_.depth, group_channels()); }
+  int64_t panel_words() const { return panel_size(inputs, kernels_.bits, group_channels()); }
   int64_t group_channels() const {
-    return coded_ && parts_[0].codes.dtype == DType::e4m3 ? kE4m3Tile : kGroupChannels;
+    return coded_ && parts_[0].codes.dtype == DType::e4m3 ? kE4m3Tile : group_channels_of(kernels_.bits);
   }
   // Whether products of `rows` rows make the panel that they read.
   bool needs_scratch(int64_t rows) const { return packed_ == nullptr && !(coded_ && rows <= kMostCodedRows); }

@@ -8,21 +8,21 @@
 namespace farspan::cpu {
 
 int64_t page_bytes(const Machine& machine, const TrackSpec& spec, int64_t page_rows) {
-  return spec.heads * (page_rows / kBlockRows) * layout_of(spec, machine.products).size() *
+  return spec.heads * (page_rows / kBlockRows) * layout_of(spec, machine.of_pages).size() *
          int64_t{sizeof(Word)};
 }
 
 void write_packed_rows(Machine& machine, const PackedPages& pages, const Sequences& sequences,
                        const Tensor& rows, const Tensor& keys, const Tensor& values) {
   const TrackSpec& spec = pages.spec;
-  const BlockLayout layout = layout_of(spec, machine.products);
+  const BlockLayout layout = layout_of(spec, machine.of_pages);
   const Arena::Scope scope(machine.scratch);
   const float* factors = key_factors(machine, spec);
   // Neighbouring rows share words, so a head is one thread's.
   machine.pool.for_each(spec.heads, rows.shape[0] * (spec.key_width + spec.value_width), [&](int64_t head) {
     for_each_token(sequences, [&](int64_t sequence, int64_t token) {
       const int64_t row = *rows.at<int32_t>(token);
-      machine.products.write_row(layout, keys.at<float>(token, head),
+      machine.of_pages.write_row(layout, keys.at<float>(token, head),
                                  factors != nullptr ? factors + head * spec.key_width : nullptr,
                                  values.at<float>(token, head),
                                  block_of(pages, sequences, layout, sequence, head, row), row % kBlockRows);

@@ -44,15 +44,17 @@ FARSPAN_FIELDS(Opening, folder, options, excerpt)
 FARSPAN_FIELDS(EngineOptions, dtype, device, threads, max_model_len, max_num_seqs, max_num_batched_tokens,
                kvcache_block_size, enable_prefix_caching, kv_cache_dtype, kv_memory, kv_dir, kv_disk,
                hf_overrides, overrun_tokens, enable_cpu_offload, num_gpu_blocks, gpu_memory_utilization,
-               enforce_eager, tensor_parallel_size, launcher)
+               enforce_eager, tensor_parallel_size, launcher, quantization, speculative)
 FARSPAN_FIELDS(SamplingParams, temperature, top_p, top_k, min_p, seed, max_tokens, stop_token_ids, ignore_eos,
                logprobs, prompt_logprobs, presence_penalty, frequency_penalty, repetition_penalty)
 FARSPAN_FIELDS(Update, request, prompt_tokens_done, cached_tokens, token, logprobs, prompt_logprobs,
                finish_reason, error)
 FARSPAN_FIELDS(ModelInfo, model_type, vocab_size, layers, heads, max_model_len, eos_tokens, weight_bytes,
-               kv_cache_dtype, kv_bytes_per_token, kv_capacity_tokens, threads, device, tensor_parallel_size)
+               kv_cache_dtype, kv_bytes_per_token, kv_capacity_tokens, threads, device, tensor_parallel_size,
+               quantization)
 FARSPAN_FIELDS(Stats, kv_bytes_memory, kv_bytes_device, kv_bytes_disk, pages_live, pages_total, running,
                waiting, steps, preemptions, prompt_tokens, cached_tokens, generated_tokens, disk_bytes_read,
-               disk_bytes_written, disk_damaged_entries, disk_failed_writes, kernels)
+               disk_bytes_written, disk_damaged_entries, disk_failed_writes, kernels, drafted_tokens,
+               accepted_drafts)
 
 }  // namespace farspan

@@ -159,6 +159,9 @@ void follow_leader(Team& team, int threads) {
 
 void run_worker(Collectives& collectives, const std::string& socket) {
   Team team(collectives);
+  const std::string version = team.broadcast(std::string(FARSPAN_VERSION));
+  require(version == FARSPAN_VERSION, "this rank is of version {}, and rank 0 of {}", FARSPAN_VERSION,
+          version);
   const int threads = take_processors(team);
   if (!team.leads()) return follow_leader(team, threads);
   Leader leader(team, threads);

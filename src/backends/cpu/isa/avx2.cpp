@@ -37,6 +37,13 @@ FARSPAN_INLINE PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
 }
 FARSPAN_INLINE Ints total(PairSums sums) { return sums; }
 
+constexpr bool kQuadsInShorts = true;
+FARSPAN_INLINE Ints add_quad_products(Ints sums, Ints a, Ints b) {
+  Ints products;
+  asm("vpmaddubsw %2, %3, %1\n\tvpaddw %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
+  return sums;
+}
+
 using Shorts = int16_t __attribute__((vector_size(32)));
 using SignedBytes = int8_t __attribute__((vector_size(16)));
 

@@ -14,6 +14,12 @@ FARSPAN_INLINE PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
   return sums;
 }
 
+constexpr bool kQuadsInShorts = false;
+FARSPAN_INLINE Ints add_quad_products(Ints sums, Ints a, Ints b) {
+  asm("vpdpbusd %1, %2, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+
 #include "backends/cpu/kernels/all.h"
 
 }  // namespace

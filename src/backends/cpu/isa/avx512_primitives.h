@@ -1,6 +1,6 @@
 #pragma once
 
-// All but add_pair_products, which is one instruction with VNNI and two without.
+// All but add_pair_products and add_quad_products, which are one instruction with VNNI and two without.
 
 constexpr int kLanes = 16;
 constexpr int kTileRows = 6;

@@ -14,6 +14,13 @@ FARSPAN_INLINE PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
   return sums;
 }
 
+constexpr bool kQuadsInShorts = true;
+FARSPAN_INLINE Ints add_quad_products(Ints sums, Ints a, Ints b) {
+  Ints products;
+  asm("vpmaddubsw %2, %3, %1\n\tvpaddw %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
+  return sums;
+}
+
 #include "backends/cpu/kernels/all.h"
 
 }  // namespace

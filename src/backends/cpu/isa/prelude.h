@@ -15,6 +15,8 @@
 //   widen_f16(x), narrow_f16(x)
 //   low_halves(a, b)           the low 16 bits of each lane of a, then of b
 //   PairSums, add_pair_products(sums, a, b), total(sums)    a.low * b.low + a.high * b.high, summed in int32
+//   add_quad_products(sums, a, b)   the four products of a's signed bytes and b's unsigned ones
+//   kQuadsInShorts             whether those go in pairs into two int16 that wrap, or all into one int32
 //   expand_e4m3(p)             2 * kLanes codes times 16, as int16 with halves rounded up
 //   expand_e2m1(p, halvings)   2 * kLanes codes, as kE2m1Values has them
 

@@ -5,6 +5,9 @@
 // clang-format off
 #include "backends/cpu/kernels/vectors.h"
 #include "backends/cpu/kernels/arithmetic.h"
+#include "backends/cpu/kernels/tile.h"
+#include "backends/cpu/kernels/scaled_row.h"
+#include "backends/cpu/kernels/rotating.h"
 #include "backends/cpu/kernels/packing.h"
 #include "backends/cpu/kernels/formats.h"
 #include "backends/cpu/kernels/gathering.h"
@@ -18,14 +21,18 @@
 
 template <class A>
 constexpr ProductKernels product_kernels() {
-  return {A::kDepth,    round_left<A>,  pack_strip<A>,  multiply_panel<A>,
-          write_row<A>, pack_blocks<A>, attend_tile<A>, index_tile<A>};
+  return {A::kBits,        round_left<A>,     pack_strip<A>,  multiply_panel<A>,
+          write_row<A, A>, attend_tile<A, A>, pack_blocks<A>, index_tile<A>};
 }
 
 constexpr KernelTable make_table(std::string_view name) {
   return {name,
-          product_kernels<Fixed16>(),
-          product_kernels<Float32>(),
+          {product_kernels<Float32>(),
+           product_kernels<Fixed16>(),
+           {12, round_left<Fixed16>, pack_strip<Fixed12>, multiply_panel<Fixed12>,
+            write_row<Fixed12, Fixed12>, attend_tile<Fixed12, Fixed12>, nullptr, nullptr},
+           {8, round_left_to_bytes, pack_strip<Fixed8>, multiply_panel<Fixed8>, write_row<Fixed8, ByteValues>,
+            attend_tile<Fixed8, ByteValues>, nullptr, nullptr}},
           stream_tile,
           {round_left<E4m3Weights>, pack_coded, multiply_coded},
           {rms_norm, rope, rope_interleaved, swiglu, mix, add_scaled, widen_row, narrow_row, fold}};

@@ -1,9 +1,16 @@
 #pragma once
 
-// The two arithmetics, and the register tile of a product, which linear layers and attention share.
+// The arithmetics of a product. Some store each bundle of kBundle lines of the right operand in kStored.
+// Expanded, those are of their Plain arithmetic.
+
+using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
 
 // int16 products summed exactly in int32.
 struct Fixed16 {
+  using Plain = Fixed16;
+  static constexpr int kBits = 16;
+  static constexpr int kBundle = 1;
+  static constexpr int kStored = 1;
   static constexpr int kDepth = 2;
   static constexpr int kExpDegree = 4;
   using Sums = PairSums;
@@ -16,7 +23,6 @@ struct Fixed16 {
   // Values are summed across rows, where no norm bounds them: so their peak is bounded, and the sum of the
   // probabilities that they meet in one tile.
   static constexpr float kValuePeak = 8191;
-  static constexpr float kProbabilitySum = 0x1p18F - kTileKeys;
 
   static FARSPAN_INLINE Sums accumulate(Sums sums, Ints a, Ints b) { return add_pair_products(sums, a, b); }
   static FARSPAN_INLINE Floats result(Sums sums) { return to_floats(total(sums)); }
@@ -26,10 +32,61 @@ struct Fixed16 {
   }
 };
 
+// Three lines have their values in the top 12 bits. Their low bits are chosen so that a fourth comes of
+// mixing them.
+struct Fixed12 : Fixed16 {
+  static constexpr int kBits = 12;
+  static constexpr int kBundle = 4;
+  static constexpr int kStored = 3;
+  static constexpr float kValuePeak = 2047;
+
+  template <class Vector>
+  static FARSPAN_INLINE void expand(Vector (&x)[kBundle]) {
+    x[3] = (((x[0] << 4 ^ x[1]) << 4 ^ x[2]) << 4) >> 4;
+    FARSPAN_UNROLL
+    for (int i = 0; i < kStored; ++i) x[i] >>= 4;
+  }
+  template <class Vector>
+  static FARSPAN_INLINE void squeeze(Vector (&x)[kBundle]) {
+    x[0] = x[0] << 4 | ((x[3] >> 8 ^ x[1] ^ x[2] >> 4) & 15);
+    x[1] = x[1] << 4 | ((x[3] >> 4 ^ x[2]) & 15);
+    x[2] = x[2] << 4 | (x[3] & 15);
+  }
+};
+
+// Probabilities need more than 8 bits, so values that are stored in bytes are still multiplied as int16.
+struct ByteValues : Fixed16 {
+  static constexpr int kBundle = 2;
+  static constexpr float kValuePeak = 127;
+
+  static FARSPAN_INLINE void expand(Shorts (&x)[kBundle]) {
+    x[1] = x[0] << 8 >> 8;
+    x[0] >>= 8;
+  }
+  static FARSPAN_INLINE void squeeze(Shorts (&x)[kBundle]) { x[0] = x[0] << 8 | (x[1] & 0xFF); }
+};
+
+// Signed bytes on the left, times bytes plus 128 on the right; the left's offsets take the 128 out again.
+// Without VNNI, bytes are faster than int16 only if their products are summed in int16. So each half of the
+// words of a run, which is 16 channels, has a bounded norm, and each pair on the left a bounded sum.
+struct Fixed8 : Fixed16 {
+  static constexpr int kBits = 8;
+  static constexpr int kDepth = 4;
+  // Rounding adds at most 2 to each, and 182 * 180 fits.
+  static constexpr float kLeftNorm = 180;
+  static constexpr float kRightNorm = 178;
+  static constexpr float kPeak = 127;
+};
+
 struct Float32 {
+  using Plain = Float32;
+  static constexpr int kBits = 32;
+  static constexpr int kBundle = 1;
+  static constexpr int kStored = 1;
   static constexpr int kDepth = 1;
   static constexpr int kExpDegree = 6;
   using Sums = Floats;
+  static constexpr float kValuePeak = 0;
 
   static FARSPAN_INLINE Sums accumulate(Sums sums, Ints a, Ints b) {
     return fused(Floats(a), Floats(b), sums);
@@ -40,95 +97,34 @@ struct Float32 {
 template <class A>
 constexpr bool kRounds = A::kDepth > 1;
 
-constexpr int kTileColumns = kTileVectors * kLanes;
-constexpr int kTileStrips = kTileColumns / kStripColumns;
+// One vector of each line of a bundle.
+template <class A>
+struct Bundle {
+  Shorts lines[A::kBundle] = {};
 
-// Brings in the memory that is needed next, in order, at a pace that spreads it over the present work. It
-// may run past what exists.
-struct Prefetcher {
-  uintptr_t address = 0;
-  uintptr_t pace = 0;  // bytes for each line that a product reads
-
-  // Keeps up with a product that goes over its right operand once for every kTileRows of `rows`.
-  static FARSPAN_INLINE Prefetcher for_rows(int64_t rows, const void* start = nullptr) {
-    return {reinterpret_cast<uintptr_t>(start),
-            static_cast<uintptr_t>(ceil_div(kLineBytes, ceil_div(rows, kTileRows)))};
-  }
-  // Whether the product reads each line just once, so that memory sets its speed.
-  FARSPAN_INLINE bool is_streaming() const { return pace == kLineBytes; }
-  FARSPAN_INLINE bool is_idle() const { return pace == 0; }
-  // For one word of a product. Lines go to the second-level cache, since the first holds operands that are
-  // read again. A stream is a little faster through the first.
-  template <bool kStreaming = false>
-  FARSPAN_INLINE void advance() {
+  Bundle() = default;
+  FARSPAN_INLINE explicit Bundle(const Word* stored) {
     FARSPAN_UNROLL
-    for (int line = 0; line < kTileStrips; ++line, address += pace) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kStreaming ? 3 : 2);
-    }
+    for (int i = 0; i < A::kStored; ++i) lines[i] = load<Shorts>(stored + i * kStripColumns);
+    if constexpr (A::kBundle > 1) A::expand(lines);
   }
-};
-
-struct NoPrefetcher {
-  static constexpr bool is_streaming() { return false; }
-  static constexpr bool is_idle() { return false; }
-  template <bool kStreaming>
-  FARSPAN_INLINE void advance() {}
-};
-
-// The sums of kRows rows by kTileColumns columns.
-template <class A, int kRows>
-struct Tile {
-  typename A::Sums sums[kRows][kTileVectors];
-
-  FARSPAN_INLINE Tile() {
+  // It spoils `lines`.
+  FARSPAN_INLINE void store_at(Word* stored) {
+    if constexpr (A::kBundle > 1) A::squeeze(lines);
     FARSPAN_UNROLL
-    for (int i = 0; i < kRows * kTileVectors; ++i)
-      sums[i / kTileVectors][i % kTileVectors] = typename A::Sums{};
-  }
-
-  static FARSPAN_INLINE const Word* vector_in(const Word* const (&strips)[kTileStrips], int vector) {
-    return strips[vector * kLanes / kStripColumns] + vector * kLanes % kStripColumns;
-  }
-
-  // Adds words [0, words) of the left rows times as many lines of the strips.
-  template <class Ahead>
-  FARSPAN_INLINE void add(const Word* left, int64_t left_stride, const Word* const (&strips)[kTileStrips],
-                          int64_t words, Ahead& prefetcher) {
-    if (kRows < kTileRows && prefetcher.is_streaming()) {
-      add_words<true>(left, left_stride, strips, words, prefetcher);
-    } else if (kRows == kTileRows && prefetcher.is_idle()) {
-      NoPrefetcher none;
-      add_words<false>(left, left_stride, strips, words, none);
-    } else {
-      add_words<false>(left, left_stride, strips, words, prefetcher);
-    }
-  }
-
-  template <bool kStreaming, class Ahead>
-  FARSPAN_INLINE void add_words(const Word* left, int64_t left_stride,
-                                const Word* const (&strips)[kTileStrips], int64_t words, Ahead& prefetcher) {
-#pragma GCC unroll 1
-    for (int64_t word = 0; word < words; ++word) {
-      Ints right[kTileVectors];
-      FARSPAN_UNROLL
-      for (int v = 0; v < kTileVectors; ++v)
-        right[v] = load<Ints>(vector_in(strips, v) + word * kStripColumns);
-      prefetcher.template advance<kStreaming>();
-      FARSPAN_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const Ints broadcast = load<int32_t>(left + r * left_stride + word) + Ints{};
-        FARSPAN_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) sums[r][v] = A::accumulate(sums[r][v], broadcast, right[v]);
-      }
-    }
+    for (int i = 0; i < A::kStored; ++i) store(stored + i * kStripColumns, lines[i]);
   }
 };
 
-// Calls kernel.run<n>(first row) on runs of n <= kTileRows rows that cover [begin, end).
-template <int kRows = kTileRows, class Kernel>
-FARSPAN_INLINE void for_each_row_tile(const Kernel& kernel, int64_t begin, int64_t end) {
-  for (; begin + kRows <= end; begin += kRows) kernel.template run<kRows>(begin);
-  if constexpr (kRows > 1) {
-    if (begin < end) for_each_row_tile<kRows - 1>(kernel, begin, end);
+// So many words of a strip, as Plain has them.
+template <class A>
+FARSPAN_INLINE void expand_strip(const Word* stored, int64_t words, Word* out) {
+  for (int64_t word = 0; word < words; word += A::kBundle, stored += A::kStored * kStripColumns) {
+    FARSPAN_UNROLL
+    for (int lane = 0; lane < kStripColumns; lane += kLanes) {
+      const Bundle<A> bundle(stored + lane);
+      FARSPAN_UNROLL
+      for (int i = 0; i < A::kBundle; ++i) store(out + (word + i) * kStripColumns + lane, bundle.lines[i]);
+    }
   }
 }

@@ -33,16 +33,20 @@ struct Band {
   uintptr_t next_offset = 0;
   uintptr_t pace;
   uintptr_t block_bytes;
+  float probability_sum;  // that no sum of values overflows with
 
-  explicit Band(const TileAttention& of)
-      : tile(of), pace(Prefetcher::for_rows(of.rows).pace), block_bytes(of.layout.size() * sizeof(Word)) {}
+  explicit Band(const TileAttention& of, float value_peak = Fixed16::kValuePeak)
+      : tile(of),
+        pace(Prefetcher::for_rows(of.rows).pace),
+        block_bytes(of.layout.size() * sizeof(Word)),
+        probability_sum(0x1p31F / (value_peak + 1) - kTileKeys) {}
 
-  // For a product of so many words. Where it passes the end of a block, the next one mostly follows.
-  FARSPAN_INLINE Prefetcher prefetcher_for(int64_t words) {
+  // For a product of so many lines. Where it passes the end of a block, the next one mostly follows.
+  FARSPAN_INLINE Prefetcher prefetcher_for(int64_t lines) {
     if (next_block >= kTileBlocks) return {reinterpret_cast<uintptr_t>(this), 0};
     const Prefetcher prefetcher{reinterpret_cast<uintptr_t>(tile.next_blocks[next_block]) + next_offset,
                                 pace};
-    for (next_offset += words * kTileStrips * pace; next_offset >= block_bytes; next_offset -= block_bytes)
+    for (next_offset += lines * kTileStrips * pace; next_offset >= block_bytes; next_offset -= block_bytes)
       ++next_block;
     return prefetcher;
   }
@@ -50,18 +54,20 @@ struct Band {
 
 template <class A>
 struct ScoreProduct {
-  Band<A>& band;
-  int64_t key;  // the first of kTileColumns
+  Band<typename A::Plain>& band;
+  int64_t key;                // the first of kTileColumns
+  const Word* const* blocks;  // of those keys
 
   template <int kRows>
   __attribute__((noinline)) void run(int64_t row) const {
     const TileAttention& tile = band.tile;
     const Word* strips[kTileStrips];
     FARSPAN_UNROLL
-    for (int s = 0; s < kTileStrips; ++s) strips[s] = tile.blocks[key / kBlockRows + s] + kStripColumns;
+    for (int s = 0; s < kTileStrips; ++s) strips[s] = blocks[s] + kStripColumns;
     const int64_t words = tile.layout.key_words();
     float* scores = band.scores[row] + key;
-    Prefetcher prefetcher = band.prefetcher_for(words + 2);  // with the lines of steps
+    Prefetcher prefetcher =
+        band.prefetcher_for(words / A::kBundle * A::kStored + 2);  // with the lines of steps
     Tile<A, kRows> product;
     product.add(tile.queries + (band.first + row) * tile.query_stride, tile.query_stride, strips, words,
                 prefetcher);
@@ -72,7 +78,7 @@ struct ScoreProduct {
       const Floats steps = load(product.vector_in(strips, v) - kStripColumns);
       FARSPAN_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        store(scores + r * Band<A>::kScoreStride + v * kLanes, A::result(product.sums[r][v]) * steps);
+        store(scores + r * band.kScoreStride + v * kLanes, A::result(product.sums[r][v]) * steps);
       }
     }
   }
@@ -151,7 +157,7 @@ FARSPAN_INLINE void join_rows(Band<A>& band, int64_t row) {
   if constexpr (kRounds<A>) {
     // The largest weight becomes a whole number, so equal weights are exact.
     const Floats peak = load(band.weight_peak + row);
-    const Floats room = smaller(splat(A::kPeak), peak / load(band.weight_sum + row) * A::kProbabilitySum);
+    const Floats room = smaller(splat(A::kPeak), peak / load(band.weight_sum + row) * band.probability_sum);
     const Floats top = (room - 0.5F + kRounder) - kRounder;
     store(band.per_step + row, top / peak);
     added = idle ? Floats{} : added * (peak / top);
@@ -185,22 +191,38 @@ FARSPAN_INLINE void add_values(float* values, Floats kept, Floats sums, Floats a
   store(values, fused(sums, added, load(values) * kept));
 }
 
+// Its offset in a block. Where the width ends inside a tile, the last strip is read again, into padding.
+FARSPAN_INLINE int64_t value_strip(const BlockLayout& layout, int64_t strip) {
+  return layout.values() + std::min(strip, layout.value_strips() - 1) * layout.value_strip_size();
+}
+
+template <class A, int kRows>
+FARSPAN_INLINE void add_to_state(const Band<typename A::Plain>& band, const Tile<A, kRows>& product,
+                                 int64_t row, int64_t channel) {
+  const int64_t stride = band.tile.state.stride;
+  float* values = band.tile.state.values + (band.first + row) * stride + channel;
+  FARSPAN_UNROLL
+  for (int r = 0; r < kRows; ++r, values += stride) {
+    const Floats added = splat(band.added[row + r]);
+    const Floats kept = splat(band.kept[row + r]);
+    FARSPAN_UNROLL
+    for (int v = 0; v < kTileVectors; ++v)
+      add_values(values + v * kLanes, kept, A::result(product.sums[r][v]), added);
+  }
+}
+
 template <class A>
 struct ValueProduct {
-  Band<A>& band;
+  Band<typename A::Plain>& band;
   int64_t channel;  // the first of kTileColumns
 
   template <int kRows>
   __attribute__((noinline)) void run(int64_t row) const {
     constexpr int64_t kBlockWords = kBlockRows / A::kDepth;
     const TileAttention& tile = band.tile;
-    // Where the width ends inside the tile, its last strip is read again, into padding.
     int64_t offsets[kTileStrips];
     FARSPAN_UNROLL
-    for (int s = 0; s < kTileStrips; ++s) {
-      const int64_t strip = std::min(channel / kStripColumns + s, tile.layout.value_strips() - 1);
-      offsets[s] = tile.layout.values() + strip * kBlockWords * kStripColumns;
-    }
+    for (int s = 0; s < kTileStrips; ++s) offsets[s] = value_strip(tile.layout, channel / kStripColumns + s);
 
     Tile<A, kRows> product;
     const uint32_t end = ceil_div(band.keys.end, kBlockRows);
@@ -216,21 +238,35 @@ struct ValueProduct {
       FARSPAN_UNROLL
       for (int s = 0; s < kTileStrips; ++s)
         strips[s] = tile.blocks[index] + offsets[s] + first * kStripColumns;
-      Prefetcher prefetcher = band.prefetcher_for(kBlockWords);
-      product.add(band.weights[row] + index * kBlockWords + first, Band<A>::kWeightStride, strips, words,
+      Prefetcher prefetcher = band.prefetcher_for(kBlockWords / A::kBundle * A::kStored);
+      product.add(band.weights[row] + index * kBlockWords + first, band.kWeightStride, strips, words,
                   prefetcher);
     }
 
-    const int64_t stride = tile.state.stride;
-    float* values = tile.state.values + (band.first + row) * stride + channel;
+    add_to_state(band, product, row, channel);
+  }
+};
+
+// The strips of one column of tiles, in int16. They are the keys of some blocks, or some channels of all.
+constexpr int64_t kExpandedWords = kTileKeys / 2;
+using ExpandedStrips = Word[kTileStrips][strip_size(kExpandedWords)];
+
+struct ExpandedValueProduct {
+  Band<Fixed16>& band;
+  int64_t channel;
+  const ExpandedStrips& expanded;  // from the band's first block on
+
+  template <int kRows>
+  __attribute__((noinline)) void run(int64_t row) const {
+    const KeyRange keys = widened(band.keys, kBlockRows);
+    const int64_t words = (keys.end - keys.begin) / 2;
+    const Word* strips[kTileStrips];
     FARSPAN_UNROLL
-    for (int r = 0; r < kRows; ++r, values += stride) {
-      const Floats added = splat(band.added[row + r]);
-      const Floats kept = splat(band.kept[row + r]);
-      FARSPAN_UNROLL
-      for (int v = 0; v < kTileVectors; ++v)
-        add_values(values + v * kLanes, kept, A::result(product.sums[r][v]), added);
-    }
+    for (int s = 0; s < kTileStrips; ++s) strips[s] = expanded[s];
+    Prefetcher prefetcher = band.prefetcher_for(words);
+    Tile<Fixed16, kRows> product;
+    product.add(band.weights[row] + keys.begin / 2, band.kWeightStride, strips, words, prefetcher);
+    add_to_state(band, product, row, channel);
   }
 };
 
@@ -259,30 +295,61 @@ void weigh_keys(Band<A>& band, const float (*value_steps)[kTileKeys], int64_t gr
   }
 }
 
-template <class A>
-void attend_band(Band<A>& band) {
+// Several tiles of rows are worth expanding the lines for.
+template <class K>
+FARSPAN_INLINE void score_keys(Band<typename K::Plain>& band, int key, ExpandedStrips& expanded) {
+  const Word* const* blocks = band.tile.blocks + key / kBlockRows;
+  const int64_t words = band.tile.layout.key_words();
+  if (K::kBundle == 1 || band.rows <= kTileRows || words > kExpandedWords)
+    return for_each_row_tile(ScoreProduct<K>{band, key, blocks}, 0, band.rows);
+  const Word* strips[kTileStrips];
+  for (int s = 0; s < kTileStrips; ++s) {
+    std::memcpy(expanded[s], blocks[s], kLineBytes);
+    expand_strip<K>(blocks[s] + kStripColumns, words, expanded[s] + kStripColumns);
+    strips[s] = expanded[s];
+  }
+  for_each_row_tile(ScoreProduct<typename K::Plain>{band, key, strips}, 0, band.rows);
+}
+
+template <class V>
+FARSPAN_INLINE void sum_values(Band<typename V::Plain>& band, int64_t channel, ExpandedStrips& expanded) {
+  if (V::kBundle == 1 || band.rows <= kTileRows)
+    return for_each_row_tile(ValueProduct<V>{band, channel}, 0, band.rows);
+  if constexpr (V::kBundle > 1) {
+    const KeyRange keys = widened(band.keys, kBlockRows);
+    for (int s = 0; s < kTileStrips; ++s) {
+      const int64_t offset = value_strip(band.tile.layout, channel / kStripColumns + s);
+      for (int key = keys.begin; key < keys.end; key += kBlockRows)
+        expand_strip<V>(band.tile.blocks[key / kBlockRows] + offset, kBlockRows / 2,
+                        expanded[s] + (key - keys.begin) / 2 * kStripColumns);
+    }
+    for_each_row_tile(ExpandedValueProduct{band, channel, expanded}, 0, band.rows);
+  }
+}
+
+// K and V are the arithmetics of the keys and of the values.
+template <class K, class V>
+void attend_band(Band<typename V::Plain>& band) {
   const TileAttention& tile = band.tile;
   if (!find_keys(band)) return;
+  alignas(kLineBytes) ExpandedStrips expanded;
   const KeyRange span = widened(band.keys, std::max(kTileColumns, kWeightRun));
-  for (int key = span.begin; key < span.end; key += kTileColumns) {
-    for_each_row_tile(ScoreProduct<A>{band, key}, 0, band.rows);
-  }
+  for (int key = span.begin; key < span.end; key += kTileColumns) score_keys<K>(band, key, expanded);
   alignas(kLineBytes) float value_steps[kTileKeys];
   for (int key = span.begin; key < span.end; key += kBlockRows) {
     std::memcpy(value_steps + key, tile.blocks[key / kBlockRows] + tile.layout.value_steps(), kLineBytes);
   }
   weigh_keys(band, &value_steps, kBandRows);
-  for (int64_t channel = 0; channel < tile.layout.value_width; channel += kTileColumns) {
-    for_each_row_tile(ValueProduct<A>{band, channel}, 0, band.rows);
-  }
+  for (int64_t channel = 0; channel < tile.layout.value_width; channel += kTileColumns)
+    sum_values<V>(band, channel, expanded);
 }
 
-template <class A>
+template <class K, class V>
 void attend_tile(const TileAttention& tile) {
-  Band<A> band(tile);
+  Band<typename V::Plain> band(tile, V::kValuePeak);
   for (; band.first < tile.rows; band.first += kBandRows) {
     band.rows = std::min(kBandRows, tile.rows - band.first);
-    attend_band(band);
+    attend_band<K, V>(band);
   }
 }
 

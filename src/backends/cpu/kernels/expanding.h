@@ -1,8 +1,15 @@
 #pragma once
 
-// expand_e4m3 and expand_e2m1 for an instruction set with no table lookup worth using.
+// The primitives on codes and bytes, for an instruction set with no instruction for them worth using.
 
 using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
+
+constexpr bool kQuadsInShorts = true;
+FARSPAN_INLINE Ints add_quad_products(Ints sums, Ints a, Ints b) {
+  using Wrapping = uint16_t __attribute__((vector_size(sizeof(Ints))));
+  return Ints(Wrapping(sums) + Wrapping(Shorts(a) << 8 >> 8) * (Wrapping(b) & 0xFF) +
+              Wrapping(Shorts(a) >> 8) * (Wrapping(b) >> 8));
+}
 
 // x * 2^shift, with halves rounded up.
 FARSPAN_INLINE Ints shifted(Shorts x, Shorts shift) {

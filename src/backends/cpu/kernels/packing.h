@@ -3,54 +3,6 @@
 // Floats into words. The rounding of a row depends on that row alone. A NaN or an infinity goes into the
 // row's step, from where it reaches just the results that use the row.
 
-// Keeps a step positive, and above the norm of a row whose squares underflow.
-constexpr float kLeastSquares = 0x1p-110F;
-constexpr float kLeastValuePeak = 0x1p-46F;
-
-// A row in memory, times optional factors.
-template <DType kType>
-struct ScaledRow {
-  const void* data;
-  int64_t width;
-  const float* factors;
-
-  FARSPAN_INLINE Floats at(int64_t channel) const {
-    const Floats x = load_within<kType>(data, channel, width);
-    return factors != nullptr ? x * load_within(factors, channel, width) : x;
-  }
-
-  // Lane sums of the squares.
-  FARSPAN_INLINE Floats squares() const {
-    Floats even{};
-    Floats odd{};
-    for (int64_t channel = 0; channel < width; channel += 2 * kLanes) {
-      const Floats first = at(channel);
-      const Floats second = at(channel + kLanes);
-      even = fused(first, first, even);
-      odd = fused(second, second, odd);
-    }
-    return even + odd;
-  }
-
-  // The largest magnitude, in every lane. As integers, NaNs are larger than all else.
-  FARSPAN_INLINE Floats peak() const {
-    Ints peak{};
-    for (int64_t channel = 0; channel < width; channel += kLanes)
-      peak = larger(peak, Ints(magnitude(at(channel))));
-    return Floats(max_lanes(peak));
-  }
-
-  // Words [word, word + kLanes) of the row times `per_step`.
-  template <class A>
-  FARSPAN_INLINE Ints words(int64_t word, Floats per_step) const {
-    if constexpr (kRounds<A>) {
-      return low_halves(A::round(at(2 * word), per_step), A::round(at(2 * word + kLanes), per_step));
-    } else {
-      return Ints(at(word) * per_step);
-    }
-  }
-};
-
 template <class A>
 FARSPAN_INLINE Floats right_step(Floats squares) {
   if constexpr (kRounds<A>) return square_root(squares + kLeastSquares) * (1 / A::kRightNorm);
@@ -65,12 +17,16 @@ FARSPAN_INLINE Floats value_step(Floats peak) {
   return peak * 0 + 1;
 }
 
-// kLanes words of as many columns, into at most `words` lines of a strip.
+// kLanes words of as many columns, into at most `words` words of a strip.
+template <class A = Fixed16>
 FARSPAN_INLINE void store_transposed(Ints (&square)[kLanes], int64_t words, Word* lines) {
   transpose(square);
   FARSPAN_UNROLL
-  for (int i = 0; i < kLanes; ++i) {
-    if (i < words) store(lines + i * kStripColumns, square[i]);
+  for (int word = 0; word < kLanes; word += A::kBundle) {
+    Bundle<A> bundle;
+    FARSPAN_UNROLL
+    for (int i = 0; i < A::kBundle; ++i) bundle.lines[i] = Shorts(square[word + i]);
+    if (word < words) bundle.store_at(lines + word / A::kBundle * A::kStored * kStripColumns);
   }
 }
 
@@ -82,56 +38,106 @@ float round_left(const float* x, int64_t width, const float* factors, float scal
     const Floats norm = square_root(sum_lanes(row.squares()) + kLeastSquares);
     step = larger(row.peak() * (1 / A::kPeak), norm * (1 / A::kLeftNorm));
   }
-  // The size of the scale goes into the step, which stays positive, and its sign into the words.
-  const Floats per_step = splat(scale > 0 ? 1.0F : scale < 0 ? -1.0F : 0.0F) / step;
+  const Floats per_step = sign_of(scale) / step;
   for (int64_t word = 0; word * A::kDepth < width; word += kLanes) {
     store(out + word, row.words<A>(word, per_step));
   }
-  return scale == 0 ? step[0] : step[0] * std::fabs(scale);
+  return step[0] * size_or_one(scale);
 }
 
 // kLanes columns of a strip.
+template <DType kType>
+void pack_byte_columns(const std::byte* const* rows, int64_t width, const float* factors, Word* strip) {
+  Ints squares[RotatedUnit::kVectors][kLanes];
+  for (int r = 0; r < kLanes; ++r) {
+    const RotatedUnit unit(ScaledRow<kType>{rows[r], width, factors}, 0);
+    const Floats step = unit.step<Side::right>();
+    strip[r].real = step[0];
+    for (int v = 0; v < RotatedUnit::kVectors; ++v) squares[v][r] = unit.words<Side::right>(v, 1 / step);
+  }
+  for (int v = 0; v < RotatedUnit::kVectors; ++v)
+    store_transposed(squares[v], kLanes, strip + (1 + v * kLanes) * kStripColumns);
+}
+
 template <class A, DType kType>
 void pack_columns(const std::byte* const* rows, int64_t width, const float* factors, Word* strip) {
-  Floats squares[kLanes] = {};
-  if constexpr (kRounds<A>) {
+  Floats steps = splat(1);
+  if constexpr (A::kBits == 12) {
+    static_assert(A::kValuePeak * A::kValuePeak * kGroupChannels <= A::kRightNorm * A::kRightNorm);
+    Ints peaks[kLanes];
+    for (int r = 0; r < kLanes; ++r) peaks[r] = ScaledRow<kType>{rows[r], width, factors}.peaks();
+    steps = value_step<A>(Floats(max_each(peaks)));
+  } else if constexpr (kRounds<A>) {
+    Floats squares[kLanes];
     for (int r = 0; r < kLanes; ++r) squares[r] = ScaledRow<kType>{rows[r], width, factors}.squares();
+    steps = right_step<A>(sum_each(squares));
   }
-  const Floats steps = right_step<A>(sum_each(squares));
   store(strip, steps);
   float per_step[kLanes];
   store(per_step, 1 / steps);
 
-  const int64_t words = ceil_div(width, A::kDepth);
+  const int64_t words = words_of(width, A::kBits);
   for (int64_t word = 0; word < words; word += kLanes) {
     Ints square[kLanes];
     FARSPAN_UNROLL
     for (int r = 0; r < kLanes; ++r) {
       square[r] = ScaledRow<kType>{rows[r], width, factors}.template words<A>(word, splat(per_step[r]));
     }
-    store_transposed(square, words - word, strip + (1 + word) * kStripColumns);
+    store_transposed<A>(square, words - word, strip + (1 + word / A::kBundle * A::kStored) * kStripColumns);
+  }
+}
+
+template <class A, DType kType>
+constexpr auto columns_packer() {
+  if constexpr (A::kBits == 8) {
+    return pack_byte_columns<kType>;
+  } else {
+    return pack_columns<A, kType>;
   }
 }
 
 template <class A>
 void pack_strip(const std::byte* const* rows, DType dtype, int64_t width, const float* factors, Word* strip) {
-  const auto pack = dtype == DType::bf16  ? pack_columns<A, DType::bf16>
-                    : dtype == DType::f16 ? pack_columns<A, DType::f16>
-                                          : pack_columns<A, DType::f32>;
+  const auto pack = dtype == DType::bf16  ? columns_packer<A, DType::bf16>()
+                    : dtype == DType::f16 ? columns_packer<A, DType::f16>()
+                                          : columns_packer<A, DType::f32>();
   for (int column = 0; column < kStripColumns; column += kLanes) {
     pack(rows + column, width, factors, strip + column);
   }
 }
 
+// Some words of one column, from the start of a bundle.
 template <class A>
-void write_key(const BlockLayout& layout, const ScaledRow<DType::f32>& key, Word* block, int64_t row) {
-  const Floats step = right_step<A>(sum_lanes(key.squares()));
-  block[row].real = step[0];
+FARSPAN_INLINE void store_down(Ints words, int64_t count, Word* column) {
+  using Pair = int16_t __attribute__((vector_size(sizeof(Word))));
+  Pair bundles[kLanes / A::kBundle][A::kBundle];
+  store(bundles, words);
+  for (int64_t i = 0; i < count / A::kBundle; ++i) {
+    if constexpr (A::kBundle > 1) A::squeeze(bundles[i]);
+    for (int line = 0; line < A::kStored; ++line, column += kStripColumns) store(column, bundles[i][line]);
+  }
+}
+
+template <class A>
+void write_key(const BlockLayout& layout, const ScaledRow<DType::f32>& key, Word* column) {
+  Floats step = right_step<A>(sum_lanes(key.squares()));
+  if constexpr (A::kBits == 12) step = larger(value_step<A>(key.peak()), step);
+  column->real = step[0];
   for (int64_t word = 0; word < layout.key_words(); word += kLanes) {
-    Word words[kLanes];
-    store(words, key.words<A>(word, 1 / step));
-    const int64_t count = std::min<int64_t>(kLanes, layout.key_words() - word);
-    for (int64_t i = 0; i < count; ++i) block[(1 + word + i) * kStripColumns + row] = words[i];
+    store_down<A>(key.words<A>(word, 1 / step), std::min<int64_t>(kLanes, layout.key_words() - word),
+                  column + (1 + word / A::kBundle * A::kStored) * kStripColumns);
+  }
+}
+
+template <>
+inline void write_key<Fixed8>(const BlockLayout& /*layout*/, const ScaledRow<DType::f32>& key, Word* column) {
+  const Floats step = rotated_step<Side::right>(key, RotatedUnit(key, 0));
+  column->real = step[0];
+  for (int64_t channel = 0; channel < key.width; channel += kRotatedChannels) {
+    const RotatedUnit unit(key, channel);
+    for (int v = 0; v < RotatedUnit::kVectors; ++v)
+      store_down<Fixed8>(unit.words<Side::right>(v, 1 / step), kLanes,
+                         column + (1 + channel / 4 + v * kLanes) * kStripColumns);
   }
 }
 
@@ -141,21 +147,25 @@ void write_value(const BlockLayout& layout, const ScaledRow<DType::f32>& value, 
   const Floats step = value_step<A>(peak);
   block[layout.value_steps() + row].real = step[0];
 
-  Word* line = block + layout.values() + row / A::kDepth * kStripColumns;
+  const int64_t word = row / A::kDepth;
+  Word* line = block + layout.values() + word / A::kBundle * A::kStored * kStripColumns;
   for (int64_t channel = 0; channel < layout.value_strips() * kStripColumns; channel += kLanes) {
     Word* words = line + channel / kStripColumns * layout.value_strip_size() + channel % kStripColumns;
     if constexpr (kRounds<A>) {
       const Ints rounded = A::round(value.at(channel), 1 / step) & 0xFFFF;
-      store(words, row % 2 == 0 ? rounded : (load<Ints>(words) & 0xFFFF) | rounded << 16);
+      Bundle<A> bundle(words);
+      Shorts& own = bundle.lines[word % A::kBundle];
+      own = Shorts(row % 2 == 0 ? rounded : (Ints(own) & 0xFFFF) | rounded << 16);
+      bundle.store_at(words);
     } else {
       store(words, peak < kInfinity ? value.at(channel) : Floats{});
     }
   }
 }
 
-template <class A>
+template <class K, class V>
 void write_row(const BlockLayout& layout, const float* key, const float* factors, const float* value,
                Word* block, int64_t row) {
-  write_key<A>(layout, {key, layout.key_width, factors}, block, row);
-  write_value<A>(layout, {value, layout.value_width, nullptr}, block, row);
+  write_key<K>(layout, {key, layout.key_width, factors}, block + row);
+  write_value<V>(layout, {value, layout.value_width, nullptr}, block, row);
 }

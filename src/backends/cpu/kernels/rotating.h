@@ -1,0 +1,130 @@
+#pragma once
+
+// Floats into bytes. Both operands pass through the same Walsh-Hadamard transform, which changes no product
+// but spreads a large channel over all the others.
+
+enum class Side : uint8_t { left, right };
+
+// kRotatedChannels channels, transformed. Word i has the ith value of each quarter.
+struct RotatedUnit {
+  static constexpr int kWords = kRotatedChannels / 4;
+  static constexpr int kVectors = kWords / kLanes;  // in a quarter
+  Floats x[4 * kVectors];
+
+  template <DType kType>
+  FARSPAN_INLINE RotatedUnit(const ScaledRow<kType>& row, int64_t channel) {
+    FARSPAN_UNROLL
+    for (int i = 0; i < 4 * kVectors; ++i) x[i] = across_lanes(row.at(channel + i * kLanes));
+    FARSPAN_UNROLL
+    for (int distance = 1; distance < 4 * kVectors; distance *= 2) {
+      FARSPAN_UNROLL
+      for (int i = 0; i < 4 * kVectors; ++i) {
+        if ((i & distance) != 0) continue;
+        const Floats first = x[i];
+        x[i] = first + x[i + distance];
+        x[i + distance] = first - x[i + distance];
+      }
+    }
+  }
+
+  template <int kDistance = 1>
+  static FARSPAN_INLINE Floats across_lanes(Floats v) {
+    const Floats signs = (counting(kLaneIndices) & kDistance) == 0 ? splat(1) : splat(-1);
+    v = fused(v, signs, swap_lanes<kDistance>(v, kLaneIndices));
+    if constexpr (2 * kDistance < kLanes) v = across_lanes<2 * kDistance>(v);
+    return v;
+  }
+
+  // The least that keeps Fixed8's bounds, in every lane. As integers, NaNs are larger than all else.
+  template <Side kSide>
+  FARSPAN_INLINE Floats step() const {
+    constexpr int kRunVectors = std::max<int>(kRunWords / kLanes, 1);
+    Ints peak{};
+    Ints most_squares{};
+    FARSPAN_UNROLL
+    for (int i = 0; i < 2 * kVectors; i += kRunVectors) {
+      Floats squares = splat(kLeastSquares);
+      FARSPAN_UNROLL
+      for (int v = i; v < i + kRunVectors; ++v) {
+        const Floats a = x[v / kVectors * kVectors + v];
+        const Floats b = x[v / kVectors * kVectors + v + kVectors];
+        squares = fused(a, a, fused(b, b, squares));
+        peak = larger(peak, larger(Ints(magnitude(a)), Ints(magnitude(b))));
+        if constexpr (kSide == Side::left) peak = larger(peak, Ints(magnitude(a + b)));
+      }
+      most_squares = larger(most_squares, Ints(magnitude(sum_lanes<kRunWords / kRunVectors / 2>(squares))));
+    }
+    const Floats by_norm = square_root(Floats(most_squares)) *
+                           (1 / (kSide == Side::left ? Fixed8::kLeftNorm : Fixed8::kRightNorm));
+    return Floats(max_lanes(larger(Ints(by_norm), Ints(Floats(peak) * (1 / Fixed8::kPeak)))));
+  }
+
+  template <Side kSide>
+  FARSPAN_INLINE Ints words(int vector, Floats per_step) const {
+    Ints bytes{};
+    FARSPAN_UNROLL
+    for (int quarter = 0; quarter < 4; ++quarter)
+      bytes |= (Fixed8::round(x[quarter * kVectors + vector], per_step) & 0xFF) << 8 * quarter;
+    return kSide == Side::left ? bytes : bytes ^ static_cast<int32_t>(0x80808080);
+  }
+};
+
+// One step for a whole row.
+template <Side kSide>
+FARSPAN_INLINE Floats rotated_step(const ScaledRow<DType::f32>& row, const RotatedUnit& first) {
+  Floats step = first.step<kSide>();
+  for (int64_t channel = kRotatedChannels; channel < row.width; channel += kRotatedChannels)
+    step = Floats(larger(Ints(step), Ints(RotatedUnit(row, channel).step<kSide>())));
+  return step;
+}
+
+// Each lane gets the sums of its kDistance * 2 neighbours, in the lanes of add_quad_products.
+template <int kDistance>
+FARSPAN_INLINE Ints sum_quad_lanes(Ints sums) {
+  using Wrapping = uint16_t __attribute__((vector_size(sizeof(Ints))));
+  const Ints other = swap_lanes<kDistance>(sums, kLaneIndices);
+  sums = kQuadsInShorts ? Ints(Wrapping(sums) + Wrapping(other)) : sums + other;
+  if constexpr (kDistance > 1) sums = sum_quad_lanes<kDistance / 2>(sums);
+  return sums;
+}
+
+// The runs of a unit, each after its offset: minus 128 times its bytes' sum. Returns the sum of those for
+// VNNI.
+FARSPAN_INLINE int32_t store_runs(const RotatedUnit& unit, Floats per_step, Word* out) {
+  constexpr int kRunVectors = std::max<int>(kRunWords / kLanes, 1);
+  Word words[RotatedUnit::kWords];
+  Word offsets[RotatedUnit::kWords];
+  FARSPAN_UNROLL
+  for (int first = 0; first < RotatedUnit::kVectors; first += kRunVectors) {
+    Ints sums{};
+    FARSPAN_UNROLL
+    for (int v = first; v < first + kRunVectors; ++v) {
+      const Ints bytes = unit.words<Side::left>(v, per_step);
+      store(words + v * kLanes, bytes);
+      sums = add_quad_products(sums, bytes, Ints{} + static_cast<int32_t>(0x80808080));
+    }
+    sums = sum_quad_lanes<kRunWords / kRunVectors / 2>(sums);
+    store(offsets + first * kLanes, kQuadsInShorts ? Ints(~Shorts(sums) + 1) : -sums);
+  }
+  int32_t total = 0;
+  FARSPAN_UNROLL
+  for (int word = 0; word < RotatedUnit::kWords; word += kRunWords, out += 1 + kRunWords) {
+    out[0] = offsets[word];
+    std::memcpy(out + 1, words + word, kRunWords * sizeof(Word));
+    if constexpr (!kQuadsInShorts) total += load<int32_t>(offsets + word);
+  }
+  return total;
+}
+
+inline float round_left_to_bytes(const float* x, int64_t width, const float* factors, float scale,
+                                 Word* out) {
+  const ScaledRow<DType::f32> row{x, width, factors};
+  const RotatedUnit first(row, 0);
+  const Floats step = rotated_step<Side::left>(row, first);
+  const Floats per_step = sign_of(scale) / step;
+  int32_t offset = store_runs(first, per_step, out);
+  for (int64_t channel = kRotatedChannels; channel < width; channel += kRotatedChannels)
+    offset += store_runs(RotatedUnit(row, channel), per_step, out + left_words_of(channel, Fixed8::kBits));
+  if constexpr (!kQuadsInShorts) store(out, offset);
+  return step[0] * size_or_one(scale) * (1.0F / kRotatedChannels);  // the transform is not normalised
+}

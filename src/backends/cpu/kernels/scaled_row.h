@@ -1,0 +1,55 @@
+#pragma once
+
+// Keeps a step positive, and above the norm of a row whose squares underflow.
+constexpr float kLeastSquares = 0x1p-110F;
+constexpr float kLeastValuePeak = 0x1p-46F;
+
+// The size of a left operand's scale goes into its step, which stays positive, and its sign into the words.
+FARSPAN_INLINE float sign_of(float scale) { return scale > 0 ? 1.0F : scale < 0 ? -1.0F : 0.0F; }
+FARSPAN_INLINE float size_or_one(float scale) { return scale == 0 ? 1 : std::fabs(scale); }
+
+// A row in memory, times optional factors.
+template <DType kType>
+struct ScaledRow {
+  const void* data;
+  int64_t width;
+  const float* factors;
+
+  FARSPAN_INLINE Floats at(int64_t channel) const {
+    const Floats x = load_within<kType>(data, channel, width);
+    return factors != nullptr ? x * load_within(factors, channel, width) : x;
+  }
+
+  // Lane sums of the squares.
+  FARSPAN_INLINE Floats squares() const {
+    Floats even{};
+    Floats odd{};
+    for (int64_t channel = 0; channel < width; channel += 2 * kLanes) {
+      const Floats first = at(channel);
+      const Floats second = at(channel + kLanes);
+      even = fused(first, first, even);
+      odd = fused(second, second, odd);
+    }
+    return even + odd;
+  }
+
+  // The largest magnitude of each lane. As integers, NaNs are larger than all else.
+  FARSPAN_INLINE Ints peaks() const {
+    Ints peak{};
+    for (int64_t channel = 0; channel < width; channel += kLanes)
+      peak = larger(peak, Ints(magnitude(at(channel))));
+    return peak;
+  }
+  // In every lane.
+  FARSPAN_INLINE Floats peak() const { return Floats(max_lanes(peaks())); }
+
+  // Words [word, word + kLanes) of the row times `per_step`.
+  template <class A>
+  FARSPAN_INLINE Ints words(int64_t word, Floats per_step) const {
+    if constexpr (kRounds<A>) {
+      return low_halves(A::round(at(2 * word), per_step), A::round(at(2 * word + kLanes), per_step));
+    } else {
+      return Ints(at(word) * per_step);
+    }
+  }
+};
