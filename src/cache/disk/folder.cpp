@@ -46,6 +46,13 @@ bool succeeds(const Action& action) {
   }
 }
 
+std::optional<int64_t> read_sum(const File& file) {
+  StoredSum sum{};
+  const bool intact = succeeds([&] { file.read(&sum, sizeof(sum), 0); }) &&
+                      sum.check == checksum(&sum.bytes, sizeof(sum.bytes), 0);
+  return intact ? std::optional(sum.bytes) : std::nullopt;
+}
+
 }  // namespace
 
 std::string EntryName::str() const { return digest.hex() + kExtensions[static_cast<size_t>(kind)]; }
@@ -75,10 +82,8 @@ class Folder::Account {
  public:
   explicit Account(Folder& folder) : folder_(folder) {
     folder.probing_.lock(kAccountByte, File::Lock::exclusive);
-    StoredSum sum{};
-    if (succeeds([&] { folder.probing_.read(&sum, sizeof(sum), 0); }) &&
-        sum.check == checksum(&sum.bytes, sizeof(sum.bytes), 0)) {
-      bytes = sum.bytes;
+    if (const std::optional<int64_t> sum = read_sum(folder.probing_)) {
+      bytes = *sum;
     } else {
       count();
     }
