@@ -1,7 +1,7 @@
 #pragma once
 
-// Backend::attend on tensor cores. Prefill, decode and the sparse forms are this one kernel; docs/cuda.md
-// gives the reasons for its shape.
+// Backend::attend on tensor cores. Prefill, decode and the sparse forms are this one kernel;
+// docs/cuda-kernels.md gives the reasons for its shape.
 
 #include "backends/cuda/tile_ring.h"
 #include "backends/cuda/warp_attention.h"
