@@ -135,7 +135,7 @@ void simulate(Grid grid, int threads, int shared_bytes, void (*run)(const void*)
 
 template <class Kernel>
 void launch(const Kernel& kernel, Grid grid, Stream stream) {
-  static_assert(sizeof(Kernel) <= 4096 && alignof(Kernel) <= 16);
+  static_assert(sizeof(Kernel) <= 4096 && alignof(Kernel) <= 16);  // NOLINT(misc-redundant-expression)
   Kernel unpadded = kernel;
 #if __has_builtin(__builtin_clear_padding)
   __builtin_clear_padding(&unpadded);

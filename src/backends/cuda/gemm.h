@@ -21,7 +21,7 @@ struct Sizes {
   int64_t outputs = 0;
   int64_t depth = 0;
 
-  auto operator<=>(const Sizes&) const = default;
+  auto operator<=>(const Sizes&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
 };
 
 struct Arrays {

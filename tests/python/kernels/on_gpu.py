@@ -15,7 +15,15 @@ from farspan.ops._pages import arrays_of
 
 DEVICE = os.environ.get("FARSPAN_TEST_DEVICE")
 ENABLED = DEVICE in ("cuda", "simulator")
-KERNELS = "paged_attention mla_attention compressed_attention merge index_topk write_rows gather".split()
+KERNELS = [
+    "paged_attention",
+    "mla_attention",
+    "compressed_attention",
+    "merge",
+    "index_topk",
+    "write_rows",
+    "gather",
+]
 
 cpu_only = pytest.mark.skipif(ENABLED, reason="tests the CPU")
 large = pytest.mark.skipif(DEVICE == "simulator", reason="too large for the simulator")

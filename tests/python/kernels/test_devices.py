@@ -102,7 +102,7 @@ def test_other_readers_of_arrays_take_only_the_cpus():
 
 def test_a_gpu_that_cannot_run_the_call_says_why():
     """There is no CUDA in the build, or no driver, or the memory is not the GPU's."""
-    with pytest.raises(ValueError, match="CUDA|driver|GPU"):
+    with pytest.raises(ValueError, match=r"CUDA|driver|GPU"):
         attend(OnFirstGpu)
 
 
