@@ -20,12 +20,20 @@ using Bytes = std::vector<std::byte>;
 
 enum class Form : uint8_t { int32, int64, padded_int32, strided_int64 };
 
+// The thread is left without a GPU, so that each call has to select its own.
+runtime::OwnStream stream_of_first_gpu() {
+  const int earlier = runtime::select(0);
+  runtime::OwnStream stream = runtime::make_stream();
+  runtime::select(earlier);
+  return stream;
+}
+
 // A caller, who keeps tensors on the CPU or a GPU. Each begins with the same random numbers.
 class Caller {
  public:
   Caller() = default;
   Caller(bool integers_on_gpu, Form form)
-      : own_stream_(runtime::make_stream()), integers_on_gpu_(integers_on_gpu), form_(form) {
+      : own_stream_(stream_of_first_gpu()), integers_on_gpu_(integers_on_gpu), form_(form) {
     stream = CudaStream{0, own_stream_.get()};
   }
   ~Caller() {

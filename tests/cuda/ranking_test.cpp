@@ -344,12 +344,13 @@ TEST_F(CudaRanking, ScratchMemoryIsBounded) {
   const Source source = cache.ranges({0, 10, 0, 10});
   const Ranking ranking{bench.filled({2, 4}, 0), bench.integers(std::vector(8, -1), {2, 4})};
   constexpr int64_t kAllowed = 120'000;
-  const std::span<std::byte> room = [&] {
+  const auto next_bytes = [&] { return std::span(bench.arena().bytes(4 * kAllowed), 4 * kAllowed); };
+  {
     const Arena::Scope scope(bench.arena());
-    return std::span(bench.arena().bytes(4 * kAllowed), 4 * kAllowed);
-  }();
-  std::ranges::fill(room, std::byte{0xAB});
+    std::ranges::fill(next_bytes(), std::byte{0xAB});
+  }
   cuda::rank(asked.queries, asked.weights, source, ranking, {nullptr, bench.arena()}, kAllowed);
+  const std::span<std::byte> room = next_bytes();
   const auto touched = [](std::byte byte) { return byte != std::byte{0xAB}; };
   EXPECT_TRUE(std::ranges::any_of(room.first(kAllowed), touched));
   EXPECT_TRUE(std::ranges::none_of(room.subspan(kAllowed), touched));
