@@ -61,11 +61,13 @@ Words<4> load_four(bool transposed, int row_offset, Site site) {
   return own.out;
 }
 
-// The products are exact, and their sum is rounded once. A GPU may truncate it instead.
+// The products are exact. The manual leaves the rounding of their sum open; this takes the worse, toward
+// zero.
 float dot(const float* a, const float* b, float start) {
   double sum = start;
   for (int k = 0; k < 16; ++k) sum += double{a[k]} * b[k];
-  return static_cast<float>(sum);
+  const auto near = static_cast<float>(sum);
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(near) - (std::abs(near) > std::abs(sum)));
 }
 
 }  // namespace
@@ -198,7 +200,10 @@ template void wait_for_copies<1>();
 template void wait_for_copies<2>();
 
 uint32_t pack(Half format, float low, float high) {
-  const auto round = format == Half::f16 ? to_f16 : to_bf16;
+  const auto round = [format](float value) -> uint16_t {
+    if (std::isnan(value)) return 0x7FFF;  // a GPU's only NaN, which is not the host's
+    return format == Half::f16 ? to_f16(value) : to_bf16(value);
+  };
   return round(low) | uint32_t{round(high)} << 16;
 }
 
