@@ -31,7 +31,8 @@ struct PanelProduct {
   int64_t end_row = 0;
   int64_t inputs = 0;
   int64_t group_channels = kGroupChannels;
-  const Word* panel = nullptr;
+  const Word* panel = nullptr;  // in the first plane
+  int64_t plane_stride = 0;
   const float* bias = nullptr;  // optional [64]
   float* out = nullptr;         // the first row, at the panel's first column
   int64_t out_stride = 0;
@@ -180,7 +181,7 @@ struct ProductKernels {
 // In fixed point.
 struct CodedKernels {
   float (*round_left_for_e4m3)(const float* x, int64_t width, const float* factors, float scale, Word* out);
-  void (*pack)(const CodedRows& rows, int64_t strip, Word* panel);
+  void (*pack)(const CodedRows& rows, Word* strips);
   // The strip's columns of a product of up to kMostCodedRows rows.
   void (*multiply)(const CodedRows& rows, int64_t strip, const PanelProduct& product);
 };

@@ -45,8 +45,9 @@ constexpr int64_t lines_of(int64_t channels, int bits) {
 // Words of a strip of so many lines, after its leading line of 16 steps.
 constexpr int64_t strip_size(int64_t lines) { return (1 + lines) * kStripColumns; }
 
-// A matrix is [panels, groups, 4 strips]: a panel is 64 outputs, and a group 256 inputs, or the last few.
-// Groups of E4M3 weights are as long as their tiles, and those of bytes as their rotation.
+// A matrix is [4 planes, panels, groups] of strips: a panel is 64 outputs, and a group 256 inputs, or the
+// last few. Groups of E4M3 weights are as long as their tiles, and those of bytes as their rotation. A panel
+// has a strip in each plane, because a core reads four long streams faster than one.
 constexpr int64_t kPanelStrips = 4;
 constexpr int64_t kPanelColumns = kPanelStrips * kStripColumns;
 constexpr int64_t kGroupChannels = 256;
@@ -54,8 +55,9 @@ constexpr int64_t kGroupChannels = 256;
 constexpr int64_t group_channels_of(int bits) { return bits == 8 ? kRotatedChannels : kGroupChannels; }
 // Between the rows of a group's left operand.
 constexpr int64_t left_stride_of(int bits) { return left_words_of(group_channels_of(bits), bits); }
-constexpr int64_t panel_size(int64_t inputs, int bits, int64_t group_channels) {
-  return (ceil_div(inputs, group_channels) + lines_of(inputs, bits)) * kPanelColumns;
+// Of one panel, in one plane.
+constexpr int64_t strips_size(int64_t inputs, int bits, int64_t group_channels) {
+  return (ceil_div(inputs, group_channels) + lines_of(inputs, bits)) * kStripColumns;
 }
 
 // A block is the keys and values of one head for 16 neighbouring rows. A page is [heads, blocks].

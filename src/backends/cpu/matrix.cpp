@@ -62,11 +62,11 @@ PanelMatrix::PanelMatrix(const MatrixSource& source, Machine& machine, Packing p
 
 void PanelMatrix::settle(Machine& machine) const {
   if (!kept_ || packed_ != nullptr) return;
-  packed_ = machine.weights.array<Word>(panels() * panel_words());
+  packed_ = machine.weights.array<Word>(kPanelStrips * plane_words());
   const int64_t run = std::max<int64_t>(machine.pool.threads(), kPackingRunBytes / (bytes / panels()));
   for (int64_t first = 0; first < panels(); first += run) {
     machine.pool.run(std::min(run, panels() - first), Deal::in_runs, [&](int64_t task, int) {
-      pack_panel(first + task, packed_ + (first + task) * panel_words());
+      pack_panel(first + task, packed_ + (first + task) * strip_words(), plane_words());
     });
 
     int64_t offset = 0;
@@ -94,9 +94,11 @@ void PanelMatrix::multiply(int64_t panel, PanelProduct product, Word* scratch) c
   product.out += column;
   product.columns = std::min(kPanelColumns, outputs - column);
   if (packed_ != nullptr) {
-    product.panel = packed_ + panel * panel_words();
+    product.panel = packed_ + panel * strip_words();
+    product.plane_stride = plane_words();
   } else if (needs_scratch(product.end_row - product.first_row)) {
-    pack_panel(panel, scratch);
+    product.plane_stride = strip_words();
+    pack_panel(panel, scratch, product.plane_stride);
     product.panel = scratch;
   } else {
     for (int64_t strip = 0; strip * kStripColumns < product.columns; ++strip) {
@@ -125,10 +127,10 @@ CodedRows PanelMatrix::coded_rows(int64_t panel, int64_t strip) const {
   return rows;
 }
 
-void PanelMatrix::pack_panel(int64_t index, Word* out) const {
-  for (int64_t strip = 0; strip < kPanelStrips; ++strip) {
+void PanelMatrix::pack_panel(int64_t index, Word* out, int64_t plane_stride) const {
+  for (int64_t strip = 0; strip < kPanelStrips; ++strip, out += plane_stride) {
     if (coded_) {
-      table_.coded.pack(coded_rows(index, strip), strip, out);
+      table_.coded.pack(coded_rows(index, strip), out);
     } else {
       pack_floats(index, strip, out);
     }
@@ -168,10 +170,9 @@ void PanelMatrix::pack_floats(int64_t panel, int64_t strip, Word* out) const {
       starts[column] = in_place ? part->codes.address(index, channel)
                                 : reinterpret_cast<std::byte*>(widened[column].data());
     }
-    const int64_t size = strip_size(lines_of(width, kernels_.bits));
     kernels_.pack_strip(starts.data(), in_place ? dtype : DType::f32, width,
-                        column_factors_ == nullptr ? nullptr : &column_factors_[channel], out + strip * size);
-    out += kPanelStrips * size;
+                        column_factors_ == nullptr ? nullptr : &column_factors_[channel], out);
+    out += strip_size(lines_of(width, kernels_.bits));
   }
 }
 

@@ -18,7 +18,7 @@ class PanelMatrix final : public Matrix {
 
   const ProductKernels& kernels() const { return kernels_; }
   int64_t panels() const { return ceil_div(outputs, kPanelColumns); }
-  int64_t panel_words() const { return panel_size(inputs, kernels_.bits, group_channels()); }
+  int64_t panel_words() const { return kPanelStrips * strip_words(); }
   int64_t group_channels() const {
     return coded_ && parts_[0].codes.dtype == DType::e4m3 ? kE4m3Tile : group_channels_of(kernels_.bits);
   }
@@ -37,9 +37,12 @@ class PanelMatrix final : public Matrix {
   };
   using WideStrip = std::array<std::array<float, kGroupChannels>, kStripColumns>;
 
+  int64_t strip_words() const { return strips_size(inputs, kernels_.bits, group_channels()); }
+  // An odd number of lines, to spread the planes over the cache's sets.
+  int64_t plane_words() const { return panels() * strip_words() | kStripColumns; }
   Row row_of(int64_t column) const;
   CodedRows coded_rows(int64_t panel, int64_t strip) const;
-  void pack_panel(int64_t index, Word* out) const;
+  void pack_panel(int64_t index, Word* out, int64_t plane_stride) const;
   void read_strip(int64_t column, int64_t channel, int64_t width, WideStrip& out) const;
   void pack_floats(int64_t panel, int64_t strip, Word* out) const;
 

@@ -37,17 +37,24 @@ struct Band {
 
   explicit Band(const TileAttention& of, float value_peak = Fixed16::kValuePeak)
       : tile(of),
-        pace(Prefetcher::for_rows(of.rows).pace),
+        pace(Prefetcher::pace_for(of.rows)),
         block_bytes(of.layout.size() * sizeof(Word)),
         probability_sum(0x1p31F / (value_peak + 1) - kTileKeys) {}
 
   // For a product of so many lines. Where it passes the end of a block, the next one mostly follows.
-  FARSPAN_INLINE Prefetcher prefetcher_for(int64_t lines) {
-    if (next_block >= kTileBlocks) return {reinterpret_cast<uintptr_t>(this), 0};
-    const Prefetcher prefetcher{reinterpret_cast<uintptr_t>(tile.next_blocks[next_block]) + next_offset,
-                                pace};
-    for (next_offset += lines * kTileStrips * pace; next_offset >= block_bytes; next_offset -= block_bytes)
-      ++next_block;
+  FARSPAN_INLINE BlockPrefetcher prefetcher_for(int64_t lines) {
+    BlockPrefetcher prefetcher{{reinterpret_cast<uintptr_t>(this)}, pace};
+    const int streams = prefetcher.is_streaming() ? BlockPrefetcher::kStreams : 1;
+    const int64_t blocks = prefetcher.is_streaming() ? kTileBlocks / BlockPrefetcher::kStreams : kTileBlocks;
+    if (next_block >= blocks) return {{reinterpret_cast<uintptr_t>(this)}, 0};
+    FARSPAN_UNROLL
+    for (int i = 0; i < BlockPrefetcher::kStreams; ++i)
+      prefetcher.addresses[i] =
+          reinterpret_cast<uintptr_t>(tile.next_blocks[next_block + (i < streams ? i * blocks : 0)]) +
+          next_offset;
+    next_offset +=
+        lines * kTileStrips * (prefetcher.is_streaming() ? kLineBytes / BlockPrefetcher::kStreams : pace);
+    for (; next_offset >= block_bytes; next_offset -= block_bytes) ++next_block;
     return prefetcher;
   }
 };
@@ -66,13 +73,15 @@ struct ScoreProduct {
     for (int s = 0; s < kTileStrips; ++s) strips[s] = blocks[s] + kStripColumns;
     const int64_t words = tile.layout.key_words();
     float* scores = band.scores[row] + key;
-    Prefetcher prefetcher =
-        band.prefetcher_for(words / A::kBundle * A::kStored + 2);  // with the lines of steps
+    BlockPrefetcher prefetcher = band.prefetcher_for(words / A::kBundle * A::kStored +
+                                                     BlockPrefetcher::kStreams);  // with the lines of steps
     Tile<A, kRows> product;
     product.add(tile.queries + (band.first + row) * tile.query_stride, tile.query_stride, strips, words,
                 prefetcher);
-    prefetcher.advance();
-    prefetcher.advance();
+    for (int line = 0; line < BlockPrefetcher::kStreams; ++line) {
+      prefetcher.is_streaming() ? prefetcher.advance<kTileStrips, true>()
+                                : prefetcher.advance<kTileStrips, false>();
+    }
     FARSPAN_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
       const Floats steps = load(product.vector_in(strips, v) - kStripColumns);
@@ -226,6 +235,8 @@ struct ValueProduct {
 
     Tile<A, kRows> product;
     const uint32_t end = ceil_div(band.keys.end, kBlockRows);
+    BlockPrefetcher prefetcher =
+        band.prefetcher_for((end - band.keys.begin / kBlockRows) * (kBlockWords / A::kBundle * A::kStored));
     for (uint32_t index = band.keys.begin / kBlockRows; index < end; ++index) {
       // An integer that was never written is harmless times 0, but a float may be NaN.
       int64_t first = 0;
@@ -238,7 +249,6 @@ struct ValueProduct {
       FARSPAN_UNROLL
       for (int s = 0; s < kTileStrips; ++s)
         strips[s] = tile.blocks[index] + offsets[s] + first * kStripColumns;
-      Prefetcher prefetcher = band.prefetcher_for(kBlockWords / A::kBundle * A::kStored);
       product.add(band.weights[row] + index * kBlockWords + first, band.kWeightStride, strips, words,
                   prefetcher);
     }
@@ -263,7 +273,7 @@ struct ExpandedValueProduct {
     const Word* strips[kTileStrips];
     FARSPAN_UNROLL
     for (int s = 0; s < kTileStrips; ++s) strips[s] = expanded[s];
-    Prefetcher prefetcher = band.prefetcher_for(words);
+    BlockPrefetcher prefetcher = band.prefetcher_for(words);
     Tile<Fixed16, kRows> product;
     product.add(band.weights[row] + keys.begin / 2, band.kWeightStride, strips, words, prefetcher);
     add_to_state(band, product, row, channel);

@@ -112,13 +112,12 @@ struct CodedGroup {
 };
 
 template <class W>
-void pack_coded_as(const CodedRows& rows, int64_t strip, Word* panel) {
+void pack_coded_as(const CodedRows& rows, Word* strips) {
   for (int first = 0; first < kStripColumns; first += kLanes) {
     for (int64_t index = 0; index * W::kChannels < rows.inputs; ++index) {
       CodedGroup<W> group(rows, first, index);
       const int64_t words = ceil_div(group.width, 2);
-      Word* out =
-          panel + index * kPanelStrips * strip_size(W::kChannels / 2) + strip * strip_size(words) + first;
+      Word* out = strips + index * strip_size(W::kChannels / 2) + first;
       store(out, group.weights.steps);
       Ints squares[group.kVectors][kLanes];
       for (int r = 0; r < kLanes; ++r) {
@@ -168,8 +167,8 @@ void multiply_coded_as(const CodedRows& rows, int first, const PanelProduct& pro
   for (int t = 0; t < kRows; ++t) store_total(product, product.first_row + t, column, totals[t]);
 }
 
-inline void pack_coded(const CodedRows& rows, int64_t strip, Word* panel) {
-  (rows.dtype == DType::e4m3 ? pack_coded_as<E4m3Weights> : pack_coded_as<E2m1Weights>)(rows, strip, panel);
+inline void pack_coded(const CodedRows& rows, Word* strips) {
+  (rows.dtype == DType::e4m3 ? pack_coded_as<E4m3Weights> : pack_coded_as<E2m1Weights>)(rows, strips);
 }
 
 template <class W>

@@ -7,38 +7,73 @@
 // bytes.
 constexpr int64_t kPanelRows = 192;
 
-// kTileColumns columns of a slice.
-template <class A>
-struct SliceProduct {
-  const LeftRows& left;
+// So few rows take all the strips of a panel at once, and prefetch only so far ahead.
+constexpr int kMostWideRows = kTileStrips == kPanelStrips ? kTileRows : 2;
+constexpr int64_t kStreamingDistance = 512;
+
+FARSPAN_INLINE void store_total(const PanelProduct& product, int64_t row, int64_t column, Floats sum) {
+  float* out = product.out + (row - product.first_row) * product.out_stride;
+  if (product.bias != nullptr) sum += load(product.bias + column);
+  if (product.add) sum += load_within(out, column, product.columns);
+  store_within(out, column, product.columns, sum);
+}
+
+// Its row and column count within the panel's product, and `totals` is [rows, kPanelColumns] from there.
+__attribute__((noinline)) inline void store_totals(const PanelProduct& product, int64_t row, int64_t rows,
+                                                   int64_t column, int64_t columns, const float* totals) {
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t i = 0; i < std::min(columns, product.columns - column); i += kLanes)
+      store_total(product, row + r, column + i, load(totals + r * kPanelColumns + i));
+  }
+}
+
+// What all the strips of a slice have in common.
+struct Slice {
+  const PanelProduct& product;
   int64_t first_group;
   int64_t groups;
-  int64_t words;            // of each group
-  const Word* first_strip;  // at its steps
-  int64_t strip_stride;
+  int64_t words;  // of each group
+  bool is_last;
   int64_t first_row;  // of `totals`
-  float* totals;      // [rows, kPanelColumns]
+  float (*totals)[kPanelColumns];
+};
+
+// Some strips of a slice.
+template <class A, int kStrips = kTileStrips>
+struct SliceProduct {
+  const Slice& slice;
+  int64_t column;
+  const Word* first_strip;  // at its steps
+  int64_t plane_stride;
   Prefetcher& next;
 
   template <int kRows>
   __attribute__((noinline)) void run(int64_t row) const {
     constexpr int64_t kLeftStride = left_stride_of(A::kBits);
-    float* sums = totals + (row - first_row) * kPanelColumns;
+    constexpr int64_t kByteWords = words_of(kRotatedChannels, 8);
+    const PanelProduct& product = slice.product;
+    const LeftRows left = product.left;
+    float* sums = slice.totals[row - slice.first_row] + column;
+    // The output's lines are far apart, and arrive while the last slice is computed.
+    for (int i = 0; slice.is_last && i < kRows * kStrips; ++i)
+      __builtin_prefetch(product.out + (row - product.first_row + i / kStrips) * product.out_stride + column +
+                             i % kStrips * kStripColumns,
+                         1);
     Prefetcher prefetcher = next;
-    for (int64_t group = 0; group < (A::kBits == 8 ? groups : 1); ++group) {
-      const int64_t left_row = (first_group + group) * left.rows + row;
+    for (int64_t group = 0; group < (A::kBits == 8 ? slice.groups : 1); ++group) {
+      const int64_t left_row = (slice.first_group + group) * left.rows + row;
       const float* left_steps = left.steps + left_row;
-      const Word* strips[kTileStrips];
+      const Word* strips[kStrips];
       FARSPAN_UNROLL
-      for (int s = 0; s < kTileStrips; ++s)
-        strips[s] = first_strip + (group * kPanelStrips + s) * strip_stride + kStripColumns;
-      Tile<A, kRows> tile;
+      for (int s = 0; s < kStrips; ++s)
+        strips[s] = first_strip + s * plane_stride + group * strip_size(kByteWords) + kStripColumns;
+      Tile<A, kRows, kStrips> tile;
       tile.add(left.words + left_row * kLeftStride, kLeftStride, strips,
-               A::kBits == 8 ? kRotatedChannels / 4 : words, prefetcher);
-      if (!prefetcher.is_idle()) prefetcher.advance();  // for the steps
+               A::kBits == 8 ? kByteWords : slice.words, prefetcher);
+      if (!prefetcher.is_idle()) prefetcher.advance<kStrips>();  // for the steps
 
       FARSPAN_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) {
+      for (int v = 0; v < tile.kVectors; ++v) {
         const Floats steps = load(tile.vector_in(strips, v) - kStripColumns);
         FARSPAN_UNROLL
         for (int r = 0; r < kRows; ++r) {
@@ -48,58 +83,56 @@ struct SliceProduct {
       }
     }
     next = prefetcher;
+    if (slice.is_last) store_totals(product, row, kRows, column, kStrips * kStripColumns, sums);
   }
 };
 
 // Rows [first, end) times the slice that begins at `channel`.
 template <class A>
 FARSPAN_INLINE void multiply_slice(const PanelProduct& product, int64_t channel, int64_t first, int64_t end,
-                                   float* totals) {
+                                   float (*totals)[kPanelColumns]) {
   const int64_t length = product.group_channels;
   const int64_t width = std::min(A::kBits == 8 ? kGroupChannels : length, product.inputs - channel);
-  const int64_t words = words_of(std::min(width, length), A::kBits);
-  const int64_t stride = strip_size(lines_of(std::min(width, length), A::kBits));
-  const Word* slice = product.panel + panel_size(channel, A::kBits, length);
+  const Slice slice{product,
+                    channel / length,
+                    ceil_div(width, length),
+                    words_of(std::min(width, length), A::kBits),
+                    channel + width == product.inputs,
+                    first,
+                    totals};
+  const int64_t stride = product.plane_stride;
+  const Word* strips = product.panel + strips_size(channel, A::kBits, length);
+  const auto ahead = [&](int64_t bytes, uintptr_t pace) {
+    return Prefetcher{reinterpret_cast<uintptr_t>(strips) + bytes, pace, stride * sizeof(Word)};
+  };
+  if (end - first <= kMostWideRows) {
+    Prefetcher next = ahead(kStreamingDistance, kLineBytes);
+    return for_each_row_tile<kMostWideRows>(SliceProduct<A, kPanelStrips>{slice, 0, strips, stride, next},
+                                            first, end);
+  }
+
   // Several tiles of rows are worth expanding the lines for.
   const bool expands = A::kBundle > 1 && end - first > kTileRows;
-
   // The first rows bring the panel from memory; the others find it in the second-level cache.
-  Prefetcher next;
-  if (first == product.first_row) {
-    next = Prefetcher::for_rows(end - first, product.panel + panel_size(channel + width, A::kBits, length),
-                                expands ? kLineBytes * A::kStored / A::kBundle : kLineBytes);
-  }
-  for (int column = 0; column < kPanelColumns; column += kTileColumns, slice += kTileStrips * stride) {
+  const uintptr_t pace =
+      first > product.first_row
+          ? 0
+          : Prefetcher::pace_for(end - first, expands ? kLineBytes * A::kStored / A::kBundle : kLineBytes);
+  for (int column = 0; column < product.columns; column += kTileColumns, strips += kTileStrips * stride) {
+    Prefetcher next = ahead(strips_size(width, A::kBits, length) * int64_t{sizeof(Word)}, pace);
     if (!expands) {
-      const SliceProduct<A> direct{product.left,
-                                   channel / length,
-                                   ceil_div(width, length),
-                                   words,
-                                   slice,
-                                   stride,
-                                   first,
-                                   totals + column,
-                                   next};
-      for_each_row_tile(direct, first, end);
+      for_each_row_tile(SliceProduct<A>{slice, column, strips, stride, next}, first, end);
     } else if constexpr (A::kBundle > 1) {
       constexpr int64_t kStride = strip_size(kGroupChannels / A::kDepth);
-      alignas(kLineBytes) Word strips[kTileStrips][kStride];
+      alignas(kLineBytes) Word expanded[kTileStrips][kStride];
       for (int s = 0; s < kTileStrips; ++s) {
-        std::memcpy(strips[s], slice + s * stride, kLineBytes);
-        expand_strip<A>(slice + s * stride + kStripColumns, words, strips[s] + kStripColumns);
+        std::memcpy(expanded[s], strips + s * stride, kLineBytes);
+        expand_strip<A>(strips + s * stride + kStripColumns, slice.words, expanded[s] + kStripColumns);
       }
-      const SliceProduct<typename A::Plain> plain{
-          product.left, channel / length, 1, words, strips[0], kStride, first, totals + column, next};
-      for_each_row_tile(plain, first, end);
+      for_each_row_tile(SliceProduct<typename A::Plain>{slice, column, expanded[0], kStride, next}, first,
+                        end);
     }
   }
-}
-
-FARSPAN_INLINE void store_total(const PanelProduct& product, int64_t row, int64_t column, Floats sum) {
-  float* out = product.out + (row - product.first_row) * product.out_stride;
-  if (product.bias != nullptr) sum += load(product.bias + column);
-  if (product.add) sum += load_within(out, column, product.columns);
-  store_within(out, column, product.columns, sum);
 }
 
 template <class A>
@@ -110,11 +143,6 @@ void multiply_panel(const PanelProduct& product) {
     std::memset(totals, 0, (end - first) * sizeof totals[0]);
     for (int64_t channel = 0; channel < product.inputs;
          channel += A::kBits == 8 ? kGroupChannels : product.group_channels)
-      multiply_slice<A>(product, channel, first, end, totals[0]);
-    for (int64_t row = first; row < end; ++row) {
-      for (int64_t column = 0; column < product.columns; column += kLanes) {
-        store_total(product, row, column, load(totals[row - first] + column));
-      }
-    }
+      multiply_slice<A>(product, channel, first, end, totals);
   }
 }
