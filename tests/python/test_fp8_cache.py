@@ -112,8 +112,8 @@ def test_it_is_the_default_only_for_a_quantised_deepseek_on_the_tuned_path(famil
 
     floats = random_checkpoint(family, tmp_path / "floats")
     quantised = quantise(floats, tmp_path / "quantised")
-    assert cache_of(floats) == "16-bit"
-    assert cache_of(quantised) == ("16-bit" if family == "qwen3" else "fp8")
+    assert cache_of(floats) == ("12-bit" if family == "qwen3" else "16-bit")
+    assert cache_of(quantised) == ("12-bit" if family == "qwen3" else "fp8")
     assert cache_of(quantised, dtype="float32") == "float32"
     assert cache_of(floats, kv_cache_dtype="fp8") == "fp8"
 

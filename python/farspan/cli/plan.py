@@ -80,8 +80,9 @@ def _notes(plan: Plan, options: _core.EngineOptions) -> Iterator[str]:
         yield "A cache of that size leaves too little memory for the weights, so the process may run out."
     if not plan["cache_fits"]:
         yield f"--kv-dir DIR runs it from a disk with {format_size(plan['cache_bytes'])} free, more slowly."
-    if not plan["cache_fits"] and plan["kv_cache_dtype"] != "fp8":
-        yield "--kv-cache-dtype fp8 makes the cache smaller."
+    if not plan["cache_fits"] and plan["kv_cache_dtype"] not in ("fp8", "int8"):
+        smaller = "int8" if plan["kv_cache_dtype"] == "12-bit" else "fp8"
+        yield f"--kv-cache-dtype {smaller} makes the cache smaller."
     if plan["context"] > plan["max_model_len"]:
         limit, remedy = (
             ("the model's length", "--hf-overrides extends it with YaRN")
