@@ -21,7 +21,8 @@ using RequestId = int64_t;  // counts from 0, in the order of submission
 using HookId = int64_t;
 
 struct EngineOptions {
-  // "auto" or "bfloat16": the tuned path; "float16": that with 4 more bits stored; "float32": nothing rounded
+  // The tuned path stores 12 bits with "bfloat16", 16 with "float16", and with "auto" what the model allows.
+  // "float32" rounds nothing.
   std::string dtype = "auto";
   std::string device = "auto";             // "auto", which is the CPU, "cpu" or "cuda"
   std::optional<int> threads{};            // unset: what affinity and the cgroup allow

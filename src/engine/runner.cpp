@@ -106,10 +106,10 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
       config_(supported_config(folder, options, team)),
       checkpoint_(folder),
       // This checks every tensor, so that a fault in the last layer is not found after minutes of reading.
-      weight_sizes_(describe_model(config_, &checkpoint_, excerpt_.extent).weights),
+      described_(describe_model(config_, &checkpoint_, excerpt_.extent)),
       resources_(divide_resources(
           options, {usable_threads(), team.least(available_memory() / team.seat().on_host.ranks)},
-          weight_sizes_)),
+          described_.weights, stored_bits(options, described_))),
       backend_(make_backend(options, resources_, team.seat().on_host.rank)),
       empty_device_(info_of(backend_->device())),
       model_(load(options)),
@@ -156,7 +156,7 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
 std::unique_ptr<Model> Runner::load(const EngineOptions& options) const {
   std::unique_ptr<Model> model;
   on_device(backend_->device(), kWeightsAdvice, [&] {
-    if (backend_->device() != nullptr) check_weights_fit(options, empty_device_, weight_sizes_);
+    if (backend_->device() != nullptr) check_weights_fit(options, empty_device_, described_.weights);
     model = load_model(config_, checkpoint_, *backend_, excerpt_.extent);
   });
   return model;
@@ -169,7 +169,7 @@ std::unique_ptr<DiskTier> Runner::open_disk(const std::filesystem::path& folder,
   const std::string rank =
       team_.size() > 1 ? text(", rank {} of {}", team_.seat().share.rank, team_.size()) : "";
   std::string identity =
-      text("arithmetic {} {} {}{}\n", kArithmeticVersion, processor, weight_bits(options), rank);
+      text("arithmetic {} {} {}{}\n", kArithmeticVersion, processor, resources_.bits.weights, rank);
   // A rank's rows depend on the shards that only others have read.
   for (const std::string& shards : team_.all_gather(checkpoint_.identity())) identity += shards;
   const std::string label =

@@ -100,7 +100,7 @@ class Runner {
   Config config_;
   ModelInfo info_;
   Checkpoint checkpoint_;
-  WeightSizes weight_sizes_;
+  ModelSpec described_;
   Resources resources_;
   std::unique_ptr<Backend> backend_;
   DeviceInfo empty_device_;  // before the weights

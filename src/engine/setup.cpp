@@ -26,15 +26,21 @@ void check_count(const char* name, int64_t value, int64_t most) {
   require(1 <= value && value <= most, "{} must be from 1 to {}, got {}", name, most, value);
 }
 
-// Of weights and packed pages, unless they are quantised.
-int stored_bits(const EngineOptions& options) {
-  if (options.dtype == "float32") return 32;
-  return options.dtype == "float16" || options.device == "cuda" ? 16 : 12;
-}
-
 }  // namespace
 
-int weight_bits(const EngineOptions& options) { return options.quantization ? 8 : stored_bits(options); }
+StoredBits stored_bits(const EngineOptions& options, const ModelSpec& spec) {
+  if (options.dtype == "float32") return {32, 32};
+  if (options.device == "cuda") return {};
+  StoredBits bits;
+  if (options.dtype == "bfloat16") bits = {12, 12};
+  // Where a near tie between experts falls the other way, the error is large, and 12 bits make that too
+  // likely.
+  if (options.dtype == "auto" && !spec.has_experts) {
+    // They hold most values of bfloat16 exactly, but none of a finer format.
+    bits = {2 * spec.weights.bf16_values > spec.weights.common_values ? 12 : 16, 12};
+  }
+  return {options.quantization ? 8 : bits.weights, options.kv_cache_dtype == "int8" ? 8 : bits.pages};
+}
 
 void check_options(const EngineOptions& options) {
   const std::string& dtype = options.dtype;
@@ -99,18 +105,19 @@ std::string chosen_instruction_set() {
   return name;
 }
 
-Resources divide_resources(const EngineOptions& options, const Host& host, const WeightSizes& weights) {
+Resources divide_resources(const EngineOptions& options, const Host& host, const WeightSizes& weights,
+                           StoredBits bits) {
   const int64_t memory = host.available_memory;
   // A large mixture of experts needs large steps, or each would read all the weights for a few tokens.
   const int64_t scratch = std::max(kStepScratch, std::min(weights.stored_bytes / 128, memory / 8));
-  const int bits = weight_bits(options);
-  const int64_t common = weights.common_values * bits / 8;
-  const int64_t left = memory - scratch - kBuffers - weights.bytes_if_packed(bits);
+  const int64_t common = weights.common_values * bits.weights / 8;
+  const int64_t left = memory - scratch - kBuffers - weights.bytes_if_packed(bits.weights);
   const bool fits = left >= memory / 10;
   const Packing if_later = fits || common <= memory / 4 ? Packing::at_first_use : Packing::at_each_use;
   // Weights that stay in their files need most of the memory as file cache.
   return {.threads = options.threads.value_or(std::min(host.threads, kMostThreads)),
           .packing = fits && weights.coded_bytes == 0 ? Packing::at_load : if_later,
+          .bits = bits,
           .weights_fit = fits,
           .spare_memory = fits ? left / 3 * 2 : memory / 4,
           .step_scratch = scratch};
@@ -126,8 +133,8 @@ std::unique_ptr<Backend> make_backend(const EngineOptions& options, const Resour
        .threads = resources.threads,
        .instruction_set = instruction_set,
        .packing = resources.packing,
-       .weight_bits = std::min(weight_bits(options), 16),
-       .page_bits = options.kv_cache_dtype == "int8" ? 8 : std::min(stored_bits(options), 16)});
+       .weight_bits = std::min(resources.bits.weights, 16),
+       .page_bits = std::min(resources.bits.pages, 16)});
 }
 
 CacheFormat cache_format(const EngineOptions& options, const ModelSpec& spec) {
@@ -139,7 +146,7 @@ CacheFormat cache_format(const EngineOptions& options, const ModelSpec& spec) {
             spec.model_type);
     return CacheFormat::int8;
   }
-  if (packed && stored_bits(options) == 12) return CacheFormat::bits12;
+  if (packed && stored_bits(options, spec).pages == 12) return CacheFormat::bits12;
   return spec.prefers_fp8_cache && spec.weights.coded_bytes > 0 ? CacheFormat::fp8 : CacheFormat::bits16;
 }
 

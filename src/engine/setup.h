@@ -19,13 +19,19 @@ void check_options(const EngineOptions& options);
 // What FARSPAN_ISA names, which may be "reference", or else the fastest that this processor runs.
 std::string chosen_instruction_set();
 
-// That a matrix of floats is kept in.
-int weight_bits(const EngineOptions& options);
+// For each value of a matrix of floats, and of a packed page.
+struct StoredBits {
+  int weights = 16;
+  int pages = 16;
+};
+
+StoredBits stored_bits(const EngineOptions& options, const ModelSpec& spec);
 
 // How an engine uses the machine.
 struct Resources {
   int threads = 1;
   Packing packing = Packing::at_load;
+  StoredBits bits{};
   bool weights_fit = true;
   int64_t spare_memory = 0;  // bytes that the cache may take when kv_memory is unset
   int64_t step_scratch = 0;  // bytes
@@ -38,7 +44,8 @@ struct Host {
   int64_t available_memory = 0;  // before the model is loaded
 };
 
-Resources divide_resources(const EngineOptions& options, const Host& host, const WeightSizes& weights);
+Resources divide_resources(const EngineOptions& options, const Host& host, const WeightSizes& weights,
+                           StoredBits bits = {});
 
 std::unique_ptr<Backend> make_backend(const EngineOptions& options, const Resources& resources,
                                       int64_t gpu = 0);

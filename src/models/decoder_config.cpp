@@ -36,6 +36,7 @@ ModelSpec DecoderConfig::common_spec(const RopeConfig& rope) const {
   spec.layers = layers;
   spec.width = width;
   spec.heads = heads;
+  spec.has_experts = experts > 0;
   spec.vocab_size = vocab_size;
   spec.max_positions = rope.max_positions;
   spec.native_positions = rope.native_positions;

@@ -40,6 +40,7 @@ struct ModelSpec {
   std::string yarn_options;      // and what else it would repeat, as RopeConfig::kept_options
   std::vector<TrackSpec> tracks;
   std::vector<std::vector<TapSpec>> taps;  // of each layer, in forward order
+  bool has_experts = false;                // in any layer, loaded or not
   bool prefers_fp8_cache = false;          // if its weights are quantised: that is how its authors run it
   WeightSizes weights;
 

@@ -200,6 +200,7 @@ std::unique_ptr<Matrix> Weights::matrix(const Linears& layers, const MatrixOptio
     if (!own_bias.empty()) bias.resize(outputs);
     bias.insert(bias.end(), own_bias.begin(), own_bias.end());
     outputs += weight.outputs();
+    if (weight.codes.dtype == DType::bf16) sizes_.bf16_values += weight.outputs() * weight.inputs();
     if (weight.scales) sizes_.coded_bytes += weight.bytes();
     if (!weight.scales || options.transposed) {
       (options.use == Use::seldom ? sizes_.expert_values : sizes_.common_values) +=

@@ -55,7 +55,8 @@ struct WeightSizes {
   // Of the other matrices, which a back end may keep in a form of its own.
   int64_t common_values = 0;
   int64_t expert_values = 0;
-  int64_t held_bytes = 0;  // of all matrices, as the back end reads them
+  int64_t bf16_values = 0;  // among those
+  int64_t held_bytes = 0;   // of all matrices, as the back end reads them
 
   int64_t bytes_if_packed(int bits) const { return (common_values + expert_values) * bits / 8 + coded_bytes; }
 };

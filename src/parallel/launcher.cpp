@@ -46,10 +46,9 @@ constexpr auto kSettings = std::to_array<std::string_view>({
     "OMPI_MCA_odls_base_sigkill_timeout=0",
     "SLURM_KILL_BAD_EXIT=1",
 });
-// For one host: no ssh, no open port, and no spreading over a Slurm allocation.
+// For one host: no ssh, data through shared memory, and no spreading over a Slurm allocation.
 constexpr auto kLocalSettings = std::to_array<std::string_view>({
     "OMPI_MCA_plm_rsh_agent=false",
-    "OMPI_MCA_oob=^tcp",
     "OMPI_MCA_ras=^slurm",
     "OMPI_MCA_pml=ob1",
     "OMPI_MCA_btl=self,vader",

@@ -8,7 +8,7 @@ namespace farspan::test {
 namespace {
 
 FARSPAN_SUITE_OVER(Linear, cpu_variants_of_all_bits);
-FARSPAN_KERNEL_SUITE(CodedLinear);
+FARSPAN_KERNEL_SUITE(WideLinear);  // in 16 and 32 bits alone
 
 Values product(Backend& backend, const MatrixSource& source, const Tensor& x) {
   const auto matrix = backend.prepare(source);
@@ -168,7 +168,7 @@ void expect_same_bits_by_rows(Backend& backend, const MatrixSource& source, cons
   }
 }
 
-TEST_P(CodedLinear, QuantisedWeightsAndTheirSlicesMatchTheirValues) {
+TEST_P(WideLinear, QuantisedWeightsAndTheirSlicesMatchTheirValues) {
   struct Slice {
     int64_t top, bottom, left, right;
   };
@@ -197,7 +197,7 @@ TEST_P(CodedLinear, QuantisedWeightsAndTheirSlicesMatchTheirValues) {
   }
 }
 
-TEST_P(CodedLinear, StacksQuantisedPartsWithAnyOthers) {
+TEST_P(WideLinear, StacksQuantisedPartsWithAnyOthers) {
   const Weight fp8 = quantised(bench, {21, 300}, DType::e4m3);
   const Weight fp4 = quantised(bench, {21, 300}, DType::e2m1x2);
   const Tensor x = bench.normal({200, 300});
@@ -213,7 +213,7 @@ TEST_P(CodedLinear, StacksQuantisedPartsWithAnyOthers) {
   }
 }
 
-TEST_P(CodedLinear, TheLargestCodesDoNotOverflow) {
+TEST_P(WideLinear, TheLargestCodesDoNotOverflow) {
   for (const auto& [format, largest] : {std::pair{DType::e4m3, 448.0F}, {DType::e2m1x2, 6.0F}}) {
     for (const int64_t inputs : {2, 126, 128, 256, 4096}) {
       for (const float sign : {1.0F, -1.0F}) {
@@ -230,7 +230,7 @@ TEST_P(CodedLinear, TheLargestCodesDoNotOverflow) {
 }
 
 // Fixed point keeps FP8 codes to 1/16, and FP4 codes to 1/256 of the largest scale among 256 channels.
-TEST_P(CodedLinear, EveryCodeHasItsValue) {
+TEST_P(WideLinear, EveryCodeHasItsValue) {
   for (const DType format : {DType::e4m3, DType::e2m1x2}) {
     const bool fp8 = format == DType::e4m3;
     const Weight weight = quantised(bench, {1, fp8 ? 256 : 512}, format);
@@ -278,7 +278,7 @@ TEST_P(Linear, EachGroupHasItsOwnMatrix) {
   }
 }
 
-TEST_P(Linear, ALimitClampsTheGateFromAboveAndUpFromBothSides) {
+TEST_P(WideLinear, ALimitClampsTheGateFromAboveAndUpFromBothSides) {
   const Tensor identity = bench.filled({2, 2}, 0);
   *identity.at<float>(0, 0) = *identity.at<float>(1, 1) = 1;
   for (Backend* backend : {tuned.get(), reference.get()}) {

@@ -358,7 +358,7 @@ uint64_t hash_of_qwen3(const EngineOptions& options, uint64_t hash = kEmptyHash)
 
 uint64_t hash_of_fixed_point() {
   return hash_of_qwen3({.kv_cache_dtype = "int8", .quantization = "int8"},
-                       hash_of_qwen3({}, hash_of_qwen3({.dtype = "float16"})));
+                       hash_of_qwen3({}, hash_of_qwen3({.dtype = "bfloat16"})));
 }
 
 // In each format, with a prompt longer than the window, both ratios and top-k.

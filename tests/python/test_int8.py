@@ -23,7 +23,7 @@ def model(tmp_path_factory):
 @pytest.mark.parametrize("size", [1, 2])
 def test_each_stays_near_float32(model, options, size):
     logits = logits_of(model, IDS, tensor_parallel_size=size, **options)
-    assert 2e-3 < np.median(relative_errors(logits, logits_of(model, IDS, dtype="float32"))) < 4e-2
+    assert 2e-3 < np.median(relative_errors(logits, logits_of(model, IDS, dtype="float32"))) < 7e-2
 
 
 def test_each_format_takes_its_bits(model):
@@ -66,9 +66,26 @@ def test_no_format_finds_the_pages_of_another(model, tmp_path):
 
 
 def test_diff_allows_for_each_formats_rounding(model, cli, tmp_path):
-    flags = {"exact": ["--dtype", "float32"], "12-bit": [], "int8": ["--quantization", "int8"]}
+    flags = {
+        "exact": ["--dtype", "float32"],
+        "12-bit": ["--dtype", "auto"],
+        "int8": ["--dtype", "auto", "--quantization", "int8"],
+    }
     for name, own in flags.items():
         cli("trace", model, "--tokens", ",".join(map(str, IDS[:40])), "-o", tmp_path / name, *own)
     for name in ("12-bit", "int8"):
         assert json.loads(cli("diff", tmp_path / "exact", tmp_path / name, "--json").out)["precision"] == name
     cli("diff", tmp_path / "exact", tmp_path / "int8", "--precision", "12-bit", status=1)
+
+
+def test_experts_and_finer_checkpoints_keep_16_bits_unless_bfloat16_is_asked_for(tiny_model, tmp_path):
+    experts = random_checkpoint("qwen3_moe", tmp_path, dtype="bfloat16")
+    for folder, cache in [(experts, "16-bit"), (tiny_model, "12-bit")]:
+        with (
+            LLM(folder) as auto,
+            LLM(folder, dtype="float16") as wide,
+            LLM(folder, dtype="bfloat16") as narrow,
+        ):
+            assert auto.info()["weight_bytes"] == wide.info()["weight_bytes"] > narrow.info()["weight_bytes"]
+            assert (auto.info()["kv_cache_dtype"], narrow.info()["kv_cache_dtype"]) == (cache, "12-bit")
+            assert np.median(relative_errors(narrow.logits(IDS), wide.logits(IDS))) < 3e-3

@@ -36,6 +36,11 @@ def test_each_family_with_each_rope(family, rope, tmp_path):
     assert_agrees(random_checkpoint(family, tmp_path, rope_parameters={**ROPES[rope], "rope_theta": 5e4}))
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen2", "llama"])
+def test_bfloat16_checkpoints_whose_weights_are_kept_in_12_bits(family, tmp_path):
+    assert_agrees(random_checkpoint(family, tmp_path, dtype="bfloat16"))
+
+
 @pytest.mark.parametrize(
     "options",
     [

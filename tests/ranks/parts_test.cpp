@@ -68,19 +68,13 @@ TEST(Wire, CarriesNestedValuesAndRefusesAStump) {
     EXPECT_THROW(decode<Update>(std::span(message).first(size)), std::runtime_error);
 }
 
-// Rank 1 of 4, whose fellows say nothing.
+// Rank 0 of 4, whose fellows echo it.
 class Listening final : public Collectives {
  public:
   const Seat& seat() const override { return seat_; }
   bool all(bool holds) override { return holds; }
-  void broadcast(Message& message) override {
-    message = encode(size_t{1});
-    message.insert(message.end(), last_.begin(), last_.end());
-  }
-  std::vector<Message> gather(Message own) override {
-    last_ = std::move(own);
-    return {};
-  }
+  void broadcast(Message& /*message*/) override {}
+  std::vector<Message> gather(Message own) override { return {own, own, own, own}; }
   std::unique_ptr<Exchange> open_exchange(Backend& /*backend*/) override {
     return std::make_unique<Counting>(bytes_sent);
   }
@@ -90,7 +84,7 @@ class Listening final : public Collectives {
  private:
   struct Counting final : Exchange {
     explicit Counting(int64_t& total) : bytes(total) {}
-    Share share() const override { return {1, 4}; }
+    Share share() const override { return {0, 4}; }
     void all_gather(const float* /*own*/, float* all, int64_t count) override { send(all, count); }
     void all_to_all(const float* /*from*/, float* to, int64_t count) override { send(to, count); }
     void send(float* received, int64_t count) {
@@ -100,8 +94,7 @@ class Listening final : public Collectives {
     int64_t& bytes;
   };
 
-  Seat seat_{{1, 4}};
-  Message last_;
+  Seat seat_{{0, 4}};
 };
 
 TEST(Footprint, CountsTheBytesThatARankSends) {
@@ -115,7 +108,8 @@ TEST(Footprint, CountsTheBytesThatARankSends) {
     const auto bytes_a_token = [&](int64_t tokens) {
       scheduler.add(tokens, tiny_tokens(tokens), tokens - 1);
       const Plan plan = scheduler.plan();
-      runner.run(plan, {}, [] {}, {});
+      runner.run(
+          plan, [](size_t, int64_t, std::span<const float>) {}, [] {}, {});
       scheduler.remove(tokens);
       return std::exchange(others.bytes_sent, 0) / std::ssize(plan.batch.tokens);
     };

@@ -14,7 +14,7 @@ ENGINE_FLAGS = {
     "dtype": value(
         str,
         "TYPE",
-        "auto or bfloat16: the tuned path; float16: it stores 4 more bits; float32: nothing is rounded",
+        "the tuned path: auto, bfloat16 (12 bits stored) or float16 (16); or float32",
     ),
     "device": value(str, "NAME", "auto, which is the CPU, cpu or cuda"),
     "threads": value(int, "N", "default: what affinity and the cgroup allow"),

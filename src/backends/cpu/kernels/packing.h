@@ -67,6 +67,11 @@ void pack_columns(const std::byte* const* rows, int64_t width, const float* fact
     Ints peaks[kLanes];
     for (int r = 0; r < kLanes; ++r) peaks[r] = ScaledRow<kType>{rows[r], width, factors}.peaks();
     steps = value_step<A>(Floats(max_each(peaks)));
+    if constexpr (kType == DType::bf16) {
+      // With a power of two, all but the smallest values are exact. That outweighs a step so much coarser.
+      const Floats power = Floats(Ints(steps) & 0x7F800000) * 2;
+      steps = power < 1.6F * steps ? power : steps;
+    }
   } else if constexpr (kRounds<A>) {
     Floats squares[kLanes];
     for (int r = 0; r < kLanes; ++r) squares[r] = ScaledRow<kType>{rows[r], width, factors}.squares();
