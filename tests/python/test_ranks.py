@@ -85,7 +85,7 @@ def test_every_size_gives_the_same_logits_and_repeats_its_bits(model, size):
     ],
 )
 def test_biases_and_odd_heads_on_the_tuned_path(family, config, size, tmp_path):
-    folder = random_checkpoint(family, tmp_path, dtype="bfloat16", **config)
+    folder = random_checkpoint(family, tmp_path, **config)
     expected = logits_of(folder, IDS, dtype="float32")
     assert relative_errors(logits_of(folder, IDS, tensor_parallel_size=size), expected).max() < 2e-3
 
