@@ -11,7 +11,7 @@ namespace farspan {
 namespace {
 
 // The bytes of each row that a hook is shown, by tap, request and position.
-struct Recording {
+struct Transcript {
   Hook hook(RequestId first_request = 0) {
     return [this, first_request](const Tap& tap) {
       if (std::ranges::count(order, tap.name) == 0) order.emplace_back(tap.name);
@@ -45,7 +45,7 @@ TEST_P(Hooked, ShowEachRowOnceAndChangeNoBit) {
   const std::vector jobs{job_of(300), job_of(140, 1)};
   Engine resident(checkpoint.path(), in_memory());
   const std::vector<Completion> expected = run_together(resident, jobs);
-  Recording whole;
+  Transcript whole;
   resident.add_hook("*", whole.hook(2));
   const std::vector<Completion> watched = run_together(resident, jobs);
   EXPECT_EQ(whole.order, resident.taps());
@@ -53,7 +53,7 @@ TEST_P(Hooked, ShowEachRowOnceAndChangeNoBit) {
   EXPECT_TRUE(whole.rows.contains({"layers.0.x_input", 1, 142}));
 
   Engine tiered = open({.max_num_batched_tokens = 37, .kv_memory = least_memory()});
-  Recording in_chunks;
+  Transcript in_chunks;
   tiered.add_hook("*", in_chunks.hook());
   const std::vector<Completion> offloaded = run_together(tiered, jobs);
   EXPECT_TRUE(in_chunks.rows == whole.rows);
@@ -124,14 +124,14 @@ TEST_P(Hooked, AnExceptionAbandonsTheStep) {
 TEST_P(Hooked, SlotsThatHeldNanLeaveNoTraceInARestoredContext) {
   const Job job = job_of(700);
   const char* pattern = GetParam().family == Family::qwen3 ? "attn_out" : "topk";
-  const auto with_decode_rows = [&](Engine& engine, Recording& recording) {
+  const auto with_decode_rows = [&](Engine& engine, Transcript& recording) {
     std::optional<HookId> hook;
     return engine.generate(job.prompt, job.params, [&](const Update& update) {
       if (update.token && !hook) hook = engine.add_hook(pattern, recording.hook(update.request));
       return true;
     });
   };
-  Recording resident_rows;
+  Transcript resident_rows;
   Engine resident(checkpoint.path(), in_memory());
   const Completion expected = with_decode_rows(resident, resident_rows);
 
@@ -140,7 +140,7 @@ TEST_P(Hooked, SlotsThatHeldNanLeaveNoTraceInARestoredContext) {
   const HookId poison = engine.add_hook("x_normed", fill_from(0, std::numeric_limits<float>::quiet_NaN()));
   EXPECT_TRUE(std::isnan(engine.logits(tiny_tokens(900, 1), 1)[0]));
   engine.remove_hook(poison);
-  Recording restored_rows;
+  Transcript restored_rows;
   const Completion restored = with_decode_rows(engine, restored_rows);
   EXPECT_EQ(restored.cached_tokens, 640);
   EXPECT_TRUE(same(restored, expected));
