@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from float64_attention import assert_near, attend_each, causal, counted, positions
+from on_gpu import large
 from paging import BF16, F16, F32, NO_PAGE, Paging, awkward, normal, same_bits
 
 from farspan import ops
@@ -125,6 +126,7 @@ def test_long_contexts_with_a_ring(ratio, length, k):
     assert_near(result, attend_each(q, [1], [rows], [rows], [torch.ones(1, len(rows))], 512**-0.5, sink))
 
 
+@large
 def test_decoding_through_rings_gives_the_bits_of_one_prefill():
     batch = Batch([260, 260], [260, 260], ratio=4, heads=2, layout="plain")
     prefill = batch.run()[0].unflatten(0, (2, 260))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from float64_attention import positions
+from on_gpu import cpu_only, large
 from paging import BF16, DTYPES, F16, F32, Paging, normal, to_numpy
 
 from farspan import ops
@@ -63,6 +64,7 @@ def test_odd_shapes(heads, width, page_size):
     Batch([700], [8], heads=heads, width=width, page_size=page_size).check(133)
 
 
+@large
 def test_2048_of_128k():
     Batch([131072], [4], heads=64).check(2048)
 
@@ -84,6 +86,7 @@ def test_a_few_keys_that_are_large_where_the_queries_are_not(dtype):
     batch.check(500)
 
 
+@cpu_only
 @pytest.mark.parametrize("seed", range(40))
 def test_fixed_point_chooses_the_keys_of_float32(seed):
     """With keys that share a part of any size, a few long ones among them, and heads that may be alike."""
@@ -171,6 +174,7 @@ print(peak() - before)
 """
 
 
+@cpu_only
 def test_scratch_memory_does_not_follow_queries_times_context():
     """The scores alone would take 128 MiB."""
     folder = Path(ops.__file__).parents[2]

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from float64_attention import assert_near, attend
+from on_gpu import cpu_only
 from paging import BF16, F32, normal, same_bits, to_numpy
 
 from farspan import ops
@@ -59,4 +60,10 @@ def test_stacked_parts_far_from_zero(offset):
     out, lse = ops.merge(outs, lses)
     assert out.dtype == BF16
     assert_near((out, lse), expected)
+
+
+@cpu_only
+def test_numpy_gives_the_same_bits():
+    outs, lses = normal(5, 3, 4, 40), torch.randn(5, 3, 4)
+    out, _ = ops.merge(outs, lses)
     assert ops.merge(to_numpy(outs), to_numpy(lses))[0].tobytes() == to_numpy(out).tobytes()

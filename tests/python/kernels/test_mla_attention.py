@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from float64_attention import assert_near, attend_each, causal, counted, positions
+from on_gpu import large
 from paging import BF16, DTYPES, F16, F32, NO_PAGE, Paging, awkward, normal, same_bits
 
 from farspan import ops
@@ -40,6 +41,7 @@ class Batch:
         assert_near(self.run(indices, caches), self.expected(indices))
 
 
+@large
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 @pytest.mark.parametrize(("seq_lens", "query_lens"), MLA_BATCHES.values(), ids=MLA_BATCHES)
 def test_the_precision_matrix(seq_lens, query_lens, dtype):
@@ -134,6 +136,7 @@ def test_flash_mla_caches(layout, width, dtype):
     batch.check(torch.randint(-1, 65, (4, 40)), [pages, None])
 
 
+@large
 def test_over_the_indexers_choice():
     """The prompt grows past k, so the first lists are padded and the last ones drop keys."""
     batch = Batch([300, 2000], [300, 2])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from float64_attention import assert_near, attend_each, causal
+from on_gpu import cpu_only, large
 from paging import BF16, DTYPES, F32, NO_PAGE, Paging, normal, same_bits, to_numpy
 
 from farspan import ops
@@ -79,12 +80,14 @@ def test_pages_before_the_window_are_not_needed():
     assert_near(result, batch.expected(window=100))
 
 
+@large
 def test_a_context_of_128k():
     batch = Batch([131072], [2], heads=(4, 1), widths=(32, 32), page_size=128)
     batch.keys[0][[5, 70000, 131071]] = 2 * batch.q[1, :3, None]
     batch.check()
 
 
+@large
 def test_more_tokens_than_one_run_takes():
     Batch([50] * 12, [45] * 12, heads=(16, 1), widths=(256, 256)).check()
 
@@ -159,6 +162,7 @@ def test_sums_of_like_values_do_not_overflow(dtype):
     torch.testing.assert_close(batch.run()[0][0], batch.values[0][1234])
 
 
+@cpu_only
 @pytest.mark.parametrize("size", [1e-12, 1e12])
 def test_the_size_of_the_values_does_not_matter(size):
     batch = Batch([600], [3])
@@ -182,6 +186,7 @@ def test_the_log_sum_exp_is_natural_and_leaves_out_the_sink():
     torch.testing.assert_close(batch.run(sink=torch.full((4,), 5.0))[1], torch.full((1, 4), math.log(8)))
 
 
+@cpu_only
 def test_pages_beyond_32_bit_offsets():
     pages, page_values = 58256, 64 * 576
     memory = mmap.mmap(-1, pages * page_values * 2, flags=mmap.MAP_PRIVATE)  # only what is written is backed
@@ -220,6 +225,7 @@ def test_strided_views_are_read_in_place():
         assert same_bits(ops.paged_attention(fused_q, *caches, columns_first, *batch.lens), expected)
 
 
+@cpu_only
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_numpy_gives_numpy_with_the_same_bits(dtype):
     batch = Batch([100, 37], [6, 2], dtype=dtype)

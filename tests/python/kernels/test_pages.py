@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from float64_attention import assert_near, attend
+from on_gpu import cpu_only
 from paging import (
     BF16,
     DTYPES,
@@ -125,6 +126,7 @@ def test_a_ring_keeps_the_latest_rows_of_a_long_write():
     assert same_bits(ops.gather(ring, table, positions), rows[positions])
 
 
+@cpu_only
 @pytest.mark.parametrize("layout", [656, 584])
 def test_fp8_pages_beyond_32_bit_offsets(layout):
     count = 2**32 // (72 * layout) + 2  # a page of 72 rows needs no padding
