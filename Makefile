@@ -67,9 +67,10 @@ test-emulated: deps deps-emulated
 	qemu-aarch64 -cpu cortex-a53 build/aarch64/tests/farspan_tests --gtest_brief=1
 
 # Needs nvcc, and no GPU.
-test-cuda: deps
+test-cuda: deps deps-test
 	$(call compile,cuda,farspan_cuda_tests farspan_gpu_tests)
 	ctest --test-dir build/cuda/tests/cuda --output-on-failure --no-tests=error --parallel $(JOBS)
+	PYTHON="$(PYTHON)" JOBS=$(JOBS) scripts/gpu-check --simulator models
 
 lint: lint-style lint-tidy test-sanitized
 
