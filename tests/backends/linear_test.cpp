@@ -298,7 +298,11 @@ TEST_P(WideLinear, ALimitClampsTheGateFromAboveAndUpFromBothSides) {
 }
 
 TEST_P(Linear, GatedMlpMatchesTheReference) {
-  const Mixture mixture(bench, 1);
+  Mixture mixture(bench, 1);
+  if (GetParam().weight_bits == 12) {  // these are meant for bfloat16
+    auto& [gate_up, down] = mixture.weights[0];
+    for (Weight* weight : {&gate_up, &down}) *weight = bench.copy(weight->codes, DType::bf16);
+  }
   const Tensor x = bench.normal({9, Mixture::kWidth});
   const auto run = [&](Backend& backend) {
     const Tensor sum = bench.filled(x.shape, 1);

@@ -9,6 +9,9 @@ from safetensors.torch import load_file
 
 from bench import accuracy
 
+# llama.cpp's divergence with Q8_0 weights and cache on the same model and text, from the `accuracy` suite.
+Q8_0 = 3.98e-3
+
 
 def assert_far_closer_than_bfloat16(kl):
     assert 0 < kl["tuned"] <= kl["bfloat16"] / 50, kl
@@ -17,7 +20,11 @@ def assert_far_closer_than_bfloat16(kl):
 
 def test_real_weights_on_real_text(real_model):
     ids = accuracy.first_tokens(real_model, accuracy.default_text(), 2048)
-    assert_far_closer_than_bfloat16(accuracy.divergences(real_model, ids))
+    is_measured = "SmolLM2-135M-Instruct" in str(real_model)
+    kl = accuracy.divergences(real_model, ids, with_int8=is_measured)
+    assert_far_closer_than_bfloat16(kl)
+    if is_measured:
+        assert max(kl["int8"], kl["int8, planted"]) <= Q8_0, kl
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "qwen2"])
