@@ -1,7 +1,7 @@
 // Measures what no kernel can pass on this machine, and prints it as JSON: the rates of fp32 and int16
 // multiply-adds, and the bandwidth of reading memory.
 //
-//   bench_ceilings THREADS
+//   bench_ceilings THREADS [avx2]
 
 #include <fmt/core.h>
 
@@ -144,7 +144,10 @@ std::vector<Loop> int16_loops() {
 #endif
 
 // Operations a second, a multiply-add counting as two. Noise only slows a trial, so the best of many is kept.
-Ceiling arithmetic_ceiling(const std::vector<Loop>& loops, int threads) {
+Ceiling arithmetic_ceiling(std::vector<Loop> loops, int threads, bool held_to_avx2) {
+  // Which leaves out AVX-512 and AVX-VNNI.
+  if (held_to_avx2)
+    std::erase_if(loops, [](const Loop& loop) { return std::string(loop.name).starts_with("AVX-"); });
   constexpr int kTrials = 30;
   constexpr int64_t kRounds = 20'000;
   const int64_t items = int64_t{256} * threads;
@@ -230,13 +233,14 @@ std::string to_json(const Ceiling& ceiling) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  const int threads = argc == 2 ? std::atoi(argv[1]) : 0;
+  const bool held_to_avx2 = argc == 3 && std::string(argv[2]) == "avx2";
+  const int threads = argc == 2 || held_to_avx2 ? std::atoi(argv[1]) : 0;
   if (threads < 1) {
-    fmt::print(stderr, "usage: bench_ceilings THREADS\n");
+    fmt::print(stderr, "usage: bench_ceilings THREADS [avx2]\n");
     return 2;
   }
-  const Ceiling fp32 = arithmetic_ceiling(fp32_loops(), threads);
-  const Ceiling int16 = arithmetic_ceiling(int16_loops(), threads);
+  const Ceiling fp32 = arithmetic_ceiling(fp32_loops(), threads, held_to_avx2);
+  const Ceiling int16 = arithmetic_ceiling(int16_loops(), threads, held_to_avx2);
   const auto [memory, typical] = memory_ceilings(threads);
   fmt::print(R"({{"fp32": {}, "int16": {}, "memory": {}, "memory, typically": {}}})"
              "\n",

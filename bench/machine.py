@@ -10,6 +10,14 @@ from pathlib import Path
 from bench import process
 
 CEILINGS_PROGRAM = process.ROOT / "build/dev/bench/bench_ceilings"
+# What Farspan, PyTorch, oneDNN, MKL and OpenVINO read.
+AVX2_ENVIRONMENT = {
+    "FARSPAN_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "OV_CPU_MAX_ISA": "AVX2",
+}
 
 
 @dataclass(frozen=True)
@@ -21,9 +29,23 @@ class Ceiling:
 Ceilings = dict[str, Ceiling]  # "fp32", "int16", "memory" and "memory, typically"
 
 
+def held_to_avx2() -> bool:
+    return AVX2_ENVIRONMENT.items() <= os.environ.items()
+
+
+def _cpu_facts() -> dict[str, str]:
+    return dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+
+
+def has_beyond_avx2(*flags: str) -> bool:
+    """Whether engines may use any of these extensions, named as in /proc/cpuinfo."""
+    return not held_to_avx2() and not set(flags).isdisjoint(_cpu_facts().get("flags", "").split())
+
+
 def measure_ceilings(threads: int, earlier: Ceilings | None = None) -> Ceilings:
     """None comes out lower than in an `earlier` measurement."""
-    [line] = process.run([str(CEILINGS_PROGRAM), str(threads)], threads=threads).lines
+    command = [str(CEILINGS_PROGRAM), str(threads), *(["avx2"] if held_to_avx2() else [])]
+    [line] = process.run(command, threads=threads).lines
     ceilings = {name: Ceiling(**fields) for name, fields in json.loads(line).items()}
     for name, ceiling in (earlier or {}).items():
         if ceiling.per_second > ceilings[name].per_second:
@@ -32,9 +54,11 @@ def measure_ceilings(threads: int, earlier: Ceilings | None = None) -> Ceilings:
 
 
 def describe() -> str:
-    cpu = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    cpu = _cpu_facts()
     name = cpu.get("model name", platform.machine())
     if "cpu family" in cpu:
         name += f" (family {cpu['cpu family']}, model {cpu['model']})"
+    if held_to_avx2():
+        name += " held to AVX2"
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return f"{name}, {os.cpu_count()} logical cores, {memory / 2**30:.0f} GiB, Linux {platform.release()}"
