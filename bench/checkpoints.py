@@ -1,24 +1,22 @@
 """The files that the contenders load. What is slow to make is written once, under the cache folder.
 
-python -m bench.checkpoints folder MODEL         prints the folder of a shape, a folder or a hub name
-python -m bench.checkpoints shallow FOLDER       prints the folder of a random model with a few such layers
-python -m bench.checkpoints gguf FOLDER FORMAT   prints the path of its weights as GGUF, in f16, bf16 or f32
-python -m bench.checkpoints served FOLDER FORMAT the same with a made-up vocabulary, which llama-server needs
+python -m bench.checkpoints folder MODEL              prints the folder of a shape, a folder or a hub name
+python -m bench.checkpoints shallow FOLDER [LAYERS]   prints that of a random model with a few such layers
 """
 
 import hashlib
 import json
 import os
 import sys
+import tempfile
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from bench import process
-from bench.workload import head_width
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "farspan"
-GGUF_MODEL_TYPES = ("llama", "qwen2", "qwen3")
 SHALLOW_LAYERS = 3
 
 _QWEN3 = {
@@ -38,6 +36,23 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 8,
         "head_dim": 128,
         "vocab_size": 151936,
+    },
+    # Two of its 48 layers, and next to no vocabulary.
+    "random-qwen3-30b-a3b-layers": {
+        **_QWEN3,
+        "model_type": "qwen3_moe",
+        "tie_word_embeddings": False,
+        "num_hidden_layers": 2,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "vocab_size": 512,
     },
     # For checking the benchmark itself.
     "random-tiny": {
@@ -64,31 +79,44 @@ def cached_path(name: str, identity: object) -> Path:
     return CACHE / "bench" / f"{digest}-{name}"
 
 
+def made_once(name: str, identity: object, write: Callable[[Path], object]) -> Path:
+    """The file or folder that `write` makes at the path that it is given, or made in an earlier run."""
+    path = cached_path(name, identity)
+    if not path.exists():
+        with tempfile.TemporaryDirectory(dir=path.parent, suffix=".partial") as scratch:
+            write(Path(scratch, name))
+            Path(scratch, name).rename(path)
+    return path
+
+
+def identity_of(folder: Path) -> object:
+    """Changes whenever the checkpoint does."""
+    files = [folder / "config.json", *sorted(folder.glob("*.safetensors"))]
+    return [(str(file), file.stat().st_mtime_ns) for file in files]
+
+
 def random_folder(name: str, config: dict[str, Any]) -> Path:
-    folder = cached_path(name, config)
-    if not folder.exists():
+    def write(folder: Path) -> None:
         import torch
         from transformers import AutoConfig, AutoModelForCausalLM
 
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.bfloat16)
-        partial = Path(f"{folder}.partial")
-        model.save_pretrained(partial)
-        partial.rename(folder)
-    return folder
+        model.save_pretrained(folder)
+
+    return made_once(name, config, write)
 
 
-def shallow_folder(folder: Path) -> Path:
+def shallow_folder(folder: Path, kept_layers: int = SHALLOW_LAYERS) -> Path:
     """The vocabulary shrinks with the layers, so that the output head keeps its share of the work."""
     config = read_config(folder)
     layers = config["num_hidden_layers"]
-    if layers <= SHALLOW_LAYERS:
+    if layers <= kept_layers:
         return folder
     kept = {key: value for key, value in config.items() if not key.endswith(("_token_id", "layer_types"))}
-    sizes = {
-        "num_hidden_layers": SHALLOW_LAYERS,
-        "vocab_size": config["vocab_size"] * SHALLOW_LAYERS // layers,
-    }
+    # Interleaved formats take whole groups of the head's rows.
+    vocabulary = -(-config["vocab_size"] * kept_layers // (layers * 64)) * 64
+    sizes = {"num_hidden_layers": kept_layers, "vocab_size": vocabulary}
     return random_folder("shallow", kept | sizes)
 
 
@@ -102,79 +130,6 @@ def model_folder(model: str) -> Path:
     return Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.jinja"]))
 
 
-def add_made_up_vocabulary(writer: Any, size: int) -> None:
-    """All in ASCII, so that any sequence of tokens is valid text."""
-    from gguf import TokenType
-
-    tokens = {"<unk>": TokenType.UNKNOWN, "<s>": TokenType.CONTROL, "</s>": TokenType.CONTROL}
-    tokens |= {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(128)}
-    tokens |= {"▁": TokenType.NORMAL}  # SentencePiece's space
-    tokens |= {f"▁{index}": TokenType.NORMAL for index in range(len(tokens), size)}
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list(list(tokens))
-    writer.add_token_types(list(tokens.values()))
-
-
-def write_gguf(folder: Path, path: Path, weight_format: str, *, with_vocabulary: bool) -> None:
-    """For timing only: without the model's vocabulary and RoPE scaling, and in transformers' row order."""
-    import gguf
-    import torch
-    from safetensors.torch import load_file
-
-    config = read_config(folder)
-    layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
-    width = head_width(config)
-    dtype, file_type = {
-        "f16": (torch.float16, "MOSTLY_F16"),
-        "bf16": (torch.bfloat16, "MOSTLY_BF16"),
-        "f32": (torch.float32, "ALL_F32"),
-    }[weight_format]
-    writer = gguf.GGUFWriter(path, config["model_type"])
-    writer.add_file_type(gguf.LlamaFileType[file_type])
-    writer.add_block_count(layers)
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(config.get("num_key_value_heads") or heads)
-    writer.add_key_length(width)
-    writer.add_value_length(width)
-    writer.add_rope_freq_base(config.get("rope_parameters", config).get("rope_theta", 10000))
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_vocab_size(config["vocab_size"])
-    if with_vocabulary:
-        add_made_up_vocabulary(writer, config["vocab_size"])
-    else:
-        writer.add_tokenizer_model("no_vocab")
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config["model_type"].upper()], layers)
-    for shard in sorted(folder.glob("*.safetensors")):
-        for name, tensor in load_file(shard).items():
-            if name == "lm_head.weight" and config.get("tie_word_embeddings"):
-                continue
-            gguf_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
-            if tensor.ndim == 1:
-                writer.add_tensor(gguf_name, tensor.float().numpy())
-            else:
-                raw_dtype = gguf.GGMLQuantizationType[weight_format.upper()]
-                writer.add_tensor(gguf_name, tensor.to(dtype).view(torch.uint8).numpy(), raw_dtype=raw_dtype)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def gguf_file(folder: Path, weight_format: str, *, with_vocabulary: bool) -> Path:
-    files = [folder / "config.json", *sorted(folder.glob("*.safetensors"))]
-    name = f"served-{weight_format}.gguf" if with_vocabulary else f"{weight_format}.gguf"
-    path = cached_path(name, [(str(file), file.stat().st_mtime_ns) for file in files])
-    if not path.exists():
-        partial = Path(f"{path}.partial")
-        write_gguf(folder, partial, weight_format, with_vocabulary=with_vocabulary)
-        partial.rename(path)
-    return path
-
-
 @cache
 def prepared(*arguments: str) -> Path:
     """Runs this module in a child, so that PyTorch never swells the caller's memory."""
@@ -186,9 +141,7 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["folder", model]:
             print(model_folder(model))
-        case ["shallow", folder]:
-            print(shallow_folder(Path(folder)))
-        case ["gguf" | "served" as kind, folder, weight_format]:
-            print(gguf_file(Path(folder), weight_format, with_vocabulary=kind == "served"))
+        case ["shallow", folder, *layers]:
+            print(shallow_folder(Path(folder), *map(int, layers)))
         case _:
             sys.exit(__doc__)

@@ -17,6 +17,11 @@ class ChildError(Exception):
     pass
 
 
+def last_line(error: Exception) -> str:
+    """Of a child's error, the end of what it printed."""
+    return str(error).strip().rpartition("\n")[2]
+
+
 @dataclass(frozen=True)
 class Outcome:
     lines: list[str]

@@ -5,10 +5,11 @@ import statistics
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from bench import process
+from bench.checkpoints import prepared
 from bench.workload import Case
 
 Settings = dict[str, str]
@@ -24,6 +25,16 @@ class Job:
     threads: int
     case: Case
     settings: Settings
+    bits: int = 16  # of weights and cache; 16 allows wider ones too
+    patience: int = 10**9  # seconds; no repeat is begun that would end later
+    then: Case | None = None  # a decode that goes on from this prefill, for a contender that needs one
+
+
+@dataclass(frozen=True)
+class Timings:
+    seconds: list[float]  # of each repeat
+    version: str
+    then_seconds: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -41,54 +52,73 @@ class Measurement:
 
 class Contender(ABC):
     name: str
+    prefills_for_depth = False  # it cannot be given a cache of made-up rows
 
     @abstractmethod
     def command(self, job: Job) -> list[str]:
         """Runs the job, and prints nothing until it is done."""
 
     @abstractmethod
-    def parse(self, lines: list[str]) -> tuple[list[float], str]:
-        """The seconds of each repeat, and the engine's version."""
+    def parse(self, lines: list[str]) -> Timings: ...
 
-    def axes(self, case: Case, shorter: Settings) -> list[list[Settings]]:
+    def check(self, job: Job) -> None:  # noqa: B027
+        """Raises LeftOutError if it cannot run this model in this way."""
+
+    def axes(self, job: Job, shorter: Settings) -> list[list[Settings]]:
         """The settings to choose from. Axes are tried one at a time, from the first choice of each.
 
-        `shorter` were the fastest on a shorter case of the same kind, and are empty if none has run.
+        `shorter` were the fastest on a shorter case with the same bound, and are empty if none has run.
         """
         return []
 
-    def trial(self, case: Case) -> Case:
-        """The case on which the settings for `case` are chosen."""
-        return case.shortened()
+    def trial(self, job: Job) -> Job:
+        """The job on which the settings for `job` are chosen.
 
-    def measure(self, job: Job) -> Measurement:
+        Where arithmetic is the bound, a few layers rank them. Decode on so few would run from the cache.
+        """
+        few_layers = job.case.kind in ("prefill", "batch")
+        folder = prepared("shallow", str(job.folder)) if few_layers else job.folder
+        return replace(job, folder=folder, case=job.case.shortened(), then=None)
+
+    def measure(self, job: Job) -> list[Measurement]:
+        """Of the job's case, and of the one that goes on from it."""
         if job.case.kind == "start":
             command = self.command(replace(job, case=replace(job.case, repeats=1)))
             # The first start may have to read the files from disk.
             outcomes = [process.run(command, threads=job.threads) for _ in range(1 + job.case.repeats)][1:]
-            _, version = self.parse(outcomes[0].lines)
             seconds = [outcome.seconds_to_first_line for outcome in outcomes]
+            timings = replace(self.parse(outcomes[0].lines), seconds=seconds)
         else:
             outcomes = [process.run(self.command(job), threads=job.threads)]
-            seconds, version = self.parse(outcomes[0].lines)
-        return Measurement(job.case, job.settings, seconds, max(o.peak_bytes for o in outcomes), version)
+            timings = self.parse(outcomes[0].lines)
+        peak_bytes = max(outcome.peak_bytes for outcome in outcomes)
+        first = Measurement(job.case, job.settings, timings.seconds, peak_bytes, timings.version)
+        return [first, replace(first, case=job.then, seconds=timings.then_seconds)] if job.then else [first]
 
 
 class PythonContender(Contender):
     """An engine that is driven from Python, by a module that calls `serve`."""
 
     module: str
+    python = sys.executable
 
     def command(self, job: Job) -> list[str]:
-        return [sys.executable, "-m", self.module, json.dumps(asdict(job), default=str)]
+        return [self.python, "-m", self.module, json.dumps(asdict(job), default=str)]
 
-    def parse(self, lines: list[str]) -> tuple[list[float], str]:
-        seconds, version = json.loads(lines[-1])
-        return seconds, version
+    def parse(self, lines: list[str]) -> Timings:
+        return Timings(**json.loads(lines[-1]))
 
 
-def serve(run: Callable[[Job], tuple[list[float], str]]) -> None:
+def repeated(job: Job, measure: Callable[[], float]) -> list[float]:
+    """The seconds of each of the case's repeats, or of as many as fit in the patience."""
+    seconds = [measure()]
+    while len(seconds) < job.case.repeats and sum(seconds) + statistics.mean(seconds) <= job.patience:
+        seconds.append(measure())
+    return seconds
+
+
+def serve(run: Callable[[Job], Timings]) -> None:
     """The child's side of PythonContender."""
     fields = json.loads(sys.argv[1])
-    job = Job(Path(fields["folder"]), fields["threads"], Case(**fields["case"]), fields["settings"])
-    print(json.dumps(run(job)), flush=True)
+    fields |= {name: Case(**fields[name]) for name in ("case", "then") if fields[name]}
+    print(json.dumps(asdict(run(Job(**fields | {"folder": Path(fields["folder"])})))), flush=True)

@@ -142,6 +142,6 @@ def measure(folder: Path, threads: int, peer: LlamaCpp) -> Throughput:
             peer_goes_on = False
         else:
             chosen = ", ".join(f"{name} {value}" for name, value in settings.items())
-            results.peer_note = f"{peer.version()}; {BATCH.requests} slots, {chosen}"
+            results.peer_note = f"{peer.build.version()}; {BATCH.requests} slots, {chosen}"
             peer_goes_on = results.seconds[PEER][-1] <= PEER_PATIENCE_SECONDS
     return results

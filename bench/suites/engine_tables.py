@@ -14,20 +14,23 @@ MIB = 2**20
 @dataclass
 class EngineResults:
     model: str
+    layers: int
     costs: Costs
     cases: list[Case]
-    measurements: dict[str, dict[str, Measurement]] = field(default_factory=dict)  # by contender and case
+    measurements: dict[str, dict[str, Measurement]] = field(default_factory=dict)  # by contender and title
     trials: dict[str, list[Measurement]] = field(default_factory=dict)  # that chose the settings
     left_out: list[str] = field(default_factory=list)
     failed: bool = False
 
     def of_case(self, case: Case) -> dict[str, Measurement]:
-        return {name: cases[case.name] for name, cases in self.measurements.items() if case.name in cases}
+        return {name: cases[case.title] for name, cases in self.measurements.items() if case.title in cases}
 
     def markdown(self, ceilings: Ceilings) -> str:
         parts = [
-            f"Model: {self.model}. Figures are medians, with the range of the runs.",
+            f"Model: {self.model}, {self.layers} layers, against {self.costs.bits}-bit peers and ceilings. "
+            "Figures are medians, with the range of the runs.",
             *map(table, (speed_rows(self, ceilings), memory_rows(self), contender_rows(self))),
+            *([table(growth)] if len(growth := list(growth_rows(self))) > 2 else []),
             *(f"Left out: {reason}" for reason in self.left_out),
         ]
         return "\n\n".join(parts)
@@ -35,7 +38,9 @@ class EngineResults:
 
 def speed(measurement: Measurement) -> str:
     def convert(seconds: float) -> str:
-        return figure(seconds if measurement.case.kind == "start" else measurement.case.tokens / seconds)
+        return figure(
+            seconds if measurement.case.kind == "start" else measurement.case.timed_tokens / seconds
+        )
 
     if len(measurement.seconds) == 1:
         return f"{convert(measurement.median_seconds)} (one run)"
@@ -55,19 +60,35 @@ def speed_rows(results: EngineResults, ceilings: Ceilings) -> Iterable[list[str]
             row += ["", ""]
         else:
             top = results.costs.top_speed(case, ceilings)
-            row += [figure(top), f"{case.tokens / ours.median_seconds / top:.0%}" if ours else ""]
+            row += [figure(top), f"{case.timed_tokens / ours.median_seconds / top:.0%}" if ours else ""]
         best_peer = min((peer.median_seconds for peer in found.values()), default=None)
         yield [*row, f"{best_peer / ours.median_seconds:.2f}×" if ours and best_peer else ""]
 
 
 def memory_rows(results: EngineResults) -> Iterable[list[str]]:
     names = list(results.measurements)
-    yield ["Peak resident memory, MiB", *names, "16-bit weights and cache in use", "Farspan beyond those"]
+    held = f"{results.costs.bits}-bit weights and cache in use"
+    yield ["Peak resident memory, MiB", *names, held, "Farspan beyond those"]
     for case in results.cases:
         peaks = {name: found.peak_bytes / MIB for name, found in results.of_case(case).items()}
         in_use = results.costs.bytes_in_use(case) / MIB
         row = [case.title, *(f"{peaks[name]:.0f}" if name in peaks else "" for name in names)]
         yield [*row, f"{in_use:.0f}", f"{peaks['farspan'] - in_use:.0f}" if "farspan" in peaks else ""]
+
+
+def growth_rows(results: EngineResults) -> Iterable[list[str]]:
+    yield ["Farspan's context", "Prefill, s", "Decode, ms a token", "Peak MiB"]
+    ours = results.measurements.get("farspan", {}).values()
+    steps = {
+        found.case.depth: found.median_seconds / found.case.tokens
+        for found in ours
+        if found.case.kind == "decode"
+    }
+    for found in ours:
+        if found.case.name == "prefill-long":
+            length = found.case.tokens
+            step = figure(1000 * steps[length]) if length in steps else ""
+            yield [str(length), figure(found.median_seconds), step, f"{found.peak_bytes / MIB:.0f}"]
 
 
 def contender_rows(results: EngineResults) -> Iterable[list[str]]:

@@ -1,114 +1,105 @@
-"""Whole models: prefill, decode, time to the first token and peak memory, one engine at a time."""
+"""Whole models: prefill, decode, a batch, time to the first token and peak memory, one engine at a time."""
 
 import argparse
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from bench import process
-from bench.checkpoints import SHAPES, prepared, read_config
-from bench.contenders import Contender, Job, LeftOutError, Measurement, Settings
+from bench.checkpoints import CACHE, SHAPES, prepared, read_config
+from bench.contenders import Contender, Job, LeftOutError, Measurement
 from bench.contenders.farspan_engine import Farspan
+from bench.contenders.ik_llama_cpp import IkLlamaCpp
 from bench.contenders.llama_cpp import LlamaCpp
+from bench.contenders.openvino_peer import OpenVino
 from bench.contenders.transformers_peer import Transformers
 from bench.suites import positive, say
+from bench.suites.engine_settings import Chooser, pin
 from bench.suites.engine_tables import EngineResults, speed
-from bench.workload import DECODE_TOKENS, Costs, standard_cases
+from bench.workload import DECODE_TOKENS, Case, Costs, standard_cases
 
 
 def add_arguments(add: Callable[..., object]) -> None:
     model = os.environ.get("FARSPAN_TEST_MODEL") or "random-qwen3-0.6b"
     add("--model", default=model, help=f"a folder, a hub name, or one of {', '.join(SHAPES)}")
-    engines = [Farspan.name, Transformers.name, LlamaCpp.name]
+    add("--layers", type=positive, help="run only so many layers of the model's shapes, with random weights")
+    add("--bits", type=int, choices=(16, 8), default=16, help="of weights and cache; 16 allows wider ones")
+    engines = [engine.name for engine in (Farspan, Transformers, LlamaCpp, IkLlamaCpp, OpenVino)]
     add("--only", nargs="+", choices=engines, default=engines, help="the engines to run")
-    cases = [case.name for case in standard_cases(long=1, repeats=1, long_repeats=1)]
+    cases = [case.name for case in standard_cases(lengths=[1], repeats=1, long_repeats=1)]
     add("--cases", nargs="+", choices=cases, default=cases, help="the cases to run")
-    add("--long", type=positive, default=8192, help="tokens of the long cases, if the model has room")
+    add("--long", nargs="+", type=positive, default=[8192], help="tokens of the long cases, if there is room")
     add("--repeats", type=positive, default=5, help="runs of each case, at most")
-    add("--long-repeats", type=positive, default=2, help="runs of the long prefill, at most")
+    add("--long-repeats", type=positive, default=2, help="runs of the long prefill and the batch, at most")
     add("--patience", type=positive, default=20, help="seconds beyond which a peer's case is not repeated")
     add("--exhaustive", action="store_true", help="choose the peers' settings on each case in full")
+    add("--pin", nargs="+", type=pin, default=[], metavar="ENGINE:NAME=VALUE,...", help="settings to keep")
+    add("--settings-from", nargs="+", type=Path, default=[], help="earlier runs' JSON, in place of trials")
     add("--llama-bench", type=os.path.abspath, help="path of llama.cpp's llama-bench")
+    add("--ik-llama-bench", type=os.path.abspath, help="path of ik_llama.cpp's llama-bench")
+    add("--openvino", type=os.path.abspath, default=CACHE / "openvino", help="its Python environment")
 
 
-def measure(contender: Contender, job: Job, *, label: str = "") -> Measurement:
-    measurement = contender.measure(job)
-    say(f"{label}{contender.name}, {job.case.title} {job.settings or ''}: {speed(measurement)}")
-    return measurement
+def measure(contender: Contender, job: Job, results: EngineResults, chooser: Chooser) -> list[Measurement]:
+    """A decode at depth goes on from the long prefill, if it would need the same prefill again."""
+    contender.check(job)
+    job = replace(job, settings=chooser.settings(contender, job))
+    if contender.prefills_for_depth and job.case.name == "prefill-long":
+        for case in results.cases:
+            if case.kind == "decode" and case.depth == job.case.tokens:
+                # The size of a prefill's steps is nothing to a decode.
+                settings = chooser.settings(contender, replace(job, case=case))
+                if settings | {"batch": ""} == job.settings | {"batch": ""}:
+                    job = replace(job, then=case)
+    return contender.measure(job)
 
 
-def fastest(trials: list[Measurement]) -> Measurement:
-    return min(trials, key=lambda trial: min(trial.seconds))
-
-
-def try_settings(contender: Contender, job: Job, axes: list[list[Settings]]) -> list[Measurement]:
-    best = {name: value for axis in axes for name, value in axis[0].items()}
-    trials: list[Measurement] = []
-    for axis in axes:
-        for settings in (best | choice for choice in axis):
-            if all(settings != earlier.settings for earlier in trials):
-                trials.append(measure(contender, replace(job, settings=settings), label="  trial of "))
-        best = fastest(trials).settings
-    return trials
-
-
-def trial_job(contender: Contender, job: Job) -> Job:
-    """Arithmetic bounds prefill, so a few layers rank the settings. Decode on so few would run from cache."""
-    folder = prepared("shallow", str(job.folder)) if job.case.kind == "prefill" else job.folder
-    return replace(job, folder=folder, case=contender.trial(job.case))
-
-
-def work(job: Job) -> float:
-    """In floating-point operations."""
-    costs = Costs.from_config(read_config(job.folder))
-    return job.case.tokens * (costs.linear_flop + costs.flop_per_key * job.case.keys_seen)
-
-
-def measure_at_best(
-    contender: Contender, job: Job, results: EngineResults, arguments: argparse.Namespace
-) -> Measurement:
-    case = job.case
-    earlier = results.measurements.get(contender.name, {}).values()
-    shorter = next((found.settings for found in earlier if found.case.kind == case.kind), {})
-    if axes := contender.axes(case, {} if arguments.exhaustive else shorter):
-        trial = job if arguments.exhaustive else trial_job(contender, job)
-        trials = try_settings(contender, trial, axes)
-        results.trials.setdefault(contender.name, []).extend(trials)
-        best = fastest(trials)
-        seconds_at_least = min(best.seconds) * work(job) / work(trial)
-        repeats = min(case.repeats, max(1, int(arguments.patience / seconds_at_least)))
-        job = replace(job, case=replace(case, repeats=repeats), settings=best.settings)
-    return measure(contender, job)
+def chosen_cases(arguments: argparse.Namespace, positions: int) -> list[Case]:
+    room = positions - (arguments.repeats + 1) * DECODE_TOKENS
+    lengths = sorted({min(length, room) for length in arguments.long})
+    cases = standard_cases(lengths=lengths, repeats=arguments.repeats, long_repeats=arguments.long_repeats)
+    return [case for case in cases if case.name in arguments.cases]
 
 
 def run(arguments: argparse.Namespace) -> EngineResults:
     model = os.path.abspath(arguments.model) if os.path.isdir(arguments.model) else arguments.model
     say(f"Preparing {model}")
     folder = prepared("folder", model)
+    if arguments.layers:
+        folder = prepared("shallow", str(folder), str(arguments.layers))
     config = read_config(folder)
-    long = min(arguments.long, config["max_position_embeddings"] - 2 * DECODE_TOKENS)
-    cases = standard_cases(long=long, repeats=arguments.repeats, long_repeats=arguments.long_repeats)
-    contenders = [Farspan(), Transformers(), LlamaCpp(arguments.llama_bench)]
-    contenders = [contender for contender in contenders if contender.name in arguments.only]
-
     results = EngineResults(
         model=arguments.model,
-        costs=Costs.from_config(config),
-        cases=[case for case in cases if case.name in arguments.cases],
+        layers=config["num_hidden_layers"],
+        costs=Costs.from_config(config, arguments.bits),
+        cases=chosen_cases(arguments, config["max_position_embeddings"]),
     )
+    chooser = Chooser(arguments, results)
+    peers = [
+        Transformers(),
+        LlamaCpp(arguments.llama_bench),
+        IkLlamaCpp(arguments.ik_llama_bench),
+        OpenVino(Path(arguments.openvino)),
+    ]
+    contenders = [contender for contender in (Farspan(), *peers) if contender.name in arguments.only]
+
     # Case by case, so that the figures which are compared are taken close in time.
     for case in results.cases:
-        job = Job(folder, arguments.threads, case, {})
-        for contender in list(contenders):
+        job = Job(folder, arguments.threads, case, {}, arguments.bits)
+        for contender in [each for each in contenders if each.name not in results.of_case(case)]:
+            its_job = replace(job, patience=arguments.patience) if contender in peers else job
             try:
-                measurement = measure_at_best(contender, job, results, arguments)
+                for found in measure(contender, its_job, results, chooser):
+                    say(f"{contender.name}, {found.case.title} {found.settings or ''}: {speed(found)}")
+                    results.measurements.setdefault(contender.name, {})[found.case.title] = found
             except LeftOutError as reason:
                 results.left_out.append(f"{contender.name}: {reason}.")
                 contenders.remove(contender)
             except (process.ChildError, OSError) as error:
                 say(str(error))
-                results.left_out.append(f"{contender.name} failed on {case.title}.")
+                results.left_out.append(
+                    f"{contender.name} failed on {case.title}: {process.last_line(error)}"
+                )
                 results.failed = True
-            else:
-                results.measurements.setdefault(contender.name, {})[case.name] = measurement
     return results
