@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM
 
 import farspan
 from bench.checkpoints import model_folder
+from bench.contenders.farspan_engine import INT8
 
 OUTLIER = 64
 
@@ -90,18 +91,27 @@ def plant_outliers(folder: Path, destination: Path) -> Path:
 
 
 def divergences(
-    folder: Path, ids: Sequence[int], threads: int | None = None, *, with_fp8: bool = False
+    folder: Path,
+    ids: Sequence[int],
+    threads: int | None = None,
+    *,
+    with_fp8: bool = False,
+    with_int8: bool = False,
 ) -> dict[str, float]:
     """Of transformers in `bfloat16`, of Farspan's `tuned` path, and of that with outliers `planted`.
 
-    On request, also of the last two with the FP8 cache: `fp8` and `fp8, planted`.
+    On request, also of the last two with the FP8 cache (`fp8` and `fp8, planted`), and with 8-bit weights and
+    cache (`int8` and `int8, planted`).
     """
     reference = oracle_logits(folder, ids)
 
-    def of_farspan(model: Path, cache: str = "auto") -> float:
-        with farspan.LLM(model, threads=threads, kv_cache_dtype=cache) as llm:
+    def of_farspan(model: Path, **options: Any) -> float:
+        with farspan.LLM(model, threads=threads, **options) as llm:
             return mean_divergence(reference, torch.from_numpy(llm.logits(ids)))
 
+    variants = {"fp8": {"kv_cache_dtype": "fp8"}} if with_fp8 else {}
+    if with_int8:
+        variants["int8"] = INT8
     with tempfile.TemporaryDirectory() as scratch:
         planted = plant_outliers(folder, Path(scratch))
         kl = {
@@ -109,16 +119,20 @@ def divergences(
             "tuned": of_farspan(folder),
             "planted": of_farspan(planted),
         }
-        if with_fp8:
-            kl |= {"fp8": of_farspan(folder, "fp8"), "fp8, planted": of_farspan(planted, "fp8")}
+        for name, options in variants.items():
+            kl |= {name: of_farspan(folder, **options), f"{name}, planted": of_farspan(planted, **options)}
     return kl
 
 
-def main(model: str, tokens: str, threads: str, text_file: str | None = None) -> None:
+def model_and_tokens(model: str, count: int, text_file: str | None) -> tuple[Path, list[int]]:
     folder = model_folder(model)
     text = Path(text_file).read_text(encoding="utf-8-sig") if text_file else default_text()
-    ids = first_tokens(folder, text, int(tokens))
-    print(json.dumps(divergences(folder, ids, int(threads), with_fp8=True)))
+    return folder, first_tokens(folder, text, count)
+
+
+def main(model: str, tokens: str, threads: str, text_file: str | None = None) -> None:
+    folder, ids = model_and_tokens(model, int(tokens), text_file)
+    print(json.dumps(divergences(folder, ids, int(threads), with_fp8=True, with_int8=True)))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""KL divergence from float32 on real weights and text, beside that of transformers' bfloat16."""
+"""KL divergence from float32 on real weights and text, beside bfloat16's and that of llama.cpp's Q8_0."""
 
 import argparse
 import json
@@ -8,16 +8,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from bench import process
+from bench.contenders import LeftOutError
+from bench.contenders.llama_build import LlamaBuild
 from bench.machine import Ceilings
 from bench.markdown import figure, table
 from bench.suites import positive, say
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
-COLUMNS = {
+ROWS = {
+    "bfloat16": "transformers, bfloat16",
     "tuned": "Farspan",
     "planted": "Farspan, outliers planted",
     "fp8": "FP8 cache",
     "fp8, planted": "FP8 cache, outliers planted",
+    "int8": "int8 weights and cache",
+    "int8, planted": "int8 weights and cache, outliers planted",
+    "q8_0": "llama.cpp, Q8_0 weights and cache",
+    "q8_0, planted": "llama.cpp, Q8_0 weights and cache, outliers planted",
+    "llama.cpp f32": "llama.cpp, float32: a check of the conversion, on the first tokens",
 }
 
 
@@ -29,14 +37,23 @@ def _share(ratio: float) -> str:
 class AccuracyResults:
     tokens: int
     divergences: dict[str, dict[str, float]] = field(default_factory=dict)  # by model
+    peer_note: str = ""
     failed: bool = False
 
     def markdown(self, ceilings: Ceilings) -> str:
-        rows = [["Model", "transformers, bfloat16", *COLUMNS.values()]]
-        for model, kl in self.divergences.items():
-            ours = [f"{kl[run]:.1e} ({_share(kl[run] / kl['bfloat16'])})" for run in COLUMNS]
-            rows.append([model, f"{kl['bfloat16']:.1e}", *ours])
-        return f"Mean KL divergence from float32 over {self.tokens} tokens.\n\n{table(rows)}"
+        def cell(kl: dict[str, float], run: str) -> str:
+            if run not in kl:
+                return ""
+            beside = (
+                f" ({_share(kl[run] / kl['bfloat16'])})" if run != "bfloat16" and "bfloat16" in kl else ""
+            )
+            return f"{kl[run]:.2e}{beside}"
+
+        rows = [[title, *(cell(kl, run) for kl in self.divergences.values())] for run, title in ROWS.items()]
+        head = (
+            f"Mean KL divergence from float32 over {self.tokens} tokens, and its ratio to that of bfloat16."
+        )
+        return "\n\n".join([head, table([["", *self.divergences], *rows]), self.peer_note])
 
 
 def add_arguments(add: Callable[..., object]) -> None:
@@ -49,22 +66,33 @@ def add_arguments(add: Callable[..., object]) -> None:
 def run(arguments: argparse.Namespace) -> AccuracyResults:
     results = AccuracyResults(arguments.accuracy_tokens)
     text = [arguments.accuracy_text] if arguments.accuracy_text else []
+    children = [["bench.accuracy"]]
+    try:
+        build = LlamaBuild.of_llama_cpp(arguments.llama_bench)
+        build.require_driver()
+    except LeftOutError as reason:
+        results.peer_note = f"Left out: llama.cpp: {reason}."
+    else:
+        results.peer_note = f"llama.cpp: {build.version()}."
+        children.append(["bench.llama_accuracy", str(build.bench)])
     for model in arguments.accuracy_models:
         say(f"Measuring the accuracy on {model}")
         source = os.path.abspath(model) if os.path.isdir(model) else model
-        command = [
-            sys.executable,
-            "-m",
-            "bench.accuracy",
-            source,
-            str(results.tokens),
-            str(arguments.threads),
-        ]
-        try:
-            outcome = process.run([*command, *text], threads=arguments.threads)
-        except process.ChildError as error:
-            say(str(error))
-            results.failed = True
-        else:
-            results.divergences[model] = json.loads(outcome.lines[-1])
+        for child in children:
+            command = [
+                sys.executable,
+                "-m",
+                *child,
+                source,
+                str(results.tokens),
+                str(arguments.threads),
+                *text,
+            ]
+            try:
+                outcome = process.run(command, threads=arguments.threads)
+            except process.ChildError as error:
+                say(str(error))
+                results.failed = True
+            else:
+                results.divergences.setdefault(model, {}).update(json.loads(outcome.lines[-1]))
     return results
