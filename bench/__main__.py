@@ -9,10 +9,23 @@ from pathlib import Path
 
 from bench import machine, process
 from bench.markdown import figure, table
-from bench.suites import Suite, accuracy, engines, kernels, layers, positive, ranks, say, server, tiers
+from bench.suites import (
+    Suite,
+    accuracy,
+    engines,
+    kernels,
+    layers,
+    positive,
+    ranks,
+    say,
+    server,
+    speculative,
+    tiers,
+)
 
 SUITES: dict[str, Suite] = {
     "engines": engines,
+    "speculative": speculative,
     "kernels": kernels,
     "layers": layers,
     "tiers": tiers,
@@ -30,6 +43,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--suites", nargs="*", choices=SUITES, default=list(SUITES), help="with none, only the ceilings")
     add("--threads", type=positive, default=len(os.sched_getaffinity(0)), help="for every engine")
     add("--json", type=Path, default=process.ROOT / "build/bench.json", help="where every sample is written")
+    add("--avx2", action="store_true", help="hold the engines and the ceilings to AVX2")
+    add("--ceilings-from", type=Path, help="an earlier run's JSON, in place of the first measurement")
     for name, suite in SUITES.items():
         suite.add_arguments(parser.add_argument_group(name, suite.__doc__).add_argument)
     return parser.parse_args()
@@ -43,11 +58,22 @@ def ceiling_table(ceilings: machine.Ceilings) -> str:
     return table(rows)
 
 
+def first_ceilings(arguments: argparse.Namespace) -> machine.Ceilings:
+    if not arguments.ceilings_from:
+        say("Measuring the ceilings")
+        return machine.measure_ceilings(arguments.threads)
+    record = json.loads(arguments.ceilings_from.read_bytes())
+    if (record["machine"], record["threads"]) != (machine.describe(), arguments.threads):
+        sys.exit(f"bench: {arguments.ceilings_from} is of {record['machine']}; threads: {record['threads']}")
+    return {name: machine.Ceiling(**fields) for name, fields in record["ceilings"].items()}
+
+
 def main() -> int:
     arguments = parse_arguments()
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    say("Measuring the ceilings")
-    ceilings = machine.measure_ceilings(arguments.threads)
+    if arguments.avx2:
+        os.environ.update(machine.AVX2_ENVIRONMENT)
+    ceilings = first_ceilings(arguments)
     results = {name: SUITES[name].run(arguments) for name in arguments.suites}
     if results:
         # A ceiling taken in a slow moment would flatter every share.
@@ -55,7 +81,7 @@ def main() -> int:
         ceilings = machine.measure_ceilings(arguments.threads, ceilings)
 
     record = {
-        "format": 1,
+        "format": 2,
         "machine": machine.describe(),
         "threads": arguments.threads,
         "ceilings": ceilings,
