@@ -37,7 +37,9 @@ def prompts(tokenizer: Tokenizer, tokens: int) -> dict[str, list[int]]:
     filler = tokenizer.decode(tokenizer.encode(reference)[: max(tokens - 240, 0)])
     document = f"{filler}\n\nThe story about the lighthouse:\n\n{PASSAGE}"
     return {
-        name: tokenizer.apply_chat_template([{"role": "user", "content": f"{document}\n\n{task}"}])
+        name: tokenizer.apply_chat_template(
+            [{"role": "user", "content": f"{document}\n\n{task}"}], add_generation_prompt=True
+        )
         for name, task in TASKS.items()
     }
 
