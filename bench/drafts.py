@@ -24,23 +24,32 @@ PASSAGE = (
     "letter three times, and answered it before the boat had left the rocks. After thirty years an electric "
     "lamp took his place, and he moved to a cottage from which he could still watch it turn."
 )
+# With the first words of the answer, without which so small a model retells the passage whatever it is asked.
 TASKS = {
-    "copy": "Copy the story about the lighthouse, word for word.",
-    "edit": 'Copy the story about the lighthouse, but write "watchman" in place of "keeper".',
-    "other": "Now write a long, new story of your own, about a fox who learns to bake bread.",
+    "copy": ("Copy the story about the lighthouse, word for word.", "The keeper of the"),
+    "edit a word": (
+        'Copy the story about the lighthouse, but write "watchman" in place of "keeper".',
+        "The watchman of the",
+    ),
+    "edit every verb": (
+        "Copy the story about the lighthouse, but put it in the present tense.",
+        "The keeper of the lighthouse climbs",
+    ),
+    "other": ("Now write a long, new story about a fox who learns to bake bread.", "Once upon a time, a fox"),
 }
 
 
 def prompts(tokenizer: Tokenizer, tokens: int) -> dict[str, list[int]]:
-    """They differ only in their last sentence, so that one prefill serves all."""
+    """They differ only in their last sentences, so that one prefill serves all."""
     reference = "\n".join(topics[name] for name in ("execmodel", "objects", "types", "compound"))
     filler = tokenizer.decode(tokenizer.encode(reference)[: max(tokens - 240, 0)])
     document = f"{filler}\n\nThe story about the lighthouse:\n\n{PASSAGE}"
     return {
         name: tokenizer.apply_chat_template(
-            [{"role": "user", "content": f"{document}\n\n{task}"}], add_generation_prompt=True
+            [{"role": "user", "content": f"{document}\n\n{task}"}, {"role": "assistant", "content": opening}],
+            continue_final_message=True,
         )
-        for name, task in TASKS.items()
+        for name, (task, opening) in TASKS.items()
     }
 
 
