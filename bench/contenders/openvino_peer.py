@@ -117,7 +117,9 @@ def run(job: Job) -> Timings:
     def generate(prompts: list[list[int]], tokens: int, streamer: object = None) -> None:
         # It insists on an end-of-text token, which a random model lacks.
         config = genai.GenerationConfig(max_new_tokens=tokens, ignore_eos=True, eos_token_id=0)
-        results = pipeline.generate(openvino.Tensor(numpy.array(prompts)), config, streamer)
+        ids = numpy.array(prompts)
+        inputs = genai.TokenizedInputs(openvino.Tensor(ids), openvino.Tensor(numpy.ones_like(ids)))
+        results = pipeline.generate(inputs, config, streamer)
         if [len(reply) for reply in results.tokens] != [tokens] * len(prompts):
             raise RuntimeError("a reply is cut short")
 
