@@ -73,7 +73,8 @@ class Session {
     model.merge_qkv = model.merge_up_gate_exps = options.on("merge");
     context.rope_cache = options.on("rope cache");
     model.flash_attn = context.flash_attn = options.on("flash attention");
-    context.attn_max_batch = 0;  // as in its llama-bench
+    if (context.type_v == GGML_TYPE_Q8_KV) context.type_v = GGML_TYPE_Q8_0;  // it works only for keys
+    context.attn_max_batch = 0;                                              // as in its llama-bench
 #else
     ggml_backend_load_all();
     static ggml_backend_dev_t no_devices[] = {nullptr};
