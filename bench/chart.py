@@ -17,7 +17,7 @@ from bench.markdown import figure
 from bench.workload import Case, Costs
 
 COLUMNS = 3
-NAME_WIDTH, BAR_WIDTH, PANEL_WIDTH, LINE = 82, 140, 272, 17
+NAME_WIDTH, BAR_WIDTH, PANEL_WIDTH, LINE = 86, 130, 272, 17
 # Middle tones, which can be read on white and on black.
 INK, OURS, PEERS = "#778089", "#2f81f7", "#a0a8b0"
 
@@ -51,6 +51,11 @@ def read(paths: Iterable[Path], cases: list[str] | None) -> Sections:
     return {heading: panels for heading, panels in sections.items() if panels}
 
 
+def median_speed(speeds: list[float]) -> float:
+    """That of the median time, as in the tables."""
+    return 1 / statistics.median(1 / speed for speed in speeds)
+
+
 def text(x: float, y: float, words: str, attributes: str = "") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}"{attributes}>{escape(words)}</text>'
 
@@ -58,9 +63,9 @@ def text(x: float, y: float, words: str, attributes: str = "") -> str:
 def draw_panel(title: str, panel: Panel) -> Iterator[str]:
     scale = BAR_WIDTH / max(panel.ceiling, *map(max, panel.speeds.values()))
     yield text(0, LINE, title.capitalize(), ' font-weight="600"')
-    ranked = sorted(panel.speeds.items(), key=lambda item: -statistics.median(item[1]))
+    ranked = sorted(panel.speeds.items(), key=lambda item: -median_speed(item[1]))
     for row, (engine, speeds) in enumerate([("ceiling", [panel.ceiling]), *ranked], start=2):
-        y, median = row * LINE, statistics.median(speeds)
+        y, median = row * LINE, median_speed(speeds)
         low, high = (NAME_WIDTH + scale * pick(speeds) for pick in (min, max))
         paint = {"farspan": f'fill="{OURS}"', "ceiling": f'fill="none" stroke="{PEERS}"'}.get(
             engine, f'fill="{PEERS}"'
