@@ -279,5 +279,5 @@ def test_ranks_with_different_configs_are_refused(tiny_model, tmp_path, monkeypa
             config["rms_norm_eps"] = float(f"1.{rank}e-6")
     script = f'shift; exec mpirun -n 1 -wdir {tmp_path}/0 "$@" : -n 1 -wdir {tmp_path}/1 "$@"'
     monkeypatch.chdir(tmp_path / "0")
-    with pytest.raises(ValueError, match="rank 1: its config.json .* differs"):
+    with pytest.raises(ValueError, match=r"rank 1: its config\.json .* differs"):
         LLM("/proc/self/cwd", tensor_parallel_size=2, launcher=["sh", "-c", script])
