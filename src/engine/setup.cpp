@@ -30,7 +30,11 @@ void check_count(const char* name, int64_t value, int64_t most) {
 
 StoredBits stored_bits(const EngineOptions& options, const ModelSpec& spec) {
   if (options.dtype == "float32") return {32, 32};
-  if (options.device == "cuda") return {};
+  const bool packable = std::ranges::all_of(spec.tracks, &TrackSpec::is_packable);
+  require(packable || options.kv_cache_dtype != "int8",
+          "kv_cache_dtype 'int8' is for keys and values by head, which {} has not; use 'fp8'",
+          spec.model_type);
+  if (options.device == "cuda" || chosen_instruction_set() == "reference") return {};
   StoredBits bits;
   if (options.dtype == "bfloat16") bits = {12, 12};
   // Where a near tie between experts falls the other way, the error is large, and 12 bits make that too
@@ -39,6 +43,7 @@ StoredBits stored_bits(const EngineOptions& options, const ModelSpec& spec) {
     // They hold most values of bfloat16 exactly, but none of a finer format.
     bits = {2 * spec.weights.bf16_values > spec.weights.common_values ? 12 : 16, 12};
   }
+  if (!packable || options.kv_cache_dtype == "fp8") bits.pages = 16;  // they are row pages
   return {options.quantization ? 8 : bits.weights, options.kv_cache_dtype == "int8" ? 8 : bits.pages};
 }
 
@@ -111,7 +116,9 @@ Resources divide_resources(const EngineOptions& options, const Host& host, const
   // A large mixture of experts needs large steps, or each would read all the weights for a few tokens.
   const int64_t scratch = std::max(kStepScratch, std::min(weights.stored_bytes / 128, memory / 8));
   const int64_t common = weights.common_values * bits.weights / 8;
-  const int64_t left = memory - scratch - kBuffers - weights.bytes_if_packed(bits.weights);
+  // A float for each group of channels.
+  const int64_t scales = (weights.common_values + weights.expert_values) / (bits.weights == 8 ? 16 : 64);
+  const int64_t left = memory - scratch - kBuffers - weights.bytes_if_packed(bits.weights) - scales;
   const bool fits = left >= memory / 10;
   const Packing if_later = fits || common <= memory / 4 ? Packing::at_first_use : Packing::at_each_use;
   // Weights that stay in their files need most of the memory as file cache.
@@ -140,13 +147,8 @@ std::unique_ptr<Backend> make_backend(const EngineOptions& options, const Resour
 CacheFormat cache_format(const EngineOptions& options, const ModelSpec& spec) {
   if (options.kv_cache_dtype == "fp8") return CacheFormat::fp8;
   if (options.dtype == "float32") return CacheFormat::float32;
-  const bool packed = std::ranges::all_of(spec.tracks, &TrackSpec::is_packable);
-  if (options.kv_cache_dtype == "int8") {
-    require(packed, "kv_cache_dtype 'int8' is for keys and values by head, which {} has not; use 'fp8'",
-            spec.model_type);
-    return CacheFormat::int8;
-  }
-  if (packed && stored_bits(options, spec).pages == 12) return CacheFormat::bits12;
+  if (const int bits = stored_bits(options, spec).pages; bits < 16)
+    return bits == 8 ? CacheFormat::int8 : CacheFormat::bits12;
   return spec.prefers_fp8_cache && spec.weights.coded_bytes > 0 ? CacheFormat::fp8 : CacheFormat::bits16;
 }
 

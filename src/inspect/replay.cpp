@@ -10,6 +10,7 @@
 #include "engine/service.h"
 #include "engine/tap_names.h"
 #include "inspect/raw_writer.h"
+#include "inspect/rounding.h"
 #include "inspect/trace_writer.h"
 
 namespace farspan {
@@ -89,7 +90,8 @@ bool replay(const std::filesystem::path& folder, EngineOptions engine, const Rep
     service->add_hook(scope.taps, calling(*raw, &RawWriter::add));
   } else {
     const std::string own = precision_of(info);
-    const bool own_is_coarsest = options.round.empty() || own == "fp8" || own == "int8";
+    const bool own_is_coarsest =
+        options.round.empty() || Precision::named(own).unit > Precision::named(options.round).unit;
     trace.emplace(output, TraceFacts{info.model_type, info.heads, own_is_coarsest ? own : options.round,
                                      options.start_position});
     service->add_hook(std::array<std::string, 1>{kFirstTap}, calling(*trace, &TraceWriter::add_tokens));

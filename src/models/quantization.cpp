@@ -45,7 +45,8 @@ WeightFormats read_weight_formats(const Config& config) {
         .refuse_because("of quantised checkpoints only those in fp8 are supported");
   }
   const Json dtype = config.any_of({"dtype", "torch_dtype"});
-  const DType plain = dtype && dtype.string() == "float32" ? DType::f32 : DType::bf16;
+  const std::string name(dtype ? dtype.string() : "");
+  const DType plain = name == "float32" ? DType::f32 : name == "float16" ? DType::f16 : DType::bf16;
   const Json experts = config.any_of({"expert_dtype", "quantization_config.expert_dtype"});
   const bool fp4 = experts && choice_of(experts, {"fp8", "fp4"}) == 1;
   if (!config["quantization_config"]) return {plain, plain, plain};

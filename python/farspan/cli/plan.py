@@ -81,7 +81,7 @@ def _notes(plan: Plan, options: _core.EngineOptions) -> Iterator[str]:
     if not plan["cache_fits"]:
         yield f"--kv-dir DIR runs it from a disk with {format_size(plan['cache_bytes'])} free, more slowly."
     if not plan["cache_fits"] and plan["kv_cache_dtype"] not in ("fp8", "int8"):
-        smaller = "int8" if plan["kv_cache_dtype"] == "12-bit" else "fp8"
+        smaller = "fp8" if plan["model_type"].startswith("deepseek") or options.dtype == "float32" else "int8"
         yield f"--kv-cache-dtype {smaller} makes the cache smaller."
     if plan["context"] > plan["max_model_len"]:
         limit, remedy = (
