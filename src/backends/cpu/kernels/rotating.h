@@ -3,6 +3,8 @@
 // Floats into bytes. Both operands pass through the same Walsh-Hadamard transform, which changes no product
 // but spreads a large channel over all the others.
 
+using Wrapping = uint16_t __attribute__((vector_size(sizeof(Ints))));
+
 enum class Side : uint8_t { left, right };
 
 // kRotatedChannels channels, transformed. Word i has the ith value of each quarter.
@@ -81,7 +83,6 @@ FARSPAN_INLINE Floats rotated_step(const ScaledRow<DType::f32>& row, const Rotat
 // Each lane gets the sums of its kDistance * 2 neighbours, in the lanes of add_quad_products.
 template <int kDistance>
 FARSPAN_INLINE Ints sum_quad_lanes(Ints sums) {
-  using Wrapping = uint16_t __attribute__((vector_size(sizeof(Ints))));
   const Ints other = swap_lanes<kDistance>(sums, kLaneIndices);
   sums = kQuadsInShorts ? Ints(Wrapping(sums) + Wrapping(other)) : sums + other;
   if constexpr (kDistance > 1) sums = sum_quad_lanes<kDistance / 2>(sums);
@@ -104,7 +105,7 @@ FARSPAN_INLINE int32_t store_runs(const RotatedUnit& unit, Floats per_step, Word
       sums = add_quad_products(sums, bytes, Ints{} + static_cast<int32_t>(0x80808080));
     }
     sums = sum_quad_lanes<kRunWords / kRunVectors / 2>(sums);
-    store(offsets + first * kLanes, kQuadsInShorts ? Ints(~Shorts(sums) + 1) : -sums);
+    store(offsets + first * kLanes, kQuadsInShorts ? Ints(-Wrapping(sums)) : -sums);
   }
   int32_t total = 0;
   FARSPAN_UNROLL
