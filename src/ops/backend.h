@@ -19,7 +19,7 @@
 namespace farspan {
 
 // Names the rounding and the order of every sum. Raise it with any change to the bits of a result.
-constexpr int kArithmeticVersion = 2;
+constexpr int kArithmeticVersion = 3;
 
 enum class Use : uint8_t {
   always,

@@ -136,6 +136,20 @@ TEST_P(Linear, SameBitsWhateverTheRowsThreadsOrPacking) {
   }
 }
 
+// Crossed products add an input to a weight in int16. Here every such sum with a row's one input is extreme.
+TEST_P(Linear, PeaksGiveTheSameBitsInOneRowAndInMany) {
+  const Tensor weights = bench.filled({2, 24}, 0.7F);
+  std::fill_n(weights.at<float>(1), 24, -0.7F);
+  const Tensor x = bench.filled({48, 24}, 0);
+  for (int64_t row = 0; row < 48; ++row) *x.at<float>(row, row / 2) = row % 2 == 0 ? 3 : -3;
+  const Values whole = product(*tuned, {.parts = {weights}}, x);
+  for (int64_t row = 0; row < 48; ++row) {
+    EXPECT_TRUE(same_bits(product(*tuned, {.parts = {weights}}, x.slice(0, row, row + 1)),
+                          {whole[2 * row], whole[2 * row + 1]}))
+        << row;
+  }
+}
+
 TEST_P(Linear, PackingReportsEachRowOnce) {
   std::atomic<int64_t> rows = 0;
   tuned->prepare({.parts = {bench.normal({70, 8}), bench.normal({61, 8})},

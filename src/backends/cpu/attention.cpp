@@ -12,7 +12,7 @@ namespace {
 
 // A task has so many rows that reading a tile from memory hardly counts, and so few that their queries and
 // sums stay in the second-level cache.
-constexpr int64_t kTaskRows = 384;
+constexpr int64_t kTaskRows = 480;
 // With no more rows than this, memory sets the pace.
 constexpr int64_t kStreamingRows = 32;
 // Rows are split by segment if they are more than one such share of a thread's work.
@@ -142,6 +142,8 @@ class Call {
         spec_.key_balance && kernels.bits < 32 ? spec_.key_balance.at<float>(run.head) : nullptr;
     for (int64_t token = 0, row = 0; token < task.tokens; ++token) {
       for (int64_t head = task.first_head; head < task.first_head + task.heads; ++head, ++row) {
+        if (token + 2 < task.tokens)
+          prefetch(queries_.at<float>(run.token + token + 2, head), layout_.key_width);
         space.query_steps[row] =
             kernels.round_left(queries_.at<float>(run.token + token, head), layout_.key_width, factors,
                                scale_, space.queries + row * query_stride_);
@@ -194,6 +196,8 @@ class Call {
   void fold(const AttentionTask& task, int64_t head, const SoftmaxRows& segment) const {
     int64_t row = head - task.first_head;
     for (int64_t token = task.run.token; token < task.run.token + task.tokens; ++token, row += task.heads) {
+      if (token + 4 < task.run.token + task.tokens)
+        prefetch(partial_.values.at<float>(token + 4, head), layout_.value_width);
       machine_.table.rows.fold({partial_.max.at<float>(token, head), partial_.sum.at<float>(token, head),
                                 partial_.values.at<float>(token, head)},
                                {segment.max + row, segment.sum + row, segment.values + row * segment.stride},

@@ -57,6 +57,7 @@ class CpuBackend final : public HostBackend {
 
   void rms_norm(const Tensor& x, const Tensor& weight, float eps, const Tensor& out) override {
     for_each_head(x, [&](int64_t t, int64_t h) {
+      if (t + 1 < x.shape[0]) cpu::prefetch(x.at<float>(t + 1, h), x.shape[2]);
       machine_.table.rows.rms_norm(x.at<float>(t, h), weight.at<float>(), eps, x.shape[2],
                                    out.at<float>(t, h));
     });

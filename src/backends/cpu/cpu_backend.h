@@ -30,7 +30,8 @@ struct CpuOptions {
   int page_bits = 16;
 };
 
-// Of "avx512", "avx512bw", "avx2", "neon" and "baseline", those that this processor runs, fastest first.
+// Of "avx512zen", "avx512", "avx512bw", "avx2", "neon" and "baseline", those that this processor runs,
+// fastest first.
 std::vector<std::string> supported_instruction_sets();
 
 // Refuses an instruction set that is unknown or absent.

@@ -1,5 +1,6 @@
 #include "backends/cpu/kernel_table.h"
 
+#include <utility>
 #include <vector>
 
 #include "backends/cpu/cpu_backend.h"
@@ -17,7 +18,10 @@ std::vector<const KernelTable*> supported_tables() {
   const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
 #ifndef __SANITIZE_ADDRESS__
-  if (avx512 && __builtin_cpu_supports("avx512vnni")) tables.push_back(&kAvx512Kernels);
+  if (avx512 && __builtin_cpu_supports("avx512vnni")) {
+    tables = {&kAvx512Kernels, &kAvx512ZenKernels};
+    if (__builtin_cpu_is("amd")) std::swap(tables[0], tables[1]);
+  }
 #endif
   if (avx512) tables.push_back(&kAvx512BwKernels);
   if (avx2) tables.push_back(&kAvx2Kernels);

@@ -24,6 +24,10 @@ struct LeftRows {
   int64_t rows = 0;
 };
 
+// One row of them, from `inputs` floats times optional factors.
+using RowRounder = void (*)(const float* x, int64_t inputs, const float* factors, const LeftRows& left,
+                            int64_t row);
+
 // Some rows times one panel.
 struct PanelProduct {
   LeftRows left;
@@ -80,8 +84,15 @@ struct KeyRange {
   int32_t end = 0;
 };
 
-// Rows that go through scores, softmax and values together; a multiple of every kTileRows and kLanes.
-constexpr int64_t kBandRows = 48;
+// The most rows that go through scores, softmax and values together; a multiple of every kLanes.
+constexpr int64_t kBandRows = 160;
+
+// Into the second-level cache.
+inline void prefetch_lines(const void* start, int64_t bytes) {
+  const auto address = reinterpret_cast<uintptr_t>(start);
+  for (uintptr_t line = address & -kLineBytes; line < address + bytes; line += kLineBytes)
+    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+}
 
 // Some queries against one tile of keys.
 struct TileAttention {
@@ -163,8 +174,9 @@ struct SoftmaxRow {
 // rounding.
 struct ProductKernels {
   int bits;
-  // A run of a left operand, times `scale`, into padded `out`. Returns its step.
+  // A query, times `scale`, into padded `out`. Returns its step.
   float (*round_left)(const float* x, int64_t width, const float* factors, float scale, Word* out);
+  RowRounder round_row;
   // A strip from 16 rows of any float format and alignment.
   void (*pack_strip)(const std::byte* const* rows, DType dtype, int64_t width, const float* factors,
                      Word* strip);
@@ -180,7 +192,7 @@ struct ProductKernels {
 
 // In fixed point.
 struct CodedKernels {
-  float (*round_left_for_e4m3)(const float* x, int64_t width, const float* factors, float scale, Word* out);
+  RowRounder round_row_for_e4m3;
   void (*pack)(const CodedRows& rows, Word* strips);
   // The strip's columns of a product of up to kMostCodedRows rows.
   void (*multiply)(const CodedRows& rows, int64_t strip, const PanelProduct& product);
@@ -217,8 +229,9 @@ struct KernelTable {
 // An empty name chooses the fastest. Refuses one that is unknown or that this processor lacks.
 const KernelTable& kernel_table(std::string_view instruction_set);
 
-// One in each file of isa/; only those of the build's architecture exist.
+// From the files of isa/; only those of the build's architecture exist.
 extern const KernelTable kAvx512Kernels;
+extern const KernelTable kAvx512ZenKernels;
 extern const KernelTable kAvx512BwKernels;
 extern const KernelTable kAvx2Kernels;
 extern const KernelTable kNeonKernels;

@@ -35,8 +35,9 @@ constexpr int64_t words_of(int64_t channels, int bits) {
   if (bits == 8) return round_up(channels, kRotatedChannels) / 4;
   return bits == 12 ? round_up(channels, 8) / 2 : ceil_div(channels, 32 / bits);
 }
+// Beside 12 bits, one more holds what kernels/crossing.h needs.
 constexpr int64_t left_words_of(int64_t channels, int bits) {
-  return words_of(channels, bits) + (bits == 8 ? words_of(channels, bits) / kRunWords : 0);
+  return words_of(channels, bits) + (bits == 8 ? words_of(channels, bits) / kRunWords : bits == 12 ? 1 : 0);
 }
 constexpr int64_t lines_of(int64_t channels, int bits) {
   return words_of(channels, bits) * (bits == 12 ? 3 : 4) / 4;

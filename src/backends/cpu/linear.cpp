@@ -10,7 +10,7 @@ namespace {
 
 // Tokens go through a dense layer in slabs of at most so many, whose intermediates stay in the last-level
 // cache.
-constexpr int64_t kSlabRows = 576;
+constexpr int64_t kSlabRows = 600;
 constexpr int64_t kLeastTaskRows = 96;
 constexpr int64_t kTasksPerThread = 4;
 
@@ -50,11 +50,7 @@ void round_input(Machine& machine, std::span<Product> products, int64_t rows, co
                (operands.order != nullptr ? operands.order[row] : row - product.first) * operands.x_stride;
     if (operands.gated != nullptr)
       machine.table.rows.swiglu(x, x + any.inputs, any.inputs, operands.gated->limit);
-    for (int64_t group = 0; group * product.matrix->group_channels() < any.inputs; ++group) {
-      const int64_t slot = group * product.rows + row - product.first;
-      product.left.steps[slot] = product.matrix->round_left(
-          x, group, product.left.words + slot * left_stride_of(product.matrix->kernels().bits));
-    }
+    product.matrix->round_row(x, product.left, row - product.first);
   });
 }
 

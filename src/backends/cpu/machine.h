@@ -10,6 +10,9 @@
 
 namespace farspan::cpu {
 
+// The rows of a prefill outgrow the second-level cache, and lie too far apart for the processor to foresee.
+inline void prefetch(const float* row, int64_t width) { prefetch_lines(row, width * int64_t{sizeof(float)}); }
+
 // What the op families of one back end share.
 struct Machine {
   explicit Machine(const CpuOptions& options)

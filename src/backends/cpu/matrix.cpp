@@ -79,11 +79,10 @@ void PanelMatrix::settle(Machine& machine) const {
   }
 }
 
-float PanelMatrix::round_left(const float* row, int64_t group, Word* out) const {
-  const int64_t channel = group * group_channels();
-  const auto round = group_channels() == kE4m3Tile ? table_.coded.round_left_for_e4m3 : kernels_.round_left;
-  return round(row + channel, std::min(group_channels(), inputs - channel),
-               input_factors_ == nullptr ? nullptr : &input_factors_[channel], 1, out);
+void PanelMatrix::round_row(const float* x, const LeftRows& left, int64_t row) const {
+  const RowRounder round =
+      group_channels() == kE4m3Tile ? table_.coded.round_row_for_e4m3 : kernels_.round_row;
+  round(x, inputs, input_factors_, left, row);
 }
 
 void PanelMatrix::multiply(int64_t panel, PanelProduct product, Word* scratch) const {

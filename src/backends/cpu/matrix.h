@@ -25,8 +25,7 @@ class PanelMatrix final : public Matrix {
   // Whether products of `rows` rows make the panel that they read.
   bool needs_scratch(int64_t rows) const { return packed_ == nullptr && !(coded_ && rows <= kMostCodedRows); }
 
-  // One group of an input row, into padded `out`. Returns its step.
-  float round_left(const float* row, int64_t group, Word* out) const;
+  void round_row(const float* x, const LeftRows& left, int64_t row) const;
   // `product` has its rows and its output. `scratch` holds panel_words(), if it is needed.
   void multiply(int64_t panel, PanelProduct product, Word* scratch) const;
 

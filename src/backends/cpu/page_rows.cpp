@@ -22,6 +22,10 @@ void write_packed_rows(Machine& machine, const PackedPages& pages, const Sequenc
   machine.pool.for_each(spec.heads, rows.shape[0] * (spec.key_width + spec.value_width), [&](int64_t head) {
     for_each_token(sequences, [&](int64_t sequence, int64_t token) {
       const int64_t row = *rows.at<int32_t>(token);
+      if (token + 2 < rows.shape[0]) {
+        prefetch(keys.at<float>(token + 2, head), spec.key_width);
+        prefetch(values.at<float>(token + 2, head), spec.value_width);
+      }
       machine.of_pages.write_row(layout, keys.at<float>(token, head),
                                  factors != nullptr ? factors + head * spec.key_width : nullptr,
                                  values.at<float>(token, head),

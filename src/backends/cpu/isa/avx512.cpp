@@ -25,6 +25,7 @@ FARSPAN_INLINE Ints add_quad_products(Ints sums, Ints a, Ints b) {
 }  // namespace
 
 constinit const KernelTable kAvx512Kernels = make_table("avx512");
+constinit const KernelTable kAvx512ZenKernels = make_table<Crossed>("avx512zen");
 
 }  // namespace farspan::cpu
 FARSPAN_END_TARGET

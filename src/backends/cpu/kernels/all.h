@@ -5,7 +5,9 @@
 // clang-format off
 #include "backends/cpu/kernels/vectors.h"
 #include "backends/cpu/kernels/arithmetic.h"
+#include "backends/cpu/kernels/prefetching.h"
 #include "backends/cpu/kernels/tile.h"
+#include "backends/cpu/kernels/crossing.h"
 #include "backends/cpu/kernels/scaled_row.h"
 #include "backends/cpu/kernels/rotating.h"
 #include "backends/cpu/kernels/packing.h"
@@ -13,6 +15,8 @@
 #include "backends/cpu/kernels/gathering.h"
 #include "backends/cpu/kernels/linear.h"
 #include "backends/cpu/kernels/coded.h"
+#include "backends/cpu/kernels/band.h"
+#include "backends/cpu/kernels/softmax.h"
 #include "backends/cpu/kernels/attention.h"
 #include "backends/cpu/kernels/streaming.h"
 #include "backends/cpu/kernels/indexer.h"
@@ -21,19 +25,21 @@
 
 template <class A>
 constexpr ProductKernels product_kernels() {
-  return {A::kBits,        round_left<A>,     pack_strip<A>,  multiply_panel<A>,
+  return {A::kBits,        round_left<A>,     round_row<A>,   pack_strip<A>, multiply_panel<A>,
           write_row<A, A>, attend_tile<A, A>, pack_blocks<A>, index_tile<A>};
 }
 
+// Many rows multiply weights and pages of fewer than 16 bits as E, once those are expanded.
+template <class E = Fixed16>
 constexpr KernelTable make_table(std::string_view name) {
   return {name,
           {product_kernels<Float32>(),
            product_kernels<Fixed16>(),
-           {12, round_left<Fixed16>, pack_strip<Fixed12>, multiply_panel<Fixed12>,
-            write_row<Fixed12, Fixed12>, attend_tile<Fixed12, Fixed12>, nullptr, nullptr},
-           {8, round_left_to_bytes, pack_strip<Fixed8>, multiply_panel<Fixed8>, write_row<Fixed8, ByteValues>,
-            attend_tile<Fixed8, ByteValues>, nullptr, nullptr}},
+           {12, round_left<E>, round_row<E, 12>, pack_strip<Fixed12>, multiply_panel<Fixed12, E>,
+            write_row<Fixed12, Fixed12>, attend_tile<Fixed12, Fixed12, E>, nullptr, nullptr},
+           {8, round_left_to_bytes, round_row_to_bytes, pack_strip<Fixed8>, multiply_panel<Fixed8>,
+            write_row<Fixed8, ByteValues>, attend_tile<Fixed8, ByteValues, E>, nullptr, nullptr}},
           stream_tile,
-          {round_left<E4m3Weights>, pack_coded, multiply_coded},
+          {round_row<E4m3Weights, 16, kE4m3Tile>, pack_coded, multiply_coded},
           {rms_norm, rope, rope_interleaved, swiglu, mix, add_scaled, widen_row, narrow_row, fold}};
 }

@@ -4,6 +4,7 @@
 // Expanded, those are of their Plain arithmetic.
 
 using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
+using Wrapping = uint16_t __attribute__((vector_size(sizeof(Ints))));
 
 // int16 products summed exactly in int32.
 struct Fixed16 {
@@ -16,10 +17,11 @@ struct Fixed16 {
   using Sums = PairSums;
 
   // The L2 norms that runs are scaled to. By Cauchy-Schwarz their dot product fits int32, with room for the
-  // rounding of 4096 channels. The right one also keeps each element in int16; on the left kPeak does.
+  // rounding of 4096 channels. The right one also keeps each element in int16; on the left kPeak does, with
+  // room to add 12 bits.
   static constexpr float kLeftNorm = 65000;
   static constexpr float kRightNorm = 32760;
-  static constexpr float kPeak = 32760;
+  static constexpr float kPeak = 30700;
   // Values are summed across rows, where no norm bounds them: so their peak is bounded, and the sum of the
   // probabilities that they meet in one tile.
   static constexpr float kValuePeak = 8191;
@@ -115,16 +117,3 @@ struct Bundle {
     for (int i = 0; i < A::kStored; ++i) store(stored + i * kStripColumns, lines[i]);
   }
 };
-
-// So many words of a strip, as Plain has them.
-template <class A>
-FARSPAN_INLINE void expand_strip(const Word* stored, int64_t words, Word* out) {
-  for (int64_t word = 0; word < words; word += A::kBundle, stored += A::kStored * kStripColumns) {
-    FARSPAN_UNROLL
-    for (int lane = 0; lane < kStripColumns; lane += kLanes) {
-      const Bundle<A> bundle(stored + lane);
-      FARSPAN_UNROLL
-      for (int i = 0; i < A::kBundle; ++i) store(out + (word + i) * kStripColumns + lane, bundle.lines[i]);
-    }
-  }
-}

@@ -164,7 +164,9 @@ void multiply_coded_as(const CodedRows& rows, int first, const PanelProduct& pro
                         totals[t]);
     }
   }
-  for (int t = 0; t < kRows; ++t) store_total(product, product.first_row + t, column, totals[t]);
+  for (int t = 0; t < kRows; ++t)
+    store_totals(product, product.first_row + t, 1, column, kLanes,
+                 reinterpret_cast<const float*>(totals + t));
 }
 
 inline void pack_coded(const CodedRows& rows, Word* strips) {

@@ -16,11 +16,7 @@ struct RowPrefetcher {
 
   FARSPAN_INLINE void fetch(int64_t row) const {
     if (bytes == 0) return;
-    const std::byte* start = rows->codes[first + row];
-    const auto end = reinterpret_cast<uintptr_t>(start) + bytes;
-    for (auto line = reinterpret_cast<uintptr_t>(start) & -kLineBytes; line < end; line += kLineBytes) {
-      __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
-    }
+    prefetch_lines(rows->codes[first + row], bytes);
     if (rows->scales != nullptr) __builtin_prefetch(rows->scales[first + row], 0, 2);
   }
 };

@@ -5,26 +5,37 @@
 
 // Rows that meet one slice of a panel before the next is read. A slice is a group, or several groups of
 // bytes.
-constexpr int64_t kPanelRows = 192;
+constexpr int64_t kPanelRows = 600;
 
 // So few rows take all the strips of a panel at once, and prefetch only so far ahead.
 constexpr int kMostWideRows = kTileStrips == kPanelStrips ? kTileRows : 2;
 constexpr int64_t kStreamingDistance = 512;
 
-FARSPAN_INLINE void store_total(const PanelProduct& product, int64_t row, int64_t column, Floats sum) {
-  float* out = product.out + (row - product.first_row) * product.out_stride;
-  if (product.bias != nullptr) sum += load(product.bias + column);
-  if (product.add) sum += load_within(out, column, product.columns);
-  store_within(out, column, product.columns, sum);
-}
-
 // Its row and column count within the panel's product, and `totals` is [rows, kPanelColumns] from there.
 __attribute__((noinline)) inline void store_totals(const PanelProduct& product, int64_t row, int64_t rows,
                                                    int64_t column, int64_t columns, const float* totals) {
-  for (int64_t r = 0; r < rows; ++r) {
-    for (int64_t i = 0; i < std::min(columns, product.columns - column); i += kLanes)
-      store_total(product, row + r, column + i, load(totals + r * kPanelColumns + i));
+  const int64_t stride = product.out_stride;
+  float* out = product.out + (row - product.first_row) * stride + column;
+  const float* bias = product.bias != nullptr ? product.bias + column : nullptr;
+  const bool adds = product.add;
+  const int64_t width = std::min(columns, product.columns - column);
+  for (int64_t r = 0; r < rows; ++r, out += stride, totals += kPanelColumns) {
+    for (int64_t i = 0; i < width; i += kLanes) {
+      Floats sum = load(totals + i);
+      if (bias != nullptr) sum += load(bias + i);
+      if (adds) sum += load_within(out, i, width);
+      store_within(out, i, width, sum);
+    }
   }
+}
+
+// Its lines are far apart, and arrive while the last slice is computed.
+template <int kRows, int kStrips>
+FARSPAN_INLINE void prefetch_output(const PanelProduct& product, int64_t row, int64_t column) {
+  const float* out = product.out + (row - product.first_row) * product.out_stride + column;
+  FARSPAN_UNROLL
+  for (int i = 0; i < kRows * kStrips; ++i)
+    __builtin_prefetch(out + i / kStrips * product.out_stride + i % kStrips * kStripColumns, 1);
 }
 
 // What all the strips of a slice have in common.
@@ -39,8 +50,11 @@ struct Slice {
 };
 
 // Some strips of a slice.
-template <class A, int kStrips = kTileStrips>
+template <class A, int kStrips = kTileStrips, int kLeftBits = A::kBits>
 struct SliceProduct {
+  static constexpr int64_t kLeftStride = left_stride_of(kLeftBits);
+  static constexpr int64_t kByteWords = words_of(kRotatedChannels, 8);
+
   const Slice& slice;
   int64_t column;
   const Word* first_strip;  // at its steps
@@ -49,46 +63,104 @@ struct SliceProduct {
 
   template <int kRows>
   __attribute__((noinline)) void run(int64_t row) const {
-    constexpr int64_t kLeftStride = left_stride_of(A::kBits);
-    constexpr int64_t kByteWords = words_of(kRotatedChannels, 8);
     const PanelProduct& product = slice.product;
-    const LeftRows left = product.left;
     float* sums = slice.totals[row - slice.first_row] + column;
-    // The output's lines are far apart, and arrive while the last slice is computed.
-    for (int i = 0; slice.is_last && i < kRows * kStrips; ++i)
-      __builtin_prefetch(product.out + (row - product.first_row + i / kStrips) * product.out_stride + column +
-                             i % kStrips * kStripColumns,
-                         1);
+    if (slice.is_last) prefetch_output<kRows, kStrips>(product, row, column);
     Prefetcher prefetcher = next;
-    for (int64_t group = 0; group < (A::kBits == 8 ? slice.groups : 1); ++group) {
-      const int64_t left_row = (slice.first_group + group) * left.rows + row;
-      const float* left_steps = left.steps + left_row;
-      const Word* strips[kStrips];
-      FARSPAN_UNROLL
-      for (int s = 0; s < kStrips; ++s)
-        strips[s] = first_strip + s * plane_stride + group * strip_size(kByteWords) + kStripColumns;
-      Tile<A, kRows, kStrips> tile;
-      tile.add(left.words + left_row * kLeftStride, kLeftStride, strips,
-               A::kBits == 8 ? kByteWords : slice.words, prefetcher);
-      if (!prefetcher.is_idle()) prefetcher.advance<kStrips>();  // for the steps
+    if (!kCrosses<A> && prefetcher.is_streaming()) {
+      add_groups<kRows, true>(row, sums, prefetcher);
+    } else if (kRows == kRowsOf<A> && prefetcher.is_slow()) {
+      prefetcher.leap<kStrips>(slice.groups * (1 + slice.words));
+      LeftPrefetcher left{};
+      add_groups<kRows, false>(row, sums, left);
+    } else {
+      add_groups<kRows, false>(row, sums, prefetcher);
+    }
+    next = prefetcher;
+    if (slice.is_last) store_totals(product, row, kRows, column, kStrips * kStripColumns, sums);
+  }
 
+  template <int kRows, bool kStreaming, class Ahead>
+  FARSPAN_INLINE void add_groups(int64_t row, float* sums, Ahead& prefetcher) const {
+    const LeftRows left = slice.product.left;
+    const int64_t groups = A::kBits == 8 ? slice.groups : 1;
+    int64_t left_row = slice.first_group * left.rows + row;
+    const Word* strips[kStrips];
+    FARSPAN_UNROLL
+    for (int s = 0; s < kStrips; ++s) strips[s] = first_strip + s * plane_stride + kStripColumns;
+    for (int64_t group = 0; group < groups; ++group, left_row += left.rows) {
+      const Word* words = left.words + left_row * kLeftStride;
+      if constexpr (std::is_same_v<Ahead, LeftPrefetcher>) prefetcher = {words + kRows * kLeftStride, kRows};
+      Tile<A, kRows, kStrips> tile;
+      tile.template add_words<kStreaming>(words, kLeftStride, strips,
+                                          A::kBits == 8 ? kByteWords : slice.words, prefetcher);
+      prefetcher.template advance<kStrips, false>();  // for the steps
+
+      asm("" : "+r"(sums));  // or GCC keeps the totals of bytes in registers that the tile needs
       FARSPAN_UNROLL
       for (int v = 0; v < tile.kVectors; ++v) {
         const Floats steps = load(tile.vector_in(strips, v) - kStripColumns);
         FARSPAN_UNROLL
         for (int r = 0; r < kRows; ++r) {
           float* total = sums + r * kPanelColumns + v * kLanes;
-          store(total, fused(A::result(tile.sums[r][v]), steps * left_steps[r], load(total)));
+          store(total, fused(A::result(tile.sums[r][v]), steps * left.steps[left_row + r], load(total)));
         }
       }
+      FARSPAN_UNROLL
+      for (int s = 0; s < kStrips; ++s) strips[s] += strip_size(kByteWords);
     }
-    next = prefetcher;
-    if (slice.is_last) store_totals(product, row, kRows, column, kStrips * kStripColumns, sums);
   }
 };
 
+// A group of bytes is so short that with VNNI it pays to give half the registers to the totals. For whole
+// tiles of rows [row, end); returns where they stop.
+template <int kRows = kTileRows / 2>
+__attribute__((noinline)) int64_t multiply_bytes(const Slice& slice, const Word* first_strip, Prefetcher next,
+                                                 int64_t row, int64_t end) {
+  constexpr int64_t kStride = left_stride_of(8);
+  constexpr int64_t kWords = words_of(kRotatedChannels, 8);
+  const LeftRows left = slice.product.left;
+  const int64_t plane_stride = slice.product.plane_stride;
+  const int64_t groups = slice.groups;
+  for (; row + kRows <= end; row += kRows) {
+    float* totals = slice.totals[row - slice.first_row];
+    if (slice.is_last) prefetch_output<kRows, kPanelStrips>(slice.product, row, 0);
+    next.leap<kPanelStrips>(groups * (1 + kWords) / 2);
+    Floats held[kRows][kPanelStrips];
+    FARSPAN_UNROLL
+    for (int i = 0; i < kRows * kPanelStrips; ++i)
+      held[i / kPanelStrips][i % kPanelStrips] = load(totals + i * kLanes);
+    const Word* strip = first_strip;
+    int64_t slot = slice.first_group * left.rows + row;
+    for (int64_t group = 0; group < groups; ++group, slot += left.rows, strip += strip_size(kWords)) {
+      const Word* words = left.words + slot * kStride;
+      FARSPAN_UNROLL
+      for (int64_t word = 0; word < kRows * kStride; word += kStripColumns)
+        __builtin_prefetch(words + 4 * kRows * kStride + word);
+      const Word* strips[kPanelStrips];
+      FARSPAN_UNROLL
+      for (int s = 0; s < kPanelStrips; ++s) strips[s] = strip + s * plane_stride + kStripColumns;
+      NoPrefetcher none;
+      Tile<Fixed8, kRows, kPanelStrips> tile;
+      tile.template add_words<false>(words, kStride, strips, kWords, none);
+      FARSPAN_UNROLL
+      for (int i = 0; i < kRows * kPanelStrips; ++i) {
+        const int r = i / kPanelStrips;
+        const int s = i % kPanelStrips;
+        held[r][s] = fused(Fixed8::result(tile.sums[r][s]),
+                           load(strip + s * plane_stride) * left.steps[slot + r], held[r][s]);
+      }
+    }
+    FARSPAN_UNROLL
+    for (int i = 0; i < kRows * kPanelStrips; ++i)
+      store(totals + i * kLanes, held[i / kPanelStrips][i % kPanelStrips]);
+    if (slice.is_last) store_totals(slice.product, row, kRows, 0, kPanelColumns, totals);
+  }
+  return row;
+}
+
 // Rows [first, end) times the slice that begins at `channel`.
-template <class A>
+template <class A, class E>
 FARSPAN_INLINE void multiply_slice(const PanelProduct& product, int64_t channel, int64_t first, int64_t end,
                                    float (*totals)[kPanelColumns]) {
   const int64_t length = product.group_channels;
@@ -117,25 +189,31 @@ FARSPAN_INLINE void multiply_slice(const PanelProduct& product, int64_t channel,
   const uintptr_t pace =
       first > product.first_row
           ? 0
-          : Prefetcher::pace_for(end - first, expands ? kLineBytes * A::kStored / A::kBundle : kLineBytes);
+          : Prefetcher::pace_for(end - first, kRowsOf<E>,
+                                 expands ? kLineBytes * A::kStored / A::kBundle : kLineBytes);
   for (int column = 0; column < product.columns; column += kTileColumns, strips += kTileStrips * stride) {
     Prefetcher next = ahead(strips_size(width, A::kBits, length) * int64_t{sizeof(Word)}, pace);
     if (!expands) {
-      for_each_row_tile(SliceProduct<A>{slice, column, strips, stride, next}, first, end);
+      int64_t row = first;
+      if constexpr (A::kBits == 8 && !kQuadsInShorts) {
+        if (next.is_slow()) row = multiply_bytes(slice, strips, next, first, end);
+      }
+      for_each_row_tile(SliceProduct<A>{slice, column, strips, stride, next}, row, end);
     } else if constexpr (A::kBundle > 1) {
-      constexpr int64_t kStride = strip_size(kGroupChannels / A::kDepth);
+      constexpr int64_t kStride = strip_size(kGroupChannels / A::kDepth + 1);
       alignas(kLineBytes) Word expanded[kTileStrips][kStride];
       for (int s = 0; s < kTileStrips; ++s) {
         std::memcpy(expanded[s], strips + s * stride, kLineBytes);
-        expand_strip<A>(strips + s * stride + kStripColumns, slice.words, expanded[s] + kStripColumns);
+        StripExpander<A, E>{expanded[s] + kStripColumns}.add(strips + s * stride + kStripColumns,
+                                                             slice.words);
       }
-      for_each_row_tile(SliceProduct<typename A::Plain>{slice, column, expanded[0], kStride, next}, first,
-                        end);
+      for_each_row_tile<kRowsOf<E>>(
+          SliceProduct<E, kTileStrips, A::kBits>{slice, column, expanded[0], kStride, next}, first, end);
     }
   }
 }
 
-template <class A>
+template <class A, class E = A>
 void multiply_panel(const PanelProduct& product) {
   alignas(kLineBytes) float totals[kPanelRows][kPanelColumns];
   for (int64_t first = product.first_row; first < product.end_row; first += kPanelRows) {
@@ -143,6 +221,6 @@ void multiply_panel(const PanelProduct& product) {
     std::memset(totals, 0, (end - first) * sizeof totals[0]);
     for (int64_t channel = 0; channel < product.inputs;
          channel += A::kBits == 8 ? kGroupChannels : product.group_channels)
-      multiply_slice<A>(product, channel, first, end, totals);
+      multiply_slice<A, E>(product, channel, first, end, totals);
   }
 }

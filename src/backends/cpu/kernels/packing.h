@@ -31,18 +31,49 @@ FARSPAN_INLINE void store_transposed(Ints (&square)[kLanes], int64_t words, Word
 }
 
 template <class A>
-float round_left(const float* x, int64_t width, const float* factors, float scale, Word* out) {
-  const ScaledRow<DType::f32> row{x, width, factors};
-  Floats step = splat(1);
+FARSPAN_INLINE Floats left_step(const ScaledRow<DType::f32>& run) {
   if constexpr (kRounds<A>) {
-    const Floats norm = square_root(sum_lanes(row.squares()) + kLeastSquares);
-    step = larger(row.peak() * (1 / A::kPeak), norm * (1 / A::kLeftNorm));
+    const Floats norm = square_root(sum_lanes(run.squares()) + kLeastSquares);
+    return larger(run.peak() * (1 / A::kPeak), norm * (1 / A::kLeftNorm));
   }
-  const Floats per_step = sign_of(scale) / step;
-  for (int64_t word = 0; word * A::kDepth < width; word += kLanes) {
-    store(out + word, row.words<A>(word, per_step));
+  return splat(1);
+}
+
+template <class A>
+FARSPAN_INLINE void store_left(const ScaledRow<DType::f32>& run, Floats per_step, Word* out) {
+  OwnProducts own;
+  for (int64_t word = 0; word * A::kDepth < run.width; word += kLanes) {
+    const Ints words = run.words<A>(word, per_step);
+    store(out + word, words);
+    if constexpr (kCrosses<A>) own.add(words);
   }
+  if constexpr (kCrosses<A>) own.store_at(out + words_of(run.width, Fixed12::kBits));
+}
+
+template <class A>
+float round_left(const float* x, int64_t width, const float* factors, float scale, Word* out) {
+  const ScaledRow<DType::f32> run{x, width, factors};
+  const Floats step = left_step<A>(run);
+  store_left<A>(run, sign_of(scale) / step, out);
   return step[0] * size_or_one(scale);
+}
+
+// All the steps come first, so that their long chains of dependent instructions overlap.
+template <class A, int kBits = A::kBits, int64_t kChannels = kGroupChannels>
+void round_row(const float* x, int64_t inputs, const float* factors, const LeftRows& left, int64_t row) {
+  const ScaledRow<DType::f32> whole{x, inputs, factors};
+  const int64_t full = inputs / kChannels;
+  for (int64_t group = 0; group < full; ++group)
+    left.steps[group * left.rows + row] = left_step<A>(whole.part(group * kChannels, kChannels))[0];
+  for (int64_t group = 0, slot = row; group * kChannels < inputs; ++group, slot += left.rows) {
+    Word* out = left.words + slot * left_stride_of(kBits);
+    if (group < full) {
+      store_left<A>(whole.part(group * kChannels, kChannels), splat(1 / left.steps[slot]), out);
+    } else {
+      const ScaledRow<DType::f32> rest = whole.part(group * kChannels, inputs % kChannels);
+      left.steps[slot] = round_left<A>(x + group * kChannels, rest.width, rest.factors, 1, out);
+    }
+  }
 }
 
 // kLanes columns of a strip.

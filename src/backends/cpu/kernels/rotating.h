@@ -3,8 +3,6 @@
 // Floats into bytes. Both operands pass through the same Walsh-Hadamard transform, which changes no product
 // but spreads a large channel over all the others.
 
-using Wrapping = uint16_t __attribute__((vector_size(sizeof(Ints))));
-
 enum class Side : uint8_t { left, right };
 
 // kRotatedChannels channels, transformed. Word i has the ith value of each quarter.
@@ -13,6 +11,7 @@ struct RotatedUnit {
   static constexpr int kVectors = kWords / kLanes;  // in a quarter
   Floats x[4 * kVectors];
 
+  RotatedUnit() = default;
   template <DType kType>
   FARSPAN_INLINE RotatedUnit(const ScaledRow<kType>& row, int64_t channel) {
     FARSPAN_UNROLL
@@ -37,9 +36,27 @@ struct RotatedUnit {
     return v;
   }
 
-  // The least that keeps Fixed8's bounds, in every lane. As integers, NaNs are larger than all else.
+  // The largest lane of each is what Fixed8 bounds. As integers, NaNs are larger than all else.
+  struct Sizes {
+    Ints peak;
+    Ints squares;
+
+    template <Side kSide>
+    FARSPAN_INLINE Ints steps() const {
+      const Floats by_norm =
+          square_root(Floats(squares)) * (1 / (kSide == Side::left ? Fixed8::kLeftNorm : Fixed8::kRightNorm));
+      return larger(Ints(by_norm), Ints(Floats(peak) * (1 / Fixed8::kPeak)));
+    }
+  };
+
+  // The least that keeps the bounds, in every lane.
   template <Side kSide>
   FARSPAN_INLINE Floats step() const {
+    return Floats(max_lanes(sizes<kSide>().template steps<kSide>()));
+  }
+
+  template <Side kSide>
+  FARSPAN_INLINE Sizes sizes() const {
     constexpr int kRunVectors = std::max<int>(kRunWords / kLanes, 1);
     Ints peak{};
     Ints most_squares{};
@@ -56,9 +73,7 @@ struct RotatedUnit {
       }
       most_squares = larger(most_squares, Ints(magnitude(sum_lanes<kRunWords / kRunVectors / 2>(squares))));
     }
-    const Floats by_norm = square_root(Floats(most_squares)) *
-                           (1 / (kSide == Side::left ? Fixed8::kLeftNorm : Fixed8::kRightNorm));
-    return Floats(max_lanes(larger(Ints(by_norm), Ints(Floats(peak) * (1 / Fixed8::kPeak)))));
+    return {peak, most_squares};
   }
 
   template <Side kSide>
@@ -128,4 +143,36 @@ inline float round_left_to_bytes(const float* x, int64_t width, const float* fac
     offset += store_runs(RotatedUnit(row, channel), per_step, out + left_words_of(channel, Fixed8::kBits));
   if constexpr (!kQuadsInShorts) store(out, offset);
   return step[0] * size_or_one(scale) * (1.0F / kRotatedChannels);  // the transform is not normalised
+}
+
+// The steps of kLanes units are found together.
+inline void round_row_to_bytes(const float* x, int64_t inputs, const float* factors, const LeftRows& left,
+                               int64_t row) {
+  const ScaledRow<DType::f32> whole{x, inputs, factors};
+  for (int64_t first = 0; first < inputs; first += kLanes * kRotatedChannels) {
+    const int64_t count = std::min<int64_t>(kLanes, ceil_div(inputs - first, kRotatedChannels));
+    RotatedUnit units[kLanes];
+    Ints peaks[kLanes] = {};
+    Ints squares[kLanes] = {};
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t channel = first + i * kRotatedChannels;
+      const RotatedUnit unit = channel + kRotatedChannels <= inputs
+                                   ? RotatedUnit(whole.part(channel, kRotatedChannels), 0)
+                                   : RotatedUnit(whole, channel);
+      const RotatedUnit::Sizes sizes = unit.sizes<Side::left>();
+      peaks[i] = sizes.peak;
+      squares[i] = sizes.squares;
+      units[i] = unit;
+    }
+    const Floats steps = Floats(RotatedUnit::Sizes{max_each(peaks), max_each(squares)}.steps<Side::left>());
+    float per_step[kLanes];
+    store(per_step, 1 / steps);
+    for (int64_t i = 0, slot = first / kRotatedChannels * left.rows + row; i < count;
+         ++i, slot += left.rows) {
+      Word* out = left.words + slot * left_stride_of(Fixed8::kBits);
+      const int32_t offset = store_runs(units[i], splat(per_step[i]), out);
+      if constexpr (!kQuadsInShorts) store(out, offset);
+      left.steps[slot] = steps[i] * (1.0F / kRotatedChannels);
+    }
+  }
 }

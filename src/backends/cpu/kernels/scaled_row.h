@@ -15,6 +15,11 @@ struct ScaledRow {
   int64_t width;
   const float* factors;
 
+  FARSPAN_INLINE ScaledRow part(int64_t channel, int64_t channels) const {
+    return {static_cast<const std::byte*>(data) + channel * size_of(kType), channels,
+            factors != nullptr ? factors + channel : nullptr};
+  }
+
   FARSPAN_INLINE Floats at(int64_t channel) const {
     const Floats x = load_within<kType>(data, channel, width);
     return factors != nullptr ? x * load_within(factors, channel, width) : x;

@@ -2,62 +2,6 @@
 
 // The register tile of a product, which linear layers and attention share.
 
-constexpr int kTileColumns = kTileVectors * kLanes;
-constexpr int kTileStrips = kTileColumns / kStripColumns;
-
-// Brings in the memory that is needed next, in order, at a pace that spreads it over the present work. It
-// may run past what exists.
-struct Prefetcher {
-  uintptr_t address = 0;
-  uintptr_t pace = 0;    // bytes for each line that a product reads
-  uintptr_t spread = 0;  // between its streams, one for each strip of the product
-
-  // That keeps up with a product that goes over its right operand once for every kTileRows of `rows`. Each
-  // line that it reads stands for `bytes` of memory.
-  static FARSPAN_INLINE uintptr_t pace_for(int64_t rows, int64_t bytes = kLineBytes) {
-    return ceil_div(bytes, ceil_div(rows, kTileRows));
-  }
-  // Whether the product reads each line just once, so that memory sets its speed.
-  FARSPAN_INLINE bool is_streaming() const { return pace == kLineBytes; }
-  FARSPAN_INLINE bool is_idle() const { return pace == 0; }
-  // For one line of each strip. Lines go to the second-level cache, since the first holds operands that are
-  // read again. A stream is a little faster through the first.
-  template <int kStrips = kTileStrips, bool kStreaming = false>
-  FARSPAN_INLINE void advance() {
-    FARSPAN_UNROLL
-    for (int strip = 0; strip < kStrips; ++strip)
-      __builtin_prefetch(reinterpret_cast<const void*>(address + strip * spread), 0, kStreaming ? 3 : 2);
-    address += pace;
-  }
-};
-
-// The same for blocks. It has one stream, or where memory sets the speed four that take turns.
-struct BlockPrefetcher {
-  static constexpr int kStreams = 4;
-  uintptr_t addresses[kStreams] = {};
-  uintptr_t pace = 0;
-
-  FARSPAN_INLINE bool is_streaming() const { return pace == kLineBytes; }
-  FARSPAN_INLINE bool is_idle() const { return pace == 0; }
-  template <int kStrips, bool kStreaming>
-  FARSPAN_INLINE void advance() {
-    FARSPAN_UNROLL
-    for (int strip = 0; strip < kStrips; ++strip) {
-      __builtin_prefetch(reinterpret_cast<const void*>(addresses[0]), 0, 2);
-      addresses[0] += kStreaming ? kLineBytes : pace;
-      FARSPAN_UNROLL
-      for (int i = 1; kStreaming && i < kStreams; ++i) std::swap(addresses[i - 1], addresses[i]);
-    }
-  }
-};
-
-struct NoPrefetcher {
-  static constexpr bool is_streaming() { return false; }
-  static constexpr bool is_idle() { return false; }
-  template <int kStrips, bool kStreaming>
-  FARSPAN_INLINE void advance() {}
-};
-
 // The sums of kRows rows by some strips.
 template <class A, int kRows, int kStrips = kTileStrips>
 struct Tile {
@@ -79,9 +23,10 @@ struct Tile {
                           int64_t words, Ahead& prefetcher) {
     if (prefetcher.is_streaming()) {
       add_words<true>(left, left_stride, strips, words, prefetcher);
-    } else if (kRows == kTileRows && prefetcher.is_idle()) {
-      NoPrefetcher none;
-      add_words<false>(left, left_stride, strips, words, none);
+    } else if (kRows == kTileRows && prefetcher.is_slow()) {
+      prefetcher.template leap<kStrips>(words / A::kBundle * A::kStored);
+      LeftPrefetcher next{left + kRows * left_stride, kRows};
+      add_words<false>(left, left_stride, strips, words, next);
     } else {
       add_words<false>(left, left_stride, strips, words, prefetcher);
     }
@@ -92,7 +37,9 @@ struct Tile {
   template <bool kStreaming, class Ahead>
   FARSPAN_INLINE void add_words(const Word* left, int64_t left_stride, const Word* const (&strips)[kStrips],
                                 int64_t words, Ahead& prefetcher) {
-    if constexpr (A::kBits == 8) {
+    if constexpr (A::kBits == 8 && !kQuadsInShorts) {
+      add_quads<kStreaming>(left, left_stride, strips, words, prefetcher);
+    } else if constexpr (A::kBits == 8) {
       add_runs<kStreaming>(left, left_stride, strips, words, prefetcher);
     } else if constexpr (A::kBundle > 1) {
       add_bundles<kStreaming>(left, left_stride, strips, words, prefetcher);
@@ -139,7 +86,25 @@ struct Tile {
     }
   }
 
-  // With VNNI, the first run's offset is that of them all.
+  // Once, with all the words. With VNNI, the first run's offset is that of them all.
+  template <bool kStreaming, class Ahead>
+  FARSPAN_INLINE void add_quads(const Word* left, int64_t left_stride, const Word* const (&strips)[kStrips],
+                                int64_t words, Ahead& prefetcher) {
+    FARSPAN_UNROLL
+    for (int i = 0; i < kRows * kVectors; ++i)
+      sums[i / kVectors][i % kVectors] = broadcast(left + i / kVectors * left_stride);
+    for (int64_t line = 0; line < words; ++left) {
+#pragma GCC unroll 1
+      for (const int64_t end = line + kRunWords; line < end; line += 2, left += 2) {
+        FARSPAN_UNROLL
+        for (int i = 0; i < 2; ++i) {
+          prefetcher.template advance<kStrips, kStreaming>();
+          add_line<add_quad_products>(sums, left + 1 + i, left_stride, strips, line + i);
+        }
+      }
+    }
+  }
+
   template <bool kStreaming, class Ahead>
   FARSPAN_INLINE void add_runs(const Word* left, int64_t left_stride, const Word* const (&strips)[kStrips],
                                int64_t words, Ahead& prefetcher) {
@@ -147,10 +112,8 @@ struct Tile {
 #pragma GCC unroll 1
     for (int64_t line = 0; line < words;) {
       FARSPAN_UNROLL
-      for (int i = 0; i < kRows * kVectors; ++i) {
-        if (kQuadsInShorts || line == 0)
-          run[i / kVectors][i % kVectors] = broadcast(left + i / kVectors * left_stride);
-      }
+      for (int i = 0; i < kRows * kVectors; ++i)
+        run[i / kVectors][i % kVectors] = broadcast(left + i / kVectors * left_stride);
       ++left;
 #pragma GCC unroll 2
       for (int i = 0; i < kRunWords; ++i, ++line, ++left) {
@@ -160,17 +123,8 @@ struct Tile {
       FARSPAN_UNROLL
       for (int i = 0; i < kRows * kVectors; ++i) {
         auto& sum = sums[i / kVectors][i % kVectors];
-        sum = add_run(sum, run[i / kVectors][i % kVectors]);
+        sum = add_pair_products(sum, run[i / kVectors][i % kVectors], Ints{} + 0x10001);
       }
-    }
-  }
-
-  template <class Sums>
-  static FARSPAN_INLINE Sums add_run(Sums sum, Ints run) {
-    if constexpr (kQuadsInShorts) {
-      return add_pair_products(sum, run, Ints{} + 0x10001);
-    } else {
-      return Sums(run);
     }
   }
 };

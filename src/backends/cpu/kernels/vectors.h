@@ -74,8 +74,8 @@ FARSPAN_INLINE Vector swap_lanes(Vector x, std::integer_sequence<int, kLane...> 
 }
 
 // These two leave their result in every lane.
-template <int kDistance = kLanes / 2>
-FARSPAN_INLINE Floats sum_lanes(Floats x) {
+template <int kDistance = kLanes / 2, class Vector>
+FARSPAN_INLINE Vector sum_lanes(Vector x) {
   x += swap_lanes<kDistance>(x, kLaneIndices);
   if constexpr (kDistance > 1) x = sum_lanes<kDistance / 2>(x);
   return x;
@@ -135,26 +135,51 @@ FARSPAN_INLINE Ints max_each(Ints (&rows)[kLanes]) {
   return rows[0];
 }
 
+// GCC would otherwise move the instructions that make `x` to where it is used.
+FARSPAN_INLINE void keep_in_order([[maybe_unused]] Floats& x) {
+#ifdef __x86_64__
+  asm volatile("" : "+v"(x));
+#endif
+}
+
 // Adding this to a small float leaves the nearest integer in its low bits.
 constexpr float kRounder = 0x1.8p23F;
 
 // 2^x for x in [-126, 126]; exact at integers. The relative error is 3e-6 at degree 4, and 1e-7 at degree 6.
-template <int kDegree>
-FARSPAN_INLINE Floats power_of_two(Floats x) {
-  constexpr float kQuartic[] = {0.00958285322F, 0.0559064262F, 0.240240986F, 0.693124193F};
-  constexpr float kSextic[] = {0.000153533621F, 0.00133988746F, 0.00961843736F,
-                               0.0555033247F,   0.240226479F,   0.693147203F};
+// Several vectors take each step in turn, since the chain of one is too long for a processor to overlap.
+template <int kDegree, int kCount>
+FARSPAN_INLINE void raise_two(Floats (&x)[kCount]) {
+  constexpr float kQuartic[] = {0.00958285322F, 0.0559064262F, 0.240240986F, 0.693124193F, 1};
+  constexpr float kSextic[] = {
+      0.000153533621F, 0.00133988746F, 0.00961843736F, 0.0555033247F, 0.240226479F, 0.693147203F, 1};
   const float* coefficients = kDegree == 4 ? kQuartic : kSextic;
-  const Floats exponent = x + (kRounder + 127);
-  const Floats fraction = x - (exponent - (kRounder + 127));
-  Floats series = splat(coefficients[0]);
+  Floats exponent[kCount];
+  Floats series[kCount];
   FARSPAN_UNROLL
-  for (int i = 1; i < kDegree; ++i) series = fused(series, fraction, splat(coefficients[i]));
-  return fused(series, fraction, splat(1)) * Floats(Ints(exponent) << 23);
+  for (int v = 0; v < kCount; ++v) exponent[v] = x[v] + (kRounder + 127);
+  FARSPAN_UNROLL
+  for (int v = 0; v < kCount; ++v) x[v] -= exponent[v] - (kRounder + 127);
+  FARSPAN_UNROLL
+  for (int i = 0; i < kDegree * kCount; ++i) {
+    const int v = i % kCount;
+    series[v] =
+        fused(i < kCount ? splat(coefficients[0]) : series[v], x[v], splat(coefficients[1 + i / kCount]));
+    if (kCount > 1) keep_in_order(series[v]);
+  }
+  FARSPAN_UNROLL
+  for (int v = 0; v < kCount; ++v) x[v] = series[v] * Floats(Ints(exponent[v]) << 23);
 }
 
-// 2^x for x <= 0. It stops at 2^-64, which is lost in any sum of a softmax and keeps products normal.
+template <int kDegree>
+FARSPAN_INLINE Floats power_of_two(Floats x) {
+  Floats one[] = {x};
+  raise_two<kDegree>(one);
+  return one[0];
+}
+
+// 2^x for x <= 0 stops at 2^-64, which is lost in any sum of a softmax and keeps products normal.
+constexpr float kLeastExponent = -64;
 template <int kDegree = 6>
 FARSPAN_INLINE Floats decay(Floats x) {
-  return power_of_two<kDegree>(larger(splat(-64), x));
+  return power_of_two<kDegree>(larger(splat(kLeastExponent), x));
 }
