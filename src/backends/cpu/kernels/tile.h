@@ -44,8 +44,18 @@ struct Tile {
     } else if constexpr (A::kBundle > 1) {
       add_bundles<kStreaming>(left, left_stride, strips, words, prefetcher);
     } else {
-#pragma GCC unroll 4
-      for (int64_t word = 0; word < words; ++word) {
+      // Left to unroll this itself, GCC takes the remainder first, with the sums in memory.
+      int64_t word = 0;
+#pragma GCC unroll 1
+      for (; word + 4 <= words; word += 4) {
+        FARSPAN_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          prefetcher.template advance<kStrips, kStreaming>();
+          add_line<A::accumulate>(sums, left + word + i, left_stride, strips, word + i);
+        }
+      }
+#pragma GCC unroll 1
+      for (; word < words; ++word) {
         prefetcher.template advance<kStrips, kStreaming>();
         add_line<A::accumulate>(sums, left + word, left_stride, strips, word);
       }
@@ -115,8 +125,8 @@ struct Tile {
       for (int i = 0; i < kRows * kVectors; ++i)
         run[i / kVectors][i % kVectors] = broadcast(left + i / kVectors * left_stride);
       ++left;
-#pragma GCC unroll 2
-      for (int i = 0; i < kRunWords; ++i, ++line, ++left) {
+      FARSPAN_UNROLL  // in a loop, GCC would keep `run` in memory and `sums` in registers
+          for (int i = 0; i < kRunWords; ++i, ++line, ++left) {
         prefetcher.template advance<kStrips, kStreaming>();
         add_line<add_quad_products>(run, left, left_stride, strips, line);
       }
