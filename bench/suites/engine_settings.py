@@ -10,6 +10,7 @@ from bench import process
 from bench.contenders import Contender, Job, Measurement, Settings
 from bench.suites import say
 from bench.suites.engine_tables import EngineResults, speed
+from bench.workload import Case
 
 
 def pin(text: str) -> tuple[str, Settings]:
@@ -64,6 +65,7 @@ class Chooser:
         self._exhaustive = arguments.exhaustive
         self._pins: list[tuple[str, Settings]] = arguments.pin
         self._known = earlier_settings(arguments.settings_from, arguments.bits)
+        self._searched: set[tuple[str, Case]] = set()
 
     def settings(self, contender: Contender, job: Job) -> Settings:
         pinned = {
@@ -73,8 +75,9 @@ class Chooser:
             for name, value in pins.items()
         }
         key = contender.name, job.case.name
-        if key not in self._known or self._exhaustive:
+        if key not in self._known or (self._exhaustive and (contender.name, job.case) not in self._searched):
             self._known[key] = self._search(contender, job, pinned)
+            self._searched.add((contender.name, job.case))
         return self._known[key] | pinned
 
     def _search(self, contender: Contender, job: Job, pinned: Settings) -> Settings:

@@ -1,7 +1,7 @@
 """The results of the engines suite, and their Markdown."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from bench.contenders import Measurement
 from bench.machine import Ceilings
@@ -21,6 +21,14 @@ class EngineResults:
     trials: dict[str, list[Measurement]] = field(default_factory=dict)  # that chose the settings
     left_out: list[str] = field(default_factory=list)
     failed: bool = False
+
+    def add(self, contender: str, found: Measurement) -> None:
+        """The rounds of a case are pooled."""
+        cases = self.measurements.setdefault(contender, {})
+        if earlier := cases.get(found.case.title):
+            peak_bytes = max(earlier.peak_bytes, found.peak_bytes)
+            found = replace(found, seconds=earlier.seconds + found.seconds, peak_bytes=peak_bytes)
+        cases[found.case.title] = found
 
     def of_case(self, case: Case) -> dict[str, Measurement]:
         return {name: cases[case.title] for name, cases in self.measurements.items() if case.title in cases}

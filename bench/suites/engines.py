@@ -30,6 +30,7 @@ def add_arguments(add: Callable[..., object]) -> None:
     cases = [case.name for case in standard_cases(lengths=[1], repeats=1, long_repeats=1)]
     add("--cases", nargs="+", choices=cases, default=cases, help="the cases to run")
     add("--long", nargs="+", type=positive, default=[8192], help="tokens of the long cases, if there is room")
+    add("--rounds", type=positive, default=1, help="turns of each engine on a case, each with its repeats")
     add("--repeats", type=positive, default=5, help="runs of each case, at most")
     add("--long-repeats", type=positive, default=2, help="runs of the long prefill and the batch, at most")
     add("--patience", type=positive, default=20, help="seconds beyond which a peer's case is not repeated")
@@ -87,19 +88,22 @@ def run(arguments: argparse.Namespace) -> EngineResults:
     # Case by case, so that the figures which are compared are taken close in time.
     for case in results.cases:
         job = Job(folder, arguments.threads, case, {}, arguments.bits)
-        for contender in [each for each in contenders if each.name not in results.of_case(case)]:
+        waiting = [each for each in contenders if each.name not in results.of_case(case)]
+        for contender in (each for each in waiting * arguments.rounds if each in waiting):
             its_job = replace(job, patience=arguments.patience) if contender in peers else job
             try:
                 for found in measure(contender, its_job, results, chooser):
                     say(f"{contender.name}, {found.case.title} {found.settings or ''}: {speed(found)}")
-                    results.measurements.setdefault(contender.name, {})[found.case.title] = found
+                    results.add(contender.name, found)
             except LeftOutError as reason:
                 results.left_out.append(f"{contender.name}: {reason}.")
                 contenders.remove(contender)
+                waiting.remove(contender)
             except (process.ChildError, OSError) as error:
                 say(str(error))
                 results.left_out.append(
                     f"{contender.name} failed on {case.title}: {process.last_line(error)}"
                 )
                 results.failed = True
+                waiting.remove(contender)
     return results
