@@ -116,13 +116,13 @@ def _cases() -> list[Case]:
         return f"{kind}-{length_text(context).lower()}" + (f"-q{queries}" if queries else "")
 
     cases = [
-        Case(name("prefill", n), "prefill", n, n, 16, Goal(ratio=2, share=0.6), pool_bytes=0)
+        Case(name("prefill", n), "prefill", n, n, 16, Goal(ratio=2, share=0.75), pool_bytes=0)
         for n in (4 * KIB, 32 * KIB)
     ]
     cases.append(Case("decode-32k", "decode", 32 * KIB, 1, 16, Goal(share=0.8)))
     cases += [
-        Case(name("mla", 128 * KIB, queries), "mla", 128 * KIB, queries, 128, Goal(ratio=ratio), top_k=2048)
-        for queries, ratio in ((1, 2), (16, 3))
+        Case(name("mla", 128 * KIB, queries), "mla", 128 * KIB, queries, 128, goal, top_k=2048)
+        for queries, goal in ((1, Goal(ratio=2)), (16, Goal(ratio=3, share=0.8)))
     ]
     sizes = [(context, queries) for context in (128 * KIB, MIB) for queries in (1, 16)]
     cases += [Case(name("csa", *size), "csa", *size, 64, Goal(ratio=3), top_k=512, ratio=4) for size in sizes]

@@ -76,12 +76,12 @@ def speed_rows(results: EngineResults, ceilings: Ceilings) -> Iterable[list[str]
 def memory_rows(results: EngineResults) -> Iterable[list[str]]:
     names = list(results.measurements)
     held = f"{results.costs.bits}-bit weights and cache in use"
-    yield ["Peak resident memory, MiB", *names, held, "Farspan beyond those"]
+    yield ["Peak resident memory, MiB", *names, held]
     for case in results.cases:
         peaks = {name: found.peak_bytes / MIB for name, found in results.of_case(case).items()}
         in_use = results.costs.bytes_in_use(case) / MIB
         row = [case.title, *(f"{peaks[name]:.0f}" if name in peaks else "" for name in names)]
-        yield [*row, f"{in_use:.0f}", f"{peaks['farspan'] - in_use:.0f}" if "farspan" in peaks else ""]
+        yield [*row, f"{in_use:.0f}"]
 
 
 def growth_rows(results: EngineResults) -> Iterable[list[str]]:

@@ -24,7 +24,7 @@ def add_arguments(add: Callable[..., object]) -> None:
     model = os.environ.get("FARSPAN_TEST_MODEL") or "random-qwen3-0.6b"
     add("--model", default=model, help=f"a folder, a hub name, or one of {', '.join(SHAPES)}")
     add("--layers", type=positive, help="run only so many layers of the model's shapes, with random weights")
-    add("--bits", type=int, choices=(16, 8), default=16, help="of weights and cache; 16 allows wider ones")
+    add("--bits", type=int, choices=(16, 8), default=16, help="8, or 16 and up against our defaults")
     engines = [engine.name for engine in (Farspan, Transformers, LlamaCpp, IkLlamaCpp, OpenVino)]
     add("--only", nargs="+", choices=engines, default=engines, help="the engines to run")
     cases = [case.name for case in standard_cases(lengths=[1], repeats=1, long_repeats=1)]

@@ -65,7 +65,7 @@ def add_arguments(add: Callable[..., object]) -> None:
     add("--draft-model", default=os.environ.get("FARSPAN_TEST_MODEL") or MODEL, help="a folder or a hub name")
     add("--draft-prompt", type=positive, default=7000, help="tokens of the prompts, roughly")
     add("--draft-tokens", type=positive, default=128, help="of an answer, at most; half as many on disk")
-    add("--draft-rounds", type=positive, default=3, help="turns of each engine in memory; on disk, one")
+    add("--draft-rounds", type=positive, default=3, help="turns of each engine on each task")
     add("--draft-budget", type=positive, default=48, help="kv_memory in MiB, for the cache on disk")
 
 
@@ -74,7 +74,11 @@ def run(arguments: argparse.Namespace) -> SpeculativeResults:
     model = os.path.abspath(results.model) if os.path.isdir(results.model) else results.model
     places: dict[str, tuple[int, int, dict[str, int]]] = {
         "in memory": (arguments.draft_tokens, arguments.draft_rounds, {}),
-        "on disk": (-(-arguments.draft_tokens // 2), 1, {"kv_memory": arguments.draft_budget * MIB}),
+        "on disk": (
+            -(-arguments.draft_tokens // 2),
+            arguments.draft_rounds,
+            {"kv_memory": arguments.draft_budget * MIB},
+        ),
     }
     arguments.tier_dir.mkdir(parents=True, exist_ok=True)
     # Every engine finds the document there, once the first has computed it.

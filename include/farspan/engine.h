@@ -90,6 +90,7 @@ struct ModelInfo {
   std::string device;                // "cpu", or the name of a GPU
   int64_t tensor_parallel_size = 1;  // the bytes and threads above are of one rank
   std::optional<std::string> quantization{};
+  int weight_bits = 0;  // 32, 16, 12 or 8, in which the checkpoint's floats are held
 };
 
 struct Stats {

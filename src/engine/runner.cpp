@@ -34,7 +34,9 @@ Config supported_config(const std::filesystem::path& folder, const EngineOptions
 
 // What the bits of a row depend on, beside the dtype.
 std::string processor_of(const DeviceInfo& device) {
-  return device.name.empty() ? chosen_instruction_set() : device.name;
+  if (!device.name.empty()) return device.name;
+  const std::string name = chosen_instruction_set();
+  return name == "avx512zen" ? "avx512" : name;
 }
 
 // Ranks that round differently could choose different experts or keys.
@@ -150,7 +152,8 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
            .threads = resources_.threads,
            .device = device() != nullptr ? empty_device_.name : "cpu",
            .tensor_parallel_size = team.size(),
-           .quantization = options.quantization};
+           .quantization = options.quantization,
+           .weight_bits = resources_.bits.weights};
 }
 
 std::unique_ptr<Model> Runner::load(const EngineOptions& options) const {

@@ -69,13 +69,21 @@ def test_diff_allows_for_each_formats_rounding(model, cli, tmp_path):
     flags = {
         "exact": ["--dtype", "float32"],
         "12-bit": ["--dtype", "auto"],
-        "int8": ["--dtype", "auto", "--quantization", "int8"],
+        "int8": ["--quantization", "int8"],
     }
     for name, own in flags.items():
         cli("trace", model, "--tokens", ",".join(map(str, IDS[:40])), "-o", tmp_path / name, *own)
     for name in ("12-bit", "int8"):
         assert json.loads(cli("diff", tmp_path / "exact", tmp_path / name, "--json").out)["precision"] == name
     cli("diff", tmp_path / "exact", tmp_path / "int8", "--precision", "12-bit", status=1)
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [("bfloat16", "12-bit"), ("float16", "16-bit")])
+def test_a_trace_is_as_coarse_as_its_weights_beside_a_wider_cache(dtype, precision, cli, tmp_path):
+    latent = random_checkpoint("deepseek_v32", tmp_path / "model", dtype="bfloat16")
+    trace = tmp_path / "trace"
+    cli("trace", latent, "--tokens", "1,2,3", "--dtype", dtype, "-o", trace)
+    assert json.loads(cli("diff", trace, trace, "--json").out)["precision"] == precision
 
 
 def test_experts_and_finer_checkpoints_keep_16_bits_unless_bfloat16_is_asked_for(tiny_model, tmp_path):

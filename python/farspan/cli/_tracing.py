@@ -61,7 +61,9 @@ class Run:
 def prepare_run(arguments: argparse.Namespace, model: str, *, raw: bool = False, whole: bool = False) -> Run:
     """Of a hub name it downloads only the shards that the taps need, unless the `whole` model is wanted."""
     hide_downloads_if_quiet(arguments)
-    given = {"dtype": "float32", **_flags.given(arguments, ENGINE_FLAGS)}
+    given = _flags.given(arguments, ENGINE_FLAGS)
+    if "int8" not in (given.get("quantization"), given.get("kv_cache_dtype")):
+        given.setdefault("dtype", "float32")
     engine = engine_options(**{name: setting for name, setting in given.items() if name in ENGINE_KEYWORDS})
     if unused := sorted(given.keys() - {"revision", *ENGINE_KEYWORDS}):
         raise ValueError(f"{_flags.spell(unused[0])} does not apply to a trace")

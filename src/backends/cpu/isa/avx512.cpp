@@ -1,4 +1,4 @@
-// AddressSanitizer takes minutes over each instruction set, and avx512bw makes the same accesses.
+// AddressSanitizer takes minutes over each instruction set, and avx512bw shares most of these kernels.
 #if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__)
 #include "backends/cpu/isa/prelude.h"
 

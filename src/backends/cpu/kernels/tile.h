@@ -125,10 +125,15 @@ struct Tile {
       for (int i = 0; i < kRows * kVectors; ++i)
         run[i / kVectors][i % kVectors] = broadcast(left + i / kVectors * left_stride);
       ++left;
-      FARSPAN_UNROLL  // in a loop, GCC would keep `run` in memory and `sums` in registers
-          for (int i = 0; i < kRunWords; ++i, ++line, ++left) {
-        prefetcher.template advance<kStrips, kStreaming>();
-        add_line<add_quad_products>(run, left, left_stride, strips, line);
+      // In a loop, GCC keeps many rows' `run` in memory. Without one, it bunches the prefetches of a stream.
+      constexpr int kAtOnce = kStreaming ? 2 : kRunWords;
+#pragma GCC unroll 1
+      for (int done = 0; done < kRunWords; done += kAtOnce) {
+        FARSPAN_UNROLL
+        for (int i = 0; i < kAtOnce; ++i, ++line, ++left) {
+          prefetcher.template advance<kStrips, kStreaming>();
+          add_line<add_quad_products>(run, left, left_stride, strips, line);
+        }
       }
       FARSPAN_UNROLL
       for (int i = 0; i < kRows * kVectors; ++i) {
