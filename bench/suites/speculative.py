@@ -72,24 +72,20 @@ def add_arguments(add: Callable[..., object]) -> None:
 def run(arguments: argparse.Namespace) -> SpeculativeResults:
     results = SpeculativeResults(arguments.draft_model)
     model = os.path.abspath(results.model) if os.path.isdir(results.model) else results.model
-    places: dict[str, tuple[int, int, dict[str, int]]] = {
-        "in memory": (arguments.draft_tokens, arguments.draft_rounds, {}),
-        "on disk": (
-            -(-arguments.draft_tokens // 2),
-            arguments.draft_rounds,
-            {"kv_memory": arguments.draft_budget * MIB},
-        ),
+    places: dict[str, tuple[int, dict[str, int]]] = {
+        "in memory": (arguments.draft_tokens, {}),
+        "on disk": (-(-arguments.draft_tokens // 2), {"kv_memory": arguments.draft_budget * MIB}),
     }
     arguments.tier_dir.mkdir(parents=True, exist_ok=True)
     # Every engine finds the document there, once the first has computed it.
     with tempfile.TemporaryDirectory(dir=arguments.tier_dir) as kv_dir:
-        for place, (new_tokens, rounds, budget) in places.items():
+        for place, (new_tokens, budget) in places.items():
             say(f"Speculative decoding, {place}")
             job = {
                 "model": str(prepared("folder", model)),
                 "tokens": arguments.draft_prompt,
                 "new_tokens": new_tokens,
-                "rounds": rounds,
+                "rounds": arguments.draft_rounds,
                 "options": {"threads": arguments.threads, "kv_dir": kv_dir, **budget},
             }
             try:
