@@ -6,6 +6,7 @@
 #include <new>
 #include <vector>
 
+#include "backends/cpu/cpu_backend.h"
 #include "core/error.h"
 #include "core/numbers.h"
 #include "engine/gpu_memory.h"
@@ -36,7 +37,7 @@ Config supported_config(const std::filesystem::path& folder, const EngineOptions
 std::string processor_of(const DeviceInfo& device) {
   if (!device.name.empty()) return device.name;
   const std::string name = chosen_instruction_set();
-  return name == "avx512zen" ? "avx512" : name;
+  return name == "reference" ? name : rounding_of(name);
 }
 
 // Ranks that round differently could choose different experts or keys.

@@ -7,7 +7,9 @@
 #include <cstdlib>
 #include <map>
 #include <random>
+#include <set>
 
+#include "backends/cpu/cpu_backend.h"
 #include "core/error.h"
 #include "engine/harness.h"
 #include "engine/runner.h"
@@ -328,13 +330,11 @@ struct Hashes {
   bool operator==(const Hashes&) const = default;
 };
 
-// `make test-emulated` runs the row of NEON.
+// By rounding_of. `make test-emulated` runs the row of NEON.
 constexpr int kStoredVersion = 3;
 const std::map<std::string, Hashes> kStoredHashes{
     {"avx2", {0xDD7C345104E87500, 0x33C8E0BA12477BBE, 0xD8AC9C3D1048360C}},
     {"avx512", {0xB92CB66A9875BC20, 0x2E1CAC102BFA6379, 0x936C572641C73528}},
-    {"avx512bw", {0xB92CB66A9875BC20, 0x2E1CAC102BFA6379, 0x936C572641C73528}},
-    {"avx512zen", {0xB92CB66A9875BC20, 0x2E1CAC102BFA6379, 0x936C572641C73528}},
     {"baseline", {0xCEF70A3EF70873C1, 0xD077EDEED83A0FB0, 0x9621B6EA08EC03EE}},
     {"neon", {0xBF303DB661458421, 0xC3EC0FC16EF39A47, 0x5353477861ABB9DD}},
 };
@@ -376,15 +376,19 @@ uint64_t hash_of_deepseek() {
 TEST(ArithmeticVersion, ChangesWheneverTheBitsDo) {
   const SystemInfo system = system_info();
   std::map<std::string, Hashes> hashes = kStoredHashes;
+  std::set<std::string> run;
   for (const std::string& name : system.instruction_sets) {
     const ForcedInstructionSet forced(name);
-    hashes[name] = {hash_of_fixed_point(), hash_of_qwen3({.dtype = "float32"}), hash_of_deepseek()};
+    const Hashes found{hash_of_fixed_point(), hash_of_qwen3({.dtype = "float32"}), hash_of_deepseek()};
+    const std::string rounding = rounding_of(name);
+    if (run.insert(rounding).second) hashes[rounding] = found;
+    EXPECT_TRUE(hashes[rounding] == found) << name << " does not round as " << rounding << " does";
   }
   if (hashes == kStoredHashes && system.arithmetic_version == kStoredVersion) return;
 
   std::string rows;
   for (const auto& [name, row] : hashes) {
-    const bool is_stale = std::ranges::count(system.instruction_sets, name) == 0;
+    const bool is_stale = !run.contains(name);
     rows += text("    {{\"{}\", {{0x{:016X}, 0x{:016X}, 0x{:016X}}}}},{}\n", name, row.fixed16, row.float32,
                  row.deepseek, is_stale ? "  // not run on this processor" : "");
   }

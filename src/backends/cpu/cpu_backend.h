@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "ops/backend.h"
@@ -33,6 +34,8 @@ struct CpuOptions {
 // Of "avx512zen", "avx512", "avx512bw", "avx2", "neon" and "baseline", those that this processor runs,
 // fastest first.
 std::vector<std::string> supported_instruction_sets();
+// One name for all of those that give the same bits as this one.
+std::string rounding_of(std::string_view instruction_set);
 
 // Refuses an instruction set that is unknown or absent.
 std::unique_ptr<Backend> make_cpu_backend(const CpuOptions& options);

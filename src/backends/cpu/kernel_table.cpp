@@ -51,4 +51,8 @@ std::vector<std::string> supported_instruction_sets() {
   return names;
 }
 
+std::string rounding_of(std::string_view instruction_set) {
+  return std::string(cpu::kernel_table(instruction_set).rounds_as);
+}
+
 }  // namespace farspan

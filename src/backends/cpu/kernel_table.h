@@ -219,6 +219,7 @@ struct KernelTable {
   }
 
   std::string_view name;
+  std::string_view rounds_as;  // tables that share it give the same bits
   std::array<ProductKernels, 4> products;
   // In fixed point, for one band of rows and widths of whole panels. It reads no blocks.
   void (*stream_tile)(const TileAttention& tile, const StreamedRows& stored);

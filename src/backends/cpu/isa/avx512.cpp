@@ -25,7 +25,7 @@ FARSPAN_INLINE Ints add_quad_products(Ints sums, Ints a, Ints b) {
 }  // namespace
 
 constinit const KernelTable kAvx512Kernels = make_table("avx512");
-constinit const KernelTable kAvx512ZenKernels = make_table<Crossed>("avx512zen");
+constinit const KernelTable kAvx512ZenKernels = make_table<Crossed>("avx512zen", "avx512");
 
 }  // namespace farspan::cpu
 FARSPAN_END_TARGET

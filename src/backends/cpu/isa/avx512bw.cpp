@@ -25,7 +25,7 @@ FARSPAN_INLINE Ints add_quad_products(Ints sums, Ints a, Ints b) {
 
 }  // namespace
 
-constinit const KernelTable kAvx512BwKernels = make_table("avx512bw");
+constinit const KernelTable kAvx512BwKernels = make_table("avx512bw", "avx512");
 
 }  // namespace farspan::cpu
 FARSPAN_END_TARGET

@@ -31,8 +31,9 @@ constexpr ProductKernels product_kernels() {
 
 // Many rows multiply weights and pages of fewer than 16 bits as E, once those are expanded.
 template <class E = Fixed16>
-constexpr KernelTable make_table(std::string_view name) {
+constexpr KernelTable make_table(std::string_view name, std::string_view rounds_as = {}) {
   return {name,
+          rounds_as.empty() ? name : rounds_as,
           {product_kernels<Float32>(),
            product_kernels<Fixed16>(),
            {12, round_left<E>, round_row<E, 12>, pack_strip<Fixed12>, multiply_panel<Fixed12, E>,
