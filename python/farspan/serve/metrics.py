@@ -19,6 +19,8 @@ _COUNTERS = {
     "prompt_tokens": "Prompt tokens, cached ones included",
     "cached_tokens": "Prompt tokens that came from the prefix cache",
     "generated_tokens": "Generated tokens",
+    "drafted_tokens": "Tokens guessed from the context",
+    "accepted_drafts": "Guesses that were right",
     "steps": "Forward passes",
     "preemptions": "Sequences that gave up their pages to older ones",
     "disk_bytes_read": "Bytes read from the disk tier",

@@ -161,6 +161,7 @@ def test_metrics(chat_model, tmp_path):
         "cached_tokens_total": 128,
         "generated_tokens_total": 10,
         "requests_waiting": 0,
+        "accepted_drafts_total": 0,
     }
     counts |= {
         "time_to_first_token_seconds_count": 2,
