@@ -27,6 +27,7 @@ struct Footprint {
   int64_t context = 0;
   std::string kv_cache_dtype;  // "auto" resolved
   int64_t weight_bytes = 0;    // in the formats that the config names, less what is never read
+  int64_t weight_memory = 0;   // at the bits in which the engine holds them
   bool weights_fit = false;    // in memory; if not, they are read from their files as they are needed
   std::vector<TrackFootprint> tracks;
   int64_t kv_bytes_per_token = 0;

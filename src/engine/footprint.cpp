@@ -79,6 +79,7 @@ Footprint footprint(const std::filesystem::path& folder, std::optional<int64_t> 
       .context = tokens,
       .kv_cache_dtype = std::string(name_of(format)),
       .weight_bytes = spec.weights.stored_bytes,
+      .weight_memory = resources.weight_memory,
       .weights_fit = resources.weights_fit,
       .tracks = tracks_by_kind(layout, tokens),
       .kv_bytes_per_token = ceil_div(layout.page_bytes, layout.page_tokens),

@@ -118,13 +118,15 @@ Resources divide_resources(const EngineOptions& options, const Host& host, const
   const int64_t common = weights.common_values * bits.weights / 8;
   // A float for each group of channels.
   const int64_t scales = (weights.common_values + weights.expert_values) / (bits.weights == 8 ? 16 : 64);
-  const int64_t left = memory - scratch - kBuffers - weights.bytes_if_packed(bits.weights) - scales;
+  const int64_t packed = weights.bytes_if_packed(bits.weights) + scales;
+  const int64_t left = memory - scratch - kBuffers - packed;
   const bool fits = left >= memory / 10;
   const Packing if_later = fits || common <= memory / 4 ? Packing::at_first_use : Packing::at_each_use;
   // Weights that stay in their files need most of the memory as file cache.
   return {.threads = options.threads.value_or(std::min(host.threads, kMostThreads)),
           .packing = fits && weights.coded_bytes == 0 ? Packing::at_load : if_later,
           .bits = bits,
+          .weight_memory = packed,
           .weights_fit = fits,
           .spare_memory = fits ? left / 3 * 2 : memory / 4,
           .step_scratch = scratch};

@@ -32,6 +32,7 @@ struct Resources {
   int threads = 1;
   Packing packing = Packing::at_load;
   StoredBits bits{};
+  int64_t weight_memory = 0;  // bytes, if all are in memory
   bool weights_fit = true;
   int64_t spare_memory = 0;  // bytes that the cache may take when kv_memory is unset
   int64_t step_scratch = 0;  // bytes

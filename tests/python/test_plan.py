@@ -74,6 +74,16 @@ def test_a_dense_model(plan, folder_of):
     assert result["notes"] == ["The weights fit in memory.", "The cache fits."]
 
 
+@pytest.mark.parametrize(("option", "value"), [("dtype", "auto"), ("dtype", "float16"), ("quantization", "int8")])
+def test_the_weights_take_the_memory_that_was_planned(plan, tmp_path, option, value):
+    from checkpoints import random_checkpoint  # PyTorch takes seconds to import
+
+    folder = random_checkpoint("qwen3", tmp_path, hidden_size=256, intermediate_size=256, head_dim=64)
+    with LLM(folder, **{option: value}) as llm:
+        held = llm.info()["weight_bytes"]
+    assert plan(folder, f"--{option}", value)["weight_memory"] == pytest.approx(held, rel=0.01)
+
+
 def test_the_windows_of_v4_stay_bounded_while_its_other_tracks_grow(plan, folder_of):
     short, long = (plan(folder_of(V4), "--context", context) for context in ("128K", "1M"))
     assert (long["context"], long["kv_cache_dtype"]) == (2**20, "fp8")
