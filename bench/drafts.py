@@ -73,8 +73,8 @@ def answers(
     with LLM(model, **options) as plain, LLM(model, **options, speculative="ngram") as drafting:
         assert plain.tokenizer
         for task, prompt in prompts(plain.tokenizer, tokens).items():
-            for _ in range(rounds):
-                for llm in (plain, drafting):
+            for turn in range(rounds):
+                for llm in (drafting, plain) if turn % 2 else (plain, drafting):
                     found = answer(llm, prompt, new_tokens, Path(options["kv_dir"]))
                     yield {
                         "task": task,

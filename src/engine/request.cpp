@@ -48,8 +48,8 @@ void Generation::read(int64_t position, std::span<const float> logits, Sampler& 
   }
 }
 
-std::vector<Token> Generation::draft(int64_t others) const {
-  return draft_from_context(tokens_, prompt_length_ + max_tokens_ - std::ssize(tokens_) - 1, others);
+std::vector<Token> Generation::draft(int64_t extra) const {
+  return draft_from_context(tokens_, prompt_length_ + max_tokens_ - std::ssize(tokens_) - 1, extra);
 }
 
 void LogitsRequest::read(int64_t position, std::span<const float> logits, Sampler& /*sampler*/,

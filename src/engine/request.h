@@ -22,8 +22,8 @@ class Request {
   virtual void prepare(Watch& /*watch*/, const Batch& /*batch*/, int64_t /*begin*/, int64_t /*end*/) {}
   // Notes in `update` what the logits at `position` yield. If the step is abandoned, they come again.
   virtual void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) = 0;
-  // Between steps: guesses at what follows its latest token, when so many other requests are running.
-  virtual std::vector<Token> draft(int64_t /*others*/) const { return {}; }
+  // Between steps: guesses at what follows its latest token, so many more or fewer than usual.
+  virtual std::vector<Token> draft(int64_t /*extra*/) const { return {}; }
 };
 
 class Generation final : public Request {
@@ -34,7 +34,7 @@ class Generation final : public Request {
 
   int64_t first_output() const override { return params_.prompt_logprobs ? 0 : prompt_length_ - 1; }
   void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) override;
-  std::vector<Token> draft(int64_t others) const override;
+  std::vector<Token> draft(int64_t extra) const override;
 
  private:
   std::vector<Token> tokens_;  // the prompt, then what has been drawn

@@ -38,6 +38,12 @@ void Scheduler::propose(SequenceId id, std::span<const int32_t> drafts) {
   running_.at(id).drafts.assign(drafts.begin(), drafts.end());
 }
 
+// Drafts use the arithmetic that a step has to spare: more while it waits for the disk, less in a batch.
+int64_t Scheduler::extra_drafts(SequenceId id) const {
+  const bool waits_for_disk = options_.is_dense && running_.at(id).length() / 2 > options_.tokens_in_memory;
+  return (waits_for_disk ? 2 : 0) - (running() - 1) / 2;
+}
+
 void Scheduler::keep_drafts(SequenceId id, int64_t count) {
   Sequence& sequence = running_.at(id);
   FARSPAN_INVARIANT(sequence.computed == sequence.length() && sequence.length() + count <= sequence.planned);

@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include <numeric>
+
 #include "engine/harness.h"
 
 namespace farspan {
@@ -9,21 +11,43 @@ namespace {
 
 using testing::ElementsAre;
 using testing::IsEmpty;
+using testing::SizeIs;
 
-TEST(DraftFromContext, ContinuesTheLongestMatchAndGrowsWithIt) {
-  const Tokens context{1, 2, 3, 4, 5, 6, 7, 8, 0, 3, 4, 5, 9, 9};
-  const auto after = [&](const Tokens& end, int64_t most = 7, int64_t others = 0) {
-    Tokens tokens = context;
-    tokens.insert(tokens.end(), end.begin(), end.end());
-    return draft_from_context(tokens, most, others);
-  };
-  EXPECT_THAT(after({4, 5}), IsEmpty());
-  EXPECT_THAT(after({3, 4, 5}), ElementsAre(9));
-  EXPECT_THAT(after({1, 2, 3, 4, 5}), ElementsAre(6, 7, 8));
-  EXPECT_THAT(after({1, 2, 3, 4, 5}, 2), ElementsAre(6, 7));
-  EXPECT_THAT(after({1, 2, 3, 4, 5}, 7, 6), IsEmpty());
+// After a context that counts from 1 to 40.
+Tokens drafts_after(const Tokens& end, int64_t most = 7, int64_t extra = 0) {
+  Tokens tokens(40);
+  std::iota(tokens.begin(), tokens.end(), 1);
+  tokens.insert(tokens.end(), end.begin(), end.end());
+  return draft_from_context(tokens, most, extra);
+}
+
+TEST(DraftFromContext, GrowsWithTheMatch) {
+  EXPECT_THAT(drafts_after({4, 5}), IsEmpty());
+  EXPECT_THAT(drafts_after({3, 4, 5}), ElementsAre(6));
+  EXPECT_THAT(drafts_after({1, 2, 3, 4, 5, 6, 7}), ElementsAre(8, 9, 10));
+  EXPECT_THAT(drafts_after({1, 2, 3, 4, 5, 6, 7}, 2), ElementsAre(8, 9));
+  EXPECT_THAT(drafts_after({1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}), SizeIs(7));
   EXPECT_THAT(draft_from_context(Tokens(100, 4), 99, 0), ElementsAre(4, 4, 4, 4, 4, 4, 4));
-  EXPECT_THAT(draft_from_context(Tokens{4}, 7, 0), IsEmpty());
+}
+
+TEST(DraftFromContext, TakesExtraDraftsOnlyFromAMatch) {
+  EXPECT_THAT(drafts_after({1, 2, 3, 4, 5, 6, 7}, 7, -3), IsEmpty());
+  EXPECT_THAT(drafts_after({5}, 7, 2), ElementsAre(6, 7));
+  EXPECT_THAT(drafts_after({99}, 7, 2), IsEmpty());
+  EXPECT_THAT(draft_from_context(Tokens{4}, 7, 2), IsEmpty());
+}
+
+TEST(DraftFromContext, KeepsItsPlaceAcrossAnEdit) {
+  EXPECT_THAT(drafts_after({1, 2, 3, 4, 5, 6, 7, 8, 99}), ElementsAre(10, 11));     // replaced
+  EXPECT_THAT(drafts_after({1, 2, 3, 4, 5, 6, 7, 8, 99, 9}), ElementsAre(10, 11));  // added
+  EXPECT_THAT(drafts_after({1, 2, 3, 4, 5, 6, 7, 8, 10}), ElementsAre(11, 12));     // left out
+  EXPECT_THAT(drafts_after({1, 2, 3, 4, 5, 6, 7, 8, 96, 97, 98, 99}), IsEmpty());
+}
+
+TEST(DraftFromContext, PrefersTheCloserMatchAndThenTheLater) {
+  EXPECT_THAT(drafts_after({99, 3, 4, 5, 77, 99, 3, 4, 5}, 1), ElementsAre(77));
+  EXPECT_THAT(drafts_after({99, 3, 4, 5, 77, 2, 3, 4, 5}, 1), ElementsAre(6));
+  EXPECT_THAT(drafts_after({99, 3, 4, 5, 77, 88, 89, 90, 91, 92, 3, 4, 5}, 1), ElementsAre(77));
 }
 
 // A negative penalty makes even a random model repeat itself.

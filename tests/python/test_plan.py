@@ -74,7 +74,9 @@ def test_a_dense_model(plan, folder_of):
     assert result["notes"] == ["The weights fit in memory.", "The cache fits."]
 
 
-@pytest.mark.parametrize(("option", "value"), [("dtype", "auto"), ("dtype", "float16"), ("quantization", "int8")])
+@pytest.mark.parametrize(
+    ("option", "value"), [("dtype", "auto"), ("dtype", "float16"), ("quantization", "int8")]
+)
 def test_the_weights_take_the_memory_that_was_planned(plan, tmp_path, option, value):
     from checkpoints import random_checkpoint  # PyTorch takes seconds to import
 
