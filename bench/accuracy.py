@@ -7,7 +7,7 @@ import json
 import random
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -20,6 +20,7 @@ from bench.checkpoints import model_folder
 from bench.contenders.farspan_engine import INT8
 
 OUTLIER = 64
+VARIANTS = {"float16": {"dtype": "float16"}, "fp8": {"kv_cache_dtype": "fp8"}, "int8": INT8}
 
 
 def default_text() -> str:
@@ -94,14 +95,11 @@ def divergences(
     folder: Path,
     ids: Sequence[int],
     threads: int | None = None,
-    *,
-    with_fp8: bool = False,
-    with_int8: bool = False,
+    variants: Iterable[str] = (),
 ) -> dict[str, float]:
     """Of transformers in `bfloat16`, of Farspan's `tuned` path, and of that with outliers `planted`.
 
-    On request, also of the last two with the FP8 cache (`fp8` and `fp8, planted`), and with 8-bit weights and
-    cache (`int8` and `int8, planted`).
+    Each of the `variants` adds two more, such as `fp8` and `fp8, planted`.
     """
     reference = oracle_logits(folder, ids)
 
@@ -109,9 +107,6 @@ def divergences(
         with farspan.LLM(model, threads=threads, **options) as llm:
             return mean_divergence(reference, torch.from_numpy(llm.logits(ids)))
 
-    variants = {"fp8": {"kv_cache_dtype": "fp8"}} if with_fp8 else {}
-    if with_int8:
-        variants["int8"] = INT8
     with tempfile.TemporaryDirectory() as scratch:
         planted = plant_outliers(folder, Path(scratch))
         kl = {
@@ -119,7 +114,8 @@ def divergences(
             "tuned": of_farspan(folder),
             "planted": of_farspan(planted),
         }
-        for name, options in variants.items():
+        for name in variants:
+            options = VARIANTS[name]
             kl |= {name: of_farspan(folder, **options), f"{name}, planted": of_farspan(planted, **options)}
     return kl
 
@@ -132,7 +128,7 @@ def model_and_tokens(model: str, count: int, text_file: str | None) -> tuple[Pat
 
 def main(model: str, tokens: str, threads: str, text_file: str | None = None) -> None:
     folder, ids = model_and_tokens(model, int(tokens), text_file)
-    print(json.dumps(divergences(folder, ids, int(threads), with_fp8=True, with_int8=True)))
+    print(json.dumps(divergences(folder, ids, int(threads), VARIANTS)))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ ROWS = {
     "bfloat16": "transformers, bfloat16",
     "tuned": "Farspan",
     "planted": "Farspan, outliers planted",
+    "float16": "16-bit weights and cache",
+    "float16, planted": "16-bit weights and cache, outliers planted",
     "fp8": "FP8 cache",
     "fp8, planted": "FP8 cache, outliers planted",
     "int8": "int8 weights and cache",

@@ -47,7 +47,7 @@ def test_outliers_from_key_norms_and_biases(family, tmp_path):
 
 def test_outliers_do_not_hurt_the_fp8_cache(tmp_path):
     folder = random_checkpoint("qwen3", tmp_path, dtype="bfloat16", hidden_size=256, head_dim=128)
-    kl = accuracy.divergences(folder, random_tokens(256), with_fp8=True)
+    kl = accuracy.divergences(folder, random_tokens(256), variants=["fp8"])
     assert kl["tuned"] < kl["fp8, planted"] < 1.2 * kl["fp8"], kl
 
 
