@@ -36,6 +36,8 @@ TASKS = {
         "The keeper of the lighthouse climbs",
     ),
     "other": ("Now write a long, new story about a fox who learns to bake bread.", "Once upon a time, a fox"),
+    # It repeats itself in short runs, which invite wrong drafts.
+    "other code": ("Now write a Python class for a linked list.", "```python\nclass Node:"),
 }
 
 
