@@ -133,7 +133,7 @@ SchedulerOptions size_scheduler(const CacheSize& size, const Resources& resource
   if (disk == nullptr) return options;
   options.cache.pages = std::min(kMostPages, size.ledger.pages + disk->capacity(size.ledger.pages));
   options.tokens_in_memory = size.tiers.scanned_slots * size.ledger.page_tokens;
-  options.is_dense = std::ranges::none_of(spec.tracks, &TrackSpec::value_in_key);
+  options.has_light_attention = std::ranges::none_of(spec.tracks, &TrackSpec::value_in_key);
   return options;
 }
 

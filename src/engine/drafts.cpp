@@ -23,8 +23,8 @@ struct Alignment {
   int64_t next = 0;  // the position after it
 };
 
-// The earlier place that is most like the end of `tokens`, the latest among equals. A few passes over the ids
-// are a thousandth of a pass over their keys, so there is no index.
+// The earlier place that is most like the end of `tokens`, the latest among equals. These passes over the ids
+// cost little beside a step's pass over their keys, so there is no index.
 Alignment align_end(std::span<const Token> tokens) {
   const int64_t length = std::ssize(tokens);
   // At j + 2, the score of the best alignment that ends at position j.

@@ -206,7 +206,7 @@ void StepLoop::deliver(const Chunk& chunk, Entry& entry, Updates updates) {
   } else if (last.token) {
     scheduler_.append(chunk.sequence, *last.token);
     if (runner_.speculates())
-      scheduler_.propose(chunk.sequence, entry.request->draft(scheduler_.extra_drafts(chunk.sequence)));
+      scheduler_.propose(chunk.sequence, entry.request->draft(scheduler_.extra_drafts()));
   }
   for (Update& update : updates) {
     update.request = chunk.sequence;

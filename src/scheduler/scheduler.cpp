@@ -39,9 +39,12 @@ void Scheduler::propose(SequenceId id, std::span<const int32_t> drafts) {
 }
 
 // Drafts use the arithmetic that a step has to spare: more while it waits for the disk, less in a batch.
-int64_t Scheduler::extra_drafts(SequenceId id) const {
-  const bool waits_for_disk = options_.is_dense && running_.at(id).length() / 2 > options_.tokens_in_memory;
-  return (waits_for_disk ? 2 : 0) - (running() - 1) / 2;
+int64_t Scheduler::extra_drafts() const {
+  constexpr int64_t kMostFewer = 5;  // so that an exact copy has some in any batch
+  int64_t tokens = 0;
+  for (const auto& [id, sequence] : running_) tokens += sequence.computed;
+  const bool waits_for_disk = options_.has_light_attention && tokens / 2 > options_.tokens_in_memory;
+  return (waits_for_disk ? 2 : 0) - std::min((running() - 1) / 2, kMostFewer);
 }
 
 void Scheduler::keep_drafts(SequenceId id, int64_t count) {

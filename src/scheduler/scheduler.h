@@ -24,7 +24,7 @@ struct SchedulerOptions {
   double step_seconds = 1;
   // If the running sequences have more, each step reads some from a lower tier.
   int64_t tokens_in_memory = std::numeric_limits<int64_t>::max();
-  bool is_dense = true;  // attention does little arithmetic for each byte that it reads
+  bool has_light_attention = true;  // with little arithmetic for each byte of the cache that it reads
 };
 
 // The part of one sequence that a step computes.
@@ -58,7 +58,7 @@ class Scheduler {
   void propose(SequenceId id, std::span<const int32_t> drafts);
   void keep_drafts(SequenceId id, int64_t count);
   // How many more drafts are worth trying than for a lone sequence in memory. Negative in a batch.
-  int64_t extra_drafts(SequenceId id) const;
+  int64_t extra_drafts() const;
   void remove(SequenceId id);
 
   // While watched, sequences that start compute all their tokens, and take none from the cache. No draft is

@@ -80,7 +80,9 @@ def test_a_dense_model(plan, folder_of):
 def test_the_weights_take_the_memory_that_was_planned(plan, tmp_path, option, value):
     from checkpoints import random_checkpoint  # PyTorch takes seconds to import
 
-    folder = random_checkpoint("qwen3", tmp_path, hidden_size=256, intermediate_size=256, head_dim=64)
+    folder = random_checkpoint(
+        "qwen3", tmp_path, dtype="bfloat16", hidden_size=256, intermediate_size=256, head_dim=64
+    )
     with LLM(folder, **{option: value}) as llm:
         held = llm.info()["weight_bytes"]
     assert plan(folder, f"--{option}", value)["weight_memory"] == pytest.approx(held, rel=0.01)

@@ -40,8 +40,12 @@ def test_drafts_over_a_cache_on_disk(tiny_model, tmp_path, size):
     )
     with LLM(tiny_model, tensor_parallel_size=size) as llm:
         expected = llm.generate(*prompt, use_tqdm=False)
+    with LLM(tiny_model, speculative="ngram") as llm:
+        llm.generate(*prompt, use_tqdm=False)
+        in_memory = llm.stats()
     with LLM(
         tiny_model, tensor_parallel_size=size, kv_memory="700KiB", kv_dir=tmp_path, speculative="ngram"
     ) as llm:
         assert llm.generate(*prompt, use_tqdm=False) == expected
         assert llm.stats()["accepted_drafts"] > 0 < llm.stats()["disk_bytes_read"]
+        assert llm.stats()["drafted_tokens"] > in_memory["drafted_tokens"]

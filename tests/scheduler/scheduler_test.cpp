@@ -183,19 +183,21 @@ const SchedulerOptions kRoomy{.cache = {.pages = 1024},
 SchedulerOptions with_pages(int64_t pages) { return {.cache = {.pages = pages, .page_tokens = 16}}; }
 
 TEST(Scheduler, AsksForMoreDraftsWhileItWaitsForTheDiskAndForFewerInABatch) {
-  const auto extra_drafts = [](int64_t tokens_in_memory, bool is_dense, int sequences) {
+  const auto extra_drafts = [](int64_t tokens_in_memory, bool light, int sequences) {
     SchedulerOptions options = kRoomy;
     options.tokens_in_memory = tokens_in_memory;
-    options.is_dense = is_dense;
+    options.has_light_attention = light;
     Simulation simulation(options);
-    for (int i = 0; i < sequences; ++i) simulation.add(runs({i}, 64), 10);
+    for (int i = 0; i < sequences; ++i) simulation.add(runs({i}, 16), 10);
     simulation.step();
-    return simulation.scheduler.extra_drafts(0);
+    return simulation.scheduler.extra_drafts();
   };
-  EXPECT_EQ(extra_drafts(48, true, 1), 0);
-  EXPECT_EQ(extra_drafts(16, true, 1), 2);
-  EXPECT_EQ(extra_drafts(16, false, 1), 0);
+  EXPECT_EQ(extra_drafts(12, true, 1), 0);
+  EXPECT_EQ(extra_drafts(12, true, 2), 2);
+  EXPECT_EQ(extra_drafts(4, true, 1), 2);
+  EXPECT_EQ(extra_drafts(4, false, 1), 0);
   EXPECT_EQ(extra_drafts(1000, true, 5), -2);
+  EXPECT_EQ(extra_drafts(1000, true, 20), -5);
 }
 
 TEST(Scheduler, AShortRequestDoesNotWaitForALongPrefill) {

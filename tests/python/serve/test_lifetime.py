@@ -149,6 +149,14 @@ def test_a_step_that_fails_is_reported_and_the_server_goes_on(server):
     assert ask(server.client, "a").usage.completion_tokens == 16
 
 
+def test_metrics_count_drafts(chat_model):
+    with serving(chat_model, speculative="ngram") as server:
+        ask(server.client, PROMPT, max_tokens=100, temperature=0, presence_penalty=-2)
+        metrics, stats = server.metrics(), server.llm.stats()
+    assert metrics["farspan_drafted_tokens_total"] == stats["drafted_tokens"]
+    assert metrics["farspan_accepted_drafts_total"] == stats["accepted_drafts"] > 0
+
+
 def test_metrics(chat_model, tmp_path):
     with serving(chat_model, kv_dir=tmp_path) as server:
         for _ in range(2):
@@ -161,7 +169,6 @@ def test_metrics(chat_model, tmp_path):
         "cached_tokens_total": 128,
         "generated_tokens_total": 10,
         "requests_waiting": 0,
-        "accepted_drafts_total": 0,
     }
     counts |= {
         "time_to_first_token_seconds_count": 2,
