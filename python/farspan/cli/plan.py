@@ -56,9 +56,8 @@ def _print_plan(plan: Plan) -> None:
     print_table(rows)
     growth = f"{plan['kv_cache_dtype']}, growing by {plan['kv_bytes_per_token']:,} bytes a token"
     print(f"\nCache    {format_size(plan['cache_bytes'])} ({growth})")
-    print(
-        f"Weights  {format_size(plan['weight_bytes'])} stored, {format_size(plan['weight_memory'])} if held in memory"
-    )
+    stored, held = format_size(plan["weight_bytes"]), format_size(plan["weight_memory"])
+    print(f"Weights  {stored} stored, {held} if held in memory")
     budget = format_size(plan["cache_budget"])
     print(f"Memory   {format_size(plan['available_memory'])} available; the cache's budget is {budget}")
     if ranks > 1:
