@@ -6,6 +6,7 @@ from typing import Any
 
 from farspan import LLM, Tokenizer, _checks
 from farspan._sampling import recommended_sampling
+from farspan._text.windows import TooManyTokens, encode_within
 from farspan.serve.errors import ApiError
 from farspan.serve.markup import MARKUP_TOKENS
 from farspan.serve.token_texts import TokenTexts
@@ -15,8 +16,9 @@ class ServedModel:
     def __init__(self, llm: LLM, names: Sequence[str]) -> None:
         self.llm = llm
         self.names = list(names)
-        self.max_model_len: int = llm.info()["max_model_len"]
         self.capacity: int = llm.info()["kv_capacity_tokens"]
+        # The tokens of a prompt and its answer that can be served, which a small cache limits too.
+        self.max_model_len: int = min(llm.info()["max_model_len"], self.capacity)
         self.token_texts = TokenTexts(llm.tokenizer)
         recommended = recommended_sampling(llm.folder)
         self.sampling = recommended if recommended.pop("do_sample") else {}
@@ -32,13 +34,31 @@ class ServedModel:
         return self.llm.tokenizer
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """A text that cannot fit is refused before it takes seconds and gigabytes to encode."""
-        tokenizer = self.tokenizer_for("text")
-        if len(text) > max(2**16, 4 * self.max_model_len * self.token_texts.longest):
-            raise ValueError(
-                f"the prompt has {len(text)} characters, but max_model_len is {self.max_model_len} tokens"
-            )
-        return tokenizer.encode(_checks.text("prompt", text), add_special_tokens) if text else []
+        """A text that cannot fit is refused as soon as enough of it has been read to tell."""
+        backend = self.tokenizer_for("text")._backend
+        if not _checks.text("prompt", text):
+            return []  # It is refused later, even if the tokenizer would add a token.
+        try:
+            return encode_within(backend, text, self.max_prompt_tokens, add_special_tokens=add_special_tokens)
+        except TooManyTokens as error:
+            raise self.too_long("prompt", str(error)) from None
+
+    @property
+    def max_prompt_tokens(self) -> int:
+        return self.max_model_len - 1
+
+    def check_length(self, ids: Sequence[int]) -> None:
+        """Refuses a prompt of token ids that leaves no room for an answer."""
+        if len(ids) > self.max_prompt_tokens:
+            raise self.too_long("prompt", f"{len(ids)} tokens")
+
+    def too_long(self, param: str, length: str) -> ApiError:
+        """Clients know the first sentence and the code from OpenAI, and then shorten their history."""
+        message = (
+            f"This model's maximum context length is {self.max_model_len} tokens. However, the prompt has "
+            f"{length}, which leaves no room for an answer. Please reduce the length of the {param}."
+        )
+        return ApiError(400, message, param=param, code="context_length_exceeded")
 
     def card(self, name: str) -> dict[str, Any]:
         if name not in self.names:

@@ -1,12 +1,14 @@
-"""From generated tokens to text that is safe to show: whole characters, and no part of a stop string."""
+"""From generated tokens to whole characters."""
 
 from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
-from farspan._tokenizer import Tokenizer
+if TYPE_CHECKING:
+    from farspan._tokenizer import Tokenizer
 
 _REPLACEMENT = "\ufffd"
-_MOST_CONTEXT_TOKENS = 8
-_MOST_PENDING_TOKENS = 64
+_MAX_CONTEXT_TOKENS = 8
+_MAX_PENDING_TOKENS = 64
 
 
 class Detokenizer:
@@ -18,7 +20,7 @@ class Detokenizer:
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        tokenizer: "Tokenizer",
         prompt: Sequence[int],
         *,
         skip_special_tokens: bool,
@@ -44,7 +46,7 @@ class Detokenizer:
             self._context, self._pending, self._given = self._pending, [], 0
         else:
             self._given += len(new)
-        return new + self._release_old_bytes(text) if len(self._pending) > _MOST_PENDING_TOKENS else new
+        return new + self._release_old_bytes(text) if len(self._pending) > _MAX_PENDING_TOKENS else new
 
     def flush(self) -> str:
         """What is left at the end: U+FFFD for a character that was cut off."""
@@ -75,33 +77,8 @@ class Detokenizer:
         return text[len(before) :] if text.startswith(before) else self._tokenizer.decode(self._pending)
 
     def _last_whole_characters(self, prompt: Sequence[int]) -> list[int]:
-        tail = list(prompt[-_MOST_CONTEXT_TOKENS:])
+        tail = list(prompt[-_MAX_CONTEXT_TOKENS:])
         for count in range(1, len(tail) + 1):
             if _REPLACEMENT not in self._tokenizer.decode(tail[-count:]):
                 return tail[-count:]
         return []
-
-
-class StopStrings:
-    """Passes text on up to the first stop string, holding back what may turn out to begin one."""
-
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self._held = ""
-        self.found = False
-
-    def add(self, new: str) -> str:
-        text = self._held + new
-        starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
-        if starts:
-            self.found, self._held = True, ""
-            return text[: min(starts)]
-        safe = next((i for i in range(len(text)) if self._begins_a_stop(text[i:])), len(text))
-        self._held = text[safe:]
-        return text[:safe]
-
-    def flush(self) -> str:
-        return self._held
-
-    def _begins_a_stop(self, text: str) -> bool:
-        return any(stop.startswith(text) for stop in self._stops)
