@@ -1,4 +1,4 @@
-"""The arrays that a hook is given and returns."""
+"""The arrays that a hook is given, edits and returns."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farspan import _checks
-from farspan._hooks import Hook
 
 
 class Positions(np.ndarray[Any, np.dtype[np.int32]]):
@@ -16,15 +15,27 @@ class Positions(np.ndarray[Any, np.dtype[np.int32]]):
     requests: NDArray[np.int64]
 
 
-def for_the_engine(fn: Hook) -> Callable[..., NDArray[Any] | None]:
+def for_the_engine(
+    fn: Callable[[str, NDArray[Any], Positions], object],
+) -> Callable[..., NDArray[Any] | None]:
+    """The new function returns the value to go on with, or None if that has the bits that it had."""
+
     def call(
         name: str, value: NDArray[Any], at: NDArray[np.int32], requests: NDArray[np.int64]
     ) -> NDArray[Any] | None:
-        shape, dtype = value.shape, value.dtype
-        positions = at.view(Positions)
-        positions.requests = requests
-        patch = fn(name, value, positions)
-        return None if patch is None else _checked_patch(name, patch, shape, dtype)
+        # An edit through a view or through PyTorch leaves no sign but in the values, so the hook gets copies.
+        array, positions = value.copy(), at.copy().view(Positions)
+        positions.requests = requests.copy()
+        returned = fn(name, array, positions)
+        if not (np.array_equal(positions, at) and np.array_equal(positions.requests, requests)):
+            raise ValueError(
+                f"a hook of {name} changed positions, which the engine fixes for the whole step; edit a copy"
+            )
+        if returned is None:
+            patch = array.reshape(value.shape)  # the hook may have set its shape
+        else:
+            patch = _checked_patch(name, returned, value.shape, value.dtype)
+        return None if np.array_equal(patch.view(np.int32), value.view(np.int32)) else patch
 
     return call
 
@@ -35,6 +46,8 @@ def _checked_patch(name: str, patch: Any, shape: tuple[int, ...], dtype: np.dtyp
         patch = (patch.float() if patch.is_floating_point() else patch).detach().cpu().numpy()
     if not isinstance(patch, np.ndarray):
         _checks.refuse(what, "an array or None", patch)
+    if np.ma.is_masked(patch):
+        _checks.refuse(what, "an array with no masked values, as `filled` gives", patch)
     if patch.shape != shape:
         _checks.refuse(what, f"of shape {shape}", patch.shape)
     if not np.can_cast(patch.dtype, dtype, "same_kind"):

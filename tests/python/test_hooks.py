@@ -26,17 +26,16 @@ def v32(tmp_path_factory):
     return random_checkpoint("deepseek_v32", tmp_path_factory.mktemp("v32"))
 
 
-def test_a_hook_gets_its_own_copy_of_each_row_with_request_and_position(llm):
+def test_a_hook_gets_each_row_with_request_and_position(llm):
     prompts = [random_tokens(20), [5, 6, 7]]
     expected = llm.generate(prompts, GREEDY, use_tqdm=False)
     rows = []
 
-    def scribble(name, array, positions):
+    def watch(name, array, positions):
         assert (name, array.dtype, array.shape[1:]) == ("layers.1.k_roped", np.float32, (2, 32))
         rows.extend(zip(positions.requests.tolist(), positions.tolist(), strict=True))
-        array[:] = 0
 
-    with llm.hook("layers.1.k_roped", scribble):
+    with llm.hook("layers.1.k_roped", watch):
         assert llm.generate(prompts, GREEDY, use_tqdm=False) == expected
     llm.logits([1])
     assert sorted(rows) == [(2, position) for position in range(22)] + [
@@ -78,6 +77,53 @@ def test_patching_a_layers_input_gives_the_other_prompts_logits(tiny_model, conv
             assert llm.logits([7, 8, 9]).tobytes() == expected.tobytes()
 
 
+def assign(array):
+    array[:, 1:] = array[:, :1]
+
+
+def assign_to_a_view(array):
+    array.T[..., 1:, :] = array.T[..., :1, :]
+
+
+def assign_in_pytorch(array):
+    tensor = torch.from_numpy(array)
+    tensor[:, 1:].copy_(tensor[:, :1].clone())
+
+
+@pytest.mark.parametrize("tap", ["layers.0.q_roped", "layers.1.out", "topk", "experts", "logits"])
+def test_an_edit_in_place_patches_the_pass_as_returning_it_does(v32, tap):
+    ids = random_tokens(20)
+    with LLM(v32) as llm:
+        plain = llm.logits(ids)
+        with llm.hook(tap, lambda name, x, _: x[:, :1].repeat(x.shape[1], 1)):
+            expected = llm.logits(ids)
+        assert np.abs(expected - plain).max() > 0.05
+        for edit in (assign, assign_to_a_view, assign_in_pytorch):
+            with llm.hook(tap, lambda name, x, _, edit=edit: edit(x)):
+                assert llm.logits(ids).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("hook", "cached"), [(lambda x: None, 32), (lambda x: x, 32), (lambda x: x * 1.0, 32), (assign, 0)]
+)
+def test_only_a_hook_that_changes_a_bit_keeps_its_request_out_of_the_cache(tiny_model, hook, cached):
+    with LLM(tiny_model, kvcache_block_size=16) as llm:
+        with llm.hook("v", lambda name, x, _: hook(x)):
+            llm.generate([random_tokens(40)], GREEDY, use_tqdm=False)
+        assert llm.generate([random_tokens(40)], GREEDY, use_tqdm=False)[0]["cached_tokens"] == cached
+
+
+def test_an_edit_that_cannot_be_used_is_refused(v32):
+    with LLM(v32) as llm:
+        for hook, words in [
+            (lambda name, x, positions: x.fill(99), "can see, got 99"),
+            (lambda name, x, positions: positions.fill(0), "layers.0.topk changed positions"),
+            (lambda name, x, positions: positions.requests.fill(-1), "layers.0.topk changed positions"),
+        ]:
+            with llm.hook("topk", hook), pytest.raises(ValueError, match=words):
+                llm.logits([1, 2, 3])
+
+
 def test_patched_logits_decide_the_token(llm):
     llm.hook("logits", lambda name, logits, _: logits + 100 * (np.arange(320) == 77))
     assert llm.generate([[1]], GREEDY, use_tqdm=False)[0]["token_ids"] == [77] * 3
@@ -101,6 +147,7 @@ def test_forcing_another_runs_choices_removes_what_their_ties_cost(v32):
     [
         ("out", lambda x: x[1:], r"layers.0.out must be of shape \(4, 64\), got \(3, 64\)"),
         ("out", lambda x: 1.0, "an array or None"),
+        ("out", lambda x: np.ma.masked_less(x, 0), "no masked values"),
         ("topk", lambda x: x.astype(float), "converts to int32"),
         ("topk", lambda x: x + 1, "one of the 1 rows that position 0 can see, got 1"),
         ("topk", lambda x: x.astype(np.int64) + 2**32, "can see"),

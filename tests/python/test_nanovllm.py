@@ -306,6 +306,10 @@ def test_the_tree_of_modules(llm):
         lambda: setattr(attn, "forward", print),
         lambda: setattr(attn, "scale", 1.0),
         lambda: setattr(layers[0], "self_attn", torch.nn.Identity()),
+        lambda: setattr(layers[0], "mlp", torch.nn.Identity()),
+        lambda: layers[0].self_attn.add_module("rotary_emb", torch.nn.Identity()),
+        lambda: model.load_state_dict({"lm_head.weight": torch.ones(1)}, strict=False),
+        lambda: layers.extend([torch.nn.Identity()]),
         lambda: layers.pop(0),
         lambda: layers.append(torch.nn.Identity()),
         lambda: attn(1, 2, 3),
@@ -376,6 +380,33 @@ def test_keywords(tiny_model, caplog):
     assert caplog.messages == ["farspan: these are ignored: swap_space"]
     with pytest.raises(ValueError, match="max_model_len must be an integer"):
         LLM(tiny_model, max_model_len="long")
+
+
+@pytest.mark.parametrize(
+    "keyword",
+    [
+        {"rope_scaling": YARN},
+        {"tokenizer": "other"},
+        {"sparse_policy": "quest"},
+        {"eos": 5},
+        {"hf_overides": {}},
+    ],
+    ids=str,
+)
+def test_a_keyword_that_may_change_the_answer_is_refused(tiny_model, keyword):
+    with pytest.raises(ValueError, match=f"keyword {next(iter(keyword))} is not supported"):
+        LLM(tiny_model, **keyword)
+
+
+def test_the_llms_seed_is_used_and_keywords_without_effect_are_accepted(tiny_model):
+    def samples(**keywords):
+        with LLM(tiny_model, **keywords) as llm:
+            return [out["token_ids"] for out in llm.generate([IDS] * 2, SamplingParams(1, 8), use_tqdm=False)]
+
+    idle = {"num_kvcache_blocks": 9, "trust_remote_code": True, "rope_scaling": None, "tokenizer": tiny_model}
+    first = samples(seed=1)
+    assert first == samples(seed=1, eos=-1, **idle) != samples(seed=2)
+    assert first[0] != first[1]
 
 
 def test_the_default_length_is_reported_but_refuses_no_prompt(tmp_path):

@@ -108,7 +108,9 @@ def test_traces_patches_and_attention_are_of_the_whole_model(model, tmp_path):
                 answer(llm, IDS[:40])
             seen = load_file(tmp_path / "trace") | {"mass": llm.attention_mass(IDS[:40], [0, 7, 30], last=3)}
             pattern = "q_roped,attn_out,x_normed" + (",qkv" if "qwen3" in model.name else "")
-            with llm.hook(pattern, lambda name, array, positions: np.roll(array, 1, axis=1)):
+            with llm.hook(
+                pattern, lambda name, array, positions: np.copyto(array, np.roll(array, 1, axis=1))
+            ):
                 return seen | {"patched": llm.logits(IDS[:40])}
 
     assert_close(look(4), look(1))

@@ -1,12 +1,18 @@
 """nano-vllm's tree of modules. They hold hooks and sizes, but no weights: the engine computes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 _USE_HOOKS = "use forward hooks on a layer, its self_attn or self_attn.attn, or llm.hook on one of llm.taps()"
+# nano-vllm's modules compute with these members, which ours lack. Setting one would change nothing.
+_ABSENT_MEMBERS = {
+    *("embed_tokens", "norm", "lm_head", "compute_logits"),
+    *("input_layernorm", "post_attention_layernorm", "mlp"),
+    *("qkv_proj", "o_proj", "q_norm", "k_norm", "rotary_emb", "k_cache", "v_cache"),
+}
 
 
 def _refuse_change(what: str) -> NoReturn:
@@ -37,12 +43,22 @@ class StandIn(nn.Module):  # type: ignore[misc]
         self.training = False
         for name, member in members.items():
             setattr(self, name, member)
-        self._fixed = {"forward", *members}
+        self._fixed = {"forward", *members, *_ABSENT_MEMBERS}
 
     def __setattr__(self, name: str, value: Any) -> None:
+        self._require_free(name)
+        super().__setattr__(name, value)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._require_free(name)
+        super().add_module(name, module)
+
+    def load_state_dict(self, *arguments: object, **options: object) -> NoReturn:
+        _refuse_change(f"the weights of {self.path}")
+
+    def _require_free(self, name: str) -> None:
         if name in vars(self).get("_fixed", ()):
             _refuse_change(f"{self.path}.{name}")
-        super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -78,10 +94,14 @@ class StandIn(nn.Module):  # type: ignore[misc]
 
 
 class Layers(nn.ModuleList):  # type: ignore[misc]
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
+        super().__init__()
+        super().extend(layers)
+
     def _refuse(self, *arguments: object) -> NoReturn:
         _refuse_change("the list of layers")
 
-    __setitem__ = __delitem__ = append = insert = _refuse
+    __setitem__ = __delitem__ = append = extend = insert = _refuse
 
 
 def build_model(

@@ -2,10 +2,9 @@
 
 import dataclasses
 import functools
-import inspect
-import logging
 import math
 import os
+import random
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -21,13 +20,13 @@ from farspan._hub import find_config
 from farspan._llm import ParamsForEach, Prompt, _list_params
 from farspan._options import engine_options
 from farspan.compat.nanovllm._bridge import Bridge
+from farspan.compat.nanovllm._keywords import FARSPAN_KEYWORDS, farspan_keywords
 from farspan.compat.nanovllm._queue import Finished, Queue
 from farspan.compat.nanovllm._tokenizer import Tokenizer
 from farspan.compat.nanovllm.config import Config
 from farspan.compat.nanovllm.sampling_params import SamplingParams
 
-_FARSPAN_KEYWORDS = set(inspect.signature(farspan.LLM).parameters)
-_CONFIG_KEYWORDS = {field.name for field in dataclasses.fields(Config)} & _FARSPAN_KEYWORDS
+_CONFIG_KEYWORDS = {field.name for field in dataclasses.fields(Config)} & FARSPAN_KEYWORDS
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 _LARGEST_PAGE = 4096
 
@@ -43,17 +42,17 @@ class ModelRunner:
 
 
 class LLM(farspan.LLM):
-    """Takes the keywords of nano-vllm and those of Farspan. As there, others are ignored; a log line says so.
+    """Takes the keywords of nano-vllm and of Farspan, vLLM's `seed`, and others that cannot change an answer.
 
     `max_model_len` is cut to the model's length, and limits prompts alone, and only if it is given.
     """
 
     _overrun_tokens = 2**24
 
-    def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
-        given = {name: value for name, value in keywords.items() if name in _FARSPAN_KEYWORDS}
-        if ignored := sorted(keywords.keys() - given.keys()):
-            logging.getLogger("farspan").warning("farspan: these are ignored: %s", ", ".join(ignored))
+    def __init__(self, model: str | os.PathLike[str], *, seed: int | None = None, **keywords: Any) -> None:
+        given = farspan_keywords(model, keywords)
+        seed = _checks.optional(_checks.integer, "seed", seed, low=-1)
+        self._seeds = random.Random(None if seed == -1 else seed)  # for requests that have none
         super().__init__(model, **_for_farspan(model, given))
         if self.tokenizer is not None:
             self.tokenizer = Tokenizer(self.tokenizer, self.folder)
@@ -100,6 +99,12 @@ class LLM(farspan.LLM):
         super()._submit_one(job, prompt, params)
         request, reply = next(reversed(job._replies.items()))
         self._running[request] = reply
+
+    def _engine_params(self, params: farspan.SamplingParams) -> _core.SamplingParams:
+        core = super()._engine_params(params)
+        if core.seed is None:
+            core.seed = self._seeds.getrandbits(64)
+        return core
 
     def _config(self, given: Mapping[str, Any]) -> Config:
         settings = read_settings(self.folder / "config.json") | dict(given.get("hf_overrides") or {})
