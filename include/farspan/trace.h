@@ -15,7 +15,8 @@ class TraceWriter;
 // come. docs/inspecting.md has the format.
 class Trace {
  public:
-  // The engine outlives it. Throws FileError if `path` cannot be written.
+  // The engine outlives it. Throws FileError if `path` cannot be written, or is a file with anything but an
+  // earlier trace in it. Only its owner can read the new file.
   Trace(Engine& engine, const std::filesystem::path& path, std::string_view pattern = "*");
   // Unless it was closed, this leaves `path` as it was.
   ~Trace();

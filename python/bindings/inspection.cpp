@@ -4,6 +4,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
+
 #include "bindings.h"
 #include "farspan/trace.h"
 #include "gil.h"
@@ -39,6 +41,7 @@ nb::dict replay_scope(const path& folder, const EngineOptions& engine, const Rep
   const ReplayScope scope(folder, engine, options);
   nb::dict fields;
   fields["taps"] = scope.taps;
+  fields["vocab_size"] = scope.vocab_size;
   fields["layers"] = scope.extent.layers;
   fields["last_feed_forward"] = scope.extent.last_feed_forward;
   fields["head"] = scope.extent.head;
@@ -68,11 +71,15 @@ nb::dict place_fields(const Place& place, const Finding& finding, const TokenRow
   return fields;
 }
 
+// In the order of Verdict.
+constexpr std::array kVerdictNames{"ok", "unclear", "differs", "not finite", "inherited"};
+
 nb::dict finding_fields(const Finding& finding, const TokenRows& rows) {
   const Difference& difference = finding.difference;
   nb::dict fields;
   fields["tap"] = readable(finding.tap);
-  fields["agrees"] = !finding.parts_at;
+  fields["verdict"] = kVerdictNames.at(static_cast<size_t>(finding.verdict));
+  fields["agrees"] = finding.verdict == Verdict::ok;
   fields["parts_at"] =
       finding.parts_at ? nb::object(place_fields(*finding.parts_at, finding, rows)) : nb::none();
   fields["cause"] = finding.cause.empty() ? nb::none() : readable(finding.cause);
@@ -80,8 +87,7 @@ nb::dict finding_fields(const Finding& finding, const TokenRows& rows) {
   fields["profile_rows"] = finding.column_rows;
   if (difference.choices > 0) {
     fields["choices"] = difference.choices;
-    fields["overlap"] =
-        1 - static_cast<double>(difference.changed_choices) / static_cast<double>(difference.choices);
+    fields["overlap"] = 1 - difference.overall();
     return fields;
   }
   nb::dict where = place_fields(difference.max_error_at, finding, rows);
@@ -113,6 +119,7 @@ nb::dict report_of(const Compare& compare) {
   fields["precision"] = report.precision;
   fields["taps"] = taps;
   fields["notes"] = notes;
+  fields["uncompared"] = report.uncompared;
   fields["positions"] = report.rows.positions;
   return fields;
 }
@@ -132,6 +139,7 @@ void bind_inspection(nb::module_& core) {
       .def_rw("start_position", &ReplayOptions::start_position)
       .def_rw("round", &ReplayOptions::round);
   core.def("replay_scope", &replay_scope);
+  core.def("check_replay_output", &check_replay_output, Released());
   core.def("replay", &run_replay);
   core.def(
       "diff",
@@ -146,10 +154,13 @@ void bind_inspection(nb::module_& core) {
         return report_of([&] { return check_raw(folder, {start_position, partial}); });
       },
       "folder"_a, "start_position"_a.none(), "partial"_a);
+  core.def("check_tensors_output", [](const path& destination, const std::string& format) {
+    const OutputFile trial(destination, safetensors_policy(format));
+  });
   core.def(
       "save_tensors",
       [](const path& destination, const NamedTensors& tensors, const Metadata& metadata) {
-        OutputFile file(destination);
+        OutputFile file(destination, safetensors_policy(metadata.at("format")));
         write_safetensors(file, tensors, metadata);
         file.commit();
       },

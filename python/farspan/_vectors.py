@@ -44,6 +44,7 @@ MLA_BATCHES = {
 }
 MLA_HEADS = (8, 4, 2)
 
+_FORMAT = "farspan-vectors"
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 _E4M3_NAN = 0x7F
 _WEIGHT_DRAWS = 256
@@ -221,13 +222,21 @@ class Case:
     dtype: str
     recipe: Callable[[_Data], Arguments]
 
+    def paths(self, folder: Path) -> list[Path]:
+        """The file of inputs and that of expected results."""
+        return [folder / f"{self.name}.{part}.safetensors" for part in ("inputs", "expected")]
+
+    def check_paths(self, folder: Path) -> None:
+        """Raises OSError if `write` may not write there."""
+        for path in self.paths(folder):
+            _core.check_tensors_output(path, _FORMAT)
+
     def write(self, folder: Path) -> list[Path]:
-        """Returns the file of inputs and that of expected results."""
         arguments = self.recipe(_Data(self.name, self.dtype))
         tensors = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
         numbers = {name: repr(value) for name, value in arguments.items() if name not in tensors}
-        metadata = {"format": "farspan-vectors", "version": "1", "op": self.op, "precision": self.dtype}
-        inputs, expected = (folder / f"{self.name}.{part}.safetensors" for part in ("inputs", "expected"))
+        metadata = {"format": _FORMAT, "version": "1", "op": self.op, "precision": self.dtype}
+        inputs, expected = self.paths(folder)
         _save(inputs, tensors, metadata | numbers)
         _save(expected, _results_in_float32(self.op, arguments), metadata)
         return [inputs, expected]

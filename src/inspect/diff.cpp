@@ -2,36 +2,37 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
 #include <numeric>
-#include <tuple>
 
 #include "core/error.h"
 #include "core/text.h"
 #include "engine/tap_names.h"
+#include "inspect/data_flow.h"
 #include "inspect/dump.h"
 
 namespace farspan {
 namespace {
 
-// The stages of all models, and of raw folders.
-constexpr auto kForwardOrder = std::to_array<std::string_view>(
-    {"x_input", "x_normed", "q_normed", "k_normed",  "cos",          "sin",        "q_roped",
-     "k_roped", "v",        "qkv",      "latent",    "window_entry", "compressed", "index_q",
-     "index_k", "topk",     "attn_out", "final_out", "experts",      "out"});
 constexpr size_t kMostNamesInNote = 8;
-
-// What is no tap comes first.
-std::tuple<int64_t, int64_t, std::string_view> place_in_pass(std::string_view name) {
-  if (const std::optional<LayerTap> tap = LayerTap::parse(name))
-    return {tap->layer, std::ranges::find(kForwardOrder, tap->stage) - kForwardOrder.begin(), name};
-  return {name == kLogitsTap ? std::numeric_limits<int64_t>::max() : -1, 0, name};
-}
 
 std::string some_of(std::vector<std::string> names) {
   const size_t count = names.size();
   names.resize(std::min(count, kMostNamesInNote));
   return joined(names) + (count > names.size() ? text(" and {} more", count - names.size()) : "");
+}
+
+// A port is given its weights and its first input, so their agreement says nothing about it.
+bool is_given(const std::string& name, bool is_raw) {
+  const std::optional<LayerTap> tap = LayerTap::parse(name);
+  if (!tap) return name != kLogitsTap && is_raw;
+  return tap->stage == "x_input" && (is_raw || tap->layer == 0);
+}
+
+// Token ids, tables and codes have an order.
+Integers integers_of(std::string_view name) {
+  const auto mentions = [&](std::string_view word) { return name.find(word) != std::string_view::npos; };
+  const bool is_set = is_tap(name) || mentions("indices") || mentions("topk") || mentions("experts");
+  return is_set ? Integers::as_sets : Integers::in_order;
 }
 
 class Comparison {
@@ -42,13 +43,10 @@ class Comparison {
     Report report{std::string(precision.name), common_rows()};
     const std::vector<int32_t>& positions = report.rows.positions;
     tokens_ = std::max(std::ssize(report.rows.tokens), std::ssize(positions));
-    if (!a_.rows().positions.empty() && !b_.rows().positions.empty() &&
-        a_.rows().positions != b_.rows().positions) {
-      report.notes.push_back(text("the positions differ: {} starts at {}, and {} at {}", a_.name(),
-                                  a_.rows().positions[0], b_.name(), b_.rows().positions[0]));
-    }
-    note_missing(a_, b_, report);
-    note_missing(b_, a_, report);
+    note_positions(report);
+    const int64_t only_in_a = note_missing(a_, b_, report);
+    const int64_t only_in_b = note_missing(b_, a_, report);
+    report.uncompared = only_in_a + only_in_b;
 
     ErrorGrowth growth(precision, positions.empty() ? tokens_ : std::ranges::max(positions));
     for (const std::string& name : names_of(a_)) {
@@ -56,9 +54,21 @@ class Comparison {
     }
     if (!in_part_.empty())
       report.notes.push_back("compared only on the rows that both have: " + some_of(in_part_));
-    require(!report.findings.empty(),
-            "{} and {} have no stage in common{}; the first has: {}; the second: {}", a_.name(), b_.name(),
-            layer_ ? text(" in layer {}", *layer_) : "", some_of(names_of(a_)), some_of(names_of(b_)));
+    // One that holds nothing but its input may be meant to show just that. With more, its names are wrong.
+    const bool is_raw = a_.is_raw() || b_.is_raw();
+    const bool only_inputs = (is_raw || (only_in_a > 0 && only_in_b > 0)) && faults_.empty() &&
+                             std::ranges::all_of(report.findings, [&](const Finding& finding) {
+                               return is_given(finding.tap, is_raw);
+                             });
+    require(!report.findings.empty() && !only_inputs,
+            "{} and {} have no stage in common{}{}; the first has: {}; the second: {}", a_.name(), b_.name(),
+            layer_ ? text(" in layer {}", *layer_) : "", report.findings.empty() ? "" : " but inputs",
+            some_of(names_of(a_)), some_of(names_of(b_)));
+    report.doubt_weak_agreement();
+    const bool only_zeros = std::ranges::all_of(report.findings, [](const Finding& finding) {
+      return finding.difference.peak == 0 && finding.difference.choices == 0;
+    });
+    report.doubt("every finite value that was compared is zero", [&](const Finding&) { return only_zeros; });
     return report;
   }
 
@@ -69,13 +79,27 @@ class Comparison {
            std::ranges::count(raw_files({}), tap->stage, &RawFile::name) > 0;
   }
 
-  void note_missing(const Dump& own, const Dump& other, Report& report) const {
+  void note_positions(Report& report) const {
+    const std::vector<int32_t>& a = a_.rows().positions;
+    const std::vector<int32_t>& b = b_.rows().positions;
+    const auto [in_a, in_b] = std::ranges::mismatch(a, b);
+    if (in_a == a.end() || in_b == b.end()) return;
+    report.notes.push_back(text("the positions differ: at index {}, {} has {}, and {} has {}",
+                                in_a - a.begin(), a_.name(), *in_a, b_.name(), *in_b));
+  }
+
+  // Returns how many stages the other lacks.
+  int64_t note_missing(const Dump& own, const Dump& other, Report& report) const {
     std::vector<std::string> alone = names_of(own);
     std::erase_if(alone, [&](const std::string& name) {
       return other.stages().contains(name) || (own.is_raw() != other.is_raw() && !is_in_both_formats(name));
     });
     if (!alone.empty())
       report.notes.push_back(text("missing from {}, so not compared: {}", other.name(), some_of(alone)));
+    if (!own.unread().empty())
+      report.notes.push_back(
+          text("of a dtype or rank that is not compared, in {}: {}", own.name(), some_of(own.unread())));
+    return std::ssize(alone);
   }
 
   std::vector<std::string> names_of(const Dump& dump) const {
@@ -126,13 +150,14 @@ class Comparison {
   }
 
   // One may have its heads side by side. Of choices, one may leave out its padding.
-  static bool match_shapes(Tensor& a, Tensor& b) {
+  static bool match_shapes(Tensor& a, Tensor& b, Integers integers) {
     if (holds_choices(a.dtype) != holds_choices(b.dtype)) return false;
     for (const auto& [flat, split] : {std::pair{&a, &b}, std::pair{&b, &a}}) {
       if (flat->shape[1] == 1 && flat->shape[2] == split->shape[1] * split->shape[2])
         *flat = Tensor::dense(flat->data, flat->dtype, {flat->shape[0], split->shape[1], split->shape[2]});
     }
-    return a.shape[1] == b.shape[1] && (a.shape[2] == b.shape[2] || holds_choices(a.dtype));
+    return a.shape[1] == b.shape[1] &&
+           (a.shape[2] == b.shape[2] || (holds_choices(a.dtype) && integers == Integers::as_sets));
   }
 
   void compare(const std::string& name, ErrorGrowth& growth, Report& report) {
@@ -153,7 +178,7 @@ class Comparison {
       require(holds, "{} differs in shape or kind: {} has {} {}, and {} has {} {}", name, a_.name(),
               name_of(a.dtype), in_a.value.shape.str(), b_.name(), name_of(b.dtype), in_b.value.shape.str());
     };
-    require_match(a.shape.elements() > 0 && b.shape.elements() > 0 && match_shapes(a, b));
+    require_match(a.shape.elements() > 0 && b.shape.elements() > 0 && match_shapes(a, b, integers_of(name)));
     const std::vector<int64_t> a_tokens = tokens_of(in_a, a, in_b);
     const std::vector<int64_t> b_tokens = tokens_of(in_b, b, in_a);
     const bool listed = (in_a.rows || a.shape[0] == tokens_) && (in_b.rows || b.shape[0] == tokens_);
@@ -170,28 +195,35 @@ class Comparison {
     }
     if (const size_t most = std::max(a_tokens.size(), b_tokens.size()); tokens.size() < most)
       in_part_.push_back(text("{} ({} of {})", name, tokens.size(), most));
-    if (tokens.empty()) return;
+    if (tokens.empty()) {
+      ++report.uncompared;
+      return;
+    }
 
-    Difference difference = measure({a, rows[0]}, {b, rows[1]});
+    Difference difference = measure({a, rows[0]}, {b, rows[1]}, integers_of(name));
     a_.release(in_a);
     b_.release(in_b);
     const bool had_tie = growth.any_tie();
     const auto [allowance, first] = growth.judge(name, difference, tokens);
-    const auto has_parted = [](const Finding& finding) { return finding.parts_at.has_value(); };
-    if (!first && !had_tie && growth.any_tie() && std::ranges::none_of(report.findings, has_parted)) {
+    if (!first && !had_tie && growth.any_tie() && faults_.empty()) {
       report.notes.push_back(
           text("{} of {} choices differ at {}, as near ties explain; later layers are judged more loosely",
                difference.changed_choices, difference.choices, name));
     }
     const int64_t span = std::max(is_tap(name) ? tokens_ : 0, tokens.back() + 1);
-    report.findings.emplace_back(name, std::move(difference), allowance, first, tokens, span).by_token =
-        is_tap(name);
+    Finding& finding =
+        report.findings.emplace_back(name, std::move(difference), allowance, first, tokens, span);
+    finding.by_token = is_tap(name);
+    if (std::ranges::any_of(faults_, [&](const std::string& fault) { return follows_from(name, fault); }))
+      finding.inherit();
+    if (finding.is_fault()) faults_.push_back(name);
   }
 
   const Dump& a_;
   const Dump& b_;
   std::optional<int64_t> layer_;
   std::vector<std::string> in_part_;
+  std::vector<std::string> faults_;
   int64_t tokens_ = 0;  // 0 if neither says
 };
 
@@ -207,6 +239,11 @@ Report diff(const std::filesystem::path& a, const std::filesystem::path& b, cons
     layer = first.only_layer().value_or(second.only_layer().value_or(0));
   bool is_guessed = false;
   for (Dump* dump : {&first, &second}) {
+    if (dump->is_raw() && options.layer) {
+      require(dump->only_layer().value_or(*options.layer) == *options.layer,
+              "--layer is {}, but the shape.txt of {} has layer={}", *options.layer, dump->name(),
+              dump->only_layer().value_or(0));
+    }
     is_guessed |= dump->is_raw() && !dump->only_layer() && !options.layer;
     if (dump->is_raw()) dump->place_in_layer(dump->only_layer().value_or(layer.value_or(0)));
   }
@@ -214,9 +251,13 @@ Report diff(const std::filesystem::path& a, const std::filesystem::path& b, cons
       options.precision.empty()
           ? std::ranges::max(first.precision(), second.precision(), {}, &Precision::unit)
           : Precision::named(options.precision);
-  for (const auto& [name, stage] : first.stages()) {
-    require(!first.is_kernel_result() || options.partial || name == "lse" || second.stages().contains(name),
-            "{} is missing from {}; to go by the tensors that are there, add --partial", name, second.name());
+  for (const auto& [expected, answer] : {std::pair{&first, &second}, std::pair{&second, &first}}) {
+    if (!expected->is_kernel_result() || options.partial) continue;
+    for (const auto& [name, stage] : expected->stages()) {
+      require(name == "lse" || answer->stages().contains(name),
+              "{} is missing from {}; to go by the tensors that are there, add --partial", name,
+              answer->name());
+    }
   }
   Report report = Comparison(first, second, layer).run(precision);
   if (is_guessed && layer.value_or(0) > 0)

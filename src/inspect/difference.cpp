@@ -5,6 +5,7 @@
 #include <cstring>
 #include <iterator>
 #include <limits>
+#include <utility>
 
 #include "core/numbers.h"
 
@@ -23,15 +24,29 @@ std::vector<int64_t> sorted_choices(const Operand& operand, int64_t row, int64_t
   return choices;
 }
 
-void measure_choices(const Operand& a, const Operand& b, Difference& difference) {
+// Of one head: how many there are, and how many of them differ.
+std::pair<int64_t, int64_t> count_choices(const Operand& a, const Operand& b, int64_t row, int64_t head,
+                                          Integers integers) {
+  if (integers == Integers::in_order) {
+    int64_t changed = 0;
+    for (int64_t i = 0; i < a.value.shape[2]; ++i) {
+      if (integer_at(a.head(row, head), a.value.dtype, i) != integer_at(b.head(row, head), b.value.dtype, i))
+        ++changed;
+    }
+    return {a.value.shape[2], changed};
+  }
+  const std::vector<int64_t> first = sorted_choices(a, row, head);
+  const std::vector<int64_t> second = sorted_choices(b, row, head);
+  std::vector<int64_t> both;
+  std::ranges::set_intersection(first, second, std::back_inserter(both));
+  const int64_t choices = std::max(std::ssize(first), std::ssize(second));
+  return {choices, choices - std::ssize(both)};
+}
+
+void measure_choices(const Operand& a, const Operand& b, Integers integers, Difference& difference) {
   for (int64_t row = 0; row < a.count(); ++row) {
     for (int64_t head = 0; head < difference.heads; ++head) {
-      const std::vector<int64_t> first = sorted_choices(a, row, head);
-      const std::vector<int64_t> second = sorted_choices(b, row, head);
-      std::vector<int64_t> both;
-      std::ranges::set_intersection(first, second, std::back_inserter(both));
-      const int64_t choices = std::max(std::ssize(first), std::ssize(second));
-      const int64_t changed = choices - std::ssize(both);
+      const auto [choices, changed] = count_choices(a, b, row, head, integers);
       difference.choices += choices;
       difference.changed_choices += changed;
       difference.errors.push_back(changed > 0 ? static_cast<float>(changed) / static_cast<float>(choices)
@@ -58,9 +73,13 @@ Squares measure_head(std::span<const float> a, std::span<const float> b, Place p
     if (!std::isfinite(error)) {
       difference.nans_a += std::isnan(x) ? 1 : 0;
       difference.nans_b += std::isnan(y) ? 1 : 0;
-      squares.mismatched |= x != y && !(std::isnan(x) && std::isnan(y));
+      const bool both_nan = std::isnan(x) && std::isnan(y);
+      squares.mismatched |= x != y && !both_nan;
+      if (both_nan && !difference.shared_nan) difference.shared_nan = place;
+      if (x == y && !difference.shared_infinity) difference.shared_infinity = place;
       continue;
     }
+    difference.any_finite = true;
     squares.error += error * error;
     squares.a += x * x;
     squares.b += y * y;
@@ -129,6 +148,11 @@ std::optional<Place> Difference::first_beyond(const Allowance& allowance) const 
   return Place{index / heads, index % heads};
 }
 
+double Difference::overall() const {
+  return choices > 0 ? static_cast<double>(changed_choices) / static_cast<double>(choices)
+                     : std::max(typical, relative_l2);
+}
+
 bool holds_choices(DType dtype) { return dtype == DType::i32 || dtype == DType::i64 || dtype == DType::u8; }
 
 int64_t integer_at(const std::byte* values, DType dtype, int64_t index) {
@@ -137,10 +161,11 @@ int64_t integer_at(const std::byte* values, DType dtype, int64_t index) {
   return dtype == DType::i32 ? static_cast<int32_t>(value) : value;
 }
 
-Difference measure(const Operand& a, const Operand& b) {
+Difference measure(const Operand& a, const Operand& b, Integers integers) {
   Difference difference;
   difference.heads = a.value.shape[1];
-  holds_choices(a.value.dtype) ? measure_choices(a, b, difference) : measure_floats(a, b, difference);
+  holds_choices(a.value.dtype) ? measure_choices(a, b, integers, difference)
+                               : measure_floats(a, b, difference);
   summarise(difference, std::ssize(difference.errors));
   return difference;
 }

@@ -27,6 +27,8 @@ struct Allowance {
 struct Difference {
   // The first head that is far out. If there is none, but all together are too far, the first that is.
   std::optional<Place> first_beyond(const Allowance& allowance) const;
+  // One figure for how far apart they are: the share of choices that differ, or a relative error.
+  double overall() const;
   // The relative errors alone, as if the other rows were not there.
   Difference of_rows(FunctionRef<bool(int64_t row)> counts) const;
 
@@ -45,6 +47,10 @@ struct Difference {
   double mean_error = 0;
   int64_t nans_a = 0;
   int64_t nans_b = 0;
+  bool any_finite = false;  // on both sides
+  // The first places where both sides have NaN, and the same infinity.
+  std::optional<Place> shared_nan{};
+  std::optional<Place> shared_infinity{};
 
   int64_t choices = 0;  // if the values are those
   int64_t changed_choices = 0;
@@ -65,8 +71,9 @@ struct Operand {
 bool holds_choices(DType dtype);
 // Of such a dtype, at any alignment.
 int64_t integer_at(const std::byte* values, DType dtype, int64_t index);
-// Both have the same shape. Choices are compared as sets, in which a negative entry is unused, and may differ
-// in width.
-Difference measure(const Operand& a, const Operand& b);
+// How integers are compared. In a set a negative entry is unused, and the two may differ in width.
+enum class Integers : uint8_t { as_sets, in_order };
+// Both have the same shape.
+Difference measure(const Operand& a, const Operand& b, Integers integers = Integers::as_sets);
 
 }  // namespace farspan

@@ -7,6 +7,7 @@
 #include <functional>
 #include <numeric>
 #include <set>
+#include <utility>
 
 #include "core/error.h"
 #include "core/numbers.h"
@@ -87,7 +88,10 @@ void Dump::read_safetensors() {
 
   for (const auto& [name, stored] : file_->tensors()) {
     if (!stored.dtype || stored.dtype == DType::e2m1x2 || stored.extents.size() > Shape::kMaxRank) {
-      if (!is_tap(name)) continue;  // a mask, say
+      if (!is_tap(name)) {  // a mask, say
+        unread_.push_back(name);
+        continue;
+      }
       refuse_file("{}: {} is {} with {} axes; expected F32, F16, BF16, I32 or I64 with at most {}", name_,
                   name, stored.format, stored.extents.size(), Shape::kMaxRank);
     }
@@ -100,8 +104,10 @@ void Dump::read_safetensors() {
         std::pair{kTraceRequests, &rows_.requests}}) {
     const auto stage = stages_.extract(name);
     if (!stage) continue;
-    for (const int64_t value : integers(name, stage.mapped().value))
+    for (const int64_t value : integers(name, stage.mapped().value)) {
+      if (!std::in_range<int32_t>(value)) refuse_file("{}: {} must fit 32 bits, got {}", name_, name, value);
       list->push_back(static_cast<int32_t>(value));
+    }
     if (tokens > 0 && list->size() != tokens)
       refuse_file("{}: {} has {} entries, but there are {} tokens", name_, name, list->size(), tokens);
     tokens = list->size();

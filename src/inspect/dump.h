@@ -34,6 +34,8 @@ class Dump {
   bool is_kernel_result() const { return is_kernel_result_; }
   const std::string& name() const { return name_; }
   const std::map<std::string, Stage>& stages() const { return stages_; }
+  // The tensors that are no taps and have a dtype or a rank that cannot be compared.
+  const std::vector<std::string>& unread() const { return unread_; }
   const TokenRows& rows() const { return rows_; }
   // Of queries, or 0 if that is not known.
   int64_t heads() const { return heads_; }
@@ -50,6 +52,7 @@ class Dump {
   std::optional<RawFolder> raw_;
   std::optional<SafetensorsFile> file_;
   std::map<std::string, Stage> stages_;
+  std::vector<std::string> unread_;
   TokenRows rows_;
   int64_t heads_ = 0;
   bool is_kernel_result_ = false;

@@ -5,6 +5,7 @@
 
 #include <cerrno>
 #include <system_error>
+#include <utility>
 
 #include "core/digest.h"
 #include "core/error.h"
@@ -15,19 +16,29 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr mode_t kAsUmaskAllows = 0666;
+constexpr mode_t kOwnerOnly = 0600;
+constexpr int kMaxLinks = 40;  // as in Linux
 
 }  // namespace
 
-OutputFile::OutputFile(const fs::path& path) : name_(path.string()) {
+OutputFile::OutputFile(const fs::path& path, OutputPolicy policy)
+    : name_(path.string()), policy_(std::move(policy)) {
   attempt([&] {
-    path_ = fs::weakly_canonical(fs::absolute(path));
-    if (!path_.has_filename() || (fs::exists(path_) && !fs::is_regular_file(path_)))
+    if (!path.has_filename() || (fs::exists(path) && !fs::is_regular_file(path)))
       refuse_file("{}: cannot be written: it is not a regular file", name_);
+    if (policy_.check_target) policy_.check_target(path);
+    path_ = fs::weakly_canonical(fs::absolute(path));
+    // A link to a file that is yet to be made is written through, like any other.
+    for (int links = 0; fs::is_symlink(path_); ++links) {
+      if (links == kMaxLinks) throw_errno(ELOOP);
+      path_ = fs::weakly_canonical(path_.parent_path() / fs::read_symlink(path_));
+    }
+    const mode_t mode = policy_.is_private ? kOwnerOnly : kAsUmaskAllows;
     draft_ = path_.parent_path() / text(".farspan-{}", Digest::random().hex());
     try {
-      file_ = File(path_.parent_path(), O_RDWR | O_TMPFILE, kAsUmaskAllows);
+      file_ = File(path_.parent_path(), O_RDWR | O_TMPFILE, mode);
     } catch (const std::system_error&) {
-      file_ = File(draft_, O_RDWR | O_CREAT | O_EXCL, kAsUmaskAllows);
+      file_ = File(draft_, O_RDWR | O_CREAT | O_EXCL, mode);
       has_draft_ = true;
     }
   });
@@ -55,6 +66,12 @@ void OutputFile::commit() {
     if (!has_draft_ && linkat(AT_FDCWD, link.c_str(), AT_FDCWD, draft_.c_str(), AT_SYMLINK_FOLLOW) != 0)
       throw_errno(errno);
     has_draft_ = true;
+    try {
+      if (policy_.check_target) policy_.check_target(path_);
+    } catch (const FileError& error) {
+      has_draft_ = false;
+      refuse_file("{}. The new file is {}", error.what(), draft_.string());
+    }
     fs::rename(draft_, path_);
     has_draft_ = false;
   });
@@ -66,6 +83,11 @@ void OutputFile::attempt(FunctionRef<void()> action) const {
   } catch (const std::system_error& error) {
     refuse_file("{}: cannot be written: {}", name_, error.code().message());
   }
+}
+
+bool is_vacant(const fs::path& path) {
+  std::error_code ignored;  // a path that cannot be examined cannot be written either
+  return !fs::exists(path, ignored) || fs::file_size(path, ignored) == 0;
 }
 
 }  // namespace farspan

@@ -30,6 +30,12 @@ constexpr double kBf16Unit = 0x1p-8;
 // A sound stage rounds two or three times, and each adds about 0.4 units.
 Allowance units(double count) { return {count * kBf16Unit, 3 * count * kBf16Unit}; }
 
+// Matrices, which stay in bfloat16, were checked as they were loaded.
+bool is_finite(const Tensor& x) {
+  return x.dtype != DType::f32 || std::ranges::all_of(std::span(x.at<float>(), x.shape.elements()),
+                                                      [](float value) { return std::isfinite(value); });
+}
+
 class RawCheck {
  public:
   RawCheck(const RawFolder& folder, int64_t start_position)
@@ -47,9 +53,6 @@ class RawCheck {
     for (const std::string side : {"q", "k"}) {
       check(side + "_normed", {"x_normed", "w_" + side + "_proj"}, [&] { return projection(side); });
     }
-    if (s_.scaled_rope)
-      report_.notes.emplace_back(
-          "the angles of cos and sin were not checked, since shape.txt has rope=scaled");
     for (const int side : {0, 1}) {
       check(side == 0 ? "cos" : "sin", {"cos", "sin"},
             [&] { return s_.scaled_rope ? any_table(side) : table(side); });
@@ -61,6 +64,8 @@ class RawCheck {
     check("final_out", {"x_input", "attn_out", "w_o_proj"}, [&] { return output(); });
 
     require(!report_.findings.empty(), "no stage can be checked without {}", joined(folder_.missing()));
+    doubt_what_cannot_fail();
+    report_.uncompared = std::ssize(unchecked_);
     if (!unchecked_.empty())
       report_.notes.push_back("not checked, for want of it or of what it follows from: " +
                               joined(unchecked_));
@@ -126,7 +131,30 @@ class RawCheck {
       return;
     }
     const auto scope = maths_.ops().scope();
+    // Nothing can be computed from values that are not finite. The two tables do not follow from each other.
+    const bool inherits =
+        stage != "cos" && stage != "sin" && std::ranges::any_of(report_.findings, &Finding::is_fault) &&
+        !std::ranges::all_of(needs, [&](const std::string& name) { return is_finite(at(name)); });
     report_.findings.push_back(judge(maths_, tap(stage), at(stage), rule()));
+    if (inherits) report_.findings.back().inherit();
+  }
+
+  void doubt_what_cannot_fail() {
+    report_.doubt_weak_agreement();
+    const auto is_any_of = [&](std::initializer_list<std::string_view> stages, const Finding& finding) {
+      return std::ranges::any_of(stages, [&](std::string_view stage) { return finding.tap == tap(stage); });
+    };
+    report_.doubt("x_input is all zeros, on which nearly any op is right",
+                  [&](const Finding&) { return input_is_zero_; });
+    report_.doubt("the angles of cos and sin were not checked, since shape.txt has rope=scaled",
+                  [&](const Finding& finding) {
+                    return s_.scaled_rope && is_any_of({"cos", "sin"}, finding);
+                  });
+    report_.doubt("at position 0 alone, RoPE turns nothing; use more tokens", [&](const Finding& finding) {
+      return start_ + s_.tokens == 1 && is_any_of({"cos", "sin", "q_roped", "k_roped"}, finding);
+    });
+    report_.doubt("with a single key, no score matters to attention; use more tokens",
+                  [&](const Finding& finding) { return s_.tokens == 1 && is_any_of({"attn_out"}, finding); });
   }
 
   // Nothing comes before x_input, but it shows if it is not finite, or if a later stage was written over it.
@@ -143,8 +171,7 @@ class RawCheck {
       cause = text("the dump was overwritten in place: it holds {}", later);
       values_.erase("x_input");
     }
-    if (difference.peak == 0)
-      report_.notes.emplace_back("x_input is all zeros, on which nearly any op is right");
+    input_is_zero_ = difference.peak == 0 && !first;
     if (first)
       report_.findings.emplace_back(tap("x_input"), std::move(difference), Allowance{}, first).cause = cause;
   }
@@ -423,6 +450,7 @@ class RawCheck {
   LayerMaths maths_;
   std::map<std::string, Tensor> values_;  // by file, and RoPE's "table"
   std::vector<std::string> unchecked_;
+  bool input_is_zero_ = false;
   Report report_{"bfloat16"};
 };
 

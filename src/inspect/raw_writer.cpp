@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/numbers.h"
 #include "engine/tap_names.h"
+#include "inspect/raw_ownership.h"
 #include "models/rope.h"
 #include "models/weights.h"
 
@@ -21,7 +22,11 @@ std::string RawWriter::pattern_for(int64_t layer) {
 RawWriter::RawWriter(const std::filesystem::path& folder, int64_t layer, int64_t start_position)
     : folder_(folder), shape_{.layer = layer, .start_position = start_position} {
   std::error_code error;
-  std::filesystem::create_directories(folder, error);
+  if (std::filesystem::create_directories(folder, error)) {
+    // Some file systems have no permissions to set.
+    std::error_code ignored;
+    std::filesystem::permissions(folder, std::filesystem::perms::owner_all, ignored);
+  }
   if (error) refuse_file("{}: cannot be made a folder: {}", folder.string(), error.message());
   file("shape.txt");
 }
@@ -92,6 +97,8 @@ void RawWriter::close(const Config& config, const Checkpoint& checkpoint, int64_
       }
     }
   }
+  require_replaceable_folder(folder_);
+  record_own_files(folder_, files_);
   for (auto& [name, written] : files_) written.commit();
   for (const std::filesystem::path& path : stale) std::filesystem::remove(path);
 }

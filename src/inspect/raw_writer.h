@@ -13,7 +13,8 @@
 
 namespace farspan {
 
-// Writes the taps of one layer and one request as a raw folder. No file of it changes before `close`.
+// Writes the taps of one layer and one request as a raw folder. No file of it changes before `close`,
+// which refuses to replace one that Farspan did not write.
 class RawWriter {
  public:
   // The pattern of the layer's taps that it takes. It also takes kAnglesTap.

@@ -7,10 +7,13 @@
 
 #include "core/error.h"
 #include "core/numbers.h"
+#include "core/text.h"
 #include "engine/service.h"
 #include "engine/tap_names.h"
+#include "inspect/raw_ownership.h"
 #include "inspect/raw_writer.h"
 #include "inspect/rounding.h"
+#include "inspect/trace_format.h"
 #include "inspect/trace_writer.h"
 
 namespace farspan {
@@ -37,6 +40,26 @@ Hook calling(Writer& writer, void (Writer::*method)(const Tap&)) {
   };
 }
 
+// Every glob and every chosen layer must add a tap.
+std::vector<std::string> taps_in_layers(const ModelSpec& spec, const std::string& pattern,
+                                        const std::vector<int64_t>& layers) {
+  std::vector<std::string> taps = match_taps(spec, pattern);
+  if (layers.empty()) return taps;
+  const auto layer_of = [](const std::string& name) {
+    return LayerTap::parse(name).value_or(LayerTap{.layer = -1, .stage = ""}).layer;
+  };
+  const auto is_left_out = [&](const std::string& name) {
+    return std::ranges::count(layers, layer_of(name)) == 0;
+  };
+  for (const std::string_view glob : split_trimmed(pattern, ","))
+    require(!std::ranges::all_of(match_taps(spec, glob), is_left_out),
+            "no tap of the chosen layers matches '{}'", glob);
+  for (const int64_t layer : layers)
+    require(std::ranges::count(taps, layer, layer_of) > 0, "no tap of layer {} matches '{}'", layer, pattern);
+  std::erase_if(taps, is_left_out);
+  return taps;
+}
+
 }  // namespace
 
 ReplayScope::ReplayScope(const std::filesystem::path& folder, const EngineOptions& engine,
@@ -51,17 +74,19 @@ ReplayScope::ReplayScope(const std::filesystem::path& folder, const EngineOption
     require(std::ranges::count(spec.taps[0], "k_roped", &TapSpec::name) > 0,
             "a raw folder holds a layer of GQA, which {} has not; trace it as safetensors", spec.model_type);
   }
-  taps = match_taps(spec, options.raw ? RawWriter::pattern_for(options.layers.empty() ? 0 : options.layers[0])
-                                      : options.taps);
-  std::erase_if(taps, [&](const std::string& name) {
-    const std::optional<LayerTap> tap = LayerTap::parse(name);
-    return !options.layers.empty() && (!tap || std::ranges::count(options.layers, tap->layer) == 0);
-  });
-  require(!taps.empty(), "no tap of the chosen layers matches '{}'", options.taps);
+  vocab_size = spec.vocab_size;
+  taps = options.raw
+             ? match_taps(spec, RawWriter::pattern_for(options.layers.empty() ? 0 : options.layers[0]))
+             : taps_in_layers(spec, options.taps, options.layers);
   if (const std::optional<LayerTap> last = LayerTap::parse(taps.back()))
     extent = {.layers = last->layer + 1,
               .last_feed_forward = last->stage == "experts" || last->stage == "out",
               .head = false};
+}
+
+void check_replay_output(const std::filesystem::path& output, const ReplayOptions& options) {
+  if (options.raw) return require_replaceable_folder(output);
+  const OutputFile trial(output, safetensors_policy(kTraceFormat));
 }
 
 bool replay(const std::filesystem::path& folder, EngineOptions engine, const ReplayOptions& options,
@@ -75,6 +100,11 @@ bool replay(const std::filesystem::path& folder, EngineOptions engine, const Rep
   require(0 <= options.start_position && options.start_position <= last_start,
           "start_position must be from 0 to {}, got {}", last_start, options.start_position);
   ReplayScope scope(folder, engine, options);
+  // The model may take minutes to load.
+  for (const Token token : tokens)
+    require(0 <= token && token < scope.vocab_size, "token ids must be from 0 to {}, got {}",
+            scope.vocab_size - 1, token);
+  check_replay_output(output, options);
 
   engine.enable_prefix_caching = false;  // these rows are not the whole model's
   std::optional<RawWriter> raw;

@@ -29,7 +29,11 @@ struct ReplayScope {
 
   std::vector<std::string> taps;
   Extent extent;
+  int64_t vocab_size = 0;
 };
+
+// Throws FileError if a replay may not write there, and changes nothing.
+void check_replay_output(const std::filesystem::path& output, const ReplayOptions& options);
 
 // `on_progress` is given the number of tokens done after each step. Returns false if interrupted, and then
 // leaves `output` as it was.

@@ -5,13 +5,30 @@
 #include <limits>
 #include <utility>
 
+#include "core/error.h"
 #include "core/numbers.h"
+#include "engine/tap_names.h"
 
 namespace farspan {
+namespace {
+
+// Two runs that fail alike do not agree. But logits may be masked with infinities, and a tensor that is no
+// tap may have NaN in unused slots.
+std::optional<Place> shared_failure(std::string_view name, const Difference& difference) {
+  if (!is_tap(name)) return difference.any_finite ? std::nullopt : difference.shared_nan;
+  const std::optional<Place>& nan = difference.shared_nan;
+  const std::optional<Place>& infinity = difference.shared_infinity;
+  if (!infinity || (name == kLogitsTap && difference.any_finite)) return nan;
+  return nan && nan->row <= infinity->row ? nan : infinity;
+}
+
+}  // namespace
 
 Finding::Finding(std::string name, Difference measured, const Allowance& allowed, std::optional<Place> first,
                  std::span<const int64_t> rows, int64_t tokens)
     : tap(std::move(name)), difference(std::move(measured)), allowance(allowed), parts_at(first) {
+  if (!first) parts_at = shared_failure(tap, difference);
+  if (parts_at) verdict = first ? Verdict::differs : Verdict::not_finite;
   const std::vector<float> errors = std::exchange(difference.errors, {});
   const auto token_of = [&](int64_t row) { return rows.empty() ? row : rows[row]; };
   if (rows.empty()) tokens = std::ssize(errors) / difference.heads;
@@ -23,6 +40,31 @@ Finding::Finding(std::string name, Difference measured, const Allowance& allowed
   }
   difference.max_error_at.row = token_of(difference.max_error_at.row);
   if (parts_at) parts_at->row = token_of(parts_at->row);
+}
+
+void Finding::inherit() {
+  verdict = Verdict::inherited;
+  parts_at.reset();
+  cause.clear();
+}
+
+void Report::doubt(std::string reason, FunctionRef<bool(const Finding&)> is_meant) {
+  bool any = false;
+  for (Finding& finding : findings) {
+    if (finding.verdict != Verdict::ok || !is_meant(finding)) continue;
+    finding.verdict = Verdict::unclear;
+    any = true;
+  }
+  if (any) notes.push_back(std::move(reason));
+}
+
+void Report::doubt_weak_agreement() {
+  doubt(
+      text("a stage that is over {:.0f}% off is unclear: rounding may explain that much, but so may a fault",
+           100 * Finding::kMaxOkError),
+      [](const Finding& finding) { return finding.difference.overall() > Finding::kMaxOkError; });
+  doubt("a tensor with NaN in the same places on both sides is unclear: only its other values agree",
+        [](const Finding& finding) { return finding.difference.shared_nan.has_value(); });
 }
 
 }  // namespace farspan

@@ -19,19 +19,33 @@ struct TokenRows {
   std::vector<int32_t> requests;
 };
 
+enum class Verdict : uint8_t {
+  ok,
+  unclear,     // it shows no fault, but would not show one
+  differs,     // beyond what its inputs and its own rounding explain
+  not_finite,  // on both sides
+  inherited,   // it follows from a stage that is at fault
+};
+
 // Of one stage. The rows of its places count tokens.
 struct Finding {
   static constexpr int64_t kMostColumns = 128;
+  // Values that lie further apart are not called "ok", however much rounding may explain.
+  static constexpr double kMaxOkError = 0.1;
 
   // `rows` are the tokens of the difference's rows, out of `tokens`; if empty, all.
   Finding(std::string name, Difference measured, const Allowance& allowed, std::optional<Place> first,
           std::span<const int64_t> rows = {}, int64_t tokens = 0);
 
+  bool is_fault() const { return verdict == Verdict::differs || verdict == Verdict::not_finite; }
+  void inherit();
+
   std::string tap;
   Difference difference;  // without its list of errors
   Allowance allowance;
-  std::optional<Place> parts_at;
-  std::string cause{};  // if it is known
+  Verdict verdict = Verdict::ok;
+  std::optional<Place> parts_at;  // of a fault
+  std::string cause{};            // if it is known
   // The worst error among each `column_rows` tokens; NaN where there is no row.
   std::vector<float> profile;
   int64_t column_rows = 1;
@@ -39,10 +53,16 @@ struct Finding {
 };
 
 struct Report {
+  // Calls the stages that are "ok" and that `is_meant` picks "unclear", and notes the reason.
+  void doubt(std::string reason, FunctionRef<bool(const Finding&)> is_meant);
+  // Does so with those whose values are too far apart, or not all numbers.
+  void doubt_weak_agreement();
+
   std::string precision;  // whose rounding was allowed for
   TokenRows rows{};
   std::vector<Finding> findings{};  // in forward order
   std::vector<std::string> notes{};
+  int64_t uncompared = 0;  // stages that could not be compared
 };
 
 }  // namespace farspan

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "engine/tap_names.h"
+#include "inspect/data_flow.h"
 
 namespace farspan {
 namespace {
@@ -45,25 +46,31 @@ Precision Precision::named(std::string_view name) {
   return *found;
 }
 
-ErrorGrowth::Verdict ErrorGrowth::judge(std::string_view tap, const Difference& difference,
-                                        std::span<const int64_t> tokens) {
+void ErrorGrowth::Errors::include(const Errors& other) {
+  all = larger(all, other.all);
+  untied = larger(untied, other.untied);
+}
+
+ErrorGrowth::Judgement ErrorGrowth::judge(std::string_view tap, const Difference& difference,
+                                          std::span<const int64_t> tokens) {
   if (!is_tap(tap)) {  // a weight or a kernel's output, which follows from no other stage
     const Allowance allowance = difference.choices > 0 ? Allowance{} : allowing(kOwnUnits * unit_, {}, kMost);
     return {allowance, difference.first_beyond(allowance)};
   }
   const double own = enter(tap);
   const Allowance& most = any_tie() ? kMostAfterTies : kMost;
-  Allowance allowance = allowing(own, given_, most);
+  const Errors given = given_to(tap);
+  Allowance allowance = allowing(own, given.all, most);
   if (difference.choices > 0) return judge_choices(allowance, difference, tokens);
   // A changed choice may well have had more than its share of the weight.
   if (const double changed = std::exchange(changed_, 0); changed > 0)
     allowance = {std::min(allowance.typical + 2 * std::sqrt(2 * changed), most.typical), most.worst};
 
   const Difference untied = difference.of_rows([&](int64_t row) { return !tied_.contains(tokens[row]); });
-  std::optional<Place> first = untied.first_beyond(allowing(own, given_untied_, most));
+  std::optional<Place> first = untied.first_beyond(allowing(own, given.untied, most));
   if (!first) first = difference.first_beyond(allowance);
-  given_ = larger(given_, {difference.typical, difference.worst});
-  given_untied_ = larger(given_untied_, {untied.typical, untied.worst});
+  if (!first)
+    recent_[std::string(tap)] = {{difference.typical, difference.worst}, {untied.typical, untied.worst}};
   return {allowance, first};
 }
 
@@ -72,15 +79,16 @@ double ErrorGrowth::enter(std::string_view tap) {
   const std::optional<LayerTap> in_layer = LayerTap::parse(tap);
   const int64_t layer = in_layer ? in_layer->layer : layer_;
   const std::string_view stage = in_layer ? in_layer->stage : "out";
-  const double unseen = kUnseenLayerUnits * unit_ * std::sqrt(static_cast<double>(layer - layer_));
-  given_ = larger(given_, {unseen, kWorstOverTypical * unseen});
-  layer_ = layer;
-
-  // Attention and compressors carry one token's error to others.
   const int64_t attentions = layer + (is_before_attention(stage) ? 0 : 1);
-  if (std::exchange(attentions_, attentions) < attentions || !in_layer || stage == "compressed" ||
-      stage == "index_k")
-    given_untied_ = given_;
+  const bool passed_attention = std::exchange(attentions_, attentions) < attentions || !in_layer;
+  if (passed_attention || layer > layer_) {
+    for (const auto& [name, errors] : std::exchange(recent_, {})) settled_.include(errors);
+  }
+  const double unseen = kUnseenLayerUnits * unit_ * std::sqrt(static_cast<double>(layer - layer_));
+  settled_.all = larger(settled_.all, {unseen, kWorstOverTypical * unseen});
+  layer_ = layer;
+  // Attention carries one token's error to others.
+  if (passed_attention) settled_.untied = settled_.all;
 
   const double own = (is_before_attention(stage) ? kOwnUnits : kAttentionUnits) * unit_;
   const bool follows_rope =
@@ -88,8 +96,18 @@ double ErrorGrowth::enter(std::string_view tap) {
   return own + (follows_rope ? angle_rounding(last_position_) : 0);
 }
 
-ErrorGrowth::Verdict ErrorGrowth::judge_choices(const Allowance& allowance, const Difference& difference,
-                                                std::span<const int64_t> tokens) {
+ErrorGrowth::Errors ErrorGrowth::given_to(std::string_view tap) const {
+  Errors given = settled_;
+  for (const auto& [name, errors] : recent_) {
+    if (follows_from(tap, name)) given.include(errors);
+  }
+  // A compressor carries one token's error to others.
+  if (tap.ends_with(".compressed") || tap.ends_with(".index_k")) given.untied = given.all;
+  return given;
+}
+
+ErrorGrowth::Judgement ErrorGrowth::judge_choices(const Allowance& allowance, const Difference& difference,
+                                                  std::span<const int64_t> tokens) {
   const auto choices = static_cast<double>(difference.choices);
   const double expected = std::min(kTiesPerError * allowance.typical, any_tie() ? 0.7 : 0.25) * choices;
   const auto changed = static_cast<double>(difference.changed_choices);

@@ -4,9 +4,11 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <set>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "inspect/difference.h"
@@ -34,12 +36,12 @@ constexpr std::array<Precision, 7> kPrecisions{{{"float32", 0x1p-17},
 // Implementations round the angle of RoPE differently, which shows at far positions.
 inline double angle_rounding(int64_t position) { return static_cast<double>(position) * 0x1p-24; }
 
-// Follows two runs in forward order. A stage may add its own rounding, and magnify the error that it is
-// given. Where a near tie has fallen the other way, that token may differ widely from then on. So the others
-// are also judged by themselves.
+// Follows two runs in forward order. A stage may add its own rounding, and magnify the errors of the stages
+// that it follows from, unless those are faults. Where a near tie has fallen the other way, that token may
+// differ widely from then on. So the others are also judged by themselves.
 class ErrorGrowth {
  public:
-  struct Verdict {
+  struct Judgement {
     Allowance allowance;
     std::optional<Place> first{};
   };
@@ -48,20 +50,31 @@ class ErrorGrowth {
       : unit_(precision.unit), last_position_(last_position) {}
 
   // Of each stage in turn. `tokens` are those of the difference's rows.
-  Verdict judge(std::string_view tap, const Difference& difference, std::span<const int64_t> tokens);
+  Judgement judge(std::string_view tap, const Difference& difference, std::span<const int64_t> tokens);
   bool any_tie() const { return !tied_.empty(); }
 
  private:
+  // The largest errors of some stages: of all tokens, and of those that no tie has touched.
+  struct Errors {
+    void include(const Errors& other);
+
+    Allowance all{};
+    Allowance untied{};
+  };
+
   double enter(std::string_view tap);
-  Verdict judge_choices(const Allowance& allowance, const Difference& difference,
-                        std::span<const int64_t> tokens);
+  Errors given_to(std::string_view tap) const;
+  Judgement judge_choices(const Allowance& allowance, const Difference& difference,
+                          std::span<const int64_t> tokens);
 
   double unit_;
   int64_t last_position_;
   int64_t layer_ = 0;       // of the last stage
   int64_t attentions_ = 0;  // that lie behind it
-  Allowance given_{};       // the largest errors so far
-  Allowance given_untied_{};
+  // Every later stage follows from those before the last attention or the layer's start, but only some follow
+  // from each of the recent ones.
+  Errors settled_;
+  std::map<std::string, Errors> recent_;
   std::set<int64_t> tied_;  // tokens
   double changed_ = 0;      // the share of choices that differed, if the last stage was such
 };

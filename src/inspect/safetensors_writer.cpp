@@ -3,11 +3,17 @@
 #include "checkpoint/safetensors.h"
 #include "core/error.h"
 #include "core/numbers.h"
+#include "inspect/trace_format.h"
 
 namespace farspan {
+namespace {
 
-std::map<std::string, int64_t> write_safetensors(const OutputFile& file, const NamedTensors& tensors,
-                                                 const Metadata& metadata) {
+struct Layout {
+  std::string header;
+  std::map<std::string, int64_t> offsets;  // from the header's end
+};
+
+Layout layout_of(const NamedTensors& tensors, const Metadata& metadata) {
   std::string header = R"({"__metadata__":{)";
   for (const auto& [key, value] : metadata)
     header += text("{}{}:{}", header.back() == '{' ? "" : ",", Json::quote(key), Json::quote(value));
@@ -27,8 +33,44 @@ std::map<std::string, int64_t> write_safetensors(const OutputFile& file, const N
     }
   }
   header += '}';
-  const int64_t length = round_up(std::ssize(header), 8);
-  header.resize(length, ' ');
+  header.resize(round_up(std::ssize(header), 8), ' ');
+  return {header, offsets};
+}
+
+// A port may copy our metadata, but other writers spell and order a header differently.
+bool is_own_file(const std::filesystem::path& path, std::string_view format) try {
+  const SafetensorsFile file(path);
+  const Json stated = file.metadata();
+  Metadata metadata;
+  for (const std::string& key : stated.keys()) metadata[key] = stated[key].string();
+  if (!metadata.contains("format") || metadata.at("format") != format) return false;
+  NamedTensors tensors;
+  for (const auto& [name, stored] : file.tensors()) {
+    if (!stored.dtype || stored.extents.size() > Shape::kMaxRank) return false;
+    tensors[name] = Tensor::dense(nullptr, *stored.dtype, Shape(stored.extents));
+  }
+  return file.mapping().bytes().substr(sizeof(int64_t)).starts_with(layout_of(tensors, metadata).header);
+} catch (const FileError&) {
+  return false;
+}
+
+}  // namespace
+
+OutputPolicy safetensors_policy(std::string_view format) {
+  const bool is_vectors = format == kVectorsFormat;
+  return {!is_vectors, [is_vectors, format = std::string(format)](const std::filesystem::path& path) {
+            if (is_vacant(path) || is_own_file(path, format)) return;
+            refuse_file(
+                "{}: will not be replaced, since it is not {} that Farspan wrote; choose another path, or "
+                "remove it",
+                path.string(), is_vectors ? "a kernel vector" : "a trace");
+          }};
+}
+
+std::map<std::string, int64_t> write_safetensors(const OutputFile& file, const NamedTensors& tensors,
+                                                 const Metadata& metadata) {
+  auto [header, offsets] = layout_of(tensors, metadata);
+  const int64_t length = std::ssize(header);
   file.write(&length, sizeof(length), 0);
   file.write(header.data(), length, sizeof(length));
 

@@ -13,7 +13,7 @@ constexpr int64_t kDiscardBytes = int64_t{64} << 20;
 }  // namespace
 
 TraceWriter::TraceWriter(const std::filesystem::path& path, TraceFacts facts)
-    : facts_(std::move(facts)), file_(path), spool_(path) {}
+    : facts_(std::move(facts)), file_(path, safetensors_policy(kTraceFormat)), spool_(path) {}
 
 void TraceWriter::add_tokens(const Tap& tap) {
   const std::scoped_lock lock(mutex_);

@@ -40,14 +40,26 @@ TEST(Inspect, AnEnginesTraceEqualsAReplay) {
 TEST(Inspect, ATraceThatIsNotClosedLeavesTheOldFile) {
   const TinyCheckpoint model;
   const ScratchFolder scratch;
-  scratch.write("trace", "old");
+  trace_to(scratch.path() / "trace", model, {}, 2);
+  const uintmax_t old_size = std::filesystem::file_size(scratch.path() / "trace");
   Engine engine(model.path(), {.threads = 1});
   {
     const Trace trace(engine, scratch.path() / "trace");
     engine.logits(tiny_tokens(3));
   }
-  EXPECT_EQ(std::filesystem::file_size(scratch.path() / "trace"), 3);
+  EXPECT_EQ(std::filesystem::file_size(scratch.path() / "trace"), old_size);
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(scratch.path()), {}), 1);
+}
+
+TEST(Inspect, OnlyEarlierOutputIsReplaced) {
+  const TinyCheckpoint model;
+  const ScratchFolder scratch;
+  scratch.write("notes", "mine");
+  Engine engine(model.path(), {.threads = 1});
+  EXPECT_THROW(Trace(engine, scratch.path() / "notes"), FileError);
+  for (const int64_t tokens : {2, 3}) trace_to(scratch.path(), model, {.raw = true}, tokens);
+  scratch.write("q_roped.bin", "a port's");
+  EXPECT_THROW(trace_to(scratch.path(), model, {.raw = true}, 2), FileError);
 }
 
 TEST(Inspect, EachStageOfARawFolderIsBlamedForItsOwnDamage) {

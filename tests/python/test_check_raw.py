@@ -127,6 +127,7 @@ def test_a_scaled_rope_is_taken_from_the_table(tiny_model, cli, tmp_path):
     for broken in (torch.nan, 0):
         write_raw(folder / "cos.bin", torch.full([50, 32], broken))
         assert "First divergence: layers.0.cos" in cli("check", folder, status=1).out
+    (folder / "cos.bin").unlink()
     cli("trace", tiny_model, "--tokens", 1, "-o", folder, "--format", "raw")
     assert "rope=scaled" not in cli("check", folder).out
 

@@ -131,7 +131,9 @@ def test_a_fault_shows_at_its_stage_and_position(tiny_model, tmp_path, page_of):
     assert f"First divergence: {tap}, at position 201" in page.all("div", "verdict")[0].text
     assert 201 < across * 300 < 204  # three tokens to a cell
     assert [row[0] for row in page.rows()] == taps
-    assert next(row[0] for row in page.rows() if row[-1] == "differs") == tap
+    marks = ["differs", "ok", "inherited", "ok", "ok", *["inherited"] * 4]
+    assert [row[-1] for row in page.rows()] == ["ok"] * taps.index(tap) + marks
+    assert len(heat_map.all("rect", "flag")) == 1
 
     pixels, edge = shades(heat_map), 201 * WIDTH // 300
     assert set(pixels[: taps.index(tap)].flat) == set(pixels[taps.index(tap), :edge]) == {"zero"}
@@ -201,6 +203,9 @@ def test_94_layers_fit_two_screens_and_get_a_close_up(diff_page):
     assert int(overview.attributes["height"]) < 1100
     assert len(page.descendants) < 20 * len(a)  # and so no element for each cell
     assert marked_cell(overview) == marked_cell(close_up) == ("layers.70.v", 0.5 / 128)
+    shown, folded = page.all("table", "stages")
+    assert [row[-1] for row in shown.rows()[-6:]] == ["ok", "ok", *["inherited"] * 4]
+    assert {row[-1] for row in folded.rows()} == {"inherited"} and page.all("details")[0].all("table")
     assert "layer 70" in [label.text for label in overview.all("text", "name")]
     assert {f"layers.70.{stage}" for stage in stages} < {label.text for label in close_up.all("text")}
 
@@ -315,7 +320,7 @@ def test_a_page_changes_no_result_of_needle(tiny_model, tmp_path, capsys):
 @pytest.mark.parametrize("command", [["needle", "./none"], ["diff", "none", "none"], ["check", "./none"]])
 def test_the_path_is_tried_first_and_left_as_it_was(command, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "old").write_text("kept")
+    (tmp_path / "old").touch()
     (tmp_path / "link").symlink_to("nowhere")
     for path in ["no/page.html", ".", "old/page.html", "x" * 300, ""]:
         assert main([*command, "--html", path]) == 2
@@ -323,4 +328,4 @@ def test_the_path_is_tried_first_and_left_as_it_was(command, tmp_path, monkeypat
     for path in ["old", "new", "link"]:
         assert main([*command, "--html", path]) == 2
         assert "none" in capsys.readouterr().err
-    assert (sorted(os.listdir()), (tmp_path / "old").read_text()) == (["link", "old"], "kept")
+    assert (sorted(os.listdir()), (tmp_path / "old").read_text()) == (["link", "old"], "")

@@ -180,6 +180,8 @@ def test_memory_stays_flat(tmp_path):
         (["--tokens", 320], "from 0 to 319"),
         (["--tokens", 1, "--layer", 2], "layer must be from 0 to 1, got 2"),
         (["--tokens", 1, "--layer", 0, "--taps", "logits"], "no tap of the chosen layers"),
+        (["--tokens", 1, "--layer", 0, "--taps", "out,logits"], "chosen layers matches 'logits'"),
+        (["--tokens", 1, "--layer", "0,1", "--taps", "layers.0.out"], "no tap of layer 1 matches"),
         (["--tokens", 1, "--decode", 2], "decode must be from 0 to the number of tokens, 1, got 2"),
         (["--tokens", 1, "--start-position", "2048M"], "start_position must be"),
         (["--tokens", 1, "--round", "int8"], "round must be"),

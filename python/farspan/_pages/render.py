@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jinja2
 
+from farspan._page_files import save_page
 from farspan._pages.heat_map import SHADES, WIDTH
 
 # Control characters, and what stands for the bytes of a path that are not UTF-8.
@@ -25,6 +26,6 @@ _templates.filters.update(spell=format)
 def write_page(path: str | os.PathLike[str], template: str, **variables: object) -> None:
     page = _NOT_TEXT.sub("\ufffd", _templates.get_template(template).render(variables))
     try:
-        Path(path).write_text(page, encoding="utf-8")
+        save_page(Path(path), page.encode())
     except OSError as error:  # that of a full disk names no file
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None

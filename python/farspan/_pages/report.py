@@ -32,7 +32,7 @@ def write_report_page(path: str | os.PathLike[str], title: str, verdict: str, re
     taps = [tap | {"index": index} for index, tap in enumerate(report["taps"])]
     stages = [tap for tap in taps if _has_token_rows(tap, len(report["positions"]))]
     others = [tap for tap in taps if not _has_token_rows(tap, len(report["positions"]))]
-    first = next((tap for tap in taps if not tap["agrees"]), None)
+    first = next((tap for tap in taps if tap["parts_at"]), None)
     scale = _scale(taps)
     positions = report["positions"] or range(max(map(_rows_of, stages), default=0))
 
@@ -48,6 +48,8 @@ def write_report_page(path: str | os.PathLike[str], title: str, verdict: str, re
         verdict=verdict,
         notes=report["notes"],
         taps=taps,
+        table_rows=report["table_rows"],
+        is_unclear=report["verdict"] == "unclear",
         first=first,
         scale=scale,
         in_order=all(after == before + 1 for before, after in itertools.pairwise(positions)),

@@ -10,6 +10,7 @@ from farspan.cli._output import print_json, print_table
 Report = dict[str, Any]
 
 _FOR_THE_PAGE = ("profile", "profile_rows")
+_INHERITED_ROWS = 4  # that a table shows after the last stage with a verdict of its own
 
 
 def add_report_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,16 +20,18 @@ def add_report_arguments(parser: argparse.ArgumentParser) -> None:
 
 def show_report(arguments: argparse.Namespace, report: Report, title: str) -> int:
     """Returns the exit status."""
-    first = next((tap for tap in report["taps"] if not tap["agrees"]), None)
-    if shared := next((tap for tap in report["taps"] if tap["agrees"] and any(tap.get("nans", []))), None):
-        report["notes"].append(f"both sides have NaN in the same places, first in {shared['tap']}")
+    first = next((tap for tap in report["taps"] if tap["parts_at"]), None)
     report["first_divergence"] = first and {"tap": first["tap"], **first["parts_at"], "cause": first["cause"]}
+    doubted = any(tap["verdict"] == "unclear" for tap in report["taps"])
+    report["verdict"] = first["verdict"] if first else "unclear" if doubted else "ok"
+    judged = [row for row, tap in enumerate(report["taps"]) if tap["verdict"] != "inherited"]
+    report["table_rows"] = judged[-1] + 1 + _INHERITED_ROWS
     if arguments.json:
         taps = [
             {key: item for key, item in tap.items() if key not in _FOR_THE_PAGE} for tap in report["taps"]
         ]
-        summary = {key: report[key] for key in ("first_divergence", "precision", "notes")}
-        print_json({"agree": first is None, **summary, "taps": taps})
+        keys = ("verdict", "first_divergence", "precision", "uncompared", "notes")
+        print_json({"agree": first is None, **{key: report[key] for key in keys}, "taps": taps})
     else:
         _print_report(report)
     if arguments.html is not None:
@@ -39,12 +42,18 @@ def show_report(arguments: argparse.Namespace, report: Report, title: str) -> in
 
 
 def verdict(report: Report) -> str:
-    if (first := report["first_divergence"]) is None:
+    rounding = f"the rounding of {report['precision']}"
+    if first := report["first_divergence"]:
+        why = "where neither side is finite" if report["verdict"] == "not finite" else f"beyond {rounding}"
+        return f"First divergence: {first['tap']}, at {describe_place(first)}, {why}."
+    count = len(report["taps"])
+    rest = f" Another {report['uncompared']:,} could not be compared." if report["uncompared"] else ""
+    if unclear := [tap["tap"] for tap in report["taps"] if tap["verdict"] == "unclear"]:
         return (
-            f"All {len(report['taps']):,} compared stages agree within the rounding of {report['precision']}."
+            f"No divergence beyond {rounding} was found, but {len(unclear):,} of {count:,} compared stages "
+            f"cannot be judged, first {unclear[0]}.{rest}"
         )
-    where = f"{first['tap']}, at {describe_place(first)}"
-    return f"First divergence: {where}, beyond the rounding of {report['precision']}."
+    return f"All {count:,} compared stages agree within {rounding}.{rest}"
 
 
 def describe_place(place: dict[str, Any]) -> str:
@@ -57,7 +66,9 @@ def describe_place(place: dict[str, Any]) -> str:
 
 def _print_report(report: Report) -> None:
     heading = ["tap", "rel. L2", "max error", "at pos:head:chan", "of peak", "mean error", "NaNs", ""]
-    print_table([heading, *map(_row, report["taps"])])
+    print_table([heading, *map(_row, report["taps"][: report["table_rows"]])])
+    if rest := report["taps"][report["table_rows"] :]:
+        print(f"... and {len(rest):,} more, all inherited; --json and --html have them")
     print()
     for note in report["notes"]:
         print(f"Note: {_printable(note)}")
@@ -68,7 +79,7 @@ def _print_report(report: Report) -> None:
 
 
 def _row(tap: dict[str, Any]) -> list[str]:
-    mark = "ok" if tap["agrees"] else "DIFFERS"
+    mark = tap["verdict"].upper() if tap["parts_at"] else tap["verdict"]
     if "overlap" in tap:
         overlap = math.floor(tap["overlap"] * 1e4) / 1e4  # so that 100% means all
         return [_printable(tap["tap"]), "", "", f"overlap {overlap:.2%}", "", "", "", mark]

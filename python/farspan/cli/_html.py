@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from farspan import _checks
+from farspan._page_files import check_page_path
 
 
 def add_html_argument(parser: argparse.ArgumentParser, shows: str) -> None:
@@ -14,11 +15,7 @@ def _writable(text: str) -> Path:
     """Finds out before the work is done, and leaves the path as it was."""
     try:
         path = _checks.path("PATH", text)
-        is_new = not path.exists()
-        if not path.is_fifo():  # whose reader would take this for the end
-            path.open("ab").close()
-        if is_new:
-            path.resolve().unlink()
+        check_page_path(path)
     except OSError as error:
         raise argparse.ArgumentTypeError(f"{text!r} cannot be written: {error.strerror}") from None
     except ValueError as error:

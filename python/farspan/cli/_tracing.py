@@ -58,8 +58,18 @@ class Run:
             progress.close()
 
 
-def prepare_run(arguments: argparse.Namespace, model: str, *, raw: bool = False, whole: bool = False) -> Run:
-    """Of a hub name it downloads only the shards that the taps need, unless the `whole` model is wanted."""
+def prepare_run(
+    arguments: argparse.Namespace,
+    model: str,
+    *,
+    raw: bool = False,
+    whole: bool = False,
+    output: Path | None = None,
+) -> Run:
+    """Of a hub name it downloads only the shards that the taps need, unless the `whole` model is wanted.
+
+    It downloads none if the trace may not be written to `output`.
+    """
     hide_downloads_if_quiet(arguments)
     given = _flags.given(arguments, ENGINE_FLAGS)
     if "int8" not in (given.get("quantization"), given.get("kv_cache_dtype")):
@@ -78,7 +88,10 @@ def prepare_run(arguments: argparse.Namespace, model: str, *, raw: bool = False,
     revision = given.get("revision")
     scope = _core.replay_scope(find_config(model, revision), engine, options)
     folder = find_model(
-        model, revision, needs_tensor=partial(_needs_tensor, scope | {"head": whole or scope["head"]})
+        model,
+        revision,
+        check_config=lambda _: None if output is None else _core.check_replay_output(output, options),
+        needs_tensor=partial(_needs_tensor, scope | {"head": whole or scope["head"]}),
     )
     return Run(folder, engine, options, scope)
 

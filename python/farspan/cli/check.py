@@ -8,7 +8,6 @@ import tempfile
 from pathlib import Path
 
 from farspan import _checks, _core
-from farspan._files import read_settings
 from farspan.cli import _flags
 from farspan.cli._findings import Report, add_report_arguments, show_report
 from farspan.cli._output import print_note
@@ -53,8 +52,7 @@ def _check_model(arguments: argparse.Namespace) -> Report:
     given = given_input(arguments)
     ours = prepare_run(arguments, arguments.path, whole=True)
     if given is None:
-        config = read_settings(ours.folder / "config.json") | (getattr(arguments, "hf_overrides", None) or {})
-        given = random.Random(0).choices(range(config["vocab_size"]), k=_DEFAULT_TOKENS)
+        given = random.Random(0).choices(range(ours.scope["vocab_size"]), k=_DEFAULT_TOKENS)
     tokens = token_ids(given, ours.folder)
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("a raw folder has fixed stages, so --taps does not go with --format raw")
     if (given := given_input(arguments)) is None:
         raise ValueError("there is nothing to trace; give --prompt, --file or --tokens")
-    trace = prepare_run(arguments, arguments.model, raw=raw)
+    trace = prepare_run(arguments, arguments.model, raw=raw, output=output)
     tokens = token_ids(given, trace.folder)
     trace.write(tokens, output, quiet=arguments.quiet)
 

@@ -13,12 +13,12 @@ from farspan.cli._output import print_json, print_note
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", metavar="DIR", nargs="?", help="where to write them")
-    add("--cases", default="*", metavar="GLOB,...", help="such as 'mla*-h8-bf16,merge*'; default: all")
+    add("--cases", action="append", metavar="GLOB,...", help="such as 'mla*-h8-bf16,merge*'; default: all")
     add("--list", action="store_true", help="name the cases and write nothing")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    cases = _matching(_checks.text("--cases", arguments.cases))
+    cases = _matching(_checks.text("--cases", ",".join(arguments.cases or ["*"])))
     listed = [{"name": case.name, "op": case.op, "dtype": case.dtype} for case in cases]
     if arguments.list:
         if arguments.json:
@@ -33,6 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"DIR must be a folder, got the file {folder}")
     folder.mkdir(parents=True, exist_ok=True)
+    for case in cases:
+        case.check_paths(folder)
     size = 0
     for done, case in enumerate(cases):
         print_note(arguments, f"{done + 1}/{len(cases)} {case.name}")

@@ -1,0 +1,18 @@
+#pragma once
+
+// The order of a forward pass's stages, and which of them each is computed from.
+
+#include <cstdint>
+#include <string_view>
+#include <tuple>
+
+namespace farspan {
+
+// A key to sort by. What is no tap comes first, and a stage that we do not know ends its layer.
+std::tuple<int64_t, int64_t, std::string_view> place_in_pass(std::string_view name);
+
+// Whether an error in `earlier` reaches `name`, directly or through other stages. `earlier` is a tap that has
+// an earlier place in the pass, or a weight of a raw folder.
+bool follows_from(std::string_view name, std::string_view earlier);
+
+}  // namespace farspan
