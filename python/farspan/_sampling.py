@@ -1,5 +1,7 @@
 """How the tokens of one request are chosen, and when they end."""
 
+import logging
+import numbers
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +10,31 @@ from typing import Any
 from farspan import _checks, _core
 from farspan._files import read_settings
 
+# Keys of generation_config.json, and their names in SamplingParams.
+_RECOMMENDED = {
+    **{name: name for name in ("temperature", "top_p", "top_k", "min_p")},
+    **{name: name for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")},
+    "max_new_tokens": "max_tokens",
+    "stop_strings": "stop",
+}
+# Keys that change transformers' answers and are not implemented, with the values that turn them off.
+_NOT_IMPLEMENTED: dict[str, object] = {
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "penalty_alpha"), 0),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), 0),
+    **{name: [] for name in ("bad_words_ids", "force_words_ids", "sequence_bias")},
+    **{name: [] for name in ("suppress_tokens", "begin_suppress_tokens")},
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
+    **dict.fromkeys(("top_h", "dola_layers", "watermarking_config")),
+}
+
 
 @dataclass(slots=True)
 class SamplingParams:
-    """Names and meanings follow vLLM; docs/python.md lists them. Temperature 0 is greedy."""
+    """Names and meanings follow vLLM; docs/python.md lists them. Temperature 0 is greedy.
+
+    A `seed` or a `max_tokens` of -1 means None: a random seed, and no limit.
+    """
 
     temperature: float = 1.0
     top_p: float = 1.0
@@ -30,6 +53,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:
+        self.seed, self.max_tokens = _unless_off(self.seed), _unless_off(self.max_tokens)
         if self.stop is not None and _checks.is_list(self.stop):
             self.stop = list(self.stop)
         if self.stop_token_ids is not None:
@@ -40,18 +64,31 @@ class SamplingParams:
 
 
 def recommended_sampling(folder: Path, overridden: Collection[str] = ()) -> dict[str, Any]:
-    """The keywords that generation_config.json gives, and its `do_sample`."""
+    """The keywords that generation_config.json gives, and its `do_sample`, which is None if unset."""
     path = folder / "generation_config.json"
     settings = read_settings(path)
-    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
     chosen = {
-        name: settings[name] for name in names if settings.get(name) is not None and name not in overridden
+        name: as_integer(settings[key]) if name in ("top_k", "max_tokens") else settings[key]
+        for key, name in _RECOMMENDED.items()
+        if settings.get(key) is not None and name not in overridden
     }
     try:
         SamplingParams(**chosen)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    return chosen | {"do_sample": bool(settings.get("do_sample"))}
+    if unused := [key for key, off in _NOT_IMPLEMENTED.items() if settings.get(key) not in (None, off)]:
+        message = "farspan: %s sets %s, which is not supported; answers are generated without it"
+        logging.getLogger("farspan").warning(message, path, ", ".join(unused))
+    return chosen | {"do_sample": settings.get("do_sample")}
+
+
+def as_integer(value: Any) -> Any:
+    """JSON has one kind of number, so 20.0 is 20. Other values are returned as they are."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _unless_off(value: Any) -> Any:
+    return None if isinstance(value, numbers.Integral) and value == -1 else value
 
 
 def stop_strings(params: SamplingParams) -> list[str]:
@@ -71,8 +108,8 @@ def engine_params(params: SamplingParams) -> _core.SamplingParams:
     core.top_p = _checks.number("top_p", params.top_p)
     core.top_k = _checks.integer("top_k", params.top_k)
     core.min_p = _checks.number("min_p", params.min_p)
-    core.seed = _checks.optional(_checks.integer, "seed", params.seed, low=0, high=2**64 - 1)
-    core.max_tokens = _checks.optional(_checks.integer, "max_tokens", params.max_tokens)
+    core.seed = _checks.optional(_checks.integer, "seed", _unless_off(params.seed), low=0, high=2**64 - 1)
+    core.max_tokens = _checks.optional(_checks.integer, "max_tokens", _unless_off(params.max_tokens))
     core.stop_token_ids = _checks.optional(_checks.token_ids, "stop_token_ids", params.stop_token_ids) or []
     core.ignore_eos = _checks.boolean("ignore_eos", params.ignore_eos)
     core.logprobs = _checks.optional(_checks.integer, "logprobs", params.logprobs)

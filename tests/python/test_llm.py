@@ -245,7 +245,7 @@ def test_a_bad_request_is_refused_and_the_engine_goes_on(llm, cold, call, cause)
         ("top_p", 0),
         ("top_k", 1.5),
         ("min_p", 2),
-        ("seed", -1),
+        ("seed", -2),
         ("max_tokens", 0),
         ("max_tokens", True),
         ("stop", ["a", ""]),
