@@ -5,14 +5,18 @@ import ipaddress
 import logging
 import os
 import signal
+import sys
 
 from farspan import _checks
 from farspan._sizes import parse_size
+from farspan.cli import _flags
 from farspan.cli._model import add_model_arguments, open_model
 from farspan.cli._output import print_json, print_note
 from farspan.cli._values import count, index, list_of
 
 _KEY_VARIABLE = "FARSPAN_API_KEY"
+# While a thread parses a request, the event loop waits this long for the GIL after each system call.
+_SWITCH_SECONDS = 0.0002
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="URL,...",
         help="web pages that may call it; * is any",
     )
+    add(
+        "--allowed-hosts",
+        type=list_of(str.strip),
+        metavar="NAME,...",
+        help="names that clients or a proxy may call it by; * is any, the default if --host is not loopback",
+    )
     add("--max-body", default="64MiB", metavar="SIZE", help="of a request; default 64MiB")
     add("--max-queue", type=count, default=2048, metavar="N", help="sequences that run or wait; default 2048")
     add(
@@ -53,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     try:
         from farspan.serve.app import Guards, create_app
+        from farspan.serve.connections import raise_file_limit
         from farspan.serve.model import ServedModel
         from farspan.serve.server import Server, listen, url_of
     except ModuleNotFoundError as error:
@@ -62,24 +73,32 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"--api-key or {_KEY_VARIABLE} is empty; leave both out to ask for no key")
     if not arguments.host:
         raise ValueError("--host is empty; to listen on every address, give 0.0.0.0")
-    guards = Guards(
-        key and key.strip(),
-        parse_size("--max-body", arguments.max_body),
-        arguments.max_queue,
-        arguments.allowed_origins,
-    )
+    max_body = parse_size("--max-body", arguments.max_body)
     port = _checks.integer("--port", arguments.port, low=0, high=65535)
 
     # The port is taken first, since loading may take minutes.
     with listen(arguments.host, port) as listener, open_model(arguments) as llm:
         model = ServedModel(llm, arguments.served_model_name or [arguments.model])
-        server = Server(create_app(model, guards), arguments.drain_timeout)
+        is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        hosts = [arguments.host, *(arguments.allowed_hosts or ([] if is_local else ["*"]))]
+        guards = Guards(key and key.strip(), max_body, arguments.max_queue, arguments.allowed_origins, hosts)
+        raise_file_limit(arguments.max_queue)
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        app = create_app(model, guards, **_flags.given(arguments, {"max_num_seqs": {}}))
+        server = Server(app, arguments.drain_timeout)
         for stop in (signal.SIGTERM, signal.SIGINT):  # also before and after the server's own time
             signal.signal(stop, server.handle_exit)
         logging.basicConfig(format="%(asctime)s %(message)s")
         logging.getLogger("farspan").setLevel(logging.WARNING if arguments.quiet else logging.INFO)
-        if not key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        if not key and not is_local:
             logging.warning("farspan: other machines can reach this server, and it has no --api-key")
+        if model.capacity < (length := llm.info()["max_model_len"]):
+            logging.warning(
+                "farspan: the cache holds %d tokens, so a request may not have the model's length of %d; "
+                "raise --kv-memory, or set --kv-dir",
+                model.capacity,
+                length,
+            )
         if arguments.json:
             print_json({"url": url_of(listener), "models": model.names})
         print_note(arguments, f"Serving {model.names[0]} at {url_of(listener)}/v1")

@@ -2,26 +2,29 @@
 
 import contextlib
 import hmac
-import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from farspan.serve.answer import CLIENT_LEFT, Answer, json_response
-from farspan.serve.call import Call
+from farspan.serve.answer import Answer, json_response
 from farspan.serve.chat import ChatCompletion
 from farspan.serve.completions import Completion
-from farspan.serve.errors import ApiError
-from farspan.serve.fields import Fields
+from farspan.serve.connections import max_connections
+from farspan.serve.errors import CLIENT_LEFT, ApiError
+from farspan.serve.intake import Intake
+from farspan.serve.logs import log_refusal
 from farspan.serve.metrics import Metrics
 from farspan.serve.model import ServedModel
-from farspan.serve.worker import Worker
+from farspan.serve.origins import Origins
+from farspan.serve.worker import Limits, Worker
+
+MIN_BUDGET = 128 * 2**20
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -32,16 +35,29 @@ class Guards:
     max_body: int = 64 * 2**20
     max_queue: int = 2048
     allowed_origins: Sequence[str] = ()
+    allowed_hosts: Sequence[str] = ()
+
+    @property
+    def budget(self) -> int:
+        """The bytes for all bodies and prompts. Answers have as many."""
+        return max(2 * self.max_body, MIN_BUDGET)
 
 
-def create_app(model: ServedModel, guards: Guards) -> FastAPI:
+def create_app(model: ServedModel, guards: Guards, max_num_seqs: int = 64) -> FastAPI:
     metrics = Metrics(model.llm)
-    worker = Worker(model.llm, metrics, guards.max_queue)
+    origins = Origins(guards.allowed_origins, guards.allowed_hosts)
+    intake = Intake(model, guards.max_body, guards.budget)
+    metrics.watch(request_bytes=lambda: intake.held_bytes)
+    connections = max_connections(guards.max_queue)
+    # The connections that calls cannot take are for /health and for refusals.
+    limits = Limits(guards.max_queue, max_num_seqs, connections * 7 // 8, guards.budget)
+    worker = Worker(model.llm, metrics, limits)
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        with worker.running():
-            yield
+        with contextlib.closing(intake):
+            async with worker.running():
+                yield
 
     async def require_key(request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -53,30 +69,29 @@ def create_app(model: ServedModel, guards: Guards) -> FastAPI:
                 code="invalid_api_key",
             )
 
-    async def answer(request: Request, kind: type[Call]) -> Response:
-        arrived = time.monotonic()
-        with worker.arriving():
-            body = await _read_body(request, guards.max_body)
-            try:
-                call = await run_in_threadpool(lambda: kind(model, Fields.parse(body)))
-            except ValueError as error:
-                raise ApiError.bad_request(error) from None
-        return Answer(call, worker, metrics, arrived)
-
     async def refuse(request: Request, error: Exception) -> Response:
         refusal = _as_api_error(request, error)
         metrics.responses.labels(refusal.status).inc()
+        log_refusal(request, refusal)
         return json_response(refusal.body(), refusal.status, _HEADERS.get(refusal.status))
+
+    def keep_pages_out(app: ASGIApp) -> ASGIApp:
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            refusal = origins.refusal(Request(scope)) if scope["type"] == "http" else None
+            respond = await refuse(Request(scope), refusal) if refusal else app
+            await respond(scope, receive, send)
+
+        return guarded
 
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(require_key)])
 
     @v1.post("/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await answer(request, ChatCompletion)
+    async def chat() -> Response:
+        return Answer(ChatCompletion, intake, worker, metrics)
 
     @v1.post("/completions")
-    async def complete(request: Request) -> Response:
-        return await answer(request, Completion)
+    async def complete() -> Response:
+        return Answer(Completion, intake, worker, metrics)
 
     @v1.get("/models")
     async def list_models() -> Response:
@@ -88,41 +103,30 @@ def create_app(model: ServedModel, guards: Guards) -> FastAPI:
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.include_router(v1)
-    app.state.worker = worker
+    app.state.worker, app.state.max_connections = worker, connections
 
     @app.get("/health")
     async def health() -> Response:
         try:
             model.llm.stats()
-        except RuntimeError as error:  # a rank has died, and only a restart helps
+        except (OSError, RuntimeError) as error:  # a rank has died, and only a restart helps
             raise ApiError(503, str(error)) from None
+        if worker.file_error:
+            raise ApiError(503, str(worker.file_error))
         return json_response({"status": "ok"})
 
     @app.get("/metrics")
-    def show_metrics() -> Response:
+    async def show_metrics() -> Response:
         return Response(metrics.page(), media_type=CONTENT_TYPE_LATEST)
 
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, refuse)
-    if guards.allowed_origins:
+    if origins.origins:
         app.add_middleware(
-            CORSMiddleware, allow_origins=guards.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware, allow_origins=origins.origins, allow_methods=["*"], allow_headers=["*"]
         )
+    app.add_middleware(keep_pages_out)
     return app
-
-
-async def _read_body(request: Request, limit: int) -> bytes:
-    too_large = ApiError(
-        413, f"the body is over the limit of {limit} bytes, which --max-body sets", code="request_too_large"
-    )
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise too_large
-    return bytes(body)
 
 
 def _as_api_error(request: Request, error: Exception) -> ApiError:
@@ -132,4 +136,4 @@ def _as_api_error(request: Request, error: Exception) -> ApiError:
         return ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}")
     if isinstance(error, ClientDisconnect):
         return ApiError(CLIENT_LEFT, "the client left")
-    return ApiError(500, "the server failed; its log has the cause")
+    return ApiError.server_failed()

@@ -1,12 +1,13 @@
 """/v1/completions"""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from farspan import Piece, _checks
 from farspan._generation import Logprobs
 from farspan._text import Detokenizer
-from farspan.serve.call import Call, Choice, Json
+from farspan.serve.call import Call, Choice, Json, Row
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import MOST_LOGPROBS, Fields
 from farspan.serve.model import ServedModel
@@ -14,6 +15,9 @@ from farspan.serve.token_texts import best_first, finite
 
 _MOST_SEQUENCES = 2048
 _MOST_ECHOED_LOGPROBS = 2**22
+_LOGPROBS_PER_PART = 1024  # of an echoed prompt
+_LOGPROB_BYTES = 32  # about, as JSON
+_STEP_TOKENS = 2048  # by default
 
 _Scored = tuple[int, Logprobs | None, int]  # a token, its log-probabilities and its offset
 
@@ -21,68 +25,82 @@ _Scored = tuple[int, Logprobs | None, int]  # a token, its log-probabilities and
 class Completion(Call):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
+    prompt_field = "prompt"
 
     def __init__(self, model: ServedModel, fields: Fields) -> None:
         super().__init__(model, fields)
-        self._prompts = fields.need("prompt", _prompts, n=self._n)
-        self._echo = self.is_slow_to_render = fields.take("echo", _checks.boolean, False)
+        prompts = fields.need("prompt", _prompts, n=self._n)
+        self._echo = fields.take("echo", _checks.boolean, False)
         logprobs = fields.take("logprobs", _logprobs, None)
-        max_tokens = fields.take("max_tokens", _checks.integer, 16, low=0 if self._echo else 1)
+        default = model.capacity if fields.asks_for_no_limit else 16
+        max_tokens = fields.take("max_tokens", _checks.integer, default, low=0 if self._echo else 1)
         add_special_tokens = fields.take("add_special_tokens", _checks.boolean, True)
         fields.finish()
         self.generates = max_tokens > 0
         self._with_logprobs = logprobs is not None
         self._offsets: dict[int, _Offsets] = {}
-        for prompt in self._prompts:
-            try:
-                ids = (
-                    model.encode(prompt, add_special_tokens=add_special_tokens)
-                    if isinstance(prompt, str)
-                    else prompt
-                )
-            except ValueError as error:
-                raise ApiError.bad_request(error, "prompt") from None
+        self._places: dict[int, Iterator[tuple[int, int]]] = {}  # the tokens and offsets still to be echoed
+        self._texts = [prompt if self._echo and isinstance(prompt, str) else None for prompt in prompts]
+        self.prompt_bytes += sum(sys.getsizeof(text) for text in self._texts if text)
+        for prompt in prompts:
+            ids = (
+                model.encode(prompt, add_special_tokens=add_special_tokens)
+                if isinstance(prompt, str)
+                else prompt
+            )
             self._add_choices(
                 ids,
                 max_tokens=max(max_tokens, 1),
                 logprobs=logprobs,
                 prompt_logprobs=logprobs if self._echo else None,
             )
-        if (
-            self._echo
-            and logprobs is not None
-            and self._prompt_tokens * (logprobs + 1) > _MOST_ECHOED_LOGPROBS
-        ):
-            message = f"with echo, prompt tokens times (logprobs + 1) may be at most {_MOST_ECHOED_LOGPROBS}"
-            raise ApiError(400, message, param="logprobs")
+        if self._echo and logprobs is not None:
+            if self._prompt_tokens * (logprobs + 1) > _MOST_ECHOED_LOGPROBS:
+                message = (
+                    f"with echo, prompt tokens times (logprobs + 1) may be at most {_MOST_ECHOED_LOGPROBS}"
+                )
+                raise ApiError(400, message, param="logprobs")
+            self.first_step_bytes = min(self._prompt_tokens, _STEP_TOKENS) * (logprobs + 1) * _LOGPROB_BYTES
+
+    def render(self, index: int, rows: list[Row], piece: Piece | None) -> Iterator[Json]:
+        if index not in self._offsets and (rows or piece is not None):
+            text = self._prompt_text(index) if self._echo else ""
+            prompt = self.choices[index].prompt
+            self._offsets[index] = _Offsets(self.model, self.choices[index], start=len(text))
+            if self._echo:
+                self._places[index] = zip(prompt, self._offsets_in(text, prompt), strict=True)
+                # Nothing predicts the first token.
+                yield self._echoed(index, text, [None] if self._with_logprobs else [])
+        count = max(_LOGPROBS_PER_PART // len(rows[0]), 1) if rows else 1
+        for first in range(0, len(rows), count):
+            yield self._echoed(index, "", list(map(dict, rows[first : first + count])))
+        if piece is not None:
+            self._places.pop(index, None)
+        yield from super().render(index, rows, piece)
+
+    def _echoed(self, index: int, text: str, rows: Sequence[Logprobs | None]) -> Json:
+        places = zip(rows, self._places[index], strict=False)
+        return self._part(text, [(token, row, offset) for row, (token, offset) in places]) | {"index": index}
 
     def _render(self, index: int, piece: Piece) -> Json:
-        choice = self.choices[index]
-        text = ""
+        if not self.generates:
+            return self._part("", [], "length")
         scored: list[_Scored] = []
-        if index not in self._offsets:
-            if self._echo:
-                text = self._prompt_text(index)
-                logprobs = choice.reply.output()["prompt_logprobs"] or []
-                scored += zip(choice.prompt, logprobs, self._offsets_in(text, choice.prompt), strict=False)
-            self._offsets[index] = _Offsets(self.model, choice, start=len(text))
-        if self.generates:
-            text += piece
-        if self.generates and self._with_logprobs:
+        if self._with_logprobs:
             scored.append((piece.token_id, piece.logprobs, self._offsets[index].place(piece.token_id)))
-        return {
-            "text": text,
-            "logprobs": self._table(scored) if self._with_logprobs else None,
-            "finish_reason": piece.finish_reason if self.generates else "length",
-        }
+        return self._part(str(piece), scored, piece.finish_reason)
+
+    def _part(self, text: str, scored: list[_Scored], finish_reason: str | None = None) -> Json:
+        logprobs = self._table(scored) if self._with_logprobs else None
+        return {"text": text, "logprobs": logprobs, "finish_reason": finish_reason}
 
     def _prompt_text(self, index: int) -> str:
-        prompt, tokenizer = self._prompts[index // self._n], self.model.llm.tokenizer
-        if isinstance(prompt, str):
-            return prompt
-        return tokenizer.decode(prompt, self.choices[index].params.skip_special_tokens) if tokenizer else ""
+        choice, tokenizer = self.choices[index], self.model.llm.tokenizer
+        if (text := self._texts[index // self._n]) is not None:
+            return text
+        return tokenizer.decode(choice.prompt, choice.params.skip_special_tokens) if tokenizer else ""
 
-    def _offsets_in(self, text: str, tokens: list[int]) -> Iterator[int]:
+    def _offsets_in(self, text: str, tokens: Iterable[int]) -> Iterator[int]:
         """A token that the text lacks, as a start token that was added to it, takes no room."""
         tokenizer, offset = self.model.llm.tokenizer, 0
         detokenizer = Detokenizer(tokenizer, [], skip_special_tokens=False) if tokenizer else None

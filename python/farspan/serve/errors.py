@@ -2,6 +2,8 @@
 
 from typing import Any
 
+CLIENT_LEFT = 499
+
 
 class ApiError(Exception):
     def __init__(
@@ -12,9 +14,23 @@ class ApiError(Exception):
 
     @classmethod
     def bad_request(cls, error: ValueError, param: str | None = None) -> "ApiError":
-        # Agents look for this code, and then shorten their history.
-        too_long = "max_model_len" in str(error) or "the cache holds" in str(error)
-        return cls(400, str(error), param=param, code="context_length_exceeded" if too_long else None)
+        return cls(400, str(error).replace("must be True or False", "must be true or false", 1), param=param)
+
+    @classmethod
+    def busy(cls, cause: str, code: str) -> "ApiError":
+        return cls(429, f"{cause}; try again later", code=code)
+
+    @classmethod
+    def engine_failed(cls, error: Exception) -> "ApiError":
+        return cls(500, f"the engine failed: {type(error).__name__}: {error}")
+
+    @classmethod
+    def server_failed(cls) -> "ApiError":
+        return cls(500, "the server failed; its log has the cause")
+
+    def copy(self) -> "ApiError":
+        """Without the traceback, whose frames may hold a request's body."""
+        return ApiError(self.status, str(self), param=self.param, code=self.code)
 
     def body(self) -> dict[str, Any]:
         kind = (

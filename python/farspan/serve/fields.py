@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from farspan import SamplingParams, _checks
+from farspan.serve import dialects
 from farspan.serve.errors import ApiError
 
 T = TypeVar("T")
@@ -16,30 +17,10 @@ MOST_STOP_CHARACTERS = 1024
 MOST_STOP_TOKENS = 1024
 
 _SAMPLING = (
-    *(
-        "temperature",
-        "top_p",
-        "top_k",
-        "min_p",
-        "presence_penalty",
-        "frequency_penalty",
-        "repetition_penalty",
-    ),
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("ignore_eos", "skip_special_tokens", "seed", "stop", "stop_token_ids"),
 )
-# They label a request, and ask nothing of its answer.
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
-# Not implemented, but clients send these values, which ask for nothing.
-_IDLE_VALUES: dict[str, tuple[object, ...]] = {
-    "logit_bias": ({},),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "store": (False,),
-    "best_of": (1,),
-    "suffix": ("",),
-    "functions": ([],),
-    "function_call": ("none",),
-}
 
 
 class Fields:
@@ -48,16 +29,17 @@ class Fields:
     def __init__(self, given: Mapping[str, Any], prefix: str = "") -> None:
         self._left = {name: value for name, value in given.items() if value is not None}
         self._prefix = prefix
+        self.asks_for_no_limit = False  # of tokens; the field that said so counts as left out
 
     @classmethod
-    def parse(cls, body: bytes) -> "Fields":
-        try:
-            given = json.loads(body)
-        except (ValueError, RecursionError) as error:
-            raise ApiError(400, f"the body is not valid JSON: {error}") from None
-        if not isinstance(given, dict):
-            raise ApiError(400, f"the body must be a JSON object, got {reprlib.repr(given)}")
-        return cls({name: value for name, value in given.items() if name not in _LABELS})
+    def of_body(cls, body: object) -> "Fields":
+        if not isinstance(body, dict):
+            raise ApiError(400, f"the body must be a JSON object, got {reprlib.repr(body)}")
+        given = dialects.translate(body)
+        unlimited = [name for name in dialects.TOKEN_LIMITS if given.get(name) in dialects.NO_LIMIT]
+        fields = cls({name: value for name, value in given.items() if name not in unlimited})
+        fields.asks_for_no_limit = bool(unlimited)
+        return fields
 
     def take(self, name: str, check: Callable[..., T], default: T, **limits: Any) -> T:
         return self.need(name, check, **limits) if name in self._left else default
@@ -74,7 +56,7 @@ class Fields:
 
     def finish(self) -> None:
         for name, value in self._left.items():
-            idle = _IDLE_VALUES.get(name, ())
+            idle = dialects.OFF_VALUES.get(name, ())
             if value not in idle:
                 param = self._prefix + name[:100]
                 other = f", other than as {json.dumps(idle[0])}" if idle else ""
@@ -98,8 +80,8 @@ def objects(name: str, value: object) -> list[dict[str, Any]]:
 def _sampling_value(name: str, value: Any) -> Any:
     if name == "seed":  # OpenAI's are signed
         return _checks.integer(name, value, high=2**64 - 1) % 2**64
-    if name == "stop" and isinstance(value, str):
-        value = [value] if value else []
+    if name == "stop" and isinstance(value, str | list):  # a form's empty field is no stop string
+        value = [stop for stop in ([value] if isinstance(value, str) else value) if stop not in ("", None)]
     SamplingParams(**{name: value})
     if name == "stop" and (len(value) > MOST_STOPS or max(map(len, value), default=0) > MOST_STOP_CHARACTERS):
         _checks.refuse(

@@ -1,6 +1,6 @@
 """What /metrics shows; docs/server.md lists it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -27,6 +27,13 @@ _COUNTERS = {
     "disk_bytes_written": "Bytes written to the disk tier",
     "disk_damaged_entries": "Entries of the disk tier that could not be used",
     "disk_failed_writes": "Writes to the disk tier that failed",
+}
+
+# Of the server's own state.
+_WATCHED = {
+    "paused": ("requests_paused", "Sequences that the server keeps out of the engine's queue"),
+    "request_bytes": ("request_bytes", "Bytes of bodies and prompts"),
+    "answer_bytes": ("answer_bytes", "Bytes of answers that have not been sent"),
 }
 
 
@@ -59,6 +66,11 @@ class Metrics(Collector):
         self._decode = Gauge(
             "farspan_decode_tokens_per_second", "Of the latest step without any", registry=registry
         )
+
+    def watch(self, **values: Callable[[], float]) -> None:
+        for key, value in values.items():
+            name, meaning = _WATCHED[key]
+            Gauge(f"farspan_{name}", meaning, registry=self._registry).set_function(value)
 
     def add_token(self, seconds: float, *, is_first: bool) -> None:
         (self._first_token if is_first else self._later_token).observe(seconds)

@@ -1,24 +1,27 @@
 """The socket and uvicorn."""
 
 import asyncio
+import logging
 import socket
 import time
 from types import FrameType
+from typing import cast
 
 import uvicorn
 from fastapi import FastAPI
 
+from farspan.serve.connections import IDLE_SECONDS, Acceptor, Connection
+from farspan.serve.logs import SayOnce
 from farspan.serve.worker import Worker
 
-# Longer than clients keep an idle connection, so that none is closed just as it is used again.
-_IDLE_SECONDS = 120
+_BACKLOG = 4096
 _LAST_WORDS_SECONDS = 1
 
 
 def listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=_BACKLOG
         )
     except (OSError, TypeError) as error:  # the latter for a name that cannot be encoded
         raise OSError(f"cannot listen on {host} port {port}: {error}") from None
@@ -42,14 +45,32 @@ class Server(uvicorn.Server):
             uvicorn.Config(
                 app,
                 lifespan="on",
+                loop="asyncio",
+                http=Connection,
                 ws="none",
                 log_level="warning",
                 access_log=False,
-                timeout_keep_alive=_IDLE_SECONDS,
+                timeout_keep_alive=IDLE_SECONDS,
             )
         )
         self._worker: Worker = app.state.worker
+        self._max_connections: int = app.state.max_connections
         self._drain_seconds = drain_seconds
+        self._acceptors: list[Acceptor] = []
+        self._say_once = SayOnce()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        for name in SayOnce.LOGGERS:
+            logging.getLogger(name).addFilter(self._say_once)
+        await super().startup([])
+
+        def connect() -> Connection:
+            return Connection(self.config, self.server_state, self.lifespan.state)
+
+        connections = cast("set[Connection]", self.server_state.connections)
+        self._acceptors = [
+            Acceptor(one, connect, connections, self._max_connections) for one in sockets or []
+        ]
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """uvicorn's own would raise the signal again, before the engine has been closed."""
@@ -58,9 +79,13 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for acceptor in self._acceptors:
+            acceptor.close()
         ending = asyncio.create_task(self._end_stragglers())
         await super().shutdown(sockets)
         ending.cancel()
+        for name in SayOnce.LOGGERS:
+            logging.getLogger(name).removeFilter(self._say_once)
 
     async def _end_stragglers(self) -> None:
         start = time.monotonic()

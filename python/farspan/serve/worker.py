@@ -5,81 +5,54 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 
-from farspan import LLM, Piece, Speeds, _core
-from farspan._generation import Reply, log_warnings
-from farspan.serve.call import Call
+from farspan import LLM, Speeds, _core
+from farspan._generation import log_warnings
+from farspan.serve.call import Call, Json
+from farspan.serve.dispatcher import SMALL_BYTES, Dispatcher
 from farspan.serve.errors import ApiError
+from farspan.serve.feed import Feed, Run
 from farspan.serve.metrics import Metrics
 
 PROGRESS_SECONDS = 10.0  # between the log lines of a prefill
 
+_RENDER_SECONDS = 0.005  # for which a step's tokens may keep the event loop from its other work
+
 _log = logging.getLogger("farspan")
+_once = logging.getLogger("farspan.server")
 
 
-class Feed:
-    """The pieces of one call's choices, as they come."""
-
-    def __init__(self, call: Call) -> None:
-        self.call = call
-        self.unfinished = len(call.choices)
-        self._pieces: list[tuple[int, Piece]] = []
-        self._error: ApiError | None = None
-        self._news = asyncio.Event()
-
-    @property
-    def is_over(self) -> bool:
-        return not (self.unfinished or self._pieces)
-
-    def add(self, index: int, piece: Piece) -> None:
-        self._pieces.append((index, piece))
-        self.unfinished -= piece.finish_reason is not None
-        if self.call.stream or not self.unfinished:
-            self._news.set()
-
-    def fail(self, error: ApiError) -> None:
-        self._error = error
-        self._news.set()
-
-    async def take(self, timeout: float | None = None) -> list[tuple[int, Piece]]:
-        """Empty after `timeout`. Unless the call is streamed, it waits for all of them."""
-        timer = None if timeout is None else asyncio.get_running_loop().call_later(timeout, self._news.set)
-        await self._news.wait()
-        self._news.clear()
-        if timer:
-            timer.cancel()
-        if self._error:
-            raise self._error
-        pieces, self._pieces = self._pieces, []
-        return pieces
-
-
-@dataclass
-class _Route:
-    feed: Feed
-    index: int
-    arrived: float
-    logged: float
-    last_token: float | None = None
+@dataclass(frozen=True)
+class Limits:
+    queue: int  # sequences that run or wait
+    running: int  # sequences that the engine runs at once
+    calls: int  # each holds a connection
+    answer_bytes: int
 
 
 class Worker:
-    """Holds at most `max_queue` sequences, running or waiting. A request that is being read counts as one."""
-
-    def __init__(self, llm: LLM, metrics: Metrics, max_queue: int) -> None:
+    def __init__(self, llm: LLM, metrics: Metrics, limits: Limits) -> None:
         self._llm = llm
         self._metrics = metrics
-        self._max_queue = max_queue
+        self._limits = limits
         self._inbox = _core.Inbox(llm._engine)
-        self._routes: dict[int, _Route] = {}
-        self._arriving = 0
         self._wake = threading.Event()
-        self._closed: ApiError | None = None
+        self._dispatcher = Dispatcher(
+            llm, self._inbox, self._wake.set, places=limits.running, budget=limits.answer_bytes
+        )
+        self._feeds = self._dispatcher.feeds
+        self._is_closed = False
+        self.file_error: OSError | None = None  # of the latest step, as when the weights have been changed
+        metrics.watch(
+            paused=lambda: sum(len(feed.queued) for feed in self._feeds),
+            answer_bytes=lambda: sum(feed.held_bytes for feed in self._feeds),
+        )
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
         thread = threading.Thread(
             target=self._step, args=[asyncio.get_running_loop()], name="engine", daemon=True
         )
@@ -88,115 +61,159 @@ class Worker:
             yield
         finally:
             self.close()
-            thread.join()
+            await asyncio.to_thread(thread.join)
 
     def close(self) -> None:
         """Ends all requests, and refuses later ones."""
-        self._closed = ApiError(503, "the server is stopping")
-        self._fail_all(self._closed)
+        self._is_closed = True
+        for feed in self._feeds:
+            if feed.unfinished:
+                self._dispatcher.fail(feed, _stopping())
         self._wake.set()
-
-    @contextlib.contextmanager
-    def arriving(self) -> Iterator[None]:
-        self._require_room(1)
-        self._arriving += 1
-        try:
-            yield
-        finally:
-            self._arriving -= 1
 
     @contextlib.contextmanager
     def submit(self, call: Call, arrived: float) -> Iterator[Feed]:
         """All of a call's choices or none. Those unfinished at the end of the block are cancelled."""
         self._require_room(len(call.choices))
-        feed, requests = Feed(call), []
+        feed = Feed(call, arrived)
         try:
-            for index, choice in enumerate(call.choices):
-                try:
-                    requests.append(
-                        self._inbox.submit(choice.prompt, self._llm._engine_params(choice.params))
-                    )
-                except ValueError as error:
-                    raise ApiError.bad_request(error) from None
-                self._routes[requests[-1]] = _Route(feed, index, arrived, logged=arrived)
-            self._wake.set()
+            self._dispatcher.add(feed)
+        except ValueError as error:
+            raise ApiError.bad_request(error, call.field_named_in(str(error))) from None
+        except (OSError, RuntimeError) as error:
+            raise ApiError.engine_failed(error) from None
+        try:
             yield feed
         finally:
-            for request in requests:
-                self._end(request)
+            self._dispatcher.remove(feed)
+
+    def take(self, feed: Feed) -> bytes:
+        """The next bytes of an answer, for its client."""
+        data = feed.output.take()
+        if not feed.output.ready_bytes:
+            feed.is_unread = False
+            if feed.queued:
+                self._dispatcher.review_soon()
+        return data
 
     def _require_room(self, sequences: int) -> None:
-        if self._closed:
-            raise self._closed
-        if sequences > self._max_queue:
+        limit = self._limits.queue
+        if self._is_closed:
+            raise _stopping()
+        if sequences > limit:
             raise ApiError(
-                400, f"the request has {sequences} choices, and the queue holds {self._max_queue}", param="n"
+                400, f"the request has {sequences} choices, and the queue holds {limit}", param="n"
             )
-        if len(self._routes) + self._arriving + sequences > self._max_queue:
-            raise ApiError(
-                429,
-                f"the queue is full, with its limit of {self._max_queue} sequences; try again later",
-                code="queue_full",
-            )
-
-    def _end(self, request: int) -> None:
-        if self._routes.pop(request, None):
-            self._inbox.cancel(request)
+        held = sum(feed.unfinished for feed in self._feeds)
+        left_for_smaller = min(sequences - 1, limit // 8) if held else 0
+        if held + sequences + left_for_smaller > limit:
+            raise ApiError.busy(f"the queue is full, with its limit of {limit} sequences", "queue_full")
+        if len(self._feeds) >= self._limits.calls:
+            cause = f"{self._limits.calls} requests are in flight, and more would need more open files"
+            raise ApiError.busy(cause, "too_many_connections")
 
     def _step(self, loop: asyncio.AbstractEventLoop) -> None:
-        while not self._closed:
+        """The engine is at most one step ahead of the event loop, so that updates cannot pile up."""
+        delivery: Future[None] = Future()
+        delivery.set_result(None)
+        while not self._is_closed:
             self._wake.wait()
             self._wake.clear()
             try:
                 start = time.monotonic()
                 while updates := self._inbox.collect():
-                    end = time.monotonic()
-                    loop.call_soon_threadsafe(self._deliver, updates, end - start)
+                    seconds, self.file_error = time.monotonic() - start, None
+                    delivery.result()
+                    delivery = asyncio.run_coroutine_threadsafe(self._deliver(updates, seconds), loop)
                     log_warnings(self._llm._engine)
-                    start = end
+                    start = time.monotonic()
             except Exception as error:  # out of memory, say
-                _log.exception("farspan: a step failed")
-                loop.call_soon_threadsafe(self._fail_all, _failure(error))
+                _once.exception("farspan: a step failed")
+                if isinstance(error, OSError):
+                    self.file_error = error
+                delivery.exception()
+                delivery = asyncio.run_coroutine_threadsafe(self._fail_step(error), loop)
 
-    def _fail_all(self, error: ApiError) -> None:
-        for request, route in list(self._routes.items()):
-            route.feed.fail(error)
-            self._end(request)
+    async def _fail_step(self, error: Exception) -> None:
+        for feed in self._feeds:
+            if feed.runs:
+                self._dispatcher.fail(feed, ApiError.engine_failed(error))
 
-    def _deliver(self, updates: list[_core.Update], seconds: float) -> None:
-        now = time.monotonic()
+    async def _deliver(self, updates: list[_core.Update], seconds: float) -> None:
+        for feed in self._feeds:  # its client has had the time of a step to read
+            feed.is_unread |= feed.call.stream and feed.output.ready_bytes > SMALL_BYTES
         computed = generated = 0
+        due = time.monotonic() + _RENDER_SECONDS
         for update in updates:
-            if (route := self._routes.get(update.request)) is None:
-                continue  # it was cancelled, or is past its stop string
-            reply = route.feed.call.choices[route.index].reply
-            computed += reply.newly_computed(update)
-            generated += update.token is not None
+            if (run := self._dispatcher.runs.get(update.request)) is None:
+                continue  # it was cancelled or paused, or is past its stop string
+            new = max(update.prompt_tokens_done - max(run.prompt_tokens_done, update.cached_tokens), 0)
+            run.prompt_tokens_done, run.cost = update.prompt_tokens_done, run.cost + new
+            computed, generated = computed + new, generated + (update.token is not None)
             try:
-                self._advance(route, reply, update, now)
-            except Exception as error:  # the step's other updates must still arrive
-                _log.exception("farspan: %s failed", route.feed.call.id)
-                route.feed.fail(_failure(error))
-            if reply.finish_reason:
-                self._end(update.request)
+                for part in self._advance(run, update):
+                    run.feed.add(part)
+                    if time.monotonic() > due:
+                        await asyncio.sleep(0)
+                        due = time.monotonic() + _RENDER_SECONDS
+                    self._require_small_answer(run.feed)
+            except ApiError as error:
+                self._dispatcher.fail(run.feed, error.copy())
+            except Exception:  # the step's other updates must still arrive
+                _once.exception("farspan: an answer could not be written")
+                self._dispatcher.fail(run.feed, ApiError.server_failed())
+        self._dispatcher.review_soon()
         speeds = Speeds()
         speeds.add_step(seconds, prompt_tokens=computed, generated_tokens=generated)
         self._metrics.add_step(speeds)
 
-    def _advance(self, route: _Route, reply: Reply, update: _core.Update, now: float) -> None:
-        if (piece := reply.add(update)) is not None:
-            self._metrics.add_token(
-                now - (route.last_token or route.arrived), is_first=route.last_token is None
+    def _require_small_answer(self, feed: Feed) -> None:
+        if feed.output.pending_bytes > (limit := self._dispatcher.max_answer_bytes):
+            message = (
+                f"the answer is over the limit of {limit} bytes; "
+                "stream it, or ask for fewer choices, tokens or log-probabilities"
             )
-            route.last_token = now
-            route.feed.add(route.index, piece)
-        elif reply.error:
-            route.feed.fail(ApiError(500, reply.error))
-        elif now - route.logged >= PROGRESS_SECONDS:
-            route.logged = now
-            progress = reply.prompt_tokens_done, reply.prompt_tokens, now - route.arrived
-            _log.info("%s: read %d of %d prompt tokens in %.0f s", route.feed.call.id, *progress)
+            raise ApiError(400, message, param="stream", code="answer_too_large")
+
+    def _advance(self, run: Run, update: _core.Update) -> Iterator[Json]:
+        """The run may be paused between two parts, so its state is settled before the first."""
+        feed, now = run.feed, time.monotonic()
+        choice = feed.call.choices[run.index]
+        if update.finish_reason == "error":
+            raise ApiError(500, update.error)
+        if choice.cached_tokens is None:
+            choice.cached_tokens = update.cached_tokens
+        rows = update.prompt_logprobs
+        rows, run.repeated_rows = rows[run.repeated_rows :], max(run.repeated_rows - len(rows), 0)
+        choice.scored_rows += len(rows)
+
+        piece = None
+        if update.token is None:
+            self._log_progress(feed, update, len(choice.prompt), now)
+        elif run.repeated_tokens:
+            if update.token != run.repeated_tokens.popleft():
+                raise ApiError(500, "the answer was paused, and the engine could not repeat its tokens")
+        elif (piece := choice.reply.add(update)) is not None:
+            piece.logprobs = None if choice.params.logprobs is None else dict(update.logprobs)
+            is_first = run.index not in feed.last_token
+            self._metrics.add_token(now - feed.last_token.get(run.index, feed.arrived), is_first=is_first)
+            feed.last_token[run.index] = now
+            run.generated += 1
+            if piece.finish_reason:
+                self._dispatcher.end(update.request)
+            else:
+                self._dispatcher.end_turn_if_due(update.request)
+
+        yield from feed.call.render(run.index, rows, piece)
+        if piece is not None and piece.finish_reason:
+            feed.finish_choice()
+
+    def _log_progress(self, feed: Feed, update: _core.Update, prompt_tokens: int, now: float) -> None:
+        if now - feed.logged >= PROGRESS_SECONDS:
+            feed.logged = now
+            progress = min(update.prompt_tokens_done, prompt_tokens), prompt_tokens, now - feed.arrived
+            _log.info("%s: read %d of %d prompt tokens in %.0f s", feed.call.id, *progress)
 
 
-def _failure(error: Exception) -> ApiError:
-    return ApiError(500, f"the engine failed: {error!r}")
+def _stopping() -> ApiError:
+    return ApiError(503, "the server is stopping")

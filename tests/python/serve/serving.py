@@ -85,7 +85,8 @@ def client_for(url, key="none"):
 def serving(folder, guards=None, **options):
     with listen("127.0.0.1", 0) as listener, LLM(folder, threads=1, **options) as llm:
         port = listener.getsockname()[1]
-        server = Uvicorn(create_app(ServedModel(llm, ["m"]), guards or Guards()), drain_seconds=0)
+        app = create_app(ServedModel(llm, ["m"]), guards or Guards(), options.get("max_num_seqs", 64))
+        server = Uvicorn(app, drain_seconds=0)
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:
@@ -107,6 +108,23 @@ def wait_until(holds):
     while not holds():
         assert time.monotonic() < deadline, "it never came about"
         time.sleep(0.002)
+
+
+@contextlib.contextmanager
+def held_at(llm, position):
+    """Stops the engine in the step that reaches a position. Gives an event that says when it is there."""
+    reached, released = threading.Event(), threading.Event()
+
+    def hold(name, array, positions):
+        if positions[-1] >= position:
+            reached.set()
+            released.wait(60)
+
+    with llm.hook("layers.0.x_input", hold):
+        try:
+            yield reached
+        finally:
+            released.set()
 
 
 def chat_both_ways(server, messages=HELLO, **options):

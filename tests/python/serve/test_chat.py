@@ -181,7 +181,7 @@ def test_sampling_defaults_come_from_the_generation_config(chat_model, server, t
     (tmp_path / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 1}))
     with serving(tmp_path) as narrow:
         assert chat_both_ways(narrow, max_tokens=9) == chat_both_ways(server, max_tokens=9, temperature=0)
-        options = {"max_tokens": 9, "seed": -1}
+        options = {"max_tokens": 9, "seed": -2}
         assert chat_both_ways(narrow, extra_body={"top_k": 0}, **options) == chat_both_ways(server, **options)
 
 

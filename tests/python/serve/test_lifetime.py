@@ -1,20 +1,21 @@
 """Requests that share the engine, wait, leave or fail, and a server that is told to stop."""
 
 import contextlib
+import http.client
 import json
 import logging
 import os
+import resource
 import signal
 import socket
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 from checkpoints import random_tokens
-from serving import client_for, serving, wait_until
+from serving import HELLO, client_for, held_at, serving, wait_until
 
 from farspan import LLM, SamplingParams
 from farspan.serve import answer, worker
@@ -23,23 +24,6 @@ from farspan.serve.app import Guards
 COMPLETE = "/v1/completions"
 PROMPT = random_tokens(200)
 LONG = {"prompt": PROMPT, "max_tokens": 3000, "ignore_eos": True}
-
-
-@contextlib.contextmanager
-def held_at(llm, position):
-    """Stops the engine in the step that reaches a position. Gives an event that says when it is there."""
-    reached, released = threading.Event(), threading.Event()
-
-    def hold(name, array, positions):
-        if positions[-1] >= position:
-            reached.set()
-            released.wait(60)
-
-    with llm.hook("layers.0.x_input", hold):
-        try:
-            yield reached
-        finally:
-            released.set()
 
 
 def alone(model, prompts, params):
@@ -149,6 +133,31 @@ def test_a_step_that_fails_is_reported_and_the_server_goes_on(server):
     assert ask(server.client, "a").usage.completion_tokens == 16
 
 
+def test_the_server_is_unwell_while_its_steps_fail_for_a_file(server):
+    def cut(*_):
+        raise OSError("model.safetensors has changed")
+
+    with (
+        server.llm.hook("out", cut),
+        pytest.raises(openai.InternalServerError, match="safetensors has changed"),
+    ):
+        ask(server.client, "a")
+    health = server.fetch("/health")
+    assert (health.status, "model.safetensors has changed" in health.text) == (503, True)
+    ask(server.client, "a")
+    assert server.fetch("/health").status == 200
+
+
+def test_the_role_comes_with_the_first_token(chat_model, monkeypatch):
+    monkeypatch.setattr(answer, "KEEP_ALIVE_SECONDS", 0.01)
+    with serving(chat_model) as server:
+        with held_at(server.llm, 0):
+            body = {"messages": HELLO, "stream": True, "max_tokens": 1}
+            response = server.send("/v1/chat/completions", body).getresponse()
+            assert response.readline() == b": keep-alive\n"
+        assert response.read().count(b'"role": "assistant"') == 1
+
+
 def test_metrics_count_drafts(chat_model):
     with serving(chat_model, speculative="ngram") as server:
         ask(server.client, PROMPT, max_tokens=100, temperature=0, presence_penalty=-2)
@@ -188,7 +197,7 @@ def test_metrics(chat_model, tmp_path):
 
 
 @contextlib.contextmanager
-def own_process(model, *flags):
+def own_process(model, *flags, **options):
     """Gives the process and its URL."""
     command = [
         sys.executable,
@@ -204,7 +213,7 @@ def own_process(model, *flags):
         *flags,
     ]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "FARSPAN_API_KEY": "secret"}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment, **options) as process:
         try:
             yield process, json.loads(process.stdout.readline())["url"]
         finally:
@@ -229,7 +238,7 @@ def test_a_stop_that_cannot_wait_says_so_and_flushes_the_disk(chat_model, tmp_pa
         socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) as stalled,
     ):
         stalled.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: a\r\n"
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
             b"Authorization: Bearer secret\r\nContent-Length: 9\r\n\r\n{"
         )
         # No choice fills an extent of the disk, which would be written anyway.
@@ -242,6 +251,35 @@ def test_a_stop_that_cannot_wait_says_so_and_flushes_the_disk(chat_model, tmp_pa
         assert process.wait(60) == 0
     with LLM(chat_model, kv_dir=tmp_path) as llm:
         assert llm.generate([PROMPT], use_tqdm=False)[0]["cached_tokens"] == 128
+
+
+def test_more_clients_than_open_files_are_served_or_get_429(chat_model, tmp_path):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+
+    flags = ["--kv-dir", tmp_path / "kv", "--kv-memory", "4MiB"]
+    with (
+        open(tmp_path / "log", "w") as log,
+        own_process(chat_model, *flags, preexec_fn=limit_files, stderr=log) as (_, url),
+        contextlib.ExitStack() as stack,
+    ):
+        clients = [http.client.HTTPConnection(url.removeprefix("http://"), timeout=60) for _ in range(200)]
+        for seed, client in enumerate(clients):
+            stack.callback(client.close)
+            body = json.dumps({"prompt": [seed, *PROMPT], "max_tokens": 4}).encode()
+            client.request("POST", COMPLETE, body, {"Authorization": "Bearer secret"})
+        statuses = [client.getresponse().status for client in clients]
+    assert set(statuses) <= {200, 429} and statuses.count(200) >= 56
+    warnings = [line for line in (tmp_path / "log").read_text().splitlines() if "farspan: " in line]
+    assert len(warnings) <= 2 and not any("Too many open files" in line for line in warnings)
+
+
+def test_a_cache_that_is_shorter_than_the_model_is_said_at_the_start(chat_model):
+    flags = ["--kv-memory", "100KiB", "--kvcache-block-size", "16"]
+    with own_process(chat_model, *flags, stderr=subprocess.PIPE) as (process, url):
+        with client_for(url, "secret") as client:
+            length = client.models.retrieve("m").max_model_len
+        assert length < 4096 and f"the cache holds {length} tokens".encode() in process.stderr.readline()
 
 
 def test_bad_flags_are_refused_before_the_model_is_opened(cli):

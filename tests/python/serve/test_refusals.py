@@ -38,7 +38,6 @@ BAD = [
         for messages in (None, [], "Hi", [{"role": "usr", "content": "a"}], [{"role": "user"}])
     ),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}),
-    (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}),
     (CHAT, {"tool_choice": "required"}),
     (CHAT, {"tools": [{"type": "web_search"}]}),
     (CHAT, {"top_logprobs": 2}),
@@ -47,10 +46,7 @@ BAD = [
         (CHAT, {"chat_template_kwargs": {name: "{{ 1 }}"}})
         for name in ("chat_template", "tokenize", "self", "messages")
     ),
-    *(
-        (COMPLETE, {"prompt": prompt})
-        for prompt in (None, [], 5, [1, "a"], [-1], "\ud800", ["a"] * 2049, "a" * 10**6)
-    ),
+    *((COMPLETE, {"prompt": prompt}) for prompt in (None, [], 5, [1, "a"], [-1], ["a"] * 2049, "a" * 10**6)),
     (COMPLETE, {"suffix": "end"}),
     (COMPLETE, {"logprobs": 101}),
 ]
@@ -76,7 +72,7 @@ def test_a_bad_parameter_is_named_before_any_stream(server, path, change):
 @pytest.mark.parametrize("stream", [False, True])
 def test_what_the_engine_refuses_starts_none_of_the_prompts(server, stream):
     for prompt, words in [
-        ([1] * 4097, "has 4097 tokens, but max_model_len is 4096"),
+        ([1] * 4097, "This model's maximum context length is 4096 tokens. However, the prompt has 4097"),
         ([320], "0 to 319"),
         ("", "empty"),
     ]:
@@ -169,6 +165,26 @@ def test_models_and_routes(server):
         server.client.completions.create(model="other", prompt="a")
     assert "/v1/embeddings" in error_of(server.fetch("/v1/embeddings", {}), 404)["message"]
     error_of(server.fetch(CHAT), 405)
+
+
+def test_a_refusal_is_logged_in_one_line_without_the_prompt(server, caplog):
+    for path, body in [
+        (CHAT, {"messages": [{"role": "user", "content": ["secret"]}]}),
+        (COMPLETE, {"prompt": "secret " * 5000}),
+        (COMPLETE, {"prompt": "secret", "a\nb\u2028": 1}),
+        ("/v1/a%0Ab?secret", {}),
+    ]:
+        server.fetch(path, body)
+    assert caplog.messages == [
+        "POST '/v1/chat/completions': 400, param 'messages'",
+        "POST '/v1/completions': 400, param 'prompt', code context_length_exceeded",
+        r"POST '/v1/completions': 400, param 'a\nb\u2028', code unsupported_parameter",
+        r"POST '/v1/a\nb': 404",
+    ]
+
+
+def test_a_value_cannot_fake_the_cause_of_its_refusal(server):
+    assert error_of(server.fetch(CHAT, SOUND[CHAT] | {"top_p": "max_model_len"}))["code"] is None
 
 
 def test_tools_need_a_template_that_shows_them(tmp_path):

@@ -1,0 +1,144 @@
+"""Decides which choices are in the engine, so that no call keeps others waiting or outgrows the memory.
+
+A choice is paused by cancelling its request. That frees its place and its pages, and leaves its tokens in
+the prefix cache, from which it resumes. All of this runs on the event loop.
+"""
+
+import asyncio
+import collections
+import dataclasses
+import heapq
+from collections.abc import Callable
+
+from farspan import LLM, _core
+from farspan.serve.errors import CLIENT_LEFT, ApiError
+from farspan.serve.feed import Feed, Run
+
+SMALL_BYTES = 2**18  # an answer may always hold this much, and a stream be this far ahead of its client
+
+_REUSE_UNIT = 128  # of the prefix cache
+_MIN_TURN_TOKENS = 32
+_TURN_PER_COST = 4  # tokens that a choice may generate for each that it took to start
+
+
+class Dispatcher:
+    def __init__(
+        self, llm: LLM, inbox: _core.Inbox, wake: Callable[[], None], *, places: int, budget: int
+    ) -> None:
+        """`places` is how many sequences the engine runs at once, and `budget` the bytes for answers."""
+        self._llm, self._inbox, self._wake = llm, inbox, wake
+        self._places, self._budget = places, budget
+        self.max_answer_bytes = 2 * budget
+        self.feeds: dict[Feed, None] = {}  # oldest first
+        self.runs: dict[int, Run] = {}
+        self._is_due = False
+
+    def add(self, feed: Feed) -> None:
+        """Raises what the engine has against the call's parameters."""
+        self._start(feed)
+        self.feeds[feed] = None
+        self.review_soon()
+
+    def remove(self, feed: Feed) -> None:
+        self.fail(feed, ApiError(CLIENT_LEFT, "the client left"))
+        del self.feeds[feed]
+
+    def fail(self, feed: Feed, error: ApiError) -> None:
+        feed.fail(error)
+        for request in list(feed.runs):
+            self.end(request)
+        self.review_soon()
+
+    def end(self, request: int) -> None:
+        del self.runs.pop(request).feed.runs[request]
+        self._inbox.cancel(request)
+
+    def end_turn_if_due(self, request: int) -> None:
+        """While other calls wait for a place, a long answer goes to the back of the engine's queue.
+
+        That happens where nearly all of its tokens can be reused, and seldom enough to pay if they are lost.
+        """
+        run = self.runs[request]
+        choice = run.feed.call.choices[run.index]
+        if (
+            len(self.runs) > self._places
+            and run.generated >= max(_MIN_TURN_TOKENS, _TURN_PER_COST * run.cost)
+            and (len(choice.prompt) + choice.reply.generated_tokens) % _REUSE_UNIT == 1
+            and not choice.must_repeat
+        ):
+            self._pause(request)
+
+    def review_soon(self) -> None:
+        if not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_soon(self._review)
+
+    def _review(self) -> None:
+        """Each call that may go on has one choice in the engine, and further ones share the spare places."""
+        self._is_due = False
+        feeds = self._may_go_on()
+        for feed in self.feeds.keys() - feeds:
+            for request in reversed(list(feed.runs)):
+                self._pause(request)
+        for feed in feeds:
+            if feed.queued and not feed.runs:
+                self._resume(feed)
+
+        wide = [feed for feed in feeds if len(feed.runs) > 1]
+        while len(self.runs) > self._places and wide:
+            widest = max(wide, key=lambda feed: len(feed.runs))
+            if len(widest.runs) == 1:
+                break
+            self._pause(next(reversed(widest.runs)))
+
+        narrowest = [(len(feed.runs), age, feed) for age, feed in enumerate(feeds) if feed.queued]
+        heapq.heapify(narrowest)
+        while len(self.runs) < self._places and narrowest:
+            width, age, feed = heapq.heappop(narrowest)
+            self._resume(feed)
+            if feed.queued:
+                heapq.heappush(narrowest, (width + 1, age, feed))
+
+    def _may_go_on(self) -> list[Feed]:
+        """An answer may hold as much of the budget as is still free, so small ones never wait for large ones.
+
+        The largest is outside the budget, so that one always ends. It waits only for bytes to be sent.
+        """
+        sizes = {
+            feed: feed.held_bytes + feed.call.first_step_bytes
+            for feed in self.feeds
+            if feed.unfinished and not feed.is_unread
+        }
+        if not sizes:
+            return []
+        largest = max(sizes, key=sizes.__getitem__)
+        free = self._budget - sum(feed.held_bytes for feed in self.feeds if feed is not largest)
+        unsent = sum(feed.output.ready_bytes for feed in self.feeds)
+        exempt = largest if largest.output.pending_bytes + unsent <= self.max_answer_bytes else None
+        return [feed for feed, size in sizes.items() if size <= max(free, SMALL_BYTES) or feed is exempt]
+
+    def _pause(self, request: int) -> None:
+        run = self.runs[request]
+        self.end(request)
+        run.feed.queued.appendleft(run.index)
+
+    def _resume(self, feed: Feed) -> None:
+        try:
+            self._start(feed)
+        except Exception as error:  # the other calls must still get their places
+            self.fail(feed, ApiError.engine_failed(error))
+
+    def _start(self, feed: Feed) -> None:
+        index = feed.queued.popleft()
+        choice = feed.call.choices[index]
+        prompt, params, said = choice.prompt.tolist(), choice.params, choice.reply.output()["token_ids"]
+        if said:
+            params = dataclasses.replace(params, prompt_logprobs=None)
+        if said and not choice.must_repeat:
+            params.max_tokens = params.max_tokens and params.max_tokens - len(said)
+            prompt, said = prompt + said, []
+        request = self._inbox.submit(prompt, self._llm._engine_params(params))
+        self.runs[request] = feed.runs[request] = Run(
+            feed, index, collections.deque(said), choice.scored_rows
+        )
+        self._wake()

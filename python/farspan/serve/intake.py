@@ -1,0 +1,119 @@
+"""From an upload to a call, within one budget of memory for all requests."""
+
+import asyncio
+import bisect
+import contextlib
+import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from starlette.requests import Request
+
+from farspan.serve.call import Call
+from farspan.serve.errors import ApiError
+from farspan.serve.fields import Fields
+from farspan.serve.json_text import load_json
+from farspan.serve.model import ServedModel
+
+SMALL_BYTES = 2**16  # such a request always has room
+MIN_UNICODE_LIMIT = 16 * 2**20
+
+# Each class of sizes has one thread. So a small request never waits for a large one, and the copies that
+# parsing makes exist for one large request at a time.
+_SIZE_CLASSES = (SMALL_BYTES, 2**20)
+
+
+class Share:
+    """The bytes that one request holds: first its body, and then its prompts."""
+
+    size = 0
+
+
+class Intake:
+    def __init__(self, model: ServedModel, max_body: int, budget: int) -> None:
+        self._model = model
+        self._max_body = max_body
+        self._budget = budget
+        self._threads = [ThreadPoolExecutor(1, "intake") for _ in range(len(_SIZE_CLASSES) + 1)]
+        self.held_bytes = 0
+
+    def close(self) -> None:
+        for thread in self._threads:
+            thread.shutdown(cancel_futures=True)
+
+    @contextlib.contextmanager
+    def share(self) -> Iterator[Share]:
+        share = Share()
+        try:
+            yield share
+        finally:
+            self._resize(share, 0)
+
+    async def read(self, request: Request, kind: type[Call], share: Share) -> Call:
+        body = await self._upload(request, share)
+        thread = self._threads[bisect.bisect_left(_SIZE_CLASSES, len(body))]
+        call = await asyncio.get_running_loop().run_in_executor(thread, self._parse, kind, body)
+        if isinstance(call, ApiError):
+            raise call.copy()
+        if not self._resize(share, call.prompt_bytes):
+            raise self._busy()
+        return call
+
+    def _resize(self, share: Share, size: int) -> bool:
+        """A request may hold as much as it leaves free, so large ones never crowd out smaller ones."""
+        others = self.held_bytes - share.size
+        if others and size > max(share.size, SMALL_BYTES) and others + 2 * size > self._budget:
+            return False
+        self.held_bytes, share.size = others + size, size
+        return True
+
+    def _busy(self) -> ApiError:
+        cause = f"other requests fill the {self._budget} bytes for bodies and prompts, which --max-body sets"
+        return ApiError.busy(cause, "memory_full")
+
+    def _require_small_enough(self, size: int) -> None:
+        if size > self._max_body:
+            message = f"the body is over the limit of {self._max_body} bytes, which --max-body sets"
+            raise ApiError(413, message, code="request_too_large")
+
+    async def _upload(self, request: Request, share: Share) -> bytearray:
+        """Only bytes that have come count, so an upload that stalls reserves nothing."""
+        self._require_small_enough(int(request.headers.get("content-length", 0)))
+        body, size, has_room = bytearray(), 0, True
+        async for chunk in request.stream():
+            size += len(chunk)
+            self._require_small_enough(size)
+            if has_room := has_room and self._resize(share, size):
+                body += chunk
+            else:  # it is read to its end, since a client that is still sending may miss the refusal
+                body.clear()
+                self._resize(share, 0)
+        if not has_room:
+            raise self._busy()
+        return body
+
+    def _parse(self, kind: type[Call], body: bytearray) -> Call | ApiError:
+        """A refusal is returned, since a future would keep its traceback, and with that the body."""
+        try:
+            return kind(self._model, Fields.of_body(self._load(body)))
+        except ApiError as error:
+            return error.copy()
+        except ValueError as error:
+            return ApiError.bad_request(error, kind.prompt_field)
+
+    def _load(self, body: bytearray) -> object:
+        """Empties `body`."""
+        encoding, size = json.detect_encoding(body), len(body)
+        # One wide character makes Python store the whole text at four bytes a character.
+        limit = max(self._max_body // 4, MIN_UNICODE_LIMIT)
+        if size > limit and (encoding != "utf-8" or not body.isascii() or b"\\u" in body):
+            message = f"a body with text beyond ASCII has a limit of {limit} bytes; --max-body raises it"
+            raise ApiError(413, message, code="request_too_large")
+        try:
+            text = body.decode(encoding, "surrogatepass")
+            body.clear()
+            return load_json(text)
+        except RecursionError:
+            raise ApiError(400, "the body's JSON is nested too deeply") from None
+        except ValueError as error:  # after the semicolon, Python advises its own programmers
+            raise ApiError(400, f"the body is not valid JSON: {str(error).partition(';')[0]}") from None

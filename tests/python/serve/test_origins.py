@@ -1,0 +1,58 @@
+"""Web pages, and the names that the server may be called by."""
+
+import json
+
+import pytest
+from serving import serving
+
+from farspan.serve.app import Guards
+
+BODY = {"prompt": "a", "max_tokens": 1}
+ROUTES = [
+    ("/v1/completions", BODY),
+    ("/v1/models", None),
+    ("/health", None),
+    ("/metrics", None),
+    ("/x", None),
+]
+
+
+@pytest.mark.parametrize(
+    ("header", "value"),
+    [
+        *(("Origin", origin) for origin in ("http://page.test", "null", "http://localhost:1", "")),
+        *(("Host", host) for host in ("page.test:8000", "localhost.page.test", "127.0.0.1.page.test")),
+    ],
+)
+def test_a_foreign_page_gets_403_on_every_route(server, header, value):
+    before = server.llm.stats()["prompt_tokens"]
+    for path, body in ROUTES:
+        response = server.fetch(path, body, {header: value, "Content-Type": "text/plain"})
+        assert response.status == 403
+        assert f"--allowed-{header.lower()}s" in json.loads(response.text)["error"]["message"]
+    assert server.llm.stats()["prompt_tokens"] == before
+
+
+@pytest.mark.parametrize(
+    "host", ["localhost", "LOCALHOST:9", "ui.localhost.", "[::1]:8000", "[::1]", "0.0.0.0:1"]
+)
+def test_this_machine_may_use_any_of_its_names(server, host):
+    assert server.fetch("/health", None, {"Host": host}).status == 200
+    assert server.fetch("/health", None, {"Host": host, "Origin": f"http://{host}"}).status == 200
+
+
+def test_allowed_names_and_pages(chat_model):
+    guards = Guards(allowed_origins=["https://UI.test/"], allowed_hosts=["proxy.test"])
+    with serving(chat_model, guards) as server:
+        response = server.fetch(*ROUTES[0], {"Host": "Proxy.test:443", "Origin": "https://ui.test"})
+        assert (response.status, response.getheader("access-control-allow-origin")) == (
+            200,
+            "https://ui.test",
+        )
+        assert server.fetch("/health", None, {"Host": "other.test"}).status == 403
+
+
+def test_a_page_that_points_its_own_name_at_an_open_server_cannot_post(chat_model):
+    with serving(chat_model, Guards(allowed_hosts=["*"])) as server:
+        assert server.fetch(*ROUTES[0], {"Host": "page.test"}).status == 200
+        assert server.fetch(*ROUTES[0], {"Host": "page.test", "Origin": "http://page.test"}).status == 403
