@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -11,6 +12,8 @@ from farspan import _checks
 from farspan._files import read_settings
 
 _INDEX = "model.safetensors.index.json"
+_ADAPTER = "adapter_config.json"  # fetched so that the engine can refuse the model
+_CONFIG_FILES = ["config.json", _ADAPTER]
 _USUAL_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
 _SMALL_FILES = [
     *_USUAL_FILES,
@@ -18,7 +21,11 @@ _SMALL_FILES = [
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
     _INDEX,
+    _ADAPTER,
 ]
+# These are not read. In place of tokenizer.json, they let an error say how to make that.
+_OTHER_TOKENIZER_FILES = ["vocab.json", "merges.txt", "tokenizer.model"]
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 TensorFilter = Callable[[str], bool]
@@ -30,27 +37,28 @@ def find_model(
     check_config: Callable[[Path], object] = lambda folder: None,
     needs_tensor: TensorFilter = lambda name: True,
 ) -> Path:
-    """The hub is asked only if its cache lacks a file of the model.
+    """The hub is asked only if its cache lacks a file of the model, or `revision` is a branch or a tag.
 
     `check_config` sees the folder before any weights are downloaded, and raises if they would be of no use.
     Of a model in shards, only those with a tensor that is needed are downloaded.
     """
+    if folder := _local_folder(model, revision):
+        return folder
     name = str(model)
-    return (
-        _local_folder(model, revision)
-        or _cached(name, revision, needs_tensor)
-        or _download(name, revision, check_config, needs_tensor)
-    )
+    cached = _cached(name, revision, needs_tensor)
+    if (folder := _newest(name, revision, _SMALL_FILES, cached)) != cached:
+        _complete(name, folder, check_config, needs_tensor)
+    return folder
 
 
 def find_config(model: str | os.PathLike[str], revision: str | None = None) -> Path:
     """A folder with the model's config.json, and perhaps nothing else."""
     if folder := _local_folder(model, revision):
         return folder
+    cached = None
     with contextlib.suppress(FileNotFoundError):
-        return _with_config(_snapshot(str(model), revision, ["config.json"], offline=True))
-    with _fetching(str(model)):
-        return _with_config(_snapshot(str(model), revision, ["config.json"]))
+        cached = _with_config(_snapshot(str(model), revision, _CONFIG_FILES, offline=True))
+    return _newest(str(model), revision, _CONFIG_FILES, cached)
 
 
 def _local_folder(model: str | os.PathLike[str], revision: str | None) -> Path | None:
@@ -103,24 +111,60 @@ def _usual_files_of(name: str, revision: str | None) -> list[str]:
         listed = {file.path for file in get_cached_repo_tree(name, revision=revision)}
     except CachedRepoTreeNotFoundError:
         return _USUAL_FILES
-    return [file for file in _USUAL_FILES if file in listed or file == "config.json"]
+    return [file for file in [*_USUAL_FILES, _ADAPTER] if file in listed or file == "config.json"]
 
 
-def _download(
-    name: str, revision: str | None, check_config: Callable[[Path], object], needs_tensor: TensorFilter
-) -> Path:
+def _newest(name: str, revision: str | None, files: list[str], cached: Path | None) -> Path:
+    """`cached` will do, unless `revision` names what may have moved and the hub can say where to."""
+    if cached is not None and (revision is None or _COMMIT.fullmatch(revision)):
+        return cached
+    try:
+        with _fetching(name):
+            return _with_config(_snapshot(name, revision, files))
+    except OSError as error:
+        if cached is None:
+            raise
+        logging.getLogger("farspan").warning(
+            "farspan: using the downloaded commit %s; %s", cached.name, error
+        )
+        return cached
+
+
+def _complete(
+    name: str, folder: Path, check_config: Callable[[Path], object], needs_tensor: TensorFilter
+) -> None:
+    """Downloads the rest of a snapshot, which is named after its commit."""
+    try:
+        check_config(folder)
+    except ValueError:
+        if not _quantization_may_be_stale(name, folder):
+            raise
     with _fetching(name):
-        folder = _with_config(_snapshot(name, revision, _SMALL_FILES))
-    check_config(folder)
-    with _fetching(name):
-        weights = _weight_files(folder, needs_tensor)
-        if not all((folder / file).exists() for file in weights):
-            _snapshot(name, folder.name, [glob.escape(file) for file in weights])  # named after its commit
-    return folder
+        files = _weight_files(folder, needs_tensor)
+        if not (folder / "tokenizer.json").exists():
+            files += _OTHER_TOKENIZER_FILES
+        if not all((folder / file).exists() for file in files):
+            _snapshot(name, folder.name, [glob.escape(file) for file in files])
+
+
+def _quantization_may_be_stale(name: str, folder: Path) -> bool:
+    """The tensors decide that. An index names them, but a single file's header is still on the hub."""
+    if (folder / _INDEX).exists() or (folder / _ADAPTER).exists():
+        return False
+    config = read_settings(folder / "config.json")
+    if not any(map(config.get, ["quantization_config", "compression_config", "quantization"])):
+        return False
+    from huggingface_hub import parse_safetensors_file_metadata
+
+    try:
+        header = parse_safetensors_file_metadata(name, "model.safetensors", revision=folder.name)
+    except Exception:  # a mirror may serve no part of a file; the engine then judges the whole
+        return True
+    return header.parameter_count.keys() <= {"BF16", "F16", "F32"}
 
 
 def _with_config(folder: Path) -> Path:
-    if not (folder / "config.json").exists():
+    if not any((folder / file).exists() for file in _CONFIG_FILES):
         raise FileNotFoundError("it has no config.json")
     return folder
 
@@ -130,5 +174,9 @@ def _fetching(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub's HTTP client has classes of its own, which change with its version
-        reason = " ".join(str(error.__cause__ or error).split())
+        from huggingface_hub.errors import HfHubHTTPError
+
+        # The hub's errors explain a bare status. The library's others hide their cause behind general advice.
+        explained = error if isinstance(error, HfHubHTTPError) else error.__cause__ or error
+        reason = " ".join(str(explained).split())
         raise OSError(f"{name} is not a folder, and could not be fetched from the hub: {reason}") from error

@@ -2,11 +2,18 @@
 
 import fnmatch
 import json
+import os
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import huggingface_hub
 import pytest
-from huggingface_hub.errors import CachedRepoTreeNotFoundError
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    GatedRepoError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 
 from farspan import LLM
 from farspan._hub import find_config, find_model
@@ -21,6 +28,7 @@ class Hub:
         self.snapshot = snapshot
         self.files = dict.fromkeys([*SMALL, *SHARDS, "other.safetensors", "pytorch_model.bin"], "{}")
         self.files[INDEX] = json.dumps({"weight_map": dict(zip("xy", SHARDS, strict=True))})
+        self.newest = snapshot  # of the branch
         self.reachable = True
         self.listing_is_cached = True
 
@@ -35,6 +43,7 @@ class Hub:
         if not local_files_only:
             if not self.reachable:
                 raise RuntimeError("no route\nto the hub")
+            self.snapshot = self.newest
             self.snapshot.mkdir(exist_ok=True)
             for pattern in allow_patterns:
                 for file in fnmatch.filter(self.files, pattern):
@@ -125,6 +134,45 @@ def test_a_hub_that_cannot_be_reached(hub, find):
     hub.reachable = False
     with pytest.raises(OSError, match=r"maker/model is not a folder.*no route to the hub"):
         find("maker/model")
+
+
+@pytest.mark.parametrize("find", [find_model, find_config])
+def test_a_named_branch_is_followed_while_the_hub_can_be_reached(hub, tmp_path, find, caplog):
+    old = find("maker/model")
+    hub.newest = tmp_path / "newer"
+    assert find("maker/model") == find("maker/model", "a" * 40) == old
+    hub.reachable = False
+    assert find("maker/model", "main") == old
+    assert "no route to the hub" in caplog.text
+    hub.reachable = True
+    assert find("maker/model", "main") == hub.newest
+    assert set(os.listdir(hub.newest)) == set(os.listdir(old))
+
+
+@pytest.mark.parametrize("kind", [RepositoryNotFoundError, GatedRepoError])
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_the_hubs_own_explanation_is_given(monkeypatch, kind, is_wrapped):
+    error = kind("401 Client Error.\n\nCheck the name, or ask for access.", response=MagicMock())
+    error.__cause__ = RuntimeError("401 Unauthorized")
+    wrapped = LocalEntryNotFoundError("Check your connection.")
+    wrapped.__cause__ = error
+
+    def refuse(name, *, local_files_only, **options):
+        raise wrapped if local_files_only or is_wrapped else error
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(OSError, match=r"hub: 401 Client Error\. Check the name, or ask for access\.$"):
+        find_model("maker/model")
+
+
+@pytest.mark.parametrize("has_fast_tokenizer", [False, True])
+def test_older_tokenizer_files_are_fetched_only_to_explain_a_missing_one(hub, has_fast_tokenizer):
+    older = ["vocab.json", "merges.txt", "tokenizer.model"]
+    hub.files |= dict.fromkeys(older, "")
+    if not has_fast_tokenizer:
+        del hub.files["tokenizer.json"]
+    folder = find_model("maker/model")
+    assert [(folder / file).exists() for file in older] == [not has_fast_tokenizer] * 3
 
 
 def test_a_folder_wins_over_a_hub_name(tmp_path):
