@@ -5,11 +5,11 @@ import re
 from farspan import _checks
 
 _PREFIXES = "KMGT"
-_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d*)?)\s*(?:([KMGT])(I?B)?|B)?\s*", re.IGNORECASE | re.ASCII)
+_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([KMGT])(I?B?)|B)?\s*", re.IGNORECASE | re.ASCII)
 
 
 def parse_size(name: str, value: object) -> int:
-    """Bytes, or a string: "2GiB" and "2G" count in 1024s, "2GB" in 1000s."""
+    """Bytes, or a string: "2GiB", "2Gi" and "2G" count in 1024s, "2GB" in 1000s."""
     if not isinstance(value, str):
         whole = int(value) if isinstance(value, float) and value.is_integer() else value
         return _checks.integer(name, whole)
