@@ -1,6 +1,7 @@
-"""Speeds, and the bars that show them on standard error."""
+"""Speeds, and the bars or lines that show them on standard error."""
 
 import sys
+import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
@@ -9,6 +10,7 @@ if TYPE_CHECKING:
 
 _PREFILL_FORMAT = "prefill {percentage:3.0f}%|{bar}| {n:,}/{total:,} tokens [{elapsed}<{remaining}{postfix}]"
 _DECODE_FORMAT = "decode  {n:,} tokens [{elapsed}{postfix}]"
+_LINE_SECONDS = 10
 
 
 @dataclass
@@ -44,6 +46,46 @@ def format_speed(tokens_per_second: float | None) -> str:
     return f"{tokens_per_second:,.{0 if tokens_per_second >= 100 else 1}f} tokens/s"
 
 
+class _Lines:
+    """Stands for a bar in a log, where every redraw would stay. Its lines grow rarer as time goes on."""
+
+    def __init__(self, bar_format: str, total: int | None, initial: int) -> None:
+        self._format = bar_format.replace("|{bar}|", "")
+        self._total = total
+        self._initial = self._count = self._written = initial
+        self._notes = ""
+        self._start = time.monotonic()
+        self._due: float = _LINE_SECONDS
+
+    def set_postfix_str(self, notes: str, *, refresh: bool) -> None:
+        self._notes = notes
+
+    def update(self, tokens: int) -> None:
+        self._count += tokens
+        if time.monotonic() - self._start >= self._due:
+            self._write()
+
+    def close(self) -> None:
+        if self._count != self._written:
+            self._write()
+
+    def _write(self) -> None:
+        from tqdm import tqdm  # slow to import
+
+        elapsed = time.monotonic() - self._start
+        line = tqdm.format_meter(
+            self._count,
+            self._total,
+            elapsed,
+            bar_format=self._format,
+            postfix=self._notes,
+            initial=self._initial,
+        )
+        print(line, file=sys.stderr, flush=True)
+        self._written = self._count
+        self._due = elapsed + max(_LINE_SECONDS, elapsed / 10)
+
+
 class Progress:
     """A bar until every prompt has been read, and then a count of the generated tokens."""
 
@@ -77,7 +119,7 @@ class Progress:
             self._bar.close()
             self._bar = None
 
-    def _show(self, bar: "tqdm[NoReturn]", tokens: int, speed: float | None) -> None:
+    def _show(self, bar: "tqdm[NoReturn] | _Lines", tokens: int, speed: float | None) -> None:
         notes = [] if speed is None else [format_speed(speed)]
         if self._requests > 1:
             notes.append(f"{self._requests - self.unfinished}/{self._requests} done")
@@ -85,9 +127,9 @@ class Progress:
         bar.update(tokens)
 
 
-def _open_bar(bar_format: str, *, total: int | None = None, initial: int = 0) -> "tqdm[NoReturn]":
+def _open_bar(bar_format: str, *, total: int | None = None, initial: int = 0) -> "tqdm[NoReturn] | _Lines":
+    if not sys.stderr.isatty():
+        return _Lines(bar_format, total, initial)
     from tqdm import tqdm  # slow to import
 
-    # In a log, every redraw stays.
-    interval = 0.1 if sys.stderr.isatty() else 2.0
-    return tqdm(total=total, initial=initial, bar_format=bar_format, mininterval=interval, miniters=1)
+    return tqdm(total=total, initial=initial, bar_format=bar_format, miniters=1)

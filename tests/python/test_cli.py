@@ -10,12 +10,14 @@ import subprocess
 import sys
 from dataclasses import fields
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from text_models import AB, CD, END, scripted_model, with_tokenizer
 
 import farspan
-from farspan import LLM, SamplingParams
+from farspan import LLM, SamplingParams, Speeds
+from farspan._progress import Progress
 from farspan.cli import main
 
 DOCUMENT = "Première ligne.\n\nSecond line 😀"
@@ -89,6 +91,129 @@ def test_a_file_however_it_is_saved(cli, model, tmp_path, encoding, newline, end
     assert answer(shown.out) == expected_answer(model, asking(f"{DOCUMENT}\n\nWhy?"))
 
 
+BOTH = "==> a.txt <==\nFirst\n\n==> b c <==\nSecond"
+
+
+@pytest.fixture
+def documents(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("a.txt").write_text("First\n")
+    Path("b c").write_text("Second\n", encoding="utf-8-sig", newline="\r\n")
+    Path("empty").touch()
+
+
+@pytest.mark.parametrize(
+    ("command", "text"),
+    [
+        ("MODEL -f a.txt -f 'b c' Why?", f"{BOTH}\n\nWhy?"),
+        ("MODEL -f a.txt 'b c' Why?", f"{BOTH}\n\nWhy?"),
+        ("MODEL Why? --file=a.txt 'b c'", f"{BOTH}\n\nWhy?"),
+        ("-f a.txt 'b c' MODEL Why?", f"{BOTH}\n\nWhy?"),
+        ("MODEL -fa.txt 'b c'", BOTH),
+        ("MODEL -f a.txt 'b c' empty", f"{BOTH}\n\n==> empty <==\n"),
+        ("MODEL --file a.txt 'Who wrote a.txt'", "First\n\nWho wrote a.txt"),
+        ("MODEL -f a.txt -- 'b c'", "First\n\nb c"),
+    ],
+)
+def test_every_file_is_read(cli, model, documents, command, text):
+    words = [model if word == "MODEL" else word for word in shlex.split(command)]
+    assert answer(cli("run", *EXACT, *words).out) == expected_answer(model, asking(text))
+
+
+def test_chat_reads_every_file(cli, model, documents, stdin):
+    stdin(b"Why?\n")
+    shown = cli("chat", model, "-f", "a.txt", "b c", *EXACT)
+    assert answer(shown.out) == expected_answer(model, asking(f"{BOTH}\n\nWhy?"))
+
+
+@pytest.fixture
+def stdin():
+    """Makes standard input a file, or a pipe with some bytes. Given neither, it returns the open pipe."""
+    original = os.dup(0)
+
+    def stdin(content=None):
+        if isinstance(content, str):
+            with open(content) as file:
+                return os.dup2(file.fileno(), 0)
+        reading, writing = os.pipe()
+        os.dup2(reading, 0), os.close(reading)
+        if content is None:
+            return writing
+        os.write(writing, content), os.close(writing)
+
+    yield stdin
+    os.dup2(original, 0), os.close(original)
+
+
+@pytest.mark.parametrize(
+    ("given", "command", "text"),
+    [
+        (b"Memo\r\n", "Why?", "Memo\n\nWhy?"),
+        ("a.txt", "Why?", "First\n\nWhy?"),
+        (b"", "Why?", "Why?"),
+        (b"Memo", "Why? -f -", "Memo\n\nWhy?"),
+        (b"Memo", "-", "Memo"),
+        ("a.txt", "Why? -f /dev/stdin", "First\n\nWhy?"),
+        (b"Why?\n", "-f a.txt", "First\n\nWhy?"),
+        (b"Memo", "Why? -f a.txt", "==> a.txt <==\nFirst\n\n==> standard input <==\nMemo\n\nWhy?"),
+    ],
+)
+def test_a_pipe_or_a_redirected_file_is_read(cli, model, documents, stdin, given, command, text):
+    stdin(given)
+    assert answer(cli("run", model, *EXACT, *command.split()).out) == expected_answer(model, asking(text))
+
+
+def test_standard_input_is_left_alone_or_refused_by_name(cli, model, stdin):
+    stdin(b"next line\n")
+    assert answer(cli("run", model, "Hi", "--no-stdin", *EXACT).out) == expected_answer(model, asking("Hi"))
+    assert "standard input; --no-stdin" in cli("run", model, "--tokens", 1, status=2).err
+
+
+def test_a_silent_pipe_is_named_and_waited_for(model, stdin, monkeypatch, capsys):
+    writing = stdin()
+    os.set_blocking(0, False)  # as some parents leave it
+    os.write(writing, "Début".encode()[:2])
+    said = []
+
+    def go_on_once_named(text):
+        if not said:
+            os.write(writing, "Début".encode()[2:]), os.close(writing)
+        said.append(text)
+
+    monkeypatch.setattr("farspan.cli._input._SILENCE_SECONDS", 0.01)
+    monkeypatch.setattr(sys.stderr, "write", go_on_once_named)
+    assert main(["run", str(model), "Why?", "--quiet", *EXACT]) == 0
+    assert "".join(said) == "farspan: waiting for the end of standard input; --no-stdin leaves it unread\n"
+    assert answer(capsys.readouterr().out) == expected_answer(model, asking("Début\n\nWhy?"))
+
+
+def test_repeated_lists_and_objects_add_up(cli, model):
+    overrides = ["--hf-overrides", '{"rope_theta": 50}', "--hf-overrides", '{"rms_norm_eps": 0.1}']
+    apart = cli("run", model, "--tokens", "5,17", "--tokens", 99, *overrides, *EXACT, *EXACT)
+    both = '{"rope_theta": 50, "rms_norm_eps": 0.1}'
+    together = cli("run", model, "--tokens", "5,17,99", "--hf-overrides", both, *EXACT)
+    assert answer(apart.out) == answer(together.out) != expected_answer(model, [5, 17, 99])
+
+
+def test_minus_one_is_no_limit(cli, tiny_model):
+    flags = ["--max-tokens", -1, "--max-model-len", -1, "--hf-overrides", '{"max_position_embeddings": 20}']
+    assert len(json.loads(cli("run", tiny_model, "--tokens", 1, "--json", *flags).out)["token_ids"]) == 19
+
+
+def test_a_log_gets_a_plain_line_now_and_then(monkeypatch, capsys):
+    clock = SimpleNamespace(monotonic=lambda: seconds)
+    monkeypatch.setattr("farspan._progress.time", clock)
+    seconds = 0
+    progress = Progress(prompt_tokens=3600, requests=1, show_prefill=True, show_decode=False)
+    while seconds < 3600:
+        seconds += 1
+        progress.advance(Speeds(), prompt_tokens=1, generated_tokens=0, finished=0)
+    *lines, rest = capsys.readouterr().err.split("\n")
+    assert (lines[0], rest) == ("prefill   0% 10/3,600 tokens [00:10<59:50]", "")
+    assert lines[-1] == "prefill 100% 3,600/3,600 tokens [1:00:00<00:00]"
+    assert 30 < len(lines) < 60
+
+
 def test_standard_input_and_no_pytorch(model):
     process = start("run", model, *EXACT, python_options=["-X", "importtime"])
     out, err = process.communicate(f"{DOCUMENT}\n".encode())
@@ -136,7 +261,7 @@ def endless(tmp_path):
 
 
 def test_ctrl_c_ends_run_with_no_traceback(endless):
-    process = start("run", *endless, "?")
+    process = start("run", *endless, "?", "--no-stdin")
     assert process.stdout.read(4) == b"abcd"
     process.send_signal(signal.SIGINT)
     _, err = process.communicate()
@@ -144,7 +269,7 @@ def test_ctrl_c_ends_run_with_no_traceback(endless):
 
 
 def test_a_closed_pipe_ends_run_quietly(endless):
-    with start("run", *endless, "?") as process:
+    with start("run", *endless, "?", "--no-stdin") as process:
         assert process.stdout.read(4) == b"abcd"
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
@@ -220,6 +345,13 @@ def test_bench(cli, tiny_model):
     assert "tokens/s" in cli("bench", tiny_model, "--max-model-len", 64, "--repeats", 1).out
 
 
+def test_bench_takes_no_prompt_from_the_disk(cli, tiny_model, tmp_path):
+    arguments = ["bench", tiny_model, "--length", 300, "--decode", 1, "--repeats", 1, "--kv-dir", tmp_path]
+    for _ in range(2):
+        [case] = json.loads(cli(*arguments, "--json").out)["cases"]
+        assert case["prefill_tokens_per_second"] * case["prefill_seconds"] == pytest.approx(300)
+
+
 def test_info(cli, model):
     machine = json.loads(cli("info", "--json").out)
     assert (machine["version"], machine["model"]) == (farspan.__version__, None)
@@ -260,6 +392,18 @@ def test_the_flag_that_a_refusal_shows_allows_the_prompt(cli, tiny_model):
         ("run MODEL --tokens 1,320", "320"),
         ("run MODEL --file missing", "missing: No such file"),
         ("run MODEL --file .", "Is a directory"),
+        ("run MODEL --file empty missing.txt", "missing.txt: No such file"),
+        ("run MODEL --file empty '*.md' Why?", "*.md: No such file"),
+        ("run MODEL --file empty . Why?", ".: Is a directory"),
+        ("run MODEL --file empty empty Why?", "no text in empty, empty"),
+        ("run MODEL --file /dev/zero", "over the limit of 64.0 MiB"),
+        ("run MODEL --no-stdin", "empty"),
+        ("run MODEL --tokens 1 --file empty", "only one"),
+        ("run MODEL Hi --system a --system b", "--system: given twice"),
+        ("run MODEL Hi --kv-dir a --kv-dir b", "--kv-dir: given twice"),
+        ("run MODEL Hi --think --no-think", "--no-think: given twice"),
+        ("""run MODEL Hi --hf-overrides '{"a": [1]}' --hf-overrides '{"a": [2]}'""", "a is given twice"),
+        ("chat MODEL --file empty /dev/stdin", "must name a file"),
         ("run MODEL --file empty", "no text in empty"),
         ("run MODEL --file latin-1", "latin-1 is not UTF-8"),
         ("run MODEL --file utf-16-le", "utf-16-le is not UTF-8"),

@@ -7,10 +7,10 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
 
 from farspan import __version__, _core
 from farspan.cli._output import print_error
+from farspan.cli._parser import Parser
 
 _COMMANDS = {
     "run": "answer one prompt",
@@ -27,12 +27,6 @@ _COMMANDS = {
     "info": "describe this build and machine, and a model",
 }
 _BAD_INPUT = 2
-_NO_FLAG = "\0"  # no argument of a process can hold it
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{message.replace(_NO_FLAG, '')} (see `{self.prog} --help`)")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -77,32 +71,21 @@ def _dispatch(argv: list[str]) -> int:
     # Subparsers would import every command, and allow no flag between two positional arguments.
     name = _command_parser().parse_args(argv[:1]).command
     command = importlib.import_module(f"{__name__}.{name}")
-    parser = _Parser(prog=f"farspan {name}", description=command.__doc__, allow_abbrev=False)
+    parser = Parser(prog=f"farspan {name}", description=command.__doc__)
     parser.add_argument("--json", action="store_true", help="write the result as JSON")
     parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
     command.add_arguments(parser)
-    status: int = command.run(_parse(parser, argv[1:]))
+    status: int = command.run(parser.parse(argv[1:]))
     return status
 
 
-def _parse(parser: _Parser, argv: list[str]) -> argparse.Namespace:
-    """argparse mishandles "--" among intermixed arguments, so the words after it go through marked."""
-    end = argv.index("--") if "--" in argv else len(argv)
-    arguments = parser.parse_intermixed_args([*argv[:end], *(_NO_FLAG + word for word in argv[end + 1 :])])
-    for name, value in vars(arguments).items():
-        if isinstance(value, str):
-            setattr(arguments, name, value.removeprefix(_NO_FLAG))
-    return arguments
-
-
-def _command_parser() -> _Parser:
-    parser = _Parser(
+def _command_parser() -> Parser:
+    parser = Parser(
         prog="farspan",
         usage="farspan COMMAND [arguments]",
         description="commands:\n" + "\n".join(f"  {name:9}{does}" for name, does in _COMMANDS.items()),
         epilog="`farspan COMMAND --help` lists a command's arguments.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
     )
     parser.add_argument("command", metavar="COMMAND", choices=_COMMANDS, help=argparse.SUPPRESS)
     parser.add_argument("--version", action="version", version=f"farspan {__version__}")

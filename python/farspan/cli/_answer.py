@@ -10,14 +10,16 @@ from farspan._tokenizer import Message
 from farspan.cli import _flags
 from farspan.cli._flags import switch, value
 from farspan.cli._output import describe_speeds, print_json, print_note, speed_fields
-from farspan.cli._values import count, list_of
+from farspan.cli._values import limit, list_of
 
 _MAX_TOKENS = 4096
 _LONG_PROMPT = 512  # tokens; a shorter one is through before a bar is of use
 _FILTERS = ("top_p", "top_k", "min_p")
 
 SAMPLING_FLAGS = {
-    "max_tokens": value(count, "N", f"the longest answer; default {_MAX_TOKENS}, or what the cache holds"),
+    "max_tokens": value(
+        limit, "N", f"the longest answer, or -1 for no limit; default {_MAX_TOKENS}, or what the cache holds"
+    ),
     "temperature": value(float, "T", "0 is greedy"),
     "top_p": value(float, "P", "keep the best tokens whose probabilities add up to P"),
     "top_k": value(int, "K", "keep the best K tokens"),
@@ -63,7 +65,9 @@ def chat_prompt(llm: LLM, arguments: argparse.Namespace, turns: Sequence[Message
 def start_answer(llm: LLM, arguments: argparse.Namespace, prompt: list[int]) -> Stream:
     room = max(llm.info()["kv_capacity_tokens"] - len(prompt), 1)
     given = _flags.given(arguments, SAMPLING_FLAGS)
-    params = SamplingParams(**{"max_tokens": min(_MAX_TOKENS, room), **_recommended(llm, given), **given})
+    defaults = _recommended(llm, given)
+    defaults["max_tokens"] = min(defaults.get("max_tokens", _MAX_TOKENS), room)
+    params = SamplingParams(**defaults | given)
     return llm.stream(prompt, params, use_tqdm=not arguments.quiet and len(prompt) >= _LONG_PROMPT)
 
 

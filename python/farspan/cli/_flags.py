@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Mapping
 from typing import Any
 
+from farspan.cli._parser import Switch
+
 # From a keyword to the options of `add_argument`.
 Flags = Mapping[str, Mapping[str, Any]]
 
@@ -13,7 +15,7 @@ def value(kind: object, metavar: str, meaning: str) -> dict[str, Any]:
 
 
 def switch(meaning: str) -> dict[str, Any]:
-    return {"action": argparse.BooleanOptionalAction, "help": meaning}
+    return {"action": Switch, "help": meaning}
 
 
 def spell(keyword: str) -> str:

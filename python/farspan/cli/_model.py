@@ -7,7 +7,7 @@ import signal
 from farspan import LLM, SamplingParams
 from farspan.cli import _flags
 from farspan.cli._flags import switch, value
-from farspan.cli._values import count, json_value
+from farspan.cli._values import count, json_value, limit
 
 ENGINE_FLAGS = {
     "revision": value(str, "NAME", "a branch, tag or commit of a model on the hub"),
@@ -18,12 +18,12 @@ ENGINE_FLAGS = {
     ),
     "device": value(str, "NAME", "auto, which is the CPU, cpu or cuda"),
     "threads": value(int, "N", "default: what affinity and the cgroup allow"),
-    "max_model_len": value(count, "N", "tokens of a prompt and its answer; default: the model's length"),
+    "max_model_len": value(limit, "N", "tokens of a prompt and its answer; default: the model's length"),
     "max_num_seqs": value(count, "N", "requests that run at once; default 64"),
     "max_num_batched_tokens": value(count, "N", "the most tokens of one step; default 2048"),
     "kvcache_block_size": value(count, "N", "tokens per page; default 128"),
     "enable_prefix_caching": switch("reuse the computed start of an earlier prompt; on by default"),
-    "kv_cache_dtype": value(str, "TYPE", "auto; or in 8 bits int8, or for DeepSeek fp8"),
+    "kv_cache_dtype": value(str, "TYPE", "auto; float16; or in 8 bits int8, or for DeepSeek fp8"),
     "kv_memory": value(str, "SIZE", "the cache's RAM, such as 512MiB; default: sized from free memory"),
     "kv_dir": value(
         str, "DIR", "a folder where the cache goes on beyond --kv-memory, and outlives the process"

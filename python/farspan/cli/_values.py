@@ -19,6 +19,11 @@ def count(text: str) -> int:
     return int(match[1]) * _UNITS[match[2]]
 
 
+def limit(text: str) -> int | None:
+    """A count, or None for the words by which other engines ask for no limit of one's own."""
+    return None if text.strip().lower() in ("-1", "auto", "none") else count(text)
+
+
 def index(text: str) -> int:
     try:
         return 0 if text.strip() == "0" else count(text)

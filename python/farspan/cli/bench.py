@@ -40,7 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
         params = SamplingParams(temperature=0, max_tokens=1 + arguments.decode, ignore_eos=True)
         lengths = _lengths(llm, arguments, params)
         llm.generate([[0] * min(_WARM_UP_TOKENS, *lengths)], SamplingParams(max_tokens=2), use_tqdm=False)
-        generator = random.Random(0)
+        # A disk would hold the prompts of an earlier run, and their prefill would take no time.
+        generator = random.Random(None if "kv_dir" in arguments else 0)
         result = {
             "model": arguments.model,
             "threads": llm.info()["threads"],

@@ -8,7 +8,7 @@ import sys
 from farspan import LLM
 from farspan._tokenizer import Message
 from farspan.cli._answer import add_answer_arguments, chat_prompt, check_sampling, show_answer, start_answer
-from farspan.cli._input import is_typed, read_document, read_lines
+from farspan.cli._input import FILE_FLAG, is_stdin, is_typed, read_documents, read_lines
 from farspan.cli._model import add_model_arguments, open_model
 from farspan.cli._output import print_error, print_note
 
@@ -47,15 +47,17 @@ class _Conversation:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    parser.add_argument("-f", "--file", metavar="PATH", help="UTF-8 text to put before the first turn")
+    parser.add_argument(
+        "-f", "--file", **FILE_FLAG | {"help": "UTF-8 text to put before the first turn; takes several"}
+    )
     add_answer_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     check_sampling(arguments)
-    if arguments.file == "-":
+    if any(map(is_stdin, arguments.file or [])):
         raise ValueError("--file must name a file, since the turns come from standard input")
-    document = None if arguments.file is None else read_document(arguments.file)
+    document = None if arguments.file is None else read_documents(arguments.file)
     with open_model(arguments) as llm:
         conversation = _Conversation(llm, arguments, document)
         if is_typed():

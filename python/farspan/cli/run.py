@@ -4,7 +4,14 @@ import argparse
 
 from farspan import LLM
 from farspan.cli._answer import add_answer_arguments, chat_prompt, check_sampling, show_answer, start_answer
-from farspan.cli._input import is_typed, read_document
+from farspan.cli._input import (
+    FILE_FLAG,
+    NO_STDIN_FLAG,
+    is_typed,
+    read_document,
+    read_prompt,
+    refuse_text_beside_tokens,
+)
 from farspan.cli._model import add_model_arguments, open_model
 from farspan.cli._values import list_of
 
@@ -12,9 +19,8 @@ from farspan.cli._values import list_of
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="default: --file, or standard input")
-    parser.add_argument(
-        "-f", "--file", metavar="PATH", help="UTF-8 text to put before PROMPT; - is standard input"
-    )
+    parser.add_argument("-f", "--file", **FILE_FLAG)
+    parser.add_argument("--no-stdin", **NO_STDIN_FLAG)
     parser.add_argument("--tokens", type=list_of(int), metavar="ID,...", help="token ids in place of text")
     parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
     add_answer_arguments(parser)
@@ -25,8 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
     wants_chat = arguments.system is not None or arguments.think is not None
     if wants_chat and (arguments.raw or arguments.tokens):
         raise ValueError("--system and --think need the chat template, which --raw and --tokens leave out")
-    if arguments.tokens and (arguments.prompt is not None or arguments.file is not None):
-        raise ValueError("--tokens takes the place of PROMPT and --file; give only one")
+    if arguments.tokens:
+        refuse_text_beside_tokens(arguments)
     text = "" if arguments.tokens else _read_prompt(arguments)
 
     with open_model(arguments) as llm:
@@ -36,13 +42,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _read_prompt(arguments: argparse.Namespace) -> str:
-    if arguments.file is not None:
-        return "\n\n".join(filter(None, [read_document(arguments.file), arguments.prompt]))
-    if arguments.prompt is None and not is_typed():
-        return read_document("-")
-    if not arguments.prompt:
+    text = read_prompt(arguments)
+    if text is None and not arguments.no_stdin and not is_typed():
+        return read_document("-")  # its error says whether it is closed or empty
+    if not text:
         raise ValueError("the prompt is empty; give it as PROMPT, with --file or on standard input")
-    return str(arguments.prompt)
+    return text
 
 
 def _encode(llm: LLM, arguments: argparse.Namespace, text: str, *, wants_chat: bool) -> list[int]:
