@@ -24,7 +24,7 @@ def check_page_path(path: Path) -> None:
     path.open("ab").close()
     if is_new:
         path.resolve().unlink()
-    elif path.is_file() and path.stat().st_size:
+    elif path.is_block_device() or (path.is_file() and path.stat().st_size):
         with path.open("rb") as file:
             if not _OWN_HEAD.match(file.read(_HEAD_BYTES)):
                 raise FileExistsError(

@@ -69,10 +69,8 @@ bool is_unrecorded_output(const fs::path& folder) try {
 }
 
 [[noreturn]] void refuse_foreign(const fs::path& path) {
-  refuse_file(
-      "{}: will not be replaced, since it is not as Farspan wrote it; choose another folder, or remove "
-      "this one",
-      path.string());
+  refuse_file("{}: will not be replaced, since it is not as Farspan wrote it; choose another folder",
+              path.string());
 }
 
 }  // namespace
