@@ -109,6 +109,16 @@ def test_the_refusal_comes_before_the_weights_are_opened(refused):
     refused("trace", "model", "--tokens", 1, "-o", ".", "--format", "raw")
 
 
+def test_the_refusal_comes_before_the_weights_are_downloaded(refused, monkeypatch):
+    def find_model(model, revision, check_config, needs_tensor):
+        check_config(MODEL)
+        pytest.fail("the weights were asked for")
+
+    monkeypatch.setattr("farspan.cli._tracing.find_model", find_model)
+    Path("doc.txt").write_text("mine")
+    refused("trace", MODEL, "--file", "doc.txt", "-o", "doc.txt")
+
+
 def test_a_file_that_appears_during_a_trace_is_kept_and_so_is_the_trace():
     with LLM(MODEL) as llm, pytest.raises(OSError, match="The new file is") as raised, llm.trace("path"):
         llm.logits([1, 2])

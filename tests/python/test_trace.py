@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from checkpoints import DEEPSEEK, random_checkpoint, random_tokens
 from port import read_raw
 from safetensors import safe_open
 from safetensors.numpy import load_file
+from text_models import with_tokenizer
 
 from farspan import LLM, SamplingParams
 
@@ -148,6 +150,23 @@ def test_a_block_that_raises_still_leaves_its_trace(tiny_model, tmp_path):
     assert load_file(tmp_path / "trace").keys() == {"layers.0.v", "token_ids", "positions", "requests"}
 
 
+def test_every_file_and_a_pipe_are_traced(tiny_model, tmp_path):
+    model = with_tokenizer(tiny_model, tmp_path / "model")
+    for name in "xy":
+        (tmp_path / name).write_text(name * 3)
+
+    def run(*flags):
+        command = [sys.executable, "-m", "farspan", "trace", model, "-o", "out", "--taps", "logits", *flags]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        return subprocess.run(command, input=b"zzz", cwd=tmp_path, env=environment, capture_output=True)
+
+    run("--file", "x", "y", "--prompt", "Why?").check_returncode()
+    text = bytes(load_file(tmp_path / "out")["token_ids"].tolist())
+    assert re.fullmatch(rb".*xxx.*yyy.*zzz\n\nWhy\?", text, re.DOTALL)
+    assert b"--no-stdin" in run("--tokens", "7").stderr
+    run("--tokens", "7", "--no-stdin").check_returncode()
+
+
 def test_memory_stays_flat(tmp_path):
     model = random_checkpoint("qwen3", tmp_path / "model", vocab_size=16384)
     script = (
@@ -195,5 +214,6 @@ def test_memory_stays_flat(tmp_path):
 def test_bad_input_leaves_the_output_as_it_was(tiny_model, cli, tmp_path, monkeypatch, flags, words):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "old").write_text("old")
-    assert words in cli("trace", tiny_model, "-o", "old", *flags, status=2).err
+    output = [] if "-o" in flags else ["-o", "old"]
+    assert words in cli("trace", tiny_model, *output, *flags, status=2).err
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

@@ -13,7 +13,7 @@ from farspan._options import ENGINE_KEYWORDS, engine_options
 from farspan._progress import Progress
 from farspan.cli import _flags
 from farspan.cli._flags import value
-from farspan.cli._input import read_document
+from farspan.cli._input import FILE_FLAG, NO_STDIN_FLAG, read_prompt, refuse_text_beside_tokens
 from farspan.cli._model import ENGINE_FLAGS, hide_downloads_if_quiet
 from farspan.cli._values import index, list_of
 
@@ -23,7 +23,8 @@ TRACING_ENGINE_FLAGS = {
 }
 RUN_FLAGS = {
     "prompt": value(str, "TEXT", "text to trace, as it is, with no chat template"),
-    "file": value(str, "PATH", "the same from a UTF-8 file; - is standard input"),
+    "file": FILE_FLAG,
+    "no_stdin": NO_STDIN_FLAG,
     "tokens": value(list_of(int), "ID,...", "token ids in place of text"),
     "taps": value(str, "PATTERN", "such as 'q_roped,layers.3.*'; default: all"),
     "layer": value(list_of(index), "N,...", "only these layers; the later ones are not even opened"),
@@ -105,14 +106,13 @@ def _needs_tensor(scope: dict[str, Any], name: str) -> bool:
 
 def given_input(arguments: argparse.Namespace) -> list[int] | str | None:
     """Token ids or text, if there is either."""
-    given = [name for name in ("prompt", "file", "tokens") if name in arguments]
-    if len(given) > 1:
-        raise ValueError(f"give only one of {' and '.join(map(_flags.spell, given))}")
-    if "tokens" in arguments:
-        return _checks.token_ids("--tokens", arguments.tokens)
-    if "file" in arguments:
-        return read_document(arguments.file)
-    return _checks.text("--prompt", arguments.prompt) if given else None
+    if "tokens" not in arguments:
+        return _checks.optional(_checks.text, "--prompt", read_prompt(arguments))
+    for name in ("prompt", "file"):
+        if name in arguments:
+            raise ValueError(f"give only one of {_flags.spell(name)} and --tokens")
+    refuse_text_beside_tokens(arguments)
+    return _checks.token_ids("--tokens", arguments.tokens)
 
 
 def token_ids(given: list[int] | str, folder: Path) -> list[int]:

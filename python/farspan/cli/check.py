@@ -41,6 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _check_raw(arguments: argparse.Namespace, folder: Path) -> Report:
     given = _flags.given(arguments, RUN_FLAGS | TRACING_ENGINE_FLAGS)
     start_position = given.pop("start_position", None)
+    given.pop("no_stdin", None)  # a raw folder takes no text
     if given:
         raise ValueError(f"{_flags.spell(next(iter(given)))} is for a model, and {folder} has no config.json")
     return _core.check_raw(folder, start_position, arguments.partial)

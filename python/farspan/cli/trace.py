@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     if raw and "taps" in arguments:
         raise ValueError("a raw folder has fixed stages, so --taps does not go with --format raw")
     if (given := given_input(arguments)) is None:
-        raise ValueError("there is nothing to trace; give --prompt, --file or --tokens")
+        raise ValueError("there is nothing to trace; give --prompt, --file or --tokens, or pipe text in")
     trace = prepare_run(arguments, arguments.model, raw=raw, output=output)
     tokens = token_ids(given, trace.folder)
     trace.write(tokens, output, quiet=arguments.quiet)
