@@ -1,12 +1,12 @@
 """DSML, the markup in which DeepSeek's models are shown their tools and call them."""
 
 import json
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from farspan import _checks
+from farspan._messages import check_functions, function_of
+from farspan._text.values import arguments_as_dict
 
 # The models were trained on these words, so not a character of them may change.
 _V32_INSTRUCTIONS = """\
@@ -79,11 +79,6 @@ Otherwise, output directly after </think> with tool calls or final response.
 You MUST strictly follow the above defined tool name and parameter schemas to invoke tool calls.
 """
 
-_INVOKE = re.compile(r'\s*<｜DSML｜invoke\s+name="([^"]*)"\s*>(.*?)</｜DSML｜invoke>', re.DOTALL)
-_PARAMETER = re.compile(
-    r'\s*<｜DSML｜parameter\s+name="([^"]*)"\s+string="(true|false)"\s*>(.*?)</｜DSML｜parameter>', re.DOTALL
-)
-
 
 @dataclass(frozen=True)
 class Call:
@@ -96,92 +91,42 @@ class Call:
 class Dialect:
     instructions: str
     calls_tag: str
+    mark: Callable[[str], str] = str  # is given all of the format's own text, and no other
 
     def write_tools(self, name: str, tools: object) -> str:
-        schemas = [to_json(name, function) for _, function in _functions(name, tools)]
-        return self.instructions.format("\n".join(schemas))
+        schemas = [to_json(function_of(tool)) for tool in check_functions(name, tools)]
+        return self.mark(self.instructions).format("\n".join(schemas))
 
     def write_calls(self, calls: list[Call]) -> str:
-        return _block(self.calls_tag, "", [_write_call(call) for call in calls])
+        return self._element(self.calls_tag, "", _lines(list(map(self._write_call, calls))))
+
+    def _write_call(self, call: Call) -> str:
+        parameters = []
+        for key, value in call.arguments.items():
+            is_string = isinstance(value, str)
+            attributes = f' name="{key}" string="{str(is_string).lower()}"'
+            parameters.append(self._element("parameter", attributes, value if is_string else to_json(value)))
+        return self._element("invoke", f' name="{call.name}"', _lines(parameters))
+
+    def _element(self, tag: str, attributes: str, body: str) -> str:
+        start = (
+            self.mark(f"<｜DSML｜{tag}") + f"{attributes}>" if attributes else self.mark(f"<｜DSML｜{tag}>")
+        )
+        return start + body + self.mark(f"</｜DSML｜{tag}>")
 
 
 V32 = Dialect(_V32_INSTRUCTIONS, "function_calls")
 V4 = Dialect(_V4_INSTRUCTIONS, "tool_calls")
 
 
-def read_calls(name: str, calls: object) -> list[Call]:
-    return [
-        Call(str(call.get("id", "")), function["name"], _read_arguments(name, function.get("arguments")))
-        for call, function in _functions(name, calls)
-    ]
+def read_call(call: dict[str, Any]) -> Call:
+    function = function_of(call)
+    return Call(str(call.get("id", "")), function["name"], arguments_as_dict(function.get("arguments")))
 
 
-def read_invocations(body: str) -> list[tuple[str, dict[str, Any]]]:
-    """The names and arguments in a block that a model wrote. Raises ValueError if it is malformed."""
-    return [
-        (
-            name,
-            {
-                key: text if is_string == "true" else json.loads(text)
-                for key, is_string, text in _elements(_PARAMETER, inner)
-            },
-        )
-        for name, inner in _elements(_INVOKE, body)
-    ]
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
-def _elements(element: re.Pattern[str], text: str) -> list[tuple[str, ...]]:
-    found, end = [], 0
-    while match := element.match(text, end):
-        found.append(match.groups())
-        end = match.end()
-    if text[end:].strip():
-        raise ValueError(f"not DSML: {text[end:][:80]}")
-    return found
-
-
-def to_json(name: str, value: object) -> str:
-    try:
-        return json.dumps(value, ensure_ascii=False)
-    except (TypeError, ValueError, RecursionError):
-        _checks.refuse(name, "made of values that JSON can hold", value)
-
-
-def _functions(name: str, items: Any) -> list[tuple[Mapping[str, Any], dict[str, Any]]]:
-    """Each item with its function, which OpenAI's form wraps and others give bare."""
-    if not _checks.is_list(items):
-        _checks.refuse(name, "a list", items)
-    pairs = []
-    for index, item in enumerate(items):
-        function = item.get("function", item) if isinstance(item, Mapping) else None
-        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-            _checks.refuse(f"{name}[{index}]", "a dict whose 'function' has a 'name'", item)
-        pairs.append((item, dict(function)))
-    return pairs
-
-
-def _read_arguments(name: str, arguments: object) -> Mapping[str, Any]:
-    if isinstance(arguments, Mapping | None):
-        return arguments or {}
-    if not isinstance(arguments, str):
-        _checks.refuse(f"the arguments in {name}", "a dict or its JSON", arguments)
-    try:
-        parsed = json.loads(arguments)
-    except (ValueError, RecursionError):
-        parsed = None
-    # A model may have written a malformed call, which must not make its conversation unusable.
-    return parsed if isinstance(parsed, dict) else {"arguments": arguments}
-
-
-def _write_call(call: Call) -> str:
-    parameters = []
-    for key, value in call.arguments.items():
-        is_string = isinstance(value, str)
-        text = value if is_string else to_json(f"the argument {key} of {call.name}", value)
-        attributes = f'name="{key}" string="{str(is_string).lower()}"'
-        parameters.append(f"<｜DSML｜parameter {attributes}>{text}</｜DSML｜parameter>")
-    return _block("invoke", f' name="{call.name}"', parameters)
-
-
-def _block(tag: str, attributes: str, lines: list[str]) -> str:
-    return "\n".join([f"<｜DSML｜{tag}{attributes}>", "\n".join(lines), f"</｜DSML｜{tag}>"])
+def _lines(lines: list[str]) -> str:
+    return "\n" + "\n".join(lines) + "\n"

@@ -2,13 +2,14 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Literal, TypedDict
 
 from farspan import _core
 from farspan._progress import Progress, Speeds
 from farspan._sampling import SamplingParams, stop_strings
-from farspan._text import Detokenizer, StopStrings
+from farspan._text.markers import NO_TOKENS
+from farspan._text.replies import ReplyText
 from farspan._tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length", "error"]
@@ -44,6 +45,7 @@ class Piece(str):
     token_id: int
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
+    _marked: str | None = None  # the text with its control tokens marked, if it has any
 
 
 class Reply:
@@ -61,12 +63,16 @@ class Reply:
             raise ValueError(
                 "stop needs a tokenizer, and the model has no tokenizer.json; use stop_token_ids"
             )
-        self._stops = StopStrings(stops)
-        self._detokenizer = None
+        self._text = None
+        self._control = NO_TOKENS
         if tokenizer is not None:
-            self._detokenizer = Detokenizer(
-                tokenizer, prompt, skip_special_tokens=params.skip_special_tokens, shown_tokens=shown_tokens
+            skips = params.skip_special_tokens
+            self._text = ReplyText(
+                tokenizer, prompt, stops, skip_special_tokens=skips, shown_tokens=shown_tokens
             )
+            self._control = tokenizer._control
+        # If set, it is given the marked text of each piece, and ends the reply by returning True.
+        self.is_complete: Callable[[str], bool] | None = None
         self._texts: list[str] = []
         self._token_ids: list[int] = []
         self._logprobs: list[Logprobs] | None = None if params.logprobs is None else []
@@ -98,12 +104,15 @@ class Reply:
             self._prompt_logprobs.extend(map(dict, update.prompt_logprobs))
         if update.token is None:
             return None
-        text = self._text_of(update.token, update.finish_reason)
-        self.finish_reason = "stop" if self._stops.found else update.finish_reason
+        marked, stops = self._text_of(update.token, update.finish_reason)
+        self.finish_reason = "stop" if stops else update.finish_reason
+        text = self._control.unmark(marked)
         self._texts.append(text)
         self._token_ids.append(update.token)
 
         piece = Piece(text)
+        if marked != text:
+            piece._marked = marked
         piece.token_id, piece.logprobs, piece.finish_reason = update.token, None, self.finish_reason
         if self._logprobs is not None:
             piece.logprobs = dict(update.logprobs)
@@ -121,13 +130,13 @@ class Reply:
             "prompt_logprobs": None if self._prompt_logprobs is None else self._prompt_logprobs.copy(),
         }
 
-    def _text_of(self, token: int, finish_reason: FinishReason | None) -> str:
-        if self._detokenizer is None:
-            return ""
-        new = "" if finish_reason == "stop" else self._detokenizer.add(token)  # a stop token has no text
-        if finish_reason is None:
-            return self._stops.add(new)
-        return self._stops.add(new + self._detokenizer.flush()) + self._stops.flush()
+    def _text_of(self, token: int, finish_reason: FinishReason | None) -> tuple[str, bool]:
+        """The marked text that a token adds, and whether the text ends the reply."""
+        if self._text is None:
+            return "", False
+        has_text = finish_reason != "stop"  # a stop token has none
+        marked = self._text.add(token if has_text else None, last=finish_reason is not None)
+        return marked, self._text.has_stopped or bool(self.is_complete and self.is_complete(marked))
 
 
 class Job:

@@ -15,7 +15,8 @@ from farspan._hooks import Hook, HookHandle, tap_pattern
 from farspan._hub import find_model
 from farspan._options import GPU_KEYWORDS, engine_options
 from farspan._sampling import SamplingParams, engine_params
-from farspan._tokenizer import Message, Tokenizer
+from farspan._text.prompts import ChatPrompt
+from farspan._tokenizer import Message, Tokenizer, has_tokenizer, why_no_tokenizer
 
 if TYPE_CHECKING:
     import numpy as np
@@ -141,6 +142,9 @@ class LLM:
             _checks.refuse("messages", "a list of messages, or a list of such lists", messages)
         if not isinstance(chat_template_kwargs, Mapping | None):
             _checks.refuse("chat_template_kwargs", "a dict", chat_template_kwargs)
+        for name in ("tokenize", "return_dict", *(["tools"] if tools else [])):
+            if name in (chat_template_kwargs or {}):
+                raise ValueError(f"chat_template_kwargs may not set {name}")
         options = {
             "chat_template": chat_template,
             "add_generation_prompt": add_generation_prompt and not continue_final_message,
@@ -148,7 +152,7 @@ class LLM:
             "tools": tools,
             **(chat_template_kwargs or {}),
         }
-        conversations: Sequence[Any] = messages if messages and _checks.is_list(messages[0]) else [messages]
+        conversations: Sequence[Any] = messages if messages and _is_conversation(messages[0]) else [messages]
         prompts = [tokenizer.apply_chat_template(conversation, **options) for conversation in conversations]
         return self.generate(prompts, sampling_params, use_tqdm)
 
@@ -227,7 +231,8 @@ class LLM:
             ids = self._need_tokenizer("a text prompt").encode(_checks.text("prompt", prompt))
         else:
             ids = []  # to be refused, even if the tokenizer would add a token
-        job.submit(ids, self._engine_params(params), Reply(ids, params, self.tokenizer))
+        given = prompt if isinstance(prompt, ChatPrompt) else ids
+        job.submit(ids, self._engine_params(params), Reply(given, params, self.tokenizer))
 
     def _engine_params(self, params: SamplingParams) -> _core.SamplingParams:
         core = engine_params(params)
@@ -242,7 +247,7 @@ class LLM:
     def _need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
             raise ValueError(
-                f"{purpose} needs a tokenizer, and {self.folder} has no tokenizer.json; use token ids"
+                f"{purpose} needs a tokenizer, so use token ids: {why_no_tokenizer(self.folder)}"
             )
         return self.tokenizer
 
@@ -253,12 +258,15 @@ class LLM:
 
 
 def _open_tokenizer(folder: Path) -> Tokenizer | None:
-    # lexists: a link to nothing is a damaged tokenizer, and not the lack of one.
-    return Tokenizer(folder) if os.path.lexists(folder / "tokenizer.json") else None
+    return Tokenizer(folder) if has_tokenizer(folder) else None
+
+
+def _is_conversation(item: object) -> bool:
+    return _checks.is_list(item) and not hasattr(item, "role")  # A message of OpenAI's client is iterable.
 
 
 def _list_prompts(prompts: Any) -> list[Prompt]:
-    if isinstance(prompts, str):
+    if isinstance(prompts, str | ChatPrompt):
         return [prompts]
     if not _checks.is_list(prompts):
         _checks.refuse("prompts", "a list of strings or of lists of token ids", prompts)

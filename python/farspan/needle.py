@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from farspan import _checks
+from farspan._text.markers import ControlTokens
 
 __all__ = ["MAX_LENGTH", "generate_needle_prompt"]
 
@@ -46,6 +47,12 @@ def generate_needle_prompt(
         _checks.refuse("needle_position", "from 0 to 1", position)
     if not _checks.text("needle_value", needle_value).strip():
         _checks.refuse("needle_value", "a string that is not blank", needle_value)
+    # The prompt is one string, in which nothing tells the value from the template's tokens.
+    control = getattr(tokenizer, "_control", None) or ControlTokens(
+        getattr(tokenizer, "added_tokens_decoder", {})
+    )
+    if control.is_spelled_in(needle_value):
+        _checks.refuse("needle_value", "free of the model's control tokens", needle_value)
     can_chat = getattr(tokenizer, "can_chat", False) or getattr(tokenizer, "chat_template", None)
     templated = use_chat_template and bool(can_chat)
 

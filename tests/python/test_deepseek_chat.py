@@ -1,10 +1,12 @@
 """The built-in chat formats of DeepSeek-V3.2 and V4."""
 
 import hashlib
+import itertools
 import json
+import re
 
 import pytest
-from text_models import START, write_byte_tokenizer, write_piece_tokenizer
+from text_models import START, added_tokens, write_byte_tokenizer, write_piece_tokenizer
 
 from farspan import LLM, SamplingParams, Tokenizer
 from farspan.cli import main
@@ -84,8 +86,9 @@ def test_a_question(prompt, options, end):
 )
 def test_reasoning_is_dropped_once_the_user_speaks_again(prompt, reply):
     start = f"{BOS}{USER}Q{ASSISTANT}"
-    assert prompt(say("user", "Q"), reply, thinking=True) == f"{start}<think>R</think>A{EOS}"
-    assert prompt(say("user", "Q"), reply) == f"{start}</think>A{EOS}"
+    ended = {"add_generation_prompt": False}
+    assert prompt(say("user", "Q"), reply, thinking=True, **ended) == f"{start}<think>R</think>A{EOS}"
+    assert prompt(say("user", "Q"), reply, **ended) == f"{start}</think>A{EOS}"
     later = prompt(say("user", "Q"), reply, say("user", "Why?"), thinking=True)
     assert later == f"{start}</think>A{EOS}{USER}Why?{ASSISTANT}<think>"
 
@@ -104,6 +107,44 @@ def test_two_user_messages_in_a_row(prompt, between):
         prompt(say("user", "1"), say("user", "2"), thinking=True)
         == f"{BOS}{USER}1{between}2{ASSISTANT}<think>"
     )
+
+
+@both
+@pytest.mark.parametrize(("thinking", "opening"), [(False, "</think>"), (True, "<think>")])
+def test_in_any_order_of_roles_each_reply_follows_a_cue(prompt, thinking, opening):
+    for count in range(1, 5):
+        for roles in itertools.product(["system", "user", "assistant"], repeat=count):
+            text = prompt(*(say(role, f"({role})") for role in roles), thinking=thinking)
+            assert text.endswith(f"{ASSISTANT}{opening}")
+            cued = re.findall(rf"{ASSISTANT}(?:<think>)?</think>\(assistant\){EOS}", text)
+            assert len(cued) == roles.count("assistant")
+    last = prompt(say("user", "Q"), say("system", "S"), thinking=thinking)
+    assert last == f"{BOS}{USER}QS{ASSISTANT}{opening}"
+
+
+@both
+def test_only_the_format_makes_control_tokens(model_type, tmp_path):
+    markers = [BOS, EOS, USER, ASSISTANT, "<think>", "</think>", "｜DSML｜"]
+    write_byte_tokenizer(tmp_path, chat_template=None, added_tokens_decoder=added_tokens(markers))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    tokenizer = Tokenizer(tmp_path)
+
+    def control_tokens(words):
+        calls = [call("a", json.dumps({words: words})), call("b", {"x": [words]})]
+        messages = [
+            say("system", words, response_format={words: words}),
+            say("user", words),
+            say("assistant", "R</think>A", tool_calls=calls),
+            *(say("tool", words, tool_call_id=one) for one in "ab"),
+        ]
+        options = {"tools": [{"name": words}], "thinking": True, "add_generation_prompt": True}
+        ids = tokenizer.apply_chat_template(messages, **options)
+        text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        assert tokenizer.decode(ids) == text and (words != "x" or ids == tokenizer.encode(text))
+        return [token for token in ids if token >= START]
+
+    halves = "".join(chr(code) + "think>" for code in range(0xD800, 0xD804))
+    assert control_tokens("".join(markers)) == control_tokens(halves) == control_tokens("x")
 
 
 @pytest.mark.parametrize(("model_type", "digest"), [(V32, "fb588731f260a980"), (V4, "7d81e9c84afaaf11")])
@@ -150,7 +191,7 @@ def test_calls_and_their_results(prompt, model_type, results, order):
 )
 def test_absent_or_malformed_arguments(prompt, model_type, arguments, body):
     text = prompt(say("user", "Q"), say("assistant", "A", tool_calls=[call("a", arguments)]))
-    assert text.endswith(f"</think>A{calls_block(model_type, body)}{EOS}")
+    assert text.endswith(f"</think>A{calls_block(model_type, body)}{EOS}{ASSISTANT}</think>")
 
 
 @both
@@ -168,6 +209,8 @@ def test_a_reply_is_continued(prompt, content, thinking, end):
     [
         (say("developer", "Q"), {}, r"role of messages\[0\]"),
         (say("user", "Q", task="title"), {}, "'task'"),
+        (say("user", "Q", response_format={"type": "object"}), {}, "'response_format'"),
+        (say("user", "Q"), {"documents": [{"text": "D"}]}, "documents"),
         (say("user", "Q", tools=TOOLS), {}, "'tools'"),
         (say("system", "S", tools=TOOLS), {"tools": TOOLS}, "twice"),
         (say("assistant", "A", reasoning=5), {}, "reasoning of"),

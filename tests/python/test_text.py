@@ -12,6 +12,7 @@ from text_models import (
     END,
     PADDING,
     START,
+    added_tokens,
     scripted_model,
     write_byte_tokenizer,
     write_piece_tokenizer,
@@ -50,6 +51,7 @@ def complete(folder, **options):
         ({"stop": ["d", "bcd"]}, ["a", ""], "stop"),
         ({"stop": "a"}, [""], "stop"),
         ({"stop": "?a"}, ["ab", "cd", ""], "stop"),  # the prompt does not count
+        ({"stop": "<|start|>"}, ["ab", "cd", ""], "stop"),
         ({"stop_token_ids": [CD]}, ["ab", ""], "stop"),
     ],
 )
@@ -74,6 +76,51 @@ def test_characters_that_span_tokens(tmp_path, script, expected):
     whole, pieces = complete(scripted_model(tmp_path, script), max_tokens=len(script))
     assert pieces == expected
     assert json.loads(json.dumps(whole, ensure_ascii=False).encode()) == whole
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"stop": "<|start|>"}, "<|start|><tag>ab"),
+        ({"stop": "<|start|>", "skip_special_tokens": False}, "<|start|><tag>ab"),
+        ({"stop": "b<|start|>c"}, "<|start|><tag>a"),
+        ({"stop": ["<|start|>x", "bc"]}, "<|start|><tag>a"),
+        ({"stop": "<tag>"}, "<|start|><tag>abcd"),
+        ({"stop": "d<t"}, "<|start|><tag>abc"),
+        ({"stop": "<|start|>x"}, "<|start|><tag>abcd<tag>"),
+    ],
+)
+def test_a_control_token_in_a_stop_string_matches_only_that_token(tmp_path, options, expected):
+    added = added_tokens(["<|sta", "rt|><ta", "g>", "<tag>"])
+    folder = scripted_model(tmp_path, [260, 261, 262, AB, START, CD, 263, END], added_tokens_decoder=added)
+    assert complete(folder, **options)[0]["text"] == expected
+
+
+@pytest.mark.parametrize("special", [[], ["<think>", "</think>"]])
+def test_in_a_chat_stop_strings_apply_to_the_answer(tmp_path, special):
+    pieces = ["<think>", "A1\n\nA2", "</think>", "\n\n", "B1\n\nB2"]
+    folder = scripted_model(
+        tmp_path, [*range(260, 265), END], added_tokens_decoder=added_tokens(pieces, special)
+    )
+    reasoning, messages = (
+        "".join(one for one in pieces[:2] if one not in special),
+        [{"role": "user", "content": "?"}],
+    )
+    with LLM(folder) as llm:
+        ids = llm.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        blank_line = SamplingParams(stop="\n\n")
+        [out] = llm.chat(messages, blank_line, use_tqdm=False)
+        assert out["text"] == "".join(llm.stream(ids, blank_line))
+        assert out["text"] == reasoning + ("" if special else "</think>") + "\n\nB1"
+        assert "".join(llm.stream(ids, SamplingParams(stop="</think>"))) == reasoning
+        assert "".join(llm.stream(list(ids), blank_line)).endswith("A1")  # A plain prompt has no reasoning.
+
+
+def test_reasoning_whose_markers_are_no_tokens(tmp_path):
+    added = added_tokens([" <thi", "nk>A.</", "think>\nB.C"])
+    with LLM(scripted_model(tmp_path, [260, 261, 262, END], added_tokens_decoder=added)) as llm:
+        [out] = llm.chat([{"role": "user", "content": "<think>"}], SamplingParams(stop="."), use_tqdm=False)
+        assert out["text"] == " <think>A.</think>\nB"
 
 
 def test_special_tokens_can_be_kept(tmp_path):

@@ -1,13 +1,24 @@
 """The tokenizer and chat templates, against transformers and against texts written out."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
-from text_models import AB, CD, END, PADDING, START, TEMPLATE, write_byte_tokenizer, write_piece_tokenizer
+from text_models import (
+    AB,
+    CD,
+    END,
+    PADDING,
+    START,
+    TEMPLATE,
+    scripted_model,
+    write_byte_tokenizer,
+    write_piece_tokenizer,
+)
 from transformers import AutoTokenizer
 
-from farspan import Tokenizer
+from farspan import LLM, Tokenizer
 
 QUESTION = [{"role": "user", "content": "Hi"}]
 CALL = {"type": "function", "function": {"name": "look", "arguments": {"z": "<é>", "a": 1}}}
@@ -35,6 +46,44 @@ def test_encode_and_decode_as_transformers_does(write, tmp_path):
             ids = theirs.encode(text, add_special_tokens=special)
             assert ours.encode(text, add_special_tokens=special) == ids
             assert ours.decode(ids, special) == theirs.decode(ids, skip_special_tokens=special)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"legacy": False}, {"legacy": True}, {}, {"legacy": False, "add_prefix_space": False}]
+)
+def test_llama_2s_leading_spaces_are_those_of_transformers(settings, tmp_path):
+    write_piece_tokenizer(tmp_path, tokenizer_class="LlamaTokenizer", unk_token="<|end|>", **settings)
+    path = tmp_path / "tokenizer.json"
+    steps = [
+        {"type": "Prepend", "prepend": "▁"},
+        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+    ]
+    published = {"normalizer": {"type": "Sequence", "normalizers": steps}, "pre_tokenizer": None}
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | published))
+    ours, theirs = Tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    for text in ["a b", " a  b", "<|start|>a<|end|>b<|end|> a"]:
+        ids = theirs.encode(text)
+        assert (ours.encode(text), ours.decode(ids)) == (ids, theirs.decode(ids))
+
+
+@pytest.mark.parametrize("older", [["vocab.json", "merges.txt"], ["tokenizer.model"]])
+def test_older_files_are_named_with_the_way_to_convert_them(tmp_path, older):
+    (scripted_model(tmp_path, [END]) / "tokenizer.json").unlink()
+    for name in older:
+        (tmp_path / name).touch()
+    advice = f"no tokenizer.json, only {' and '.join(older)};.*save_pretrained"
+    with pytest.raises(OSError, match=advice):
+        Tokenizer(tmp_path)
+    with LLM(tmp_path) as llm, pytest.raises(ValueError, match=advice):
+        llm.generate("a")
+
+
+def test_dict_and_namespace_work_in_the_sandbox(tokenizer):
+    template = (
+        "{% set n = namespace(dict(a=1), self=2) %}{% set n.a = 3 %}{{ n.a, n.self, dict.fromkeys('k') }}"
+    )
+    text = tokenizer.apply_chat_template(QUESTION, chat_template=template, tokenize=False)
+    assert text == "(3, 2, {'k': None})"
 
 
 def test_decode_takes_one_id_or_an_array(tokenizer):
@@ -138,6 +187,10 @@ def test_a_stored_truncation_cuts_no_prompt(tmp_path):
         ([{"role": "cat", "content": "Hi"}], {}, "no such role: cat"),
         (QUESTION, {"chat_template": "\n{% if %}"}, "line 2"),
         (QUESTION, {"chat_template": "{{ messages.append(1) }}"}, "unsafe"),
+        (QUESTION, {"chat_template": "{{ dict.update(messages[0], role='system') }}"}, "update"),
+        (QUESTION, {"chat_template": "{{ namespace(__html__=range) }}"}, "unsafe"),
+        (QUESTION, {"chat_template": "{% set n = namespace() %}{% set n._x = 1 %}"}, "unsafe"),
+        (QUESTION, {"chat_template": "{{ path.touch() }}", "path": Path("x")}, "path must be.*JSON"),
         (QUESTION, {"return_tensors": "pt"}, "return_tensors"),
         (QUESTION, {"add_generation_prompt": True, "continue_final_message": True}, "add_generation_prompt"),
     ],

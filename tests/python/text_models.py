@@ -66,6 +66,11 @@ def write_piece_tokenizer(folder, **settings):
     return _save(backend, folder, {"bos_token": "<|start|>", "eos_token": "<|end|>", **settings})
 
 
+def added_tokens(contents, special=()):
+    """An added_tokens_decoder for the byte-level tokenizer. The ids begin at 260."""
+    return {str(260 + i): {"content": one, "special": one in special} for i, one in enumerate(contents)}
+
+
 def _save(backend, folder, settings):
     folder.mkdir(parents=True, exist_ok=True)
     backend.save(str(folder / "tokenizer.json"))

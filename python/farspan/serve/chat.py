@@ -1,21 +1,24 @@
 """/v1/chat/completions"""
 
+import functools
 import inspect
-import json
 import uuid
 from typing import Any
 
 from farspan import Piece, Tokenizer, _checks
-from farspan._messages import check_messages
+from farspan._messages import Unsupported
+from farspan._text.values import decode_arguments
 from farspan.serve.call import Call, Json
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import MOST_LOGPROBS, Fields, mapping, objects
-from farspan.serve.markup import END_THINK, THINK, ReplyParser
+from farspan.serve.markup import ReplyParser
 from farspan.serve.model import ServedModel
 from farspan.serve.token_texts import best_first, finite
 
 # A client sets a template's variables, never the template or how it is applied.
 _NO_VARIABLES = {"messages", *inspect.signature(Tokenizer.apply_chat_template).parameters} - {"documents"}
+# The switch for reasoning as Alibaba's, Ollama's, DeepSeek's and OpenRouter's clients send it.
+_THINKING_FIELDS = ("enable_thinking", "think", "thinking", "reasoning")
 
 
 class ChatCompletion(Call):
@@ -29,8 +32,8 @@ class ChatCompletion(Call):
         tools: list[Json] = fields.take("tools", _tools, [])
         if fields.take("tool_choice", _tool_choice, "auto") == "none":
             tools = []
-        self._parallel_calls = fields.take("parallel_tool_calls", _checks.boolean, True)
-        variables: Json = fields.take("chat_template_kwargs", _variables, {})
+        parallel_calls = fields.take("parallel_tool_calls", _checks.boolean, True)
+        variables, sources = _take_variables(fields)
         continues = fields.take("continue_final_message", _checks.boolean, False)
         opens_a_turn = fields.take("add_generation_prompt", _checks.boolean, not continues)
         with_logprobs = fields.take("logprobs", _checks.boolean, False)
@@ -45,31 +48,33 @@ class ChatCompletion(Call):
         tokenizer = model.tokenizer_for("chat")
         if not tokenizer.can_chat:
             raise ApiError(400, "this model has no chat template; use /v1/completions", param="messages")
-        if tools and tokenizer.chat_template and "tools" not in str(tokenizer.chat_template):
-            raise ApiError(
-                400,
-                "tools is not supported by this model's chat template",
-                param="tools",
-                code="unsupported_parameter",
+        variables = {"documents": None, **variables, "tools": tools, "add_generation_prompt": opens_a_turn}
+        try:
+            prompt = model.encode_chat(tokenizer._prepare_chat(messages, variables, continues=continues))
+        except Unsupported as error:
+            param = sources.get(
+                error.param, "chat_template_kwargs" if "thinking" in error.param else error.param
             )
-        text = tokenizer.apply_chat_template(
-            messages,
-            tools=tools or None,
-            tokenize=False,
-            add_generation_prompt=opens_a_turn,
-            continue_final_message=continues,
-            **variables,
-        )
+            raise ApiError(400, str(error), param=param, code="unsupported_parameter") from None
+        except ValueError as error:
+            raise ApiError.bad_request(error, "messages") from None
         self._add_choices(
-            model.encode(text, add_special_tokens=False),
+            prompt,
             model.markup_tokens,
             max_tokens=limits[0] or limits[1] or None,
             logprobs=self._top if with_logprobs else None,
         )
-        # Further back, a tag may be the user's own text.
-        before = next((tag for tag in (THINK, END_THINK) if text.rstrip().endswith(tag)), "")
-        before = before or (messages[-1]["content"] if continues else "")
-        self._parsers = [ReplyParser(before, with_tools=bool(tools)) for _ in self.choices]
+        new_parser = functools.partial(
+            ReplyParser,
+            prompt.last_marker,
+            with_tools=bool(tools),
+            control=tokenizer._control,
+            one_call=not parallel_calls,
+        )
+        self._parsers = [new_parser() for _ in self.choices]
+        if tools and not parallel_calls:  # The reply ends with its first call, so there is no second to drop.
+            for choice in self.choices:
+                choice.reply.is_complete = functools.partial(_completes_a_call, new_parser())
         self._calls = [0] * len(self.choices)
 
     def opening(self) -> list[Json]:
@@ -84,20 +89,21 @@ class ChatCompletion(Call):
         ]
 
     def _render(self, index: int, piece: Piece) -> Json:
-        parts = self._parsers[index].add(str(piece), last=piece.finish_reason is not None)
-        calls = []
-        for call in parts.calls:
-            if self._parallel_calls or not self._calls[index]:
-                function = {"name": call.name, "arguments": call.arguments}
-                calls.append(
-                    {
-                        "index": self._calls[index],
-                        "id": f"call_{uuid.uuid4().hex[:24]}",
-                        "type": "function",
-                        "function": function,
-                    }
-                )
-                self._calls[index] += 1
+        parts = self._parsers[index].add(
+            piece._marked or str(piece),
+            last=piece.finish_reason is not None,
+            is_whole=piece.finish_reason == "stop",
+        )
+        calls = [
+            {
+                "index": number,
+                "id": f"call_{uuid.uuid4().hex[:24]}",
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments},
+            }
+            for number, call in enumerate(parts.calls, self._calls[index])
+        ]
+        self._calls[index] += len(calls)
         delta = {"reasoning_content": parts.reasoning, "content": parts.content, "tool_calls": calls}
         has_called = piece.finish_reason == "stop" and self._calls[index]
         return {
@@ -130,8 +136,12 @@ class ChatCompletion(Call):
         return {**choice, "message": {"reasoning_content": None, **message}}
 
 
+def _completes_a_call(parser: ReplyParser, text: str) -> bool:
+    return bool(parser.add(text, last=False).calls)
+
+
 def _messages(name: str, value: object) -> list[dict[str, Any]]:
-    """From OpenAI's form to that which templates expect."""
+    """From OpenAI's form to that which most templates expect."""
     messages = objects(name, value)
     for index, message in enumerate(messages):
         role = message.get("role")
@@ -139,22 +149,17 @@ def _messages(name: str, value: object) -> list[dict[str, Any]]:
             _checks.refuse(f"{name}[{index}].role", "system, developer, user, assistant or tool", role)
         if role == "developer":
             message["role"] = "system"
-        if role == "assistant" and message.get("content") is None:
+        if role in ("assistant", "tool") and message.get("content") is None:
             message["content"] = ""
-        if "reasoning" in message and not message.get("reasoning_content"):
-            message["reasoning_content"] = message["reasoning"]
         for call in _tools(f"{name}[{index}].tool_calls", message.get("tool_calls") or []):
-            call["function"]["arguments"] = _decoded(call["function"].get("arguments") or {})
-    return check_messages(messages)
+            call["function"]["arguments"] = _decoded(call["function"].get("arguments") or "{}")
+    return messages
 
 
-def _decoded(arguments: Any) -> Any:
+def _decoded(arguments: object) -> object:
     """A malformed call in the history stays as the model wrote it."""
-    try:
-        decoded = json.loads(arguments)
-    except (TypeError, ValueError, RecursionError):
-        return arguments
-    return decoded if isinstance(decoded, dict) else arguments
+    decoded = decode_arguments(arguments) if isinstance(arguments, str) else None
+    return arguments if decoded is None else decoded
 
 
 def _tools(name: str, value: object) -> list[dict[str, Any]]:
@@ -162,10 +167,9 @@ def _tools(name: str, value: object) -> list[dict[str, Any]]:
     for index, tool in enumerate(tools):
         if tool.get("type", "function") != "function":
             _checks.refuse(f"{name}[{index}].type", "'function'", tool["type"])
-        _checks.text(
-            f"{name}[{index}].function.name",
-            mapping(f"{name}[{index}].function", tool.get("function")).get("name"),
-        )
+        function = mapping(f"{name}[{index}].function", tool.get("function"))
+        if not isinstance(function.get("name"), str):
+            _checks.refuse(f"{name}[{index}].function.name", "a string", function.get("name"))
     return tools
 
 
@@ -173,6 +177,46 @@ def _tool_choice(name: str, value: object) -> str:
     if value not in ("auto", "none"):
         _checks.refuse(name, "'auto' or 'none', since forcing a call is not supported", value)
     return str(value)
+
+
+def _take_variables(fields: Fields) -> tuple[Json, dict[str, str]]:
+    """The template's variables, and the parameter that gave each."""
+    given: dict[str, Json] = {
+        "chat_template_kwargs": fields.take("chat_template_kwargs", _variables, {}),
+        "documents": fields.take("documents", lambda name, value: {name: objects(name, value)}, {}),
+        "reasoning_effort": fields.take("reasoning_effort", _effort, {}),
+        **{name: fields.take(name, _thinking, {}) for name in _THINKING_FIELDS},
+    }
+    variables: Json = {}
+    sources: dict[str, str] = {}
+    for param, own in given.items():
+        for name, value in own.items():
+            if name in variables and variables[name] != value:
+                raise ApiError(400, f"{sources[name]} and {param} disagree; give only one", param=param)
+            variables[name], sources[name] = value, param
+    return variables, sources
+
+
+def _effort(name: str, value: object) -> Json:
+    return {"reasoning_effort": _checks.text(name, value)}
+
+
+def _thinking(name: str, value: object) -> Json:
+    """A switch or an effort, or an object with those."""
+    if isinstance(value, str):
+        return _effort(name, value)
+    if not isinstance(value, dict):
+        return {"enable_thinking": _checks.boolean(name, value)}
+    options = Fields(value, f"{name}.")
+    variables: Json = options.take("effort", _effort, {})
+    if (kind := options.take("type", _checks.text, None)) not in (None, "enabled", "disabled"):
+        _checks.refuse(f"{name}.type", "'enabled' or 'disabled'", kind)
+    if (on := options.take("enabled", _checks.boolean, kind and kind == "enabled")) is not None:
+        variables["enable_thinking"] = on
+    if options.take("exclude", _checks.boolean, False):
+        _checks.refuse(f"{name}.exclude", "false, since the reasoning is always sent", True)
+    options.finish()
+    return variables
 
 
 def _variables(name: str, value: object) -> dict[str, Any]:

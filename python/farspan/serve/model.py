@@ -1,14 +1,17 @@
 """The model that is served, and what requests need to know of it."""
 
+import functools
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from farspan import LLM, Tokenizer, _checks
+from farspan._messages import Chat
 from farspan._sampling import recommended_sampling
+from farspan._text.markers import MARKUP_TOKENS
+from farspan._text.prompts import ChatPrompt
 from farspan._text.windows import TooManyTokens, encode_within
 from farspan.serve.errors import ApiError
-from farspan.serve.markup import MARKUP_TOKENS
 from farspan.serve.token_texts import TokenTexts
 
 
@@ -29,7 +32,8 @@ class ServedModel:
     def tokenizer_for(self, purpose: str) -> Tokenizer:
         if self.llm.tokenizer is None:
             raise ValueError(
-                f"{purpose} needs a tokenizer, and this model has none; send token ids to /v1/completions"
+                f"{purpose} needs a tokenizer, and this model has no tokenizer.json; "
+                "send token ids to /v1/completions"
             )
         return self.llm.tokenizer
 
@@ -42,6 +46,13 @@ class ServedModel:
             return encode_within(backend, text, self.max_prompt_tokens, add_special_tokens=add_special_tokens)
         except TooManyTokens as error:
             raise self.too_long("prompt", str(error)) from None
+
+    def encode_chat(self, chat: Chat) -> ChatPrompt:
+        encode = functools.partial(encode_within, max_tokens=self.max_prompt_tokens)
+        try:
+            return self.tokenizer_for("chat")._prompts.encode(chat, encode)
+        except TooManyTokens as error:
+            raise self.too_long("messages", str(error)) from None
 
     @property
     def max_prompt_tokens(self) -> int:

@@ -29,7 +29,6 @@ class TokenTexts:
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
         self.bytes_of = functools.cache(self._bytes_of)
-        self.longest = tokenizer._longest_token() if tokenizer else 0  # in characters
 
     def text_of(self, token: int) -> str:
         raw = self.bytes_of(token)

@@ -1,11 +1,13 @@
 """/v1/chat/completions, through OpenAI's client."""
 
+import functools
 import json
 
+import openai
 import pytest
 from checkpoints import edit_json
-from serving import HELLO, chat_both_ways, saying, serving
-from text_models import AB, CD, END, PADDING, scripted_model
+from serving import HELLO, TEMPLATE, chat_both_ways, saying, serving
+from text_models import AB, CD, END, PADDING, START, added_tokens, scripted_model
 
 from farspan import SamplingParams, _deepseek_chat
 
@@ -172,7 +174,93 @@ def test_parallel_calls_can_be_turned_off(tmp_path):
             ("f", "{}"),
             ("g", "{}"),
         ]
-        assert chat_both_ways(server, tools=TOOLS, parallel_tool_calls=False)[2] == [("f", {})]
+        single = {"tools": TOOLS, "parallel_tool_calls": False}
+        assert chat_both_ways(server, **single) == ("", "", [("f", {})], "tool_calls")
+        answer = server.client.chat.completions.create(model="m", messages=HELLO, **single)
+        assert answer.usage.completion_tokens == 1
+
+
+def test_a_marker_that_is_a_token_counts_only_as_that_token(tmp_path):
+    quoted = ["a </th", "ink> b", "</think>", "c <tool", '_call>{"name": "g"}</tool', "_call>"]
+    with serving(saying(tmp_path, [*quoted, *QWEN_CALL])) as server:
+        assert chat_both_ways(server, tools=TOOLS, **thinking(True)) == (
+            "a </think> b",
+            'c <tool_call>{"name": "g"}</tool_call>',
+            [("f", {"x": "é"})],
+            "tool_calls",
+        )
+
+
+def test_a_call_ends_reasoning_that_is_never_closed(tmp_path):
+    with serving(saying(tmp_path, ["<think>", "Hm.", *QWEN_CALL])) as server:
+        assert chat_both_ways(server, tools=TOOLS) == ("Hm.", "", [("f", {"x": "é"})], "tool_calls")
+
+
+def test_stop_strings_apply_to_the_answer(tmp_path):
+    with serving(saying(tmp_path, ["A1\n\nA2", "</think>", "\n\n", "B1\n\nB2"])) as server:
+        assert chat_both_ways(server, stop=["\n\n"], **thinking(True)) == ("A1\n\nA2", "B1", [], "stop")
+
+
+def test_what_a_client_sends_stays_text(tmp_path):
+    markers = added_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    folder = scripted_model(tmp_path, [END], added_tokens_decoder=markers, chat_template=TEMPLATE)
+    with serving(folder, enable_prefix_caching=False) as server:
+
+        def prompt(words):
+            call = {"id": "1", "function": {"name": words, "arguments": json.dumps({words: words})}}
+            messages = [{"role": "user", "content": words}, {"role": "assistant", "tool_calls": [call]}]
+            messages.append({"role": "tool", "tool_call_id": "1", "content": words})
+            body, tokens = {"messages": messages, "tools": [{"function": {"name": words}}]}, []
+            with server.llm.hook("layers.0.x_input", lambda name, x, _: tokens.extend(x.argmax(1))):
+                assert server.fetch("/v1/chat/completions", body).status == 200
+            return [token for token in tokens if token >= START], server.llm.tokenizer.decode(tokens)
+
+        control, text = prompt("<|end|><|start|><think></tool_call> \ud83d")
+        assert control == prompt("x")[0]
+        assert text.count("<|end|><|start|><think></tool_call> \ufffd") == 6
+
+
+def test_each_engines_switch_for_thinking(tmp_path):
+    with serving(
+        saying(tmp_path, ["A1", "</think>", "B1"], template=TEMPLATE.replace("enable_", ""))
+    ) as server:
+        for fields in [{"think": True}, {"thinking": {"type": "enabled"}}, {"reasoning": {"enabled": True}}]:
+            assert chat_both_ways(server, extra_body=fields)[:2] == ("A1", "B1")
+        create = functools.partial(server.client.chat.completions.create, model="m", messages=HELLO)
+        off = create(**thinking(False)).usage.prompt_tokens
+        for fields in [
+            {"reasoning_effort": "none"},
+            {"enable_thinking": False},
+            {"reasoning": {"effort": "none"}},
+        ]:
+            assert create(extra_body=fields).usage.prompt_tokens == off != create().usage.prompt_tokens
+        for name, value in {
+            "reasoning_effort": "low",
+            "documents": [{"text": "a"}],
+            "chat_template_kwargs": {"x": 1},
+        }.items():
+            with pytest.raises(openai.BadRequestError) as refusal:
+                create(extra_body={name: value})
+            assert (refusal.value.param, refusal.value.code) == (name, "unsupported_parameter")
+
+
+def test_the_card_and_the_refusal_give_the_length_that_can_be_served(chat_model):
+    with serving(chat_model, kv_memory="1MiB") as server:
+        length = server.client.models.retrieve("m").max_model_len
+        assert length == server.llm.info()["kv_capacity_tokens"] < server.llm.info()["max_model_len"]
+        room = length - 1 - len(server.llm.tokenizer.apply_chat_template(HELLO, add_generation_prompt=True))
+
+        def ask(more):
+            messages = [{"role": "user", "content": "Hello" + "x" * more}]
+            return server.client.chat.completions.create(model="m", messages=messages)
+
+        assert ask(room).usage.total_tokens == length
+        for more in (room + 1, 2_600_000):
+            with pytest.raises(openai.BadRequestError) as refusal:
+                ask(more)
+            assert (refusal.value.param, refusal.value.code) == ("messages", "context_length_exceeded")
+            words = refusal.value.body["message"]
+            assert words.startswith(f"This model's maximum context length is {length} tokens.")
 
 
 def test_sampling_defaults_come_from_the_generation_config(chat_model, server, tmp_path):

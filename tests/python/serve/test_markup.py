@@ -22,6 +22,13 @@ MALFORMED = [
     '<tool_call>{"name": "f", "arguments": [1]}</tool_call>',
     '<tool_call>{"name": "f", "arguments": {"x": NaN}}</tool_call>',
     "<tool_call>[]</tool_call>",
+    '<tool_call>{"name": "f", "arguments": false}</tool_call>',
+    '<tool_call>{"name": "f", "arguments": {"x": 1, "x": 2}}</tool_call>',
+    '<tool_call>{"name": "f", "arguments": {"x": 1}, "parameters": {"x": 2}}</tool_call>',
+    '<tool_call>{"name": "f"} but only if it is safe</tool_call>',
+    '<tool_call>[{"name": "f"}, 5]</tool_call>',
+    V4.replace('name="zip"', 'name="city"'),
+    V4.replace("\\</｜DSML｜parameter>", ""),
     V4.replace(">3<", ">three<"),
     V32.replace(' string="true"', "", 1),
     "<｜DSML｜tool_calls></｜DSML｜tool_calls>",
@@ -45,9 +52,12 @@ REPLIES = [
 ]
 
 
-def parse(before, pieces, with_tools=True):
-    parser = ReplyParser(before, with_tools=with_tools)
-    parts = [parser.add(piece, last=index == len(pieces) - 1) for index, piece in enumerate(pieces)]
+def parse(before, pieces, with_tools=True, is_whole=False, **options):
+    parser = ReplyParser(before, with_tools=with_tools, **options)
+    parts = [
+        parser.add(piece, last=index == len(pieces) - 1, is_whole=is_whole)
+        for index, piece in enumerate(pieces)
+    ]
     calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.calls]
     return "".join(part.reasoning for part in parts), "".join(part.content for part in parts), calls
 
@@ -65,6 +75,55 @@ def test_a_call_that_is_cut_off_stays_content(calls):
     for cut in range(len(calls)):
         text = f"Wait.\n\n{calls[:cut]}"
         assert parse("", [text]) == parse("", list(text)) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"name": "f", "parameters": {"x": ",}", "y": true}}',
+        '{"name": "f", "args": {"x": ",}", "y": true}, "type": "function", "id": "call_1"}',
+        '{"name": "f", "x": ",}", "y": true}',
+        '{"name": "f", "arguments": {"x": ",}"}, "y": true}',
+        '{"name": "f", "arguments": {}, "parameters": {"x": ",}", "y": true}}',
+        '{"function": {"name": "f", "arguments": {"x": ",}", "y": true}}}',
+        '[{"name": "f", "arguments": {"x": ",}", "y": true,},}]',
+        '```json\n{"name": "f", "arguments": {"x": ",}", "y": true}}}\n```',
+        '{"name": "f", "arguments": {"x": ",}", "y": true}',
+    ],
+)
+@pytest.mark.parametrize("end", ["</tool_call>", "\n"])
+def test_a_slip_in_a_call_loses_nothing(body, end):
+    assert parse("", list(f"<tool_call>{body}{end}"), is_whole=True) == (
+        "",
+        "",
+        [("f", {"x": ",}", "y": True})],
+    )
+
+
+@pytest.mark.parametrize("between", ["\n", ", ", "\n<tool_call>\n"])
+def test_two_calls_in_one_block(between):
+    text = f'<tool_call>{{"name": "f"}}{between}{{"name": "g"}}</tool_call>'
+    assert parse("", [text]) == ("", "", [("f", {}), ("g", {})])
+    assert parse("", [text], one_call=True) == ("", '{"name": "g", "arguments": {}}', [("f", {})])
+
+
+@pytest.mark.parametrize("calls", [QWEN, V32, V4], ids=["Qwen", "V3.2", "V4"])
+def test_calls_in_the_reasoning_count_if_no_answer_follows(calls):
+    for rest, expected in [
+        ("", ("Hm.", "", CALLS)),
+        ("\nDone.", ("Hm.", "Done.", CALLS)),
+        ("\n</think>\n\n", ("Hm.", "", CALLS)),
+        ("\n</think>\n\nNo.", (f"Hm.\n{calls}", "No.", [])),
+        (" is wrong.</think>", (f"Hm.\n{calls} is wrong.", "", [])),
+    ]:
+        text = f"<think>Hm.\n{calls}{rest}"
+        assert parse("", [text], is_whole=True) == parse("", list(text), is_whole=True) == expected
+    assert parse("<think>", [calls]) == (calls, "", [])  # It was cut off.
+
+
+@pytest.mark.parametrize("calls", [QWEN, V32, V4], ids=["Qwen", "V3.2", "V4"])
+def test_a_single_call_is_given_before_the_next_begins(calls):
+    assert parse("", [calls.partition("now")[0]], one_call=True)[2] == CALLS[:1]
 
 
 def test_without_tools_a_call_is_text():
@@ -100,4 +159,5 @@ def test_any_jumble_of_markup_reads_the_same_whole_and_by_character():
     generator = random.Random(0)
     for _ in range(1500):
         before, text = generator.choice(["", "<think>"]), "".join(generator.choices(words, k=7))
-        assert parse(before, [text]) == parse(before, list(text)), (before, text)
+        options = {"is_whole": generator.random() < 0.5, "one_call": generator.random() < 0.2}
+        assert parse(before, [text], **options) == parse(before, list(text), **options), (before, text)
