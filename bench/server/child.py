@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,9 +62,11 @@ def _wait_until_healthy(child: subprocess.Popen[bytes], log: Path) -> Client:
     raise ChildProcessError(f"the server ended with {child.returncode} before it was ready")
 
 
-def farspan_server(folder: Path, threads: int, **options: object) -> AbstractContextManager[Server]:
-    """`options` are the flags of `farspan serve`, spelled as keywords."""
-    command = [sys.executable, "-m", "farspan", "serve", str(folder), "--port", "0", "--json"]
+def farspan_server(
+    folder: Path, threads: int, wrapper: Sequence[str] = (), /, **options: object
+) -> AbstractContextManager[Server]:
+    """`options` are the flags of `farspan serve`, spelled as keywords. `wrapper` must exec the command."""
+    command = [*wrapper, sys.executable, "-m", "farspan", "serve", str(folder), "--port", "0", "--json"]
     for keyword, value in (options | {"threads": threads}).items():
         flag = keyword.replace("_", "-")
         text = json.dumps(value) if isinstance(value, dict) else str(value)

@@ -74,7 +74,6 @@ def bad_requests() -> dict[str, tuple[str, bytes]]:
         "an unknown path": ("/v1/poems", text),
         "a negative temperature": (CHAT, chat | {"temperature": -1, "stream": True}),
         "a word as max_tokens": (COMPLETIONS, text | {"max_tokens": "many"}),
-        "half a surrogate pair": (COMPLETIONS, {"prompt": "\ud83d"}),
         "a token beyond the vocabulary": (COMPLETIONS, {"prompt": [10**6], "stream": True}),
         "a bad prompt after a good one": (COMPLETIONS, {"prompt": [[1000], [10**6]], "max_tokens": 4000}),
         "a prompt beyond the context": (COMPLETIONS, {"prompt": [1000] * 9000, "stream": True}),

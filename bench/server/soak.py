@@ -81,7 +81,7 @@ class Crowd:
             "Completion, streamed": (19, partial(self._ask, chat=False, streamed=True)),
             "Completion, whole": (19, partial(self._ask, chat=False, streamed=False)),
             "Leaves as soon as it is queued": (4, self._leave_queued),
-            "Leaves in prefill": (2, self._leave_in_prefill),
+            "Leaves before the first token of a long prompt": (2, self._leave_in_prefill),
             "Leaves in decode": (4, self._leave_in_decode),
             "Leaves before a whole answer": (4, self._leave_whole),
             "Bad request": (10, self._send_bad),
@@ -117,16 +117,11 @@ class Crowd:
             accepted(response)
 
     def _leave_in_prefill(self, rng: random.Random) -> None:
-        """Only the server's log tells a prefill from a wait. A quick machine may reach a token first."""
+        """It leaves at the stream's first comment. A quick machine may reach a token first."""
         body = chat_about(story(rng, LONG_SENTENCES)) | ENDLESS | STREAMED
         with self._client.post(CHAT, body) as response:
-            stream = events(response)
-            progress = f"{next(stream)['id']}: read ".encode()
-            for event in stream:
-                if has_token(event):
-                    say("A prefill ended before its client could leave")
-                if has_token(event) or progress in self._server.log.read_bytes():
-                    return
+            if next(events(response)):
+                say("A prefill ended before its client could leave")
 
     def _leave_in_decode(self, rng: random.Random) -> None:
         job = self._endless_job(rng)

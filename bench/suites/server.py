@@ -1,4 +1,4 @@
-"""`farspan serve` under many clients, beside `generate` and llama-server, and during a long prefill."""
+"""`farspan serve` under many clients, beside `generate` and llama-server, in a prefill, and overloaded."""
 
 import argparse
 from collections.abc import Callable
@@ -8,13 +8,15 @@ from bench import process
 from bench.checkpoints import prepared
 from bench.contenders.llama_cpp import LlamaCpp
 from bench.machine import Ceilings
-from bench.server import MODEL, latency, soak, throughput
+from bench.server import MODEL, latency, overload, soak, throughput
 from bench.suites import positive, say
 
 
 @dataclass
 class ServerResults:
-    cases: dict[str, soak.Soak | throughput.Throughput | latency.Latency] = field(default_factory=dict)
+    cases: dict[str, soak.Soak | throughput.Throughput | latency.Latency | overload.Overload] = field(
+        default_factory=dict
+    )
     errors: dict[str, str] = field(default_factory=dict)  # of the cases that did not reach their end
     failed: bool = False
 
@@ -26,9 +28,10 @@ class ServerResults:
 
 
 def add_arguments(add: Callable[..., object]) -> None:
-    cases = ["soak", "throughput", "latency"]
+    cases = ["soak", "throughput", "latency", "overload"]
     add("--server-cases", nargs="+", choices=cases, default=cases, help="latency computes 16K tokens")
     add("--server-soak-seconds", type=positive, default=600, help="for which the clients send new requests")
+    add("--server-overload-seconds", type=positive, default=12, help="for each kind of costly request")
 
 
 def run(arguments: argparse.Namespace) -> ServerResults:
@@ -40,6 +43,8 @@ def run(arguments: argparse.Namespace) -> ServerResults:
                 results.cases[name] = soak.measure(folder, threads, arguments.server_soak_seconds)
             elif name == "throughput":
                 results.cases[name] = throughput.measure(folder, threads, LlamaCpp(arguments.llama_bench))
+            elif name == "overload":
+                results.cases[name] = overload.measure(folder, threads, arguments.server_overload_seconds)
             else:
                 results.cases[name] = latency.measure(folder, threads)
         except process.ChildError as error:

@@ -1,6 +1,7 @@
 """Serves a model over OpenAI's HTTP API, until SIGTERM or Ctrl-C."""
 
 import argparse
+import gc
 import ipaddress
 import logging
 import os
@@ -102,5 +103,6 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.json:
             print_json({"url": url_of(listener), "models": model.names})
         print_note(arguments, f"Serving {model.names[0]} at {url_of(listener)}/v1")
+        gc.freeze()  # a collection stops the event loop, and need not visit what lasts
         server.run([listener])
     return 0

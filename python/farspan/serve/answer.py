@@ -15,10 +15,12 @@ from farspan.serve.feed import Feed
 from farspan.serve.intake import Intake
 from farspan.serve.logs import log_refusal
 from farspan.serve.metrics import Metrics
-from farspan.serve.output import WRITE_BYTES, event
+from farspan.serve.output import event
 from farspan.serve.worker import Worker
 
 KEEP_ALIVE_SECONDS = 5.0
+
+_TURN_BYTES = 2**20
 
 # Proxies would otherwise gather the events.
 _STREAM_HEADERS = [
@@ -70,8 +72,8 @@ class Answer(Response):
             return
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % feed.held_bytes)]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        while data := self._worker.take(feed):
-            await _write(send, data)
+        while feed.output.ready_bytes:
+            await self._write(feed, send)
         self._status = 200
         await send({"type": "http.response.body"})
 
@@ -83,17 +85,18 @@ class Answer(Response):
                 await feed.wait()
             if not (feed.unfinished or feed.output.ready_bytes):
                 break
-            await _write(send, self._worker.take(feed) or b": keep-alive\n\n")
+            await self._write(feed, send)
         self._status = feed.error.status if feed.error else 200
         last = event(feed.error.body()) if feed.error else b""
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
 
-
-async def _write(send: Send, data: bytes) -> None:
-    """`send` returns without a pause while the client keeps up, and other tasks need their turn."""
-    await send({"type": "http.response.body", "body": data, "more_body": True})
-    if len(data) >= WRITE_BYTES:
-        await anyio.sleep(0)
+    async def _write(self, feed: Feed, send: Send) -> None:
+        """`send` returns without a pause while the client keeps up, and other tasks need their turn."""
+        turn = feed.sent_bytes // _TURN_BYTES
+        data = self._worker.take(feed) or b": keep-alive\n\n"
+        await send({"type": "http.response.body", "body": data, "more_body": True})
+        if feed.sent_bytes // _TURN_BYTES > turn:
+            await anyio.sleep(0)
 
 
 async def _cancel_on_leaving(receive: Receive, work: anyio.CancelScope) -> None:

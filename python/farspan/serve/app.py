@@ -119,7 +119,7 @@ def create_app(model: ServedModel, guards: Guards, max_num_seqs: int = 64) -> Fa
     async def show_metrics() -> Response:
         return Response(metrics.page(), media_type=CONTENT_TYPE_LATEST)
 
-    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
+    for kind in (ApiError, HTTPException, ClientDisconnect, MemoryError, Exception):
         app.add_exception_handler(kind, refuse)
     if origins.origins:
         app.add_middleware(
@@ -136,4 +136,6 @@ def _as_api_error(request: Request, error: Exception) -> ApiError:
         return ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}")
     if isinstance(error, ClientDisconnect):
         return ApiError(CLIENT_LEFT, "the client left")
+    if isinstance(error, MemoryError):
+        return ApiError.busy("the server has no memory left for this request", "memory_full")
     return ApiError.server_failed()

@@ -19,13 +19,13 @@ IDLE_SECONDS = 120
 UPLOAD_SECONDS = 20.0  # that a request may fall behind the rate below
 UPLOAD_BYTES_PER_SECOND = 8192
 UNREAD_SECONDS = 600.0
-MIN_AGE_SECONDS = 0.5  # before a connection makes way for another; its request may be on the way
+MIN_AGE_SECONDS = 0.2  # before a connection makes way for another; its request may be on the way
 TICK_SECONDS = 0.1
 
 _MIN_SPARE_FILES = 64
 _UNSENT_BYTES = 2**16  # in the kernel, which would otherwise take megabytes of an unread answer
 # Reads of headers and chunks are short, since a few bytes of those can cost as much as a whole body.
-_SHORT_READ, _LONG_READ = 2**11, 2**18
+_SHORT_READ, _LONG_READ = 2**11, 2**17
 
 _log = logging.getLogger("farspan.server")
 
@@ -178,6 +178,6 @@ class Acceptor:
         ages = {one: one.waiting_since or latest for one in self._connections if one.can_make_way}
         oldest = sorted((one for one in ages if ages[one] <= latest), key=ages.__getitem__)
         cause = f"the server has its limit of {self._limit} connections, and this one sent no whole request"
-        for connection in oldest[: 1 + self._limit // 32]:
+        for connection in oldest[: 1 + self._limit // 8]:
             connection.end_with(ApiError.busy(cause, "too_many_connections"))
         return bool(oldest)

@@ -7,7 +7,6 @@ the prefix cache, from which it resumes. All of this runs on the event loop.
 import asyncio
 import collections
 import dataclasses
-import heapq
 from collections.abc import Callable
 
 from farspan import LLM, _core
@@ -29,8 +28,9 @@ class Dispatcher:
         self._llm, self._inbox, self._wake = llm, inbox, wake
         self._places, self._budget = places, budget
         self.max_answer_bytes = 2 * budget
-        self.feeds: dict[Feed, None] = {}  # oldest first
+        self.feeds: dict[Feed, None] = {}  # in the order of their turns
         self.runs: dict[int, Run] = {}
+        self._is_crowded = False  # some call waits for a place
         self._is_due = False
 
     def add(self, feed: Feed) -> None:
@@ -54,19 +54,29 @@ class Dispatcher:
         self._inbox.cancel(request)
 
     def end_turn_if_due(self, request: int) -> None:
-        """While other calls wait for a place, a long answer goes to the back of the engine's queue.
+        """While other calls wait for a place, a long answer goes to the back of the queue.
 
         That happens where nearly all of its tokens can be reused, and seldom enough to pay if they are lost.
         """
         run = self.runs[request]
         choice = run.feed.call.choices[run.index]
         if (
-            len(self.runs) > self._places
+            self._is_crowded
             and run.generated >= max(_MIN_TURN_TOKENS, _TURN_PER_COST * run.cost)
             and (len(choice.prompt) + choice.reply.generated_tokens) % _REUSE_UNIT == 1
             and not choice.must_repeat
         ):
             self._pause(request)
+            self.feeds[run.feed] = self.feeds.pop(run.feed)
+
+    def note_unread_streams(self) -> None:
+        """Before a step's tokens are added, when clients have had that step's time to read.
+
+        A stream that resumes from its start may be further ahead each time, so that its work stays linear.
+        """
+        for feed in self.feeds:
+            if feed.call.stream and (ahead := feed.output.ready_bytes) > SMALL_BYTES:
+                feed.is_unread |= not feed.call.choices[0].must_repeat or ahead > feed.sent_bytes
 
     def review_soon(self) -> None:
         if not self._is_due:
@@ -74,30 +84,32 @@ class Dispatcher:
             asyncio.get_running_loop().call_soon(self._review)
 
     def _review(self) -> None:
-        """Each call that may go on has one choice in the engine, and further ones share the spare places."""
+        """A call with one choice goes straight to the engine.
+
+        Calls with several share the places that are left, and at least half of all.
+        """
         self._is_due = False
         feeds = self._may_go_on()
-        for feed in self.feeds.keys() - feeds:
+        single = [feed for feed in feeds if len(feed.call.choices) == 1]
+        room = max(self._places - len(single), self._places // 2, 1)
+        wide = [feed for feed in feeds if len(feed.call.choices) > 1][:room]
+        self._is_crowded = len(feeds) > self._places
+        for feed in self.feeds.keys() - {*single, *wide}:
             for request in reversed(list(feed.runs)):
                 self._pause(request)
-        for feed in feeds:
+        for feed in (*single, *wide):
             if feed.queued and not feed.runs:
                 self._resume(feed)
+        self._share(wide, room)
 
-        wide = [feed for feed in feeds if len(feed.runs) > 1]
-        while len(self.runs) > self._places and wide:
-            widest = max(wide, key=lambda feed: len(feed.runs))
-            if len(widest.runs) == 1:
-                break
-            self._pause(next(reversed(widest.runs)))
-
-        narrowest = [(len(feed.runs), age, feed) for age, feed in enumerate(feeds) if feed.queued]
-        heapq.heapify(narrowest)
-        while len(self.runs) < self._places and narrowest:
-            width, age, feed = heapq.heappop(narrowest)
-            self._resume(feed)
-            if feed.queued:
-                heapq.heappush(narrowest, (width + 1, age, feed))
+    def _share(self, feeds: list[Feed], room: int) -> None:
+        spare = room - sum(len(feed.runs) for feed in feeds)
+        for _ in range(-spare):
+            self._pause(next(reversed(max(feeds, key=lambda feed: len(feed.runs)).runs)))
+        for _ in range(spare):
+            if not (waiting := [feed for feed in feeds if feed.queued]):
+                return
+            self._resume(min(waiting, key=lambda feed: len(feed.runs)))
 
     def _may_go_on(self) -> list[Feed]:
         """An answer may hold as much of the budget as is still free, so small ones never wait for large ones.

@@ -31,6 +31,7 @@ class Feed:
         self.runs: dict[int, Run] = {}  # by the engine's request, oldest first
         self.unfinished = len(call.choices)
         self.last_token: dict[int, float] = {}  # by choice
+        self.sent_bytes = 0
         self.is_unread = False  # from when a stream is far ahead of its client, until that has caught up
         self.error: ApiError | None = None
         self._news = asyncio.Event()

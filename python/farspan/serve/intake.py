@@ -21,6 +21,7 @@ MIN_UNICODE_LIMIT = 16 * 2**20
 # Each class of sizes has one thread. So a small request never waits for a large one, and the copies that
 # parsing makes exist for one large request at a time.
 _SIZE_CLASSES = (SMALL_BYTES, 2**20)
+_READS_PER_TURN = 8  # of the event loop, so that a turn is short however many large bodies are coming
 
 
 class Share:
@@ -35,6 +36,7 @@ class Intake:
         self._max_body = max_body
         self._budget = budget
         self._threads = [ThreadPoolExecutor(1, "intake") for _ in range(len(_SIZE_CLASSES) + 1)]
+        self._turns = asyncio.Semaphore(_READS_PER_TURN)
         self.held_bytes = 0
 
     def close(self) -> None:
@@ -88,6 +90,9 @@ class Intake:
             else:  # it is read to its end, since a client that is still sending may miss the refusal
                 body.clear()
                 self._resize(share, 0)
+            if size > SMALL_BYTES:
+                async with self._turns:
+                    await asyncio.sleep(0)
         if not has_room:
             raise self._busy()
         return body

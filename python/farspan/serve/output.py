@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from farspan.serve.call import Call, Json
 
-WRITE_BYTES = 2**16
+_WRITE_BYTES = 2**16
 
 
 def event(body: Json) -> bytes:
@@ -35,7 +35,7 @@ class Output(abc.ABC):
 
     def take(self) -> bytes:
         taken = bytearray()
-        while self._ready and len(taken) < WRITE_BYTES:
+        while self._ready and len(taken) < _WRITE_BYTES:
             taken += self._ready.popleft()
         self.ready_bytes -= len(taken)
         return bytes(taken)
@@ -67,7 +67,7 @@ class _List:
             return 0
         text = (", " if self._blocks or self._last else "") + json.dumps(items)[1:-1]
         self._last += text.encode()
-        if len(self._last) >= WRITE_BYTES:
+        if len(self._last) >= _WRITE_BYTES:
             self._blocks.append(bytes(self._last))
             self._last.clear()
         return len(text)

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from farspan import LLM, Speeds, _core
 from farspan._generation import log_warnings
 from farspan.serve.call import Call, Json
-from farspan.serve.dispatcher import SMALL_BYTES, Dispatcher
+from farspan.serve.dispatcher import Dispatcher
 from farspan.serve.errors import ApiError
 from farspan.serve.feed import Feed, Run
 from farspan.serve.metrics import Metrics
 
 PROGRESS_SECONDS = 10.0  # between the log lines of a prefill
 
-_RENDER_SECONDS = 0.005  # for which a step's tokens may keep the event loop from its other work
+_RENDER_SECONDS = 0.05  # for which a step's tokens may keep the event loop from its other work
 
 _log = logging.getLogger("farspan")
 _once = logging.getLogger("farspan.server")
@@ -90,6 +90,7 @@ class Worker:
     def take(self, feed: Feed) -> bytes:
         """The next bytes of an answer, for its client."""
         data = feed.output.take()
+        feed.sent_bytes += len(data)
         if not feed.output.ready_bytes:
             feed.is_unread = False
             if feed.queued:
@@ -140,8 +141,7 @@ class Worker:
                 self._dispatcher.fail(feed, ApiError.engine_failed(error))
 
     async def _deliver(self, updates: list[_core.Update], seconds: float) -> None:
-        for feed in self._feeds:  # its client has had the time of a step to read
-            feed.is_unread |= feed.call.stream and feed.output.ready_bytes > SMALL_BYTES
+        self._dispatcher.note_unread_streams()
         computed = generated = 0
         due = time.monotonic() + _RENDER_SECONDS
         for update in updates:

@@ -117,6 +117,18 @@ def test_a_call_with_many_choices_makes_way_for_another(chat_model):
         wide.close()
 
 
+def test_more_such_calls_than_places_leave_one_for_a_plain_call(chat_model):
+    with serving(chat_model, max_num_seqs=2) as server, contextlib.ExitStack() as stack:
+        with held_at(server.llm, 0):
+            for _ in range(4):
+                stack.callback(server.send(COMPLETE, ENDLESS | {"n": 2, "seed": 1}).close)
+            wait_until(lambda: server.metrics()["farspan_requests_paused"] == 6)
+            short = server.send(COMPLETE, SHORT)
+            wait_until(lambda: server.metrics()["farspan_requests_paused"] == 7)
+        assert short.getresponse().status == 200
+        assert server.llm.stats()["generated_tokens"] < 4000
+
+
 def test_long_answers_take_turns_and_stay_the_same(chat_model):
     body = ENDLESS | {"max_tokens": 600, "temperature": 0, "return_token_ids": True}
     with serving(chat_model, max_num_seqs=1) as server:
