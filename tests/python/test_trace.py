@@ -194,7 +194,7 @@ def test_memory_stays_flat(tmp_path):
     ("flags", "words"),
     [
         ([], "give --prompt, --file or --tokens"),
-        (["--prompt", "a"], "no tokenizer.json"),
+        (["--prompt", "a"], "no tokenizer.json; if the model has a tokenizer, make it"),
         (["--prompt", "a", "--tokens", 1], "only one of --prompt and --tokens"),
         (["--tokens", 320], "from 0 to 319"),
         (["--tokens", 1, "--layer", 2], "layer must be from 0 to 1, got 2"),

@@ -11,6 +11,7 @@ from farspan import Speeds, Tokenizer, _checks, _core
 from farspan._hub import find_config, find_model
 from farspan._options import ENGINE_KEYWORDS, engine_options
 from farspan._progress import Progress
+from farspan._tokenizer import has_tokenizer, why_no_tokenizer
 from farspan.cli import _flags
 from farspan.cli._flags import value
 from farspan.cli._input import FILE_FLAG, NO_STDIN_FLAG, read_prompt, refuse_text_beside_tokens
@@ -118,6 +119,6 @@ def given_input(arguments: argparse.Namespace) -> list[int] | str | None:
 def token_ids(given: list[int] | str, folder: Path) -> list[int]:
     if not isinstance(given, str):
         return given
-    if not (folder / "tokenizer.json").exists():
-        raise ValueError(f"{folder} has no tokenizer.json to read text with; use --tokens")
+    if not has_tokenizer(folder):
+        raise ValueError(f"{why_no_tokenizer(folder)}. --tokens needs none")
     return Tokenizer(folder).encode(given)
