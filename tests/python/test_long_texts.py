@@ -43,6 +43,13 @@ def test_windows_give_the_ids_of_the_whole_text(write, tmp_path, monkeypatch, re
             encode_within(tokenizer._backend, text, len(ids) - 1, add_special_tokens=True)
 
 
+def test_a_long_run_of_white_space_is_also_read_in_windows(real_model):
+    tokenizer, text = Tokenizer(real_model), "a\n" + " " * 140_000 + "\nb"
+    backend = Counting(tokenizer._backend)
+    assert tokenizer.decode(encode_within(backend, text, len(text))) == text
+    assert max(backend.lengths) == 2**17
+
+
 @pytest.mark.parametrize(("unit", "max_tokens"), [("a b ", 8191), (" ", 8191), ("abcd", 50_000)])
 def test_a_text_that_cannot_fit_is_read_no_further_than_the_limit(tmp_path, unit, max_tokens):
     backend = Counting(Tokenizer(write_byte_tokenizer(tmp_path))._backend)

@@ -13,7 +13,7 @@ import tokenizers
 # These sizes are in characters.
 WINDOW = 2**15
 _OVERLAP = 2**11
-_MAX_BLANK_WINDOW = 2**19
+_MAX_BLANK_WINDOW = 2**17
 
 # All callers share these threads, which bounds the memory and serves the windows in the order of arrival.
 _encoders = ThreadPoolExecutor(2, "tokenizer")
