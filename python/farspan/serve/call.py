@@ -24,6 +24,8 @@ Row = list[tuple[int, float]]  # the log-probabilities at one place of a prompt
 MOST_CHOICES = 128
 MOST_PROMPT_TOKENS = 2**25  # of a request's choices together
 
+_FILTERS = ("temperature", "top_p", "top_k", "min_p")
+
 
 @dataclasses.dataclass
 class Choice:
@@ -66,7 +68,11 @@ class Call(abc.ABC):
         stream_options.finish()
         self._with_token_ids = fields.take("return_token_ids", _checks.boolean, False)
         self._n = fields.take("n", _checks.integer, 1, low=1, high=MOST_CHOICES)
-        self._sampling = model.sampling | fields.sampling()
+        given = fields.sampling()
+        self._sampling = model.sampling | given
+        # A model that asks to be greedy is so, unless the request says how to sample.
+        if self._sampling.pop("do_sample", None) is False and given.keys().isdisjoint(_FILTERS):
+            self._sampling["temperature"] = 0
         self._max_tokens = None if fields.asks_for_no_limit else self._sampling.get("max_tokens")
         self.choices: list[Choice] = []
         self._prompt_tokens = 0

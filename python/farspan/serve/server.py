@@ -15,6 +15,7 @@ from farspan.serve.logs import SayOnce
 from farspan.serve.worker import Worker
 
 _BACKLOG = 4096
+_MAX_HEADER_BYTES = 2**16
 _LAST_WORDS_SECONDS = 1
 
 
@@ -48,6 +49,7 @@ class Server(uvicorn.Server):
                 loop="asyncio",
                 http=Connection,
                 ws="none",
+                h11_max_incomplete_event_size=_MAX_HEADER_BYTES,
                 log_level="warning",
                 access_log=False,
                 timeout_keep_alive=IDLE_SECONDS,

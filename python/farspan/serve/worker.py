@@ -180,6 +180,7 @@ class Worker:
         feed, now = run.feed, time.monotonic()
         choice = feed.call.choices[run.index]
         if update.finish_reason == "error":
+            _once.error("farspan: %s", update.error)
             raise ApiError(500, update.error)
         if choice.cached_tokens is None:
             choice.cached_tokens = update.cached_tokens

@@ -73,6 +73,13 @@ def test_the_server_refuses_a_wasteful_body_in_any_encoding(server, encoding):
     assert server.fetch(COMPLETE, json.dumps(SOUND | {"user": "[]," * 2**19}).encode(encoding)).status == 200
 
 
+def test_the_json_within_the_arguments_of_calls_counts_too(server):
+    arguments = json.dumps({"a": [[]] * 2**17})
+    calls = [{"function": {"name": "f", "arguments": text}} for text in ('"', arguments, arguments)]
+    body = {"messages": [{"role": "assistant", "tool_calls": calls}]}
+    assert server.fetch("/v1/chat/completions", body).status == 413
+
+
 def test_wide_characters_have_a_quarter_of_the_limit(chat_model, monkeypatch):
     monkeypatch.setattr(intake, "MIN_UNICODE_LIMIT", 0)
     with serving(chat_model, Guards(max_body=4000)) as server:
