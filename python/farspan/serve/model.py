@@ -23,8 +23,7 @@ class ServedModel:
         # The tokens of a prompt and its answer that can be served, which a small cache limits too.
         self.max_model_len: int = min(llm.info()["max_model_len"], self.capacity)
         self.token_texts = TokenTexts(llm.tokenizer)
-        recommended = recommended_sampling(llm.folder)
-        self.sampling = recommended if recommended.pop("do_sample") else {}
+        self.sampling = recommended_sampling(llm.folder)
         self._created = int(time.time())
         found = map(llm.tokenizer.convert_tokens_to_ids, MARKUP_TOKENS) if llm.tokenizer else ()
         self.markup_tokens = frozenset(token for token in found if token is not None)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 
 import pytest
 from serving import HELLO, serving
@@ -113,6 +114,17 @@ def test_half_an_emoji_becomes_a_replacement_character(server):
         json.dumps(body, ensure_ascii=False).encode("utf-8", "surrogatepass"),
     ):
         assert json.loads(server.fetch(COMPLETE, sent).text)["choices"][0]["text"] == "\ufffda\ufffd😀\\ud83d"
+
+
+def test_a_config_that_does_not_sample_keeps_its_penalty(chat_model, server, tmp_path):
+    folder = shutil.copytree(chat_model, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": False, "repetition_penalty": 5}))
+    with serving(folder) as greedy:
+        for given, meant in [({}, {"temperature": 0}), ({"top_k": 9}, {"top_k": 9})]:
+            expected = tokens(server, CHAT, **SEEDED, **meant, repetition_penalty=5)
+            assert (
+                tokens(greedy, CHAT, **SEEDED, **given) == expected != tokens(server, CHAT, **SEEDED, **meant)
+            )
 
 
 def test_each_key_of_a_generation_config_is_used_or_named(tmp_path, caplog):
