@@ -46,12 +46,12 @@ class Guards:
 def create_app(model: ServedModel, guards: Guards, max_num_seqs: int = 64) -> FastAPI:
     metrics = Metrics(model.llm)
     origins = Origins(guards.allowed_origins, guards.allowed_hosts)
-    intake = Intake(model, guards.max_body, guards.budget)
-    metrics.watch(request_bytes=lambda: intake.held_bytes)
     connections = max_connections(guards.max_queue)
     # The connections that calls cannot take are for /health and for refusals.
     limits = Limits(guards.max_queue, max_num_seqs, connections * 7 // 8, guards.budget)
     worker = Worker(model.llm, metrics, limits)
+    intake = Intake(model, guards.max_body, guards.budget, worker.require_room)
+    metrics.watch(request_bytes=lambda: intake.held_bytes)
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:

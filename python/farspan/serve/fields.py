@@ -41,6 +41,9 @@ class Fields:
         fields.asks_for_no_limit = bool(unlimited)
         return fields
 
+    def peek(self, name: str) -> object:
+        return self._left.get(name)
+
     def take(self, name: str, check: Callable[..., T], default: T, **limits: Any) -> T:
         return self.need(name, check, **limits) if name in self._left else default
 

@@ -4,12 +4,12 @@ import asyncio
 import bisect
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from starlette.requests import Request
 
-from farspan.serve.call import Call
+from farspan.serve.call import MOST_CHOICES, Call
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import Fields
 from farspan.serve.json_text import load_json
@@ -31,7 +31,11 @@ class Share:
 
 
 class Intake:
-    def __init__(self, model: ServedModel, max_body: int, budget: int) -> None:
+    def __init__(
+        self, model: ServedModel, max_body: int, budget: int, require_room: Callable[[int], None]
+    ) -> None:
+        """`require_room` raises unless the queue can take so many choices."""
+        self._require_room = require_room
         self._model = model
         self._max_body = max_body
         self._budget = budget
@@ -100,7 +104,11 @@ class Intake:
     def _parse(self, kind: type[Call], body: bytearray) -> Call | ApiError:
         """A refusal is returned, since a future would keep its traceback, and with that the body."""
         try:
-            return kind(self._model, Fields.of_body(self._load(body)))
+            fields = Fields.of_body(self._load(body))
+            # A call that the queue would refuse is not worth the time of encoding it.
+            n = fields.peek("n")
+            self._require_room(n if isinstance(n, int) and 1 <= n <= MOST_CHOICES else 1)
+            return kind(self._model, fields)
         except ApiError as error:
             return error.copy()
         except ValueError as error:

@@ -74,7 +74,7 @@ class Worker:
     @contextlib.contextmanager
     def submit(self, call: Call, arrived: float) -> Iterator[Feed]:
         """All of a call's choices or none. Those unfinished at the end of the block are cancelled."""
-        self._require_room(len(call.choices))
+        self.require_room(len(call.choices))
         feed = Feed(call, arrived)
         try:
             self._dispatcher.add(feed)
@@ -97,7 +97,8 @@ class Worker:
                 self._dispatcher.review_soon()
         return data
 
-    def _require_room(self, sequences: int) -> None:
+    def require_room(self, sequences: int) -> None:
+        """Any thread may ask, since it reads a copy of the calls."""
         limit = self._limits.queue
         if self._is_closed:
             raise _stopping()
@@ -105,7 +106,7 @@ class Worker:
             raise ApiError(
                 400, f"the request has {sequences} choices, and the queue holds {limit}", param="n"
             )
-        held = sum(feed.unfinished for feed in self._feeds)
+        held = sum(feed.unfinished for feed in self._feeds.copy())
         left_for_smaller = min(sequences - 1, limit // 8) if held else 0
         if held + sequences + left_for_smaller > limit:
             raise ApiError.busy(f"the queue is full, with its limit of {limit} sequences", "queue_full")

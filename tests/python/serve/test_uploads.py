@@ -142,3 +142,18 @@ def test_uvicorn_says_a_warning_once(server, caplog, monkeypatch):
         with opened(server, b"nonsense\r\n\r\n") as client:
             assert status_on(client) == 400
     assert len({id(record) for record in caplog.records}) == 1
+
+
+def test_a_flood_of_tiny_chunks_is_read_a_little_at_a_time(server, monkeypatch):
+    reads, receive = [], connections.Connection.data_received
+    monkeypatch.setattr(
+        connections.Connection,
+        "data_received",
+        lambda self, data: reads.append(len(data)) or receive(self, data),
+    )
+    chunks = b"".join(b"1\r\n%c\r\n" % byte for byte in padded(5000)) + b"0\r\n\r\n"
+    with opened(
+        server, head(0).replace(b"Content-Length: 0", b"Transfer-Encoding: chunked") + chunks
+    ) as client:
+        assert status_on(client) == 200
+    assert max(reads) <= 2048
