@@ -51,7 +51,7 @@ class _Lines:
 
     def __init__(self, bar_format: str, total: int | None, initial: int) -> None:
         self._format = bar_format.replace("|{bar}|", "")
-        self._total = total
+        self._total = total or 0
         self._initial = self._count = self._written = initial
         self._notes = ""
         self._start = time.monotonic()

@@ -195,6 +195,13 @@ def test_repeated_lists_and_objects_add_up(cli, model):
     assert answer(apart.out) == answer(together.out) != expected_answer(model, [5, 17, 99])
 
 
+def test_a_repeated_setting_replaces_the_earlier_one_and_says_so(cli, model):
+    shown = cli("run", model, "Hi", "--think", *EXACT, "--max-tokens", 2, "--no-think")
+    assert answer(shown.out) == expected_answer(model, f"{asking('Hi')} <think></think>", max_tokens=2)
+    said = [line.split()[1] for line in shown.err.splitlines() if "the last one counts" in line]
+    assert said == ["--max-tokens", "--think"]
+
+
 def test_minus_one_is_no_limit(cli, tiny_model):
     flags = ["--max-tokens", -1, "--max-model-len", -1, "--hf-overrides", '{"max_position_embeddings": 20}']
     assert len(json.loads(cli("run", tiny_model, "--tokens", 1, "--json", *flags).out)["token_ids"]) == 19
@@ -400,8 +407,8 @@ def test_the_flag_that_a_refusal_shows_allows_the_prompt(cli, tiny_model):
         ("run MODEL --no-stdin", "empty"),
         ("run MODEL --tokens 1 --file empty", "only one"),
         ("run MODEL Hi --system a --system b", "--system: given twice"),
-        ("run MODEL Hi --kv-dir a --kv-dir b", "--kv-dir: given twice"),
-        ("run MODEL Hi --think --no-think", "--no-think: given twice"),
+        ("trace MODEL -o out --prompt a --prompt b", "--prompt: given twice"),
+        ("trace MODEL -o out --tokens 1 --taps v --taps out", "--taps: given twice"),
         ("""run MODEL Hi --hf-overrides '{"a": [1]}' --hf-overrides '{"a": [2]}'""", "a is given twice"),
         ("chat MODEL --file empty /dev/stdin", "must name a file"),
         ("run MODEL --file empty", "no text in empty"),

@@ -4,17 +4,25 @@ import argparse
 from typing import Any, NoReturn
 
 from farspan.cli._input import names_a_file
+from farspan.cli._output import print_note
 
 _NO_FLAG = "\0"  # no argument of a process can hold it
 _FILE_FLAGS = ("-f", "--file")
+# The metavars of flags whose repeated value may be meant as an addition, and so must not replace the first.
+_CONTENT = ("TEXT", "PATTERN", "GLOB,...", "KEY", "JSON")
 
 
 class Parser(argparse.ArgumentParser):
-    """Raises ValueError for a bad argument. A repeated flag never overwrites its earlier value."""
+    """Raises ValueError for a bad argument.
+
+    A repeated list or JSON object adds up, and repeated text is refused. A repeated setting replaces the
+    earlier one, as aliases and wrappers expect, and a line says so.
+    """
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
         self.register("action", None, _Store)
+        self.replaced: list[str] = []
 
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"{message.replace(_NO_FLAG, '')} (see `{self.prog} --help`)")
@@ -27,48 +35,46 @@ class Parser(argparse.ArgumentParser):
         for name, value in vars(arguments).items():
             if isinstance(value, str):
                 setattr(arguments, name, value.removeprefix(_NO_FLAG))
+        for flag in dict.fromkeys(self.replaced):
+            print_note(arguments, f"farspan: {flag} is given more than once, and the last one counts")
         return arguments
 
 
 class _Store(argparse.Action):
-    """Lists add up, and so do JSON objects. Any other value may only be repeated."""
-
     _is_given = False
 
     def __call__(
-        self, parser: object, namespace: argparse.Namespace, values: Any, option_string: str | None = None
+        self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: str | None = None
     ) -> None:
         if self._is_given and self.option_strings:
-            values = self._combine(getattr(namespace, self.dest), values)
+            values = self._combine(parser, getattr(namespace, self.dest), values)
         self._is_given = True
         setattr(namespace, self.dest, values)
 
-    def _combine(self, earlier: object, later: object, what: str = "") -> object:
-        if isinstance(earlier, list) and isinstance(later, list) and not what:
+    def _combine(self, parser: Parser, earlier: object, later: object) -> object:
+        if isinstance(earlier, list) and isinstance(later, list):
             return earlier + later
-        if isinstance(earlier, dict) and isinstance(later, dict) and not what:
-            for key in earlier.keys() & later.keys():
-                self._combine(earlier[key], later[key], f"{key} is ")
+        if isinstance(earlier, dict) and isinstance(later, dict):
+            if keys := [key for key in earlier if earlier[key] != later.get(key, earlier[key])]:
+                raise argparse.ArgumentError(self, f"{keys[0]} is given twice, with different values")
             return earlier | later
-        if earlier != later:  # the values are left out, since one may be a key
-            raise argparse.ArgumentError(self, f"{what}given twice, with different values")
+        if earlier != later:
+            if self.metavar in _CONTENT:
+                raise argparse.ArgumentError(self, "given twice, with different values; give it once")
+            parser.replaced.append(self.option_strings[-1])
         return later
 
 
 class Switch(argparse.BooleanOptionalAction):
-    """--NAME or --no-NAME, but not both."""
+    """--NAME or --no-NAME."""
 
     _spelling: str | None = None
 
     def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        values: Any,
-        option_string: str | None = None,
+        self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: str | None = None
     ) -> None:
         if self._spelling not in (None, option_string):
-            raise argparse.ArgumentError(self, "given twice, as on and as off")
+            parser.replaced.append(self.option_strings[0])
         self._spelling = option_string
         super().__call__(parser, namespace, values, option_string)
 

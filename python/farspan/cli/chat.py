@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib
 import sys
+from typing import Any
 
 from farspan import LLM
 from farspan._tokenizer import Message
@@ -47,9 +48,8 @@ class _Conversation:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    parser.add_argument(
-        "-f", "--file", **FILE_FLAG | {"help": "UTF-8 text to put before the first turn; takes several"}
-    )
+    file_flag: dict[str, Any] = FILE_FLAG | {"help": "UTF-8 text to put before the first turn; takes several"}
+    parser.add_argument("-f", "--file", **file_flag)
     add_answer_arguments(parser)
 
 
