@@ -5,6 +5,7 @@
 #include <system_error>
 #include <utility>
 
+#include "checkpoint/folder.h"
 #include "checkpoint/mapped_file.h"
 #include "core/error.h"
 
@@ -32,7 +33,8 @@ std::vector<int32_t> token_ids(const Json& ids) {
   std::vector<int32_t> tokens;
   if (!ids) return tokens;
   for (const Json& id : ids.is_list() ? ids.items() : std::vector{ids}) {
-    tokens.push_back(static_cast<int32_t>(id.integer(0, std::numeric_limits<int32_t>::max())));
+    const int64_t token = id.integer(-1, std::numeric_limits<int32_t>::max());
+    if (token >= 0) tokens.push_back(static_cast<int32_t>(token));  // Converters write -1 for no token.
   }
   return tokens;
 }
@@ -49,7 +51,10 @@ Config Config::load(const std::filesystem::path& folder, std::string_view overri
     refuse_file("{}: expected a model's folder: {}", folder.string(),
                 error ? error.message() : "it is a file");
   }
-  return {Json::read(folder / "config.json", Json::Blame::argument), overrides};
+  refuse_adapter_files(folder);
+  Config config(Json::read(folder / "config.json", Json::Blame::argument), overrides);
+  config.folder_ = folder;
+  return config;
 }
 
 Config Config::parse(std::string_view json, std::string_view overrides) {
@@ -73,7 +78,7 @@ void Config::refuse_stray_overrides() const {
 
 std::vector<int32_t> read_eos_tokens(const std::filesystem::path& folder, const Config& config) {
   const std::filesystem::path path = folder / "generation_config.json";
-  if (is_listed(path)) {
+  if (is_listed(path) && !config.is_overridden("eos_token_id")) {
     const Json ids = Json::read(path, Json::Blame::argument)["eos_token_id"];
     if (ids) return token_ids(ids);
   }

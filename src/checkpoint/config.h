@@ -18,7 +18,7 @@ class Config {
   // No count or width may be larger, so that a product of two cannot overflow.
   static constexpr int64_t kLargestSize = int64_t{1} << 24;
 
-  // `overrides` is empty or a JSON object, whose keys replace those of the file.
+  // `overrides` is empty or a JSON object, whose keys replace those of the file. Refuses an adapter's folder.
   static Config load(const std::filesystem::path& folder, std::string_view overrides = {});
   static Config parse(std::string_view json, std::string_view overrides = {});
 
@@ -32,6 +32,10 @@ class Config {
     return (*this)[key] ? size(key) : fallback;
   }
 
+  bool is_overridden(std::string_view key) const { return overrides_[key].is_written(); }
+  // It is empty if the config was parsed from text.
+  const std::filesystem::path& folder() const { return folder_; }
+
   // All that it says, as it was when it was read.
   std::string identity() const { return file_.dump() + overrides_.dump(); }
 
@@ -43,11 +47,12 @@ class Config {
 
   Json file_;
   Json overrides_;
+  std::filesystem::path folder_;
   // Top-level keys. The end-of-text ids are read only after the weights, if at all.
   mutable std::set<std::string> asked_for_{"eos_token_id"};
 };
 
-// The end-of-text ids of generation_config.json, else those of the config.
+// The end-of-text ids of an override, else those of generation_config.json, else those of the config.
 std::vector<int32_t> read_eos_tokens(const std::filesystem::path& folder, const Config& config);
 
 }  // namespace farspan

@@ -88,6 +88,11 @@ bool Json::is_list() const { return *this && value_->is_array(); }
 
 bool Json::is_number() const { return *this && value_->is_number(); }
 
+bool Json::is_off() const {
+  return !*this || value_->empty() || *value_ == false || *value_ == 0 ||
+         (value_->is_string() && value_->get_ref<const std::string&>().empty());
+}
+
 Json Json::operator[](std::string_view key) const {
   const nlohmann::json* member = nullptr;
   if (*this) {
@@ -133,6 +138,7 @@ double Json::number() const {
 }
 
 bool Json::boolean() const {
+  if (is_number() && (number() == 0 || number() == 1)) return number() == 1;
   if (!*this || !value_->is_boolean()) refuse_as_not("true or false");
   return value_->get<bool>();
 }

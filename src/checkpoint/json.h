@@ -36,6 +36,8 @@ class Json {
   bool is_written() const { return value_ != nullptr; }
   bool is_list() const;
   bool is_number() const;
+  // Whether it is absent, null, false, zero or empty, which is how configs turn a feature off.
+  bool is_off() const;
 
   Json operator[](std::string_view key) const;
   // Both are empty for null.

@@ -79,6 +79,10 @@ void expect_setting(const Json& value, int64_t supported) {
     value.refuse_because(text("only {} is supported", supported));
 }
 
+bool hides_keys(const Json& window, const RopeConfig& rope) {
+  return !window.is_off() && window.number() > 0 && window.number() < static_cast<double>(rope.max_positions);
+}
+
 float number_within(const Json& value, double fallback, double least, double most) {
   if (value && (value.number() < least || value.number() > most))
     value.refuse_as_not(text("from {} to {}", least, most));

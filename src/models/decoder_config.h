@@ -65,6 +65,8 @@ struct DecoderConfig {
 size_t choice_of(const Json& value, std::initializer_list<std::string_view> supported);
 // Refuses a value that is there and is not `supported`.
 void expect_setting(const Json& value, int64_t supported);
+// Whether a `sliding_window` hides any key within the model's length.
+bool hides_keys(const Json& window, const RopeConfig& rope);
 float number_within(const Json& value, double fallback, double least, double most);
 // A list with an item for each layer, or an empty one. Items past the last layer are left out.
 std::vector<Json> items_by_layer(const Json& list, int64_t layers);

@@ -37,13 +37,14 @@ DeepSeekV3Config read_latent_model(const Config& config, std::string_view layer_
     if (type.string() != "deepseek_sparse_attention" || layer_type == "full_attention")
       choice_of(type, {layer_type});
   }
-  if (config["sliding_window"]) config["sliding_window"].refuse_because("a sliding window is not supported");
   if (config["mlp_bias"].boolean_or(false))
     config["mlp_bias"].refuse_because("biases in the MLPs are not supported");
   expect_setting(config["swiglu_limit"], 0);
   expect_setting(config["num_key_value_heads"], c.heads);
 
   c.rope = RopeConfig::read(config);
+  if (config["use_sliding_window"].boolean_or(true) && hides_keys(config["sliding_window"], c.rope))
+    config["sliding_window"].refuse_because("a sliding window is not supported");
   if (!config["rope_interleave"].boolean_or(true)) c.rotation = Rotation::half_split;
   c.query_rank = config.size_or("q_lora_rank", 0);
   c.latent_width = config.size("kv_lora_rank");
@@ -62,7 +63,7 @@ DeepSeekV3Config read_latent_model(const Config& config, std::string_view layer_
 }  // namespace
 
 DeepSeekV3Config DeepSeekV3Config::v3(const Config& config) {
-  if (config["index_topk"])
+  if (!config["index_topk"].is_off())
     config["index_topk"].refuse_because("model_type deepseek_v3 has no indexer; deepseek_v32 has");
   return read_latent_model(config, "full_attention");
 }

@@ -108,7 +108,7 @@ void read_rope(const Config& config, DeepSeekV4Config& c) {
   c.window_rope = RopeConfig::read(config, options["main"], window_theta, 1e4);
   c.compressed_rope =
       RopeConfig::read(config, nested ? options["compress"] : options, compressed_theta, 1.6e5);
-  if (!nested && !options["attention_factor"]) c.compressed_rope.scale = 1;
+  if (!nested && !options["attention_factor"]) c.compressed_rope.scale = c.compressed_rope.attn_factor;
   refuse_idle_rope_options(options, c);
   c.rope_width = read_rope_width(config, options, c.head_width);
 }
@@ -116,7 +116,8 @@ void read_rope(const Config& config, DeepSeekV4Config& c) {
 void read_experts(const Config& config, DeepSeekV4Config& c) {
   c.read_deepseek_experts(config, 1.5);
   expect_setting(config["n_shared_experts"], 1);
-  expect_setting(config["n_group"], 1);
+  // Groups have no effect if all of them are kept.
+  if (config["n_group"].dump() != config["topk_group"].dump()) expect_setting(config["n_group"], 1);
   if (!c.router.renormalize)
     config["norm_topk_prob"].refuse_because("this model always normalises its routing weights");
   const bool sigmoid =

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <string_view>
 
 #include "checkpoint/config.h"
+#include "checkpoint/folder.h"
 #include "core/error.h"
 #include "models/deepseek_v3.h"
 #include "models/deepseek_v4.h"
@@ -65,15 +67,27 @@ void refuse_unsupported(const Config& config) {
   if (!config["per_layer_config"].keys().empty()) {
     config["per_layer_config"].refuse_because("settings by layer are not supported");
   }
+  if (const Json file = config["transformers_weights"])
+    choice_of(file, {"model.safetensors", "model.safetensors.index.json"});
+  expect_setting(config["logit_scale"], 1);
+  if (!config["llama_4_scaling"].is_off())
+    config["llama_4_scaling"].refuse_because("scaling the queries by their position is not supported");
   if (!config["is_causal"].boolean_or(true)) {
     config["is_causal"].refuse_because("only causal attention is supported");
   }
 }
 
+// Early Llamas say LLaMA, and PyTorch's FSDP puts its name before that of a class that it trains.
+bool names_class(std::string_view name, std::string_view class_name) {
+  if (name.starts_with("FSDP")) name.remove_prefix(4);
+  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
+  return std::ranges::equal(name, class_name, {}, lower, lower);
+}
+
 // Another class under the same model_type, a classifier or a publisher's own, computes something else.
 void check_class(const Config& config, const Architecture& architecture) {
   const std::vector<Json> classes = config["architectures"].items();
-  const auto is_ours = [&](const Json& name) { return name.string() == architecture.class_name; };
+  const auto is_ours = [&](const Json& name) { return names_class(name.string(), architecture.class_name); };
   if (!classes.empty() && std::ranges::none_of(classes, is_ours)) {
     config["architectures"].refuse_because(
         text("of model_type {} only {} is supported; to run it as that, set it with hf_overrides",
@@ -106,6 +120,7 @@ Tensor Pass::rope_angles(const Tensor& at, const Vector& frequencies, float scal
 void check_supported(const Config& config) {
   loader_for(config);
   config.refuse_stray_overrides();
+  if (!config.folder().empty()) refuse_adapter_tensors(config.folder());
 }
 
 ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint, const Extent& extent) {

@@ -5,7 +5,8 @@
 
 namespace farspan {
 
-// Refuses any quantisation but FP8 in tiles of 128 by 128, with or without FP4 experts.
+// Refuses any quantisation but FP8 in tiles of 128 by 128, with or without FP4 experts. If the folder's
+// tensors are all plain, what the config says of quantisation has no effect, and is not refused.
 WeightFormats read_weight_formats(const Config& config);
 
 }  // namespace farspan

@@ -6,21 +6,39 @@
 namespace farspan {
 namespace {
 
+// Qwen3's configs add room for an answer to the length that it was trained at, where its YaRN starts.
+constexpr int64_t kQwen3Positions = 40960;
+constexpr int64_t kQwen3TrainedPositions = 32768;
+
+// Qwen's configs give a size even where the window is off, and its dense models say which layers have one.
+void refuse_sliding_window(const Config& config, const Qwen3Config& c) {
+  const Json window = config["sliding_window"];
+  const Json is_used = config["use_sliding_window"];
+  const bool can_hide = !window.is_written() || hides_keys(window, c.rope);  // Qwen has a default size.
+  const std::vector<Json> types = config["layer_types"].items();
+  for (const Json& type : types) {
+    if (type.string() != "full_attention" && (type.string() != "sliding_attention" || can_hide))
+      type.refuse_because("only full_attention is supported");
+  }
+  if (!can_hide || !is_used.boolean_or(c.model_type == "llama" && window)) return;
+  if (c.model_type == "qwen2" || c.model_type == "qwen3") {
+    const Json full_layers = config["max_window_layers"];
+    if (!types.empty() || (full_layers && full_layers.number() >= static_cast<double>(c.layers))) return;
+  }
+  (is_used ? is_used : window)
+      .refuse_because(
+          text("a sliding window is not supported; for full attention, set it to {} with hf_overrides",
+               is_used ? "false" : "null"));
+}
+
 void refuse_other_variants(const Config& config) {
-  if (config["use_sliding_window"].boolean_or(false)) {
-    config["use_sliding_window"].refuse_because(
-        "a sliding window is not supported; for full attention, set it to false with hf_overrides");
-  }
-  for (const Json& type : config["layer_types"].items()) {
-    if (type.string() != "full_attention") type.refuse_because("only full_attention is supported");
-  }
-  if (config["rope_interleaved"].boolean_or(false)) {
-    config["rope_interleaved"].refuse_because("only half-split RoPE is supported");
+  for (const char* key : {"rope_interleaved", "rope_traditional"}) {
+    if (config[key].boolean_or(false)) config[key].refuse_because("only half-split RoPE is supported");
   }
   for (const char* key : {"attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"}) {
-    if (config[key]) config[key].refuse_because("capped values are not supported");
+    if (!config[key].is_off()) config[key].refuse_because("capped values are not supported");
   }
-  if (config["dual_chunk_attention_config"]) {
+  if (!config["dual_chunk_attention_config"].is_off()) {
     config["dual_chunk_attention_config"].refuse_because(
         "dual chunk attention is not supported; for full attention, set it to null with hf_overrides");
   }
@@ -31,6 +49,7 @@ Qwen3Config read_shared(const Config& config) {
   Qwen3Config c;
   c.read_common(config);
   c.rope = RopeConfig::read(config);
+  refuse_sliding_window(config, c);
   c.kv_heads = config.size_or("num_key_value_heads", c.heads);
   if (c.heads % c.kv_heads != 0) {
     config["num_key_value_heads"].refuse_as_not(text("a divisor of num_attention_heads, {}", c.heads));
@@ -47,6 +66,8 @@ Qwen3Config read_shared(const Config& config) {
 Qwen3Config Qwen3Config::qwen3(const Config& config) {
   Qwen3Config c = read_shared(config);
   c.qk_norms = true;
+  if (c.rope.type == RopeConfig::Type::plain && c.rope.max_positions == kQwen3Positions)
+    c.rope.native_positions = kQwen3TrainedPositions;
   return c;
 }
 
@@ -75,12 +96,12 @@ Qwen3Config Qwen3Config::qwen2(const Config& config) {
 }
 
 Qwen3Config Qwen3Config::llama(const Config& config) {
-  // Qwen's configs give a size even where the window is off. Llama's have no such switch.
-  if (config["sliding_window"] && !config["use_sliding_window"]) {
-    config["sliding_window"].refuse_because(
-        "a sliding window is not supported; for full attention, set it to null with hf_overrides");
-  }
   Qwen3Config c = read_shared(config);
+  // Models that were converted to Llama's layout ask for biases under these names, which vLLM reads.
+  for (const char* key : {"bias", "qkv_bias"}) {
+    if (!c.qkv_biased && !config[key].is_off())
+      config[key].refuse_because("only attention_bias, for all four projections, is supported");
+  }
   c.mlp.biased = config["mlp_bias"].boolean_or(false);
   return c;
 }

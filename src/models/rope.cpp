@@ -18,11 +18,33 @@ using Type = RopeConfig::Type;
 constexpr int64_t kLongest = std::numeric_limits<int32_t>::max();
 constexpr double kTurn = 2 * std::numbers::pi;
 
-// Any other key might change the result.
-constexpr auto kKnownKeys = std::to_array<std::string_view>(
-    {"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings",
-     "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "truncate", "attention_factor",
-     "mscale", "mscale_all_dim", "finetuned"});
+// Any other key might change the result. The last five belong to types that are refused.
+constexpr auto kKnownKeys = std::to_array<std::string_view>({"rope_type",
+                                                             "type",
+                                                             "rope_theta",
+                                                             "partial_rotary_factor",
+                                                             "factor",
+                                                             "original_max_position_embeddings",
+                                                             "low_freq_factor",
+                                                             "high_freq_factor",
+                                                             "beta_fast",
+                                                             "beta_slow",
+                                                             "truncate",
+                                                             "attention_factor",
+                                                             "attn_factor",
+                                                             "extrapolation_factor",
+                                                             "mscale",
+                                                             "mscale_all_dim",
+                                                             "finetuned",
+                                                             "max_position_embeddings",
+                                                             "short_factor",
+                                                             "long_factor",
+                                                             "short_mscale",
+                                                             "long_mscale",
+                                                             "alpha"});
+// These change nothing while they are off.
+constexpr auto kSwitches = std::to_array<std::string_view>(
+    {"dynamic", "interleaved", "mrope_interleaved", "mrope_section", "llama_4_scaling_beta"});
 
 // Within what f32 holds, with room to multiply.
 double positive(const Json& value) {
@@ -37,9 +59,9 @@ double nonzero_or(const Json& value, double fallback) {
 
 Type read_type(const Json& options) {
   const Json type = options["rope_type"] || !options["type"] ? options["rope_type"] : options["type"];
-  if (!type && !options["factor"]) return Type::plain;
+  if (!type && (!options["factor"] || options["factor"].number() == 1)) return Type::plain;
   const std::string name = type ? type.string() : "";
-  if (name == "default") return Type::plain;
+  if (name == "default" || name == "none") return Type::plain;
   if (name == "linear") return Type::linear;
   if (name == "llama3") return Type::llama3;
   if (name == "yarn") return Type::yarn;
@@ -48,7 +70,8 @@ Type read_type(const Json& options) {
 
 void refuse_unsupported(const Json& options) {
   for (const std::string& key : options.keys()) {
-    if (options[key] && std::ranges::count(kKnownKeys, key) == 0) {
+    const bool is_off = std::ranges::count(kSwitches, key) > 0 ? options[key].is_off() : !options[key];
+    if (!is_off && std::ranges::count(kKnownKeys, key) == 0) {
       options[key].refuse_because("that RoPE option is not supported");
     }
   }
@@ -68,17 +91,28 @@ double yarn_growth(double factor, double weight) {
 }
 
 double yarn_scale(const Json& options, double factor) {
-  if (options["attention_factor"]) return positive(options["attention_factor"]);
   const double above = nonzero_or(options["mscale"], 0);
   const double below = nonzero_or(options["mscale_all_dim"], 0);
-  return above != 0 && below != 0 ? yarn_growth(factor, above) / yarn_growth(factor, below)
-                                  : yarn_growth(factor, 1);
+  double scale = above != 0 && below != 0 ? yarn_growth(factor, above) / yarn_growth(factor, below)
+                                          : yarn_growth(factor, 1);
+  if (options["attn_factor"]) scale *= positive(options["attn_factor"]);
+  if (!options["attention_factor"]) return scale;
+  // Each engine reads only one of the two.
+  const double stated = positive(options["attention_factor"]);
+  if (options["attn_factor"] && options["attn_factor"].number() != 1 &&
+      std::fabs(scale / stated - 1) > 1e-3) {
+    options["attn_factor"].refuse_because(text(
+        "that gives a scale of {:.4g}, and attention_factor gives {:.4g}; leave one out", scale, stated));
+  }
+  return stated;
 }
 
 std::string options_to_keep(const Json& options) {
   std::string members;
-  for (const char* key : {"beta_fast", "beta_slow", "mscale", "mscale_all_dim"}) {
-    if (options[key]) members += text(R"(, "{}": {})", key, options[key].number());
+  for (const char* key : {"beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim",
+                          "attention_factor", "attn_factor"}) {
+    const bool is_repeated = key == std::string_view("attn_factor") && options["attention_factor"];
+    if (options[key] && !is_repeated) members += text(R"(, "{}": {})", key, options[key].dump());
   }
   return members;
 }
@@ -163,6 +197,9 @@ RopeConfig RopeConfig::read(const Config& config, const Json& options, const Jso
                         ? static_cast<double>(positions) / static_cast<double>(rope.original_positions)
                         : positive(options["factor"]);
       rope.scale = f32(yarn_scale(options, rope.factor));
+      rope.attn_factor = f32(nonzero_or(options["attn_factor"], 1));
+      if (const Json blend = options["extrapolation_factor"]; blend && blend.number() != 1)
+        blend.refuse_because("only 1 is supported");
       rope.fast_turns = nonzero_or(options["beta_fast"], rope.fast_turns);
       rope.slow_turns = nonzero_or(options["beta_slow"], rope.slow_turns);
       rope.truncate = options["truncate"].boolean_or(true);

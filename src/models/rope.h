@@ -26,6 +26,7 @@ struct RopeConfig {
   double theta = 10000;
   double factor = 1;
   float scale = 1;                 // of cos and sin
+  float attn_factor = 1;           // a part of `scale`, by vLLM's name for it
   double sharpening = 1;           // of the scores of DeepSeek-V3's attention
   int64_t original_positions = 0;  // the length before scaling
   int64_t max_positions = 0;       // and after it

@@ -75,6 +75,9 @@ TEST(EndOfText, ComesFromTheGenerationConfigFirst) {
   EXPECT_EQ(read(), std::vector{2});
   folder.write("generation_config.json", R"({"eos_token_id": [2, 7]})");
   EXPECT_EQ(read(), (std::vector{2, 7}));
+  EXPECT_EQ(read_eos_tokens(folder.path(), Config::parse("{}", R"({"eos_token_id": 5})")), std::vector{5});
+  folder.write("generation_config.json", R"({"eos_token_id": -1})");
+  EXPECT_TRUE(read().empty());
   folder.write("generation_config.json", R"({"eos_token_id": [2, "</s>"]})");
   EXPECT_TRUE(refuses(read, {"generation_config.json", "eos_token_id[1]"}));
   folder.write("generation_config.json", "{");

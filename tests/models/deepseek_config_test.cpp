@@ -127,6 +127,19 @@ TEST(DeepSeekOptions, OfOtherQuantisationsAreRefusedByName) {
                   });
 }
 
+TEST(DeepSeekOptions, ThatHaveNoEffectAreAccepted) {
+  for (const std::string& option :
+       {std::string(R"("sliding_window": 1000)"), fp8_with(R"("use_mxfp8": false, "ignore": ["lm_head"])")}) {
+    EXPECT_NO_THROW(check_supported(deepseek_with(kDeepSeekV32, option))) << option;
+  }
+  EXPECT_NO_THROW(check_supported(deepseek_with(kDeepSeekV4, R"("n_group": 2, "topk_group": 2)")));
+}
+
+TEST(DeepSeekOptions, OfV4sYarnScaleByAttnFactorAlone) {
+  const std::string yarn = R"("rope_scaling": {"type": "yarn", "factor": 4, "attn_factor": 0.5})";
+  EXPECT_EQ(DeepSeekV4Config::read(deepseek_with(kDeepSeekV4, yarn)).compressed_rope.scale, 0.5);
+}
+
 TEST(DeepSeekOptions, OfV32sDenseLayersAreOverriddenInEitherSpelling) {
   const std::string listed = R"("mlp_layer_types": ["dense", "dense", "sparse"])";
   const auto second_layer = [](const std::string& members, const std::string& overrides) {

@@ -51,7 +51,20 @@ TEST(ModelOptions, ThatAreNotImplementedAreRefusedByName) {
       {R"("rope_parameters": {"rope_type": "longrope"})", "longrope"},
       {R"("rope_scaling": {"rope_type": "default", "mrope_section": [2, 3]})", "mrope_section"},
       {moe + R"("shared_expert_intermediate_size": 8)", "shared_expert_intermediate_size"},
+      {R"("rope_scaling": {"type": "yarn", "factor": 2, "dynamic": true})", "dynamic"},
+      {R"("rope_scaling": {"type": "yarn", "factor": 2, "extrapolation_factor": 0})", "extrapolation_factor"},
+      {R"("use_sliding_window": true, "sliding_window": 999, "max_window_layers": 1)", "use_sliding_window"},
+      {R"("sliding_window": 16, "layer_types": ["sliding_attention"])", "layer_types[0]"},
+      {moe + R"("use_sliding_window": true, "max_window_layers": 2)", "use_sliding_window"},
+      {R"("model_type": "llama", "qkv_bias": true)", "qkv_bias"},
+      {R"("rope_traditional": true)", "rope_traditional"},
+      {R"("logit_scale": 0.5)", "logit_scale"},
+      {R"("llama_4_scaling": {"beta": 0.1})", "llama_4_scaling"},
+      {R"("transformers_weights": "tuned.safetensors")", "tuned.safetensors"},
+      {R"("quantization_config": {"quant_method": "bitnet", "quantization_mode": "online"})", "online"},
       // These make no sense.
+      {R"("rope_scaling": {"type": "yarn", "factor": 4, "attn_factor": 0.5, "attention_factor": 1})",
+       "attn_factor"},
       {R"("rope_scaling": {"factor": 2})", "rope_type is missing"},
       {R"("rope_scaling": {"rope_type": "yarn"})", "rope_scaling.factor"},
       {R"("rope_scaling": {"rope_type": "linear", "factor": 0})", "rope_scaling.factor"},
@@ -77,6 +90,35 @@ TEST(ModelOptions, ThatAreOffAreAccepted) {
          "partial_rotary_factor": 1.0, "architectures": ["Qwen3ForCausalLM"], "_name_or_path": "")")));
   EXPECT_NO_THROW(
       check_supported(config_with(R"("use_sliding_window": true)", R"("use_sliding_window": false)")));
+}
+
+TEST(ModelOptions, ThatHaveNoEffectAreAccepted) {
+  for (const char* option : {
+           R"("use_sliding_window": true, "sliding_window": null)",
+           R"("use_sliding_window": true, "sliding_window": 1000)",
+           R"("use_sliding_window": true, "sliding_window": 16, "max_window_layers": 2)",
+           R"("use_sliding_window": true, "layer_types": ["full_attention", "full_attention"])",
+           R"("sliding_window": 1000, "layer_types": ["full_attention", "sliding_attention"])",
+           R"("model_type": "llama", "sliding_window": 1000, "bias": false)",
+           R"("model_type": "llama", "sliding_window": -1, "architectures": ["LLaMAForCausalLM"])",
+           R"("architectures": ["FSDPQwen3ForCausalLM"])",
+           R"("attn_logit_softcapping": 0.0, "dual_chunk_attention_config": {}, "logit_scale": 1.0)",
+           R"("quantization_config": {}, "attention_bias": 0)",
+           R"("rope_scaling": {"factor": 1.0})",
+           R"("rope_scaling": {"type": "yarn", "factor": 2, "extrapolation_factor": 1, "dynamic": false})",
+           R"("rope_scaling": {"type": "default", "attn_factor": 2, "short_factor": [1, 2]})",
+       }) {
+    EXPECT_NO_THROW(check_supported(config_with(option))) << option;
+  }
+}
+
+TEST(Rope, MultipliesYarnsScaleByAttnFactor) {
+  const auto yarn = [](const std::string& options) {
+    return rope_with(R"("rope_scaling": {"type": "yarn", "factor": 4, )" + options + "}");
+  };
+  EXPECT_FLOAT_EQ(yarn(R"("attn_factor": 0.8782488562869419)").scale, 1);
+  EXPECT_FLOAT_EQ(yarn(R"("attn_factor": 0.5, "mscale": 2, "mscale_all_dim": 2)").scale, 0.5);
+  EXPECT_FLOAT_EQ(yarn(R"("attn_factor": 0.878, "attention_factor": 1)").scale, 1);
 }
 
 TEST(Rope, HasTheSameFrequenciesInEverySpelling) {

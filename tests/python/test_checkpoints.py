@@ -117,6 +117,10 @@ def test_a_tied_table_may_be_stored_under_either_name_or_both(folder, dropped):
         (["rope_parameters"], {"rope_theta": 1000000, "rope_scaling": None}),
         (["num_local_experts"], {"num_experts": 4}),
         (["architectures"], {}),
+        ([], {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}),
+        ([], {"quantization_config": {"load_in_8bit": True}}),
+        ([], {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}),
+        ([], {"quantization": {"bits": 4}, "expert_dtype": "bf16"}),
     ],
     ids=str,
 )
@@ -146,6 +150,46 @@ def test_the_option_that_a_refusal_shows_allows_the_prompt(folder):
     overrides = json.loads(str(refusal.value).partition("hf_overrides=")[2])
     with LLM(folder, hf_overrides=overrides) as llm:
         assert llm.logits(IDS).shape == (40, 320)
+
+
+def test_attn_factor_multiplies_yarns_scale_and_is_kept_by_the_advice(folder):
+    yarn = {"rope_type": "yarn", "truncate": False, **YARN}
+    undone = {"rope_scaling": yarn | {"attn_factor": 1 / (1 + 0.1 * np.log(4))}}
+    found = logits(folder, hf_overrides=undone)
+    assert found == logits(folder, hf_overrides={"rope_scaling": yarn | {"attention_factor": 1}})
+    assert found != logits(folder, hf_overrides={"rope_scaling": yarn})
+    with pytest.raises(ValueError, match="yarn") as refusal:
+        LLM(folder, hf_overrides=undone, max_model_len=8192)
+    advice = json.loads(str(refusal.value).partition("hf_overrides=")[2])
+    assert advice == {"rope_scaling": undone["rope_scaling"] | {"factor": 8}}
+
+
+def test_qwen3s_yarn_starts_from_its_trained_length(folder):
+    with pytest.raises(ValueError, match=r'"factor": 4\.0, "original_max_position_embeddings": 32768'):
+        LLM(folder, hf_overrides={"max_position_embeddings": 40960}, max_model_len=131072)
+
+
+@pytest.mark.parametrize("suffix", ["qweight", "weight.absmax", "SCB", "weight_scale", "scale"])
+def test_tensors_that_are_really_quantised_are_refused_by_their_method(folder, suffix):
+    with edit_tensors(folder) as tensors:
+        tensors[f"model.layers.1.mlp.experts.3.up_proj.{suffix}"] = torch.ones(1)
+    with pytest.raises(ValueError, match=f'"other".*up_proj.{suffix} shows'):
+        LLM(folder, hf_overrides={"quantization_config": {"quant_method": "other"}})
+
+
+@pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.safetensors"])
+def test_an_adapter_is_refused_beside_its_base_and_alone(folder, tmp_path, file):
+    for place in (folder, tmp_path):
+        (place / file).write_text("{}")
+        with pytest.raises(ValueError, match=f"{file} belongs to an adapter.*merge it"):
+            LLM(place)
+
+
+def test_an_adapter_among_the_weights_is_refused(folder):
+    with edit_tensors(folder) as tensors:
+        tensors["model.layers.1.self_attn.q_proj.lora_A.default.weight"] = torch.ones(1, 64)
+    with pytest.raises(ValueError, match=r"lora_A\.default\.weight belongs to an adapter.*merge it"):
+        LLM(folder)
 
 
 def test_any_end_of_text_id_of_the_generation_config_stops(folder):

@@ -175,6 +175,32 @@ def test_older_tokenizer_files_are_fetched_only_to_explain_a_missing_one(hub, ha
     assert [(folder / file).exists() for file in older] == [not has_fast_tokenizer] * 3
 
 
+@pytest.mark.parametrize("has_base", [False, True])
+def test_an_adapter_is_refused_before_any_weights_are_downloaded(hub, cli, has_base):
+    hub.files = (hub.files if has_base else {}) | {"adapter_config.json": "{}"}
+    for command in ("plan", "info"):
+        assert "merge it" in cli(command, "maker/model", status=2).err
+    assert not list(hub.snapshot.glob("*.safetensors"))
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+@pytest.mark.parametrize(("tensor", "dtype"), [("up_proj.weight", "BF16"), ("up_proj.qweight", "I32")])
+def test_the_tensors_decide_whether_a_quantised_model_is_downloaded(
+    hub, tiny_model, monkeypatch, is_sharded, tensor, dtype
+):
+    config = json.loads((tiny_model / "config.json").read_text())
+    hub.files["config.json"] = json.dumps(config | {"quantization_config": {"quant_method": "awq"}})
+    hub.files[INDEX] = json.dumps({"weight_map": {tensor: SHARDS[0]}})
+    if not is_sharded:
+        hub.files["model.safetensors"] = hub.files.pop(INDEX)
+    header = SimpleNamespace(parameter_count={dtype: 1})
+    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", lambda *_, revision: header)
+    with pytest.raises((ValueError, OSError)) as error:  # The stand-in's weights are of no use.
+        LLM("maker/model")
+    is_downloaded = any(hub.snapshot.glob("*.safetensors"))
+    assert (is_downloaded, "awq" in str(error.value)) == (dtype == "BF16", dtype != "BF16")
+
+
 def test_a_folder_wins_over_a_hub_name(tmp_path):
     (tmp_path / "maker/model").mkdir(parents=True)
     assert find_model("maker/model").resolve() == tmp_path / "maker/model"
