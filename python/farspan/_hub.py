@@ -10,6 +10,7 @@ from pathlib import Path
 
 from farspan import _checks
 from farspan._files import read_settings
+from farspan._tokenizer import _OLDER_FILES, has_tokenizer
 
 _INDEX = "model.safetensors.index.json"
 _ADAPTER = "adapter_config.json"  # fetched so that the engine can refuse the model
@@ -23,8 +24,6 @@ _SMALL_FILES = [
     _INDEX,
     _ADAPTER,
 ]
-# These are not read. In place of tokenizer.json, they let an error say how to make that.
-_OTHER_TOKENIZER_FILES = ["vocab.json", "merges.txt", "tokenizer.model"]
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
@@ -141,8 +140,8 @@ def _complete(
             raise
     with _fetching(name):
         files = _weight_files(folder, needs_tensor)
-        if not (folder / "tokenizer.json").exists():
-            files += _OTHER_TOKENIZER_FILES
+        if not has_tokenizer(folder):
+            files += _OLDER_FILES  # They are not read, but let an error say how to make tokenizer.json.
         if not all((folder / file).exists() for file in files):
             _snapshot(name, folder.name, [glob.escape(file) for file in files])
 

@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -200,6 +201,20 @@ def test_a_repeated_setting_replaces_the_earlier_one_and_says_so(cli, model):
     assert answer(shown.out) == expected_answer(model, f"{asking('Hi')} <think></think>", max_tokens=2)
     said = [line.split()[1] for line in shown.err.splitlines() if "the last one counts" in line]
     assert said == ["--max-tokens", "--think"]
+
+
+def test_a_text_far_past_the_context_is_not_encoded_whole(cli, model, tmp_path):
+    (tmp_path / "log").write_text("a line\n" * 100_000)
+    shown = cli("run", model, "Why?", "-f", tmp_path / "log", status=2)
+    assert "more than 16384 tokens, but max_model_len is 4096" in shown.err
+
+
+@pytest.mark.parametrize("command", [["run", "Hi"], ["chat"], ["needle"]], ids=str)
+def test_older_tokenizer_files_are_named_with_the_remedy(cli, tiny_model, tmp_path, command):
+    folder = shutil.copytree(tiny_model, tmp_path / "copy")
+    (folder / "vocab.json").touch(), (folder / "merges.txt").touch()
+    shown = cli(command[0], folder, *command[1:], status=2)
+    assert "only vocab.json and merges.txt; transformers makes it" in shown.err
 
 
 def test_minus_one_is_no_limit(cli, tiny_model):

@@ -6,7 +6,8 @@ from typing import Any
 
 from farspan import LLM, SamplingParams, Stream
 from farspan._sampling import recommended_sampling
-from farspan._tokenizer import Message
+from farspan._text.windows import TooManyTokens, encode_within
+from farspan._tokenizer import Message, why_no_tokenizer
 from farspan.cli import _flags
 from farspan.cli._flags import switch, value
 from farspan.cli._output import describe_speeds, print_json, print_note, speed_fields
@@ -14,6 +15,8 @@ from farspan.cli._values import limit, list_of
 
 _MAX_TOKENS = 4096
 _LONG_PROMPT = 512  # tokens; a shorter one is through before a bar is of use
+_LONG_TEXT = 2**19  # characters
+_USUAL_YARN_FACTOR = 4
 _FILTERS = ("top_p", "top_k", "min_p")
 
 SAMPLING_FLAGS = {
@@ -52,8 +55,23 @@ def check_sampling(arguments: argparse.Namespace) -> None:
             raise ValueError(f"{_flags.spell(keyword)} needs --json")
 
 
+def refuse_huge_text(llm: LLM, text: str) -> None:
+    """Encoding takes hundreds of bytes a character, so a text far past the context is not encoded whole.
+
+    One that YaRN might allow is left to the engine, whose refusal shows the factor.
+    """
+    context = llm.info()["max_model_len"]
+    if llm.tokenizer is not None and len(text) > max(_LONG_TEXT, _USUAL_YARN_FACTOR * context):
+        try:
+            encode_within(llm.tokenizer._backend, text, _USUAL_YARN_FACTOR * context)
+        except TooManyTokens as length:
+            raise ValueError(f"the text has {length}, but max_model_len is {context}") from None
+
+
 def chat_prompt(llm: LLM, arguments: argparse.Namespace, turns: Sequence[Message]) -> list[int]:
-    if llm.tokenizer is None or not llm.tokenizer.can_chat:
+    if llm.tokenizer is None:
+        raise ValueError(f"there is no chat template without a tokenizer: {why_no_tokenizer(llm.folder)}")
+    if not llm.tokenizer.can_chat:
         raise ValueError(
             f"{arguments.model} has no chat template; `farspan run` continues a text without one"
         )

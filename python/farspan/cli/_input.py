@@ -58,10 +58,6 @@ def read_documents(paths: Sequence[str]) -> str:
     return _join(_Reader().read_files(paths))
 
 
-def read_document(path: str) -> str:
-    return read_documents([path])
-
-
 def refuse_text_beside_tokens(arguments: argparse.Namespace) -> None:
     if getattr(arguments, "prompt", None) is not None or getattr(arguments, "file", None):
         raise ValueError("--tokens takes the place of the prompt and --file; give only one")

@@ -8,7 +8,14 @@ from typing import Any
 
 from farspan import LLM
 from farspan._tokenizer import Message
-from farspan.cli._answer import add_answer_arguments, chat_prompt, check_sampling, show_answer, start_answer
+from farspan.cli._answer import (
+    add_answer_arguments,
+    chat_prompt,
+    check_sampling,
+    refuse_huge_text,
+    show_answer,
+    start_answer,
+)
 from farspan.cli._input import FILE_FLAG, is_stdin, is_typed, read_documents, read_lines
 from farspan.cli._model import add_model_arguments, open_model
 from farspan.cli._output import print_error, print_note
@@ -37,6 +44,7 @@ class _Conversation:
 
     def _answer(self, line: str) -> None:
         text = f"{self._document}\n\n{line}" if self._document and not self._turns else line
+        refuse_huge_text(self._llm, text)
         turns = [*self._turns, {"role": "user", "content": text}]
         stream = start_answer(self._llm, self._arguments, chat_prompt(self._llm, self._arguments, turns))
         try:

@@ -3,12 +3,20 @@
 import argparse
 
 from farspan import LLM
-from farspan.cli._answer import add_answer_arguments, chat_prompt, check_sampling, show_answer, start_answer
+from farspan._tokenizer import why_no_tokenizer
+from farspan.cli._answer import (
+    add_answer_arguments,
+    chat_prompt,
+    check_sampling,
+    refuse_huge_text,
+    show_answer,
+    start_answer,
+)
 from farspan.cli._input import (
     FILE_FLAG,
     NO_STDIN_FLAG,
     is_typed,
-    read_document,
+    read_documents,
     read_prompt,
     refuse_text_beside_tokens,
 )
@@ -44,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _read_prompt(arguments: argparse.Namespace) -> str:
     text = read_prompt(arguments)
     if text is None and not arguments.no_stdin and not is_typed():
-        return read_document("-")  # its error says whether it is closed or empty
+        return read_documents(["-"])  # Its error says whether it is closed or empty.
     if not text:
         raise ValueError("the prompt is empty; give it as PROMPT, with --file or on standard input")
     return text
@@ -52,7 +60,8 @@ def _read_prompt(arguments: argparse.Namespace) -> str:
 
 def _encode(llm: LLM, arguments: argparse.Namespace, text: str, *, wants_chat: bool) -> list[int]:
     if llm.tokenizer is None:
-        raise ValueError(f"{arguments.model} has no tokenizer.json to read text with; use --tokens")
+        raise ValueError(f"{why_no_tokenizer(llm.folder)}. --tokens needs none")
+    refuse_huge_text(llm, text)
     if wants_chat or (llm.tokenizer.can_chat and not arguments.raw):
         return chat_prompt(llm, arguments, [{"role": "user", "content": text}])
     return llm.tokenizer.encode(text)
