@@ -2,8 +2,11 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <vector>
+
+#include "farspan/engine.h"
 
 namespace farspan {
 
@@ -21,6 +24,7 @@ struct CachedModel {
   int64_t bytes = 0;
   int64_t tokens = 0;                  // shared ones count once
   std::vector<CachedPrefix> prefixes;  // the latest first
+  bool outdated = false;  // an earlier release wrote it, and no engine uses it until it is refreshed
 };
 
 struct ClearedCache {
@@ -33,5 +37,23 @@ struct ClearedCache {
 // running.
 std::vector<CachedModel> list_cache(const std::filesystem::path& kv_dir);
 ClearedCache clear_cache(const std::filesystem::path& kv_dir);
+
+struct RefreshedCache {
+  int64_t tokens = 0;  // that have new entries; shared ones count once
+  int64_t files_removed = 0;
+  int64_t bytes_removed = 0;
+  bool interrupted = false;
+  std::vector<std::string> failures;  // one for each prefix that could not be computed, and is left
+  std::vector<CachedModel> others;    // all that the folder holds afterwards under other keys
+};
+
+// Given the tokens that are done, and their total.
+using RefreshProgress = std::function<void(int64_t, int64_t)>;
+
+// Computes again what an engine of an earlier release, with this model and these options, stored in
+// `options.kv_dir`. An old entry is removed once its new one is on the disk, and nothing else is. If there is
+// no room for that, it throws FileError. However it ends, another call goes on from there.
+RefreshedCache refresh_cache(const std::filesystem::path& folder, EngineOptions options,
+                             const RefreshProgress& progress = {}, const Interrupt& interrupt = {});
 
 }  // namespace farspan

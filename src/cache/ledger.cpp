@@ -124,6 +124,8 @@ bool Ledger::reserve(Holding& holding, int64_t length) {
 
 void Ledger::commit(Holding& holding, std::span<const int32_t> tokens) {
   FARSPAN_INVARIANT(pages_for(std::ssize(tokens)) <= std::ssize(holding.pages));
+  for (int64_t i = holding.committed / options_.page_tokens; i < pages_for(std::ssize(tokens)); ++i)
+    pages_[holding.pages[i]].written = true;
   const auto page_of = [&](int64_t position) {
     return position < 0 ? -1 : holding.pages[position / options_.page_tokens];
   };
@@ -155,6 +157,18 @@ void Ledger::release(Holding& holding) {
   holding = {};
 }
 
+bool Ledger::reuse_written_pages(Holding& holding) {
+  bool any = false;
+  for (PageId& page : holding.pages) {
+    if (!options_.may_grow || (free_.empty() && idle_.empty())) break;
+    if (pages_[page].written) continue;
+    if (free_.empty()) free_.push_back(evict());
+    let_go(std::exchange(page, allocate()));
+    any = true;
+  }
+  return any;
+}
+
 // Sharing a page that is held already takes no room.
 PageId Ledger::best_of(std::span<const PageId> pages) const {
   return *std::ranges::max_element(pages, {}, [&](PageId page) { return pages_[page].holders; });
@@ -173,20 +187,31 @@ PageId Ledger::continue_from(PageId source, int64_t steps) {
   return copies_.back().to;
 }
 
+PageId Ledger::evict() {
+  const PageId page = idle_.front();
+  idle_.pop_front();
+  index_.trim(page, 0);
+  if (options_.tiers != nullptr) options_.tiers->forget(page);
+  return page;
+}
+
 // A page that was written before comes ahead of a fresh one, which would take memory.
 PageId Ledger::allocate() {
+  // The last idle page may be the source of a copy.
+  const auto may_grow = [&] { return !options_.may_grow || idle_.size() < 2 || options_.may_grow(); };
+  const bool has_fresh = std::ssize(pages_) < options_.pages && std::ssize(idle_) <= options_.most_idle_pages;
   PageId page = 0;
   if (!free_.empty()) {
     page = free_.back();
     free_.pop_back();
-  } else if (std::ssize(pages_) < options_.pages && std::ssize(idle_) <= options_.most_idle_pages) {
+  } else if ((unwritten_.empty() && !has_fresh) || !may_grow()) {
+    page = evict();
+  } else if (!unwritten_.empty()) {
+    page = unwritten_.back();
+    unwritten_.pop_back();
+  } else {
     page = static_cast<PageId>(pages_.size());
     pages_.emplace_back();
-  } else {
-    page = idle_.front();
-    idle_.pop_front();
-    index_.trim(page, 0);
-    if (options_.tiers != nullptr) options_.tiers->forget(page);
   }
   pages_[page].holders = 1;
   if (options_.tiers != nullptr) options_.tiers->set_held(page, true);
@@ -216,7 +241,7 @@ void Ledger::let_go(PageId page) {
 void Ledger::make_free(PageId page) {
   index_.trim(page, 0);
   if (options_.tiers != nullptr) options_.tiers->forget(page);
-  free_.push_back(page);
+  (options_.may_grow && !pages_[page].written ? unwritten_ : free_).push_back(page);
 }
 
 void Ledger::forget(PageId page) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <list>
 #include <optional>
@@ -25,6 +26,8 @@ struct LedgerOptions {
   LowerTiers* tiers = nullptr;  // if there are any; they outlive the ledger
   // Knowing of a page takes memory too, and one that is forgotten can be recalled. More than a sequence has.
   int64_t most_idle_pages = std::numeric_limits<int64_t>::max();
+  // If set, a page that was never written takes memory that the machine may lack. This says if it has some.
+  std::function<bool()> may_grow{};
 
   // Prefixes are reused in steps of so many tokens.
   int64_t reuse_tokens() const { return std::min<int64_t>(128, page_tokens); }
@@ -66,6 +69,9 @@ class Ledger {
   // Says that the rows of `tokens`, the sequence from its start, are written.
   void commit(Holding& holding, std::span<const int32_t> tokens);
   void release(Holding& holding);
+  // For a machine that is short of memory: exchanges the holding's pages that were never written for ones
+  // that were, and that nobody holds. Returns whether there were any.
+  bool reuse_written_pages(Holding& holding);
   // Of a page that nobody holds, and whose contents are gone.
   void forget(PageId page);
 
@@ -79,12 +85,13 @@ class Ledger {
   int64_t step_tokens() const { return step_tokens_; }
   int64_t pages_for(int64_t tokens) const;
   // Held, or kept for reuse.
-  int64_t pages_in_use() const { return std::ssize(pages_) - std::ssize(free_); }
+  int64_t pages_in_use() const { return std::ssize(pages_) - std::ssize(free_) - std::ssize(unwritten_); }
   int64_t pages_held() const { return pages_in_use() - std::ssize(idle_); }
 
  private:
   struct Page {
     int64_t holders = 0;
+    bool written = false;               // ever
     std::list<PageId>::iterator place;  // in idle_, while it is there
   };
 
@@ -96,6 +103,7 @@ class Ledger {
   PageId best_of(std::span<const PageId> pages) const;
   PageId continue_from(PageId source, int64_t steps);
   PageId allocate();
+  PageId evict();
   void hold(PageId page);
   void let_go(PageId page);
   void make_free(PageId page);
@@ -105,9 +113,10 @@ class Ledger {
   int64_t step_tokens_;
   PrefixIndex index_;
   Windows windows_;
-  std::vector<Page> pages_;   // those ever handed out
-  std::vector<PageId> free_;  // of no use to anyone
-  std::list<PageId> idle_;    // kept for reuse, least recently used first
+  std::vector<Page> pages_;        // those ever handed out
+  std::vector<PageId> free_;       // of no use to anyone
+  std::vector<PageId> unwritten_;  // likewise, but without memory; only with `may_grow`
+  std::list<PageId> idle_;         // kept for reuse, least recently used first
   std::vector<PageCopy> copies_;
 };
 

@@ -40,7 +40,7 @@ struct PagesLost : std::exception {
   std::vector<PageId> pages;
 };
 
-// Memory is full of held pages, and the disk takes none of them.
+// Memory is full of held pages, or the machine has no more, and no disk takes them. It says what to do.
 struct NoRoom : std::runtime_error {
   using std::runtime_error::runtime_error;
 };

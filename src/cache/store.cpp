@@ -1,5 +1,6 @@
 #include "cache/store.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "cache/places.h"
@@ -9,7 +10,7 @@ namespace farspan {
 
 Store::Store(CacheLayout layout, const LedgerOptions& size, const TierSizes& tiers,
              const Placement& placement)
-    : layout_(std::move(layout)), device_(placement.device) {
+    : layout_(std::move(layout)), device_(placement.device), growth_(placement.growth) {
   DiskTier* disk = placement.disk;
   Allocator* allocator = nullptr;
   if (device_ != nullptr) {
@@ -24,7 +25,7 @@ Store::Store(CacheLayout layout, const LedgerOptions& size, const TierSizes& tie
     starts.push_back(memory_.emplace_back(count * track.page_bytes, allocator).data());
     pages_.push_back(track.pages(starts.back(), count));
   }
-  if (disk != nullptr) tiers_ = std::make_unique<Tiers>(layout_, tiers, starts, *disk);
+  if (disk != nullptr) tiers_ = std::make_unique<Tiers>(layout_, tiers, starts, *disk, growth_);
   if (placement.slots > 0)
     offload_ = std::make_unique<Offload>(layout_, *device_, placement.slots, tiers_.get());
 }
@@ -41,7 +42,30 @@ int64_t Store::bytes_on_device(const Ledger& ledger) const {
   return is_on_device() ? bytes_in_use(ledger) : 0;
 }
 
+// The pages that a step writes are the last of each sequence.
+void Store::take_memory(const Batch& batch) {
+  std::vector<PageId> fresh;
+  for (size_t sequence = 0; sequence + 1 < batch.query_starts.size(); ++sequence) {
+    const int64_t first = batch.positions[batch.query_starts[sequence]] / layout_.page_tokens;
+    const int64_t last = batch.positions[batch.query_starts[sequence + 1] - 1] / layout_.page_tokens;
+    for (int64_t index = first; index <= last; ++index) {
+      const PageId page = batch.block_table[sequence * batch.table_width + index];
+      if (page >= std::ssize(has_memory_)) has_memory_.resize(page + 1);
+      if (!has_memory_[page]) fresh.push_back(page);
+    }
+  }
+  if (!growth_->take(std::ssize(fresh) * layout_.page_bytes))
+    throw NoRoom(growth_->shortage() + "; free some, or set kv_dir to a folder for the rest");
+  for (const PageId page : fresh) has_memory_[page] = true;
+}
+
 void Store::copy(std::span<const PageCopy> copies) {
+  for (const PageCopy& copy : copies) {
+    if (growth_ == nullptr || (copy.to < std::ssize(has_memory_) && has_memory_[copy.to])) continue;
+    growth_->take(layout_.page_bytes);  // a promised copy is made whatever it says
+    has_memory_.resize(std::max<size_t>(has_memory_.size(), copy.to + 1));
+    has_memory_[copy.to] = true;
+  }
   for (size_t track = 0; track < memory_.size(); ++track) {
     if (layout_.tracks[track].pool) continue;
     const int64_t bytes = layout_.tracks[track].page_bytes;
@@ -56,6 +80,7 @@ void Store::copy(std::span<const PageCopy> copies) {
 void Store::run_step(Ops& ops, const Batch& batch, FunctionRef<void(std::span<TrackHandle>)> body) {
   try {
     if (tiers_) tiers_->begin_step(batch);
+    if (!tiers_ && growth_ != nullptr) take_memory(batch);
     if (offload_) offload_->begin_step(batch, [&](size_t track) { return tiers_->table_of(track); });
     std::vector<TrackHandle> tracks = handles(ops, batch);
     body(tracks);

@@ -15,11 +15,12 @@
 
 namespace farspan {
 
-// What lies above and below a store's memory. Both outlive it.
+// What lies above and below a store's memory. All of these outlive it.
 struct Placement {
   Device* device = nullptr;  // that runs the ops, if the host does not
   int64_t slots = 0;         // if any, the pages are in pinned memory, and pass through so many on the device
   DiskTier* disk = nullptr;
+  CacheGrowth* growth = nullptr;  // if set, it is asked before a page takes the host's memory
 };
 
 // The bytes of the cache. One page id names a page in every track, or in every track of one window. The
@@ -46,9 +47,12 @@ class Store {
  private:
   std::vector<TrackHandle> handles(Ops& ops, const Batch& batch) const;
   int64_t bytes_in_use(const Ledger& ledger) const;
+  void take_memory(const Batch& batch);
 
   CacheLayout layout_;  // with balances where the ops can read them
   Device* device_;
+  CacheGrowth* growth_;
+  std::vector<bool> has_memory_;     // by page, if `growth_` is set and there is no disk
   std::vector<Reservation> memory_;  // by track
   std::vector<Pages> pages_;
   std::unique_ptr<Tiers> tiers_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/json.h"
+#include "checkpoint/shard.h"
 #include "core/error.h"
 
 namespace farspan {
@@ -10,6 +11,12 @@ namespace {
 
 constexpr const char* kSingleFile = "model.safetensors";
 constexpr const char* kIndexFile = "model.safetensors.index.json";
+
+constexpr int64_t kSampleBlocks = 4096;  // of all shards together
+
+int64_t sample_blocks_each(const std::set<std::string>& files) {
+  return std::max<int64_t>(kSampleBlocks / std::ssize(files), 1);
+}
 
 std::string shard_name(const Json& entry) {
   std::string name = entry.string();
@@ -26,17 +33,21 @@ std::string shard_name(const Json& entry) {
 Checkpoint::Checkpoint(const std::filesystem::path& folder) : folder_(std::filesystem::absolute(folder)) {
   // With both, transformers too takes the single file.
   if (is_listed(folder_ / kSingleFile)) {
+    files_.insert(kSingleFile);
     for (const auto& [name, tensor] : shard(kSingleFile).tensors()) shard_of_.emplace(name, kSingleFile);
   } else if (is_listed(folder_ / kIndexFile)) {
     const Json map = Json::read(folder_ / kIndexFile, Json::Blame::file)["weight_map"];
     if (!map) map.refuse_as_not("an object");
     for (const std::string& name : map.keys()) shard_of_.emplace(name, shard_name(map[name]));
+    for (const auto& [name, file] : shard_of_) files_.insert(file);
   } else {
     refuse_file(
         "{}: both {} and {} are missing; weights in other formats, such as .bin and GGUF, are not read",
         folder.string(), kSingleFile, kIndexFile);
   }
 }
+
+Checkpoint::~Checkpoint() = default;
 
 int64_t Checkpoint::parameters() const {
   int64_t count = 0;
@@ -73,20 +84,65 @@ void Checkpoint::release(const Tensor& part) const {
   const int64_t bytes =
       part.rank() == 2 ? part.shape[0] * part.strides[0] * size_of(part.dtype) : part.bytes();
   const std::scoped_lock lock(mutex_);
-  for (const auto& [file, shard] : open_shards_) shard->mapping().release(part.data, bytes);
+  for (const auto& [file, shard] : open_shards_) shard->file().mapping().release(part.data, bytes);
 }
 
 std::string Checkpoint::identity() const {
   const std::scoped_lock lock(mutex_);
   std::string identity;
-  for (const auto& [file, shard] : open_shards_) identity += text("{} {}\n", file, shard->identity());
+  for (const auto& [file, shard] : open_shards_)
+    identity += text("{} {} {}\n", file, shard->sample().hex(), shard->identity());
   return identity;
+}
+
+std::map<std::string, std::string_view> Checkpoint::headers() const {
+  const std::scoped_lock lock(mutex_);
+  std::map<std::string, std::string_view> headers;
+  for (const auto& [file, shard] : open_shards_) headers.emplace(file, shard->file().header());
+  return headers;
+}
+
+std::map<std::string, Digest> Checkpoint::samples() const {
+  const std::scoped_lock lock(mutex_);
+  std::map<std::string, Digest> samples;
+  for (const auto& [file, shard] : open_shards_) samples.emplace(file, shard->sample());
+  for (const std::string& file : files_) {
+    try {
+      if (!samples.contains(file))
+        samples.emplace(file, Shard(folder_ / file, sample_blocks_each(files_)).sample());
+    } catch (const FileError&) {  // NOLINT(bugprone-empty-catch): nobody here needs it
+    }
+  }
+  return samples;
+}
+
+void Checkpoint::read_unchanged(FunctionRef<void()> body) const {
+  FaultGuard::take_signal();
+  require_unchanged();
+  try {
+    body();
+  } catch (const std::exception&) {
+    require_unchanged();  // that would be the true cause
+    throw;
+  }
+  require_unchanged();
+}
+
+void Checkpoint::require_unchanged() const {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [file, shard] : open_shards_) {
+    shard->require_unchanged();
+    shard->sample();  // for later checks to compare with
+  }
 }
 
 const SafetensorsFile& Checkpoint::shard(const std::string& file) const {
   const std::scoped_lock lock(mutex_);
-  if (const auto found = open_shards_.find(file); found != open_shards_.end()) return *found->second;
-  return *open_shards_.emplace(file, std::make_unique<SafetensorsFile>(folder_ / file)).first->second;
+  auto found = open_shards_.find(file);
+  if (found == open_shards_.end())
+    found =
+        open_shards_.emplace(file, std::make_unique<Shard>(folder_ / file, sample_blocks_each(files_))).first;
+  return found->second->file();
 }
 
 }  // namespace farspan

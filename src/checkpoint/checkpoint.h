@@ -6,13 +6,18 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <string_view>
 
 #include "checkpoint/safetensors.h"
+#include "core/digest.h"
+#include "core/function_ref.h"
 #include "farspan/tensor.h"
 
 namespace farspan {
+
+class Shard;
 
 // The tensors of a model folder: one safetensors file or the shards of an index, mapped and not read.
 // A shard is opened when it is first needed, so a folder with some shards serves the tensors in those.
@@ -20,6 +25,9 @@ namespace farspan {
 class Checkpoint {
  public:
   explicit Checkpoint(const std::filesystem::path& folder);
+  ~Checkpoint();
+
+  const std::filesystem::path& folder() const { return folder_; }
 
   // The number of values in all tensors. Opens every shard, and so reports any that is missing or damaged.
   int64_t parameters() const;
@@ -31,14 +39,25 @@ class Checkpoint {
   void release(const Tensor& part) const;
   // Of the shards that have been needed so far. It changes when they do.
   std::string identity() const;
+  // By the names of those shards.
+  std::map<std::string, std::string_view> headers() const;
+  // By name, a digest of each shard that can be read, needed or not. It is the same for a copy on any host,
+  // and covers the header and a sample of the tensors: 16 MiB of the whole checkpoint.
+  std::map<std::string, Digest> samples() const;
+
+  // Runs `body`, which reads tensors. If a shard has been written to or cut by the time that it ends, what it
+  // computed is of no model, and this throws a FileError that names the shard.
+  void read_unchanged(FunctionRef<void()> body) const;
 
  private:
   const SafetensorsFile& shard(const std::string& file) const;
+  void require_unchanged() const;
 
   std::filesystem::path folder_;
   std::map<std::string, std::string, std::less<>> shard_of_;  // tensor -> file name
-  mutable std::mutex mutex_;                                  // guards open_shards_
-  mutable std::map<std::string, std::unique_ptr<SafetensorsFile>> open_shards_;
+  std::set<std::string> files_;
+  mutable std::mutex mutex_;  // guards open_shards_
+  mutable std::map<std::string, std::unique_ptr<Shard>> open_shards_;
 };
 
 }  // namespace farspan

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,6 +10,7 @@
 #include <system_error>
 
 #include "core/error.h"
+#include "core/finally.h"
 
 namespace farspan {
 namespace {
@@ -22,24 +22,9 @@ constexpr size_t kFaultReach = size_t{2} << 20;
   refuse_file("{}: cannot be read: {}", path.string(), error.message());
 }
 
-// The hub's cache links to files that are named by the hash of their contents, and so are known on any disk.
-std::string identity_of(const std::filesystem::path& path, int descriptor) {
-  std::error_code ignored;
-  const std::filesystem::path target = std::filesystem::canonical(path, ignored);
-  const std::string name = target.filename();
-  struct stat found {};
-  fstat(descriptor, &found);
-  if (target.parent_path().filename() == "blobs" && name.size() == 64 &&
-      name.find_first_not_of("0123456789abcdef") == std::string::npos) {
-    return text("{} {}", found.st_size, name);
-  }
-  return text("{} {} {}.{} {}.{}", found.st_size, found.st_ino, found.st_mtim.tv_sec, found.st_mtim.tv_nsec,
-              found.st_ctim.tv_sec, found.st_ctim.tv_nsec);
-}
-
 }  // namespace
 
-MappedFile::MappedFile(const std::filesystem::path& path) {
+int open_for_reading(const std::filesystem::path& path) {
   std::error_code error;
   const bool regular = std::filesystem::is_regular_file(path, error);
   if (error == std::errc::no_such_file_or_directory) refuse_file("{}: the file is missing", path.string());
@@ -48,20 +33,30 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
 
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (descriptor < 0) refuse_unreadable(path, {errno, std::generic_category()});
-  identity_ = identity_of(path, descriptor);
-  const off_t size = lseek(descriptor, 0, SEEK_END);
-  void* mapped = size > 0 ? mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0) : nullptr;
-  error.assign(errno, std::generic_category());
-  close(descriptor);
-  if (size < 0 || mapped == MAP_FAILED) refuse_unreadable(path, error);
-  data_ = static_cast<char*>(mapped);
-  size_ = size;
+  return descriptor;
+}
 
-  if (bytes().starts_with("version https://git-lfs")) {
-    munmap(data_, size_);
+MappedFile::MappedFile(const std::filesystem::path& path) {
+  const int descriptor = open_for_reading(path);
+  const Finally close_it([&] { close(descriptor); });
+  map(path, descriptor);
+}
+
+MappedFile::MappedFile(const std::filesystem::path& path, int descriptor) { map(path, descriptor); }
+
+void MappedFile::map(const std::filesystem::path& path, int descriptor) {
+  // No byte of the mapping is read here, since no guard is on it yet.
+  constexpr std::string_view kPointer = "version https://git-lfs";
+  std::string start(kPointer.size(), '\0');
+  if (pread(descriptor, start.data(), start.size(), 0) > 0 && start == kPointer) {
     refuse_file("{}: a Git LFS pointer, not the file itself; run 'git lfs pull' in its folder",
                 path.string());
   }
+  const off_t size = lseek(descriptor, 0, SEEK_END);
+  void* mapped = size > 0 ? mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0) : nullptr;
+  if (size < 0 || mapped == MAP_FAILED) refuse_unreadable(path, {errno, std::generic_category()});
+  data_ = static_cast<char*>(mapped);
+  size_ = size;
 }
 
 MappedFile::~MappedFile() {

@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "checkpoint/json.h"
-#include "core/digest.h"
 #include "core/error.h"
 
 namespace farspan {
@@ -115,12 +114,13 @@ std::string_view format_of(DType dtype) {
 }
 
 Json SafetensorsFile::metadata() const {
-  return Json::parse(split(mapping_.bytes(), path_).first, path_ + ": header",
-                     Json::Blame::file)["__metadata__"];
+  return Json::parse(header_, path_ + ": header", Json::Blame::file)["__metadata__"];
 }
 
-SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : path_(path.string()), mapping_(path) {
-  const auto [json, data] = split(mapping_.bytes(), path.string());
+SafetensorsFile::SafetensorsFile(const std::filesystem::path& path, std::shared_ptr<const MappedFile> mapping)
+    : path_(path.string()), mapping_(std::move(mapping)) {
+  const auto [json, data] = split(mapping_->bytes(), path.string());
+  header_ = json;
   const Json header = Json::parse(json, path.string() + ": header", Json::Blame::file);
   const std::vector<std::string> names = header.keys();
   std::vector<Span> spans;
@@ -141,8 +141,7 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : path_(path
     spans.push_back({begin, end, &name});
   }
   check_tiling(std::move(spans), std::ssize(data), path.string());
-  identity_ = text("{} {}", Digest::of(json).hex(), mapping_.identity());
-  mapping_.release(json.data(), json.size());
+  mapping_->release(json.data(), json.size());
 }
 
 }  // namespace farspan

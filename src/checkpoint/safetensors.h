@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -33,19 +34,21 @@ class SafetensorsFile {
   using Tensors = std::map<std::string, StoredTensor, std::less<>>;
 
   // Checks all that the header claims against the file, and throws FileError. Reads no tensor.
-  explicit SafetensorsFile(const std::filesystem::path& path);
+  explicit SafetensorsFile(const std::filesystem::path& path)
+      : SafetensorsFile(path, std::make_unique<MappedFile>(path)) {}
+  SafetensorsFile(const std::filesystem::path& path, std::shared_ptr<const MappedFile> mapping);
 
   const Tensors& tensors() const { return tensors_; }
   // Parses the header again.
   Json metadata() const;
-  const MappedFile& mapping() const { return mapping_; }
-  const std::string& identity() const { return identity_; }
+  std::string_view header() const { return header_; }
+  const MappedFile& mapping() const { return *mapping_; }
 
  private:
   std::string path_;
-  MappedFile mapping_;
+  std::shared_ptr<const MappedFile> mapping_;
+  std::string_view header_;
   Tensors tensors_;
-  std::string identity_;
 };
 
 }  // namespace farspan

@@ -10,6 +10,7 @@
 #include "cache/disk/entry.h"
 #include "cache/disk/folder.h"
 #include "core/error.h"
+#include "engine/disk_options.h"
 
 namespace farspan {
 namespace {
@@ -20,6 +21,14 @@ const std::filesystem::path& existing_folder(const std::filesystem::path& path) 
     refuse_file("{}: expected a cache's folder: {}", path.string(), error ? error.message() : "it is a file");
   }
   return path;
+}
+
+std::vector<Folder::Entry> entries_of(const Folder& folder) {
+  try {
+    return folder.list();
+  } catch (const std::system_error& error) {
+    refuse_file("{}: cannot be read: {}", folder.path().string(), error.code().message());
+  }
 }
 
 std::optional<EntryHeader> header_at(const std::filesystem::path& path) {
@@ -37,7 +46,7 @@ std::vector<CachedModel> list_cache(const std::filesystem::path& kv_dir) {
   std::map<std::string, CachedModel> by_key;
   std::map<Digest, std::pair<CachedModel*, CachedPrefix>> ends;
   std::set<Digest> continued;
-  for (const Folder::Entry& entry : folder.list()) {
+  for (const Folder::Entry& entry : entries_of(folder)) {
     const std::optional<EntryHeader> header = header_at(folder.path_of(entry.name));
     const std::string key = header ? header->key.hex() : "";
     CachedModel& model = by_key[key];
@@ -45,6 +54,7 @@ std::vector<CachedModel> list_cache(const std::filesystem::path& kv_dir) {
     ++model.files;
     model.bytes += entry.bytes;
     if (header) model.label = header->label;
+    if (header) model.outdated = is_outdated_label(header->label);
     if (!header || entry.name.kind != EntryKind::run) continue;
 
     model.tokens += std::ssize(header->tokens);
@@ -78,7 +88,7 @@ ClearedCache clear_cache(const std::filesystem::path& kv_dir) {
   } catch (const std::system_error& error) {
     refuse_file("{}: cannot be cleared: {}", folder.path().string(), error.code().message());
   }
-  cleared.files_kept = std::ssize(folder.list());
+  cleared.files_kept = std::ssize(entries_of(folder));
   return cleared;
 }
 

@@ -1,24 +1,36 @@
 #include "engine/host_limits.h"
 
+#include <fcntl.h>
 #include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
-#include <fstream>
 #include <optional>
 #include <sstream>
 #include <string>
+#include <system_error>
 #include <vector>
+
+#include "cache/disk/file.h"
 
 namespace farspan {
 namespace {
 
 namespace fs = std::filesystem;
 
+// It is empty if the file is absent. A File opens even when a server's clients have taken all descriptors.
+std::istringstream contents_of(const fs::path& file) {
+  try {
+    return std::istringstream(File(file, O_RDONLY).read_rest());
+  } catch (const std::system_error&) {
+    return {};
+  }
+}
+
 // The number that is word `index` of a file. Nothing if the file is absent, or has "max" there.
 std::optional<int64_t> read_number(const fs::path& file, int index = 0) {
-  std::ifstream in(file);
+  std::istringstream in = contents_of(file);
   int64_t number = 0;
   for (int i = 0; i <= index; ++i) in >> number;
   return in ? std::optional(number) : std::nullopt;
@@ -26,7 +38,7 @@ std::optional<int64_t> read_number(const fs::path& file, int index = 0) {
 
 // The number after the word `name`.
 std::optional<int64_t> read_field(const fs::path& file, const std::string& name) {
-  std::ifstream in(file);
+  std::istringstream in = contents_of(file);
   int64_t number = 0;
   for (std::string word; in >> word;) {
     if (word == name && in >> number) return number;
@@ -40,7 +52,7 @@ bool lists(const std::string& commas, const std::string& item) {
 
 // The process's group in the hierarchy of a version 1 controller, or in version 2's if that is empty.
 fs::path own_group(const fs::path& root, const std::string& controller) {
-  std::ifstream in(root / "proc/self/cgroup");
+  std::istringstream in = contents_of(root / "proc/self/cgroup");
   std::string id;
   std::string controllers;
   std::string group;
@@ -54,7 +66,7 @@ fs::path own_group(const fs::path& root, const std::string& controller) {
 std::vector<fs::path> group_folders(const fs::path& root, const std::string& controller) {
   const fs::path group = own_group(root, controller);
   std::vector<fs::path> folders;
-  std::ifstream mounts(root / "proc/self/mountinfo");
+  std::istringstream mounts = contents_of(root / "proc/self/mountinfo");
   for (std::string line; std::getline(mounts, line);) {
     // id parent device top mount-point options [optional fields] - type source controllers
     std::istringstream in(line);

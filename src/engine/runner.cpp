@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <exception>
 #include <functional>
+#include <map>
 #include <new>
 #include <vector>
 
 #include "backends/cpu/cpu_backend.h"
 #include "core/error.h"
 #include "core/numbers.h"
+#include "engine/disk_options.h"
 #include "engine/gpu_memory.h"
 #include "engine/host_limits.h"
 #include "engine/ranks/whole_tap.h"
@@ -20,6 +22,8 @@ namespace {
 
 // A row of logits takes over half a megabyte, and a prompt may want one for each token.
 constexpr size_t kLogitRowsAtOnce = 64;
+
+constexpr int64_t kMaxMemoryReserve = 1024 * kMebibyte;
 
 struct ExtentReached : std::exception {};
 
@@ -51,11 +55,29 @@ void check_alike(Team& team, const std::string& processor) {
       all[0], other - all.begin(), *other);
 }
 
-// The name of a folder in the hub's cache is a commit; two levels up is the model's.
-std::string model_name(const std::filesystem::path& folder) {
-  std::filesystem::path path = std::filesystem::canonical(folder);
-  if (path.parent_path().filename() == "snapshots") path = path.parent_path().parent_path();
-  return path.filename().string();
+// Inodes and times differ between hosts, so this compares samples of the contents.
+void check_same_weights(Team& team, const Checkpoint& checkpoint) {
+  if (team.size() == 1) return;
+  const std::vector<std::map<std::string, Digest>> all = team.all_gather(checkpoint.samples());
+  std::map<std::string, size_t> first_holder;
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    bool shares_a_file = rank == 0;
+    for (const auto& [file, sample] : all[rank]) {
+      const size_t first = first_holder.try_emplace(file, rank).first->second;
+      shares_a_file |= first != rank;
+      require(all[first].at(file) == sample,
+              "all ranks must hold the same weights, but {} differs between rank {} and rank {}",
+              (checkpoint.folder() / file).string(), first, rank);
+    }
+    require(shares_a_file,
+            "all ranks must hold the same weights, but rank {} has other files in {} than rank 0", rank,
+            checkpoint.folder().string());
+  }
+}
+
+// A lone engine leaves the machine half as much as its cache may take, and so never comes to this reserve.
+CacheGrowth growth_within(int64_t budget, const std::filesystem::path& system_root) {
+  return {[system_root] { return available_memory(system_root); }, std::min(budget / 4, kMaxMemoryReserve)};
 }
 
 Excerpt of_rank(Excerpt excerpt, const Share& share) {
@@ -101,7 +123,7 @@ std::unique_ptr<Store> reserve_store(const CacheLayout& layout, const CacheSize&
 }  // namespace
 
 Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options, const Excerpt& excerpt,
-               Team& team)
+               Team& team, const std::filesystem::path& system_root)
     : team_(team),
       excerpt_(of_rank(excerpt, team.seat().share)),
       overrun_tokens_(options.overrun_tokens),
@@ -109,9 +131,9 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
       config_(supported_config(folder, options, team)),
       checkpoint_(folder),
       // This checks every tensor, so that a fault in the last layer is not found after minutes of reading.
-      described_(describe_model(config_, &checkpoint_, excerpt_.extent)),
+      described_(describe()),
       resources_(divide_resources(
-          options, {usable_threads(), team.least(available_memory() / team.seat().on_host.ranks)},
+          options, {usable_threads(), team.least(available_memory(system_root) / team.seat().on_host.ranks)},
           described_.weights, stored_bits(options, described_))),
       backend_(make_backend(options, resources_, team.seat().on_host.rank)),
       empty_device_(info_of(backend_->device())),
@@ -128,12 +150,18 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
                            team.seat().on_host.ranks);
   resources_ = agreed(team, resources_);
   const CacheSize size = size_cache(options, resources_, spec, layout_).checked();
-  disk_ = open_disk(folder, options);
-  store_ = reserve_store(layout_, size, {device(), resources_.gpu_slots, disk_.get()});
+  checkpoint_.read_unchanged([&] { disk_ = open_disk(options); });
+  if (excerpt_.refreshes_cache) outdated_.emplace(*disk_);
+  // A device takes all of its memory at once, pinned or not.
+  if (!options.kv_memory && device() == nullptr) growth_ = growth_within(size.budget, system_root);
+  store_ = reserve_store(layout_, size,
+                         {device(), resources_.gpu_slots, disk_.get(), growth_ ? &*growth_ : nullptr});
   scheduler_options_ = size_scheduler(size, resources_, spec, disk_.get());
   scheduler_options_.flops_per_second *= static_cast<double>(team.size());
   scheduler_options_.cache.pages = team.least(scheduler_options_.cache.pages);
   scheduler_options_.cache.tiers = store_->residency();
+  if (growth_ && !disk_)
+    scheduler_options_.cache.may_grow = [this] { return growth_->allows(layout_.page_bytes); };
   // An offloaded step waits for its transfers, not for its launches.
   if (store_->is_on_device() && !options.enforce_eager) graphs_.emplace(*device());
   if (device() != nullptr) kernels_["decode"] = graphs_ ? "graph" : "eager";
@@ -157,31 +185,59 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
            .weight_bits = resources_.bits.weights};
 }
 
+ModelSpec Runner::describe() const {
+  ModelSpec spec;
+  checkpoint_.read_unchanged([&] { spec = describe_model(config_, &checkpoint_, excerpt_.extent); });
+  check_same_weights(team_, checkpoint_);
+  return spec;
+}
+
 std::unique_ptr<Model> Runner::load(const EngineOptions& options) const {
   std::unique_ptr<Model> model;
   on_device(backend_->device(), kWeightsAdvice, [&] {
     if (backend_->device() != nullptr) check_weights_fit(options, empty_device_, described_.weights);
-    model = load_model(config_, checkpoint_, *backend_, excerpt_.extent);
+    checkpoint_.read_unchanged([&] { model = load_model(config_, checkpoint_, *backend_, excerpt_.extent); });
   });
   return model;
 }
 
-std::unique_ptr<DiskTier> Runner::open_disk(const std::filesystem::path& folder,
-                                            const EngineOptions& options) const {
+std::unique_ptr<DiskTier> Runner::open_disk(const EngineOptions& options) const {
   if (!options.kv_dir) return nullptr;
-  const std::string processor = processor_of(empty_device_);
-  const std::string rank =
-      team_.size() > 1 ? text(", rank {} of {}", team_.seat().share.rank, team_.size()) : "";
-  std::string identity =
-      text("arithmetic {} {} {}{}\n", kArithmeticVersion, processor, resources_.bits.weights, rank);
-  // A rank's rows depend on the shards that only others have read.
-  for (const std::string& shards : team_.all_gather(checkpoint_.identity())) identity += shards;
-  const std::string label =
-      text("{} ({}, {} cache, {}{})", model_name(folder), options.quantization.value_or(options.dtype),
-           name_of(cache_format(options, model_->spec())), processor, rank);
-  return std::make_unique<DiskTier>(
-      layout_, DiskOptions{*options.kv_dir, options.kv_disk, identity + config_.identity(), label,
-                           team_.seat().on_host.ranks});
+  const CacheOrigin origin{.checkpoint = checkpoint_,
+                           .config = config_,
+                           .spec = described_,
+                           .processor = processor_of(empty_device_),
+                           .weight_bits = resources_.bits.weights,
+                           .format = cache_format(options, model_->spec())};
+  const Folder::Mode mode = excerpt_.refreshes_cache ? Folder::Mode::refresh : Folder::Mode::cache;
+  return std::make_unique<DiskTier>(layout_, disk_options(options, origin, mode, team_));
+}
+
+RefreshState Runner::advance_refresh() {
+  RefreshState state = retire_outdated(outdated_->state().tokens);
+  outdated_->advance();
+  state.tokens = outdated_->state().tokens;
+  state.start = outdated_->state().start;
+  return state;
+}
+
+// Rank 0's entries say what is left to do, so they go last.
+RefreshState Runner::retire_outdated(const std::vector<int32_t>& tokens) {
+  const bool stored = team_.all(tokens.empty() || outdated_->secure(tokens));
+  if (stored && !team_.leads()) outdated_->retire(tokens);
+  team_.meet();
+  if (stored && team_.leads()) outdated_->retire(tokens);
+
+  const RefreshState& own = outdated_->state();
+  RefreshState state{.stored = stored,
+                     .total_tokens = own.total_tokens,
+                     .replaced_tokens = own.replaced_tokens,
+                     .keys = team_.all_gather(disk_->key())};
+  for (const auto& [files, bytes] : team_.all_gather(std::pair(own.files_removed, own.bytes_removed))) {
+    state.files_removed += files;
+    state.bytes_removed += bytes;
+  }
+  return state;
 }
 
 bool Runner::run(const Plan& plan, const Reader& read, const std::function<void()>& may_stop,
@@ -238,7 +294,7 @@ void Runner::pass(const Plan& plan, const AttentionObserver& observer, FunctionR
     if (observer) {
       for (TrackHandle& track : tracks) track.report_to(observer);
     }
-    body(step);
+    checkpoint_.read_unchanged([&] { body(step); });
     team_.meet();  // so that all the stores keep the step, or none
   };
   on_device(device(), kStepAdvice, [&] {

@@ -10,6 +10,8 @@
 #include <string>
 #include <vector>
 
+#include "cache/disk/descriptors.h"
+#include "cache/disk/outdated.h"
 #include "cache/store.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/config.h"
@@ -26,10 +28,11 @@
 
 namespace farspan {
 
-// How a model is run when it is only to be looked at.
+// How a model is run when it is not to answer requests.
 struct Excerpt {
   Extent extent{};  // without the head, readers get no logits
   int64_t start_position = 0;
+  bool refreshes_cache = false;
 };
 
 struct DiskReport {
@@ -45,8 +48,9 @@ class Runner {
   using Reader = std::function<void(size_t, int64_t, std::span<const float>)>;
 
   // The options have been checked. The ranks of a team make their runners together, and then the same calls.
+  // `system_root` holds proc/ and sys/.
   Runner(const std::filesystem::path& folder, const EngineOptions& options, const Excerpt& excerpt = {},
-         Team& team = Team::alone());
+         Team& team = Team::alone(), const std::filesystem::path& system_root = "/");
   virtual ~Runner() = default;
 
   // One call at a time. `may_stop` is called between layers, and throws to abandon the step. Only rank 0
@@ -57,6 +61,9 @@ class Runner {
   void pass(const Plan& plan, FunctionRef<void(Pass&)> body);
   // Between steps. Starts to write the pages that are due, or with `all` returns when all are written.
   virtual void write_pages(bool all);
+  // For a runner that refreshes its cache, while no request runs. Removes the entries that the previous
+  // prefix has replaced, and gives the next. The counts are of all ranks.
+  RefreshState advance_refresh();
 
   // Any thread may call these two.
   virtual DiskReport disk_report() const;
@@ -82,17 +89,20 @@ class Runner {
   Team& team() const { return team_; }
   // For the ledger to call in place of the store's own.
   void use_tiers(LowerTiers& tiers) { scheduler_options_.cache.tiers = &tiers; }
+  // Of a prefix that has been computed, or of none. The ranks of a team call it together.
+  virtual RefreshState retire_outdated(const std::vector<int32_t>& tokens);
 
  private:
   std::unique_ptr<Model> load(const EngineOptions& options) const;
-  std::unique_ptr<DiskTier> open_disk(const std::filesystem::path& folder,
-                                      const EngineOptions& options) const;
+  ModelSpec describe() const;
+  std::unique_ptr<DiskTier> open_disk(const EngineOptions& options) const;
   void pass(const Plan& plan, const AttentionObserver& observer, FunctionRef<void(Pass&)> body);
   void replay(const Plan& plan, const Reader& read, const std::function<void()>& may_stop);
   Tensor forward(Pass& pass) const;
   void read_logits(const Plan& plan, const Tensor& state, const Reader& read,
                    const std::function<void()>& may_stop, const StepTaps* taps);
 
+  DescriptorReserve descriptors_;
   Team& team_;
   Excerpt excerpt_;
   int64_t overrun_tokens_;
@@ -108,6 +118,8 @@ class Runner {
   std::map<std::string, std::string> kernels_;
   CacheLayout layout_;
   std::unique_ptr<DiskTier> disk_;
+  std::optional<OutdatedEntries> outdated_;
+  std::optional<CacheGrowth> growth_;
   SchedulerOptions scheduler_options_;
   std::unique_ptr<Store> store_;
   std::unique_ptr<Exchange> exchange_;

@@ -51,6 +51,8 @@ class LocalService final : public Service {
         .follow(on_update, interrupt);
   }
 
+  RefreshState advance_refresh() override { return runner_->advance_refresh(); }
+
   HookId add_hook(std::span<const std::string> taps, Hook hook) override {
     return loop_.hooks().add(taps, std::move(hook));
   }

@@ -38,6 +38,9 @@ class Service {
   virtual FinishReason replay(std::span<const Token> tokens, int64_t prompt, const OnUpdate& on_update,
                               const Interrupt& interrupt) = 0;
 
+  // As Runner's.
+  virtual RefreshState advance_refresh() = 0;
+
   virtual HookId add_hook(std::span<const std::string> taps, Hook hook) = 0;
   virtual void remove_hook(HookId hook) = 0;
 

@@ -98,9 +98,7 @@ bool StepLoop::step(Lock& lock, const Interrupt& interrupt) {
     fail(scheduler_.recover(loss),
          "a page of its cache was lost each time that it was computed; check the disk of kv_dir");
   } catch (const NoRoom& shortage) {
-    fail(scheduler_.recover(shortage),
-         text("its cache fits nowhere: {}; raise kv_memory or kv_disk, or free some of that disk",
-              shortage.what()));
+    fail(scheduler_.recover(shortage), text("its cache fits nowhere: {}", shortage.what()));
   } catch (...) {
     settle();
     throw;

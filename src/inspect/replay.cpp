@@ -136,7 +136,11 @@ bool replay(const std::filesystem::path& folder, EngineOptions engine, const Rep
     return true;
   };
   if (service->replay(tokens, prompt, report, interrupt) == FinishReason::cancelled) return false;
-  if (raw) raw->close(Config::load(folder, engine.hf_overrides), Checkpoint(folder), info.heads, tokens);
+  if (raw) {
+    const Checkpoint checkpoint(folder);
+    checkpoint.read_unchanged(
+        [&] { raw->close(Config::load(folder, engine.hf_overrides), checkpoint, info.heads, tokens); });
+  }
   if (trace) trace->close();
   return true;
 }

@@ -119,6 +119,9 @@ std::vector<SequenceId> Scheduler::recover(const PagesLost& loss) {
 
 // Only a sequence that fails with the cache to itself has really failed.
 std::vector<SequenceId> Scheduler::recover(const NoRoom& /*shortage*/) {
+  bool reused = false;
+  for (auto& [id, sequence] : running_) reused |= ledger_.reuse_written_pages(sequence.holding);
+  if (reused) return {};
   if (running() == 1) return {running_.begin()->first};
   preempt_youngest();
   most_running_ = running();

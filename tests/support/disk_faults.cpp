@@ -8,6 +8,7 @@
 #include <chrono>
 #include <csignal>
 #include <random>
+#include <string_view>
 #include <thread>
 
 namespace farspan {
@@ -51,6 +52,9 @@ ssize_t __real_preadv(int file, const iovec* parts, int count, off_t offset);
 ssize_t __real_pwritev(int file, const iovec* parts, int count, off_t offset);
 
 int __wrap_open(const char* path, int flags, mode_t mode) {
+  const DiskFaults* faults = present_faults;
+  if (faults != nullptr && faults->open_error != 0 && std::string_view(path).ends_with(".run"))
+    return fail_with(faults->open_error);
   return (flags & O_ACCMODE) != O_RDONLY && refuses_change() ? fail_with(EROFS)
                                                              : __real_open(path, flags, mode);
 }
@@ -75,6 +79,11 @@ ssize_t __wrap_preadv(int file, const iovec* parts, int count, off_t offset) {
     delay(*faults);
     --faults->reads_under_way;
     if (faults->unreadable) return fail_with(EIO);
+    if (faults->read_error != 0 && offset > 0) return fail_with(faults->read_error);
+    if (faults->refuses_direct_reads && (fcntl(file, F_GETFL) & O_DIRECT) != 0) {
+      ++faults->refused_direct_reads;
+      return fail_with(EINVAL);
+    }
   }
   return __real_preadv(file, parts, count, offset);
 }

@@ -269,6 +269,17 @@ TinyCheckpoint::TinyCheckpoint(Family family) {
   }
 }
 
+std::filesystem::path hub_snapshot(const std::filesystem::path& model, const std::filesystem::path& hub,
+                                   const std::filesystem::path& blob) {
+  std::filesystem::path snapshot = hub / "snapshots" / "commit";
+  std::filesystem::create_directories(snapshot);
+  std::filesystem::create_directories((hub / blob).parent_path());
+  std::filesystem::copy(model / "config.json", snapshot);
+  std::filesystem::copy(model / "model.safetensors", hub / blob);
+  std::filesystem::create_symlink("../.." / blob, snapshot / "model.safetensors");
+  return snapshot;
+}
+
 std::vector<int32_t> tiny_tokens(int64_t count, uint32_t seed) {
   std::mt19937 random(seed);
   std::vector<int32_t> tokens(count);

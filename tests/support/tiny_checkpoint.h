@@ -59,6 +59,11 @@ class TinyCheckpoint : public ScratchFolder {
   explicit TinyCheckpoint(Family family);
 };
 
+// Copies a model into `hub`, as the hub's cache keeps one: its weights are `blob` there, behind a link.
+// Returns the model's folder.
+std::filesystem::path hub_snapshot(const std::filesystem::path& model, const std::filesystem::path& hub,
+                                   const std::filesystem::path& blob = "blobs/" + std::string(64, 'a'));
+
 // Random ids, the same on every machine. A shorter list is a prefix of a longer one with the same seed.
 std::vector<int32_t> tiny_tokens(int64_t count, uint32_t seed = 0);
 

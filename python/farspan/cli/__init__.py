@@ -22,7 +22,7 @@ _COMMANDS = {
     "check": "find the wrong op in a raw folder, or compare a model with transformers",
     "vectors": "write the kernels' test inputs and expected outputs",
     "plan": "work out a model's memory at a context length, from its config alone",
-    "cache": "list or clear what a --kv-dir holds",
+    "cache": "list, refresh or clear what a --kv-dir holds",
     "bench": "measure the speeds of prefill and decode",
     "info": "describe this build and machine, and a model",
 }

@@ -3,6 +3,8 @@
 import argparse
 import os
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from farspan import LLM, SamplingParams
 from farspan.cli import _flags
@@ -58,17 +60,23 @@ def hide_downloads_if_quiet(arguments: argparse.Namespace) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # read when a hub name imports the library
 
 
-def open_model(arguments: argparse.Namespace) -> LLM:
-    hide_downloads_if_quiet(arguments)
-    # Python's handler would run only after the load, which without ranks has nothing to clean up.
+@contextmanager
+def interruptible_load(ranks: int) -> Iterator[None]:
+    """Python's handler would run only after the load, which without ranks has nothing to clean up."""
     handler = signal.getsignal(signal.SIGINT)
-    keywords = _flags.given(arguments, ENGINE_FLAGS)
-    if handler is signal.default_int_handler and keywords.get("tensor_parallel_size", 1) == 1:
+    if handler is signal.default_int_handler and ranks == 1:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        return LLM(arguments.model, **keywords)
+        yield
     finally:
         signal.signal(signal.SIGINT, handler)
+
+
+def open_model(arguments: argparse.Namespace) -> LLM:
+    hide_downloads_if_quiet(arguments)
+    keywords = _flags.given(arguments, ENGINE_FLAGS)
+    with interruptible_load(keywords.get("tensor_parallel_size", 1)):
+        return LLM(arguments.model, **keywords)
 
 
 def require_room(llm: LLM, prompt_tokens: int, params: SamplingParams) -> None:

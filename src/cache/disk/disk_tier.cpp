@@ -12,6 +12,9 @@
 namespace farspan {
 namespace {
 
+// A new engine reads so many headers at most, unless one has its outdated key.
+constexpr int64_t kMaxHeadersSearched = 1024;
+
 bool holds(const EntryHeader& header, int64_t index, const PageContents& page) {
   if (index >= header.pages() || header.position + index * kDiskPageTokens != page.position) return false;
   return (index > 0 || header.parent == page.parent) &&
@@ -34,16 +37,25 @@ void for_each_tail_page(const EntryHeader& header, const DiskTier::TailPages& me
   }
 }
 
-std::string reason_for(const std::system_error& error) {
-  if (error.code() == std::errc::bad_message) return "a checksum is wrong";
-  if (error.code() == std::errc::no_message_available) return "it is cut off";
-  return error.code().message();
+std::string reason_for(std::error_code cause) {
+  if (cause == std::errc::bad_message) return "a checksum is wrong";
+  if (cause == std::errc::no_message_available) return "it is cut off";
+  return cause.message();
+}
+
+// Any other cause says nothing about the file's contents.
+bool is_damage(std::error_code cause) {
+  return std::ranges::count(std::array{EBADMSG, ENODATA, ENOENT, EIO, EUCLEAN}, cause.value()) > 0;
 }
 
 }  // namespace
 
 DiskTier::DiskTier(const CacheLayout& layout, const DiskOptions& options)
-    : folder_(options.kv_dir), label_(options.label), sharers_(options.sharers) {
+    : folder_(options.kv_dir, options.mode),
+      outdated_key_(options.outdated_key),
+      outdated_notice_(options.outdated_notice),
+      label_(options.label),
+      sharers_(options.sharers) {
   FARSPAN_INVARIANT(layout.page_tokens == kDiskPageTokens);
   std::string identity = text("format {}\n{}", kCacheFormatVersion, options.identity);
   int64_t offset = 0;
@@ -61,6 +73,25 @@ DiskTier::DiskTier(const CacheLayout& layout, const DiskOptions& options)
   } catch (const std::system_error& error) {
     why_unwritable_ = error.code().message();
     note_failed_write(error);
+  }
+  if (!outdated_notice_.empty()) look_for_outdated_entries();
+}
+
+// Only a prefix with its first run can be refreshed. In a large folder this may miss them, and `find` then
+// gives the notice when a prompt would have hit one.
+void DiskTier::look_for_outdated_entries() {
+  try {
+    int64_t headers = 0;
+    bool has_key = false;
+    for (const Folder::Entry& entry : folder_.list()) {
+      if (entry.name.kind != EntryKind::run) continue;
+      if (!has_key && ++headers > kMaxHeadersSearched) return;
+      const std::optional<EntryHeader> header = EntryHeader::read(folder_.path_of(entry.name));
+      if (!header || header->key != outdated_key_) continue;
+      has_key = true;
+      if (header->position == 0) return warn("outdated", outdated_notice_);
+    }
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): it is only a notice
   }
 }
 
@@ -93,7 +124,7 @@ EntryHeader DiskTier::header_for(std::span<const PageContents> pages, int64_t pa
 
 bool DiskTier::is_discarded(const EntryName& name) const {
   const std::scoped_lock lock(mutex_);
-  return discarded_.contains(name);
+  return discarded_.contains(name) || set_aside_.contains(name);
 }
 
 std::optional<EntryHeader> DiskTier::header_of(const EntryName& name) {
@@ -114,8 +145,13 @@ DiskPage DiskTier::find(const DiskPage& previous, const PageContents& page) {
     return {previous.run, previous.index + 1};
   const EntryName name{page.digest};
   const std::optional<EntryHeader> header = header_of(name);
-  if (!header || !holds(*header, 0, page)) return {};
-  return {std::make_shared<Run>(Run{name, *header, header->seed()}), 0};
+  if (header && holds(*header, 0, page))
+    return {std::make_shared<Run>(Run{name, *header, header->seed()}), 0};
+  if (page.position == 0 && !outdated_notice_.empty() &&
+      access(folder_.path_of({outdated_key_.then(page.tokens)}).c_str(), F_OK) == 0) {
+    warn("outdated", outdated_notice_);
+  }
+  return {};
 }
 
 Records DiskTier::records_of(const Run& run, size_t track, int64_t first) const {
@@ -142,9 +178,12 @@ void DiskTier::write_entry(const EntryName& name, const EntryHeader& header, int
       if (!first_try || error.code() != std::errc::no_space_on_device || !folder_.give_up(bytes, used)) throw;
     }
   }
+  if (const auto planned = planned_.find(name); planned != planned_.end())
+    folder_.set_last_use(name, planned->second);
   bytes_written_ += bytes;
   const std::scoped_lock lock(mutex_);
   discarded_.erase(name);
+  set_aside_.erase(name);
 }
 
 std::shared_ptr<const Run> DiskTier::write_run(std::span<const PageContents> pages,
@@ -207,6 +246,7 @@ void DiskTier::read(size_t track, std::span<const Read> reads) {
     }
     try {
       if (!file || reads[first - 1].run != start.run) {
+        file = {};  // a reader holds one descriptor at a time
         file = File(folder_.path_of(start.run->name), O_RDONLY);
         // What follows in the file is another layer's, or rows that nobody chose.
         posix_fadvise(file.descriptor(), 0, 0, POSIX_FADV_RANDOM);
@@ -220,29 +260,38 @@ void DiskTier::read(size_t track, std::span<const Read> reads) {
         records.read(file, targets);
       }
     } catch (const std::system_error& error) {
-      throw DamagedRun(start.run, reason_for(error));
+      throw DamagedRun(start.run, error.code());
     }
   }
   bytes_read_ += std::ssize(reads) * sections_[track].record_bytes;
 }
 
-void DiskTier::discard(const EntryName& name, uint64_t seed, const std::string& why) {
+void DiskTier::discard(const EntryName& name, uint64_t seed, std::error_code cause) {
+  const std::filesystem::path path = folder_.path_of(name);
+  bool damaged = is_damage(cause);
   try {
-    const std::optional<EntryHeader> header = EntryHeader::read(File(folder_.path_of(name), O_RDONLY));
+    const std::optional<EntryHeader> header = EntryHeader::read(path);
     if (header && header->seed() != seed) return;  // it was evicted, and someone has used the name again
-  } catch (const std::system_error& error) {
-    const int code = error.code().value();
-    if (code == EMFILE || code == ENFILE || code == ENOMEM) return;  // no fault of the file's
+  } catch (const std::system_error&) {
+    damaged = false;  // the whole disk may be failing for a while
   }
-  ++damaged_;
-  warn(text("{} cannot be used ({}), so its tokens are computed again", folder_.path_of(name).string(), why));
-  if (folder_.remove(name) || access(folder_.path_of(name).c_str(), F_OK) != 0) return;
+  const std::string why = reason_for(cause);
+  warn("read: " + why, text("{} cannot be {} ({}), so its tokens are computed again", path.string(),
+                            damaged ? "used" : "read at present", why));
+  if (damaged) ++damaged_;
+  if (damaged && (folder_.remove(name) || access(path.c_str(), F_OK) != 0)) return;
   const std::scoped_lock lock(mutex_);
-  discarded_.insert(name);
+  (damaged ? discarded_ : set_aside_).insert(name);
+}
+
+void DiskTier::restore_set_aside() {
+  const std::scoped_lock lock(mutex_);
+  set_aside_.clear();
 }
 
 void DiskTier::store_tail(const PageContents& page, const TailPages& memory) {
   const EntryName name{page.digest, EntryKind::tail};
+  if (folder_.mode() == Folder::Mode::refresh && !planned_.contains(name)) return;
   try {
     if (!header_of(name)) {
       const EntryHeader header = header_for({&page, 1}, tail_bytes(memory));
@@ -276,29 +325,43 @@ bool DiskTier::read_tail(const PageContents& page, const TailPages& memory) {
     for_each_tail_page(*header, memory,
                        [&](const Records& record, auto target) { record.read(file, target); });
   } catch (const std::system_error& error) {
-    discard(name, header->seed(), reason_for(error));
+    discard(name, header->seed(), error.code());
     return false;
   }
   bytes_read_ += header->payload_bytes;
   return true;
 }
 
+std::string DiskTier::why_full() const {
+  const std::scoped_lock lock(mutex_);
+  const std::string path = folder_.path().string();
+  const int code = write_fault_.value();
+  if (code == EMFILE || code == ENFILE) {
+    return text("{} cannot be written to ({}); raise the limit on open files, with ulimit -n", path,
+                write_fault_.message());
+  }
+  return text("memory is full, and {} takes no more{}; raise kv_memory or kv_disk, or free some of that disk",
+              path, code == 0 || code == EDQUOT ? "" : text(" ({})", write_fault_.message()));
+}
+
 void DiskTier::note_failed_write(const std::system_error& error) {
   ++failed_writes_;
   {
     const std::scoped_lock lock(mutex_);
-    if (!write_faults_.insert(error.code().value()).second) return;
+    write_fault_ = error.code();
   }
   const std::string why = error.code().value() == EDQUOT
                               ? text("it is at its cap of {} bytes, or at a quota", folder_.cap())
                               : error.code().message();
-  warn(text("{} cannot be written to ({}); new tokens stay in memory while there is room",
-            folder_.path().string(), why));
+  warn("write: " + why,
+       text("{} cannot be written to ({}){}", folder_.path().string(), why,
+            folder_.mode() == Folder::Mode::cache ? "; new tokens stay in memory while there is room" : ""));
 }
 
-void DiskTier::warn(std::string message) {
+void DiskTier::warn(const std::string& topic, std::string message) {
   const std::scoped_lock lock(mutex_);
-  if (warnings_.size() < kMostWarnings) warnings_.push_back(std::move(message));
+  if (warnings_.size() < kMostWarnings && warned_of_.insert(topic).second)
+    warnings_.push_back(std::move(message));
 }
 
 std::vector<std::string> DiskTier::take_warnings() {

@@ -4,12 +4,14 @@
 #include <atomic>
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <set>
 #include <span>
 #include <string>
+#include <system_error>
 #include <vector>
 
 #include "cache/disk/entry.h"
@@ -40,9 +42,9 @@ struct DiskPage {
 };
 
 // A run that could not be read, or that failed a checksum.
-struct DamagedRun : std::runtime_error {
-  DamagedRun(std::shared_ptr<const Run> damaged, const std::string& why)
-      : std::runtime_error(why), run(std::move(damaged)) {}
+struct DamagedRun : std::system_error {
+  DamagedRun(std::shared_ptr<const Run> damaged, std::error_code cause)
+      : std::system_error(cause), run(std::move(damaged)) {}
   std::shared_ptr<const Run> run;
 };
 
@@ -51,7 +53,10 @@ struct DiskOptions {
   std::optional<int64_t> cap{};
   std::string identity{};  // all that the values depend on but the tokens and the layout
   std::string label{};
-  int64_t sharers = 1;  // ranks that each keep their part of a page there
+  int64_t sharers = 1;            // ranks that each keep their part of a page there
+  Digest outdated_key{};          // that the same engine had in an earlier release
+  std::string outdated_notice{};  // a warning, given once if there are such entries
+  Folder::Mode mode = Folder::Mode::cache;
 };
 
 struct DiskCounters {
@@ -71,6 +76,10 @@ class DiskTier {
 
   Folder& folder() { return folder_; }
   const Folder& folder() const { return folder_; }
+  const Digest& key() const { return key_; }
+  const Digest& outdated_key() const { return outdated_key_; }
+  // In a refresh, before any write: the last use of each entry that may be written. No other tail is.
+  void plan_refresh(std::map<EntryName, int64_t> last_uses) { planned_ = std::move(last_uses); }
   // The most that a page adds to the folder.
   int64_t stored_page_bytes() const {
     return (EntryHeader::bytes_for(1) + sections_.back().offset) * sharers_;
@@ -79,6 +88,8 @@ class DiskTier {
   int64_t capacity(int64_t written_at_once) const;
   // Why the folder could not be opened for writing, if so. It then counts as holding what it holds.
   const std::string& why_unwritable() const { return why_unwritable_; }
+  // The cause of the latest write that failed, and what to do about it.
+  std::string why_full() const;
   // The page after `previous`, which is null at the start of a sequence.
   PageContents contents_after(const PageContents* previous, std::span<const int32_t> tokens,
                               bool shared) const;
@@ -99,8 +110,10 @@ class DiskTier {
   // which is written between them and up to slack_for its size beyond.
   void read(size_t track, std::span<const Read> reads);
   static int64_t slack_for(int64_t buffer_bytes) { return buffer_bytes >= kLeastDirectRead ? kReadSlack : 0; }
-  // So that nobody meets it again.
-  void discard(const EntryName& name, uint64_t seed, const std::string& why);
+  // Removes an entry that is damaged. One that failed for another cause is only set aside.
+  void discard(const EntryName& name, uint64_t seed, std::error_code cause);
+  // Gives the entries that were set aside another try.
+  void restore_set_aside();
 
   // The pages of the windows at the end of `page`, in the order of their tracks.
   using TailPages = std::vector<std::span<std::byte>>;
@@ -131,11 +144,16 @@ class DiskTier {
                                        std::span<const std::vector<std::byte*>> memory, bool shared,
                                        int64_t used);
   void note_failed_write(const std::system_error& error);
-  void warn(std::string message);
+  void look_for_outdated_entries();
+  // Only the first with each topic is given.
+  void warn(const std::string& topic, std::string message);
 
   Folder folder_;
   std::vector<Section> sections_;  // by track, and one for their end
   Digest key_;
+  Digest outdated_key_;
+  std::string outdated_notice_;
+  std::map<EntryName, int64_t> planned_;
   std::string label_;
   int64_t sharers_;
   std::string why_unwritable_;
@@ -146,7 +164,9 @@ class DiskTier {
 
   mutable std::mutex mutex_;
   std::set<EntryName> discarded_;  // that could not be removed
-  std::set<int> write_faults_;     // that have been warned of
+  std::set<EntryName> set_aside_;
+  std::error_code write_fault_;  // the latest
+  std::set<std::string> warned_of_;
   std::vector<std::string> warnings_;
 };
 

@@ -1,9 +1,12 @@
 #include "cache/disk/entry.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstring>
+#include <system_error>
 
 namespace farspan {
 namespace {
@@ -77,6 +80,15 @@ std::optional<EntryHeader> EntryHeader::read(const File& file) {
   if (!stored.starts_with(header.encode()) || size - header.bytes() != header.payload_bytes)
     return std::nullopt;
   return header;
+}
+
+std::optional<EntryHeader> EntryHeader::read(const std::filesystem::path& path) {
+  try {
+    return read(File(path, O_RDONLY));
+  } catch (const std::system_error& error) {
+    if (error.code() != std::errc::no_such_file_or_directory) throw;
+    return std::nullopt;
+  }
 }
 
 void Records::write(const File& file, std::span<std::byte* const> sources) const {

@@ -25,6 +25,8 @@ constexpr int64_t kReadSlack = 4 * File::kBlockBytes;
 struct EntryHeader {
   // Nothing if it is damaged, unfinished or of another version, or if the file is not as long as it says.
   static std::optional<EntryHeader> read(const File& file);
+  // Nothing also if there is no such file.
+  static std::optional<EntryHeader> read(const std::filesystem::path& path);
   std::string encode() const;
 
   int64_t pages() const { return std::ssize(tokens) / kDiskPageTokens; }

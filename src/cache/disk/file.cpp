@@ -1,14 +1,18 @@
 #include "cache/disk/file.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <chrono>
 #include <climits>
 #include <system_error>
+#include <thread>
 
+#include "cache/disk/descriptors.h"
 #include "core/numbers.h"
 
 namespace farspan {
@@ -21,11 +25,15 @@ auto uninterrupted(const Call& call) {
   return result;
 }
 
+// The kernel may lack memory for a moment, so such a call is tried again after 1, 2, 4 and 8 ms.
 template <class Call>
 auto checked(const Call& call) {
-  const auto result = uninterrupted(call);
-  if (result < 0) throw_errno(errno);
-  return result;
+  for (std::chrono::milliseconds pause{1};; pause *= 2) {
+    const auto result = uninterrupted(call);
+    if (result >= 0) return result;
+    if ((errno != ENOMEM && errno != ENOBUFS && errno != EAGAIN) || pause.count() > 8) throw_errno(errno);
+    std::this_thread::sleep_for(pause);
+  }
 }
 
 template <class Call>
@@ -54,11 +62,13 @@ void throw_errno(int code) { throw std::system_error(code, std::generic_category
 
 // O_NONBLOCK changes nothing for a regular file, and keeps a pipe of that name from hanging us.
 File::File(const std::filesystem::path& path, int flags, mode_t mode)
-    : descriptor_(
-          checked([&] { return open(path.c_str(), flags | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, mode); })) {}
+    : descriptor_(checked([&] {
+        return DescriptorReserve::open(
+            [&] { return open(path.c_str(), flags | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, mode); });
+      })) {}
 
 File::~File() {
-  if (descriptor_ >= 0) close(descriptor_);
+  if (descriptor_ >= 0) DescriptorReserve::close(descriptor_);
 }
 
 File& File::operator=(File&& other) noexcept {
@@ -74,6 +84,34 @@ struct stat File::status() const {
 
 void File::resize(int64_t bytes) const {
   checked([&] { return ftruncate(descriptor_, bytes); });
+}
+
+void File::sync() const {
+  // Some file systems have nothing to sync, and say so with EINVAL.
+  checked([&] { return fsync(descriptor_) == 0 || errno == EINVAL ? 0 : -1; });
+}
+
+std::string File::read_rest() const {
+  std::string contents;
+  std::array<char, kBlockBytes> block{};
+  while (const auto bytes = checked([&] { return ::read(descriptor_, block.data(), block.size()); }))
+    contents.append(block.data(), bytes);
+  return contents;
+}
+
+// A std::filesystem iterator would need a descriptor of its own, which the reserve does not cover.
+std::vector<std::string> File::names() const {
+  std::vector<std::string> names;
+  std::vector<dirent64> block(128);
+  while (const auto bytes =
+             checked([&] { return getdents64(descriptor_, block.data(), std::span(block).size_bytes()); })) {
+    for (int64_t offset = 0; offset < bytes;) {
+      const auto* entry = reinterpret_cast<const dirent64*>(reinterpret_cast<char*>(block.data()) + offset);
+      names.emplace_back(entry->d_name);
+      offset += entry->d_reclen;
+    }
+  }
+  return names;
 }
 
 void File::read(std::span<iovec> parts, int64_t offset) const {
@@ -100,7 +138,13 @@ std::byte* File::read_directly(std::byte* memory, int64_t bytes, int64_t offset)
   const int64_t skipped = offset % kBlockBytes;
   for (int64_t done = 0; done < skipped + bytes;) {
     const iovec rest{blocks + done, static_cast<size_t>(round_up(skipped + bytes, kBlockBytes) - done)};
-    const int64_t more = checked([&] { return preadv(descriptor_, &rest, 1, offset - skipped + done); });
+    const int64_t more = checked([&] {
+      const auto read_on = [&] { return preadv(descriptor_, &rest, 1, offset - skipped + done); };
+      const auto result = read_on();
+      // A file system may accept O_DIRECT and then refuse the read, for its alignment or for no stated
+      // reason.
+      return result < 0 && errno == EINVAL && fcntl(descriptor_, F_SETFL, 0) == 0 ? read_on() : result;
+    });
     if (more == 0) throw_errno(ENODATA);
     done += more;
   }

@@ -7,7 +7,9 @@
 #include <cstdint>
 #include <filesystem>
 #include <span>
+#include <string>
 #include <utility>
+#include <vector>
 
 namespace farspan {
 
@@ -25,6 +27,12 @@ class File {
   int descriptor() const { return descriptor_; }
   struct stat status() const;
   void resize(int64_t bytes) const;
+  // Returns when the disk has the file.
+  void sync() const;
+  // From its position to its end, for a file whose size is not known beforehand.
+  std::string read_rest() const;
+  // Of a folder, with "." and "..".
+  std::vector<std::string> names() const;
 
   // All of the parts or a fault; the end of the file is one. They change `parts`.
   void read(std::span<iovec> parts, int64_t offset) const;

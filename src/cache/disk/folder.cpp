@@ -31,6 +31,10 @@ int64_t pin_byte(const EntryName& name) {
   return 1 + static_cast<int64_t>((name.digest.low ^ static_cast<uint64_t>(name.kind) << 2) >> 2);
 }
 
+int64_t last_use_of(const struct stat& file) {
+  return file.st_mtim.tv_sec * kNanoseconds + file.st_mtim.tv_nsec;
+}
+
 void make_private_folder(const fs::path& path) {
   if (mkdir(path.c_str(), S_IRWXU) != 0 && errno != EEXIST) throw_errno(errno);
 }
@@ -113,17 +117,33 @@ class Folder::Account {
   Folder& folder_;
 };
 
-Folder::Folder(const fs::path& kv_dir) : path_(fs::absolute(kv_dir) / "farspan-kv") {
+Folder::Folder(const fs::path& kv_dir, Mode mode) : path_(fs::absolute(kv_dir) / "farspan-kv"), mode_(mode) {
   struct stat found {};
   const bool exists = stat(path_.c_str(), &found) == 0;
   if (exists ? !S_ISDIR(found.st_mode) : errno == ENOTDIR) {
     refuse_file("{}: expected a folder for the cache, but a file is in the way", path_.string());
   }
-  if (exists && found.st_uid != geteuid()) {
+  if (is_anothers()) {
     refuse_file(
         "{}: the cache holds prompts and is private, but this one is another user's; choose another kv_dir",
         path_.string());
   }
+}
+
+// A mount that maps owners shows our own files under another id. A new file tells which id that is.
+bool Folder::is_anothers() const {
+  struct stat name {};
+  struct stat folder {};
+  if (lstat(path_.c_str(), &name) != 0 || stat(path_.c_str(), &folder) != 0) return false;
+  const auto belongs_to = [&](uid_t user) {
+    return folder.st_uid == user && (name.st_uid == user || name.st_uid == geteuid() || name.st_uid == 0);
+  };
+  if (belongs_to(geteuid())) return false;
+  const fs::path probe = path_of({Digest::random(), EntryKind::spill});
+  bool is_ours = false;
+  succeeds([&] { is_ours = belongs_to(File(probe, O_WRONLY | O_CREAT | O_EXCL).status().st_uid); });
+  unlink(probe.c_str());
+  return !is_ours;
 }
 
 // Again whenever the folder has been cleared or deleted.
@@ -133,6 +153,7 @@ void Folder::connect() {
   fs::create_directories(kv_dir.parent_path());
   make_private_folder(kv_dir);
   make_private_folder(path_);
+  if (is_anothers()) throw_errno(EPERM);
   File probing(path_ / "lock", O_RDWR | O_CREAT);
   pinning_ = File(path_ / "lock", O_RDONLY);
   for (const auto& [byte, count] : pins_) pinning_.lock(byte, File::Lock::shared);
@@ -151,19 +172,23 @@ void Folder::open(std::optional<int64_t> cap) {
     if (entry.name.kind == EntryKind::spill && unlink_unless_pinned(entry.name)) account.bytes -= entry.bytes;
   }
   room_ = static_cast<int64_t>(fs::space(path_).available) + account.bytes;
-  cap_ = cap.value_or(room_ / 5 * 4);
+  cap_ = cap.value_or(mode_ == Mode::refresh ? room_ : room_ / 5 * 4);
   make_room(account, 0, next_time());
 }
 
 std::vector<Folder::Entry> Folder::list() const {
   std::vector<Entry> entries;
-  std::error_code error;
-  for (fs::directory_iterator file(path_, error); !error && file != fs::directory_iterator();
-       file.increment(error)) {
-    const std::optional<EntryName> name = EntryName::parse(file->path().filename());
+  std::vector<std::string> files;
+  try {
+    files = File(path_ / ".", O_RDONLY | O_DIRECTORY).names();
+  } catch (const std::system_error& error) {
+    if (error.code() != std::errc::no_such_file_or_directory) throw;
+  }
+  for (const std::string& file : files) {
+    const std::optional<EntryName> name = EntryName::parse(file);
     struct stat found {};
-    if (!name || lstat(file->path().c_str(), &found) != 0 || !S_ISREG(found.st_mode)) continue;
-    entries.push_back({*name, found.st_size, found.st_mtim.tv_sec * kNanoseconds + found.st_mtim.tv_nsec});
+    if (!name || lstat((path_ / file).c_str(), &found) != 0 || !S_ISREG(found.st_mode)) continue;
+    entries.push_back({*name, found.st_size, last_use_of(found)});
   }
   return entries;
 }
@@ -185,6 +210,7 @@ bool Folder::give_up(int64_t bytes, int64_t used) {
 }
 
 void Folder::evict(Account& account, std::vector<Entry> entries, int64_t down_to, int64_t used) {
+  if (mode_ == Mode::refresh) return;
   const int64_t now = next_time();
   for (Entry& entry : entries) {
     // A time in the future, from a clock that was set back, would keep a file for ever.
@@ -204,14 +230,15 @@ File Folder::create(const EntryName& name, int64_t bytes, int64_t used) {
   make_room(account, bytes, used);
   if (account.bytes + bytes > cap_) throw_errno(EDQUOT);
   account.bytes += bytes;
+  File file;
   try {
     account.save();
-    File file(path_of(name), O_WRONLY | O_CREAT | O_EXCL);
+    file = File(path_of(name), O_WRONLY | O_CREAT | O_EXCL);
     file.resize(bytes);
     return file;
-  } catch (const std::system_error& error) {
+  } catch (const std::system_error&) {
     account.bytes -= bytes;
-    if (error.code() != std::errc::file_exists) unlink(path_of(name).c_str());
+    if (file) unlink(path_of(name).c_str());
     throw;
   }
 }
@@ -231,7 +258,17 @@ void Folder::unpin(const EntryName& name) {
   if (name.kind == EntryKind::spill) remove(name);
 }
 
+void Folder::persist(const EntryName& name, int64_t used) const {
+  const File file(path_of(name), O_RDONLY);
+  if (last_use_of(file.status()) < used) set_last_use(name, used);
+  file.sync();
+}
+
 bool Folder::touch(const EntryName& name, int64_t used) const {
+  return mode_ == Mode::cache && set_last_use(name, used);
+}
+
+bool Folder::set_last_use(const EntryName& name, int64_t used) const {
   const std::array<timespec, 2> times{{{0, UTIME_OMIT}, {used / kNanoseconds, used % kNanoseconds}}};
   return utimensat(AT_FDCWD, path_of(name).c_str(), times.data(), AT_SYMLINK_NOFOLLOW) == 0;
 }

@@ -46,10 +46,15 @@ class Folder {
     int64_t used = 0;
   };
 
-  // Touches nothing yet. Throws FileError if the path is taken by something else, or by another user.
-  explicit Folder(const std::filesystem::path& kv_dir);
+  // In a refresh nothing makes way for a new entry, and reading an entry does not count as a use.
+  enum class Mode : uint8_t { cache, refresh };
 
-  // Makes the folder, and brings it under the cap. That is most of the free space unless given.
+  // Changes nothing yet. Throws FileError if the path is taken by something else, or by another user.
+  explicit Folder(const std::filesystem::path& kv_dir, Mode mode = Mode::cache);
+
+  Mode mode() const { return mode_; }
+  // Makes the folder, and brings it under the cap. Unless given, that is most of the free space, or in a
+  // refresh all of it.
   void open(std::optional<int64_t> cap);
   int64_t cap() const { return cap_; }
   // What it held and what its disk had free, when it was opened.
@@ -65,10 +70,13 @@ class Folder {
   File create(const EntryName& name, int64_t bytes, int64_t used);
   // For a disk that is full though the cap is not reached. Returns whether anything made way.
   bool give_up(int64_t bytes, int64_t used);
+  // Syncs an entry, and makes its last use no earlier than `used`.
+  void persist(const EntryName& name, int64_t used) const;
   // These never throw. A spill goes with its last pin.
   void pin(const EntryName& name);
   void unpin(const EntryName& name);
   bool touch(const EntryName& name, int64_t used) const;
+  bool set_last_use(const EntryName& name, int64_t used) const;  // in a refresh too
   bool remove(const EntryName& name);
   bool remove_unless_pinned(const EntryName& name);
 
@@ -78,6 +86,7 @@ class Folder {
  private:
   class Account;
 
+  bool is_anothers() const;
   void connect();
   void make_room(Account& account, int64_t bytes, int64_t used);
   void evict(Account& account, std::vector<Entry> entries, int64_t down_to, int64_t used);
@@ -85,6 +94,7 @@ class Folder {
   bool remove(const EntryName& name, bool even_if_pinned);
 
   std::filesystem::path path_;
+  Mode mode_;
   int64_t cap_ = 0;
   int64_t room_ = 0;
   std::atomic<int64_t> bytes_ = 0;

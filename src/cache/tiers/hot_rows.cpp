@@ -37,12 +37,13 @@ void HotRows::gather(const Batch& batch, const Source& whole, TrackReader::Visit
     each_page_.resize((first_place_ + capacity_) / page_rows_);
     std::iota(each_page_.begin(), each_page_.end(), 0);
   }
+  grow(k, std::ssize(rows_) + tokens * k);
   std::vector<int32_t> places;
   for (int64_t begin = 0, end = 0, sequence = 0; begin < tokens; begin = end) {
     ++round_;
     rows_in_round_ = 0;
     places.clear();
-    for (; end < tokens && (end == begin || rows_in_round_ + k <= capacity_); ++end) {
+    for (; end < tokens && (end == begin || rows_in_round_ + k <= granted_); ++end) {
       while (end >= batch.query_starts[sequence + 1]) ++sequence;
       const PageId* pages = &batch.block_table[sequence * batch.table_width];
       for (const int32_t row : std::span(whole.indices.at<int32_t>(end), k)) {
@@ -56,6 +57,14 @@ void HotRows::gather(const Batch& batch, const Source& whole, TrackReader::Visit
                          Tensor::dense(each_page_.data(), DType::i32, {1, std::ssize(each_page_)})},
            .indices = Tensor::dense(places.data(), DType::i32, {end - begin, k})},
           begin, end);
+  }
+}
+
+// One token's rows must fit, however short of memory the machine is.
+void HotRows::grow(int64_t min_rows, int64_t wanted_rows) {
+  while (granted_ < std::min(capacity_, wanted_rows) &&
+         (residency_.take_memory(page_rows_ * row_bytes_) || granted_ < min_rows)) {
+    granted_ += page_rows_;
   }
 }
 
@@ -79,7 +88,7 @@ int32_t HotRows::place_of(PageId page, int64_t row) {
 
 // The clock algorithm: a row that was chosen again gets one more turn of the hand.
 int32_t HotRows::make_room() {
-  if (std::ssize(rows_) < capacity_) {
+  if (std::ssize(rows_) < granted_) {
     rows_.emplace_back();
     return static_cast<int32_t>(rows_.size() - 1);
   }
@@ -102,7 +111,7 @@ void HotRows::fetch() {
   try {
     std::vector<std::future<void>> others;
     for (int64_t share = 1; share < readers; ++share)
-      others.push_back(std::async(std::launch::async, read_share, share));
+      others.push_back(std::async(kOnAThreadIfAny, read_share, share));
     read_share(0);
     for (std::future<void>& other : others) other.get();
   } catch (...) {

@@ -28,6 +28,7 @@ class HotRows {
     bool again = false;  // chosen again since the hand last passed
   };
 
+  void grow(int64_t min_rows, int64_t wanted_rows);
   int32_t place_of(PageId page, int64_t row);
   int32_t make_room();
   void fetch();
@@ -37,6 +38,7 @@ class HotRows {
   int64_t row_bytes_;
   int64_t first_place_;
   int64_t capacity_;
+  int64_t granted_ = 0;  // of those rows, the ones that the machine has had memory for
   Residency& residency_;
   DiskTier& disk_;
 

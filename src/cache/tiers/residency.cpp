@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <chrono>
 #include <cstring>
 #include <map>
@@ -38,8 +39,8 @@ void Residency::Track::drop(PageId page) {
 }
 
 Residency::Residency(const CacheLayout& layout, const TierSizes& sizes, std::span<std::byte* const> memory,
-                     DiskTier& disk)
-    : layout_(layout), disk_(disk) {
+                     DiskTier& disk, CacheGrowth* growth)
+    : layout_(layout), disk_(disk), growth_(growth) {
   for (const TrackLayout& track : layout.tracks) {
     tracks_.push_back({memory[tracks_.size()], track.page_bytes, track.pool ? 0 : sizes.slots_of(track)});
   }
@@ -155,7 +156,7 @@ void Residency::lose_copy(PageId page) {
 }
 
 void Residency::give_up_on(const DamagedRun& damage) {
-  disk_.discard(damage.run->name, damage.run->seed, damage.what());
+  disk_.discard(damage.run->name, damage.run->seed, damage.code());
   std::vector<PageId> lost;
   for (PageId page = 0; page < std::ssize(pages_); ++page) {
     const Run* run = pages_[page].copy.run.get();
@@ -168,7 +169,8 @@ void Residency::give_up_on(const DamagedRun& damage) {
 
 void Residency::prepare(std::span<const PageId> table) {
   fresh_.clear();
-  if (writer_.valid() && writer_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
+  memory_is_short_ = false;
+  if (writer_.valid() && writer_.wait_for(std::chrono::seconds(0)) != std::future_status::timeout)
     finish_writing();
   const auto paged = std::ranges::find_if(tracks_, [](const Track& track) { return track.capacity > 0; });
   std::vector<PageId> lost;
@@ -178,7 +180,8 @@ void Residency::prepare(std::span<const PageId> table) {
     if (page.copy.run && !page.pinned) {
       page.pinned = true;
       disk_.folder().pin(page.copy.run->name);
-      if (access(disk_.folder().path_of(page.copy.run->name).c_str(), F_OK) != 0) lose_copy(id);
+      if (access(disk_.folder().path_of(page.copy.run->name).c_str(), F_OK) != 0 && errno == ENOENT)
+        lose_copy(id);
     }
     if (page.serial > 0 && !page.copy.run && !dirty_.contains(id)) lost.push_back(id);
     if (page.serial == 0 && paged != tracks_.end() && paged->slot_of[id] < 0) fresh_.push_back(id);
@@ -195,9 +198,16 @@ void Residency::undo_prepare() {
   for (const PageId page : fresh_) drop_slots(page);
 }
 
+bool Residency::take_memory(int64_t bytes) {
+  memory_is_short_ = memory_is_short_ || (growth_ != nullptr && !growth_->take(bytes));
+  return !memory_is_short_;
+}
+
 // Those that nobody holds go first, then the earliest of a sequence, which a window's reach has left behind
 // too.
 void Residency::evict(Track& track, int64_t count, bool held_too) {
+  while (track.room() < count && track.granted < track.capacity && take_memory(track.page_bytes))
+    ++track.granted;
   const int64_t missing = count - track.room();
   if (missing <= 0) return;
   std::vector<PageId> stored;
@@ -235,7 +245,8 @@ void Residency::make_room(int64_t count) {
   std::ranges::sort(idle, {}, [&](PageId page) { return pages_[page].used; });
   for (auto next = idle.begin(); !has_room(); ++next) {
     if (next == idle.end()) {
-      throw NoRoom(text("memory is full, and {} takes no more", disk_.folder().path().string()));
+      const bool all_written = std::ranges::none_of(dirty_, [&](PageId page) { return pages_[page].held; });
+      throw NoRoom(memory_is_short_ && all_written ? growth_->shortage() + "; free some" : disk_.why_full());
     }
     if (dirty_.contains(*next)) drop_slots(*next);
   }
@@ -249,7 +260,7 @@ void Residency::offer(size_t track, PageId page, const std::byte* contents) {
 
 int64_t Residency::bytes_in_use() const {
   int64_t bytes = 0;
-  for (const Track& track : tracks_) bytes += (track.capacity - track.room()) * track.page_bytes;
+  for (const Track& track : tracks_) bytes += (track.granted - track.room()) * track.page_bytes;
   return bytes;
 }
 
@@ -289,7 +300,7 @@ void Residency::start_writing(std::vector<Chain> chains) {
       }
     }
   }
-  writer_ = std::async(std::launch::async, [&disk = disk_, jobs = std::move(jobs)] {
+  writer_ = std::async(kOnAThreadIfAny, [&disk = disk_, jobs = std::move(jobs)] {
     std::vector<Written> written;
     written.reserve(jobs.size());
     for (const Job& job : jobs)
@@ -322,7 +333,7 @@ void Residency::finish_writing() {
 }
 
 void Residency::write_due() {
-  if (writer_.valid() && writer_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return;
+  if (writer_.valid() && writer_.wait_for(std::chrono::seconds(0)) == std::future_status::timeout) return;
   finish_writing();
   std::vector<Chain> chains = chains_of(due_);
   // A chain that is still growing waits, and with it those that branch from it.
@@ -341,6 +352,7 @@ void Residency::write_all() {
   finish_writing();
   start_writing(chains_of(due_));
   finish_writing();
+  disk_.restore_set_aside();
 }
 
 }  // namespace farspan

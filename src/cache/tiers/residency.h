@@ -8,10 +8,14 @@
 #include <vector>
 
 #include "cache/disk/disk_tier.h"
+#include "cache/growth.h"
 #include "cache/ledger_tiers.h"
 #include "cache/tiers/sizes.h"
 
 namespace farspan {
+
+// If the system refuses a thread, the transfer is made by the one that waits for it.
+constexpr std::launch kOnAThreadIfAny = std::launch::async | std::launch::deferred;
 
 // Where each page of each track is: in a slot of that track's memory, on the disk, or both.
 //
@@ -20,9 +24,9 @@ namespace farspan {
 // stored is lost, which comes to light when a step needs it.
 class Residency final : public LowerTiers {
  public:
-  // `memory` is by track. All of these outlive it.
+  // `memory` is by track. `growth` may be null. All of these outlive it.
   Residency(const CacheLayout& layout, const TierSizes& sizes, std::span<std::byte* const> memory,
-            DiskTier& disk);
+            DiskTier& disk, CacheGrowth* growth);
   ~Residency() override;
   Residency(const Residency&) = delete;
   Residency& operator=(const Residency&) = delete;
@@ -66,6 +70,8 @@ class Residency final : public LowerTiers {
   void expect_arrivals(size_t track, int64_t count) { evict(tracks_[track], count, false); }
   // Keeps a page that has been read, if a slot is free.
   void offer(size_t track, PageId page, const std::byte* contents);
+  // Whether the machine has that memory to spare. If so, it counts as taken.
+  bool take_memory(int64_t bytes);
   int64_t bytes_in_use() const;
 
  private:
@@ -82,11 +88,12 @@ class Residency final : public LowerTiers {
     std::byte* data = nullptr;
     int64_t page_bytes = 0;
     int64_t capacity = 0;  // 0 for a window
+    int64_t granted = 0;   // of those slots, the ones that the machine has had memory for
     std::vector<int32_t> slot_of{};
     std::vector<PageId> page_in{};  // of the slots ever used; -1 if free
     std::vector<int32_t> free{};
 
-    int64_t room() const { return capacity - std::ssize(page_in) + std::ssize(free); }
+    int64_t room() const { return granted - std::ssize(page_in) + std::ssize(free); }
     int32_t take(PageId page);
     void drop(PageId page);
   };
@@ -111,6 +118,8 @@ class Residency final : public LowerTiers {
 
   const CacheLayout& layout_;
   DiskTier& disk_;
+  CacheGrowth* growth_;
+  bool memory_is_short_ = false;  // in the present step
   std::vector<Track> tracks_;
   std::vector<Page> pages_;
   int64_t last_serial_ = 0;

@@ -117,8 +117,8 @@ void Scans::read_ahead() {
       if (buffer.from_disk.back())
         reads.push_back({residency_.copy_of(page).run, residency_.copy_of(page).index, target});
     }
-    buffer.filled = std::async(std::launch::async, [&disk = disk_, track = piece.track,
-                                                    reads = std::move(reads)] { disk.read(track, reads); });
+    buffer.filled = std::async(kOnAThreadIfAny, [&disk = disk_, track = piece.track,
+                                                 reads = std::move(reads)] { disk.read(track, reads); });
   }
 }
 

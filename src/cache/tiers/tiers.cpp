@@ -3,9 +3,9 @@
 namespace farspan {
 
 Tiers::Tiers(const CacheLayout& layout, const TierSizes& sizes, std::span<std::byte* const> memory,
-             DiskTier& disk)
+             DiskTier& disk, CacheGrowth* growth)
     : layout_(layout),
-      residency_(layout, sizes, memory, disk),
+      residency_(layout, sizes, memory, disk, growth),
       scans_(layout, sizes, residency_, disk),
       tables_(layout.tracks.size()) {
   for (size_t track = 0; track < layout.tracks.size(); ++track) {

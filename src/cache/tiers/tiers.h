@@ -15,9 +15,9 @@ namespace farspan {
 // Memory over a disk, as a step sees it.
 class Tiers final : public TrackReader {
  public:
-  // `memory` is by track: its slots, then its hot pages. All of these outlive it.
-  Tiers(const CacheLayout& layout, const TierSizes& sizes, std::span<std::byte* const> memory,
-        DiskTier& disk);
+  // `memory` is by track: its slots, then its hot pages. `growth` may be null. All of these outlive it.
+  Tiers(const CacheLayout& layout, const TierSizes& sizes, std::span<std::byte* const> memory, DiskTier& disk,
+        CacheGrowth* growth);
 
   // These throw PagesLost, and the first NoRoom too. The batch outlives the step.
   void begin_step(const Batch& batch);

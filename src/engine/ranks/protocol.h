@@ -32,6 +32,7 @@ enum class Call : uint8_t {
   attention_mass,
   check_tokens,
   replay,
+  advance_refresh,
   add_hook,
   remove_hook,
   stats,
@@ -49,6 +50,8 @@ FARSPAN_FIELDS(SamplingParams, temperature, top_p, top_k, min_p, seed, max_token
                logprobs, prompt_logprobs, presence_penalty, frequency_penalty, repetition_penalty)
 FARSPAN_FIELDS(Update, request, prompt_tokens_done, cached_tokens, token, logprobs, prompt_logprobs,
                finish_reason, error)
+FARSPAN_FIELDS(RefreshState, tokens, start, stored, total_tokens, replaced_tokens, files_removed,
+               bytes_removed, keys)
 FARSPAN_FIELDS(ModelInfo, model_type, vocab_size, layers, heads, max_model_len, eos_tokens, weight_bytes,
                kv_cache_dtype, kv_bytes_per_token, kv_capacity_tokens, threads, device, tensor_parallel_size,
                quantization, weight_bits)

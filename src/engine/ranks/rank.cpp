@@ -7,15 +7,16 @@
 namespace farspan {
 
 struct Rank::Order {
-  enum class Kind : uint8_t { ask, step, write_due, write_all, stop };
+  enum class Kind : uint8_t { ask, step, write_due, write_all, retire, stop };
 
   Kind kind = Kind::ask;
   Plan plan{};
   std::vector<std::string> tapped{};
   std::vector<SpanQuery> spans{};
   std::vector<TierNote> notes{};
+  std::vector<int32_t> retired{};  // a prefix that a refresh has computed
 };
-FARSPAN_FIELDS(Rank::Order, kind, plan, tapped, spans, notes)
+FARSPAN_FIELDS(Rank::Order, kind, plan, tapped, spans, notes, retired)
 FARSPAN_FIELDS(Plan, copies, batch, chunks)
 FARSPAN_FIELDS(Batch, tokens, positions, query_starts, block_table, table_width, windows)
 FARSPAN_FIELDS(WindowTable, first_rows, pages, width)
@@ -60,6 +61,7 @@ void Rank::follow() {
 void Rank::obey(const Order& order) {
   if (order.kind == Order::Kind::write_due || order.kind == Order::Kind::write_all)
     write_and_report(order.kind == Order::Kind::write_all);
+  if (order.kind == Order::Kind::retire) Runner::retire_outdated(order.retired);
   if (order.kind != Order::Kind::step) return;
   Hooks hooks;
   if (!order.tapped.empty()) hooks.add(order.tapped, [](const Tap&) { return false; });
@@ -84,6 +86,12 @@ bool Rank::run(const Plan& plan, const Reader& read, const std::function<void()>
 void Rank::write_pages(bool all) {
   if (disk() != nullptr)
     give({all ? Order::Kind::write_all : Order::Kind::write_due}, [&] { write_and_report(all); });
+}
+
+RefreshState Rank::retire_outdated(const std::vector<int32_t>& tokens) {
+  RefreshState state;
+  give({.kind = Order::Kind::retire, .retired = tokens}, [&] { state = Runner::retire_outdated(tokens); });
+  return state;
 }
 
 void Rank::write_and_report(bool all) {

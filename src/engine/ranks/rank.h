@@ -30,6 +30,7 @@ class Rank final : public Runner {
   struct Order;
 
  private:
+  RefreshState retire_outdated(const std::vector<int32_t>& tokens) override;
   // `body` is what the order means, beyond its notes.
   bool give(Order order, FunctionRef<void()> body);
   bool carry_out(const Order& order, FunctionRef<void()> body);

@@ -92,6 +92,8 @@ class RemoteService final : public Service {
     return decode<FinishReason>(listening(interrupt, on_update, Call::replay, tokens, prompt));
   }
 
+  RefreshState advance_refresh() override { return decode<RefreshState>(call(Call::advance_refresh)); }
+
   // Another thread's step may call it before rank 0 has answered, so it goes by an id of ours.
   HookId add_hook(std::span<const std::string> taps, Hook hook) override {
     std::unique_lock lock(mutex_);

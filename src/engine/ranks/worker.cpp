@@ -72,6 +72,8 @@ class Leader {
         const std::vector<Token> all = tokens();
         return encode(service_->replay(all, call.next<int64_t>(), report, callers_interrupt()));
       }
+      case Call::advance_refresh:
+        return encode(service_->advance_refresh());
       case Call::add_hook:
         add_hook(call);
         return {};

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <sys/stat.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "checkpoint/fault_guard.h"
+#include "checkpoint/safetensors.h"
+#include "core/digest.h"
+
+namespace farspan {
+
+// One file of a checkpoint. It stays open, so that a change shows whatever becomes of its name.
+class Shard {
+ public:
+  // A sample of the contents takes about so many blocks. Throws FileError.
+  Shard(std::filesystem::path path, int64_t sample_blocks);
+  Shard(const Shard&) = delete;
+  Shard& operator=(const Shard&) = delete;
+
+  const SafetensorsFile& file() const { return file_; }
+  // What the file system said of it when it was opened.
+  const std::string& identity() const { return identity_; }
+  // Of the header, and of blocks spread evenly over the tensors. A file no larger than those is read whole.
+  const Digest& sample();
+  // Throws FileError if it has been written to or cut since it was opened, and from then on.
+  void require_unchanged();
+
+  static constexpr int64_t kBlockBytes = 4096;
+
+ private:
+  struct Descriptor {
+    explicit Descriptor(int opened) : number(opened) {}
+    ~Descriptor();
+    Descriptor(const Descriptor&) = delete;
+    Descriptor& operator=(const Descriptor&) = delete;
+
+    int number;
+  };
+
+  struct stat status() const;
+  Digest read_sample() const;
+
+  std::filesystem::path path_;
+  int64_t sample_blocks_;
+  Descriptor descriptor_;
+  struct stat status_;
+  std::string identity_;
+  std::shared_ptr<const MappedFile> mapping_;
+  FaultGuard guard_;
+  SafetensorsFile file_;
+  std::optional<Digest> sample_;
+  bool changed_ = false;
+};
+
+}  // namespace farspan
