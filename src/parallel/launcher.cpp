@@ -16,6 +16,7 @@
 #include <string_view>
 #include <system_error>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "core/error.h"
@@ -52,6 +53,8 @@ constexpr auto kLocalSettings = std::to_array<std::string_view>({
     "OMPI_MCA_ras=^slurm",
     "OMPI_MCA_pml=ob1",
     "OMPI_MCA_btl=self,vader",
+    "PMIX_MCA_gds=hash",  // Its other stores take megabytes of shared memory.
+    "NCCL_SOCKET_IFNAME=lo",
 });
 
 std::string variable(std::string_view name) {
@@ -80,13 +83,32 @@ fs::path find_worker() {
       kWorker);
 }
 
-std::vector<std::string> environment_with(std::span<const std::string_view> more) {
+// It is in memory if possible, since the ranks exchange their data through files in it.
+fs::path make_private_folder() {
+  const fs::path parent = access("/dev/shm", W_OK) == 0 ? "/dev/shm" : fs::temp_directory_path();
+  std::string path = parent / "farspan-XXXXXX";
+  if (mkdtemp(path.data()) == nullptr)
+    throw std::system_error(errno, std::generic_category(), "cannot make a folder in " + parent.string());
+  return path;
+}
+
+// An mpirun that is killed leaves its files, so they go in a folder that we can remove.
+std::vector<std::string> local_settings(const fs::path& folder) {
+  std::vector<std::string> settings(kLocalSettings.begin(), kLocalSettings.end());
+  for (const char* name : {"OMPI_MCA_btl_vader_backing_directory", "PRTE_MCA_prte_tmpdir_base"})
+    settings.push_back(text("{}={}", name, folder.string()));
+  // Unlike a base, mpirun removes this folder itself, which matters if the caller is killed.
+  if (variable("OMPI_MCA_orte_tmpdir_base").empty())
+    settings.push_back("OMPI_MCA_orte_top_session_dir=" + folder.string());
+  return settings;
+}
+
+std::vector<std::string> environment_with(std::vector<std::string> settings) {
   std::vector<std::string> entries;
   for (char** entry = environ; *entry != nullptr; ++entry) entries.emplace_back(*entry);
-  for (const auto settings : {std::span<const std::string_view>(kSettings), more}) {
-    for (const std::string_view setting : settings) {
-      if (variable(setting.substr(0, setting.find('='))).empty()) entries.emplace_back(setting);
-    }
+  settings.insert(settings.end(), kSettings.begin(), kSettings.end());
+  for (const std::string& setting : settings) {
+    if (variable(setting.substr(0, setting.find('='))).empty()) entries.push_back(setting);
   }
   return entries;
 }
@@ -100,13 +122,17 @@ std::vector<char*> pointers_to(std::vector<std::string>& strings) {
 }  // namespace
 
 Launcher::Launcher(std::span<const std::string> command, int64_t ranks, const std::string& socket)
-    : output_(fdopen(memfd_create("ranks", MFD_CLOEXEC), "a+"), std::fclose) {
+    : output_(fdopen(memfd_create("ranks", MFD_CLOEXEC), "a+"), std::fclose), owner_(getpid()) {
   if (!output_) throw std::system_error(errno, std::generic_category(), "cannot keep the ranks' output");
   std::vector<std::string> arguments(command.begin(), command.end());
   if (command.empty()) arguments.emplace_back("mpirun");
   arguments.insert(arguments.end(), {"-n", std::to_string(ranks), find_worker(), socket});
+  if (command.empty()) folder_ = make_private_folder();
+  const Finally unless_started([&] {
+    if (process_ == 0) remove_folder();
+  });
   std::vector<std::string> environment =
-      environment_with(std::span(kLocalSettings).first(command.empty() ? kLocalSettings.size() : 0));
+      environment_with(command.empty() ? local_settings(folder_) : std::vector<std::string>());
 
   posix_spawn_file_actions_t files;
   posix_spawnattr_t attributes;
@@ -146,7 +172,13 @@ bool Launcher::ends_within(std::chrono::milliseconds patience) {
   return !is_running();
 }
 
+void Launcher::remove_folder() {
+  std::error_code ignored;
+  if (!folder_.empty() && getpid() == owner_) fs::remove_all(std::exchange(folder_, {}), ignored);
+}
+
 void Launcher::stop(std::chrono::milliseconds patience) {
+  const Finally clean_up([&] { remove_folder(); });
   for (const int signal : {SIGTERM, SIGKILL}) {
     if (ends_within(patience)) return;
     kill(-process_, signal);

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstdint>
 #include <cstdio>
+#include <filesystem>
 #include <memory>
 #include <span>
 #include <string>
@@ -28,9 +29,12 @@ class Launcher {
 
  private:
   bool ends_within(std::chrono::milliseconds patience);
+  void remove_folder();
 
   std::unique_ptr<std::FILE, int (*)(std::FILE*)> output_;
-  pid_t process_ = 0;  // 0 once it has ended
+  std::filesystem::path folder_;  // for the files of a launcher on this host, until it has ended
+  pid_t owner_;                   // A fork of it must leave that folder alone.
+  pid_t process_ = 0;             // 0 once it has ended
 };
 
 }  // namespace farspan

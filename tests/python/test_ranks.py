@@ -58,6 +58,12 @@ def end_soon(processes):
     return not any(map(is_running, processes))
 
 
+def shared_files(process):
+    """Those that it has mapped to write to."""
+    mappings = [line.split(maxsplit=5) for line in Path(f"/proc/{process}/maps").read_text().splitlines()]
+    return {Path(fields[5]) for fields in mappings if fields[1] == "rw-s" and fields[5].startswith("/")}
+
+
 def answer(llm, prompt=IDS):
     return llm.generate([prompt], GREEDY, use_tqdm=False)[0]
 
@@ -216,12 +222,12 @@ def test_engines_open_side_by_side_and_leave_no_process(tiny_model, monkeypatch)
 
 @pytest.mark.parametrize("busy", [False, True])
 @pytest.mark.parametrize("victim", [0, 1, 2], ids=["launcher", "rank 0", "rank 1"])
-def test_a_death_is_an_error_and_leaves_no_process(tiny_model, victim, busy, tmp_path, monkeypatch):
-    for setting in ("btl_vader_backing_directory", "orte_tmpdir_base"):
-        monkeypatch.setenv(f"OMPI_MCA_{setting}", str(tmp_path))  # a launcher that is killed leaves its files
+def test_a_death_is_an_error_and_leaves_no_process_or_file(tiny_model, victim, busy, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     before = descendants()
     with LLM(tiny_model, tensor_parallel_size=2) as llm:
         started = [process for process in descendants() if process not in before]
+        files = shared_files(started[1])
         killer = threading.Timer(0.05 if busy else 0, os.kill, [started[victim], signal.SIGKILL])
         killer.start()
         assert busy or end_soon(started)
@@ -231,6 +237,8 @@ def test_a_death_is_an_error_and_leaves_no_process(tiny_model, victim, busy, tmp
         with pytest.raises(RuntimeError, match="a rank has died"):
             llm.logits(IDS)
         assert end_soon(started)
+    assert files
+    assert [file for file in [*files, *tmp_path.iterdir()] if file.exists()] == []
 
 
 def test_the_ranks_end_with_a_script_that_has_no_guard_and_is_killed(tiny_model):
