@@ -222,6 +222,13 @@ def test_minus_one_is_no_limit(cli, tiny_model):
     assert len(json.loads(cli("run", tiny_model, "--tokens", 1, "--json", *flags).out)["token_ids"]) == 19
 
 
+def test_a_terminal_gets_a_bar(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    progress = Progress(prompt_tokens=9, requests=1, show_prefill=True, show_decode=False)
+    progress.advance(Speeds(), prompt_tokens=9, generated_tokens=0, finished=0)
+    assert "\rprefill 100%|" in capsys.readouterr().err
+
+
 def test_a_log_gets_a_plain_line_now_and_then(monkeypatch, capsys):
     clock = SimpleNamespace(monotonic=lambda: seconds)
     monkeypatch.setattr("farspan._progress.time", clock)

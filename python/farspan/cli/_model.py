@@ -3,6 +3,7 @@
 import argparse
 import os
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -56,7 +57,8 @@ def add_model_arguments(
 
 
 def hide_downloads_if_quiet(arguments: argparse.Namespace) -> None:
-    if arguments.quiet:
+    """Their bars are hidden from a log too, where every redraw would stay."""
+    if arguments.quiet or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # read when a hub name imports the library
 
 
