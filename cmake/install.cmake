@@ -3,7 +3,7 @@ set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/farspan)
 
 install(TARGETS farspan EXPORT farspan-targets)
 if(TARGET farspan-worker)
-  install(TARGETS farspan-worker)
+  install(TARGETS farspan-worker farspan-loopback LIBRARY DESTINATION ${CMAKE_INSTALL_BINDIR})
 endif()
 install(DIRECTORY include/farspan TYPE INCLUDE)
 install(EXPORT farspan-targets NAMESPACE farspan:: DESTINATION ${package_dir})

@@ -12,6 +12,11 @@ add_executable(farspan-worker src/worker/main.cpp src/worker/mpi_collectives.cpp
 target_link_libraries(farspan-worker PRIVATE farspan MPI::MPI_CXX)
 farspan_use_internals(farspan-worker)
 
+# It lies beside the worker, and is preloaded into mpirun, which has no sanitizer's runtime.
+add_library(farspan-loopback MODULE src/worker/loopback.cpp)
+set_target_properties(farspan-loopback PROPERTIES PREFIX "" COMPILE_OPTIONS "-Wall;-Wextra" LINK_OPTIONS "")
+add_dependencies(farspan-worker farspan-loopback)
+
 if(CUDAToolkit_FOUND)
   set(toolkit ${CUDAToolkit_BIN_DIR}/..)
   find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${toolkit}/include)

@@ -30,6 +30,7 @@ namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
 constexpr const char* kWorker = "farspan-worker";
+constexpr const char* kLoopbackLibrary = "farspan-loopback.so";
 constexpr int64_t kLastWords = 2000;
 
 // The user's environment counts for more than these. PRTE_ is Open MPI 5's spelling.
@@ -113,6 +114,22 @@ std::vector<std::string> environment_with(std::vector<std::string> settings) {
   return entries;
 }
 
+void append_to_list(std::vector<std::string>& environment, const std::string& name, const std::string& item) {
+  std::erase_if(environment, [&](const std::string& entry) { return entry.starts_with(name + "="); });
+  const std::string items = variable(name);
+  environment.push_back(text("{}={}{}{}", name, items, items.empty() ? "" : ":", item));
+}
+
+// The library is found through LD_LIBRARY_PATH, since a path in LD_PRELOAD cannot hold a space.
+void keep_to_loopback(std::vector<std::string>& environment, const fs::path& worker) {
+  const fs::path folder = fs::canonical(worker).parent_path();
+  require(fs::exists(folder / kLoopbackLibrary),
+          "{}, which keeps mpirun off the network, must be beside {}; install Farspan again",
+          kLoopbackLibrary, worker.string());
+  append_to_list(environment, "LD_LIBRARY_PATH", folder);
+  append_to_list(environment, "LD_PRELOAD", kLoopbackLibrary);
+}
+
 std::vector<char*> pointers_to(std::vector<std::string>& strings) {
   std::vector<char*> pointers(strings.size() + 1);
   std::ranges::transform(strings, pointers.begin(), [](std::string& string) { return string.data(); });
@@ -126,13 +143,15 @@ Launcher::Launcher(std::span<const std::string> command, int64_t ranks, const st
   if (!output_) throw std::system_error(errno, std::generic_category(), "cannot keep the ranks' output");
   std::vector<std::string> arguments(command.begin(), command.end());
   if (command.empty()) arguments.emplace_back("mpirun");
-  arguments.insert(arguments.end(), {"-n", std::to_string(ranks), find_worker(), socket});
+  const fs::path worker = find_worker();
+  arguments.insert(arguments.end(), {"-n", std::to_string(ranks), worker, socket});
   if (command.empty()) folder_ = make_private_folder();
   const Finally unless_started([&] {
     if (process_ == 0) remove_folder();
   });
   std::vector<std::string> environment =
       environment_with(command.empty() ? local_settings(folder_) : std::vector<std::string>());
+  if (command.empty()) keep_to_loopback(environment, worker);
 
   posix_spawn_file_actions_t files;
   posix_spawnattr_t attributes;

@@ -8,8 +8,8 @@
 #include "worker/mpi_collectives.h"
 
 #ifdef __SANITIZE_ADDRESS__
-// MPI keeps much of what it allocates.
-extern "C" const char* __asan_default_options() { return "detect_leaks=0"; }
+// MPI keeps much of what it allocates, and mpirun passes farspan-loopback.so on.
+extern "C" const char* __asan_default_options() { return "detect_leaks=0:verify_asan_link_order=0"; }
 #endif
 
 int main(int argc, char** argv) {

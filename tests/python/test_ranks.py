@@ -220,6 +220,25 @@ def test_engines_open_side_by_side_and_leave_no_process(tiny_model, monkeypatch)
     assert not any(map(is_running, started))
 
 
+def listening_addresses(processes):
+    """As /proc/net spells them, in words of the host's byte order."""
+    sockets = {
+        os.path.realpath(file) for process in processes for file in Path(f"/proc/{process}/fd").iterdir()
+    }
+    inodes = {name.rpartition("socket:[")[2].removesuffix("]") for name in sockets}
+    rows = [
+        line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()
+    ]
+    return {row[1].partition(":")[0] for row in rows if row[3] == "0A" and row[9] in inodes}
+
+
+def test_ranks_on_one_host_listen_on_loopback_alone(tiny_model):
+    before = descendants()
+    with LLM(tiny_model, tensor_parallel_size=2):
+        addresses = listening_addresses(set(descendants()) - set(before))
+    assert addresses - {"0" * 24 + "01000000"} == {"0100007F"}
+
+
 @pytest.mark.parametrize("busy", [False, True])
 @pytest.mark.parametrize("victim", [0, 1, 2], ids=["launcher", "rank 0", "rank 1"])
 def test_a_death_is_an_error_and_leaves_no_process_or_file(tiny_model, victim, busy, tmp_path, monkeypatch):
