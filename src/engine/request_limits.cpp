@@ -12,12 +12,6 @@ namespace {
 
 constexpr int64_t kLongestContext = std::numeric_limits<int32_t>::max();
 
-std::string yarn_option(const ModelSpec& spec, int64_t length) {
-  return text(R"(hf_overrides={{"rope_scaling": {{"rope_type": "yarn", "factor": {}.0, )"
-              R"("original_max_position_embeddings": {}{}}}}})",
-              ceil_div(length, spec.native_positions), spec.native_positions, spec.yarn_options);
-}
-
 void check_result_fits(const char* what, int64_t rows, int64_t row_bytes, const char* remedy) {
   const int64_t mebibytes = rows * row_bytes / kMebibyte;
   if (mebibytes == 0) return;  // not worth reading the system's files for
@@ -31,8 +25,8 @@ void check_result_fits(const char* what, int64_t rows, int64_t row_bytes, const 
 int64_t context_length(const EngineOptions& options, const ModelSpec& spec) {
   const int64_t length = options.max_model_len.value_or(std::min(spec.max_positions, kLongestContext));
   if (length > spec.max_positions) {
-    refuse("max_model_len is {}, but the model's length is {}; extend it with {}", length, spec.max_positions,
-           yarn_option(spec, length));
+    refuse("max_model_len is {}, but the model's length is {}; extend it with hf_overrides={}", length,
+           spec.max_positions, spec.overrides_for(length));
   }
   return length;
 }
@@ -129,9 +123,9 @@ std::string RequestLimits::how_to_allow(int64_t length) const {
   if (length <= spec_.max_positions) {
     return text("raise max_model_len, up to the model's {}", spec_.max_positions);
   }
-  return text("{}extend the model's length of {} with {}",
+  return text("{}extend the model's length of {} with hf_overrides={}",
               context_length_ < spec_.max_positions ? "raise max_model_len and " : "", spec_.max_positions,
-              yarn_option(spec_, length));
+              spec_.overrides_for(length));
 }
 
 }  // namespace farspan

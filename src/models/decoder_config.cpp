@@ -39,8 +39,7 @@ ModelSpec DecoderConfig::common_spec(const RopeConfig& rope) const {
   spec.has_experts = experts > 0;
   spec.vocab_size = vocab_size;
   spec.max_positions = rope.max_positions;
-  spec.native_positions = rope.native_positions;
-  spec.yarn_options = rope.kept_options;
+  spec.overrides_for = [rope](int64_t length) { return rope.overrides_for(length); };
   return spec;
 }
 

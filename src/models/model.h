@@ -35,9 +35,9 @@ struct ModelSpec {
   int64_t heads = 0;  // of all ranks, unlike those of `tracks`
   int64_t kv_heads = 1;
   int64_t vocab_size = 0;
-  int64_t max_positions = 0;     // RoPE scaling included
-  int64_t native_positions = 0;  // what a YaRN option would give as original_max_position_embeddings
-  std::string yarn_options;      // and what else it would repeat, as RopeConfig::kept_options
+  int64_t max_positions = 0;  // RoPE scaling included
+  // The hf_overrides, as JSON, that allow a greater length.
+  std::function<std::string(int64_t length)> overrides_for;
   std::vector<TrackSpec> tracks;
   std::vector<std::vector<TapSpec>> taps;  // of each layer, in forward order
   bool has_experts = false;                // in any layer, loaded or not

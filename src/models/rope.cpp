@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "core/error.h"
+#include "core/numbers.h"
 
 namespace farspan {
 namespace {
@@ -210,6 +211,22 @@ RopeConfig RopeConfig::read(const Config& config, const Json& options, const Jso
   }
   rope.sharpening = std::pow(yarn_growth(rope.factor, nonzero_or(options["mscale_all_dim"], 0)), 2);
   return rope;
+}
+
+std::string RopeConfig::overrides_for(int64_t length) const {
+  if (type == Type::llama3) {
+    // This type's factor does not set the length.
+    const int64_t times = ceil_div(length, max_positions);
+    return text(
+        R"({{"max_position_embeddings": {}, "rope_scaling": {{"rope_type": "llama3", "factor": {}, )"
+        R"("original_max_position_embeddings": {}, "low_freq_factor": {}, "high_freq_factor": {}}}}})",
+        stretched(max_positions, static_cast<double>(times)), factor * static_cast<double>(times),
+        original_positions, slow_turns, fast_turns);
+  }
+  const int64_t start = type == Type::linear ? original_positions : native_positions;
+  return text(R"({{"rope_scaling": {{"rope_type": "{}", "factor": {}.0, )"
+              R"("original_max_position_embeddings": {}{}}}}})",
+              type == Type::linear ? "linear" : "yarn", ceil_div(length, start), start, kept_options);
 }
 
 std::vector<float> RopeConfig::frequencies(int64_t width) const {

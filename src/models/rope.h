@@ -22,6 +22,10 @@ struct RopeConfig {
   // a difference in the last bit grows with the position.
   std::vector<float> frequencies(int64_t width) const;
 
+  // The hf_overrides, as JSON, with the smallest whole factor that allows `length`. Plain RoPE takes YaRN.
+  // The other types keep their type and options, since the model was trained with them.
+  std::string overrides_for(int64_t length) const;
+
   Type type = Type::plain;
   double theta = 10000;
   double factor = 1;

@@ -164,6 +164,21 @@ def test_attn_factor_multiplies_yarns_scale_and_is_kept_by_the_advice(folder):
     assert advice == {"rope_scaling": undone["rope_scaling"] | {"factor": 8}}
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"rope_type": "linear"}, {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4}],
+    ids=["linear", "llama3"],
+)
+def test_the_advice_keeps_the_scaling_that_a_model_was_trained_with(folder, options):
+    with edit_json(folder / "config.json") as config:
+        config["rope_parameters"].update(options | YARN)
+    with pytest.raises(ValueError, match="hf_overrides=") as refusal:
+        LLM(folder, max_model_len=8192)
+    advice = json.loads(str(refusal.value).partition("hf_overrides=")[2])
+    assert advice["rope_scaling"] == options | YARN | {"factor": 8}
+    assert logits(folder, hf_overrides=advice, max_model_len=8192) != logits(folder)
+
+
 def test_qwen3s_yarn_starts_from_its_trained_length(folder):
     with pytest.raises(ValueError, match=r'"factor": 4\.0, "original_max_position_embeddings": 32768'):
         LLM(folder, hf_overrides={"max_position_embeddings": 40960}, max_model_len=131072)
