@@ -103,7 +103,7 @@ class LLM:
         self._tokenizer_eos = self._usable_tokenizer_eos()
         log_warnings(engine)
         for_the_gpu = [name for name in GPU_KEYWORDS if getattr(options, name)]
-        if for_the_gpu and device != "cuda":
+        if for_the_gpu and options.device != "cuda":
             _log.warning("farspan: on the CPU these have no effect: %s", ", ".join(for_the_gpu))
 
     def __enter__(self) -> "LLM":

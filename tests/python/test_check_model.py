@@ -216,3 +216,15 @@ def test_a_checkpoints_own_code_is_not_run(checkpoint, check, tmp_path):
     with edit_json(folder / "config.json") as config:
         config["auto_map"] = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     check(folder)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        '{"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.7}}',
+        '{"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": true}}',
+    ],
+    ids=["attn_factor", "stale quantisation"],
+)
+def test_keys_that_transformers_reads_otherwise(tiny_model, cli, overrides):
+    assert json.loads(cli("check", tiny_model, "--hf-overrides", overrides, "--json").out)["agree"]

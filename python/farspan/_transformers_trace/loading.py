@@ -1,6 +1,7 @@
 """Opens a checkpoint in transformers, on the CPU, with none of the checkpoint's own code."""
 
 import copy
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -61,7 +62,10 @@ def load_model(folder: Path, settings: Settings, dtype: str, attention: str) -> 
     for key in ("layer_types", "mlp_layer_types"):
         if settings.get(key):
             settings[key] = settings[key][: settings["num_hidden_layers"]]
-    if settings.get("quantization_config"):
+    _fold_attn_factor(settings)
+    if (settings.get("quantization_config") or {}).get("quant_method") != "fp8":
+        settings.pop("quantization_config", None)  # The engine has found the weights to be plain floats.
+    else:
         settings["quantization_config"]["dequantize"] = True  # its FP8 kernels need a GPU
         _refuse_partial_tiles(folder)
 
@@ -82,6 +86,20 @@ def load_model(folder: Path, settings: Settings, dtype: str, attention: str) -> 
             f"it finds no tensor of the right name and shape for {unread[0]} ({len(unread)} in all)"
         )
     return model
+
+
+def _fold_attn_factor(settings: Settings) -> None:
+    """transformers ignores YaRN's `attn_factor`, so it gets the whole scale as `attention_factor`."""
+    options = _rope_options(settings)
+    for table in (options, options.get("main") or {}, options.get("compress") or {}):
+        attn_factor = table.pop("attn_factor", None)
+        if not attn_factor or table.get("attention_factor") or not table.get("factor"):
+            continue
+        growth = 0.1 * math.log(max(table["factor"], 1))
+        above, below = table.get("mscale"), table.get("mscale_all_dim")
+        scale = (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
+        is_unscaled = settings["model_type"] == "deepseek_v4" and table is options
+        table["attention_factor"] = attn_factor * (1 if is_unscaled else scale)
 
 
 def _refuse_partial_tiles(folder: Path) -> None:
