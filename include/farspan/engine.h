@@ -31,7 +31,7 @@ struct EngineOptions {
   int64_t max_num_batched_tokens = 2048;  // an upper bound; a step is also limited in time and memory
   int64_t kvcache_block_size = 128;       // tokens per page: a power of two from 16 to 4096
   bool enable_prefix_caching = true;
-  std::string kv_cache_dtype = "auto";            // or "fp8" or "int8"
+  std::string kv_cache_dtype = "auto";            // or "float16", "fp8" or "int8"
   std::optional<int64_t> kv_memory{};             // bytes; unset: sized from free memory
   std::optional<std::filesystem::path> kv_dir{};  // where the cache goes on beyond kv_memory, and lasts
   std::optional<int64_t> kv_disk{};               // bytes; unset: most of the free space
@@ -64,7 +64,8 @@ struct Update {
   // Of the prompt tokens scored in this step. Over a request they cover the prompt from its second token.
   std::vector<Logprobs> prompt_logprobs;
   FinishReason finish_reason = FinishReason::none;
-  std::string error;  // why the request failed, if it did: its cache fitted nowhere
+  std::string error;        // why the request failed, if it did
+  bool non_finite = false;  // it failed at a NaN or an infinity, and not for want of a cache
 };
 
 struct Completion {
@@ -152,7 +153,8 @@ class Engine {
   bool idle() const;
 
   // These three step until their own request is done. Other requests advance alongside, and the next call of
-  // step() returns their updates. If their own fails, they throw FileError.
+  // step() returns their updates. If their own fails, they throw FileError, or std::invalid_argument if
+  // it met a NaN or an infinity.
 
   // `on_update` streams the result; returning false from it cancels the request.
   Completion generate(std::span<const Token> prompt, const SamplingParams& params = {},

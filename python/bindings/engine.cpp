@@ -208,6 +208,7 @@ void bind_engine(nb::module_& core) {
       .def_ro("token", &Update::token)
       .def_ro("logprobs", &Update::logprobs)
       .def_ro("prompt_logprobs", &Update::prompt_logprobs)
+      .def_ro("non_finite", &Update::non_finite)
       .def_prop_ro("error", [](const Update& update) { return readable(update.error); })
       .def_prop_ro("finish_reason", &finish_reason);
 

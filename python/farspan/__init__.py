@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from farspan import _core, needle
-from farspan._generation import CacheError, Output, Piece, Stream
+from farspan._generation import CacheError, NonFiniteError, Output, Piece, RequestError, Stream
 from farspan._hooks import HookHandle
 from farspan._llm import LLM
 from farspan._progress import Speeds
@@ -15,8 +15,10 @@ __all__ = [
     "LLM",
     "CacheError",
     "HookHandle",
+    "NonFiniteError",
     "Output",
     "Piece",
+    "RequestError",
     "SamplingParams",
     "Speeds",
     "Stream",

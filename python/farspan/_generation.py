@@ -28,10 +28,18 @@ class Output(TypedDict):
     prompt_logprobs: list[Logprobs | None] | None
 
 
-class CacheError(OSError):
-    """The cache of a running request fitted nowhere. The call's other requests have run to their ends."""
+class RequestError(Exception):
+    """A running request failed. The call's other requests have run to their ends."""
 
     outputs: list[Output]
+
+
+class CacheError(RequestError, OSError):
+    """The request's cache fitted nowhere."""
+
+
+class NonFiniteError(RequestError, ValueError):
+    """The request met a NaN or an infinity."""
 
 
 def log_warnings(engine: _core.Engine) -> None:
@@ -85,6 +93,7 @@ class Reply:
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
         self.error = ""
+        self.error_type: type[RequestError] = CacheError
 
     @property
     def generated_tokens(self) -> int:
@@ -97,6 +106,7 @@ class Reply:
     def add(self, update: _core.Update) -> Piece | None:
         if update.finish_reason == "error":
             self.finish_reason, self.error = "error", update.error
+            self.error_type = NonFiniteError if update.non_finite else CacheError
             return None
         self.prompt_tokens_done = update.prompt_tokens_done
         self.cached_tokens = update.cached_tokens
@@ -186,7 +196,7 @@ class Job:
     def _raise_first_error(self) -> None:
         for index, reply in enumerate(self._replies.values()):
             if reply.error:
-                error = CacheError(
+                error = reply.error_type(
                     f"prompts[{index}]: {reply.error}" if len(self._replies) > 1 else reply.error
                 )
                 error.outputs = self.outputs()

@@ -188,7 +188,7 @@ class LLM:
         return self._engine.taps(tap_pattern("pattern", pattern))
 
     def hook(self, pattern: str | Sequence[str], fn: Hook) -> HookHandle:
-        """Calls `fn(name, array, positions)` at each matching tap. An array that it returns is a patch."""
+        """Calls `fn(name, array, positions)` at each matching tap. What it returns or edits is a patch."""
         return HookHandle(self._engine, tap_pattern("pattern", pattern), fn)
 
     @contextmanager

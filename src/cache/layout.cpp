@@ -16,7 +16,12 @@ class HeadCutter {
   RowPages cut(const TrackLayout& track) {
     const TrackSpec& spec = track.spec;
     const int64_t uncoded = track.format == CacheFormat::fp8 ? spec.uncoded_width : 0;
-    RowPages pages{.key = {}, .value_width = spec.value_width, .key_balance = spec.key_balance};
+    RowPages pages{.key = {}, .value_width = spec.value_width};
+    // A coding in groups is its model's own, whose rows are rounded exactly as its authors round them.
+    if (track.format != CacheFormat::fp8 || spec.coding.group == 0) {
+      pages.key_balance = spec.key_balance;
+      pages.value_balance = spec.value_balance;
+    }
     if (uncoded > 0) pages.key_tail = {take(DType::bf16, uncoded)};
     pages.key.codes = codes(track, spec.key_width - uncoded);
     if (!track.key_scales_last) pages.key.scales = scales(track, spec.key_width - uncoded);

@@ -48,6 +48,12 @@ class Arena {
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
 
+    // What has been taken so far is not given back.
+    void keep() {
+      block_ = arena_.block_;
+      used_ = arena_.used_;
+    }
+
    private:
     Arena& arena_;
     size_t block_;

@@ -89,6 +89,20 @@ uint8_t to_e2m1(float value) {
   return static_cast<uint8_t>(code);
 }
 
+// In both of these, only a field of all ones carries into the sign bit. The loops have no exit, so that they
+// become vector code.
+bool all_finite(std::span<const float> values) {
+  uint32_t carries = 0;
+  for (const float value : values) carries |= (std::bit_cast<uint32_t>(value) & 0x7F800000) + 0x800000;
+  return carries >> 31 == 0;
+}
+
+bool has_e4m3_nan(std::span<const std::byte> codes) {
+  uint8_t carries = 0;
+  for (const std::byte code : codes) carries |= (static_cast<uint8_t>(code) & 0x7F) + 1;
+  return carries >> 7 != 0;
+}
+
 void widen(const void* source, DType dtype, int64_t count, float* out) {
   const auto* bytes = static_cast<const uint8_t*>(source);
   switch (dtype) {

@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <span>
 
 #include "farspan/tensor.h"
 
@@ -25,6 +26,10 @@ uint16_t to_bf16(float value);
 uint16_t to_f16(float value);
 uint8_t to_e4m3(float value);
 uint8_t to_e2m1(float value);
+
+// Whether none is a NaN or an infinity.
+bool all_finite(std::span<const float> values);
+bool has_e4m3_nan(std::span<const std::byte> codes);
 
 // `count` values of any format but i32, i64 and u8, at any alignment. e8m0 takes powers of two only.
 void widen(const void* source, DType dtype, int64_t count, float* out);

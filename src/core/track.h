@@ -46,9 +46,10 @@ struct TrackSpec {
   int64_t heads = 1;
   int64_t key_width = 0;
   int64_t value_width = 0;
-  // Optional f32 [heads, key_width] of powers of two. A back end that rounds keys divides them by these
-  // first, and multiplies queries by them, so that an outlier channel does not crowd out the others.
+  // Optional f32 [heads, key_width] and [heads, value_width]; see ops/balance.h. A back end that rounds may
+  // store rows divided by these. It then multiplies queries and results by them, so no caller can tell.
   Tensor key_balance{};
+  Tensor value_balance{};  // of a value that is part of the key, the same part of the key's
 
   std::string_view name{};
   bool value_in_key = false;  // the value is the key's first channels

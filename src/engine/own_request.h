@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <span>
+#include <stdexcept>
 #include <utility>
 
 #include "engine/service.h"
@@ -24,6 +25,7 @@ class OwnRequest {
       std::optional<std::vector<Update>> updates = loop_.collect(mailbox_, interrupt);
       if (!updates) break;
       for (Update& update : *updates) {
+        if (update.non_finite) throw std::invalid_argument(update.error);
         if (update.finish_reason == FinishReason::error) throw FileError(update.error);
         const bool go_on = on_update(update);
         if (update.finish_reason != FinishReason::none) return update.finish_reason;

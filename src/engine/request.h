@@ -22,6 +22,8 @@ class Request {
   virtual void prepare(Watch& /*watch*/, const Batch& /*batch*/, int64_t /*begin*/, int64_t /*end*/) {}
   // Notes in `update` what the logits at `position` yield. If the step is abandoned, they come again.
   virtual void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) = 0;
+  // Whether a NaN or an infinity fails it.
+  virtual bool needs_finite() const { return true; }
   // Between steps: guesses at what follows its latest token, so many more or fewer than usual.
   virtual std::vector<Token> draft(int64_t /*extra*/) const { return {}; }
 };
@@ -88,6 +90,8 @@ class Replay final : public Request {
   Replay(std::span<const Token> tokens, int64_t prompt) : tokens_(tokens), prompt_(prompt) {}
 
   int64_t first_output() const override { return 0; }
+  // A trace is how a user finds where a NaN begins.
+  bool needs_finite() const override { return false; }
   void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) override;
 
  private:

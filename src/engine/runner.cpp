@@ -243,10 +243,10 @@ RefreshState Runner::retire_outdated(const std::vector<int32_t>& tokens) {
 bool Runner::run(const Plan& plan, const Reader& read, const std::function<void()>& may_stop,
                  const Watch& watch) {
   if (graphs_ && watch.is_empty() && DecodeGraphs::decodes(plan.batch)) {
-    replay(plan, read, may_stop);
+    replay(plan, read, may_stop, watch);
     return false;
   }
-  StepTaps taps(plan, watch.hooks, model_->spec(), device(), team_);
+  StepTaps taps(plan, watch, model_->spec(), device(), team_);
   std::vector<SpanProbe> probes;
   probes.reserve(watch.spans.size());
   for (const SpanQuery& query : watch.spans) probes.emplace_back(query, plan.batch, info_.layers);
@@ -258,14 +258,15 @@ bool Runner::run(const Plan& plan, const Reader& read, const std::function<void(
     running = &step;
     step.before_layer = may_stop;
     if (!watch.hooks.empty()) step.watcher = std::bind_front(&StepTaps::show_layer, &taps);
-    read_logits(plan, forward(step), read, may_stop, &taps);
+    read_logits(plan, step, forward(step), read, may_stop, watch);
     for (size_t i = 0; i < probes.size(); ++i)
       average_over_ranks(team_, probes[i].shares(), team_.leads() ? watch.shares[i] : std::span<float>());
   });
   return taps.patched_a_layer();
 }
 
-void Runner::replay(const Plan& plan, const Reader& read, const std::function<void()>& may_stop) {
+void Runner::replay(const Plan& plan, const Reader& read, const std::function<void()>& may_stop,
+                    const Watch& watch) {
   Plan padded = plan;
   padded.batch = DecodeGraphs::padded(std::move(padded.batch));
   try {
@@ -273,7 +274,7 @@ void Runner::replay(const Plan& plan, const Reader& read, const std::function<vo
       may_stop();
       const Tensor state = graphs_->run(
           padded.batch, [&] { return forward(step); }, [&] { team_.meet(); });
-      read_logits(plan, state, read, may_stop, nullptr);
+      read_logits(plan, step, state, read, may_stop, watch);
     });
   } catch (...) {
     if (team_.size() > 1) graphs_.emplace(*device());  // some ranks may have recorded what others have not
@@ -290,6 +291,7 @@ void Runner::pass(const Plan& plan, const AttentionObserver& observer, FunctionR
               .positions = ops_.integers(plan.batch.positions),
               .tracks = tracks,
               .before_layer = {},
+              .non_finite = ops_.integers(std::vector<int32_t>(plan.batch.tokens.size())),
               .start_position = excerpt_.start_position};
     if (observer) {
       for (TrackHandle& track : tracks) track.report_to(observer);
@@ -333,8 +335,10 @@ Tensor Runner::forward(Pass& pass) const {
   }
 }
 
-void Runner::read_logits(const Plan& plan, const Tensor& state, const Reader& read,
-                         const std::function<void()>& may_stop, const StepTaps* taps) {
+void Runner::read_logits(const Plan& plan, const Pass& pass, const Tensor& state, const Reader& read,
+                         const std::function<void()>& may_stop, const Watch& watch) {
+  if (watch.non_finite != nullptr) watch.non_finite->note_layers(*HostCopy(device(), pass.non_finite));
+  const StepTaps taps(plan, watch, model_->spec(), device(), team_);
   const Batch& batch = plan.batch;
   std::vector<int32_t> rows;  // of the batch, whose logits are wanted
   std::vector<size_t> chunk_of;
@@ -360,7 +364,8 @@ void Runner::read_logits(const Plan& plan, const Tensor& state, const Reader& re
     const Tensor logits =
         joined.empty() ? *own
                        : Tensor::dense(joined.data(), DType::f32, {std::ssize(slice), info_.vocab_size});
-    if (taps != nullptr) taps->show_logits(slice, logits);
+    if (watch.non_finite != nullptr) watch.non_finite->note_logits(logits, slice);
+    taps.show_logits(slice, logits);
     for (size_t i = 0; i < slice.size(); ++i) {
       read(chunk_of[first + i], batch.positions[slice[i]], std::span(logits.at<float>(i), logits.shape[1]));
     }

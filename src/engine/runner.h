@@ -97,10 +97,11 @@ class Runner {
   ModelSpec describe() const;
   std::unique_ptr<DiskTier> open_disk(const EngineOptions& options) const;
   void pass(const Plan& plan, const AttentionObserver& observer, FunctionRef<void(Pass&)> body);
-  void replay(const Plan& plan, const Reader& read, const std::function<void()>& may_stop);
+  void replay(const Plan& plan, const Reader& read, const std::function<void()>& may_stop,
+              const Watch& watch);
   Tensor forward(Pass& pass) const;
-  void read_logits(const Plan& plan, const Tensor& state, const Reader& read,
-                   const std::function<void()>& may_stop, const StepTaps* taps);
+  void read_logits(const Plan& plan, const Pass& pass, const Tensor& state, const Reader& read,
+                   const std::function<void()>& may_stop, const Watch& watch);
 
   DescriptorReserve descriptors_;
   Team& team_;

@@ -43,7 +43,8 @@ StoredBits stored_bits(const EngineOptions& options, const ModelSpec& spec) {
     // They hold most values of bfloat16 exactly, but none of a finer format.
     bits = {2 * spec.weights.bf16_values > spec.weights.common_values ? 12 : 16, 12};
   }
-  if (!packable || options.kv_cache_dtype == "fp8") bits.pages = 16;  // they are row pages
+  // Row pages have no form of 12 bits.
+  if (!packable || options.kv_cache_dtype == "fp8" || options.kv_cache_dtype == "float16") bits.pages = 16;
   return {options.quantization ? 8 : bits.weights, options.kv_cache_dtype == "int8" ? 8 : bits.pages};
 }
 
@@ -68,8 +69,10 @@ void check_options(const EngineOptions& options) {
     require(obstacle.empty(), "device is 'cuda', but {}", obstacle);
   }
   const std::string& cache = options.kv_cache_dtype;
-  require(cache == "auto" || cache == "fp8" || cache == "int8",
-          "kv_cache_dtype must be 'auto', 'fp8' or 'int8', got '{}'", cache);
+  require(cache == "auto" || cache == "float16" || cache == "fp8" || cache == "int8",
+          "kv_cache_dtype must be 'auto', 'float16', 'fp8' or 'int8', got '{}'", cache);
+  require(cache != "float16" || dtype != "float32",
+          "kv_cache_dtype 'float16' rounds, and dtype 'float32' must not; leave one of them out");
   require(options.quantization.value_or("int8") == "int8",
           "quantization must be 'int8' or unset, got '{}'; FP8 and FP4 checkpoints need none",
           options.quantization.value_or(""));
@@ -151,7 +154,7 @@ CacheFormat cache_format(const EngineOptions& options, const ModelSpec& spec) {
   if (options.dtype == "float32") return CacheFormat::float32;
   if (const int bits = stored_bits(options, spec).pages; bits < 16)
     return bits == 8 ? CacheFormat::int8 : CacheFormat::bits12;
-  return spec.prefers_fp8_cache && spec.weights.coded_bytes > 0 ? CacheFormat::fp8 : CacheFormat::bits16;
+  return CacheFormat::bits16;
 }
 
 }  // namespace farspan

@@ -107,7 +107,7 @@ bool StepLoop::step(Lock& lock, const Interrupt& interrupt) {
   return uninterrupted;
 }
 
-void StepLoop::fail(std::span<const SequenceId> sequences, const std::string& why) {
+void StepLoop::fail(std::span<const SequenceId> sequences, const std::string& why, bool non_finite) {
   for (const SequenceId id : sequences) {
     const auto node = entries_.extract(id);
     if (!node) continue;  // cancelled meanwhile
@@ -116,6 +116,7 @@ void StepLoop::fail(std::span<const SequenceId> sequences, const std::string& wh
     update.request = id;
     update.prompt_tokens_done = entry.prompt_tokens_done;
     update.finish_reason = FinishReason::error;
+    update.non_finite = non_finite;
     update.error = text("the request failed with {} of its prompt's {} tokens read, because {}",
                         entry.prompt_tokens_done, entry.prompt_length, why);
     scheduler_.remove(id);
@@ -138,6 +139,7 @@ bool StepLoop::run(const Plan& plan, const Hooks::List& hooks, Lock& lock, const
 
   std::vector<Updates> updates(entries.size(), Updates(1));
   bool patched_a_layer = false;
+  NonFiniteRows non_finite;
   const auto start = std::chrono::steady_clock::now();
   try {
     stepper_ = std::this_thread::get_id();
@@ -147,18 +149,29 @@ bool StepLoop::run(const Plan& plan, const Hooks::List& hooks, Lock& lock, const
       stepper_.reset();
       step_ended_.notify_all();
     });
-    patched_a_layer = compute(plan, entries, {hooks}, interrupt, updates);
+    patched_a_layer = compute(plan, entries, {.hooks = hooks, .non_finite = &non_finite}, interrupt, updates);
   } catch (const Interrupted&) {
     return false;
   } catch (const AllCancelled&) {
     return true;
   }
 
-  if (patched_a_layer) scheduler_.keep_private(plan);
+  std::vector<std::string> faults(entries.size());
+  for (size_t i = 0; i < entries.size(); ++i) {
+    const Chunk& chunk = plan.chunks[i];
+    const int32_t first = plan.batch.query_starts[i];
+    faults[i] = non_finite.describe_first(first, plan.batch.query_starts[i + 1] - chunk.drafts, chunk.begin);
+    if (patched_a_layer || !faults[i].empty()) scheduler_.keep_private(chunk);
+  }
   scheduler_.complete(plan, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   ++counters_.steps;
   for (size_t i = 0; i < entries.size(); ++i) {
-    if (!entries[i]->cancelled) deliver(plan.chunks[i], *entries[i], std::move(updates[i]));
+    if (entries[i]->cancelled) continue;
+    if (!faults[i].empty() && entries[i]->request->needs_finite()) {
+      fail({&plan.chunks[i].sequence, 1}, faults[i], /*non_finite=*/true);
+    } else {
+      deliver(plan.chunks[i], *entries[i], std::move(updates[i]));
+    }
   }
   return true;
 }
@@ -172,10 +185,12 @@ bool StepLoop::compute(const Plan& plan, const Entries& entries, Watch watch, co
   const auto read = [&](size_t chunk, int64_t position, std::span<const float> logits) {
     Updates& own = updates[chunk];
     const Chunk& planned = plan.chunks[chunk];
+    const int64_t token = starts[chunk] + position - planned.begin;
+    // A draft that is not finite counts as wrong. If the request then draws it, the next step fails.
+    if (watch.non_finite->has(token) && entries[chunk]->request->needs_finite()) return;
     if (const int64_t draft = position - (planned.end - planned.drafts); draft >= 0) {
       // These logits count only if the tokens drawn so far are the drafts.
-      const bool right = std::ssize(own) == draft + 1 &&
-                         own.back().token == plan.batch.tokens[starts[chunk] + position - planned.begin];
+      const bool right = std::ssize(own) == draft + 1 && own.back().token == plan.batch.tokens[token];
       if (!right || own.back().finish_reason != FinishReason::none) return;
       own.emplace_back();
     }

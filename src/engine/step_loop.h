@@ -58,7 +58,7 @@ class StepLoop {
 
   bool step(Lock& lock, const Interrupt& interrupt);
   bool run(const Plan& plan, const Hooks::List& hooks, Lock& lock, const Interrupt& interrupt);
-  void fail(std::span<const SequenceId> sequences, const std::string& why);
+  void fail(std::span<const SequenceId> sequences, const std::string& why, bool non_finite = false);
   void settle();
   bool compute(const Plan& plan, const Entries& entries, Watch watch, const Interrupt& interrupt,
                std::span<Updates> updates);

@@ -104,11 +104,14 @@ bool StepTaps::call_hooks(const std::string& name, const TapPoint& point, const 
   }
 
   const Tap tap{name, value, requests, positions, ids};
+  const bool checks = non_finite_ != nullptr && value.dtype == DType::f32;
+  const std::vector<int32_t> faulty_before = checks ? non_finite_rows(value) : std::vector<int32_t>();
   bool patched = false;
   for (const auto& entry : hooks_) {
     if (!entry->removed && entry->taps.contains(name)) patched |= entry->hook(tap);
   }
   if (patched && value.dtype == DType::i32) check_choices(tap, point);
+  if (patched && checks) non_finite_->note_patch(name, value, tokens, faulty_before);
   return patched;
 }
 

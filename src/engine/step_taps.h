@@ -3,7 +3,7 @@
 #include <span>
 #include <string>
 
-#include "engine/hooks.h"
+#include "engine/watch.h"
 #include "models/model.h"
 #include "parallel/team.h"
 #include "scheduler/scheduler.h"
@@ -14,8 +14,13 @@ namespace farspan {
 // Those of the other ranks only name the same taps.
 class StepTaps {
  public:
-  StepTaps(const Plan& plan, const Hooks::List& hooks, const ModelSpec& spec, Device* device, Team& team)
-      : plan_(plan), hooks_(hooks), spec_(spec), device_(device), team_(team) {}
+  StepTaps(const Plan& plan, const Watch& watch, const ModelSpec& spec, Device* device, Team& team)
+      : plan_(plan),
+        hooks_(watch.hooks),
+        non_finite_(watch.non_finite),
+        spec_(spec),
+        device_(device),
+        team_(team) {}
 
   void show_layer(int64_t layer, const TapPoint& point, std::span<const Tensor> parts);
   // Of some rows of the batch, on the host. Only rank 0 calls it.
@@ -31,6 +36,7 @@ class StepTaps {
 
   const Plan& plan_;
   const Hooks::List& hooks_;
+  NonFiniteRows* non_finite_;
   const ModelSpec& spec_;
   Device* device_;
   Team& team_;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/hooks.h"
+#include "engine/non_finite.h"
 
 namespace farspan {
 
@@ -20,6 +21,8 @@ struct Watch {
   Hooks::List hooks{};
   std::vector<SpanQuery> spans{};
   std::vector<std::span<float>> shares{};  // the answer to each, [tokens, layers, spans]; only on rank 0
+
+  NonFiniteRows* non_finite = nullptr;  // likewise; it has a token before that token's logits are read
 
   bool is_empty() const { return hooks.empty() && spans.empty(); }
 };

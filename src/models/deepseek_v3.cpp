@@ -22,16 +22,22 @@ constexpr Coding kFp8By128{DType::e4m3, 128};
 class Indexer {
  public:
   Indexer(const DeepSeekV3Config& c, const IndexerShape& shape, Weights& weights, const std::string& name,
-          std::vector<TrackSpec>& tracks)
-      : c_(c),
-        shape_(shape),
-        queries_(weights.matrix({weights.linear(name + ".wq_b", {shape.heads * shape.width, c.query_rank})})),
-        key_(weights.matrix({weights.linear(name + ".wk", {shape.width, c.width})})),
-        head_weights_(weights.matrix({weights.plain_linear(name + ".weights_proj", {shape.heads, c.width})})),
-        norm_weight_(weights.vector(name + ".k_norm.weight", {shape.width})),
-        norm_bias_(weights.vector(name + ".k_norm.bias", {shape.width})),
-        track_(tracks.size()) {
-    tracks.push_back({.key_width = shape.width, .name = "index keys", .coding = kFp8By128});
+          const RmsNorm& query_input, std::vector<TrackSpec>& tracks)
+      : c_(c), shape_(shape), track_(tracks.size()) {
+    const Linear queries = weights.linear(name + ".wq_b", {shape.heads * shape.width, c.query_rank});
+    key_ = weights.matrix({weights.linear(name + ".wk", {shape.width, c.width})});
+    head_weights_ = weights.matrix({weights.plain_linear(name + ".weights_proj", {shape.heads, c.width})});
+    norm_weight_ = weights.vector(name + ".k_norm.weight", {shape.width});
+    norm_bias_ = weights.vector(name + ".k_norm.bias", {shape.width});
+    Vector key_sizes(shape.width);
+    for (int64_t i = 0; i < shape.width; ++i) key_sizes[i] = std::hypot(norm_weight_[i], norm_bias_[i]);
+    balance_ = index_key_balance(weights, std::move(key_sizes), queries, query_input.weight,
+                                 {.width = shape.width, .count = c.rope_width});
+    queries_ = weights.matrix({queries}, query_input.reader());
+    tracks.push_back({.key_width = shape.width,
+                      .key_balance = view(balance_, shape.width),
+                      .name = "index keys",
+                      .coding = kFp8By128});
   }
 
   // x [T, D], r [T, R] -> i32 [T, top_k]
@@ -53,6 +59,7 @@ class Indexer {
   std::unique_ptr<Matrix> head_weights_;
   Vector norm_weight_;
   Vector norm_bias_;
+  Vector balance_;
   size_t track_;
 };
 
@@ -75,12 +82,10 @@ class LatentAttention {
         c.query_rank > 0
             ? weights.linear(name + ".q_a_proj", {c.query_rank, c.width}, c.biased)
             : weights.rows(weights.linear(name + ".q_proj", {queries, c.width}), own * query_width);
-    down_ = weights.matrix({kv_a, q_a}, {.input_balance = norm_.balance});
+    Linear q_b = q_a;
     if (c.query_rank > 0) {
       q_norm_ = RmsNorm::load(weights, name + ".q_a_layernorm", c.query_rank, kInnerEps);
-      q_up_ = weights.matrix(
-          {weights.rows(weights.linear(name + ".q_b_proj", {queries, c.query_rank}), own * query_width)},
-          {.input_balance = q_norm_.balance});
+      q_b = weights.rows(weights.linear(name + ".q_b_proj", {queries, c.query_rank}), own * query_width);
     }
     latent_norm_ = RmsNorm::load(weights, name + ".kv_a_layernorm", c.latent_width, kInnerEps);
     const int64_t per_head = c.nope_width + c.value_width;
@@ -88,6 +93,9 @@ class LatentAttention {
         weights
             .rows(weights.linear(name + ".kv_b_proj", {c.heads * per_head, c.latent_width}), own * per_head)
             .weight;
+    balance_ = row_balance(weights, kv_a, q_b, kv_b);
+    down_ = weights.matrix({kv_a, q_a}, norm_.reader());
+    if (c.query_rank > 0) q_up_ = weights.matrix({q_b}, q_norm_.reader());
     key_up_ = matrices_by_group(weights, kv_b, {.size = per_head, .end = c.nope_width}, {.transposed = true});
     value_up_ = matrices_by_group(weights, kv_b, {.size = per_head, .begin = c.nope_width});
     const Linear o = weights.linear(name + ".o_proj", {c.width, c.heads * c.value_width}, c.biased);
@@ -95,12 +103,14 @@ class LatentAttention {
 
     tracks.push_back({.key_width = row,
                       .value_width = c.latent_width,
+                      .key_balance = view(balance_, row),
+                      .value_balance = view(balance_, row).slice(1, 0, c.latent_width),
                       .name = "latent",
                       .value_in_key = true,
                       .top_k = c.indexer ? c.indexer->top_k : 0,
                       .coding = kFp8By128,
                       .uncoded_width = c.rope_width});
-    if (c.indexer) indexer_.emplace(c, *c.indexer, weights, name + ".indexer", tracks);
+    if (c.indexer) indexer_.emplace(c, *c.indexer, weights, name + ".indexer", q_norm_, tracks);
   }
 
   // x [T, D] += W_o V softmax(scale * (U' qn . c + qp . kp)) c
@@ -125,6 +135,7 @@ class LatentAttention {
     ops.rope(kp, angles, c_.rotation);
     const Tensor latent = ops.concat(latent_norm_(ops, down.slice(1, 0, c_.latent_width)), kp);  // [T, C + P]
     pass.tap({"latent"}, latent);
+    pass.check_finite(latent);
     const TrackHandle& cache = pass.tracks[track_];
     cache.append(latent);
 
@@ -139,10 +150,31 @@ class LatentAttention {
   }
 
  private:
+  // Of a cached row [C + P]. The latent is read by kv_b, and the key's RoPE channels by the queries'.
+  Vector row_balance(const Weights& weights, const Linear& kv_a, const Linear& q_b,
+                     const Weight& kv_b) const {
+    const auto rope_sizes = [&](const Linears& rows, const RmsNorm& input) {
+      return sizes_by_pair(weights.output_sizes(rows, input.weight),
+                           {.width = c_.rope_width, .rotation = c_.rotation});
+    };
+    const int64_t head_width = c_.nope_width + c_.rope_width;
+    Linears queries;
+    for (int64_t end = head_width; end <= q_b.weight.outputs() && std::ssize(queries) < kSampledHeads;
+         end += head_width)
+      queries.push_back(q_b.rows(end - c_.rope_width, end));
+    Vector balance = cache_balance(latent_norm_.weight, weights.input_weight_sizes(kv_b), c_.latent_width);
+    const Vector of_rope =
+        cache_balance(rope_sizes({kv_a.rows(c_.latent_width, kv_a.weight.outputs())}, norm_),
+                      rope_sizes(queries, c_.query_rank > 0 ? q_norm_ : norm_), c_.rope_width);
+    balance.insert(balance.end(), of_rope.begin(), of_rope.end());
+    return balance;
+  }
+
   const DeepSeekV3Config& c_;
   RmsNorm norm_;
   RmsNorm q_norm_;
   RmsNorm latent_norm_;
+  Vector balance_;
   std::unique_ptr<Matrix> down_;
   std::unique_ptr<Matrix> q_up_;
   Matrices key_up_;    // U' by head
@@ -180,6 +212,7 @@ class DeepSeekV3 final : public Model {
       pass.tap({"final_out"}, x);
       layers_[index].feed_forward.add_to(x, x, pass);
       pass.tap({"out"}, x);
+      pass.check_finite(x);
     }
     return x;
   }

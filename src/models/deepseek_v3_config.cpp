@@ -102,7 +102,6 @@ ModelSpec DeepSeekV3Config::spec() const {
     cost.values += index_queries + 2 * indexer->top_k;
   }
   ModelSpec spec = common_spec(rope);
-  spec.prefers_fp8_cache = true;
   for (int64_t layer = 0; layer < layers; ++layer) add_layer(spec, mlp_kind(layer), cost, taps);
   return spec;
 }

@@ -35,17 +35,20 @@ class LayerRope {
   float scale_;
 };
 
+RotatedChannels rotated_channels(const DeepSeekV4Config& c, int64_t width) {
+  return {width, width - c.rope_width, c.rope_width, Rotation::interleaved};
+}
+
 // Makes one entry of each group of `ratio` tokens. If groups overlap, an entry also takes from the group
 // before.
 class Compressor {
  public:
   Compressor(const DeepSeekV4Config& c, Weights& weights, const std::string& name, const TrackSpec& entries,
-             bool overlap, const RmsNorm& input, std::vector<TrackSpec>& tracks)
+             bool overlap, std::vector<TrackSpec>& tracks)
       : ratio_(entries.ratio), width_(entries.key_width), track_(tracks.size()) {
     const int64_t part = overlap ? 2 * width_ : width_;
     projection_ = weights.matrix({weights.plain_linear(name + ".kv_proj", {part, c.width}),
-                                  weights.plain_linear(name + ".gate_proj", {part, c.width})},
-                                 {.input_balance = input.balance});
+                                  weights.plain_linear(name + ".gate_proj", {part, c.width})});
     position_bias_ = weights.vector(name + ".position_bias", {ratio_, part});
     norm_ = RmsNorm::load(weights, name + ".kv_norm", width_, c.eps);
     tracks.push_back(
@@ -53,6 +56,7 @@ class Compressor {
     tracks.push_back(entries);
   }
 
+  const Vector& entry_sizes() const { return norm_.weight; }
   const TrackHandle& entries(const Pass& pass) const { return pass.tracks[track_ + 1]; }
 
   // x [T, D] -> [T, width]. Where a token ends a group: RoPE(norm(sum over tokens of softmax(gate + bias) *
@@ -60,7 +64,9 @@ class Compressor {
   Tensor operator()(const Pass& pass, const Tensor& x, const LayerRope& rope) const {
     Ops& ops = pass.ops;
     const Tensor biases = view(position_bias_).split_last(std::ssize(position_bias_) / ratio_);
-    const Tensor entry = norm_(ops, pass.tracks[track_].pool(ops.linear(x, *projection_), biases, width_));
+    const Tensor state = ops.linear(x, *projection_);
+    pass.check_finite(state);
+    const Tensor entry = norm_(ops, pass.tracks[track_].pool(state, biases, width_));
     LayerRope::turn(ops, entry, rope.angles(pass, entries(pass).group_starts()));
     return entry;
   }
@@ -79,16 +85,20 @@ class Compressor {
 class EntryIndexer {
  public:
   EntryIndexer(const DeepSeekV4Config& c, Weights& weights, const std::string& name, int64_t ratio,
-               const RmsNorm& input, std::vector<TrackSpec>& tracks)
+               const RmsNorm& query_input, std::vector<TrackSpec>& tracks)
       : shape_(c.indexer),
         keys_(
             c, weights, name,
             {.key_width = shape_.width, .name = "index keys", .ratio = ratio, .coding = {DType::e2m1x2, 32}},
-            true, input, tracks),
-        queries_(weights.matrix(
-            {weights.linear(name + ".q_b_proj", {shape_.heads * shape_.width, c.query_rank})})),
-        head_weights_(
-            weights.matrix({weights.plain_linear(name + ".scorer.weights_proj", {shape_.heads, c.width})})) {}
+            true, tracks) {
+    const Linear queries = weights.linear(name + ".q_b_proj", {shape_.heads * shape_.width, c.query_rank});
+    balance_ = index_key_balance(weights, keys_.entry_sizes(), queries, query_input.weight,
+                                 rotated_channels(c, shape_.width));
+    tracks.back().key_balance = view(balance_, shape_.width);
+    queries_ = weights.matrix({queries}, query_input.reader());
+    head_weights_ =
+        weights.matrix({weights.plain_linear(name + ".scorer.weights_proj", {shape_.heads, c.width})});
+  }
 
   // x [T, D], r [T, R] -> i32 [T, top_k]
   Tensor operator()(const Pass& pass, const Tensor& x, const Tensor& r, const LayerRope& rope,
@@ -103,6 +113,7 @@ class EntryIndexer {
  private:
   IndexerShape shape_;
   Compressor keys_;
+  Vector balance_;
   std::unique_ptr<Matrix> queries_;
   std::unique_ptr<Matrix> head_weights_;
 };
@@ -121,32 +132,14 @@ class CompressedAttention {
     const int64_t between = c.output_groups * c.output_rank;
     down_ = weights.matrix({weights.linear(name + ".q_a_proj", {c.query_rank, c.width}),
                             weights.linear(name + ".kv_proj", {c.head_width, c.width})},
-                           {.input_balance = norm_.balance});
+                           norm_.reader());
     q_norm_ = RmsNorm::load(weights, name + ".q_a_norm", c.query_rank, c.eps);
     q_up_ = weights.matrix(
         {weights.rows(weights.linear(name + ".q_b_proj", {queries, c.query_rank}), own * c.head_width)},
-        {.input_balance = q_norm_.balance});
+        q_norm_.reader());
     entry_norm_ = RmsNorm::load(weights, name + ".kv_norm", c.head_width, c.eps);
     const Vector sinks = weights.vector(name + ".sinks", {c.heads});
     sinks_.assign(sinks.begin() + own.begin, sinks.begin() + own.end);
-
-    TrackSpec entries{.key_width = c.head_width,
-                      .value_width = c.head_width,
-                      .name = "window",
-                      .value_in_key = true,
-                      .window = Window::of_last(c.window),
-                      .coding = {DType::e4m3, 64},
-                      .uncoded_width = c.rope_width};
-    tracks.push_back(entries);
-    if (kind.reach != Reach::window) {
-      const bool sparse = kind.reach == Reach::sparse;
-      entries.name = "compressed";
-      entries.window.reset();
-      entries.ratio = kind.ratio;
-      entries.top_k = sparse ? c.indexer.top_k : 0;
-      compressor_.emplace(c, weights, name + ".compressor", entries, sparse, norm_, tracks);
-      if (sparse) indexer_.emplace(c, weights, name + ".compressor.indexer", kind.ratio, norm_, tracks);
-    }
 
     // A rank has whole groups, or some columns of one.
     const int64_t group = queries / c.output_groups;
@@ -155,6 +148,32 @@ class CompressedAttention {
     const Linear by_group =
         weights.columns(weights.rows(weights.linear(name + ".o_a_proj", {between, group}), rows),
                         {begin % group, (end - 1) % group + 1});
+    const RotatedChannels rotated = rotated_channels(c, c.head_width);
+    const Vector readers = sizes_by_pair(weights.input_weight_sizes(by_group.weight), rotated);
+    const auto balance = [&](TrackSpec& track, const Vector& sizes, Vector& factors) {
+      factors = cache_balance(sizes_by_pair(sizes, rotated), readers, c.head_width);
+      track.key_balance = track.value_balance = view(factors, c.head_width);
+    };
+
+    TrackSpec entries{.key_width = c.head_width,
+                      .value_width = c.head_width,
+                      .name = "window",
+                      .value_in_key = true,
+                      .window = Window::of_last(c.window),
+                      .coding = {DType::e4m3, 64},
+                      .uncoded_width = c.rope_width};
+    balance(tracks.emplace_back(entries), entry_norm_.weight, window_balance_);
+    if (kind.reach != Reach::window) {
+      const bool sparse = kind.reach == Reach::sparse;
+      entries.name = "compressed";
+      entries.window.reset();
+      entries.ratio = kind.ratio;
+      entries.top_k = sparse ? c.indexer.top_k : 0;
+      compressor_.emplace(c, weights, name + ".compressor", entries, sparse, tracks);
+      balance(tracks.back(), compressor_->entry_sizes(), compressed_balance_);
+      if (sparse) indexer_.emplace(c, weights, name + ".compressor.indexer", kind.ratio, q_norm_, tracks);
+    }
+
     output_down_ = matrices_by_group(weights, by_group.weight, {.size = c.output_rank});
     output_up_ =
         weights.matrix({weights.columns(weights.linear(name + ".o_b_proj", {c.width, between}), rows)});
@@ -187,6 +206,7 @@ class CompressedAttention {
       const TrackHandle& entries = compressor_->entries(pass);
       const Tensor compressed = (*compressor_)(pass, normed, rope_);  // [T, Dh]
       pass.tap({.name = "compressed", .ratio = entries.spec().ratio}, compressed);
+      pass.check_finite(compressed);
       entries.append(compressed);
       entries.attend(q, scale, attended, indexer_ ? (*indexer_)(pass, normed, r, rope_, angles) : Tensor{});
     }
@@ -211,6 +231,8 @@ class CompressedAttention {
   std::unique_ptr<Matrix> down_;
   std::unique_ptr<Matrix> q_up_;
   Vector sinks_;
+  Vector window_balance_;
+  Vector compressed_balance_;
   std::optional<Compressor> compressor_;
   std::optional<EntryIndexer> indexer_;
   Matrices output_down_;  // by group of heads
@@ -298,6 +320,7 @@ class DeepSeekV4 final : public Model {
         return sum;
       });
       pass.tap({"out"}, streams);
+      pass.check_finite(streams);
     }
     return last_.read(ops, streams);
   }

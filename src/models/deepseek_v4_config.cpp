@@ -160,7 +160,6 @@ ModelSpec DeepSeekV4Config::spec() const {
   const int64_t between = output_groups * output_rank;
   const auto per_entry = static_cast<double>(2 * queries);
   ModelSpec spec = common_spec(compressed_rope);
-  spec.prefers_fp8_cache = true;
   for (const Layer& layer : schedule) {
     AttentionCost cost{
         .weights = query_rank * (width + queries) + width * (head_width + between) + queries * output_rank,

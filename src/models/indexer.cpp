@@ -1,5 +1,8 @@
 #include "models/indexer.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "core/error.h"
 #include "models/decoder_config.h"
 
@@ -16,11 +19,20 @@ IndexerShape IndexerShape::read(const Config& config, int64_t rope_width) {
   return {config.size("index_n_heads"), width, config.size("index_topk")};
 }
 
+Vector index_key_balance(const Weights& weights, Vector key_sizes, const Linear& queries,
+                         std::span<const float> input_sizes, const RotatedChannels& rotated) {
+  const Linear sample{
+      queries.weight.rows(0, std::min(queries.weight.outputs(), kSampledHeads * rotated.width))};
+  return cache_balance(sizes_by_pair(std::move(key_sizes), rotated),
+                       sizes_by_pair(weights.output_sizes({sample}, input_sizes), rotated), rotated.width);
+}
+
 Tensor choose_keys(const Pass& pass, const TrackHandle& track, const Tensor& queries, const Tensor& keys,
                    const Tensor& weights, int64_t top_k) {
   const TrackSpec& spec = track.spec();
   pass.tap({"index_q"}, queries);
   pass.tap({.name = "index_k", .ratio = spec.ratio}, keys);
+  for (const Tensor& x : {queries, keys, weights}) pass.check_finite(x);
   // The rotation changes no product. It spreads an outlier over all channels before they are rounded.
   if (track.is_coded()) {
     pass.ops.hadamard(queries);

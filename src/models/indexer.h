@@ -6,6 +6,7 @@
 
 #include "checkpoint/config.h"
 #include "models/model.h"
+#include "ops/balance.h"
 
 namespace farspan {
 
@@ -17,6 +18,11 @@ struct IndexerShape {
   int64_t width = 0;
   int64_t top_k = 0;
 };
+
+// The balance of index keys [Di], from their sizes and from the projection [Hi * Di, R] of the queries, whose
+// inputs have the given sizes.
+Vector index_key_balance(const Weights& weights, Vector key_sizes, const Linear& queries,
+                         std::span<const float> input_sizes, const RotatedChannels& rotated);
 
 // Appends keys [T, Di] to the track, and returns the rows [T, top_k] with the largest sum over heads of
 // weights [T, Hi] * relu(queries [T, Hi, Di] . key). The papers' positive factor on the weights changes no

@@ -1,9 +1,10 @@
 #include "models/layers.h"
 
+#include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "core/error.h"
-#include "models/balance.h"
 
 namespace farspan {
 namespace {
@@ -22,8 +23,7 @@ struct MlpLayers {
             weights.linear(name + ".down_proj", {shape.width, shape.inner}, shape.biased), shape.limit};
   }
   GatedMlp prepare(Weights& weights, const RmsNorm& norm, Use use) const {
-    return {weights.matrix({gate, up}, {.input_balance = norm.balance, .use = use}),
-            weights.matrix({down}, {.use = use}), limit};
+    return {weights.matrix({gate, up}, norm.reader(use)), weights.matrix({down}, {.use = use}), limit};
   }
 
   Linear gate;
@@ -62,9 +62,8 @@ std::vector<GatedMlp> load_experts(Weights& weights, const std::string& name, in
   const std::vector<Weight> down = weights.stack(name + ".down_proj", {count, shape.width, shape.inner}, own);
   experts.reserve(own.size());
   for (int64_t expert = 0; expert < own.size(); ++expert) {
-    experts.push_back(
-        {weights.matrix({Linear{gate_up[expert]}}, {.input_balance = norm.balance, .use = Use::seldom}),
-         weights.matrix({Linear{down[expert]}}, {.use = Use::seldom}), shape.limit});
+    experts.push_back({weights.matrix({Linear{gate_up[expert]}}, norm.reader(Use::seldom)),
+                       weights.matrix({Linear{down[expert]}}, {.use = Use::seldom}), shape.limit});
   }
   return experts;
 }
@@ -72,9 +71,7 @@ std::vector<GatedMlp> load_experts(Weights& weights, const std::string& name, in
 }  // namespace
 
 RmsNorm RmsNorm::load(Weights& weights, const std::string& name, int64_t width, float eps) {
-  Vector weight = weights.vector(name + ".weight", {width});
-  Vector balance = input_balance(weight);
-  return {std::move(weight), eps, std::move(balance)};
+  return {weights.vector(name + ".weight", {width}), eps};
 }
 
 FeedForward::FeedForward(const DecoderConfig& c, Weights& weights, const std::string& layer, MlpKind kind)
@@ -89,6 +86,9 @@ FeedForward::FeedForward(const DecoderConfig& c, Weights& weights, const std::st
     experts_of_token_ = weights.indices(name + ".gate.tid2eid", {c.vocab_size, routing_.top_k}, c.experts);
   } else if (kind == MlpKind::by_biased_score) {
     router_bias_ = weights.vector(name + ".gate.e_score_correction_bias", {c.experts});
+    // No result would show it: the expert would only be chosen always or never.
+    require(std::ranges::none_of(router_bias_, [](float bias) { return std::isnan(bias); }),
+            "tensor {}.gate.e_score_correction_bias holds a NaN", name);
   }
   if (c.shared_expert.inner > 0) mlp_ = load_mlp(weights, name + ".shared_experts", c.shared_expert, norm_);
   experts_ = load_experts(weights, name + ".experts", c.experts, c.expert, norm_);
@@ -102,6 +102,7 @@ void FeedForward::add_to(const Tensor& sum, const Tensor& x, const Pass& pass) c
   Routing routing;
   if (router_) {
     const Tensor logits = ops.linear(normed, *router_);  // [T, E]
+    pass.check_finite(logits);
     const Tensor table = Tensor::dense(experts_of_token_.data(), DType::i32, {std::ssize(experts_of_token_)});
     const Tensor chosen = experts_of_token_.empty()
                               ? ops.choose_experts(logits, view(router_bias_), routing_)
@@ -130,7 +131,7 @@ Vocabulary Vocabulary::load(const DecoderConfig& c, Weights& weights) {
   const Interval own = weights.share().of(c.vocab_size);
   auto head = last.matrix({one_table ? Linear{embedding.slice(0, own.begin, own.end)}
                                      : last.rows(last.plain_linear("lm_head", shape), own)},
-                          {.input_balance = norm.balance});
+                          norm.reader());
   return {embedding, std::move(norm), std::move(head)};
 }
 

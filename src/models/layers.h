@@ -19,10 +19,11 @@ struct RmsNorm {
   static RmsNorm load(Weights& weights, const std::string& name, int64_t width, float eps);
 
   Tensor operator()(Ops& ops, const Tensor& x) const { return ops.rms_norm(x, view(weight), eps); }
+  // For a matrix that reads the result, which must not outlive this.
+  MatrixOptions reader(Use use = Use::always) const { return {.input_sizes = view(weight), .use = use}; }
 
   Vector weight;
   float eps = 0;
-  Vector balance;  // for the matrices that read the result
 };
 
 // The second half of a layer: a norm, then an MLP or a mixture of experts.

@@ -128,7 +128,7 @@ ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint, con
   Weights weights = checkpoint != nullptr ? Weights(*checkpoint, nullptr, extent)
                                           : Weights(read_weight_formats(config), extent);
   ModelSpec spec = load(weights)->spec();
-  for (TrackSpec& track : spec.tracks) track.key_balance = {};
+  for (TrackSpec& track : spec.tracks) track.key_balance = track.value_balance = {};
   return spec;
 }
 

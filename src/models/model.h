@@ -41,7 +41,6 @@ struct ModelSpec {
   std::vector<TrackSpec> tracks;
   std::vector<std::vector<TapSpec>> taps;  // of each layer, in forward order
   bool has_experts = false;                // in any layer, loaded or not
-  bool prefers_fp8_cache = false;          // if its weights are quantised: that is how its authors run it
   WeightSizes weights;
 
   // For sizing a chunk; all layers together, without the output head.
@@ -73,6 +72,7 @@ struct Pass {
   Tensor positions;                     // i32 [T]
   std::span<const TrackHandle> tracks;  // in the order of ModelSpec::tracks
   std::function<void()> before_layer;   // may throw, to abandon the pass
+  Tensor non_finite;                    // i32 [T]: 0, or 1 plus the first layer that `check_finite` faults
   Watcher watcher{};
   int64_t start_position = 0;  // of a sequence's first token, for RoPE alone
   int64_t layer = 0;
@@ -84,6 +84,11 @@ struct Pass {
   template <class... Parts>
   void tap(const TapPoint& point, const Parts&... parts) const {
     if (watcher) watcher(layer, point, std::array{parts...});
+  }
+  // For a layer's output, and for each value whose NaN might not reach that: a score that only chooses, or a
+  // cached row that its own token may not read. x is [T, D] or [T, H, D].
+  void check_finite(const Tensor& x) const {
+    ops.mark_non_finite(x, static_cast<int32_t>(layer + 1), non_finite);
   }
   // [T, 2, n]; see Backend::rope_angles.
   Tensor rope_angles(const Tensor& at, const Vector& frequencies, float scale) const;

@@ -7,9 +7,9 @@
 #include <utility>
 
 #include "core/error.h"
-#include "models/balance.h"
 #include "models/head_share.h"
 #include "models/layers.h"
+#include "ops/balance.h"
 
 namespace farspan {
 namespace {
@@ -40,19 +40,26 @@ class Attention {
       q_norm_ = RmsNorm::load(weights, name + ".q_norm", c.head_width, c.eps);
       k_norm_ = RmsNorm::load(weights, name + ".k_norm", c.head_width, c.eps);
     }
-    key_balance_ = key_balance(
-        q_norm_ ? for_each_head(q_norm_->weight, heads()) : weights.output_sizes({q}, norm_.weight),
-        k_norm_ ? for_each_head(k_norm_->weight, kv_heads()) : weights.output_sizes(k, norm_.weight),
-        c.head_width);
-    qkv_ = weights.matrix(stacked({{q}, k, v}), {.input_balance = norm_.balance});
-    output_ = weights.matrix({weights.columns(o, own_.queries * c.head_width)});
+    const Linear own_o = weights.columns(o, own_.queries * c.head_width);
+    const auto sizes_of = [&](const Linears& projection, const std::optional<RmsNorm>& norm, int64_t heads) {
+      return sizes_by_pair(
+          norm ? for_each_head(norm->weight, heads) : weights.output_sizes(projection, norm_.weight),
+          {c.head_width});
+    };
+    key_balance_ =
+        cache_balance(sizes_of(k, k_norm_, kv_heads()), sizes_of({q}, q_norm_, heads()), c.head_width);
+    value_balance_ = cache_balance(weights.output_sizes(v, norm_.weight),
+                                   weights.input_weight_sizes(own_o.weight), c.head_width);
+    qkv_ = weights.matrix(stacked({{q}, k, v}), norm_.reader());
+    output_ = weights.matrix({own_o});
   }
 
   TrackSpec track() const {
     return {.heads = kv_heads(),
             .key_width = c_.head_width,
             .value_width = c_.head_width,
-            .key_balance = view(key_balance_).split_last(c_.head_width),
+            .key_balance = view(key_balance_, c_.head_width),
+            .value_balance = view(value_balance_, c_.head_width),
             .name = "keys and values"};
   }
 
@@ -96,6 +103,7 @@ class Attention {
   std::optional<RmsNorm> q_norm_;
   std::optional<RmsNorm> k_norm_;
   Vector key_balance_;
+  Vector value_balance_;
   std::unique_ptr<Matrix> qkv_;
   std::unique_ptr<Matrix> output_;
 };
@@ -128,6 +136,7 @@ class Qwen3 final : public Model {
       pass.tap({"final_out"}, x);
       layers_[index].feed_forward.add_to(x, x, pass);
       pass.tap({"out"}, x);
+      pass.check_finite(x);
     }
     return x;
   }

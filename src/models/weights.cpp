@@ -9,6 +9,7 @@
 #include "checkpoint/config.h"
 #include "core/error.h"
 #include "core/numbers.h"
+#include "ops/balance.h"
 
 namespace farspan {
 namespace {
@@ -175,9 +176,7 @@ Linears Weights::rows(const Linear& whole, const std::vector<Interval>& runs) {
   Linears parts;
   sizes_.stored_bytes -= whole.weight.bytes();
   for (const auto [begin, end] : runs) {
-    Linear& part = parts.emplace_back(Linear{whole.weight.rows(begin, end)});
-    if (!whole.bias.empty()) part.bias.assign(whole.bias.begin() + begin, whole.bias.begin() + end);
-    sizes_.stored_bytes += part.weight.bytes();
+    sizes_.stored_bytes += parts.emplace_back(whole.rows(begin, end)).weight.bytes();
   }
   return parts;
 }
@@ -191,8 +190,11 @@ Linear Weights::columns(const Linear& whole, Interval own) {
 }
 
 std::unique_ptr<Matrix> Weights::matrix(const Linears& layers, const MatrixOptions& options) {
-  MatrixSource source{
-      .parts = {}, .exact = options.exact, .transposed = options.transposed, .use = options.use};
+  MatrixSource source{.parts = {},
+                      .input_sizes = options.input_sizes,
+                      .exact = options.exact,
+                      .transposed = options.transposed,
+                      .use = options.use};
   Vector bias;
   int64_t outputs = 0;
   for (const auto& [weight, own_bias] : layers) {
@@ -211,9 +213,6 @@ std::unique_ptr<Matrix> Weights::matrix(const Linears& layers, const MatrixOptio
 
   if (!bias.empty()) bias.resize(outputs);
   source.bias = view(bias);
-  if (const std::span<const float> balance = options.input_balance; !balance.empty()) {
-    source.input_balance = Tensor::dense(balance.data(), DType::f32, {std::ssize(balance)});
-  }
   source.done_with = [checkpoint = checkpoint_](const Tensor& run) { checkpoint->release(run); };
   std::unique_ptr<Matrix> matrix = backend_->prepare(source);
   sizes_.held_bytes += matrix->bytes;
@@ -228,6 +227,10 @@ Vector Weights::output_sizes(const Linears& layers, std::span<const float> input
       sizes.push_back(backend_ != nullptr ? output_size(layer, output, input_sizes, row) : 1);
   }
   return sizes;
+}
+
+Vector Weights::input_weight_sizes(const Weight& weight) const {
+  return backend_ != nullptr ? farspan::input_weight_sizes({&weight, 1}) : Vector(weight.inputs(), 1);
 }
 
 }  // namespace farspan

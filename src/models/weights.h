@@ -21,8 +21,14 @@ inline Tensor view(const Vector& values) {
   return values.empty() ? Tensor{} : Tensor::dense(values.data(), DType::f32, {std::ssize(values)});
 }
 
+inline Tensor view(const Vector& values, int64_t width) { return view(values).split_last(width); }
+
 // A linear layer in the checkpoint.
 struct Linear {
+  Linear rows(int64_t begin, int64_t end) const {
+    return {weight.rows(begin, end), bias.empty() ? bias : Vector(bias.begin() + begin, bias.begin() + end)};
+  }
+
   Weight weight;  // [out, in]
   Vector bias{};
 };
@@ -34,9 +40,9 @@ inline Linears stacked(std::initializer_list<Linears> parts) {
   return all;
 }
 
+// See MatrixSource.
 struct MatrixOptions {
-  std::span<const float> input_balance{};
-  // See MatrixSource.
+  Tensor input_sizes{};
   bool exact = false;
   bool transposed = false;
   Use use = Use::always;
@@ -119,6 +125,8 @@ class Weights {
   std::unique_ptr<Matrix> matrix(const Linears& layers, const MatrixOptions& options = {});
   // The typical size of each output of a layer whose inputs are independent and of the given sizes.
   Vector output_sizes(const Linears& layers, std::span<const float> input_sizes) const;
+  // The size of each input's weights, over that of an ordinary input's.
+  Vector input_weight_sizes(const Weight& weight) const;
 
   // Of what has been taken so far.
   const WeightSizes& sizes() const { return sizes_; }

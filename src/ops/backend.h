@@ -19,7 +19,7 @@
 namespace farspan {
 
 // Names the rounding and the order of every sum. Raise it with any change to the bits of a result.
-constexpr int kArithmeticVersion = 3;
+constexpr int kArithmeticVersion = 4;
 
 enum class Use : uint8_t {
   always,
@@ -30,9 +30,9 @@ enum class Use : uint8_t {
 struct MatrixSource {
   std::vector<Weight> parts;  // stacked along the output
   Tensor bias{};              // optional f32 [out]
-  // Optional f32 [in] of powers of two. A back end that rounds divides the input by these and multiplies the
-  // columns by them, so that an outlier channel does not crowd out the others.
-  Tensor input_balance{};
+  // Optional f32 [in]: the typical size of each input, such as the weight of the norm before it. A back end
+  // that rounds balances the inputs better for it; see ops/balance.h.
+  Tensor input_sizes{};
   bool exact = false;       // round nothing, whatever the back end's precision: for routers
   bool transposed = false;  // there is one part, and it is [in, out]
   Use use = Use::always;
@@ -97,6 +97,8 @@ class Backend {
   virtual void hadamard(const Tensor& x) = 0;
   // x [T, H, D], in place: what would be read after storing it so.
   virtual void round_as(const Tensor& x, const Coding& coding) = 0;
+  // Sets marks[t] (i32 [T]) to `mark` if it is 0 and x[t] holds a NaN or an infinity. x is [T, H, D].
+  virtual void mark_non_finite(const Tensor& x, int32_t mark, const Tensor& marks) = 0;
   // out [T, D] += mlp(x)
   virtual void gated_mlp(const Tensor& x, const GatedMlp& mlp, const Tensor& out) = 0;
   // logits [T, E], optional bias [E]; see routing.h.
@@ -126,7 +128,7 @@ class Backend {
   // RowPages pass over a negative row, and take no values if those are part of the keys.
   virtual void write_rows(const Pages& pages, const Sequences& sequences, const Tensor& rows,
                           const Tensor& keys, const Tensor& values) = 0;
-  // The keys [T, Hkv, D] of those rows; zeros for a negative one.
+  // The keys [T, Hkv, D] of those rows; zeros for a negative one. The pages have no balance.
   virtual void read_rows(const RowPages& pages, const Sequences& sequences, const Tensor& rows,
                          const Tensor& keys) = 0;
 

@@ -59,6 +59,12 @@ void HostBackend::round_as(const Tensor& x, const Coding& coding) {
   for_each_head(x, [&](int64_t t, int64_t h) { farspan::round_as(coding, row_at(x, t, h)); });
 }
 
+void HostBackend::mark_non_finite(const Tensor& x, int32_t mark, const Tensor& marks) {
+  for_each_head(x, [&](int64_t t, int64_t h) {
+    if (*marks.at<int32_t>(t) == 0 && !all_finite(row_at(x, t, h))) *marks.at<int32_t>(t) = mark;
+  });
+}
+
 void HostBackend::choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options,
                                  const Tensor& chosen) {
   for_each(logits.shape[0], logits.shape[1] * kSlowValue, [&](int64_t t) {

@@ -17,6 +17,7 @@ class HostBackend : public Backend {
                   const Tensor& out) final;
   void hadamard(const Tensor& x) final;
   void round_as(const Tensor& x, const Coding& coding) final;
+  void mark_non_finite(const Tensor& x, int32_t mark, const Tensor& marks) final;
   void choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options,
                       const Tensor& chosen) final;
   void weigh_experts(const Tensor& logits, const RouterOptions& options, const Routing& routing) final;
@@ -28,7 +29,7 @@ class HostBackend : public Backend {
   void finish(const Partial& partial, const Tensor& sink, const Tensor& lse) final;
   void clear(const Ranking& ranking) final;
   void write_rows(const Pages& pages, const Sequences& sequences, const Tensor& rows, const Tensor& keys,
-                  const Tensor& values) final;
+                  const Tensor& values) override;
 
  protected:
   virtual void write_packed_rows(const PackedPages& pages, const Sequences& sequences, const Tensor& rows,

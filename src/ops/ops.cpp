@@ -134,6 +134,12 @@ void Ops::round_as(const Tensor& x, const Coding& coding) {
   backend_.round_as(by_head(x), coding);
 }
 
+void Ops::mark_non_finite(const Tensor& x, int32_t mark, const Tensor& marks) {
+  expect("marks", marks, {kAny}, DType::i32);
+  expect("marked rows", by_head(x), {marks.shape[0], kAny, kAny});
+  backend_.mark_non_finite(by_head(x), mark, marks);
+}
+
 Tensor Ops::zeros(const Shape& shape) {
   const Tensor out = arena_.tensor(shape);
   clear(out);

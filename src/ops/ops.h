@@ -50,6 +50,8 @@ class Ops {
   void rope(const Tensor& x, const Tensor& angles, Rotation rotation);
   void hadamard(const Tensor& x);
   void round_as(const Tensor& x, const Coding& coding);
+  // x is [T, D] or [T, H, D].
+  void mark_non_finite(const Tensor& x, int32_t mark, const Tensor& marks);
 
   Tensor zeros(const Shape& shape);
   // `add` adds this rank's part to `sum` [T, D], which it must not read. Then all ranks have the whole.

@@ -28,7 +28,8 @@ TrackSpec spec_of(const Pages& pages) {
   return {.heads = rows.key.codes.shape[2],
           .key_width = rows.key.width() + rows.key_tail.width(),
           .value_width = rows.value_width,
-          .key_balance = rows.key_balance};
+          .key_balance = rows.key_balance,
+          .value_balance = rows.value_balance};
 }
 
 float scale_for(DType codes, Scaling scaling, std::span<const float> group) {

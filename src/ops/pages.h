@@ -41,7 +41,8 @@ struct RowPages {
   Channels key_tail{};  // optional: more channels of the key
   Channels value{};     // if absent, the value is the first `value_width` channels of the key
   int64_t value_width = 0;
-  Tensor key_balance{};  // as in TrackSpec; the stored rows are not balanced
+  Tensor key_balance{};  // as in TrackSpec
+  Tensor value_balance{};
 
   int64_t page_rows() const { return key.codes.shape[1]; }
 };

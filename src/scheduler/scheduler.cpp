@@ -77,11 +77,9 @@ Plan Scheduler::plan() {
   return write_plan();
 }
 
-void Scheduler::keep_private(const Plan& plan) {
-  for (const Chunk& chunk : plan.chunks) {
-    int64_t& first = running_.at(chunk.sequence).holding.private_from;
-    first = std::min(first, chunk.begin);
-  }
+void Scheduler::keep_private(const Chunk& chunk) {
+  int64_t& first = running_.at(chunk.sequence).holding.private_from;
+  first = std::min(first, chunk.begin);
 }
 
 void Scheduler::complete(const Plan& plan, double seconds) {

@@ -65,8 +65,8 @@ class Scheduler {
   // tried.
   void set_watched(bool watched) { watched_ = watched; }
   Plan plan();
-  // Before `complete`: what the plan computes, and all that follows it, is never offered for reuse.
-  void keep_private(const Plan& plan);
+  // Before `complete`: what the chunk computes, and all that follows it, is never offered for reuse.
+  void keep_private(const Chunk& chunk);
   // Records that the latest plan ran, and how long it took.
   void complete(const Plan& plan, double seconds);
 

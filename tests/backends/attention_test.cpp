@@ -72,6 +72,19 @@ TEST_P(Attention, BalancingUndoesAnOutlierChannel) {
   EXPECT_TRUE(same_bits(attend_paged(*tuned, {one}, {.key_balance = balance}), plain));
 }
 
+TEST_P(Attention, BalancingUndoesAnOutlierAmongTheValues) {
+  const SequenceCase one = causal_case(bench, {4, 2}, 1100, 4);
+  Values expected = attend_paged(*tuned, {one});
+  const int64_t width = one.values.shape[2];
+  const Tensor balance = bench.filled({2, width}, 1);
+  *balance.at<float>(1, 9) = 256;
+  for (int64_t row = 0; row < 1100; ++row) *one.values.at<float>(row, 1, 9) *= 256;
+  const int64_t heads = one.queries.shape[1];
+  for (int64_t row = 0; row < 4 * heads; ++row)
+    expected[row * width + 9] *= row % heads < heads / 2 ? 1 : 256;
+  EXPECT_TRUE(same_bits(attend_paged(*tuned, {one}, {.value_balance = balance}), expected));
+}
+
 TEST_P(Attention, SameBitsHoweverItIsRun) {
   const Heads heads{3, 1, 16, 16};
   const SequenceCase one = causal_case(bench, heads, 2 * kSegmentKeys + 70, 140);

@@ -101,15 +101,38 @@ TEST_P(Linear, ANanReachesItsOwnRowAlone) {
     EXPECT_TRUE(i / 8 == 1 ? std::isnan(out[i]) : out[i] == clean[i]) << i;
 }
 
-TEST_P(Linear, BalancingUndoesAnOutlierChannel) {
-  const Tensor weights = bench.normal({32, 128});
-  const Tensor x = bench.normal({4, 128});
-  const Values plain = product(*tuned, {.parts = {weights}}, x);
-  const Tensor balance = bench.filled({128}, 1);
-  *balance.at<float>(5) = 1024;
-  for (int64_t row = 0; row < 32; ++row) *weights.at<float>(row, 5) /= 1024;
-  for (int64_t row = 0; row < 4; ++row) *x.at<float>(row, 5) *= 1024;
-  EXPECT_TRUE(same_bits(product(*tuned, {.parts = {weights}, .input_balance = balance}, x), plain));
+TEST_P(Linear, AChannelsScaleMayMoveBetweenInputAndWeights) {
+  for (const bool transposed : {false, true}) {
+    for (const float factor : {0x1p10F, 0x1p-10F}) {
+      const Tensor weights = transposed ? bench.normal({128, 80}) : bench.normal({80, 128});
+      const Tensor x = bench.normal({4, 128});
+      for (int64_t i = 0; i < 80; ++i)
+        *(transposed ? weights.at<float>(5, i) : weights.at<float>(i, 5)) /= factor;
+      for (int64_t row = 0; row < 4; ++row) *x.at<float>(row, 5) *= factor;
+      const MatrixSource source{.parts = {weights}, .transposed = transposed};
+      EXPECT_LT(relative_error(product(*tuned, source, x), product(*reference, source, x)), tolerance());
+    }
+  }
+}
+
+TEST_P(Linear, AMatrixThatTwelveBitsWouldHurtTakesSixteen) {
+  const Tensor ordinary = bench.normal({200, 512});
+  const Tensor spiky = bench.copy(ordinary);
+  *spiky.at<float>(150, 300) = 4000;
+  const Tensor x = bench.normal({4, 512});
+  CpuOptions options = GetParam();
+  options.arithmetic = Arithmetic::fixed16;
+  options.weight_bits = 12;
+  const auto packed = make_cpu_backend(options);
+  options.packing = Packing::at_each_use;
+  const auto unpacked = make_cpu_backend(options);
+  options.weight_bits = 16;
+  const auto sixteen = make_cpu_backend(options);
+  for (Backend* backend : {packed.get(), unpacked.get()}) {
+    EXPECT_TRUE(same_bits(product(*backend, {{spiky}}, x), product(*sixteen, {{spiky}}, x)));
+    EXPECT_FALSE(same_bits(product(*backend, {{ordinary}}, x), product(*sixteen, {{ordinary}}, x)));
+  }
+  EXPECT_GT(packed->prepare({{spiky}})->bytes, packed->prepare({{ordinary}})->bytes * 5 / 4);
 }
 
 TEST_P(Linear, AnExactMatrixIsNotRounded) {
@@ -218,12 +241,20 @@ TEST_P(WideLinear, StacksQuantisedPartsWithAnyOthers) {
   for (const std::vector<Weight>& parts : {std::vector{fp8, quantised(bench, {9, 300}, DType::e4m3)},
                                            {fp4, fp4.rows(3, 12)},
                                            {fp8.rows(0, 5), bench.normal({4, 300}), fp4}}) {
-    const MatrixSource source{
-        .parts = parts, .bias = bench.normal({30}), .input_balance = bench.filled({300}, 4)};
+    const MatrixSource source{.parts = parts, .bias = bench.normal({30})};
     const Values out = product(*tuned, source, x);
     EXPECT_LT(relative_error(out, product(*reference, source, x)), tolerance());
     EXPECT_TRUE(same_bits(product(*with_threads(1), source, x), out));
     expect_same_bits_by_rows(*tuned, source, x);
+  }
+}
+
+TEST_P(WideLinear, TheCodeForNanReachesItsOwnOutputAlone) {
+  const Weight weight = quantised(bench, {21, 300}, DType::e4m3);
+  *weight.codes.at<uint8_t>(17, 299) = 0xFF;
+  for (const int64_t rows : {1, 9}) {
+    const Values out = product(*tuned, {{weight}}, bench.normal({rows, 300}));
+    for (size_t i = 0; i < out.size(); ++i) EXPECT_EQ(std::isnan(out[i]), i % 21 == 17) << i;
   }
 }
 

@@ -45,6 +45,7 @@ struct PagingOptions {
   uint8_t unused_byte = 0xFF;   // a NaN in every float format
   std::vector<int32_t> cuts{};  // keys at which the source is cut
   Tensor key_balance{};
+  Tensor value_balance{};
 };
 
 // Writes the sequences into shuffled pages, and attends: [T, H, Dv].
@@ -56,7 +57,8 @@ Values attend_paged(AnyBackend& backend, const std::vector<SequenceCase>& cases,
   const TrackSpec spec{.heads = cases[0].keys.shape[1],
                        .key_width = query_shape[2],
                        .value_width = cases[0].values.shape[2],
-                       .key_balance = options.key_balance};
+                       .key_balance = options.key_balance,
+                       .value_balance = options.value_balance};
   int64_t width = 1;
   for (const SequenceCase& one : cases)
     width = std::max(width, ceil_div(one.keys.shape[0], options.page_rows));

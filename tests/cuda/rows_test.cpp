@@ -56,6 +56,16 @@ TEST_F(CudaActivations, ConvertRoundsAsTheHostOnAnySlice) {
   }
 }
 
+TEST_F(CudaActivations, MarksTheTokensThatAreNotFiniteOnce) {
+  const Tensor x = bench.normal({5, 3, 200});
+  *x.at<float>(1, 2, 149) = NAN;
+  *x.at<float>(2, 0, 150) = NAN;  // outside the slice
+  *x.at<float>(3, 0, 0) = *x.at<float>(3, 1, 7) = *x.at<float>(4, 1, 7) = -INFINITY;
+  const Tensor marks = bench.integers({0, 0, 0, 0, 2});
+  cuda::mark_non_finite(x.slice(2, 0, 150), 7, marks, nullptr);
+  EXPECT_TRUE(same_bytes(marks, bench.integers({0, 7, 0, 7, 2})));
+}
+
 TEST_F(CudaActivations, ConvertRepeatsAndTransposes) {
   const Tensor x = bench.normal({2, 24});
   for (const Shape& strides : {Shape{24, 0, 1}, Shape{24, 5, 1}, Shape{0, 1, 3}, Shape{1, 4, 0}}) {

@@ -7,7 +7,6 @@
 
 #include "backends/reference/reference_backend.h"
 #include "core/error.h"
-#include "models/balance.h"
 #include "models/qwen3.h"
 #include "support/refuses.h"
 #include "support/tiny_checkpoint.h"
@@ -153,26 +152,6 @@ TEST(Rope, SetsTheModelsLength) {
   EXPECT_EQ(length(R"("type": "yarn", "factor": 4, "original_max_position_embeddings": 800)"), 3200);
   EXPECT_EQ(length(R"("type": "yarn", "factor": 1e18)"), std::numeric_limits<int32_t>::max());
   EXPECT_EQ(length(R"("type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4)"), 1000);
-}
-
-TEST(Balance, LeavesOrdinaryChannelsAloneAndHalvesAnOutliersExponent) {
-  constexpr float kInfinity = std::numeric_limits<float>::infinity();
-  EXPECT_TRUE(input_balance(Vector{1, 2, 0.01F, -3, 0}).empty());
-  EXPECT_TRUE(input_balance(Vector{0, 0}).empty());
-  EXPECT_EQ(input_balance(Vector{1, -64, 1, 0, 1, kInfinity, std::nanf("")}), (Vector{1, 8, 1, 1, 1, 1, 1}));
-}
-
-TEST(Balance, UndoesAKeysOutlierInBothHalvesOfItsPair) {
-  // Four query heads and two key heads of three pairs.
-  Vector queries(24, 1);
-  Vector keys(12, 5);
-  for (const int channel : {1, 4}) {
-    keys[6 + channel] *= 64;
-    queries[12 + channel] /= 64;
-    queries[18 + channel] /= 64;
-  }
-  EXPECT_EQ(key_balance(queries, keys, 6), (Vector{1, 1, 1, 1, 1, 1, 1, 64, 1, 1, 64, 1}));
-  EXPECT_EQ(key_balance(Vector(24, 0), keys, 6), Vector(12, 1));
 }
 
 TEST(Loading, NamesTheTensorThatDisagreesWithTheConfig) {

@@ -138,7 +138,7 @@ TEST_P(Hooked, SlotsThatHeldNanLeaveNoTraceInARestoredContext) {
   Engine engine = open({.kv_memory = memory_for(256)});
   answer(engine, job);
   const HookId poison = engine.add_hook("x_normed", fill_from(0, std::numeric_limits<float>::quiet_NaN()));
-  EXPECT_TRUE(std::isnan(engine.logits(tiny_tokens(900, 1), 1)[0]));
+  EXPECT_THROW(engine.logits(tiny_tokens(900, 1), 1), std::invalid_argument);
   engine.remove_hook(poison);
   Transcript restored_rows;
   const Completion restored = with_decode_rows(engine, restored_rows);

@@ -99,12 +99,11 @@ class Call {
   void run(std::span<const AttentionTask> tasks) const {
     Arena& scratch = machine_.scratch;
     const int64_t rows = std::ranges::max(tasks, {}, &AttentionTask::rows).rows();
-    const float* factors = layout_.bits < 32 ? key_factors(machine_, spec_) : nullptr;
     auto* spaces = scratch.array<Workspace>(machine_.pool.threads());
     for (int worker = 0; worker < machine_.pool.threads(); ++worker) {
       std::construct_at(
           spaces + worker,
-          Workspace{KeyTiles(machine_, source_, layout_, factors), scratch.array<Word>(rows * query_stride_),
+          Workspace{KeyTiles(machine_, source_, layout_), scratch.array<Word>(rows * query_stride_),
                     scratch.array<float>(rows), scratch.array<KeyRange>(rows), allocate_rows(rows)});
     }
     machine_.pool.run(std::ssize(tasks), rows <= kStreamingRows ? Deal::in_runs : Deal::in_order,
@@ -138,15 +137,13 @@ class Call {
   void run_task(const AttentionTask& task, Workspace& space) const {
     const ProductKernels& kernels = machine_.products_for(source_);
     const KeyRun& run = task.run;
-    const float* factors =
-        spec_.key_balance && kernels.bits < 32 ? spec_.key_balance.at<float>(run.head) : nullptr;
     for (int64_t token = 0, row = 0; token < task.tokens; ++token) {
       for (int64_t head = task.first_head; head < task.first_head + task.heads; ++head, ++row) {
         if (token + 2 < task.tokens)
           prefetch(queries_.at<float>(run.token + token + 2, head), layout_.key_width);
-        space.query_steps[row] =
-            kernels.round_left(queries_.at<float>(run.token + token, head), layout_.key_width, factors,
-                               scale_, space.queries + row * query_stride_);
+        space.query_steps[row] = kernels.round_left(queries_.at<float>(run.token + token, head),
+                                                    layout_.key_width, balance_of(spec_.key_balance, head),
+                                                    scale_, space.queries + row * query_stride_);
       }
     }
 
@@ -193,15 +190,22 @@ class Call {
     std::fill_n(state.values, rows * state.stride, 0.0F);
   }
 
+  const float* balance_of(const Tensor& balance, int64_t query_head) const {
+    return balance ? machine_.balance_of(balance, query_head * spec_.heads / queries_.shape[1]) : nullptr;
+  }
+
+  // It spoils the segment's rows of that head.
   void fold(const AttentionTask& task, int64_t head, const SoftmaxRows& segment) const {
+    const float* balance = balance_of(spec_.value_balance, head);
     int64_t row = head - task.first_head;
     for (int64_t token = task.run.token; token < task.run.token + task.tokens; ++token, row += task.heads) {
       if (token + 4 < task.run.token + task.tokens)
         prefetch(partial_.values.at<float>(token + 4, head), layout_.value_width);
+      float* values = segment.values + row * segment.stride;
+      if (balance != nullptr) machine_.table.rows.scale(values, balance, layout_.value_width, values);
       machine_.table.rows.fold({partial_.max.at<float>(token, head), partial_.sum.at<float>(token, head),
                                 partial_.values.at<float>(token, head)},
-                               {segment.max + row, segment.sum + row, segment.values + row * segment.stride},
-                               layout_.value_width);
+                               {segment.max + row, segment.sum + row, values}, layout_.value_width);
     }
   }
 

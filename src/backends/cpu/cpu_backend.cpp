@@ -37,6 +37,7 @@ class CpuBackend final : public HostBackend {
   std::unique_ptr<Matrix> prepare(const MatrixSource& source) override {
     auto matrix = std::make_unique<cpu::PanelMatrix>(source, machine_, options_.packing);
     if (options_.packing == Packing::at_load) matrix->settle(machine_);
+    matrix->bytes = matrix->product_bytes();
     return matrix;
   }
 
@@ -94,6 +95,14 @@ class CpuBackend final : public HostBackend {
 
   int64_t page_bytes(const TrackSpec& spec, int64_t page_rows) const override {
     return cpu::page_bytes(machine_, spec, page_rows);
+  }
+  void write_rows(const Pages& pages, const Sequences& sequences, const Tensor& rows, const Tensor& keys,
+                  const Tensor& values) override {
+    const auto* plain = std::get_if<RowPages>(&pages);
+    if (plain == nullptr) return HostBackend::write_rows(pages, sequences, rows, keys, values);
+    const Arena::Scope scope(machine_.scratch);
+    HostBackend::write_rows(pages, sequences, rows, cpu::balanced(machine_, keys, plain->key_balance),
+                            cpu::balanced(machine_, values, plain->value_balance));
   }
   void read_rows(const RowPages& pages, const Sequences& sequences, const Tensor& rows,
                  const Tensor& keys) override {

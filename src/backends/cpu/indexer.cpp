@@ -94,16 +94,18 @@ void Indexer::rank(const Tensor& queries, const Tensor& weights, const Source& s
   if (tasks_.empty()) return;
 
   const ProductKernels& kernels = machine_.products_for(source);
-  const BlockLayout layout = layout_of(spec_of(source.pages), kernels);
+  const TrackSpec spec = spec_of(source.pages);
+  const BlockLayout layout = layout_of(spec, kernels);
+  const float* balance = machine_.balance_of(spec.key_balance, 0);
   const int64_t heads = queries.shape[1];
   const int64_t stride = round_up(layout.key_words(), kPadding);
   const int64_t most_tokens = std::ranges::max(tasks_, {}, &IndexerTask::tokens).tokens;
   auto* spaces = scratch.array<Workspace>(machine_.pool.threads());
   for (int worker = 0; worker < machine_.pool.threads(); ++worker) {
-    std::construct_at(spaces + worker, Workspace{KeyTiles(machine_, source, layout, nullptr),
-                                                 scratch.array<Word>(most_tokens * heads * stride),
-                                                 scratch.array<float>(most_tokens * heads),
-                                                 scratch.array<Shortlist>(most_tokens)});
+    std::construct_at(
+        spaces + worker,
+        Workspace{KeyTiles(machine_, source, layout), scratch.array<Word>(most_tokens * heads * stride),
+                  scratch.array<float>(most_tokens * heads), scratch.array<Shortlist>(most_tokens)});
     for (int64_t t = 0; t < most_tokens; ++t) {
       std::construct_at(spaces[worker].shortlists + t, scratch, ranking.rows.shape[1]);
     }
@@ -121,7 +123,7 @@ void Indexer::rank(const Tensor& queries, const Tensor& weights, const Source& s
       for (int64_t head = 0; head < heads; ++head, ++row) {
         space.factors[row] = *weights.at<float>(task.run.token + t, head) *
                              kernels.round_left(queries.at<float>(task.run.token + t, head), layout.key_width,
-                                                nullptr, 1, space.queries + row * stride);
+                                                balance, 1, space.queries + row * stride);
       }
     }
 

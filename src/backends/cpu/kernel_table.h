@@ -157,7 +157,6 @@ struct BlockPacking {
   StoredRows key{};
   StoredRows key_tail{};
   StoredRows value{};
-  const float* factors = nullptr;  // optional, for the keys
   int64_t blocks = 0;
   float* widened = nullptr;  // scratch [kBlockRows, widened_stride]
   Word* out = nullptr;
@@ -170,6 +169,17 @@ struct SoftmaxRow {
   float* values = nullptr;
 };
 
+// Sums over some groups of weights: of the square of each one's peak, and of its mean square.
+struct WeightSpread {
+  float peaks = 0;
+  float means = 0;
+
+  void operator+=(const WeightSpread& other) {
+    peaks += other.peaks;
+    means += other.means;
+  }
+};
+
 // The kernels that depend on the arithmetic. `factors` are optional, and multiply the channels before
 // rounding.
 struct ProductKernels {
@@ -177,13 +187,13 @@ struct ProductKernels {
   // A query, times `scale`, into padded `out`. Returns its step.
   float (*round_left)(const float* x, int64_t width, const float* factors, float scale, Word* out);
   RowRounder round_row;
-  // A strip from 16 rows of any float format and alignment.
+  // A strip from 16 rows of any float format and alignment. In 12 bits it adds to `spread`, if that is given.
   void (*pack_strip)(const std::byte* const* rows, DType dtype, int64_t width, const float* factors,
-                     Word* strip);
+                     Word* strip, WeightSpread* spread);
   void (*multiply_panel)(const PanelProduct& product);
   // One row of a block.
-  void (*write_row)(const BlockLayout& layout, const float* key, const float* factors, const float* value,
-                    Word* block, int64_t row);
+  void (*write_row)(const BlockLayout& layout, const float* key, const float* key_factors, const float* value,
+                    const float* value_factors, Word* block, int64_t row);
   void (*attend_tile)(const TileAttention& tile);
   // These two read row pages, in 16 or 32 bits.
   void (*pack_blocks)(const BlockPacking& packing);
@@ -207,6 +217,8 @@ struct RowKernels {
   void (*swiglu)(float* gate, const float* up, int64_t width, float limit);
   // out [m, D] = weights [m, n] x [n, D]
   void (*mix)(const Tensor& weights, const Tensor& x, const Tensor& out, bool add);
+  // out = x * factors, channel by channel. `out` may be `x`.
+  void (*scale)(const float* x, const float* factors, int64_t width, float* out);
   void (*add_scaled)(float* sum, const float* x, float factor, int64_t width);
   void (*widen)(const StoredRows& rows, int64_t row, float* out);
   void (*narrow)(const float* x, int64_t width, DType dtype, std::byte* out);

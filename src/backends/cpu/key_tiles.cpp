@@ -17,13 +17,6 @@ Word* block_of(const PackedPages& pages, const Sequences& sequences, const Block
   return reinterpret_cast<Word*>(page_of(pages, sequences, sequence, row)) + block * layout.size();
 }
 
-const float* key_factors(Machine& machine, const TrackSpec& spec) {
-  if (!spec.key_balance || machine.products.bits == 32) return nullptr;
-  auto* factors = machine.scratch.array<float>(spec.heads * spec.key_width);
-  for (int64_t i = 0; i < spec.heads * spec.key_width; ++i) factors[i] = 1 / spec.key_balance.at<float>()[i];
-  return factors;
-}
-
 StoredRows stored_rows(const Channels& channels) {
   return {.dtype = channels.codes.dtype,
           .scale_dtype = channels.scales.dtype,
@@ -56,15 +49,14 @@ bool can_stream(const Source& source, const BlockLayout& layout, int64_t queries
     return channels && !channels.scales && (dtype == DType::bf16 || dtype == DType::f16) &&
            dtype == pages->key.codes.dtype && channels.width() % kPanelColumns == 0;
   };
-  return is_plain(pages->key) && is_plain(pages->value) && !pages->key_tail && !pages->key_balance;
+  return is_plain(pages->key) && is_plain(pages->value) && !pages->key_tail;
 }
 
-KeyTiles::KeyTiles(Machine& machine, const Source& source, const BlockLayout& layout, const float* factors)
+KeyTiles::KeyTiles(Machine& machine, const Source& source, const BlockLayout& layout)
     : kernels_(machine.products_for(source)),
       source_(source),
       packed_(std::get_if<PackedPages>(&source.pages)),
-      layout_(layout),
-      factors_(factors) {
+      layout_(layout) {
   if (packed_ != nullptr) return;
   if (source.indices) used_indices_ = machine.scratch.array<int32_t>(source.indices.shape[1]);
   tile_ = machine.scratch.array<Word>(kTileBlocks * layout.size());
@@ -147,7 +139,6 @@ void KeyTiles::pack(int64_t first) {
 
   const std::byte* addresses[3][2 * kPlaces];
   BlockPacking packing{.layout = layout_,
-                       .factors = factors_ != nullptr ? factors_ + run_.head * layout_.key_width : nullptr,
                        .blocks = (end - begin) / kBlockRows,
                        .widened = widened_,
                        .out = tile_ + (begin - first) / kBlockRows * layout_.size()};

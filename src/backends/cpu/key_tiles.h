@@ -22,8 +22,6 @@ struct KeyRun {
 BlockLayout layout_of(const TrackSpec& spec, const ProductKernels& kernels);
 Word* block_of(const PackedPages& pages, const Sequences& sequences, const BlockLayout& layout,
                int64_t sequence, int64_t head, int64_t row);
-// The inverses of the key balance, from the machine's scratch: [heads, key_width], or null if none is needed.
-const float* key_factors(Machine& machine, const TrackSpec& spec);
 // A description of the channels for the kernels, without the rows.
 StoredRows stored_rows(const Channels& channels);
 
@@ -40,7 +38,7 @@ bool can_stream(const Source& source, const BlockLayout& layout, int64_t queries
 class KeyTiles {
  public:
   // Takes its memory from the machine's scratch.
-  KeyTiles(Machine& machine, const Source& source, const BlockLayout& layout, const float* factors);
+  KeyTiles(Machine& machine, const Source& source, const BlockLayout& layout);
 
   // `following` is what the same thread is likely to read next.
   void start(const KeyRun& run, const KeyRun& following);
@@ -67,7 +65,6 @@ class KeyTiles {
   const Source& source_;
   const PackedPages* packed_;
   BlockLayout layout_;
-  const float* factors_;
   KeyRun run_;
   KeyRun following_;
   Blocks blocks_{};

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <map>
-#include <vector>
-
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/kernel_table.h"
 #include "backends/cpu/thread_pool.h"
@@ -26,14 +23,16 @@ struct Machine {
     if (std::holds_alternative<PackedPages>(source.pages)) return of_pages;
     return source.exact ? table.of_bits(32) : products;
   }
+  // One head's part of a track's balance. Null if there is none, or nothing is rounded.
+  const float* balance_of(const Tensor& balance, int64_t head) const {
+    return balance && products.bits < 32 ? balance.at<float>(head) : nullptr;
+  }
 
   const KernelTable& table;
   const ProductKernels& products;  // for row pages and quantised weights
   const ProductKernels& of_weights;
   const ProductKernels& of_pages;
   ThreadPool pool;
-  // The factors that balance inputs, and their inverses. Hundreds of experts share each.
-  std::map<std::vector<float>, std::vector<float>> balances;
   Arena weights;  // one run of huge pages, in the order of packing
   Arena scratch;  // for the calling thread; empty between ops
 };

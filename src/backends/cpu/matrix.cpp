@@ -2,12 +2,19 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+
+#include "ops/balance.h"
 
 namespace farspan::cpu {
 namespace {
 
 // The checkpoint's pages are given back after about so many bytes, which bounds what loading holds twice.
 constexpr int64_t kPackingRunBytes = int64_t{32} << 20;
+
+// In 12 bits a group's error grows with its peak. The peak's square is about 9 times the mean square for
+// normal weights, and up to 256 times where one weight dwarfs its neighbours. No balance mends that.
+constexpr float kMaxSpreadOf12Bits = 40;
 
 bool are_coded_alike(const std::vector<Weight>& parts) {
   return std::ranges::all_of(parts, [&](const Weight& part) {
@@ -30,59 +37,98 @@ bool is_kept(const MatrixSource& source, Packing packing) {
 
 PanelMatrix::PanelMatrix(const MatrixSource& source, Machine& machine, Packing packing)
     : table_(machine.table),
-      kernels_(source.exact           ? machine.table.of_bits(32)
-               : is_quantised(source) ? machine.products
-                                      : machine.of_weights),
+      kernels_(source.exact           ? &machine.table.of_bits(32)
+               : is_quantised(source) ? &machine.products
+                                      : &machine.of_weights),
       parts_(source.parts),
-      coded_(kernels_.bits == 16 && !source.transposed && are_coded_alike(parts_)),
+      coded_(kernels_->bits == 16 && !source.transposed && are_coded_alike(parts_)),
       kept_(is_kept(source, packing)),
       transposed_(source.transposed),
+      input_sizes_(source.input_sizes),
       done_with_(source.done_with) {
   inputs = parts_[0].inputs();
-  for (const Weight& part : parts_) {
-    outputs += part.outputs();
-    bytes += part.bytes();
-  }
+  for (const Weight& part : parts_) outputs += part.outputs();
   if (transposed_) std::swap(inputs, outputs);
-  if (kept_) bytes = panels() * panel_words() * int64_t{sizeof(Word)};
   if (source.bias) {
     bias_.resize(panels() * kPanelColumns);
     std::copy_n(source.bias.at<float>(), outputs, bias_.begin());
   }
-  if (source.input_balance && kernels_.bits < 32 && !coded_) {
-    auto& [factors, inverses] =
-        *machine.balances
-             .try_emplace({source.input_balance.at<float>(), source.input_balance.at<float>(inputs)})
-             .first;
-    while (inverses.size() < factors.size()) inverses.push_back(1 / factors[inverses.size()]);
-    column_factors_ = factors.data();
-    input_factors_ = inverses.data();
-  }
+}
+
+int64_t PanelMatrix::product_bytes() const {
+  if (kept_) return panels() * panel_words() * int64_t{sizeof(Word)};
+  int64_t stored = 0;
+  for (const Weight& part : parts_) stored += part.bytes();
+  return stored;
 }
 
 void PanelMatrix::settle(Machine& machine) const {
-  if (!kept_ || packed_ != nullptr) return;
-  packed_ = machine.weights.array<Word>(kPanelStrips * plane_words());
-  const int64_t run = std::max<int64_t>(machine.pool.threads(), kPackingRunBytes / (bytes / panels()));
-  for (int64_t first = 0; first < panels(); first += run) {
-    machine.pool.run(std::min(run, panels() - first), Deal::in_runs, [&](int64_t task, int) {
-      pack_panel(first + task, packed_ + (first + task) * strip_words(), plane_words());
-    });
+  if (settled_) return;
+  if (coded_) {
+    mark_nan_codes(machine);
+  } else if (kernels_->bits < 32) {
+    input_factors_ = column_factors_ = matrix_balance(parts_, transposed_, input_sizes_);
+    for (float& factor : input_factors_) factor = 1 / factor;
+  }
+  if (kept_ || kernels_->bits == 12) {
+    Arena::Scope attempt(machine.weights);
+    const WeightSpread spread = pack_all(machine);
+    settled_ = !(spread.peaks > kMaxSpreadOf12Bits * spread.means);
+    if (settled_) return attempt.keep();
+    kernels_ = &machine.products;
+  }
+  if (kept_) pack_all(machine);
+  settled_ = true;
+}
 
-    int64_t offset = 0;
-    for (const Weight& part : parts_) {
-      const int64_t begin = std::max<int64_t>(0, first * kPanelColumns - offset);
-      const int64_t end = std::min(part.outputs(), (first + run) * kPanelColumns - offset);
-      if (done_with_ && !transposed_ && begin < end) done_with_(part.codes.slice(0, begin, end));
-      offset += part.outputs();
-    }
+// The kernels read E4M3's code for NaN as a number. An output that has one gets NaN for its bias instead.
+void PanelMatrix::mark_nan_codes(Machine& machine) const {
+  if (parts_[0].codes.dtype != DType::e4m3) return;
+  std::vector<float> nans(outputs);
+  machine.pool.for_each(outputs, inputs / 4, [&](int64_t output) {
+    const auto [part, index] = row_of(output);
+    if (has_e4m3_nan({part->codes.address(index), static_cast<size_t>(inputs)})) nans[output] = NAN;
+  });
+  if (all_finite(nans)) return;
+  bias_.resize(panels() * kPanelColumns);
+  for (int64_t output = 0; output < outputs; ++output) bias_[output] += nans[output];
+}
+
+// A matrix that is not kept is packed only to be measured.
+WeightSpread PanelMatrix::pack_all(Machine& machine) const {
+  std::vector<WeightSpread> spreads(panels());
+  const Arena::Scope scope(machine.scratch);
+  Word* scratch = machine.scratch.array<Word>(kept_ ? 0 : machine.pool.threads() * panel_words());
+  if (kept_) packed_ = machine.weights.array<Word>(kPanelStrips * plane_words());
+  const int64_t run =
+      std::max<int64_t>(machine.pool.threads(), kPackingRunBytes / (product_bytes() / panels()));
+  for (int64_t first = 0; first < panels(); first += run) {
+    machine.pool.run(std::min(run, panels() - first), Deal::in_runs, [&](int64_t task, int worker) {
+      const int64_t panel = first + task;
+      if (!kept_) return pack_panel(panel, scratch + worker * panel_words(), strip_words(), &spreads[panel]);
+      pack_panel(panel, packed_ + panel * strip_words(), plane_words(), &spreads[panel]);
+    });
+    if (kept_ && !transposed_ && done_with_)
+      release_outputs(first * kPanelColumns, (first + run) * kPanelColumns);
+  }
+  WeightSpread total;
+  for (const WeightSpread& spread : spreads) total += spread;
+  return total;
+}
+
+void PanelMatrix::release_outputs(int64_t begin, int64_t end) const {
+  for (const Weight& part : parts_) {
+    if (begin < part.outputs() && end > 0)
+      done_with_(part.codes.slice(0, std::max<int64_t>(begin, 0), std::min(end, part.outputs())));
+    begin -= part.outputs();
+    end -= part.outputs();
   }
 }
 
 void PanelMatrix::round_row(const float* x, const LeftRows& left, int64_t row) const {
   const RowRounder round =
-      group_channels() == kE4m3Tile ? table_.coded.round_row_for_e4m3 : kernels_.round_row;
-  round(x, inputs, input_factors_, left, row);
+      group_channels() == kE4m3Tile ? table_.coded.round_row_for_e4m3 : kernels_->round_row;
+  round(x, inputs, input_factors_.empty() ? nullptr : input_factors_.data(), left, row);
 }
 
 void PanelMatrix::multiply(int64_t panel, PanelProduct product, Word* scratch) const {
@@ -105,7 +151,7 @@ void PanelMatrix::multiply(int64_t panel, PanelProduct product, Word* scratch) c
     }
     return;
   }
-  kernels_.multiply_panel(product);
+  kernels_->multiply_panel(product);
 }
 
 // Columns past the last repeat it, and are never stored.
@@ -126,12 +172,12 @@ CodedRows PanelMatrix::coded_rows(int64_t panel, int64_t strip) const {
   return rows;
 }
 
-void PanelMatrix::pack_panel(int64_t index, Word* out, int64_t plane_stride) const {
+void PanelMatrix::pack_panel(int64_t index, Word* out, int64_t plane_stride, WeightSpread* spread) const {
   for (int64_t strip = 0; strip < kPanelStrips; ++strip, out += plane_stride) {
     if (coded_) {
       table_.coded.pack(coded_rows(index, strip), out);
     } else {
-      pack_floats(index, strip, out);
+      pack_floats(index, strip, out, spread);
     }
   }
 }
@@ -149,7 +195,7 @@ void PanelMatrix::read_strip(int64_t column, int64_t channel, int64_t width, Wid
   }
 }
 
-void PanelMatrix::pack_floats(int64_t panel, int64_t strip, Word* out) const {
+void PanelMatrix::pack_floats(int64_t panel, int64_t strip, Word* out, WeightSpread* spread) const {
   const int64_t first = panel * kPanelColumns + strip * kStripColumns;
   std::array<Row, kStripColumns> rows{};
   for (int64_t column = 0; column < kStripColumns; ++column)
@@ -169,9 +215,9 @@ void PanelMatrix::pack_floats(int64_t panel, int64_t strip, Word* out) const {
       starts[column] = in_place ? part->codes.address(index, channel)
                                 : reinterpret_cast<std::byte*>(widened[column].data());
     }
-    kernels_.pack_strip(starts.data(), in_place ? dtype : DType::f32, width,
-                        column_factors_ == nullptr ? nullptr : &column_factors_[channel], out);
-    out += strip_size(lines_of(width, kernels_.bits));
+    kernels_->pack_strip(starts.data(), in_place ? dtype : DType::f32, width,
+                         column_factors_.empty() ? nullptr : &column_factors_[channel], out, spread);
+    out += strip_size(lines_of(width, kernels_->bits));
   }
 }
 

@@ -6,6 +6,33 @@
 #include "ops/host_backend.h"
 
 namespace farspan::cpu {
+namespace {
+
+// The inverses of a balance [heads, width], in the machine's scratch. Absent if none applies.
+Tensor inverse_of(Machine& machine, const Tensor& balance) {
+  if (machine.balance_of(balance, 0) == nullptr) return {};
+  const Tensor inverses = machine.scratch.tensor(balance.shape);
+  for (int64_t head = 0; head < balance.shape[0]; ++head) {
+    std::transform(balance.at<float>(head), balance.at<float>(head, balance.shape[1]),
+                   inverses.at<float>(head), [](float factor) { return 1 / factor; });
+  }
+  return inverses;
+}
+
+}  // namespace
+
+Tensor balanced(Machine& machine, const Tensor& rows, const Tensor& balance) {
+  const Tensor factors = rows ? inverse_of(machine, balance) : Tensor{};
+  if (!factors) return rows;
+  const Tensor out = machine.scratch.tensor(rows.shape);
+  machine.pool.for_each(rows.shape[0], factors.shape.elements(), [&](int64_t token) {
+    for (int64_t head = 0; head < rows.shape[1]; ++head) {
+      machine.table.rows.scale(rows.at<float>(token, head), factors.at<float>(head), rows.shape[2],
+                               out.at<float>(token, head));
+    }
+  });
+  return out;
+}
 
 int64_t page_bytes(const Machine& machine, const TrackSpec& spec, int64_t page_rows) {
   return spec.heads * (page_rows / kBlockRows) * layout_of(spec, machine.of_pages).size() *
@@ -17,7 +44,8 @@ void write_packed_rows(Machine& machine, const PackedPages& pages, const Sequenc
   const TrackSpec& spec = pages.spec;
   const BlockLayout layout = layout_of(spec, machine.of_pages);
   const Arena::Scope scope(machine.scratch);
-  const float* factors = key_factors(machine, spec);
+  const Tensor key_factors = inverse_of(machine, spec.key_balance);
+  const Tensor value_factors = inverse_of(machine, spec.value_balance);
   // Neighbouring rows share words, so a head is one thread's.
   machine.pool.for_each(spec.heads, rows.shape[0] * (spec.key_width + spec.value_width), [&](int64_t head) {
     for_each_token(sequences, [&](int64_t sequence, int64_t token) {
@@ -26,9 +54,8 @@ void write_packed_rows(Machine& machine, const PackedPages& pages, const Sequenc
         prefetch(keys.at<float>(token + 2, head), spec.key_width);
         prefetch(values.at<float>(token + 2, head), spec.value_width);
       }
-      machine.of_pages.write_row(layout, keys.at<float>(token, head),
-                                 factors != nullptr ? factors + head * spec.key_width : nullptr,
-                                 values.at<float>(token, head),
+      machine.of_pages.write_row(layout, keys.at<float>(token, head), machine.balance_of(key_factors, head),
+                                 values.at<float>(token, head), machine.balance_of(value_factors, head),
                                  block_of(pages, sequences, layout, sequence, head, row), row % kBlockRows);
     });
   });

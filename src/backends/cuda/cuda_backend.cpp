@@ -72,6 +72,9 @@ class GpuOps final : public CudaBackend {
   }
   void hadamard(const Tensor& x) override { cuda::hadamard(x, stream()); }
   void round_as(const Tensor& x, const Coding& coding) override { cuda::round_as(x, coding, stream()); }
+  void mark_non_finite(const Tensor& x, int32_t mark, const Tensor& marks) override {
+    cuda::mark_non_finite(x, mark, marks, stream());
+  }
 
   void choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options,
                       const Tensor& chosen) override {

@@ -36,6 +36,7 @@ struct RowsInPlace {
 };
 void launch_hadamard(const RowsInPlace& rows, Stream stream);
 void launch_round_as(const RowsInPlace& rows, Number code, int group, Stream stream);
+void launch_mark_non_finite(const RowsInPlace& rows, int32_t mark, int32_t* marks, Stream stream);
 
 constexpr int kMostRoutedExperts = 16384;
 constexpr int kMostExpertGroups = 512;

@@ -132,6 +132,22 @@ struct RoundAs {
   }
 };
 
+// A thread has one value. Those of a token may race, but they all store the same mark.
+struct MarkNonFinite {
+  static constexpr int kThreads = Cover::kThreads;
+  static constexpr int kSharedBytes = 0;
+  RowsInPlace rows;
+  Cover cover;
+  int32_t mark;
+  int32_t* marks;
+
+  FARSPAN_DEVICE void run() const {
+    const auto [token, head, channel, inside] = cover.spot();
+    if (!inside || (bits_of(rows.x.at(token, head)[channel]) & 0x7F800000) != 0x7F800000) return;
+    if (marks[token] == 0) marks[token] = mark;
+  }
+};
+
 }  // namespace
 
 void launch_rope_angles(const AngleArgs& args, Stream stream) {
@@ -158,6 +174,11 @@ void launch_hadamard(const RowsInPlace& rows, Stream stream) {
 void launch_round_as(const RowsInPlace& rows, Number code, int group, Stream stream) {
   const Cover cover(rows.tokens, rows.heads, int64_t{rows.width / group} * RoundAs::kTeam);
   launch(RoundAs{rows, cover, code, group}, cover.grid(), stream);
+}
+
+void launch_mark_non_finite(const RowsInPlace& rows, int32_t mark, int32_t* marks, Stream stream) {
+  const Cover cover(rows.tokens, rows.heads, rows.width);
+  launch(MarkNonFinite{rows, cover, mark, marks}, cover.grid(), stream);
 }
 
 }  // namespace farspan::cuda

@@ -97,4 +97,8 @@ void round_as(const Tensor& x, const Coding& coding, Stream stream) {
                   stream);
 }
 
+void mark_non_finite(const Tensor& x, int32_t mark, const Tensor& marks, Stream stream) {
+  if (x.shape.elements() > 0) launch_mark_non_finite(in_place(x), mark, marks.at<int32_t>(), stream);
+}
+
 }  // namespace farspan::cuda

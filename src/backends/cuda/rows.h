@@ -18,5 +18,6 @@ void rope_angles(const Tensor& positions, const Tensor& frequencies, float scale
 void rope(const Tensor& x, const Tensor& angles, Rotation rotation, Stream stream);
 void hadamard(const Tensor& x, Stream stream);
 void round_as(const Tensor& x, const Coding& coding, Stream stream);
+void mark_non_finite(const Tensor& x, int32_t mark, const Tensor& marks, Stream stream);
 
 }  // namespace farspan::cuda

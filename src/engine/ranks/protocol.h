@@ -49,7 +49,7 @@ FARSPAN_FIELDS(EngineOptions, dtype, device, threads, max_model_len, max_num_seq
 FARSPAN_FIELDS(SamplingParams, temperature, top_p, top_k, min_p, seed, max_tokens, stop_token_ids, ignore_eos,
                logprobs, prompt_logprobs, presence_penalty, frequency_penalty, repetition_penalty)
 FARSPAN_FIELDS(Update, request, prompt_tokens_done, cached_tokens, token, logprobs, prompt_logprobs,
-               finish_reason, error)
+               finish_reason, error, non_finite)
 FARSPAN_FIELDS(RefreshState, tokens, start, stored, total_tokens, replaced_tokens, files_removed,
                bytes_removed, keys)
 FARSPAN_FIELDS(ModelInfo, model_type, vocab_size, layers, heads, max_model_len, eos_tokens, weight_bytes,

@@ -42,5 +42,6 @@ constexpr KernelTable make_table(std::string_view name, std::string_view rounds_
             write_row<Fixed8, ByteValues>, attend_tile<Fixed8, ByteValues, E>, nullptr, nullptr}},
           stream_tile,
           {round_row<E4m3Weights, 16, kE4m3Tile>, pack_coded, multiply_coded},
-          {rms_norm, rope, rope_interleaved, swiglu, mix, add_scaled, widen_row, narrow_row, fold}};
+          {rms_norm, rope, rope_interleaved, swiglu, mix, scale_channels, add_scaled, widen_row, narrow_row,
+           fold}};
 }

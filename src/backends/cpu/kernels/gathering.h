@@ -215,20 +215,14 @@ struct BlockGatherer {
   void run() const {
     const BlockLayout& layout = packing.layout;
     const bool own_values = packing.value.width > 0;
-    const bool plain_keys = packing.key_tail.width == 0 && packing.factors == nullptr &&
-                            (own_values || layout.value_width % kStripColumns == 0);
+    const bool plain_keys =
+        packing.key_tail.width == 0 && (own_values || layout.value_width % kStripColumns == 0);
     if (plain_keys && read_in_place(packing.key, Keys{*this})) {
       if (!own_values && layout.value_width > 0) read_in_place(packing.key, Values{*this, packing.key, {}});
     } else {
       widen_rows(packing.key, 0);
       if (packing.key_tail.width > 0) widen_rows(packing.key_tail, packing.key.width);
       if (!own_values && layout.value_width > 0) gather_values<A, DType::f32>(widened, layout, {}, block);
-      for (int64_t r = 0; packing.factors != nullptr && r < kBlockRows; ++r) {
-        for (int64_t at = 0; at < layout.key_width; at += kLanes) {
-          store(widened_row(r) + at,
-                load(widened_row(r) + at) * load_within(packing.factors, at, layout.key_width));
-        }
-      }
       gather_keys<A, DType::f32>(widened, layout.key_width, {}, block);
     }
     if (own_values && !read_in_place(packing.value, Values{*this, packing.value, {packing.value, index}})) {

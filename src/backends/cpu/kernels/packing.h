@@ -78,7 +78,8 @@ void round_row(const float* x, int64_t inputs, const float* factors, const LeftR
 
 // kLanes columns of a strip.
 template <DType kType>
-void pack_byte_columns(const std::byte* const* rows, int64_t width, const float* factors, Word* strip) {
+void pack_byte_columns(const std::byte* const* rows, int64_t width, const float* factors, Word* strip,
+                       WeightSpread* /*spread*/) {
   Ints squares[RotatedUnit::kVectors][kLanes];
   for (int r = 0; r < kLanes; ++r) {
     const RotatedUnit unit(ScaledRow<kType>{rows[r], width, factors}, 0);
@@ -91,13 +92,21 @@ void pack_byte_columns(const std::byte* const* rows, int64_t width, const float*
 }
 
 template <class A, DType kType>
-void pack_columns(const std::byte* const* rows, int64_t width, const float* factors, Word* strip) {
+void pack_columns(const std::byte* const* rows, int64_t width, const float* factors, Word* strip,
+                  WeightSpread* spread) {
   Floats steps = splat(1);
   if constexpr (A::kBits == 12) {
     static_assert(A::kValuePeak * A::kValuePeak * kGroupChannels <= A::kRightNorm * A::kRightNorm);
     Ints peaks[kLanes];
     for (int r = 0; r < kLanes; ++r) peaks[r] = ScaledRow<kType>{rows[r], width, factors}.peaks();
-    steps = value_step<A>(Floats(max_each(peaks)));
+    const auto peak = Floats(max_each(peaks));
+    steps = value_step<A>(peak);
+    if (spread != nullptr) {
+      Floats squares{};
+      for (int r = 0; r < kLanes; ++r) squares += ScaledRow<kType>{rows[r], width, factors}.squares();
+      spread->peaks += sum_lanes(peak * peak)[0];
+      spread->means += sum_lanes(squares)[0] / static_cast<float>(width);
+    }
     if constexpr (kType == DType::bf16) {
       // With a power of two, all but the smallest values are exact. That outweighs a step so much coarser.
       const Floats power = Floats(Ints(steps) & 0x7F800000) * 2;
@@ -133,12 +142,13 @@ constexpr auto columns_packer() {
 }
 
 template <class A>
-void pack_strip(const std::byte* const* rows, DType dtype, int64_t width, const float* factors, Word* strip) {
+void pack_strip(const std::byte* const* rows, DType dtype, int64_t width, const float* factors, Word* strip,
+                WeightSpread* spread) {
   const auto pack = dtype == DType::bf16  ? columns_packer<A, DType::bf16>()
                     : dtype == DType::f16 ? columns_packer<A, DType::f16>()
                                           : columns_packer<A, DType::f32>();
   for (int column = 0; column < kStripColumns; column += kLanes) {
-    pack(rows + column, width, factors, strip + column);
+    pack(rows + column, width, factors, strip + column, spread);
   }
 }
 
@@ -200,8 +210,8 @@ void write_value(const BlockLayout& layout, const ScaledRow<DType::f32>& value, 
 }
 
 template <class K, class V>
-void write_row(const BlockLayout& layout, const float* key, const float* factors, const float* value,
-               Word* block, int64_t row) {
-  write_key<K>(layout, {key, layout.key_width, factors}, block + row);
-  write_value<V>(layout, {value, layout.value_width, nullptr}, block, row);
+void write_row(const BlockLayout& layout, const float* key, const float* key_factors, const float* value,
+               const float* value_factors, Word* block, int64_t row) {
+  write_key<K>(layout, {key, layout.key_width, key_factors}, block + row);
+  write_value<V>(layout, {value, layout.value_width, value_factors}, block, row);
 }

@@ -70,6 +70,11 @@ inline void swiglu(float* gate, const float* up, int64_t width, float limit) {
   }
 }
 
+inline void scale_channels(const float* x, const float* factors, int64_t width, float* out) {
+  for (int64_t i = 0; i < width; i += kLanes)
+    store_within(out, i, width, load_within(x, i, width) * load_within(factors, i, width));
+}
+
 inline void add_scaled(float* sum, const float* x, float factor, int64_t width) {
   for (int64_t i = 0; i < width; i += kLanes) {
     store_within(sum, i, width, fused(load_within(x, i, width), splat(factor), load_within(sum, i, width)));

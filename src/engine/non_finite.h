@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "farspan/tensor.h"
+
+namespace farspan {
+
+// The rows of a dense f32 [n, ...] that hold a NaN or an infinity, ascending.
+std::vector<int32_t> non_finite_rows(const Tensor& value);
+
+// The tokens of one step that met a NaN or an infinity, each with the first cause that was noted. Tokens are
+// known by their index in the batch, and `tokens` gives that for each row of a value.
+class NonFiniteRows {
+ public:
+  // From Pass::non_finite, on the host.
+  void note_layers(const Tensor& marks);
+  void note_logits(const Tensor& logits, std::span<const int32_t> tokens);
+  // The hooks are not to blame for the rows that were faulty before them. Minus infinity may stand in some
+  // of a row's logits, where it bans a token.
+  void note_patch(const std::string& tap, const Tensor& value, std::span<const int32_t> tokens,
+                  std::span<const int32_t> faulty_before);
+
+  bool has(int64_t token) const { return causes_.contains(token); }
+  // What went wrong first among the tokens [begin, end), of which the first is at `position`. Empty if
+  // nothing.
+  std::string describe_first(int64_t begin, int64_t end, int64_t position) const;
+
+ private:
+  struct Cause {
+    std::string source;
+    bool is_the_model = true;
+  };
+
+  std::map<int64_t, Cause> causes_;
+};
+
+}  // namespace farspan
