@@ -114,14 +114,15 @@ class Side {
 };
 
 void run(std::span<char*> arguments) {
-  require(arguments.size() >= 7, "usage: bench_deep_tiers FOLDER KV_DIR MIB THREADS TOKENS ROUNDS DEPTH...");
-  const int threads = positive("THREADS", arguments[3]);
-  const int tokens = positive("TOKENS", arguments[4]);
-  const int rounds = positive("ROUNDS", arguments[5]);
-  Side resident(arguments[0], {.threads = threads});
-  Side tiered(arguments[0], {.threads = threads,
-                             .kv_memory = int64_t{positive("MIB", arguments[2])} << 20,
-                             .kv_dir = arguments[1]});
+  require(arguments.size() >= 8,
+          "usage: bench_deep_tiers FOLDER KV_DIR KV_CACHE_DTYPE MIB THREADS TOKENS ROUNDS DEPTH...");
+  const int tokens = positive("TOKENS", arguments[5]);
+  const int rounds = positive("ROUNDS", arguments[6]);
+  EngineOptions options{.threads = positive("THREADS", arguments[4]), .kv_cache_dtype = arguments[2]};
+  Side resident(arguments[0], options);
+  options.kv_memory = int64_t{positive("MIB", arguments[3])} << 20;
+  options.kv_dir = arguments[1];
+  Side tiered(arguments[0], options);
   const DiskTier& disk = *tiered.runner().disk();
   std::mt19937 random;
   std::vector<int32_t> context;
@@ -129,7 +130,7 @@ void run(std::span<char*> arguments) {
     while (std::ssize(context) < length)
       context.push_back(static_cast<int32_t>(random() % resident.runner().info().vocab_size));
   };
-  for (const char* depth : arguments.subspan(6)) {
+  for (const char* depth : arguments.subspan(7)) {
     grow(positive("DEPTH", depth));
     for (Side* side : {&resident, &tiered}) side->fill(context);
     nlohmann::json record{{"depth", context.size()},

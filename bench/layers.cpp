@@ -45,7 +45,7 @@ SchedulerOptions for_whole_steps(const Runner& runner, int64_t tokens) {
 class DeepSequence {
  public:
   DeepSequence(const std::filesystem::path& folder, int threads, int64_t tokens, int64_t depth)
-      : runner_(folder, {.threads = threads}),
+      : runner_(folder, {.threads = threads, .kv_cache_dtype = "fp8"}),
         scheduler_(for_whole_steps(runner_, tokens)),
         tokens_(tokens),
         depth_(depth) {

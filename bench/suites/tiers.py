@@ -157,8 +157,15 @@ def measure_deep(results: TierResults, name: str, scratch: Path, threads: int) -
         model = process.run([sys.executable, "-m", "bench.layers.weights", "fp4"], threads=threads).lines[-1]
     else:
         model = str(prepared("folder", "random-qwen3-0.6b"))
-    numbers = [case.mebibytes, threads, case.tokens, case.rounds, *case.depths]
-    lines = process.run([str(PROGRAM), model, str(scratch), *map(str, numbers)], threads=threads).lines
+    settings = [
+        "fp8" if name == "v4" else "auto",
+        case.mebibytes,
+        threads,
+        case.tokens,
+        case.rounds,
+        *case.depths,
+    ]
+    lines = process.run([str(PROGRAM), model, str(scratch), *map(str, settings)], threads=threads).lines
     results.deep[name] = list(map(json.loads, lines))
     if not all(record["same_bits"] for record in results.deep[name]):
         raise process.ChildError(f"{case.title}: the logits differ from those in memory")

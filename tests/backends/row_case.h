@@ -50,7 +50,10 @@ class Cache {
     write();
   }
 
-  void write() { make_reference_backend()->write_rows(pages, sequences(length_), all_rows(), keys, values_); }
+  void write() { write_with(*make_reference_backend()); }
+  void write_with(Backend& backend) {
+    backend.write_rows(pages, sequences(length_), all_rows(), keys, values_);
+  }
   Sequences sequences(int64_t tokens) const {
     return {bench_.integers({0, static_cast<int32_t>(tokens)}), table_};
   }

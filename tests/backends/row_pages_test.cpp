@@ -93,7 +93,7 @@ TEST_P(StoredRows, BalancingUndoesAnOutlierChannel) {
   *cache.pages.key_balance.at<float>(0, 9) = 256;
   *queries.at<float>(0, 0, 9) /= 256;
   for (int64_t row = 0; row < 50; ++row) *cache.keys.at<float>(row, 0, 9) *= 256;
-  cache.write();
+  cache.write_with(*tuned);
   EXPECT_TRUE(same_bits(attend(*tuned, queries, cache.ranges({0, 50})), plain));
 }
 

@@ -331,11 +331,11 @@ struct Hashes {
 };
 
 // By rounding_of. `make test-emulated` runs the row of NEON.
-constexpr int kStoredVersion = 3;
+constexpr int kStoredVersion = 4;
 const std::map<std::string, Hashes> kStoredHashes{
-    {"avx2", {0xDD7C345104E87500, 0x33C8E0BA12477BBE, 0xD8AC9C3D1048360C}},
-    {"avx512", {0xB92CB66A9875BC20, 0x2E1CAC102BFA6379, 0x936C572641C73528}},
-    {"baseline", {0xCEF70A3EF70873C1, 0xD077EDEED83A0FB0, 0x9621B6EA08EC03EE}},
+    {"avx2", {0xDD7C345104E87500, 0x33C8E0BA12477BBE, 0xFDF8B66F91D1E742}},
+    {"avx512", {0xB92CB66A9875BC20, 0x2E1CAC102BFA6379, 0x4D06D89735477B37}},
+    {"baseline", {0xCEF70A3EF70873C1, 0xD077EDEED83A0FB0, 0xBD15E5CF5FB33364}},
     {"neon", {0xBF303DB661458421, 0xC3EC0FC16EF39A47, 0x5353477861ABB9DD}},
 };
 

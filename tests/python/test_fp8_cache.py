@@ -105,7 +105,7 @@ def test_rounding(family, options, patch, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_v3", "deepseek_v32", "deepseek_v4"])
-def test_it_is_the_default_only_for_a_quantised_deepseek_on_the_tuned_path(family, tmp_path):
+def test_it_is_never_the_default(family, tmp_path):
     def cache_of(folder, **options):
         with LLM(folder, **options) as llm:
             return llm.info()["kv_cache_dtype"]
@@ -113,7 +113,8 @@ def test_it_is_the_default_only_for_a_quantised_deepseek_on_the_tuned_path(famil
     floats = random_checkpoint(family, tmp_path / "floats")
     quantised = quantise(floats, tmp_path / "quantised")
     assert cache_of(floats) == ("12-bit" if family == "qwen3" else "16-bit")
-    assert cache_of(quantised) == ("12-bit" if family == "qwen3" else "fp8")
+    assert cache_of(quantised) == ("12-bit" if family == "qwen3" else "16-bit")
+    assert cache_of(quantised, kv_cache_dtype="float16") == "16-bit"
     assert cache_of(quantised, dtype="float32") == "float32"
     assert cache_of(floats, kv_cache_dtype="fp8") == "fp8"
 

@@ -13,6 +13,7 @@ SPELLINGS = [
     ("dtype", "float32", ["float", "fp32", torch.float, np.float32]),
     ("device", "cpu", ["CPU", torch.device("cpu")]),
     ("kv_cache_dtype", "fp8", ["fp8_e4m3", "FP8", torch.float8_e4m3fn]),
+    ("kv_cache_dtype", "float16", ["f16", "bfloat16"]),
     ("kv_cache_dtype", "int8", ["q8_0"]),
     ("quantization", None, ["none", "None", "", False]),
     ("speculative", None, ["none", "off"]),

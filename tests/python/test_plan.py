@@ -89,7 +89,10 @@ def test_the_weights_take_the_memory_that_was_planned(plan, tmp_path, option, va
 
 
 def test_the_windows_of_v4_stay_bounded_while_its_other_tracks_grow(plan, folder_of):
-    short, long = (plan(folder_of(V4), "--context", context) for context in ("128K", "1M"))
+    assert plan(folder_of(V4))["kv_cache_dtype"] == "16-bit"
+    short, long = (
+        plan(folder_of(V4), "--context", context, "--kv-cache-dtype", "fp8") for context in ("128K", "1M")
+    )
     assert (long["context"], long["kv_cache_dtype"]) == (2**20, "fp8")
     sizes = {(track["name"], track["tokens_per_row"]): track["bytes"] for track in long["tracks"]}
     assert sizes["window", 1] == 3 * 128 * 584
@@ -147,7 +150,7 @@ def test_a_context_past_the_length(plan, folder_of):
 
 
 def test_the_table(folder_of, capsys):
-    assert main(["plan", str(folder_of(V4)), "--context", "1M"]) == 0
+    assert main(["plan", str(folder_of(V4)), "--context", "1M", "--kv-cache-dtype", "fp8"]) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert lines[0].endswith("(deepseek_v4), one sequence of 1,048,576 tokens")
     assert "compressed 1 a row per 4 tokens 146.0 MiB" in lines

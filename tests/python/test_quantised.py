@@ -87,7 +87,8 @@ def test_the_tuned_path_adds_little_to_the_rounding_of_deepseeks_cache(family, f
     floats, quantised = twins(family, tmp_path, formats, num_hidden_layers=1, **layer)
     rounded = logits_of(floats, IDS, dtype="float32", kv_cache_dtype="fp8")
     of_the_cache = np.median(relative_errors(rounded, logits_of(floats, IDS, dtype="float32")))
-    assert np.median(relative_errors(logits_of(quantised, IDS), rounded)) < of_the_cache / 4
+    tuned = logits_of(quantised, IDS, kv_cache_dtype="fp8")
+    assert np.median(relative_errors(tuned, rounded)) < of_the_cache / 4
 
 
 def test_chunks_change_no_bit(v4):

@@ -107,3 +107,16 @@ def test_a_token_keeps_the_space_that_a_text_would_lose(tmp_path):
         r"bytes:\xc3",
         "",
     ]
+
+
+def test_a_request_that_meets_a_nan_gets_a_500_and_others_go_on(server):
+    def spoil(name, array, positions):
+        array[positions == 20] = np.nan
+
+    with server.llm.hook("layers.0.out", spoil):
+        failed = server.fetch("/v1/completions", {"prompt": [1] * 30})
+        assert failed.status == 500 and "not finite" in failed.text
+        streamed = server.fetch("/v1/completions", {"prompt": [1] * 30, "stream": True})
+        assert '"error"' in streamed.text and "not finite" in streamed.text
+        assert server.fetch("/v1/completions", {"prompt": [1, 2], "max_tokens": 4}).status == 200
+    assert server.fetch("/health").status == 200
