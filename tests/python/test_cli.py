@@ -54,6 +54,13 @@ def asking(text):
     return f"<|start|>user: {text}<|end|>\n<|start|>assistant:"
 
 
+@pytest.mark.parametrize(
+    ("words", "name"), [(["caf\udce9"], "the prompt"), (["Q", "--system", "caf\udce9"], "--system")]
+)
+def test_an_argument_that_is_not_utf8_is_refused(cli, model, words, name):
+    assert f"{name} must be valid Unicode at index 3" in cli("run", model, *words, status=2).err
+
+
 def test_the_answer_goes_to_standard_output_and_the_rest_to_standard_error(cli, tmp_path):
     folder = scripted_model(tmp_path, [AB, CD, END])
     shown = cli("run", folder, "?" * 600, "--raw")

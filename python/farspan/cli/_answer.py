@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from farspan import LLM, SamplingParams, Stream
+from farspan import LLM, SamplingParams, Stream, _checks
 from farspan._sampling import recommended_sampling
 from farspan._text.windows import TooManyTokens, encode_within
 from farspan._tokenizer import Message, why_no_tokenizer
@@ -75,6 +75,9 @@ def chat_prompt(llm: LLM, arguments: argparse.Namespace, turns: Sequence[Message
         raise ValueError(
             f"{arguments.model} has no chat template; `farspan run` continues a text without one"
         )
+    # Python gives bytes that are not UTF-8 as surrogates, which a message would turn into U+FFFD.
+    _checks.optional(_checks.text, "--system", arguments.system)
+    _checks.text("the prompt", turns[-1]["content"])
     system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     thinking: dict[str, bool] = {} if arguments.think is None else {"enable_thinking": arguments.think}
     return llm.tokenizer.apply_chat_template([*system, *turns], add_generation_prompt=True, **thinking)
