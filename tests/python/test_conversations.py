@@ -62,6 +62,13 @@ def render(tmp_path_factory):
         (PLAIN + "{{ enable_thinking }}", [Q], {"enable_thinkng": False}, "it reads enable_thinking"),
         (PLAIN, [Q], {"reasoning_effort": "high"}, "reasoning_effort"),
         (PLAIN, [Q], {"date_string": "today"}, "date_string"),
+        (
+            PLAIN,
+            [Q, say("assistant", "A", reasoning="R"), Q],
+            {"preserve_thinking": True},
+            "preserve_thinking",
+        ),
+        (PLAIN, [Q], {"thinking_budget": 512}, "thinking_budget"),
         (PLAIN, [say("usr", "Q")], {}, r"role of messages\[0\].*'usr'"),
         (PLAIN, [say("user", "Q", images=["a.png"])], {}, r"messages\[0\] has 'images'"),
         (PLAIN, [Q, say("assistant", "", function_call={"name": "f"})], {}, "'function_call'"),
@@ -95,6 +102,11 @@ def test_what_asks_for_nothing_is_accepted(render):
         "name": "bot",
     }
     assert render(one_call(), Q, say("assistant", "A", **labels), **off) == "Q;A;"
+
+
+def test_variables_that_cannot_change_the_prompt_are_accepted(render):
+    idle = {"preserve_thinking": True, "clear_thinking": True, "thinking_budget": -1}
+    assert render(PLAIN, Q, say("assistant", "A"), Q, **idle) == "user:Q;assistant:A;user:Q;"
 
 
 def test_a_template_that_shortens_the_content_has_not_dropped_it(render):

@@ -10,7 +10,12 @@ Calls = list[tuple[str, dict[str, Any]]]  # names and arguments
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input")
 _STRING = r'"(?:[^"\\]|\\.)*(?:"|\\?\Z)'
-_TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[}}\]])", re.DOTALL)
+# A JSON string, which stays as it is, or a slip: Python's strings and constants, and a trailing comma.
+_SLIP = re.compile(
+    rf"{_STRING}|'(?:[^'\\]|\\.)*(?:'|\\?\Z)|\b(?:True|False|None)\b|,(?=\s*[}}\]])", re.DOTALL
+)
+_MENDED = {"True": "true", "False": "false", "None": "null", ",": ""}
+_QUOTES = {"'": '"', '"': '\\"', "\\'": "'"}  # of a string in single quotes, and what they are in JSON
 # Between the objects of one block: a fence, a brace too many, or a start without the end before it.
 _FILLER = re.compile(rf"(?:[\s,}}]|```(?:json)?|{CALL})*")
 
@@ -18,7 +23,7 @@ _FILLER = re.compile(rf"(?:[\s,}}]|```(?:json)?|{CALL})*")
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in pairs:
-        if fields.setdefault(key, value) is not value and fields[key] != value:
+        if fields.setdefault(key, value) is not value and repr(fields[key]) != repr(value):  # 1 == True
             raise ValueError(f"{key} has two values")
     return fields
 
@@ -29,7 +34,7 @@ _decoder = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
 
 def read_json_calls(body: str) -> Calls:
     """Raises ValueError if any of the text is no call."""
-    body = _TRAILING_COMMA.sub(lambda match: match[1] or "", body) + "}"  # The last brace may be missing.
+    body = _SLIP.sub(_mend, body) + "}"  # The last brace may be missing.
     calls: Calls = []
     end = 0
     while (filler := _FILLER.match(body, end)) and filler.end() < len(body):
@@ -38,16 +43,20 @@ def read_json_calls(body: str) -> Calls:
     return calls
 
 
+def _mend(slip: re.Match[str]) -> str:
+    if slip[0].startswith("'"):
+        return re.sub(r"\\.|['\"]", lambda match: _QUOTES.get(match[0], match[0]), slip[0])
+    return _MENDED.get(slip[0], slip[0])
+
+
 def _json_call(fields: object) -> tuple[str, dict[str, Any]]:
     """Arguments may stand under another key than the usual, or beside the name."""
     if not isinstance(fields, dict):
         raise ValueError("not a call")
-    # A model may imitate OpenAI's form, whose type and id say nothing to the tool.
-    pairs = [
-        (key, value)
-        for key, value in fields.items()
-        if (key, value) != ("type", "function") and not (key == "id" and str(value).startswith("call"))
-    ]
+    pairs = list(fields.items())
+    # A model may imitate OpenAI's form. Where no key holds the arguments, a type or an id is one of them.
+    if not fields.keys().isdisjoint(("function", *_ARGUMENT_KEYS)):
+        pairs = [pair for pair in pairs if not _is_label(*pair)]
     if "name" not in fields and isinstance(fields.get("function"), dict):
         pairs = [pair for pair in pairs if pair[0] != "function"] + list(fields["function"].items())
     rest = _without_repeats(pairs)
@@ -59,6 +68,10 @@ def _json_call(fields: object) -> tuple[str, dict[str, Any]]:
         if key in rest and (key in ("arguments", "parameters") or isinstance(rest[key], dict)):
             inner += _json_arguments(rest.pop(key)).items()
     return name, _without_repeats([*inner, *rest.items()])
+
+
+def _is_label(key: str, value: object) -> bool:
+    return (key, value) == ("type", "function") or (key == "id" and str(value).startswith("call_"))
 
 
 def _json_arguments(arguments: object) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from farspan._messages import (
     with_function,
 )
 from farspan._text import omissions
-from farspan._text.markers import THINK
+from farspan._text.markers import END_THINK, THINK
 from farspan._text.thinking import SWITCHES, switches, wants_thinking
 from farspan._text.values import DecodedArguments, arguments_as_dict
 
@@ -30,6 +30,8 @@ _PAYLOADS = (
 )
 # Whether these have an effect is judged elsewhere, or they are no wish of their own.
 _NOT_VARIABLES = ("tools", "documents", "add_generation_prompt", "bos_token", "eos_token", *SWITCHES)
+# Front ends send these to every model. They say whether past replies keep their reasoning.
+_ABOUT_PAST_REASONING = ("preserve_thinking", "clear_thinking", "drop_thinking", "truncate_history_thinking")
 
 
 def fit(chat: Chat) -> Chat:
@@ -128,8 +130,14 @@ def _with_thinking_closed(chat: Chat) -> Chat:
 def _check_variables(chat: Chat) -> None:
     """Clients turn off what any model may have, so an unread variable may be off unless it is misspelt."""
     reads = chat.format.variables
+    has_reasoning = any(
+        one["role"] == "assistant" and (reasoning_of(one) or END_THINK in one["content"])
+        for one in chat.messages
+    )
     for name, value in chat.variables.items():
         if name in reads or name in _NOT_VARIABLES or value is None:
+            continue
+        if (name in _ABOUT_PAST_REASONING and not has_reasoning) or (name, value) == ("thinking_budget", -1):
             continue
         alike = difflib.get_close_matches(name[:100], reads, n=1, cutoff=0.85)
         if value or alike:

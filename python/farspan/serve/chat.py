@@ -213,6 +213,10 @@ def _thinking(name: str, value: object) -> Json:
         _checks.refuse(f"{name}.type", "'enabled' or 'disabled'", kind)
     if (on := options.take("enabled", _checks.boolean, kind and kind == "enabled")) is not None:
         variables["enable_thinking"] = on
+    if on is False or variables.get("reasoning_effort") == "none":  # There is nothing to limit or to hide.
+        options.take("exclude", _checks.boolean, False)
+        for budget in ("budget_tokens", "max_tokens"):
+            options.take(budget, _checks.integer, 0)
     if options.take("exclude", _checks.boolean, False):
         _checks.refuse(f"{name}.exclude", "false, since the reasoning is always sent", True)
     options.finish()

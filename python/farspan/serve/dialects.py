@@ -60,9 +60,10 @@ OFF_VALUES = {
     **_each("include_stop_str_in_output no_stop_trim post_sampling_probs", False),
     **_each("return_tokens return_tokens_as_token_ids return_hidden_states", False),
     **_each("spaces_between_special_tokens include_reasoning separate_reasoning stream_reasoning", True),
-    **_each("penalize_newline penalize_nl", True),
+    **_each("penalize_newline penalize_nl parse_tool_calls", True),
     **_each("suffix grammar format regex ebnf guided_regex guided_grammar lora_path cache_salt", ""),
     **_each("functions tools documents bad_words lora guided_choice grammar_triggers", []),
+    **_each("allowed_token_ids logits_processors preserved_tokens stop_regex", []),
     **_each("logit_bias", {}, []),
     **_each("chat_template_kwargs mm_processor_kwargs vllm_xargs structured_outputs session_params", {}),
 }

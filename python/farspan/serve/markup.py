@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from farspan import _dsml
 from farspan._text.calls import Calls, is_outside_strings, read_dsml_calls, read_json_calls
 from farspan._text.markers import CALL, DSML, END_CALL, END_THINK, NO_TOKENS, THINK, ControlTokens
+from farspan._text.values import valid_text
 
 _SPACE = " \t\r\n"
 
@@ -210,4 +211,5 @@ class ReplyParser:
 
 
 def _to_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    """A model may escape half of an emoji, which a client could not encode again."""
+    return valid_text(json.dumps(value, ensure_ascii=False, allow_nan=False))

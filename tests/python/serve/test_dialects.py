@@ -25,6 +25,7 @@ DEFAULTS = [
     {"echo": False, "include_stop_str_in_output": False, "spaces_between_special_tokens": True},
     {"bad_words": [], "request_id": "a", "stream_options": {"continuous_usage_stats": False}},
     {"separate_reasoning": True, "stream_reasoning": True, "no_stop_trim": False, "rid": "a"},
+    {"allowed_token_ids": [], "logits_processors": [], "stop_regex": [], "parse_tool_calls": True},
     # Ollama, LM Studio, OpenAI and web forms
     {"keep_alive": "5m", "format": "", "options": {"num_ctx": 4096, "num_gpu": 0, "tfs_z": 1}, "ttl": 300},
     {"verbosity": "low", "prompt_cache_retention": "24h", "best_of": 1, "store": False},
@@ -50,6 +51,8 @@ def test_values_that_ask_for_nothing_change_nothing(server, path):
     [
         ({"repeat_penalty": 5}, {"repetition_penalty": 5}),
         ({"top_k": 2.0}, {"top_k": 2}),
+        ({"thinking": {"type": "disabled", "budget_tokens": 0}}, {"enable_thinking": False}),
+        ({"reasoning": {"effort": "none", "exclude": True}}, {"enable_thinking": False}),
         ({"top_p": 0}, {"temperature": 0}),
         ({"options": {"temperature": 0}}, {"temperature": 0}),
         ({"extra_body": {"top_k": 2}}, {"top_k": 2}),

@@ -26,6 +26,8 @@ MALFORMED = [
     '<tool_call>{"name": "f", "arguments": {"x": 1, "x": 2}}</tool_call>',
     '<tool_call>{"name": "f", "arguments": {"x": 1}, "parameters": {"x": 2}}</tool_call>',
     '<tool_call>{"name": "f"} but only if it is safe</tool_call>',
+    '<tool_call>{"name": "f", "arguments": {"x": 1, "x": true}}</tool_call>',
+    "<tool_call>{'name': 'f', 'arguments': {'x': 'it's'}}</tool_call>",
     '<tool_call>[{"name": "f"}, 5]</tool_call>',
     V4.replace('name="zip"', 'name="city"'),
     V4.replace("\\</｜DSML｜parameter>", ""),
@@ -89,6 +91,7 @@ def test_a_call_that_is_cut_off_stays_content(calls):
         '[{"name": "f", "arguments": {"x": ",}", "y": true,},}]',
         '```json\n{"name": "f", "arguments": {"x": ",}", "y": true}}}\n```',
         '{"name": "f", "arguments": {"x": ",}", "y": true}',
+        "{'name': 'f', 'arguments': {'x': ',}', 'y': True}}",
     ],
 )
 @pytest.mark.parametrize("end", ["</tool_call>", "\n"])
@@ -98,6 +101,22 @@ def test_a_slip_in_a_call_loses_nothing(body, end):
         "",
         [("f", {"x": ",}", "y": True})],
     )
+
+
+@pytest.mark.parametrize(
+    ("fields", "arguments"),
+    [
+        ('"id": "call_7", "type": "function"', {"id": "call_7", "type": "function"}),
+        ('"id": "caller", "arguments": {"x": 1}', {"x": 1, "id": "caller"}),
+        (
+            r"""'x': 'it\'s "None"\\', "y": "it's True", 'z': None""",
+            {"x": 'it\'s "None"\\', "y": "it's True", "z": None},
+        ),
+        (r'"arguments": {"x": "notes \ud83d"}', {"x": "notes \ufffd"}),
+    ],
+)
+def test_mending_a_call_keeps_its_values(fields, arguments):
+    assert parse("", [f'<tool_call>{{"name": "f", {fields}}}</tool_call>']) == ("", "", [("f", arguments)])
 
 
 @pytest.mark.parametrize("between", ["\n", ", ", "\n<tool_call>\n"])
