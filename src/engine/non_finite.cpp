@@ -42,6 +42,7 @@ void NonFiniteRows::note_logits(const Tensor& logits, std::span<const int32_t> t
 
 void NonFiniteRows::note_patch(const std::string& tap, const Tensor& value, std::span<const int32_t> tokens,
                                std::span<const int32_t> faulty_before) {
+  patched_ = true;
   for (const int32_t row : non_finite_rows(value)) {
     if (std::ranges::binary_search(faulty_before, row)) continue;
     if (tap == kLogitsTap && can_be_sampled(row_of(value, row))) continue;
@@ -53,9 +54,10 @@ std::string NonFiniteRows::describe_first(int64_t begin, int64_t end, int64_t po
   const auto first = causes_.lower_bound(begin);
   if (first == causes_.end() || first->first >= end) return {};
   const auto& [token, cause] = *first;
+  const char* blame =
+      patched_ ? ", in a step that a hook patched" : "; the checkpoint's weights are probably damaged";
   return text("{} gave a value that is not finite (NaN or infinity) at position {}{}", cause.source,
-              position + token - begin,
-              cause.is_the_model ? "; the checkpoint's weights are probably damaged" : "");
+              position + token - begin, cause.is_the_model ? blame : "");
 }
 
 }  // namespace farspan

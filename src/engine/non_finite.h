@@ -37,6 +37,7 @@ class NonFiniteRows {
   };
 
   std::map<int64_t, Cause> causes_;
+  bool patched_ = false;  // if so, even a finite patch may be to blame
 };
 
 }  // namespace farspan

@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <limits>
 
 namespace farspan {
 namespace {
 
 // With so many outputs, a size is right to about a seventh.
 constexpr int64_t kSampledOutputs = 64;
+// If an input seems smaller than this, the sample may have missed its few ordinary weights.
+constexpr float kMinSampledSize = 1.0F / 16;
 // Squares of balanced values must stay within float32.
 constexpr double kMaxExponent = 24;
 
@@ -32,10 +35,10 @@ float nearest_power(double ratio, double tolerated) {
 
 // Calls visit(weights [inputs]) for each of the sampled outputs.
 template <class Visit>
-void sample_outputs(std::span<const Weight> parts, bool transposed, const Visit& visit) {
+void sample_outputs(std::span<const Weight> parts, bool transposed, int64_t max_outputs, const Visit& visit) {
   std::vector<float> weights(transposed ? parts[0].outputs() : parts[0].inputs());
   if (transposed) {
-    const int64_t count = std::min(kSampledOutputs, parts[0].inputs());
+    const int64_t count = std::min(max_outputs, parts[0].inputs());
     std::vector<float> block(weights.size() * count);
     for (int64_t input = 0; input < std::ssize(weights); ++input)
       parts[0].read(input, 0, count, &block[input * count]);
@@ -48,7 +51,7 @@ void sample_outputs(std::span<const Weight> parts, bool transposed, const Visit&
   }
   int64_t outputs = 0;
   for (const Weight& part : parts) outputs += part.outputs();
-  const int64_t count = std::min(kSampledOutputs, outputs);
+  const int64_t count = std::min(max_outputs, outputs);
   for (int64_t i = 0; i < count; ++i) {
     // Even spacing alone would take the same channel of every head.
     int64_t output = i * outputs / count + i * 37 % (outputs / count);
@@ -63,15 +66,14 @@ void sample_outputs(std::span<const Weight> parts, bool transposed, const Visit&
 int32_t level_of(float value) { return std::bit_cast<int32_t>(value) >> 16 & 0x7FFF; }
 float size_at(int32_t level) { return std::bit_cast<float>(level << 16); }
 
-}  // namespace
-
-std::vector<float> input_weight_sizes(std::span<const Weight> parts, bool transposed) {
+// The size is 0 for an input whose sampled weights are all zero, or are not finite.
+std::vector<float> sampled_sizes(std::span<const Weight> parts, bool transposed, int64_t max_outputs) {
   const int64_t inputs = transposed ? parts[0].outputs() : parts[0].inputs();
   // Each sum is over an input's weights that are not zero, relative to the typical weight of their output.
   std::vector<int32_t> counts(inputs);
-  std::vector<int32_t> levels(inputs);
+  std::vector<float> levels(inputs);
   std::vector<float> squares(inputs);
-  sample_outputs(parts, transposed, [&](const std::vector<float>& weights) {
+  sample_outputs(parts, transposed, max_outputs, [&](const std::vector<float>& weights) {
     int64_t sum = 0;
     int32_t count = 0;
     for (const float weight : weights) {
@@ -84,7 +86,7 @@ std::vector<float> input_weight_sizes(std::span<const Weight> parts, bool transp
     for (int64_t i = 0; i < inputs; ++i) {
       const int32_t level = level_of(weights[i]);
       counts[i] += level != 0 ? 1 : 0;
-      levels[i] += level != 0 ? level - typical : 0;
+      levels[i] += static_cast<float>(level != 0 ? level - typical : 0);
       squares[i] += (weights[i] * inverse) * (weights[i] * inverse);
     }
   });
@@ -94,16 +96,27 @@ std::vector<float> input_weight_sizes(std::span<const Weight> parts, bool transp
   std::vector<float> quadratic(inputs);
   for (int64_t i = 0; i < inputs; ++i) {
     if (counts[i] == 0) continue;
-    geometric[i] = size_at(std::clamp(level_of(1) + levels[i] / counts[i], 0, level_of(INFINITY)));
+    const auto mean_level = static_cast<int32_t>(levels[i] / static_cast<float>(counts[i]));
+    geometric[i] = size_at(std::clamp(level_of(1) + mean_level, 0, level_of(INFINITY)));
     quadratic[i] = std::sqrt(squares[i] / static_cast<float>(counts[i]));
   }
   const float ordinary_geometric = median_of_usable(geometric);
   const float ordinary_quadratic = median_of_usable(quadratic);
-  std::vector<float> sizes(inputs, 1);
+  std::vector<float> sizes(inputs);
   for (int64_t i = 0; i < inputs; ++i) {
     if (!is_usable(quadratic[i])) continue;
     sizes[i] = std::min(std::max(1.0F, geometric[i] / ordinary_geometric), quadratic[i] / ordinary_quadratic);
   }
+  return sizes;
+}
+
+}  // namespace
+
+std::vector<float> input_weight_sizes(std::span<const Weight> parts, bool transposed) {
+  std::vector<float> sizes = sampled_sizes(parts, transposed, kSampledOutputs);
+  if (std::ranges::min(sizes) < kMinSampledSize)
+    sizes = sampled_sizes(parts, transposed, std::numeric_limits<int64_t>::max());
+  std::ranges::replace(sizes, 0.0F, 1.0F);
   return sizes;
 }
 

@@ -13,8 +13,9 @@
 
 namespace farspan {
 
-// The size of each input's weights, over that of an ordinary input's. It reads a sample of the outputs. A
-// size differs from 1 only as far as most of those agree, so a few large weights change nothing.
+// The size of each input's weights, over that of an ordinary input's. It reads a sample of the outputs, or
+// all if an input seems tiny. A size differs from 1 only as far as most of those agree, so a few large
+// weights change nothing.
 std::vector<float> input_weight_sizes(std::span<const Weight> parts, bool transposed = false);
 
 // Multiplies a matrix's columns and divides its inputs; empty if no channel stands out. It makes the columns

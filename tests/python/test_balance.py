@@ -142,3 +142,24 @@ def test_outliers_that_nothing_undoes(family, tmp_path):
     reference = logits_of(folder, IDS, dtype="float32")
     bfloat16 = np.median(divergences(reference, accuracy.oracle_logits(folder, IDS, "bfloat16")))
     assert np.median(divergences(reference, logits_of(folder, IDS))) < bfloat16 / 10
+
+
+@pytest.mark.parametrize("case", ["one reader", "nearly sparse", "sparse and scaled"])
+def test_weights_that_a_sample_of_rows_would_misjudge(case, tmp_path):
+    folder = random_checkpoint("llama", tmp_path, dtype="bfloat16", hidden_size=256, intermediate_size=256)
+    generator = torch.Generator().manual_seed(0)
+    with edit_tensors(folder) as tensors:
+        for name, tensor in tensors.items():
+            if name.endswith(("o_proj.weight", "down_proj.weight", "lm_head.weight")):
+                kept = torch.rand(tensor.shape, generator=generator) < 0.05
+                if case == "one reader":
+                    tensor[torch.arange(len(tensor)) != 1, 5] *= 1e-5
+                else:
+                    tensor *= torch.where(kept, 4, 1e-4 if case == "nearly sparse" else 0)
+            if case == "sparse and scaled" and name.endswith("up_proj.weight"):
+                tensor[::8] *= 1024
+            if case == "sparse and scaled" and name.endswith("down_proj.weight"):
+                tensor[:, ::8] /= 1024
+    reference = logits_of(folder, IDS, dtype="float32")
+    bfloat16 = np.mean(divergences(reference, accuracy.oracle_logits(folder, IDS, "bfloat16")))
+    assert np.mean(divergences(reference, logits_of(folder, IDS))) < bfloat16 / 10

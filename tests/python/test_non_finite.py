@@ -57,6 +57,15 @@ def test_the_error_names_the_place_and_nothing_is_stored(tiny_model, tmp_path, n
     assert [path.name for path in (tmp_path / "kv").rglob("*") if path.suffix in (".run", ".spill")] == []
 
 
+def test_a_value_whose_square_overflows_is_no_zero(tiny_model, tmp_path):
+    folder = damaged(tiny_model, tmp_path, "model.layers.0.mlp.down_proj.weight", 1e30)
+    with pytest.raises(ValueError, match=r"not finite.*weights are probably damaged"):
+        logits_of(folder, IDS[:8])
+    with LLM(tiny_model) as llm, llm.hook("layers.0.out", lambda name, array, positions: array * 0 + 1e30):
+        with pytest.raises(ValueError, match=r"not finite.*a hook patched"):
+            llm.logits(IDS[:8])
+
+
 def test_the_code_for_nan_in_an_fp8_weight(tmp_path):
     folder = quantise(random_checkpoint("qwen3", tmp_path / "floats", dtype="bfloat16"), tmp_path / "fp8")
     folder = damaged(folder, tmp_path / "damaged", "model.layers.0.mlp.up_proj.weight", 0x7F)

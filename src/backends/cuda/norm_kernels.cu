@@ -35,8 +35,9 @@ struct RmsNorm {
     in_batches<kThreads, kNormBatch>(
         thread_index(), args.width, [&](int at) { return row[at]; },
         [&](int, float value) { squares = fmaf(value, value, squares); });
-    const float factor =
-        1 / sqrtf(sum_over_block<kWarps>(squares, 0) / static_cast<float>(args.width) + args.eps);
+    const float mean = sum_over_block<kWarps>(squares, 0) / static_cast<float>(args.width);
+    // Squares that overflow would make the row zero, and so hide the fault.
+    const float factor = mean < INFINITY ? 1 / sqrtf(mean + args.eps) : NAN;
     in_batches<kThreads, kNormBatch>(
         thread_index(), args.width,
         [&](int at) {

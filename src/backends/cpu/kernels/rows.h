@@ -4,7 +4,9 @@
 
 inline void rms_norm(const float* x, const float* weight, float eps, int64_t width, float* out) {
   const Floats squares = sum_lanes(ScaledRow<DType::f32>{x, width, nullptr}.squares());
-  const Floats factor = splat(1 / std::sqrt(squares[0] / static_cast<float>(width) + eps));
+  const float mean = squares[0] / static_cast<float>(width);
+  // Squares that overflow would make the row zero, and so hide the fault.
+  const Floats factor = splat(mean < kInfinity ? 1 / std::sqrt(mean + eps) : NAN);
   for (int64_t i = 0; i < width; i += kLanes) {
     const Floats normed = load_within(x, i, width) * factor;
     store_within(out, i, width, weight != nullptr ? normed * load_within(weight, i, width) : normed);
