@@ -21,7 +21,7 @@ include(cmake/dependencies.cmake)
 include(cmake/internal.cmake)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/src/(backends/(cuda/|no_cuda)|worker/)")
+list(FILTER sources EXCLUDE REGEX "/src/(backends/(cuda/|no_cuda)|parallel/worker/)")
 farspan_add_objects(farspan_objects ${sources})
 target_compile_definitions(farspan_objects PRIVATE FARSPAN_VERSION="${PROJECT_VERSION}")
 farspan_group_by_folder(farspan_objects)

@@ -69,7 +69,7 @@ test-emulated: deps deps-emulated
 # Needs nvcc, and no GPU.
 test-cuda: deps deps-test
 	$(call compile,cuda,farspan_cuda_tests farspan_gpu_tests farspan-worker)
-	ctest --test-dir build/cuda/tests/cuda --output-on-failure --no-tests=error --parallel $(JOBS)
+	ctest --test-dir build/cuda/tests/backends/cuda --output-on-failure --no-tests=error --parallel $(JOBS)
 	PYTHON="$(PYTHON)" JOBS=$(JOBS) scripts/gpu-check --simulator models
 
 lint: lint-style lint-tidy test-sanitized

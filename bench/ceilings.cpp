@@ -17,7 +17,7 @@
 #include <thread>
 #include <vector>
 
-#include "core/memory.h"
+#include "platform/memory.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -39,17 +39,17 @@ double time_in_parallel(int threads, int64_t items, const std::function<void(int
   std::atomic<int> absent = threads;
   std::vector<Clock::time_point> begins(threads);
   std::vector<Clock::time_point> ends(threads);
-  std::vector<std::thread> team;
-  team.reserve(threads);
+  std::vector<std::thread> process_group;
+  process_group.reserve(threads);
   for (int t = 0; t < threads; ++t) {
-    team.emplace_back([&, t] {
+    process_group.emplace_back([&, t] {
       for (--absent; absent > 0;) std::this_thread::yield();
       begins[t] = Clock::now();
       for (int64_t item = next++; item < items; item = next++) work(item);
       ends[t] = Clock::now();
     });
   }
-  for (std::thread& thread : team) thread.join();
+  for (std::thread& thread : process_group) thread.join();
   return std::chrono::duration<double>(*std::max_element(ends.begin(), ends.end()) -
                                        *std::min_element(begins.begin(), begins.end()))
       .count();

@@ -51,9 +51,9 @@ double read_rate(const Folder& folder, int readers, int flags) {
   };
   empty_file_cache(folder);
   const Clock::time_point start = Clock::now();
-  std::vector<std::future<void>> team(readers);
-  for (std::future<void>& reader : team) reader = std::async(std::launch::async, read_files);
-  for (std::future<void>& reader : team) reader.get();
+  std::vector<std::future<void>> process_group(readers);
+  for (std::future<void>& reader : process_group) reader = std::async(std::launch::async, read_files);
+  for (std::future<void>& reader : process_group) reader.get();
   return static_cast<double>(bytes) / seconds_since(start);
 }
 
@@ -80,7 +80,7 @@ class Side {
   double compute(std::span<const int32_t> tokens, int64_t count) {
     extend(scheduler_, kId, tokens, std::ssize(tokens) - count);
     double seconds = 0;
-    for (Plan plan = scheduler_.plan(); !plan.chunks.empty(); plan = scheduler_.plan()) {
+    for (StepPlan plan = scheduler_.plan(); !plan.chunks.empty(); plan = scheduler_.plan()) {
       if (runner_.disk() != nullptr) empty_file_cache(runner_.disk()->folder());
       const Clock::time_point start = Clock::now();
       Residency* residency = runner_.store().residency();

@@ -56,7 +56,7 @@ inline void fill_cache(Runner& runner, Scheduler& scheduler, SequenceId id, std:
   scheduler.add(id, tokens, length - 1);
   for (int64_t filled = 0; filled < length;) {
     const auto start = std::chrono::steady_clock::now();
-    const Plan plan = scheduler.plan();
+    const StepPlan plan = scheduler.plan();
     require(!plan.chunks.empty(), "the cache has no room for {} tokens", length);
     FARSPAN_INVARIANT(plan.chunks.size() == 1 && plan.chunks[0].sequence == id);
     runner.pass(plan, [&](Pass& pass) {
@@ -72,7 +72,7 @@ inline void fill_cache(Runner& runner, Scheduler& scheduler, SequenceId id, std:
 inline void extend(Scheduler& scheduler, SequenceId id, std::span<const int32_t> tokens, int64_t filled) {
   if (std::ssize(tokens) == filled + 1) return scheduler.append(id, tokens.back());
   scheduler.remove(id);
-  require(scheduler.ledger().match(tokens) == filled, "the cache cannot go on from {} tokens", filled);
+  require(scheduler.page_manager().match(tokens) == filled, "the cache cannot go on from {} tokens", filled);
   scheduler.add(id, tokens, std::ssize(tokens) - 1);
 }
 

@@ -58,7 +58,7 @@ class DeepSequence {
   void take_round() {
     std::this_thread::sleep_for(kPause);
     for (int i = 0; i < (tokens_ == 1 ? kDecodesInRound : 1); ++i) {
-      const Plan plan = timed_step();
+      const StepPlan plan = timed_step();
       if (tokens_ > 1) continue;
       scheduler_.complete(plan, 0);
       add_tokens();
@@ -84,7 +84,7 @@ class DeepSequence {
   }
 
   // From planning to the last token's logits.
-  Plan timed_step() {
+  StepPlan timed_step() {
     Stretches& stretches = steps_.emplace_back();
     Clock::time_point last = Clock::now();
     const auto end_stretch = [&](std::string_view name) {
@@ -92,7 +92,7 @@ class DeepSequence {
       stretches[name] += std::chrono::duration<double>(now - last).count();
       last = now;
     };
-    Plan plan = scheduler_.plan();
+    StepPlan plan = scheduler_.plan();
     require(std::ssize(plan.batch.tokens) == tokens_, "a step of {} tokens was cut to {}", tokens_,
             plan.batch.tokens.size());
     runner_.pass(plan, [&](Pass& pass) {

@@ -1,7 +1,8 @@
 # The CUDA back end in three parts: host code that needs no toolkit, the kernels, and nvidia/, which calls NVIDIA's
-# libraries. FARSPAN_CUDA adds them to the library. tests/cuda/ puts a simulator in place of the last.
-file(GLOB cuda_host_sources CONFIGURE_DEPENDS src/backends/cuda/*.cpp)
-file(GLOB cuda_kernels CONFIGURE_DEPENDS src/backends/cuda/*.cu)
+# libraries. FARSPAN_CUDA adds them to the library. tests/backends/cuda/ puts a simulator in place of the last.
+file(GLOB_RECURSE cuda_host_sources CONFIGURE_DEPENDS src/backends/cuda/*.cpp)
+list(FILTER cuda_host_sources EXCLUDE REGEX "/src/backends/cuda/nvidia/")
+file(GLOB_RECURSE cuda_kernels CONFIGURE_DEPENDS src/backends/cuda/*.cu)
 file(GLOB cuda_nvidia_sources CONFIGURE_DEPENDS src/backends/cuda/nvidia/*.cpp)
 
 farspan_add_objects(farspan_cuda ${cuda_host_sources})

@@ -6,37 +6,37 @@ from collections.abc import Iterator
 from pathlib import Path
 
 CORE = ("core/", "farspan/error.h", "farspan/sampling.h", "farspan/tensor.h")
+FORMATS = (*CORE, "formats/")
+PLATFORM = (*FORMATS, "platform/")
+OPS = (*PLATFORM, "ops/")
+PAGE_MANAGER = ("cache/page_manager", "cache/window_manager", "cache/lower_tiers.h", "cache/prefix_index.h")
+MODELS = (*OPS, "checkpoint/", "cache/track_handle.h", "models/")
+PLAN = (*MODELS, "farspan/", "backends/", "cache/", "scheduler/", "parallel/process_group.h", "plan/")
+ENGINE = (*PLAN, "sampling/", "parallel/", "engine/")
 # What a file may include, by the longest prefix of its path.
 ALLOWED: dict[str, tuple[str, ...]] = {
     "include/farspan/": ("farspan/",),
     "src/core/": CORE,
-    "src/ops/": (*CORE, "ops/"),
+    "src/formats/": FORMATS,
+    "src/platform/": PLATFORM,
+    "src/ops/": OPS,
     "src/backends/no_cuda.cpp": (*CORE, "backends/cuda/cuda_backend.h"),
-    "src/backends/reference/": (*CORE, "ops/", "backends/reference/"),
-    "src/backends/cpu/": (*CORE, "ops/", "backends/cpu/"),
-    "src/backends/cuda/": (*CORE, "ops/", "backends/cuda/"),
-    "src/checkpoint/": (*CORE, "checkpoint/"),
-    "src/cache/": (*CORE, "ops/", "cache/"),
-    "src/cache/ledger": (*CORE, "cache/ledger", "cache/prefix_index.h"),
-    "src/cache/prefix_index": (*CORE, "cache/prefix_index.h"),
-    "src/cache/track_handle.h": (*CORE, "ops/"),
-    "src/models/": (*CORE, "ops/", "checkpoint/", "cache/track_handle.h", "models/"),
-    "src/scheduler/": (*CORE, "cache/ledger", "scheduler/"),
-    "src/library/": (*CORE, "farspan/", "ops/", "backends/", "library/"),
-    "src/parallel/": (*CORE, "ops/", "cache/ledger_tiers.h", "parallel/"),
-    "src/engine/": (
-        *CORE,
-        "farspan/",
-        "ops/",
-        "backends/",
-        "checkpoint/",
-        "cache/",
-        "models/",
-        "scheduler/",
-        "parallel/",
-        "engine/",
-    ),
-    "src/worker/": (*CORE, "backends/cuda/cuda_backend.h", "parallel/", "engine/ranks/worker.h", "worker/"),
+    "src/backends/reference/": (*OPS, "backends/reference/"),
+    "src/backends/cpu/": (*OPS, "backends/cpu/"),
+    "src/backends/cuda/": (*OPS, "backends/cuda/"),
+    "src/library/": (*OPS, "farspan/", "backends/", "library/"),
+    "src/checkpoint/": (*PLATFORM, "checkpoint/"),
+    "src/cache/": (*OPS, "cache/"),
+    **{f"src/{prefix}": (*FORMATS, *PAGE_MANAGER) for prefix in PAGE_MANAGER},
+    "src/cache/track_handle.h": OPS,
+    "src/models/": MODELS,
+    "src/scheduler/": (*FORMATS, *PAGE_MANAGER, "scheduler/"),
+    "src/sampling/": (*FORMATS, "sampling/"),
+    "src/plan/": PLAN,
+    "src/engine/": ENGINE,
+    "src/parallel/": (*OPS, "cache/lower_tiers.h", "parallel/"),
+    "src/parallel/ranks/": ENGINE,
+    "src/parallel/worker/": (*CORE, "backends/cuda/cuda_backend.h", "parallel/"),
     "src/inspect/": ("",),
 }
 INCLUDE = re.compile(r'\s*#\s*include\s*(["<])([^">]+)')

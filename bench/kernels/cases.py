@@ -15,7 +15,7 @@ ENTRY_BYTES = CODE_WIDTH + 2 * ROPE_WIDTH + 4
 WINDOW = 128
 
 # A ratio to PyTorch never asks for more than this share of the ceiling.
-MOST_SHARE_ASKED = 0.75
+MAX_SHARE_ASKED = 0.75
 # At 32, every case still has more rows than its top-k.
 SHRINK_FACTORS = (1, 2, 4, 8, 16, 32)
 

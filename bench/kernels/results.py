@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from bench.kernels.cases import MIB, MOST_SHARE_ASKED, Case
+from bench.kernels.cases import MIB, MAX_SHARE_ASKED, Case
 from bench.machine import Ceilings
 from bench.markdown import figure, table
 
@@ -63,9 +63,9 @@ def demands(case: Case, found: Measurement, least_seconds: float) -> dict[str, b
     if goal.ratio:
         ratio = f"{goal.ratio:g}× PyTorch"
         if peer is None:
-            parts[ratio] = True if share >= MOST_SHARE_ASKED else None
-        elif (asked := least_seconds / (peer / goal.ratio)) > MOST_SHARE_ASKED:
-            parts[f"{MOST_SHARE_ASKED:.0%} ({ratio} would be {asked:.0%})"] = share >= MOST_SHARE_ASKED
+            parts[ratio] = True if share >= MAX_SHARE_ASKED else None
+        elif (asked := least_seconds / (peer / goal.ratio)) > MAX_SHARE_ASKED:
+            parts[f"{MAX_SHARE_ASKED:.0%} ({ratio} would be {asked:.0%})"] = share >= MAX_SHARE_ASKED
         else:
             parts[ratio] = peer / found.median >= goal.ratio
     if goal.share:

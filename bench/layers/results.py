@@ -11,7 +11,7 @@ from bench.markdown import figure, table
 
 # By the tap at which their stretch ends.
 PARTS = {"Indexer": "topk", "Attention": "attn_out", "Experts": "out"}
-MOST_GROWTH = 1.1  # of what should not grow at all; the tenth is for noise
+MAX_GROWTH = 1.1  # of what should not grow at all; the tenth is for noise
 BANDWIDTH_GOAL = 0.6
 
 
@@ -104,7 +104,7 @@ class LayerResults:
                 f"Layers: median milliseconds a step; a prefill has {PHASES['prefill']} tokens.{peer}",
                 table(self.speed_rows()),
                 "Farspan's steps by part. Growth is over the least depth, and leaves out the indexer, or in "
-                f"HCA attention. Up to {MOST_GROWTH:g}× counts as none.",
+                f"HCA attention. Up to {MAX_GROWTH:g}× counts as none.",
                 table(self.part_rows()),
             ]
         if self.streams:
@@ -132,7 +132,7 @@ class LayerResults:
             growing = LAYERS[case.layer].growing_part
             growth = case.steps.without(growing) / first.steps.without(growing)
             seconds = [*map(case.steps.part, PARTS), case.steps.without(*PARTS)]
-            judged = ["", ""] if case is first else [f"{growth:.2f}×", verdict(growth <= MOST_GROWTH)]
+            judged = ["", ""] if case is first else [f"{growth:.2f}×", verdict(growth <= MAX_GROWTH)]
             yield [*case.cells, *map(milliseconds, seconds), *judged]
 
     def bandwidth_rows(self, ceilings: Ceilings) -> Iterable[list[str]]:

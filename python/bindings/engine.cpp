@@ -19,8 +19,8 @@
 #include "core/error.h"
 #include "core/finally.h"
 #include "core/function_ref.h"
-#include "engine/setup.h"
 #include "gil.h"
+#include "plan/setup.h"
 #include "shared_engine.h"
 
 namespace farspan::python {

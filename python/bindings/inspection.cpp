@@ -42,9 +42,9 @@ nb::dict replay_scope(const path& folder, const EngineOptions& engine, const Rep
   nb::dict fields;
   fields["taps"] = scope.taps;
   fields["vocab_size"] = scope.vocab_size;
-  fields["layers"] = scope.extent.layers;
-  fields["last_feed_forward"] = scope.extent.last_feed_forward;
-  fields["head"] = scope.extent.head;
+  fields["layers"] = scope.layer_range.layers;
+  fields["last_feed_forward"] = scope.layer_range.last_feed_forward;
+  fields["head"] = scope.layer_range.head;
   return fields;
 }
 

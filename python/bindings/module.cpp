@@ -5,7 +5,7 @@
 
 #include "bindings.h"
 #include "farspan/error.h"
-#include "parallel/switchboard.h"
+#include "parallel/dispatcher.h"
 
 namespace farspan::python {
 namespace {

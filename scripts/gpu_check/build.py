@@ -60,7 +60,7 @@ class SimulatorBuild(Build):
     def __init__(self) -> None:
         self.folder = ROOT / "build/dev"
         self.python_path = [self.folder / "simulated"]
-        self.tests = self.folder / "tests/cuda/farspan_cuda_tests"
+        self.tests = self.folder / "tests/backends/cuda/farspan_cuda_tests"
 
     def steps(self, products: Collection[Product], cores: int) -> list[Job]:
         targets = {
@@ -77,7 +77,7 @@ class GpuBuild(Build):
     def __init__(self, architectures: str, libraries: Path | None) -> None:
         self.folder = ROOT / "build/gpu-check"
         self.python_path = [self.folder / "python", self.folder / "packages"]
-        self.tests = self.folder / "tests/cuda/farspan_gpu_tests"
+        self.tests = self.folder / "tests/backends/cuda/farspan_gpu_tests"
         self._cmake = machine.find_tool("cmake")
         nvcc = machine.find_tool(os.environ.get("CUDACXX", "nvcc"))
         self._options = [

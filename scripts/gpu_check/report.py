@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from .jobs import Job
 
-MOST_EXCERPTS = 3
+MAX_EXCERPTS = 3
 EXCERPT_LINES = 12
 # From compilers, CMake, GoogleTest, pytest and compute-sanitizer.
 FIRST_FAULT = re.compile(r"\berror\b.*:|CMake Error|: Failure$|^E  |^========= (?!COMPUTE-SANITIZER)")
@@ -42,7 +42,7 @@ class Outcome:
         return faults or (["no test ran"] if self.has_tests and not self.tests("passed") else [])
 
     def details(self) -> str:
-        failed = [job for job in self.jobs if job.fault and job.output][:MOST_EXCERPTS]
+        failed = [job for job in self.jobs if job.fault and job.output][:MAX_EXCERPTS]
         return "".join(f"{self.stage}: {job.name} {job.fault}\n{_excerpt(job)}" for job in failed)
 
     def summary(self) -> str:

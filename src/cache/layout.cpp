@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/numbers.h"
+#include "core/integers.h"
 
 namespace farspan {
 namespace {
@@ -101,7 +101,7 @@ CacheLayout::CacheLayout(Backend& backend, std::span<const TrackSpec> specs, Cac
   }
 }
 
-int64_t CacheLayout::window_bytes(const LedgerOptions& size) const {
+int64_t CacheLayout::window_bytes(const PageManagerOptions& size) const {
   int64_t bytes = 0;
   for (size_t pool = 0; pool < windows.size(); ++pool)
     bytes += size.window_pages(pool) * window_page_bytes[pool];
@@ -109,7 +109,7 @@ int64_t CacheLayout::window_bytes(const LedgerOptions& size) const {
 }
 
 // Under a larger budget the windows may grow, to half of it.
-int64_t CacheLayout::budget_for(int64_t pages, const LedgerOptions& size) const {
+int64_t CacheLayout::budget_for(int64_t pages, const PageManagerOptions& size) const {
   const int64_t paged = pages * page_bytes;
   return paged + (windows.empty() ? 0 : std::max(paged, window_bytes(size)));
 }

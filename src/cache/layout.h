@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "cache/ledger.h"
+#include "cache/page_manager.h"
 #include "ops/backend.h"
 
 namespace farspan {
@@ -31,10 +31,10 @@ struct TrackLayout {
 struct CacheLayout {
   CacheLayout(Backend& backend, std::span<const TrackSpec> specs, CacheFormat format, int64_t block_size);
 
-  // Of all the pages that a ledger of this size may hand out for windows.
-  int64_t window_bytes(const LedgerOptions& size) const;
+  // Of all the pages that a page manager of this size may hand out for windows.
+  int64_t window_bytes(const PageManagerOptions& size) const;
   // A budget from which on there are at least so many pages, given the size that another budget led to.
-  int64_t budget_for(int64_t pages, const LedgerOptions& size) const;
+  int64_t budget_for(int64_t pages, const PageManagerOptions& size) const;
 
   std::vector<TrackLayout> tracks;
   int64_t page_tokens = 0;      // the block size, or more, so that a page holds a row of each track

@@ -32,9 +32,9 @@ void TrackHandle::attend(const Tensor& queries, float scale, const Partial& part
 }
 
 Tensor TrackHandle::best_rows(const Tensor& queries, const Tensor& weights, int64_t k) const {
-  const Ranking ranking = ops_.empty_ranking(queries.shape[0], k);
-  scan([&](const Source& part) { ops_.rank(queries, weights, part, ranking); });
-  return ranking.rows;
+  const TopK topk = ops_.empty_top_k(queries.shape[0], k);
+  scan([&](const Source& part) { ops_.select_top_k(queries, weights, part, topk); });
+  return topk.rows;
 }
 
 Tensor TrackHandle::pool(const Tensor& rows, const Tensor& biases, int64_t width) const {

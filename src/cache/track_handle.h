@@ -8,7 +8,7 @@
 namespace farspan {
 
 // Where the T tokens of a step stand in the tracks of one ratio or window.
-struct TrackPlaces {
+struct TrackMetadata {
   Sequences sequences;
   Tensor ranges;        // i32 [T, 2]: the rows that a token may see
   Tensor rows;          // i32 [T]: the one that it writes, or -1
@@ -45,7 +45,7 @@ using AttentionObserver = std::function<void(const AttendedPart&)>;
 class TrackHandle {
  public:
   // There is a reader if the track may leave memory.
-  TrackHandle(Ops& ops, const TrackSpec& spec, const Pages& pages, const TrackPlaces& places,
+  TrackHandle(Ops& ops, const TrackSpec& spec, const Pages& pages, const TrackMetadata& places,
               TrackReader* reader, size_t track)
       : ops_(ops), spec_(spec), pages_(pages), places_(places), reader_(reader), track_(track) {}
 
@@ -60,7 +60,7 @@ class TrackHandle {
   void append(const Tensor& keys, const Tensor& values = {}) const;
   // Folds the rows that each query [T, H, D] may see, or those in `indices`, into `partial`.
   void attend(const Tensor& queries, float scale, const Partial& partial, const Tensor& indices = {}) const;
-  // i32 [T, k], ascending, then -1; see Backend::rank.
+  // i32 [T, k], ascending, then -1; see Backend::select_top_k.
   Tensor best_rows(const Tensor& queries, const Tensor& weights, int64_t k) const;
   // [T, width]; see Backend::pool. Keeps those of `rows` that a later step needs.
   Tensor pool(const Tensor& rows, const Tensor& biases, int64_t width) const;
@@ -72,7 +72,7 @@ class TrackHandle {
   Ops& ops_;
   const TrackSpec& spec_;
   const Pages& pages_;
-  TrackPlaces places_;
+  TrackMetadata places_;
   TrackReader* reader_;
   size_t track_;
   const AttentionObserver* observer_ = nullptr;

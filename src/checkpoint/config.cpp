@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "checkpoint/folder.h"
-#include "checkpoint/mapped_file.h"
 #include "core/error.h"
+#include "platform/mapped_file.h"
 
 namespace farspan {
 namespace {

@@ -1,9 +1,9 @@
 #include "checkpoint/folder.h"
 
 #include "checkpoint/json.h"
-#include "checkpoint/mapped_file.h"
 #include "checkpoint/safetensors.h"
 #include "core/error.h"
+#include "platform/mapped_file.h"
 
 namespace farspan {
 namespace {

@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "checkpoint/mapped_file.h"
 #include "core/error.h"
+#include "platform/mapped_file.h"
 
 namespace farspan {
 namespace {
@@ -21,14 +21,14 @@ constexpr size_t kExcerptLength = 200;
 bool is_too_deep(std::string_view json) {
   int64_t depth = 0;
   bool quoted = false;
-  for (size_t i = 0; i < json.size() && depth <= kMostJsonDepth; ++i) {
+  for (size_t i = 0; i < json.size() && depth <= kMaxJsonDepth; ++i) {
     const char c = json[i];
     if (c == '\\') ++i;
     if (c == '"') quoted = !quoted;
     if (!quoted && (c == '[' || c == '{')) ++depth;
     if (!quoted && (c == ']' || c == '}')) --depth;
   }
-  return depth > kMostJsonDepth;
+  return depth > kMaxJsonDepth;
 }
 
 // Without the library's error code, and without the input that it quotes, which need not be text.
@@ -58,12 +58,12 @@ Json Json::read(const std::filesystem::path& path, Blame blame) {
 }
 
 Json Json::parse(std::string_view text, std::string source, Blame for_syntax, Blame for_values) {
-  if (text.size() > kMostJsonBytes) {
+  if (text.size() > kMaxJsonBytes) {
     fail(for_syntax, source,
-         farspan::text("{} bytes of JSON, over the limit of {}", text.size(), kMostJsonBytes));
+         farspan::text("{} bytes of JSON, over the limit of {}", text.size(), kMaxJsonBytes));
   }
   if (is_too_deep(text)) {
-    fail(for_syntax, source, farspan::text("JSON nested deeper than the limit of {} levels", kMostJsonDepth));
+    fail(for_syntax, source, farspan::text("JSON nested deeper than the limit of {} levels", kMaxJsonDepth));
   }
   nlohmann::json root;
   try {
@@ -115,7 +115,7 @@ std::vector<Json> Json::items() const {
   std::vector<Json> items;
   if (!*this) return items;
   if (!is_list()) refuse_as_not("a list");
-  if (value_->size() > kMostJsonItems) refuse_as_not(text("a list of at most {} items", kMostJsonItems));
+  if (value_->size() > kMaxJsonItems) refuse_as_not(text("a list of at most {} items", kMaxJsonItems));
   for (const nlohmann::json& item : *value_) {
     items.push_back(Json(document_, &item, text("{}[{}]", path_, items.size())));
   }
@@ -150,16 +150,16 @@ std::string Json::string() const {
 
 void Json::refuse_as_not(std::string_view expected) const {
   fail(document_->blame, document_->source,
-       text("{} must be {}, {} {}", path_, expected, is_written() ? "got" : "but is", excerpt()));
+       text("{} must be {}, {} {}", path_, expected, is_written() ? "got" : "but is", model_slice()));
 }
 
 void Json::refuse_because(std::string_view reason) const {
-  fail(document_->blame, document_->source, text("{} is {}, but {}", path_, excerpt(), reason));
+  fail(document_->blame, document_->source, text("{} is {}, but {}", path_, model_slice(), reason));
 }
 
 std::string Json::dump() const { return value_ != nullptr ? value_->dump() : ""; }
 
-std::string Json::excerpt() const {
+std::string Json::model_slice() const {
   if (!is_written()) return "missing";
   const std::string whole = value_->dump(-1, ' ', /*ensure_ascii=*/true);
   return whole.size() <= kExcerptLength ? whole : whole.substr(0, kExcerptLength) + "...";

@@ -11,9 +11,9 @@
 namespace farspan {
 
 // The safetensors library's limit for a header.
-constexpr size_t kMostJsonBytes = 100'000'000;
-constexpr int kMostJsonDepth = 64;
-constexpr size_t kMostJsonItems = 65536;  // of a list that is read
+constexpr size_t kMaxJsonBytes = 100'000'000;
+constexpr int kMaxJsonDepth = 64;
+constexpr size_t kMaxJsonItems = 65536;  // of a list that is read
 
 // A value in a JSON document that knows where it stands, so that a read of the wrong type can name it.
 // An absent value reads like null.
@@ -61,7 +61,7 @@ class Json {
   struct Document;
   Json(std::shared_ptr<const Document> document, const nlohmann::json* value, std::string path);
   static Json parse(std::string_view text, std::string source, Blame for_syntax, Blame for_values);
-  std::string excerpt() const;
+  std::string model_slice() const;
 
   std::shared_ptr<const Document> document_;
   const nlohmann::json* value_;  // null if absent

@@ -43,10 +43,10 @@ std::pair<std::string_view, std::string_view> split(std::string_view file, const
   }
   std::memcpy(&length, file.data(), sizeof(length));
   file.remove_prefix(sizeof(length));
-  if (length > kMostJsonBytes) {
+  if (length > kMaxJsonBytes) {
     refuse_file(
         "{}: not a safetensors file, or a damaged one: its header claims {} bytes, over the limit of {}",
-        path, length, kMostJsonBytes);
+        path, length, kMaxJsonBytes);
   }
   if (length > file.size()) {
     refuse_file("{}: the file is cut off: its header claims {} bytes, and {} follow", path, length,

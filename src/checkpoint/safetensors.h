@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "checkpoint/json.h"
-#include "checkpoint/mapped_file.h"
 #include "farspan/tensor.h"
+#include "platform/mapped_file.h"
 
 namespace farspan {
 

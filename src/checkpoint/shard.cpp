@@ -10,7 +10,7 @@
 
 #include "checkpoint/file_identity.h"
 #include "core/error.h"
-#include "core/numbers.h"
+#include "core/integers.h"
 
 namespace farspan {
 namespace {

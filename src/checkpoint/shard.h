@@ -8,9 +8,9 @@
 #include <optional>
 #include <string>
 
-#include "checkpoint/fault_guard.h"
 #include "checkpoint/safetensors.h"
 #include "core/digest.h"
+#include "platform/fault_guard.h"
 
 namespace farspan {
 

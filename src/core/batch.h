@@ -8,7 +8,7 @@ namespace farspan {
 using PageId = int32_t;
 
 // Tokens that a sequence may try in one step beyond its last certain one.
-constexpr int64_t kMostDrafts = 16;
+constexpr int64_t kMaxDrafts = 16;
 // A window's table leaves out the start of a sequence in multiples of this, so that each row keeps its place
 // within attention's segments and a compressor's groups.
 constexpr int64_t kWindowAlignment = 1024;

@@ -10,7 +10,7 @@
 #include "cache/disk/entry.h"
 #include "cache/disk/folder.h"
 #include "core/error.h"
-#include "engine/disk_options.h"
+#include "plan/disk_options.h"
 
 namespace farspan {
 namespace {

@@ -4,8 +4,8 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "engine/service.h"
-#include "engine/setup.h"
 #include "farspan/cache_folder.h"
+#include "plan/setup.h"
 
 namespace farspan {
 namespace {

@@ -8,7 +8,7 @@
 namespace farspan {
 namespace {
 
-constexpr size_t kMostGraphs = 128;
+constexpr size_t kMaxGraphs = 128;
 
 void widen_table(std::vector<PageId>& table, int64_t& width, int64_t rows) {
   const auto wider = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(width)));
@@ -36,7 +36,7 @@ Tensor DecodeGraphs::run(const Batch& batch, FunctionRef<Tensor()> forward,
   if (found == graphs_.end()) {
     // A shape's first step runs op by op. That allocates and uploads all that a recording must find in place.
     const Tensor state = forward();
-    if (graphs_.size() == kMostGraphs)
+    if (graphs_.size() == kMaxGraphs)
       graphs_.erase(
           std::ranges::min_element(graphs_, {}, [](const auto& entry) { return entry.second.used; }));
     graphs_.emplace(key, Graph{state.shape, ++steps_});

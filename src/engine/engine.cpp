@@ -8,9 +8,9 @@
 #include <utility>
 
 #include "core/error.h"
+#include "engine/hooks/tap_names.h"
 #include "engine/service.h"
-#include "engine/setup.h"
-#include "engine/tap_names.h"
+#include "plan/setup.h"
 
 namespace farspan {
 namespace {

@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "core/numbers.h"
-#include "engine/tap_names.h"
+#include "engine/hooks/tap_names.h"
+#include "formats/numbers.h"
 
 namespace farspan {
 namespace {

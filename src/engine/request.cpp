@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "engine/drafts.h"
+#include "sampling/drafts.h"
 
 namespace farspan {
 namespace {
@@ -61,7 +61,7 @@ void LogitsRequest::read(int64_t position, std::span<const float> logits, Sample
 AttentionMass::AttentionMass(int64_t length, int64_t rows, int64_t layers, std::span<const int32_t> starts)
     : length_(length), rows_(rows), starts_(starts.begin(), starts.end()) {
   const int64_t spans = std::ssize(starts);
-  require(1 <= spans && spans <= kMostSpans, "starts must hold 1 to {} positions, got {}", kMostSpans, spans);
+  require(1 <= spans && spans <= kMaxSpans, "starts must hold 1 to {} positions, got {}", kMaxSpans, spans);
   for (int64_t i = 0; i < spans; ++i) {
     require(i == 0 ? starts[i] == 0 : starts[i - 1] < starts[i] && starts[i] < length,
             "starts must rise from 0 and lie within the {} tokens, got {} at index {}", length, starts[i], i);

@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "core/batch.h"
-#include "engine/sampler.h"
-#include "engine/watch.h"
+#include "engine/hooks/watch.h"
 #include "farspan/engine.h"
+#include "sampling/sampler.h"
 
 namespace farspan {
 
@@ -66,7 +66,7 @@ class LogitsRequest final : public Request {
 // Finds where the last `rows` of `length` tokens look, as Engine::attention_mass defines it.
 class AttentionMass final : public Request {
  public:
-  static constexpr int64_t kMostSpans = 512;
+  static constexpr int64_t kMaxSpans = 512;
 
   // Refuses starts that do not rise from 0.
   AttentionMass(int64_t length, int64_t rows, int64_t layers, std::span<const int32_t> starts);

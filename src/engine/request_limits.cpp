@@ -4,8 +4,8 @@
 #include <limits>
 
 #include "core/error.h"
-#include "core/numbers.h"
-#include "engine/host_limits.h"
+#include "core/integers.h"
+#include "platform/host_limits.h"
 
 namespace farspan {
 namespace {

@@ -18,8 +18,8 @@ int64_t context_length(const EngineOptions& options, const ModelSpec& spec);
 // Refuses a request that is malformed or can never fit, saying what would make it fit.
 class RequestLimits {
  public:
-  RequestLimits(const ModelSpec& spec, int64_t context_length, int64_t overrun, const LedgerOptions& cache,
-                const CacheLayout& layout, const DiskTier* disk, bool on_gpu)
+  RequestLimits(const ModelSpec& spec, int64_t context_length, int64_t overrun,
+                const PageManagerOptions& cache, const CacheLayout& layout, const DiskTier* disk, bool on_gpu)
       : spec_(spec),
         context_length_(context_length),
         overrun_(overrun),
@@ -45,7 +45,7 @@ class RequestLimits {
   const ModelSpec& spec_;
   int64_t context_length_;
   int64_t overrun_;  // tokens that a completion may run past it
-  const LedgerOptions& cache_;
+  const PageManagerOptions& cache_;
   const CacheLayout& layout_;
   const DiskTier* disk_;
   bool on_gpu_;  // all of the cache is

@@ -10,27 +10,27 @@
 #include <string>
 #include <vector>
 
-#include "cache/disk/descriptors.h"
 #include "cache/disk/outdated.h"
-#include "cache/store.h"
+#include "cache/page_store.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/config.h"
 #include "core/function_ref.h"
-#include "engine/cache_size.h"
 #include "engine/decode_graphs.h"
+#include "engine/hooks/step_taps.h"
+#include "engine/hooks/watch.h"
 #include "engine/request_limits.h"
-#include "engine/setup.h"
-#include "engine/step_taps.h"
-#include "engine/watch.h"
 #include "farspan/engine.h"
 #include "models/model.h"
+#include "plan/cache_size.h"
+#include "plan/setup.h"
+#include "platform/descriptors.h"
 #include "scheduler/scheduler.h"
 
 namespace farspan {
 
 // How a model is run when it is not to answer requests.
-struct Excerpt {
-  Extent extent{};  // without the head, readers get no logits
+struct ModelSlice {
+  LayerRange layer_range{};  // without the head, readers get no logits
   int64_t start_position = 0;
   bool refreshes_cache = false;
 };
@@ -49,16 +49,17 @@ class Runner {
 
   // The options have been checked. The ranks of a team make their runners together, and then the same calls.
   // `system_root` holds proc/ and sys/.
-  Runner(const std::filesystem::path& folder, const EngineOptions& options, const Excerpt& excerpt = {},
-         Team& team = Team::alone(), const std::filesystem::path& system_root = "/");
+  Runner(const std::filesystem::path& folder, const EngineOptions& options,
+         const ModelSlice& model_slice = {}, ProcessGroup& process_group = ProcessGroup::alone(),
+         const std::filesystem::path& system_root = "/");
   virtual ~Runner() = default;
 
   // One call at a time. `may_stop` is called between layers, and throws to abandon the step. Only rank 0
   // reads. Returns whether a hook patched a layer.
-  virtual bool run(const Plan& plan, const Reader& read, const std::function<void()>& may_stop,
+  virtual bool run(const StepPlan& plan, const Reader& read, const std::function<void()>& may_stop,
                    const Watch& watch);
   // Sets up a plan's step as `run` does, and leaves the computing to `body`.
-  void pass(const Plan& plan, FunctionRef<void(Pass&)> body);
+  void pass(const StepPlan& plan, FunctionRef<void(Pass&)> body);
   // Between steps. Starts to write the pages that are due, or with `all` returns when all are written.
   virtual void write_pages(bool all);
   // For a runner that refreshes its cache, while no request runs. Removes the entries that the previous
@@ -75,7 +76,7 @@ class Runner {
   const std::map<std::string, std::string>& kernels() const { return kernels_; }
   const SchedulerOptions& scheduler_options() const { return scheduler_options_; }
   const CacheLayout& layout() const { return layout_; }
-  Store& store() { return *store_; }
+  PageStore& store() { return *store_; }
   // Null on the CPU.
   Device* device() const { return ops_.device(); }
   // Null without kv_dir.
@@ -86,8 +87,8 @@ class Runner {
   }
 
  protected:
-  Team& team() const { return team_; }
-  // For the ledger to call in place of the store's own.
+  ProcessGroup& process_group() const { return process_group_; }
+  // For the page manager to call in place of the store's own.
   void use_tiers(LowerTiers& tiers) { scheduler_options_.cache.tiers = &tiers; }
   // Of a prefix that has been computed, or of none. The ranks of a team call it together.
   virtual RefreshState retire_outdated(const std::vector<int32_t>& tokens);
@@ -96,16 +97,16 @@ class Runner {
   std::unique_ptr<Model> load(const EngineOptions& options) const;
   ModelSpec describe() const;
   std::unique_ptr<DiskTier> open_disk(const EngineOptions& options) const;
-  void pass(const Plan& plan, const AttentionObserver& observer, FunctionRef<void(Pass&)> body);
-  void replay(const Plan& plan, const Reader& read, const std::function<void()>& may_stop,
+  void pass(const StepPlan& plan, const AttentionObserver& observer, FunctionRef<void(Pass&)> body);
+  void replay(const StepPlan& plan, const Reader& read, const std::function<void()>& may_stop,
               const Watch& watch);
   Tensor forward(Pass& pass) const;
-  void read_logits(const Plan& plan, const Pass& pass, const Tensor& state, const Reader& read,
+  void read_logits(const StepPlan& plan, const Pass& pass, const Tensor& state, const Reader& read,
                    const std::function<void()>& may_stop, const Watch& watch);
 
   DescriptorReserve descriptors_;
-  Team& team_;
-  Excerpt excerpt_;
+  ProcessGroup& process_group_;
+  ModelSlice model_slice_;
   int64_t overrun_tokens_;
   bool speculates_;
   Config config_;
@@ -122,7 +123,7 @@ class Runner {
   std::optional<OutdatedEntries> outdated_;
   std::optional<CacheGrowth> growth_;
   SchedulerOptions scheduler_options_;
-  std::unique_ptr<Store> store_;
+  std::unique_ptr<PageStore> store_;
   std::unique_ptr<Exchange> exchange_;
   Ops ops_;
   std::optional<DecodeGraphs> graphs_;

@@ -3,9 +3,9 @@
 #include <utility>
 
 #include "engine/own_request.h"
-#include "engine/ranks/remote_service.h"
 #include "engine/request.h"
 #include "engine/step_loop.h"
+#include "parallel/ranks/remote_service.h"
 
 namespace farspan {
 namespace {
@@ -79,9 +79,9 @@ class LocalService final : public Service {
 }  // namespace
 
 std::unique_ptr<Service> open_service(const std::filesystem::path& folder, const EngineOptions& options,
-                                      const Excerpt& excerpt, const Interrupt& interrupt) {
-  if (options.tensor_parallel_size > 1) return start_ranks({folder, options, excerpt}, interrupt);
-  return service_of(std::make_shared<Runner>(folder, options, excerpt));
+                                      const ModelSlice& model_slice, const Interrupt& interrupt) {
+  if (options.tensor_parallel_size > 1) return start_ranks({folder, options, model_slice}, interrupt);
+  return service_of(std::make_shared<Runner>(folder, options, model_slice));
 }
 
 std::unique_ptr<Service> service_of(std::shared_ptr<Runner> runner) {

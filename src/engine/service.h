@@ -52,7 +52,7 @@ class Service {
 
 // The options have been checked.
 std::unique_ptr<Service> open_service(const std::filesystem::path& folder, const EngineOptions& options,
-                                      const Excerpt& excerpt, const Interrupt& interrupt);
+                                      const ModelSlice& model_slice, const Interrupt& interrupt);
 // In this process. The runner may be rank 0.
 std::unique_ptr<Service> service_of(std::shared_ptr<Runner> runner);
 

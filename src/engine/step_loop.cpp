@@ -68,7 +68,7 @@ bool StepLoop::idle(const Mailbox& mailbox) const {
 
 Stats StepLoop::stats() const {
   const Lock lock(mutex_);
-  const Ledger& ledger = scheduler_.ledger();
+  const PageManager& page_manager = scheduler_.page_manager();
   Stats stats = counters_;
   const auto [disk, folder_bytes] = runner_.disk_report();
   stats.kv_bytes_disk = folder_bytes;
@@ -76,8 +76,8 @@ Stats StepLoop::stats() const {
   stats.disk_bytes_written = disk.bytes_written;
   stats.disk_damaged_entries = disk.damaged;
   stats.disk_failed_writes = disk.failed_writes;
-  stats.pages_live = ledger.pages_held();
-  stats.pages_total = ledger.options().pages;
+  stats.pages_live = page_manager.pages_held();
+  stats.pages_total = page_manager.options().pages;
   stats.running = scheduler_.running();
   stats.waiting = scheduler_.waiting();
   stats.preemptions = scheduler_.preemptions();
@@ -89,7 +89,7 @@ Stats StepLoop::stats() const {
 bool StepLoop::step(Lock& lock, const Interrupt& interrupt) {
   const Hooks::List hooks = hooks_.list();
   scheduler_.set_watched(!hooks.empty());
-  const Plan plan = scheduler_.plan();
+  const StepPlan plan = scheduler_.plan();
   if (plan.chunks.empty()) return true;
   bool uninterrupted = true;
   try {
@@ -127,13 +127,13 @@ void StepLoop::fail(std::span<const SequenceId> sequences, const std::string& wh
 void StepLoop::settle() {
   for (const RequestId id : std::exchange(cancelled_, {})) scheduler_.remove(id);
   runner_.write_pages(entries_.empty());
-  const Store& store = runner_.store();
-  counters_.kv_bytes_memory = store.bytes_in_memory(scheduler_.ledger());
-  counters_.kv_bytes_device = store.bytes_on_device(scheduler_.ledger());
+  const PageStore& store = runner_.store();
+  counters_.kv_bytes_memory = store.bytes_in_memory(scheduler_.page_manager());
+  counters_.kv_bytes_device = store.bytes_on_device(scheduler_.page_manager());
 }
 
 // Nothing that a request has been told changes until the pass is through.
-bool StepLoop::run(const Plan& plan, const Hooks::List& hooks, Lock& lock, const Interrupt& interrupt) {
+bool StepLoop::run(const StepPlan& plan, const Hooks::List& hooks, Lock& lock, const Interrupt& interrupt) {
   Entries entries;
   for (const Chunk& chunk : plan.chunks) entries.push_back(entries_.at(chunk.sequence));
 
@@ -177,7 +177,7 @@ bool StepLoop::run(const Plan& plan, const Hooks::List& hooks, Lock& lock, const
 }
 
 // Returns whether a hook patched a layer.
-bool StepLoop::compute(const Plan& plan, const Entries& entries, Watch watch, const Interrupt& interrupt,
+bool StepLoop::compute(const StepPlan& plan, const Entries& entries, Watch watch, const Interrupt& interrupt,
                        std::span<Updates> updates) {
   const std::vector<int32_t>& starts = plan.batch.query_starts;
   for (size_t i = 0; i < entries.size(); ++i)

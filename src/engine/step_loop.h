@@ -12,11 +12,11 @@
 #include <thread>
 #include <vector>
 
-#include "engine/hooks.h"
+#include "engine/hooks/hooks.h"
 #include "engine/request.h"
 #include "engine/runner.h"
-#include "engine/sampler.h"
 #include "farspan/engine.h"
+#include "sampling/sampler.h"
 #include "scheduler/scheduler.h"
 
 namespace farspan {
@@ -57,10 +57,10 @@ class StepLoop {
   using Lock = std::unique_lock<std::mutex>;
 
   bool step(Lock& lock, const Interrupt& interrupt);
-  bool run(const Plan& plan, const Hooks::List& hooks, Lock& lock, const Interrupt& interrupt);
+  bool run(const StepPlan& plan, const Hooks::List& hooks, Lock& lock, const Interrupt& interrupt);
   void fail(std::span<const SequenceId> sequences, const std::string& why, bool non_finite = false);
   void settle();
-  bool compute(const Plan& plan, const Entries& entries, Watch watch, const Interrupt& interrupt,
+  bool compute(const StepPlan& plan, const Entries& entries, Watch watch, const Interrupt& interrupt,
                std::span<Updates> updates);
   void deliver(const Chunk& chunk, Entry& entry, Updates updates);
 

@@ -1,8 +1,8 @@
 #include "farspan/system.h"
 
 #include "backends/cpu/cpu_backend.h"
-#include "engine/host_limits.h"
-#include "engine/setup.h"
+#include "plan/setup.h"
+#include "platform/host_limits.h"
 
 namespace farspan {
 

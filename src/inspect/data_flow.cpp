@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "core/text.h"
-#include "engine/tap_names.h"
+#include "engine/hooks/tap_names.h"
 
 namespace farspan {
 namespace {

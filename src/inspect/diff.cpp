@@ -6,18 +6,18 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "engine/tap_names.h"
+#include "engine/hooks/tap_names.h"
 #include "inspect/data_flow.h"
 #include "inspect/dump.h"
 
 namespace farspan {
 namespace {
 
-constexpr size_t kMostNamesInNote = 8;
+constexpr size_t kMaxNamesInNote = 8;
 
 std::string some_of(std::vector<std::string> names) {
   const size_t count = names.size();
-  names.resize(std::min(count, kMostNamesInNote));
+  names.resize(std::min(count, kMaxNamesInNote));
   return joined(names) + (count > names.size() ? text(" and {} more", count - names.size()) : "");
 }
 

@@ -7,7 +7,7 @@
 #include <limits>
 #include <utility>
 
-#include "core/numbers.h"
+#include "formats/numbers.h"
 
 namespace farspan {
 namespace {

@@ -10,8 +10,8 @@
 #include <utility>
 
 #include "core/error.h"
-#include "core/numbers.h"
-#include "engine/tap_names.h"
+#include "engine/hooks/tap_names.h"
+#include "formats/numbers.h"
 #include "inspect/trace_format.h"
 
 namespace farspan {

@@ -4,9 +4,9 @@
 #include <array>
 #include <vector>
 
-#include "core/numbers.h"
-#include "engine/host_limits.h"
-#include "engine/setup.h"
+#include "formats/numbers.h"
+#include "plan/setup.h"
+#include "platform/host_limits.h"
 
 namespace farspan {
 

@@ -5,8 +5,8 @@
 #include <functional>
 #include <string>
 
-#include "cache/disk/file.h"
 #include "core/function_ref.h"
+#include "platform/file.h"
 
 namespace farspan {
 

@@ -14,9 +14,9 @@
 #include <tuple>
 
 #include "core/error.h"
-#include "core/numbers.h"
 #include "core/text.h"
-#include "engine/tap_names.h"
+#include "engine/hooks/tap_names.h"
+#include "formats/numbers.h"
 #include "inspect/raw_folder.h"
 #include "inspect/rope_faults.h"
 #include "inspect/rounding.h"

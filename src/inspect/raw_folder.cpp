@@ -12,14 +12,14 @@
 namespace farspan {
 namespace {
 
-constexpr size_t kMostShapeBytes = 1 << 20;
+constexpr size_t kMaxShapeBytes = 1 << 20;
 constexpr int64_t kLastPosition = std::numeric_limits<int32_t>::max();
 
 class ShapeLines {
  public:
   explicit ShapeLines(const std::filesystem::path& path) : path_(path.string()), file_(path) {
     std::string_view all = file_.bytes();
-    if (all.size() > kMostShapeBytes || all.find('\0') != std::string_view::npos)
+    if (all.size() > kMaxShapeBytes || all.find('\0') != std::string_view::npos)
       refuse_file("{}: expected a few lines of UTF-8 text", path_);
     if (all.starts_with("\xEF\xBB\xBF")) all.remove_prefix(3);
     for (const std::string_view line : split_trimmed(all, "\r\n")) {

@@ -9,8 +9,8 @@
 #include <string_view>
 #include <vector>
 
-#include "checkpoint/mapped_file.h"
 #include "farspan/tensor.h"
+#include "platform/mapped_file.h"
 
 namespace farspan {
 

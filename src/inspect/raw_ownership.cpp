@@ -6,11 +6,11 @@
 #include <system_error>
 #include <vector>
 
-#include "checkpoint/mapped_file.h"
 #include "core/digest.h"
 #include "core/error.h"
 #include "inspect/raw_check.h"
 #include "inspect/raw_folder.h"
+#include "platform/mapped_file.h"
 
 namespace farspan {
 namespace {

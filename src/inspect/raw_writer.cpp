@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "core/error.h"
-#include "core/numbers.h"
-#include "engine/tap_names.h"
+#include "engine/hooks/tap_names.h"
+#include "formats/numbers.h"
 #include "inspect/raw_ownership.h"
 #include "models/rope.h"
 #include "models/weights.h"

@@ -6,10 +6,10 @@
 #include <optional>
 
 #include "core/error.h"
-#include "core/numbers.h"
 #include "core/text.h"
+#include "engine/hooks/tap_names.h"
 #include "engine/service.h"
-#include "engine/tap_names.h"
+#include "formats/numbers.h"
 #include "inspect/raw_ownership.h"
 #include "inspect/raw_writer.h"
 #include "inspect/rounding.h"
@@ -79,9 +79,9 @@ ReplayScope::ReplayScope(const std::filesystem::path& folder, const EngineOption
              ? match_taps(spec, RawWriter::pattern_for(options.layers.empty() ? 0 : options.layers[0]))
              : taps_in_layers(spec, options.taps, options.layers);
   if (const std::optional<LayerTap> last = LayerTap::parse(taps.back()))
-    extent = {.layers = last->layer + 1,
-              .last_feed_forward = last->stage == "experts" || last->stage == "out",
-              .head = false};
+    layer_range = {.layers = last->layer + 1,
+                   .last_feed_forward = last->stage == "experts" || last->stage == "out",
+                   .head = false};
 }
 
 void check_replay_output(const std::filesystem::path& output, const ReplayOptions& options) {
@@ -110,12 +110,12 @@ bool replay(const std::filesystem::path& folder, EngineOptions engine, const Rep
   std::optional<RawWriter> raw;
   std::optional<TraceWriter> trace;
   const std::unique_ptr<Service> service =
-      open_service(folder, engine, {scope.extent, options.start_position}, interrupt);
+      open_service(folder, engine, {scope.layer_range, options.start_position}, interrupt);
   service->check_tokens(tokens);
   const ModelInfo& info = service->info();
   if (!options.round.empty()) round_each_tap(*service, options.round == "float16" ? DType::f16 : DType::bf16);
   if (options.raw) {
-    raw.emplace(output, scope.extent.layers - 1, options.start_position);
+    raw.emplace(output, scope.layer_range.layers - 1, options.start_position);
     scope.taps.push_back(LayerTap{0, kAnglesTap}.name());
     service->add_hook(scope.taps, calling(*raw, &RawWriter::add));
   } else {

@@ -28,7 +28,7 @@ struct ReplayScope {
   ReplayScope(const std::filesystem::path& folder, const EngineOptions& engine, const ReplayOptions& options);
 
   std::vector<std::string> taps;
-  Extent extent;
+  LayerRange layer_range;
   int64_t vocab_size = 0;
 };
 

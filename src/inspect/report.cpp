@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "core/error.h"
-#include "core/numbers.h"
-#include "engine/tap_names.h"
+#include "core/integers.h"
+#include "engine/hooks/tap_names.h"
 
 namespace farspan {
 namespace {
@@ -32,7 +32,7 @@ Finding::Finding(std::string name, Difference measured, const Allowance& allowed
   const std::vector<float> errors = std::exchange(difference.errors, {});
   const auto token_of = [&](int64_t row) { return rows.empty() ? row : rows[row]; };
   if (rows.empty()) tokens = std::ssize(errors) / difference.heads;
-  column_rows = std::max<int64_t>(ceil_div(tokens, kMostColumns), 1);
+  column_rows = std::max<int64_t>(ceil_div(tokens, kMaxColumns), 1);
   profile.assign(ceil_div(tokens, column_rows), std::numeric_limits<float>::quiet_NaN());
   for (int64_t i = 0; i < std::ssize(errors); ++i) {
     float& worst = profile[token_of(i / difference.heads) / column_rows];

@@ -29,7 +29,7 @@ enum class Verdict : uint8_t {
 
 // Of one stage. The rows of its places count tokens.
 struct Finding {
-  static constexpr int64_t kMostColumns = 128;
+  static constexpr int64_t kMaxColumns = 128;
   // Values that lie further apart are not called "ok", however much rounding may explain.
   static constexpr double kMaxOkError = 0.1;
 

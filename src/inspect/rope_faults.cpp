@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "core/error.h"
-#include "core/numbers.h"
+#include "formats/numbers.h"
 #include "models/rope.h"
 
 namespace farspan {

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "engine/tap_names.h"
+#include "engine/hooks/tap_names.h"
 #include "inspect/data_flow.h"
 
 namespace farspan {
@@ -19,10 +19,10 @@ constexpr double kGain = 3;
 constexpr double kUnseenLayerUnits = 2;  // that a layer which was not compared may have added
 constexpr double kTiesPerError = 4;
 // Unrelated values are 1.4 apart, and a value and zeros 1.
-constexpr Allowance kMost{0.5, 0.9};
+constexpr Allowance kMax{0.5, 0.9};
 // A token that went to other experts or keys may differ by any finite amount, and so may those that attend to
 // it.
-constexpr Allowance kMostAfterTies{0.9, 2};
+constexpr Allowance kMaxAfterTies{0.9, 2};
 
 bool is_before_attention(std::string_view stage) {
   return stage != "attn_out" && stage != "final_out" && stage != "experts" && stage != "out";
@@ -54,11 +54,11 @@ void ErrorGrowth::Errors::include(const Errors& other) {
 ErrorGrowth::Judgement ErrorGrowth::judge(std::string_view tap, const Difference& difference,
                                           std::span<const int64_t> tokens) {
   if (!is_tap(tap)) {  // a weight or a kernel's output, which follows from no other stage
-    const Allowance allowance = difference.choices > 0 ? Allowance{} : allowing(kOwnUnits * unit_, {}, kMost);
+    const Allowance allowance = difference.choices > 0 ? Allowance{} : allowing(kOwnUnits * unit_, {}, kMax);
     return {allowance, difference.first_beyond(allowance)};
   }
   const double own = enter(tap);
-  const Allowance& most = any_tie() ? kMostAfterTies : kMost;
+  const Allowance& most = any_tie() ? kMaxAfterTies : kMax;
   const Errors given = given_to(tap);
   Allowance allowance = allowing(own, given.all, most);
   if (difference.choices > 0) return judge_choices(allowance, difference, tokens);

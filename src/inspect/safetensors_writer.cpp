@@ -2,7 +2,7 @@
 
 #include "checkpoint/safetensors.h"
 #include "core/error.h"
-#include "core/numbers.h"
+#include "core/integers.h"
 #include "inspect/trace_format.h"
 
 namespace farspan {

@@ -40,8 +40,8 @@ void check_floats(std::string_view name, const Tensor& tensor, std::string_view 
 void check_queries(std::string_view name, const Tensor& q) {
   check_floats(name, q, "[T, H, D]", {kAnyExtent, kAnyExtent, kAnyExtent});
   require(q.shape[1] >= 1, "{}: expected at least one head, got none", name);
-  require(q.shape[2] >= 1 && q.shape[2] <= kMostChannels, "{}: expected a head width of 1 to {}, got {}",
-          name, kMostChannels, q.shape[2]);
+  require(q.shape[2] >= 1 && q.shape[2] <= kMaxChannels, "{}: expected a head width of 1 to {}, got {}", name,
+          kMaxChannels, q.shape[2]);
 }
 
 void check_readable(std::string_view name, const PagedRows& cache, const Tensor& q) {
@@ -102,12 +102,12 @@ RowPages row_pages(std::string_view name, const PagedRows& pages) {
   }
   rows.value_width = rows.key.width() + rows.key_tail.width();
   const Shape& shape = rows.key.codes.shape;
-  constexpr int64_t kMost = std::numeric_limits<int32_t>::max();
-  require(shape[0] < kMost && shape[1] >= 1 && shape[1] < kMost && shape[2] >= 1,
+  constexpr int64_t kMax = std::numeric_limits<int32_t>::max();
+  require(shape[0] < kMax && shape[1] >= 1 && shape[1] < kMax && shape[2] >= 1,
           "{}: expected under 2^31 pages, with at least one row and one head each, got {}, {} and {}", name,
           shape[0], shape[1], shape[2]);
-  require(rows.value_width >= 1 && rows.value_width <= kMostChannels,
-          "{}: expected a width of 1 to {}, got {}", name, kMostChannels, rows.value_width);
+  require(rows.value_width >= 1 && rows.value_width <= kMaxChannels,
+          "{}: expected a width of 1 to {}, got {}", name, kMaxChannels, rows.value_width);
   return rows;
 }
 

@@ -11,7 +11,7 @@
 namespace farspan::library {
 
 constexpr int64_t kAnyExtent = -1;
-constexpr int64_t kMostChannels = 1024;
+constexpr int64_t kMaxChannels = 1024;
 
 // `axes` names the axes in a message, as "[T, H, D]" does.
 void check_shape(std::string_view name, const Tensor& tensor, std::string_view axes, const Shape& shape);

@@ -7,7 +7,8 @@
 #include <vector>
 
 #include "core/error.h"
-#include "core/numbers.h"
+#include "core/integers.h"
+#include "formats/numbers.h"
 #include "library/arguments.h"
 
 namespace farspan::library {
@@ -45,7 +46,7 @@ void narrow_on_host(const Tensor& integers, int32_t* out) {
 Context::Context(std::unique_ptr<Backend> host_backend, int threads)
     : backend(std::move(host_backend)),
       run_values(kCpuRunValues),
-      least_run(4 * int64_t{threads}) {}  // each thread needs tokens of its own
+      min_run(4 * int64_t{threads}) {}  // each thread needs tokens of its own
 
 Context::Context(std::unique_ptr<CudaBackend> cuda_backend, int gpu_index)
     : cuda(cuda_backend.get()),
@@ -174,7 +175,7 @@ Tensor Call::widened(const Tensor& x) const {
 void Call::for_each_run(int64_t tokens, int64_t values_per_token,
                         FunctionRef<void(int64_t, int64_t)> body) const {
   const int64_t longest =
-      std::max(context_.run_values / std::max<int64_t>(values_per_token, 1), context_.least_run);
+      std::max(context_.run_values / std::max<int64_t>(values_per_token, 1), context_.min_run);
   const int64_t runs = ceil_div(tokens, longest);
   for (int64_t run = 0; run < runs; ++run) {
     const Arena::Scope scope(memory);

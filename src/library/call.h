@@ -9,9 +9,9 @@
 
 #include "backends/cuda/cuda_backend.h"
 #include "core/function_ref.h"
-#include "core/memory.h"
 #include "farspan/kernels.h"
 #include "ops/backend.h"
+#include "platform/memory.h"
 
 namespace farspan::library {
 
@@ -23,8 +23,8 @@ struct Context {
   CudaBackend* cuda = nullptr;  // the back end, if it is a GPU's
   int gpu = -1;
   std::unique_ptr<Backend> backend;
-  int64_t run_values;     // of scratch memory
-  int64_t least_run = 1;  // in tokens
+  int64_t run_values;   // of scratch memory
+  int64_t min_run = 1;  // in tokens
   Arena host_memory;
   std::optional<Arena> gpu_memory;
   std::mutex mutex;

@@ -1,5 +1,5 @@
 #include "core/error.h"
-#include "core/numbers.h"
+#include "core/integers.h"
 #include "farspan/kernels.h"
 #include "library/arguments.h"
 

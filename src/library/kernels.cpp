@@ -35,8 +35,8 @@ class Kernels::Impl {
 
  private:
   static std::unique_ptr<Backend> host_backend(int threads, const SystemInfo& system) {
-    constexpr int kMostThreads = 1024;
-    require(threads >= 1 && threads <= kMostThreads, "threads: expected 1 to {}, got {}", kMostThreads,
+    constexpr int kMaxThreads = 1024;
+    require(threads >= 1 && threads <= kMaxThreads, "threads: expected 1 to {}, got {}", kMaxThreads,
             threads);
     if (system.instruction_set == "reference") return make_reference_backend();
     return make_cpu_backend({.threads = threads, .instruction_set = system.instruction_set});

@@ -29,7 +29,7 @@ class Selection {
   void in_float32() const {
     Source source = source_;
     source.exact = true;
-    const Ranking best = rank(source, k());
+    const TopK best = select_top_k(source, k());
     for (int64_t t = 0; t < tokens(); ++t) {
       if (count(t) > 0) std::copy_n(best.rows.at<int32_t>(t), k(), out_.at<int32_t>(t));
     }
@@ -37,11 +37,11 @@ class Selection {
 
   // Chooses the same keys.
   void in_fixed_point() const {
-    const Ranking rough = rank(source_, k() + margin_for(k()));
-    std::vector<std::optional<Band>> bands(tokens());
+    const TopK rough = select_top_k(source_, k() + margin_for(k()));
+    std::vector<std::optional<RowBlock>> bands(tokens());
     int64_t widest = 1;
     for (int64_t t = 0; t < tokens(); ++t) {
-      bands[t] = count(t) > k() ? band_of(rough, t) : Band{};
+      bands[t] = count(t) > k() ? band_of(rough, t) : RowBlock{};
       if (bands[t]) widest = std::max<int64_t>(widest, std::ssize(bands[t]->slots));
     }
 
@@ -55,7 +55,7 @@ class Selection {
                                [&](int32_t slot) { return *rough.rows.at<int32_t>(t, slot); });
       }
     }
-    const Ranking rescored = rank(near, widest);
+    const TopK rescored = select_top_k(near, widest);
 
     for (int64_t t = 0; t < tokens(); ++t) {
       if (const auto& band = bands[t]) {
@@ -68,7 +68,7 @@ class Selection {
 
  private:
   // The slots of a ranking whose side of the cut is in doubt.
-  struct Band {
+  struct RowBlock {
     std::vector<int32_t> slots;  // ascending
     int64_t wanted = 0;          // of them
   };
@@ -77,17 +77,17 @@ class Selection {
   int64_t k() const { return out_.shape[1]; }
   int64_t count(int64_t t) const { return *source_.ranges.at<int32_t>(t, 1); }
 
-  Ranking rank(const Source& source, int64_t k) const {
-    const Ranking ranking{call_.memory.tensor({tokens(), k}), call_.memory.tensor({tokens(), k}, DType::i32),
-                          call_.memory.tensor({tokens()})};
-    call_.backend.clear(ranking);
-    std::fill_n(ranking.errors.at<float>(), tokens(), 0.0F);
-    call_.backend.rank(q_, weights_, source, ranking);
-    return ranking;
+  TopK select_top_k(const Source& source, int64_t k) const {
+    const TopK topk{call_.memory.tensor({tokens(), k}), call_.memory.tensor({tokens(), k}, DType::i32),
+                    call_.memory.tensor({tokens()})};
+    call_.backend.clear(topk);
+    std::fill_n(topk.errors.at<float>(), tokens(), 0.0F);
+    call_.backend.select_top_k(q_, weights_, source, topk);
+    return topk;
   }
 
   // Strikes from `rough` the keys that cannot be among the best. Unset if one that it lacks may be.
-  std::optional<Band> band_of(const Ranking& rough, int64_t t) const {
+  std::optional<RowBlock> band_of(const TopK& rough, int64_t t) const {
     const std::span scores(rough.scores.at<float>(t), std::min(count(t), rough.scores.shape[1]));
     const double reach = 2.0 * *rough.errors.at<float>(t);  // scores further apart are in the right order
     if (!std::ranges::all_of(scores, [&](float score) { return std::isfinite(score + reach); })) return {};
@@ -99,7 +99,7 @@ class Selection {
     const double lowest = *std::min_element(ordered.begin(), cut) - reach;
     if (count(t) > std::ssize(scores) && *std::min_element(cut, ordered.end()) >= lowest) return {};
 
-    Band band{.slots = {}, .wanted = k()};
+    RowBlock band{.slots = {}, .wanted = k()};
     for (int32_t slot = 0; slot < std::ssize(scores); ++slot) {
       if (scores[slot] > highest) {
         --band.wanted;
@@ -113,7 +113,7 @@ class Selection {
   }
 
   // Strikes from `rows` those that lose by the band's exact `scores`, and gives the token the rest.
-  void settle(const Band& band, const float* scores, std::span<int32_t> rows, int64_t t) const {
+  void settle(const RowBlock& band, const float* scores, std::span<int32_t> rows, int64_t t) const {
     std::vector<int32_t> order(band.slots.size());
     std::iota(order.begin(), order.end(), 0);
     // The order of Shortlist: a NaN first, and ties to the lower row.
@@ -136,10 +136,10 @@ class Selection {
 void select_on_gpu(const Call& call, const Tensor& q, const Tensor& weights, Source source, int64_t k,
                    const Tensor& out) {
   const Shape shape{out.shape[0], k};
-  const Ranking best{call.memory.tensor(shape), call.memory.tensor(shape, DType::i32)};
+  const TopK best{call.memory.tensor(shape), call.memory.tensor(shape, DType::i32)};
   source.exact = true;
   call.backend.clear(best);
-  call.backend.rank(call.widened(q), call.widened(weights), source, best);
+  call.backend.select_top_k(call.widened(q), call.widened(weights), source, best);
   call.cuda->copy_integers(best.rows, out);
 }
 

@@ -3,14 +3,14 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "core/numbers.h"
+#include "core/integers.h"
 #include "library/arguments.h"
 #include "ops/host_backend.h"
 
 namespace farspan::library {
 namespace {
 
-constexpr int64_t kMostTokens = int64_t{1} << 30;
+constexpr int64_t kMaxTokens = int64_t{1} << 30;
 
 }  // namespace
 
@@ -19,14 +19,14 @@ CheckedBatch::CheckedBatch(const Call& call, const PagedBatch& batch, std::strin
     : call_(call), tokens_(tokens) {
   check_shape("seq_lens", batch.seq_lens, "[S]", {kAnyExtent});
   check_shape("query_lens", batch.query_lens, "[len(seq_lens)]", batch.seq_lens.shape);
-  require(tokens <= kMostTokens, "{}: expected at most 2^30 tokens, got {}", tokens_name, tokens);
+  require(tokens <= kMaxTokens, "{}: expected at most 2^30 tokens, got {}", tokens_name, tokens);
   seq_lens_ = call.read_int32("seq_lens", batch.seq_lens);
   const Tensor query_lens = call.read_int32("query_lens", batch.query_lens);
   query_starts_ = call.host_memory.tensor({sequences() + 1}, DType::i32);
   int64_t total = *query_starts_.at<int32_t>() = 0;
   for (int64_t s = 0; s < sequences(); ++s) {
     const int64_t queries = *query_lens.at<int32_t>(s);
-    if (length(s) < 0 || length(s) > kMostTokens) {
+    if (length(s) < 0 || length(s) > kMaxTokens) {
       refuse("seq_lens[{}]: expected 0 to 2^30, got {}", s, call.integer_at(batch.seq_lens, 0, s));
     }
     // A sequence of no tokens is a slot of a padded batch, whose queries see nothing.
@@ -36,7 +36,7 @@ CheckedBatch::CheckedBatch(const Call& call, const PagedBatch& batch, std::strin
     }
     longest_ = std::max(longest_, length(s));
     total += queries;
-    *query_starts_.at<int32_t>(s + 1) = static_cast<int32_t>(std::min(total, kMostTokens));
+    *query_starts_.at<int32_t>(s + 1) = static_cast<int32_t>(std::min(total, kMaxTokens));
   }
   require(total == tokens, "query_lens: expected a sum of {}, the length of {}, got {}", tokens, tokens_name,
           total);
@@ -104,7 +104,7 @@ Source CheckedBatch::lists(const NamedPages& pages, const Tensor& indices, int64
              {indices.strides[0], indices.strides[2]}};
   }
   check_shape("indices", given, "[T, K]", {tokens_, kAnyExtent});
-  require(given.shape[1] <= kMostTokens, "indices: expected lists of at most 2^30, got {}", given.shape[1]);
+  require(given.shape[1] <= kMaxTokens, "indices: expected lists of at most 2^30, got {}", given.shape[1]);
   Source source = without_keys(pages, ratio);
   source.indices = call_.as_int32("indices", given);
   if (call_.is_on_gpu("indices", source.indices)) {

@@ -10,7 +10,7 @@ namespace {
 
 using Reach = DeepSeekV4Config::Reach;
 
-constexpr int64_t kMostLayers = kMostJsonItems;
+constexpr int64_t kMaxLayers = kMaxJsonItems;
 
 int64_t read_ratio(const Json& value, int64_t fallback) {
   const int64_t ratio = value ? value.integer(1, Config::kLargestSize) : fallback;
@@ -33,7 +33,7 @@ Reach read_reach(const Json& item, bool is_ratio) {
 }
 
 std::vector<DeepSeekV4Config::Layer> read_schedule(const Config& config) {
-  const int64_t layers = config["num_hidden_layers"].integer(1, kMostLayers);
+  const int64_t layers = config["num_hidden_layers"].integer(1, kMaxLayers);
   const Json rates = config["compress_rates"];
   for (const std::string& kind : rates.keys()) {
     if (kind != "compressed_sparse_attention" && kind != "heavily_compressed_attention" && rates[kind])
@@ -147,7 +147,7 @@ DeepSeekV4Config DeepSeekV4Config::read(const Config& config) {
     config["o_groups"].refuse_as_not("a divisor of the width of all heads together");
   c.output_rank = config.size("o_lora_rank");
   c.indexer = IndexerShape::read(config, c.rope_width);
-  c.streams = {.streams = config["hc_mult"] ? config["hc_mult"].integer(1, kMostStreams) : 4,
+  c.streams = {.streams = config["hc_mult"] ? config["hc_mult"].integer(1, kMaxStreams) : 4,
                .rounds = config["hc_sinkhorn_iters"] ? config["hc_sinkhorn_iters"].integer(1, 10000) : 20,
                .eps = number_within(config["hc_eps"], 1e-6, 0, 1)};
   read_experts(config, c);

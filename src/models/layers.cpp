@@ -10,7 +10,7 @@ namespace farspan {
 namespace {
 
 // Whole tiles of quantised weights keep to the fast kernels, if there are enough to go round.
-Interval inner_share(const Share& share, const Weight& down) {
+Interval inner_share(const Sharding& share, const Weight& down) {
   int64_t unit = down.scales ? kE4m3Tile : 16;
   while (unit > 2 && unit * share.ranks > down.inputs()) unit /= 2;
   return share.of(down.inputs(), unit);

@@ -25,7 +25,7 @@ template <auto kRead, auto kLoad>
 Loader loader(const Config& config) {
   return [whole = kRead(config)](Weights& weights) {
     auto settings = whole;
-    settings.layers = std::min(settings.layers, weights.extent().layers);
+    settings.layers = std::min(settings.layers, weights.layer_range().layers);
     return kLoad(settings, weights);
   };
 }
@@ -123,18 +123,18 @@ void check_supported(const Config& config) {
   if (!config.folder().empty()) refuse_adapter_tensors(config.folder());
 }
 
-ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint, const Extent& extent) {
+ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint, const LayerRange& layer_range) {
   const Loader load = loader_for(config);
-  Weights weights = checkpoint != nullptr ? Weights(*checkpoint, nullptr, extent)
-                                          : Weights(read_weight_formats(config), extent);
+  Weights weights = checkpoint != nullptr ? Weights(*checkpoint, nullptr, layer_range)
+                                          : Weights(read_weight_formats(config), layer_range);
   ModelSpec spec = load(weights)->spec();
   for (TrackSpec& track : spec.tracks) track.key_balance = track.value_balance = {};
   return spec;
 }
 
 std::unique_ptr<Model> load_model(const Config& config, const Checkpoint& checkpoint, Backend& backend,
-                                  const Extent& extent) {
-  Weights weights(checkpoint, &backend, extent);
+                                  const LayerRange& layer_range) {
+  Weights weights(checkpoint, &backend, layer_range);
   return loader_for(config)(weights);
 }
 

@@ -110,10 +110,11 @@ void check_supported(const Config& config);
 
 // Checks the names and shapes of all tensors, but reads no matrix. With no checkpoint, goes by the config
 // alone. The tracks have no balance.
-ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint, const Extent& extent = {});
+ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint,
+                         const LayerRange& layer_range = {});
 
 // Picks the architecture by the config's model_type. The checkpoint and the back end outlive the model.
 std::unique_ptr<Model> load_model(const Config& config, const Checkpoint& checkpoint, Backend& backend,
-                                  const Extent& extent = {});
+                                  const LayerRange& layer_range = {});
 
 }  // namespace farspan

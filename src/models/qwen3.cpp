@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "models/head_share.h"
+#include "models/head_sharding.h"
 #include "models/layers.h"
 #include "ops/balance.h"
 
@@ -24,7 +24,7 @@ class Attention {
  public:
   Attention(const Qwen3Config& c, Weights& weights, const std::string& layer)
       : c_(c),
-        own_(HeadShare::of(weights.share(), c.heads, c.kv_heads)),
+        own_(HeadSharding::of(weights.share(), c.heads, c.kv_heads)),
         norm_(RmsNorm::load(weights, layer + ".input_layernorm", c.width, c.eps)) {
     const std::string name = layer + ".self_attn";
     const Shape queries{c.heads * c.head_width, c.width};
@@ -98,7 +98,7 @@ class Attention {
   int64_t kv_heads() const { return std::ssize(own_.kv); }
 
   const Qwen3Config& c_;
-  HeadShare own_;
+  HeadSharding own_;
   RmsNorm norm_;
   std::optional<RmsNorm> q_norm_;
   std::optional<RmsNorm> k_norm_;

@@ -9,7 +9,7 @@
 #include <string_view>
 
 #include "core/error.h"
-#include "core/numbers.h"
+#include "core/integers.h"
 
 namespace farspan {
 namespace {

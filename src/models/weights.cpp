@@ -8,15 +8,16 @@
 
 #include "checkpoint/config.h"
 #include "core/error.h"
-#include "core/numbers.h"
+#include "core/integers.h"
+#include "formats/numbers.h"
 #include "ops/balance.h"
 
 namespace farspan {
 namespace {
 
 // Of an imagined model, which no file keeps within reason.
-constexpr int64_t kMostTensors = 2'000'000;
-constexpr int64_t kMostBytes = int64_t{1} << 50;
+constexpr int64_t kMaxTensors = 2'000'000;
+constexpr int64_t kMaxBytes = int64_t{1} << 50;
 
 bool is_coded(DType dtype) { return dtype == DType::e4m3 || dtype == DType::e2m1x2; }
 
@@ -74,8 +75,8 @@ Tensor Weights::take(const std::string& stored, const Shape& shape, DType imagin
     require(std::max(shape[0], shape[-1]) <= Config::kLargestSize,
             "the config implies a tensor {} of shape {}, over the limit of {} along an axis", stored,
             shape.str(), Config::kLargestSize);
-    require(++tensors_ <= kMostTensors && sizes_.stored_bytes <= kMostBytes,
-            "the config implies more than {} tensors or {} bytes of weights", kMostTensors, kMostBytes);
+    require(++tensors_ <= kMaxTensors && sizes_.stored_bytes <= kMaxBytes,
+            "the config implies more than {} tensors or {} bytes of weights", kMaxTensors, kMaxBytes);
   }
   sizes_.stored_bytes += tensor.bytes();
   return tensor;

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
-#include "core/share.h"
+#include "core/sharding.h"
 #include "ops/backend.h"
 
 namespace farspan {
@@ -68,11 +68,11 @@ struct WeightSizes {
 };
 
 // How much of a model is loaded. No pass may go further.
-struct Extent {
+struct LayerRange {
   int64_t layers = std::numeric_limits<int64_t>::max();
   bool last_feed_forward = true;
   bool head = true;
-  Share share{};  // of each layer
+  Sharding share{};  // of each layer
 };
 
 // Takes tensors from a checkpoint, checked against the shapes that the config implies, to a back end.
@@ -82,19 +82,19 @@ class Weights {
   using Spellings = std::function<std::vector<std::string>(const std::string&)>;
 
   // With no back end it checks all the same, but reads no matrix, and makes matrices that cannot be run.
-  Weights(const Checkpoint& checkpoint, Backend* backend, const Extent& extent = {})
-      : checkpoint_(&checkpoint), backend_(backend), extent_(extent) {}
+  Weights(const Checkpoint& checkpoint, Backend* backend, const LayerRange& layer_range = {})
+      : checkpoint_(&checkpoint), backend_(backend), layer_range_(layer_range) {}
   // With no checkpoint either, it grants each tensor that is asked for, and only adds up their sizes.
-  explicit Weights(const WeightFormats& formats, const Extent& extent = {})
-      : extent_(extent), formats_(formats) {}
+  explicit Weights(const WeightFormats& formats, const LayerRange& layer_range = {})
+      : layer_range_(layer_range), formats_(formats) {}
 
-  const Extent& extent() const { return extent_; }
-  const Share& share() const { return extent_.share; }
+  const LayerRange& layer_range() const { return layer_range_; }
+  const Sharding& share() const { return layer_range_.share; }
   // These weights, or beyond the extent imagined ones, which open no shard.
   Weights& of_feed_forward(int64_t layer) {
-    return extent_.last_feed_forward || layer + 1 < extent_.layers ? *this : beyond();
+    return layer_range_.last_feed_forward || layer + 1 < layer_range_.layers ? *this : beyond();
   }
-  Weights& of_head() { return extent_.head ? *this : beyond(); }
+  Weights& of_head() { return layer_range_.head ? *this : beyond(); }
 
   bool is_imagined() const { return checkpoint_ == nullptr; }
   void respell(Spellings spellings) { spellings_ = std::move(spellings); }
@@ -139,7 +139,7 @@ class Weights {
 
   const Checkpoint* checkpoint_ = nullptr;
   Backend* backend_ = nullptr;
-  Extent extent_;
+  LayerRange layer_range_;
   std::unique_ptr<Weights> beyond_;
   WeightFormats formats_;
   Spellings spellings_;

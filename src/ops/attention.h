@@ -43,13 +43,13 @@ struct Partial {
 };
 
 // The k best rows so far for each query.
-struct Ranking {
+struct TopK {
   Tensor scores;  // f32 [T, k]
   Tensor rows;    // i32 [T, k], ascending, then -1
   // Optional f32 [T], raised to a bound on how far any score offered lies from that of an exact source.
   Tensor errors{};
 
-  Ranking slice(int64_t begin, int64_t end) const {
+  TopK slice(int64_t begin, int64_t end) const {
     return {scores.slice(0, begin, end), rows.slice(0, begin, end),
             errors ? errors.slice(0, begin, end) : errors};
   }

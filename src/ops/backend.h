@@ -142,12 +142,12 @@ class Backend {
   // no value. The optional `lse` [T, H] gets the natural log-sum-exp of the scores, without the sink.
   virtual void finish(const Partial& partial, const Tensor& sink, const Tensor& lse) = 0;
 
-  virtual void clear(const Ranking& ranking) = 0;
+  virtual void clear(const TopK& topk) = 0;
   // Offers `ranking` each row in the query's range, which must lie after all that it was offered before, with
   // the score sum_h weights[t, h] * relu(queries[t, h] . key). There is one KV head. Ties go to the lower
   // row. The keys of an index list are known by their rank in it, not by their row.
-  virtual void rank(const Tensor& queries, const Tensor& weights, const Source& source,
-                    const Ranking& ranking) = 0;
+  virtual void select_top_k(const Tensor& queries, const Tensor& weights, const Source& source,
+                            const TopK& topk) = 0;
 };
 
 }  // namespace farspan

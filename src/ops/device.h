@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "core/function_ref.h"
-#include "core/memory.h"
+#include "platform/memory.h"
 
 namespace farspan {
 

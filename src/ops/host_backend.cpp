@@ -7,7 +7,7 @@
 #include <limits>
 #include <numbers>
 
-#include "core/numbers.h"
+#include "formats/numbers.h"
 
 namespace farspan {
 namespace {
@@ -104,7 +104,7 @@ void HostBackend::pool(const Tensor& fresh, const Source& earlier, const Tensor&
       if (token >= *earlier.sequences.query_starts.at<int32_t>(sequence)) {
         values = fresh.at<float>(token);
       } else {
-        const RowPlace place = place_of(pages, earlier.sequences, sequence, row);
+        const RowSlot place = place_of(pages, earlier.sequences, sequence, row);
         values = pages.key.codes.at<float>(place.page, place.slot);
       }
       const int64_t first = row < end - ratio ? 0 : biases.shape[1] - width;
@@ -163,9 +163,9 @@ void HostBackend::finish(const Partial& partial, const Tensor& sink, const Tenso
   });
 }
 
-void HostBackend::clear(const Ranking& ranking) {
-  for (int64_t t = 0; t < ranking.rows.shape[0]; ++t)
-    std::fill_n(ranking.rows.at<int32_t>(t), ranking.rows.shape[1], -1);
+void HostBackend::clear(const TopK& topk) {
+  for (int64_t t = 0; t < topk.rows.shape[0]; ++t)
+    std::fill_n(topk.rows.at<int32_t>(t), topk.rows.shape[1], -1);
 }
 
 void HostBackend::write_rows(const Pages& pages, const Sequences& sequences, const Tensor& rows,
@@ -179,7 +179,7 @@ void HostBackend::write_rows(const Pages& pages, const Sequences& sequences, con
     for_each_token(sequences, [&](int64_t sequence, int64_t t) {
       const int64_t row = *rows.at<int32_t>(t);
       if (row < 0) return;
-      const RowPlace place = place_of(plain, sequences, sequence, row);
+      const RowSlot place = place_of(plain, sequences, sequence, row);
       for (int64_t h = 0; h < keys.shape[1] && (place.page + place.slot / 8) % kShares == share; ++h) {
         write_channels(plain.key, place, h, keys.at<float>(t, h));
         if (plain.key_tail) write_channels(plain.key_tail, place, h, keys.at<float>(t, h, plain.key.width()));

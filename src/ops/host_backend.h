@@ -27,7 +27,7 @@ class HostBackend : public Backend {
   void clear(const Partial& partial) final;
   void merge(const Tensor& values, const Tensor& lse, const Partial& partial) final;
   void finish(const Partial& partial, const Tensor& sink, const Tensor& lse) final;
-  void clear(const Ranking& ranking) final;
+  void clear(const TopK& topk) final;
   void write_rows(const Pages& pages, const Sequences& sequences, const Tensor& rows, const Tensor& keys,
                   const Tensor& values) override;
 
@@ -67,7 +67,7 @@ inline std::byte* page_of(const PackedPages& pages, const Sequences& sequences, 
   return pages.data + *sequences.block_table.at<int32_t>(sequence, row / pages.page_rows) * pages.page_bytes;
 }
 
-inline RowPlace place_of(const RowPages& pages, const Sequences& sequences, int64_t sequence, int64_t row) {
+inline RowSlot place_of(const RowPages& pages, const Sequences& sequences, int64_t sequence, int64_t row) {
   return {*sequences.block_table.at<int32_t>(sequence, row / pages.page_rows()), row % pages.page_rows()};
 }
 

@@ -297,17 +297,17 @@ Tensor Ops::finish(const Partial& partial, const Tensor& sink) {
   return partial.values;
 }
 
-Ranking Ops::empty_ranking(int64_t tokens, int64_t k) {
-  const Ranking ranking{arena_.tensor({tokens, k}), arena_.tensor({tokens, k}, DType::i32)};
-  backend_.clear(ranking);
-  return ranking;
+TopK Ops::empty_top_k(int64_t tokens, int64_t k) {
+  const TopK topk{arena_.tensor({tokens, k}), arena_.tensor({tokens, k}, DType::i32)};
+  backend_.clear(topk);
+  return topk;
 }
 
-void Ops::rank(const Tensor& queries, const Tensor& weights, const Source& source, const Ranking& ranking) {
-  expect("index queries", queries, {ranking.rows.shape[0], kAny, spec_of(source.pages).key_width});
+void Ops::select_top_k(const Tensor& queries, const Tensor& weights, const Source& source, const TopK& topk) {
+  expect("index queries", queries, {topk.rows.shape[0], kAny, spec_of(source.pages).key_width});
   expect("index weights", weights, {queries.shape[0], queries.shape[1]});
   expect("key ranges", source.ranges, {queries.shape[0], 2}, DType::i32);
-  backend_.rank(queries, weights, source, ranking);
+  backend_.select_top_k(queries, weights, source, topk);
 }
 
 }  // namespace farspan

@@ -3,9 +3,9 @@
 #include <span>
 
 #include "core/function_ref.h"
-#include "core/memory.h"
 #include "ops/backend.h"
 #include "ops/exchange.h"
+#include "platform/memory.h"
 
 namespace farspan {
 
@@ -77,8 +77,8 @@ class Ops {
   Partial empty_partial(const Shape& shape);  // [T, H, Dv]
   void attend(const Tensor& queries, const Source& source, float scale, const Partial& partial);
   Tensor finish(const Partial& partial, const Tensor& sink = {});
-  Ranking empty_ranking(int64_t tokens, int64_t k);
-  void rank(const Tensor& queries, const Tensor& weights, const Source& source, const Ranking& ranking);
+  TopK empty_top_k(int64_t tokens, int64_t k);
+  void select_top_k(const Tensor& queries, const Tensor& weights, const Source& source, const TopK& topk);
 
  private:
   Tensor constant(const Tensor& values) const {

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "core/numbers.h"
+#include "formats/numbers.h"
 
 namespace farspan {
 namespace {
@@ -15,7 +15,7 @@ float power_of_two_above(float value) {
   return std::bit_cast<float>((std::bit_cast<uint32_t>(value) + 0x7FFFFF) & 0x7F800000);
 }
 
-std::byte* codes_at(const Channels& channels, RowPlace place, int64_t head, int64_t channel) {
+std::byte* codes_at(const Channels& channels, RowSlot place, int64_t head, int64_t channel) {
   return channels.codes.address(place.page, place.slot, head,
                                 channel / values_per_element(channels.codes.dtype));
 }
@@ -44,7 +44,7 @@ float scale_for(DType codes, Scaling scaling, std::span<const float> group) {
   return power_of_two_above(std::max(peak, codes == DType::e4m3 ? 1e-4F : largest * 0x1p-126F) / largest);
 }
 
-void read_channels(const Channels& channels, RowPlace place, int64_t head, float* out) {
+void read_channels(const Channels& channels, RowSlot place, int64_t head, float* out) {
   widen(codes_at(channels, place, head, 0), channels.codes.dtype, channels.width(), out);
   if (!channels.scales) return;
   const int64_t group = channels.group();
@@ -56,7 +56,7 @@ void read_channels(const Channels& channels, RowPlace place, int64_t head, float
   }
 }
 
-void write_channels(const Channels& channels, RowPlace place, int64_t head, const float* values) {
+void write_channels(const Channels& channels, RowSlot place, int64_t head, const float* values) {
   const DType dtype = channels.codes.dtype;
   if (!channels.scales) return narrow(values, channels.width(), dtype, codes_at(channels, place, head, 0));
 

@@ -52,14 +52,14 @@ using Pages = std::variant<PackedPages, RowPages>;
 // The heads, the widths and the balance.
 TrackSpec spec_of(const Pages& pages);
 
-struct RowPlace {
+struct RowSlot {
   int64_t page = 0;
   int64_t slot = 0;
 };
 
 // The definition of the formats. A group that is not finite gets NaN, and then reads as NaN throughout.
 float scale_for(DType codes, Scaling scaling, std::span<const float> group);
-void read_channels(const Channels& channels, RowPlace place, int64_t head, float* out);
-void write_channels(const Channels& channels, RowPlace place, int64_t head, const float* values);
+void read_channels(const Channels& channels, RowSlot place, int64_t head, float* out);
+void write_channels(const Channels& channels, RowSlot place, int64_t head, const float* values);
 
 }  // namespace farspan

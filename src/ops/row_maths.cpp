@@ -67,13 +67,13 @@ void hadamard(std::span<float> x) {
 
 void round_as(const Coding& coding, std::span<float> x) {
   const bool e4m3 = coding.codes == DType::e4m3;
-  const float least_normal = e4m3 ? 0x1p-6F : 1;
+  const float min_normal = e4m3 ? 0x1p-6F : 1;
   const float dropped_bits = e4m3 ? 0x1.8p20F : 0x1.8p22F;
   const size_t group = coding.group_in(std::ssize(x));
   for (size_t first = 0; first < x.size(); first += group) {
     const std::span<float> run = x.subspan(first, group);
     const float scale = scale_for(coding.codes, Scaling::power_of_two, run);
-    const auto floor = std::bit_cast<int32_t>(least_normal * scale);
+    const auto floor = std::bit_cast<int32_t>(min_normal * scale);
     for (float& value : run) {
       // The last bit of the sum is worth one step of the code.
       const int32_t exponent = std::max(std::bit_cast<int32_t>(value) & 0x7F800000, floor);

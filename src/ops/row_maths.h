@@ -9,7 +9,7 @@
 
 namespace farspan {
 
-constexpr int64_t kMostStreams = 16;
+constexpr int64_t kMaxStreams = 16;
 
 struct StreamOptions {
   int64_t streams = 0;

@@ -43,16 +43,16 @@ void Shortlist::offer(std::span<const float> scores, int32_t first_row) {
   for (const float score : scores) offer(score, first_row++);
 }
 
-void Shortlist::offer(const Ranking& ranking, int64_t token) {
-  const int32_t* rows = ranking.rows.at<int32_t>(token);
-  const float* scores = ranking.scores.at<float>(token);
+void Shortlist::offer(const TopK& topk, int64_t token) {
+  const int32_t* rows = topk.rows.at<int32_t>(token);
+  const float* scores = topk.scores.at<float>(token);
   for (int64_t i = 0; i < k_ && rows[i] >= 0; ++i) offer(scores[i], rows[i]);
 }
 
-void Shortlist::store(const Ranking& ranking, int64_t token) {
+void Shortlist::store(const TopK& topk, int64_t token) {
   keep_best();
-  std::fill_n(std::copy_n(rows_, size_, ranking.rows.at<int32_t>(token)), k_ - size_, -1);
-  std::transform(scores_, scores_ + size_, ranking.scores.at<float>(token),
+  std::fill_n(std::copy_n(rows_, size_, topk.rows.at<int32_t>(token)), k_ - size_, -1);
+  std::transform(scores_, scores_ + size_, topk.scores.at<float>(token),
                  [](int32_t ordered) { return std::bit_cast<float>(mirrored(ordered)); });
 }
 

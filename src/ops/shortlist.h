@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <span>
 
-#include "core/memory.h"
 #include "ops/attention.h"
+#include "platform/memory.h"
 
 namespace farspan {
 
@@ -17,8 +17,8 @@ class Shortlist {
   void clear();
   // Of the rows from `first_row` on.
   void offer(std::span<const float> scores, int32_t first_row);
-  void offer(const Ranking& ranking, int64_t token);
-  void store(const Ranking& ranking, int64_t token);
+  void offer(const TopK& topk, int64_t token);
+  void store(const TopK& topk, int64_t token);
 
  private:
   void offer(float score, int32_t row);

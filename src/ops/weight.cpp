@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "core/numbers.h"
+#include "core/integers.h"
+#include "formats/numbers.h"
 
 namespace farspan {
 namespace {

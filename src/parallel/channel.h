@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "core/function_ref.h"
-#include "parallel/socket.h"
 #include "parallel/wire.h"
+#include "platform/socket.h"
 
 namespace farspan {
 

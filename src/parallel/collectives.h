@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "core/share.h"
+#include "core/sharding.h"
 #include "ops/backend.h"
 #include "ops/exchange.h"
 #include "parallel/wire.h"
@@ -13,10 +13,10 @@
 namespace farspan {
 
 // Where a rank sits.
-struct Seat {
-  Share share{};
-  Share on_host{};   // among the ranks that share its memory
-  int64_t host = 0;  // the first of those
+struct RankInfo {
+  Sharding share{};
+  Sharding on_host{};  // among the ranks that share its memory
+  int64_t host = 0;    // the first of those
 };
 
 // What MPI does for us, so that only farspan-worker links it. Every rank makes the same calls, from one
@@ -25,7 +25,7 @@ class Collectives {
  public:
   virtual ~Collectives() = default;
 
-  virtual const Seat& seat() const = 0;
+  virtual const RankInfo& rank_info() const = 0;
   // Whether it holds on every rank. Only this call may be left waiting for long; the others spin.
   virtual bool all(bool holds) = 0;
   // From rank 0.

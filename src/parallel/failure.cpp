@@ -4,7 +4,7 @@
 #include <new>
 #include <stdexcept>
 
-#include "cache/ledger_tiers.h"
+#include "cache/lower_tiers.h"
 #include "farspan/error.h"
 #include "ops/device.h"
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/numbers.h"
+#include "core/integers.h"
 
 namespace farspan {
 
@@ -24,11 +24,11 @@ int64_t Budget::reach(int64_t begin, int64_t goal) const {
 
   int64_t end = std::clamp(begin + owed_, begin, limit);
   while (end < limit && cost_.flops(begin, end + 1) <= flops_) ++end;
-  if (goal - end >= cost_.least_prompt_tokens / 2) return end;
+  if (goal - end >= cost_.min_prompt_tokens / 2) return end;
 
   // A tiny last chunk would read all the weights for a few tokens. Take it now, or else leave it more.
   if (limit == goal) return goal;
-  return end - begin > 2 * cost_.least_prompt_tokens ? goal - cost_.least_prompt_tokens : end;
+  return end - begin > 2 * cost_.min_prompt_tokens ? goal - cost_.min_prompt_tokens : end;
 }
 
 void Budget::spend_on_decode(int64_t position) {

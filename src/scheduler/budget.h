@@ -4,14 +4,14 @@
 
 namespace farspan {
 
-constexpr int64_t kLeastPromptTokens = 64;
+constexpr int64_t kMinPromptTokens = 64;
 
 struct CostModel {
   double flops_per_token = 1;
   double flops_per_key = 0;  // for each key that a token sees
   // A step has room for this many prompt tokens however slow they are: with fewer, it would spend its time
   // reading weights.
-  int64_t least_prompt_tokens = kLeastPromptTokens;
+  int64_t min_prompt_tokens = kMinPromptTokens;
 
   // Of the tokens at positions [begin, end).
   double flops(int64_t begin, int64_t end) const;
@@ -21,7 +21,7 @@ struct CostModel {
 class Budget {
  public:
   Budget(const CostModel& cost, int64_t tokens, double flops)
-      : cost_(cost), tokens_(tokens), flops_(flops), slack_(flops / 2), owed_(cost.least_prompt_tokens) {}
+      : cost_(cost), tokens_(tokens), flops_(flops), slack_(flops / 2), owed_(cost.min_prompt_tokens) {}
 
   // The part that is kept for the oldest prompt.
   Budget quarter() const;

@@ -10,10 +10,10 @@ namespace farspan {
 namespace {
 
 constexpr int64_t kLookahead = 1024;      // waiting sequences that a plan considers, oldest first
-constexpr int64_t kMostOvertakes = 16;    // of a sequence that only younger ones keep out
+constexpr int64_t kMaxOvertakes = 16;     // of a sequence that only younger ones keep out
 constexpr int64_t kWorthWaitingFor = 64;  // shared tokens
 constexpr int64_t kSkipCheckTokens = 1024;
-constexpr int kMostLosses = 3;  // of one page of one sequence
+constexpr int kMaxLosses = 3;  // of one page of one sequence
 constexpr double kLongPromptSteps = 4;
 constexpr double kShortStep = 0.25;  // of a full one
 
@@ -21,8 +21,8 @@ constexpr double kShortStep = 0.25;  // of a full one
 
 Scheduler::Scheduler(const SchedulerOptions& options)
     : options_(options),
-      ledger_(options.cache),
-      most_running_(options.max_sequences),
+      page_manager_(options.cache),
+      max_running_(options.max_sequences),
       seconds_per_flop_(1 / options.flops_per_second) {}
 
 void Scheduler::add(SequenceId id, std::span<const int32_t> tokens, int64_t first_output) {
@@ -34,17 +34,17 @@ void Scheduler::add(SequenceId id, std::span<const int32_t> tokens, int64_t firs
 void Scheduler::append(SequenceId id, int32_t token) { running_.at(id).tokens.push_back(token); }
 
 void Scheduler::propose(SequenceId id, std::span<const int32_t> drafts) {
-  FARSPAN_INVARIANT(std::ssize(drafts) <= kMostDrafts);
+  FARSPAN_INVARIANT(std::ssize(drafts) <= kMaxDrafts);
   running_.at(id).drafts.assign(drafts.begin(), drafts.end());
 }
 
 // Drafts use the arithmetic that a step has to spare: more while it waits for the disk, less in a batch.
 int64_t Scheduler::extra_drafts() const {
-  constexpr int64_t kMostFewer = 5;  // so that an exact copy has some in any batch
+  constexpr int64_t kMaxFewer = 5;  // so that an exact copy has some in any batch
   int64_t tokens = 0;
   for (const auto& [id, sequence] : running_) tokens += sequence.computed;
   const bool waits_for_disk = options_.has_light_attention && tokens / 2 > options_.tokens_in_memory;
-  return (waits_for_disk ? 2 : 0) - std::min((running() - 1) / 2, kMostFewer);
+  return (waits_for_disk ? 2 : 0) - std::min((running() - 1) / 2, kMaxFewer);
 }
 
 void Scheduler::keep_drafts(SequenceId id, int64_t count) {
@@ -57,17 +57,17 @@ void Scheduler::keep_drafts(SequenceId id, int64_t count) {
 
 void Scheduler::remove(SequenceId id) {
   if (auto node = running_.extract(id)) {
-    ledger_.release(node.mapped().holding);
-    most_running_ = options_.max_sequences;
+    page_manager_.release(node.mapped().holding);
+    max_running_ = options_.max_sequences;
   }
   waiting_.erase(id);
 }
 
-Plan Scheduler::plan() {
+StepPlan Scheduler::plan() {
   skip_stored_tokens();
   for (auto& [id, sequence] : running_) {
     sequence.planned = sequence.computed;
-    ledger_.windows().slide(sequence.holding.windows, sequence.computed);
+    page_manager_.windows().slide(sequence.holding.windows, sequence.computed);
   }
   blocked_ = nullptr;
   Budget budget(step_cost(), options_.max_step_tokens, step_flops());
@@ -82,7 +82,7 @@ void Scheduler::keep_private(const Chunk& chunk) {
   first = std::min(first, chunk.begin);
 }
 
-void Scheduler::complete(const Plan& plan, double seconds) {
+void Scheduler::complete(const StepPlan& plan, double seconds) {
   double flops = 0;
   int64_t prompt_tokens = 0;
   for (const Chunk& chunk : plan.chunks) {
@@ -96,7 +96,7 @@ void Scheduler::complete(const Plan& plan, double seconds) {
     record(sequence, chunk.end - chunk.drafts);
   }
   // A smaller step measures the memory's speed, which says little about a prefill.
-  if (prompt_tokens >= options_.cost.least_prompt_tokens)
+  if (prompt_tokens >= options_.cost.min_prompt_tokens)
     seconds_per_flop_ = (seconds_per_flop_ + seconds / flops) / 2;
 }
 
@@ -108,21 +108,21 @@ std::vector<SequenceId> Scheduler::recover(const PagesLost& loss) {
     const std::vector<PageId>& pages = sequence.holding.pages;
     const auto first = std::ranges::find_if(pages, [&](PageId page) { return lost.contains(page); });
     if (first == pages.end()) continue;
-    if (++sequence.losses[first - pages.begin()] > kMostLosses) hopeless.push_back(sequence.id);
+    if (++sequence.losses[first - pages.begin()] > kMaxLosses) hopeless.push_back(sequence.id);
     requeue(sequence.id);
   }
-  for (const PageId page : lost) ledger_.forget(page);
+  for (const PageId page : lost) page_manager_.forget(page);
   return hopeless;
 }
 
 // Only a sequence that fails with the cache to itself has really failed.
 std::vector<SequenceId> Scheduler::recover(const NoRoom& /*shortage*/) {
   bool reused = false;
-  for (auto& [id, sequence] : running_) reused |= ledger_.reuse_written_pages(sequence.holding);
+  for (auto& [id, sequence] : running_) reused |= page_manager_.reuse_written_pages(sequence.holding);
   if (reused) return {};
   if (running() == 1) return {running_.begin()->first};
   preempt_youngest();
-  most_running_ = running();
+  max_running_ = running();
   return {};
 }
 
@@ -131,8 +131,9 @@ void Scheduler::skip_stored_tokens() {
   for (auto next = running_.begin(); next != running_.end();) {
     Sequence& sequence = next++->second;
     if (!std::exchange(sequence.may_skip, false) || !sequence.is_prefilling()) continue;
-    ledger_.recall(reusable(sequence));
-    if (ledger_.match(reusable(sequence)) > sequence.computed + ledger_.step_tokens()) requeue(sequence.id);
+    page_manager_.recall(reusable(sequence));
+    if (page_manager_.match(reusable(sequence)) > sequence.computed + page_manager_.step_tokens())
+      requeue(sequence.id);
   }
 }
 
@@ -142,7 +143,7 @@ CostModel Scheduler::step_cost() const {
   for (const auto& [id, sequence] : running_) tokens += sequence.is_prefilling() ? sequence.computed : 0;
   CostModel cost = options_.cost;
   if (tokens > options_.tokens_in_memory)
-    cost.least_prompt_tokens = std::max(cost.least_prompt_tokens, options_.max_step_tokens);
+    cost.min_prompt_tokens = std::max(cost.min_prompt_tokens, options_.max_step_tokens);
   return cost;
 }
 
@@ -151,8 +152,8 @@ void Scheduler::record(Sequence& sequence, int64_t computed) {
       options_.cache.tiers != nullptr && computed / kSkipCheckTokens > sequence.computed / kSkipCheckTokens;
   sequence.computed = computed;
   sequence.first_output = std::max(sequence.first_output, computed);
-  ledger_.commit(sequence.holding, std::span(sequence.tokens).first(computed));
-  if (sequence.drafts.empty()) ledger_.windows().slide(sequence.holding.windows, computed);
+  page_manager_.commit(sequence.holding, std::span(sequence.tokens).first(computed));
+  if (sequence.drafts.empty()) page_manager_.windows().slide(sequence.holding.windows, computed);
 }
 
 // A decode gains one token a step, so beside a long prompt it would crawl unless the steps were short.
@@ -171,7 +172,7 @@ void Scheduler::plan_decodes(Budget& budget) {
   for (auto next = running_.begin(); next != running_.end() && budget.tokens() > 0; ++next) {
     Sequence& sequence = next->second;
     if (!sequence.is_decoding()) continue;
-    while (!ledger_.reserve(sequence.holding, sequence.length())) {
+    while (!page_manager_.reserve(sequence.holding, sequence.length())) {
       preempt_youngest();
       if (!sequence.is_running()) return;  // it was the youngest itself
     }
@@ -185,7 +186,7 @@ void Scheduler::plan_drafts(Budget& budget) {
   for (auto& [id, sequence] : running_) {
     if (!sequence.is_decoding() || sequence.planned < sequence.length()) continue;
     const int64_t end = sequence.length() + std::min(std::ssize(sequence.drafts), budget.tokens());
-    while (sequence.planned < end && ledger_.reserve(sequence.holding, sequence.planned + 1))
+    while (sequence.planned < end && page_manager_.reserve(sequence.holding, sequence.planned + 1))
       budget.spend_on_decode(sequence.planned++);
   }
 }
@@ -199,7 +200,8 @@ void Scheduler::plan_prefills(Budget& budget) {
 
   std::multimap<int64_t, Sequence*> by_tokens_left;
   for (Sequence* sequence : by_age) {
-    const int64_t done = sequence->is_running() ? sequence->computed : ledger_.match(reusable(*sequence));
+    const int64_t done =
+        sequence->is_running() ? sequence->computed : page_manager_.match(reusable(*sequence));
     by_tokens_left.emplace(sequence->length() - done, sequence);
   }
   for (const auto& [tokens_left, sequence] : by_tokens_left) {
@@ -210,7 +212,7 @@ void Scheduler::plan_prefills(Budget& budget) {
 std::vector<Scheduler::Sequence*> Scheduler::prefills_by_age() {
   std::vector<Sequence*> prefills;
   for (auto& [id, sequence] : waiting_) {
-    if (running() >= most_running_ || std::ssize(prefills) == kLookahead) break;
+    if (running() >= max_running_ || std::ssize(prefills) == kLookahead) break;
     prefills.push_back(&sequence);
   }
   for (auto& [id, sequence] : running_) {
@@ -246,8 +248,8 @@ std::optional<Scheduler::Turn> Scheduler::find_leader(const Sequence& follower) 
   for (auto& [id, leader] : running_) {
     if (!leader.is_prefilling()) continue;
     int64_t shared = std::ranges::mismatch(wanted, leader.tokens).in1 - wanted.begin();
-    shared -= shared % ledger_.step_tokens();
-    if (shared > leader.computed && shared >= ledger_.match(wanted) + kWorthWaitingFor) {
+    shared -= shared % page_manager_.step_tokens();
+    if (shared > leader.computed && shared >= page_manager_.match(wanted) + kWorthWaitingFor) {
       std::vector<int64_t>& landmarks = leader.holding.windows.landmarks;
       if (std::ranges::count(landmarks, shared) == 0) landmarks.push_back(shared);
       return Turn{&leader, shared};
@@ -257,9 +259,9 @@ std::optional<Scheduler::Turn> Scheduler::find_leader(const Sequence& follower) 
 }
 
 bool Scheduler::admit(Sequence& sequence) {
-  if (running() >= most_running_) return false;
-  if (blocked_ != nullptr && (blocked_ == &sequence || blocked_->overtaken >= kMostOvertakes)) return false;
-  std::optional<Holding> holding = ledger_.acquire(reusable(sequence), sequence.length());
+  if (running() >= max_running_) return false;
+  if (blocked_ != nullptr && (blocked_ == &sequence || blocked_->overtaken >= kMaxOvertakes)) return false;
+  std::optional<SequencePages> holding = page_manager_.acquire(reusable(sequence), sequence.length());
   if (!holding) {
     if (sequence.id == waiting_.begin()->first && fits_beside_its_elders(sequence)) blocked_ = &sequence;
     return false;
@@ -275,7 +277,7 @@ bool Scheduler::admit(Sequence& sequence) {
 
 // Until it does, the sequence would be waiting anyway, and loses nothing by being overtaken.
 bool Scheduler::fits_beside_its_elders(const Sequence& sequence) const {
-  int64_t pages = ledger_.pages_for(sequence.length());
+  int64_t pages = page_manager_.pages_for(sequence.length());
   for (const auto& [id, other] : running_) {
     if (id < sequence.id) pages += std::ssize(other.holding.pages);
   }
@@ -290,19 +292,19 @@ void Scheduler::preempt_youngest() {
 
 void Scheduler::requeue(SequenceId id) {
   auto node = running_.extract(id);
-  ledger_.release(node.mapped().holding);
+  page_manager_.release(node.mapped().holding);
   node.mapped().drafts.clear();
   waiting_.insert(std::move(node));
 }
 
-Plan Scheduler::write_plan() {
-  Plan plan;
+StepPlan Scheduler::write_plan() {
+  StepPlan plan;
   Batch& batch = plan.batch;
-  std::vector<Windows::Span> spans;
+  std::vector<WindowManager::Span> spans;
   for (auto& [id, sequence] : running_) {
     if (sequence.planned == sequence.computed) continue;
     const int64_t certain = std::min(sequence.planned, sequence.length());
-    ledger_.windows().extend(sequence.holding.windows, sequence.computed, certain, sequence.planned);
+    page_manager_.windows().extend(sequence.holding.windows, sequence.computed, certain, sequence.planned);
     spans.push_back({&sequence.holding.windows, sequence.computed, sequence.planned});
     plan.chunks.push_back({.sequence = id,
                            .begin = sequence.computed,
@@ -310,7 +312,7 @@ Plan Scheduler::write_plan() {
                            .first_output = std::min(sequence.first_output, sequence.planned),
                            .reused = sequence.reused,
                            .drafts = sequence.planned - certain});
-    batch.table_width = std::max(batch.table_width, ledger_.pages_for(sequence.planned));
+    batch.table_width = std::max(batch.table_width, page_manager_.pages_for(sequence.planned));
   }
 
   batch.query_starts.push_back(0);
@@ -322,12 +324,12 @@ Plan Scheduler::write_plan() {
       batch.positions.push_back(static_cast<int32_t>(position));
     }
     batch.query_starts.push_back(static_cast<int32_t>(batch.tokens.size()));
-    const auto pages = std::span(sequence.holding.pages).first(ledger_.pages_for(chunk.end));
+    const auto pages = std::span(sequence.holding.pages).first(page_manager_.pages_for(chunk.end));
     batch.block_table.insert(batch.block_table.end(), pages.begin(), pages.end());
     batch.block_table.insert(batch.block_table.end(), batch.table_width - std::ssize(pages), -1);
   }
-  batch.windows = ledger_.windows().tables(spans);
-  plan.copies = ledger_.take_copies();
+  batch.windows = page_manager_.windows().tables(spans);
+  plan.copies = page_manager_.take_copies();
   return plan;
 }
 

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "cache/ledger.h"
+#include "cache/page_manager.h"
 #include "core/batch.h"
 #include "scheduler/budget.h"
 
@@ -16,7 +16,7 @@ namespace farspan {
 using SequenceId = int64_t;  // a lower one is older
 
 struct SchedulerOptions {
-  LedgerOptions cache;
+  PageManagerOptions cache;
   int64_t max_sequences = 64;      // that hold pages at once
   int64_t max_step_tokens = 2048;  // decodes included
   CostModel cost{};
@@ -37,7 +37,7 @@ struct Chunk {
   int64_t drafts = 0;        // its last tokens that are only proposed
 };
 
-struct Plan {
+struct StepPlan {
   std::vector<PageCopy> copies;  // to be made first, even if the step is then abandoned
   Batch batch;
   std::vector<Chunk> chunks;  // in the batch's order; empty only if no sequence has a token to compute
@@ -52,7 +52,7 @@ class Scheduler {
   // Logits are wanted from position `first_output` on. At its longest, the sequence must fit the empty cache.
   void add(SequenceId id, std::span<const int32_t> tokens, int64_t first_output);
   void append(SequenceId id, int32_t token);
-  // Guesses at the tokens that follow the appended one, at most kMostDrafts. The next step computes as many
+  // Guesses at the tokens that follow the appended one, at most kMaxDrafts. The next step computes as many
   // as it has room for. If any, `keep_drafts` must say how many were right before anything else is done with
   // the sequence.
   void propose(SequenceId id, std::span<const int32_t> drafts);
@@ -64,18 +64,18 @@ class Scheduler {
   // While watched, sequences that start compute all their tokens, and take none from the cache. No draft is
   // tried.
   void set_watched(bool watched) { watched_ = watched; }
-  Plan plan();
+  StepPlan plan();
   // Before `complete`: what the chunk computes, and all that follows it, is never offered for reuse.
   void keep_private(const Chunk& chunk);
   // Records that the latest plan ran, and how long it took.
-  void complete(const Plan& plan, double seconds);
+  void complete(const StepPlan& plan, double seconds);
 
   // These two record why it could not run. They return the sequences that cannot go on, for the caller to
   // remove.
   std::vector<SequenceId> recover(const PagesLost& loss);
   std::vector<SequenceId> recover(const NoRoom& shortage);
 
-  const Ledger& ledger() const { return ledger_; }
+  const PageManager& page_manager() const { return page_manager_; }
   int64_t running() const { return std::ssize(running_); }
   int64_t waiting() const { return std::ssize(waiting_); }
   int64_t preemptions() const { return preemptions_; }
@@ -88,7 +88,7 @@ class Scheduler {
     std::vector<int32_t> drafts{};
     int64_t computed = 0;
     int64_t planned = 0;  // where its chunk ends in the plan being made
-    Holding holding{};
+    SequencePages holding{};
     int64_t reused = 0;
     bool has_run = false;
     int64_t overtaken = 0;            // by younger sequences, while only such stood in its way
@@ -124,15 +124,15 @@ class Scheduler {
   void preempt_youngest();
   void requeue(SequenceId id);
   void record(Sequence& sequence, int64_t computed);
-  Plan write_plan();
+  StepPlan write_plan();
 
   SchedulerOptions options_;
-  Ledger ledger_;
+  PageManager page_manager_;
   std::map<SequenceId, Sequence> running_;  // these hold pages for all their known tokens
   std::map<SequenceId, Sequence> waiting_;
   // In the plan being made: the oldest one waiting, if younger ones keep it out.
   Sequence* blocked_ = nullptr;
-  int64_t most_running_;  // fewer than allowed, after the tiers had no room and until a sequence ends
+  int64_t max_running_;  // fewer than allowed, after the tiers had no room and until a sequence ends
   double seconds_per_flop_;
   int64_t preemptions_ = 0;
   bool watched_ = false;

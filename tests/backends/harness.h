@@ -14,8 +14,9 @@
 
 #include "backends/cpu/cpu_backend.h"
 #include "backends/reference/reference_backend.h"
-#include "core/memory.h"
-#include "core/numbers.h"
+#include "core/integers.h"
+#include "formats/numbers.h"
+#include "platform/memory.h"
 
 namespace farspan::test {
 

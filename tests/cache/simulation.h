@@ -1,6 +1,6 @@
 #pragma once
 
-// For testing the ledger and the scheduler without a model.
+// For testing the page manager and the scheduler without a model.
 
 #include <rapidcheck.h>
 
@@ -9,7 +9,7 @@
 #include <span>
 #include <vector>
 
-#include "cache/ledger.h"
+#include "cache/page_manager.h"
 
 namespace farspan {
 
@@ -38,10 +38,10 @@ inline std::vector<uint64_t> rows_of(std::span<const int32_t> tokens) {
   return rows;
 }
 
-// Stands in for the Store.
+// Stands in for the PageStore.
 class SimulatedPages {
  public:
-  explicit SimulatedPages(const LedgerOptions& size)
+  explicit SimulatedPages(const PageManagerOptions& size)
       : page_tokens_(size.page_tokens), pages_(size.pages, std::vector<uint64_t>(size.page_tokens)) {}
 
   void copy(std::span<const PageCopy> copies) {
@@ -74,7 +74,7 @@ class SimulatedPages {
 // The same for the pools of windows. A sequence is known by its place in the batch.
 class SimulatedWindows {
  public:
-  explicit SimulatedWindows(const LedgerOptions& size) : windows_(size.windows) {
+  explicit SimulatedWindows(const PageManagerOptions& size) : windows_(size.windows) {
     for (size_t pool = 0; pool < windows_.size(); ++pool)
       pools_.emplace_back(size.window_pages(pool) * window_page_rows(windows_[pool]));
   }

@@ -9,10 +9,10 @@
 #include <fstream>
 
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/mapped_file.h"
 #include "core/error.h"
 #include "engine/harness.h"
 #include "farspan/cache_folder.h"
+#include "platform/mapped_file.h"
 
 namespace farspan {
 namespace {

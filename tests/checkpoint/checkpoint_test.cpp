@@ -125,8 +125,8 @@ TEST_F(CheckpointFiles, HaveLimitsOnTheHeader) {
     std::memcpy(file.data(), &length, sizeof(length));
     return file;
   };
-  EXPECT_TRUE(is_damaged(claiming(kMostJsonBytes), {"cut off"}));
-  EXPECT_TRUE(is_damaged(claiming(kMostJsonBytes + 1), {"limit of 100000000"}));
+  EXPECT_TRUE(is_damaged(claiming(kMaxJsonBytes), {"cut off"}));
+  EXPECT_TRUE(is_damaged(claiming(kMaxJsonBytes + 1), {"limit of 100000000"}));
   EXPECT_TRUE(is_damaged(claiming(~uint64_t{0}), {"limit of 100000000"}));
   EXPECT_TRUE(is_damaged(file_of("\"a\":" + std::string(1'000'000, '['), ""), {"limit of 64 levels"}));
 }

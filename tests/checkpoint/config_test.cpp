@@ -29,7 +29,7 @@ TEST(ConfigFile, IsNamedIfMissingOrDamaged) {
   }
   folder.write("config.json", "[1]");
   EXPECT_TRUE(refuses<FileError>(load, {"config.json", "JSON object"}));
-  std::filesystem::resize_file(folder.path() / "config.json", kMostJsonBytes + 1);
+  std::filesystem::resize_file(folder.path() / "config.json", kMaxJsonBytes + 1);
   EXPECT_TRUE(refuses<FileError>(load, {"config.json", "limit of 100000000"}));
 }
 
@@ -37,8 +37,8 @@ TEST(ConfigFile, MayNestUpToTheLimit) {
   const auto nested = [](size_t depth) {
     return "{\"a\":" + std::string(depth - 1, '[') + std::string(depth - 1, ']') + "}";
   };
-  EXPECT_TRUE(Config::parse(nested(kMostJsonDepth))["a"].is_list());
-  EXPECT_TRUE(refuses([&] { Config::parse(nested(kMostJsonDepth + 1)); }, {"config.json", "64 levels"}));
+  EXPECT_TRUE(Config::parse(nested(kMaxJsonDepth))["a"].is_list());
+  EXPECT_TRUE(refuses([&] { Config::parse(nested(kMaxJsonDepth + 1)); }, {"config.json", "64 levels"}));
   EXPECT_TRUE(refuses([&] { Config::parse("{}", nested(100'000)); }, {"hf_overrides", "64 levels"}));
 
   const std::string brackets(100, '[');

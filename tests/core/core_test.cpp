@@ -3,9 +3,9 @@
 #include <cmath>
 #include <stdexcept>
 
-#include "core/memory.h"
-#include "core/numbers.h"
 #include "farspan/tensor.h"
+#include "formats/numbers.h"
+#include "platform/memory.h"
 
 namespace farspan {
 namespace {

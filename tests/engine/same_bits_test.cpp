@@ -93,7 +93,7 @@ class SameBits : public testing::TestWithParam<Variant> {
       scheduler.add(id, std::span(tokens).first(scripts[id].prompt), scripts[id].prompt - 1);
       unchecked += scripts[id].length - scripts[id].prompt + 1;
     }
-    for (Plan plan = scheduler.plan(); !plan.chunks.empty() && !HasFailure(); plan = scheduler.plan()) {
+    for (StepPlan plan = scheduler.plan(); !plan.chunks.empty() && !HasFailure(); plan = scheduler.plan()) {
       const auto check = [&](size_t chunk, int64_t position, std::span<const float> logits) {
         if (position >= wrong_from[plan.chunks[chunk].sequence]) return;
         --unchecked;
@@ -118,7 +118,7 @@ class SameBits : public testing::TestWithParam<Variant> {
       }
     }
     EXPECT_EQ(unchecked, 0);
-    EXPECT_EQ(scheduler.ledger().pages_held(), 0);
+    EXPECT_EQ(scheduler.page_manager().pages_held(), 0);
   }
   void play(const std::vector<Script>& scripts) const {
     Runner runner(checkpoint.path(), of_variant({.enable_prefix_caching = false}));
@@ -235,7 +235,7 @@ TEST_P(SameBits, WithDraftsAtEveryStep) {
   std::minstd_rand random;
   const auto until = [&](int64_t length) {
     return [&random, length](int64_t position) {
-      const int64_t count = static_cast<int64_t>(random() % (kMostDrafts + 1));
+      const int64_t count = static_cast<int64_t>(random() % (kMaxDrafts + 1));
       return Drafts{count, std::min(static_cast<int64_t>(random() % (count + 1)), length - 1 - position)};
     };
   };

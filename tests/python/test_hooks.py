@@ -1,4 +1,4 @@
-"""Python's side of hooks. tests/tiers/hooks_test.cpp has the engine's."""
+"""Python's side of hooks. tests/cache/tiers/hooks_test.cpp has the engine's."""
 
 import gc
 import weakref

@@ -8,7 +8,7 @@
 #include <stdexcept>
 
 #include "cache/simulation.h"
-#include "core/numbers.h"
+#include "core/integers.h"
 
 namespace farspan {
 namespace {
@@ -46,8 +46,8 @@ class Simulation {
     live.erase(id);
   }
 
-  Plan start_step() {
-    Plan plan = scheduler.plan();
+  StepPlan start_step() {
+    StepPlan plan = scheduler.plan();
     ensure(plan.chunks.empty() == live.empty(), "there is work while any request is unfinished");
     ensure(std::ssize(plan.batch.tokens) <= options_.max_step_tokens, "a step keeps its token limit");
     ensure(scheduler.running() <= options_.max_sequences, "no more sequences run than allowed");
@@ -61,7 +61,7 @@ class Simulation {
   }
 
   // Returns the time it took.
-  double finish_step(const Plan& plan) {
+  double finish_step(const StepPlan& plan) {
     double flops = 0;
     for (size_t i = 0; i < plan.chunks.size(); ++i) {
       const Chunk& chunk = plan.chunks[i];
@@ -94,7 +94,7 @@ class Simulation {
   }
   void run_all() {
     while (!live.empty()) run_until_done(live.begin()->first);
-    ensure(scheduler.ledger().pages_held() == 0, "all pages come back");
+    ensure(scheduler.page_manager().pages_held() == 0, "all pages come back");
     ensure(scheduler.running() + scheduler.waiting() == 0, "no sequence is left");
     check_windows_at_rest();
   }
@@ -103,20 +103,20 @@ class Simulation {
   std::map<SequenceId, Request> live;
   double flops_per_second;
   int64_t tokens_computed = 0;
-  int64_t most_drafts = 0;  // after each generated token
+  int64_t max_drafts = 0;  // after each generated token
   int64_t drafts_kept = 0;
   int64_t drafts_dropped = 0;
   int64_t tokens_reused = 0;
 
  private:
-  static std::span<const PageId> table(const Plan& plan, size_t chunk) {
+  static std::span<const PageId> table(const StepPlan& plan, size_t chunk) {
     return std::span(plan.batch.block_table).subspan(chunk * plan.batch.table_width, plan.batch.table_width);
   }
   std::span<const int32_t> tokens(const Chunk& chunk) const {
     return std::span(live.at(chunk.sequence).tokens).first(chunk.end);
   }
 
-  void check_batch(const Plan& plan, size_t index) const {
+  void check_batch(const StepPlan& plan, size_t index) const {
     const Chunk& chunk = plan.chunks[index];
     const Request& request = live.at(chunk.sequence);
     ensure(chunk.begin < chunk.end && chunk.end <= std::ssize(request.tokens), "a chunk has known tokens");
@@ -137,7 +137,7 @@ class Simulation {
       const int64_t rows = window_page_rows(window);
       const int64_t most = scheduler.running() * (ceil_div(window.unit - 1 + window.back, rows) + 1) +
                            options_.cache.window_load.tails * ceil_div(window.back, rows);
-      ensure(scheduler.ledger().windows().pages_in_use(pool) <= most,
+      ensure(scheduler.page_manager().windows().pages_in_use(pool) <= most,
              "windows stay bounded and leak no page");
     }
   }
@@ -162,7 +162,7 @@ class Simulation {
     request.tokens.push_back(request.tokens.back());
     scheduler.append(chunk.sequence, request.tokens.back());
 
-    request.drafts = draw(most_drafts);
+    request.drafts = draw(max_drafts);
     for (int64_t i = 0; i < request.drafts; ++i) request.tokens.push_back(static_cast<int32_t>(draw(1)));
     scheduler.propose(chunk.sequence, std::span(request.tokens).last(request.drafts));
   }
@@ -301,10 +301,10 @@ TEST(Scheduler, TailsLieAtDistancesThatDouble) {
   const std::vector<int32_t> prompt = runs({0}, 32'000);
   simulation.run_until_done(simulation.add(prompt, 1));
   for (int64_t shared = 0; shared <= 32'000; shared += 128) {
-    const int64_t lost = shared - simulation.scheduler.ledger().match(std::span(prompt).first(shared));
+    const int64_t lost = shared - simulation.scheduler.page_manager().match(std::span(prompt).first(shared));
     EXPECT_LE(lost, 32'000 - shared) << shared;
   }
-  EXPECT_LT(simulation.scheduler.ledger().windows().pages_in_use(0), 20 * 8);
+  EXPECT_LT(simulation.scheduler.page_manager().windows().pages_in_use(0), 20 * 8);
 }
 
 TEST(Scheduler, ATailStaysWhereTwoPromptsParted) {
@@ -323,7 +323,7 @@ TEST(Scheduler, ATailStaysWhereTwoPromptsParted) {
   }
 }
 
-void run_any_traffic(LedgerOptions cache) {
+void run_any_traffic(PageManagerOptions cache) {
   const WindowLoad load{.sequences = pick(1, 6),
                         .step_tokens = pick(0, 3) == 0 ? pick(1, 8) : pick(9, 400),
                         .tails = cache.reuse_prefixes ? pick(1, pick(1, 12)) : 0};
@@ -333,7 +333,7 @@ void run_any_traffic(LedgerOptions cache) {
                          .max_step_tokens = load.step_tokens,
                          .cost = {.flops_per_token = 100, .flops_per_key = 1},
                          .flops_per_second = static_cast<double>(pick(100, 50'000))});
-  simulation.most_drafts = pick(0, 1) * pick(1, kMostDrafts);
+  simulation.max_drafts = pick(0, 1) * pick(1, kMaxDrafts);
   const int64_t longest = std::min<int64_t>(cache.pages * cache.page_tokens, pick(0, 7) == 0 ? 1500 : 600);
   const auto remove_any = [&] {
     if (simulation.live.empty()) return;
@@ -351,7 +351,7 @@ void run_any_traffic(LedgerOptions cache) {
     } else if (kind == 4) {
       simulation.start_step();  // and abandon it
     } else if (kind == 5) {
-      const Plan plan = simulation.start_step();
+      const StepPlan plan = simulation.start_step();
       remove_any();
       simulation.finish_step(plan);
     } else {
@@ -364,7 +364,7 @@ void run_any_traffic(LedgerOptions cache) {
   RC_CLASSIFY(simulation.drafts_kept > 0 && simulation.drafts_dropped > 0, "with drafts");
 }
 
-LedgerOptions pick_cache() {
+PageManagerOptions pick_cache() {
   return {.pages = pick(1, 10), .page_tokens = int64_t{16} << pick(0, 4), .reuse_prefixes = pick(0, 3) > 0};
 }
 
@@ -372,7 +372,7 @@ RC_GTEST_PROP(Scheduler, AnyTrafficEndsWithTheRightRowsAndNoPageLost, ()) { run_
 
 // A pool that ran out of pages would abort.
 RC_GTEST_PROP(Scheduler, AnyTrafficFindsItsWindowsWithinTheStatedLoad, ()) {
-  LedgerOptions cache = pick_cache();
+  PageManagerOptions cache = pick_cache();
   const auto ratio = [&] { return std::min(int64_t{1} << pick(0, 7), cache.page_tokens); };
   cache.windows = {Window::of_last(pick(1, pick(1, 200))), Window::of_groups(ratio(), true),
                    Window::of_groups(ratio(), false)};

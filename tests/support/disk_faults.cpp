@@ -19,8 +19,8 @@ std::atomic<DiskFaults*> present_faults = nullptr;
 void delay(const DiskFaults& faults) {
   static std::atomic<uint32_t> threads = 0;
   thread_local std::mt19937 random(threads++);
-  if (faults.most_delay > 0 && random() % 16 == 0)
-    std::this_thread::sleep_for(std::chrono::microseconds(random() % faults.most_delay));
+  if (faults.max_delay > 0 && random() % 16 == 0)
+    std::this_thread::sleep_for(std::chrono::microseconds(random() % faults.max_delay));
 }
 
 int fail_with(int code) {

@@ -20,7 +20,7 @@ struct DiskFaults {
   std::atomic<bool> refuses_direct_reads = false;  // with EINVAL
   std::atomic<int> open_error = 0;                 // an errno, for each entry of a cache that is opened
   std::atomic<int> read_error = 0;                 // an errno, for each read but of a file's start
-  std::atomic<int> most_delay = 0;                 // microseconds, before one transfer in 16
+  std::atomic<int> max_delay = 0;                  // microseconds, before one transfer in 16
   // The process gets SIGKILL at the change to the disk with this number; in a write, half way through.
   std::atomic<int64_t> killed_at = -1;
 

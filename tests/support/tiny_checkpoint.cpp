@@ -6,7 +6,7 @@
 #include <string>
 
 #include "core/error.h"
-#include "core/numbers.h"
+#include "formats/numbers.h"
 #include "ops/weight.h"
 
 namespace farspan {

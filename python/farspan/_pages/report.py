@@ -15,10 +15,10 @@ Tap = dict[str, Any]
 
 _STAGE = re.compile(r"layers\.(\d+)\..+|logits", re.DOTALL)
 _NAMED_ROW_HEIGHT = 16
-_MOST_NAMED_ROWS = 36
+_MAX_NAMED_ROWS = 36
 _OVERVIEW_HEIGHT = 520
 _CLOSE_UP_BEFORE, _CLOSE_UP_AFTER = 5, 8
-_MOST_TICKS = 9
+_MAX_TICKS = 9
 
 
 @dataclass
@@ -37,7 +37,7 @@ def write_report_page(path: str | os.PathLike[str], title: str, verdict: str, re
     positions = report["positions"] or range(max(map(_rows_of, stages), default=0))
 
     close_up = None
-    if len(stages) > _MOST_NAMED_ROWS and first in stages:
+    if len(stages) > _MAX_NAMED_ROWS and first in stages:
         at = stages.index(first)
         near = stages[max(at - _CLOSE_UP_BEFORE, 0) : at + _CLOSE_UP_AFTER + 1]
         close_up = _by_position(near, first, positions, scale)
@@ -74,7 +74,7 @@ def _scale(taps: Sequence[Tap]) -> LogScale:
 
 def _by_position(taps: Sequence[Tap], first: Tap | None, positions: Sequence[int], scale: LogScale) -> Figure:
     rows = [_row(tap, len(positions)) for tap in taps]
-    if len(taps) <= _MOST_NAMED_ROWS:
+    if len(taps) <= _MAX_NAMED_ROWS:
         height, labels = _NAMED_ROW_HEIGHT, _names(taps)
     else:
         height = max(_OVERVIEW_HEIGHT // len(taps), 1)
@@ -132,6 +132,6 @@ def _layers(taps: Sequence[Tap], row_height: int) -> list[Label]:
 
 def _ticks(positions: Sequence[int]) -> list[Label]:
     steps = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
-    step = next(step for step in steps if len(positions) <= _MOST_TICKS * step)
+    step = next(step for step in steps if len(positions) <= _MAX_TICKS * step)
     tokens = range(0, len(positions), step)
     return [((token + 0.5) * WIDTH / len(positions), f"{positions[token]:,}") for token in tokens]

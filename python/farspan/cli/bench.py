@@ -16,7 +16,7 @@ from farspan.cli._output import print_json, print_table
 from farspan.cli._values import count, list_of
 
 _LENGTHS = (512, 4096)
-_MOST_TOKENS = 2**24  # in the prompts of one run
+_MAX_TOKENS = 2**24  # in the prompts of one run
 _WARM_UP_TOKENS = 15  # fewer than the prefix cache ever reuses
 
 
@@ -31,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     total = max(arguments.length or _LENGTHS) * arguments.batch
-    if total > _MOST_TOKENS:
-        raise ValueError(f"--length times --batch must be at most {_MOST_TOKENS}, got {total}")
+    if total > _MAX_TOKENS:
+        raise ValueError(f"--length times --batch must be at most {_MAX_TOKENS}, got {total}")
     start = time.perf_counter()
     with open_model(arguments) as llm:
         load_seconds = time.perf_counter() - start

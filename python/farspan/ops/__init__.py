@@ -28,7 +28,7 @@ __all__ = [
     "write_rows",
 ]
 
-_MOST_K = 2**24
+_MAX_K = 2**24
 _shared: _core.Kernels | None = None
 
 
@@ -202,7 +202,7 @@ def index_topk(
     """
     call = Call(q)
     views = call.floats("q", q), call.floats("weights", weights), call.floats("key_cache", key_cache)
-    out = call.empty([q.shape[0], _checks.integer("k", k, low=1, high=_MOST_K)], "int32")
+    out = call.empty([q.shape[0], _checks.integer("k", k, low=1, high=_MAX_K)], "int32")
     batch = call.batch(block_table, seq_lens, query_lens)
     call.run(_kernels().index_topk, *views, batch, _checks.integer("ratio", ratio), call.floats("out", out))
     return out

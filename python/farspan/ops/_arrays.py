@@ -12,7 +12,7 @@ from farspan import _checks, _core
 Array: TypeAlias = Any  # numpy.ndarray or torch.Tensor
 Integers: TypeAlias = Array | Sequence[int] | Sequence[Sequence[int]]
 
-_MOST_AXES = 5
+_MAX_AXES = 5
 
 
 class View(_core.Tensor):
@@ -32,8 +32,8 @@ class View(_core.Tensor):
         dtype = _core.DType.__members__.get(dtype_of(array))
         if dtype is None:
             raise ValueError(f"{name}: dtype {dtype_of(array)} is not supported")
-        if not 1 <= array.ndim <= _MOST_AXES:
-            raise ValueError(f"{name}: expected 1 to {_MOST_AXES} axes, got shape {list(array.shape)}")
+        if not 1 <= array.ndim <= _MAX_AXES:
+            raise ValueError(f"{name}: expected 1 to {_MAX_AXES} axes, got shape {list(array.shape)}")
         super().__init__(address, dtype, array.shape, strides)
         self.array = array
 

@@ -21,8 +21,8 @@ from farspan.serve.model import ServedModel
 Json = dict[str, Any]
 Row = list[tuple[int, float]]  # the log-probabilities at one place of a prompt
 
-MOST_CHOICES = 128
-MOST_PROMPT_TOKENS = 2**25  # of a request's choices together
+MAX_CHOICES = 128
+MAX_PROMPT_TOKENS = 2**25  # of a request's choices together
 
 _FILTERS = ("temperature", "top_p", "top_k", "min_p")
 
@@ -67,7 +67,7 @@ class Call(abc.ABC):
         stream_options.take("include_obfuscation", _checks.boolean, False)
         stream_options.finish()
         self._with_token_ids = fields.take("return_token_ids", _checks.boolean, False)
-        self._n = fields.take("n", _checks.integer, 1, low=1, high=MOST_CHOICES)
+        self._n = fields.take("n", _checks.integer, 1, low=1, high=MAX_CHOICES)
         given = fields.sampling()
         self._sampling = model.sampling | given
         # A model that asks to be greedy is so, unless the request says how to sample.
@@ -84,8 +84,8 @@ class Call(abc.ABC):
         """The i-th choice of a prompt takes the seed plus i."""
         self._check_prompt(prompt)
         self._prompt_tokens += self._n * len(prompt)
-        if self._prompt_tokens > MOST_PROMPT_TOKENS:
-            raise ApiError(400, f"the prompts, times n, have over {MOST_PROMPT_TOKENS} tokens", param="n")
+        if self._prompt_tokens > MAX_PROMPT_TOKENS:
+            raise ApiError(400, f"the prompts, times n, have over {MAX_PROMPT_TOKENS} tokens", param="n")
         # Clients name a large number to mean no limit.
         if max_tokens := sampling["max_tokens"] or self._max_tokens:
             sampling["max_tokens"] = min(max_tokens, self.model.capacity - len(prompt))

@@ -10,7 +10,7 @@ from farspan._messages import Unsupported
 from farspan._text.values import decode_arguments
 from farspan.serve.call import Call, Json
 from farspan.serve.errors import ApiError
-from farspan.serve.fields import MOST_LOGPROBS, Fields, mapping, objects
+from farspan.serve.fields import MAX_LOGPROBS, Fields, mapping, objects
 from farspan.serve.markup import ReplyParser
 from farspan.serve.model import ServedModel
 from farspan.serve.token_texts import best_first, finite
@@ -37,7 +37,7 @@ class ChatCompletion(Call):
         continues = fields.take("continue_final_message", _checks.boolean, False)
         opens_a_turn = fields.take("add_generation_prompt", _checks.boolean, not continues)
         with_logprobs = fields.take("logprobs", _checks.boolean, False)
-        self._top = fields.take("top_logprobs", _checks.integer, 0, low=0, high=MOST_LOGPROBS)
+        self._top = fields.take("top_logprobs", _checks.integer, 0, low=0, high=MAX_LOGPROBS)
         if self._top and not with_logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
         limits = [

@@ -9,12 +9,12 @@ from farspan._generation import Logprobs
 from farspan._text import Detokenizer
 from farspan.serve.call import Call, Choice, Json, Row
 from farspan.serve.errors import ApiError
-from farspan.serve.fields import MOST_LOGPROBS, Fields
+from farspan.serve.fields import MAX_LOGPROBS, Fields
 from farspan.serve.model import ServedModel
 from farspan.serve.token_texts import best_first, finite
 
-_MOST_SEQUENCES = 2048
-_MOST_ECHOED_LOGPROBS = 2**22
+_MAX_SEQUENCES = 2048
+_MAX_ECHOED_LOGPROBS = 2**22
 _LOGPROBS_PER_PART = 1024  # of an echoed prompt
 _LOGPROB_BYTES = 32  # about, as JSON
 _STEP_TOKENS = 2048  # by default
@@ -55,9 +55,9 @@ class Completion(Call):
                 prompt_logprobs=logprobs if self._echo else None,
             )
         if self._echo and logprobs is not None:
-            if self._prompt_tokens * (logprobs + 1) > _MOST_ECHOED_LOGPROBS:
+            if self._prompt_tokens * (logprobs + 1) > _MAX_ECHOED_LOGPROBS:
                 message = (
-                    f"with echo, prompt tokens times (logprobs + 1) may be at most {_MOST_ECHOED_LOGPROBS}"
+                    f"with echo, prompt tokens times (logprobs + 1) may be at most {_MAX_ECHOED_LOGPROBS}"
                 )
                 raise ApiError(400, message, param="logprobs")
             self.first_step_bytes = min(self._prompt_tokens, _STEP_TOKENS) * (logprobs + 1) * _LOGPROB_BYTES
@@ -149,13 +149,13 @@ class _Offsets:
 
 
 def _logprobs(name: str, value: object) -> int | None:
-    return None if value is False else _checks.integer(name, value, low=0, high=MOST_LOGPROBS)
+    return None if value is False else _checks.integer(name, value, low=0, high=MAX_LOGPROBS)
 
 
 def _prompts(name: str, value: Any, n: int) -> list[str | list[int]]:
     if not isinstance(value, str | list) or value == []:
         _checks.refuse(name, "a string, a list of token ids, or a list of either", value)
     prompts = value if isinstance(value, list) and isinstance(value[0], str | list) else [value]
-    if len(prompts) * n > _MOST_SEQUENCES:
-        _checks.refuse(name, f"a list of at most {_MOST_SEQUENCES // n} prompts, with n = {n}", len(prompts))
+    if len(prompts) * n > _MAX_SEQUENCES:
+        _checks.refuse(name, f"a list of at most {_MAX_SEQUENCES // n} prompts, with n = {n}", len(prompts))
     return [prompt if isinstance(prompt, str) else _checks.token_ids(name, prompt) for prompt in prompts]

@@ -11,10 +11,10 @@ from farspan.serve.errors import ApiError
 
 T = TypeVar("T")
 
-MOST_LOGPROBS = 100
-MOST_STOPS = 256
-MOST_STOP_CHARACTERS = 1024
-MOST_STOP_TOKENS = 1024
+MAX_LOGPROBS = 100
+MAX_STOPS = 256
+MAX_STOP_CHARACTERS = 1024
+MAX_STOP_TOKENS = 1024
 
 _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p"),
@@ -86,10 +86,10 @@ def _sampling_value(name: str, value: Any) -> Any:
     if name == "stop" and isinstance(value, str | list):  # a form's empty field is no stop string
         value = [stop for stop in ([value] if isinstance(value, str) else value) if stop not in ("", None)]
     SamplingParams(**{name: value})
-    if name == "stop" and (len(value) > MOST_STOPS or max(map(len, value), default=0) > MOST_STOP_CHARACTERS):
+    if name == "stop" and (len(value) > MAX_STOPS or max(map(len, value), default=0) > MAX_STOP_CHARACTERS):
         _checks.refuse(
-            name, f"at most {MOST_STOPS} strings of at most {MOST_STOP_CHARACTERS} characters", value
+            name, f"at most {MAX_STOPS} strings of at most {MAX_STOP_CHARACTERS} characters", value
         )
-    if name == "stop_token_ids" and len(value) > MOST_STOP_TOKENS:
-        _checks.refuse(name, f"at most {MOST_STOP_TOKENS} ids", value)
+    if name == "stop_token_ids" and len(value) > MAX_STOP_TOKENS:
+        _checks.refuse(name, f"at most {MAX_STOP_TOKENS} ids", value)
     return value

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from starlette.requests import Request
 
-from farspan.serve.call import MOST_CHOICES, Call
+from farspan.serve.call import MAX_CHOICES, Call
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import Fields
 from farspan.serve.json_text import load_json
@@ -107,7 +107,7 @@ class Intake:
             fields = Fields.of_body(self._load(body))
             # A call that the queue would refuse is not worth the time of encoding it.
             n = fields.peek("n")
-            self._require_room(n if isinstance(n, int) and 1 <= n <= MOST_CHOICES else 1)
+            self._require_room(n if isinstance(n, int) and 1 <= n <= MAX_CHOICES else 1)
             return kind(self._model, fields)
         except ApiError as error:
             return error.copy()

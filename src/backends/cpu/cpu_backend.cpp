@@ -3,46 +3,46 @@
 #include <algorithm>
 #include <array>
 
-#include "backends/cpu/attention.h"
-#include "backends/cpu/indexer.h"
-#include "backends/cpu/linear.h"
-#include "backends/cpu/matrix.h"
-#include "backends/cpu/page_rows.h"
+#include "backends/cpu/attention/attention.h"
+#include "backends/cpu/attention/page_rows.h"
+#include "backends/cpu/indexer/indexer.h"
+#include "backends/cpu/linear/linear.h"
+#include "backends/cpu/linear/matrix.h"
 #include "core/error.h"
 #include "ops/host_backend.h"
 
 namespace farspan {
 namespace {
 
-constexpr int kMostThreads = 1024;
+constexpr int kMaxThreads = 1024;
 constexpr std::array kPackings{"", ", packed at first use", ", packed at each use"};
 
 class CpuBackend final : public HostBackend {
  public:
   explicit CpuBackend(const CpuOptions& options)
-      : options_(options), machine_(options), attention_(machine_), indexer_(machine_) {}
+      : options_(options), context_(options), attention_(context_), indexer_(context_) {}
 
   std::map<std::string, std::string> kernels() const override {
     const auto name = [&](const cpu::ProductKernels& of) {
-      return text("{} {}{}", machine_.table.name,
+      return text("{} {}{}", context_.table.name,
                   of.bits == 32  ? "float32"
                   : of.bits == 8 ? "int8"
                                  : "int16",
                   of.bits == 12 ? " from 12 bits" : "");
     };
-    return {{"attention", name(machine_.of_pages)},
-            {"linear", name(machine_.of_weights) + kPackings[static_cast<size_t>(options_.packing)]}};
+    return {{"attention", name(context_.of_pages)},
+            {"linear", name(context_.of_weights) + kPackings[static_cast<size_t>(options_.packing)]}};
   }
 
   std::unique_ptr<Matrix> prepare(const MatrixSource& source) override {
-    auto matrix = std::make_unique<cpu::PanelMatrix>(source, machine_, options_.packing);
-    if (options_.packing == Packing::at_load) matrix->settle(machine_);
+    auto matrix = std::make_unique<cpu::PanelMatrix>(source, context_, options_.packing);
+    if (options_.packing == Packing::at_load) matrix->settle(context_);
     matrix->bytes = matrix->product_bytes();
     return matrix;
   }
 
   void convert(const Tensor& x, const Tensor& out) override {
-    const cpu::RowKernels& kernels = machine_.table.rows;
+    const cpu::RowKernels& kernels = context_.table.rows;
     for_each_head(x, [&](int64_t t, int64_t h) {
       constexpr int64_t kRun = 512;
       alignas(cpu::kLineBytes) float between[kRun];
@@ -59,13 +59,13 @@ class CpuBackend final : public HostBackend {
   void rms_norm(const Tensor& x, const Tensor& weight, float eps, const Tensor& out) override {
     for_each_head(x, [&](int64_t t, int64_t h) {
       if (t + 1 < x.shape[0]) cpu::prefetch(x.at<float>(t + 1, h), x.shape[2]);
-      machine_.table.rows.rms_norm(x.at<float>(t, h), weight.at<float>(), eps, x.shape[2],
+      context_.table.rows.rms_norm(x.at<float>(t, h), weight.at<float>(), eps, x.shape[2],
                                    out.at<float>(t, h));
     });
   }
 
   void rope(const Tensor& x, const Tensor& angles, Rotation rotation) override {
-    const cpu::RowKernels& kernels = machine_.table.rows;
+    const cpu::RowKernels& kernels = context_.table.rows;
     for_each_head(x, [&](int64_t t, int64_t h) {
       const float* cos = angles.at<float>(t, 0);
       const float* sin = angles.at<float>(t, 1);
@@ -76,57 +76,57 @@ class CpuBackend final : public HostBackend {
   }
 
   void mix(const Tensor& weights, const Tensor& x, const Tensor& out, Write write) override {
-    machine_.pool.for_each(x.shape[0], (x.shape[1] + out.shape[1]) * x.shape[2], [&](int64_t t) {
-      machine_.table.rows.mix(weights[t], x[t], out[t], write == Write::add);
+    context_.pool.for_each(x.shape[0], (x.shape[1] + out.shape[1]) * x.shape[2], [&](int64_t t) {
+      context_.table.rows.mix(weights[t], x[t], out[t], write == Write::add);
     });
   }
 
   void linear(const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out,
               Write write) override {
-    cpu::linear(machine_, x, matrices, out, write);
+    cpu::linear(context_, x, matrices, out, write);
   }
   void gated_mlp(const Tensor& x, const GatedMlp& mlp, const Tensor& out) override {
-    cpu::gated_mlp(machine_, x, mlp, out);
+    cpu::gated_mlp(context_, x, mlp, out);
   }
   void experts(const Tensor& x, std::span<const GatedMlp> experts, const Routing& routing,
                const Tensor& out) override {
-    cpu::experts(machine_, x, experts, routing, out);
+    cpu::experts(context_, x, experts, routing, out);
   }
 
   int64_t page_bytes(const TrackSpec& spec, int64_t page_rows) const override {
-    return cpu::page_bytes(machine_, spec, page_rows);
+    return cpu::page_bytes(context_, spec, page_rows);
   }
   void write_rows(const Pages& pages, const Sequences& sequences, const Tensor& rows, const Tensor& keys,
                   const Tensor& values) override {
     const auto* plain = std::get_if<RowPages>(&pages);
     if (plain == nullptr) return HostBackend::write_rows(pages, sequences, rows, keys, values);
-    const Arena::Scope scope(machine_.scratch);
-    HostBackend::write_rows(pages, sequences, rows, cpu::balanced(machine_, keys, plain->key_balance),
-                            cpu::balanced(machine_, values, plain->value_balance));
+    const Arena::Scope scope(context_.scratch);
+    HostBackend::write_rows(pages, sequences, rows, cpu::balanced(context_, keys, plain->key_balance),
+                            cpu::balanced(context_, values, plain->value_balance));
   }
   void read_rows(const RowPages& pages, const Sequences& sequences, const Tensor& rows,
                  const Tensor& keys) override {
-    cpu::read_rows(machine_, pages, sequences, rows, keys);
+    cpu::read_rows(context_, pages, sequences, rows, keys);
   }
   void attend(const Tensor& queries, const Source& source, float scale, const Partial& partial) override {
     attention_.attend(queries, source, scale, partial);
   }
-  void rank(const Tensor& queries, const Tensor& weights, const Source& source,
-            const Ranking& ranking) override {
-    indexer_.rank(queries, weights, source, ranking);
+  void select_top_k(const Tensor& queries, const Tensor& weights, const Source& source,
+                    const TopK& topk) override {
+    indexer_.select_top_k(queries, weights, source, topk);
   }
 
  private:
   void write_packed_rows(const PackedPages& pages, const Sequences& sequences, const Tensor& rows,
                          const Tensor& keys, const Tensor& values) override {
-    cpu::write_packed_rows(machine_, pages, sequences, rows, keys, values);
+    cpu::write_packed_rows(context_, pages, sequences, rows, keys, values);
   }
   void for_each(int64_t items, int64_t item_values, FunctionRef<void(int64_t)> body) override {
-    machine_.pool.for_each(items, item_values, body);
+    context_.pool.for_each(items, item_values, body);
   }
 
   CpuOptions options_;
-  cpu::Machine machine_;
+  cpu::Context context_;
   cpu::Attention attention_;
   cpu::Indexer indexer_;
 };
@@ -134,8 +134,8 @@ class CpuBackend final : public HostBackend {
 }  // namespace
 
 std::unique_ptr<Backend> make_cpu_backend(const CpuOptions& options) {
-  require(options.threads >= 1 && options.threads <= kMostThreads, "threads: expected 1 to {}, got {}",
-          kMostThreads, options.threads);
+  require(options.threads >= 1 && options.threads <= kMaxThreads, "threads: expected 1 to {}, got {}",
+          kMaxThreads, options.threads);
   for (const int bits : {options.weight_bits, options.page_bits})
     FARSPAN_INVARIANT(bits == 16 || bits == 12 || bits == 8);
   return std::make_unique<CpuBackend>(options);

@@ -14,7 +14,8 @@
 
 #include <cstdint>
 
-#include "core/numbers.h"
+#include "core/integers.h"
+#include "formats/numbers.h"
 
 namespace farspan::cpu {
 

@@ -1,14 +1,14 @@
 #include "backends/cuda/cuda_backend.h"
 
-#include "backends/cuda/attention.h"
-#include "backends/cuda/gpu.h"
-#include "backends/cuda/integers.h"
-#include "backends/cuda/linear.h"
-#include "backends/cuda/mixing.h"
-#include "backends/cuda/ranking.h"
-#include "backends/cuda/router.h"
-#include "backends/cuda/row_pages.h"
-#include "backends/cuda/rows.h"
+#include "backends/cuda/attention/attention.h"
+#include "backends/cuda/attention/row_pages.h"
+#include "backends/cuda/indexer/indexer.h"
+#include "backends/cuda/linear/linear.h"
+#include "backends/cuda/rows/integers.h"
+#include "backends/cuda/rows/mixing.h"
+#include "backends/cuda/rows/router.h"
+#include "backends/cuda/rows/rows.h"
+#include "backends/cuda/runtime/gpu.h"
 #include "core/error.h"
 
 namespace farspan {
@@ -119,12 +119,12 @@ class GpuOps final : public CudaBackend {
     attention_.finish(partial, sink, lse, queue());
   }
 
-  void clear(const Ranking& ranking) override { cuda::clear(ranking, stream()); }
-  void rank(const Tensor& queries, const Tensor& weights, const Source& source,
-            const Ranking& ranking) override {
+  void clear(const TopK& topk) override { cuda::clear(topk, stream()); }
+  void select_top_k(const Tensor& queries, const Tensor& weights, const Source& source,
+                    const TopK& topk) override {
     Source keys = source;
     keys.exact |= exact_;
-    cuda::rank(queries, weights, keys, ranking, queue());
+    cuda::select_top_k(queries, weights, keys, topk, queue());
   }
 
  private:

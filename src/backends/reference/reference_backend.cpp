@@ -5,7 +5,7 @@
 #include <numbers>
 #include <vector>
 
-#include "core/numbers.h"
+#include "formats/numbers.h"
 #include "ops/host_backend.h"
 #include "ops/shortlist.h"
 
@@ -80,7 +80,7 @@ Row key_and_value(const Pages& pages, const Sequences& sequences, int64_t sequen
     return both;
   }
   const auto& plain = std::get<RowPages>(pages);
-  const RowPlace place = place_of(plain, sequences, sequence, row);
+  const RowSlot place = place_of(plain, sequences, sequence, row);
   read_channels(plain.key, place, head, both.data());
   if (plain.key_tail) read_channels(plain.key_tail, place, head, &both[plain.key.width()]);
   if (plain.value) {
@@ -284,13 +284,13 @@ class ReferenceBackend final : public HostBackend {
     });
   }
 
-  void rank(const Tensor& queries, const Tensor& weights, const Source& source,
-            const Ranking& ranking) override {
+  void select_top_k(const Tensor& queries, const Tensor& weights, const Source& source,
+                    const TopK& topk) override {
     Arena memory;
-    Shortlist best(memory, ranking.rows.shape[1]);
+    Shortlist best(memory, topk.rows.shape[1]);
     for_each_token(source.sequences, [&](int64_t sequence, int64_t t) {
       best.clear();
-      best.offer(ranking, t);
+      best.offer(topk, t);
       for_each_key(source, t, [&](int32_t place, int32_t row) {
         const Row key = key_and_value(source.pages, source.sequences, sequence, row, 0);
         double sum = 0;
@@ -301,7 +301,7 @@ class ReferenceBackend final : public HostBackend {
         const auto score = static_cast<float>(sum);
         best.offer({&score, 1}, place);
       });
-      best.store(ranking, t);
+      best.store(topk, t);
     });
   }
 

@@ -253,7 +253,7 @@ void DiskTier::read(size_t track, std::span<const Read> reads) {
       }
       const Records records = records_of(*start.run, track, start.record);
       const int64_t count = std::ssize(targets);
-      if (sections_[track].scanned && count * records.bytes >= kLeastDirectRead &&
+      if (sections_[track].scanned && count * records.bytes >= kMinDirectRead &&
           targets.back() == start.target + (count - 1) * records.bytes) {
         records.read_directly(std::exchange(file, {}), start.target, count);
       } else {
@@ -360,7 +360,7 @@ void DiskTier::note_failed_write(const std::system_error& error) {
 
 void DiskTier::warn(const std::string& topic, std::string message) {
   const std::scoped_lock lock(mutex_);
-  if (warnings_.size() < kMostWarnings && warned_of_.insert(topic).second)
+  if (warnings_.size() < kMaxWarnings && warned_of_.insert(topic).second)
     warnings_.push_back(std::move(message));
 }
 

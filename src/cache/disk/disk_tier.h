@@ -69,7 +69,7 @@ struct DiskCounters {
 // One model's pages in a folder. Any thread may call in. No fault of the disk leaves it but from `read`.
 class DiskTier {
  public:
-  static constexpr size_t kMostWarnings = 16;  // that wait to be taken
+  static constexpr size_t kMaxWarnings = 16;  // that wait to be taken
 
   // The layout outlives it.
   DiskTier(const CacheLayout& layout, const DiskOptions& options);
@@ -109,7 +109,7 @@ class DiskTier {
   // Neighbours are read at once. Throws DamagedRun. A scanned track's targets ascend through one buffer,
   // which is written between them and up to slack_for its size beyond.
   void read(size_t track, std::span<const Read> reads);
-  static int64_t slack_for(int64_t buffer_bytes) { return buffer_bytes >= kLeastDirectRead ? kReadSlack : 0; }
+  static int64_t slack_for(int64_t buffer_bytes) { return buffer_bytes >= kMinDirectRead ? kReadSlack : 0; }
   // Removes an entry that is damaged. One that failed for another cause is only set aside.
   void discard(const EntryName& name, uint64_t seed, std::error_code cause);
   // Gives the entries that were set aside another try.

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "cache/disk/file.h"
 #include "core/digest.h"
+#include "platform/file.h"
 
 namespace farspan {
 
@@ -19,7 +19,7 @@ constexpr int64_t kDiskPageTokens = 128;
 constexpr int64_t kExtentPages = 8;
 
 // Filling the file cache costs the processor more than all the rest of a read, so large ones pass it by.
-constexpr int64_t kLeastDirectRead = int64_t{256} << 10;
+constexpr int64_t kMinDirectRead = int64_t{256} << 10;
 constexpr int64_t kReadSlack = 4 * File::kBlockBytes;
 
 struct EntryHeader {

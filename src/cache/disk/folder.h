@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "cache/disk/file.h"
 #include "core/digest.h"
+#include "platform/file.h"
 
 namespace farspan {
 

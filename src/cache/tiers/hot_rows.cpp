@@ -6,14 +6,14 @@
 #include <numeric>
 #include <utility>
 
-#include "core/numbers.h"
+#include "formats/numbers.h"
 
 namespace farspan {
 namespace {
 
 // Small reads wait for the disk one by one, so several threads share them.
-constexpr int64_t kMostReaders = 8;
-constexpr int64_t kLeastReadsEach = 48;
+constexpr int64_t kMaxReaders = 8;
+constexpr int64_t kMinReadsEach = 48;
 
 }  // namespace
 
@@ -103,7 +103,7 @@ void HotRows::fetch() {
   std::vector<DiskTier::Read> reads = std::exchange(reads_, {});
   std::ranges::sort(reads, {},
                     [](const DiskTier::Read& read) { return std::pair(read.run.get(), read.record); });
-  const int64_t readers = std::clamp<int64_t>(std::ssize(reads) / kLeastReadsEach, 1, kMostReaders);
+  const int64_t readers = std::clamp<int64_t>(std::ssize(reads) / kMinReadsEach, 1, kMaxReaders);
   const auto read_share = [&](int64_t share) {
     disk_.read(track_, {reads.begin() + std::ssize(reads) * share / readers,
                         reads.begin() + std::ssize(reads) * (share + 1) / readers});

@@ -4,14 +4,14 @@
 #include <limits>
 #include <unordered_map>
 
-#include "cache/places.h"
-#include "core/numbers.h"
+#include "cache/track_metadata.h"
+#include "core/integers.h"
 #include "ops/host_copy.h"
 
 namespace farspan {
 namespace {
 
-constexpr int64_t kMostSentBytes = int64_t{64} << 20;
+constexpr int64_t kMaxSentBytes = int64_t{64} << 20;
 
 int64_t segment_pages(const TrackLayout& track) { return ceil_div(kSegmentKeys, track.page_rows); }
 
@@ -128,7 +128,7 @@ Offload::Offload(const CacheLayout& layout, Device& device, int64_t slots, Track
 
 void Offload::begin_step(const Batch& batch, FunctionRef<Tensor(size_t)> table_below) {
   host_integers_.clear();
-  places_ = places_of(batch, layout_, [&](std::span<const int32_t> values, const Shape& shape) {
+  places_ = metadata_of(batch, layout_, [&](std::span<const int32_t> values, const Shape& shape) {
     return Tensor::dense(host_integers_.emplace_back(values.begin(), values.end()).data(), DType::i32, shape);
   });
   for (size_t track = 0; track < places_.size() && below_ != nullptr; ++track) {
@@ -195,7 +195,7 @@ void Offload::gather(size_t track, const Source& whole, VisitTokens visit) {
   source.indices = *indices;
   below_->gather(track, source, [&](const Source& part, int64_t begin, int64_t end) {
     if (part.indices.data == indices->data) return pick(track, source, whole, visit_all);
-    if (sent_bytes_ > kMostSentBytes) forget_sent();
+    if (sent_bytes_ > kMaxSentBytes) forget_sent();
     visit({.pages = part.pages,
            .sequences = {sent(part.sequences.query_starts), sent(part.sequences.block_table)},
            .indices = sent(part.indices)},
@@ -222,7 +222,7 @@ void Offload::pick(size_t track, const Source& host, const Source& whole,
 void Offload::show(const Load& load, const Source& host, const Tensor& indices,
                    FunctionRef<void(const Source&)> visit) {
   if (load.pages() == 0) return;
-  if (sent_bytes_ > kMostSentBytes) forget_sent();
+  if (sent_bytes_ > kMaxSentBytes) forget_sent();
   const int64_t sequences = host.sequences.block_table.shape[0];
   const Tensor table =
       Tensor::dense(load.table.data(), DType::i32, {sequences, std::ssize(load.table) / sequences});

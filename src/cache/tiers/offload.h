@@ -10,8 +10,8 @@
 #include "cache/layout.h"
 #include "cache/track_handle.h"
 #include "core/batch.h"
-#include "core/memory.h"
 #include "ops/device.h"
+#include "platform/memory.h"
 
 namespace farspan {
 
@@ -52,7 +52,7 @@ class Offload final : public TrackReader {
 
   // Of the step. Most layers are cut alike, so a piece's integers are sent once.
   std::vector<std::vector<int32_t>> host_integers_;
-  std::vector<TrackPlaces> places_;
+  std::vector<TrackMetadata> places_;
   Arena device_integers_;
   std::optional<Arena::Scope> sent_scope_;
   std::map<std::vector<int32_t>, void*> sent_;

@@ -9,7 +9,7 @@
 
 #include "cache/disk/disk_tier.h"
 #include "cache/growth.h"
-#include "cache/ledger_tiers.h"
+#include "cache/lower_tiers.h"
 #include "cache/tiers/sizes.h"
 
 namespace farspan {

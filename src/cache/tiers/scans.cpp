@@ -5,7 +5,7 @@
 #include <limits>
 #include <numeric>
 
-#include "core/numbers.h"
+#include "core/integers.h"
 
 namespace farspan {
 namespace {

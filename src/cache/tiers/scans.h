@@ -6,7 +6,7 @@
 
 #include "cache/tiers/residency.h"
 #include "cache/track_handle.h"
-#include "core/memory.h"
+#include "platform/memory.h"
 
 namespace farspan {
 

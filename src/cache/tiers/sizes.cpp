@@ -3,15 +3,15 @@
 #include <algorithm>
 
 #include "cache/disk/disk_tier.h"
-#include "core/numbers.h"
+#include "core/integers.h"
 
 namespace farspan {
 namespace {
 
 constexpr int64_t kHotRowOverhead = 64;  // bytes that find it and age it
-constexpr int64_t kMostBuffers = 8;
+constexpr int64_t kMaxBuffers = 8;
 constexpr int64_t kLargeTransfer = int64_t{4} << 20;
-constexpr int64_t kMostSlots = int64_t{1} << 22;  // so that rows can be counted in 32 bits
+constexpr int64_t kMaxSlots = int64_t{1} << 22;  // so that rows can be counted in 32 bits
 
 // What one more of each would take.
 struct Prices {
@@ -29,7 +29,7 @@ struct Prices {
 };
 
 int64_t affordable(int64_t bytes, int64_t price) {
-  return price > 0 ? std::min(bytes / price, kMostSlots) : kMostSlots;
+  return price > 0 ? std::min(bytes / price, kMaxSlots) : kMaxSlots;
 }
 
 }  // namespace
@@ -40,7 +40,7 @@ int64_t TierSizes::bytes(const CacheLayout& layout) const {
          buffers * (buffer_bytes + DiskTier::slack_for(buffer_bytes));
 }
 
-TierSizes least_tier_sizes(const CacheLayout& layout, int64_t open_pages, int64_t context_pages) {
+TierSizes min_tier_sizes(const CacheLayout& layout, int64_t open_pages, int64_t context_pages) {
   TierSizes sizes{.scanned_slots = open_pages, .gathered_slots = open_pages, .buffers = 1};
   for (const TrackLayout& track : layout.tracks) {
     if (track.pool) continue;
@@ -60,7 +60,7 @@ TierSizes spread_budget(const TierSizes& least, const CacheLayout& layout, int64
     sizes.buffer_bytes = std::max(sizes.buffer_bytes, std::min(kLargeTransfer, left() / 64));
     const int64_t price = sizes.buffer_bytes + DiskTier::slack_for(sizes.buffer_bytes);
     // A second buffer is what lets reading and computing overlap.
-    sizes.buffers += std::clamp<int64_t>(left() / 6 / price, left() >= price ? 1 : 0, kMostBuffers - 1);
+    sizes.buffers += std::clamp<int64_t>(left() / 6 / price, left() >= price ? 1 : 0, kMaxBuffers - 1);
   }
 
   // Every step reads all of a scanned track but little of a gathered one, so the first kind has first call.

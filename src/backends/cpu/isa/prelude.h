@@ -41,7 +41,7 @@
 #include <arm_neon.h>
 #endif
 
-#include "backends/cpu/kernel_table.h"
+#include "backends/cpu/runtime/kernel_table.h"
 
 #define FARSPAN_PRAGMA(words) _Pragma(#words)
 #ifdef __clang__

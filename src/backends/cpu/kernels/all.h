@@ -15,7 +15,7 @@
 #include "backends/cpu/kernels/gathering.h"
 #include "backends/cpu/kernels/linear.h"
 #include "backends/cpu/kernels/coded.h"
-#include "backends/cpu/kernels/band.h"
+#include "backends/cpu/kernels/row_block.h"
 #include "backends/cpu/kernels/softmax.h"
 #include "backends/cpu/kernels/attention.h"
 #include "backends/cpu/kernels/streaming.h"

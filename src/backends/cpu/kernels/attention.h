@@ -5,7 +5,7 @@
 
 template <class A>
 struct ScoreProduct {
-  Band<typename A::Plain>& band;
+  RowBlock<typename A::Plain>& band;
   int64_t key;                // the first of kTileColumns
   const Word* const* blocks;  // of those keys
 
@@ -46,7 +46,7 @@ FARSPAN_INLINE int64_t value_strip(const BlockLayout& layout, int64_t strip) {
 }
 
 template <class A, int kRows>
-FARSPAN_INLINE void add_to_state(const Band<typename A::Plain>& band, const Tile<A, kRows>& product,
+FARSPAN_INLINE void add_to_state(const RowBlock<typename A::Plain>& band, const Tile<A, kRows>& product,
                                  int64_t row, int64_t channel) {
   const int64_t stride = band.tile.state.stride;
   float* values = band.tile.state.values + (band.first + row) * stride + channel;
@@ -62,7 +62,7 @@ FARSPAN_INLINE void add_to_state(const Band<typename A::Plain>& band, const Tile
 
 template <class A>
 struct ValueProduct {
-  Band<typename A::Plain>& band;
+  RowBlock<typename A::Plain>& band;
   int64_t channel;  // the first of kTileColumns
 
   template <int kRows>
@@ -103,7 +103,7 @@ using ExpandedStrips = Word[kTileStrips][strip_size(kExpandedWords + 1)];
 
 template <class E>
 struct ExpandedValueProduct {
-  Band<Fixed16>& band;
+  RowBlock<Fixed16>& band;
   int64_t channel;
   const ExpandedStrips& expanded;  // from the band's first block on
 
@@ -123,7 +123,7 @@ struct ExpandedValueProduct {
 
 // Several tiles of rows are worth expanding the lines for.
 template <class K, class E>
-FARSPAN_INLINE void score_keys(Band<typename K::Plain>& band, int key, ExpandedStrips& expanded) {
+FARSPAN_INLINE void score_keys(RowBlock<typename K::Plain>& band, int key, ExpandedStrips& expanded) {
   const Word* const* blocks = band.tile.blocks + key / kBlockRows;
   const int64_t words = band.tile.layout.key_words();
   if (K::kBundle == 1 || band.rows <= kTileRows || words > kExpandedWords)
@@ -140,7 +140,7 @@ FARSPAN_INLINE void score_keys(Band<typename K::Plain>& band, int key, ExpandedS
 }
 
 template <class V, class E>
-FARSPAN_INLINE void sum_values(Band<typename V::Plain>& band, int64_t channel, ExpandedStrips& expanded) {
+FARSPAN_INLINE void sum_values(RowBlock<typename V::Plain>& band, int64_t channel, ExpandedStrips& expanded) {
   if (V::kBundle == 1 || band.rows <= kTileRows)
     return for_each_row_tile(ValueProduct<V>{band, channel}, 0, band.rows);
   if constexpr (V::kBundle > 1) {
@@ -157,7 +157,7 @@ FARSPAN_INLINE void sum_values(Band<typename V::Plain>& band, int64_t channel, E
 
 // K and V are the arithmetics of the keys and of the values.
 template <class K, class V, class E>
-void attend_band(Band<typename V::Plain>& band) {
+void attend_band(RowBlock<typename V::Plain>& band) {
   const TileAttention& tile = band.tile;
   if (!find_keys(band)) return;
   alignas(kLineBytes) ExpandedStrips expanded;
@@ -167,16 +167,16 @@ void attend_band(Band<typename V::Plain>& band) {
   for (int key = span.begin; key < span.end; key += kBlockRows) {
     std::memcpy(value_steps + key, tile.blocks[key / kBlockRows] + tile.layout.value_steps(), kLineBytes);
   }
-  weigh_keys<E>(band, &value_steps, kBandRows);
+  weigh_keys<E>(band, &value_steps, kRowBlockRows);
   for (int64_t channel = 0; channel < tile.layout.value_width; channel += kTileColumns)
     sum_values<V, E>(band, channel, expanded);
 }
 
 template <class K, class V, class E = Fixed16>
 void attend_tile(const TileAttention& tile) {
-  Band<typename V::Plain> band(tile, V::kValuePeak);
+  RowBlock<typename V::Plain> band(tile, V::kValuePeak);
   // Crossed products are so fast that expanding their operand counts, and so are given more rows.
-  constexpr int64_t kRowsAtOnce = kCrosses<E> ? kBandRows : 48;
+  constexpr int64_t kRowsAtOnce = kCrosses<E> ? kRowBlockRows : 48;
   for (; band.first < tile.rows; band.first += band.rows) {
     band.rows = std::min(kRowsAtOnce, tile.rows - band.first);
     attend_band<K, V, E>(band);

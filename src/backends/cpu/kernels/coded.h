@@ -59,7 +59,7 @@ struct E2m1Weights : Fixed16 {
     const Ints twice = exponent | exponent << 8;
     for (auto& half : halvings) {
       const Bytes below = Bytes(twice | twice << 16) - load<Bytes>(half);
-      store(half, below < kMostHalvings ? below : kMostHalvings + Bytes{});
+      store(half, below < kMaxHalvings ? below : kMaxHalvings + Bytes{});
     }
   }
 
@@ -175,7 +175,7 @@ inline void pack_coded(const CodedRows& rows, Word* strips) {
 
 template <class W>
 constexpr std::array kCodedProducts{multiply_coded_as<W, 1>, multiply_coded_as<W, 2>, multiply_coded_as<W, 3>,
-                                    multiply_coded_as<W, kMostCodedRows>};
+                                    multiply_coded_as<W, kMaxCodedRows>};
 
 inline void multiply_coded(const CodedRows& rows, int64_t strip, const PanelProduct& product) {
   const auto& by_rows = rows.dtype == DType::e4m3 ? kCodedProducts<E4m3Weights> : kCodedProducts<E2m1Weights>;

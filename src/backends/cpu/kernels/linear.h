@@ -8,7 +8,7 @@
 constexpr int64_t kPanelRows = 600;
 
 // So few rows take all the strips of a panel at once, and prefetch only so far ahead.
-constexpr int kMostWideRows = kTileStrips == kPanelStrips ? kTileRows : 2;
+constexpr int kMaxWideRows = kTileStrips == kPanelStrips ? kTileRows : 2;
 constexpr int64_t kStreamingDistance = 512;
 
 // Its row and column count within the panel's product, and `totals` is [rows, kPanelColumns] from there.
@@ -177,10 +177,10 @@ FARSPAN_INLINE void multiply_slice(const PanelProduct& product, int64_t channel,
   const auto ahead = [&](int64_t bytes, uintptr_t pace) {
     return Prefetcher{reinterpret_cast<uintptr_t>(strips) + bytes, pace, stride * sizeof(Word)};
   };
-  if (end - first <= kMostWideRows) {
+  if (end - first <= kMaxWideRows) {
     Prefetcher next = ahead(kStreamingDistance, kLineBytes);
-    return for_each_row_tile<kMostWideRows>(SliceProduct<A, kPanelStrips>{slice, 0, strips, stride, next},
-                                            first, end);
+    return for_each_row_tile<kMaxWideRows>(SliceProduct<A, kPanelStrips>{slice, 0, strips, stride, next},
+                                           first, end);
   }
 
   // Several tiles of rows are worth expanding the lines for.

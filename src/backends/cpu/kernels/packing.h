@@ -5,7 +5,7 @@
 
 template <class A>
 FARSPAN_INLINE Floats right_step(Floats squares) {
-  if constexpr (kRounds<A>) return square_root(squares + kLeastSquares) * (1 / A::kRightNorm);
+  if constexpr (kRounds<A>) return square_root(squares + kMinSquares) * (1 / A::kRightNorm);
   return splat(1);
 }
 
@@ -13,7 +13,7 @@ FARSPAN_INLINE Floats right_step(Floats squares) {
 // row that is not is stored as zeros, with NaN for its step.
 template <class A>
 FARSPAN_INLINE Floats value_step(Floats peak) {
-  if constexpr (kRounds<A>) return larger(splat(kLeastValuePeak), peak) * (1 / A::kValuePeak);
+  if constexpr (kRounds<A>) return larger(splat(kMinValuePeak), peak) * (1 / A::kValuePeak);
   return peak * 0 + 1;
 }
 
@@ -33,7 +33,7 @@ FARSPAN_INLINE void store_transposed(Ints (&square)[kLanes], int64_t words, Word
 template <class A>
 FARSPAN_INLINE Floats left_step(const ScaledRow<DType::f32>& run) {
   if constexpr (kRounds<A>) {
-    const Floats norm = square_root(sum_lanes(run.squares()) + kLeastSquares);
+    const Floats norm = square_root(sum_lanes(run.squares()) + kMinSquares);
     return larger(run.peak() * (1 / A::kPeak), norm * (1 / A::kLeftNorm));
   }
   return splat(1);

@@ -59,10 +59,10 @@ struct RotatedUnit {
   FARSPAN_INLINE Sizes sizes() const {
     constexpr int kRunVectors = std::max<int>(kRunWords / kLanes, 1);
     Ints peak{};
-    Ints most_squares{};
+    Ints max_squares{};
     FARSPAN_UNROLL
     for (int i = 0; i < 2 * kVectors; i += kRunVectors) {
-      Floats squares = splat(kLeastSquares);
+      Floats squares = splat(kMinSquares);
       FARSPAN_UNROLL
       for (int v = i; v < i + kRunVectors; ++v) {
         const Floats a = x[v / kVectors * kVectors + v];
@@ -71,9 +71,9 @@ struct RotatedUnit {
         peak = larger(peak, larger(Ints(magnitude(a)), Ints(magnitude(b))));
         if constexpr (kSide == Side::left) peak = larger(peak, Ints(magnitude(a + b)));
       }
-      most_squares = larger(most_squares, Ints(magnitude(sum_lanes<kRunWords / kRunVectors / 2>(squares))));
+      max_squares = larger(max_squares, Ints(magnitude(sum_lanes<kRunWords / kRunVectors / 2>(squares))));
     }
-    return {peak, most_squares};
+    return {peak, max_squares};
   }
 
   template <Side kSide>

@@ -43,16 +43,16 @@ inline void mix(const Tensor& weights, const Tensor& x, const Tensor& out, bool 
   const int64_t width = x.shape[1];
   const int64_t from_count = x.shape[0];
   const int64_t to_count = out.shape[0];
-  const float* from_rows[kMostStreams];
-  const float* factors[kMostStreams];
-  float* to_rows[kMostStreams];
+  const float* from_rows[kMaxStreams];
+  const float* factors[kMaxStreams];
+  float* to_rows[kMaxStreams];
   for (int64_t from = 0; from < from_count; ++from) from_rows[from] = x.at<float>(from);
   for (int64_t to = 0; to < to_count; ++to) {
     factors[to] = weights.at<float>(to);
     to_rows[to] = out.at<float>(to);
   }
   for (int64_t i = 0; i < width; i += kLanes) {
-    Floats streams[kMostStreams];
+    Floats streams[kMaxStreams];
     for (int64_t from = 0; from < from_count; ++from) streams[from] = load_within(from_rows[from], i, width);
     for (int64_t to = 0; to < to_count; ++to) {
       Floats sum = add ? load_within(to_rows[to], i, width) : Floats{};

@@ -1,8 +1,8 @@
 #pragma once
 
 // Keeps a step positive, and above the norm of a row whose squares underflow.
-constexpr float kLeastSquares = 0x1p-110F;
-constexpr float kLeastValuePeak = 0x1p-46F;
+constexpr float kMinSquares = 0x1p-110F;
+constexpr float kMinValuePeak = 0x1p-46F;
 
 // The size of a left operand's scale goes into its step, which stays positive, and its sign into the words.
 FARSPAN_INLINE float sign_of(float scale) { return scale > 0 ? 1.0F : scale < 0 ? -1.0F : 0.0F; }

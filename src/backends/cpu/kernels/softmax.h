@@ -30,7 +30,7 @@ struct Weigher {
     Floats probabilities[kVectors];
     FARSPAN_UNROLL
     for (int v = 0; v < kVectors; ++v)
-      probabilities[v] = larger(splat(kLeastExponent), (load(scores + v * kLanes) - max) * query_step);
+      probabilities[v] = larger(splat(kMinExponent), (load(scores + v * kLanes) - max) * query_step);
     raise_two<kDegree>(probabilities);
     FARSPAN_UNROLL
     for (int v = 0; v < kVectors; ++v) {
@@ -44,7 +44,7 @@ struct Weigher {
 };
 
 template <class A>
-FARSPAN_INLINE void exponentiate_row(Band<A>& band, int64_t row, const float* value_steps) {
+FARSPAN_INLINE void exponentiate_row(RowBlock<A>& band, int64_t row, const float* value_steps) {
   const KeyRange range = band.tile.ranges[band.first + row];
   if (range.begin >= range.end) return;
   const KeyRange span = widened(range, kWeightRun);
@@ -82,7 +82,7 @@ FARSPAN_INLINE void exponentiate_row(Band<A>& band, int64_t row, const float* va
 
 // Joins the tile's softmax to the running one, and chooses the step of its weights, for kLanes rows at once.
 template <class A>
-FARSPAN_INLINE void join_rows(Band<A>& band, int64_t row) {
+FARSPAN_INLINE void join_rows(RowBlock<A>& band, int64_t row) {
   float* running_max = band.tile.state.max + band.first + row;
   float* running_sum = band.tile.state.sum + band.first + row;
   const Floats sum = load(band.sum + row);
@@ -106,7 +106,7 @@ FARSPAN_INLINE void join_rows(Band<A>& band, int64_t row) {
 }
 
 template <class E, class A>
-FARSPAN_INLINE void round_weights(Band<A>& band, int64_t row) {
+FARSPAN_INLINE void round_weights(RowBlock<A>& band, int64_t row) {
   const KeyRange range = band.tile.ranges[band.first + row];
   const KeyRange span = range.begin < range.end ? widened(range, kWeightRun) : KeyRange{};
   const KeyRange read = widened(band.keys, kBlockRows);
@@ -132,7 +132,7 @@ FARSPAN_INLINE void round_weights(Band<A>& band, int64_t row) {
 
 // From scores to weights. Each `group` of rows has steps of its own.
 template <class E = Fixed16, class A>
-void weigh_keys(Band<A>& band, const float (*value_steps)[kTileKeys], int64_t group) {
+void weigh_keys(RowBlock<A>& band, const float (*value_steps)[kTileKeys], int64_t group) {
   for (int64_t row = 0; row < band.rows; row += kLanes) {
     for (float* statistic : {band.max, band.sum, band.weight_sum, band.weight_peak})
       store(statistic + row, Floats{});

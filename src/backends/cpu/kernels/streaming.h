@@ -26,7 +26,7 @@ FARSPAN_INLINE void prefetch_far(const std::byte* line) { __builtin_prefetch(lin
 
 template <DType kType>
 struct StreamedScores {
-  Band<Fixed16>& band;
+  RowBlock<Fixed16>& band;
   const std::byte* const* keys;  // kLanes of them
   int64_t offset;                // of their head
   int64_t column;                // of the scores
@@ -68,7 +68,7 @@ struct StreamedScores {
 
 template <DType kType>
 struct StreamedValues {
-  Band<Fixed16>& band;
+  RowBlock<Fixed16>& band;
   const std::byte* const* values;
   int64_t offset;   // of their head
   int64_t channel;  // the first of kTileColumns
@@ -129,7 +129,7 @@ struct StreamedValues {
 
 template <DType kType>
 void stream_tile_of(const TileAttention& tile, const StreamedRows& stored) {
-  Band<Fixed16> band(tile);
+  RowBlock<Fixed16> band(tile);
   band.rows = tile.rows;
   if (!find_keys(band)) return;
   const KeyRange span = widened(band.keys, kWeightRun);
@@ -148,8 +148,8 @@ void stream_tile_of(const TileAttention& tile, const StreamedRows& stored) {
     }
   }
 
-  alignas(kLineBytes) float steps[kMostStreamedHeads][kTileKeys];
-  alignas(kLineBytes) float per_step[kMostStreamedHeads][kTileKeys];
+  alignas(kLineBytes) float steps[kMaxStreamedHeads][kTileKeys];
+  alignas(kLineBytes) float per_step[kMaxStreamedHeads][kTileKeys];
   for (int key = span.begin; key < span.end; key += kLanes) {
     for (int64_t head = 0; head < stored.heads; ++head) {
       Ints peaks[kLanes];

@@ -178,8 +178,8 @@ FARSPAN_INLINE Floats power_of_two(Floats x) {
 }
 
 // 2^x for x <= 0 stops at 2^-64, which is lost in any sum of a softmax and keeps products normal.
-constexpr float kLeastExponent = -64;
+constexpr float kMinExponent = -64;
 template <int kDegree = 6>
 FARSPAN_INLINE Floats decay(Floats x) {
-  return power_of_two<kDegree>(larger(splat(kLeastExponent), x));
+  return power_of_two<kDegree>(larger(splat(kMinExponent), x));
 }

@@ -1,6 +1,6 @@
 // gemm.h on cuBLASLt. Its matrices lie by columns, so it computes the transpose: sums' = weights x'.
 
-#include "backends/cuda/gemm.h"
+#include "backends/cuda/runtime/gemm.h"
 
 #include <cublasLt.h>
 #include <cuda_runtime_api.h>

@@ -1,6 +1,6 @@
 // runtime.h on CUDA's runtime library.
 
-#include "backends/cuda/runtime.h"
+#include "backends/cuda/runtime/runtime.h"
 
 #include <cuda.h>
 #include <cuda_runtime_api.h>

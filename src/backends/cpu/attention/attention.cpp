@@ -1,0 +1,268 @@
+#include "backends/cpu/attention/attention.h"
+
+#include <algorithm>
+#include <limits>
+#include <memory>
+#include <numbers>
+#include <span>
+#include <tuple>
+
+namespace farspan::cpu {
+namespace {
+
+// A task has so many rows that reading a tile from memory hardly counts, and so few that their queries and
+// sums stay in the second-level cache.
+constexpr int64_t kTaskRows = 480;
+// With no more rows than this, memory sets the pace.
+constexpr int64_t kStreamingRows = 32;
+// Rows are split by segment if they are more than one such share of a thread's work.
+constexpr int64_t kSharesPerThread = 8;
+constexpr int64_t kMaxParkedBytes = int64_t{16} << 20;
+
+KeyRange clipped(KeyRange range, int64_t begin, int64_t end) {
+  return {static_cast<int32_t>(std::clamp<int64_t>(range.begin, begin, end)),
+          static_cast<int32_t>(std::clamp<int64_t>(range.end, begin, end))};
+}
+
+int64_t segments_of(const AttentionTask& task) {
+  return ceil_div(task.run.keys.end, kSegmentKeys) - task.run.keys.begin / kSegmentKeys;
+}
+
+// Where segments are too few to go round, threads share the heads of each, and each reads the keys itself.
+void share_heads(std::vector<AttentionTask>& tasks, int64_t threads) {
+  int64_t segments = 0;
+  for (const AttentionTask& task : tasks) segments += segments_of(task);
+  for (size_t i = 0, count = tasks.size(); i < count; ++i) {
+    const AttentionTask whole = tasks[i];
+    if (whole.streamed_heads > 0) continue;
+    const int64_t parts = std::min({threads / segments, whole.rows() / (kStreamingRows / 2), whole.heads});
+    for (int64_t part = 0; part < parts; ++part) {
+      AttentionTask& task = part == 0 ? tasks[i] : tasks.emplace_back(whole);
+      task.first_head = whole.first_head + whole.heads * part / parts;
+      task.heads = whole.first_head + whole.heads * (part + 1) / parts - task.first_head;
+    }
+  }
+}
+
+// One call of attend.
+class Call {
+ public:
+  Call(Context& context, const Tensor& queries, const Source& source, float scale, const Partial& partial)
+      : context_(context),
+        queries_(queries),
+        source_(source),
+        partial_(partial),
+        spec_(spec_of(source.pages)),
+        scale_(static_cast<float>(scale * std::numbers::log2e)),
+        layout_(layout_of(spec_, context.products_for(source))),
+        query_stride_(round_up(left_words_of(layout_.key_width, layout_.bits), kPadding)),
+        value_stride_(round_up(layout_.value_width, kPanelColumns)) {}
+
+  void list_tasks(std::vector<AttentionTask>& tasks) const {
+    const int32_t* starts = source_.sequences.query_starts.at<int32_t>();
+    const int64_t group = queries_.shape[1] / spec_.heads;
+    const int64_t max_tokens = source_.indices ? 1 : std::max<int64_t>(1, kTaskRows / group);
+    for (int64_t sequence = 0; sequence + 1 < source_.sequences.query_starts.shape[0]; ++sequence) {
+      for (int64_t first = starts[sequence]; first < starts[sequence + 1]; first += max_tokens) {
+        const int64_t tokens = std::min(max_tokens, starts[sequence + 1] - first);
+        const KeyRange keys = keys_of(source_, first, tokens);
+        const bool streams = can_stream(source_, layout_, tokens * group);
+        // Memory is slow to give one head of each row. A task's rows are by token, so only one can have more.
+        const int64_t together =
+            streams && tokens == 1 ? std::min(kMaxStreamedHeads, kRowBlockRows / group) : 1;
+        for (int64_t head = 0; head < spec_.heads && keys.begin < keys.end; head += together) {
+          const int64_t kv_heads = std::min(together, spec_.heads - head);
+          tasks.push_back({{sequence, head, keys, first},
+                           tokens,
+                           head * group,
+                           kv_heads * group,
+                           streams ? kv_heads : 0});
+        }
+      }
+    }
+  }
+
+  // The heads of a row lie side by side, so they are best read one segment at a time.
+  bool streams_rows(const AttentionTask& task) const {
+    return std::holds_alternative<RowPages>(source_.pages) && spec_.heads > 1 &&
+           task.rows() <= kStreamingRows;
+  }
+
+  SoftmaxRows allocate_rows(int64_t rows) const {
+    Arena& scratch = context_.scratch;
+    const int64_t padded = round_up(rows, kPadding);
+    return {scratch.array<float>(padded), scratch.array<float>(padded),
+            scratch.array<float>(rows * value_stride_), value_stride_};
+  }
+  int64_t bytes_of_rows(int64_t rows) const { return rows * value_stride_ * int64_t{sizeof(float)}; }
+
+  // Runs the tasks, then folds the parked ones in their order.
+  void run(std::span<const AttentionTask> tasks) const {
+    Arena& scratch = context_.scratch;
+    const int64_t rows = std::ranges::max(tasks, {}, &AttentionTask::rows).rows();
+    auto* spaces = scratch.array<Workspace>(context_.pool.threads());
+    for (int worker = 0; worker < context_.pool.threads(); ++worker) {
+      std::construct_at(
+          spaces + worker,
+          Workspace{KeyTiles(context_, source_, layout_), scratch.array<Word>(rows * query_stride_),
+                    scratch.array<float>(rows), scratch.array<KeyRange>(rows), allocate_rows(rows)});
+    }
+    context_.pool.run(std::ssize(tasks), rows <= kStreamingRows ? Schedule::in_runs : Schedule::in_order,
+                      [&](int64_t task, int worker) {
+                        spaces[worker].tiles.start(tasks[task].run,
+                                                   tasks[std::min(task + 1, std::ssize(tasks) - 1)].run);
+                        run_task(tasks[task], spaces[worker]);
+                      });
+
+    int64_t parked_rows = 0;
+    for (const AttentionTask& task : tasks) parked_rows += task.parked.values != nullptr ? task.rows() : 0;
+    if (parked_rows == 0) return;
+    const int64_t heads = queries_.shape[1];
+    context_.pool.for_each(heads, parked_rows * value_stride_ / heads, [&](int64_t head) {
+      for (const AttentionTask& task : tasks) {
+        const bool has_head = task.first_head <= head && head < task.first_head + task.heads;
+        if (has_head && task.parked.values != nullptr) fold(task, head, task.parked);
+      }
+    });
+  }
+
+ private:
+  struct alignas(kLineBytes) Workspace {
+    KeyTiles tiles;
+    Word* queries;
+    float* query_steps;
+    KeyRange* ranges;
+    SoftmaxRows segment;
+  };
+
+  void run_task(const AttentionTask& task, Workspace& space) const {
+    const ProductKernels& kernels = context_.products_for(source_);
+    const KeyRun& run = task.run;
+    for (int64_t token = 0, row = 0; token < task.tokens; ++token) {
+      for (int64_t head = task.first_head; head < task.first_head + task.heads; ++head, ++row) {
+        if (token + 2 < task.tokens)
+          prefetch(queries_.at<float>(run.token + token + 2, head), layout_.key_width);
+        space.query_steps[row] = kernels.round_left(queries_.at<float>(run.token + token, head),
+                                                    layout_.key_width, balance_of(spec_.key_balance, head),
+                                                    scale_, space.queries + row * query_stride_);
+      }
+    }
+
+    const bool parks = task.parked.values != nullptr;
+    const SoftmaxRows& segment = parks ? task.parked : space.segment;
+    const int64_t first_tile = run.keys.begin / kTileKeys * kTileKeys;
+    for (int64_t tile = first_tile; tile < run.keys.end; tile += kTileKeys) {
+      if (tile == first_tile || tile % kSegmentKeys == 0) empty(segment, task.rows());
+      const int64_t end = tile + kTileKeys;
+      for (int64_t token = 0; token < task.tokens; ++token) {
+        const KeyRange seen =
+            clipped(task.tokens == 1 ? run.keys : keys_of(source_, run.token + token), tile, end);
+        const auto start = static_cast<int32_t>(tile);
+        std::fill_n(space.ranges + token * task.heads, task.heads,
+                    KeyRange{seen.begin - start, seen.end - start});
+      }
+      const TileAttention attention{layout_,
+                                    task.rows(),
+                                    space.queries,
+                                    query_stride_,
+                                    space.query_steps,
+                                    space.ranges,
+                                    space.tiles.blocks(),
+                                    space.tiles.next_blocks(),
+                                    segment};
+      if (task.streamed_heads > 0) {
+        StreamedRows stored;
+        stored.heads = task.streamed_heads;
+        space.tiles.find_rows(tile, stored);
+        context_.table.stream_tile(attention, stored);
+      } else {
+        space.tiles.load(tile);
+        kernels.attend_tile(attention);
+      }
+      if (parks || (end < run.keys.end && end % kSegmentKeys != 0)) continue;
+      for (int64_t head = task.first_head; head < task.first_head + task.heads; ++head)
+        fold(task, head, segment);
+    }
+  }
+
+  static void empty(const SoftmaxRows& state, int64_t rows) {
+    std::fill_n(state.max, round_up(rows, kPadding), -std::numeric_limits<float>::infinity());
+    std::fill_n(state.sum, round_up(rows, kPadding), 0.0F);
+    std::fill_n(state.values, rows * state.stride, 0.0F);
+  }
+
+  const float* balance_of(const Tensor& balance, int64_t query_head) const {
+    return balance ? context_.balance_of(balance, query_head * spec_.heads / queries_.shape[1]) : nullptr;
+  }
+
+  // It spoils the segment's rows of that head.
+  void fold(const AttentionTask& task, int64_t head, const SoftmaxRows& segment) const {
+    const float* balance = balance_of(spec_.value_balance, head);
+    int64_t row = head - task.first_head;
+    for (int64_t token = task.run.token; token < task.run.token + task.tokens; ++token, row += task.heads) {
+      if (token + 4 < task.run.token + task.tokens)
+        prefetch(partial_.values.at<float>(token + 4, head), layout_.value_width);
+      float* values = segment.values + row * segment.stride;
+      if (balance != nullptr) context_.table.rows.scale(values, balance, layout_.value_width, values);
+      context_.table.rows.fold({partial_.max.at<float>(token, head), partial_.sum.at<float>(token, head),
+                                partial_.values.at<float>(token, head)},
+                               {segment.max + row, segment.sum + row, values}, layout_.value_width);
+    }
+  }
+
+  Context& context_;
+  const Tensor& queries_;
+  const Source& source_;
+  const Partial& partial_;
+  TrackSpec spec_;
+  float scale_;
+  BlockLayout layout_;
+  int64_t query_stride_;
+  int64_t value_stride_;
+};
+
+}  // namespace
+
+void Attention::attend(const Tensor& queries, const Source& source, float scale, const Partial& partial) {
+  const Call call(context_, queries, source, scale, partial);
+  const int64_t threads = context_.pool.threads();
+  whole_tasks_.clear();
+  call.list_tasks(whole_tasks_);
+  share_heads(whole_tasks_, threads);
+  std::ranges::sort(whole_tasks_, {}, [](const AttentionTask& task) {
+    return std::tuple(-task.cost(), task.run.token, task.first_head);
+  });
+  int64_t total_cost = 0;
+  for (const AttentionTask& task : whole_tasks_) total_cost += task.cost();
+  const int64_t share = threads == 1 ? total_cost : total_cost / (threads * kSharesPerThread);
+
+  // Tasks run in waves, so that the results parked at any time take bounded memory.
+  for (auto next = whole_tasks_.begin(); next != whole_tasks_.end();) {
+    const Arena::Scope scope(context_.scratch);
+    wave_.clear();
+    for (int64_t parked = 0; next != whole_tasks_.end() && parked < kMaxParkedBytes;) {
+      AttentionTask task = *next;
+      const bool one_segment = segments_of(task) == 1;
+      const bool begun = next->parked.stride != 0;
+      if (!begun && (one_segment || (task.cost() <= share && !call.streams_rows(task)))) {
+        wave_.push_back(*next++);
+        continue;
+      }
+      KeyRange& keys = task.run.keys;
+      keys = clipped(keys, 0, (keys.begin / kSegmentKeys + 1) * kSegmentKeys);
+      task.parked = next->parked = call.allocate_rows(task.rows());
+      parked += call.bytes_of_rows(task.rows());
+      wave_.push_back(task);
+      next->run.keys.begin = keys.end;
+      if (one_segment) ++next;
+    }
+    if (call.streams_rows(wave_.back())) {
+      std::ranges::sort(wave_, {}, [](const AttentionTask& task) {
+        return std::tuple(task.run.token, task.run.keys.begin, task.first_head);
+      });
+    }
+    call.run(wave_);
+  }
+}
+
+}  // namespace farspan::cpu

@@ -1,0 +1,78 @@
+#pragma once
+
+// The keys of a source, tile by tile, as the blocks that the kernels read.
+
+#include <array>
+
+#include "backends/cpu/runtime/context.h"
+#include "ops/attention.h"
+
+namespace farspan::cpu {
+
+using Blocks = std::array<const Word*, kTileBlocks>;
+
+// Some keys of one KV head. They are rows of the sequence, or ranks among the used entries of an index list.
+struct KeyRun {
+  int64_t sequence = 0;
+  int64_t head = 0;
+  KeyRange keys;
+  int64_t token = 0;  // whose index list it is
+};
+
+BlockLayout layout_of(const TrackSpec& spec, const ProductKernels& kernels);
+Word* block_of(const PackedPages& pages, const Sequences& sequences, const BlockLayout& layout,
+               int64_t sequence, int64_t head, int64_t row);
+// A description of the channels for the kernels, without the rows.
+StoredRows stored_rows(const Channels& channels);
+
+// The keys that one query sees.
+KeyRange keys_of(const Source& source, int64_t token);
+// From the first to the last that any of several sees.
+KeyRange keys_of(const Source& source, int64_t first_token, int64_t tokens);
+
+// Whether so many queries for each KV head are best served from the rows where they lie.
+bool can_stream(const Source& source, const BlockLayout& layout, int64_t queries);
+
+// Packed pages are read where they lie. Others are gathered and packed into memory of the reader's own, once
+// for all the queries of a task. Each thread has its own reader.
+class KeyTiles {
+ public:
+  // Takes its memory from the machine's scratch.
+  KeyTiles(Context& context, const Source& source, const BlockLayout& layout);
+
+  // `following` is what the same thread is likely to read next.
+  void start(const KeyRun& run, const KeyRun& following);
+  // The tile that begins at key `first`. Only rows between the run's first and last key are read.
+  void load(int64_t first);
+
+  // In place of `load`, where can_stream holds.
+  void find_rows(int64_t first, StreamedRows& rows) const;
+
+  const Word* const* blocks() const { return blocks_.data(); }
+  // Null if there is nothing to prefetch.
+  const Word* const* next_blocks() const { return packed_ != nullptr ? next_blocks_.data() : nullptr; }
+
+ private:
+  static constexpr int64_t kPlaces = kTileKeys + kPrefetchRows;
+
+  Blocks find_blocks(const KeyRun& run, int64_t first) const;
+  void list_rows(const Tensor& codes, const KeyRun& run, int64_t first, const std::byte** rows) const;
+  void pack(int64_t first);
+  void locate(const Channels& channels, const RowSlot* places, int64_t count, StoredRows& out,
+              const std::byte** addresses) const;
+
+  const ProductKernels& kernels_;
+  const Source& source_;
+  const PackedPages* packed_;
+  BlockLayout layout_;
+  KeyRun run_;
+  KeyRun following_;
+  Blocks blocks_{};
+  Blocks next_blocks_{};
+
+  int32_t* used_indices_ = nullptr;
+  Word* tile_ = nullptr;
+  float* widened_ = nullptr;
+};
+
+}  // namespace farspan::cpu

@@ -1,0 +1,90 @@
+#include "backends/cpu/attention/page_rows.h"
+
+#include <algorithm>
+
+#include "backends/cpu/attention/key_tiles.h"
+#include "ops/host_backend.h"
+
+namespace farspan::cpu {
+namespace {
+
+// The inverses of a balance [heads, width], in the machine's scratch. Absent if none applies.
+Tensor inverse_of(Context& context, const Tensor& balance) {
+  if (context.balance_of(balance, 0) == nullptr) return {};
+  const Tensor inverses = context.scratch.tensor(balance.shape);
+  for (int64_t head = 0; head < balance.shape[0]; ++head) {
+    std::transform(balance.at<float>(head), balance.at<float>(head, balance.shape[1]),
+                   inverses.at<float>(head), [](float factor) { return 1 / factor; });
+  }
+  return inverses;
+}
+
+}  // namespace
+
+Tensor balanced(Context& context, const Tensor& rows, const Tensor& balance) {
+  const Tensor factors = rows ? inverse_of(context, balance) : Tensor{};
+  if (!factors) return rows;
+  const Tensor out = context.scratch.tensor(rows.shape);
+  context.pool.for_each(rows.shape[0], factors.shape.elements(), [&](int64_t token) {
+    for (int64_t head = 0; head < rows.shape[1]; ++head) {
+      context.table.rows.scale(rows.at<float>(token, head), factors.at<float>(head), rows.shape[2],
+                               out.at<float>(token, head));
+    }
+  });
+  return out;
+}
+
+int64_t page_bytes(const Context& context, const TrackSpec& spec, int64_t page_rows) {
+  return spec.heads * (page_rows / kBlockRows) * layout_of(spec, context.of_pages).size() *
+         int64_t{sizeof(Word)};
+}
+
+void write_packed_rows(Context& context, const PackedPages& pages, const Sequences& sequences,
+                       const Tensor& rows, const Tensor& keys, const Tensor& values) {
+  const TrackSpec& spec = pages.spec;
+  const BlockLayout layout = layout_of(spec, context.of_pages);
+  const Arena::Scope scope(context.scratch);
+  const Tensor key_factors = inverse_of(context, spec.key_balance);
+  const Tensor value_factors = inverse_of(context, spec.value_balance);
+  // Neighbouring rows share words, so a head is one thread's.
+  context.pool.for_each(spec.heads, rows.shape[0] * (spec.key_width + spec.value_width), [&](int64_t head) {
+    for_each_token(sequences, [&](int64_t sequence, int64_t token) {
+      const int64_t row = *rows.at<int32_t>(token);
+      if (token + 2 < rows.shape[0]) {
+        prefetch(keys.at<float>(token + 2, head), spec.key_width);
+        prefetch(values.at<float>(token + 2, head), spec.value_width);
+      }
+      context.of_pages.write_row(layout, keys.at<float>(token, head), context.balance_of(key_factors, head),
+                                 values.at<float>(token, head), context.balance_of(value_factors, head),
+                                 block_of(pages, sequences, layout, sequence, head, row), row % kBlockRows);
+    });
+  });
+}
+
+void read_rows(Context& context, const RowPages& pages, const Sequences& sequences, const Tensor& rows,
+               const Tensor& keys) {
+  const auto read = [&](const Channels& channels, RowSlot place, int64_t head, float* out) {
+    const std::byte* codes = channels.codes.address(place.page, place.slot, head);
+    const std::byte* scales =
+        channels.scales ? channels.scales.address(place.page, place.slot, head) : nullptr;
+    StoredRows stored = stored_rows(channels);
+    stored.codes = &codes;
+    if (channels.scales) stored.scales = &scales;
+    context.table.rows.widen(stored, 0, out);
+  };
+  context.pool.for_each(rows.shape[0], keys.shape[1] * keys.shape[2], [&](int64_t token) {
+    const int64_t row = *rows.at<int32_t>(token);
+    for (int64_t head = 0; head < keys.shape[1]; ++head) {
+      float* key = keys.at<float>(token, head);
+      if (row < 0) {
+        std::fill_n(key, keys.shape[2], 0.0F);
+        continue;
+      }
+      const RowSlot place = place_of(pages, sequences, sequence_of(sequences, token), row);
+      read(pages.key, place, head, key);
+      if (pages.key_tail) read(pages.key_tail, place, head, key + pages.key.width());
+    }
+  });
+}
+
+}  // namespace farspan::cpu

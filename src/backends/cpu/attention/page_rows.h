@@ -1,0 +1,18 @@
+#pragma once
+
+#include "backends/cpu/runtime/context.h"
+#include "ops/attention.h"
+
+namespace farspan::cpu {
+
+// Rows [T, heads, width] over their track's balance, in the machine's scratch if that changes them.
+Tensor balanced(Context& context, const Tensor& rows, const Tensor& balance);
+
+// The back end's ops of the same names.
+int64_t page_bytes(const Context& context, const TrackSpec& spec, int64_t page_rows);
+void write_packed_rows(Context& context, const PackedPages& pages, const Sequences& sequences,
+                       const Tensor& rows, const Tensor& keys, const Tensor& values);
+void read_rows(Context& context, const RowPages& pages, const Sequences& sequences, const Tensor& rows,
+               const Tensor& keys);
+
+}  // namespace farspan::cpu

@@ -1,0 +1,187 @@
+#include "backends/cpu/indexer/indexer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <memory>
+
+#include "ops/shortlist.h"
+
+namespace farspan::cpu {
+namespace {
+
+// So many tokens share each tile of keys, which makes packing it cheap.
+constexpr int64_t kTaskTokens = 16;
+constexpr int64_t kPartsPerThread = 4;
+constexpr int64_t kMinTaskKeys = 2048;
+
+struct alignas(kLineBytes) Workspace {
+  KeyTiles tiles;
+  Word* queries;          // [tokens, heads, stride]
+  float* factors;         // [tokens, heads]
+  Shortlist* shortlists;  // [tokens]
+};
+
+// The most that rounding can move a query's score, over the step of the key. In units of both steps, each
+// channel of either operand is off by at most 1/2, and a key's norm is under 2^15. The terms are under 2^31,
+// so each float32 operation, here or in the exact kernel, adds at most 2^7.
+float error_per_step(const Word* query, int64_t stride, const float* factors, int64_t heads,
+                     const BlockLayout& layout) {
+  const auto width = static_cast<float>(layout.key_width);
+  const float common = std::sqrt(width) * 0x1p14F + (width + static_cast<float>(2 * heads + 16)) * 0x1p7F;
+  float error = 0;
+  for (int64_t head = 0; head < heads; ++head) {
+    int32_t sum = 0;
+    for (const Word& word : std::span(query + head * stride, layout.key_words())) {
+      sum += std::abs(word.pair[0]) + std::abs(word.pair[1]);
+    }
+    error += std::abs(factors[head]) * (static_cast<float>(sum) / 2 + common);
+  }
+  return error;
+}
+
+// Of the keys of a run that lie in one tile.
+float largest_step(const Word* const* blocks, int64_t tile, KeyRange keys) {
+  float largest = 0;
+  for (int64_t key = std::max<int64_t>(keys.begin - tile, 0); key < std::min(keys.end - tile, kTileKeys);
+       ++key) {
+    const float step = blocks[key / kBlockRows][key % kBlockRows].real;
+    largest = std::max(largest, std::isnan(step) ? INFINITY : step);
+  }
+  return largest;
+}
+
+}  // namespace
+
+void Indexer::list_tasks(const Source& source, const TopK& topk) {
+  tasks_.clear();
+  int64_t total_cost = 0;
+  const int64_t max_tokens = source.indices ? 1 : kTaskTokens;
+  const int32_t* starts = source.sequences.query_starts.at<int32_t>();
+  for (int64_t sequence = 0; sequence + 1 < source.sequences.query_starts.shape[0]; ++sequence) {
+    for (int64_t first = starts[sequence]; first < starts[sequence + 1]; first += max_tokens) {
+      const int64_t tokens = std::min(max_tokens, starts[sequence + 1] - first);
+      const KeyRange keys = keys_of(source, first, tokens);
+      if (keys.begin >= keys.end) continue;
+      tasks_.push_back({{sequence, 0, keys, first}, tokens, topk.slice(first, first + tokens)});
+      total_cost += tasks_.back().cost();
+    }
+  }
+
+  // The best k do not depend on how the keys are cut.
+  const int64_t threads = context_.pool.threads();
+  for (size_t i = 0, count = tasks_.size(); i < count && threads > 1; ++i) {
+    const IndexerTask whole = tasks_[i];
+    const auto [begin, end] = whole.run.keys;
+    const int64_t parts = std::min(ceil_div(whole.cost() * threads * kPartsPerThread, total_cost),
+                                   (end - begin) / kMinTaskKeys);
+    for (int64_t part = 1; part < parts; ++part) {
+      const auto cut = static_cast<int32_t>((begin + (end - begin) * part / parts) / kTileKeys * kTileKeys);
+      (part == 1 ? tasks_[i] : tasks_.back()).run.keys.end = cut;
+      IndexerTask& later = tasks_.emplace_back(whole);
+      later.run.keys.begin = cut;
+      later.best = {context_.scratch.tensor(whole.best.rows.shape),
+                    context_.scratch.tensor(whole.best.rows.shape, DType::i32)};
+      later.joins_later = true;
+    }
+  }
+}
+
+void Indexer::select_top_k(const Tensor& queries, const Tensor& weights, const Source& source,
+                           const TopK& topk) {
+  Arena& scratch = context_.scratch;
+  const Arena::Scope scope(scratch);
+  list_tasks(source, topk);
+  if (tasks_.empty()) return;
+
+  const ProductKernels& kernels = context_.products_for(source);
+  const TrackSpec spec = spec_of(source.pages);
+  const BlockLayout layout = layout_of(spec, kernels);
+  const float* balance = context_.balance_of(spec.key_balance, 0);
+  const int64_t heads = queries.shape[1];
+  const int64_t stride = round_up(layout.key_words(), kPadding);
+  const int64_t max_tokens = std::ranges::max(tasks_, {}, &IndexerTask::tokens).tokens;
+  auto* spaces = scratch.array<Workspace>(context_.pool.threads());
+  for (int worker = 0; worker < context_.pool.threads(); ++worker) {
+    std::construct_at(
+        spaces + worker,
+        Workspace{KeyTiles(context_, source, layout), scratch.array<Word>(max_tokens * heads * stride),
+                  scratch.array<float>(max_tokens * heads), scratch.array<Shortlist>(max_tokens)});
+    for (int64_t t = 0; t < max_tokens; ++t) {
+      std::construct_at(spaces[worker].shortlists + t, scratch, topk.rows.shape[1]);
+    }
+  }
+
+  const bool with_errors = topk.errors && layout.bits < 32;
+  for (IndexerTask& task : tasks_) task.errors = with_errors ? scratch.array<float>(task.tokens) : nullptr;
+
+  context_.pool.run(std::ssize(tasks_), Schedule::in_order, [&](int64_t index, int worker) {
+    const IndexerTask& task = tasks_[index];
+    Workspace& space = spaces[worker];
+    for (int64_t t = 0, row = 0; t < task.tokens; ++t) {
+      space.shortlists[t].clear();
+      if (!task.joins_later) space.shortlists[t].offer(task.best, t);
+      for (int64_t head = 0; head < heads; ++head, ++row) {
+        space.factors[row] = *weights.at<float>(task.run.token + t, head) *
+                             kernels.round_left(queries.at<float>(task.run.token + t, head), layout.key_width,
+                                                balance, 1, space.queries + row * stride);
+      }
+    }
+
+    float key_step = 0;
+    space.tiles.start(task.run, task.run);
+    for (int64_t tile = task.run.keys.begin / kTileKeys * kTileKeys; tile < task.run.keys.end;
+         tile += kTileKeys) {
+      space.tiles.load(tile);
+      if (with_errors) key_step = std::max(key_step, largest_step(space.tiles.blocks(), tile, task.run.keys));
+      for (int64_t t = 0; t < task.tokens; ++t) {
+        const KeyRange seen = keys_of(source, task.run.token + t);
+        const auto begin =
+            static_cast<int32_t>(std::max<int64_t>({seen.begin, task.run.keys.begin, tile}) - tile);
+        const auto end =
+            static_cast<int32_t>(std::min<int64_t>({seen.end, task.run.keys.end, tile + kTileKeys}) - tile);
+        if (begin >= end) continue;
+        alignas(kLineBytes) float scores[kTileKeys];
+        kernels.index_tile({layout,
+                            heads,
+                            space.queries + t * heads * stride,
+                            stride,
+                            space.factors + t * heads,
+                            space.tiles.blocks(),
+                            {begin, end},
+                            scores});
+        space.shortlists[t].offer({scores + begin, scores + end}, static_cast<int32_t>(tile + begin));
+      }
+    }
+    for (int64_t t = 0; t < task.tokens; ++t) space.shortlists[t].store(task.best, t);
+    for (int64_t t = 0; with_errors && t < task.tokens; ++t) {
+      task.errors[t] = key_step * error_per_step(space.queries + t * heads * stride, stride,
+                                                 space.factors + t * heads, heads, layout);
+    }
+  });
+  for (const IndexerTask& task : tasks_) {
+    for (int64_t t = 0; with_errors && t < task.tokens; ++t) {
+      float& error = *topk.errors.at<float>(task.run.token + t);
+      error = std::max(error, std::isnan(task.errors[t]) ? INFINITY : task.errors[t]);
+    }
+  }
+
+  // Each token's later runs are next to each other, in order.
+  const auto later = std::ranges::find_if(tasks_, &IndexerTask::joins_later);
+  context_.pool.run(later == tasks_.end() ? 0 : max_tokens, Schedule::in_order, [&](int64_t t, int worker) {
+    Shortlist& shortlist = spaces[worker].shortlists[0];
+    for (auto task = later; task != tasks_.end();) {
+      const int64_t token = task->run.token;
+      const auto end = std::find_if(task, tasks_.end(),
+                                    [&](const IndexerTask& other) { return other.run.token != token; });
+      if (t < task->tokens) {
+        shortlist.clear();
+        shortlist.offer(topk, token + t);
+        for (; task != end; ++task) shortlist.offer(task->best, t);
+        shortlist.store(topk, token + t);
+      }
+      task = end;
+    }
+  });
+}
+
+}  // namespace farspan::cpu

@@ -1,0 +1,69 @@
+#pragma once
+
+// The working memory of one band of rows.
+template <class A>
+struct RowBlock {
+  // Rows are a line longer than a power of two, to spread them over the cache's sets.
+  static constexpr int64_t kScoreStride = kTileKeys + kStripColumns;
+  static constexpr int64_t kWeightStride = kTileKeys / A::kDepth + kStripColumns;
+
+  const TileAttention& tile;
+  int64_t first = 0;  // the tile's row that is row 0 here
+  int64_t rows = 0;
+  KeyRange keys{};  // that any row sees
+
+  // Scores before the query's step, then probabilities times the values' steps.
+  alignas(kLineBytes) float scores[kRowBlockRows][kScoreStride];
+  alignas(kLineBytes) Word weights[kRowBlockRows][kWeightStride];  // the latter, rounded
+  // For each row, over this tile alone:
+  float max[kRowBlockRows];
+  float sum[kRowBlockRows];
+  float weight_sum[kRowBlockRows];
+  float weight_peak[kRowBlockRows];
+  float per_step[kRowBlockRows];
+  // values = values * kept + (weights . values of the tile) * added
+  float kept[kRowBlockRows];
+  float added[kRowBlockRows];
+
+  // How far the next tile has been prefetched.
+  int64_t next_block = tile.next_blocks != nullptr ? 0 : kTileBlocks;
+  uintptr_t next_offset = 0;
+  uintptr_t pace;
+  uintptr_t block_bytes;
+  float probability_sum;  // that no sum of values overflows with
+
+  explicit RowBlock(const TileAttention& of, float value_peak = Fixed16::kValuePeak)
+      : tile(of),
+        pace(Prefetcher::pace_for(of.rows)),
+        block_bytes(of.layout.size() * sizeof(Word)),
+        probability_sum(0x1p31F / (value_peak + 1) - kTileKeys) {}
+
+  // For a product of so many lines. Where it passes the end of a block, the next one mostly follows.
+  FARSPAN_INLINE BlockPrefetcher prefetcher_for(int64_t lines) {
+    BlockPrefetcher prefetcher{{reinterpret_cast<uintptr_t>(this)}, pace};
+    const int streams = prefetcher.is_streaming() ? BlockPrefetcher::kStreams : 1;
+    const int64_t blocks = prefetcher.is_streaming() ? kTileBlocks / BlockPrefetcher::kStreams : kTileBlocks;
+    if (next_block >= blocks) return {{reinterpret_cast<uintptr_t>(this)}, 0};
+    FARSPAN_UNROLL
+    for (int i = 0; i < BlockPrefetcher::kStreams; ++i)
+      prefetcher.addresses[i] =
+          reinterpret_cast<uintptr_t>(tile.next_blocks[next_block + (i < streams ? i * blocks : 0)]) +
+          next_offset;
+    next_offset +=
+        lines * kTileStrips * (prefetcher.is_streaming() ? kLineBytes / BlockPrefetcher::kStreams : pace);
+    for (; next_offset >= block_bytes; next_offset -= block_bytes) ++next_block;
+    return prefetcher;
+  }
+};
+
+// Returns whether the band sees any.
+template <class A>
+FARSPAN_INLINE bool find_keys(RowBlock<A>& band) {
+  band.keys = {kTileKeys, 0};
+  for (int64_t row = 0; row < band.rows; ++row) {
+    const KeyRange range = band.tile.ranges[band.first + row];
+    if (range.begin >= range.end) continue;
+    band.keys = {std::min(band.keys.begin, range.begin), std::max(band.keys.end, range.end)};
+  }
+  return band.keys.begin < band.keys.end;
+}

@@ -1,0 +1,185 @@
+#include "backends/cpu/linear/linear.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "backends/cpu/linear/matrix.h"
+
+namespace farspan::cpu {
+namespace {
+
+// Tokens go through a dense layer in slabs of at most so many, whose intermediates stay in the last-level
+// cache.
+constexpr int64_t kSlabRows = 600;
+constexpr int64_t kMinTaskRows = 96;
+constexpr int64_t kTasksPerThread = 4;
+
+// Rows [first, first + rows) of those that several products have together.
+struct Product {
+  const PanelMatrix* matrix = nullptr;
+  int64_t first = 0;
+  int64_t rows = 0;
+  float* x = nullptr;  // the first row of its input, and of its output
+  float* out = nullptr;
+  LeftRows left{};
+};
+
+// What the products of one call have in common.
+struct Operands {
+  int64_t x_stride = 0;
+  int64_t out_stride = 0;
+  Write write = Write::replace;
+  const int32_t* order = nullptr;   // if set, left row i is row order[i] of the input
+  const GatedMlp* gated = nullptr;  // if set, the input is its [gate | up], and the gate is overwritten
+};
+
+const PanelMatrix& panels_of(const Matrix& matrix) { return static_cast<const PanelMatrix&>(matrix); }
+
+// `products` have one shape, and cover `rows` from 0 in order.
+void round_input(Context& context, std::span<Product> products, int64_t rows, const Operands& operands) {
+  const PanelMatrix& any = *products[0].matrix;
+  for (Product& product : products) {
+    const int64_t slots = ceil_div(any.inputs, product.matrix->group_channels()) * product.rows;
+    product.left = {context.scratch.array<Word>(slots * left_stride_of(product.matrix->kernels().bits)),
+                    context.scratch.array<float>(slots), product.rows};
+  }
+
+  context.pool.for_each(rows, any.inputs, [&](int64_t row) {
+    const Product& product = *(std::ranges::upper_bound(products, row, {}, &Product::first) - 1);
+    float* x = product.x +
+               (operands.order != nullptr ? operands.order[row] : row - product.first) * operands.x_stride;
+    if (operands.gated != nullptr)
+      context.table.rows.swiglu(x, x + any.inputs, any.inputs, operands.gated->limit);
+    product.matrix->round_row(x, product.left, row - product.first);
+  });
+}
+
+void multiply(Context& context, std::span<Product> products, const Operands& operands) {
+  const Arena::Scope scope(context.scratch);
+  int64_t panel_words = 0;
+  for (const Product& product : products) {
+    product.matrix->settle(context);
+    if (product.matrix->needs_scratch(product.rows))
+      panel_words = std::max(panel_words, product.matrix->panel_words());
+  }
+  Word* panel_scratch = context.scratch.array<Word>(context.pool.threads() * panel_words);
+  const int64_t rows = products.back().first + products.back().rows;
+  round_input(context, products, rows, operands);
+
+  // A task is one panel, and only some of its rows if there are too few panels to go round.
+  const int64_t panels = products[0].matrix->panels();
+  const int64_t whole = std::ssize(products) * panels;
+  const int64_t max_cuts = ceil_div(rows / std::ssize(products), kMinTaskRows);
+  const int64_t cuts = std::min(max_cuts, ceil_div(kTasksPerThread * context.pool.threads(), whole));
+  context.pool.run(whole * cuts, Schedule::in_runs, [&](int64_t task, int worker) {
+    const Product& product = products[task / cuts / panels];
+    const int64_t begin = product.rows * (task % cuts) / cuts;
+    const int64_t end = product.rows * (task % cuts + 1) / cuts;
+    if (begin == end) return;
+    product.matrix->multiply(task / cuts % panels,
+                             {.left = product.left,
+                              .first_row = begin,
+                              .end_row = end,
+                              .out = product.out + begin * operands.out_stride,
+                              .out_stride = operands.out_stride,
+                              .add = operands.write == Write::add},
+                             panel_scratch + worker * panel_words);
+  });
+}
+
+void multiply(Context& context, const Matrix& matrix, const Tensor& x, const Tensor& out, Write write,
+              const GatedMlp* gated = nullptr) {
+  Product product{&panels_of(matrix), 0, x.shape[0], x.at<float>(), out.at<float>()};
+  multiply(context, {&product, 1}, {x.strides[0], out.strides[0], write, nullptr, gated});
+}
+
+template <class Body>
+void for_each_slab(int64_t rows, const Body& body) {
+  const int64_t slabs = ceil_div(rows, kSlabRows);
+  for (int64_t slab = 0; slab < slabs; ++slab) body(rows * slab / slabs, rows * (slab + 1) / slabs);
+}
+
+}  // namespace
+
+void linear(Context& context, const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out,
+            Write write) {
+  const Arena::Scope scope(context.scratch);
+  auto* products = context.scratch.array<Product>(std::ssize(matrices));
+  for_each_slab(x.shape[0], [&](int64_t begin, int64_t end) {
+    for (int64_t group = 0; group < std::ssize(matrices); ++group) {
+      products[group] = {&panels_of(*matrices[group]), group * (end - begin), end - begin,
+                         x.at<float>(begin, group), out.at<float>(begin, group)};
+    }
+    multiply(context, {products, matrices.size()}, {x.strides[0], out.strides[0], write});
+  });
+}
+
+void gated_mlp(Context& context, const Tensor& x, const GatedMlp& mlp, const Tensor& out) {
+  for_each_slab(x.shape[0], [&](int64_t begin, int64_t end) {
+    const Arena::Scope scope(context.scratch);
+    const Tensor hidden = context.scratch.tensor({end - begin, mlp.gate_up->outputs});
+    multiply(context, *mlp.gate_up, x.slice(0, begin, end), hidden, Write::replace);
+    multiply(context, *mlp.down, hidden, out.slice(0, begin, end), Write::add, &mlp);
+  });
+}
+
+void experts(Context& context, const Tensor& x, std::span<const GatedMlp> experts, const Routing& routing,
+             const Tensor& out) {
+  const int64_t tokens = x.shape[0];
+  const int64_t top_k = routing.experts.shape[1];
+  Arena& scratch = context.scratch;
+  const Arena::Scope scope(scratch);
+
+  // Sort the choices by expert, so that each expert's weights are read once, for all of its tokens.
+  const int64_t count = std::ssize(experts);
+  auto* next_row = scratch.array<int64_t>(count);
+  std::fill_n(next_row, count, 0);
+  const auto expert_of = [&](int64_t choice) {
+    return *routing.experts.at<int32_t>(choice / top_k, choice % top_k) - routing.first_expert;
+  };
+  const auto is_held = [&](int64_t choice) { return 0 <= expert_of(choice) && expert_of(choice) < count; };
+  int64_t held = 0;
+  for (int64_t choice = 0; choice < tokens * top_k; ++choice) {
+    if (!is_held(choice)) continue;
+    ++next_row[expert_of(choice)];
+    ++held;
+  }
+  if (held == 0) return;
+  const int64_t width = out.shape[1];
+  const Tensor hidden = scratch.tensor({held, experts[0].gate_up->outputs});
+  const Tensor results = scratch.tensor({held, width});
+  auto* gate_ups = scratch.array<Product>(count);
+  auto* downs = scratch.array<Product>(count);
+  size_t used = 0;
+  for (int64_t expert = 0, first = 0; expert < count; ++expert) {
+    const int64_t rows = std::exchange(next_row[expert], first);
+    if (rows == 0) continue;
+    gate_ups[used] = {&panels_of(*experts[expert].gate_up), first, rows, x.at<float>(),
+                      hidden.at<float>(first)};
+    downs[used++] = {&panels_of(*experts[expert].down), first, rows, hidden.at<float>(first),
+                     results.at<float>(first)};
+    first += rows;
+  }
+  auto* row_of_choice = scratch.array<int64_t>(tokens * top_k);
+  auto* token_of_row = scratch.array<int32_t>(held);
+  for (int64_t choice = 0; choice < tokens * top_k; ++choice) {
+    if (!is_held(choice)) continue;
+    row_of_choice[choice] = next_row[expert_of(choice)]++;
+    token_of_row[row_of_choice[choice]] = static_cast<int32_t>(choice / top_k);
+  }
+
+  multiply(context, {gate_ups, used},
+           {.x_stride = x.strides[0], .out_stride = hidden.strides[0], .order = token_of_row});
+  multiply(context, {downs, used},
+           {.x_stride = hidden.strides[0], .out_stride = width, .gated = experts.data()});
+  context.pool.for_each(tokens, top_k * width, [&](int64_t token) {
+    for (int64_t rank = 0; rank < top_k; ++rank) {
+      if (!is_held(token * top_k + rank)) continue;
+      context.table.rows.add_scaled(out.at<float>(token),
+                                    results.at<float>(row_of_choice[token * top_k + rank]),
+                                    *routing.weights.at<float>(token, rank), width);
+    }
+  });
+}
+
+}  // namespace farspan::cpu

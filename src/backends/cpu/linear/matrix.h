@@ -1,0 +1,69 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "backends/cpu/runtime/context.h"
+#include "ops/backend.h"
+
+namespace farspan::cpu {
+
+// A matrix as panels, either kept or made from the checkpoint each time that one is asked for.
+class PanelMatrix final : public Matrix {
+ public:
+  PanelMatrix(const MatrixSource& source, Context& context, Packing packing);
+
+  // Comes before any product. The first call balances the inputs, and packs every panel if that is wanted.
+  void settle(Context& context) const;
+
+  const ProductKernels& kernels() const { return *kernels_; }
+  // What a product reads, which may grow when the matrix settles.
+  int64_t product_bytes() const;
+  int64_t panels() const { return ceil_div(outputs, kPanelColumns); }
+  int64_t panel_words() const { return kPanelStrips * strip_words(); }
+  int64_t group_channels() const {
+    return coded_ && parts_[0].codes.dtype == DType::e4m3 ? kE4m3Tile : group_channels_of(kernels_->bits);
+  }
+  // Whether products of `rows` rows make the panel that they read.
+  bool needs_scratch(int64_t rows) const { return packed_ == nullptr && !(coded_ && rows <= kMaxCodedRows); }
+
+  void round_row(const float* x, const LeftRows& left, int64_t row) const;
+  // `product` has its rows and its output. `scratch` holds panel_words(), if it is needed.
+  void multiply(int64_t panel, PanelProduct product, Word* scratch) const;
+
+ private:
+  struct Row {
+    const Weight* part;
+    int64_t index;
+  };
+  using WideStrip = std::array<std::array<float, kGroupChannels>, kStripColumns>;
+
+  int64_t strip_words() const { return strips_size(inputs, kernels_->bits, group_channels()); }
+  // An odd number of lines, to spread the planes over the cache's sets.
+  int64_t plane_words() const { return panels() * strip_words() | kStripColumns; }
+  Row row_of(int64_t column) const;
+  CodedRows coded_rows(int64_t panel, int64_t strip) const;
+  void mark_nan_codes(Context& context) const;
+  WeightSpread pack_all(Context& context) const;
+  void release_outputs(int64_t begin, int64_t end) const;
+  void pack_panel(int64_t index, Word* out, int64_t plane_stride, WeightSpread* spread = nullptr) const;
+  void read_strip(int64_t column, int64_t channel, int64_t width, WideStrip& out) const;
+  void pack_floats(int64_t panel, int64_t strip, Word* out, WeightSpread* spread) const;
+
+  const KernelTable& table_;
+  mutable const ProductKernels* kernels_;  // `settle` may take 16 bits for 12
+  std::vector<Weight> parts_;
+  bool coded_;  // the kernels for quantised weights read all parts
+  bool kept_;
+  bool transposed_;
+  Tensor input_sizes_;
+  std::function<void(const Tensor&)> done_with_;
+  // `settle` fills these, since an expert that is never chosen is never read.
+  mutable bool settled_ = false;
+  mutable std::vector<float> bias_;  // padded to whole panels
+  mutable std::vector<float> column_factors_;
+  mutable std::vector<float> input_factors_;  // their inverses
+  mutable Word* packed_ = nullptr;
+};
+
+}  // namespace farspan::cpu

@@ -1,0 +1,253 @@
+#pragma once
+
+// The single-threaded inner kernels, which kernels/ defines once and isa/ compiles for each instruction set.
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+#include "backends/cpu/layout.h"
+#include "farspan/tensor.h"
+#include "ops/row_maths.h"
+#include "ops/weight.h"
+
+namespace farspan::cpu {
+
+// The kernels read and write arrays marked "padded" in whole vectors, up to a multiple of this.
+constexpr int64_t kPadding = 32;
+
+// The rows of a linear layer's input, rounded.
+struct LeftRows {
+  Word* words = nullptr;   // [groups, rows, left_stride_of(bits)]
+  float* steps = nullptr;  // [groups, rows]
+  int64_t rows = 0;
+};
+
+// One row of them, from `inputs` floats times optional factors.
+using RowRounder = void (*)(const float* x, int64_t inputs, const float* factors, const LeftRows& left,
+                            int64_t row);
+
+// Some rows times one panel.
+struct PanelProduct {
+  LeftRows left;
+  int64_t first_row = 0;
+  int64_t end_row = 0;
+  int64_t inputs = 0;
+  int64_t group_channels = kGroupChannels;
+  const Word* panel = nullptr;  // in the first plane
+  int64_t plane_stride = 0;
+  const float* bias = nullptr;  // optional [64]
+  float* out = nullptr;         // the first row, at the panel's first column
+  int64_t out_stride = 0;
+  int64_t columns = 0;  // at most 64
+  bool add = false;
+};
+
+// Quantised weights for the columns of one strip.
+struct CodedRows {
+  DType dtype;
+  DType scale_dtype;
+  int64_t inputs;
+  int64_t row_stride;  // in bytes; the rows that are read next mostly follow these
+  const std::byte* codes[kStripColumns];
+  const std::byte* scales[kStripColumns];
+};
+
+// With so many left rows at most, quantised weights are not worth packing.
+constexpr int kMaxCodedRows = 4;
+
+// kE2m1Values[h][code] is the code's value times 2^(8 - h), with halves rounded up. A row holds it twice, for
+// lookups by five bits.
+constexpr uint8_t kMaxHalvings = 12;
+alignas(kLineBytes) constexpr auto kE2m1Values = [] {
+  std::array<std::array<int16_t, 32>, kMaxHalvings + 1> table{};
+  for (int h = 0; h <= kMaxHalvings; ++h) {
+    for (int code = 0; code < 32; ++code) {
+      const int size = std::array{0, 1, 2, 3, 4, 6, 8, 12}[code & 7] << 8;
+      table[h][code] = static_cast<int16_t>(((((code & 8) != 0 ? -size : size) >> h) + 1) >> 1);
+    }
+  }
+  return table;
+}();
+
+// The rows of a Partial that one task works on.
+struct SoftmaxRows {
+  float* max = nullptr;     // [rows], padded
+  float* sum = nullptr;     // [rows], padded
+  float* values = nullptr;  // [rows, stride]; zeros while empty
+  int64_t stride = 0;       // a multiple of kPanelColumns
+};
+
+struct KeyRange {
+  int32_t begin = 0;
+  int32_t end = 0;
+};
+
+// The most rows that go through scores, softmax and values together; a multiple of every kLanes.
+constexpr int64_t kRowBlockRows = 160;
+
+// Into the second-level cache.
+inline void prefetch_lines(const void* start, int64_t bytes) {
+  const auto address = reinterpret_cast<uintptr_t>(start);
+  for (uintptr_t line = address & -kLineBytes; line < address + bytes; line += kLineBytes)
+    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+}
+
+// Some queries against one tile of keys.
+struct TileAttention {
+  BlockLayout layout;
+  int64_t rows = 0;
+  const Word* queries = nullptr;  // [rows, query_stride], giving scores in base 2
+  int64_t query_stride = 0;
+  const float* query_steps = nullptr;  // [rows]
+  const KeyRange* ranges = nullptr;    // [rows], counted from the tile's first key and within it
+  // [kTileBlocks]. All are readable; between the first and last key that any row sees, all rows are written.
+  const Word* const* blocks = nullptr;
+  const Word* const* next_blocks = nullptr;  // optional [kTileBlocks] to prefetch
+  SoftmaxRows state;
+};
+
+constexpr int64_t kMaxStreamedRows = 8;  // of queries, for each KV head
+constexpr int64_t kMaxStreamedHeads = 8;
+
+// One tile's rows of bf16 or f16, where they lie. All are readable.
+struct StreamedRows {
+  DType dtype = DType::bf16;
+  int64_t heads = 1;  // among which the queries are divided in order
+  int64_t key_head_bytes = 0;
+  int64_t value_head_bytes = 0;
+  const std::byte* keys[kTileKeys];
+  const std::byte* values[kTileKeys];
+  const std::byte* next_keys[kTileKeys];  // to prefetch
+};
+
+// The heads of one index query against one tile of keys.
+struct TileIndex {
+  BlockLayout layout;
+  int64_t heads = 0;
+  const Word* queries = nullptr;  // [heads, query_stride]
+  int64_t query_stride = 0;
+  const float* factors = nullptr;  // [heads]: weight times step
+  const Word* const* blocks = nullptr;
+  KeyRange keys;
+  float* scores = nullptr;  // [kTileKeys]; right within `keys`
+};
+
+// The same Channels of some rows.
+struct StoredRows {
+  DType dtype = DType::f32;
+  DType scale_dtype = DType::f32;
+  int64_t width = 0;  // 0: absent
+  int64_t group = 0;
+  const std::byte* const* codes = nullptr;
+  const std::byte* const* scales = nullptr;  // optional
+};
+
+constexpr int64_t kPrefetchRows = 32;
+
+// A line more than the padding needs, to spread the rows over the cache's sets.
+constexpr int64_t widened_stride(const BlockLayout& layout) {
+  return round_up(std::max(layout.key_width, layout.value_width), kPadding) + kStripColumns;
+}
+
+// The parts of RowPages, with kPrefetchRows rows more than are packed.
+struct BlockPacking {
+  BlockLayout layout;
+  StoredRows key{};
+  StoredRows key_tail{};
+  StoredRows value{};
+  int64_t blocks = 0;
+  float* widened = nullptr;  // scratch [kBlockRows, widened_stride]
+  Word* out = nullptr;
+};
+
+// One row of a Partial.
+struct SoftmaxRow {
+  float* max = nullptr;
+  float* sum = nullptr;
+  float* values = nullptr;
+};
+
+// Sums over some groups of weights: of the square of each one's peak, and of its mean square.
+struct WeightSpread {
+  float peaks = 0;
+  float means = 0;
+
+  void operator+=(const WeightSpread& other) {
+    peaks += other.peaks;
+    means += other.means;
+  }
+};
+
+// The kernels that depend on the arithmetic. `factors` are optional, and multiply the channels before
+// rounding.
+struct ProductKernels {
+  int bits;
+  // A query, times `scale`, into padded `out`. Returns its step.
+  float (*round_left)(const float* x, int64_t width, const float* factors, float scale, Word* out);
+  RowRounder round_row;
+  // A strip from 16 rows of any float format and alignment. In 12 bits it adds to `spread`, if that is given.
+  void (*pack_strip)(const std::byte* const* rows, DType dtype, int64_t width, const float* factors,
+                     Word* strip, WeightSpread* spread);
+  void (*multiply_panel)(const PanelProduct& product);
+  // One row of a block.
+  void (*write_row)(const BlockLayout& layout, const float* key, const float* key_factors, const float* value,
+                    const float* value_factors, Word* block, int64_t row);
+  void (*attend_tile)(const TileAttention& tile);
+  // These two read row pages, in 16 or 32 bits.
+  void (*pack_blocks)(const BlockPacking& packing);
+  void (*index_tile)(const TileIndex& tile);
+};
+
+// In fixed point.
+struct CodedKernels {
+  RowRounder round_row_for_e4m3;
+  void (*pack)(const CodedRows& rows, Word* strips);
+  // The strip's columns of a product of up to kMaxCodedRows rows.
+  void (*multiply)(const CodedRows& rows, int64_t strip, const PanelProduct& product);
+};
+
+struct RowKernels {
+  // The weight is optional.
+  void (*rms_norm)(const float* x, const float* weight, float eps, int64_t width, float* out);
+  void (*rope)(float* x, const float* cos, const float* sin, int64_t half);
+  void (*rope_interleaved)(float* x, const float* cos, const float* sin, int64_t pairs, float direction);
+  // Into `gate`, as GatedMlp says.
+  void (*swiglu)(float* gate, const float* up, int64_t width, float limit);
+  // out [m, D] = weights [m, n] x [n, D]
+  void (*mix)(const Tensor& weights, const Tensor& x, const Tensor& out, bool add);
+  // out = x * factors, channel by channel. `out` may be `x`.
+  void (*scale)(const float* x, const float* factors, int64_t width, float* out);
+  void (*add_scaled)(float* sum, const float* x, float factor, int64_t width);
+  void (*widen)(const StoredRows& rows, int64_t row, float* out);
+  void (*narrow)(const float* x, int64_t width, DType dtype, std::byte* out);
+  void (*fold)(const SoftmaxRow& into, const SoftmaxRow& later, int64_t width);
+};
+
+struct KernelTable {
+  const ProductKernels& of_bits(int bits) const {
+    return *std::ranges::find(products, bits, &ProductKernels::bits);
+  }
+
+  std::string_view name;
+  std::string_view rounds_as;  // tables that share it give the same bits
+  std::array<ProductKernels, 4> products;
+  // In fixed point, for one band of rows and widths of whole panels. It reads no blocks.
+  void (*stream_tile)(const TileAttention& tile, const StreamedRows& stored);
+  CodedKernels coded;
+  RowKernels rows;
+};
+
+// An empty name chooses the fastest. Refuses one that is unknown or that this processor lacks.
+const KernelTable& kernel_table(std::string_view instruction_set);
+
+// From the files of isa/; only those of the build's architecture exist.
+extern const KernelTable kAvx512Kernels;
+extern const KernelTable kAvx512ZenKernels;
+extern const KernelTable kAvx512BwKernels;
+extern const KernelTable kAvx2Kernels;
+extern const KernelTable kNeonKernels;
+extern const KernelTable kBaselineKernels;
+
+}  // namespace farspan::cpu

@@ -1,0 +1,185 @@
+#include "backends/cuda/attention/attention.h"
+
+#include <algorithm>
+#include <numbers>
+
+#include "backends/cuda/attention/attention_views.h"
+#include "backends/cuda/attention/row_pages.h"
+#include "core/error.h"
+#include "core/integers.h"
+
+namespace farspan::cuda {
+namespace {
+
+constexpr int64_t kMaxKeys = int64_t{1} << 30;
+
+bool is_empty(const Partial& partial) { return partial.max.shape.elements() == 0; }
+
+bool packs_float16(const TrackSpec& spec, const AttentionOptions& options) {
+  return !options.exact && suits_tensor_cores(spec);
+}
+
+// The kernel that reads a source's pages. Nothing but their format decides it.
+class PageReader {
+ public:
+  PageReader(const Source& source, const AttentionOptions& options) {
+    if (const auto* rows = std::get_if<RowPages>(&source.pages)) {
+      pages_ = view_of(*rows);
+      on_tensor_cores_ = !options.exact && !source.exact && suits_tensor_cores(*rows);
+      page_rows_ = rows->page_rows();
+      return;
+    }
+    const auto& packed = std::get<PackedPages>(source.pages);
+    on_tensor_cores_ = packs_float16(packed.spec, options);
+    page_rows_ = packed.page_rows;
+    if (on_tensor_cores_) {
+      pages_ = float16_view_of(packed);
+    } else {
+      pages_ = view_of(float32_rows_of(packed));
+    }
+  }
+
+  int64_t page_rows() const { return page_rows_; }
+
+  bool can_store(const PartialView& into) const {
+    const Rows<float>& values = into.values;
+    return !on_tensor_cores_ || ((into.width | values.token_stride | values.head_stride) % 2 == 0 &&
+                                 reinterpret_cast<uintptr_t>(values.data) % 8 == 0);
+  }
+
+  void launch(const AttendArgs& args, Stream stream) const {
+    if (const auto* packed = std::get_if<PackedView>(&pages_))
+      return launch_attend_packed(args, *packed, stream);
+    const auto& rows = std::get<RowPagesView>(pages_);
+    on_tensor_cores_ ? launch_attend_rows(args, rows, stream) : launch_attend_float32(args, rows, stream);
+  }
+
+ private:
+  std::variant<PackedView, RowPagesView> pages_{PackedView{}};
+  bool on_tensor_cores_ = false;
+  int64_t page_rows_ = 0;
+};
+
+AttendArgs arguments(const Tensor& queries, const Source& source, float scale, const Partial& partial) {
+  return {.queries = rows_of<const float>(queries),
+          .key_width = static_cast<int>(queries.shape[2]),
+          .group = static_cast<int>(queries.shape[1] / spec_of(source.pages).heads),
+          .scale = static_cast<float>(scale * std::numbers::log2e),
+          .sequences = view_of(source.sequences),
+          .ranges = rows_of<const int32_t>(source.ranges),
+          .lists = {},
+          .partial = view_of(partial),
+          .split = {}};
+}
+
+// No query sees a key or a rank past `most_keys`. A split takes as many segments at a time as have room. It
+// also serves a partial result that the kernel cannot store itself, since it changes no bit.
+void run(AttendArgs args, const PageReader& reader, int64_t max_keys, const AttentionOptions& options,
+         const Queue& queue) {
+  require(max_keys <= kMaxKeys, "CUDA attention takes at most 2^30 rows of a sequence, got room for {}",
+          max_keys);
+  const int64_t heads = args.partial.heads;
+  const int64_t width = round_up(args.partial.width, 2);
+  const int64_t rows = args.partial.tokens * heads;
+  const int64_t segments = ceil_div(max_keys, kSegment);
+  const int64_t room = options.scratch_bytes / (rows * (width + 2) * size_of(DType::f32));
+  const int64_t at_once = std::max<int64_t>(1, std::min(segments, room));
+  if ((rows >= options.split_below_rows || at_once == 1) && reader.can_store(args.partial))
+    return reader.launch(args, queue.stream);
+
+  const Arena::Scope scope(queue.scratch);
+  SplitKeys& split = args.split;
+  split = {
+      .segments = static_cast<int>(at_once), .max_blocks = options.split_blocks, .results = args.partial};
+  split.results.values = {queue.scratch.array<float>(rows * at_once * width), heads * width, width};
+  split.results.max = {queue.scratch.array<float>(rows * at_once), heads, 1};
+  split.results.sum = {queue.scratch.array<float>(rows * at_once), heads, 1};
+  for (; split.first_segment < segments; split.first_segment += split.segments) {
+    reader.launch(args, queue.stream);
+    launch_fold_segments(args, queue.stream);
+  }
+}
+
+// As many tokens at a time as have room for their lists.
+void attend_lists(const Tensor& queries, const Source& source, float scale, const Partial& partial,
+                  const AttentionOptions& options, const Queue& queue) {
+  const PageReader reader(source, options);
+  const int64_t width = source.indices.shape[1];
+  const int64_t token_bytes = width * int64_t{sizeof(Place)} + 2 * size_of(DType::i32);
+  const int64_t at_once = options.scratch_bytes / token_bytes;
+  require(at_once > 0, "CUDA attention needs {} bytes of scratch memory for a list of {} rows, got {}",
+          token_bytes, width, options.scratch_bytes);
+  for (int64_t first = 0; first < queries.shape[0]; first += at_once) {
+    const int64_t end = std::min(first + at_once, queries.shape[0]);
+    AttendArgs args = arguments(queries.slice(0, first, end), source, scale, partial.slice(first, end));
+    const Arena::Scope scope(queue.scratch);
+    AttentionOptions rest = options;
+    rest.scratch_bytes -= (end - first) * token_bytes;
+    const ListArgs lists{.indices = rows_of<const int32_t>(source.indices),
+                         .width = static_cast<int>(width),
+                         .first_token = static_cast<int>(first),
+                         .tokens = args.partial.tokens,
+                         .sequences = args.sequences,
+                         .page_rows = static_cast<int>(reader.page_rows()),
+                         .lists = {queue.scratch.array<Place>((end - first) * width), width},
+                         .ranges = {queue.scratch.array<int32_t>((end - first) * 2), 2}};
+    launch_resolve_lists(lists, queue.stream);
+    args.lists = {lists.lists.data, width};
+    args.ranges = {lists.ranges.data, 2};
+    run(args, reader, width, rest, queue);
+  }
+}
+
+}  // namespace
+
+int64_t Attention::page_bytes(const TrackSpec& spec, int64_t page_rows) const {
+  return page_rows * spec.heads *
+         (packs_float16(spec, options_) ? float16_row_bytes(spec) : float32_row_bytes(spec));
+}
+
+void Attention::write_rows(const PackedPages& pages, const Sequences& sequences, const Tensor& rows,
+                           const Tensor& keys, const Tensor& values, const Queue& queue) const {
+  if (!packs_float16(pages.spec, options_))
+    return cuda::write_rows(float32_rows_of(pages), sequences, rows, keys, values, queue.stream);
+  if (rows.shape[0] == 0) return;
+  launch_write({.sequences = view_of(sequences),
+                .rows = rows.at<int32_t>(),
+                .keys = rows_of<const float>(keys),
+                .values = rows_of<const float>(values),
+                .tokens = static_cast<int>(rows.shape[0]),
+                .heads = static_cast<int>(pages.spec.heads),
+                .key_width = static_cast<int>(pages.spec.key_width),
+                .value_width = static_cast<int>(pages.spec.value_width)},
+               float16_view_of(pages), queue.stream);
+}
+
+void Attention::clear(const Partial& partial, const Queue& queue) const {
+  if (!is_empty(partial)) launch_clear(view_of(partial), queue.stream);
+}
+
+void Attention::attend(const Tensor& queries, const Source& source, float scale, const Partial& partial,
+                       const Queue& queue) const {
+  if (is_empty(partial) || source.sequences.block_table.shape.elements() == 0) return;
+  const int64_t width = partial.values.shape[2];
+  require(width >= 1 && width <= kMaxValueWidth, "CUDA attention takes values of 1 to {} channels, got {}",
+          kMaxValueWidth, width);
+  if (source.indices) return attend_lists(queries, source, scale, partial, options_, queue);
+  // Source::first_row moves neither a segment nor a tile.
+  const PageReader reader(source, options_);
+  run(arguments(queries, source, scale, partial), reader,
+      source.sequences.block_table.shape[1] * reader.page_rows(), options_, queue);
+}
+
+void Attention::merge(const Tensor& values, const Tensor& lse, const Partial& partial,
+                      const Queue& queue) const {
+  if (is_empty(partial)) return;
+  launch_merge(rows_of<const float>(values), rows_of<const float>(lse), view_of(partial), queue.stream);
+}
+
+void Attention::finish(const Partial& partial, const Tensor& sink, const Tensor& lse,
+                       const Queue& queue) const {
+  if (!is_empty(partial))
+    launch_finish(view_of(partial), sink.at<float>(), rows_of<float>(lse), queue.stream);
+}
+
+}  // namespace farspan::cuda

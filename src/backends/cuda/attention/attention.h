@@ -1,0 +1,37 @@
+#pragma once
+
+#include "backends/cuda/runtime/queue.h"
+#include "ops/attention.h"
+
+namespace farspan::cuda {
+
+// Only `exact` changes a result.
+struct AttentionOptions {
+  bool exact = false;  // float32 throughout, off the tensor cores
+  // What one call may take of its queue's scratch memory, for index lists and split-K.
+  int64_t scratch_bytes = int64_t{240} << 20;
+  // Keys are split among blocks where fewer query rows than this would leave the GPU idle.
+  int64_t split_below_rows = 1 << 14;
+  int split_blocks = 1 << 12;  // that a split aims for; at most 65,535
+};
+
+// The attention ops of Backend, with its contracts, on tensors that the GPU can reach.
+class Attention {
+ public:
+  explicit Attention(const AttentionOptions& options) : options_(options) {}
+
+  int64_t page_bytes(const TrackSpec& spec, int64_t page_rows) const;
+  void write_rows(const PackedPages& pages, const Sequences& sequences, const Tensor& rows,
+                  const Tensor& keys, const Tensor& values, const Queue& queue) const;
+
+  void clear(const Partial& partial, const Queue& queue) const;
+  void attend(const Tensor& queries, const Source& source, float scale, const Partial& partial,
+              const Queue& queue) const;
+  void merge(const Tensor& values, const Tensor& lse, const Partial& partial, const Queue& queue) const;
+  void finish(const Partial& partial, const Tensor& sink, const Tensor& lse, const Queue& queue) const;
+
+ private:
+  AttentionOptions options_;
+};
+
+}  // namespace farspan::cuda

@@ -1,0 +1,118 @@
+#pragma once
+
+// The arguments of the attention kernels, as plain data, and the calls that launch them.
+
+#include "backends/cuda/device/channel_views.h"
+
+namespace farspan::cuda {
+
+// What the kernel on tensor cores takes.
+constexpr int kMaxSeparateWidth = 256;  // of keys and values, unless the value is part of the key
+constexpr int kMaxLatentKeyWidth = 576;
+constexpr int kMaxLatentValueWidth = 512;
+constexpr int kMaxRowScales = 8;
+// What the one in float32 takes. Its keys may have any width.
+constexpr int kMaxValueWidth = 1024;
+
+struct PartialView {
+  Rows<float> max;
+  Rows<float> sum;
+  Rows<float> values;
+  int tokens = 0;
+  int heads = 0;
+  int width = 0;
+};
+
+// A page is float16 [heads, rows, key_chunks + value_chunks, 8], padded with zeros. Keys are divided by their
+// balance. A row with anything not finite has a key of NaN and a value of zeros: a product with a weight of 0
+// would carry a NaN in a value to queries that do not see it, whereas a score is dropped by a select.
+struct PackedView {
+  char* data = nullptr;
+  int64_t page_bytes = 0;
+  int page_shift = 0;  // log2 of the rows
+  int key_chunks = 0;
+  int value_chunks = 0;
+  Rows<const float> balance;  // optional [1, heads, key width]
+
+  FARSPAN_DEVICE int row_bytes() const { return 16 * (key_chunks + value_chunks); }
+  FARSPAN_DEVICE char* row_at(int page, int row, int head) const {
+    const int64_t slot = (int64_t{head} << page_shift) + (row & ((1 << page_shift) - 1));
+    return data + page * page_bytes + slot * row_bytes();
+  }
+};
+
+// The keys or the values of RowPages: two runs of channels, end to end.
+struct RowPart {
+  AnyChannels body;
+  AnyChannels tail;       // optional
+  int group_inverse = 0;  // chunk * group_inverse >> 16 is the group of one of the body's chunks
+};
+
+struct RowPagesView {
+  RowPart keys;
+  RowPart values;  // the keys again, if the values are their first channels
+  int page_rows = 0;
+};
+
+// A round of split-K. Each of its segments of each token is reduced alone, to a place of its own.
+struct SplitKeys {
+  int first_segment = 0;
+  int segments = 0;  // 0 without a split
+  int max_blocks = 0;
+  PartialView results;
+
+  FARSPAN_DEVICE int64_t index_of(int token, int segment) const {
+    return int64_t{token} * segments + (segment - first_segment);
+  }
+};
+
+struct AttendArgs {
+  Rows<const float> queries;
+  int key_width = 0;
+  int group = 0;    // query heads for each KV head
+  float scale = 0;  // times log2(e)
+  SequencesView sequences;
+  Rows<const int32_t> ranges;  // of rows, or of ranks in `lists`
+  Rows<const Place> lists;     // optional
+  PartialView partial;
+  SplitKeys split;
+};
+
+// Each throws std::runtime_error if CUDA refuses the launch. None takes an empty batch. The two on tensor
+// cores store values in pairs, at multiples of 8 bytes.
+void launch_attend_packed(const AttendArgs& args, const PackedView& pages, Stream stream);
+void launch_attend_rows(const AttendArgs& args, const RowPagesView& pages, Stream stream);
+void launch_attend_float32(const AttendArgs& args, const RowPagesView& pages, Stream stream);
+void launch_fold_segments(const AttendArgs& args, Stream stream);
+
+// For tokens [first_token, first_token + tokens): the places of the used entries of each list, in order, and
+// the range [0, their count).
+struct ListArgs {
+  Rows<const int32_t> indices;
+  int width = 0;
+  int first_token = 0;
+  int tokens = 0;
+  SequencesView sequences;
+  int page_rows = 0;
+  Rows<Place> lists;
+  Rows<int32_t> ranges;
+};
+void launch_resolve_lists(const ListArgs& args, Stream stream);
+
+struct WriteArgs {
+  SequencesView sequences;
+  const int32_t* rows = nullptr;
+  Rows<const float> keys;
+  Rows<const float> values;
+  int tokens = 0;
+  int heads = 0;
+  int key_width = 0;
+  int value_width = 0;
+};
+void launch_write(const WriteArgs& args, const PackedView& pages, Stream stream);
+
+void launch_clear(const PartialView& partial, Stream stream);
+void launch_merge(Rows<const float> values, Rows<const float> lse, const PartialView& partial, Stream stream);
+void launch_finish(const PartialView& partial, const float* sink, Rows<float> lse, Stream stream);
+
+}  // namespace farspan::cuda

@@ -1,0 +1,43 @@
+#pragma once
+
+// One channel of several rows of RowPages in any format, for the kernels that work in float32.
+
+#include "backends/cuda/device/channel_views.h"
+
+namespace farspan::cuda {
+
+// Rows are named by an array of places in shared memory.
+FARSPAN_DEVICE void store_place(int offset, Place place) {
+  store_shared<2>(offset, {{static_cast<uint32_t>(place.page), static_cast<uint32_t>(place.slot)}});
+}
+
+// Multiplies by number `index` of each row. Choosing the format first lets the loads go out together.
+template <int kCount, Number kNumber, Number... kOthers>
+FARSPAN_DEVICE void multiply_by_stored(Number number, const PagedBytes& rows, int places, int head, int index,
+                                       float (&values)[kCount]) {
+  if constexpr (sizeof...(kOthers) > 0) {
+    if (number != kNumber)
+      return multiply_by_stored<kCount, kOthers...>(number, rows, places, head, index, values);
+  }
+  FARSPAN_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    const Words<2> place = load_shared<2>(places + 8 * i);
+    const char* row = rows.at({static_cast<int32_t>(place.at[0]), static_cast<int32_t>(place.at[1])}, head);
+    values[i] *= load_number(kNumber, row, index);
+  }
+}
+
+template <int kCount>
+FARSPAN_DEVICE void gather(const AnyChannels& run, int places, int head, int channel,
+                           float (&values)[kCount]) {
+  FARSPAN_UNROLL
+  for (float& value : values) value = 1;
+  if (run.groups > 0) {
+    multiply_by_stored<kCount, Number::f32, Number::e8m0>(run.scale, run.scales, places, head,
+                                                          channel / run.group, values);
+  }
+  multiply_by_stored<kCount, Number::f32, Number::f16, Number::bf16, Number::e4m3, Number::e2m1>(
+      run.code, run.codes, places, head, channel, values);
+}
+
+}  // namespace farspan::cuda

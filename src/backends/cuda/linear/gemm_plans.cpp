@@ -1,0 +1,81 @@
+#include "backends/cuda/linear/gemm_plans.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "backends/cuda/linear/product_args.h"
+#include "core/error.h"
+#include "core/integers.h"
+
+namespace farspan::cuda {
+namespace {
+
+constexpr int64_t kStandardTokens = 256;
+// An algorithm for so many has no reason to split the depth even within a block, so most others match it.
+constexpr int64_t kManyTokens = 4096;
+
+// Few sizes, since each is probed.
+int64_t padded(int64_t tokens) {
+  if (tokens > kStandardTokens) return round_up(tokens, kStandardTokens);
+  return std::max<int64_t>(16, static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(tokens))));
+}
+
+}  // namespace
+
+const GemmPlans::StepPlan& GemmPlans::plan_for(const gemm::Sizes& sizes, const void* weights,
+                                               const Queue& queue) {
+  const gemm::Sizes whole{padded(sizes.tokens), sizes.outputs, sizes.depth};
+  if (const auto known = plans_.find(whole); known != plans_.end()) return known->second;
+
+  const Standard& standard = standard_for(whole, weights, queue);
+  std::vector<gemm::Algorithm> candidates = gemm::algorithms_for(whole);
+  candidates.push_back(standard.algorithm);
+  const auto found = std::ranges::find_if(candidates, [&](const gemm::Algorithm& algorithm) {
+    return passes(algorithm, whole, standard, Probe::compare, queue);
+  });
+  return plans_[whole] = found != candidates.end() ? StepPlan{*found, whole.tokens}
+                                                   : StepPlan{standard.algorithm, kStandardTokens};
+}
+
+const GemmPlans::Standard& GemmPlans::standard_for(gemm::Sizes sizes, const void* weights,
+                                                   const Queue& queue) {
+  sizes.tokens = kStandardTokens;
+  if (const auto known = standards_.find(sizes); known != standards_.end()) return known->second;
+
+  Standard standard{{}, weights, Reservation(sizes.outputs * size_of(DType::f32), &device_.memory())};
+  for (const int64_t tokens : {kManyTokens, kStandardTokens}) {
+    for (const gemm::Algorithm& algorithm : gemm::algorithms_for({tokens, sizes.outputs, sizes.depth})) {
+      standard.algorithm = algorithm;
+      if (passes(algorithm, sizes, standard, Probe::record, queue))
+        return standards_.emplace(sizes, std::move(standard)).first->second;
+    }
+  }
+  throw std::runtime_error(
+      text("cuBLASLt has no algorithm for a matrix [{}, {}] that gives each token the same bits; use "
+           "dtype=\"float32\", which does without it",
+           sizes.outputs, sizes.depth));
+}
+
+// All rows of the probe are alike, so it also fails an algorithm whose order depends on a token's place.
+bool GemmPlans::passes(const gemm::Algorithm& algorithm, const gemm::Sizes& sizes, const Standard& standard,
+                       Probe probe, const Queue& queue) {
+  if (!gemm::can_run(algorithm, sizes)) return false;
+  const Arena::Scope scope(queue.scratch);
+  auto* x = queue.scratch.array<char>(sizes.tokens * sizes.depth * size_of(DType::f16));
+  auto* sums = queue.scratch.array<float>(sizes.tokens * sizes.outputs);
+  auto* flag = queue.scratch.array<int32_t>(1);
+  const auto tokens = static_cast<int>(sizes.tokens);
+
+  launch_fill_probe(x, tokens, static_cast<int>(sizes.depth), queue.stream);
+  gemm::multiply(algorithm, sizes, {x, standard.weights, sums, queue.scratch.bytes(gemm::kWorkspaceBytes)},
+                 queue.stream);
+  if (probe == Probe::record) device_.copy(standard.sums.data(), sums, sizes.outputs * size_of(DType::f32));
+  int32_t differs = 0;
+  device_.zero(flag, sizeof differs);
+  launch_compare_rows(sums, tokens, static_cast<int>(sizes.outputs),
+                      reinterpret_cast<const float*>(standard.sums.data()), flag, queue.stream);
+  device_.download(&differs, flag, sizeof differs);
+  return differs == 0;
+}
+
+}  // namespace farspan::cuda

@@ -1,0 +1,140 @@
+#include "backends/cuda/runtime/gpu.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "backends/cuda/runtime/slot_ring.h"
+#include "core/error.h"
+#include "core/integers.h"
+
+namespace farspan::cuda {
+namespace {
+
+constexpr int64_t kBufferBytes = int64_t{16} << 20;
+
+class Graph final : public Recording {
+ public:
+  Graph(Stream stream, FunctionRef<void()> body) : stream_(stream), graph_(runtime::capture(stream, body)) {}
+  void replay() override { runtime::replay(graph_.get(), stream_); }
+
+ private:
+  Stream stream_;
+  runtime::OwnGraph graph_;
+};
+
+void on_gpu(int index, FunctionRef<void()> body) {
+  const int earlier = runtime::select(index);
+  try {
+    body();
+  } catch (...) {
+    runtime::select(earlier);
+    throw;
+  }
+  runtime::select(earlier);
+}
+
+}  // namespace
+
+std::byte* Gpu::Pool::allocate(int64_t bytes) {
+  if (std::byte* data = runtime::allocate(kind_, bytes)) return data;
+  if (kind_ == runtime::Memory::pinned)
+    throw OutOfDeviceMemory(text("the system would not pin {} MiB of memory", ceil_div(bytes, 1 << 20)));
+  const runtime::Properties gpu = runtime::properties();
+  throw OutOfDeviceMemory(text("out of GPU memory: {} MiB more were needed, and {} of {} MiB are free",
+                               ceil_div(bytes, 1 << 20), gpu.free_bytes >> 20, gpu.total_bytes >> 20));
+}
+
+Gpu::Gpu(int index) : index_(index) {
+  on_gpu(index, [&] {
+    own_stream_ = runtime::make_stream();
+    stream_ = own_stream_.get();
+    left_ = runtime::make_event();
+    for (Buffer& buffer : buffers_) buffer = {Reservation(kBufferBytes, &pinned_), runtime::make_event()};
+  });
+}
+
+void Gpu::enter(FunctionRef<void()> body) {
+  on_gpu(index_, [&] {
+    try {
+      body();
+    } catch (...) {
+      runtime::record(left_.get(), stream_);
+      throw;
+    }
+    runtime::record(left_.get(), stream_);
+  });
+}
+
+// The earlier stream may be gone, but its work may still be using the scratch memory and the buffers.
+void Gpu::use_stream(Stream stream) {
+  stream_ = stream;
+  runtime::make_wait(stream_, left_.get());
+}
+
+bool Gpu::is_capturing(int index, Stream stream) {
+  bool capturing = false;
+  on_gpu(index, [&] { capturing = runtime::is_capturing(stream); });
+  return capturing;
+}
+
+DeviceInfo Gpu::info() const {
+  const runtime::Properties gpu = runtime::properties();
+  return {text("{} sm_{}", gpu.name, gpu.capability), gpu.total_bytes, gpu.free_bytes};
+}
+
+Tensor Gpu::constant(const Tensor& values) {
+  if (!values) return values;
+  FARSPAN_INVARIANT(values.is_dense());
+  const auto [place, is_new] =
+      constants_.try_emplace({values.data, values.bytes()}, values.bytes(), &memory_);
+  if (is_new) upload(place->second.data(), values.data, values.bytes());
+  return Tensor::dense(place->second.data(), values.dtype, values.shape);
+}
+
+// At least one byte, and at most `wanted`.
+std::span<std::byte> Gpu::take_buffer(int64_t wanted) {
+  if (buffered_ + wanted > kBufferBytes && buffered_ > 0) {
+    runtime::record(buffers_[0].emptied.get(), stream_);
+    std::swap(buffers_[0], buffers_[1]);
+    buffered_ = 0;
+    runtime::wait(buffers_[0].emptied.get());
+  }
+  const std::span taken(buffers_[0].memory->data() + buffered_, std::min(wanted, kBufferBytes));
+  buffered_ += round_up(std::ssize(taken), 256);
+  return taken;
+}
+
+void Gpu::upload(void* to, const void* from, int64_t bytes) {
+  for (int64_t done = 0; done < bytes;) {
+    const std::span buffer = take_buffer(bytes - done);
+    std::memcpy(buffer.data(), static_cast<const std::byte*>(from) + done, buffer.size());
+    runtime::copy(static_cast<std::byte*>(to) + done, buffer.data(), std::ssize(buffer), stream_);
+    done += std::ssize(buffer);
+  }
+}
+
+void Gpu::download(void* to, const void* from, int64_t bytes) {
+  for (int64_t done = 0; done < bytes;) {
+    const std::span buffer = take_buffer(bytes - done);
+    runtime::copy(buffer.data(), static_cast<const std::byte*>(from) + done, std::ssize(buffer), stream_);
+    wait();
+    std::memcpy(static_cast<std::byte*>(to) + done, buffer.data(), buffer.size());
+    done += std::ssize(buffer);
+  }
+}
+
+void Gpu::copy(void* to, const void* from, int64_t bytes) { runtime::copy(to, from, bytes, stream_); }
+
+void Gpu::zero(void* to, int64_t bytes) { runtime::zero(to, bytes, stream_); }
+
+void Gpu::wait() { runtime::wait(stream_); }
+
+std::unique_ptr<Recording> Gpu::record(FunctionRef<void()> body) {
+  return std::make_unique<Graph>(stream_, body);
+}
+
+std::unique_ptr<SlotRing> Gpu::make_ring(int64_t slots, int64_t slot_bytes) {
+  return make_slot_ring(memory_, stream_, slots, slot_bytes);
+}
+
+}  // namespace farspan::cuda

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "backends/cuda/runtime/queue.h"
+#include "backends/cuda/runtime/runtime.h"
+#include "ops/device.h"
+
+namespace farspan::cuda {
+
+class Gpu final : public Device {
+ public:
+  explicit Gpu(int index);
+  Gpu(const Gpu&) = delete;
+  Gpu& operator=(const Gpu&) = delete;
+
+  Queue queue() { return {stream_, scratch_}; }
+  void use_stream(Stream stream);
+  static bool is_capturing(int index, Stream stream);
+
+  void enter(FunctionRef<void()> body) override;
+  DeviceInfo info() const override;
+  Allocator& memory() override { return memory_; }
+  Allocator& pinned() override { return pinned_; }
+  Tensor constant(const Tensor& values) override;
+  void upload(void* to, const void* from, int64_t bytes) override;
+  void copy(void* to, const void* from, int64_t bytes) override;
+  void zero(void* to, int64_t bytes) override;
+  void download(void* to, const void* from, int64_t bytes) override;
+  void wait() override;
+  std::unique_ptr<Recording> record(FunctionRef<void()> body) override;
+  std::unique_ptr<SlotRing> make_ring(int64_t slots, int64_t slot_bytes) override;
+
+ private:
+  class Pool final : public Allocator {
+   public:
+    explicit Pool(runtime::Memory kind) : kind_(kind) {}
+    std::byte* allocate(int64_t bytes) override;
+    void release(std::byte* data) noexcept override { runtime::release(kind_, data); }
+
+   private:
+    runtime::Memory kind_;
+  };
+  // Transfers pass through pinned memory: from any other, CUDA may first wait for the stream.
+  struct Buffer {
+    std::optional<Reservation> memory;
+    runtime::OwnEvent emptied;
+  };
+
+  std::span<std::byte> take_buffer(int64_t wanted);
+
+  int index_;
+  Pool memory_{runtime::Memory::device};
+  Pool pinned_{runtime::Memory::pinned};
+  runtime::OwnStream own_stream_;
+  Stream stream_ = nullptr;
+  runtime::OwnEvent left_;  // at the end of the last `enter`
+  Arena scratch_{&memory_};
+  std::map<std::pair<const void*, int64_t>, Reservation> constants_;
+  std::array<Buffer, 2> buffers_;  // the first is being filled
+  int64_t buffered_ = 0;
+};
+
+}  // namespace farspan::cuda

@@ -1,0 +1,114 @@
+#include "cache/page_store.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "cache/track_metadata.h"
+#include "core/error.h"
+
+namespace farspan {
+
+PageStore::PageStore(CacheLayout layout, const PageManagerOptions& size, const TierSizes& tiers,
+                     const Placement& placement)
+    : layout_(std::move(layout)), device_(placement.device), growth_(placement.growth) {
+  DiskTier* disk = placement.disk;
+  Allocator* allocator = nullptr;
+  if (device_ != nullptr) {
+    FARSPAN_INVARIANT(disk == nullptr || placement.slots > 0);
+    allocator = placement.slots > 0 ? &device_->pinned() : &device_->memory();
+  }
+  std::vector<std::byte*> starts;
+  for (TrackLayout& track : layout_.tracks) {
+    if (device_ != nullptr) track.spec.key_balance = device_->constant(track.spec.key_balance);
+    const int64_t paged = disk != nullptr ? tiers.slots_of(track) + tiers.hot_pages_of(track) : size.pages;
+    const int64_t count = track.pool ? size.window_pages(*track.pool) : paged;
+    starts.push_back(memory_.emplace_back(count * track.page_bytes, allocator).data());
+    pages_.push_back(track.pages(starts.back(), count));
+  }
+  if (disk != nullptr) tiers_ = std::make_unique<Tiers>(layout_, tiers, starts, *disk, growth_);
+  if (placement.slots > 0)
+    offload_ = std::make_unique<Offload>(layout_, *device_, placement.slots, tiers_.get());
+}
+
+int64_t PageStore::bytes_in_use(const PageManager& page_manager) const {
+  int64_t bytes = tiers_ ? tiers_->bytes_in_use() : page_manager.pages_in_use() * layout_.page_bytes;
+  for (size_t pool = 0; pool < layout_.windows.size(); ++pool)
+    bytes += page_manager.windows().pages_in_use(pool) * layout_.window_page_bytes[pool];
+  return bytes;
+}
+
+int64_t PageStore::bytes_on_device(const PageManager& page_manager) const {
+  if (offload_) return offload_->device_bytes();
+  return is_on_device() ? bytes_in_use(page_manager) : 0;
+}
+
+// The pages that a step writes are the last of each sequence.
+void PageStore::take_memory(const Batch& batch) {
+  std::vector<PageId> fresh;
+  for (size_t sequence = 0; sequence + 1 < batch.query_starts.size(); ++sequence) {
+    const int64_t first = batch.positions[batch.query_starts[sequence]] / layout_.page_tokens;
+    const int64_t last = batch.positions[batch.query_starts[sequence + 1] - 1] / layout_.page_tokens;
+    for (int64_t index = first; index <= last; ++index) {
+      const PageId page = batch.block_table[sequence * batch.table_width + index];
+      if (page >= std::ssize(has_memory_)) has_memory_.resize(page + 1);
+      if (!has_memory_[page]) fresh.push_back(page);
+    }
+  }
+  if (!growth_->take(std::ssize(fresh) * layout_.page_bytes))
+    throw NoRoom(growth_->shortage() + "; free some, or set kv_dir to a folder for the rest");
+  for (const PageId page : fresh) has_memory_[page] = true;
+}
+
+void PageStore::copy(std::span<const PageCopy> copies) {
+  for (const PageCopy& copy : copies) {
+    if (growth_ == nullptr || (copy.to < std::ssize(has_memory_) && has_memory_[copy.to])) continue;
+    growth_->take(layout_.page_bytes);  // a promised copy is made whatever it says
+    has_memory_.resize(std::max<size_t>(has_memory_.size(), copy.to + 1));
+    has_memory_[copy.to] = true;
+  }
+  for (size_t track = 0; track < memory_.size(); ++track) {
+    if (layout_.tracks[track].pool) continue;
+    const int64_t bytes = layout_.tracks[track].page_bytes;
+    std::byte* data = memory_[track].data();
+    for (const auto [from, to] : copies) {
+      is_on_device() ? device_->copy(data + to * bytes, data + from * bytes, bytes)
+                     : void(std::memcpy(data + to * bytes, data + from * bytes, bytes));
+    }
+  }
+}
+
+void PageStore::run_step(Ops& ops, const Batch& batch, FunctionRef<void(std::span<TrackHandle>)> body) {
+  try {
+    if (tiers_) tiers_->begin_step(batch);
+    if (!tiers_ && growth_ != nullptr) take_memory(batch);
+    if (offload_) offload_->begin_step(batch, [&](size_t track) { return tiers_->table_of(track); });
+    std::vector<TrackHandle> tracks = handles(ops, batch);
+    body(tracks);
+    if (device_ != nullptr) device_->wait();
+  } catch (...) {
+    if (tiers_) tiers_->abandon_step();
+    if (device_ != nullptr) device_->wait();
+    throw;
+  }
+}
+
+std::vector<TrackHandle> PageStore::handles(Ops& ops, const Batch& batch) const {
+  std::vector<TrackMetadata> places = metadata_of(
+      batch, layout_,
+      [&](std::span<const int32_t> values, const Shape& shape) { return ops.integers(values, shape); });
+  std::vector<TrackHandle> handles;
+  handles.reserve(pages_.size());
+  for (size_t index = 0; index < pages_.size(); ++index) {
+    const TrackLayout& track = layout_.tracks[index];
+    TrackReader* reader = offload_.get();
+    if (tiers_ && !track.pool) {
+      Tensor& table = places[index].sequences.block_table = tiers_->table_of(index);
+      if (offload_) table = ops.integers(std::span(table.at<int32_t>(), table.shape.elements()), table.shape);
+      if (!offload_) reader = tiers_.get();
+    }
+    handles.emplace_back(ops, track.spec, pages_[index], places[index], reader, index);
+  }
+  return handles;
+}
+
+}  // namespace farspan

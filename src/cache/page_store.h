@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "cache/layout.h"
+#include "cache/page_manager.h"
+#include "cache/tiers/offload.h"
+#include "cache/tiers/tiers.h"
+#include "cache/track_handle.h"
+#include "core/batch.h"
+#include "platform/memory.h"
+
+namespace farspan {
+
+// What lies above and below a store's memory. All of these outlive it.
+struct Placement {
+  Device* device = nullptr;  // that runs the ops, if the host does not
+  int64_t slots = 0;         // if any, the pages are in pinned memory, and pass through so many on the device
+  DiskTier* disk = nullptr;
+  CacheGrowth* growth = nullptr;  // if set, it is asked before a page takes the host's memory
+};
+
+// The bytes of the cache. One page id names a page in every track, or in every track of one window. The
+// host's memory is taken as pages are written, and a device's at once.
+class PageStore {
+ public:
+  // Without a disk, `tiers` is not read.
+  PageStore(CacheLayout layout, const PageManagerOptions& size, const TierSizes& tiers,
+            const Placement& placement);
+  PageStore(const PageStore&) = delete;
+  PageStore& operator=(const PageStore&) = delete;
+
+  // In order. Pages are copied whole, since only the back end knows where in them a row lies.
+  void copy(std::span<const PageCopy> copies);
+  // Gives `body` a handle for each track, within the present scope of `ops`. May throw PagesLost or NoRoom.
+  // However it ends, a device has finished with the pages.
+  void run_step(Ops& ops, const Batch& batch, FunctionRef<void(std::span<TrackHandle>)> body);
+
+  // Null without a disk.
+  Residency* residency() { return tiers_ ? &tiers_->residency() : nullptr; }
+  bool is_on_device() const { return device_ != nullptr && !offload_; }
+  int64_t bytes_in_memory(const PageManager& page_manager) const {
+    return is_on_device() ? 0 : bytes_in_use(page_manager);
+  }
+  int64_t bytes_on_device(const PageManager& page_manager) const;
+
+ private:
+  std::vector<TrackHandle> handles(Ops& ops, const Batch& batch) const;
+  int64_t bytes_in_use(const PageManager& page_manager) const;
+  void take_memory(const Batch& batch);
+
+  CacheLayout layout_;  // with balances where the ops can read them
+  Device* device_;
+  CacheGrowth* growth_;
+  std::vector<bool> has_memory_;     // by page, if `growth_` is set and there is no disk
+  std::vector<Reservation> memory_;  // by track
+  std::vector<Pages> pages_;
+  std::unique_ptr<Tiers> tiers_;
+  std::unique_ptr<Offload> offload_;
+};
+
+}  // namespace farspan

@@ -1,0 +1,69 @@
+#include "cache/track_metadata.h"
+
+#include <map>
+
+namespace farspan {
+namespace {
+
+static_assert(kWindowAlignment % kSegmentKeys == 0 && kWindowAlignment % kLargestRatio == 0);
+
+using Keep = FunctionRef<Tensor(std::span<const int32_t>, const Shape&)>;
+
+Tensor kept(Keep keep, std::span<const int32_t> values) { return keep(values, {std::ssize(values)}); }
+
+TrackMetadata places_at_ratio(Keep keep, const Batch& batch, const Sequences& sequences, int32_t ratio) {
+  std::vector<int32_t> ranges;
+  std::vector<int32_t> rows;
+  std::vector<int32_t> starts;
+  for (const int32_t position : batch.positions) {
+    ranges.insert(ranges.end(), {0, (position + 1) / ratio});
+    rows.push_back((position + 1) % ratio == 0 ? position / ratio : -1);
+    starts.push_back(position / ratio * ratio);
+  }
+  return {sequences, kept(keep, ranges).split_last(2), kept(keep, rows), kept(keep, starts)};
+}
+
+TrackMetadata places_in_window(Keep keep, const Batch& batch, const Tensor& query_starts,
+                               const Window& window, const WindowTable& table) {
+  const int64_t page_rows = window_page_rows(window);
+  std::vector<int32_t> ranges;
+  std::vector<int32_t> rows;
+  for (size_t sequence = 0; sequence < table.first_rows.size(); ++sequence) {
+    for (int32_t token = batch.query_starts[sequence]; token < batch.query_starts[sequence + 1]; ++token) {
+      const int32_t first =
+          static_cast<int32_t>(window.first_row(batch.positions[token])) - table.first_rows[sequence];
+      const int32_t row = batch.positions[token] - table.first_rows[sequence];
+      ranges.insert(ranges.end(), {first, row + 1});
+      rows.push_back(table.pages[sequence * table.width + row / page_rows] >= 0 ? row : -1);
+    }
+  }
+  return {{query_starts, keep(table.pages, {std::ssize(table.first_rows), table.width})},
+          kept(keep, ranges).split_last(2),
+          kept(keep, rows),
+          kept(keep, batch.positions)};
+}
+
+}  // namespace
+
+std::vector<TrackMetadata> metadata_of(const Batch& batch, const CacheLayout& layout, Keep keep) {
+  const Sequences sequences{kept(keep, batch.query_starts),
+                            keep(batch.block_table, {std::ssize(batch.query_starts) - 1, batch.table_width})};
+  std::vector<TrackMetadata> by_pool;
+  by_pool.reserve(layout.windows.size());
+  for (const Window& window : layout.windows)
+    by_pool.push_back(
+        places_in_window(keep, batch, sequences.query_starts, window, batch.windows[by_pool.size()]));
+
+  std::map<int64_t, TrackMetadata> by_ratio;
+  std::vector<TrackMetadata> by_track;
+  by_track.reserve(layout.tracks.size());
+  for (const TrackLayout& track : layout.tracks) {
+    const int64_t ratio = track.spec.ratio;
+    if (!by_ratio.contains(ratio))
+      by_ratio[ratio] = places_at_ratio(keep, batch, sequences, static_cast<int32_t>(ratio));
+    by_track.push_back(track.pool ? by_pool[*track.pool] : by_ratio[ratio]);
+  }
+  return by_track;
+}
+
+}  // namespace farspan

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/integers.h"
+
+namespace farspan {
+
+// [begin, end)
+struct Interval {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  int64_t size() const { return end - begin; }
+  bool contains(int64_t index) const { return begin <= index && index < end; }
+  Interval operator*(int64_t width) const { return {begin * width, end * width}; }
+  bool operator==(const Interval&) const = default;
+};
+
+// One of several ranks that divide work among them.
+struct Sharding {
+  int64_t rank = 0;
+  int64_t ranks = 1;
+
+  // Its part of `count` things, cut at multiples of `unit`. No part is larger than rank 0's.
+  Interval of(int64_t count, int64_t unit = 1) const {
+    const int64_t units = ceil_div(count, unit);
+    const auto start = [&](int64_t index) {
+      return std::min(count, (index * (units / ranks) + std::min(index, units % ranks)) * unit);
+    };
+    return {start(rank), start(rank + 1)};
+  }
+};
+
+}  // namespace farspan

@@ -1,0 +1,120 @@
+#include "engine/hooks/step_taps.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/error.h"
+#include "engine/hooks/tap_names.h"
+#include "ops/host_copy.h"
+#include "parallel/ranks/whole_tap.h"
+
+namespace farspan {
+namespace {
+
+enum class Direction : uint8_t { to_hooks, to_pass };
+
+// Between some rows of the parts and a dense value that has them side by side.
+void copy_rows(Device* device, std::span<const Tensor> parts, std::span<const int32_t> rows,
+               const Tensor& dense, Direction direction) {
+  int64_t first = 0;
+  for (const Tensor& part : parts) {
+    const HostCopy own(device, part);
+    const int64_t bytes = part.shape[-1] * size_of(part.dtype);
+    for (size_t i = 0; i < rows.size(); ++i) {
+      for (int64_t head = 0; head < (part.rank() == 3 ? part.shape[1] : 1); ++head) {
+        std::byte* shown = dense.address(i, first) + head * bytes;
+        direction == Direction::to_hooks ? std::memcpy(shown, own->address(rows[i], head), bytes)
+                                         : std::memcpy(own->address(rows[i], head), shown, bytes);
+      }
+    }
+    if (direction == Direction::to_pass) own.write_back();
+    first += part.shape[1];
+  }
+}
+
+// Kernels take choices on trust.
+void check_choices(const Tap& tap, const TapPoint& point) {
+  for (size_t row = 0; row < tap.positions.size(); ++row) {
+    const int32_t position = tap.positions[row];
+    const std::span chosen(tap.value.at<int32_t>(row), tap.value.shape[1]);
+    for (const int32_t choice : chosen) {
+      if (point.choices > 0) {
+        require(0 <= choice && choice < point.choices,
+                "a patch of {} must hold values from 0 to {}, got {} at position {}", tap.name,
+                point.choices - 1, choice, position);
+        continue;
+      }
+      const int64_t visible = (position + 1) / point.index_ratio;
+      require(-1 <= choice && choice < visible,
+              "a patch of {} must hold -1 or one of the {} rows that position {} can see, got {}", tap.name,
+              visible, position, choice);
+    }
+  }
+}
+
+}  // namespace
+
+bool StepTaps::is_hooked(const std::string& name) const {
+  return std::ranges::any_of(hooks_, [&](const auto& entry) { return entry->taps.contains(name); });
+}
+
+void StepTaps::show_layer(int64_t layer, const TapPoint& point, std::span<const Tensor> parts) {
+  const std::string name = LayerTap{layer, point.name}.name();
+  if (!is_hooked(name)) return;
+  std::vector<int32_t> rows;
+  for (int32_t row = 0; row < std::ssize(plan_.batch.positions); ++row) {
+    if ((plan_.batch.positions[row] + 1) % point.ratio == 0) rows.push_back(row);
+  }
+  if (rows.empty()) return;
+
+  Shape shape = parts[0].shape;
+  shape[0] = std::ssize(rows);
+  for (const Tensor& part : parts.subspan(1)) shape[1] += part.shape[1];
+  std::vector<std::byte> copy(shape.elements() * size_of(parts[0].dtype));
+  const Tensor own = Tensor::dense(copy.data(), parts[0].dtype, shape);
+  copy_rows(device_, parts, rows, own, Direction::to_hooks);
+  const auto show = [&](const Tensor& whole) { return call_hooks(name, point, whole, rows); };
+  if (!(process_group_.size() == 1
+            ? show(own)
+            : show_whole(process_group_, spec_, {layer, point.name}, parts, own, show)))
+    return;
+  copy_rows(device_, parts, rows, own, Direction::to_pass);
+  patched_a_layer_ = true;
+}
+
+void StepTaps::show_logits(std::span<const int32_t> tokens, const Tensor& logits) const {
+  const std::string name(kLogitsTap);
+  if (!is_hooked(name)) return;
+  FARSPAN_INVARIANT(logits.is_dense());
+  std::vector<float> copy(logits.at<float>(), logits.at<float>() + logits.shape.elements());
+  if (call_hooks(name, {}, Tensor::dense(copy.data(), DType::f32, logits.shape), tokens))
+    std::ranges::copy(copy, logits.at<float>());
+}
+
+bool StepTaps::call_hooks(const std::string& name, const TapPoint& point, const Tensor& value,
+                          std::span<const int32_t> tokens) const {
+  const Batch& batch = plan_.batch;
+  std::vector<RequestId> requests;
+  std::vector<int32_t> positions;
+  std::vector<Token> ids;
+  size_t chunk = 0;
+  for (const int32_t token : tokens) {
+    while (token >= batch.query_starts[chunk + 1]) ++chunk;
+    requests.push_back(plan_.chunks[chunk].sequence);
+    positions.push_back(batch.positions[token]);
+    ids.push_back(batch.tokens[token]);
+  }
+
+  const Tap tap{name, value, requests, positions, ids};
+  const bool checks = non_finite_ != nullptr && value.dtype == DType::f32;
+  const std::vector<int32_t> faulty_before = checks ? non_finite_rows(value) : std::vector<int32_t>();
+  bool patched = false;
+  for (const auto& entry : hooks_) {
+    if (!entry->removed && entry->taps.contains(name)) patched |= entry->hook(tap);
+  }
+  if (patched && value.dtype == DType::i32) check_choices(tap, point);
+  if (patched && checks) non_finite_->note_patch(name, value, tokens, faulty_before);
+  return patched;
+}
+
+}  // namespace farspan

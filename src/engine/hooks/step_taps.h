@@ -1,0 +1,47 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "engine/hooks/watch.h"
+#include "models/model.h"
+#include "parallel/process_group.h"
+#include "scheduler/scheduler.h"
+
+namespace farspan {
+
+// Shows the values of one step to hooks, and puts their patches back. Rank 0's hooks see each value whole.
+// Those of the other ranks only name the same taps.
+class StepTaps {
+ public:
+  StepTaps(const StepPlan& plan, const Watch& watch, const ModelSpec& spec, Device* device,
+           ProcessGroup& process_group)
+      : plan_(plan),
+        hooks_(watch.hooks),
+        non_finite_(watch.non_finite),
+        spec_(spec),
+        device_(device),
+        process_group_(process_group) {}
+
+  void show_layer(int64_t layer, const TapPoint& point, std::span<const Tensor> parts);
+  // Of some rows of the batch, on the host. Only rank 0 calls it.
+  void show_logits(std::span<const int32_t> tokens, const Tensor& logits) const;
+  // If so, the step's cache rows no longer follow from its tokens.
+  bool patched_a_layer() const { return patched_a_layer_; }
+
+ private:
+  bool is_hooked(const std::string& name) const;
+  // `value` is dense, with a row for each of the batch's `tokens`. Returns whether it was patched.
+  bool call_hooks(const std::string& name, const TapPoint& point, const Tensor& value,
+                  std::span<const int32_t> tokens) const;
+
+  const StepPlan& plan_;
+  const Hooks::List& hooks_;
+  NonFiniteRows* non_finite_;
+  const ModelSpec& spec_;
+  Device* device_;
+  ProcessGroup& process_group_;
+  bool patched_a_layer_ = false;
+};
+
+}  // namespace farspan

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "core/function_ref.h"
+#include "parallel/collectives.h"
+
+namespace farspan {
+
+// Ranks that succeed or fail as one. Any of them may throw at any point, and none is left waiting: before
+// each collective call they all say whether they are still there, and one that has thrown says no.
+class ProcessGroup {
+ public:
+  explicit ProcessGroup(Collectives& collectives) : collectives_(collectives) {}
+  // Of one process that has no others.
+  static ProcessGroup& alone();
+
+  const RankInfo& rank_info() const { return collectives_.rank_info(); }
+  int64_t size() const { return rank_info().share.ranks; }
+  bool leads() const { return rank_info().share.rank == 0; }
+
+  // Runs `body` on every rank. If it throws on any, all throw what the first of those threw. Does not nest.
+  void together(FunctionRef<void()> body);
+  // Returns when all have come as far. Unwinds to `together` if one never will.
+  void meet();
+
+  // Rank 0's value.
+  template <class T>
+  T broadcast(const T& value) {
+    Message message = leads() ? encode(value) : Message();
+    meet();
+    collectives_.broadcast(message);
+    return decode<T>(message);
+  }
+  // Every rank's value, on rank 0. Empty on the others.
+  template <class T, class Own>
+  std::vector<T> gather(const Own& own) {
+    Message message = encode(own);
+    meet();
+    std::vector<T> values;
+    for (const Message& sent : collectives_.gather(std::move(message))) values.push_back(decode<T>(sent));
+    return values;
+  }
+  template <class T>
+  std::vector<T> all_gather(const T& own) {
+    return broadcast(gather<T>(own));
+  }
+  int64_t least(int64_t own) { return std::ranges::min(all_gather(own)); }
+  int64_t most(int64_t own) { return std::ranges::max(all_gather(own)); }
+  bool all(bool holds) {
+    meet();
+    return collectives_.all(holds);
+  }
+
+  // Null if it is alone. Its calls meet first. The back end and the team outlive it.
+  std::unique_ptr<Exchange> open_exchange(Backend& backend);
+
+ private:
+  [[noreturn]] void fail_together(const std::exception_ptr& own);
+
+  Collectives& collectives_;
+};
+
+}  // namespace farspan

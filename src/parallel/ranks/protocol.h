@@ -1,0 +1,63 @@
+#pragma once
+
+// What the caller and rank 0 say to each other.
+//
+// Rank 0 connects to the caller. That first socket is a lifeline: each byte on it asks for another
+// connection, and its end ends the ranks. The others are Channels, one for each thread that is calling.
+
+#include <cstdint>
+#include <filesystem>
+
+#include "engine/runner.h"
+#include "farspan/engine.h"
+#include "parallel/wire.h"
+
+namespace farspan {
+
+struct Opening {
+  std::filesystem::path folder{};
+  EngineOptions options{};
+  ModelSlice model_slice{};
+};
+
+// Each is followed by the arguments of Service's method. `open` comes first, with a version and an Opening.
+enum class Call : uint8_t {
+  open,
+  submit,
+  step,
+  cancel,
+  idle,
+  generate,
+  logits,
+  attention_mass,
+  check_tokens,
+  replay,
+  advance_refresh,
+  add_hook,
+  remove_hook,
+  stats,
+  take_warnings
+};
+// From rank 0, during a call.
+enum class Callback : uint8_t { interrupt, update, hook };
+
+FARSPAN_FIELDS(Opening, folder, options, model_slice)
+FARSPAN_FIELDS(EngineOptions, dtype, device, threads, max_model_len, max_num_seqs, max_num_batched_tokens,
+               kvcache_block_size, enable_prefix_caching, kv_cache_dtype, kv_memory, kv_dir, kv_disk,
+               hf_overrides, overrun_tokens, enable_cpu_offload, num_gpu_blocks, gpu_memory_utilization,
+               enforce_eager, tensor_parallel_size, launcher, quantization, speculative)
+FARSPAN_FIELDS(SamplingParams, temperature, top_p, top_k, min_p, seed, max_tokens, stop_token_ids, ignore_eos,
+               logprobs, prompt_logprobs, presence_penalty, frequency_penalty, repetition_penalty)
+FARSPAN_FIELDS(Update, request, prompt_tokens_done, cached_tokens, token, logprobs, prompt_logprobs,
+               finish_reason, error, non_finite)
+FARSPAN_FIELDS(RefreshState, tokens, start, stored, total_tokens, replaced_tokens, files_removed,
+               bytes_removed, keys)
+FARSPAN_FIELDS(ModelInfo, model_type, vocab_size, layers, heads, max_model_len, eos_tokens, weight_bytes,
+               kv_cache_dtype, kv_bytes_per_token, kv_capacity_tokens, threads, device, tensor_parallel_size,
+               quantization, weight_bits)
+FARSPAN_FIELDS(Stats, kv_bytes_memory, kv_bytes_device, kv_bytes_disk, pages_live, pages_total, running,
+               waiting, steps, preemptions, prompt_tokens, cached_tokens, generated_tokens, disk_bytes_read,
+               disk_bytes_written, disk_damaged_entries, disk_failed_writes, kernels, drafted_tokens,
+               accepted_drafts)
+
+}  // namespace farspan

@@ -1,0 +1,199 @@
+#include "parallel/ranks/remote_service.h"
+
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "core/error.h"
+#include "parallel/dispatcher.h"
+
+namespace farspan {
+namespace {
+
+// The caller's interrupt during one call. Rank 0 asks it between layers. While rank 0 is silent it is asked
+// here, and its exception is held back for rank 0. A second one means that the caller will wait no longer.
+class Interruption {
+ public:
+  explicit Interruption(const Interrupt& interrupt) : interrupt_(interrupt) {}
+
+  bool ask() {
+    rethrow_held();
+    return stops_ || (interrupt_ && interrupt_());
+  }
+  void on_silence() {
+    try {
+      stops_ = stops_ || (interrupt_ && interrupt_());
+    } catch (...) {
+      if (std::exchange(held_, std::current_exception())) throw;
+    }
+  }
+  bool holds() const { return held_ != nullptr; }
+  void rethrow_held() {
+    if (held_) std::rethrow_exception(std::exchange(held_, nullptr));
+  }
+
+ private:
+  const Interrupt& interrupt_;
+  bool stops_ = false;
+  std::exception_ptr held_;
+};
+
+class RemoteService final : public Service {
+ public:
+  RemoteService(const Opening& opening, ModelSpec spec, FunctionRef<void()> on_silence)
+      : spec_(std::move(spec)),
+        ranks_(opening.options.launcher, opening.options.tensor_parallel_size, on_silence) {
+    const auto no_callback = [](MessageReader&) { return Message(); };
+    info_ = decode<ModelInfo>(
+        ranks_.call(encode(Call::open, std::string_view(FARSPAN_VERSION), opening), no_callback, on_silence));
+  }
+
+  RequestId submit(std::span<const Token> prompt, const SamplingParams& params) override {
+    return decode<RequestId>(call(Call::submit, prompt, params));
+  }
+  std::vector<Update> step(const Interrupt& interrupt) override {
+    std::unique_lock lock(mutex_);
+    if (!undelivered_.empty()) return std::exchange(undelivered_, {});
+    lock.unlock();
+    Interruption interruption(interrupt);
+    auto updates = decode<std::vector<Update>>(converse(encode(Call::step), interruption, {}));
+    if (!interruption.holds()) return updates;
+    lock.lock();
+    undelivered_.insert(undelivered_.end(), updates.begin(), updates.end());
+    interruption.rethrow_held();
+    return {};
+  }
+  void cancel(RequestId request) override {
+    unless_gone(Call::cancel, request);
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(undelivered_, [&](const Update& update) { return update.request == request; });
+  }
+  bool idle() override {
+    const bool idle = decode<bool>(call(Call::idle));
+    const std::scoped_lock lock(mutex_);
+    return idle && undelivered_.empty();
+  }
+
+  FinishReason generate(std::span<const Token> prompt, const SamplingParams& params,
+                        const OnUpdate& on_update) override {
+    return decode<FinishReason>(listening({}, on_update, Call::generate, prompt, params));
+  }
+  std::vector<float> logits(std::span<const Token> tokens, std::optional<int64_t> last,
+                            const Interrupt& interrupt) override {
+    return decode<std::vector<float>>(listening(interrupt, {}, Call::logits, tokens, last));
+  }
+  std::vector<float> attention_mass(std::span<const Token> tokens, std::span<const int32_t> starts,
+                                    int64_t last, const Interrupt& interrupt) override {
+    return decode<std::vector<float>>(listening(interrupt, {}, Call::attention_mass, tokens, starts, last));
+  }
+  void check_tokens(std::span<const Token> tokens) override { call(Call::check_tokens, tokens); }
+  FinishReason replay(std::span<const Token> tokens, int64_t prompt, const OnUpdate& on_update,
+                      const Interrupt& interrupt) override {
+    return decode<FinishReason>(listening(interrupt, on_update, Call::replay, tokens, prompt));
+  }
+
+  RefreshState advance_refresh() override { return decode<RefreshState>(call(Call::advance_refresh)); }
+
+  // Another thread's step may call it before rank 0 has answered, so it goes by an id of ours.
+  HookId add_hook(std::span<const std::string> taps, Hook hook) override {
+    std::unique_lock lock(mutex_);
+    const HookId id = next_hook_++;
+    hooks_.emplace(id, std::make_shared<Hook>(std::move(hook)));
+    lock.unlock();
+    call(Call::add_hook, id, taps);
+    return id;
+  }
+  void remove_hook(HookId hook) override {
+    std::unique_lock lock(mutex_);
+    const auto removed = hooks_.extract(hook);
+    lock.unlock();
+    if (removed) unless_gone(Call::remove_hook, hook);
+  }
+
+  const ModelSpec& spec() const override { return spec_; }
+  const ModelInfo& info() const override { return info_; }
+  Stats stats() override { return decode<Stats>(call(Call::stats)); }
+  std::vector<std::string> take_warnings() override {
+    const Message warnings = unless_gone(Call::take_warnings);
+    return warnings.empty() ? std::vector<std::string>() : decode<std::vector<std::string>>(warnings);
+  }
+
+ private:
+  Message converse(const Message& request, Interruption& interruption, const OnUpdate& on_update) {
+    const auto answer = [&](MessageReader& callback) {
+      const auto kind = callback.next<Callback>();
+      if (kind == Callback::interrupt) return encode(interruption.ask());
+      if (kind == Callback::hook) return run_hook(callback);
+      auto update = callback.next<Update>();
+      return encode(on_update(update));
+    };
+    return ranks_.call(request, answer, [&] { interruption.on_silence(); });
+  }
+  template <class... Arguments>
+  Message listening(const Interrupt& interrupt, const OnUpdate& on_update, Call method,
+                    const Arguments&... arguments) {
+    Interruption interruption(interrupt);
+    Message reply = converse(encode(method, arguments...), interruption, on_update);
+    interruption.rethrow_held();
+    return reply;
+  }
+  template <class... Arguments>
+  Message call(Call method, const Arguments&... arguments) {
+    return listening({}, {}, method, arguments...);
+  }
+  // For what callers do as they clean up.
+  template <class... Arguments>
+  Message unless_gone(Call method, const Arguments&... arguments) {
+    try {
+      return call(method, arguments...);
+    } catch (const RanksGone&) {
+      return {};
+    }
+  }
+
+  // Returns the patched value, or nothing.
+  Message run_hook(MessageReader& tap) {
+    std::unique_lock lock(mutex_);
+    const auto found = hooks_.find(tap.next<HookId>());
+    if (found == hooks_.end()) return {};
+    const std::shared_ptr<Hook> hook = found->second;
+    lock.unlock();
+    const auto name = tap.next<std::string>();
+    const auto dtype = tap.next<DType>();
+    const auto shape = tap.next<Shape>();
+    auto value = tap.next<Message>();
+    const auto requests = tap.next<std::vector<RequestId>>();
+    const auto positions = tap.next<std::vector<int32_t>>();
+    const auto tokens = tap.next<std::vector<Token>>();
+    if (!(*hook)({name, Tensor::dense(value.data(), dtype, shape), requests, positions, tokens})) return {};
+    return value;
+  }
+
+  ModelSpec spec_;
+  Dispatcher ranks_;
+  ModelInfo info_;
+  std::mutex mutex_;
+  std::vector<Update> undelivered_;  // of a step that ended before it heard of an interrupt
+  std::map<HookId, std::shared_ptr<Hook>> hooks_;
+  HookId next_hook_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Service> start_ranks(Opening opening, const Interrupt& interrupt) {
+  // What the config alone can refuse costs no processes.
+  const Config config = Config::load(opening.folder, opening.options.hf_overrides);
+  check_supported(config);
+  LayerRange extent = opening.model_slice.layer_range;
+  extent.share = {0, opening.options.tensor_parallel_size};
+  ModelSpec spec = describe_model(config, nullptr, extent);
+
+  opening.folder = std::filesystem::absolute(opening.folder);
+  if (std::optional<std::filesystem::path>& kv_dir = opening.options.kv_dir)
+    kv_dir = std::filesystem::absolute(*kv_dir);
+  return std::make_unique<RemoteService>(opening, std::move(spec), [&] {
+    if (interrupt && interrupt()) throw std::runtime_error("interrupted while the ranks were starting");
+  });
+}
+
+}  // namespace farspan

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <utility>
+#include <vector>
+
+#include "cache/tiers/residency.h"
+#include "parallel/wire.h"
+
+namespace farspan {
+
+// One call of the page manager to its lower tiers.
+struct TierNote {
+  enum class Kind : uint8_t { seal, set_held, forget, adopt, save_tail, holds, has_tail, load_tail };
+
+  // Returns the answer of the last three kinds, and true for the others.
+  bool apply(Residency& residency) const;
+
+  Kind kind = Kind::seal;
+  PageId page = -1;
+  PageId previous = -1;
+  bool flag = false;  // shared, or held
+  std::vector<int32_t> tokens{};
+  std::vector<WindowPages> tail{};
+};
+FARSPAN_FIELDS(TierNote, kind, page, previous, flag, tokens, tail)
+
+// Lets rank 0's page manager speak to the tiers of all ranks. Its calls wait here, in order, to go out with
+// the next step or question. A page counts as stored only if every rank has its part.
+class TierNotes final : public LowerTiers {
+ public:
+  // `ask` has all ranks apply what `take` gives, and says whether all answered yes.
+  explicit TierNotes(std::function<bool()> ask) : ask_(std::move(ask)) {}
+
+  std::vector<TierNote> take() { return std::exchange(notes_, {}); }
+
+  void seal(PageId page, PageId previous, std::span<const int32_t> tokens, bool shared) override;
+  void set_held(PageId page, bool held) override;
+  void forget(PageId page) override;
+  PageId recall(PageId previous, std::span<const int32_t> tokens, FunctionRef<PageId()> allocate) override;
+  void save_tail(PageId page, std::span<const WindowPages> tail) override;
+  bool has_tail(PageId page) override;
+  bool load_tail(PageId page, std::span<const WindowPages> tail) override;
+
+ private:
+  bool ask(TierNote question);
+
+  std::function<bool()> ask_;
+  std::vector<TierNote> notes_;
+};
+
+}  // namespace farspan

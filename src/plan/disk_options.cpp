@@ -1,0 +1,78 @@
+#include "plan/disk_options.h"
+
+#include <charconv>
+#include <string_view>
+
+#include "core/error.h"
+#include "plan/released_keys.h"
+
+namespace farspan {
+namespace {
+
+// The labels of release 0.1.0 name no version.
+constexpr std::string_view kVersionInLabel = ", arithmetic ";
+constexpr size_t kMaxNameInLabel = 80;  // so that the header has room for the version
+
+// The name of a folder in the hub's cache is a commit; two levels up is the model's.
+std::string model_name(const std::filesystem::path& folder) {
+  std::filesystem::path path = std::filesystem::canonical(folder);
+  if (path.parent_path().filename() == "snapshots") path = path.parent_path().parent_path();
+  return path.filename().string().substr(0, kMaxNameInLabel);
+}
+
+std::string shell_word(const std::filesystem::path& path) {
+  const std::string word = std::filesystem::absolute(path);
+  constexpr std::string_view kPlain =
+      "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+./,:@";
+  if (word.find_first_not_of(kPlain) == std::string::npos) return word;
+  std::string quoted = "'";
+  for (const char letter : word) quoted += letter == '\'' ? std::string(R"('\'')") : std::string(1, letter);
+  return quoted + "'";
+}
+
+// A rank's rows depend on the shards that only others have read.
+std::string of_all_ranks(ProcessGroup& process_group, const std::string& own) {
+  std::string all;
+  for (const std::string& part : process_group.all_gather(own)) all += part;
+  return all;
+}
+
+}  // namespace
+
+DiskOptions disk_options(const EngineOptions& options, const CacheOrigin& origin, Folder::Mode mode,
+                         ProcessGroup& process_group) {
+  const std::filesystem::path& folder = origin.checkpoint.folder();
+  const Sharding& share = process_group.rank_info().share;
+  const std::string rank = process_group.size() > 1 ? text(", rank {} of {}", share.rank, share.ranks) : "";
+  const std::string shards = of_all_ranks(process_group, origin.checkpoint.identity());
+  const std::string released_shards =
+      of_all_ranks(process_group, release_0_1::shards_identity(origin.checkpoint));
+  DiskOptions disk{.kv_dir = *options.kv_dir,
+                   .cap = options.kv_disk,
+                   .identity = text("arithmetic {} {} {}{}\n{}{}", kArithmeticVersion, origin.processor,
+                                    origin.weight_bits, rank, shards, origin.config.identity()),
+                   .label = text("{} ({}, {} cache, {}{}{}{})", model_name(folder),
+                                 options.quantization.value_or(options.dtype), name_of(origin.format),
+                                 origin.processor, rank, kVersionInLabel, kArithmeticVersion),
+                   .sharers = process_group.rank_info().on_host.ranks,
+                   .outdated_key = release_0_1::cache_key(folder, options, origin.spec, origin.processor,
+                                                          share, released_shards),
+                   .mode = mode};
+  if (process_group.leads() && mode == Folder::Mode::cache) {
+    disk.outdated_notice = text(
+        "an earlier release stored prefixes of this model, which this one cannot use. To compute them again, "
+        "run "
+        "`farspan cache refresh {} {}` with this engine's flags",
+        shell_word(*options.kv_dir), shell_word(folder));
+  }
+  return disk;
+}
+
+bool is_outdated_label(const std::string& label) {
+  int version = 0;
+  if (const size_t found = label.rfind(kVersionInLabel); found != std::string::npos)
+    std::from_chars(label.data() + found + kVersionInLabel.size(), label.data() + label.size(), version);
+  return version < kArithmeticVersion;
+}
+
+}  // namespace farspan

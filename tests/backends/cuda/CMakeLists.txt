@@ -1,0 +1,47 @@
+file(GLOB simulator_sources CONFIGURE_DEPENDS simulator/*.cpp)
+list(FILTER simulator_sources EXCLUDE REGEX "_test\\.cpp$")
+file(GLOB simulator_tests CONFIGURE_DEPENDS simulator/*_test.cpp)
+file(GLOB portable_tests CONFIGURE_DEPENDS *.cpp)
+
+# The whole library, with the simulator in place of a GPU: the kernels' own source is compiled as C++.
+add_library(farspan_simulated STATIC ${simulator_sources} ${cuda_kernels}
+            $<TARGET_OBJECTS:farspan_objects> $<TARGET_OBJECTS:farspan_cuda>)
+target_include_directories(farspan_simulated PUBLIC ../.. ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(farspan_simulated PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+farspan_use_internals(farspan_simulated)
+set_target_properties(farspan_simulated PROPERTIES UNITY_BUILD OFF)
+set_source_files_properties(${cuda_kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS $<IF:$<CONFIG:Debug>,-O1,-O2>)
+if(FARSPAN_SANITIZE MATCHES address)
+  # Sanitizers are for the kernels. These files run at each switch of lanes, or stand in for a library.
+  set_source_files_properties(simulator/block.cpp simulator/gemm.cpp simulator/primitives.cpp
+                              simulator/shared_memory.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all;-U_GLIBCXX_ASSERTIONS")
+  target_link_options(farspan_simulated INTERFACE LINKER:--wrap=__asan_poison_memory_region)
+endif()
+if(FARSPAN_PYTHON)
+  farspan_add_module(_core_simulated farspan_simulated)
+  target_sources(_core_simulated PRIVATE python/memory.cpp)
+  farspan_link_package(_core_simulated ${PROJECT_BINARY_DIR}/simulated)
+endif()
+
+add_library(farspan_portable_tests OBJECT ${portable_tests})
+set_target_properties(farspan_portable_tests PROPERTIES UNITY_BUILD OFF)
+farspan_use_gtest(farspan_portable_tests)
+
+add_executable(farspan_cuda_tests ${simulator_tests})
+farspan_use_gtest(farspan_cuda_tests)
+target_link_libraries(farspan_cuda_tests PRIVATE farspan_portable_tests farspan_test_support farspan_simulated)
+
+if(FARSPAN_CUDA)
+  include(GoogleTest)
+  gtest_discover_tests(farspan_cuda_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+
+  # The same tests on a real GPU, without those of the simulator itself.
+  add_executable(farspan_gpu_tests nvidia/stand_in.cpp)
+  farspan_use_gtest(farspan_gpu_tests)
+  target_link_libraries(farspan_gpu_tests PRIVATE farspan_portable_tests farspan_test_support farspan
+                        CUDA::cudart_static CUDA::cublasLt)
+  foreach(call cudaLaunchKernel cublasLtMatmul cudaMemcpyAsync cudaMemsetAsync cudaStreamBeginCapture
+               cudaGraphLaunch cudaEventSynchronize cudaStreamSynchronize)
+    target_link_options(farspan_gpu_tests PRIVATE LINKER:--wrap=${call})
+  endforeach()
+endif()

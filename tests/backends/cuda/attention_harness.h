@@ -1,0 +1,59 @@
+#pragma once
+
+#include "backends/cuda/attention/attention.h"
+#include "backends/cuda/harness.h"
+
+namespace farspan::test {
+
+// cuda::Attention with the signatures of a Backend. Its scratch memory starts as NaN.
+class QueuedAttention {
+ public:
+  QueuedAttention(Arena& scratch, const cuda::AttentionOptions& options)
+      : attention_(options), queue_{nullptr, scratch}, scratch_bytes_(options.scratch_bytes) {}
+
+  int64_t page_bytes(const TrackSpec& spec, int64_t page_rows) const {
+    return attention_.page_bytes(spec, page_rows);
+  }
+  void write_rows(const PackedPages& pages, const Sequences& sequences, const Tensor& rows,
+                  const Tensor& keys, const Tensor& values) const {
+    attention_.write_rows(pages, sequences, rows, keys, values, queue_);
+  }
+  void clear(const Partial& partial) const { attention_.clear(partial, queue_); }
+  void attend(const Tensor& queries, const Source& source, float scale, const Partial& partial) const {
+    spoil_scratch();
+    attention_.attend(queries, source, scale, partial, queue_);
+  }
+  void merge(const Tensor& values, const Tensor& lse, const Partial& partial) const {
+    attention_.merge(values, lse, partial, queue_);
+  }
+  void finish(const Partial& partial, const Tensor& sink, const Tensor& lse) const {
+    attention_.finish(partial, sink, lse, queue_);
+  }
+
+ private:
+  void spoil_scratch() const {
+    const Arena::Scope scope(queue_.scratch);
+    std::memset(queue_.scratch.bytes(scratch_bytes_), 0xFF, scratch_bytes_);
+  }
+
+  cuda::Attention attention_;
+  cuda::Queue queue_;
+  int64_t scratch_bytes_;
+};
+
+class CudaAttentionTest : public CudaTest {
+ protected:
+  static constexpr double kExactTolerance = 2e-6;  // that of the CPU's float32
+
+  QueuedAttention with_scratch(int64_t bytes, int64_t split_below_rows) {
+    return {bench.arena(), {.scratch_bytes = bytes, .split_below_rows = split_below_rows}};
+  }
+
+  const QueuedAttention unsplit = with_scratch(1 << 18, 0);
+  const QueuedAttention split = with_scratch(1 << 22, 1 << 30);
+  const QueuedAttention exact{bench.arena(),
+                              {.exact = true, .scratch_bytes = 1 << 18, .split_below_rows = 0}};
+  const QueuedAttention exact_split{bench.arena(), {.exact = true, .scratch_bytes = 1 << 22}};
+};
+
+}  // namespace farspan::test
