@@ -27,9 +27,9 @@ class LowerTiers {
   virtual PageId recall(PageId previous, std::span<const int32_t> tokens, FunctionRef<PageId()> allocate) = 0;
 
   // The windows as they were at the end of the page, by pool.
-  virtual void save_tail(PageId page, std::span<const WindowPages> tail) = 0;
-  virtual bool has_tail(PageId page) = 0;
-  virtual bool load_tail(PageId page, std::span<const WindowPages> tail) = 0;
+  virtual void save_snapshot(PageId page, std::span<const WindowPages> snapshot) = 0;
+  virtual bool has_snapshot(PageId page) = 0;
+  virtual bool load_snapshot(PageId page, std::span<const WindowPages> snapshot) = 0;
 };
 
 // These two abandon a step.

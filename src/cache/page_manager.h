@@ -29,7 +29,7 @@ struct PageManagerOptions {
   // If set, a page that was never written takes memory that the machine may lack. This says if it has some.
   std::function<bool()> may_grow{};
 
-  // Prefixes are reused in steps of so many tokens.
+  // Prefixes are reused in units of so many tokens.
   int64_t reuse_tokens() const { return std::min<int64_t>(128, page_tokens); }
   int64_t window_pages(size_t pool) const {
     return farspan::window_pages(windows[pool], window_load, reuse_tokens());
@@ -44,7 +44,7 @@ struct PageCopy {
 // The pages of one sequence.
 struct SequencePages {
   std::vector<PageId> pages;
-  int64_t committed = 0;  // leading tokens that will not change: a whole number of steps
+  int64_t committed = 0;  // leading tokens that will not change: a whole number of units
   SequenceWindows windows;
   // Rows from here on do not follow from the tokens alone, so no other sequence may have them.
   int64_t private_from = std::numeric_limits<int64_t>::max();
@@ -58,20 +58,20 @@ class PageManager {
  public:
   explicit PageManager(const PageManagerOptions& options);
 
-  // How many leading tokens need not be computed: a whole number of steps.
+  // How many leading tokens need not be computed: a whole number of units.
   int64_t match(std::span<const int32_t> tokens) const;
   // Takes in what the lower tiers have of these tokens, so that it matches.
   void recall(std::span<const int32_t> tokens);
   // Room for `length` tokens that starts with what `prefix` matches, or nothing if the cache is too full.
   std::optional<SequencePages> acquire(std::span<const int32_t> prefix, int64_t length);
-  // Grows a holding to `length` tokens, or returns false if the cache is too full.
-  bool reserve(SequencePages& holding, int64_t length);
+  // Grows a sequence to `length` tokens, or returns false if the cache is too full.
+  bool reserve(SequencePages& sequence, int64_t length);
   // Says that the rows of `tokens`, the sequence from its start, are written.
-  void commit(SequencePages& holding, std::span<const int32_t> tokens);
-  void release(SequencePages& holding);
-  // For a machine that is short of memory: exchanges the holding's pages that were never written for ones
+  void commit(SequencePages& sequence, std::span<const int32_t> tokens);
+  void release(SequencePages& sequence);
+  // For a machine that is short of memory: exchanges the sequence's pages that were never written for ones
   // that were, and that nobody holds. Returns whether there were any.
-  bool reuse_written_pages(SequencePages& holding);
+  bool reuse_written_pages(SequencePages& sequence);
   // Of a page that nobody holds, and whose contents are gone.
   void forget(PageId page);
 
@@ -82,7 +82,7 @@ class PageManager {
   WindowManager& windows() { return windows_; }
   const WindowManager& windows() const { return windows_; }
   const PageManagerOptions& options() const { return options_; }
-  int64_t step_tokens() const { return step_tokens_; }
+  int64_t reuse_tokens() const { return reuse_tokens_; }
   int64_t pages_for(int64_t tokens) const;
   // Held, or kept for reuse.
   int64_t pages_in_use() const { return std::ssize(pages_) - std::ssize(free_) - std::ssize(unwritten_); }
@@ -90,27 +90,27 @@ class PageManager {
 
  private:
   struct Page {
-    int64_t holders = 0;
-    bool written = false;               // ever
-    std::list<PageId>::iterator place;  // in idle_, while it is there
+    int64_t ref_count = 0;
+    bool written = false;                    // ever
+    std::list<PageId>::iterator idle_entry;  // in idle_, while it is there
   };
 
   int64_t pages_available() const { return options_.pages - pages_held(); }
   int64_t pages_held_of(std::span<const int32_t> tokens) const;
-  int64_t resumable_steps(std::span<const uint64_t> serials) const;
-  void recall_tail(std::span<const int32_t> tokens, std::span<const PageId> chain);
-  void save_tail(const SequencePages& holding, int64_t position);
+  int64_t resumable_units(std::span<const uint64_t> serials) const;
+  void recall_snapshot(std::span<const int32_t> tokens, std::span<const PageId> chain);
+  void save_snapshot(const SequencePages& sequence, int64_t position);
   PageId best_of(std::span<const PageId> pages) const;
-  PageId continue_from(PageId source, int64_t steps);
+  PageId continue_from(PageId source, int64_t units);
   PageId allocate();
   PageId evict();
-  void hold(PageId page);
-  void let_go(PageId page);
+  void ref(PageId page);
+  void unref(PageId page);
   void make_free(PageId page);
   void touch(PageId page);
 
   PageManagerOptions options_;
-  int64_t step_tokens_;
+  int64_t reuse_tokens_;
   PrefixIndex index_;
   WindowManager windows_;
   std::vector<Page> pages_;        // those ever handed out

@@ -2,10 +2,10 @@
 
 namespace farspan {
 
-void PrefixIndex::walk(std::span<const int32_t> tokens, FunctionRef<void(const Step&)> visit) const {
-  for (uint64_t parent = 0; std::ssize(tokens) >= step_tokens_; tokens = tokens.subspan(step_tokens_)) {
-    const auto found = steps_.find(Probe{parent, tokens.first(step_tokens_)});
-    if (found == steps_.end()) break;
+void PrefixIndex::walk(std::span<const int32_t> tokens, FunctionRef<void(const Unit&)> visit) const {
+  for (uint64_t parent = 0; std::ssize(tokens) >= reuse_tokens_; tokens = tokens.subspan(reuse_tokens_)) {
+    const auto found = units_.find(Probe{parent, tokens.first(reuse_tokens_)});
+    if (found == units_.end()) break;
     visit(found->second);
     parent = found->second.serial;
   }
@@ -13,36 +13,36 @@ void PrefixIndex::walk(std::span<const int32_t> tokens, FunctionRef<void(const S
 
 std::vector<PrefixIndex::Hit> PrefixIndex::find(std::span<const int32_t> tokens) const {
   std::vector<Hit> hits;
-  walk(tokens, [&](const Step& step) {
-    if (hits.empty() || hits.back().steps == steps_per_page_) hits.emplace_back();
-    hits.back().pages = step.pages;
-    ++hits.back().steps;
+  walk(tokens, [&](const Unit& unit) {
+    if (hits.empty() || hits.back().units == units_per_page_) hits.emplace_back();
+    hits.back().pages = unit.pages;
+    ++hits.back().units;
   });
   return hits;
 }
 
 std::vector<uint64_t> PrefixIndex::serials(std::span<const int32_t> tokens) const {
   std::vector<uint64_t> serials;
-  walk(tokens, [&](const Step& step) { serials.push_back(step.serial); });
+  walk(tokens, [&](const Unit& unit) { serials.push_back(unit.serial); });
   return serials;
 }
 
 uint64_t PrefixIndex::add(PageId page, PageId previous, std::span<const int32_t> tokens) {
   if (page >= std::ssize(contents_)) contents_.resize(page + 1);
   const uint64_t parent = previous < 0 ? 0 : contents_[previous].back()->second.serial;
-  const auto [step, is_new] = steps_.try_emplace({parent, {tokens.begin(), tokens.end()}});
-  if (is_new) step->second.serial = ++last_serial_;
-  step->second.pages.push_back(page);
-  contents_[page].push_back(step);
-  return step->second.serial;
+  const auto [unit, is_new] = units_.try_emplace({parent, {tokens.begin(), tokens.end()}});
+  if (is_new) unit->second.serial = ++last_serial_;
+  unit->second.pages.push_back(page);
+  contents_[page].push_back(unit);
+  return unit->second.serial;
 }
 
-void PrefixIndex::trim(PageId page, int64_t steps) {
-  while (this->steps(page) > steps) {
-    const auto step = contents_[page].back();
+void PrefixIndex::trim(PageId page, int64_t units) {
+  while (this->units(page) > units) {
+    const auto unit = contents_[page].back();
     contents_[page].pop_back();
-    std::erase(step->second.pages, page);
-    if (step->second.pages.empty()) steps_.erase(step);
+    std::erase(unit->second.pages, page);
+    if (unit->second.pages.empty()) units_.erase(unit);
   }
 }
 

@@ -11,31 +11,31 @@
 
 namespace farspan {
 
-// Which pages hold which prefixes. A prefix is a chain of steps of equal length, and a step is known by the
-// step before it and by its own tokens. No hash is involved, so two prefixes are never confused.
+// Which pages hold which prefixes. A prefix is a chain of units of equal length, and a unit is known by the
+// unit before it and by its own tokens. No hash is involved, so two prefixes are never confused.
 class PrefixIndex {
  public:
   // The part of a prefix that falls into one page.
   struct Hit {
-    std::span<const PageId> pages;  // each starts with these steps; valid until the index changes
-    int64_t steps = 0;
+    std::span<const PageId> pages;  // each starts with these units; valid until the index changes
+    int64_t units = 0;
   };
 
-  PrefixIndex(int64_t step_tokens, int64_t steps_per_page)
-      : step_tokens_(step_tokens), steps_per_page_(steps_per_page) {}
+  PrefixIndex(int64_t reuse_tokens, int64_t units_per_page)
+      : reuse_tokens_(reuse_tokens), units_per_page_(units_per_page) {}
 
   // The longest known prefix of `tokens`, page by page. Only the last hit may be short of a page.
   std::vector<Hit> find(std::span<const int32_t> tokens) const;
-  // The serials of its steps. None is 0.
+  // The serials of its units. None is 0.
   std::vector<uint64_t> serials(std::span<const int32_t> tokens) const;
-  // Notes that `page` holds one more step, and returns its serial. The step before it is the last one of
+  // Notes that `page` holds one more unit, and returns its serial. The unit before it is the last one of
   // `previous`, or -1 for none.
   uint64_t add(PageId page, PageId previous, std::span<const int32_t> tokens);
-  // Forgets all but the first `steps` steps of `page`.
-  void trim(PageId page, int64_t steps);
+  // Forgets all but the first `units` units of `page`.
+  void trim(PageId page, int64_t units);
 
-  int64_t steps(PageId page) const { return page < std::ssize(contents_) ? std::ssize(contents_[page]) : 0; }
-  // Another page that holds all the steps of `page`, which has at least one, or -1.
+  int64_t units(PageId page) const { return page < std::ssize(contents_) ? std::ssize(contents_[page]) : 0; }
+  // Another page that holds all the units of `page`, which has at least one, or -1.
   PageId twin(PageId page) const;
 
  private:
@@ -52,20 +52,20 @@ class PrefixIndex {
       return std::ranges::lexicographical_compare(left.tokens, right.tokens);
     }
   };
-  struct Step {
-    uint64_t serial;  // never given twice, so what followed a forgotten step cannot be found again
+  struct Unit {
+    uint64_t serial;  // never given twice, so what followed a forgotten unit cannot be found again
     std::vector<PageId> pages;
   };
-  using Steps = std::map<Key<std::vector<int32_t>>, Step, KeyOrder>;
+  using Units = std::map<Key<std::vector<int32_t>>, Unit, KeyOrder>;
   using Probe = Key<std::span<const int32_t>>;
 
-  void walk(std::span<const int32_t> tokens, FunctionRef<void(const Step&)> visit) const;
+  void walk(std::span<const int32_t> tokens, FunctionRef<void(const Unit&)> visit) const;
 
-  int64_t step_tokens_;
-  int64_t steps_per_page_;
+  int64_t reuse_tokens_;
+  int64_t units_per_page_;
   uint64_t last_serial_ = 0;
-  Steps steps_;
-  std::vector<std::vector<Steps::iterator>> contents_;  // by page
+  Units units_;
+  std::vector<std::vector<Units::iterator>> contents_;  // by page
 };
 
 }  // namespace farspan

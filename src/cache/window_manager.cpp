@@ -9,8 +9,8 @@
 namespace farspan {
 namespace {
 
-// A tail that a sequence has passed lives for so many steps, and twice as long for each factor of 2 in its
-// place.
+// A snapshot that a sequence has passed lives for so many steps, and twice as long for each factor of 2 in
+// its place.
 constexpr int64_t kMinLifetime = 4;
 
 }  // namespace
@@ -23,107 +23,111 @@ int64_t window_page_rows(const Window& window) {
 int64_t window_pages(const Window& window, const WindowLoad& load, int64_t reuse_tokens) {
   const int64_t rows = window_page_rows(window);
   const int64_t at_rest = ceil_div(window.unit - 1 + window.back, rows) + 1;
-  const int64_t tail = ceil_div(window.back, rows);
+  const int64_t snapshot = ceil_div(window.back, rows);
   int64_t in_step = ceil_div(load.step_tokens, rows) + load.sequences;
   if (window.pooled) {
-    const int64_t new_tails = load.tails == 0 ? 0 : load.step_tokens / reuse_tokens + load.sequences;
-    in_step = std::min(in_step, load.sequences * (at_rest + ceil_div(kMaxDrafts, rows)) + new_tails * tail);
+    const int64_t new_snapshots = load.snapshots == 0 ? 0 : load.step_tokens / reuse_tokens + load.sequences;
+    in_step =
+        std::min(in_step, load.sequences * (at_rest + ceil_div(kMaxDrafts, rows)) + new_snapshots * snapshot);
   }
-  return load.sequences * at_rest + in_step + load.tails * tail;
+  return load.sequences * at_rest + in_step + load.snapshots * snapshot;
 }
 
-void WindowManager::Pool::cover(WindowPages& pages, int64_t begin, int64_t end) {
+void WindowManager::Pool::map_rows(WindowPages& pages, int64_t begin, int64_t end) {
   for (int64_t index = begin / page_rows; begin < end && index * page_rows < end; ++index) {
     if (pages.contains(index)) continue;
     if (free.empty()) {
-      FARSPAN_INVARIANT(std::ssize(holders) < capacity);
-      free.push_back(static_cast<PageId>(holders.size()));
-      holders.push_back(0);
+      FARSPAN_INVARIANT(std::ssize(ref_counts) < capacity);
+      free.push_back(static_cast<PageId>(ref_counts.size()));
+      ref_counts.push_back(0);
     }
-    holders[free.back()] = 1;
+    ref_counts[free.back()] = 1;
     pages.emplace(index, free.back());
     free.pop_back();
   }
 }
 
-void WindowManager::Pool::let_go(PageId page) {
-  if (--holders[page] == 0) free.push_back(page);
+void WindowManager::Pool::unref(PageId page) {
+  if (--ref_counts[page] == 0) free.push_back(page);
 }
 
 WindowManager::WindowManager(std::span<const Window> windows, const WindowLoad& load, int64_t reuse_tokens)
-    : max_tails_(load.tails), reuse_tokens_(reuse_tokens) {
+    : max_snapshots_(load.snapshots), reuse_tokens_(reuse_tokens) {
   for (const Window& window : windows) {
     pools_.push_back({window, window_page_rows(window), window_pages(window, load, reuse_tokens)});
   }
 }
 
-bool WindowManager::restore(uint64_t step, int64_t position,
+bool WindowManager::restore(uint64_t serial, int64_t position,
                             FunctionRef<bool(std::span<const WindowPages>)> fill) {
-  make_room_for_tail();
-  Tail tail{.pools = std::vector<WindowPages>(pools_.size())};
+  make_room_for_snapshot();
+  Snapshot snapshot{.pools = std::vector<WindowPages>(pools_.size())};
   for (size_t i = 0; i < pools_.size(); ++i)
-    pools_[i].cover(tail.pools[i], pools_[i].window.first_row(position), position);
-  add_tail(step, std::move(tail));
-  if (!fill(this->tail(step))) drop(step);
-  return has_tail(step);
+    pools_[i].map_rows(snapshot.pools[i], pools_[i].window.first_row(position), position);
+  add_snapshot(serial, std::move(snapshot));
+  if (!fill(this->snapshot(serial))) drop(serial);
+  return has_snapshot(serial);
 }
 
-SequenceWindows WindowManager::resume(uint64_t step, int64_t position) {
-  SequenceWindows holding;
-  holding.pools.resize(pools_.size());
-  if (step == 0) return holding;
-  make_landmark(step);
-  holding.tails[position] = step;
-  holding.pools = tails_.at(step).pools;
+SequenceWindows WindowManager::resume(uint64_t serial, int64_t position) {
+  SequenceWindows sequence;
+  sequence.pools.resize(pools_.size());
+  if (serial == 0) return sequence;
+  make_landmark(serial);
+  sequence.snapshots[position] = serial;
+  sequence.pools = snapshots_.at(serial).pools;
   for (size_t i = 0; i < pools_.size(); ++i) {
-    for (const auto& [index, page] : holding.pools[i]) ++pools_[i].holders[page];
+    for (const auto& [index, page] : sequence.pools[i]) ++pools_[i].ref_counts[page];
   }
-  return holding;
+  return sequence;
 }
 
-void WindowManager::extend(SequenceWindows& holding, int64_t begin, int64_t certain, int64_t end) {
+void WindowManager::extend(SequenceWindows& sequence, int64_t begin, int64_t certain, int64_t end) {
   for (size_t i = 0; i < pools_.size(); ++i) {
     Pool& pool = pools_[i];
-    const auto cover = [&](int64_t reader, int64_t last) {
-      pool.cover(holding.pools[i], std::max(begin, pool.window.first_row(reader)), last);
+    const auto map_rows = [&](int64_t reader, int64_t last) {
+      pool.map_rows(sequence.pools[i], std::max(begin, pool.window.first_row(reader)), last);
     };
-    cover(pool.window.pooled ? certain : begin, end);
+    map_rows(pool.window.pooled ? certain : begin, end);
     for (int64_t position = round_up(begin + 1, reuse_tokens_); position < certain;
          position += reuse_tokens_) {
-      if (is_wanted(holding, position, certain)) cover(position, position);
+      if (is_wanted(sequence, position, certain)) map_rows(position, position);
     }
   }
 }
 
-void WindowManager::pass(SequenceWindows& holding, uint64_t step, int64_t position, int64_t computed) {
-  std::erase_if(holding.tails, [&](const auto& tail) {
-    if (is_wanted(holding, tail.first, computed)) return false;
-    if (has_tail(tail.second) && !tails_.at(tail.second).is_landmark) drop(tail.second);
+void WindowManager::reach_unit_end(SequenceWindows& sequence, uint64_t serial, int64_t position,
+                                   int64_t computed) {
+  std::erase_if(sequence.snapshots, [&](const auto& snapshot) {
+    if (is_wanted(sequence, snapshot.first, computed)) return false;
+    if (has_snapshot(snapshot.second) && !snapshots_.at(snapshot.second).is_landmark) drop(snapshot.second);
     return true;
   });
-  if (!is_wanted(holding, position, computed) || (!has_tail(step) && !keep(holding, step, position))) return;
-  holding.tails[position] = step;
-  if (std::erase(holding.landmarks, position) > 0) make_landmark(step);
+  if (!is_wanted(sequence, position, computed) ||
+      (!has_snapshot(serial) && !take_snapshot(sequence, serial, position)))
+    return;
+  sequence.snapshots[position] = serial;
+  if (std::erase(sequence.landmarks, position) > 0) make_landmark(serial);
 }
 
-void WindowManager::slide(SequenceWindows& holding, int64_t computed) {
+void WindowManager::slide(SequenceWindows& sequence, int64_t computed) {
   for (size_t i = 0; i < pools_.size(); ++i) {
     Pool& pool = pools_[i];
     const int64_t first = pool.window.first_row(computed);
-    std::erase_if(holding.pools[i], [&](const auto& held) {
+    std::erase_if(sequence.pools[i], [&](const auto& held) {
       const bool is_read = std::max(first, held.first * pool.page_rows) <
                            std::min(computed, (held.first + 1) * pool.page_rows);
-      if (!is_read) pool.let_go(held.second);
+      if (!is_read) pool.unref(held.second);
       return !is_read;
     });
   }
 }
 
 // The next turn of a conversation, or the same request after preemption, starts where this one stopped.
-void WindowManager::release(SequenceWindows& holding) {
-  if (!holding.tails.empty() && has_tail(holding.tails.rbegin()->second))
-    make_landmark(holding.tails.rbegin()->second);
-  slide(holding, 0);
+void WindowManager::release(SequenceWindows& sequence) {
+  if (!sequence.snapshots.empty() && has_snapshot(sequence.snapshots.rbegin()->second))
+    make_landmark(sequence.snapshots.rbegin()->second);
+  slide(sequence, 0);
 }
 
 std::vector<WindowTable> WindowManager::tables(std::span<const Span> spans) const {
@@ -138,7 +142,7 @@ std::vector<WindowTable> WindowManager::tables(std::span<const Span> spans) cons
     }
     table.pages.assign(spans.size() * table.width, -1);
     for (size_t row = 0; row < spans.size(); ++row) {
-      for (const auto& [index, page] : spans[row].holding->pools[i]) {
+      for (const auto& [index, page] : spans[row].sequence->pools[i]) {
         table.pages[row * table.width + index - table.first_rows[row] / pool.page_rows] = page;
       }
     }
@@ -146,52 +150,52 @@ std::vector<WindowTable> WindowManager::tables(std::span<const Span> spans) cons
   return tables;
 }
 
-bool WindowManager::is_wanted(const SequenceWindows& holding, int64_t position, int64_t computed) const {
+bool WindowManager::is_wanted(const SequenceWindows& sequence, int64_t position, int64_t computed) const {
   const int64_t lifetime = kMinLifetime << std::countr_zero(static_cast<uint64_t>(position / reuse_tokens_));
-  return max_tails_ > 0 && ((computed - position) / reuse_tokens_ < lifetime ||
-                            std::ranges::count(holding.landmarks, position) > 0);
+  return max_snapshots_ > 0 && ((computed - position) / reuse_tokens_ < lifetime ||
+                                std::ranges::count(sequence.landmarks, position) > 0);
 }
 
-bool WindowManager::keep(const SequenceWindows& holding, uint64_t step, int64_t position) {
-  Tail tail{.pools = std::vector<WindowPages>(pools_.size())};
+bool WindowManager::take_snapshot(const SequenceWindows& sequence, uint64_t serial, int64_t position) {
+  Snapshot snapshot{.pools = std::vector<WindowPages>(pools_.size())};
   for (size_t i = 0; i < pools_.size(); ++i) {
     const int64_t rows = pools_[i].page_rows;
     for (int64_t index = pools_[i].window.first_row(position) / rows; index < position / rows; ++index) {
-      const auto held = holding.pools[i].find(index);
-      if (held == holding.pools[i].end()) return false;  // it became a landmark too late
-      tail.pools[i].insert(*held);
+      const auto held = sequence.pools[i].find(index);
+      if (held == sequence.pools[i].end()) return false;  // it became a landmark too late
+      snapshot.pools[i].insert(*held);
     }
   }
-  make_room_for_tail();
+  make_room_for_snapshot();
   for (size_t i = 0; i < pools_.size(); ++i) {
-    for (const auto& [index, page] : tail.pools[i]) ++pools_[i].holders[page];
+    for (const auto& [index, page] : snapshot.pools[i]) ++pools_[i].ref_counts[page];
   }
-  add_tail(step, std::move(tail));
+  add_snapshot(serial, std::move(snapshot));
   return true;
 }
 
-void WindowManager::make_room_for_tail() {
-  if (std::ssize(tails_) == max_tails_)
-    drop(2 * std::ssize(passing_) >= max_tails_ ? passing_.front() : landmarks_.front());
+void WindowManager::make_room_for_snapshot() {
+  if (std::ssize(snapshots_) == max_snapshots_)
+    drop(2 * std::ssize(passing_) >= max_snapshots_ ? passing_.front() : landmarks_.front());
 }
 
-void WindowManager::add_tail(uint64_t step, Tail tail) {
-  tail.place = passing_.insert(passing_.end(), step);
-  tails_.emplace(step, std::move(tail));
+void WindowManager::add_snapshot(uint64_t serial, Snapshot snapshot) {
+  snapshot.place = passing_.insert(passing_.end(), serial);
+  snapshots_.emplace(serial, std::move(snapshot));
 }
 
-void WindowManager::make_landmark(uint64_t step) {
-  Tail& tail = tails_.at(step);
-  landmarks_.splice(landmarks_.end(), tail.is_landmark ? landmarks_ : passing_, tail.place);
-  tail.is_landmark = true;
+void WindowManager::make_landmark(uint64_t serial) {
+  Snapshot& snapshot = snapshots_.at(serial);
+  landmarks_.splice(landmarks_.end(), snapshot.is_landmark ? landmarks_ : passing_, snapshot.place);
+  snapshot.is_landmark = true;
 }
 
-void WindowManager::drop(uint64_t step) {
-  const auto node = tails_.extract(step);
-  const Tail& tail = node.mapped();
-  (tail.is_landmark ? landmarks_ : passing_).erase(tail.place);
+void WindowManager::drop(uint64_t serial) {
+  const auto node = snapshots_.extract(serial);
+  const Snapshot& snapshot = node.mapped();
+  (snapshot.is_landmark ? landmarks_ : passing_).erase(snapshot.place);
   for (size_t i = 0; i < pools_.size(); ++i) {
-    for (const auto& [index, page] : tail.pools[i]) pools_[i].let_go(page);
+    for (const auto& [index, page] : snapshot.pools[i]) pools_[i].unref(page);
   }
 }
 

@@ -66,16 +66,16 @@ AttentionMass::AttentionMass(int64_t length, int64_t rows, int64_t layers, std::
     require(i == 0 ? starts[i] == 0 : starts[i - 1] < starts[i] && starts[i] < length,
             "starts must rise from 0 and lie within the {} tokens, got {} at index {}", length, starts[i], i);
   }
-  shares_.resize(rows * layers * spans);
+  masses_.resize(rows * layers * spans);
 }
 
 void AttentionMass::prepare(Watch& watch, const Batch& batch, int64_t begin, int64_t end) {
   begin += std::max<int64_t>(0, first_output() - batch.positions[begin]);
   if (begin >= end) return;
-  const int64_t width = std::ssize(shares_) / rows_;
+  const int64_t width = std::ssize(masses_) / rows_;
   watch.spans.push_back({starts_, begin, end});
-  watch.shares.push_back(
-      std::span(shares_).subspan((batch.positions[begin] - first_output()) * width, (end - begin) * width));
+  watch.masses.push_back(
+      std::span(masses_).subspan((batch.positions[begin] - first_output()) * width, (end - begin) * width));
 }
 
 void AttentionMass::read(int64_t position, std::span<const float> /*logits*/, Sampler& /*sampler*/,

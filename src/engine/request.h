@@ -75,13 +75,13 @@ class AttentionMass final : public Request {
   void prepare(Watch& watch, const Batch& batch, int64_t begin, int64_t end) override;
   void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) override;
   // Once it has finished.
-  std::vector<float> take() { return std::move(shares_); }
+  std::vector<float> take() { return std::move(masses_); }
 
  private:
   int64_t length_;
   int64_t rows_;
   std::vector<int32_t> starts_;
-  std::vector<float> shares_;  // [rows, layers, spans]
+  std::vector<float> masses_;  // [rows, layers, spans]
 };
 
 // Starts with `prompt` of the tokens, which outlive it, and "generates" the others.

@@ -89,7 +89,7 @@ ModelSlice of_rank(ModelSlice model_slice, const Sharding& share) {
 // One page manager serves all the ranks, so their caches and steps must be of one size.
 Resources agreed(ProcessGroup& process_group, Resources resources) {
   for (const auto part : {&Resources::spare_memory, &Resources::step_scratch, &Resources::gpu_slots})
-    resources.*part = process_group.least(resources.*part);
+    resources.*part = process_group.min(resources.*part);
   return resources;
 }
 
@@ -127,7 +127,7 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
                const ModelSlice& model_slice, ProcessGroup& process_group,
                const std::filesystem::path& system_root)
     : process_group_(process_group),
-      model_slice_(of_rank(model_slice, process_group.rank_info().share)),
+      model_slice_(of_rank(model_slice, process_group.rank_info().world)),
       overrun_tokens_(options.overrun_tokens),
       speculates_(options.speculative.has_value()),
       config_(supported_config(folder, options, process_group)),
@@ -137,9 +137,9 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
       resources_(divide_resources(
           options,
           {usable_threads(),
-           process_group.least(available_memory(system_root) / process_group.rank_info().on_host.ranks)},
+           process_group.min(available_memory(system_root) / process_group.rank_info().local.ranks)},
           described_.weights, stored_bits(options, described_))),
-      backend_(make_backend(options, resources_, process_group.rank_info().on_host.rank)),
+      backend_(make_backend(options, resources_, process_group.rank_info().local.rank)),
       empty_device_(info_of(backend_->device())),
       model_(load(options)),
       kernels_(backend_->kernels()),
@@ -151,7 +151,7 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
   check_alike(process_group, processor_of(empty_device_));
   if (device() != nullptr)
     resources_ = share_gpu(options, resources_, empty_device_, info_of(device()), spec, layout_,
-                           process_group.rank_info().on_host.ranks);
+                           process_group.rank_info().local.ranks);
   resources_ = agreed(process_group, resources_);
   const CacheSize size = size_cache(options, resources_, spec, layout_).checked();
   checkpoint_.read_unchanged([&] { disk_ = open_disk(options); });
@@ -162,7 +162,7 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
                          {device(), resources_.gpu_slots, disk_.get(), growth_ ? &*growth_ : nullptr});
   scheduler_options_ = size_scheduler(size, resources_, spec, disk_.get());
   scheduler_options_.flops_per_second *= static_cast<double>(process_group.size());
-  scheduler_options_.cache.pages = process_group.least(scheduler_options_.cache.pages);
+  scheduler_options_.cache.pages = process_group.min(scheduler_options_.cache.pages);
   scheduler_options_.cache.tiers = store_->residency();
   if (growth_ && !disk_)
     scheduler_options_.cache.may_grow = [this] { return growth_->allows(layout_.page_bytes); };
@@ -178,7 +178,7 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
            .heads = spec.heads,
            .max_model_len = context_length(options, spec),
            .eos_tokens = read_eos_tokens(folder, config_),
-           .weight_bytes = process_group.most(spec.weights.held_bytes),
+           .weight_bytes = process_group.max(spec.weights.held_bytes),
            .kv_cache_dtype = std::string(name_of(cache_format(options, spec))),
            .kv_bytes_per_token = ceil_div(layout_.page_bytes, cache.page_tokens),
            .kv_capacity_tokens = cache.pages * cache.page_tokens,
@@ -229,9 +229,9 @@ RefreshState Runner::advance_refresh() {
 // Rank 0's entries say what is left to do, so they go last.
 RefreshState Runner::retire_outdated(const std::vector<int32_t>& tokens) {
   const bool stored = process_group_.all(tokens.empty() || outdated_->secure(tokens));
-  if (stored && !process_group_.leads()) outdated_->retire(tokens);
-  process_group_.meet();
-  if (stored && process_group_.leads()) outdated_->retire(tokens);
+  if (stored && !process_group_.is_leader()) outdated_->retire(tokens);
+  process_group_.barrier();
+  if (stored && process_group_.is_leader()) outdated_->retire(tokens);
 
   const RefreshState& own = outdated_->state();
   RefreshState state{.stored = stored,
@@ -266,8 +266,8 @@ bool Runner::run(const StepPlan& plan, const Reader& read, const std::function<v
     if (!watch.hooks.empty()) step.watcher = std::bind_front(&StepTaps::show_layer, &taps);
     read_logits(plan, step, forward(step), read, may_stop, watch);
     for (size_t i = 0; i < probes.size(); ++i)
-      average_over_ranks(process_group_, probes[i].shares(),
-                         process_group_.leads() ? watch.shares[i] : std::span<float>());
+      average_over_ranks(process_group_, probes[i].masses(),
+                         process_group_.is_leader() ? watch.masses[i] : std::span<float>());
   });
   return taps.patched_a_layer();
 }
@@ -280,7 +280,7 @@ void Runner::replay(const StepPlan& plan, const Reader& read, const std::functio
     pass(padded, [&](Pass& step) {
       may_stop();
       const Tensor state = graphs_->run(
-          padded.batch, [&] { return forward(step); }, [&] { process_group_.meet(); });
+          padded.batch, [&] { return forward(step); }, [&] { process_group_.barrier(); });
       read_logits(plan, step, state, read, may_stop, watch);
     });
   } catch (...) {
@@ -305,7 +305,7 @@ void Runner::pass(const StepPlan& plan, const AttentionObserver& observer, Funct
       for (TrackHandle& track : tracks) track.report_to(observer);
     }
     checkpoint_.read_unchanged([&] { body(step); });
-    process_group_.meet();  // so that all the stores keep the step, or none
+    process_group_.barrier();  // so that all the stores keep the step, or none
   };
   on_device(device(), kStepAdvice, [&] {
     store_->copy(plan.copies);
@@ -369,7 +369,7 @@ void Runner::read_logits(const StepPlan& plan, const Pass& pass, const Tensor& s
     const HostCopy own(device(), model_->logits(ops_, ops_.rows_of(state, ops_.integers(slice))));
     std::vector<float> joined;
     if (process_group_.size() > 1) joined = whole_logits(process_group_, *own, info_.vocab_size);
-    if (!process_group_.leads()) continue;
+    if (!process_group_.is_leader()) continue;
     const Tensor logits =
         joined.empty() ? *own
                        : Tensor::dense(joined.data(), DType::f32, {std::ssize(slice), info_.vocab_size});

@@ -14,9 +14,9 @@ namespace farspan {
 
 // Where a rank sits.
 struct RankInfo {
-  Sharding share{};
-  Sharding on_host{};  // among the ranks that share its memory
-  int64_t host = 0;    // the first of those
+  Sharding world{};
+  Sharding local{};  // among the ranks that share its memory
+  int64_t host = 0;  // the first of those
 };
 
 // What MPI does for us, so that only farspan-worker links it. Every rank makes the same calls, from one

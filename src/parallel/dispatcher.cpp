@@ -100,7 +100,7 @@ RanksGone Dispatcher::give_up(const char* what) {
     if (lifeline_) lifeline_->hang_up();
     lifeline_.reset();
     launcher_.stop(kLongestDeath);
-    const std::string words = launcher_.last_words();
+    const std::string words = launcher_.last_output();
     why_gone_ = text("{}{}{}", what, words.empty() ? "" : ". The launcher said:", words);
   }
   return RanksGone{why_gone_};

@@ -185,8 +185,8 @@ bool Launcher::is_running() {
   return process_ != 0;
 }
 
-bool Launcher::ends_within(std::chrono::milliseconds patience) {
-  const auto deadline = std::chrono::steady_clock::now() + patience;
+bool Launcher::ends_within(std::chrono::milliseconds timeout) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
   while (is_running() && std::chrono::steady_clock::now() < deadline) std::this_thread::sleep_for(2ms);
   return !is_running();
 }
@@ -196,17 +196,17 @@ void Launcher::remove_folder() {
   if (!folder_.empty() && getpid() == owner_) fs::remove_all(std::exchange(folder_, {}), ignored);
 }
 
-void Launcher::stop(std::chrono::milliseconds patience) {
+void Launcher::stop(std::chrono::milliseconds timeout) {
   const Finally clean_up([&] { remove_folder(); });
   for (const int signal : {SIGTERM, SIGKILL}) {
-    if (ends_within(patience)) return;
+    if (ends_within(timeout)) return;
     kill(-process_, signal);
-    patience = 3s;
+    timeout = 3s;
   }
-  ends_within(patience);
+  ends_within(timeout);
 }
 
-std::string Launcher::last_words() const {
+std::string Launcher::last_output() const {
   struct stat file {};
   fstat(fileno(output_.get()), &file);
   std::string tail(std::min<int64_t>(file.st_size, kLastWords), '\0');

@@ -22,13 +22,13 @@ class Launcher {
   Launcher& operator=(const Launcher&) = delete;
 
   bool is_running();
-  // Returns when it has ended, by itself within `patience`, or else by a signal.
-  void stop(std::chrono::milliseconds patience);
+  // Returns when it has ended, by itself within `timeout`, or else by a signal.
+  void stop(std::chrono::milliseconds timeout);
   // The end of what it and the ranks have printed.
-  std::string last_words() const;
+  std::string last_output() const;
 
  private:
-  bool ends_within(std::chrono::milliseconds patience);
+  bool ends_within(std::chrono::milliseconds timeout);
   void remove_folder();
 
   std::unique_ptr<std::FILE, int (*)(std::FILE*)> output_;

@@ -18,11 +18,11 @@ class MeetingExchange final : public Exchange {
 
   Sharding share() const override { return inner_->share(); }
   void all_gather(const float* own, float* all, int64_t count) override {
-    process_group_.meet();
+    process_group_.barrier();
     inner_->all_gather(own, all, count);
   }
   void all_to_all(const float* from, float* to, int64_t count) override {
-    process_group_.meet();
+    process_group_.barrier();
     inner_->all_to_all(from, to, count);
   }
 
@@ -55,7 +55,7 @@ void ProcessGroup::together(FunctionRef<void()> body) {
   std::exception_ptr own;
   try {
     body();
-    return meet();
+    return barrier();
   } catch (const AnotherFailed&) {  // NOLINT(bugprone-empty-catch): that rank says why
   } catch (...) {
     own = std::current_exception();
@@ -64,7 +64,7 @@ void ProcessGroup::together(FunctionRef<void()> body) {
   fail_together(own);
 }
 
-void ProcessGroup::meet() {
+void ProcessGroup::barrier() {
   if (!collectives_.all(true)) throw AnotherFailed();
 }
 
@@ -78,7 +78,7 @@ void ProcessGroup::fail_together(const std::exception_ptr& own) {
       first->pages.insert(first->pages.end(), failure->pages.begin(), failure->pages.end());
       continue;
     }
-    if (rank == 0 && leads() && failure->kind != Failure::Kind::pages_lost) std::rethrow_exception(own);
+    if (rank == 0 && is_leader() && failure->kind != Failure::Kind::pages_lost) std::rethrow_exception(own);
     first = failure;
     first->message = text("rank {}: {}", rank, failure->message);
   }
@@ -87,7 +87,7 @@ void ProcessGroup::fail_together(const std::exception_ptr& own) {
 }
 
 std::unique_ptr<Exchange> ProcessGroup::open_exchange(Backend& backend) {
-  meet();
+  barrier();
   std::unique_ptr<Exchange> inner = collectives_.open_exchange(backend);
   return inner ? std::make_unique<MeetingExchange>(*this, std::move(inner)) : nullptr;
 }

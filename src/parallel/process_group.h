@@ -18,19 +18,19 @@ class ProcessGroup {
   static ProcessGroup& alone();
 
   const RankInfo& rank_info() const { return collectives_.rank_info(); }
-  int64_t size() const { return rank_info().share.ranks; }
-  bool leads() const { return rank_info().share.rank == 0; }
+  int64_t size() const { return rank_info().world.ranks; }
+  bool is_leader() const { return rank_info().world.rank == 0; }
 
   // Runs `body` on every rank. If it throws on any, all throw what the first of those threw. Does not nest.
   void together(FunctionRef<void()> body);
   // Returns when all have come as far. Unwinds to `together` if one never will.
-  void meet();
+  void barrier();
 
   // Rank 0's value.
   template <class T>
   T broadcast(const T& value) {
-    Message message = leads() ? encode(value) : Message();
-    meet();
+    Message message = is_leader() ? encode(value) : Message();
+    barrier();
     collectives_.broadcast(message);
     return decode<T>(message);
   }
@@ -38,7 +38,7 @@ class ProcessGroup {
   template <class T, class Own>
   std::vector<T> gather(const Own& own) {
     Message message = encode(own);
-    meet();
+    barrier();
     std::vector<T> values;
     for (const Message& sent : collectives_.gather(std::move(message))) values.push_back(decode<T>(sent));
     return values;
@@ -47,10 +47,10 @@ class ProcessGroup {
   std::vector<T> all_gather(const T& own) {
     return broadcast(gather<T>(own));
   }
-  int64_t least(int64_t own) { return std::ranges::min(all_gather(own)); }
-  int64_t most(int64_t own) { return std::ranges::max(all_gather(own)); }
+  int64_t min(int64_t own) { return std::ranges::min(all_gather(own)); }
+  int64_t max(int64_t own) { return std::ranges::max(all_gather(own)); }
   bool all(bool holds) {
-    meet();
+    barrier();
     return collectives_.all(holds);
   }
 

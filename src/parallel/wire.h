@@ -42,7 +42,7 @@ template <class T>
 concept Plain =
     std::is_trivially_copyable_v<T> && !std::is_pointer_v<T> && !std::ranges::range<T> && !Optional<T>;
 template <class T>
-concept PlainRun = std::ranges::contiguous_range<T> && Plain<std::ranges::range_value_t<T>>;
+concept PlainRange = std::ranges::contiguous_range<T> && Plain<std::ranges::range_value_t<T>>;
 
 void put_bytes(Message& message, const void* data, size_t bytes);
 
@@ -55,7 +55,7 @@ void put(Message& message, const T& value) {
   } else if constexpr (Optional<T>) {
     put(message, value.has_value());
     if (value) put(message, *value);
-  } else if constexpr (PlainRun<T>) {
+  } else if constexpr (PlainRange<T>) {
     put(message, value.size());
     put_bytes(message, value.data(), std::span(value).size_bytes());
   } else if constexpr (std::ranges::range<T>) {
@@ -110,7 +110,7 @@ class MessageReader {
       value = next<std::filesystem::path::string_type>();
     } else if constexpr (wire::Optional<T>) {
       value = next<bool>() ? T(next<typename T::value_type>()) : std::nullopt;
-    } else if constexpr (wire::PlainRun<T>) {
+    } else if constexpr (wire::PlainRange<T>) {
       const auto count = next<size_t>();
       require_left(count, sizeof(typename T::value_type));
       value.resize(count);

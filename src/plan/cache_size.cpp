@@ -12,10 +12,10 @@ namespace farspan {
 namespace {
 
 constexpr int64_t kMaxPages = std::numeric_limits<PageId>::max();
-constexpr int64_t kMaxTails = 64;
+constexpr int64_t kMaxSnapshots = 64;
 constexpr int64_t kMaxSequences = 65536;  // that run at once
-constexpr WindowLoad kModestLoad{.sequences = 4, .step_tokens = 128, .tails = 4};
-constexpr WindowLoad kMinLoad{.sequences = 1, .step_tokens = 16, .tails = 1};
+constexpr WindowLoad kModestLoad{.sequences = 4, .step_tokens = 128, .snapshots = 4};
+constexpr WindowLoad kMinLoad{.sequences = 1, .step_tokens = 16, .snapshots = 1};
 // On the low side, so that a first long prompt holds up no other request. A few steps correct it.
 constexpr double kFlopsPerThread = 5e10;
 constexpr double kFlopsOfGpu = 2e13;
@@ -26,7 +26,7 @@ void shed_load(PageManagerOptions& size, FunctionRef<int64_t(const PageManagerOp
                const WindowLoad& least, int64_t bytes) {
   while (cost(size) > bytes) {
     PageManagerOptions best = size;
-    for (const auto part : {&WindowLoad::sequences, &WindowLoad::step_tokens, &WindowLoad::tails}) {
+    for (const auto part : {&WindowLoad::sequences, &WindowLoad::step_tokens, &WindowLoad::snapshots}) {
       PageManagerOptions less = size;
       less.window_load.*part =
           std::min(size.window_load.*part, std::max(least.*part, size.window_load.*part / 2));
@@ -77,7 +77,7 @@ void fit_over_disk(CacheSize& size, const EngineOptions& options, const ModelSpe
   const int64_t generous = min_tiers(kMinLoad).hot_pages > 0 ? size.budget / 3 : most;
   shed_load(page_manager, beside_tiers, kModestLoad, size.budget / 4);
   shed_load(page_manager, min_cost,
-            {.sequences = kModestLoad.sequences, .step_tokens = 1024, .tails = kMaxTails}, generous);
+            {.sequences = kModestLoad.sequences, .step_tokens = 1024, .snapshots = kMaxSnapshots}, generous);
   shed_load(page_manager, min_cost, kModestLoad, generous);
   shed_load(page_manager, min_cost, kMinLoad, most);
   if (!options.kv_memory) size.budget = std::max(size.budget, min_cost(page_manager));
@@ -104,14 +104,15 @@ CacheSize size_cache(const EngineOptions& options, const Resources& resources, c
                      const CacheLayout& layout) {
   const int64_t tokens_in_scratch =
       resources.step_scratch / std::max<int64_t>(spec.scratch_bytes_per_token, 1);
-  CacheSize size{.budget = options.kv_memory.value_or(resources.spare_memory),
-                 .page_manager = {.page_tokens = layout.page_tokens,
-                                  .reuse_prefixes = options.enable_prefix_caching,
-                                  .windows = layout.windows,
-                                  .window_load = {.sequences = std::min(options.max_num_seqs, kMaxSequences),
-                                                  .step_tokens = std::clamp<int64_t>(
-                                                      tokens_in_scratch, 1, options.max_num_batched_tokens),
-                                                  .tails = options.enable_prefix_caching ? kMaxTails : 0}}};
+  CacheSize size{
+      .budget = options.kv_memory.value_or(resources.spare_memory),
+      .page_manager = {.page_tokens = layout.page_tokens,
+                       .reuse_prefixes = options.enable_prefix_caching,
+                       .windows = layout.windows,
+                       .window_load = {.sequences = std::min(options.max_num_seqs, kMaxSequences),
+                                       .step_tokens = std::clamp<int64_t>(tokens_in_scratch, 1,
+                                                                          options.max_num_batched_tokens),
+                                       .snapshots = options.enable_prefix_caching ? kMaxSnapshots : 0}}};
   const int64_t context_pages =
       ceil_div(context_length(options, spec) + options.overrun_tokens, layout.page_tokens);
   options.kv_dir ? fit_over_disk(size, options, spec, layout, context_pages)

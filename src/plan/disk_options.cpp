@@ -42,7 +42,7 @@ std::string of_all_ranks(ProcessGroup& process_group, const std::string& own) {
 DiskOptions disk_options(const EngineOptions& options, const CacheOrigin& origin, Folder::Mode mode,
                          ProcessGroup& process_group) {
   const std::filesystem::path& folder = origin.checkpoint.folder();
-  const Sharding& share = process_group.rank_info().share;
+  const Sharding& share = process_group.rank_info().world;
   const std::string rank = process_group.size() > 1 ? text(", rank {} of {}", share.rank, share.ranks) : "";
   const std::string shards = of_all_ranks(process_group, origin.checkpoint.identity());
   const std::string released_shards =
@@ -54,11 +54,11 @@ DiskOptions disk_options(const EngineOptions& options, const CacheOrigin& origin
                    .label = text("{} ({}, {} cache, {}{}{}{})", model_name(folder),
                                  options.quantization.value_or(options.dtype), name_of(origin.format),
                                  origin.processor, rank, kVersionInLabel, kArithmeticVersion),
-                   .sharers = process_group.rank_info().on_host.ranks,
+                   .ranks_per_folder = process_group.rank_info().local.ranks,
                    .outdated_key = release_0_1::cache_key(folder, options, origin.spec, origin.processor,
                                                           share, released_shards),
                    .mode = mode};
-  if (process_group.leads() && mode == Folder::Mode::cache) {
+  if (process_group.is_leader() && mode == Folder::Mode::cache) {
     disk.outdated_notice = text(
         "an earlier release stored prefixes of this model, which this one cannot use. To compute them again, "
         "run "

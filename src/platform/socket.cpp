@@ -58,8 +58,8 @@ std::string Socket::name() const {
   return {address.sun_path + 1, length - kBeforeName};
 }
 
-std::optional<Socket> Socket::accept(std::chrono::milliseconds patience) const {
-  if (!wait(patience)) return std::nullopt;
+std::optional<Socket> Socket::accept(std::chrono::milliseconds timeout) const {
+  if (!wait(timeout)) return std::nullopt;
   Socket peer(accept4(descriptor_, nullptr, nullptr, SOCK_CLOEXEC));
   if (!peer.has_own_user()) return std::nullopt;
   return peer;
@@ -75,9 +75,9 @@ ucred Socket::peer() const {
 
 bool Socket::has_own_user() const { return peer().uid == geteuid(); }
 
-bool Socket::wait(std::chrono::milliseconds patience) const {
+bool Socket::wait(std::chrono::milliseconds timeout) const {
   pollfd waiting{descriptor_, POLLIN, 0};
-  return poll(&waiting, 1, static_cast<int>(patience.count())) > 0;
+  return poll(&waiting, 1, static_cast<int>(timeout.count())) > 0;
 }
 
 bool Socket::wait_while_peer_lives() const {

@@ -27,13 +27,13 @@ class Socket {
 
   // Of a listener.
   std::string name() const;
-  std::optional<Socket> accept(std::chrono::milliseconds patience) const;
+  std::optional<Socket> accept(std::chrono::milliseconds timeout) const;
 
   // These two throw HungUp.
   void send(const void* data, size_t bytes) const;
   void receive(void* data, size_t bytes) const;
   // Whether `receive` would return, or throw, at once by then.
-  bool wait(std::chrono::milliseconds patience) const;
+  bool wait(std::chrono::milliseconds timeout) const;
   // The same without a limit, but false if the other process ends while its forks keep the socket open.
   bool wait_while_peer_lives() const;
   // Also for a forked copy, and for a thread that waits on it.

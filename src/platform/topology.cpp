@@ -47,14 +47,14 @@ int take_processors(ProcessGroup& process_group) {
   const std::pair own(process_group.rank_info().host, allowed_processors());
   const auto all = process_group.all_gather(own);
   const Sharding among_equals{
-      std::count(all.begin(), all.begin() + process_group.rank_info().share.rank, own),
+      std::count(all.begin(), all.begin() + process_group.rank_info().world.rank, own),
       std::ranges::count(all, own)};
   const Binding binding = binding_of(among_equals, own.second);
   std::vector<cpu_set_t> mask(binding.processors.back() / CPU_SETSIZE + 1);
   const size_t bytes = mask.size() * sizeof(cpu_set_t);
   for (const int processor : binding.processors) CPU_SET_S(processor, bytes, mask.data());
   sched_setaffinity(0, bytes, mask.data());  // if refused, the rank is only slower
-  const int64_t ranks = process_group.rank_info().on_host.ranks;
+  const int64_t ranks = process_group.rank_info().local.ranks;
   return std::max(1, static_cast<int>(usable_threads("/", binding.threads * ranks) / ranks));
 }
 

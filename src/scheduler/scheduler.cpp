@@ -57,7 +57,7 @@ void Scheduler::keep_drafts(SequenceId id, int64_t count) {
 
 void Scheduler::remove(SequenceId id) {
   if (auto node = running_.extract(id)) {
-    page_manager_.release(node.mapped().holding);
+    page_manager_.release(node.mapped().cache);
     max_running_ = options_.max_sequences;
   }
   waiting_.erase(id);
@@ -67,7 +67,7 @@ StepPlan Scheduler::plan() {
   skip_stored_tokens();
   for (auto& [id, sequence] : running_) {
     sequence.planned = sequence.computed;
-    page_manager_.windows().slide(sequence.holding.windows, sequence.computed);
+    page_manager_.windows().slide(sequence.cache.windows, sequence.computed);
   }
   blocked_ = nullptr;
   Budget budget(step_cost(), options_.max_step_tokens, step_flops());
@@ -78,7 +78,7 @@ StepPlan Scheduler::plan() {
 }
 
 void Scheduler::keep_private(const Chunk& chunk) {
-  int64_t& first = running_.at(chunk.sequence).holding.private_from;
+  int64_t& first = running_.at(chunk.sequence).cache.private_from;
   first = std::min(first, chunk.begin);
 }
 
@@ -105,7 +105,7 @@ std::vector<SequenceId> Scheduler::recover(const PagesLost& loss) {
   std::vector<SequenceId> hopeless;
   for (auto next = running_.begin(); next != running_.end();) {
     Sequence& sequence = next++->second;
-    const std::vector<PageId>& pages = sequence.holding.pages;
+    const std::vector<PageId>& pages = sequence.cache.pages;
     const auto first = std::ranges::find_if(pages, [&](PageId page) { return lost.contains(page); });
     if (first == pages.end()) continue;
     if (++sequence.losses[first - pages.begin()] > kMaxLosses) hopeless.push_back(sequence.id);
@@ -118,7 +118,7 @@ std::vector<SequenceId> Scheduler::recover(const PagesLost& loss) {
 // Only a sequence that fails with the cache to itself has really failed.
 std::vector<SequenceId> Scheduler::recover(const NoRoom& /*shortage*/) {
   bool reused = false;
-  for (auto& [id, sequence] : running_) reused |= page_manager_.reuse_written_pages(sequence.holding);
+  for (auto& [id, sequence] : running_) reused |= page_manager_.reuse_written_pages(sequence.cache);
   if (reused) return {};
   if (running() == 1) return {running_.begin()->first};
   preempt_youngest();
@@ -132,7 +132,7 @@ void Scheduler::skip_stored_tokens() {
     Sequence& sequence = next++->second;
     if (!std::exchange(sequence.may_skip, false) || !sequence.is_prefilling()) continue;
     page_manager_.recall(reusable(sequence));
-    if (page_manager_.match(reusable(sequence)) > sequence.computed + page_manager_.step_tokens())
+    if (page_manager_.match(reusable(sequence)) > sequence.computed + page_manager_.reuse_tokens())
       requeue(sequence.id);
   }
 }
@@ -152,8 +152,8 @@ void Scheduler::record(Sequence& sequence, int64_t computed) {
       options_.cache.tiers != nullptr && computed / kSkipCheckTokens > sequence.computed / kSkipCheckTokens;
   sequence.computed = computed;
   sequence.first_output = std::max(sequence.first_output, computed);
-  page_manager_.commit(sequence.holding, std::span(sequence.tokens).first(computed));
-  if (sequence.drafts.empty()) page_manager_.windows().slide(sequence.holding.windows, computed);
+  page_manager_.commit(sequence.cache, std::span(sequence.tokens).first(computed));
+  if (sequence.drafts.empty()) page_manager_.windows().slide(sequence.cache.windows, computed);
 }
 
 // A decode gains one token a step, so beside a long prompt it would crawl unless the steps were short.
@@ -172,7 +172,7 @@ void Scheduler::plan_decodes(Budget& budget) {
   for (auto next = running_.begin(); next != running_.end() && budget.tokens() > 0; ++next) {
     Sequence& sequence = next->second;
     if (!sequence.is_decoding()) continue;
-    while (!page_manager_.reserve(sequence.holding, sequence.length())) {
+    while (!page_manager_.reserve(sequence.cache, sequence.length())) {
       preempt_youngest();
       if (!sequence.is_running()) return;  // it was the youngest itself
     }
@@ -186,16 +186,16 @@ void Scheduler::plan_drafts(Budget& budget) {
   for (auto& [id, sequence] : running_) {
     if (!sequence.is_decoding() || sequence.planned < sequence.length()) continue;
     const int64_t end = sequence.length() + std::min(std::ssize(sequence.drafts), budget.tokens());
-    while (sequence.planned < end && page_manager_.reserve(sequence.holding, sequence.planned + 1))
+    while (sequence.planned < end && page_manager_.reserve(sequence.cache, sequence.planned + 1))
       budget.spend_on_decode(sequence.planned++);
   }
 }
 
 void Scheduler::plan_prefills(Budget& budget) {
   const std::vector<Sequence*> by_age = prefills_by_age();
-  const Budget share = budget.quarter();
+  const Budget reserved = budget.quarter();
   for (Sequence* sequence : by_age) {
-    if (share.is_spent() || take_turn(*sequence, share, budget) != Outcome::kept_out) break;
+    if (reserved.is_spent() || take_turn(*sequence, reserved, budget) != Outcome::kept_out) break;
   }
 
   std::multimap<int64_t, Sequence*> by_tokens_left;
@@ -248,9 +248,9 @@ std::optional<Scheduler::Turn> Scheduler::find_leader(const Sequence& follower) 
   for (auto& [id, leader] : running_) {
     if (!leader.is_prefilling()) continue;
     int64_t shared = std::ranges::mismatch(wanted, leader.tokens).in1 - wanted.begin();
-    shared -= shared % page_manager_.step_tokens();
+    shared -= shared % page_manager_.reuse_tokens();
     if (shared > leader.computed && shared >= page_manager_.match(wanted) + kWorthWaitingFor) {
-      std::vector<int64_t>& landmarks = leader.holding.windows.landmarks;
+      std::vector<int64_t>& landmarks = leader.cache.windows.landmarks;
       if (std::ranges::count(landmarks, shared) == 0) landmarks.push_back(shared);
       return Turn{&leader, shared};
     }
@@ -261,14 +261,14 @@ std::optional<Scheduler::Turn> Scheduler::find_leader(const Sequence& follower) 
 bool Scheduler::admit(Sequence& sequence) {
   if (running() >= max_running_) return false;
   if (blocked_ != nullptr && (blocked_ == &sequence || blocked_->overtaken >= kMaxOvertakes)) return false;
-  std::optional<SequencePages> holding = page_manager_.acquire(reusable(sequence), sequence.length());
-  if (!holding) {
-    if (sequence.id == waiting_.begin()->first && fits_beside_its_elders(sequence)) blocked_ = &sequence;
+  std::optional<SequencePages> cache = page_manager_.acquire(reusable(sequence), sequence.length());
+  if (!cache) {
+    if (sequence.id == waiting_.begin()->first && fits_beside_older_ones(sequence)) blocked_ = &sequence;
     return false;
   }
   if (blocked_ != nullptr) ++blocked_->overtaken;
-  sequence.holding = std::move(*holding);
-  sequence.computed = sequence.planned = sequence.holding.committed;
+  sequence.cache = std::move(*cache);
+  sequence.computed = sequence.planned = sequence.cache.committed;
   sequence.overtaken = 0;
   if (!sequence.has_run) sequence.reused = sequence.computed;
   running_.insert(waiting_.extract(sequence.id));
@@ -276,10 +276,10 @@ bool Scheduler::admit(Sequence& sequence) {
 }
 
 // Until it does, the sequence would be waiting anyway, and loses nothing by being overtaken.
-bool Scheduler::fits_beside_its_elders(const Sequence& sequence) const {
+bool Scheduler::fits_beside_older_ones(const Sequence& sequence) const {
   int64_t pages = page_manager_.pages_for(sequence.length());
   for (const auto& [id, other] : running_) {
-    if (id < sequence.id) pages += std::ssize(other.holding.pages);
+    if (id < sequence.id) pages += std::ssize(other.cache.pages);
   }
   return pages <= options_.cache.pages;
 }
@@ -292,7 +292,7 @@ void Scheduler::preempt_youngest() {
 
 void Scheduler::requeue(SequenceId id) {
   auto node = running_.extract(id);
-  page_manager_.release(node.mapped().holding);
+  page_manager_.release(node.mapped().cache);
   node.mapped().drafts.clear();
   waiting_.insert(std::move(node));
 }
@@ -304,8 +304,8 @@ StepPlan Scheduler::write_plan() {
   for (auto& [id, sequence] : running_) {
     if (sequence.planned == sequence.computed) continue;
     const int64_t certain = std::min(sequence.planned, sequence.length());
-    page_manager_.windows().extend(sequence.holding.windows, sequence.computed, certain, sequence.planned);
-    spans.push_back({&sequence.holding.windows, sequence.computed, sequence.planned});
+    page_manager_.windows().extend(sequence.cache.windows, sequence.computed, certain, sequence.planned);
+    spans.push_back({&sequence.cache.windows, sequence.computed, sequence.planned});
     plan.chunks.push_back({.sequence = id,
                            .begin = sequence.computed,
                            .end = sequence.planned,
@@ -324,7 +324,7 @@ StepPlan Scheduler::write_plan() {
       batch.positions.push_back(static_cast<int32_t>(position));
     }
     batch.query_starts.push_back(static_cast<int32_t>(batch.tokens.size()));
-    const auto pages = std::span(sequence.holding.pages).first(page_manager_.pages_for(chunk.end));
+    const auto pages = std::span(sequence.cache.pages).first(page_manager_.pages_for(chunk.end));
     batch.block_table.insert(batch.block_table.end(), pages.begin(), pages.end());
     batch.block_table.insert(batch.block_table.end(), batch.table_width - std::ssize(pages), -1);
   }

@@ -88,7 +88,7 @@ class Scheduler {
     std::vector<int32_t> drafts{};
     int64_t computed = 0;
     int64_t planned = 0;  // where its chunk ends in the plan being made
-    SequencePages holding{};
+    SequencePages cache{};
     int64_t reused = 0;
     bool has_run = false;
     int64_t overtaken = 0;            // by younger sequences, while only such stood in its way
@@ -96,7 +96,7 @@ class Scheduler {
     std::map<int64_t, int> losses{};  // by the page's place in the sequence
 
     int64_t length() const { return std::ssize(tokens); }
-    bool is_running() const { return !holding.pages.empty(); }
+    bool is_running() const { return !cache.pages.empty(); }
     bool is_decoding() const { return length() - computed == 1; }
     bool is_prefilling() const { return length() - computed > 1; }
   };
@@ -120,7 +120,7 @@ class Scheduler {
   Outcome take_turn(Sequence& sequence, const Budget& allowance, Budget& budget);
   std::optional<Turn> find_leader(const Sequence& follower);
   bool admit(Sequence& sequence);
-  bool fits_beside_its_elders(const Sequence& sequence) const;
+  bool fits_beside_older_ones(const Sequence& sequence) const;
   void preempt_youngest();
   void requeue(SequenceId id);
   void record(Sequence& sequence, int64_t computed);

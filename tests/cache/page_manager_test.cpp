@@ -11,14 +11,14 @@ namespace farspan {
 namespace {
 
 SequencePages compute(PageManager& page_manager, std::span<const int32_t> tokens) {
-  SequencePages holding = page_manager.acquire(tokens, std::ssize(tokens)).value();
-  page_manager.commit(holding, tokens);
-  return holding;
+  SequencePages cache = page_manager.acquire(tokens, std::ssize(tokens)).value();
+  page_manager.commit(cache, tokens);
+  return cache;
 }
 
 void compute_and_release(PageManager& page_manager, std::span<const int32_t> tokens) {
-  SequencePages holding = compute(page_manager, tokens);
-  page_manager.release(holding);
+  SequencePages cache = compute(page_manager, tokens);
+  page_manager.release(cache);
 }
 
 TEST(PageManager, KnowsAPageByAllThatCameBeforeIt) {
@@ -30,7 +30,7 @@ TEST(PageManager, KnowsAPageByAllThatCameBeforeIt) {
   EXPECT_EQ(page_manager.match(runs({3}, 16)), 0);
 }
 
-TEST(PageManager, EvictsTheLeastRecentlyUsedPrefixFromItsTail) {
+TEST(PageManager, EvictsTheLeastRecentlyUsedPrefixFromItsEnd) {
   PageManager page_manager({.pages = 4, .page_tokens = 16});
   compute_and_release(page_manager, runs({1, 1}, 16));
   compute_and_release(page_manager, runs({2, 2}, 16));
@@ -53,9 +53,9 @@ TEST(PageManager, SharesFullPagesAndReportsAFullCache) {
 TEST(PageManager, KeepsOneCopyOfWhatTwoSequencesComputedSideBySide) {
   PageManager page_manager({.pages = 4, .page_tokens = 16});
   const std::vector<int32_t> tokens = runs({1, 2}, 16);
-  std::vector holdings{page_manager.acquire(tokens, 32).value(), page_manager.acquire(tokens, 32).value()};
-  for (SequencePages& holding : holdings) page_manager.commit(holding, tokens);
-  for (SequencePages& holding : holdings) page_manager.release(holding);
+  std::vector twins{page_manager.acquire(tokens, 32).value(), page_manager.acquire(tokens, 32).value()};
+  for (SequencePages& cache : twins) page_manager.commit(cache, tokens);
+  for (SequencePages& cache : twins) page_manager.release(cache);
   EXPECT_EQ(page_manager.pages_in_use(), 2);
   EXPECT_EQ(page_manager.match(tokens), 32);
 }
@@ -89,7 +89,7 @@ TEST(PageManager, KeepsNothingWithReuseOff) {
 RC_GTEST_PROP(PageManager, RandomOperationsLeakNoPageAndSpoilNoRow, ()) {
   struct Sequence {
     std::vector<int32_t> tokens;
-    SequencePages holding;
+    SequencePages cache;
     int64_t written;
   };
   const PageManagerOptions options{.pages = pick(1, 12), .page_tokens = int64_t{16} << pick(0, 5)};
@@ -106,36 +106,36 @@ RC_GTEST_PROP(PageManager, RandomOperationsLeakNoPageAndSpoilNoRow, ()) {
       const auto prefix = std::span(tokens).first(length - 1);
       const int64_t matched = page_manager.match(prefix);
       const bool has_room = page_manager.pages_held() + page_manager.pages_for(length) <= options.pages;
-      const std::optional<SequencePages> holding = page_manager.acquire(prefix, length);
-      RC_ASSERT(holding || !has_room);
-      if (holding) live.push_back({tokens, *holding, matched});
-      if (holding) RC_ASSERT(holding->committed == matched);
+      const std::optional<SequencePages> cache = page_manager.acquire(prefix, length);
+      RC_ASSERT(cache || !has_room);
+      if (cache) live.push_back({tokens, *cache, matched});
+      if (cache) RC_ASSERT(cache->committed == matched);
       if (kind == 0) continue;  // lets copies queue up
     }
     pages.copy(page_manager.take_copies());
     if (kind == 2) {
-      page_manager.release(chosen->holding);
+      page_manager.release(chosen->cache);
       live.erase(chosen);
     } else if (kind > 2) {
       const int64_t length = std::ssize(chosen->tokens);
       const auto tokens = std::span(chosen->tokens).first(kind == 3 ? length : pick(chosen->written, length));
-      if (page_manager.reserve(chosen->holding, std::ssize(tokens))) {
-        pages.write(chosen->holding.pages, tokens, chosen->written);
-        page_manager.commit(chosen->holding, tokens);
+      if (page_manager.reserve(chosen->cache, std::ssize(tokens))) {
+        pages.write(chosen->cache.pages, tokens, chosen->written);
+        page_manager.commit(chosen->cache, tokens);
         chosen->written = std::ssize(tokens);
-        RC_ASSERT(page_manager.match(tokens) > chosen->written - page_manager.step_tokens());
+        RC_ASSERT(page_manager.match(tokens) > chosen->written - page_manager.reuse_tokens());
       }
     }
 
     std::set<PageId> held;
     for (const Sequence& sequence : live) {
-      RC_ASSERT(pages.holds(sequence.holding.pages, std::span(sequence.tokens).first(sequence.written)));
-      held.insert(sequence.holding.pages.begin(), sequence.holding.pages.end());
+      RC_ASSERT(pages.holds(sequence.cache.pages, std::span(sequence.tokens).first(sequence.written)));
+      held.insert(sequence.cache.pages.begin(), sequence.cache.pages.end());
     }
     RC_ASSERT(page_manager.pages_held() == std::ssize(held));
   }
 
-  for (Sequence& sequence : live) page_manager.release(sequence.holding);
+  for (Sequence& sequence : live) page_manager.release(sequence.cache);
   RC_ASSERT(page_manager.pages_held() == 0);
   const SequencePages all = page_manager.acquire({}, options.pages * options.page_tokens).value();
   RC_ASSERT(std::ssize(std::set(all.pages.begin(), all.pages.end())) == options.pages);

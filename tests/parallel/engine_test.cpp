@@ -75,7 +75,7 @@ TEST_F(Ranks, AbandonAStepTogether) {
   EXPECT_EQ(engine.logits(tokens), expected);
 }
 
-// V4 has windows, whose tails go to the disk too.
+// V4 has windows, whose snapshots go to the disk too.
 TEST_F(Ranks, FindTheirCacheAfterARestart) {
   const TinyCheckpoint checkpoint(Family::deepseek_v4);
   const ScratchFolder kv_dir;

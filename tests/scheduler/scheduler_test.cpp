@@ -130,13 +130,13 @@ class Simulation {
     ensure(row == plan.batch.query_starts[index + 1], "the batch holds nothing else");
   }
 
-  // Between steps, only running sequences and tails hold pages, and no more than their next token reads.
+  // Between steps, only running sequences and snapshots hold pages, and no more than their next token reads.
   void check_windows_at_rest() const {
     for (size_t pool = 0; pool < options_.cache.windows.size(); ++pool) {
       const Window& window = options_.cache.windows[pool];
       const int64_t rows = window_page_rows(window);
       const int64_t most = scheduler.running() * (ceil_div(window.unit - 1 + window.back, rows) + 1) +
-                           options_.cache.window_load.tails * ceil_div(window.back, rows);
+                           options_.cache.window_load.snapshots * ceil_div(window.back, rows);
       ensure(scheduler.page_manager().windows().pages_in_use(pool) <= most,
              "windows stay bounded and leak no page");
     }
@@ -293,10 +293,10 @@ SchedulerOptions with_windows() {
   return {
       .cache = {.pages = 1024,
                 .windows = {Window::of_last(128), Window::of_groups(4, true), Window::of_groups(128, false)},
-                .window_load = {.sequences = 64, .step_tokens = 2048, .tails = 64}}};
+                .window_load = {.sequences = 64, .step_tokens = 2048, .snapshots = 64}}};
 }
 
-TEST(Scheduler, TailsLieAtDistancesThatDouble) {
+TEST(Scheduler, SnapshotsLieAtDistancesThatDouble) {
   Simulation simulation(with_windows());
   const std::vector<int32_t> prompt = runs({0}, 32'000);
   simulation.run_until_done(simulation.add(prompt, 1));
@@ -307,7 +307,7 @@ TEST(Scheduler, TailsLieAtDistancesThatDouble) {
   EXPECT_LT(simulation.scheduler.page_manager().windows().pages_in_use(0), 20 * 8);
 }
 
-TEST(Scheduler, ATailStaysWhereTwoPromptsParted) {
+TEST(Scheduler, ASnapshotStaysWhereTwoPromptsParted) {
   constexpr int64_t kShared = 7 * 128;
   for (const bool together : {true, false}) {
     Simulation simulation(with_windows());
@@ -318,7 +318,7 @@ TEST(Scheduler, ATailStaysWhereTwoPromptsParted) {
       if (!together) simulation.run_all();
     }
     simulation.run_all();
-    // One after the other, the second prompt finds the first one's pages, but no tail near them.
+    // One after the other, the second prompt finds the first one's pages, but no snapshot near them.
     EXPECT_EQ(simulation.tokens_reused, (together ? 3 : 2) * kShared);
   }
 }
@@ -326,7 +326,7 @@ TEST(Scheduler, ATailStaysWhereTwoPromptsParted) {
 void run_any_traffic(PageManagerOptions cache) {
   const WindowLoad load{.sequences = pick(1, 6),
                         .step_tokens = pick(0, 3) == 0 ? pick(1, 8) : pick(9, 400),
-                        .tails = cache.reuse_prefixes ? pick(1, pick(1, 12)) : 0};
+                        .snapshots = cache.reuse_prefixes ? pick(1, pick(1, 12)) : 0};
   cache.window_load = load;
   Simulation simulation({.cache = cache,
                          .max_sequences = load.sequences,

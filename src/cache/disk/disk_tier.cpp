@@ -21,14 +21,14 @@ bool holds(const EntryHeader& header, int64_t index, const PageContents& page) {
          std::ranges::equal(header.tokens_of(index), page.tokens);
 }
 
-int64_t tail_bytes(const DiskTier::TailPages& memory) {
+int64_t snapshot_bytes(const DiskTier::SnapshotPages& memory) {
   int64_t bytes = 0;
   for (const std::span<std::byte> page : memory) bytes += Records::stored_bytes(std::ssize(page));
   return bytes;
 }
 
-void for_each_tail_page(const EntryHeader& header, const DiskTier::TailPages& memory,
-                        FunctionRef<void(const Records&, std::span<std::byte* const>)> visit) {
+void for_each_snapshot_page(const EntryHeader& header, const DiskTier::SnapshotPages& memory,
+                            FunctionRef<void(const Records&, std::span<std::byte* const>)> visit) {
   Records record{header.seed(), header.bytes()};
   for (const std::span<std::byte> page : memory) {
     record.bytes = std::ssize(page);
@@ -55,7 +55,7 @@ DiskTier::DiskTier(const CacheLayout& layout, const DiskOptions& options)
       outdated_key_(options.outdated_key),
       outdated_notice_(options.outdated_notice),
       label_(options.label),
-      sharers_(options.sharers) {
+      ranks_per_folder_(options.ranks_per_folder) {
   FARSPAN_INVARIANT(layout.page_tokens == kDiskPageTokens);
   std::string identity = text("format {}\n{}", kCacheFormatVersion, options.identity);
   int64_t offset = 0;
@@ -98,7 +98,7 @@ void DiskTier::look_for_outdated_entries() {
 // The last run may not fit, whole as it is.
 int64_t DiskTier::capacity(int64_t written_at_once) const {
   if (!why_unwritable_.empty())
-    return folder_.bytes() / std::max<int64_t>(sections_.back().offset * sharers_, 1);
+    return folder_.bytes() / std::max<int64_t>(sections_.back().offset * ranks_per_folder_, 1);
   return std::max<int64_t>(
       std::min(folder_.cap(), folder_.room()) / stored_page_bytes() - std::min(kExtentPages, written_at_once),
       0);
@@ -146,7 +146,7 @@ DiskPage DiskTier::find(const DiskPage& previous, const PageContents& page) {
   const EntryName name{page.digest};
   const std::optional<EntryHeader> header = header_of(name);
   if (header && holds(*header, 0, page))
-    return {std::make_shared<Run>(Run{name, *header, header->seed()}), 0};
+    return {std::make_shared<RunFile>(RunFile{name, *header, header->seed()}), 0};
   if (page.position == 0 && !outdated_notice_.empty() &&
       access(folder_.path_of({outdated_key_.then(page.tokens)}).c_str(), F_OK) == 0) {
     warn("outdated", outdated_notice_);
@@ -154,7 +154,7 @@ DiskPage DiskTier::find(const DiskPage& previous, const PageContents& page) {
   return {};
 }
 
-Records DiskTier::records_of(const Run& run, size_t track, int64_t first) const {
+Records DiskTier::records_of(const RunFile& run, size_t track, int64_t first) const {
   const Section& section = sections_[track];
   const int64_t offset = run.header.bytes() + run.header.pages() * section.offset;
   return {run.seed, offset + first * Records::stored_bytes(section.record_bytes), section.record_bytes};
@@ -186,12 +186,12 @@ void DiskTier::write_entry(const EntryName& name, const EntryHeader& header, int
   set_aside_.erase(name);
 }
 
-std::shared_ptr<const Run> DiskTier::write_run(std::span<const PageContents> pages,
-                                               std::span<const std::vector<std::byte*>> memory, bool shared,
-                                               int64_t used) {
+std::shared_ptr<const RunFile> DiskTier::write_run(std::span<const PageContents> pages,
+                                                   std::span<const std::vector<std::byte*>> memory,
+                                                   bool shared, int64_t used) {
   const EntryHeader header = header_for(pages, std::ssize(pages) * sections_.back().offset);
   const EntryName name = shared ? EntryName{pages[0].digest} : EntryName{Digest::random(), EntryKind::spill};
-  auto run = std::make_shared<const Run>(Run{name, header, header.seed()});
+  auto run = std::make_shared<const RunFile>(RunFile{name, header, header.seed()});
   write_entry(name, header, used, [&](const File& file) {
     for (size_t track = 0; track + 1 < sections_.size(); ++track) {
       std::vector<std::byte*> sources;
@@ -220,7 +220,8 @@ std::vector<DiskPage> DiskTier::store(std::span<const PageContents> pages,
 
   for (const bool shared : {pages[0].shared, false}) {
     try {
-      const std::shared_ptr<const Run> run = write_run(pages, memory.subspan(copies.size()), shared, used);
+      const std::shared_ptr<const RunFile> run =
+          write_run(pages, memory.subspan(copies.size()), shared, used);
       for (int64_t index = 0; index < std::ssize(pages); ++index) {
         if (index > 0) folder_.pin(run->name);
         copies.push_back({run, index});
@@ -289,15 +290,15 @@ void DiskTier::restore_set_aside() {
   set_aside_.clear();
 }
 
-void DiskTier::store_tail(const PageContents& page, const TailPages& memory) {
-  const EntryName name{page.digest, EntryKind::tail};
+void DiskTier::store_snapshot(const PageContents& page, const SnapshotPages& memory) {
+  const EntryName name{page.digest, EntryKind::snapshot};
   if (folder_.mode() == Folder::Mode::refresh && !planned_.contains(name)) return;
   try {
     if (!header_of(name)) {
-      const EntryHeader header = header_for({&page, 1}, tail_bytes(memory));
+      const EntryHeader header = header_for({&page, 1}, snapshot_bytes(memory));
       write_entry(name, header, next_time(), [&](const File& file) {
-        for_each_tail_page(header, memory,
-                           [&](const Records& record, auto source) { record.write(file, source); });
+        for_each_snapshot_page(header, memory,
+                               [&](const Records& record, auto source) { record.write(file, source); });
       });
       folder_.unpin(name);
     }
@@ -307,23 +308,23 @@ void DiskTier::store_tail(const PageContents& page, const TailPages& memory) {
   }
 }
 
-void DiskTier::touch_tail(const PageContents& page, int64_t used) const {
-  folder_.touch({page.digest, EntryKind::tail}, used);
+void DiskTier::touch_snapshot(const PageContents& page, int64_t used) const {
+  folder_.touch({page.digest, EntryKind::snapshot}, used);
 }
 
-bool DiskTier::has_tail(const PageContents& page) const {
-  const EntryName name{page.digest, EntryKind::tail};
+bool DiskTier::has_snapshot(const PageContents& page) const {
+  const EntryName name{page.digest, EntryKind::snapshot};
   return !is_discarded(name) && access(folder_.path_of(name).c_str(), R_OK) == 0;
 }
 
-bool DiskTier::read_tail(const PageContents& page, const TailPages& memory) {
-  const EntryName name{page.digest, EntryKind::tail};
+bool DiskTier::read_snapshot(const PageContents& page, const SnapshotPages& memory) {
+  const EntryName name{page.digest, EntryKind::snapshot};
   const std::optional<EntryHeader> header = header_of(name);
   if (!header || !holds(*header, 0, page)) return false;
   try {
     const File file(folder_.path_of(name), O_RDONLY);
-    for_each_tail_page(*header, memory,
-                       [&](const Records& record, auto target) { record.read(file, target); });
+    for_each_snapshot_page(*header, memory,
+                           [&](const Records& record, auto target) { record.read(file, target); });
   } catch (const std::system_error& error) {
     discard(name, header->seed(), error.code());
     return false;

@@ -30,22 +30,22 @@ struct PageContents {
 };
 
 // A file of neighbouring pages, track by track, so that a layer of all of them is one read.
-struct Run {
+struct RunFile {
   EntryName name;
   EntryHeader header;
   uint64_t seed = 0;
 };
 
 struct DiskPage {
-  std::shared_ptr<const Run> run{};  // null if there is no copy
+  std::shared_ptr<const RunFile> run{};  // null if there is no copy
   int64_t index = 0;
 };
 
 // A run that could not be read, or that failed a checksum.
 struct DamagedRun : std::system_error {
-  DamagedRun(std::shared_ptr<const Run> damaged, std::error_code cause)
+  DamagedRun(std::shared_ptr<const RunFile> damaged, std::error_code cause)
       : std::system_error(cause), run(std::move(damaged)) {}
-  std::shared_ptr<const Run> run;
+  std::shared_ptr<const RunFile> run;
 };
 
 struct DiskOptions {
@@ -53,7 +53,7 @@ struct DiskOptions {
   std::optional<int64_t> cap{};
   std::string identity{};  // all that the values depend on but the tokens and the layout
   std::string label{};
-  int64_t sharers = 1;            // ranks that each keep their part of a page there
+  int64_t ranks_per_folder = 1;   // ranks that each keep their part of a page there
   Digest outdated_key{};          // that the same engine had in an earlier release
   std::string outdated_notice{};  // a warning, given once if there are such entries
   Folder::Mode mode = Folder::Mode::cache;
@@ -78,11 +78,11 @@ class DiskTier {
   const Folder& folder() const { return folder_; }
   const Digest& key() const { return key_; }
   const Digest& outdated_key() const { return outdated_key_; }
-  // In a refresh, before any write: the last use of each entry that may be written. No other tail is.
+  // In a refresh, before any write: the last use of each entry that may be written. No other snapshot is.
   void plan_refresh(std::map<EntryName, int64_t> last_uses) { planned_ = std::move(last_uses); }
   // The most that a page adds to the folder.
   int64_t stored_page_bytes() const {
-    return (EntryHeader::bytes_for(1) + sections_.back().offset) * sharers_;
+    return (EntryHeader::bytes_for(1) + sections_.back().offset) * ranks_per_folder_;
   }
   // How many pages the folder can hold, when so many are written at once at most.
   int64_t capacity(int64_t written_at_once) const;
@@ -102,7 +102,7 @@ class DiskTier {
 
   // A record is a page of a scanned track, or a row of a gathered one, counted from the start of its run.
   struct Read {
-    std::shared_ptr<const Run> run;
+    std::shared_ptr<const RunFile> run;
     int64_t record = 0;
     std::byte* target = nullptr;
   };
@@ -116,11 +116,11 @@ class DiskTier {
   void restore_set_aside();
 
   // The pages of the windows at the end of `page`, in the order of their tracks.
-  using TailPages = std::vector<std::span<std::byte>>;
-  void store_tail(const PageContents& page, const TailPages& memory);
-  void touch_tail(const PageContents& page, int64_t used) const;
-  bool has_tail(const PageContents& page) const;
-  bool read_tail(const PageContents& page, const TailPages& memory);
+  using SnapshotPages = std::vector<std::span<std::byte>>;
+  void store_snapshot(const PageContents& page, const SnapshotPages& memory);
+  void touch_snapshot(const PageContents& page, int64_t used) const;
+  bool has_snapshot(const PageContents& page) const;
+  bool read_snapshot(const PageContents& page, const SnapshotPages& memory);
 
   DiskCounters counters() const { return {bytes_read_, bytes_written_, damaged_, failed_writes_}; }
   std::vector<std::string> take_warnings();
@@ -137,12 +137,12 @@ class DiskTier {
   EntryHeader header_for(std::span<const PageContents> pages, int64_t payload_bytes) const;
   bool is_discarded(const EntryName& name) const;
   std::optional<EntryHeader> header_of(const EntryName& name);
-  Records records_of(const Run& run, size_t track, int64_t first) const;
+  Records records_of(const RunFile& run, size_t track, int64_t first) const;
   void write_entry(const EntryName& name, const EntryHeader& header, int64_t used,
                    FunctionRef<void(const File&)> write_payload);
-  std::shared_ptr<const Run> write_run(std::span<const PageContents> pages,
-                                       std::span<const std::vector<std::byte*>> memory, bool shared,
-                                       int64_t used);
+  std::shared_ptr<const RunFile> write_run(std::span<const PageContents> pages,
+                                           std::span<const std::vector<std::byte*>> memory, bool shared,
+                                           int64_t used);
   void note_failed_write(const std::system_error& error);
   void look_for_outdated_entries();
   // Only the first with each topic is given.
@@ -155,7 +155,7 @@ class DiskTier {
   std::string outdated_notice_;
   std::map<EntryName, int64_t> planned_;
   std::string label_;
-  int64_t sharers_;
+  int64_t ranks_per_folder_;
   std::string why_unwritable_;
   std::atomic<int64_t> bytes_read_ = 0;
   std::atomic<int64_t> bytes_written_ = 0;

@@ -66,7 +66,7 @@ std::optional<EntryName> EntryName::parse(const std::string& name) {
   EntryName entry;
   std::from_chars(name.data(), &name[16], entry.digest.high, 16);
   std::from_chars(&name[16], &name[32], entry.digest.low, 16);
-  for (const EntryKind kind : {EntryKind::run, EntryKind::tail, EntryKind::spill}) {
+  for (const EntryKind kind : {EntryKind::run, EntryKind::snapshot, EntryKind::spill}) {
     entry.kind = kind;
     if (entry.str() == name) return entry;
   }

@@ -16,7 +16,7 @@ namespace farspan {
 
 enum class EntryKind : uint8_t {
   run,
-  tail,
+  snapshot,
   spill,  // a run that no later request can use
 };
 

@@ -39,7 +39,7 @@ void OutdatedEntries::read_entries() {
       page.tokens.assign(tokens.begin(), tokens.end());
       page.parent_digest = parent;
       page.used = std::max(page.used, entry.used - index);
-      page.has_tail |= entry.name.kind == EntryKind::tail;
+      page.has_snapshot |= entry.name.kind == EntryKind::snapshot;
     }
   }
 }
@@ -72,7 +72,7 @@ void OutdatedEntries::plan_entries(std::span<Page* const> reachable) {
   for (const Page* page : reachable) {
     const Digest digest = digests[page] = digests.at(page->parent).then(page->tokens);
     last_uses[{digest, EntryKind::run}] = page->used;
-    if (page->has_tail) last_uses[{digest, EntryKind::tail}] = page->used;
+    if (page->has_snapshot) last_uses[{digest, EntryKind::snapshot}] = page->used;
   }
   disk_.plan_refresh(std::move(last_uses));
 }
@@ -89,7 +89,7 @@ void OutdatedEntries::advance() {
     state_.tokens.insert(state_.tokens.end(), page.tokens.begin(), page.tokens.end());
     if (std::exchange(page.handed_out, true)) {
       state_.start += kDiskPageTokens;
-    } else if (page.has_tail) {
+    } else if (page.has_snapshot) {
       break;
     }
   }
@@ -120,7 +120,7 @@ bool OutdatedEntries::secure(std::span<const int32_t> tokens) {
     const Page* page = index < path.size() ? path[index] : nullptr;
     if (page != nullptr && page->replaced) continue;
     written.try_emplace(copy.run->name, page != nullptr ? page->used : 0);
-    if (page != nullptr && page->has_tail) written[{contents.digest, EntryKind::tail}] = page->used;
+    if (page != nullptr && page->has_snapshot) written[{contents.digest, EntryKind::snapshot}] = page->used;
   }
   try {
     for (const auto& [name, used] : written) {

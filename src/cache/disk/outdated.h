@@ -30,7 +30,7 @@ class OutdatedEntries {
   // Reads the headers, and tells the tier which entries to write. The tier outlives it. Throws FileError.
   explicit OutdatedEntries(DiskTier& disk);
 
-  // Moves on to the next prefix: the most recently used first, and each of its tails before its end.
+  // Moves on to the next prefix: the most recently used first, and each of its snapshots before its end.
   void advance();
   const RefreshState& state() const { return state_; }
   // Whether the tier holds all of a prefix. If so, its files are synced and have the old ones' last use.
@@ -44,9 +44,9 @@ class OutdatedEntries {
     Digest parent_digest{};
     Page* parent = nullptr;
     std::vector<Page*> children{};
-    std::vector<Folder::Entry> files{};  // the run that starts here, and the tail
+    std::vector<Folder::Entry> files{};  // the run that starts here, and the snapshot
     int64_t used = 0;                    // later than that of any page after it
-    bool has_tail = false;
+    bool has_snapshot = false;
     bool handed_out = false;
     bool replaced = false;
     int64_t open_children = 0;  // that have not been retired

@@ -90,7 +90,7 @@ void Residency::set_held(PageId page, bool held) {
   state.held = held;
   if (held) return;
   state.used = next_time();
-  if (state.copy.run && !layout_.windows.empty()) disk_.touch_tail(state.contents, state.used);
+  if (state.copy.run && !layout_.windows.empty()) disk_.touch_snapshot(state.contents, state.used);
   if (state.copy.run && state.copy.index == 0) disk_.folder().touch(state.copy.run->name, state.used);
   unpin(state);
   if (state.contents.shared && !state.writing && dirty_.contains(page)) due_.insert(page);
@@ -116,23 +116,23 @@ PageId Residency::recall(PageId previous, std::span<const int32_t> tokens, Funct
   return page;
 }
 
-DiskTier::TailPages Residency::memory_of(std::span<const WindowPages> tail) const {
-  DiskTier::TailPages memory;
+DiskTier::SnapshotPages Residency::memory_of(std::span<const WindowPages> snapshot) const {
+  DiskTier::SnapshotPages memory;
   for (size_t track = 0; track < tracks_.size(); ++track) {
     if (const std::optional<size_t> pool = layout_.tracks[track].pool) {
-      for (const auto& [index, page] : tail[*pool])
+      for (const auto& [index, page] : snapshot[*pool])
         memory.emplace_back(address(track, page), tracks_[track].page_bytes);
     }
   }
   return memory;
 }
 
-void Residency::save_tail(PageId page, std::span<const WindowPages> tail) {
-  disk_.store_tail(pages_[page].contents, memory_of(tail));
+void Residency::save_snapshot(PageId page, std::span<const WindowPages> snapshot) {
+  disk_.store_snapshot(pages_[page].contents, memory_of(snapshot));
 }
 
-bool Residency::load_tail(PageId page, std::span<const WindowPages> tail) {
-  return disk_.read_tail(pages_[page].contents, memory_of(tail));
+bool Residency::load_snapshot(PageId page, std::span<const WindowPages> snapshot) {
+  return disk_.read_snapshot(pages_[page].contents, memory_of(snapshot));
 }
 
 void Residency::unpin(Page& page) {
@@ -159,7 +159,7 @@ void Residency::give_up_on(const DamagedRun& damage) {
   disk_.discard(damage.run->name, damage.run->seed, damage.code());
   std::vector<PageId> lost;
   for (PageId page = 0; page < std::ssize(pages_); ++page) {
-    const Run* run = pages_[page].copy.run.get();
+    const RunFile* run = pages_[page].copy.run.get();
     if (run == nullptr || run->name != damage.run->name || run->seed != damage.run->seed) continue;
     lose_copy(page);
     if (!dirty_.contains(page)) lost.push_back(page);

@@ -35,9 +35,9 @@ class Residency final : public LowerTiers {
   void set_held(PageId page, bool held) override;
   void forget(PageId page) override;
   PageId recall(PageId previous, std::span<const int32_t> tokens, FunctionRef<PageId()> allocate) override;
-  void save_tail(PageId page, std::span<const WindowPages> tail) override;
-  bool has_tail(PageId page) override { return disk_.has_tail(pages_[page].contents); }
-  bool load_tail(PageId page, std::span<const WindowPages> tail) override;
+  void save_snapshot(PageId page, std::span<const WindowPages> snapshot) override;
+  bool has_snapshot(PageId page) override { return disk_.has_snapshot(pages_[page].contents); }
+  bool load_snapshot(PageId page, std::span<const WindowPages> snapshot) override;
   // The two halves of `recall`, for ranks that must agree between them. If the copy has gone by then, the
   // page is lost.
   bool holds(PageId previous, std::span<const int32_t> tokens) {
@@ -114,7 +114,7 @@ class Residency final : public LowerTiers {
   std::vector<Chain> chains_of(const std::set<PageId>& pages) const;
   void start_writing(std::vector<Chain> chains);
   void finish_writing();
-  DiskTier::TailPages memory_of(std::span<const WindowPages> tail) const;
+  DiskTier::SnapshotPages memory_of(std::span<const WindowPages> snapshot) const;
 
   const CacheLayout& layout_;
   DiskTier& disk_;

@@ -52,9 +52,9 @@ TierSizes min_tier_sizes(const CacheLayout& layout, int64_t open_pages, int64_t 
   return sizes;
 }
 
-TierSizes spread_budget(const TierSizes& least, const CacheLayout& layout, int64_t budget,
+TierSizes spread_budget(const TierSizes& minimum, const CacheLayout& layout, int64_t budget,
                         int64_t context_pages) {
-  TierSizes sizes = least;
+  TierSizes sizes = minimum;
   const auto left = [&] { return budget - sizes.bytes(layout); };
   if (sizes.buffer_bytes > 0) {
     sizes.buffer_bytes = std::max(sizes.buffer_bytes, std::min(kLargeTransfer, left() / 64));

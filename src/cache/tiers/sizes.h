@@ -26,8 +26,8 @@ struct TierSizes {
 
 // The least that works, with so many pages being written at once and a context of at most so many.
 TierSizes min_tier_sizes(const CacheLayout& layout, int64_t open_pages, int64_t context_pages);
-// Adds to `least` what a budget leaves.
-TierSizes spread_budget(const TierSizes& least, const CacheLayout& layout, int64_t budget,
+// Adds to `minimum` what a budget leaves.
+TierSizes spread_budget(const TierSizes& minimum, const CacheLayout& layout, int64_t budget,
                         int64_t context_pages);
 
 }  // namespace farspan

@@ -32,7 +32,7 @@ SpanProbe::SpanProbe(const SpanQuery& query, const Batch& batch, int64_t layers)
       batch_(batch),
       layers_(layers),
       tallies_(query.end - query.begin),
-      shares_(tallies_.size() * layers * spans()) {}
+      masses_(tallies_.size() * layers * spans()) {}
 
 void SpanProbe::observe(const Pass& pass, const AttendedPart& part) {
   const int64_t stop = std::min(query_.end, part.first_token + part.queries.shape[0]);
@@ -97,7 +97,7 @@ Partial SpanProbe::attend_by_span(Ops& ops, const AttendedPart& part, int64_t to
 
 void SpanProbe::add(Tally& tally, const Partial& by_span, int64_t token) {
   const int64_t heads = by_span.sum.shape[1];
-  float* shares = &shares_[((token - query_.begin) * layers_ + tally.layer) * spans()];
+  float* shares = &masses_[((token - query_.begin) * layers_ + tally.layer) * spans()];
   std::fill_n(shares, spans(), 0.0F);
   for (int64_t head = 0; head < heads; ++head) {
     double total = kLog2OfZero;

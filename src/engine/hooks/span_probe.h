@@ -18,7 +18,7 @@ class SpanProbe {
   SpanProbe(const SpanQuery& query, const Batch& batch, int64_t layers);
 
   void observe(const Pass& pass, const AttendedPart& part);
-  const std::vector<float>& shares() const { return shares_; }
+  const std::vector<float>& masses() const { return masses_; }
 
  private:
   // One token's weights in one layer, over the parts so far.
@@ -36,7 +36,7 @@ class SpanProbe {
   const Batch& batch_;
   int64_t layers_;
   std::vector<Tally> tallies_;
-  std::vector<float> shares_;  // [tokens, layers, spans]
+  std::vector<float> masses_;  // [tokens, layers, spans]
 };
 
 }  // namespace farspan

@@ -20,7 +20,7 @@ struct SpanQuery {
 struct Watch {
   Hooks::List hooks{};
   std::vector<SpanQuery> spans{};
-  std::vector<std::span<float>> shares{};  // the answer to each, [tokens, layers, spans]; only on rank 0
+  std::vector<std::span<float>> masses{};  // the answer to each, [tokens, layers, spans]; only on rank 0
 
   NonFiniteRows* non_finite = nullptr;  // likewise; it has a token before that token's logits are read
 

@@ -16,15 +16,15 @@ bool TierNote::apply(Residency& residency) const {
     case Kind::adopt:
       residency.adopt(page, previous, tokens);
       break;
-    case Kind::save_tail:
-      residency.save_tail(page, tail);
+    case Kind::save_snapshot:
+      residency.save_snapshot(page, snapshot);
       break;
     case Kind::holds:
       return residency.holds(previous, tokens);
-    case Kind::has_tail:
-      return residency.has_tail(page);
-    case Kind::load_tail:
-      return residency.load_tail(page, tail);
+    case Kind::has_snapshot:
+      return residency.has_snapshot(page);
+    case Kind::load_snapshot:
+      return residency.load_snapshot(page, snapshot);
   }
   return true;
 }
@@ -48,14 +48,16 @@ PageId TierNotes::recall(PageId previous, std::span<const int32_t> tokens, Funct
   return notes_.emplace_back(std::move(note)).page;
 }
 
-void TierNotes::save_tail(PageId page, std::span<const WindowPages> tail) {
-  notes_.push_back({.kind = TierNote::Kind::save_tail, .page = page, .tail = {tail.begin(), tail.end()}});
+void TierNotes::save_snapshot(PageId page, std::span<const WindowPages> snapshot) {
+  notes_.push_back(
+      {.kind = TierNote::Kind::save_snapshot, .page = page, .snapshot = {snapshot.begin(), snapshot.end()}});
 }
 
-bool TierNotes::has_tail(PageId page) { return ask({TierNote::Kind::has_tail, page}); }
+bool TierNotes::has_snapshot(PageId page) { return ask({TierNote::Kind::has_snapshot, page}); }
 
-bool TierNotes::load_tail(PageId page, std::span<const WindowPages> tail) {
-  return ask({.kind = TierNote::Kind::load_tail, .page = page, .tail = {tail.begin(), tail.end()}});
+bool TierNotes::load_snapshot(PageId page, std::span<const WindowPages> snapshot) {
+  return ask(
+      {.kind = TierNote::Kind::load_snapshot, .page = page, .snapshot = {snapshot.begin(), snapshot.end()}});
 }
 
 bool TierNotes::ask(TierNote question) {

@@ -12,7 +12,16 @@ namespace farspan {
 
 // One call of the page manager to its lower tiers.
 struct TierNote {
-  enum class Kind : uint8_t { seal, set_held, forget, adopt, save_tail, holds, has_tail, load_tail };
+  enum class Kind : uint8_t {
+    seal,
+    set_held,
+    forget,
+    adopt,
+    save_snapshot,
+    holds,
+    has_snapshot,
+    load_snapshot
+  };
 
   // Returns the answer of the last three kinds, and true for the others.
   bool apply(Residency& residency) const;
@@ -22,9 +31,9 @@ struct TierNote {
   PageId previous = -1;
   bool flag = false;  // shared, or held
   std::vector<int32_t> tokens{};
-  std::vector<WindowPages> tail{};
+  std::vector<WindowPages> snapshot{};
 };
-FARSPAN_FIELDS(TierNote, kind, page, previous, flag, tokens, tail)
+FARSPAN_FIELDS(TierNote, kind, page, previous, flag, tokens, snapshot)
 
 // Lets rank 0's page manager speak to the tiers of all ranks. Its calls wait here, in order, to go out with
 // the next step or question. A page counts as stored only if every rank has its part.
@@ -39,9 +48,9 @@ class TierNotes final : public LowerTiers {
   void set_held(PageId page, bool held) override;
   void forget(PageId page) override;
   PageId recall(PageId previous, std::span<const int32_t> tokens, FunctionRef<PageId()> allocate) override;
-  void save_tail(PageId page, std::span<const WindowPages> tail) override;
-  bool has_tail(PageId page) override;
-  bool load_tail(PageId page, std::span<const WindowPages> tail) override;
+  void save_snapshot(PageId page, std::span<const WindowPages> snapshot) override;
+  bool has_snapshot(PageId page) override;
+  bool load_snapshot(PageId page, std::span<const WindowPages> snapshot) override;
 
  private:
   bool ask(TierNote question);

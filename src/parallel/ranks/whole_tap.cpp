@@ -50,7 +50,7 @@ std::vector<float> whole_logits(ProcessGroup& process_group, const Tensor& own, 
   const auto shares =
       process_group.gather<std::vector<float>>(std::span(own.at<float>(), own.shape.elements()));
   std::vector<float> whole;
-  if (!process_group.leads()) return whole;
+  if (!process_group.is_leader()) return whole;
   const int64_t rows = own.shape[0];
   whole.reserve(rows * vocab_size);
   for (int64_t row = 0; row < rows; ++row) {
@@ -66,22 +66,22 @@ bool show_whole(ProcessGroup& process_group, const ModelSpec& spec, const LayerT
                 std::span<const Tensor> parts, const Tensor& own, FunctionRef<bool(const Tensor&)> show) {
   const auto known = std::ranges::find(spec.taps[tap.layer], tap.stage, &TapSpec::name);
   const Splits splits = known != spec.taps[tap.layer].end() ? known->parts : Splits{};
-  const Seating seating(spec, splits, parts, process_group.rank_info().share);
+  const Seating seating(spec, splits, parts, process_group.rank_info().world);
   Shape shape = own.shape;
   shape[1] = seating.extent;
 
   // Rank 0 has all of a value that is not split.
-  const bool sends = process_group.leads() || splits != Splits{};
+  const bool sends = process_group.is_leader() || splits != Splits{};
   std::vector<Message> sent =
       process_group.gather<Message>(std::span(own.address(0), sends ? own.bytes() : 0));
-  Message whole(process_group.leads() ? shape.elements() * size_of(own.dtype) : 0);
+  Message whole(process_group.is_leader() ? shape.elements() * size_of(own.dtype) : 0);
   const auto value = [&] { return Tensor::dense(whole.data(), own.dtype, shape); };
   for (int64_t rank = 0; rank < std::ssize(sent) && !sent[rank].empty(); ++rank) {
     Seating(spec, splits, parts, {rank, process_group.size()})
         .pair_up(sent[rank].data(), value(),
                  [](std::byte* from, std::byte* to, size_t bytes) { std::memcpy(to, from, bytes); });
   }
-  if (process_group.all(!(process_group.leads() && show(value())))) return false;
+  if (process_group.all(!(process_group.is_leader() && show(value())))) return false;
   whole = process_group.broadcast(whole);
   seating.pair_up(own.address(0), value(),
                   [](std::byte* to, std::byte* from, size_t bytes) { std::memcpy(to, from, bytes); });

@@ -165,7 +165,7 @@ void run_worker(Collectives& collectives, const std::string& socket) {
   require(version == FARSPAN_VERSION, "this rank is of version {}, and rank 0 of {}", FARSPAN_VERSION,
           version);
   const int threads = take_processors(process_group);
-  if (!process_group.leads()) return follow_leader(process_group, threads);
+  if (!process_group.is_leader()) return follow_leader(process_group, threads);
   Leader leader(process_group, threads);
   serve_caller(socket, [&](MessageReader& call) { return leader.answer(call); });
   leader.dismiss();

@@ -74,7 +74,7 @@ class Mpi final : public Collectives {
     MPI_Comm host = MPI_COMM_NULL;
     MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
     rank_info_ = {share_in(MPI_COMM_WORLD), share_in(host)};
-    MPI_Allreduce(&rank_info_.share.rank, &rank_info_.host, 1, MPI_INT64_T, MPI_MIN, host);
+    MPI_Allreduce(&rank_info_.world.rank, &rank_info_.host, 1, MPI_INT64_T, MPI_MIN, host);
     MPI_Comm_free(&host);
   }
   ~Mpi() override { MPI_Finalize(); }
@@ -103,16 +103,16 @@ class Mpi final : public Collectives {
   // Like broadcast, it ends the process if memory runs out midway, where the others could not be told.
   std::vector<Message> gather(Message own) noexcept override {
     const uint64_t size = own.size();
-    std::vector<uint64_t> sizes(rank_info_.share.ranks);
+    std::vector<uint64_t> sizes(rank_info_.world.ranks);
     MPI_Gather(&size, 1, MPI_UINT64_T, sizes.data(), 1, MPI_UINT64_T, 0, MPI_COMM_WORLD);
-    if (rank_info_.share.rank > 0) {
+    if (rank_info_.world.rank > 0) {
       in_pieces(own,
                 [](std::byte* data, int bytes) { MPI_Send(data, bytes, MPI_BYTE, 0, 0, MPI_COMM_WORLD); });
       return {};
     }
     std::vector<Message> messages;
     messages.push_back(std::move(own));
-    for (int rank = 1; rank < rank_info_.share.ranks; ++rank) {
+    for (int rank = 1; rank < rank_info_.world.ranks; ++rank) {
       in_pieces(messages.emplace_back(sizes[rank]), [&](std::byte* data, int bytes) {
         MPI_Recv(data, bytes, MPI_BYTE, rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
       });

@@ -20,7 +20,7 @@ void check_nccl(ncclResult_t result, const char* call) {
 class NcclExchange final : public Exchange {
  public:
   NcclExchange(Collectives& collectives, CudaBackend& backend)
-      : backend_(backend), share_(collectives.rank_info().share) {
+      : backend_(backend), share_(collectives.rank_info().world) {
     ncclUniqueId id{};
     if (share_.rank == 0) check_nccl(ncclGetUniqueId(&id), "ncclGetUniqueId");
     Message message = encode(id);

@@ -58,9 +58,9 @@ TEST_P(Lasting, TheCapEvictsTheLeastRecentlyUsedPrefix) {
 INSTANTIATE_TEST_SUITE_P(Tiers, Lasting, testing::Values(kDense, kSparse, kCompressed),
                          testing::PrintToStringParamName());
 
-using Tails = Tiered;
+using Snapshots = Tiered;
 
-TEST_P(Tails, ADocumentThatLosesItsEndGoesOnFromAnEarlierTail) {
+TEST_P(Snapshots, ADocumentThatLosesItsEndGoesOnFromAnEarlierSnapshot) {
   const EngineOptions longer{.hf_overrides = R"({"max_position_embeddings": 16384})"};
   const Job job = job_of(8192 + 1200);
   const Completion first = after_restart(job, longer);
@@ -77,7 +77,7 @@ TEST_P(Tails, ADocumentThatLosesItsEndGoesOnFromAnEarlierTail) {
   EXPECT_TRUE(same(later, first));
 }
 
-INSTANTIATE_TEST_SUITE_P(Tiers, Tails, testing::Values(kCompressed), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Tiers, Snapshots, testing::Values(kCompressed), testing::PrintToStringParamName());
 
 using CacheFolder = Tiered;
 

@@ -60,7 +60,7 @@ class Refreshing : public Tiered {
     std::ranges::fill(std::span(branch.prompt).subspan(400), 7);
     jobs = {job_of(1200, 1), job_of(200, 2, 70), branch};
     for (const Job& job : jobs) answers.push_back(after_restart(job));
-    tails = entries(".tail");
+    snapshots = entries(".tail");
     prefixes = prefix_lengths();
     put_under(Runner(checkpoint.path(), on_disk()).disk()->outdated_key());
     outdated = entries();
@@ -107,7 +107,7 @@ class Refreshing : public Tiered {
   void expect_refreshed() {
     ASSERT_THAT(list_cache(scratch.path()), ElementsAre(testing::Field(&CachedModel::outdated, false)));
     EXPECT_EQ(prefix_lengths(), prefixes);
-    EXPECT_EQ(entries(".tail"), tails);
+    EXPECT_EQ(entries(".tail"), snapshots);
     Engine engine = open();
     for (size_t i = 0; i < jobs.size(); ++i) {
       const Completion completion = answer(engine, jobs[i]);
@@ -120,12 +120,12 @@ class Refreshing : public Tiered {
   static constexpr int64_t kTokens = 1152 + 256 + 256;
   std::vector<Job> jobs;
   std::vector<Completion> answers;
-  std::vector<fs::path> tails;
+  std::vector<fs::path> snapshots;
   std::vector<int64_t> prefixes;
   std::vector<fs::path> outdated;
 };
 
-TEST_P(Refreshing, KeepsEveryBranchAndTailInTheirOrderOfUse) {
+TEST_P(Refreshing, KeepsEveryBranchAndSnapshotInTheirOrderOfUse) {
   EXPECT_THAT(prefixes, ElementsAre(640, 256, 1152));
   EXPECT_TRUE(list_cache(scratch.path()).at(0).outdated);
   std::vector<int64_t> reports;
