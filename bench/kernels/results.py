@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from bench.kernels.cases import MIB, MAX_SHARE_ASKED, Case
+from bench.kernels.cases import MAX_SHARE_ASKED, MIB, Case
 from bench.machine import Ceilings
 from bench.markdown import figure, table
 

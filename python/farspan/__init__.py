@@ -5,11 +5,11 @@ from types import ModuleType
 
 from farspan import _core, needle
 from farspan._generation import CacheError, NonFiniteError, Output, Piece, RequestError, Stream
-from farspan._hooks import HookHandle
+from farspan._inspect.hooks import HookHandle
 from farspan._llm import LLM
 from farspan._progress import Speeds
 from farspan._sampling import SamplingParams
-from farspan._tokenizer import Tokenizer
+from farspan._text.tokenizer import Tokenizer
 
 __all__ = [
     "LLM",

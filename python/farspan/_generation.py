@@ -8,9 +8,9 @@ from typing import Literal, TypedDict
 from farspan import _core
 from farspan._progress import Progress, Speeds
 from farspan._sampling import SamplingParams, stop_strings
-from farspan._text.markers import NO_TOKENS
-from farspan._text.replies import ReplyText
-from farspan._tokenizer import Tokenizer
+from farspan._text.replies.text import ReplyText
+from farspan._text.tokenizer import Tokenizer
+from farspan._text.tokens.markers import NO_TOKENS
 
 FinishReason = Literal["stop", "length", "error"]
 Logprobs = dict[int, float]
@@ -78,7 +78,7 @@ class Reply:
             self._text = ReplyText(
                 tokenizer, prompt, stops, skip_special_tokens=skips, shown_tokens=shown_tokens
             )
-            self._control = tokenizer._control
+            self._control = tokenizer.vocabulary.control
         # If set, it is given the marked text of each piece, and ends the reply by returning True.
         self.is_complete: Callable[[str], bool] | None = None
         self._texts: list[str] = []

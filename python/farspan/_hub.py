@@ -10,7 +10,7 @@ from pathlib import Path
 
 from farspan import _checks
 from farspan._files import read_settings
-from farspan._tokenizer import _OLDER_FILES, has_tokenizer
+from farspan._text.tokens.vocabulary import OLDER_FILES, has_tokenizer
 
 _INDEX = "model.safetensors.index.json"
 _ADAPTER = "adapter_config.json"  # fetched so that the engine can refuse the model
@@ -141,7 +141,7 @@ def _complete(
     with _fetching(name):
         files = _weight_files(folder, needs_tensor)
         if not has_tokenizer(folder):
-            files += _OLDER_FILES  # They are not read, but let an error say how to make tokenizer.json.
+            files += OLDER_FILES  # They are not read, but let an error say how to make tokenizer.json.
         if not all((folder / file).exists() for file in files):
             _snapshot(name, folder.name, [glob.escape(file) for file in files])
 

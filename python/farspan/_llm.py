@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from farspan import _checks, _core
 from farspan._generation import Job, Output, Reply, Stream, log_warnings
-from farspan._hooks import Hook, HookHandle, tap_pattern
 from farspan._hub import find_model
+from farspan._inspect.hooks import Hook, HookHandle, tap_pattern
 from farspan._options import GPU_KEYWORDS, engine_options
 from farspan._sampling import SamplingParams, engine_params
-from farspan._text.prompts import ChatPrompt
-from farspan._tokenizer import Message, Tokenizer, has_tokenizer, why_no_tokenizer
+from farspan._text.chat.messages import Message
+from farspan._text.chat.prompts import ChatPrompt
+from farspan._text.tokenizer import Tokenizer
+from farspan._text.tokens.vocabulary import has_tokenizer, why_no_tokenizer
 
 if TYPE_CHECKING:
     import numpy as np

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from farspan import _checks
-from farspan._text.markers import ControlTokens
+from farspan._text.tokenizer import Tokenizer
+from farspan._text.tokens.markers import ControlTokens
 
 __all__ = ["MAX_LENGTH", "generate_needle_prompt"]
 
@@ -48,10 +49,7 @@ def generate_needle_prompt(
     if not _checks.text("needle_value", needle_value).strip():
         _checks.refuse("needle_value", "a string that is not blank", needle_value)
     # The prompt is one string, in which nothing tells the value from the template's tokens.
-    control = getattr(tokenizer, "_control", None) or ControlTokens(
-        getattr(tokenizer, "added_tokens_decoder", {})
-    )
-    if control.is_spelled_in(needle_value):
+    if _control_tokens(tokenizer).is_spelled_in(needle_value):
         _checks.refuse("needle_value", "free of the model's control tokens", needle_value)
     can_chat = getattr(tokenizer, "can_chat", False) or getattr(tokenizer, "chat_template", None)
     templated = use_chat_template and bool(can_chat)
@@ -101,6 +99,12 @@ class _Haystack:
     def fill(self, tokens: int) -> list[str]:
         rounds, rest = divmod(tokens, self._ends[-1])
         return [*self._parts] * rounds + [*self._parts[: bisect.bisect_right(self._ends, rest)]]
+
+
+def _control_tokens(tokenizer: Any) -> ControlTokens:
+    if isinstance(tokenizer, Tokenizer):
+        return tokenizer.vocabulary.control
+    return ControlTokens(getattr(tokenizer, "added_tokens_decoder", {}))
 
 
 def _costs(tokenizer: Any, parts: Sequence[str]) -> list[int]:

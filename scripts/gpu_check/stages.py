@@ -13,7 +13,7 @@ from .jobs import Job
 
 # PyTorch comes first, since its cuBLAS fails on the toolkit's cuBLASLt if Farspan has loaded that.
 PYTEST = [sys.executable, "-c", "import sys, torch, pytest; sys.exit(pytest.main())"]
-MODEL_TESTS = "tests/python/test_cuda_engines.py"
+MODEL_TESTS = "tests/python/engine/test_cuda_engines.py"
 MODEL_SHARES = ("qwen3", "moe", "v32", "v4")  # each is in the ids of one family's tests
 SANITIZER_SHARES = 3
 FIRST_PORT = 49152  # compute-sanitizer's default; it reaches its program through one of the next ten
@@ -40,9 +40,8 @@ def _suites(build: Build) -> dict[str, list[str]]:
 
 def _pytest(build: Build, name: str, *arguments: object) -> Job:
     # pyproject.toml would put the source's package, which lacks this build's module, first.
-    return Job(
-        name, [*PYTEST, "-o", "pythonpath=.", "-p", "no:cacheprovider", "-v", "--tb=short", *arguments]
-    )
+    options = ["-o", "pythonpath=. tests/python/support", "-p", "no:cacheprovider", "-v", "--tb=short"]
+    return Job(name, [*PYTEST, *options, *arguments])
 
 
 def _ops(build: Build) -> list[Job]:
@@ -54,11 +53,11 @@ def _models(build: Build) -> list[Job]:
         return [_pytest(build, "all", MODEL_TESTS)]
     families = [_pytest(build, family, MODEL_TESTS, "-k", family) for family in MODEL_SHARES]
     rest = _pytest(build, "the rest", MODEL_TESTS, "-k", f"not ({' or '.join(MODEL_SHARES)})")
-    return [*families, rest, _pytest(build, "hidden GPU", "tests/python/test_without_gpu.py")]
+    return [*families, rest, _pytest(build, "hidden GPU", "tests/python/engine/test_without_gpu.py")]
 
 
 def _library(build: Build) -> list[Job]:
-    files = sorted((ROOT / "tests/python/kernels").glob("test_*.py"))
+    files = sorted((ROOT / "tests/python/ops").glob("test_*.py"))
     return [_pytest(build, file.stem, file) for file in files]
 
 

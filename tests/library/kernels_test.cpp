@@ -1,5 +1,5 @@
 // The public header alone. Every buffer has just the size that it needs, so the sanitizers see any stray
-// read. tests/python/kernels checks the values far more widely.
+// read. tests/python/ops checks the values far more widely.
 
 #include "farspan/kernels.h"
 

@@ -1,4 +1,4 @@
-// What a model makes of its config and weights. tests/python/test_oracle.py checks what it computes.
+// What a model makes of its config and weights. tests/python/models/test_oracle.py checks what it computes.
 
 #include <gtest/gtest.h>
 

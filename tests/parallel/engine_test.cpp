@@ -1,4 +1,4 @@
-// Engines on real MPI ranks. tests/python/test_ranks.py compares their numbers, and kills them.
+// Engines on real MPI ranks. tests/python/engine/test_ranks.py compares their numbers, and kills them.
 
 #include <gmock/gmock.h>
 

@@ -1,6 +1,9 @@
-"""The text layer: from conversations to token ids, and from generated tokens to text."""
+"""The text layer, which `LLM`, the command line and the server share.
 
-from farspan._text.detokenizer import Detokenizer
-from farspan._text.stops import StopStrings
+Each part imports only those above it:
 
-__all__ = ["Detokenizer", "StopStrings"]
+- `tokens`: the vocabulary of tokenizer.json, and its control tokens.
+- `chat`: from a conversation to token ids, through a chat template or a built-in format.
+- `tokenizer`: the public `Tokenizer`, which joins those two.
+- `replies`: from generated tokens to text, reasoning and tool calls.
+"""

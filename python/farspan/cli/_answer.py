@@ -6,8 +6,9 @@ from typing import Any
 
 from farspan import LLM, SamplingParams, Stream, _checks
 from farspan._sampling import recommended_sampling
-from farspan._text.windows import TooManyTokens, encode_within
-from farspan._tokenizer import Message, why_no_tokenizer
+from farspan._text.chat.messages import Message
+from farspan._text.tokens.long_texts import TooManyTokens, encode_within
+from farspan._text.tokens.vocabulary import why_no_tokenizer
 from farspan.cli import _flags
 from farspan.cli._flags import switch, value
 from farspan.cli._output import describe_speeds, print_json, print_note, speed_fields
@@ -63,7 +64,7 @@ def refuse_huge_text(llm: LLM, text: str) -> None:
     context = llm.info()["max_model_len"]
     if llm.tokenizer is not None and len(text) > max(_LONG_TEXT, _USUAL_YARN_FACTOR * context):
         try:
-            encode_within(llm.tokenizer._backend, text, _USUAL_YARN_FACTOR * context)
+            encode_within(llm.tokenizer.vocabulary.backend, text, _USUAL_YARN_FACTOR * context)
         except TooManyTokens as length:
             raise ValueError(f"the text has {length}, but max_model_len is {context}") from None
 

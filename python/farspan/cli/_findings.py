@@ -35,7 +35,7 @@ def show_report(arguments: argparse.Namespace, report: Report, title: str) -> in
     else:
         _print_report(report)
     if arguments.html is not None:
-        from farspan._pages import write_report_page  # Jinja is slow to import
+        from farspan._inspect.pages import write_report_page  # Jinja is slow to import
 
         write_report_page(arguments.html, title, verdict(report), report)
     return 0 if first is None else 1

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from farspan import _checks
-from farspan._page_files import check_page_path
+from farspan._inspect.page_files import check_page_path
 
 
 def add_html_argument(parser: argparse.ArgumentParser, shows: str) -> None:

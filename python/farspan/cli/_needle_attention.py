@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from farspan import LLM, Tokenizer
-from farspan._pages import Attention, Span
+from farspan._inspect.pages import Attention, Span
 from farspan.needle import locate_parts
 
 _FILLER_SPANS = 48

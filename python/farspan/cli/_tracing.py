@@ -11,7 +11,7 @@ from farspan import Speeds, Tokenizer, _checks, _core
 from farspan._hub import find_config, find_model
 from farspan._options import ENGINE_KEYWORDS, engine_options
 from farspan._progress import Progress
-from farspan._tokenizer import has_tokenizer, why_no_tokenizer
+from farspan._text.tokens.vocabulary import has_tokenizer, why_no_tokenizer
 from farspan.cli import _flags
 from farspan.cli._flags import value
 from farspan.cli._input import FILE_FLAG, NO_STDIN_FLAG, read_prompt, refuse_text_beside_tokens

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from farspan import LLM
-from farspan._tokenizer import Message
+from farspan._text.chat.messages import Message
 from farspan.cli._answer import (
     add_answer_arguments,
     chat_prompt,

@@ -60,7 +60,7 @@ def _check_model(arguments: argparse.Namespace) -> Report:
         own, theirs = Path(scratch, "farspan"), Path(scratch, "transformers")
         ours.write(tokens, own, quiet=arguments.quiet)
         print_note(arguments, "Running transformers in float32")
-        from farspan._transformers_trace import trace_transformers
+        from farspan._inspect.transformers_trace import trace_transformers
 
         trace_transformers(
             ours.folder,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from farspan import LLM, SamplingParams
 from farspan._progress import format_speed
-from farspan._tokenizer import why_no_tokenizer
+from farspan._text.tokens.vocabulary import why_no_tokenizer
 from farspan.cli._html import add_html_argument
 from farspan.cli._model import add_model_arguments, open_model, require_room
 from farspan.cli._output import print_json, print_note, print_table, speed_fields
@@ -14,7 +14,7 @@ from farspan.cli._values import count, list_of, share
 from farspan.needle import MAX_LENGTH, generate_needle_prompt
 
 if TYPE_CHECKING:
-    from farspan._pages import Attention
+    from farspan._inspect.pages import Attention
 
 Trial = dict[str, Any]
 
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         _print_grid(grid, arguments.value)
     if arguments.html is not None:
-        from farspan._pages import write_needle_page
+        from farspan._inspect.pages import write_needle_page
 
         attention = [own for row in tried for _, own in row if own is not None]
         write_needle_page(arguments.html, arguments.model, arguments.value, grid, attention)

@@ -3,7 +3,7 @@
 import argparse
 
 from farspan import LLM
-from farspan._tokenizer import why_no_tokenizer
+from farspan._text.tokens.vocabulary import why_no_tokenizer
 from farspan.cli._answer import (
     add_answer_arguments,
     chat_prompt,

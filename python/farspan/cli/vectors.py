@@ -5,8 +5,8 @@ import argparse
 from fnmatch import fnmatchcase
 
 from farspan import _checks
+from farspan._inspect.vectors import CASES, Case
 from farspan._sizes import format_size
-from farspan._vectors import CASES, Case
 from farspan.cli._output import print_json, print_note
 
 

@@ -6,12 +6,12 @@ import uuid
 from typing import Any
 
 from farspan import Piece, Tokenizer, _checks
-from farspan._messages import Unsupported
-from farspan._text.values import decode_arguments
+from farspan._text.chat.messages import Unsupported
+from farspan._text.chat.values import decode_arguments
+from farspan._text.replies.parser import ReplyParser
 from farspan.serve.call import Call, Json
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import MAX_LOGPROBS, Fields, mapping, objects
-from farspan.serve.markup import ReplyParser
 from farspan.serve.model import ServedModel
 from farspan.serve.token_texts import best_first, finite
 
@@ -50,7 +50,7 @@ class ChatCompletion(Call):
             raise ApiError(400, "this model has no chat template; use /v1/completions", param="messages")
         variables = {"documents": None, **variables, "tools": tools, "add_generation_prompt": opens_a_turn}
         try:
-            prompt = model.encode_chat(tokenizer._prepare_chat(messages, variables, continues=continues))
+            prompt = model.encode_chat(tokenizer.prepare_chat(messages, variables, continues=continues))
         except Unsupported as error:
             param = sources.get(
                 error.param, "chat_template_kwargs" if "thinking" in error.param else error.param
@@ -68,7 +68,7 @@ class ChatCompletion(Call):
             ReplyParser,
             prompt.last_marker,
             with_tools=bool(tools),
-            control=tokenizer._control,
+            control=tokenizer.vocabulary.control,
             one_call=not parallel_calls,
         )
         self._parsers = [new_parser() for _ in self.choices]

@@ -6,7 +6,7 @@ from typing import Any
 
 from farspan import Piece, _checks
 from farspan._generation import Logprobs
-from farspan._text import Detokenizer
+from farspan._text.replies.detokenizer import Detokenizer
 from farspan.serve.call import Call, Choice, Json, Row
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import MAX_LOGPROBS, Fields
@@ -108,7 +108,8 @@ class Completion(Call):
             yield offset
             piece = detokenizer.add(token) if detokenizer else ""
             if tokenizer and (
-                text.startswith(piece, offset) or not tokenizer._is_silent(token, skip_special_tokens=True)
+                text.startswith(piece, offset)
+                or not tokenizer.vocabulary.is_silent(token, skip_special_tokens=True)
             ):
                 offset = min(offset + len(piece), len(text))
 

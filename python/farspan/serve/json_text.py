@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from farspan._text.values import valid_text
+from farspan._text.chat.values import valid_text
 from farspan.serve.errors import ApiError
 
 MAX_VALUES = 2**22  # most of them token ids

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from farspan import LLM, Tokenizer, _checks
-from farspan._messages import Chat
 from farspan._sampling import recommended_sampling
-from farspan._text.markers import MARKUP_TOKENS
-from farspan._text.prompts import ChatPrompt
-from farspan._text.windows import TooManyTokens, encode_within
+from farspan._text.chat.messages import Chat
+from farspan._text.chat.prompts import ChatPrompt
+from farspan._text.tokens.long_texts import TooManyTokens, encode_within
+from farspan._text.tokens.markers import MARKUP_TOKENS
 from farspan.serve.errors import ApiError
 from farspan.serve.token_texts import TokenTexts
 
@@ -38,7 +38,7 @@ class ServedModel:
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """A text that cannot fit is refused as soon as enough of it has been read to tell."""
-        backend = self.tokenizer_for("text")._backend
+        backend = self.tokenizer_for("text").vocabulary.backend
         if not _checks.text("prompt", text):
             return []  # It is refused later, even if the tokenizer would add a token.
         try:
@@ -49,7 +49,7 @@ class ServedModel:
     def encode_chat(self, chat: Chat) -> ChatPrompt:
         encode = functools.partial(encode_within, max_tokens=self.max_prompt_tokens)
         try:
-            return self.tokenizer_for("chat")._prompts.encode(chat, encode)
+            return self.tokenizer_for("chat").encode_chat(chat, encode)
         except TooManyTokens as error:
             raise self.too_long("messages", str(error)) from None
 

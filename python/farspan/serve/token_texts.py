@@ -40,7 +40,7 @@ class TokenTexts:
     def _bytes_of(self, token: int) -> bytes:
         if self._tokenizer is None:
             return f"token_id:{token}".encode()
-        piece = self._tokenizer._piece(token) or ""
+        piece = self._tokenizer.vocabulary.piece(token) or ""
         if fallback := _FALLBACK_BYTE.fullmatch(piece):
             return bytes.fromhex(fallback[1])
         first = self._tokenizer.decode([token])

@@ -1,4 +1,4 @@
-// Entries of an earlier release are computed again. tests/python/test_refresh.py has a folder that one wrote.
+// Entries of an earlier release are computed again. tests/python/cli/test_refresh.py has a folder that one wrote.
 
 #include <sys/wait.h>
 #include <unistd.h>

@@ -9,7 +9,8 @@ from checkpoints import edit_json
 from serving import HELLO, TEMPLATE, chat_both_ways, saying, serving
 from text_models import AB, CD, END, PADDING, START, added_tokens, scripted_model
 
-from farspan import SamplingParams, _deepseek_chat
+from farspan import SamplingParams
+from farspan._text.chat import deepseek
 
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 STRICT_TOOL = {"type": "function", "function": {"name": "f", "strict": True}}
@@ -126,7 +127,7 @@ def test_a_round_of_tool_use(tmp_path, monkeypatch, model_type):
     pieces, options = ["Hm", "</think>", *call], {"tools": TOOLS, **thinking(True)}
     folder = saying(tmp_path, pieces, special=["｜DSML｜", "<tool_call>"])
     if model_type != "qwen3":  # the scripted Llama gets that model's built-in format
-        monkeypatch.setitem(_deepseek_chat.FORMATS, "llama", _deepseek_chat.FORMATS[model_type])
+        monkeypatch.setitem(deepseek.FORMATS, "llama", deepseek.FORMATS[model_type])
         with edit_json(folder / "tokenizer_config.json") as settings:
             del settings["chat_template"]
     with serving(folder) as server:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import farspan
-from farspan._taps import Positions
+from farspan._inspect.hook_arrays import Positions
 from farspan.compat.nanovllm._call import Call
 from farspan.compat.nanovllm._modules import StandIn, build_model
 from farspan.compat.nanovllm.utils.context import Context, context_of, within

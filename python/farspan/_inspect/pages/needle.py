@@ -1,0 +1,70 @@
+"""The page of `needle`."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from farspan._inspect.pages.heat_map import LABEL_HEIGHT, WIDTH, HeatMap, LogScale, spaced
+from farspan._inspect.pages.render import write_page
+
+_SCALE = LogScale(-1, 3)  # of attention, in multiples of an even spread
+_NAMED_SPAN_WIDTH = 5  # in spans of filler
+_MAP_HEIGHT = 280
+_TICK_GAP = 60
+
+
+@dataclass
+class Span:
+    role: str  # "first", "needle", "question", "answer", or "filler"
+    start: int
+    end: int
+    excerpt: str
+    even_share: float  # what it would get if each token looked at all before it alike
+
+
+@dataclass
+class Attention:
+    """Where the model looked while it generated `tokens`. Heads are averaged."""
+
+    spans: list[Span]
+    shares: list[list[float]]  # [layers, spans], averaged over the tokens
+    tokens: list[str]
+    on_needle: list[float]  # [tokens], averaged over the layers
+
+
+def write_needle_page(
+    path: str | os.PathLike[str],
+    model: str,
+    value: str,
+    grid: Sequence[Sequence[dict[str, Any]]],
+    attention: Sequence[Attention],
+) -> None:
+    """`grid` is [lengths, depths], and `attention` has an entry for each of its trials, row by row."""
+    trials = [trial | _figure(own) for trial, own in zip(itertools.chain(*grid), attention, strict=True)]
+    write_page(
+        path, "needle.html", model=model, value=value, trials=trials, depths=len(grid[0]), scale=_SCALE
+    )
+
+
+def _figure(attention: Attention) -> dict[str, Any]:
+    """A long span gathers more by its length alone, so a cell shows its share over its even share."""
+    spans, layers = attention.spans, len(attention.shares)
+    ends = [0, *itertools.accumulate(1 if span.role == "filler" else _NAMED_SPAN_WIDTH for span in spans)]
+    edges = [end * WIDTH // ends[-1] for end in ends]
+    rows = [
+        (edges, [share / span.even_share for share, span in zip(shares, spans, strict=True)])
+        for shares in attention.shares
+    ]
+    height = min(max(_MAP_HEIGHT // layers, 4), 24)
+    labels = spaced((((layer + 0.5) * height, f"layer {layer}") for layer in range(layers)), LABEL_HEIGHT)
+    named_first = sorted(range(len(spans)), key=lambda index: spans[index].role == "filler")
+    ticks = spaced(((edges[index], f"{spans[index].start:,}") for index in named_first), _TICK_GAP)
+    return {
+        "attention": attention,
+        "map": HeatMap(rows, height, _SCALE, labels, ticks),
+        "edges": edges,
+        "needle": [span.role for span in spans].index("needle"),
+        "span_shares": [sum(shares) / layers for shares in zip(*attention.shares, strict=True)],
+    }

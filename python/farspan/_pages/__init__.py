@@ -1,6 +1,0 @@
-"""What `--html` writes: single files of HTML, CSS and SVG, with no script and nothing to fetch."""
-
-from farspan._pages.needle import Attention, Span, write_needle_page
-from farspan._pages.report import write_report_page
-
-__all__ = ["Attention", "Span", "write_needle_page", "write_report_page"]

@@ -1,0 +1,1 @@
+"""A model's vocabulary: its tokens, its control tokens, and the encoding of plain text."""

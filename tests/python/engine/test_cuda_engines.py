@@ -1,0 +1,179 @@
+"""With device="cuda", each family gives transformers' logits, and the same bits however it is run.
+
+scripts/gpu-check runs these on a GPU, and with --simulator at the sizes that the simulator has time for.
+"""
+
+import functools
+import os
+
+import numpy as np
+import pytest
+from checkpoints import (
+    CSA,
+    REAL_RATES,
+    TOLERANCES,
+    logits_of,
+    random_checkpoint,
+    random_tokens,
+    relative_errors,
+)
+from published import E8M0, twins
+
+from bench.accuracy import oracle_logits
+from farspan import LLM, SamplingParams
+
+DEVICE = os.environ.get("FARSPAN_TEST_DEVICE")
+pytestmark = pytest.mark.skipif(DEVICE not in ("cuda", "simulator"), reason="run by scripts/gpu-check")
+needs_a_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="too slow for the simulator")
+
+CUDA = {"device": "cuda", "max_num_seqs": 4}
+IDS = random_tokens(160 if DEVICE == "cuda" else 20)
+FAMILIES = {"qwen3": "qwen3", "moe": "qwen3_moe", "v32": "deepseek_v32", "v4": "deepseek_v4"}
+FP4 = {"scales": E8M0, "experts": "fp4"}
+FORMATS = {"qwen3": {}, "moe": FP4, "v32": {}, "v4": FP4}
+REAL_HEADS = {
+    "qwen3": {"head_dim": 128, "num_attention_heads": 16},
+    "moe": {"head_dim": 128, "num_attention_heads": 16},
+    "v32": {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    | {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 64},
+    "v4": {"head_dim": 512, "partial_rotary_factor": 0.125, "index_n_heads": 64, "index_head_dim": 128}
+    | REAL_RATES,
+}
+# A near tie between keys or experts may fall either way in 16 bits. Either nothing is cut, or with one layer
+# that moves one position.
+UNCUT = {
+    "qwen3": {},
+    "moe": {"num_experts_per_tok": 4},
+    "v32": {
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "index_topk": 160,
+    },
+    "v4": {"n_routed_experts": 4, "num_experts_per_tok": 4, "index_topk": 160},
+}
+ONE_LAYER = {
+    "qwen3": {"num_hidden_layers": 1},
+    "moe": {"num_hidden_layers": 1},
+    "v32": {"num_hidden_layers": 1, "first_k_dense_replace": 0},
+    "v4": {"num_hidden_layers": 1, "layer_types": [CSA], "mlp_layer_types": ["moe"]},
+}
+each_family = pytest.mark.parametrize("name", FAMILIES)
+each_size = pytest.mark.parametrize("real_heads", [False, pytest.param(True, marks=needs_a_gpu)])
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    @functools.cache
+    def model(name, real_heads=False):
+        return random_checkpoint(FAMILIES[name], tmp_path_factory.mktemp(name), **heads_of(name, real_heads))
+
+    return model
+
+
+@pytest.fixture(scope="module")
+def twins_of(tmp_path_factory):
+    """Of one layer: the folder in floats, and the quantised one."""
+
+    @functools.cache
+    def twins_of(name):
+        config = ONE_LAYER[name] | (UNCUT[name] if name == "moe" else {})
+        return twins(FAMILIES[name], tmp_path_factory.mktemp(name), FORMATS[name], **config)
+
+    return twins_of
+
+
+def heads_of(name, real):
+    return REAL_HEADS[name] if real else {}
+
+
+def answers(folder, prompts, tokens, **options):
+    """Tokens, each with the log-probabilities of the best few."""
+    params = SamplingParams(seed=1, max_tokens=tokens, logprobs=5)
+    with LLM(folder, **CUDA | options) as llm:
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+    assert all(np.isfinite(list(step.values())).all() for output in outputs for step in output["logprobs"])
+    return [(output["token_ids"], output["logprobs"]) for output in outputs]
+
+
+def test_the_engine_is_where_the_run_says(tiny_model):
+    with LLM(tiny_model, **CUDA) as llm:
+        assert llm.stats()["kernels"]["attention"].startswith("cuda")
+        assert llm.info()["device"].startswith("Simulated") == (DEVICE == "simulator")
+
+
+@each_size
+@each_family
+def test_float32(name, real_heads, model):
+    folder = model(name, real_heads)
+    logits, expected = logits_of(folder, IDS, dtype="float32", **CUDA), oracle_logits(folder, IDS).numpy()
+    assert relative_errors(logits, expected).max() < TOLERANCES["float32"]
+    assert np.abs(logits - expected).max() < 5e-4
+
+
+@each_size
+@each_family
+def test_the_default_precision_where_nothing_is_cut(name, real_heads, tmp_path):
+    """In bfloat16, as models are published. Weights in float32 would be rounded too."""
+    config = heads_of(name, real_heads) | UNCUT[name]
+    folder = random_checkpoint(FAMILIES[name], tmp_path, dtype="bfloat16", **config)
+    logits, expected = logits_of(folder, IDS, **CUDA), oracle_logits(folder, IDS).numpy()
+    assert np.linalg.norm(logits - expected) < TOLERANCES["auto"] * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("name", ["moe", "v32", "v4"])
+def test_the_default_precision_makes_nearly_the_same_choices(name, tmp_path):
+    folder = random_checkpoint(FAMILIES[name], tmp_path, **ONE_LAYER[name])
+    ids = random_tokens(400 if DEVICE == "cuda" else 40)
+    errors = relative_errors(logits_of(folder, ids, **CUDA), oracle_logits(folder, ids).numpy())
+    assert np.quantile(errors, 0.97) < TOLERANCES["auto"]
+
+
+@each_family
+def test_a_quantised_checkpoint_in_float32(name, twins_of):
+    floats, quantised = twins_of(name)
+    logits = logits_of(quantised, IDS, dtype="float32", **CUDA)
+    assert np.abs(logits - oracle_logits(floats, IDS).numpy()).max() < 5e-4
+
+
+@pytest.mark.parametrize("name", ["qwen3", "moe"])
+def test_a_quantised_checkpoint_in_the_default_precision(name, twins_of):
+    floats, quantised = twins_of(name)
+    errors = relative_errors(logits_of(quantised, IDS, **CUDA), oracle_logits(floats, IDS).numpy())
+    assert errors.max() < TOLERANCES["auto"]
+
+
+@pytest.mark.parametrize("name", ["v32", "v4"])
+def test_the_default_precision_adds_little_to_the_rounding_of_an_fp8_cache(name, twins_of):
+    """transformers has no such cache. test_fp8_cache.py holds the CPU's to DeepSeek's rounding."""
+    floats, quantised = twins_of(name)
+    rounded = logits_of(floats, IDS, dtype="float32", kv_cache_dtype="fp8")
+    of_the_cache = np.median(relative_errors(rounded, oracle_logits(floats, IDS).numpy()))
+    assert np.median(relative_errors(logits_of(quantised, IDS, **CUDA), rounded)) < of_the_cache / 4
+
+
+@pytest.mark.parametrize(
+    "kind", ["plain", *(pytest.param(kind, marks=needs_a_gpu) for kind in ("float32", "real", "quantised"))]
+)
+@each_family
+def test_chunks_batches_graphs_and_slots_change_no_bit(name, kind, model, twins_of):
+    """On a GPU, keys span several segments, and decoding goes on into a new one."""
+    folder = twins_of(name)[1] if kind == "quantised" else model(name, kind == "real")
+    lengths, tokens, chunk = ((3060, 1100, 5), 24, 301) if DEVICE == "cuda" else ((9, 2), 4, 4)
+    prompts = [random_tokens(length)[::-1] for length in lengths]
+    run = functools.partial(
+        answers, folder, prompts, tokens, dtype="float32" if kind == "float32" else "auto"
+    )
+    alone = run(max_num_seqs=1, enforce_eager=True)
+    ways = {
+        "in one batch": {"enforce_eager": True},
+        "in chunks, with graphs": {"max_num_batched_tokens": chunk},
+        **{f"in {slots} slots": {"enable_cpu_offload": True, "num_gpu_blocks": slots} for slots in (1, 4)},
+    }
+    if DEVICE == "cuda":
+        ways["in 2 slots, in chunks"] = ways["in 1 slots"] | {
+            "num_gpu_blocks": 2,
+            "max_num_batched_tokens": chunk,
+        }
+    assert [way for way, options in ways.items() if run(**options) != alone] == []
