@@ -21,20 +21,20 @@ class CudaBackend : public Backend {
   // Queues later work on a caller's cudaStream_t, after all the work so far. Null is the default stream.
   virtual void use_stream(void* stream) = 0;
   virtual void* current_stream() = 0;
-  // Unset for the host's memory, pinned or not.
+  // Returns the GPU that holds an address, or nothing for the host's memory, pinned or not.
   virtual std::optional<int> gpu_holding(const void* address) const = 0;
 
-  // out i32 [N, m] = x [N, n], then -1. `x` is i32 or i64 with any strides, and a value beyond the range of
-  // i32 becomes its nearest end.
+  // Copies x [N, n] to out i32 [N, m], and pads with -1. `x` is i32 or i64 with any strides. Values beyond
+  // the range of i32 are clamped.
   virtual void copy_integers(const Tensor& x, const Tensor& out) = 0;
   // Sets `fault` (i32 [1]) to 1 if an index other than -1 is not among the `rows` (i32 [S]) of its sequence,
   // or the table gives it none of the pages. Reads nothing that such an index points to.
   virtual void check_lists(const Source& source, const Tensor& rows, const Tensor& fault) = 0;
 };
 
-// Why this build cannot run on that GPU. Empty if it can.
+// Says why this build cannot run on that GPU. The string is empty if it can.
 std::string cuda_obstacle(int gpu = 0);
-// Refuses with that reason.
+// Throws with cuda_obstacle's reason if there is one.
 std::unique_ptr<CudaBackend> make_cuda_backend(const CudaOptions& options);
 // Whether work on that GPU's cudaStream_t would go into a CUDA graph. Making a back end would then spoil it.
 bool cuda_is_capturing(int gpu, void* stream);

@@ -1,4 +1,4 @@
-#include "backends/cuda/device/codes.h"
+#include "backends/cuda/device/number_formats.h"
 
 #include "backends/cuda/harness.h"
 

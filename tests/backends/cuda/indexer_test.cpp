@@ -54,7 +54,7 @@ class CudaRanking : public CudaTest {
   }
 
   Ranked ranked(const Asked& asked, const std::vector<Source>& sources, int64_t k,
-                int64_t scratch_bytes = cuda::kRankScratchBytes) {
+                int64_t scratch_bytes = cuda::kTopKScratchBytes) {
     return with_ranking(asked, k, [&](const TopK& topk) {
       cuda::clear(topk, nullptr);
       for (const Source& source : sources)

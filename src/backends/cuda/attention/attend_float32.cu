@@ -1,7 +1,7 @@
 // Backend::attend in float32, for keys of any width and rows of any format.
 
-#include "backends/cuda/attention/fold.h"
 #include "backends/cuda/attention/gather.h"
+#include "backends/cuda/attention/softmax_merge.h"
 
 namespace farspan::cuda {
 namespace {
@@ -23,13 +23,15 @@ struct AttendFloat32 {
   static constexpr int kQueries = kKeys + kTileKeys * kPitch;
   static constexpr int kPlaces = kQueries + kRows * kPitch;
   static constexpr int kQueryRows = kPlaces + 8 * kTileKeys;
-  static constexpr int kWeights = kQueryRows + 16 * kRows;        // [rows, keys]
-  static constexpr int kKept = kWeights + 4 * kRows * kTileKeys;  // [rows]: what the tile leaves of the sums
-  static constexpr int kFlaws = kKept + 4 * kRows;                // [rows]: values seen that are not finite
-  static constexpr int kSums = kFlaws + 4 * kRows;                // [rows, value width]
+  static constexpr int kWeights = kQueryRows + 16 * kRows;  // [rows, keys]
+  // [rows]: the factor for the earlier sums.
+  static constexpr int kRescale = kWeights + 4 * kRows * kTileKeys;
+  // [rows]: a count of non-finite values.
+  static constexpr int kNonFinite = kRescale + 4 * kRows;
+  static constexpr int kSums = kNonFinite + 4 * kRows;  // [rows, value width]
   static constexpr int kSharedBytes = kSums + 4 * kRows * kValueWidth;
 
-  // Of one of the warp's rows, over the segment so far.
+  // The online softmax's state for one of the warp's rows, over the segment so far.
   struct Softmax {
     float max = -INFINITY;
     float sum = 0;  // of this lane's keys
@@ -51,7 +53,7 @@ struct AttendFloat32 {
     if (work.keys.empty()) return;
     if (thread_index() < kRows) {
       QueryRow::of(args, work, thread_index()).store(kQueryRows + 16 * thread_index());
-      put(kFlaws + 4 * thread_index(), 0);
+      put(kNonFinite + 4 * thread_index(), 0);
     }
     for (int key = work.keys.begin / kTileKeys * kTileKeys; key < work.keys.end;) {
       const int segment = key / kSegment;
@@ -62,7 +64,7 @@ struct AttendFloat32 {
         look_up(work, key);
         ByRow scores = {};
         score(work, scores);
-        weigh(work, key, scores, softmaxes);
+        online_softmax(work, key, scores, softmaxes);
         sync_block();
         add_values(work, key, is_first);
         sync_block();
@@ -90,19 +92,19 @@ struct AttendFloat32 {
   // The nearest key that the block sees stands in for one that it does not.
   FARSPAN_DEVICE void look_up(const Work& work, int first_key) const {
     if (thread_index() >= kTileKeys) return;
-    const int key = greater(work.keys.begin, lesser(first_key + thread_index(), work.keys.end - 1));
+    const int key = max_of(work.keys.begin, min_of(first_key + thread_index(), work.keys.end - 1));
     store_place(kPlaces + 8 * thread_index(), work.place_of(args, key, pages.page_rows));
   }
 
   FARSPAN_DEVICE static void read(const RowPart& part, int head, int channel, ByKey& values) {
-    const bool in_tail = channel >= part.body.width;
-    gather(in_tail ? part.tail : part.body, kPlaces, head, channel - (in_tail ? part.body.width : 0), values);
+    const bool in_rope = channel >= part.body.width;
+    gather(in_rope ? part.rope : part.body, kPlaces, head, channel - (in_rope ? part.body.width : 0), values);
   }
 
   FARSPAN_DEVICE void score(const Work& work, ByRow& scores) const {
     FARSPAN_ROLLED
     for (int first = 0; first < args.key_width; first += kThreads) {
-      const int channels = lesser(kThreads, args.key_width - first);
+      const int channels = min_of(kThreads, args.key_width - first);
       sync_block();
       if (thread_index() < (channels + 3) / 4 * 4) stage(work, first + thread_index());
       sync_block();
@@ -145,9 +147,9 @@ struct AttendFloat32 {
     for (int r = 0; r < kOwnRows; ++r) scores[r] += total_of(parts[r]);
   }
 
-  // One step of the online softmax. A score of minus infinity would hide a key that is not finite.
-  FARSPAN_DEVICE void weigh(const Work& work, int first_key, const ByRow& scores,
-                            Softmax (&softmaxes)[kOwnRows]) const {
+  // Adds one tile. A non-finite score becomes NaN, since minus infinity would hide the bad key.
+  FARSPAN_DEVICE void online_softmax(const Work& work, int first_key, const ByRow& scores,
+                                     Softmax (&softmaxes)[kOwnRows]) const {
     FARSPAN_UNROLL
     for (int r = 0; r < kOwnRows; ++r) {
       const int row = own_row(r);
@@ -157,11 +159,11 @@ struct AttendFloat32 {
       Softmax& softmax = softmaxes[r];
       const float max =
           reduce<kLanes>(fmaxf(softmax.max, score), [](float a, float b) { return fmaxf(a, b); });
-      const float kept = fast_exp2(softmax.max - origin_of(max));
-      const float weight = fast_exp2(score - origin_of(max));
-      softmax = {max, fmaf(softmax.sum, kept, weight)};
+      const float rescale = fast_exp2(softmax.max - safe_max(max));
+      const float weight = fast_exp2(score - safe_max(max));
+      softmax = {max, fmaf(softmax.sum, rescale, weight)};
       put(kWeights + 4 * (row * kTileKeys + lane_index()), weight);
-      if (lane_index() == 0) put(kKept + 4 * row, kept);
+      if (lane_index() == 0) put(kRescale + 4 * row, rescale);
     }
   }
 
@@ -170,7 +172,7 @@ struct AttendFloat32 {
     for (int channel = thread_index(); channel < args.partial.width; channel += kThreads) {
       ByKey values;
       read(pages.values, work.kv_head, channel, values);
-      drop_flaws(work, first_key, values);
+      drop_non_finite(work, first_key, values);
       for (int row = 0; row < rows_in(work); ++row) {
         float parts[4] = {};
         FARSPAN_UNROLL
@@ -180,33 +182,33 @@ struct AttendFloat32 {
           for (int i = 0; i < 4; ++i) parts[i] = fmaf(float_of(weights.at[i]), values[key + i], parts[i]);
         }
         const float earlier = is_first ? 0.0F : get(sum_at(row, channel));
-        put(sum_at(row, channel), fmaf(earlier, get(kKept + 4 * row), total_of(parts)));
+        put(sum_at(row, channel), fmaf(earlier, get(kRescale + 4 * row), total_of(parts)));
       }
     }
   }
 
   // A weight of 0 would carry a NaN to rows that do not see its key. So those that do are marked instead.
-  FARSPAN_DEVICE static void drop_flaws(const Work& work, int first_key, ByKey& values) {
-    uint32_t flaws = 0;
+  FARSPAN_DEVICE static void drop_non_finite(const Work& work, int first_key, ByKey& values) {
+    uint32_t non_finite = 0;
     FARSPAN_UNROLL
     for (int key = 0; key < kTileKeys; ++key) {
       if (is_finite(values[key])) continue;
-      flaws |= 1U << key;
+      non_finite |= 1U << key;
       values[key] = 0;
     }
     FARSPAN_ROLLED
-    for (int key = first_key; flaws != 0; ++key, flaws >>= 1) {
+    for (int key = first_key; non_finite != 0; ++key, non_finite >>= 1) {
       FARSPAN_ROLLED
-      for (int row = 0; flaws % 2 == 1 && row < rows_in(work); ++row) {
-        if (row_at(row).keys.holds(key)) increment_shared(kFlaws + 4 * row);
+      for (int row = 0; non_finite % 2 == 1 && row < rows_in(work); ++row) {
+        if (row_at(row).keys.holds(key)) increment_shared(kNonFinite + 4 * row);
       }
     }
   }
 
   FARSPAN_DEVICE void end_segment(int segment, int row, const Softmax& softmax) const {
     const float sum = reduce<kLanes>(softmax.sum, [](float a, float b) { return a + b; });
-    const bool flawed = load_shared<1>(kFlaws + 4 * row).at[0] != 0;
-    const SegmentEnd end(args, row_at(row), segment, softmax.max, flawed ? NAN : sum);
+    const bool is_non_finite = load_shared<1>(kNonFinite + 4 * row).at[0] != 0;
+    const SegmentEnd end(args, row_at(row), segment, softmax.max, is_non_finite ? NAN : sum);
     sync_warp();
     if (!end.seen()) return;
     if (lane_index() == 0) end.store_totals();

@@ -19,7 +19,7 @@ bool packs_float16(const TrackSpec& spec, const AttentionOptions& options) {
   return !options.exact && suits_tensor_cores(spec);
 }
 
-// The kernel that reads a source's pages. Nothing but their format decides it.
+// Chooses the kernel that reads a source's pages. Nothing but their format decides it.
 class PageReader {
  public:
   PageReader(const Source& source, const AttentionOptions& options) {
@@ -72,10 +72,11 @@ AttendArgs arguments(const Tensor& queries, const Source& source, float scale, c
           .split = {}};
 }
 
-// No query sees a key or a rank past `most_keys`. A split takes as many segments at a time as have room. It
-// also serves a partial result that the kernel cannot store itself, since it changes no bit.
-void run(AttendArgs args, const PageReader& reader, int64_t max_keys, const AttentionOptions& options,
-         const Queue& queue) {
+// No query sees more than `max_keys` rows or list entries. Split-K takes as many segments in a round as fit
+// the scratch memory. It changes no bit, so it also serves a partial result that the kernel cannot store
+// itself.
+void launch_attention(AttendArgs args, const PageReader& reader, int64_t max_keys,
+                      const AttentionOptions& options, const Queue& queue) {
   require(max_keys <= kMaxKeys, "CUDA attention takes at most 2^30 rows of a sequence, got room for {}",
           max_keys);
   const int64_t heads = args.partial.heads;
@@ -83,34 +84,34 @@ void run(AttendArgs args, const PageReader& reader, int64_t max_keys, const Atte
   const int64_t rows = args.partial.tokens * heads;
   const int64_t segments = ceil_div(max_keys, kSegment);
   const int64_t room = options.scratch_bytes / (rows * (width + 2) * size_of(DType::f32));
-  const int64_t at_once = std::max<int64_t>(1, std::min(segments, room));
-  if ((rows >= options.split_below_rows || at_once == 1) && reader.can_store(args.partial))
+  const int64_t per_round = std::max<int64_t>(1, std::min(segments, room));
+  if ((rows >= options.split_below_rows || per_round == 1) && reader.can_store(args.partial))
     return reader.launch(args, queue.stream);
 
   const Arena::Scope scope(queue.scratch);
   SplitKeys& split = args.split;
   split = {
-      .segments = static_cast<int>(at_once), .max_blocks = options.split_blocks, .results = args.partial};
-  split.results.values = {queue.scratch.array<float>(rows * at_once * width), heads * width, width};
-  split.results.max = {queue.scratch.array<float>(rows * at_once), heads, 1};
-  split.results.sum = {queue.scratch.array<float>(rows * at_once), heads, 1};
+      .segments = static_cast<int>(per_round), .max_blocks = options.split_blocks, .results = args.partial};
+  split.results.values = {queue.scratch.array<float>(rows * per_round * width), heads * width, width};
+  split.results.max = {queue.scratch.array<float>(rows * per_round), heads, 1};
+  split.results.sum = {queue.scratch.array<float>(rows * per_round), heads, 1};
   for (; split.first_segment < segments; split.first_segment += split.segments) {
     reader.launch(args, queue.stream);
     launch_fold_segments(args, queue.stream);
   }
 }
 
-// As many tokens at a time as have room for their lists.
+// Sparse attention. Each round takes as many tokens as the scratch memory has room for, with their lists.
 void attend_lists(const Tensor& queries, const Source& source, float scale, const Partial& partial,
                   const AttentionOptions& options, const Queue& queue) {
   const PageReader reader(source, options);
   const int64_t width = source.indices.shape[1];
-  const int64_t token_bytes = width * int64_t{sizeof(Place)} + 2 * size_of(DType::i32);
-  const int64_t at_once = options.scratch_bytes / token_bytes;
-  require(at_once > 0, "CUDA attention needs {} bytes of scratch memory for a list of {} rows, got {}",
+  const int64_t token_bytes = width * int64_t{sizeof(PageSlot)} + 2 * size_of(DType::i32);
+  const int64_t per_round = options.scratch_bytes / token_bytes;
+  require(per_round > 0, "CUDA attention needs {} bytes of scratch memory for a list of {} rows, got {}",
           token_bytes, width, options.scratch_bytes);
-  for (int64_t first = 0; first < queries.shape[0]; first += at_once) {
-    const int64_t end = std::min(first + at_once, queries.shape[0]);
+  for (int64_t first = 0; first < queries.shape[0]; first += per_round) {
+    const int64_t end = std::min(first + per_round, queries.shape[0]);
     AttendArgs args = arguments(queries.slice(0, first, end), source, scale, partial.slice(first, end));
     const Arena::Scope scope(queue.scratch);
     AttentionOptions rest = options;
@@ -121,12 +122,12 @@ void attend_lists(const Tensor& queries, const Source& source, float scale, cons
                          .tokens = args.partial.tokens,
                          .sequences = args.sequences,
                          .page_rows = static_cast<int>(reader.page_rows()),
-                         .lists = {queue.scratch.array<Place>((end - first) * width), width},
+                         .lists = {queue.scratch.array<PageSlot>((end - first) * width), width},
                          .ranges = {queue.scratch.array<int32_t>((end - first) * 2), 2}};
     launch_resolve_lists(lists, queue.stream);
     args.lists = {lists.lists.data, width};
     args.ranges = {lists.ranges.data, 2};
-    run(args, reader, width, rest, queue);
+    launch_attention(args, reader, width, rest, queue);
   }
 }
 
@@ -166,8 +167,8 @@ void Attention::attend(const Tensor& queries, const Source& source, float scale,
   if (source.indices) return attend_lists(queries, source, scale, partial, options_, queue);
   // Source::first_row moves neither a segment nor a tile.
   const PageReader reader(source, options_);
-  run(arguments(queries, source, scale, partial), reader,
-      source.sequences.block_table.shape[1] * reader.page_rows(), options_, queue);
+  launch_attention(arguments(queries, source, scale, partial), reader,
+                   source.sequences.block_table.shape[1] * reader.page_rows(), options_, queue);
 }
 
 void Attention::merge(const Tensor& values, const Tensor& lse, const Partial& partial,

@@ -12,7 +12,7 @@ struct AttentionOptions {
   int64_t scratch_bytes = int64_t{240} << 20;
   // Keys are split among blocks where fewer query rows than this would leave the GPU idle.
   int64_t split_below_rows = 1 << 14;
-  int split_blocks = 1 << 12;  // that a split aims for; at most 65,535
+  int split_blocks = 1 << 12;  // the blocks that split-K aims for; at most 65,535
 };
 
 // The attention ops of Backend, with its contracts, on tensors that the GPU can reach.

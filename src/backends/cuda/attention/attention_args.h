@@ -6,12 +6,12 @@
 
 namespace farspan::cuda {
 
-// What the kernel on tensor cores takes.
+// The limits of the kernel on tensor cores.
 constexpr int kMaxSeparateWidth = 256;  // of keys and values, unless the value is part of the key
 constexpr int kMaxLatentKeyWidth = 576;
 constexpr int kMaxLatentValueWidth = 512;
 constexpr int kMaxRowScales = 8;
-// What the one in float32 takes. Its keys may have any width.
+// The limit of the float32 kernel, whose keys may have any width.
 constexpr int kMaxValueWidth = 1024;
 
 struct PartialView {
@@ -41,10 +41,10 @@ struct PackedView {
   }
 };
 
-// The keys or the values of RowPages: two runs of channels, end to end.
+// The keys or the values of RowPages: the body's channels, then those of the RoPE part.
 struct RowPart {
   AnyChannels body;
-  AnyChannels tail;       // optional
+  AnyChannels rope;       // optional
   int group_inverse = 0;  // chunk * group_inverse >> 16 is the group of one of the body's chunks
 };
 
@@ -54,7 +54,7 @@ struct RowPagesView {
   int page_rows = 0;
 };
 
-// A round of split-K. Each of its segments of each token is reduced alone, to a place of its own.
+// A round of split-K. Each of its segments of each token is reduced alone, into its own row of `results`.
 struct SplitKeys {
   int first_segment = 0;
   int segments = 0;  // 0 without a split
@@ -72,8 +72,8 @@ struct AttendArgs {
   int group = 0;    // query heads for each KV head
   float scale = 0;  // times log2(e)
   SequencesView sequences;
-  Rows<const int32_t> ranges;  // of rows, or of ranks in `lists`
-  Rows<const Place> lists;     // optional
+  Rows<const int32_t> ranges;  // of rows, or of entries in `lists`
+  Rows<const PageSlot> lists;  // optional
   PartialView partial;
   SplitKeys split;
 };
@@ -85,8 +85,8 @@ void launch_attend_rows(const AttendArgs& args, const RowPagesView& pages, Strea
 void launch_attend_float32(const AttendArgs& args, const RowPagesView& pages, Stream stream);
 void launch_fold_segments(const AttendArgs& args, Stream stream);
 
-// For tokens [first_token, first_token + tokens): the places of the used entries of each list, in order, and
-// the range [0, their count).
+// For tokens [first_token, first_token + tokens), resolving writes the page and slot of each used entry of a
+// list, in order, and the range [0, their count).
 struct ListArgs {
   Rows<const int32_t> indices;
   int width = 0;
@@ -94,7 +94,7 @@ struct ListArgs {
   int tokens = 0;
   SequencesView sequences;
   int page_rows = 0;
-  Rows<Place> lists;
+  Rows<PageSlot> lists;
   Rows<int32_t> ranges;
 };
 void launch_resolve_lists(const ListArgs& args, Stream stream);

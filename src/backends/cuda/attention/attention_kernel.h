@@ -46,48 +46,49 @@ struct Attend {
     typename Warp::Scores scores;
     typename Warp::Weights weights;
     int tile = ring.template next<Side::keys>(first_key);
-    const typename Warp::Sight sight = Warp::sight_of(first_key);
-    const bool active = sight != Warp::Sight::none;
+    const typename Warp::Visibility visibility = Warp::visibility_of(first_key);
+    const bool active = visibility != Warp::Visibility::none;
     if constexpr (T::kSlices > 1) {
       if (active) {
         warp.score(tile, scores);
-        Warp::offer_share(scores);
+        Warp::store_partial_scores(scores);
       }
       sync_block();
     }
     if (active) {
       if constexpr (T::kSlices > 1) {
-        Warp::add_other_share(scores);
+        Warp::add_other_slice(scores);
       } else {
         warp.score(tile, scores);
       }
-      if (sight == Warp::Sight::some) Warp::mask(first_key, scores);
-      warp.weigh(scores, weights);
-      if constexpr (T::kValueTiles) pass_on_flaws(tile, first_key, warp);
+      if (visibility == Warp::Visibility::some) Warp::mask(first_key, scores);
+      warp.online_softmax(scores, weights);
+      if constexpr (T::kValueTiles) propagate_non_finite(tile, first_key, warp);
     }
     if constexpr (T::kValueTiles) tile = ring.template next<Side::values>(first_key);
     if (!active) return;
     warp.add_values(tile, weights);
-    pass_on_flaws(tile, first_key, warp);
+    propagate_non_finite(tile, first_key, warp);
   }
 
-  FARSPAN_DEVICE static void pass_on_flaws(int tile, int first_key, Warp& warp) {
-    if constexpr (Tiles::kMarksFlaws) {
+  FARSPAN_DEVICE static void propagate_non_finite(int tile, int first_key, Warp& warp) {
+    if constexpr (Tiles::kMarksNonFinite) {
       const int lane = typename T::Copier().lane;
-      bool flawed = false;
+      bool is_non_finite = false;
       FARSPAN_UNROLL
-      for (int key = 0; key < T::kTileKeys; key += kLanes) flawed |= Tiles::is_flawed(tile, key + lane);
-      if (ballot(flawed) == 0) return;
+      for (int key = 0; key < T::kTileKeys; key += kLanes)
+        is_non_finite |= Tiles::is_marked(tile, key + lane);
+      if (ballot(is_non_finite) == 0) return;
       FARSPAN_ROLLED
       for (int key = 0; key < T::kTileKeys; ++key) {
-        if (Tiles::is_flawed(tile, key)) warp.spoil(first_key + key);
+        if (Tiles::is_marked(tile, key)) warp.set_nan_if_visible(first_key + key);
       }
     }
   }
 };
 
-// For keys and values of at most kMaxSeparateWidth channels. The sums of the widest leave no room for a
-// stack.
+// Launches the kernel for keys and values of at most kMaxSeparateWidth channels. The widest have no tall
+// block, since their accumulators leave no registers for it.
 template <template <class> class Tiles, class Pages>
 void attend_separate(const AttendArgs& args, const Pages& pages, Stream stream) {
   const int width = std::max(args.key_width, args.partial.width);

@@ -13,20 +13,22 @@ static_assert(kSegment == kSegmentKeys);
 
 int chunks_in(int64_t width) { return static_cast<int>(ceil_div(width, kChunk)); }
 
-RowPart row_part(const Channels& body, const Channels& tail) {
-  return {any_view_of(body), any_view_of(tail), static_cast<int>(ceil_div(1 << 16, chunks_in(body.group())))};
+RowPart row_part(const Channels& body, const Channels& rope) {
+  return {any_view_of(body), any_view_of(rope), static_cast<int>(ceil_div(1 << 16, chunks_in(body.group())))};
 }
 
-bool lies_in_chunks(const AnyChannels& run) { return run.group % kChunk == 0 && run.code_alignment >= 4; }
+bool is_chunk_aligned(const AnyChannels& channels) {
+  return channels.group % kChunk == 0 && channels.code_alignment >= 4;
+}
 
-bool is_plain_half(const AnyChannels& run) {
-  return (run.code == Number::f16 || run.code == Number::bf16) && run.groups == 0;
+bool is_plain_half(const AnyChannels& channels) {
+  return (channels.code == Number::f16 || channels.code == Number::bf16) && channels.groups == 0;
 }
 
 bool fits_a_tile(const RowPart& part) {
   const bool is_fp8 = part.body.code == Number::e4m3 && part.body.groups <= kMaxRowScales;
-  return lies_in_chunks(part.body) && (is_fp8 || is_plain_half(part.body)) &&
-         (part.tail.width == 0 || (lies_in_chunks(part.tail) && is_plain_half(part.tail)));
+  return is_chunk_aligned(part.body) && (is_fp8 || is_plain_half(part.body)) &&
+         (part.rope.width == 0 || (is_chunk_aligned(part.rope) && is_plain_half(part.rope)));
 }
 
 }  // namespace

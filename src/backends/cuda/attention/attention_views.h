@@ -1,9 +1,9 @@
 #pragma once
 
-// From partial results and pages to what the attention kernels take, and which kernel takes what.
+// These turn partial results and pages into the attention kernels' views, and say which kernel suits them.
 
 #include "backends/cuda/attention/attention_args.h"
-#include "backends/cuda/device/views.h"
+#include "backends/cuda/device/tensor_views.h"
 
 namespace farspan::cuda {
 

@@ -9,7 +9,7 @@
 
 namespace farspan::cuda {
 
-constexpr int kLanesPerKey = 8;  // that copy it, so that they read 128 bytes in a row
+constexpr int kLanesPerKey = 8;  // lanes copy one key together, so they read 128 adjacent bytes
 
 struct Range {
   int begin;
@@ -19,10 +19,10 @@ struct Range {
   FARSPAN_DEVICE bool holds(int i) const { return i >= begin && i < end; }
   FARSPAN_DEVICE bool meets(Range other) const { return begin < other.end && other.begin < end; }
   FARSPAN_DEVICE Range hull(Range other) const {
-    return {lesser(begin, other.begin), greater(end, other.end)};
+    return {min_of(begin, other.begin), max_of(end, other.end)};
   }
   FARSPAN_DEVICE Range within(Range other) const {
-    return {greater(begin, other.begin), lesser(end, other.end)};
+    return {max_of(begin, other.begin), min_of(end, other.end)};
   }
   FARSPAN_DEVICE static Range of_segments(int first, int count) {
     return {first * kSegment, (first + count) * kSegment};
@@ -31,13 +31,13 @@ struct Range {
   FARSPAN_DEVICE static Range none() { return {INT32_MAX, 0}; }
 };
 
-// For what all lanes have in common. It tells the compiler so, which may then keep one copy, and branch on it
-// with no test for divergence.
+// Tells the compiler that all lanes have this value. It may then keep one copy, and branch on it with no test
+// for divergence.
 FARSPAN_DEVICE int uniform(int value) { return static_cast<int>(shuffle(value, 0)); }
 
 FARSPAN_DEVICE Range warp_hull(Range own) {
-  return {uniform(reduce<kLanes>(own.begin, [](int a, int b) { return lesser(a, b); })),
-          uniform(reduce<kLanes>(own.end, [](int a, int b) { return greater(a, b); }))};
+  return {uniform(reduce<kLanes>(own.begin, [](int a, int b) { return min_of(a, b); })),
+          uniform(reduce<kLanes>(own.end, [](int a, int b) { return max_of(a, b); }))};
 }
 
 FARSPAN_DEVICE Range keys_of(const AttendArgs& args, int token) {
@@ -45,23 +45,24 @@ FARSPAN_DEVICE Range keys_of(const AttendArgs& args, int token) {
   return range.empty() ? Range::none() : range;
 }
 
-// Those of them that belong to this round of a split.
+// Returns those of `keys` that belong to this round of split-K.
 FARSPAN_DEVICE Range in_round(Range keys, const SplitKeys& split) {
   return keys.within(Range::of_segments(split.first_segment, split.segments));
 }
 
-// A query row is one head of one token. Those that read one KV head are numbered token * group + head.
+// One block's work. A query row is one head of one token. Those that read one KV head are numbered token *
+// group + head.
 struct Work {
   Range rows;  // of one sequence; with lists, of one token
-  Range keys;  // that any of them sees, and all between
+  Range keys;  // the hull of the keys that those rows see
   int kv_head;
   int owner;  // that sequence or token
 
   FARSPAN_DEVICE int page_at(const AttendArgs& args, int entry) const {
-    return args.sequences.block_table.at(anew(owner))[entry];
+    return args.sequences.block_table.at(opaque(owner))[entry];
   }
-  FARSPAN_DEVICE Place place_of(const AttendArgs& args, int key, int page_rows) const {
-    if (args.lists.data) return args.lists.at(anew(owner))[key];
+  FARSPAN_DEVICE PageSlot place_of(const AttendArgs& args, int key, int page_rows) const {
+    if (args.lists.data) return args.lists.at(opaque(owner))[key];
     return {page_at(args, key / page_rows), key % page_rows};
   }
 };
@@ -78,7 +79,7 @@ struct alignas(16) QueryRow {
             work.kv_head * args.group + row % args.group};
   }
 
-  // In shared memory.
+  // `offset` is in shared memory.
   FARSPAN_DEVICE void store(int offset) const {
     Words<4> words;
     memcpy(&words, this, sizeof words);
@@ -103,17 +104,18 @@ inline Grid grid_for(const AttendArgs& args, int block_rows) {
           std::max(1, std::min(args.split.segments, args.split.max_blocks / blocks / kv_heads))};
 }
 
-// The segments that there really are, not those that the table has room for, go to the blocks in equal runs.
-FARSPAN_DEVICE Range share_of(Range keys, int share, int shares) {
+// Returns the keys of one split. The segments that exist, not those that the block table has room for, are
+// divided equally.
+FARSPAN_DEVICE Range split_of(Range keys, int split, int splits) {
   if (keys.empty()) return keys;
   const int first = keys.begin / kSegment;
   const int count = (keys.end - 1) / kSegment + 1 - first;
-  const int each = (count + shares - 1) / shares;
-  const int before = lesser(share * each, count);
-  return keys.within(Range::of_segments(first + before, lesser(each, count - before)));
+  const int each = (count + splits - 1) / splits;
+  const int before = min_of(split * each, count);
+  return keys.within(Range::of_segments(first + before, min_of(each, count - before)));
 }
 
-// The same for all threads of the block.
+// Returns the same work to all threads of the block.
 template <int kRows>
 FARSPAN_DEVICE Work find_work(const AttendArgs& args, Grid grid) {
   // Later queries see more keys, so they go first.
@@ -132,14 +134,14 @@ FARSPAN_DEVICE Work find_work(const AttendArgs& args, Grid grid) {
     if (block < first_block(sequence)) work.rows = {0, 0};
     work.owner = sequence;
   }
-  work.rows.end = lesser(work.rows.end, work.rows.begin + kRows);
+  work.rows.end = min_of(work.rows.end, work.rows.begin + kRows);
 
   const int last_token = work.rows.empty() ? -1 : (work.rows.end - 1) / args.group;
   for (int token = work.rows.begin / args.group + lane_index(); token <= last_token; token += kLanes) {
     work.keys = work.keys.hull(keys_of(args, token));
   }
   work.keys = warp_hull(work.keys);
-  if (args.split.segments > 0) work.keys = share_of(in_round(work.keys, args.split), block_index().z, grid.z);
+  if (args.split.segments > 0) work.keys = split_of(in_round(work.keys, args.split), block_index().z, grid.z);
   return {work.rows, {uniform(work.keys.begin), uniform(work.keys.end)}, work.kv_head, uniform(work.owner)};
 }
 

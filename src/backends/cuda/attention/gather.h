@@ -1,13 +1,13 @@
 #pragma once
 
-// One channel of several rows of RowPages in any format, for the kernels that work in float32.
+// Gathers one channel of several rows of RowPages in any format, for the kernels that work in float32.
 
 #include "backends/cuda/device/channel_views.h"
 
 namespace farspan::cuda {
 
-// Rows are named by an array of places in shared memory.
-FARSPAN_DEVICE void store_place(int offset, Place place) {
+// Rows are named by an array of PageSlot in shared memory.
+FARSPAN_DEVICE void store_place(int offset, PageSlot place) {
   store_shared<2>(offset, {{static_cast<uint32_t>(place.page), static_cast<uint32_t>(place.slot)}});
 }
 
@@ -28,16 +28,16 @@ FARSPAN_DEVICE void multiply_by_stored(Number number, const PagedBytes& rows, in
 }
 
 template <int kCount>
-FARSPAN_DEVICE void gather(const AnyChannels& run, int places, int head, int channel,
+FARSPAN_DEVICE void gather(const AnyChannels& channels, int places, int head, int channel,
                            float (&values)[kCount]) {
   FARSPAN_UNROLL
   for (float& value : values) value = 1;
-  if (run.groups > 0) {
-    multiply_by_stored<kCount, Number::f32, Number::e8m0>(run.scale, run.scales, places, head,
-                                                          channel / run.group, values);
+  if (channels.groups > 0) {
+    multiply_by_stored<kCount, Number::f32, Number::e8m0>(channels.scale, channels.scales, places, head,
+                                                          channel / channels.group, values);
   }
   multiply_by_stored<kCount, Number::f32, Number::f16, Number::bf16, Number::e4m3, Number::e2m1>(
-      run.code, run.codes, places, head, channel, values);
+      channels.code, channels.codes, places, head, channel, values);
 }
 
 }  // namespace farspan::cuda

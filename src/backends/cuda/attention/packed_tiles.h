@@ -12,7 +12,7 @@ class PackedTiles {
 
  public:
   using Pages = PackedView;
-  static constexpr bool kMarksFlaws = false;  // a bad row's key is NaN already
+  static constexpr bool kMarksNonFinite = false;  // a bad row's key is NaN already
 
   FARSPAN_DEVICE static const float* balance(const Pages& pages, int kv_head) {
     return pages.balance.data ? pages.balance.at(0, kv_head) : nullptr;
@@ -34,7 +34,7 @@ class PackedTiles {
                        16 * (own.member + (kSide == Side::keys ? 0 : pages_.key_chunks));
     FARSPAN_UNROLL
     for (int pass = 0; pass < T::kPasses; ++pass, from += T::kPassKeys * pages_.row_bytes()) {
-      const char* row = anew(from);
+      const char* row = opaque(from);
       const bool wanted = work_.keys.holds(first_key + own.key_in(pass));
       FARSPAN_UNROLL
       for (int round = 0; round < T::kRounds; ++round) {

@@ -1,10 +1,10 @@
-// The kernels that write and read RowPages. A block has one token, and a warp one stretch of it. Pages may
-// lie across PCIe, so in any format a lane moves whole words of codes, and a warp consecutive ones.
+// The kernels that write and read RowPages. A block has one token, and a warp one span of its channels. Pages
+// may lie across PCIe, so in any format a lane moves whole words of codes, and a warp consecutive ones.
 
 #include <type_traits>
 
+#include "backends/cuda/attention/row_page_args.h"
 #include "backends/cuda/device/group_scales.h"
-#include "backends/cuda/rows/row_args.h"
 
 namespace farspan::cuda {
 namespace {
@@ -27,20 +27,20 @@ FARSPAN_DEVICE void with_code_tag(Number code, Visit visit) {
 
 // Values [first, first + count) of a stored row, for a warp. They start at a whole word of it.
 template <Number kNumber>
-class StoredRun {
+class StoredValues {
   static constexpr int kBits = bits_in(kNumber);
   static constexpr int kInWord = 32 / kBits;
-  static constexpr int kBatch = kStretchWords / kLanes;
+  static constexpr int kBatch = kSpanWords / kLanes;
 
  public:
-  FARSPAN_DEVICE StoredRun(char* row, int alignment, int first, int count)
+  FARSPAN_DEVICE StoredValues(char* row, int alignment, int first, int count)
       : data_(row + first * kBits / 8), aligned_(alignment >= 4), count_(count) {}
 
   // Stores adjust(i, load(i)).
   template <class Load, class Adjust>
   FARSPAN_DEVICE void write(Load load, Adjust adjust) const {
     // The last value stands in for those past the end.
-    const auto index = [&](int word, int i) { return lesser(word * kInWord + i, count_ - 1); };
+    const auto index = [&](int word, int i) { return min_of(word * kInWord + i, count_ - 1); };
     const auto gather = [&](int word) {
       Floats<kInWord> values;
       FARSPAN_UNROLL
@@ -58,7 +58,7 @@ class StoredRun {
         store_bytes(codes, data_ + 4 * word, bytes_from(word));
       }
     };
-    in_batches<kLanes, kBatch>(lane_index(), words(), gather, store);
+    batched_loads<kLanes, kBatch>(lane_index(), words(), gather, store);
   }
 
   // Calls use(i, value).
@@ -68,7 +68,7 @@ class StoredRun {
       return is_whole(word) ? reinterpret_cast<const uint32_t*>(data_)[word]
                             : load_bytes(data_ + 4 * word, bytes_from(word));
     };
-    in_batches<kLanes, kBatch>(lane_index(), words(), load, [&](int word, uint32_t codes) {
+    batched_loads<kLanes, kBatch>(lane_index(), words(), load, [&](int word, uint32_t codes) {
       FARSPAN_UNROLL
       for (int i = 0; i < kInWord; ++i) {
         if (word * kInWord + i < count_) use(word * kInWord + i, decode(kNumber, codes >> i * kBits));
@@ -86,24 +86,24 @@ class StoredRun {
   int count_;
 };
 
-// The warp's share of its token.
-class Stretch {
+// The span of its token's channels that a warp handles.
+class WarpSpan {
  public:
   FARSPAN_DEVICE static int index() { return block_index().y * kPageWarps + warp_index(); }
 
-  FARSPAN_DEVICE Stretch(const RowPageArgs& args, int token) : head_(index() / args.stretches) {
-    int within = index() % args.stretches;
+  FARSPAN_DEVICE WarpSpan(const RowPageArgs& args, int token) : head_(index() / args.spans) {
+    int within = index() % args.spans;
     const PagePart* part = args.parts;
-    for (; within >= part->stretches; ++part) within -= part->stretches;
+    for (; within >= part->spans; ++part) within -= part->spans;
     stored_ = &part->stored;
-    first_ = within * part->stretch;
-    count_ = lesser(part->stretch, stored_->width - first_);
-    wide_ = part->wide.at(token, head_) + first_;
+    first_ = within * part->span;
+    count_ = min_of(part->span, stored_->width - first_);
+    floats_ = part->floats.at(token, head_) + first_;
   }
 
-  FARSPAN_DEVICE void write(Place place) const {
+  FARSPAN_DEVICE void write(PageSlot place) const {
     if (is_scaled()) write_scales(place);
-    const auto load = [&](int i) { return wide_[i]; };
+    const auto load = [&](int i) { return floats_[i]; };
     // A GPU's quotient loses the sign of a NaN, which e2m1 keeps.
     const auto divide = [&](int i, float value) {
       return is_scaled() && !std::isnan(value) ? value / scale(i / stored_->group) : value;
@@ -111,7 +111,7 @@ class Stretch {
     with_code_tag(stored_->code, [&](auto tag) { codes<decltype(tag)::value>(place).write(load, divide); });
   }
 
-  FARSPAN_DEVICE void read(Place place) const {
+  FARSPAN_DEVICE void read(PageSlot place) const {
     if (is_scaled()) {
       if (lane_index() < groups())
         set_scale(lane_index(), stored_->scale_at(place, head_, first_group() + lane_index()));
@@ -119,12 +119,12 @@ class Stretch {
     }
     with_code_tag(stored_->code, [&](auto tag) {
       codes<decltype(tag)::value>(place).read(
-          [&](int i, float value) { wide_[i] = is_scaled() ? value * scale(i / stored_->group) : value; });
+          [&](int i, float value) { floats_[i] = is_scaled() ? value * scale(i / stored_->group) : value; });
     });
   }
 
   FARSPAN_DEVICE void zero() const {
-    for (int i = lane_index(); i < count_; i += kLanes) wide_[i] = 0;
+    for (int i = lane_index(); i < count_; i += kLanes) floats_[i] = 0;
   }
 
  private:
@@ -140,22 +140,22 @@ class Stretch {
   }
 
   template <Number kNumber>
-  FARSPAN_DEVICE StoredRun<kNumber> codes(Place place) const {
+  FARSPAN_DEVICE StoredValues<kNumber> codes(PageSlot place) const {
     return {stored_->codes.at(place, head_), stored_->code_alignment, first_, count_};
   }
   template <Number kNumber>
-  FARSPAN_DEVICE StoredRun<kNumber> scales(Place place) const {
+  FARSPAN_DEVICE StoredValues<kNumber> scales(PageSlot place) const {
     return {stored_->scales.at(place, head_), stored_->scale_alignment, first_group(), groups()};
   }
 
-  // The lanes form a team for each group.
-  FARSPAN_DEVICE void write_scales(Place place) const {
-    int team = kLanes;
-    while (team * groups() > kLanes) team /= 2;
-    const int group = lesser(lane_index() / team, groups() - 1);
-    const float peak = peak_of_group(wide_ + group * stored_->group, stored_->group, team);
-    if (lane_index() == group * team)
-      set_scale(group, scale_for_peak(stored_->code, stored_->exact_scaling, peak));
+  // Each scale group gets an equal number of lanes.
+  FARSPAN_DEVICE void write_scales(PageSlot place) const {
+    int group_lanes = kLanes;
+    while (group_lanes * groups() > kLanes) group_lanes /= 2;
+    const int group = min_of(lane_index() / group_lanes, groups() - 1);
+    const float peak = group_amax(floats_ + group * stored_->group, stored_->group, group_lanes);
+    if (lane_index() == group * group_lanes)
+      set_scale(group, scale_for_amax(stored_->code, stored_->exact_scaling, peak));
     sync_warp();
     const auto load = [](int i) { return scale(i); };
     const auto as_it_is = [](int, float value) { return value; };
@@ -170,10 +170,10 @@ class Stretch {
   const AnyChannels* stored_;
   int first_;  // channel
   int count_;
-  float* wide_;  // from `first_` on
+  float* floats_;  // from `first_` on
 };
 
-// For tokens [first_token, end_token).
+// Writes the rows of tokens [first_token, end_token).
 struct WriteRows {
   static constexpr int kThreads = kPageWarps * kLanes;
   static constexpr int kSharedBytes = kPageScaleBytes + 4 * kPageWarps;
@@ -190,18 +190,18 @@ struct WriteRows {
     const int32_t* starts = args.sequences.query_starts;
     const int sequence = last_at_most(args.sequences.count, token, [&](int s) { return starts[s]; });
     const int32_t* table = args.sequences.block_table.at(sequence);
-    const Place place{table[row / args.page_rows], row % args.page_rows};
-    const int end = lesser(starts[sequence + 1], end_token);
+    const PageSlot place{table[row / args.page_rows], row % args.page_rows};
+    const int end = min_of(starts[sequence + 1], end_token);
     if (token + 1 < end && is_written_by(token + 1, end, table, place)) return;
-    if (Stretch::index() < args.heads * args.stretches) Stretch(args, token).write(place);
+    if (WarpSpan::index() < args.heads * args.spans) WarpSpan(args, token).write(place);
   }
 
-  // Whether any of those tokens has this place, as in a ring. For the whole block.
-  FARSPAN_DEVICE bool is_written_by(int first, int end, const int32_t* table, Place place) const {
-    // Rows of one slot agree in these bits, which spares most a division.
+  // Whether a token in [first, end) writes the same slot, as happens in a ring. The whole block calls it.
+  FARSPAN_DEVICE bool is_written_by(int first, int end, const int32_t* table, PageSlot place) const {
+    // Rows of one slot agree in these bits, which spares most rows a division.
     const int slot_bits = (args.page_rows & -args.page_rows) - 1;
     bool found = false;
-    in_batches<kThreads, 8>(
+    batched_loads<kThreads, 8>(
         first + thread_index(), end, [&](int token) { return args.rows[token]; },
         [&](int, int row) {
           if (row < 0 || ((row ^ place.slot) & slot_bits) != 0) return;
@@ -222,16 +222,16 @@ struct ReadRows {
 
   FARSPAN_DEVICE void run() const {
     const int token = block_index().x;
-    if (Stretch::index() >= args.heads * args.stretches || !args.sequences.hold(token)) return;
-    const Stretch stretch(args, token);
+    if (WarpSpan::index() >= args.heads * args.spans || !args.sequences.hold(token)) return;
+    const WarpSpan span(args, token);
     const int row = args.rows[token];
-    if (row < 0) return stretch.zero();
-    stretch.read({table_of(args.sequences, token)[row / args.page_rows], row % args.page_rows});
+    if (row < 0) return span.zero();
+    span.read({table_of(args.sequences, token)[row / args.page_rows], row % args.page_rows});
   }
 };
 
 int blocks_for_token(const RowPageArgs& args) {
-  return (args.heads * args.stretches + kPageWarps - 1) / kPageWarps;
+  return (args.heads * args.spans + kPageWarps - 1) / kPageWarps;
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/cuda/rows/row_args.h"
+#include "backends/cuda/attention/row_page_args.h"
 #include "backends/cuda/rows/row_views.h"
 #include "core/error.h"
 #include "core/integers.h"
@@ -10,18 +10,17 @@
 namespace farspan::cuda {
 namespace {
 
-// Its channels are those of `wide` from `first` on.
-PagePart page_part(const Channels& channels, const Tensor& wide, int64_t first) {
+// The part's channels are those of `floats` from `first` on.
+PagePart page_part(const Channels& channels, const Tensor& floats, int64_t first) {
   if (channels.width() == 0) return {};
   const AnyChannels stored = any_view_of(channels);
   const DType dtype = channels.codes.dtype;
-  const int64_t stretch = channels.scales
-                              ? std::min(kLanes * channels.group(), channels.width())
-                              : int64_t{4} * kStretchWords / size_of(dtype) * values_per_element(dtype);
+  const int64_t span = channels.scales ? std::min(kLanes * channels.group(), channels.width())
+                                       : int64_t{4} * kSpanWords / size_of(dtype) * values_per_element(dtype);
   return {.stored = stored,
-          .wide = rows_of<float>(wide.slice(2, first, first + stored.width)),
-          .stretch = static_cast<int>(stretch),
-          .stretches = static_cast<int>(ceil_div(stored.width, stretch))};
+          .floats = rows_of<float>(floats.slice(2, first, first + stored.width)),
+          .span = static_cast<int>(span),
+          .spans = static_cast<int>(ceil_div(stored.width, span))};
 }
 
 // `values` is optional.
@@ -35,10 +34,10 @@ RowPageArgs row_page_args(const RowPages& pages, const Sequences& sequences, con
       .heads = extent_of(keys, 1),
       .parts = {page_part(pages.key, keys, 0), page_part(pages.key_tail, keys, pages.key.width()),
                 values ? page_part(pages.value, values, 0) : PagePart{}}};
-  for (const PagePart& part : args.parts) args.stretches += part.stretches;
-  require(keys.shape[1] * args.stretches <= RowPageArgs::kMaxStretches,
-          "CUDA moves a token's rows in at most {} pieces, but {} heads take {} each",
-          RowPageArgs::kMaxStretches, keys.shape[1], args.stretches);
+  for (const PagePart& part : args.parts) args.spans += part.spans;
+  require(keys.shape[1] * args.spans <= RowPageArgs::kMaxSpans,
+          "CUDA moves a token's rows in at most {} pieces, but {} heads take {} each", RowPageArgs::kMaxSpans,
+          keys.shape[1], args.spans);
   return args;
 }
 

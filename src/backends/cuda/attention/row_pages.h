@@ -8,7 +8,7 @@
 
 namespace farspan::cuda {
 
-// Of a sequence's rows that share a place, the last is stored. Two sequences may not write to one place.
+// If rows of a sequence share a slot, the last is stored. Two sequences may not write to one slot.
 void write_rows(const RowPages& pages, const Sequences& sequences, const Tensor& rows, const Tensor& keys,
                 const Tensor& values, Stream stream);
 void read_rows(const RowPages& pages, const Sequences& sequences, const Tensor& rows, const Tensor& keys,

@@ -13,12 +13,12 @@ template <class T>
 class RowTiles {
  public:
   using Pages = RowPagesView;
-  static constexpr bool kMarksFlaws = true;
+  static constexpr bool kMarksNonFinite = true;
 
   // Float16 keeps 11 bits of a channel whatever its neighbours' sizes, and these rows are stored unbalanced.
   FARSPAN_DEVICE static const float* balance(const Pages& /*pages*/, int /*kv_head*/) { return nullptr; }
 
-  FARSPAN_DEVICE static bool is_flawed(int tile, int key) { return load_shared<1>(mark_of(tile, key)).at[0]; }
+  FARSPAN_DEVICE static bool is_marked(int tile, int key) { return load_shared<1>(mark_of(tile, key)).at[0]; }
 
   // Channels past the rows' own meet zeros in the queries, so they need only be finite.
   FARSPAN_DEVICE RowTiles(const AttendArgs& args, const Pages& pages, const Work& work)
@@ -29,11 +29,11 @@ class RowTiles {
     sync_block();
   }
 
-  // The lanes of a key share the passes.
+  // Each lane of a key looks up the row of one pass.
   FARSPAN_DEVICE void look_up(int first_key) {
     const Copier own;
     const int key = first_key + own.key_in(own.member % T::kPasses);
-    place_ = work_.keys.holds(key) ? work_.place_of(args_, key, pages_.page_rows) : Place{0, 0};
+    place_ = work_.keys.holds(key) ? work_.place_of(args_, key, pages_.page_rows) : PageSlot{0, 0};
   }
 
   template <Side kSide>
@@ -46,7 +46,7 @@ class RowTiles {
     } else {
       copy<16>(own, part.body, wanted, tile);
     }
-    if (part.tail.width > 0) copy<16>(own, part.tail, wanted, tile + 2 * part.body.width);
+    if (part.rope.width > 0) copy<16>(own, part.rope, wanted, tile + 2 * part.body.width);
     load_scales(own, part.body, wanted, scales_[kSide == Side::values]);
   }
 
@@ -54,16 +54,16 @@ class RowTiles {
   FARSPAN_DEVICE void decode(int tile) const {
     const Copier own;
     const RowPart& part = kSide == Side::keys ? pages_.keys : pages_.values;
-    ByPass flaws = {};
+    ByPass non_finite = {};
     if (part.body.code == Number::e4m3) {
-      decode_e4m3(own, part, scales_[kSide == Side::values], tile, flaws);
+      decode_e4m3(own, part, scales_[kSide == Side::values], tile, non_finite);
     } else {
-      decode_halves<T::kRounds == 9 ? 3 : kBatch>(own, part.body, tile, flaws);
+      decode_halves<T::kRounds == 9 ? 3 : kBatch>(own, part.body, tile, non_finite);
     }
-    if (part.tail.width > 0) decode_halves<1>(own, part.tail, tile + 2 * part.body.width, flaws);
+    if (part.rope.width > 0) decode_halves<1>(own, part.rope, tile + 2 * part.body.width, non_finite);
     FARSPAN_UNROLL
     for (int pass = 0; pass < T::kPasses; ++pass) {
-      const uint32_t mark = ballot(flaws[pass] != 0) >> own.lane_of(0) & ((1 << kLanesPerKey) - 1);
+      const uint32_t mark = ballot(non_finite[pass] != 0) >> own.lane_of(0) & ((1 << kLanesPerKey) - 1);
       if (own.member == 0) store_shared<1>(mark_of(tile, own.key_in(pass)), {{mark}});
     }
   }
@@ -72,7 +72,7 @@ class RowTiles {
   static_assert(kMaxRowScales <= kLanesPerKey);
   using Copier = typename T::Copier;
   using ByPass = uint32_t[T::kPasses];
-  // Rounds that are decoded together, so that their waits overlap.
+  // So many rounds are decoded together, so that their waits overlap.
   static constexpr int kBatch = std::min(T::kRounds, 4);
 
   // Offsets in shared memory. Odd keys keep their 8 bytes of FP8 codes in other banks than even ones.
@@ -82,9 +82,9 @@ class RowTiles {
     return own.chunk_at(start + (own.key & 1) * (16 - kChunkBytes), pass, round);
   }
 
-  // The address of each pass's row, or null if it is not wanted.
-  FARSPAN_DEVICE void share_rows(const Copier& own, const PagedBytes& stored, bool wanted,
-                                 const char* (&rows)[T::kPasses]) const {
+  // Gives each lane the address of each pass's row, or null if it is not wanted.
+  FARSPAN_DEVICE void broadcast_rows(const Copier& own, const PagedBytes& stored, bool wanted,
+                                     const char* (&rows)[T::kPasses]) const {
     const auto found = wanted ? reinterpret_cast<uint64_t>(stored.at(place_, work_.kv_head)) : 0;
     FARSPAN_UNROLL
     for (int pass = 0; pass < T::kPasses; ++pass) {
@@ -96,21 +96,22 @@ class RowTiles {
   }
 
   template <int kChunkBytes>
-  FARSPAN_DEVICE void copy(const Copier& own, const AnyChannels& run, bool wanted, int to) const {
+  FARSPAN_DEVICE void copy(const Copier& own, const AnyChannels& channels, bool wanted, int to) const {
     const char* rows[T::kPasses];
-    share_rows(own, run.codes, wanted, rows);
-    run.code_alignment >= kChunkBytes ? copy_by<kChunkBytes, kChunkBytes>(own, run, rows, to)
-                                      : copy_by<kChunkBytes, 4>(own, run, rows, to);
+    broadcast_rows(own, channels.codes, wanted, rows);
+    channels.code_alignment >= kChunkBytes ? copy_by<kChunkBytes, kChunkBytes>(own, channels, rows, to)
+                                           : copy_by<kChunkBytes, 4>(own, channels, rows, to);
   }
 
   template <int kChunkBytes, int kBytes>
-  FARSPAN_DEVICE static void copy_by(const Copier& own, const AnyChannels& run,
+  FARSPAN_DEVICE static void copy_by(const Copier& own, const AnyChannels& channels,
                                      const char* const (&rows)[T::kPasses], int to) {
     FARSPAN_ROLLED
-    for (int round = 0; own.has_chunk(round, run.width); ++round) {
+    for (int round = 0; own.has_chunk(round, channels.width); ++round) {
       FARSPAN_UNROLL
       for (int pass = 0; pass < T::kPasses; ++pass) {
-        const char* from = (rows[pass] ? rows[pass] : run.codes.data) + kChunkBytes * own.chunk_in(round);
+        const char* from =
+            (rows[pass] ? rows[pass] : channels.codes.data) + kChunkBytes * own.chunk_in(round);
         FARSPAN_UNROLL
         for (int at = 0; at < kChunkBytes; at += kBytes) {
           copy_async<kBytes>(codes_at<kChunkBytes>(own, to, pass, round) + at, from + at, rows[pass]);
@@ -120,53 +121,53 @@ class RowTiles {
   }
 
   // Lane i of a key's eight holds the scale of group i, as it is stored: a use would wait for the load.
-  FARSPAN_DEVICE void load_scales(const Copier& own, const AnyChannels& run, bool wanted,
+  FARSPAN_DEVICE void load_scales(const Copier& own, const AnyChannels& channels, bool wanted,
                                   ByPass& scales) const {
     FARSPAN_UNROLL
     for (uint32_t& scale : scales) scale = 0;
-    if (run.groups == 0) return;
+    if (channels.groups == 0) return;
     const char* rows[T::kPasses];
-    share_rows(own, run.scales, wanted, rows);
+    broadcast_rows(own, channels.scales, wanted, rows);
     FARSPAN_UNROLL
     for (int pass = 0; pass < T::kPasses; ++pass) {
-      if (!rows[pass] || own.member >= run.groups) continue;
-      scales[pass] = run.scale == Number::f32
+      if (!rows[pass] || own.member >= channels.groups) continue;
+      scales[pass] = channels.scale == Number::f32
                          ? bits_of(reinterpret_cast<const float*>(rows[pass])[own.member])
                          : reinterpret_cast<const uint8_t*>(rows[pass])[own.member];
     }
   }
 
   // A scale becomes a sum of two float16, so that a product is rounded about once, and with a power of two
-  // not at all. A scale that could take a code past float16 is a flaw.
+  // not at all. A scale that could take a code past float16 counts as not finite.
   FARSPAN_DEVICE static void decode_e4m3(const Copier& own, const RowPart& part, const ByPass& scales,
-                                         int tile, ByPass& flaws) {
+                                         int tile, ByPass& non_finite) {
     constexpr float kLargestScale = 136;
-    const AnyChannels& run = part.body;
+    const AnyChannels& channels = part.body;
     FARSPAN_UNROLL
     for (int pass = 0; pass < T::kPasses; ++pass) {
-      const float stored = run.scale == Number::f32 ? float_of(scales[pass]) : from_e8m0(scales[pass]);
-      const float scale = run.groups > 0 ? stored : 1.0F;
-      flaws[pass] = !(fabsf(scale) <= kLargestScale);
-      const float factor = flaws[pass] ? 0.0F : scale * kE4m3PairFactor;
+      const float stored = channels.scale == Number::f32 ? float_of(scales[pass]) : from_e8m0(scales[pass]);
+      const float scale = channels.groups > 0 ? stored : 1.0F;
+      non_finite[pass] = !(fabsf(scale) <= kLargestScale);
+      const float factor = non_finite[pass] ? 0.0F : scale * kE4m3PairFactor;
       const float rounded = unpack(Half::f16, static_cast<uint16_t>(pack(Half::f16, factor, 0)));
       const uint32_t own_terms = pack(Half::f16, rounded, factor - rounded);
-      for_each_batch<kBatch>(run, [&](int first) {
+      for_each_batch<kBatch>(channels, [&](int first) {
         Words<2> codes[kBatch];
         uint32_t terms[kBatch];
         FARSPAN_UNROLL
         for (int i = 0; i < kBatch; ++i) {
           const int group = own.chunk_in(first + i) * part.group_inverse >> 16;
           terms[i] = shuffle(own_terms, own.lane_of(group & (kLanesPerKey - 1)));
-          codes[i] = own.has_chunk(first + i, run.width)
+          codes[i] = own.has_chunk(first + i, channels.width)
                          ? load_shared<2>(codes_at<8>(own, tile, pass, first + i))
                          : Words<2>{};
         }
         FARSPAN_UNROLL
         for (int i = 0; i < kBatch; ++i) {
           const Words<4> pairs = scaled_pairs(codes[i], terms[i]);
-          if (own.has_chunk(first + i, run.width))
+          if (own.has_chunk(first + i, channels.width))
             store_shared<4>(own.chunk_at(tile, pass, first + i), pairs);
-          flaws[pass] |= e4m3_nans(codes[i].at[0]) | e4m3_nans(codes[i].at[1]);
+          non_finite[pass] |= e4m3_nans(codes[i].at[0]) | e4m3_nans(codes[i].at[1]);
         }
       });
     }
@@ -184,32 +185,35 @@ class RowTiles {
   }
 
   template <int kAtOnce>
-  FARSPAN_DEVICE static void decode_halves(const Copier& own, const AnyChannels& run, int at, ByPass& flaws) {
-    run.code == Number::bf16 ? decode_as<kAtOnce, Half::bf16>(own, run, at, flaws)
-                             : decode_as<kAtOnce, Half::f16>(own, run, at, flaws);
+  FARSPAN_DEVICE static void decode_halves(const Copier& own, const AnyChannels& channels, int at,
+                                           ByPass& non_finite) {
+    channels.code == Number::bf16 ? decode_as<kAtOnce, Half::bf16>(own, channels, at, non_finite)
+                                  : decode_as<kAtOnce, Half::f16>(own, channels, at, non_finite);
     uint32_t any = 0;
     FARSPAN_UNROLL
-    for (const uint32_t flaw : flaws) any |= flaw;
+    for (const uint32_t word : non_finite) any |= word;
     FARSPAN_ROLLED
-    for (int round = 0; any != 0 && own.has_chunk(round, run.width); ++round) {
+    for (int round = 0; any != 0 && own.has_chunk(round, channels.width); ++round) {
       FARSPAN_UNROLL
       for (int pass = 0; pass < T::kPasses; ++pass) {
-        if (flaws[pass] != 0) store_shared<4>(own.chunk_at(at, pass, round), {});
+        if (non_finite[pass] != 0) store_shared<4>(own.chunk_at(at, pass, round), {});
       }
     }
   }
 
   template <int kAtOnce, Half kFormat>
-  FARSPAN_DEVICE static void decode_as(const Copier& own, const AnyChannels& run, int at, ByPass& flaws) {
+  FARSPAN_DEVICE static void decode_as(const Copier& own, const AnyChannels& channels, int at,
+                                       ByPass& non_finite) {
     FARSPAN_UNROLL
     for (int pass = 0; pass < T::kPasses; ++pass) {
       uint32_t zeros = 0;  // 0 times each value, which is NaN unless that is finite
-      for_each_batch<kAtOnce>(run, [&](int first) {
+      for_each_batch<kAtOnce>(channels, [&](int first) {
         Words<4> chunks[kAtOnce];
         FARSPAN_UNROLL
         for (int i = 0; i < kAtOnce; ++i) {
-          chunks[i] = own.has_chunk(first + i, run.width) ? load_shared<4>(own.chunk_at(at, pass, first + i))
-                                                          : Words<4>{};
+          chunks[i] = own.has_chunk(first + i, channels.width)
+                          ? load_shared<4>(own.chunk_at(at, pass, first + i))
+                          : Words<4>{};
         }
         FARSPAN_UNROLL
         for (int i = 0; i < kAtOnce; ++i) {
@@ -219,30 +223,30 @@ class RowTiles {
               pair = pack(Half::f16, float_of(pair << 16), float_of(pair & 0xFFFF0000));
             zeros = multiply_add_pairs(pair, 0, zeros);
           }
-          if (kFormat == Half::bf16 && own.has_chunk(first + i, run.width)) {
+          if (kFormat == Half::bf16 && own.has_chunk(first + i, channels.width)) {
             store_shared<4>(own.chunk_at(at, pass, first + i), chunks[i]);
           }
         }
       });
-      flaws[pass] |= zeros;
+      non_finite[pass] |= zeros;
     }
   }
 
   // Calls visit(first round), in the whole warp.
   template <int kAtOnce, class Visit>
-  FARSPAN_DEVICE static void for_each_batch(const AnyChannels& run, Visit visit) {
+  FARSPAN_DEVICE static void for_each_batch(const AnyChannels& channels, Visit visit) {
     int first = 0;
     FARSPAN_ROLLED
     do {
       visit(first);
       first += kAtOnce;
-    } while (kAtOnce < T::kRounds && kChunk * kLanesPerKey * first < run.width);
+    } while (kAtOnce < T::kRounds && kChunk * kLanesPerKey * first < channels.width);
   }
 
   const AttendArgs& args_;
   const Pages& pages_;
   const Work& work_;
-  Place place_{};
+  PageSlot place_{};
   ByPass scales_[2] = {};  // of the keys and of the values that are landing
 };
 

@@ -7,7 +7,7 @@
 
 namespace farspan::cuda {
 
-// For few query rows, which wait for memory: two tiles land while a third is read.
+// The block for few query rows, which is memory-bound: two tiles land while a third is read.
 template <int kWidth>
 struct ShortBlock {
   static constexpr int kKeyWidth = kWidth;
@@ -16,22 +16,22 @@ struct ShortBlock {
   static constexpr int kTileKeys = kWidth <= 128 ? 64 : 32;
   static constexpr int kBuffers = 3;
   static constexpr int kWarps = 4;
-  static constexpr int kStack = 1;   // a warp has 16 times as many rows
-  static constexpr int kSlices = 1;  // warps that share those rows, each with a slice of the channels
-  static constexpr int kParkedSteps =
-      kWidth > 128 ? 8 : 0;  // of 16 channels of the queries, in shared memory
+  static constexpr int kRowFragments = 1;  // fragments of 16 query rows for each warp
+  static constexpr int kSlices = 1;        // warps that share those rows, each with a slice of the channels
+  // So many k-steps of the queries, of 16 channels each, stay in shared memory for want of registers.
+  static constexpr int kSharedKSteps = kWidth > 128 ? 8 : 0;
 };
 
-// For many rows. With 16 to a warp, reading keys from shared memory takes longer than their products. Two
-// blocks fit a multiprocessor, so that one's products hide the other's softmax.
+// The block for many query rows. With 16 to a warp, reading keys from shared memory takes longer than their
+// products. Two blocks fit a multiprocessor, so that one's products hide the other's softmax.
 template <int kWidth>
 struct TallBlock : ShortBlock<kWidth> {
   static constexpr int kBuffers = 2;
-  static constexpr int kStack = 2;
-  static constexpr int kParkedSteps = kWidth > 64 ? kWidth / 16 : 0;
+  static constexpr int kRowFragments = 2;
+  static constexpr int kSharedKSteps = kWidth > 64 ? kWidth / 16 : 0;
 };
 
-// For MLA, CSA and HCA. The sums of 64 rows are half of a multiprocessor's registers.
+// The block for MLA, CSA and HCA. The accumulators of 64 rows are half of a multiprocessor's registers.
 template <int kWidth>
 struct LatentBlock {
   static constexpr int kKeyWidth = kWidth;
@@ -40,15 +40,15 @@ struct LatentBlock {
   static constexpr int kTileKeys = 32;
   static constexpr int kBuffers = 2;
   static constexpr int kWarps = 8;
-  static constexpr int kStack = 1;
+  static constexpr int kRowFragments = 1;
   static constexpr int kSlices = 2;
-  static constexpr int kParkedSteps = 2;
+  static constexpr int kSharedKSteps = 2;
 };
 
 template <class Block>
 struct Tiling : Block {
   static constexpr int kThreads = Block::kWarps * kLanes;
-  static constexpr int kRows = 16 * Block::kStack * Block::kWarps / Block::kSlices;
+  static constexpr int kRows = 16 * Block::kRowFragments * Block::kWarps / Block::kSlices;
   // A tile's row is float16. An odd number of 16 bytes spreads 8 rows over all banks.
   static constexpr int kPitch = 2 * Block::kKeyWidth + 16;
   static constexpr int kTileBytes = Block::kTileKeys * kPitch;
@@ -67,7 +67,7 @@ struct Tiling : Block {
     int lane;
 
     FARSPAN_DEVICE Copier() {
-      const unsigned thread = anew(thread_index());
+      const unsigned thread = opaque(thread_index());
       key = static_cast<int>(thread / kLanes * kWarpKeys + thread % kLanes / kLanesPerKey);
       member = static_cast<int>(thread % kLanesPerKey);
       lane = static_cast<int>(thread % kLanes);
@@ -78,7 +78,7 @@ struct Tiling : Block {
     FARSPAN_DEVICE bool has_chunk(int round, int width) const {
       return kChunk * kLanesPerKey * round < width - kChunk * member;
     }
-    // In shared memory, where the tile's first row has its chunk 0 at `start`.
+    // Returns an offset in shared memory, where the tile's first row has its chunk 0 at `start`.
     FARSPAN_DEVICE int chunk_at(int start, int pass, int round) const {
       return (start + key * kPitch + 16 * member) + (pass * kPassKeys * kPitch + 16 * kLanesPerKey * round);
     }

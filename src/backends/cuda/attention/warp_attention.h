@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/attention/fold.h"
+#include "backends/cuda/attention/softmax_merge.h"
 #include "backends/cuda/attention/tiling.h"
 #include "backends/cuda/device/half_range.h"
 
@@ -11,136 +11,137 @@ namespace farspan::cuda {
 // r. Its shared memory starts at kBase.
 template <class T, int kBase>
 class WarpAttention {
-  static constexpr int kWarpRows = 16 * T::kStack;
-  static constexpr int kOwnRows = 2 * T::kStack;
+  static constexpr int kWarpRows = 16 * T::kRowFragments;
+  static constexpr int kOwnRows = 2 * T::kRowFragments;
   static constexpr int kKeySlice = T::kKeyWidth / T::kSlices;
   static constexpr int kValueSlice = T::kValueWidth / T::kSlices;
-  static constexpr int kSteps = kKeySlice / 16;
-  static constexpr int kHeldSteps = kSteps - T::kParkedSteps;
+  static constexpr int kKSteps = kKeySlice / 16;
+  static constexpr int kRegisterKSteps = kKSteps - T::kSharedKSteps;
   static constexpr int kScoreFragments = T::kTileKeys / 8;
 
   // Each row's QueryRow, which is too seldom read to deserve registers. Then slots of 16 bytes for each
   // thread.
-  static constexpr int kParked = kBase + 16 * T::kRows;
-  static constexpr int kExchange = kParked + 16 * T::kThreads * T::kStack * T::kParkedSteps;
-  static_assert(T::kSlices == 1 || (T::kSlices == 2 && T::kStack == 1));
+  static constexpr int kSharedQueries = kBase + 16 * T::kRows;
+  static constexpr int kExchange = kSharedQueries + 16 * T::kThreads * T::kRowFragments * T::kSharedKSteps;
+  static_assert(T::kSlices == 1 || (T::kSlices == 2 && T::kRowFragments == 1));
 
  public:
-  using Scores = float[T::kStack][kScoreFragments][4];
-  using Weights = Words<4>[T::kStack][T::kTileKeys / 16];
+  using Scores = float[T::kRowFragments][kScoreFragments][4];
+  using Weights = Words<4>[T::kRowFragments][T::kTileKeys / 16];
   static constexpr int kSharedEnd = kExchange + (T::kSlices > 1 ? 16 * T::kThreads * kScoreFragments : 0);
 
   // How much of a tile the warp's rows see.
-  enum class Sight : uint8_t { none, some, all };
+  enum class Visibility : uint8_t { none, some, all };
 
   // The block must pass a barrier before it calls anything else.
   FARSPAN_DEVICE WarpAttention(const AttendArgs& args, const Work& work, const float* balance) : args_(args) {
-    const int own = thread();
+    const int tid = thread();
     FARSPAN_UNROLL
-    for (int s = 0; s < T::kStack; ++s) {
-      Words<4> steps[kSteps];
+    for (int s = 0; s < T::kRowFragments; ++s) {
+      Words<4> fragments[kKSteps];
       FARSPAN_UNROLL
       for (int r = 2 * s; r < 2 * s + 2; ++r) {
-        const QueryRow row = QueryRow::of(args, work, row_in_block(own, r));
-        if (leads_rows(own)) row.store(kBase + 16 * row_in_block(own, r));
-        scales_[r] = load_query(own, row, balance, r % 2, steps);
+        const QueryRow row = QueryRow::of(args, work, row_in_block(tid, r));
+        if (leads_rows(tid)) row.store(kBase + 16 * row_in_block(tid, r));
+        scales_[r] = load_query(tid, row, balance, r % 2, fragments);
       }
       FARSPAN_UNROLL
-      for (int step = 0; step < kSteps; ++step) {
-        if (step < kHeldSteps) {
-          queries_[s][step] = steps[step];
+      for (int k_step = 0; k_step < kKSteps; ++k_step) {
+        if (k_step < kRegisterKSteps) {
+          queries_[s][k_step] = fragments[k_step];
         } else {
-          store_shared<4>(parked(own, s, step), steps[step]);
+          store_shared<4>(shared_query_at(tid, s, k_step), fragments[k_step]);
         }
       }
     }
     clear();
   }
 
-  // The same for the whole warp. Skipping a tile of which a row sees nothing changes none of its bits, and a
-  // row with no keys at all is never stored.
-  FARSPAN_DEVICE static Sight sight_of(int first_key) {
-    const int own = thread();
-    const Range keys = row_at(first_row(own) + own % kWarpRows).keys;
+  // Returns the same answer to the whole warp. Skipping a tile of which a row sees nothing changes none of
+  // its bits, and a row with no keys at all is never stored.
+  FARSPAN_DEVICE static Visibility visibility_of(int first_key) {
+    const int tid = thread();
+    const Range keys = row_at(first_row(tid) + tid % kWarpRows).keys;
     const int end = first_key + T::kTileKeys;
-    if (ballot(keys.meets({first_key, end})) == 0) return Sight::none;
-    return ballot(!keys.empty() && (keys.begin > first_key || keys.end < end)) != 0 ? Sight::some
-                                                                                    : Sight::all;
+    if (ballot(keys.meets({first_key, end})) == 0) return Visibility::none;
+    return ballot(!keys.empty() && (keys.begin > first_key || keys.end < end)) != 0 ? Visibility::some
+                                                                                    : Visibility::all;
   }
 
-  // This slice's share of the scaled scores.
+  // Computes the scaled scores, summed over this slice's channels only.
   FARSPAN_DEVICE void score(int tile, Scores& scores) const {
-    const int own = thread();
+    const int tid = thread();
     const int start =
-        tile + (own % 8 + own / 16 % 2 * 8) * T::kPitch + 2 * (slice(own) * kKeySlice + own / 8 % 2 * 8);
+        tile + (tid % 8 + tid / 16 % 2 * 8) * T::kPitch + 2 * (slice(tid) * kKeySlice + tid / 8 % 2 * 8);
     for_each(scores, [](float& score, int /*key*/, int /*r*/) { score = 0; });
     FARSPAN_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      Words<4> a[T::kStack];
+    for (int k_step = 0; k_step < kKSteps; ++k_step) {
+      Words<4> a[T::kRowFragments];
       FARSPAN_UNROLL
-      for (int s = 0; s < T::kStack; ++s) {
-        a[s] = step < kHeldSteps ? queries_[s][step] : load_shared<4>(parked(own, s, step));
+      for (int s = 0; s < T::kRowFragments; ++s) {
+        a[s] =
+            k_step < kRegisterKSteps ? queries_[s][k_step] : load_shared<4>(shared_query_at(tid, s, k_step));
       }
       FARSPAN_UNROLL
       for (int n = 0; n < kScoreFragments; n += 2) {
-        add_products(a, load_matrices(start + 8 * n * T::kPitch + 32 * step), n, scores);
+        add_products(a, load_matrices(start + 8 * n * T::kPitch + 32 * k_step), n, scores);
       }
     }
     for_each(scores, [&](float& score, int /*key*/, int r) { score *= scales_[r]; });
   }
 
-  // With a barrier between these, both slices' warps have the sum of their shares.
-  FARSPAN_DEVICE static void offer_share(const Scores& scores) {
-    const int own = thread();
+  // With a barrier between these, both slices' warps have the scores over all channels.
+  FARSPAN_DEVICE static void store_partial_scores(const Scores& scores) {
+    const int tid = thread();
     FARSPAN_UNROLL
     for (int n = 0; n < kScoreFragments; ++n) {
-      const float(&share)[4] = scores[0][n];
-      store_shared<4>(slot(kExchange, n, own),
-                      {{bits_of(share[0]), bits_of(share[1]), bits_of(share[2]), bits_of(share[3])}});
+      const float(&partial)[4] = scores[0][n];
+      store_shared<4>(slot(kExchange, n, tid),
+                      {{bits_of(partial[0]), bits_of(partial[1]), bits_of(partial[2]), bits_of(partial[3])}});
     }
   }
-  FARSPAN_DEVICE static void add_other_share(Scores& scores) {
+  FARSPAN_DEVICE static void add_other_slice(Scores& scores) {
     const int other = thread() ^ kLanes;
     FARSPAN_UNROLL
     for (int n = 0; n < kScoreFragments; ++n) {
-      const Words<4> share = load_shared<4>(slot(kExchange, n, other));
+      const Words<4> partial = load_shared<4>(slot(kExchange, n, other));
       FARSPAN_UNROLL
-      for (int i = 0; i < 4; ++i) scores[0][n][i] += float_of(share.at[i]);
+      for (int i = 0; i < 4; ++i) scores[0][n][i] += float_of(partial.at[i]);
     }
   }
 
   FARSPAN_DEVICE static void mask(int first_key, Scores& scores) {
-    const int own = thread();
+    const int tid = thread();
     Range seen[kOwnRows];
     FARSPAN_UNROLL
     for (int r = 0; r < kOwnRows; ++r) {
-      const Range keys = row_at(row_in_block(own, r)).keys;
-      seen[r] = {keys.begin - first_key - column(own), keys.end - first_key - column(own)};
+      const Range keys = row_at(row_in_block(tid, r)).keys;
+      seen[r] = {keys.begin - first_key - column(tid), keys.end - first_key - column(tid)};
     }
     for_each(scores, [&](float& score, int key, int r) { score = seen[r].holds(key) ? score : -INFINITY; });
   }
 
-  // One step of the online softmax.
-  FARSPAN_DEVICE void weigh(Scores& scores, Weights& weights) {
-    float peaks[kOwnRows];
-    float kept[kOwnRows];
+  // Adds one tile to the online softmax, and gives its weights as float16.
+  FARSPAN_DEVICE void online_softmax(Scores& scores, Weights& weights) {
+    float maxes[kOwnRows];
+    float rescale[kOwnRows];
     FARSPAN_UNROLL
-    for (int r = 0; r < kOwnRows; ++r) peaks[r] = max_[r];
-    for_each(scores, [&](float score, int /*key*/, int r) { peaks[r] = fmaxf(peaks[r], score); });
+    for (int r = 0; r < kOwnRows; ++r) maxes[r] = max_[r];
+    for_each(scores, [&](float score, int /*key*/, int r) { maxes[r] = fmaxf(maxes[r], score); });
     FARSPAN_UNROLL
     for (int r = 0; r < kOwnRows; ++r) {
-      const float max = reduce<4>(peaks[r], [](float a, float b) { return fmaxf(a, b); });
-      kept[r] = fast_exp2(max_[r] - origin_of(max));
+      const float max = reduce<4>(maxes[r], [](float a, float b) { return fmaxf(a, b); });
+      rescale[r] = fast_exp2(max_[r] - safe_max(max));
       max_[r] = max;
-      sums_[r] *= kept[r];
+      sums_[r] *= rescale[r];
     }
     for_each(scores, [&](float& score, int /*key*/, int r) {
-      score = fast_exp2(score - origin_of(max_[r]));
+      score = fast_exp2(score - safe_max(max_[r]));
       sums_[r] += score;
     });
-    for_each(values_, [&](float& value, int /*channel*/, int r) { value *= kept[r]; });
+    for_each(values_, [&](float& value, int /*channel*/, int r) { value *= rescale[r]; });
     FARSPAN_UNROLL
-    for (int s = 0; s < T::kStack; ++s) {
+    for (int s = 0; s < T::kRowFragments; ++s) {
       FARSPAN_UNROLL
       for (int i = 0; i < 2 * kScoreFragments; ++i) {
         const float(&from)[4] = scores[s][i / 2];
@@ -150,45 +151,45 @@ class WarpAttention {
   }
 
   FARSPAN_DEVICE void add_values(int tile, const Weights& weights) {
-    const int own = thread();
-    const int start = tile + own % 16 * T::kPitch + 2 * (slice(own) * kValueSlice + own / 16 % 2 * 8);
+    const int tid = thread();
+    const int start = tile + tid % 16 * T::kPitch + 2 * (slice(tid) * kValueSlice + tid / 16 % 2 * 8);
     FARSPAN_UNROLL
-    for (int step = 0; step < T::kTileKeys / 16; ++step) {
-      Words<4> a[T::kStack];
+    for (int k_step = 0; k_step < T::kTileKeys / 16; ++k_step) {
+      Words<4> a[T::kRowFragments];
       FARSPAN_UNROLL
-      for (int s = 0; s < T::kStack; ++s) a[s] = weights[s][step];
+      for (int s = 0; s < T::kRowFragments; ++s) a[s] = weights[s][k_step];
       FARSPAN_UNROLL
       for (int n = 0; n < kValueSlice / 8; n += 2) {
-        add_products(a, load_matrices_transposed(start + 16 * step * T::kPitch + 16 * n), n, values_);
+        add_products(a, load_matrices_transposed(start + 16 * k_step * T::kPitch + 16 * n), n, values_);
       }
     }
   }
 
   // Makes NaN of the results that see this key.
-  FARSPAN_DEVICE void spoil(int key) {
-    const int own = thread();
+  FARSPAN_DEVICE void set_nan_if_visible(int key) {
+    const int tid = thread();
     FARSPAN_UNROLL
     for (int r = 0; r < kOwnRows; ++r)
-      sums_[r] = row_at(row_in_block(own, r)).keys.holds(key) ? NAN : sums_[r];
+      sums_[r] = row_at(row_in_block(tid, r)).keys.holds(key) ? NAN : sums_[r];
   }
 
   // The whole block calls it.
   FARSPAN_DEVICE void end_segment(int segment) {
-    const int own = thread();
+    const int tid = thread();
     SegmentEnd ends[kOwnRows];
     FARSPAN_UNROLL
     for (int r = 0; r < kOwnRows; ++r) {
-      ends[r] = {args_, row_at(row_in_block(own, r)), segment, max_[r],
+      ends[r] = {args_, row_at(row_in_block(tid, r)), segment, max_[r],
                  reduce<4>(sums_[r], [](float a, float b) { return a + b; })};
     }
     T::kSlices > 1 ? sync_block() : sync_warp();
     FARSPAN_UNROLL
     for (int r = 0; r < kOwnRows; ++r) {
-      if (ends[r].seen() && leads_rows(own)) ends[r].store_totals();
+      if (ends[r].seen() && leads_rows(tid)) ends[r].store_totals();
     }
     FARSPAN_UNROLL
     for (int r = 0; r < kOwnRows; ++r) {
-      if (ends[r].seen()) fold_values(own, r, ends[r]);
+      if (ends[r].seen()) fold_values(tid, r, ends[r]);
     }
     clear();
   }
@@ -199,25 +200,25 @@ class WarpAttention {
     float second;
   };
 
-  // Nothing that follows from it is worth a register across the loop.
-  FARSPAN_DEVICE static int thread() { return anew(thread_index()) & (T::kThreads - 1); }
-  FARSPAN_DEVICE static int slice(int own) { return own / kLanes % T::kSlices; }
-  FARSPAN_DEVICE static int column(int own) { return own % 4 * 2; }
-  FARSPAN_DEVICE static bool leads_rows(int own) { return slice(own) == 0 && column(own) == 0; }
-  FARSPAN_DEVICE static int first_row(int own) { return own / kLanes / T::kSlices * kWarpRows; }
-  FARSPAN_DEVICE static int row_in_block(int own, int r) { return first_row(own) + own % kLanes / 4 + 8 * r; }
-  FARSPAN_DEVICE static int slot(int area, int index, int own) {
-    return area + 16 * (index * T::kThreads + own);
+  // The index is opaque, since nothing derived from it is worth a register across the loop.
+  FARSPAN_DEVICE static int thread() { return opaque(thread_index()) & (T::kThreads - 1); }
+  FARSPAN_DEVICE static int slice(int tid) { return tid / kLanes % T::kSlices; }
+  FARSPAN_DEVICE static int column(int tid) { return tid % 4 * 2; }
+  FARSPAN_DEVICE static bool leads_rows(int tid) { return slice(tid) == 0 && column(tid) == 0; }
+  FARSPAN_DEVICE static int first_row(int tid) { return tid / kLanes / T::kSlices * kWarpRows; }
+  FARSPAN_DEVICE static int row_in_block(int tid, int r) { return first_row(tid) + tid % kLanes / 4 + 8 * r; }
+  FARSPAN_DEVICE static int slot(int area, int index, int tid) {
+    return area + 16 * (index * T::kThreads + tid);
   }
-  FARSPAN_DEVICE static int parked(int own, int s, int step) {
-    return slot(kParked, (step - kHeldSteps) * T::kStack + s, own);
+  FARSPAN_DEVICE static int shared_query_at(int tid, int s, int k_step) {
+    return slot(kSharedQueries, (k_step - kRegisterKSteps) * T::kRowFragments + s, tid);
   }
 
   // Calls visit(element, its column less the lane's first, r).
   template <int N, class Visit>
-  FARSPAN_DEVICE static void for_each(float (&fragments)[T::kStack][N][4], Visit visit) {
+  FARSPAN_DEVICE static void for_each(float (&fragments)[T::kRowFragments][N][4], Visit visit) {
     FARSPAN_UNROLL
-    for (int s = 0; s < T::kStack; ++s) {
+    for (int s = 0; s < T::kRowFragments; ++s) {
       FARSPAN_UNROLL
       for (int n = 0; n < N; ++n) {
         FARSPAN_UNROLL
@@ -228,10 +229,10 @@ class WarpAttention {
 
   // `b` has the 16 columns of fragments n and n + 1.
   template <int N>
-  FARSPAN_DEVICE static void add_products(const Words<4> (&a)[T::kStack], const Words<4>& b, int n,
-                                          float (&sums)[T::kStack][N][4]) {
+  FARSPAN_DEVICE static void add_products(const Words<4> (&a)[T::kRowFragments], const Words<4>& b, int n,
+                                          float (&sums)[T::kRowFragments][N][4]) {
     FARSPAN_UNROLL
-    for (int s = 0; s < T::kStack; ++s) {
+    for (int s = 0; s < T::kRowFragments; ++s) {
       mma(Half::f16, sums[s][n], a[s], b.at[0], b.at[1]);
       mma(Half::f16, sums[s][n + 1], a[s], b.at[2], b.at[3]);
     }
@@ -249,33 +250,33 @@ class WarpAttention {
   }
 
   // Returns what the slice's products must be multiplied by.
-  FARSPAN_DEVICE float load_query(int own, const QueryRow& row, const float* balance, int half,
-                                  Words<4> (&steps)[kSteps]) const {
-    const int first = slice(own) * kKeySlice + column(own);
+  FARSPAN_DEVICE float load_query(int tid, const QueryRow& row, const float* balance, int half,
+                                  Words<4> (&fragments)[kKSteps]) const {
+    const int first = slice(tid) * kKeySlice + column(tid);
     const int width = row.keys.empty() ? 0 : args_.key_width - first;
     const float* query = args_.queries.at(row.token, row.head);
     float channels[kKeySlice / 4];
-    uint32_t peak = 0;
+    uint32_t amax = 0;
     FARSPAN_UNROLL
     for (int i = 0; i < kKeySlice / 4; ++i) {
       const int at = i / 2 * 8 + i % 2;
       channels[i] =
           (at < width ? query[first + at] : 0.0F) * (at < width && balance ? balance[first + at] : 1.0F);
-      peak = higher_peak(peak, channels[i]);
+      amax = update_amax(amax, channels[i]);
     }
-    const HalfRange range(reduce<4>(peak, [](uint32_t a, uint32_t b) { return a > b ? a : b; }));
+    const HalfRange range(reduce<4>(amax, [](uint32_t a, uint32_t b) { return a > b ? a : b; }));
     FARSPAN_UNROLL
     for (int n = 0; n < kKeySlice / 8; ++n) {
-      steps[n / 2].at[n % 2 * 2 + half] =
+      fragments[n / 2].at[n % 2 * 2 + half] =
           pack(Half::f16, channels[2 * n] * range.up, channels[2 * n + 1] * range.up);
     }
     return range.down * args_.scale;
   }
 
   // Several loads go out together, so that their waits overlap.
-  FARSPAN_DEVICE void fold_values(int own, int r, const SegmentEnd& end) const {
+  FARSPAN_DEVICE void fold_values(int tid, int r, const SegmentEnd& end) const {
     constexpr int kAtOnce = 8;
-    const int first = slice(own) * kValueSlice + column(own);
+    const int first = slice(tid) * kValueSlice + column(tid);
     const int width = args_.partial.width - first;
     auto* stored = reinterpret_cast<TwoValues*>(end.values() + first);
     FARSPAN_UNROLL
@@ -296,11 +297,11 @@ class WarpAttention {
   }
 
   const AttendArgs& args_;
-  Words<4> queries_[T::kStack][kSteps];  // the held steps; the compiler drops the others
+  Words<4> queries_[T::kRowFragments][kKSteps];  // the first kRegisterKSteps; the compiler drops the others
   float scales_[kOwnRows];
   float max_[kOwnRows];
   float sums_[kOwnRows];  // of this lane's columns
-  float values_[T::kStack][kValueSlice / 8][4];
+  float values_[T::kRowFragments][kValueSlice / 8][4];
 };
 
 }  // namespace farspan::cuda

@@ -26,7 +26,7 @@ namespace farspan::cuda {
 using Stream = CUstream_st*;
 
 constexpr int kLanes = 32;
-constexpr int kMaxSharedBytes = 99 * 1024;  // for a block on sm_86 and sm_89, which have the least
+constexpr int kMaxSharedBytes = 99 * 1024;  // a block's limit on sm_86 and sm_89, which have the smallest
 
 struct Grid {
   int x = 1;
@@ -39,7 +39,7 @@ struct alignas(4 * N) Words {
   uint32_t at[N];
 };
 
-// Where in the source a primitive is called. Lanes that meet must come from the same place.
+// The call site of a primitive. The simulator checks that lanes that synchronise come from the same one.
 struct Site {
 #ifndef __CUDACC__
   Site(const char* in = __builtin_FILE(), int at = __builtin_LINE()) : file(in), line(at) {}
@@ -52,10 +52,10 @@ enum class Half : uint8_t { f16, bf16 };
 
 FARSPAN_PRIMITIVE int thread_index();
 FARSPAN_PRIMITIVE Grid block_index();
-// Returns its argument, but the compiler cannot tell. So it moves no arithmetic across: neither out of a
-// loop, to wait in registers, nor from an address into each of its uses.
-FARSPAN_PRIMITIVE int anew(int value);
-FARSPAN_PRIMITIVE const char* anew(const char* address);
+// An optimisation barrier that returns its argument. The compiler can then neither hoist dependent arithmetic
+// out of a loop, where it would hold registers, nor repeat an address's arithmetic at each use.
+FARSPAN_PRIMITIVE int opaque(int value);
+FARSPAN_PRIMITIVE const char* opaque(const char* address);
 
 // Every thread of the block, or of the warp, must call these. Only these two order shared memory.
 FARSPAN_PRIMITIVE void sync_block(Site site = {});
@@ -65,21 +65,20 @@ FARSPAN_PRIMITIVE void sync_warp(Site site = {});
 FARSPAN_PRIMITIVE uint32_t shuffle(uint32_t value, int from_lane, Site site = {});
 FARSPAN_PRIMITIVE uint32_t ballot(bool vote, Site site = {});
 
-// Loads four 8 x 8 matrices of 16-bit values from shared memory. Lane 8m + r names row r of matrix m, by an
-// offset that is a multiple of 16. With g = lane / 4 and c = lane % 4 * 2, word m of the result holds
-// elements (g, c) and (g, c + 1) of matrix m, or if transposed (c, g) and (c + 1, g). The first is the low
-// half.
+// ldmatrix.x4 loads four 8 x 8 matrices of 16-bit values from shared memory. Lane 8m + r names row r of
+// matrix m, by an offset that is a multiple of 16. With g = lane / 4 and c = lane % 4 * 2, word m of the
+// result holds elements (g, c) and (g, c + 1) of matrix m, or if transposed (c, g) and (c + 1, g). The first
+// is the low half.
 FARSPAN_PRIMITIVE Words<4> load_matrices(int row_offset, Site site = {});
 FARSPAN_PRIMITIVE Words<4> load_matrices_transposed(int row_offset, Site site = {});
 
-// sums [16, 8] += a [16, 16] b [16, 8]. With g and c as above, a lane holds:
-//   a      (g, c..c+1)   (g + 8, c..c+1)   (g, c+8..c+9)   (g + 8, c+8..c+9)
-//   b      (c..c+1, g)   (c+8..c+9, g)
-//   sums   (g, c)        (g, c + 1)        (g + 8, c)      (g + 8, c + 1)
+// mma.m16n8k16: sums [16, 8] += a [16, 16] b [16, 8]. With g and c as above, a lane holds:   a      (g,
+// c..c+1)   (g + 8, c..c+1)   (g, c+8..c+9)   (g + 8, c+8..c+9)   b      (c..c+1, g)   (c+8..c+9, g)   sums
+// (g, c)        (g, c + 1)        (g + 8, c)      (g + 8, c + 1)
 FARSPAN_PRIMITIVE void mma(Half format, float (&sums)[4], const Words<4>& a, uint32_t b0, uint32_t b1,
                            Site site = {});
 
-// Dynamic shared memory, by byte offset. N is 1, 2 or 4, and the offset a multiple of 4N.
+// These access dynamic shared memory by byte offset. N is 1, 2 or 4, and the offset a multiple of 4N.
 template <int N>
 FARSPAN_PRIMITIVE Words<N> load_shared(int offset, Site site = {});
 template <int N>
@@ -87,9 +86,9 @@ FARSPAN_PRIMITIVE void store_shared(int offset, Words<N> words, Site site = {});
 // Atomically adds 1 to a word. Any threads may do so between two barriers, if none loads or stores it.
 FARSPAN_PRIMITIVE void increment_shared(int offset, Site site = {});
 
-// Starts to copy 4, 8 or 16 bytes, so aligned, to shared memory. Unless `wanted`, it reads nothing and writes
-// zeros. A thread's copies since its last commit form a group. After a wait, all but its latest kPending (0
-// to 2) groups have landed for that thread; others see them after a barrier too.
+// cp.async starts to copy 4, 8 or 16 bytes, so aligned, to shared memory. Unless `wanted`, it reads nothing
+// and writes zeros. A thread's copies since its last commit form a group. After a wait, all but its latest
+// kPending (0 to 2) groups have landed for that thread; others see them after a barrier too.
 template <int kBytes>
 FARSPAN_PRIMITIVE void copy_async(int offset, const void* source, bool wanted, Site site = {});
 FARSPAN_PRIMITIVE void commit_copies();
@@ -99,22 +98,22 @@ FARSPAN_PRIMITIVE void wait_for_copies();
 // Rounds to nearest, ties to even.
 FARSPAN_PRIMITIVE uint32_t pack(Half format, float low, float high);
 FARSPAN_PRIMITIVE float unpack(Half format, uint16_t bits);
-// Of two pairs of float16, half by half. Rounds as pack does, and keeps subnormals.
+// Multiplies two pairs of float16 elementwise. It rounds as pack does, and keeps subnormals.
 FARSPAN_PRIMITIVE uint32_t multiply_pairs(uint32_t a, uint32_t b);
-// a * b + c likewise, rounded once.
+// Computes a * b + c on pairs of float16, rounded once.
 FARSPAN_PRIMITIVE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c);
-// Within 2 ulp, and exact at 0 and minus infinity. Subnormal results become 0.
+// The result is within 2 ulp, and exact at 0 and minus infinity. Subnormal results become 0.
 FARSPAN_PRIMITIVE float fast_exp2(float x);
 FARSPAN_PRIMITIVE int count_bits(uint32_t bits);
 // Byte i of the result is the byte of `word` that hexadecimal digit i of `order` names, from 0 to 3.
 FARSPAN_PRIMITIVE uint32_t reorder_bytes(uint32_t word, uint32_t order);
 
-struct Turn {
+struct CosSin {
   float cos;
   float sin;
 };
-// Of the angle pi * half_turns.
-FARSPAN_PRIMITIVE Turn turn_by(float half_turns);
+// Returns the cosine and sine of pi * half_turns.
+FARSPAN_PRIMITIVE CosSin cos_sin_pi(float half_turns);
 
 // A Kernel has constants kThreads and kSharedBytes, and its members are the arguments. Each thread calls
 // run(). Throws std::runtime_error if the launch fails.

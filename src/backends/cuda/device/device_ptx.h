@@ -23,11 +23,11 @@ FARSPAN_DEVICE Grid block_index() {
   return {static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.z)};
 }
 
-FARSPAN_DEVICE int anew(int value) {
+FARSPAN_DEVICE int opaque(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }
-FARSPAN_DEVICE const char* anew(const char* address) {
+FARSPAN_DEVICE const char* opaque(const char* address) {
   asm volatile("" : "+l"(address));
   return address;
 }
@@ -87,7 +87,7 @@ FARSPAN_DEVICE void increment_shared(int offset, Site) {
   atomicAdd(reinterpret_cast<unsigned*>(shared_memory() + offset), 1U);
 }
 
-// Only copies of 16 bytes may go past L1.
+// Only copies of 16 bytes may bypass L1.
 template <int kBytes>
 FARSPAN_DEVICE void copy_async(int offset, const void* source, bool wanted, Site) {
   const uint32_t to = shared_address(offset);
@@ -152,7 +152,7 @@ FARSPAN_DEVICE float fast_exp2(float x) {
 FARSPAN_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
 FARSPAN_DEVICE uint32_t reorder_bytes(uint32_t word, uint32_t order) { return __byte_perm(word, 0, order); }
 
-FARSPAN_DEVICE Turn turn_by(float half_turns) { return {cospif(half_turns), sinpif(half_turns)}; }
+FARSPAN_DEVICE CosSin cos_sin_pi(float half_turns) { return {cospif(half_turns), sinpif(half_turns)}; }
 
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, 1) entry(const __grid_constant__ Kernel kernel) {
@@ -168,7 +168,7 @@ inline void check(cudaError_t status, const char* action) {
 template <class Kernel>
 void launch(const Kernel& kernel, Grid grid, Stream stream) {
   static_assert(Kernel::kSharedBytes <= kMaxSharedBytes);
-  // At each launch, since the limit belongs to the current device.
+  // The limit is set at each launch, since it belongs to the current device.
   if constexpr (Kernel::kSharedBytes > 48 * 1024) {
     check(cudaFuncSetAttribute(entry<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                Kernel::kSharedBytes),

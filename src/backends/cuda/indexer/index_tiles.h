@@ -15,8 +15,8 @@ struct StagedKeys {
   PageRows page_rows;
   int code_bytes;
   int pitch;
-  uint32_t run_groups = 0;  // a byte for each kScaleRun channels: which scale is theirs
-  // A strip is one aligned run of bytes, scales and all. The cache's FP8 and FP4 rows lie at multiples of
+  uint32_t block_groups = 0;  // a byte for each kScaleBlock channels: which scale is theirs
+  // A strip is one aligned span of bytes, scales and all. The cache's FP8 and FP4 rows lie at multiples of
   // only 4 bytes, and would take four times the copies one by one.
   bool whole_strips = false;
 
@@ -28,8 +28,8 @@ struct StagedKeys {
     }
     code_bytes = key.code == Number::e4m3 ? key.width : key.width / 2;
     pitch = code_bytes + 4 * (key.scale == Number::f32 ? key.groups : std::min(key.groups, 1));
-    for (int run = 0; run < kIndexWidth / kScaleRun && key.groups > 0; ++run) {
-      run_groups |= std::min(run * kScaleRun / key.group, key.groups - 1) << 8 * run;
+    for (int block = 0; block < kIndexWidth / kScaleBlock && key.groups > 0; ++block) {
+      block_groups |= std::min(block * kScaleBlock / key.group, key.groups - 1) << 8 * block;
     }
     const PagedBytes& codes = key.codes;
     whole_strips = key.groups > 0 && key.scales.data == codes.data + code_bytes &&
@@ -61,7 +61,7 @@ class IndexTiles {
   FARSPAN_DEVICE IndexTiles(const StagedKeys& source, const int32_t* table, Range keys)
       : source_(source), table_(table), keys_(keys) {
     const int own = first_key() + warp_index() * kStripKeys;
-    Place places[kStages];
+    PageSlot places[kStages];
     FARSPAN_UNROLL
     for (int stage = 0; stage < kStages; ++stage) places[stage] = look_up(own + stage * kTileKeys);
     next_ = look_up(own + kStages * kTileKeys);
@@ -92,12 +92,12 @@ class IndexTiles {
     return kTileKeys * kPitch + (stage * kWarps + warp_index()) * kStagedStripBytes;
   }
 
-  // A tile ahead of its use, so that the copies do not wait for it.
-  FARSPAN_DEVICE Place look_up(int strip) const {
+  // This is called a tile ahead of its use, so that the copies do not wait for it.
+  FARSPAN_DEVICE PageSlot look_up(int strip) const {
     return nearest_place(table_, source_.page_rows, keys_, strip + own_key());
   }
 
-  FARSPAN_DEVICE void fetch(int strip, Place place, int stage) const {
+  FARSPAN_DEVICE void fetch(int strip, PageSlot place, int stage) const {
     const int to = staged_strip(stage);
     if (strip < keys_.end) {
       if (kCoded && source_.whole_strips) {
@@ -118,11 +118,11 @@ class IndexTiles {
   }
 
   template <int kBytes>
-  FARSPAN_DEVICE void copy_rows(Place own, int to) const {
+  FARSPAN_DEVICE void copy_rows(PageSlot own, int to) const {
     FARSPAN_ROLLED
     for (int key = lane_index() / kLanesPerKey; key < kStripKeys; key += kLanes / kLanesPerKey) {
-      const Place place{static_cast<int32_t>(shuffle(own.page, key)),
-                        static_cast<int32_t>(shuffle(own.slot, key))};
+      const PageSlot place{static_cast<int32_t>(shuffle(own.page, key)),
+                           static_cast<int32_t>(shuffle(own.slot, key))};
       const char* row = source_.key.codes.at(place, 0);
       FARSPAN_ROLLED
       for (int at = kBytes * (lane_index() % kLanesPerKey); at < source_.code_bytes;
@@ -133,14 +133,14 @@ class IndexTiles {
   }
 
   // Single bytes cannot be copied asynchronously.
-  FARSPAN_DEVICE void copy_scales(Place place, int staged_row) const {
+  FARSPAN_DEVICE void copy_scales(PageSlot place, int staged_row) const {
     const AnyChannels& key = source_.key;
     if (key.groups == 0) return;
     const int to = staged_row + source_.code_bytes;
     const auto* from = reinterpret_cast<const uint8_t*>(key.scales.at(place, 0));
     uint32_t bytes = 0;
     FARSPAN_UNROLL
-    for (int group = 0; group < kIndexWidth / kScaleRun; ++group) {
+    for (int group = 0; group < kIndexWidth / kScaleBlock; ++group) {
       if (group >= key.groups) continue;
       if (key.scale == Number::f32) {
         copy_async<4>(to + 4 * group, from + 4 * group, true);
@@ -167,8 +167,8 @@ class IndexTiles {
     return 16 * chunk < source_.code_bytes ? load_shared<4>(staged_row + 16 * chunk) : Words<4>{};
   }
 
-  FARSPAN_DEVICE static uint32_t peak_of_key(uint32_t own) {
-    return higher_peak(own, float_of(shuffle(own, lane_index() ^ kStripKeys)));
+  FARSPAN_DEVICE static uint32_t amax_of_key(uint32_t own) {
+    return update_amax(own, float_of(shuffle(own, lane_index() ^ kStripKeys)));
   }
 
   FARSPAN_DEVICE float copy_float16(int staged_row) const {
@@ -182,14 +182,14 @@ class IndexTiles {
 
   // Reads the row twice, since registers are scarce.
   FARSPAN_DEVICE float decode_bfloat16(int staged_row) const {
-    uint32_t peak = 0;
+    uint32_t amax = 0;
     FARSPAN_UNROLL
     for (int i = 0; i < kOwnChunks; ++i) {
       const Words<4> pairs = load_halves(staged_row, first_chunk() + i);
       for (const uint32_t pair : pairs.at)
-        peak = higher_peak(higher_peak(peak, float_of(pair)), float_of(pair << 16));
+        amax = update_amax(update_amax(amax, float_of(pair)), float_of(pair << 16));
     }
-    const HalfRange range(peak_of_key(peak));
+    const HalfRange range(amax_of_key(amax));
     FARSPAN_ROLLED
     for (int chunk = first_chunk(); chunk < first_chunk() + kOwnChunks; ++chunk) {
       Words<4> pairs = load_halves(staged_row, chunk);
@@ -201,10 +201,10 @@ class IndexTiles {
     return range.down;
   }
 
-  FARSPAN_DEVICE float scale_of_run(int staged_row, int run) const {
+  FARSPAN_DEVICE float scale_of_block(int staged_row, int block) const {
     const AnyChannels& key = source_.key;
     if (key.groups == 0) return 1;
-    const int group = static_cast<int>(source_.run_groups >> 8 * run & 0xFF);
+    const int group = static_cast<int>(source_.block_groups >> 8 * block & 0xFF);
     const int scales = staged_row + source_.code_bytes;
     if (key.scale == Number::f32) return float_of(load_shared<1>(scales + 4 * group).at[0]);
     return from_e8m0(load_shared<1>(scales).at[0] >> 8 * group);
@@ -213,12 +213,13 @@ class IndexTiles {
   // The row's largest scale goes into the factor, and the codes are multiplied by their own over that. So a
   // row with one scale is exact, as is one whose scales are powers of two that lie within 2^22.
   FARSPAN_DEVICE float decode_codes(int staged_row) const {
-    constexpr int kRunChunks = kScaleRun / kChunk;
+    constexpr int kBlockChunks = kScaleBlock / kChunk;
     constexpr float kRaised = 0x1p15F;
-    static_assert(kOwnChunks == 2 * kRunChunks);
-    const int first_run = first_chunk() / kRunChunks;
-    const float scales[2] = {scale_of_run(staged_row, first_run), scale_of_run(staged_row, first_run + 1)};
-    const float peak = float_of(peak_of_key(higher_peak(higher_peak(1, scales[0]), scales[1])));
+    static_assert(kOwnChunks == 2 * kBlockChunks);
+    const int first_block = first_chunk() / kBlockChunks;
+    const float scales[2] = {scale_of_block(staged_row, first_block),
+                             scale_of_block(staged_row, first_block + 1)};
+    const float amax = float_of(amax_of_key(update_amax(update_amax(1, scales[0]), scales[1])));
     // Whatever lies past the row decodes to something finite, which meets the query's zeros.
     Words<kChunkBytes / 4> codes[kOwnChunks];
     uint32_t nans = 0;
@@ -232,19 +233,19 @@ class IndexTiles {
       }
     }
     FARSPAN_UNROLL
-    for (int run = 0; run < 2; ++run) {
+    for (int block = 0; block < 2; ++block) {
       // A NaN anywhere in the row makes NaN of its score.
-      const float ratio = nans != 0 ? NAN : scales[run] / peak * kRaised;
+      const float ratio = nans != 0 ? NAN : scales[block] / amax * kRaised;
       const uint32_t ratios = pack(Half::f16, ratio, ratio);
       FARSPAN_UNROLL
-      for (int i = run * kRunChunks; i < (run + 1) * kRunChunks; ++i) {
+      for (int i = block * kBlockChunks; i < (block + 1) * kBlockChunks; ++i) {
         Words<4> pairs;
         FARSPAN_UNROLL
         for (int pair = 0; pair < 4; ++pair) pairs.at[pair] = multiply_pairs(pair_of(codes[i], pair), ratios);
         store_shared<4>(tile_row() + 16 * (first_chunk() + i), pairs);
       }
     }
-    return peak * ((kCode == Number::e4m3 ? kE4m3PairFactor : kE2m1PairFactor) / kRaised);
+    return amax * ((kCode == Number::e4m3 ? kE4m3PairFactor : kE2m1PairFactor) / kRaised);
   }
 
   FARSPAN_DEVICE static uint32_t pair_of(Words<1> e2m1, int pair) {
@@ -257,11 +258,11 @@ class IndexTiles {
   const StagedKeys& source_;
   const int32_t* table_;
   Range keys_;
-  Place next_{};
+  PageSlot next_{};
   int stage_ = 0;
 };
 
-// Decoding leaves each pair of a chunk with two channels that lie so far apart.
+// Returns the distance between the two channels that decoding puts in one float16 pair.
 inline int pair_distance(Number code) { return code == Number::e2m1 ? 4 : code == Number::e4m3 ? 2 : 1; }
 
 }  // namespace farspan::cuda

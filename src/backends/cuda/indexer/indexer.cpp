@@ -4,7 +4,7 @@
 #include <bit>
 #include <vector>
 
-#include "backends/cuda/device/views.h"
+#include "backends/cuda/device/tensor_views.h"
 #include "backends/cuda/indexer/indexer_args.h"
 #include "core/error.h"
 #include "core/integers.h"
@@ -12,12 +12,12 @@
 namespace farspan::cuda {
 namespace {
 
-constexpr int64_t kMaxRankedRows = int64_t{1} << 30;
-constexpr int64_t kMaxRankSlots = int64_t{1} << 24;
+constexpr int64_t kMaxIndexedRows = int64_t{1} << 30;
+constexpr int64_t kMaxTopK = int64_t{1} << 24;
 
-TopKView ranking_view(const TopK& topk) {
+TopKView top_k_view(const TopK& topk) {
   const int64_t k = topk.rows.shape[1];
-  require(k <= kMaxRankSlots, "CUDA ranks at most 2^24 keys for a query, got k = {}", k);
+  require(k <= kMaxTopK, "CUDA ranks at most 2^24 keys for a query, got k = {}", k);
   return {rows_of<float>(topk.scores), rows_of<int32_t>(topk.rows), static_cast<int>(k)};
 }
 
@@ -38,7 +38,7 @@ struct RoundSize {
   // A level keeps an eighth at most. A span of 64 KiB stays in L1, and a million keys give 64 blocks.
   int64_t span() const { return std::max<int64_t>(8 * k, 1 << 14); }
 
-  // The most entries at each level of the selection.
+  // Returns the max entries at each level of the selection.
   std::vector<int64_t> levels() const {
     std::vector<int64_t> entries{k + keys};
     while (entries.back() > span())
@@ -75,9 +75,9 @@ struct RoundSize {
 };
 
 // The launches of one call, and the scratch memory that its rounds share.
-class Ranker {
+class TopKLauncher {
  public:
-  Ranker(const Source& source, const IndexKeys& keys, const RoundSize& size, const Queue& queue)
+  TopKLauncher(const Source& source, const IndexKeys& keys, const RoundSize& size, const Queue& queue)
       : source_(source),
         keys_(keys),
         size_(size),
@@ -146,7 +146,7 @@ class Ranker {
 
 void clear(const TopK& topk, Stream stream) {
   if (topk.rows.shape.elements() == 0) return;
-  launch_clear(ranking_view(topk), static_cast<int>(topk.rows.shape[0]), stream);
+  launch_clear(top_k_view(topk), static_cast<int>(topk.rows.shape[0]), stream);
 }
 
 void select_top_k(const Tensor& queries, const Tensor& weights, const Source& source, const TopK& topk,
@@ -158,7 +158,7 @@ void select_top_k(const Tensor& queries, const Tensor& weights, const Source& so
   const Tensor& table = source.sequences.block_table;
   if (topk.rows.shape.elements() == 0 || table.shape.elements() == 0) return;
   const int64_t end_key = table.shape[1] * pages->page_rows();
-  require(source.first_row + end_key <= kMaxRankedRows,
+  require(source.first_row + end_key <= kMaxIndexedRows,
           "CUDA ranks at most 2^30 rows of a sequence, but the block table spans {}",
           source.first_row + end_key);
 
@@ -167,16 +167,16 @@ void select_top_k(const Tensor& queries, const Tensor& weights, const Source& so
   RoundSize size{
       .tokens = tokens,
       .keys = end_key,
-      .k = ranking_view(topk).k,
+      .k = top_k_view(topk).k,
       .rounds_queries = !source.exact && suits_tensor_cores(static_cast<int>(queries.shape[1]), keys)};
   size.shrink_to(scratch_bytes);
 
   const Arena::Scope scope(queue.scratch);
-  const Ranker ranker(source, keys, size, queue);
+  const TopKLauncher launcher(source, keys, size, queue);
   for (int64_t first = 0; first < tokens; first += size.tokens) {
     const int64_t end = std::min(first + size.tokens, tokens);
-    ranker.select_top_k(first, queries.slice(0, first, end), weights.slice(0, first, end),
-                        ranking_view(topk.slice(first, end)), end_key);
+    launcher.select_top_k(first, queries.slice(0, first, end), weights.slice(0, first, end),
+                          top_k_view(topk.slice(first, end)), end_key);
   }
 }
 

@@ -1,10 +1,11 @@
 #pragma once
 
-// The arguments of the kernels that rank keys, and the calls that launch them. None takes an empty batch.
+// The arguments of the kernels that score keys and select the top k, and the calls that launch them. None
+// takes an empty batch.
 //
 // Work goes in rounds, each of some tokens and some keys. A round lists each token's entries in the order of
-// their rows: those that the ranking holds, then one for each key that the token sees. It then puts the best
-// k back into the ranking.
+// their rows: those that the TopK already holds, then one for each key that the token sees. It then puts the
+// best k back into the TopK.
 
 #include "backends/cuda/device/channel_views.h"
 
@@ -16,9 +17,9 @@ struct TopKView {
   int k = 0;
 };
 
-// [tokens, n]. A demerit is a score as an integer, and the least is the best.
+// Candidates [tokens, n]. A sort key is a score as an integer, and the smallest is the best.
 struct Entries {
-  Rows<uint32_t> demerits;
+  Rows<uint32_t> sort_keys;
   Rows<int32_t> rows;
 };
 
@@ -38,7 +39,7 @@ void launch_clear(const TopKView& topk, int tokens, Stream stream);
 void launch_list_held(const Round& round, const TopKView& topk, Stream stream);
 
 // A block passes the best k of a span of entries on to the next level. Once a token's entries are a single
-// span, their best go to the ranking, and later levels pass over it.
+// span, their best go to the TopK, and later levels pass over it.
 struct SelectArgs {
   Round round;
   TopKView topk;
@@ -65,19 +66,19 @@ struct PageRows {
 
 struct IndexKeys {
   AnyChannels key;
-  AnyChannels tail;
+  AnyChannels rope;
   PageRows page_rows;
 };
 
-// Takes any shape and format.
+// This kernel takes any shape and format.
 void launch_score_in_float32(const Round& round, const IndexQueries& queries, const IndexKeys& keys,
                              Stream stream);
 
-constexpr int kIndexHeads = 64;  // the most on tensor cores
+constexpr int kIndexHeads = 64;  // the max on tensor cores
 constexpr int kIndexWidth = 128;
-constexpr int kScaleRun = 32;  // channels that share a scale, at least
+constexpr int kScaleBlock = 32;  // channels that share a scale, at least
 
-// Float16 in the order in which a warp loads it, padded with zeros.
+// A token's query as float16, in the order in which a warp loads it, padded with zeros.
 struct RoundedQuery {
   Words<4> fragments[kIndexHeads / 8][kIndexWidth / 32][kLanes];
   float factors[kIndexHeads];  // half of each weight, over its head's scale
@@ -88,8 +89,8 @@ inline bool suits_tensor_cores(int heads, const IndexKeys& keys) {
   const bool coded = key.code == Number::e4m3 || key.code == Number::e2m1;
   const bool plain = (key.code == Number::f16 || key.code == Number::bf16) && key.groups == 0;
   return heads <= kIndexHeads && key.width <= kIndexWidth && key.width % kChunk == 0 &&
-         keys.tail.width == 0 && key.code_alignment >= 4 &&
-         (plain || (coded && (key.groups <= 1 || key.group % kScaleRun == 0)));
+         keys.rope.width == 0 && key.code_alignment >= 4 &&
+         (plain || (coded && (key.groups <= 1 || key.group % kScaleBlock == 0)));
 }
 
 // The order of the channels follows from the keys' format.

@@ -9,16 +9,17 @@
 
 namespace farspan::cuda {
 
-// Between the bits of a score and its demerit, either way.
+// Turns the bits of a score into its sort key, or back.
 FARSPAN_DEVICE uint32_t mirror(uint32_t bits) { return bits >> 31 != 0 ? bits : bits ^ 0x7FFFFFFF; }
 
-// The order of Shortlist: a NaN is the best of all, and adding zero makes the two zeros one.
-FARSPAN_DEVICE uint32_t demerit_of(float score) {
+// Sort keys follow the order of the host's top-k: a NaN is the best of all, and adding zero makes the two
+// zeros one.
+FARSPAN_DEVICE uint32_t sort_key_of(float score) {
   return std::isnan(score) ? 0 : mirror(bits_of(score + 0.0F));
 }
 
 FARSPAN_DEVICE Range overlap_of(Range a, Range b) {
-  const Range both{greater(a.begin, b.begin), lesser(a.end, b.end)};
+  const Range both{max_of(a.begin, b.begin), min_of(a.end, b.end)};
   return both.empty() ? Range::none() : both;
 }
 
@@ -44,29 +45,29 @@ class ScoringGrid {
 
   Grid grid() const { return grid_; }
 
-  struct Share {
+  struct BlockWork {
     Range tokens = Range::none();
-    Range keys = Range::none();  // that any of them sees, and all between
+    Range keys = Range::none();  // the hull of the keys that those tokens see
     const int32_t* table = nullptr;
   };
 
   // Sequence s has its first block at its first token / kTokens + s, which leaves room for a part-filled one.
   // Where that would make more blocks than tokens, as in decode, a block has the number of its first token.
-  FARSPAN_DEVICE Share own_share(const Round& round) const {
+  FARSPAN_DEVICE BlockWork find_work(const Round& round) const {
     const int block = block_index().x;
     const bool by_token = grid_.x == round.tokens;
     // Beside one long sequence most blocks have no keys, and these leave before the search.
-    if (by_token && keys_in_span(round, {block, lesser(block + kTokens, round.tokens)}).empty()) return {};
+    if (by_token && keys_in_span(round, {block, min_of(block + kTokens, round.tokens)}).empty()) return {};
 
     const auto first_token = [&](int s) {
-      return lesser(greater(round.sequences.query_starts[s] - round.first_token, 0), round.tokens);
+      return min_of(max_of(round.sequences.query_starts[s] - round.first_token, 0), round.tokens);
     };
     const auto first_block = [&](int s) { return by_token ? first_token(s) : first_token(s) / kTokens + s; };
     const int sequence = last_at_most(round.sequences.count, block, first_block);
     const int skipped = (block - first_block(sequence)) * (by_token ? 1 : kTokens);
     if (skipped < 0 || skipped % kTokens != 0) return {};
     const int first = first_token(sequence) + skipped;
-    const Range tokens{first, lesser(first + kTokens, first_token(sequence + 1))};
+    const Range tokens{first, min_of(first + kTokens, first_token(sequence + 1))};
     return {tokens, keys_in_span(round, tokens), round.sequences.block_table.at(sequence)};
   }
 
@@ -85,16 +86,17 @@ class ScoringGrid {
   Grid grid_;
 };
 
-// A key outside `keys` stands for the nearest inside, so that every place exists.
-FARSPAN_DEVICE Place nearest_place(const int32_t* table, PageRows rows, Range keys, int key) {
-  key = lesser(greater(key, keys.begin), keys.end - 1);
+// A key outside `keys` stands for the nearest inside, so that its page exists.
+FARSPAN_DEVICE PageSlot nearest_place(const int32_t* table, PageRows rows, Range keys, int key) {
+  key = min_of(max_of(key, keys.begin), keys.end - 1);
   if (rows.shift >= 0) return {table[key >> rows.shift], key & (rows.count - 1)};
   return {table[key / rows.count], key % rows.count};
 }
 
-// Lane i of each run of N gets the sum of the run's values[i], in an order that is the same for every i.
+// Lane i of each group of N lanes gets the sum of the group's values[i], in an order that is the same for
+// every i.
 template <int N>
-FARSPAN_DEVICE float sum_and_deal(const float (&values)[N]) {
+FARSPAN_DEVICE float reduce_scatter(const float (&values)[N]) {
   if constexpr (N == 1) {
     return values[0];
   } else {
@@ -105,7 +107,7 @@ FARSPAN_DEVICE float sum_and_deal(const float (&values)[N]) {
       const uint32_t given = bits_of(upper ? values[i] : values[i + N / 2]);
       halved[i] = (upper ? values[i + N / 2] : values[i]) + float_of(shuffle(given, lane_index() ^ N / 2));
     }
-    return sum_and_deal(halved);
+    return reduce_scatter(halved);
   }
 }
 
@@ -118,12 +120,12 @@ class ScoreList {
     const Range all = keys_of(round, token);
     keys_ = overlap_of(all, block_keys);
     if (!keys_.empty())
-      first_ = round.entries.demerits.at(token) + round.held[token] + (keys_.begin - all.begin);
+      first_ = round.entries.sort_keys.at(token) + round.held[token] + (keys_.begin - all.begin);
   }
 
   FARSPAN_DEVICE bool wants(Range keys) const { return keys_.meets(keys); }
   FARSPAN_DEVICE void offer(int key, float score) const {
-    if (keys_.holds(key)) first_[key - keys_.begin] = demerit_of(score);
+    if (keys_.holds(key)) first_[key - keys_.begin] = sort_key_of(score);
   }
 
  private:

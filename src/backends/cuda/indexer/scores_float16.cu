@@ -21,14 +21,14 @@ struct RoundQueries {
     const int first = pair / distance * 2 * distance + pair % distance;
     const int width = head < from.heads ? from.width : 0;
     float values[2 * kChunks];
-    uint32_t peak = 0;
+    uint32_t amax = 0;
     FARSPAN_UNROLL
     for (int i = 0; i < 2 * kChunks; ++i) {
       const int channel = i / 2 * kChunk + first + i % 2 * distance;
       values[i] = channel < width ? from.queries.at(token, head)[channel] : 0.0F;
-      peak = higher_peak(peak, values[i]);
+      amax = update_amax(amax, values[i]);
     }
-    const HalfRange range(reduce<4>(peak, [](uint32_t a, uint32_t b) { return a > b ? a : b; }));
+    const HalfRange range(reduce<4>(amax, [](uint32_t a, uint32_t b) { return a > b ? a : b; }));
     FARSPAN_UNROLL
     for (int i = 0; i < kChunks / 4; ++i) {
       Words<4> pairs;
@@ -45,13 +45,13 @@ struct RoundQueries {
 
 // All the heads of one token, in a warp's registers.
 template <int kHeads>
-class HeldQuery {
-  static constexpr int kEights = kHeads / 8;
+class QueryFragments {
+  static constexpr int kHeadFragments = kHeads / 8;
 
  public:
-  FARSPAN_DEVICE explicit HeldQuery(const RoundedQuery& query) {
+  FARSPAN_DEVICE explicit QueryFragments(const RoundedQuery& query) {
     FARSPAN_UNROLL
-    for (int n = 0; n < kEights; ++n) {
+    for (int n = 0; n < kHeadFragments; ++n) {
       FARSPAN_UNROLL
       for (int i = 0; i < kIndexWidth / 32; ++i) fragments_[n][i] = query.fragments[n][i][lane_index()];
       FARSPAN_UNROLL
@@ -62,15 +62,15 @@ class HeldQuery {
   // Lanes 2 and 3 of each four repeat lanes 0 and 1.
   FARSPAN_DEVICE static int own_key() { return lane_index() / 4 + lane_index() % 2 * 8; }
 
-  // Of own_key() in the strip at that offset, without the key's factor.
+  // Returns the score of own_key() in the strip at that offset, without the key's factor.
   FARSPAN_DEVICE float score(int strip, int pitch) const {
-    float dots[kEights][4] = {};
+    float dots[kHeadFragments][4] = {};
     const int own = strip + lane_index() % 16 * pitch + lane_index() / 16 * 16;
     FARSPAN_UNROLL
     for (int step = 0; step < kIndexWidth / 16; ++step) {
       const Words<4> keys = load_matrices(own + 32 * step);
       FARSPAN_UNROLL
-      for (int n = 0; n < kEights; ++n) {
+      for (int n = 0; n < kHeadFragments; ++n) {
         const Words<4>& heads = fragments_[n][step / 2];
         mma(Half::f16, dots[n], keys, heads.at[step % 2 * 2], heads.at[step % 2 * 2 + 1]);
       }
@@ -78,22 +78,22 @@ class HeldQuery {
     // x + |x| is twice relu(x). Unlike fmaxf, it keeps a NaN.
     float sums[2] = {};
     FARSPAN_UNROLL
-    for (int n = 0; n < kEights; ++n) {
+    for (int n = 0; n < kHeadFragments; ++n) {
       FARSPAN_UNROLL
       for (int i = 0; i < 4; ++i)
         sums[i / 2] = fmaf(factors_[n][i % 2], dots[n][i] + fabsf(dots[n][i]), sums[i / 2]);
     }
-    const float half = sum_and_deal(sums);
+    const float half = reduce_scatter(sums);
     return half + float_of(shuffle(bits_of(half), lane_index() ^ 2));
   }
 
  private:
-  Words<4> fragments_[kEights][kIndexWidth / 32];
-  float factors_[kEights][2];
+  Words<4> fragments_[kHeadFragments][kIndexWidth / 32];
+  float factors_[kHeadFragments][2];
 };
 
-// In prefill each warp has a token, and reads the whole tile. With fewer tokens, warps share out its strips.
-// Two blocks fit a processor, so that one multiplies while the other decodes.
+// In prefill each warp has a token, and reads the whole tile. With fewer tokens, warps divide its strips. Two
+// blocks fit an SM, so that one multiplies while the other decodes.
 template <Number kCode, int kHeads>
 struct Float16Scores {
   static constexpr int kWarps = 4;
@@ -107,20 +107,20 @@ struct Float16Scores {
   StagedKeys keys;
 
   FARSPAN_DEVICE void run() const {
-    const auto share = grid.own_share(round);
-    if (share.keys.empty()) return;
-    Tiles tiles(keys, share.table, share.keys);
-    const int sharers = kWarps / (share.tokens.end - share.tokens.begin);  // a power of two
-    const int token = share.tokens.begin + warp_index() / sharers;
-    const ScoreList list(round, share.tokens, token, share.keys);
-    const HeldQuery<kHeads> query(queries[lesser(token, share.tokens.end - 1)]);
+    const auto work = grid.find_work(round);
+    if (work.keys.empty()) return;
+    Tiles tiles(keys, work.table, work.keys);
+    const int token_warps = kWarps / (work.tokens.end - work.tokens.begin);  // a power of two
+    const int token = work.tokens.begin + warp_index() / token_warps;
+    const ScoreList list(round, work.tokens, token, work.keys);
+    const QueryFragments<kHeads> query(queries[min_of(token, work.tokens.end - 1)]);
 
     FARSPAN_ROLLED
-    for (int first_key = tiles.first_key(); first_key < share.keys.end; first_key += Tiles::kTileKeys) {
+    for (int first_key = tiles.first_key(); first_key < work.keys.end; first_key += Tiles::kTileKeys) {
       tiles.advance(first_key);
       FARSPAN_ROLLED
-      for (int strip = (warp_index() & (sharers - 1)) * kStripKeys; strip < Tiles::kTileKeys;
-           strip += sharers * kStripKeys) {
+      for (int strip = (warp_index() & (token_warps - 1)) * kStripKeys; strip < Tiles::kTileKeys;
+           strip += token_warps * kStripKeys) {
         if (!list.wants({first_key + strip, first_key + strip + kStripKeys})) continue;
         const int key = strip + query.own_key();
         const float factor = float_of(load_shared<1>(key * Tiles::kPitch + Tiles::kFactor).at[0]);

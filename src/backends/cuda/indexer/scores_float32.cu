@@ -11,7 +11,7 @@ namespace {
 // of each sum follows from the heads and the widths alone.
 template <int kOwnHeads, int kTokens>
 struct Float32Scores {
-  static constexpr int kWarps = 4;  // so that several blocks fit a processor, and hide each other's loads
+  static constexpr int kWarps = 4;  // so that several blocks fit an SM, and hide each other's loads
   static constexpr int kThreads = kWarps * kLanes;
   static constexpr int kHeads = 8 * kOwnHeads;  // at once
   static constexpr int kOwnKeys = 8;
@@ -30,15 +30,15 @@ struct Float32Scores {
   IndexKeys keys;
 
   FARSPAN_DEVICE void run() const {
-    const auto share = grid.own_share(round);
-    if (share.keys.empty()) return;
-    const int token = share.tokens.begin + warp_token();
-    const ScoreList list(round, share.tokens, token, share.keys);
+    const auto work = grid.find_work(round);
+    if (work.keys.empty()) return;
+    const int token = work.tokens.begin + warp_token();
+    const ScoreList list(round, work.tokens, token, work.keys);
     FARSPAN_ROLLED
-    for (int first_key = share.keys.begin; first_key < share.keys.end; first_key += kTileKeys) {
+    for (int first_key = work.keys.begin; first_key < work.keys.end; first_key += kTileKeys) {
       if (thread_index() < kTileKeys) {
         store_place(kPlaces + 8 * thread_index(),
-                    nearest_place(share.table, keys.page_rows, share.keys, first_key + thread_index()));
+                    nearest_place(work.table, keys.page_rows, work.keys, first_key + thread_index()));
       }
       const int warp_first = first_key + warp_key();
       const bool wanted = list.wants({warp_first, warp_first + kLanes});
@@ -46,7 +46,7 @@ struct Float32Scores {
       FARSPAN_ROLLED
       for (int first_head = 0; first_head < queries.heads; first_head += kHeads) {
         Dots dots = {};
-        multiply(lesser(token, share.tokens.end - 1), first_head, wanted, dots);
+        multiply(min_of(token, work.tokens.end - 1), first_head, wanted, dots);
         if (wanted) score += weigh(token, first_head, dots);
       }
       list.offer(warp_first + lane_key() + 4 * lane_head(), score);
@@ -61,13 +61,13 @@ struct Float32Scores {
   FARSPAN_DEVICE void multiply(int token, int first_head, bool wanted, Dots& dots) const {
     FARSPAN_ROLLED
     for (int first = 0; first < queries.width;) {
-      const bool in_tail = first >= keys.key.width;
-      const int channels = lesser(kLanes, (in_tail ? queries.width : keys.key.width) - first);
+      const bool in_rope = first >= keys.key.width;
+      const int channels = min_of(kLanes, (in_rope ? queries.width : keys.key.width) - first);
       sync_block();
       if (lane_index() < channels) {
         const int channel = first + lane_index();
         stage_queries(token, first_head, channel);
-        stage_keys(in_tail ? keys.tail : keys.key, channel - (in_tail ? keys.key.width : 0));
+        stage_keys(in_rope ? keys.rope : keys.key, channel - (in_rope ? keys.key.width : 0));
       } else if (lane_index() == channels) {
         // Channels are read in pairs.
         for (int row = warp_index(); row < kPlaces / kPitch; row += kWarps) stage(row * kPitch, 0);
@@ -85,14 +85,14 @@ struct Float32Scores {
 
   // The last head stands in for those past it.
   FARSPAN_DEVICE void stage_queries(int token, int first_head, int channel) const {
-    constexpr int kSharers = kWarps / kTokens;
-    constexpr int kBatch = kHeads / kSharers < 16 ? kHeads / kSharers : 16;
+    constexpr int kTokenWarps = kWarps / kTokens;
+    constexpr int kBatch = kHeads / kTokenWarps < 16 ? kHeads / kTokenWarps : 16;
     FARSPAN_ROLLED
-    for (int first = warp_index() % kSharers * kBatch; first < kHeads; first += kSharers * kBatch) {
+    for (int first = warp_index() % kTokenWarps * kBatch; first < kHeads; first += kTokenWarps * kBatch) {
       float values[kBatch];
       FARSPAN_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        values[i] = queries.queries.at(token, lesser(first_head + first + i, queries.heads - 1))[channel];
+        values[i] = queries.queries.at(token, min_of(first_head + first + i, queries.heads - 1))[channel];
       }
       FARSPAN_UNROLL
       for (int i = 0; i < kBatch; ++i)
@@ -143,7 +143,7 @@ struct Float32Scores {
       FARSPAN_UNROLL
       for (int j = 0; j < kOwnKeys; ++j) sums[j] = fmaf(weight, dots[i][j] < 0 ? 0 : dots[i][j], sums[j]);
     }
-    return sum_and_deal(sums);
+    return reduce_scatter(sums);
   }
 };
 

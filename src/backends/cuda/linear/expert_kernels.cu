@@ -6,7 +6,7 @@
 namespace farspan::cuda {
 namespace {
 
-// A block has one expert, and each warp a run of the choices, which it counts and then places.
+// A block has one expert, and each warp a range of the choices, which it counts and then places.
 template <int kWarps>
 struct PlaceChoices {
   static constexpr int kThreads = kWarps * kLanes;
@@ -18,17 +18,17 @@ struct PlaceChoices {
 
   FARSPAN_DEVICE void run() const {
     const int expert = block_index().x;
-    const int turns = (count + kThreads - 1) / kThreads;
-    const auto index_at = [&](int turn) { return (warp_index() * turns + turn) * kLanes + lane_index(); };
-    const auto chosen = [&](int turn) {
-      const int index = index_at(turn);
+    const int rounds = (count + kThreads - 1) / kThreads;
+    const auto index_at = [&](int round) { return (warp_index() * rounds + round) * kLanes + lane_index(); };
+    const auto chosen = [&](int round) {
+      const int index = index_at(round);
       return index < count ? choices.expert(index / choices.top_k, index % choices.top_k) : INT32_MAX;
     };
     const auto add = [](uint32_t a, uint32_t b) { return a + b; };
 
     uint32_t lower = 0;
     uint32_t own = 0;
-    in_batches<1, 8>(0, turns, chosen, [&](int, int other) {
+    batched_loads<1, 8>(0, rounds, chosen, [&](int, int other) {
       lower += other < expert;
       own += other == expert;
     });
@@ -42,12 +42,12 @@ struct PlaceChoices {
       row += static_cast<int>(theirs.at[0] + (warp < warp_index() ? theirs.at[1] : 0));
     }
     if (expert == 0 && thread_index() == 0) starts[0] = row;
-    in_batches<1, 8>(0, turns, chosen, [&](int turn, int other) {
+    batched_loads<1, 8>(0, rounds, chosen, [&](int round, int other) {
       const uint32_t votes = ballot(other == expert);
       if (other == expert) {
         const int place = row + count_bits(votes & ((1U << lane_index()) - 1));
-        choices.rows[index_at(turn)] = place;
-        origins[place] = {expert < choices.held ? expert : 0, index_at(turn) / choices.top_k};
+        choices.rows[index_at(round)] = place;
+        origins[place] = {expert < choices.held ? expert : 0, index_at(round) / choices.top_k};
       }
       row += count_bits(votes);
     });
@@ -69,17 +69,17 @@ struct ListTiles {
     int listed = 0;
     for (int first = 0; first < experts; first += kLanes) {
       const int expert = first + lane_index();
-      const int begin = starts[lesser(expert, experts)];
-      const int end = starts[lesser(expert + 1, experts)];
+      const int begin = starts[min_of(expert, experts)];
+      const int end = starts[min_of(expert + 1, experts)];
       const int own = (end - begin + tile_rows - 1) / tile_rows;
       int so_far = own;
-      for (int step = 1; step < kLanes; step *= 2) {
-        const auto earlier = static_cast<int>(shuffle(so_far, greater(lane_index() - step, 0)));
-        so_far += lane_index() >= step ? earlier : 0;
+      for (int offset = 1; offset < kLanes; offset *= 2) {
+        const auto earlier = static_cast<int>(shuffle(so_far, max_of(lane_index() - offset, 0)));
+        so_far += lane_index() >= offset ? earlier : 0;
       }
       for (int i = 0; i < own; ++i) {
         const int row = begin + i * tile_rows;
-        tiles[listed + so_far - own + i] = {expert, row, lesser(tile_rows, end - row)};
+        tiles[listed + so_far - own + i] = {expert, row, min_of(tile_rows, end - row)};
       }
       listed += static_cast<int>(shuffle(so_far, kLanes - 1));
     }

@@ -10,44 +10,44 @@
 namespace farspan::cuda {
 namespace {
 
-constexpr int64_t kStandardTokens = 256;
-// An algorithm for so many has no reason to split the depth even within a block, so most others match it.
+constexpr int64_t kBaselineTokens = 256;
+// An algorithm for this many tokens has no reason to split K even within a block, so most others match it.
 constexpr int64_t kManyTokens = 4096;
 
-// Few sizes, since each is probed.
+// Batches are padded to few sizes, since each is probed.
 int64_t padded(int64_t tokens) {
-  if (tokens > kStandardTokens) return round_up(tokens, kStandardTokens);
+  if (tokens > kBaselineTokens) return round_up(tokens, kBaselineTokens);
   return std::max<int64_t>(16, static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(tokens))));
 }
 
 }  // namespace
 
-const GemmPlans::StepPlan& GemmPlans::plan_for(const gemm::Sizes& sizes, const void* weights,
-                                               const Queue& queue) {
+const GemmPlans::Plan& GemmPlans::plan_for(const gemm::Sizes& sizes, const void* weights,
+                                           const Queue& queue) {
   const gemm::Sizes whole{padded(sizes.tokens), sizes.outputs, sizes.depth};
   if (const auto known = plans_.find(whole); known != plans_.end()) return known->second;
 
-  const Standard& standard = standard_for(whole, weights, queue);
+  const Baseline& baseline = baseline_for(whole, weights, queue);
   std::vector<gemm::Algorithm> candidates = gemm::algorithms_for(whole);
-  candidates.push_back(standard.algorithm);
+  candidates.push_back(baseline.algorithm);
   const auto found = std::ranges::find_if(candidates, [&](const gemm::Algorithm& algorithm) {
-    return passes(algorithm, whole, standard, Probe::compare, queue);
+    return passes(algorithm, whole, baseline, Probe::compare, queue);
   });
-  return plans_[whole] = found != candidates.end() ? StepPlan{*found, whole.tokens}
-                                                   : StepPlan{standard.algorithm, kStandardTokens};
+  return plans_[whole] = found != candidates.end() ? Plan{*found, whole.tokens}
+                                                   : Plan{baseline.algorithm, kBaselineTokens};
 }
 
-const GemmPlans::Standard& GemmPlans::standard_for(gemm::Sizes sizes, const void* weights,
+const GemmPlans::Baseline& GemmPlans::baseline_for(gemm::Sizes sizes, const void* weights,
                                                    const Queue& queue) {
-  sizes.tokens = kStandardTokens;
-  if (const auto known = standards_.find(sizes); known != standards_.end()) return known->second;
+  sizes.tokens = kBaselineTokens;
+  if (const auto known = baselines_.find(sizes); known != baselines_.end()) return known->second;
 
-  Standard standard{{}, weights, Reservation(sizes.outputs * size_of(DType::f32), &device_.memory())};
-  for (const int64_t tokens : {kManyTokens, kStandardTokens}) {
+  Baseline baseline{{}, weights, Reservation(sizes.outputs * size_of(DType::f32), &device_.memory())};
+  for (const int64_t tokens : {kManyTokens, kBaselineTokens}) {
     for (const gemm::Algorithm& algorithm : gemm::algorithms_for({tokens, sizes.outputs, sizes.depth})) {
-      standard.algorithm = algorithm;
-      if (passes(algorithm, sizes, standard, Probe::record, queue))
-        return standards_.emplace(sizes, std::move(standard)).first->second;
+      baseline.algorithm = algorithm;
+      if (passes(algorithm, sizes, baseline, Probe::record, queue))
+        return baselines_.emplace(sizes, std::move(baseline)).first->second;
     }
   }
   throw std::runtime_error(
@@ -57,7 +57,7 @@ const GemmPlans::Standard& GemmPlans::standard_for(gemm::Sizes sizes, const void
 }
 
 // All rows of the probe are alike, so it also fails an algorithm whose order depends on a token's place.
-bool GemmPlans::passes(const gemm::Algorithm& algorithm, const gemm::Sizes& sizes, const Standard& standard,
+bool GemmPlans::passes(const gemm::Algorithm& algorithm, const gemm::Sizes& sizes, const Baseline& baseline,
                        Probe probe, const Queue& queue) {
   if (!gemm::can_run(algorithm, sizes)) return false;
   const Arena::Scope scope(queue.scratch);
@@ -67,13 +67,13 @@ bool GemmPlans::passes(const gemm::Algorithm& algorithm, const gemm::Sizes& size
   const auto tokens = static_cast<int>(sizes.tokens);
 
   launch_fill_probe(x, tokens, static_cast<int>(sizes.depth), queue.stream);
-  gemm::multiply(algorithm, sizes, {x, standard.weights, sums, queue.scratch.bytes(gemm::kWorkspaceBytes)},
+  gemm::multiply(algorithm, sizes, {x, baseline.weights, sums, queue.scratch.bytes(gemm::kWorkspaceBytes)},
                  queue.stream);
-  if (probe == Probe::record) device_.copy(standard.sums.data(), sums, sizes.outputs * size_of(DType::f32));
+  if (probe == Probe::record) device_.copy(baseline.sums.data(), sums, sizes.outputs * size_of(DType::f32));
   int32_t differs = 0;
   device_.zero(flag, sizeof differs);
   launch_compare_rows(sums, tokens, static_cast<int>(sizes.outputs),
-                      reinterpret_cast<const float*>(standard.sums.data()), flag, queue.stream);
+                      reinterpret_cast<const float*>(baseline.sums.data()), flag, queue.stream);
   device_.download(&differs, flag, sizeof differs);
   return differs == 0;
 }

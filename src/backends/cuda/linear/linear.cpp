@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/cuda/device/views.h"
+#include "backends/cuda/device/tensor_views.h"
 #include "core/error.h"
 #include "core/integers.h"
 #include "formats/numbers.h"
@@ -56,7 +56,7 @@ RowOrder with_matrices(RowOrder order, const MatrixTable& table) {
   return order;
 }
 
-// [T, D], the same for every matrix.
+// Views [T, D] as rows that are the same for every matrix.
 template <class T>
 Rows<T> shared_rows(const Tensor& x) {
   return {x.at<T>(), x.strides[0], 0};
@@ -64,13 +64,13 @@ Rows<T> shared_rows(const Tensor& x) {
 
 }  // namespace
 
-void Linear::in_runs(int64_t tokens, int64_t bytes_each, const Queue& queue,
-                     FunctionRef<void(int64_t, int64_t)> run) {
-  int64_t most = std::max<int64_t>(scratch_bytes_ / bytes_each, 1);
-  if (most > 256) most -= most % 256;
-  for (int64_t first = 0; first < tokens; first += most) {
+void Linear::in_chunks(int64_t tokens, int64_t bytes_each, const Queue& queue,
+                       FunctionRef<void(int64_t, int64_t)> body) {
+  int64_t max_tokens = std::max<int64_t>(scratch_bytes_ / bytes_each, 1);
+  if (max_tokens > 256) max_tokens -= max_tokens % 256;
+  for (int64_t first = 0; first < tokens; first += max_tokens) {
     const Arena::Scope scope(queue.scratch);
-    run(first, std::min(first + most, tokens));
+    body(first, std::min(first + max_tokens, tokens));
   }
 }
 
@@ -78,16 +78,16 @@ void Linear::in_runs(int64_t tokens, int64_t bytes_each, const Queue& queue,
 RawSums Linear::multiply(const MatrixTable& table, const RowOrder& order, const Queue& queue,
                          FunctionRef<void(const Operands&)> round) {
   const int64_t width = round_up(table.outputs, kStripRows);
-  const GemmPlans::StepPlan* plan = nullptr;
+  const GemmPlans::Plan* plan = nullptr;
   if (table.count == 1 && table.formats[0] == Number::f16)
     plan = &plans_.plan_for({order.rows, width, table.depth}, table.first.codes, queue);
   // Rows of padding hold anything, which reaches only their own sums.
   const int64_t rows = plan != nullptr ? round_up(order.rows, plan->tokens) : order.rows;
 
-  auto* steps = queue.scratch.array<float>(rows);
-  const RawSums sums{queue.scratch.array<float>(rows * width), static_cast<int>(width), steps};
+  auto* scales = queue.scratch.array<float>(rows);
+  const RawSums sums{queue.scratch.array<float>(rows * width), static_cast<int>(width), scales};
   const Arena::Scope scope(queue.scratch);
-  const Operands x{queue.scratch.array<char>(rows * operand_bytes(table)), operand_bytes(table), steps};
+  const Operands x{queue.scratch.array<char>(rows * operand_bytes(table)), operand_bytes(table), scales};
   round(x);
   if (plan == nullptr) {
     for (const Number format : table.formats)
@@ -106,7 +106,7 @@ RawSums Linear::multiply(const MatrixTable& table, const RowOrder& order, const 
 void Linear::linear(const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out, Write write,
                     const Queue& queue) {
   const MatrixTable& table = matrices_.table_of(matrices);
-  in_runs(x.shape[0], table.count * scratch_of_a_row(table), queue, [&](int64_t begin, int64_t end) {
+  in_chunks(x.shape[0], table.count * scratch_of_a_row(table), queue, [&](int64_t begin, int64_t end) {
     const RowOrder order = every_token_with_each(table, end - begin);
     const RawSums sums = multiply(table, order, queue, [&](const Operands& to) {
       launch_round_inputs(order, rows_of<const float>(x.slice(0, begin, end)), table.inputs, to,
@@ -128,7 +128,7 @@ Linear::Mlps Linear::tables_of(std::span<const GatedMlp> mlps) {
   return {matrices_.table_of(gate_up), matrices_.table_of(down), mlps[0].limit};
 }
 
-// `order` has the matrices `down`.
+// `order` must name the down projections.
 RawSums Linear::apply(const Mlps& mlps, const RowOrder& order, const Tensor& x, const Queue& queue) {
   const RowOrder first = with_matrices(order, mlps.gate_up);
   const RawSums hidden = multiply(mlps.gate_up, first, queue, [&](const Operands& to) {
@@ -142,7 +142,7 @@ RawSums Linear::apply(const Mlps& mlps, const RowOrder& order, const Tensor& x, 
 void Linear::gated_mlp(const Tensor& x, const GatedMlp& mlp, const Tensor& out, const Queue& queue) {
   const Mlps mlps = tables_of({&mlp, 1});
   const int64_t bytes = scratch_of_a_row(mlps.gate_up) + scratch_of_a_row(mlps.down);
-  in_runs(x.shape[0], bytes, queue, [&](int64_t begin, int64_t end) {
+  in_chunks(x.shape[0], bytes, queue, [&](int64_t begin, int64_t end) {
     const RowOrder order = every_token_with_each(mlps.down, end - begin);
     launch_write_results(order, apply(mlps, order, x.slice(0, begin, end), queue), mlps.down.outputs, true,
                          shared_rows<float>(out.slice(0, begin, end)), queue.stream);
@@ -154,7 +154,7 @@ void Linear::experts(const Tensor& x, std::span<const GatedMlp> experts, const R
   const Mlps mlps = tables_of(experts);
   const int64_t top_k = routing.experts.shape[1];
   const int64_t bytes = top_k * (scratch_of_a_row(mlps.gate_up) + scratch_of_a_row(mlps.down));
-  in_runs(x.shape[0], bytes, queue, [&](int64_t begin, int64_t end) {
+  in_chunks(x.shape[0], bytes, queue, [&](int64_t begin, int64_t end) {
     const Choices choices{.experts = shared_rows<const int32_t>(routing.experts.slice(0, begin, end)),
                           .weights = shared_rows<const float>(routing.weights.slice(0, begin, end)),
                           .rows = queue.scratch.array<int32_t>((end - begin) * top_k),

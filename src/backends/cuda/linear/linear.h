@@ -38,8 +38,8 @@ class Linear {
   };
 
   Mlps tables_of(std::span<const GatedMlp> mlps);
-  void in_runs(int64_t tokens, int64_t bytes_each, const Queue& queue,
-               FunctionRef<void(int64_t, int64_t)> run);
+  void in_chunks(int64_t tokens, int64_t bytes_each, const Queue& queue,
+                 FunctionRef<void(int64_t, int64_t)> body);
   RawSums multiply(const MatrixTable& table, const RowOrder& order, const Queue& queue,
                    FunctionRef<void(const Operands&)> round);
   RawSums apply(const Mlps& mlps, const RowOrder& order, const Tensor& x, const Queue& queue);

@@ -10,7 +10,7 @@
 namespace farspan::cuda {
 namespace {
 
-constexpr int64_t kRunBytes = int64_t{16} << 20;  // of float32, for the rows that travel together
+constexpr int64_t kUploadBytes = int64_t{16} << 20;  // of float32, for the rows that travel together
 constexpr int64_t kMaxRows = int64_t{65535} * kStripRows;
 
 bool keeps_its_codes(const MatrixSource& source) {
@@ -30,7 +30,7 @@ RowLayout layout_of(const MatrixSource& source, int64_t inputs, bool exact) {
   return layout;
 }
 
-// A row's scales as MatrixView has them. Returns its factor.
+// Writes a row's scales in MatrixView's layout, and returns the row's factor.
 float convert_e4m3_scales(const Weight& part, int64_t row, uint32_t* out) {
   widen(part.scales_of(row), part.scales.dtype, part.scales.shape[1], reinterpret_cast<float*>(out));
   // The kernels would read NaN's code as a number.
@@ -50,16 +50,16 @@ float convert_e2m1_scales(const Weight& part, int64_t row, uint32_t* out) {
 }
 
 // Fills a matrix's memory from the top down.
-class Filler {
+class MatrixUploader {
  public:
-  struct Places {
+  struct Pointers {
     char* codes;
     uint32_t* scales;
     float* factors;
   };
 
-  Filler(Device& device, const Queue& queue, const RowLayout& layout, const Places& places)
-      : device_(device), queue_(queue), layout_(layout), next_(places) {}
+  MatrixUploader(Device& device, const Queue& queue, const RowLayout& layout, const Pointers& pointers)
+      : device_(device), queue_(queue), layout_(layout), next_(pointers) {}
 
   static int64_t row_bytes(const RowLayout& layout) {
     const int bits = layout.format == Number::f32    ? 32
@@ -93,7 +93,7 @@ class Filler {
   }
 
  private:
-  // The GPU converts them.
+  // Uploads float rows as they are, and converts them on the GPU.
   void add_floats(const Tensor& rows) {
     const Arena::Scope scope(queue_.scratch);
     auto* stored = queue_.scratch.array<char>(rows.bytes());
@@ -123,7 +123,7 @@ class Filler {
     advance(rows.outputs());
   }
 
-  // Each to `offset` within `pitch` bytes that are otherwise zeros.
+  // Uploads each row to `offset` within `pitch` bytes that are otherwise zeros.
   void upload_rows(char* to, const Tensor& rows, int64_t offset, int64_t pitch) {
     std::vector<std::byte> all(rows.shape[0] * pitch);
     for (int64_t row = 0; row < rows.shape[0]; ++row)
@@ -140,7 +140,7 @@ class Filler {
   Device& device_;
   const Queue& queue_;
   RowLayout layout_;
-  Places next_;
+  Pointers next_;
 };
 
 }  // namespace
@@ -167,25 +167,25 @@ std::unique_ptr<Matrix> Matrices::prepare(const MatrixSource& source, const Queu
 
   const RowLayout layout = layout_of(source, matrix->inputs, exact_ || source.exact);
   const int64_t rows = round_up(matrix->outputs, kStripRows);
-  matrix->bytes = rows * (Filler::row_bytes(layout) + 4 * (Filler::row_scales(layout) + 2));
+  matrix->bytes = rows * (MatrixUploader::row_bytes(layout) + 4 * (MatrixUploader::row_scales(layout) + 2));
   auto* codes = reinterpret_cast<char*>(take(matrix->bytes));
-  auto* scales = reinterpret_cast<uint32_t*>(codes + rows * Filler::row_bytes(layout));
-  auto* factors = reinterpret_cast<float*>(scales + rows * Filler::row_scales(layout));
+  auto* scales = reinterpret_cast<uint32_t*>(codes + rows * MatrixUploader::row_bytes(layout));
+  auto* factors = reinterpret_cast<float*>(scales + rows * MatrixUploader::row_scales(layout));
   float* bias = factors + rows;
   matrix->view = {layout, codes, scales, factors, bias};
 
   device_.zero(codes, matrix->bytes);
   if (source.bias) device_.upload(bias, source.bias.data, matrix->outputs * size_of(DType::f32));
-  Filler filler(device_, queue, layout, {codes, scales, factors});
+  MatrixUploader uploader(device_, queue, layout, {codes, scales, factors});
   if (source.transposed) {
-    filler.add_transpose(source.parts[0]);
+    uploader.add_transpose(source.parts[0]);
     return matrix;
   }
-  const int64_t run = ceil_div(kRunBytes, matrix->inputs * size_of(DType::f32));
+  const int64_t chunk_rows = ceil_div(kUploadBytes, matrix->inputs * size_of(DType::f32));
   for (const Weight& part : source.parts) {
-    for (int64_t first = 0; first < part.outputs(); first += run) {
-      const Weight some = part.rows(first, std::min(first + run, part.outputs()));
-      filler.add(some);
+    for (int64_t first = 0; first < part.outputs(); first += chunk_rows) {
+      const Weight some = part.rows(first, std::min(first + chunk_rows, part.outputs()));
+      uploader.add(some);
       if (source.done_with) source.done_with(some.codes);
     }
   }

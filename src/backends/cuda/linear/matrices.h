@@ -33,7 +33,7 @@ class Matrices {
   Matrices(Device& device, bool exact) : device_(device), exact_(exact) {}
 
   std::unique_ptr<Matrix> prepare(const MatrixSource& source, const Queue& queue);
-  // Uploaded when first asked for.
+  // The table is uploaded when it is first asked for.
   const MatrixTable& table_of(std::span<const Matrix* const> matrices);
 
  private:

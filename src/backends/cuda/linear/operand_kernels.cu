@@ -87,16 +87,16 @@ struct RoundRow {
     const int index = block_index().x;
     const auto row = source.row(index);
     const bool exact = row.layout.format == Number::f32;
-    const float step = exact ? 1 : step_for(row.value);
-    if (thread_index() == 0) to.steps[index] = step;
+    const float scale = exact ? 1 : scale_for(row.value);
+    if (thread_index() == 0) to.scales[index] = scale;
 
-    const float factor = 1 / step;
+    const float inverse_scale = 1 / scale;
     const auto value_at = [&](int position) {
       const int column = column_at(row.layout.format, position) - row.layout.lead;
-      return column >= 0 && column < width ? row.value(column) * factor : 0;
+      return column >= 0 && column < width ? row.value(column) * inverse_scale : 0;
     };
     char* out = to.data + index * to.row_bytes;
-    in_batches<kThreads, 4>(
+    batched_loads<kThreads, 4>(
         thread_index(), row.layout.depth / 2,
         [&](int pair) {
           return Floats<2>{{value_at(2 * pair), value_at(2 * pair + 1)}};
@@ -110,13 +110,13 @@ struct RoundRow {
         });
   }
 
-  // NaN if a value is not finite.
+  // Returns the row's scale, a power of two, or NaN if a value is not finite.
   template <class Value>
-  FARSPAN_DEVICE float step_for(const Value& value) const {
-    const auto larger = [](int a, int b) { return greater(a, b); };
+  FARSPAN_DEVICE float scale_for(const Value& value) const {
+    const auto larger = [](int a, int b) { return max_of(a, b); };
     int exponent = 0;
-    in_batches<kThreads, 4>(thread_index(), width, value, [&](int, float own) {
-      exponent = greater(exponent, static_cast<int>(bits_of(own) >> 23 & 0xFF));
+    batched_loads<kThreads, 4>(thread_index(), width, value, [&](int, float own) {
+      exponent = max_of(exponent, static_cast<int>(bits_of(own) >> 23 & 0xFF));
     });
     exponent = reduce<kLanes>(exponent, larger);
     if constexpr (kWarps > 1) {
@@ -124,7 +124,7 @@ struct RoundRow {
       sync_block();
       exponent = reduce<kWarps>(static_cast<int>(load_shared<1>(4 * (lane_index() % kWarps)).at[0]), larger);
     }
-    return exponent == 0xFF ? NAN : float_of(greater(exponent - 13, 1) << 23);
+    return exponent == 0xFF ? NAN : float_of(max_of(exponent - 13, 1) << 23);
   }
 };
 
@@ -144,7 +144,7 @@ struct WriteResults {
   Rows<float> out;
 
   FARSPAN_DEVICE void run() const {
-    const auto [token, matrix, output, inside] = partition.spot();
+    const auto [token, matrix, output, inside] = partition.coord();
     if (!inside) return;
     const float result = sums.result(order.matrices[matrix], matrix * order.tokens + token, output);
     float& place = out.at(token, matrix)[output];
@@ -162,19 +162,21 @@ struct AddChoices {
   Rows<float> out;
 
   FARSPAN_DEVICE void run() const {
-    const Partition::Spot spot = partition.spot();
-    if (!spot.inside) return;
-    float total = out.at(spot.token)[spot.unit];
-    in_batches<1, 4>(
+    const Partition::Coord coord = partition.coord();
+    if (!coord.inside) return;
+    float total = out.at(coord.token)[coord.unit];
+    batched_loads<1, 4>(
         0, choices.top_k,
-        [&](int rank) {
-          const int expert = choices.expert(spot.token, rank);
+        [&](int choice) {
+          const int expert = choices.expert(coord.token, choice);
           if (expert == choices.held) return 0.0F;
-          return sums.result(order.matrices[expert], choices.rows[spot.token * choices.top_k + rank],
-                             spot.unit);
+          return sums.result(order.matrices[expert], choices.rows[coord.token * choices.top_k + choice],
+                             coord.unit);
         },
-        [&](int rank, float result) { total = fmaf(choices.weights.at(spot.token)[rank], result, total); });
-    out.at(spot.token)[spot.unit] = total;
+        [&](int choice, float result) {
+          total = fmaf(choices.weights.at(coord.token)[choice], result, total);
+        });
+    out.at(coord.token)[coord.unit] = total;
   }
 };
 

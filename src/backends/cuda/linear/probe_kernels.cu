@@ -16,13 +16,13 @@ struct FillProbe {
   int pairs;
 
   FARSPAN_DEVICE void run() const {
-    const Partition::Spot spot = partition.spot();
-    if (!spot.inside) return;
-    uint32_t noise = (spot.unit + 1) * 0x9E3779B1U;
+    const Partition::Coord coord = partition.coord();
+    if (!coord.inside) return;
+    uint32_t noise = (coord.unit + 1) * 0x9E3779B1U;
     noise = (noise ^ noise >> 15) * 0x85EBCA6BU;
     // Both signs, all of the mantissa, and sizes from 2^-7 to 2, so that nearly every addition rounds.
     for (int i = 0; i < kProbeRows; ++i)
-      rows[int64_t{spot.token * kProbeRows + i} * pairs + spot.unit] = (noise & 0x9FFF9FFF) | 0x20002000;
+      rows[int64_t{coord.token * kProbeRows + i} * pairs + coord.unit] = (noise & 0x9FFF9FFF) | 0x20002000;
   }
 };
 
@@ -36,12 +36,12 @@ struct CompareRows {
   int32_t* differs;
 
   FARSPAN_DEVICE void run() const {
-    const Partition::Spot spot = partition.spot();
-    if (!spot.inside) return;
+    const Partition::Coord coord = partition.coord();
+    if (!coord.inside) return;
     uint32_t difference = 0;
     for (int i = 0; i < kProbeRows; ++i) {
-      const float sum = sums[int64_t{spot.token * kProbeRows + i} * width + spot.unit];
-      difference |= bits_of(sum) ^ bits_of(expected[spot.unit]);
+      const float sum = sums[int64_t{coord.token * kProbeRows + i} * width + coord.unit];
+      difference |= bits_of(sum) ^ bits_of(expected[coord.unit]);
     }
     if (difference != 0) *differs = 1;
   }

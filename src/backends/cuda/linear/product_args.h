@@ -1,13 +1,14 @@
 #pragma once
 
-// The arguments of the kernels behind linear.h, and the calls that launch them. A product has three steps:
-// rows are rounded to operands, multiplied into raw sums, and scaled as they are read. None takes an empty
-// batch.
+// The arguments of the kernels behind linear.h, and the calls that launch them. A matrix product has three
+// stages: rows are rounded to operands, multiplied into raw sums, and scaled as they are read. None takes an
+// empty batch.
 
-#include "backends/cuda/device/codes.h"
+#include "backends/cuda/device/number_formats.h"
 
 namespace farspan::cuda {
 
+// A group is the columns that share a scale. A strip is the matrix rows of one mma.
 constexpr int kGroupColumns = 128;
 constexpr int kStripRows = 16;
 constexpr int kNarrowTile = 8;  // rows of input
@@ -30,7 +31,7 @@ struct MatrixView {
   const float* bias = nullptr;
 };
 
-// A run of rows that meet one matrix. `count` may be 0.
+// Adjacent input rows that are multiplied by one matrix. `count` may be 0.
 struct alignas(16) RowTile {
   int matrix;
   int first;
@@ -59,41 +60,42 @@ struct RowOrder {
     if (tiles) return tiles[index];
     const int each = (tokens + tile_rows - 1) / tile_rows;
     const int token = index % each * tile_rows;
-    return {index / each, index / each * tokens + token, lesser(tile_rows, tokens - token)};
+    return {index / each, index / each * tokens + token, min_of(tile_rows, tokens - token)};
   }
 };
 
-// Rows divided by a power of two, their step. They are float32 for a float32 matrix, and otherwise float16 in
-// the order in which the matrix's codes are cheapest to decode.
+// Rows divided by a power of two, their scale. They are float32 for a float32 matrix, and otherwise float16
+// in the order in which the matrix's codes are cheapest to decode.
 struct Operands {
   char* data = nullptr;
   int64_t row_bytes = 0;
-  float* steps = nullptr;
+  float* scales = nullptr;
 };
 
+// The float32 accumulators of a product, before scales and bias.
 struct RawSums {
   float* data = nullptr;  // [rows, width]
   int width = 0;          // whole strips
-  const float* steps = nullptr;
+  const float* scales = nullptr;
 
   FARSPAN_DEVICE float result(const MatrixView& matrix, int row, int output) const {
-    return fmaf(data[int64_t{row} * width + output] * matrix.factors[output], steps[row],
+    return fmaf(data[int64_t{row} * width + output] * matrix.factors[output], scales[row],
                 matrix.bias[output]);
   }
 };
 
-// Dense rows [count, width] of a float format become a matrix's own, and their steps its factors.
+// Dense rows [count, width] of a float format become a matrix's own, and their scales its factors.
 void launch_round_weights(const char* rows, Number number, int count, int width, const RowLayout& layout,
                           const Operands& to, Stream stream);
 // x is [T, matrices, width].
 void launch_round_inputs(const RowOrder& order, Rows<const float> x, int width, const Operands& to,
                          Stream stream);
-// From the results [gate | up], each `width` wide, of the matrices `gate_up`.
+// Applies SwiGLU to the results [gate | up], each `width` wide, of the matrices `gate_up`.
 void launch_round_gated(const RowOrder& order, const MatrixView* gate_up, const RawSums& sums, int width,
                         float limit, const Operands& to, Stream stream);
 
-// For those matrices that have `format`. Each group's sum starts from zero, and groups are added in order, so
-// the size of a tile does not change a bit. `depth` is the largest.
+// Multiplies by those matrices that have `format`. Each group's sum starts from zero, and groups are added in
+// order, so the size of a tile does not change a bit. `depth` is the largest.
 void launch_product(Number format, const RowOrder& order, const Operands& x, int depth, const RawSums& sums,
                     Stream stream);
 
@@ -101,6 +103,7 @@ void launch_product(Number format, const RowOrder& order, const Operands& x, int
 void launch_write_results(const RowOrder& order, const RawSums& sums, int width, bool add, Rows<float> out,
                           Stream stream);
 
+// The router's choices for a batch. This rank holds experts [first_held, first_held + held).
 struct Choices {
   Rows<const int32_t> experts;  // [T, top_k]
   Rows<const float> weights;
@@ -109,10 +112,10 @@ struct Choices {
   int first_held = 0;
   int held = 0;
 
-  // Among the experts that this rank holds. Any other counts as one past the last.
-  FARSPAN_DEVICE int expert(int token, int rank) const {
-    const int index = experts.at(token)[rank] - first_held;
-    return index < 0 ? held : lesser(index, held);
+  // Returns an index among the experts that this rank holds, or `held` for another rank's expert.
+  FARSPAN_DEVICE int expert(int token, int choice) const {
+    const int index = experts.at(token)[choice] - first_held;
+    return index < 0 ? held : min_of(index, held);
   }
 };
 // Fills choices.rows, `origins` and `tiles`, which are the order's. The choices of other ranks' experts come

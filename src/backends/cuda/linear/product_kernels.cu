@@ -7,7 +7,7 @@
 namespace farspan::cuda {
 namespace {
 
-constexpr int kSteps = kGroupColumns / 16;
+constexpr int kKSteps = kGroupColumns / 16;
 constexpr int kGroupBytes = 2 * kGroupColumns;  // of an operand
 
 FARSPAN_DEVICE int quad_index() { return lane_index() / 4; }
@@ -52,26 +52,27 @@ struct Strip {
 
 template <Number kFormat>
 struct DecodedStrip {
-  Words<4> steps[kSteps];
+  Words<4> fragments[kKSteps];
   float scales[2];
 
   FARSPAN_DEVICE void decode(const Strip<kFormat>& strip) {
     FARSPAN_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
+    for (int k_step = 0; k_step < kKSteps; ++k_step) {
       FARSPAN_UNROLL
-      for (int i = 0; i < 4; ++i) steps[step].at[i] = strip.pair_at(i % 2, step / 2, step % 2 * 2 + i / 2);
+      for (int i = 0; i < 4; ++i)
+        fragments[k_step].at[i] = strip.pair_at(i % 2, k_step / 2, k_step % 2 * 2 + i / 2);
     }
     scales[0] = float_of(strip.scales[0]);
     scales[1] = float_of(strip.scales[1]);
   }
 
-  // With the units of token quad_index().
+  // Multiplies the strip by the units of token quad_index().
   FARSPAN_DEVICE Floats<4> times(const Words<4> (&units)[4]) const {
     Floats<4> sums{};
     FARSPAN_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      const Words<4>& unit = units[step / 2];
-      mma(Half::f16, sums.at, steps[step], unit.at[step % 2 * 2], unit.at[step % 2 * 2 + 1]);
+    for (int k_step = 0; k_step < kKSteps; ++k_step) {
+      const Words<4>& unit = units[k_step / 2];
+      mma(Half::f16, sums.at, fragments[k_step], unit.at[k_step % 2 * 2], unit.at[k_step % 2 * 2 + 1]);
     }
     if constexpr (kFormat == Number::e4m3) {
       FARSPAN_UNROLL
@@ -81,7 +82,7 @@ struct DecodedStrip {
   }
 };
 
-// The totals of a strip and of eight tokens from `first_token` on.
+// Stores the totals of a strip and of eight tokens from `first_token` on.
 FARSPAN_DEVICE void store_totals(const Floats<4>& totals, const RawSums& sums, const RowTile& tile,
                                  int first_token, int first_row) {
   FARSPAN_UNROLL
@@ -92,8 +93,8 @@ FARSPAN_DEVICE void store_totals(const Floats<4>& totals, const RawSums& sums, c
   }
 }
 
-// For a few tokens, where reading the weights is all the cost. A block has one strip, so that there are many.
-// Its warps take the groups in turn, and the first adds up their sums.
+// The kernel for a few tokens, where reading the weights is all the cost. A block has one strip, so that
+// there are many. Its warps take the groups in turn, and the first adds up their sums.
 template <Number kFormat, int kWarps>
 struct NarrowProduct {
   static constexpr int kThreads = kWarps * kLanes;
@@ -107,7 +108,7 @@ struct NarrowProduct {
     if (matrix.layout.format != kFormat) return;
     const int first_row = block_index().y * kStripRows;
     const int groups = matrix.layout.depth / kGroupColumns;
-    const char* token = args.x.data + (tile.first + lesser(quad_index(), tile.count - 1)) * args.x.row_bytes;
+    const char* token = args.x.data + (tile.first + min_of(quad_index(), tile.count - 1)) * args.x.row_bytes;
 
     Floats<4> totals{};
     Strip<kFormat> next{};
@@ -127,7 +128,7 @@ struct NarrowProduct {
                                                        bits_of(sums.at[2]), bits_of(sums.at[3])}});
       }
       sync_block();
-      for (int warp = 0; warp_index() == 0 && warp < lesser(kWarps, groups - first); ++warp) {
+      for (int warp = 0; warp_index() == 0 && warp < min_of(kWarps, groups - first); ++warp) {
         const Words<4> sums = load_shared<4>(stage + 16 * (warp * kLanes + lane_index()));
         FARSPAN_UNROLL
         for (int i = 0; i < 4; ++i) totals.at[i] += float_of(sums.at[i]);
@@ -137,7 +138,7 @@ struct NarrowProduct {
   }
 };
 
-// For many tokens, which pass through shared memory a group at a time. A warp has two strips.
+// The kernel for many tokens, which pass through shared memory a group at a time. A warp has two strips.
 template <Number kFormat>
 struct WideProduct {
   static constexpr int kThreads = 8 * kLanes;
@@ -145,7 +146,7 @@ struct WideProduct {
   static constexpr int kTokenBytes = kGroupBytes + 64;  // so that two quads' units lie in different banks
   static constexpr int kStageBytes = kWideTile * kTokenBytes;
   static constexpr int kSharedBytes = 2 * kStageBytes;
-  static constexpr int kEights = kWideTile / 8;
+  static constexpr int kTokenFragments = kWideTile / 8;
   ProductArgs args;
 
   FARSPAN_DEVICE void run() const {
@@ -156,10 +157,10 @@ struct WideProduct {
     const int first_row = block_index().y * kRows + warp_index() * 2 * kStripRows;
     const int groups = matrix.layout.depth / kGroupColumns;
     // The last strip stands in for one past the end, and both copies store the same totals.
-    const int rows[2] = {first_row, lesser(first_row + kStripRows, args.sums.width - kStripRows)};
+    const int rows[2] = {first_row, min_of(first_row + kStripRows, args.sums.width - kStripRows)};
     const int tokens = first_row < args.sums.width ? tile.count : 0;
 
-    Floats<4> totals[kEights][2] = {};
+    Floats<4> totals[kTokenFragments][2] = {};
     Strip<kFormat> next[2] = {};
     const auto fetch = [&](int group) {
       copy_tokens(tile, group);
@@ -177,19 +178,19 @@ struct WideProduct {
       sync_block();
       if (group + 1 < groups) fetch(group + 1);
       FARSPAN_UNROLL
-      for (int eight = 0; eight < kEights; ++eight) {
-        if (8 * eight >= tokens) break;
+      for (int fragment = 0; fragment < kTokenFragments; ++fragment) {
+        if (8 * fragment >= tokens) break;
         const int at =
-            group % 2 * kStageBytes + (8 * eight + quad_index()) * kTokenBytes + 16 * place_in_quad();
+            group % 2 * kStageBytes + (8 * fragment + quad_index()) * kTokenBytes + 16 * place_in_quad();
         const Words<4> units[4] = {load_shared<4>(at), load_shared<4>(at + 64), load_shared<4>(at + 128),
                                    load_shared<4>(at + 192)};
         const Floats<4> sums[2] = {decoded[0].times(units), decoded[1].times(units)};
         FARSPAN_UNROLL
-        for (int i = 0; i < 8; ++i) totals[eight][i / 4].at[i % 4] += sums[i / 4].at[i % 4];
+        for (int i = 0; i < 8; ++i) totals[fragment][i / 4].at[i % 4] += sums[i / 4].at[i % 4];
       }
     }
     FARSPAN_UNROLL
-    for (int i = 0; i < 2 * kEights; ++i) {
+    for (int i = 0; i < 2 * kTokenFragments; ++i) {
       if (tokens != 0) store_totals(totals[i / 2][i % 2], args.sums, tile, i / 2 * 8, rows[i % 2]);
     }
   }
@@ -198,7 +199,7 @@ struct WideProduct {
     const int byte = thread_index() % 16 * 16;
     FARSPAN_ROLLED
     for (int token = thread_index() / 16; token < (tile.count + 7) / 8 * 8; token += kThreads / 16) {
-      const char* row = args.x.data + (tile.first + lesser(token, tile.count - 1)) * args.x.row_bytes;
+      const char* row = args.x.data + (tile.first + min_of(token, tile.count - 1)) * args.x.row_bytes;
       copy_async<16>(group % 2 * kStageBytes + token * kTokenBytes + byte, row + group * kGroupBytes + byte,
                      token < tile.count);
     }
@@ -206,7 +207,8 @@ struct WideProduct {
   }
 };
 
-// Off the tensor cores. A warp has 4 rows and 8 tokens at a time, and a lane 4 columns of each group.
+// The float32 kernel, off the tensor cores. A warp has 4 rows and 8 tokens at a time, and a lane 4 columns of
+// each group.
 struct ExactProduct {
   static constexpr int kThreads = kStripRows / 4 * kLanes;
   static constexpr int kSharedBytes = 0;
@@ -222,7 +224,7 @@ struct ExactProduct {
     for (int first = 0; first < tile.count; first += 8) {
       float sums[kLanes] = {};  // [8, 4]
       add_products(matrix, first_row, tile.first + first, tile.count - first, sums);
-      gather<kLanes / 2>(sums);
+      reduce_scatter<kLanes / 2>(sums);
       if (const int token = first + quad_index(); token < tile.count)
         args.sums.data[int64_t{tile.first + token} * args.sums.width + first_row + place_in_quad()] = sums[0];
     }
@@ -250,7 +252,7 @@ struct ExactProduct {
 
   // Leaves in sums[0] of lane i the total of all lanes' sums[i]. Each goes through the same tree.
   template <int kHalf>
-  FARSPAN_DEVICE static void gather(float (&sums)[kLanes]) {
+  FARSPAN_DEVICE static void reduce_scatter(float (&sums)[kLanes]) {
     const bool upper = (lane_index() & kHalf) != 0;
     FARSPAN_UNROLL
     for (int i = 0; i < kHalf; ++i) {
@@ -258,7 +260,7 @@ struct ExactProduct {
       const float high = sums[kHalf + i];
       sums[i] = (upper ? high : low) + float_of(shuffle(bits_of(upper ? low : high), lane_index() ^ kHalf));
     }
-    if constexpr (kHalf > 1) gather<kHalf / 2>(sums);
+    if constexpr (kHalf > 1) reduce_scatter<kHalf / 2>(sums);
   }
 };
 

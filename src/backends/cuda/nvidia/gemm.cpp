@@ -1,4 +1,4 @@
-// gemm.h on cuBLASLt. Its matrices lie by columns, so it computes the transpose: sums' = weights x'.
+// gemm.h on cuBLASLt. Its matrices are column-major, so it computes the transpose: sums' = weights x'.
 
 #include "backends/cuda/runtime/gemm.h"
 
@@ -19,7 +19,8 @@ void check(cublasStatus_t status, const char* action) {
     throw std::runtime_error(text("cuBLASLt could not {}: {}", action, cublasLtGetStatusString(status)));
 }
 
-// One for each GPU, which threads may share. Destroying one would wait for the GPU, and spoil any capture.
+// There is one handle for each GPU, which threads may share. Destroying one would wait for the GPU, and spoil
+// any capture.
 cublasLtHandle_t handle() {
   static std::mutex mutex;
   static std::map<int, cublasLtHandle_t> handles;

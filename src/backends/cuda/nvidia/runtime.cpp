@@ -65,7 +65,7 @@ struct Shared {
   std::recursive_mutex capturing;
 };
 
-// Never destroyed, since static objects may hold the GPU's memory.
+// The state is never destroyed, since static objects may hold the GPU's memory.
 Shared& shared() {
   static Shared& only = *new Shared;
   return only;
@@ -79,8 +79,8 @@ Handle* owned(Handle* handle) {
   return handle;
 }
 
-// Any thread may run a destructor. Left as it is, it would wait for the wrong GPU, or make a context on GPU
-// 0.
+// Any thread may run a destructor. Without selecting the handle's GPU, it would wait for the wrong GPU, or
+// make a context on GPU 0.
 void dispose(const void* handle, FunctionRef<cudaError_t()> destroy) noexcept {
   try {
     std::unique_lock lock(shared().owners_mutex);

@@ -23,11 +23,11 @@ struct CopyRows {
   Partition partition;
 
   FARSPAN_DEVICE void run() const {
-    const Partition::Spot spot = partition.spot();
-    if (!spot.inside) return;
-    const int channel = spot.unit * kValues;
-    const char* from = args.from.rows.at(args.ids ? args.ids[spot.token] : spot.token, spot.head);
-    char* to = args.to.rows.at(spot.token, spot.head);
+    const Partition::Coord coord = partition.coord();
+    if (!coord.inside) return;
+    const int channel = coord.unit * kValues;
+    const char* from = args.from.rows.at(args.ids ? args.ids[coord.token] : coord.token, coord.head);
+    char* to = args.to.rows.at(coord.token, coord.head);
     store(load(from + channel * args.from.channel_stride), to + channel * args.to.channel_stride);
   }
 
@@ -66,7 +66,7 @@ void launch_copy_by(const CopyArgs& args, Stream stream) {
 }  // namespace
 
 void launch_copy(const CopyArgs& args, Stream stream) {
-  args.by_fours ? launch_copy_by<4>(args, stream) : launch_copy_by<1>(args, stream);
+  args.vectorized ? launch_copy_by<4>(args, stream) : launch_copy_by<1>(args, stream);
 }
 
 }  // namespace farspan::cuda

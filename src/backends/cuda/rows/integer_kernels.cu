@@ -1,13 +1,13 @@
-#include "backends/cuda/device/lanes.h"
-#include "backends/cuda/rows/integer_kernels.h"
+#include "backends/cuda/device/warp_utils.h"
+#include "backends/cuda/rows/integer_args.h"
 
 namespace farspan::cuda {
 namespace {
 
 // A block takes a strip of columns, in every kGridRows-th row.
 constexpr int kStripThreads = 128;
-constexpr int kStripSteps = 8;
-constexpr int kStripColumns = kStripThreads * kStripSteps;
+constexpr int kThreadColumns = 8;
+constexpr int kStripColumns = kStripThreads * kThreadColumns;
 constexpr int kGridRows = 65535;
 
 Grid strips_of(int64_t rows, int64_t columns) {
@@ -15,8 +15,8 @@ Grid strips_of(int64_t rows, int64_t columns) {
           static_cast<int>(rows < kGridRows ? rows : kGridRows)};
 }
 
-FARSPAN_DEVICE int64_t strip_column(int step) {
-  return int64_t{block_index().x} * kStripColumns + step * kStripThreads + thread_index();
+FARSPAN_DEVICE int64_t strip_column(int i) {
+  return int64_t{block_index().x} * kStripColumns + i * kStripThreads + thread_index();
 }
 
 template <class Integer>
@@ -28,18 +28,18 @@ struct CopyIntegers {
   FARSPAN_DEVICE void run() const {
     for (int64_t row = block_index().y; row < args.rows; row += kGridRows) {
       // All the loads start before a store, which might overlap them for all that the compiler knows.
-      int64_t values[kStripSteps];
+      int64_t values[kThreadColumns];
       FARSPAN_UNROLL
-      for (int step = 0; step < kStripSteps; ++step) {
-        const int64_t column = strip_column(step);
+      for (int i = 0; i < kThreadColumns; ++i) {
+        const int64_t column = strip_column(i);
         const int64_t offset = row * args.row_stride + column * args.column_stride;
-        values[step] = column < args.columns ? static_cast<const Integer*>(args.from)[offset] : -1;
+        values[i] = column < args.columns ? static_cast<const Integer*>(args.from)[offset] : -1;
       }
       FARSPAN_UNROLL
-      for (int step = 0; step < kStripSteps; ++step) {
-        const int64_t value = values[step];
-        if (strip_column(step) >= args.out_columns) break;
-        args.out.at(row)[strip_column(step)] =
+      for (int i = 0; i < kThreadColumns; ++i) {
+        const int64_t value = values[i];
+        if (strip_column(i) >= args.out_columns) break;
+        args.out.at(row)[strip_column(i)] =
             static_cast<int32_t>(value < INT32_MIN ? INT32_MIN : (value > INT32_MAX ? INT32_MAX : value));
       }
     }
@@ -54,21 +54,21 @@ struct CheckLists {
 
   FARSPAN_DEVICE void run() const {
     const SequencesView& sequences = args.sequences;
-    bool sound = true;
+    bool valid = true;
     for (int token = block_index().y; token < args.tokens; token += kGridRows) {
       const int sequence =
           last_at_most(sequences.count, token, [&](int s) { return sequences.query_starts[s]; });
       const auto rows = static_cast<uint32_t>(args.rows[sequence]);
       FARSPAN_UNROLL
-      for (int step = 0; step < kStripSteps; ++step) {
-        const int32_t row = strip_column(step) < args.width ? args.indices.at(token)[strip_column(step)] : -1;
+      for (int i = 0; i < kThreadColumns; ++i) {
+        const int32_t row = strip_column(i) < args.width ? args.indices.at(token)[strip_column(i)] : -1;
         if (row == -1) continue;
         const uint32_t entry = static_cast<uint32_t>(row) / args.page_rows;
-        sound &= static_cast<uint32_t>(row) < rows && entry < args.table_columns &&
+        valid &= static_cast<uint32_t>(row) < rows && entry < args.table_columns &&
                  static_cast<uint32_t>(sequences.block_table.at(sequence)[entry]) < args.pages;
       }
     }
-    if (!sound) *args.fault = 1;
+    if (!valid) *args.fault = 1;
   }
 };
 

@@ -1,7 +1,7 @@
 #include "backends/cuda/rows/integers.h"
 
-#include "backends/cuda/device/views.h"
-#include "backends/cuda/rows/integer_kernels.h"
+#include "backends/cuda/device/tensor_views.h"
+#include "backends/cuda/rows/integer_args.h"
 
 namespace farspan::cuda {
 

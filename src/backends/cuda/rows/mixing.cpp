@@ -41,7 +41,7 @@ void mix(const Tensor& weights, const Tensor& x, const Tensor& out, Write write,
               .outputs = checked_streams(out.shape[1]),
               .width = extent_of(x, 2),
               .add = write == Write::add,
-              .by_fours = lies_in_fours(x) && lies_in_fours(out)},
+              .vectorized = is_vectorizable(x) && is_vectorizable(out)},
              stream);
 }
 

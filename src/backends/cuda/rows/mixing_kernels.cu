@@ -1,4 +1,5 @@
-// The kernels that take weighted sums of rows: of a token's streams, and of a group of tokens.
+// The kernels that take weighted sums of rows: of a token's residual streams (hyper-connections), and of a
+// group of tokens.
 
 #include <cfloat>
 
@@ -13,8 +14,8 @@ template <int kSide>
 struct StreamWeights {
   static constexpr int kThreads = kLanes;
   static constexpr int kSharedBytes = 0;
-  static constexpr int kLinesAtOnce = kLanes / kSide;
-  static constexpr int kOwn = (kSide + kLinesAtOnce - 1) / kLinesAtOnce;
+  static constexpr int kRowsAtOnce = kLanes / kSide;
+  static constexpr int kOwn = (kSide + kRowsAtOnce - 1) / kRowsAtOnce;
   using Square = float[kOwn];
   StreamWeightArgs args;
 
@@ -30,15 +31,15 @@ struct StreamWeights {
     Square square;
     FARSPAN_UNROLL
     for (int i = 0; i < kOwn; ++i) square[i] = holds(i) ? logit(2, (2 + from()) * n + to(i)) : -INFINITY;
-    const float peak = over_column(square, [](float a, float b) { return fmaxf(a, b); });
+    const float max = over_column(square, [](float a, float b) { return fmaxf(a, b); });
     FARSPAN_UNROLL
-    for (int i = 0; i < kOwn; ++i) square[i] = holds(i) ? expf(square[i] - peak) : 0;
+    for (int i = 0; i < kOwn; ++i) square[i] = holds(i) ? expf(square[i] - max) : 0;
     normalise_columns(square, 0);
     FARSPAN_UNROLL
     for (int i = 0; i < kOwn; ++i) square[i] += holds(i) ? args.eps : 0;
     for (int round = 0; round < args.rounds; ++round) {
       if (round > 0) normalise_columns(square, args.eps);
-      normalise_lines(square);
+      normalise_rows(square);
     }
     FARSPAN_UNROLL
     for (int i = 0; i < kOwn; ++i) {
@@ -47,7 +48,7 @@ struct StreamWeights {
   }
 
   FARSPAN_DEVICE static int from() { return lane_index() % kSide; }
-  FARSPAN_DEVICE static int to(int i) { return lane_index() / kSide + i * kLinesAtOnce; }
+  FARSPAN_DEVICE static int to(int i) { return lane_index() / kSide + i * kRowsAtOnce; }
   FARSPAN_DEVICE bool holds(int i) const { return from() < args.streams && to(i) < args.streams; }
 
   FARSPAN_DEVICE float logit(int scale, int j) const {
@@ -60,8 +61,8 @@ struct StreamWeights {
     FARSPAN_UNROLL
     for (int i = 1; i < kOwn; ++i) all = join(all, square[i]);
     FARSPAN_UNROLL
-    for (int step = kSide; step < kLanes; step *= 2)
-      all = join(all, float_of(shuffle(bits_of(all), lane_index() ^ step)));
+    for (int offset = kSide; offset < kLanes; offset *= 2)
+      all = join(all, float_of(shuffle(bits_of(all), lane_index() ^ offset)));
     return all;
   }
 
@@ -73,7 +74,7 @@ struct StreamWeights {
     }
   }
 
-  FARSPAN_DEVICE void normalise_lines(Square& square) const {
+  FARSPAN_DEVICE void normalise_rows(Square& square) const {
     FARSPAN_UNROLL
     for (int i = 0; i < kOwn; ++i) {
       const float sum = reduce<kSide>(square[i], [](float a, float b) { return a + b; });
@@ -87,25 +88,28 @@ template <int kMax, int kChannels>
 struct Mix {
   static constexpr int kThreads = Partition::kThreads;
   static constexpr int kSharedBytes = 0;
-  using Run = Floats<kChannels>;
+  using Vector = Floats<kChannels>;
   MixArgs args;
   Partition partition;
 
   FARSPAN_DEVICE void run() const {
-    const Partition::Spot spot = partition.spot();
-    if (!spot.inside) return;
-    Run x[kMax] = {};
+    const Partition::Coord coord = partition.coord();
+    if (!coord.inside) return;
+    Vector x[kMax] = {};
     FARSPAN_UNROLL
     for (int from = 0; from < kMax; ++from) {
-      if (from < args.inputs) x[from] = reinterpret_cast<const Run*>(args.x.at(spot.token, from))[spot.unit];
+      if (from < args.inputs)
+        x[from] = reinterpret_cast<const Vector*>(args.x.at(coord.token, from))[coord.unit];
     }
-    const auto out = [&](int to) { return reinterpret_cast<Run*>(args.out.at(spot.token, to)) + spot.unit; };
-    const auto start = [&](int to) { return args.add ? *out(to) : Run{}; };
-    in_batches<1, 4>(0, args.outputs, start, [&](int to, Run sum) {
+    const auto out = [&](int to) {
+      return reinterpret_cast<Vector*>(args.out.at(coord.token, to)) + coord.unit;
+    };
+    const auto start = [&](int to) { return args.add ? *out(to) : Vector{}; };
+    batched_loads<1, 4>(0, args.outputs, start, [&](int to, Vector sum) {
       FARSPAN_UNROLL
       for (int from = 0; from < kMax; ++from) {
         if (from >= args.inputs) continue;
-        const float weight = args.weights.at(spot.token, to)[from];
+        const float weight = args.weights.at(coord.token, to)[from];
         FARSPAN_UNROLL
         for (int i = 0; i < kChannels; ++i) sum.at[i] = fmaf(weight, x[from].at[i], sum.at[i]);
       }
@@ -163,18 +167,18 @@ struct Pool {
       const int at = channel + (row < end - args.ratio ? 0 : args.half - args.width);
       return Floats<4>{{values[at], values[args.half + at], args.biases.at(row % args.ratio)[at]}};
     };
-    // Finite, so that a gate of minus infinity gets no mass, and no NaN.
-    float peak = -FLT_MAX;
+    // The max starts finite, so that a gate of minus infinity gets no mass, and no NaN.
+    float max = -FLT_MAX;
     float masses = 0;
     float sum = 0;
-    in_batches<1, 8>(begin, end, load, [&](int, const Floats<4>& row) {
+    batched_loads<1, 8>(begin, end, load, [&](int, const Floats<4>& row) {
       const float gate = row.at[1] + row.at[2];
-      const float ratio = expf(-fabsf(gate - peak));
-      const float kept = gate > peak ? ratio : 1;
-      const float mass = gate > peak ? 1 : ratio;
-      masses = fmaf(masses, kept, mass);
-      sum = fmaf(sum, kept, mass * row.at[0]);
-      peak = fmaxf(peak, gate);
+      const float ratio = expf(-fabsf(gate - max));
+      const float rescale = gate > max ? ratio : 1;
+      const float mass = gate > max ? 1 : ratio;
+      masses = fmaf(masses, rescale, mass);
+      sum = fmaf(sum, rescale, mass * row.at[0]);
+      max = fmaxf(max, gate);
     });
     return sum / masses;
   }
@@ -188,7 +192,7 @@ void launch_stream_weights(const StreamWeightArgs& args, Stream stream) {
 }
 
 void launch_mix(const MixArgs& args, Stream stream) {
-  if (args.by_fours && args.inputs <= 4) return launch_mix_by<4, 4>(args, stream);
+  if (args.vectorized && args.inputs <= 4) return launch_mix_by<4, 4>(args, stream);
   launch_mix_by<kMaxMixedStreams, 1>(args, stream);
 }
 

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kNormBatch = 8;
 
-// Each call of a kernel has a `slot` of its own, of a word for each warp.
+// Each call within a kernel needs a `slot` of its own, of a word for each warp.
 template <int kWarps>
 FARSPAN_DEVICE float sum_over_block(float own, int slot) {
   const auto add = [](float a, float b) { return a + b; };
@@ -32,13 +32,13 @@ struct RmsNorm {
     const float* row = args.x.at(block_index().x, block_index().y);
     float* out = args.out.at(block_index().x, block_index().y);
     float squares = 0;
-    in_batches<kThreads, kNormBatch>(
+    batched_loads<kThreads, kNormBatch>(
         thread_index(), args.width, [&](int at) { return row[at]; },
         [&](int, float value) { squares = fmaf(value, value, squares); });
     const float mean = sum_over_block<kWarps>(squares, 0) / static_cast<float>(args.width);
     // Squares that overflow would make the row zero, and so hide the fault.
     const float factor = mean < INFINITY ? 1 / sqrtf(mean + args.eps) : NAN;
-    in_batches<kThreads, kNormBatch>(
+    batched_loads<kThreads, kNormBatch>(
         thread_index(), args.width,
         [&](int at) {
           return Floats<2>{{row[at], args.weight ? args.weight[at] : 1.0F}};
@@ -62,20 +62,20 @@ struct LayerNorm {
       return sum_over_block<kWarps>(own, slot) / static_cast<float>(args.width);
     };
     float sum = 0;
-    in_batches<kThreads, kNormBatch>(thread_index(), args.width, load,
-                                     [&](int, float value) { sum += value; });
+    batched_loads<kThreads, kNormBatch>(thread_index(), args.width, load,
+                                        [&](int, float value) { sum += value; });
     const float mean = mean_of(sum, 0);
 
     // A large mean's rounding would show beside a small spread. `rest` is what it left.
     float rest = 0;
     float squares = 0;
-    in_batches<kThreads, kNormBatch>(thread_index(), args.width, load, [&](int, float value) {
+    batched_loads<kThreads, kNormBatch>(thread_index(), args.width, load, [&](int, float value) {
       rest += value - mean;
       squares = fmaf(value - mean, value - mean, squares);
     });
     rest = mean_of(rest, 1);
     const float factor = 1 / sqrtf(fmaxf(fmaf(-rest, rest, mean_of(squares, 2)), 0) + args.eps);
-    in_batches<kThreads, kNormBatch>(
+    batched_loads<kThreads, kNormBatch>(
         thread_index(), args.width,
         [&](int at) {
           return Floats<4>{{row[at], args.weight[at], bias[at]}};

@@ -6,7 +6,7 @@
 namespace farspan::cuda {
 namespace {
 
-// Of a softmax this is the logit, which has the same order.
+// For a softmax the affinity is the logit, which has the same order.
 FARSPAN_DEVICE float expert_affinity(float logit, RouterArgs::Affinity affinity) {
   if (affinity == RouterArgs::Affinity::softmax) return logit;
   if (affinity == RouterArgs::Affinity::sigmoid) return 1 / (1 + expf(-logit));
@@ -26,7 +26,7 @@ struct ChooseExperts {
 
   FARSPAN_DEVICE void run() const {
     const float* logits = router.logits.at(block_index().x);
-    in_batches<kLanes, 8>(
+    batched_loads<kLanes, 8>(
         lane_index(), router.experts,
         [&](int expert) {
           return Floats<2>{{logits[expert], args.bias ? args.bias[expert] : 0.0F}};
@@ -35,9 +35,9 @@ struct ChooseExperts {
           set_key(expert, key_of(expert_affinity(both.at[0], router.affinity) + both.at[1]));
         });
     if (args.groups > 1) hide_worst_groups();
-    for (int rank = 0; rank < router.top_k; ++rank) {
+    for (int order = 0; order < router.top_k; ++order) {
       const int expert = take_best();
-      if (lane_index() == 0) router.chosen.at(block_index().x)[rank] = expert;
+      if (lane_index() == 0) router.chosen.at(block_index().x)[order] = expert;
     }
   }
 
@@ -49,20 +49,20 @@ struct ChooseExperts {
       int second = kTaken;
       for_each_member(group, [&](int expert) {
         const int key = key_at(expert);
-        second = greater(second, lesser(best, key));
-        best = greater(best, key);
+        second = max_of(second, min_of(best, key));
+        best = max_of(best, key);
       });
       set_key(kMaxExperts + group, key_of(score_of(best) + score_of(second)));
     }
     sync_warp();
     for (int group = lane_index(); group < args.groups; group += kLanes) {
       const int own = key_at(kMaxExperts + group);
-      int rank = 0;
+      int order = 0;
       for (int other = 0; other < args.groups; ++other) {
         const int key = key_at(kMaxExperts + other);
-        rank += key > own || (key == own && other < group);
+        order += key > own || (key == own && other < group);
       }
-      if (rank >= args.kept_groups)
+      if (order >= args.kept_groups)
         for_each_member(group, [&](int expert) { set_key(expert, key_of(-INFINITY)); });
     }
     sync_warp();
@@ -83,11 +83,11 @@ struct ChooseExperts {
     for (int expert = lane_index(); expert < router.experts; expert += kLanes) {
       const int key = key_at(expert);
       own_expert = key > own_key ? expert : own_expert;
-      own_key = greater(own_key, key);
+      own_key = max_of(own_key, key);
     }
-    const int best_key = reduce<kLanes>(own_key, [](int a, int b) { return greater(a, b); });
+    const int best_key = reduce<kLanes>(own_key, [](int a, int b) { return max_of(a, b); });
     const int best = reduce<kLanes>(own_key == best_key ? own_expert : kMaxExperts,
-                                    [](int a, int b) { return lesser(a, b); });
+                                    [](int a, int b) { return min_of(a, b); });
     if (best % kLanes == lane_index()) set_key(best, kTaken);
     return best;
   }
@@ -119,13 +119,13 @@ struct WeighExperts {
     const int count = args.renormalize ? router.top_k : router.experts;
     const auto counted = [&](int i) { return logits[args.renormalize ? chosen[i] : i]; };
 
-    float peak = -INFINITY;
+    float max_logit = -INFINITY;
     if (softmax) {
-      for (int i = lane_index(); i < count; i += kLanes) peak = fmaxf(peak, counted(i));
-      peak = reduce<kLanes>(peak, [](float a, float b) { return fmaxf(a, b); });
+      for (int i = lane_index(); i < count; i += kLanes) max_logit = fmaxf(max_logit, counted(i));
+      max_logit = reduce<kLanes>(max_logit, [](float a, float b) { return fmaxf(a, b); });
     }
     const auto mass = [&](float logit) {
-      return softmax ? expf(logit - peak) : expert_affinity(logit, router.affinity);
+      return softmax ? expf(logit - max_logit) : expert_affinity(logit, router.affinity);
     };
     float total = 1;
     if (softmax || args.renormalize) {
@@ -133,8 +133,8 @@ struct WeighExperts {
       for (int i = lane_index(); i < count; i += kLanes) own += mass(counted(i));
       total = reduce<kLanes>(static_cast<float>(own), [](float a, float b) { return a + b; }) + 1e-20F;
     }
-    for (int rank = lane_index(); rank < router.top_k; rank += kLanes) {
-      args.weights.at(block_index().x)[rank] = mass(logits[chosen[rank]]) / total * args.scale;
+    for (int order = lane_index(); order < router.top_k; order += kLanes) {
+      args.weights.at(block_index().x)[order] = mass(logits[chosen[order]]) / total * args.scale;
     }
   }
 };

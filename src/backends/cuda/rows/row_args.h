@@ -1,7 +1,7 @@
 #pragma once
 
-// The arguments of the kernels behind rows.h, router.h, mixing.h and row_pages.h, and the calls that launch
-// them. None takes an empty batch.
+// The arguments of the kernels behind rows.h, router.h and mixing.h, and the calls that launch them. None
+// takes an empty batch.
 
 #include "backends/cuda/device/channel_views.h"
 
@@ -21,11 +21,42 @@ struct CopyArgs {
   int64_t tokens = 0;
   int64_t heads = 0;
   int64_t width = 0;
-  bool by_fours = false;  // each side is contiguous runs of four values, aligned to their size
+  bool vectorized = false;  // each side is contiguous vectors of four values, aligned to their size
 };
 void launch_copy(const CopyArgs& args, Stream stream);
 
+struct NormArgs {
+  Rows<const float> x;
+  const float* weight = nullptr;  // optional
+  float eps = 0;
+  Rows<float> out;
+  int tokens = 0;
+  int heads = 0;
+  int width = 0;
+};
+void launch_rms_norm(const NormArgs& args, Stream stream);
 void launch_layer_norm(const NormArgs& args, const float* bias, Stream stream);
+
+struct AngleArgs {
+  const int32_t* positions = nullptr;
+  const float* frequencies = nullptr;
+  float scale = 0;
+  Rows<float> out;
+  int tokens = 0;
+  int pairs = 0;
+};
+void launch_rope_angles(const AngleArgs& args, Stream stream);
+
+struct RopeArgs {
+  Rows<float> x;
+  Rows<const float> angles;
+  bool interleaved = false;
+  bool back = false;
+  int tokens = 0;
+  int heads = 0;
+  int pairs = 0;
+};
+void launch_rope(const RopeArgs& args, Stream stream);
 
 // [T, H, D], changed in place.
 struct RowsInPlace {
@@ -89,7 +120,7 @@ struct MixArgs {
   int outputs = 0;
   int width = 0;
   bool add = false;
-  bool by_fours = false;  // as in CopyArgs
+  bool vectorized = false;  // as in CopyArgs
 };
 void launch_mix(const MixArgs& args, Stream stream);
 
@@ -109,29 +140,5 @@ struct PoolArgs {
   int width = 0;
 };
 void launch_pool(const PoolArgs& args, Stream stream);
-
-// One Channels, and the float32 rows that go to it or come from it. A warp takes a stretch of one head: up to
-// 32 groups, or without scales kStretchWords of codes.
-constexpr int kStretchWords = 128;
-struct PagePart {
-  AnyChannels stored;
-  Rows<float> wide;
-  int stretch = 0;    // in channels
-  int stretches = 0;  // of a head
-};
-
-struct RowPageArgs {
-  static constexpr int kMaxStretches = 1 << 17;  // of all the heads of a token
-
-  int page_rows = 0;
-  SequencesView sequences;
-  const int32_t* rows = nullptr;
-  int tokens = 0;
-  int heads = 0;
-  int stretches = 0;  // of a head, in all the parts
-  PagePart parts[3];  // each may be absent
-};
-void launch_write_rows(const RowPageArgs& args, Stream stream);
-void launch_read_rows(const RowPageArgs& args, Stream stream);
 
 }  // namespace farspan::cuda

@@ -25,7 +25,7 @@ void copy_rows(const Tensor& x, const int32_t* ids, const Tensor& out, Stream st
                .tokens = out.shape[0],
                .heads = out.rank() == 3 ? out.shape[1] : 1,
                .width = out.shape[-1],
-               .by_fours = lies_in_fours(x) && lies_in_fours(out)},
+               .vectorized = is_vectorizable(x) && is_vectorizable(out)},
               stream);
 }
 

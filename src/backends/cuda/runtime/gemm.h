@@ -33,7 +33,7 @@ struct Arrays {
 
 using Algorithm = std::array<uint64_t, 8>;
 
-// The fastest first, by the library's guess. None splits the depth between blocks.
+// Lists cuBLASLt's algorithms, the fastest first by its heuristic. None uses split-K.
 std::vector<Algorithm> algorithms_for(const Sizes& sizes);
 bool can_run(const Algorithm& algorithm, const Sizes& sizes);
 void multiply(const Algorithm& algorithm, const Sizes& sizes, const Arrays& arrays, Stream stream);

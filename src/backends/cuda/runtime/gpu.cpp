@@ -10,7 +10,7 @@
 namespace farspan::cuda {
 namespace {
 
-constexpr int64_t kBufferBytes = int64_t{16} << 20;
+constexpr int64_t kStagingBytes = int64_t{16} << 20;
 
 class Graph final : public Recording {
  public:
@@ -48,8 +48,9 @@ Gpu::Gpu(int index) : index_(index) {
   on_gpu(index, [&] {
     own_stream_ = runtime::make_stream();
     stream_ = own_stream_.get();
-    left_ = runtime::make_event();
-    for (Buffer& buffer : buffers_) buffer = {Reservation(kBufferBytes, &pinned_), runtime::make_event()};
+    last_exit_ = runtime::make_event();
+    for (StagingBuffer& buffer : staging_)
+      buffer = {Reservation(kStagingBytes, &pinned_), runtime::make_event()};
   });
 }
 
@@ -58,17 +59,17 @@ void Gpu::enter(FunctionRef<void()> body) {
     try {
       body();
     } catch (...) {
-      runtime::record(left_.get(), stream_);
+      runtime::record(last_exit_.get(), stream_);
       throw;
     }
-    runtime::record(left_.get(), stream_);
+    runtime::record(last_exit_.get(), stream_);
   });
 }
 
 // The earlier stream may be gone, but its work may still be using the scratch memory and the buffers.
 void Gpu::use_stream(Stream stream) {
   stream_ = stream;
-  runtime::make_wait(stream_, left_.get());
+  runtime::make_wait(stream_, last_exit_.get());
 }
 
 bool Gpu::is_capturing(int index, Stream stream) {
@@ -91,22 +92,22 @@ Tensor Gpu::constant(const Tensor& values) {
   return Tensor::dense(place->second.data(), values.dtype, values.shape);
 }
 
-// At least one byte, and at most `wanted`.
-std::span<std::byte> Gpu::take_buffer(int64_t wanted) {
-  if (buffered_ + wanted > kBufferBytes && buffered_ > 0) {
-    runtime::record(buffers_[0].emptied.get(), stream_);
-    std::swap(buffers_[0], buffers_[1]);
-    buffered_ = 0;
-    runtime::wait(buffers_[0].emptied.get());
+// Returns pinned staging memory of 1 to `wanted` bytes.
+std::span<std::byte> Gpu::take_staging(int64_t wanted) {
+  if (staged_bytes_ + wanted > kStagingBytes && staged_bytes_ > 0) {
+    runtime::record(staging_[0].emptied.get(), stream_);
+    std::swap(staging_[0], staging_[1]);
+    staged_bytes_ = 0;
+    runtime::wait(staging_[0].emptied.get());
   }
-  const std::span taken(buffers_[0].memory->data() + buffered_, std::min(wanted, kBufferBytes));
-  buffered_ += round_up(std::ssize(taken), 256);
+  const std::span taken(staging_[0].memory->data() + staged_bytes_, std::min(wanted, kStagingBytes));
+  staged_bytes_ += round_up(std::ssize(taken), 256);
   return taken;
 }
 
 void Gpu::upload(void* to, const void* from, int64_t bytes) {
   for (int64_t done = 0; done < bytes;) {
-    const std::span buffer = take_buffer(bytes - done);
+    const std::span buffer = take_staging(bytes - done);
     std::memcpy(buffer.data(), static_cast<const std::byte*>(from) + done, buffer.size());
     runtime::copy(static_cast<std::byte*>(to) + done, buffer.data(), std::ssize(buffer), stream_);
     done += std::ssize(buffer);
@@ -115,7 +116,7 @@ void Gpu::upload(void* to, const void* from, int64_t bytes) {
 
 void Gpu::download(void* to, const void* from, int64_t bytes) {
   for (int64_t done = 0; done < bytes;) {
-    const std::span buffer = take_buffer(bytes - done);
+    const std::span buffer = take_staging(bytes - done);
     runtime::copy(buffer.data(), static_cast<const std::byte*>(from) + done, std::ssize(buffer), stream_);
     wait();
     std::memcpy(static_cast<std::byte*>(to) + done, buffer.data(), buffer.size());

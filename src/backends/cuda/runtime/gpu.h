@@ -45,23 +45,23 @@ class Gpu final : public Device {
     runtime::Memory kind_;
   };
   // Transfers pass through pinned memory: from any other, CUDA may first wait for the stream.
-  struct Buffer {
+  struct StagingBuffer {
     std::optional<Reservation> memory;
     runtime::OwnEvent emptied;
   };
 
-  std::span<std::byte> take_buffer(int64_t wanted);
+  std::span<std::byte> take_staging(int64_t wanted);
 
   int index_;
   Pool memory_{runtime::Memory::device};
   Pool pinned_{runtime::Memory::pinned};
   runtime::OwnStream own_stream_;
   Stream stream_ = nullptr;
-  runtime::OwnEvent left_;  // at the end of the last `enter`
+  runtime::OwnEvent last_exit_;  // recorded at the end of the last `enter`
   Arena scratch_{&memory_};
   std::map<std::pair<const void*, int64_t>, Reservation> constants_;
-  std::array<Buffer, 2> buffers_;  // the first is being filled
-  int64_t buffered_ = 0;
+  std::array<StagingBuffer, 2> staging_;  // the first is being filled
+  int64_t staged_bytes_ = 0;
 };
 
 }  // namespace farspan::cuda

@@ -20,7 +20,7 @@ namespace farspan::cuda::runtime {
 using Event = CUevent_st*;
 using Graph = CUgraphExec_st*;
 
-// Never throws: after a fault on the GPU, every call fails.
+// These never throw, because after a fault on the GPU, every call fails.
 struct Destroy {
   void operator()(Stream stream) const noexcept;
   void operator()(Event event) const noexcept;
@@ -30,14 +30,15 @@ using OwnStream = std::unique_ptr<CUstream_st, Destroy>;
 using OwnEvent = std::unique_ptr<CUevent_st, Destroy>;
 using OwnGraph = std::unique_ptr<CUgraphExec_st, Destroy>;
 
-// Why that GPU cannot be used: no driver, an old driver, no such GPU, or one before sm_80. Empty if it can.
+// Says why that GPU cannot be used: no driver, an old driver, no such GPU, or one before sm_80. The string is
+// empty if it can.
 std::string obstacle(int gpu);
 // Makes it the calling thread's GPU, and returns the earlier one. A thread starts with kNoGpu, and going back
 // to that makes no context on GPU 0.
 constexpr int kNoGpu = -1;
 int select(int gpu);
 
-// The rest is of the thread's GPU.
+// The calls below act on the calling thread's GPU.
 struct Properties {
   std::string name;
   int capability = 0;  // 80 for sm_80
@@ -48,14 +49,15 @@ struct Properties {
 Properties properties();
 
 enum class Memory : uint8_t { device, pinned };
-// At a multiple of 256 bytes, or null if there is no room. Kernels reach pinned memory at the same address.
+// Returns memory aligned to 256 bytes, or null if there is no room. Kernels reach pinned memory at the same
+// address.
 std::byte* allocate(Memory kind, int64_t bytes);
 // Waits for all of the GPU's work first.
 void release(Memory kind, std::byte* data) noexcept;
-// Of any allocation in the process. Unset for the host's memory, pinned or not.
+// Returns the GPU of any allocation in the process, or nothing for the host's memory, pinned or not.
 std::optional<int> gpu_holding(const void* address);
 
-// It does not wait for the default stream.
+// The stream is non-blocking: it does not wait for the default stream.
 OwnStream make_stream();
 OwnEvent make_event();
 
@@ -63,7 +65,7 @@ OwnEvent make_event();
 void copy(void* to, const void* from, int64_t bytes, Stream stream);
 void zero(void* to, int64_t bytes, Stream stream);
 void record(Event event, Stream stream);
-// For what the event's latest record covered at the time of this call; for nothing if it has none.
+// The stream waits for the work before the event's latest record, or for nothing if it has none.
 void make_wait(Stream stream, Event event);
 void wait(Event event);
 void wait(Stream stream);
@@ -71,7 +73,7 @@ void wait(Stream stream);
 // If `body` throws, the stream is usable again.
 OwnGraph capture(Stream stream, FunctionRef<void()> body);
 void replay(Graph graph, Stream stream);
-// Whoever began the capture.
+// This also sees a capture that a caller began.
 bool is_capturing(Stream stream);
 
 }  // namespace farspan::cuda::runtime

@@ -74,8 +74,8 @@ float dot(const float* a, const float* b, float start) {
 
 int thread_index() { return Block::current().thread().index; }
 Grid block_index() { return Block::current().index(); }
-int anew(int value) { return value; }
-const char* anew(const char* address) { return address; }
+int opaque(int value) { return value; }
+const char* opaque(const char* address) { return address; }
 
 void sync_block(Site site) { Block::current().meet_block(site); }
 
@@ -237,7 +237,7 @@ uint32_t reorder_bytes(uint32_t word, uint32_t order) {
   return out;
 }
 
-Turn turn_by(float half_turns) {
+CosSin cos_sin_pi(float half_turns) {
   const double angle = std::numbers::pi * half_turns;
   return {static_cast<float>(std::cos(angle)), static_cast<float>(std::sin(angle))};
 }

@@ -1,4 +1,4 @@
-// The kernels that turn, transform and round rows of activations.
+// The kernels that rotate (RoPE), transform and round rows of activations.
 
 #include "backends/cuda/device/group_scales.h"
 #include "backends/cuda/rows/row_args.h"
@@ -18,9 +18,9 @@ struct RopeAngles {
       // Whole turns go in double. A GPU's own reduction of a large angle uses local memory.
       const double angle = static_cast<float>(args.positions[token]) * args.frequencies[i];
       const double rest = fma(rint(angle * (1 / kTurn)), -kTurn, angle);
-      const Turn turn = turn_by(static_cast<float>(rest * (2 / kTurn)));
-      args.out.at(token, 0)[i] = turn.cos * args.scale;
-      args.out.at(token, 1)[i] = turn.sin * args.scale;
+      const CosSin rotation = cos_sin_pi(static_cast<float>(rest * (2 / kTurn)));
+      args.out.at(token, 0)[i] = rotation.cos * args.scale;
+      args.out.at(token, 1)[i] = rotation.sin * args.scale;
     }
   }
 };
@@ -33,16 +33,16 @@ struct Rope {
   Partition partition;
 
   FARSPAN_DEVICE void run() const {
-    const auto [token, head, i, inside] = partition.spot();
+    const auto [token, head, i, inside] = partition.coord();
     if (!inside) return;
     const float cos = args.angles.at(token, 0)[i];
     const float sin = args.angles.at(token, 1)[i] * (args.back ? -1.0F : 1.0F);
     float* row = args.x.at(token, head);
     float& first = row[args.interleaved ? 2 * i : i];
     float& second = row[args.interleaved ? 2 * i + 1 : i + args.pairs];
-    const float turned = fmaf(first, cos, -second * sin);
+    const float rotated = fmaf(first, cos, -second * sin);
     second = fmaf(second, cos, first * sin);
-    first = turned;
+    first = rotated;
   }
 };
 
@@ -60,16 +60,16 @@ struct HadamardRounds {
   float factor;
 
   FARSPAN_DEVICE void run() const {
-    const Partition::Spot spot = partition.spot();
-    if (!spot.inside) return;
-    float* row = rows.x.at(spot.token, spot.head);
-    const int first = spot.unit / kLanes * kMaxSpan + lane_index();
+    const Partition::Coord coord = partition.coord();
+    if (!coord.inside) return;
+    float* row = rows.x.at(coord.token, coord.head);
+    const int first = coord.unit / kLanes * kMaxSpan + lane_index();
     float own[kOwn];
     FARSPAN_UNROLL
     for (int i = 0; i < kOwn; ++i)
       own[i] = first + i * kLanes < rows.width ? row[channel_of(first + i * kLanes)] : 0;
 
-    for (int half = 1; half < lesser(span, kLanes); half *= 2) {
+    for (int half = 1; half < min_of(span, kLanes); half *= 2) {
       FARSPAN_UNROLL
       for (int i = 0; i < kOwn; ++i) {
         const float other = float_of(shuffle(bits_of(own[i]), lane_index() ^ half));
@@ -105,27 +105,28 @@ struct HadamardRounds {
   }
 };
 
-// A team of lanes has one group.
+// Fake quantisation. kGroupLanes lanes handle one scale group.
 struct RoundAs {
   static constexpr int kThreads = Partition::kThreads;
   static constexpr int kSharedBytes = 0;
-  static constexpr int kTeam = 8;
+  static constexpr int kGroupLanes = 8;
   RowsInPlace rows;
   Partition partition;
   Number code;
   int group;
 
   FARSPAN_DEVICE void run() const {
-    const Partition::Spot spot = partition.spot();
-    const int count = spot.inside ? group : 0;
-    float* values = spot.inside ? rows.x.at(spot.token, spot.head) + spot.unit / kTeam * group : nullptr;
-    const float scale = scale_for_peak(code, /*exact=*/false, peak_of_group(values, count, kTeam));
+    const Partition::Coord coord = partition.coord();
+    const int count = coord.inside ? group : 0;
+    float* values =
+        coord.inside ? rows.x.at(coord.token, coord.head) + coord.unit / kGroupLanes * group : nullptr;
+    const float scale = scale_for_amax(code, /*exact=*/false, group_amax(values, count, kGroupLanes));
     const bool e4m3 = code == Number::e4m3;
     const auto min_normal = static_cast<int>(bits_of((e4m3 ? 0x1p-6F : 1) * scale));
     const auto load = [&](int at) { return values[at]; };
-    in_batches<kTeam, 4>(spot.unit % kTeam, count, load, [&](int at, float value) {
-      // The last bit of the sum is worth one step of the code.
-      const int exponent = greater(static_cast<int>(bits_of(value) & 0x7F800000), min_normal);
+    batched_loads<kGroupLanes, 4>(coord.unit % kGroupLanes, count, load, [&](int at, float value) {
+      // The last bit of the sum is worth the spacing of the codes.
+      const int exponent = max_of(static_cast<int>(bits_of(value) & 0x7F800000), min_normal);
       const float rounder = float_of(exponent) * (e4m3 ? 0x1.8p20F : 0x1.8p22F);
       values[at] = (value + rounder) - rounder;
     });
@@ -142,7 +143,7 @@ struct MarkNonFinite {
   int32_t* marks;
 
   FARSPAN_DEVICE void run() const {
-    const auto [token, head, channel, inside] = partition.spot();
+    const auto [token, head, channel, inside] = partition.coord();
     if (!inside || (bits_of(rows.x.at(token, head)[channel]) & 0x7F800000) != 0x7F800000) return;
     if (marks[token] == 0) marks[token] = mark;
   }
@@ -172,7 +173,7 @@ void launch_hadamard(const RowsInPlace& rows, Stream stream) {
 }
 
 void launch_round_as(const RowsInPlace& rows, Number code, int group, Stream stream) {
-  const Partition partition(rows.tokens, rows.heads, int64_t{rows.width / group} * RoundAs::kTeam);
+  const Partition partition(rows.tokens, rows.heads, int64_t{rows.width / group} * RoundAs::kGroupLanes);
   launch(RoundAs{rows, partition, code, group}, partition.grid(), stream);
 }
 

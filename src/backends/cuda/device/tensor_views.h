@@ -1,8 +1,8 @@
 #pragma once
 
-// From tensors to what a kernel takes. Nothing here reads the memory that they point to.
+// These turn tensors into kernels' views. Nothing here reads the memory that they point to.
 
-#include "backends/cuda/device/kernels.h"
+#include "backends/cuda/device/kernel_views.h"
 #include "ops/attention.h"
 
 namespace farspan::cuda {

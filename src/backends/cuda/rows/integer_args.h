@@ -2,7 +2,7 @@
 
 // The arguments of the kernels that narrow and check a caller's integers.
 
-#include "backends/cuda/device/kernels.h"
+#include "backends/cuda/device/kernel_views.h"
 
 namespace farspan::cuda {
 

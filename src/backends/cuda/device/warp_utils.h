@@ -1,8 +1,8 @@
 #pragma once
 
-// Small things that kernels build from the primitives.
+// Bit casts, warp reductions and searches, built from the primitives of device.h.
 
-#include "backends/cuda/device/kernels.h"
+#include "backends/cuda/device/kernel_views.h"
 
 namespace farspan::cuda {
 
@@ -18,21 +18,22 @@ FARSPAN_DEVICE float float_of(uint32_t bits) {
   return value;
 }
 
-FARSPAN_DEVICE int lesser(int a, int b) { return a < b ? a : b; }
-FARSPAN_DEVICE int greater(int a, int b) { return a > b ? a : b; }
+FARSPAN_DEVICE int min_of(int a, int b) { return a < b ? a : b; }
+FARSPAN_DEVICE int max_of(int a, int b) { return a > b ? a : b; }
 
 FARSPAN_DEVICE int lane_index() { return thread_index() % kLanes; }
 FARSPAN_DEVICE int warp_index() { return thread_index() / kLanes; }
 
-// Joins the values of each run of kRun lanes. If `join` commutes, all of them get the same bits.
-template <int kRun, class T, class Join>
+// A butterfly all-reduce within each group of kGroupLanes adjacent lanes. If `join` commutes, all of them get
+// the same bits.
+template <int kGroupLanes, class T, class Join>
 FARSPAN_DEVICE T reduce(T value, Join join, Site site = {}) {
   static_assert(sizeof(T) == sizeof(uint32_t));
   FARSPAN_UNROLL
-  for (int step = 1; step < kRun; step *= 2) {
+  for (int offset = 1; offset < kGroupLanes; offset *= 2) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
-    bits = shuffle(bits, lane_index() ^ step, site);
+    bits = shuffle(bits, lane_index() ^ offset, site);
     T other;
     memcpy(&other, &bits, sizeof other);
     value = join(value, other);
@@ -40,10 +41,10 @@ FARSPAN_DEVICE T reduce(T value, Join join, Site site = {}) {
   return value;
 }
 
-// Not zero if either float16 of the pair is infinite or NaN.
+// The result is not zero if either float16 of the pair is infinite or NaN.
 FARSPAN_DEVICE uint32_t not_finite(uint32_t pair) { return ((pair & 0x7C007C00) + 0x04000400) & 0x80008000; }
 
-// The last i in [0, count) with start_of(i) <= value, or 0. start_of never falls.
+// Returns the last i in [0, count) with start_of(i) <= value, or 0. start_of must not decrease.
 template <class StartOf>
 FARSPAN_DEVICE int last_at_most(int count, int value, StartOf start_of) {
   int low = 0;
@@ -58,6 +59,7 @@ FARSPAN_DEVICE int last_at_most(int count, int value, StartOf start_of) {
   return low;
 }
 
+// Returns the block table of the token's sequence.
 FARSPAN_DEVICE const int32_t* table_of(const SequencesView& sequences, int token) {
   return sequences.block_table.at(
       last_at_most(sequences.count, token, [&](int s) { return sequences.query_starts[s]; }));

@@ -1,6 +1,6 @@
-// The kernels on partial results. But for Clear, a block has one head of one token.
+// The kernels on partial results. Except in Clear, a block has one head of one token.
 
-#include "backends/cuda/attention/fold.h"
+#include "backends/cuda/attention/softmax_merge.h"
 #include "backends/cuda/device/partition.h"
 
 namespace farspan::cuda {
@@ -53,11 +53,11 @@ struct FoldSegments : RowKernel {
       const auto load = [&](int segment) {
         return part_of(args.split.results, args.split.index_of(token, segment), head, channel);
       };
-      in_batches<1, 16>(keys.begin / kSegment, (keys.end - 1) / kSegment + 1, load,
-                        [&](int, const Part& part) {
-                          const Fold fold = Fold::of(whole.max, part.max);
-                          whole = {fold.max, fold(whole.sum, part.sum), fold(whole.value, part.value)};
-                        });
+      batched_loads<1, 16>(keys.begin / kSegment, (keys.end - 1) / kSegment + 1, load,
+                           [&](int, const Part& part) {
+                             const Fold fold = Fold::of(whole.max, part.max);
+                             whole = {fold.max, fold(whole.sum, part.sum), fold(whole.value, part.value)};
+                           });
       partial.values.at(token, head)[channel] = whole.value;
     }
     sync_block();

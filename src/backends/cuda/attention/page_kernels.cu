@@ -1,4 +1,4 @@
-// The kernels that put rows into pages, and find them there.
+// The kernels that write packed pages, and that turn index lists into pages and slots.
 
 #include "backends/cuda/attention/attention_args.h"
 
@@ -26,15 +26,15 @@ struct WritePacked {
     auto* row = reinterpret_cast<uint32_t*>(pages.row_at(page, args.rows[token], head));
     const int key_pairs = pages.key_chunks * kChunk / 2;
     const int pairs = key_pairs + pages.value_chunks * kChunk / 2;
-    uint32_t flaws = 0;
+    uint32_t non_finite = 0;
     for (int pair = lane_index(); pair < pairs; pair += kLanes) {
       const int in_value = 2 * (pair - key_pairs);
       const uint32_t bits = pair < key_pairs ? pack(Half::f16, key(2 * pair), key(2 * pair + 1))
                                              : pack(Half::f16, value(in_value), value(in_value + 1));
       row[pair] = bits;
-      flaws |= not_finite(bits);
+      non_finite |= not_finite(bits);
     }
-    if (ballot(flaws != 0) == 0) return;
+    if (ballot(non_finite != 0) == 0) return;
     for (int pair = lane_index(); pair < pairs; pair += kLanes) row[pair] = pair < key_pairs ? 0x7E007E00 : 0;
   }
 };
@@ -58,14 +58,14 @@ struct ResolveLists {
       const uint32_t used = ballot(row >= 0);
       if (lane_index() == 0) store_shared<1>(4 * warp_index(), {{static_cast<uint32_t>(count_bits(used))}});
       sync_block();
-      int rank = count_bits(used & ((1U << lane_index()) - 1));
+      int position = count_bits(used & ((1U << lane_index()) - 1));
       for (int warp = 0; warp < kWarps; ++warp) {
-        if (warp == warp_index()) rank += count;
+        if (warp == warp_index()) position += count;
         count += static_cast<int>(load_shared<1>(4 * warp).at[0]);
       }
       sync_block();
       if (row >= 0)
-        args.lists.at(block_index().x)[rank] = {table[row / args.page_rows], row % args.page_rows};
+        args.lists.at(block_index().x)[position] = {table[row / args.page_rows], row % args.page_rows};
     }
     if (thread_index() < 2) args.ranges.at(block_index().x)[thread_index()] = thread_index() * count;
   }
