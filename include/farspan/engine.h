@@ -36,7 +36,6 @@ struct EngineOptions {
   std::optional<std::filesystem::path> kv_dir{};  // where the cache goes on beyond kv_memory, and lasts
   std::optional<int64_t> kv_disk{};               // bytes; unset: most of the free space
   std::string hf_overrides{};                     // a JSON object laid over config.json
-  int64_t overrun_tokens = 0;                     // that a completion may run past max_model_len
 
   // On a GPU; docs/cuda.md describes these.
   bool enable_cpu_offload = false;          // the cache is in pinned memory, and passes through the GPU
@@ -91,7 +90,6 @@ struct ModelInfo {
   std::string device;                // "cpu", or the name of a GPU
   int64_t tensor_parallel_size = 1;  // the bytes and threads above are of one rank
   std::optional<std::string> quantization{};
-  int weight_bits = 0;  // 32, 16, 12 or 8, in which the checkpoint's floats are held
 };
 
 struct Stats {
@@ -180,7 +178,10 @@ class Engine {
   std::vector<std::string> take_warnings();
 
  private:
+  friend struct EngineAccess;
   class Impl;
+  explicit Engine(std::unique_ptr<Impl> impl);
+
   std::unique_ptr<Impl> impl_;
 };
 

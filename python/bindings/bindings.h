@@ -18,6 +18,7 @@ void bind_cache_folder(nb::module_& core);
 void bind_engine(nb::module_& core);
 void bind_inspection(nb::module_& core);
 void bind_kernels(nb::module_& core);
+void bind_options(nb::module_& core);
 void bind_sampling(nb::module_& core);
 void bind_system(nb::module_& core);
 

@@ -19,8 +19,8 @@
 #include "core/error.h"
 #include "core/finally.h"
 #include "core/function_ref.h"
+#include "engine/engine_access.h"
 #include "gil.h"
-#include "plan/setup.h"
 #include "shared_engine.h"
 
 namespace farspan::python {
@@ -43,10 +43,11 @@ std::optional<std::string> finish_reason(const Update& update) {
   }
 }
 
-void open_engine(SharedEngine* self, const std::filesystem::path& folder, const EngineOptions& options) {
+void open_engine(SharedEngine* self, const std::filesystem::path& folder, const EngineOptions& options,
+                 int64_t overrun_tokens) {
   const Interrupt interrupt = signal_check();
   const GilRelease released;
-  new (self) SharedEngine(folder, options, interrupt);
+  new (self) SharedEngine(EngineAccess::open(folder, options, {.overrun_tokens = overrun_tokens}, interrupt));
 }
 
 nb::dict model_info(const SharedEngine& shared) {
@@ -175,32 +176,6 @@ std::vector<Update> collect(Inbox& inbox) {
 }  // namespace
 
 void bind_engine(nb::module_& core) {
-  nb::class_<EngineOptions>(core, "EngineOptions")
-      .def(nb::init())
-      .def_rw("dtype", &EngineOptions::dtype)
-      .def_rw("device", &EngineOptions::device)
-      .def_rw("threads", &EngineOptions::threads, nb::arg().none())
-      .def_rw("max_model_len", &EngineOptions::max_model_len, nb::arg().none())
-      .def_rw("max_num_seqs", &EngineOptions::max_num_seqs)
-      .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens)
-      .def_rw("kvcache_block_size", &EngineOptions::kvcache_block_size)
-      .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
-      .def_rw("kv_cache_dtype", &EngineOptions::kv_cache_dtype)
-      .def_rw("kv_memory", &EngineOptions::kv_memory, nb::arg().none())
-      .def_rw("kv_dir", &EngineOptions::kv_dir, nb::arg().none())
-      .def_rw("kv_disk", &EngineOptions::kv_disk, nb::arg().none())
-      .def_rw("hf_overrides", &EngineOptions::hf_overrides)
-      .def_rw("overrun_tokens", &EngineOptions::overrun_tokens)
-      .def_rw("enable_cpu_offload", &EngineOptions::enable_cpu_offload)
-      .def_rw("num_gpu_blocks", &EngineOptions::num_gpu_blocks, nb::arg().none())
-      .def_rw("gpu_memory_utilization", &EngineOptions::gpu_memory_utilization, nb::arg().none())
-      .def_rw("enforce_eager", &EngineOptions::enforce_eager)
-      .def_rw("tensor_parallel_size", &EngineOptions::tensor_parallel_size)
-      .def_rw("launcher", &EngineOptions::launcher)
-      .def_rw("quantization", &EngineOptions::quantization, nb::arg().none())
-      .def_rw("speculative", &EngineOptions::speculative, nb::arg().none())
-      .def("validate", &check_options);
-
   nb::class_<Update>(core, "Update")
       .def_ro("request", &Update::request)
       .def_ro("prompt_tokens_done", &Update::prompt_tokens_done)
@@ -213,7 +188,7 @@ void bind_engine(nb::module_& core) {
       .def_prop_ro("finish_reason", &finish_reason);
 
   nb::class_<SharedEngine>(core, "Engine", nb::dynamic_attr())
-      .def("__init__", &open_engine, "folder"_a, "options"_a)
+      .def("__init__", &open_engine, "folder"_a, "options"_a, "overrun_tokens"_a)
       .def("close", &SharedEngine::close, nb::call_guard<GilRelease>())
       .def("info", &model_info)
       .def("stats", &stats)

@@ -35,6 +35,7 @@ NB_MODULE(_core, core) {
   const nb::exception<farspan::RanksGone> ranks_gone(core, "RanksGone", PyExc_RuntimeError);
   bind_system(core);
   bind_sampling(core);
+  bind_options(core);
   bind_engine(core);
   bind_kernels(core);
   bind_cache_folder(core);

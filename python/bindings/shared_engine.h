@@ -23,8 +23,7 @@ class Inbox;
 // Python, where a KeyboardInterrupt in one caller could drop those of another.
 class SharedEngine {
  public:
-  SharedEngine(const std::filesystem::path& folder, const EngineOptions& options, const Interrupt& interrupt)
-      : engine_(std::make_shared<Engine>(folder, options, interrupt)) {}
+  explicit SharedEngine(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
 
   // Throws once closed. Calls in flight throw at their next layer, and the last to leave frees the model.
   std::shared_ptr<Engine> engine() const;

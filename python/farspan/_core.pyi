@@ -39,29 +39,32 @@ class SamplingParams:
     def validate(self) -> None: ...
 
 @final
+class Option:
+    """A row of the table in src/plan/options.h."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def kind(self) -> str: ...
+    @property
+    def default(self) -> object: ...
+    @property
+    def choices(self) -> list[str]: ...
+    @property
+    def for_gpu(self) -> bool: ...
+    @property
+    def metavar(self) -> str: ...
+    @property
+    def help(self) -> str: ...
+
+def options() -> list[Option]: ...
+
+@final
 class EngineOptions:
-    dtype: str
-    device: str
-    threads: int | None
-    max_model_len: int | None
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    kvcache_block_size: int
-    enable_prefix_caching: bool
-    kv_cache_dtype: str
-    kv_memory: int | None
-    kv_dir: os.PathLike[str] | None
-    kv_disk: int | None
-    hf_overrides: str
-    overrun_tokens: int
-    enable_cpu_offload: bool
-    num_gpu_blocks: int | None
-    gpu_memory_utilization: float | None
-    enforce_eager: bool
-    tensor_parallel_size: int
-    launcher: list[str]
-    quantization: str | None
-    speculative: str | None
+    """It has an attribute for each of `options()`."""
+
+    def __getattr__(self, name: str) -> Any: ...
+    def __setattr__(self, name: str, value: object) -> None: ...
     def validate(self) -> None: ...
 
 @final
@@ -88,7 +91,7 @@ class Update:
 @final
 class Engine:
     hooks: dict[int, Callable[[str, NDArray[Any], NDArray[np.int32], NDArray[np.int64]], NDArray[Any] | None]]
-    def __init__(self, folder: os.PathLike[str], options: EngineOptions) -> None: ...
+    def __init__(self, folder: os.PathLike[str], options: EngineOptions, overrun_tokens: int) -> None: ...
     def close(self) -> None: ...
     def info(self) -> dict[str, Any]: ...
     def stats(self) -> dict[str, Any]: ...

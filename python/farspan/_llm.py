@@ -13,7 +13,7 @@ from farspan import _checks, _core
 from farspan._generation import Job, Output, Reply, Stream, log_warnings
 from farspan._hub import find_model
 from farspan._inspect.hooks import Hook, HookHandle, tap_pattern
-from farspan._options import GPU_KEYWORDS, engine_options
+from farspan._options import OPTIONS, EngineKeywords, engine_options, name_keywords
 from farspan._sampling import SamplingParams, engine_params
 from farspan._text.chat.messages import Message
 from farspan._text.chat.prompts import ChatPrompt
@@ -23,6 +23,7 @@ from farspan._text.tokens.vocabulary import has_tokenizer, why_no_tokenizer
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+    from typing_extensions import Unpack
 
 Prompt = str | Sequence[int]
 ParamsForEach = SamplingParams | Sequence[SamplingParams] | None
@@ -36,60 +37,16 @@ class LLM:
     `model` is a folder or a hub name. docs/python.md describes the other arguments.
     """
 
-    _overrun_tokens = 0  # that a completion may run past max_model_len
+    _overrun_tokens = 0  # A completion may run so many tokens past max_model_len.
 
     def __init__(
         self,
         model: str | os.PathLike[str],
         *,
         revision: str | None = None,
-        dtype: str = "auto",
-        device: str = "auto",
-        threads: int | None = None,
-        max_model_len: int | None = None,
-        max_num_seqs: int = 64,
-        max_num_batched_tokens: int = 2048,
-        kvcache_block_size: int = 128,
-        enable_prefix_caching: bool = True,
-        kv_cache_dtype: str = "auto",
-        kv_memory: int | str | None = None,
-        kv_dir: str | os.PathLike[str] | None = None,
-        kv_disk: int | str | None = None,
-        enable_cpu_offload: bool = False,
-        num_gpu_blocks: int | None = None,
-        gpu_memory_utilization: float | None = None,
-        enforce_eager: bool = False,
-        hf_overrides: Mapping[str, Any] | None = None,
-        tensor_parallel_size: int = 1,
-        launcher: str | Sequence[str] | None = None,
-        quantization: str | None = None,
-        speculative: str | None = None,
+        **keywords: "Unpack[EngineKeywords]",
     ) -> None:
-        options = engine_options(  # before a download that may take minutes
-            dtype=dtype,
-            device=device,
-            threads=threads,
-            max_model_len=max_model_len,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            kvcache_block_size=kvcache_block_size,
-            enable_prefix_caching=enable_prefix_caching,
-            kv_cache_dtype=kv_cache_dtype,
-            kv_memory=kv_memory,
-            kv_dir=kv_dir,
-            kv_disk=kv_disk,
-            hf_overrides=hf_overrides,
-            enable_cpu_offload=enable_cpu_offload,
-            num_gpu_blocks=num_gpu_blocks,
-            gpu_memory_utilization=gpu_memory_utilization,
-            enforce_eager=enforce_eager,
-            tensor_parallel_size=tensor_parallel_size,
-            launcher=launcher,
-            quantization=quantization,
-            speculative=speculative,
-        )
-        options.overrun_tokens = self._overrun_tokens
-
+        options = engine_options(**keywords)  # before a download that may take minutes
         self.folder = find_model(
             model,
             _checks.optional(_checks.text, "revision", revision),
@@ -97,16 +54,18 @@ class LLM:
         )
         with ThreadPoolExecutor(1) as pool:  # a large tokenizer takes as long to load as a small model
             tokenizer = pool.submit(_open_tokenizer, self.folder)
-            engine = _core.Engine(self.folder, options)
+            engine = _core.Engine(self.folder, options, self._overrun_tokens)
         self.tokenizer = tokenizer.result()
         engine.hooks = {}
         self._engine = engine
         self._process = os.getpid()
         self._tokenizer_eos = self._usable_tokenizer_eos()
         log_warnings(engine)
-        for_the_gpu = [name for name in GPU_KEYWORDS if getattr(options, name)]
+        for_the_gpu = [name for name, option in OPTIONS.items() if option.for_gpu and getattr(options, name)]
         if for_the_gpu and options.device != "cuda":
             _log.warning("farspan: on the CPU these have no effect: %s", ", ".join(for_the_gpu))
+
+    name_keywords(__init__)
 
     def __enter__(self) -> "LLM":
         return self

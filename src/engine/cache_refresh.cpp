@@ -5,7 +5,7 @@
 #include "core/text.h"
 #include "engine/service.h"
 #include "farspan/cache_folder.h"
-#include "plan/setup.h"
+#include "plan/machine.h"
 
 namespace farspan {
 namespace {

@@ -8,9 +8,9 @@
 #include <utility>
 
 #include "core/error.h"
+#include "engine/engine_access.h"
 #include "engine/hooks/tap_names.h"
-#include "engine/service.h"
-#include "plan/setup.h"
+#include "plan/machine.h"
 
 namespace farspan {
 namespace {
@@ -26,6 +26,12 @@ void add_to(Completion& completion, Update& update) {
 
 class Engine::Impl {
  public:
+  Impl(const std::filesystem::path& folder, const EngineOptions& options, const ModelSlice& model_slice,
+       const Interrupt& interrupt) {
+    check_options(options);
+    service = open_service(folder, options, model_slice, interrupt);
+  }
+
   // A forked child has none of the threads, and shares its parent's locks on the disk.
   bool is_inherited() const { return getpid() != process; }
 
@@ -33,11 +39,18 @@ class Engine::Impl {
   std::unique_ptr<Service> service;
 };
 
+Engine::Engine(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
 Engine::Engine(const std::filesystem::path& folder, const EngineOptions& options, const Interrupt& interrupt)
-    : impl_(std::make_unique<Impl>()) {
-  check_options(options);
-  impl_->service = open_service(folder, options, {}, interrupt);
+    : Engine(std::make_unique<Impl>(folder, options, ModelSlice{}, interrupt)) {}
+
+std::unique_ptr<Engine> EngineAccess::open(const std::filesystem::path& folder, const EngineOptions& options,
+                                           const ModelSlice& model_slice, const Interrupt& interrupt) {
+  auto impl = std::make_unique<Engine::Impl>(folder, options, model_slice, interrupt);
+  return std::unique_ptr<Engine>(new Engine(std::move(impl)));
 }
+
+Service& EngineAccess::service_of(Engine& engine) { return *engine.impl_->service; }
 
 Engine::~Engine() {
   if (impl_->is_inherited()) std::ignore = impl_.release();

@@ -128,7 +128,7 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
                const std::filesystem::path& system_root)
     : process_group_(process_group),
       model_slice_(of_rank(model_slice, process_group.rank_info().world)),
-      overrun_tokens_(options.overrun_tokens),
+      overrun_tokens_(model_slice.overrun_tokens),
       speculates_(options.speculative.has_value()),
       config_(supported_config(folder, options, process_group)),
       checkpoint_(folder),
@@ -153,7 +153,9 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
     resources_ = share_gpu(options, resources_, empty_device_, info_of(device()), spec, layout_,
                            process_group.rank_info().local.ranks);
   resources_ = agreed(process_group, resources_);
-  const CacheSize size = size_cache(options, resources_, spec, layout_).checked();
+  ParsedOptions parsed(options);
+  parsed.overrun_tokens = overrun_tokens_;
+  const CacheSize size = size_cache(parsed, resources_, spec, layout_).checked();
   checkpoint_.read_unchanged([&] { disk_ = open_disk(options); });
   if (model_slice_.refreshes_cache) outdated_.emplace(*disk_);
   // A device takes all of its memory at once, pinned or not.
@@ -185,8 +187,9 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
            .threads = resources_.threads,
            .device = device() != nullptr ? empty_device_.name : "cpu",
            .tensor_parallel_size = process_group.size(),
-           .quantization = options.quantization,
-           .weight_bits = resources_.bits.weights};
+           .quantization = options.quantization};
+  precision_ = info_.kv_cache_dtype == "fp8" ? "fp8" : info_.quantization.value_or(info_.kv_cache_dtype);
+  if (precision_ == "16-bit" && resources_.bits.weights == 12) precision_ = "12-bit";
 }
 
 ModelSpec Runner::describe() const {

@@ -33,6 +33,7 @@ struct ModelSlice {
   LayerRange layer_range{};  // without the head, readers get no logits
   int64_t start_position = 0;
   bool refreshes_cache = false;
+  int64_t overrun_tokens = 0;  // a completion may run so far past max_model_len, as nano-vllm's do
 };
 
 struct DiskReport {
@@ -73,6 +74,8 @@ class Runner {
   bool speculates() const { return speculates_; }
   const Model& model() const { return *model_; }
   const ModelInfo& info() const { return info_; }
+  // The coarsest rounding of the weights and the KV cache, as a trace names it.
+  const std::string& precision() const { return precision_; }
   const std::map<std::string, std::string>& kernels() const { return kernels_; }
   const SchedulerOptions& scheduler_options() const { return scheduler_options_; }
   const CacheLayout& layout() const { return layout_; }
@@ -111,6 +114,7 @@ class Runner {
   bool speculates_;
   Config config_;
   ModelInfo info_;
+  std::string precision_;
   Checkpoint checkpoint_;
   ModelSpec described_;
   Resources resources_;

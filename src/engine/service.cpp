@@ -60,6 +60,7 @@ class LocalService final : public Service {
 
   const ModelSpec& spec() const override { return runner_->model().spec(); }
   const ModelInfo& info() const override { return runner_->info(); }
+  const std::string& precision() const override { return runner_->precision(); }
   Stats stats() override { return loop_.stats(); }
   std::vector<std::string> take_warnings() override { return runner_->take_warnings(); }
 

@@ -46,6 +46,7 @@ class Service {
 
   virtual const ModelSpec& spec() const = 0;
   virtual const ModelInfo& info() const = 0;
+  virtual const std::string& precision() const = 0;  // see Runner
   virtual Stats stats() = 0;
   virtual std::vector<std::string> take_warnings() = 0;
 };

@@ -1,7 +1,7 @@
 #include "farspan/system.h"
 
 #include "backends/cpu/cpu_backend.h"
-#include "plan/setup.h"
+#include "plan/machine.h"
 #include "platform/host_limits.h"
 
 namespace farspan {

@@ -15,6 +15,7 @@
 #include "inspect/rounding.h"
 #include "inspect/trace_format.h"
 #include "inspect/trace_writer.h"
+#include "plan/machine.h"
 
 namespace farspan {
 namespace {
@@ -119,7 +120,7 @@ bool replay(const std::filesystem::path& folder, EngineOptions engine, const Rep
     scope.taps.push_back(LayerTap{0, kAnglesTap}.name());
     service->add_hook(scope.taps, calling(*raw, &RawWriter::add));
   } else {
-    const std::string own = precision_of(info);
+    const std::string& own = service->precision();
     const bool own_is_coarsest =
         options.round.empty() || Precision::named(own).unit > Precision::named(options.round).unit;
     trace.emplace(output, TraceFacts{info.model_type, info.heads, own_is_coarsest ? own : options.round,

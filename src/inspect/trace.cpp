@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "engine/engine_access.h"
 #include "inspect/trace_writer.h"
 
 namespace farspan {
@@ -9,7 +10,8 @@ namespace farspan {
 Trace::Trace(Engine& engine, const std::filesystem::path& path, std::string_view pattern) : engine_(engine) {
   engine.taps(pattern);
   const ModelInfo& info = engine.info();
-  writer_ = std::make_shared<TraceWriter>(path, TraceFacts{info.model_type, info.heads, precision_of(info)});
+  const std::string& precision = EngineAccess::service_of(engine).precision();
+  writer_ = std::make_shared<TraceWriter>(path, TraceFacts{info.model_type, info.heads, precision});
   hooks_.push_back(engine.add_hook(kFirstTap, [writer = writer_](const Tap& tap) {
     writer->add_tokens(tap);
     return false;

@@ -16,12 +16,6 @@ namespace farspan {
 // Every token passes it, whichever taps are recorded.
 constexpr const char* kFirstTap = "layers.0.x_input";
 
-// The coarsest rounding of an engine, as kPrecisions names it.
-inline std::string precision_of(const ModelInfo& info) {
-  if (info.kv_cache_dtype == "16-bit" && info.weight_bits == 12) return "12-bit";
-  return info.kv_cache_dtype == "fp8" ? "fp8" : info.quantization.value_or(info.kv_cache_dtype);
-}
-
 struct TraceFacts {
   std::string model_type;
   int64_t heads = 0;

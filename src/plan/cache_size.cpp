@@ -100,7 +100,7 @@ CacheSize CacheSize::checked() const {
   return *this;
 }
 
-CacheSize size_cache(const EngineOptions& options, const Resources& resources, const ModelSpec& spec,
+CacheSize size_cache(const ParsedOptions& options, const Resources& resources, const ModelSpec& spec,
                      const CacheLayout& layout) {
   const int64_t tokens_in_scratch =
       resources.step_scratch / std::max<int64_t>(spec.scratch_bytes_per_token, 1);

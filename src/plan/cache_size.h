@@ -23,7 +23,7 @@ struct CacheSize {
   std::string shortfall{};          // if it is too small: what would do
 };
 
-CacheSize size_cache(const EngineOptions& options, const Resources& resources, const ModelSpec& spec,
+CacheSize size_cache(const ParsedOptions& options, const Resources& resources, const ModelSpec& spec,
                      const CacheLayout& layout);
 
 SchedulerOptions size_scheduler(const CacheSize& size, const Resources& resources, const ModelSpec& spec,

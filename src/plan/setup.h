@@ -10,14 +10,10 @@
 #include "farspan/engine.h"
 #include "models/model.h"
 #include "ops/backend.h"
+#include "plan/machine.h"
+#include "plan/options.h"
 
 namespace farspan {
-
-// Refuses all that can be refused without opening the model.
-void check_options(const EngineOptions& options);
-
-// What FARSPAN_ISA names, which may be "reference", or else the fastest that this processor runs.
-std::string chosen_instruction_set();
 
 // For each value of a matrix of floats, and of a packed page.
 struct StoredBits {

@@ -6,45 +6,28 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from farspan import LLM, SamplingParams
+from farspan import LLM, SamplingParams, _core
+from farspan._options import OPTIONS
 from farspan.cli import _flags
 from farspan.cli._flags import switch, value
 from farspan.cli._values import count, json_value, limit
 
+_FLAG_TYPES = {"integer": int, "count": count, "power_of_two": count, "fraction": float, "json": json_value}
+
+
+def _flag(option: _core.Option) -> dict[str, Any]:
+    if option.kind == "boolean":
+        return switch(option.help + ("; on by default" if option.default else ""))
+    parse = limit if option.kind == "count" and option.default is None else _FLAG_TYPES.get(option.kind, str)
+    default = f"; default {option.default}" if isinstance(option.default, int | float) else ""
+    return value(parse, option.metavar, option.help + default)
+
+
 ENGINE_FLAGS = {
     "revision": value(str, "NAME", "a branch, tag or commit of a model on the hub"),
-    "dtype": value(
-        str,
-        "TYPE",
-        "the tuned path: auto, bfloat16 (12 bits stored) or float16 (16); or float32",
-    ),
-    "device": value(str, "NAME", "auto, which is the CPU, cpu or cuda"),
-    "threads": value(int, "N", "default: what affinity and the cgroup allow"),
-    "max_model_len": value(limit, "N", "tokens of a prompt and its answer; default: the model's length"),
-    "max_num_seqs": value(count, "N", "requests that run at once; default 64"),
-    "max_num_batched_tokens": value(count, "N", "the most tokens of one step; default 2048"),
-    "kvcache_block_size": value(count, "N", "tokens per page; default 128"),
-    "enable_prefix_caching": switch("reuse the computed start of an earlier prompt; on by default"),
-    "kv_cache_dtype": value(str, "TYPE", "auto; float16; or in 8 bits int8, or for DeepSeek fp8"),
-    "kv_memory": value(str, "SIZE", "the cache's RAM, such as 512MiB; default: sized from free memory"),
-    "kv_dir": value(
-        str, "DIR", "a folder where the cache goes on beyond --kv-memory, and outlives the process"
-    ),
-    "kv_disk": value(str, "SIZE", "the most that --kv-dir holds; default: four fifths of the free space"),
-    "hf_overrides": value(json_value, "JSON", "an object laid over config.json, for YaRN say"),
-    "enable_cpu_offload": switch("keep the cache in RAM, and stream it through the GPU"),
-    "num_gpu_blocks": value(int, "N", "the GPU's slots for that; without it, the pages of the cache"),
-    "gpu_memory_utilization": value(float, "SHARE", "of the GPU's memory; default 0.9"),
-    "enforce_eager": switch("decode without CUDA graphs"),
-    "tensor_parallel_size": value(
-        int, "N", "ranks that share the model, each with its threads and cache; needs MPI"
-    ),
-    "launcher": value(
-        str, "COMMAND", "what starts them, such as 'mpirun --host a,b' or srun; default: all here"
-    ),
-    "quantization": value(str, "TYPE", "int8: round the weights as they are loaded, for speed and memory"),
-    "speculative": value(str, "METHOD", "ngram: draft tokens from the context; the output is the same"),
+    **{name: _flag(option) for name, option in OPTIONS.items()},
 }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from farspan import Speeds, Tokenizer, _checks, _core
 from farspan._hub import find_config, find_model
-from farspan._options import ENGINE_KEYWORDS, engine_options
+from farspan._options import OPTIONS, engine_options
 from farspan._progress import Progress
 from farspan._text.tokens.vocabulary import has_tokenizer, why_no_tokenizer
 from farspan.cli import _flags
@@ -76,8 +76,8 @@ def prepare_run(
     given = _flags.given(arguments, ENGINE_FLAGS)
     if "int8" not in (given.get("quantization"), given.get("kv_cache_dtype")):
         given.setdefault("dtype", "float32")
-    engine = engine_options(**{name: setting for name, setting in given.items() if name in ENGINE_KEYWORDS})
-    if unused := sorted(given.keys() - {"revision", *ENGINE_KEYWORDS}):
+    engine = engine_options(**{name: setting for name, setting in given.items() if name in OPTIONS})
+    if unused := sorted(given.keys() - {"revision", *OPTIONS}):
         raise ValueError(f"{_flags.spell(unused[0])} does not apply to a trace")
     options = _core.ReplayOptions()
     options.raw = raw

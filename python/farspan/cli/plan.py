@@ -6,7 +6,7 @@ from typing import Any
 
 from farspan import _core
 from farspan._hub import find_config
-from farspan._options import ENGINE_KEYWORDS, GPU_KEYWORDS, engine_options
+from farspan._options import OPTIONS, engine_options
 from farspan._sizes import format_size
 from farspan.cli import _flags
 from farspan.cli._model import ENGINE_FLAGS, add_model_arguments, hide_downloads_if_quiet
@@ -15,12 +15,10 @@ from farspan.cli._values import count
 
 Plan = dict[str, Any]
 
-_FLAGS = {
-    keyword: ENGINE_FLAGS[keyword]
-    for keyword in ("revision", *ENGINE_KEYWORDS)
-    if keyword
-    not in ("kv_dir", "kv_disk", "device", "launcher", "speculative", *GPU_KEYWORDS)  # a plan is of RAM
-}
+# The command plans for the CPU, with the whole KV cache in RAM.
+_LEFT_OUT = {"kv_dir", "kv_disk", "device", "launcher", "speculative"}
+_LEFT_OUT |= {name for name, option in OPTIONS.items() if option.for_gpu}
+_FLAGS = {keyword: flag for keyword, flag in ENGINE_FLAGS.items() if keyword not in _LEFT_OUT}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,6 +11,7 @@
 #include "engine/runner.h"
 #include "farspan/engine.h"
 #include "parallel/wire.h"
+#include "plan/options.h"
 
 namespace farspan {
 
@@ -42,10 +43,6 @@ enum class Call : uint8_t {
 enum class Callback : uint8_t { interrupt, update, hook };
 
 FARSPAN_FIELDS(Opening, folder, options, model_slice)
-FARSPAN_FIELDS(EngineOptions, dtype, device, threads, max_model_len, max_num_seqs, max_num_batched_tokens,
-               kvcache_block_size, enable_prefix_caching, kv_cache_dtype, kv_memory, kv_dir, kv_disk,
-               hf_overrides, overrun_tokens, enable_cpu_offload, num_gpu_blocks, gpu_memory_utilization,
-               enforce_eager, tensor_parallel_size, launcher, quantization, speculative)
 FARSPAN_FIELDS(SamplingParams, temperature, top_p, top_k, min_p, seed, max_tokens, stop_token_ids, ignore_eos,
                logprobs, prompt_logprobs, presence_penalty, frequency_penalty, repetition_penalty)
 FARSPAN_FIELDS(Update, request, prompt_tokens_done, cached_tokens, token, logprobs, prompt_logprobs,
@@ -54,7 +51,7 @@ FARSPAN_FIELDS(RefreshState, tokens, start, stored, total_tokens, replaced_token
                bytes_removed, keys)
 FARSPAN_FIELDS(ModelInfo, model_type, vocab_size, layers, heads, max_model_len, eos_tokens, weight_bytes,
                kv_cache_dtype, kv_bytes_per_token, kv_capacity_tokens, threads, device, tensor_parallel_size,
-               quantization, weight_bits)
+               quantization)
 FARSPAN_FIELDS(Stats, kv_bytes_memory, kv_bytes_device, kv_bytes_disk, pages_live, pages_total, running,
                waiting, steps, preemptions, prompt_tokens, cached_tokens, generated_tokens, disk_bytes_read,
                disk_bytes_written, disk_damaged_entries, disk_failed_writes, kernels, drafted_tokens,

@@ -44,7 +44,7 @@ class RemoteService final : public Service {
       : spec_(std::move(spec)),
         ranks_(opening.options.launcher, opening.options.tensor_parallel_size, on_silence) {
     const auto no_callback = [](MessageReader&) { return Message(); };
-    info_ = decode<ModelInfo>(
+    std::tie(info_, precision_) = decode<std::pair<ModelInfo, std::string>>(
         ranks_.call(encode(Call::open, std::string_view(FARSPAN_VERSION), opening), no_callback, on_silence));
   }
 
@@ -112,6 +112,7 @@ class RemoteService final : public Service {
 
   const ModelSpec& spec() const override { return spec_; }
   const ModelInfo& info() const override { return info_; }
+  const std::string& precision() const override { return precision_; }
   Stats stats() override { return decode<Stats>(call(Call::stats)); }
   std::vector<std::string> take_warnings() override {
     const Message warnings = unless_gone(Call::take_warnings);
@@ -172,6 +173,7 @@ class RemoteService final : public Service {
   ModelSpec spec_;
   Dispatcher ranks_;
   ModelInfo info_;
+  std::string precision_;
   std::mutex mutex_;
   std::vector<Update> undelivered_;  // of a step that ended before it heard of an interrupt
   std::map<HookId, std::shared_ptr<Hook>> hooks_;

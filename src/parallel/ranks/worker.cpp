@@ -106,7 +106,7 @@ class Leader {
     opened_ = true;
     rank_ = open_rank(process_group_, opening, threads_);
     service_ = service_of(rank_);
-    return encode(service_->info());
+    return encode(service_->info(), service_->precision());
   }
 
   static Interrupt callers_interrupt() {

@@ -1,11 +1,17 @@
-"""The engine's options, as the users of other engines spell them."""
+"""The engine's options: their table, and how the users of other engines spell them."""
+
+import ast
+import inspect
+import re
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
-from farspan._options import ENGINE_KEYWORDS, engine_options
+from farspan import LLM
+from farspan._options import OPTIONS, EngineKeywords, engine_options
 
 SPELLINGS = [
     ("dtype", "float16", ["half", "fp16", "F16", torch.float16, np.float16, np.dtype("float16")]),
@@ -30,8 +36,8 @@ def test_spellings(name, meaning, spellings):
 
 
 def test_none_is_the_default():
-    given, default = engine_options(**dict.fromkeys(ENGINE_KEYWORDS)), engine_options()
-    assert all(getattr(given, name) == getattr(default, name) for name in ENGINE_KEYWORDS)
+    given, default = engine_options(**dict.fromkeys(OPTIONS)), engine_options()
+    assert all(getattr(given, name) == getattr(default, name) for name in OPTIONS)
 
 
 def test_a_float32_cache_goes_with_float32_alone():
@@ -53,3 +59,29 @@ def test_a_float32_cache_goes_with_float32_alone():
 def test_what_means_something_else_is_refused(name, value, shown):
     with pytest.raises(ValueError, match=f"{name} must be .*{shown}"):
         engine_options(**{name: value})
+
+
+def test_the_signature_and_the_types_name_every_option():
+    parameters = inspect.signature(LLM).parameters
+    assert list(parameters) == ["model", "revision", *OPTIONS]
+    assert list(EngineKeywords.__annotations__) == list(OPTIONS)
+    assert (parameters["max_num_seqs"].default, parameters["max_num_seqs"].annotation) == (64, int)
+    assert (parameters["dtype"].default, parameters["launcher"].default) == ("auto", None)
+
+
+@pytest.mark.parametrize("value", [1, None])
+def test_an_unknown_keyword_is_a_type_error(value):
+    with pytest.raises(TypeError, match="unexpected keyword argument 'overrun_tokens'"):
+        LLM("no model is opened", overrun_tokens=value)
+
+
+def test_the_docs_give_every_option_with_its_default():
+    page = (Path(__file__).parents[3] / "docs/python.md").read_text()
+    rows = page.partition("| Keyword | Default | Meaning |\n")[2].partition("\n\n")[0].splitlines()[1:]
+    documented = {}
+    for row in rows:
+        keywords, cell = row.split("|")[1:3]
+        names = re.findall(r"`(\w+)`", keywords)
+        defaults = ast.literal_eval(f"[{cell.replace('`', '')}]")
+        documented |= zip(names, defaults * len(names) if len(defaults) == 1 else defaults, strict=True)
+    assert documented == {"revision": None} | {name: option.default for name, option in OPTIONS.items()}
