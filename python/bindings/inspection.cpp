@@ -59,7 +59,7 @@ void run_replay(const path& folder, const EngineOptions& engine, const ReplayOpt
   replay(folder, engine, options, tokens, output, report, interrupt);
 }
 
-nb::dict place_fields(const Place& place, const Finding& finding, const TokenRows& rows) {
+nb::dict coord_fields(const Coord& place, const Finding& finding, const TokenRows& rows) {
   const auto listed = [&](const std::vector<int32_t>& list) -> std::optional<int64_t> {
     return finding.by_token && place.row < std::ssize(list) ? std::optional(list[place.row]) : std::nullopt;
   };
@@ -81,7 +81,7 @@ nb::dict finding_fields(const Finding& finding, const TokenRows& rows) {
   fields["verdict"] = kVerdictNames.at(static_cast<size_t>(finding.verdict));
   fields["agrees"] = finding.verdict == Verdict::ok;
   fields["parts_at"] =
-      finding.parts_at ? nb::object(place_fields(*finding.parts_at, finding, rows)) : nb::none();
+      finding.parts_at ? nb::object(coord_fields(*finding.parts_at, finding, rows)) : nb::none();
   fields["cause"] = finding.cause.empty() ? nb::none() : readable(finding.cause);
   fields["profile"] = finding.profile;
   fields["profile_rows"] = finding.column_rows;
@@ -90,7 +90,7 @@ nb::dict finding_fields(const Finding& finding, const TokenRows& rows) {
     fields["overlap"] = 1 - difference.overall();
     return fields;
   }
-  nb::dict where = place_fields(difference.max_error_at, finding, rows);
+  nb::dict where = coord_fields(difference.max_error_at, finding, rows);
   where["channel"] = difference.max_error_at.channel;
   fields["relative_l2"] = difference.relative_l2;
   fields["max_error"] = difference.max_error;

@@ -37,16 +37,16 @@ class Checkpoint {
   Tensor tensor(std::string_view name) const;
   // Gives back the memory that reading a dense part of a tensor took. It stays readable.
   void release(const Tensor& part) const;
-  // Of the shards that have been needed so far. It changes when they do.
+  // Identifies the shards that have been opened so far, and changes when their contents do.
   std::string identity() const;
-  // By the names of those shards.
+  // The safetensors headers of the open shards, by file name.
   std::map<std::string, std::string_view> headers() const;
   // By name, a digest of each shard that can be read, needed or not. It is the same for a copy on any host,
   // and covers the header and a sample of the tensors: 16 MiB of the whole checkpoint.
   std::map<std::string, Digest> samples() const;
 
-  // Runs `body`, which reads tensors. If a shard has been written to or cut by the time that it ends, what it
-  // computed is of no model, and this throws a FileError that names the shard.
+  // Runs `body`, which reads tensors. If a shard has been modified or truncated by the time that it ends, its
+  // results are invalid, and this throws a FileError that names the shard.
   void read_unchanged(FunctionRef<void()> body) const;
 
  private:

@@ -36,10 +36,11 @@ class Config {
   // It is empty if the config was parsed from text.
   const std::filesystem::path& folder() const { return folder_; }
 
-  // All that it says, as it was when it was read.
+  // The file and the overrides as they were read, in a canonical form.
   std::string identity() const { return file_.dump() + overrides_.dump(); }
 
-  // Once a model has read its settings: an override that it did not ask for and the file lacks is a slip.
+  // Call this after a model has read its settings. It refuses an override that the model did not read and the
+  // file lacks, since that is a typo.
   void refuse_stray_overrides() const;
 
  private:

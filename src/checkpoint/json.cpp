@@ -31,7 +31,8 @@ bool is_too_deep(std::string_view json) {
   return depth > kMaxJsonDepth;
 }
 
-// Without the library's error code, and without the input that it quotes, which need not be text.
+// Returns the message without the library's error code, and without the input that it quotes, which need not
+// be text.
 std::string_view cause_of(const nlohmann::json::exception& error) {
   std::string_view message = error.what();
   message.remove_prefix(message.find(' ') + 1);
@@ -122,12 +123,12 @@ std::vector<Json> Json::items() const {
   return items;
 }
 
-int64_t Json::integer(int64_t least, int64_t most) const {
+int64_t Json::integer(int64_t min, int64_t max) const {
   // 4096.0 will do. Below 2^53 a double holds every integer.
   const double value = *this && value_->is_number() ? value_->get<double>() : std::nan("");
   const bool whole = std::fabs(value) < 0x1p53 && value == std::floor(value);
-  if (!whole || static_cast<int64_t>(value) < least || static_cast<int64_t>(value) > most) {
-    refuse_as_not(text("an integer from {} to {}", least, most));
+  if (!whole || static_cast<int64_t>(value) < min || static_cast<int64_t>(value) > max) {
+    refuse_as_not(text("an integer from {} to {}", min, max));
   }
   return static_cast<int64_t>(value);
 }
@@ -150,16 +151,16 @@ std::string Json::string() const {
 
 void Json::refuse_as_not(std::string_view expected) const {
   fail(document_->blame, document_->source,
-       text("{} must be {}, {} {}", path_, expected, is_written() ? "got" : "but is", model_slice()));
+       text("{} must be {}, {} {}", path_, expected, is_written() ? "got" : "but is", excerpt()));
 }
 
 void Json::refuse_because(std::string_view reason) const {
-  fail(document_->blame, document_->source, text("{} is {}, but {}", path_, model_slice(), reason));
+  fail(document_->blame, document_->source, text("{} is {}, but {}", path_, excerpt(), reason));
 }
 
 std::string Json::dump() const { return value_ != nullptr ? value_->dump() : ""; }
 
-std::string Json::model_slice() const {
+std::string Json::excerpt() const {
   if (!is_written()) return "missing";
   const std::string whole = value_->dump(-1, ' ', /*ensure_ascii=*/true);
   return whole.size() <= kExcerptLength ? whole : whole.substr(0, kExcerptLength) + "...";

@@ -27,12 +27,12 @@ class Json {
   // A file that does not parse is a FileError, whatever `blame` says of its values.
   static Json read(const std::filesystem::path& path, Blame blame);
 
-  // As a JSON string.
+  // Returns `text` as a JSON string literal.
   static std::string quote(std::string_view text);
 
-  // Neither absent nor null.
+  // True if the value is neither absent nor null.
   explicit operator bool() const;
-  // Written in the document, if only as null.
+  // Whether the value is written in the document, if only as null.
   bool is_written() const { return value_ != nullptr; }
   bool is_list() const;
   bool is_number() const;
@@ -44,11 +44,11 @@ class Json {
   std::vector<std::string> keys() const;
   std::vector<Json> items() const;
 
-  int64_t integer(int64_t least, int64_t most) const;
+  int64_t integer(int64_t min, int64_t max) const;
   double number() const;
   bool boolean() const;
   std::string string() const;
-  // As JSON in one form, however it was laid out.
+  // Returns the value as JSON in a canonical form, however it was laid out.
   std::string dump() const;
   bool boolean_or(bool fallback) const { return *this ? boolean() : fallback; }
 
@@ -61,7 +61,7 @@ class Json {
   struct Document;
   Json(std::shared_ptr<const Document> document, const nlohmann::json* value, std::string path);
   static Json parse(std::string_view text, std::string source, Blame for_syntax, Blame for_values);
-  std::string model_slice() const;
+  std::string excerpt() const;
 
   std::shared_ptr<const Document> document_;
   const nlohmann::json* value_;  // null if absent

@@ -55,7 +55,7 @@ std::pair<std::string_view, std::string_view> split(std::string_view file, const
   return {file.substr(0, length), file.substr(length)};
 }
 
-// All of a tensor but its bytes, which the header says are `size` many.
+// Reads a tensor's entry in the header. `size` is the length of its data_offsets.
 StoredTensor describe(const Json& entry, int64_t size) {
   StoredTensor tensor;
   tensor.format = entry["dtype"].string();

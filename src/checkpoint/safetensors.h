@@ -25,7 +25,7 @@ struct StoredTensor {
   std::string_view bytes;  // at any alignment
 };
 
-// As a header spells it.
+// Returns a dtype's name in a safetensors header.
 std::string_view format_of(DType dtype);
 
 // One safetensors file: a 64-bit length, a JSON header of that length, then the tensors with no gaps.

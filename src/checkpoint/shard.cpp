@@ -23,7 +23,7 @@ bool same_time(const timespec& left, const timespec& right) {
   refuse_file("{}: cannot be read: {}", path.string(), std::generic_category().message(errno));
 }
 
-// Each tensor has an equal share of the blocks. If there are more tensors than blocks, some have none.
+// Each tensor has an equal part of the blocks. If there are more tensors than blocks, some have none.
 std::vector<std::string_view> sampled_parts(const SafetensorsFile& file, int64_t blocks) {
   const std::string_view whole = file.mapping().bytes();
   if (std::ssize(whole) <= blocks * Shard::kBlockBytes) return {whole};
@@ -32,9 +32,9 @@ std::vector<std::string_view> sampled_parts(const SafetensorsFile& file, int64_t
   int64_t index = 0;
   for (const auto& [name, tensor] : file.tensors()) {
     const int64_t size = std::ssize(tensor.bytes);
-    const int64_t share = (index + 1) * blocks / tensors - index * blocks / tensors;
+    const int64_t quota = (index + 1) * blocks / tensors - index * blocks / tensors;
     ++index;
-    const int64_t count = std::min(share, ceil_div(size, Shard::kBlockBytes));
+    const int64_t count = std::min(quota, ceil_div(size, Shard::kBlockBytes));
     const int64_t last = std::max<int64_t>(size - Shard::kBlockBytes, 0);
     for (int64_t i = 0; i < count; ++i)
       parts.push_back(tensor.bytes.substr(count > 1 ? last * i / (count - 1) : last / 2, Shard::kBlockBytes));

@@ -25,9 +25,10 @@ class Shard {
   const SafetensorsFile& file() const { return file_; }
   // What the file system said of it when it was opened.
   const std::string& identity() const { return identity_; }
-  // Of the header, and of blocks spread evenly over the tensors. A file no larger than those is read whole.
+  // A digest of the header, and of blocks spread evenly over the tensors. A file no larger than those is read
+  // whole.
   const Digest& sample();
-  // Throws FileError if it has been written to or cut since it was opened, and from then on.
+  // Throws FileError if it has been modified or truncated since it was opened, and from then on.
   void require_unchanged();
 
   static constexpr int64_t kBlockBytes = 4096;

@@ -7,13 +7,13 @@ namespace farspan {
 
 using PageId = int32_t;
 
-// Tokens that a sequence may try in one step beyond its last certain one.
+// The max draft tokens of speculative decoding that a sequence may verify in one step.
 constexpr int64_t kMaxDrafts = 16;
-// A window's table leaves out the start of a sequence in multiples of this, so that each row keeps its place
-// within attention's segments and a compressor's groups.
+// A sliding window's block table leaves out the start of a sequence in multiples of this, so that each row
+// keeps its place within attention's segments and a compressor's groups.
 constexpr int64_t kWindowAlignment = 1024;
 
-// The pages of the tracks that keep one kind of window.
+// The block table of the tracks that keep one kind of sliding window.
 struct WindowTable {
   std::vector<int32_t> first_rows;  // [S]: the position at which a sequence's pages begin
   std::vector<PageId> pages;        // [S, width]; -1 where no row is kept
@@ -27,7 +27,7 @@ struct Batch {
   std::vector<int32_t> query_starts;  // [S + 1]: where each sequence's tokens begin
   std::vector<PageId> block_table;    // [S, table_width], padded with -1
   int64_t table_width = 0;
-  std::vector<WindowTable> windows;  // by pool
+  std::vector<WindowTable> windows;  // one for each pool of window pages
 };
 
 }  // namespace farspan

@@ -15,7 +15,7 @@ struct Digest {
 
   static Digest of(std::string_view bytes);
   static Digest random();
-  // Of this digest's bytes and then the tokens'.
+  // Chains a hash: returns the digest of this digest's bytes followed by the tokens'.
   Digest then(std::span<const int32_t> tokens) const;
   std::string hex() const;
   auto operator<=>(const Digest&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
@@ -23,7 +23,7 @@ struct Digest {
 
 // XXH3's 64 bits.
 uint64_t checksum(const void* data, int64_t bytes, uint64_t seed);
-// The same value, for `checksum` to call where it can.
+// Gives the same value. `checksum` calls it on processors with AVX2.
 uint64_t checksum_with_avx2(const void* data, int64_t bytes, uint64_t seed);
 
 }  // namespace farspan

@@ -9,7 +9,7 @@
 
 namespace farspan {
 
-// Out of line, so that fmt's engine is compiled once.
+// This is out of line, so that fmt's engine is compiled once.
 std::string format_packed(fmt::string_view pattern, fmt::format_args args);
 
 template <class... Args>
@@ -17,7 +17,7 @@ std::string text(fmt::format_string<const Args&...> pattern, const Args&... args
   return format_packed(pattern, fmt::make_format_args(args...));
 }
 
-// For bad input. Name the argument, the expected and the actual value.
+// Throws std::invalid_argument for bad input. Name the argument, the expected and the actual value.
 template <class... Args>
 [[noreturn]] void refuse(fmt::format_string<const Args&...> pattern, const Args&... args) {
   throw std::invalid_argument(text(pattern, args...));
@@ -37,6 +37,6 @@ template <class... Args>
 
 }  // namespace farspan
 
-// For what no input can cause. Stays on in release builds.
+// Aborts on a bug that no input can cause. It stays on in release builds.
 #define FARSPAN_INVARIANT(condition) \
   ((condition) ? void() : ::farspan::abort_on_broken_invariant(#condition, __FILE__, __LINE__))

@@ -4,7 +4,7 @@
 
 namespace farspan {
 
-// Calls `action` when it ends, however that comes about.
+// Calls `action` when its scope ends, also by an exception.
 template <class Action>
 class Finally {
  public:

@@ -18,12 +18,12 @@ struct Interval {
   bool operator==(const Interval&) const = default;
 };
 
-// One of several ranks that divide work among them.
+// How work is divided under tensor parallelism: this process's rank, out of `ranks`.
 struct Sharding {
   int64_t rank = 0;
   int64_t ranks = 1;
 
-  // Its part of `count` things, cut at multiples of `unit`. No part is larger than rank 0's.
+  // Returns this rank's part of `count` things, cut at multiples of `unit`. No part is larger than rank 0's.
   Interval of(int64_t count, int64_t unit = 1) const {
     const int64_t units = ceil_div(count, unit);
     const auto start = [&](int64_t index) {

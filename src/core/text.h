@@ -6,7 +6,7 @@
 
 namespace farspan {
 
-// One more part than there are separators, each without the white space around it.
+// Splits at each separator, and returns the parts without the white space around it.
 inline std::vector<std::string_view> split_trimmed(std::string_view whole, std::string_view separators) {
   constexpr std::string_view kSpace = " \t\r\n";
   std::vector<std::string_view> parts;
@@ -19,7 +19,7 @@ inline std::vector<std::string_view> split_trimmed(std::string_view whole, std::
   return parts;
 }
 
-// With commas between.
+// Joins the names with commas.
 template <class Names>
 std::string joined(const Names& names) {
   std::string list;

@@ -51,7 +51,7 @@ bool reads(std::string_view stage, std::string_view source) {
 
 }  // namespace
 
-std::tuple<int64_t, int64_t, std::string_view> place_in_pass(std::string_view name) {
+std::tuple<int64_t, int64_t, std::string_view> order_in_pass(std::string_view name) {
   if (const std::optional<LayerTap> tap = LayerTap::parse(name))
     return {tap->layer, find_stage(tap->stage) - kStages.begin(), name};
   return {name == kLogitsTap ? std::numeric_limits<int64_t>::max() : -1, 0, name};

@@ -8,11 +8,11 @@
 
 namespace farspan {
 
-// A key to sort by. What is no tap comes first, and a stage that we do not know ends its layer.
-std::tuple<int64_t, int64_t, std::string_view> place_in_pass(std::string_view name);
+// Returns a sort key. A name that is no tap comes first, and a stage that we do not know ends its layer.
+std::tuple<int64_t, int64_t, std::string_view> order_in_pass(std::string_view name);
 
-// Whether an error in `earlier` reaches `name`, directly or through other stages. `earlier` is a tap that has
-// an earlier place in the pass, or a weight of a raw folder.
+// Whether an error in `earlier` reaches `name`, directly or through other stages. `earlier` is a tap that
+// comes earlier in the pass, or a weight of a raw folder.
 bool follows_from(std::string_view name, std::string_view earlier);
 
 }  // namespace farspan

@@ -28,7 +28,7 @@ bool is_given(const std::string& name, bool is_raw) {
   return tap->stage == "x_input" && (is_raw || tap->layer == 0);
 }
 
-// Token ids, tables and codes have an order.
+// Chosen keys and experts are compared as sets. Token ids, tables and codes have an order.
 Integers integers_of(std::string_view name) {
   const auto mentions = [&](std::string_view word) { return name.find(word) != std::string_view::npos; };
   const bool is_set = is_tap(name) || mentions("indices") || mentions("topk") || mentions("experts");
@@ -54,7 +54,8 @@ class Comparison {
     }
     if (!in_part_.empty())
       report.notes.push_back("compared only on the rows that both have: " + some_of(in_part_));
-    // One that holds nothing but its input may be meant to show just that. With more, its names are wrong.
+    // A dump that holds only its input may be meant to show just that. If each holds more and they share only
+    // inputs, the names of their stages are wrong.
     const bool is_raw = a_.is_raw() || b_.is_raw();
     const bool only_inputs = (is_raw || (only_in_a > 0 && only_in_b > 0)) && faults_.empty() &&
                              std::ranges::all_of(report.findings, [&](const Finding& finding) {
@@ -64,11 +65,12 @@ class Comparison {
             "{} and {} have no stage in common{}{}; the first has: {}; the second: {}", a_.name(), b_.name(),
             layer_ ? text(" in layer {}", *layer_) : "", report.findings.empty() ? "" : " but inputs",
             some_of(names_of(a_)), some_of(names_of(b_)));
-    report.doubt_weak_agreement();
+    report.mark_weak_agreement();
     const bool only_zeros = std::ranges::all_of(report.findings, [](const Finding& finding) {
       return finding.difference.peak == 0 && finding.difference.choices == 0;
     });
-    report.doubt("every finite value that was compared is zero", [&](const Finding&) { return only_zeros; });
+    report.mark_unclear("every finite value that was compared is zero",
+                        [&](const Finding&) { return only_zeros; });
     return report;
   }
 
@@ -108,7 +110,7 @@ class Comparison {
       const std::optional<LayerTap> tap = LayerTap::parse(name);
       if (!layer_ || (tap ? tap->layer == *layer_ : dump.is_raw())) names.push_back(name);
     }
-    std::ranges::sort(names, {}, place_in_pass);
+    std::ranges::sort(names, {}, order_in_pass);
     return names;
   }
 
@@ -136,7 +138,7 @@ class Comparison {
             std::vector{std::max<int64_t>(tokens_ - 1, 0)}};
   }
 
-  // As [rows, heads, width]. PyTorch's batch of one goes.
+  // Views a stage as [rows, heads, width], without PyTorch's batch axis of one.
   Tensor by_head(const std::string& name, const Dump::Stage& stage) const {
     Tensor value = stage.value;
     if (is_tap(name) && !stage.rows && tokens_ != 1 && value.rank() >= 3 && value.shape[0] == 1)
@@ -149,7 +151,7 @@ class Comparison {
     return Tensor::dense(value.data, value.dtype, {rows, each / std::max<int64_t>(width, 1), width});
   }
 
-  // One may have its heads side by side. Of choices, one may leave out its padding.
+  // One side may have its heads flattened. A list of choices may leave out its padding.
   static bool match_shapes(Tensor& a, Tensor& b, Integers integers) {
     if (holds_choices(a.dtype) != holds_choices(b.dtype)) return false;
     for (const auto& [flat, split] : {std::pair{&a, &b}, std::pair{&b, &a}}) {
@@ -193,8 +195,8 @@ class Comparison {
       rows[0].push_back(i);
       rows[1].push_back(found - b_tokens.begin());
     }
-    if (const size_t most = std::max(a_tokens.size(), b_tokens.size()); tokens.size() < most)
-      in_part_.push_back(text("{} ({} of {})", name, tokens.size(), most));
+    if (const size_t max = std::max(a_tokens.size(), b_tokens.size()); tokens.size() < max)
+      in_part_.push_back(text("{} ({} of {})", name, tokens.size(), max));
     if (tokens.empty()) {
       ++report.uncompared;
       return;

@@ -24,7 +24,7 @@ std::vector<int64_t> sorted_choices(const Operand& operand, int64_t row, int64_t
   return choices;
 }
 
-// Of one head: how many there are, and how many of them differ.
+// Returns how many choices one head has, and how many of them differ.
 std::pair<int64_t, int64_t> count_choices(const Operand& a, const Operand& b, int64_t row, int64_t head,
                                           Integers integers) {
   if (integers == Integers::in_order) {
@@ -60,10 +60,10 @@ struct Squares {
   double error = 0;
   double a = 0;
   double b = 0;
-  bool mismatched = false;  // in what is not finite
+  bool mismatched = false;  // the two sides differ in a value that is not finite
 };
 
-Squares measure_head(std::span<const float> a, std::span<const float> b, Place place,
+Squares measure_head(std::span<const float> a, std::span<const float> b, Coord place,
                      Difference& difference) {
   Squares squares;
   for (size_t i = 0; i < a.size(); ++i) {
@@ -140,12 +140,12 @@ Difference Difference::of_rows(FunctionRef<bool(int64_t)> counts) const {
   return part;
 }
 
-std::optional<Place> Difference::first_beyond(const Allowance& allowance) const {
+std::optional<Coord> Difference::first_beyond(const Allowance& allowance) const {
   if (typical <= allowance.typical && worst <= allowance.worst) return std::nullopt;
   const double limit = worst > allowance.worst ? allowance.worst : allowance.typical;
   const int64_t index =
       std::ranges::find_if(errors, [&](float error) { return error > limit; }) - errors.begin();
-  return Place{index / heads, index % heads};
+  return Coord{index / heads, index % heads};
 }
 
 double Difference::overall() const {

@@ -14,7 +14,7 @@
 
 namespace farspan {
 
-// One run's stages, mapped: a trace, any other safetensors file, or a raw folder.
+// The mapped stages of one forward pass: a trace, any other safetensors file, or a raw folder.
 class Dump {
  public:
   struct Stage {
@@ -24,20 +24,20 @@ class Dump {
 
   Dump(const std::filesystem::path& path, RawFolder::Need need);
 
-  // Of a raw folder, which has no stages until it is told which layer it holds.
+  // A raw folder has no stages until it is told which layer it holds.
   bool is_raw() const { return raw_.has_value(); }
   void place_in_layer(int64_t layer);
-  // The one that shape.txt states, or that all of a trace's taps belong to.
+  // Returns the layer that shape.txt states, or that all of a trace's taps belong to.
   std::optional<int64_t> only_layer() const;
 
-  // Of `farspan vectors`.
+  // Whether `farspan vectors` wrote the file.
   bool is_kernel_result() const { return is_kernel_result_; }
   const std::string& name() const { return name_; }
   const std::map<std::string, Stage>& stages() const { return stages_; }
   // The tensors that are no taps and have a dtype or a rank that cannot be compared.
   const std::vector<std::string>& unread() const { return unread_; }
   const TokenRows& rows() const { return rows_; }
-  // Of queries, or 0 if that is not known.
+  // The number of query heads, or 0 if that is not known.
   int64_t heads() const { return heads_; }
   // The coarsest of what it says of itself, its dtypes, and the format that most of its stages fit exactly.
   Precision precision() const;

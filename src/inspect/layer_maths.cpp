@@ -47,13 +47,12 @@ Tensor LayerMaths::rotate(const Tensor& x, const Tensor& table, Rotation rotatio
   return out;
 }
 
-Tensor LayerMaths::attend(const Tensor& q, const Tensor& k, const Tensor& v, const Sight& sight) {
+Tensor LayerMaths::attend(const Tensor& q, const Tensor& k, const Tensor& v, const CausalMask& mask) {
   const int64_t keys = k.shape[0];
   const Shape one_page{1, keys, k.shape[1], k.shape[2]};
   std::vector<int32_t> ranges;
   for (int64_t row = 0; row < q.shape[0]; ++row)
-    ranges.insert(ranges.end(),
-                  {0, static_cast<int32_t>(std::min(sight.first + row + sight.ahead + 1, keys))});
+    ranges.insert(ranges.end(), {0, static_cast<int32_t>(std::min(mask.first + row + mask.ahead + 1, keys))});
   const Source source{.pages = RowPages{.key = {reshaped(k, one_page)},
                                         .value = {reshaped(v, one_page)},
                                         .value_width = v.shape[2]},
@@ -61,7 +60,7 @@ Tensor LayerMaths::attend(const Tensor& q, const Tensor& k, const Tensor& v, con
                                     ops_.integers(std::array{0}, {1, 1})},
                       .ranges = ops_.integers(ranges).split_last(2)};
   const Partial partial = ops_.empty_partial(q.shape);
-  ops_.attend(q, source, static_cast<float>(sight.scale), partial);
+  ops_.attend(q, source, static_cast<float>(mask.scale), partial);
   return ops_.finish(partial);
 }
 

@@ -8,12 +8,12 @@
 
 namespace farspan {
 
-// The steps of a GQA layer and of its usual faults, in float32, on whole tensors [T, heads, width]. Results
+// The ops of a GQA layer and of its usual faults, in float32, on whole tensors [T, heads, width]. Results
 // come from the arena of `ops`.
 class LayerMaths {
  public:
-  // Of the keys, query t sees those from 0 to first + t + ahead.
-  struct Sight {
+  // Query t sees the keys from 0 to first + t + ahead.
+  struct CausalMask {
     int64_t first = 0;
     int64_t ahead = 0;
     double scale = 1;
@@ -22,14 +22,14 @@ class LayerMaths {
   LayerMaths();
 
   Tensor make(const Shape& shape, FunctionRef<double(int64_t row, int64_t head, int64_t channel)> value);
-  // Of any float format. An absent tensor stays so.
+  // Converts any float format to float32. An absent tensor stays so.
   Tensor widened(const Tensor& x, const Shape& shape);
   // x [T, ...] times a dense weight [out, in], or the same memory as [in, out], plus an optional f32 bias.
   Tensor project(const Tensor& x, const Tensor& weight, const Tensor& bias, int64_t head_width,
                  bool transposed = false);
   // table [T, 2, width / 2]
   Tensor rotate(const Tensor& x, const Tensor& table, Rotation rotation = Rotation::half_split);
-  Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const Sight& sight);
+  Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const CausalMask& mask);
 
   Ops& ops() { return ops_; }
 
@@ -38,7 +38,7 @@ class LayerMaths {
   Ops ops_;
 };
 
-// The same dense values.
+// Views the same dense values in another shape.
 inline Tensor reshaped(const Tensor& x, const Shape& shape) { return Tensor::dense(x.data, x.dtype, shape); }
 
 }  // namespace farspan

@@ -64,7 +64,7 @@ class RawCheck {
     check("final_out", {"x_input", "attn_out", "w_o_proj"}, [&] { return output(); });
 
     require(!report_.findings.empty(), "no stage can be checked without {}", joined(folder_.missing()));
-    doubt_what_cannot_fail();
+    mark_vacuous_checks();
     report_.uncompared = std::ssize(unchecked_);
     if (!unchecked_.empty())
       report_.notes.push_back("not checked, for want of it or of what it follows from: " +
@@ -92,7 +92,7 @@ class RawCheck {
     values_[file.name] = stored.rank() == 1 ? maths_.widened(stored, stored.shape) : stored;
   }
 
-  // The folder's own, so that a wrong one is blamed and not the ops that read it.
+  // Loads the folder's own RoPE table, so that a wrong one is blamed and not the ops that read it.
   void load_table() {
     const int64_t pairs = s_.head_width / 2;
     const std::array sides{at("cos"), at("sin")};
@@ -117,7 +117,7 @@ class RawCheck {
   Tensor table_by(const RopeRule& rule, Rows rows) {
     return rule.table(maths_, rows.end - rows.begin, s_.head_width / 2);
   }
-  // A change of each value, which is also given its channel.
+  // Applies change(value, channel) to each value.
   Tensor mapped(const Tensor& x, FunctionRef<double(double, int64_t)> change) {
     return maths_.make(x.shape,
                        [&](int64_t t, int64_t h, int64_t c) { return change(*x.at<float>(t, h, c), c); });
@@ -139,22 +139,24 @@ class RawCheck {
     if (inherits) report_.findings.back().inherit();
   }
 
-  void doubt_what_cannot_fail() {
-    report_.doubt_weak_agreement();
+  void mark_vacuous_checks() {
+    report_.mark_weak_agreement();
     const auto is_any_of = [&](std::initializer_list<std::string_view> stages, const Finding& finding) {
       return std::ranges::any_of(stages, [&](std::string_view stage) { return finding.tap == tap(stage); });
     };
-    report_.doubt("x_input is all zeros, on which nearly any op is right",
-                  [&](const Finding&) { return input_is_zero_; });
-    report_.doubt("the angles of cos and sin were not checked, since shape.txt has rope=scaled",
-                  [&](const Finding& finding) {
-                    return s_.scaled_rope && is_any_of({"cos", "sin"}, finding);
-                  });
-    report_.doubt("at position 0 alone, RoPE turns nothing; use more tokens", [&](const Finding& finding) {
-      return start_ + s_.tokens == 1 && is_any_of({"cos", "sin", "q_roped", "k_roped"}, finding);
-    });
-    report_.doubt("with a single key, no score matters to attention; use more tokens",
-                  [&](const Finding& finding) { return s_.tokens == 1 && is_any_of({"attn_out"}, finding); });
+    report_.mark_unclear("x_input is all zeros, on which nearly any op is right",
+                         [&](const Finding&) { return input_is_zero_; });
+    report_.mark_unclear("the angles of cos and sin were not checked, since shape.txt has rope=scaled",
+                         [&](const Finding& finding) {
+                           return s_.scaled_rope && is_any_of({"cos", "sin"}, finding);
+                         });
+    report_.mark_unclear(
+        "at position 0 alone, RoPE turns nothing; use more tokens", [&](const Finding& finding) {
+          return start_ + s_.tokens == 1 && is_any_of({"cos", "sin", "q_roped", "k_roped"}, finding);
+        });
+    report_.mark_unclear(
+        "with a single key, no score matters to attention; use more tokens",
+        [&](const Finding& finding) { return s_.tokens == 1 && is_any_of({"attn_out"}, finding); });
   }
 
   // Nothing comes before x_input, but it shows if it is not finite, or if a later stage was written over it.
@@ -164,10 +166,10 @@ class RawCheck {
     const auto scope = maths_.ops().scope();
     Difference difference =
         measure({mapped(x, [](double value, int64_t) { return std::isfinite(value) ? value : 0; })}, {x});
-    std::optional<Place> first = difference.first_beyond({});
+    std::optional<Coord> first = difference.first_beyond({});
     std::string cause = first ? "it is not finite, so the fault lies before this layer" : "";
     if (const std::string later = first ? "" : stage_written_over_input(); !later.empty()) {
-      first = Place{};
+      first = Coord{};
       cause = text("the dump was overwritten in place: it holds {}", later);
       values_.erase("x_input");
     }
@@ -273,7 +275,7 @@ class RawCheck {
     return {allowance.typical + more, allowance.worst + more};
   }
 
-  // Whatever its angles, a table has the same half twice, and turns all pairs at one scale.
+  // Whatever its angles, a table has the same half twice, and rotates all pairs at one scale.
   StageRule any_table(int side) {
     const Tensor table = at("table");
     const auto size = [=](int64_t t, int64_t i) {
@@ -340,7 +342,7 @@ class RawCheck {
           {"RoPE turns the wrong way: the sign of sin is flipped", backwards}};
       if (s_.scaled_rope) return all;
       for (const RopeFault& fault :
-           likely_faults(maths_, rope_rule(trial), observed_turns(maths_, trial.of(x), trial.of(roped))))
+           likely_faults(maths_, rope_rule(trial), observed_rotations(maths_, trial.of(x), trial.of(roped))))
         all.push_back({fault.text, [=, this](Rows rows) {
                          return maths_.rotate(rows.of(x), table_by(fault.rule, rows));
                        }});
@@ -365,17 +367,18 @@ class RawCheck {
     return {std::min(own.typical + 3 * effect.typical, 0.5), std::min(own.worst + 4 * effect.worst, 0.9)};
   }
 
-  // The best of the powers of two around the right scale, and then of ever closer neighbours.
+  // Tries the powers of two around the right scale, and then ever closer neighbours.
   static double closest_scale(double right, FunctionRef<double(double)> error) {
     double best = right;
-    double least = error(best);
+    double min_error = error(best);
     const auto attempt = [&](double scale) {
-      if (const double found = error(scale); found < least) std::tie(best, least) = std::pair(scale, found);
+      if (const double found = error(scale); found < min_error)
+        std::tie(best, min_error) = std::pair(scale, found);
     };
     for (int octave = -7; octave <= 7; ++octave) attempt(std::ldexp(right, octave));
     for (int halvings = 1; halvings <= 8; ++halvings) {
-      const double step = std::exp2(std::ldexp(1.0, -halvings));
-      for (const double scale : {best * step, best / step}) attempt(scale);
+      const double factor = std::exp2(std::ldexp(1.0, -halvings));
+      for (const double scale : {best * factor, best / factor}) attempt(scale);
     }
     return best;
   }
@@ -422,13 +425,13 @@ class RawCheck {
   }
 
   StageRule output() {
-    const auto sum = [this](const Tensor& residual, double share, double of_projection,
+    const auto sum = [this](const Tensor& residual, double of_residual, double of_projection,
                             bool transposed = false) -> Compute {
       return [=, this](Rows rows) {
         const Tensor x = rows.of(residual);
         const Tensor added = project("o", rows.of(at("attn_out")), transposed);
         return maths_.make(x.shape, [&](int64_t t, int64_t, int64_t c) {
-          return share * *x.at<float>(t, 0, c) + of_projection * *added.at<float>(t, 0, c);
+          return of_residual * *x.at<float>(t, 0, c) + of_projection * *added.at<float>(t, 0, c);
         });
       };
     };

@@ -37,16 +37,16 @@ class ShapeLines {
     if (!has(key)) refuse_file("{}: the line {}= is missing", path_, key);
     return values_.at(key);
   }
-  double number(std::string_view key, double least, double most) const {
+  double number(std::string_view key, double min, double max) const {
     const std::string_view digits = word(key);
     double value = 0;
     const auto [end, fault] = std::from_chars(digits.begin(), digits.end(), value);
-    if (fault != std::errc() || end != digits.end() || std::isnan(value) || value < least || value > most)
-      refuse_file("{}: {} must be a number from {} to {}, got '{}'", path_, key, least, most, digits);
+    if (fault != std::errc() || end != digits.end() || std::isnan(value) || value < min || value > max)
+      refuse_file("{}: {} must be a number from {} to {}, got '{}'", path_, key, min, max, digits);
     return value;
   }
-  int64_t integer(std::string_view key, int64_t least = 1, int64_t most = Config::kLargestSize) const {
-    const double value = number(key, static_cast<double>(least), static_cast<double>(most));
+  int64_t integer(std::string_view key, int64_t min = 1, int64_t max = Config::kLargestSize) const {
+    const double value = number(key, static_cast<double>(min), static_cast<double>(max));
     expect(value == std::floor(value), key, "a whole number");
     return static_cast<int64_t>(value);
   }

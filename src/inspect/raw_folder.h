@@ -28,7 +28,7 @@ struct RawShape {
   int64_t head_width = 0;
   double eps = 0;
   double theta = 0;
-  int64_t layer = -1;  // if it is not stated
+  int64_t layer = -1;  // -1 if it is not stated
   int64_t start_position = 0;
   bool scaled_rope = false;  // so the table does not follow from theta alone
 };
@@ -53,9 +53,9 @@ class RawFolder {
   RawFolder(const std::filesystem::path& folder, Need need);
 
   const RawShape& shape() const { return shape_; }
-  // Empty without token_ids.bin.
+  // The list is empty without token_ids.bin.
   const std::vector<int32_t>& tokens() const { return tokens_; }
-  // bf16, or absent.
+  // The tensor is bf16, or absent if its file is.
   Tensor tensor(const std::string& name) const {
     return tensors_.contains(name) ? tensors_.at(name) : Tensor{};
   }
@@ -68,7 +68,7 @@ class RawFolder {
   std::vector<int32_t> tokens_;
   std::map<std::string, MappedFile> files_;
   std::map<std::string, Tensor> tensors_;
-  std::vector<std::string> missing_;  // file names, but of optional weights
+  std::vector<std::string> missing_;  // file names, except those of optional weights
 };
 
 }  // namespace farspan

@@ -14,17 +14,17 @@ namespace {
 
 // Two runs that fail alike do not agree. But logits may be masked with infinities, and a tensor that is no
 // tap may have NaN in unused slots.
-std::optional<Place> shared_failure(std::string_view name, const Difference& difference) {
+std::optional<Coord> shared_failure(std::string_view name, const Difference& difference) {
   if (!is_tap(name)) return difference.any_finite ? std::nullopt : difference.shared_nan;
-  const std::optional<Place>& nan = difference.shared_nan;
-  const std::optional<Place>& infinity = difference.shared_infinity;
+  const std::optional<Coord>& nan = difference.shared_nan;
+  const std::optional<Coord>& infinity = difference.shared_infinity;
   if (!infinity || (name == kLogitsTap && difference.any_finite)) return nan;
   return nan && nan->row <= infinity->row ? nan : infinity;
 }
 
 }  // namespace
 
-Finding::Finding(std::string name, Difference measured, const Allowance& allowed, std::optional<Place> first,
+Finding::Finding(std::string name, Difference measured, const Allowance& allowed, std::optional<Coord> first,
                  std::span<const int64_t> rows, int64_t tokens)
     : tap(std::move(name)), difference(std::move(measured)), allowance(allowed), parts_at(first) {
   if (!first) parts_at = shared_failure(tap, difference);
@@ -48,7 +48,7 @@ void Finding::inherit() {
   cause.clear();
 }
 
-void Report::doubt(std::string reason, FunctionRef<bool(const Finding&)> is_meant) {
+void Report::mark_unclear(std::string reason, FunctionRef<bool(const Finding&)> is_meant) {
   bool any = false;
   for (Finding& finding : findings) {
     if (finding.verdict != Verdict::ok || !is_meant(finding)) continue;
@@ -58,13 +58,13 @@ void Report::doubt(std::string reason, FunctionRef<bool(const Finding&)> is_mean
   if (any) notes.push_back(std::move(reason));
 }
 
-void Report::doubt_weak_agreement() {
-  doubt(
+void Report::mark_weak_agreement() {
+  mark_unclear(
       text("a stage that is over {:.0f}% off is unclear: rounding may explain that much, but so may a fault",
            100 * Finding::kMaxOkError),
       [](const Finding& finding) { return finding.difference.overall() > Finding::kMaxOkError; });
-  doubt("a tensor with NaN in the same places on both sides is unclear: only its other values agree",
-        [](const Finding& finding) { return finding.difference.shared_nan.has_value(); });
+  mark_unclear("a tensor with NaN in the same places on both sides is unclear: only its other values agree",
+               [](const Finding& finding) { return finding.difference.shared_nan.has_value(); });
 }
 
 }  // namespace farspan

@@ -27,14 +27,14 @@ enum class Verdict : uint8_t {
   inherited,   // it follows from a stage that is at fault
 };
 
-// Of one stage. The rows of its places count tokens.
+// The result for one stage. The row of each Coord is a token's index.
 struct Finding {
   static constexpr int64_t kMaxColumns = 128;
   // Values that lie further apart are not called "ok", however much rounding may explain.
   static constexpr double kMaxOkError = 0.1;
 
   // `rows` are the tokens of the difference's rows, out of `tokens`; if empty, all.
-  Finding(std::string name, Difference measured, const Allowance& allowed, std::optional<Place> first,
+  Finding(std::string name, Difference measured, const Allowance& allowed, std::optional<Coord> first,
           std::span<const int64_t> rows = {}, int64_t tokens = 0);
 
   bool is_fault() const { return verdict == Verdict::differs || verdict == Verdict::not_finite; }
@@ -44,7 +44,7 @@ struct Finding {
   Difference difference;  // without its list of errors
   Allowance allowance;
   Verdict verdict = Verdict::ok;
-  std::optional<Place> parts_at;  // of a fault
+  std::optional<Coord> parts_at;  // where a fault first shows
   std::string cause{};            // if it is known
   // The worst error among each `column_rows` tokens; NaN where there is no row.
   std::vector<float> profile;
@@ -54,9 +54,9 @@ struct Finding {
 
 struct Report {
   // Calls the stages that are "ok" and that `is_meant` picks "unclear", and notes the reason.
-  void doubt(std::string reason, FunctionRef<bool(const Finding&)> is_meant);
-  // Does so with those whose values are too far apart, or not all numbers.
-  void doubt_weak_agreement();
+  void mark_unclear(std::string reason, FunctionRef<bool(const Finding&)> is_meant);
+  // Marks as unclear the stages whose values are too far apart, or not all numbers.
+  void mark_weak_agreement();
 
   std::string precision;  // whose rounding was allowed for
   TokenRows rows{};

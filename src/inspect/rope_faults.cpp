@@ -16,12 +16,12 @@ std::vector<float> frequencies_of(double theta, int64_t pairs) {
   return RopeConfig{.theta = theta}.frequencies(2 * pairs);
 }
 
-// Among the numbers from 100 to a billion whose first two digits are a multiple of `step`.
-double closest_theta(LayerMaths& maths, RopeRule rule, const Tensor& observed, int step) {
+// Searches the numbers from 100 to a billion whose first two digits are a multiple of `stride`.
+double closest_theta(LayerMaths& maths, RopeRule rule, const Tensor& observed, int stride) {
   double best = rule.theta;
   double best_fit = -std::numeric_limits<double>::infinity();
   for (int exponent = 1; exponent < 8; ++exponent) {
-    for (int digits = 10; digits < 100; digits += step) {
+    for (int digits = 10; digits < 100; digits += stride) {
       const auto scope = maths.ops().scope();
       rule.theta = digits * std::pow(10.0, exponent);
       const float* table = rule.table(maths, observed.shape[0], observed.shape[2]).at<float>();
@@ -62,7 +62,7 @@ Tensor RopeRule::table(LayerMaths& maths, int64_t rows, int64_t pairs) const {
   });
 }
 
-Tensor observed_turns(LayerMaths& maths, const Tensor& before, const Tensor& after) {
+Tensor observed_rotations(LayerMaths& maths, const Tensor& before, const Tensor& after) {
   const int64_t pairs = before.shape[2] / 2;
   return maths.make({before.shape[0], 2, pairs}, [&](int64_t row, int64_t side, int64_t pair) {
     double sum = 0;
@@ -80,8 +80,8 @@ std::vector<RopeFault> likely_faults(LayerMaths& maths, const RopeRule& right, c
   const int64_t position = position_of_first_row(right, observed);
   faults.push_back(
       {text("RoPE's position is off by {:+}", position - right.first_position), {right.theta, position}});
-  for (const int step : {10, 1}) {
-    const double theta = closest_theta(maths, right, observed, step);
+  for (const int stride : {10, 1}) {
+    const double theta = closest_theta(maths, right, observed, stride);
     faults.push_back({text("RoPE's theta is about {}, where shape.txt has {}", theta, right.theta),
                       {theta, right.first_position}});
   }

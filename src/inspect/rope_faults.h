@@ -25,9 +25,9 @@ struct RopeFault {
   RopeRule rule;
 };
 
-// The turns [T, 2, pairs] that take half-split `before` to `after`, each times the size of its pairs.
-Tensor observed_turns(LayerMaths& maths, const Tensor& before, const Tensor& after);
-// The wrong rules that come closest to such turns, or to a table.
+// The rotations [T, 2, pairs] that take half-split `before` to `after`, each times the size of its pairs.
+Tensor observed_rotations(LayerMaths& maths, const Tensor& before, const Tensor& after);
+// The wrong rules that come closest to such rotations, or to a table.
 std::vector<RopeFault> likely_faults(LayerMaths& maths, const RopeRule& right, const Tensor& observed);
 
 }  // namespace farspan

@@ -11,12 +11,13 @@
 namespace farspan {
 namespace {
 
-// Of sound implementations in bfloat16, on trained and on random weights, with a margin.
+// These figures come from correct implementations in bfloat16, on trained and on random weights, with a
+// margin.
 constexpr double kOwnUnits = 3;
 constexpr double kAttentionUnits = 8;
 constexpr double kWorstOverTypical = 4;
 constexpr double kGain = 3;
-constexpr double kUnseenLayerUnits = 2;  // that a layer which was not compared may have added
+constexpr double kUnseenLayerUnits = 2;  // what an uncompared layer may have added
 constexpr double kTiesPerError = 4;
 // Unrelated values are 1.4 apart, and a value and zeros 1.
 constexpr Allowance kMax{0.5, 0.9};
@@ -32,9 +33,9 @@ Allowance larger(const Allowance& a, const Allowance& b) {
   return {std::max(a.typical, b.typical), std::max(a.worst, b.worst)};
 }
 
-Allowance allowing(double own, const Allowance& given, const Allowance& most) {
-  return {std::min(own + kGain * given.typical, most.typical),
-          std::min(kWorstOverTypical * own + kGain * given.worst, most.worst)};
+Allowance allowing(double own, const Allowance& given, const Allowance& max) {
+  return {std::min(own + kGain * given.typical, max.typical),
+          std::min(kWorstOverTypical * own + kGain * given.worst, max.worst)};
 }
 
 }  // namespace
@@ -58,16 +59,16 @@ ErrorGrowth::Judgement ErrorGrowth::judge(std::string_view tap, const Difference
     return {allowance, difference.first_beyond(allowance)};
   }
   const double own = enter(tap);
-  const Allowance& most = any_tie() ? kMaxAfterTies : kMax;
+  const Allowance& max = any_tie() ? kMaxAfterTies : kMax;
   const Errors given = given_to(tap);
-  Allowance allowance = allowing(own, given.all, most);
+  Allowance allowance = allowing(own, given.all, max);
   if (difference.choices > 0) return judge_choices(allowance, difference, tokens);
-  // A changed choice may well have had more than its share of the weight.
+  // A changed choice may well have had more than an equal part of the weight.
   if (const double changed = std::exchange(changed_, 0); changed > 0)
-    allowance = {std::min(allowance.typical + 2 * std::sqrt(2 * changed), most.typical), most.worst};
+    allowance = {std::min(allowance.typical + 2 * std::sqrt(2 * changed), max.typical), max.worst};
 
   const Difference untied = difference.of_rows([&](int64_t row) { return !tied_.contains(tokens[row]); });
-  std::optional<Place> first = untied.first_beyond(allowing(own, given.untied, most));
+  std::optional<Coord> first = untied.first_beyond(allowing(own, given.untied, max));
   if (!first) first = difference.first_beyond(allowance);
   if (!first)
     recent_[std::string(tap)] = {{difference.typical, difference.worst}, {untied.typical, untied.worst}};

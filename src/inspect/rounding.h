@@ -43,13 +43,13 @@ class ErrorGrowth {
  public:
   struct Judgement {
     Allowance allowance;
-    std::optional<Place> first{};
+    std::optional<Coord> first{};
   };
 
   ErrorGrowth(const Precision& precision, int64_t last_position)
       : unit_(precision.unit), last_position_(last_position) {}
 
-  // Of each stage in turn. `tokens` are those of the difference's rows.
+  // Call this for each stage in forward order. `tokens` are those of the difference's rows.
   Judgement judge(std::string_view tap, const Difference& difference, std::span<const int64_t> tokens);
   bool any_tie() const { return !tied_.empty(); }
 
@@ -70,13 +70,13 @@ class ErrorGrowth {
   double unit_;
   int64_t last_position_;
   int64_t layer_ = 0;       // of the last stage
-  int64_t attentions_ = 0;  // that lie behind it
+  int64_t attentions_ = 0;  // the attention ops up to that stage
   // Every later stage follows from those before the last attention or the layer's start, but only some follow
   // from each of the recent ones.
   Errors settled_;
   std::map<std::string, Errors> recent_;
   std::set<int64_t> tied_;  // tokens
-  double changed_ = 0;      // the share of choices that differed, if the last stage was such
+  double changed_ = 0;      // the fraction of choices that differed, if the last stage was such
 };
 
 }  // namespace farspan

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t kTrialRows = 128;
 
-// Those that any stage may have.
+// Adds the causes that any stage may have.
 void add_faults_of_dumping(LayerMaths& maths, const Tensor& right, std::vector<Cause>& causes) {
   const auto part = [right](Rows rows) { return rows.of(right).shape; };
   causes.push_back({"it is all zeros: the op did not run, or was not waited for",
@@ -29,7 +29,7 @@ Finding judge(LayerMaths& maths, const std::string& tap, const Tensor& dumped, c
   const auto scope = maths.ops().scope();
   const Tensor right = rule.compute({0, dumped.shape[0]});
   Difference difference = measure({right}, {dumped});
-  const std::optional<Place> first = difference.first_beyond(rule.allowance);
+  const std::optional<Coord> first = difference.first_beyond(rule.allowance);
   Finding finding(tap, std::move(difference), rule.allowance, first);
   if (!first) return finding;
 
@@ -49,7 +49,7 @@ Finding judge(LayerMaths& maths, const std::string& tap, const Tensor& dumped, c
   }
   if (best == nullptr) return finding;
   finding.cause = best->text;
-  if (best->spares_the_run) std::memcpy(dumped.data, right.data, dumped.bytes());
+  if (best->only_in_dump) std::memcpy(dumped.data, right.data, dumped.bytes());
   return finding;
 }
 

@@ -24,7 +24,7 @@ using Compute = std::function<Tensor(Rows)>;
 struct Cause {
   std::string text;
   Compute compute;
-  bool spares_the_run = false;  // only the dump is wrong, and the port went on with the right values
+  bool only_in_dump = false;  // only the dump is wrong, and the port went on with the right values
 };
 
 // How a stage follows from the stages before it.
@@ -34,8 +34,8 @@ struct StageRule {
   std::function<std::vector<Cause>(Rows)> causes;  // that are worth trying on these rows
 };
 
-// Compares a dumped stage with its rule. If they part, it names the cause that explains the rows there. Where
-// that spares the run, `dumped` is overwritten with the right values, so that the next stage is not blamed
+// Compares a dumped stage with its rule. If they part, it names the cause that explains the rows there. If
+// only the dump is wrong, `dumped` is overwritten with the right values, so that the next stage is not blamed
 // too.
 Finding judge(LayerMaths& maths, const std::string& tap, const Tensor& dumped, const StageRule& rule);
 

@@ -12,7 +12,7 @@ constexpr int kTraceVersion = 1;
 constexpr const char* kTraceTokens = "token_ids";
 constexpr const char* kTracePositions = "positions";
 constexpr const char* kTraceRequests = "requests";
-// Before a tap's name: the tokens that its rows belong to, if not all.
+// This prefix and a tap's name list the tokens that the tap's rows belong to, if not all.
 constexpr const char* kTraceRowsPrefix = "rows.";
 
 }  // namespace farspan

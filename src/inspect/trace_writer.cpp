@@ -81,10 +81,10 @@ std::map<std::string, std::vector<int32_t>> TraceWriter::number_rows() {
   std::vector<int32_t>& tokens = lists[kTraceTokens];
   std::vector<int32_t>& positions = lists[kTracePositions];
   std::vector<int32_t>& requests = lists[kTraceRequests];
-  for (int32_t rank = 0; auto& [request, sequence] : sequences_) {
+  for (int32_t index = 0; auto& [request, sequence] : sequences_) {
     sequence.start = std::ssize(tokens);
     tokens.insert(tokens.end(), sequence.tokens.begin(), sequence.tokens.end());
-    requests.resize(tokens.size(), rank++);
+    requests.resize(tokens.size(), index++);
     for (int64_t i = 0; i < std::ssize(sequence.tokens); ++i)
       positions.push_back(static_cast<int32_t>(facts_.start_position + sequence.first + i));
   }
@@ -94,7 +94,8 @@ std::map<std::string, std::vector<int32_t>> TraceWriter::number_rows() {
       span.start = std::ssize(rows);
       const Sequence& sequence = sequences_.at(request);
       for (int64_t i = 0; i < span.rows; ++i)
-        rows.push_back(static_cast<int32_t>(sequence.start + span.first - sequence.first + i * span.step()));
+        rows.push_back(
+            static_cast<int32_t>(sequence.start + span.first - sequence.first + i * span.stride()));
     }
     stream.shape[0] = std::ssize(rows);
     if (rows.size() != tokens.size()) lists[kTraceRowsPrefix + stream.name] = std::move(rows);
@@ -115,7 +116,7 @@ void TraceWriter::unspool(const std::map<std::string, int64_t>& offsets) {
     const Stream& stream = streams_[record.stream];
     const Span& span = stream.spans.at(record.request);
     const int64_t row_bytes = stream.shape.elements() / stream.shape[0] * size_of(stream.dtype);
-    const int64_t row = span.start + (record.position - span.first) / span.step();
+    const int64_t row = span.start + (record.position - span.first) / span.stride();
     file_.write(rows.data(), record.bytes, offsets.at(stream.name) + row * row_bytes);
   }
 }

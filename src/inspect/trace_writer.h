@@ -13,7 +13,7 @@
 
 namespace farspan {
 
-// Every token passes it, whichever taps are recorded.
+// Every token passes this tap, whichever taps are recorded.
 constexpr const char* kFirstTap = "layers.0.x_input";
 
 struct TraceFacts {
@@ -30,7 +30,7 @@ class TraceWriter {
  public:
   TraceWriter(const std::filesystem::path& path, TraceFacts facts);
 
-  // Of kFirstTap, before any `add` of the same step.
+  // Call this with kFirstTap, before any `add` of the same step.
   void add_tokens(const Tap& tap);
   void add(const Tap& tap);
   // What is added later is dropped.
@@ -44,7 +44,7 @@ class TraceWriter {
     int64_t rows = 0;
     int64_t start = 0;  // its first row in the file, once that is known
 
-    int64_t step() const { return rows > 1 ? (last - first) / (rows - 1) : 1; }
+    int64_t stride() const { return rows > 1 ? (last - first) / (rows - 1) : 1; }
   };
   struct Stream {
     std::string name;
@@ -57,7 +57,7 @@ class TraceWriter {
     std::vector<Token> tokens{};
     int64_t start = 0;
   };
-  // In the spool, before its rows.
+  // The header that precedes its rows in the spool.
   struct Record {
     int64_t stream;
     RequestId request;

@@ -22,7 +22,7 @@ void check_shape(std::string_view name, const Tensor& tensor, std::string_view a
   if (tensor.rank() != shape.rank()) refuse("{}: expected shape {}, got {}", name, axes, tensor.shape.str());
   Shape expected = shape;
   for (int axis = 0; axis < shape.rank(); ++axis) {
-    if (shape[axis] == kAnyExtent) expected[axis] = std::max<int64_t>(tensor.shape[axis], 0);
+    if (shape[axis] == kAnySize) expected[axis] = std::max<int64_t>(tensor.shape[axis], 0);
   }
   if (tensor.shape != expected) {
     refuse("{}: expected shape {} = {}, got {}", name, axes, expected.str(), tensor.shape.str());
@@ -38,7 +38,7 @@ void check_floats(std::string_view name, const Tensor& tensor, std::string_view 
 }
 
 void check_queries(std::string_view name, const Tensor& q) {
-  check_floats(name, q, "[T, H, D]", {kAnyExtent, kAnyExtent, kAnyExtent});
+  check_floats(name, q, "[T, H, D]", {kAnySize, kAnySize, kAnySize});
   require(q.shape[1] >= 1, "{}: expected at least one head, got none", name);
   require(q.shape[2] >= 1 && q.shape[2] <= kMaxChannels, "{}: expected a head width of 1 to {}, got {}", name,
           kMaxChannels, q.shape[2]);
@@ -98,7 +98,7 @@ RowPages row_pages(std::string_view name, const PagedRows& pages) {
     const auto& plain = std::get<Tensor>(pages);
     rows.key = {plain.rank() == 3 ? with_axis(plain, 2) : plain};
     check_floats(name, rows.key.codes, "[P, B, D] or [P, B, heads, D]",
-                 {kAnyExtent, kAnyExtent, kAnyExtent, kAnyExtent});
+                 {kAnySize, kAnySize, kAnySize, kAnySize});
   }
   rows.value_width = rows.key.width() + rows.key_tail.width();
   const Shape& shape = rows.key.codes.shape;

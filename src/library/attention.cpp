@@ -12,7 +12,7 @@
 namespace farspan::library {
 namespace {
 
-// Checks the result and the sink, then has `fill` fold each run of tokens into an empty partial result.
+// Checks the result and the sink, then has `fill` fold each chunk of tokens into an empty partial result.
 void write_result(const Call& call, const Shape& shape, const Tensor& sink, const AttentionResult& result,
                   int64_t input_width, FunctionRef<void(int64_t, int64_t, const Partial&)> fill) {
   const int64_t heads = shape[1];
@@ -24,12 +24,12 @@ void write_result(const Call& call, const Shape& shape, const Tensor& sink, cons
     require(result.lse.dtype == DType::f32, "lse: expected dtype float32, got {}", name_of(result.lse.dtype));
     check_writable("lse", result.lse);
   }
-  call.check_place("sink", sink);
-  call.check_place("out", result.out);
-  call.check_place("lse", result.lse);
-  const Tensor wide_sink = sink ? call.widened(sink) : sink;
+  call.check_device("sink", sink);
+  call.check_device("out", result.out);
+  call.check_device("lse", result.lse);
+  const Tensor wide_sink = sink ? call.as_float32(sink) : sink;
 
-  call.for_each_run(shape[0], heads * (input_width + shape[2]), [&](int64_t begin, int64_t end) {
+  call.for_each_chunk(shape[0], heads * (input_width + shape[2]), [&](int64_t begin, int64_t end) {
     const Shape rows{end - begin, heads};
     const Partial partial{call.memory.tensor(rows), call.memory.tensor(rows),
                           call.memory.tensor({end - begin, heads, shape[2]})};
@@ -40,7 +40,7 @@ void write_result(const Call& call, const Shape& shape, const Tensor& sink, cons
   });
 }
 
-// A query is its parts, end to end.
+// Each query is the concatenation of `query_parts`.
 void attend(const Call& call, std::initializer_list<Tensor> query_parts,
             std::initializer_list<Source> sources, float scale, const Tensor& sink,
             const AttentionResult& result) {
@@ -102,9 +102,9 @@ void paged_attention(const Call& call, const PagedAttentionArguments& arguments,
                      const AttentionResult& result) {
   const auto& [q, k_cache, v_cache, batch, scale, window, sink] = arguments;
   check_queries("q", q);
-  check_floats("k_cache", k_cache, "[P, B, Hkv, D]", {kAnyExtent, kAnyExtent, kAnyExtent, q.shape[2]});
+  check_floats("k_cache", k_cache, "[P, B, Hkv, D]", {kAnySize, kAnySize, kAnySize, q.shape[2]});
   const Shape& shape = k_cache.shape;
-  check_floats("v_cache", v_cache, "[P, B, Hkv, Dv]", {shape[0], shape[1], shape[2], kAnyExtent});
+  check_floats("v_cache", v_cache, "[P, B, Hkv, Dv]", {shape[0], shape[1], shape[2], kAnySize});
   check_readable("k_cache", k_cache, q);
   require(v_cache.dtype == k_cache.dtype, "v_cache: expected dtype {}, as k_cache has, got {}",
           name_of(k_cache.dtype), name_of(v_cache.dtype));
@@ -115,9 +115,9 @@ void paged_attention(const Call& call, const PagedAttentionArguments& arguments,
           shape[2], q.shape[1]);
   const int64_t reach = window.value_or(INT32_MAX);
   require(reach >= 1, "window: expected at least 1, got {}", reach);
-  call.check_place("q", q);
-  call.check_place("k_cache", k_cache);
-  call.check_place("v_cache", v_cache);
+  call.check_device("q", q);
+  call.check_device("k_cache", k_cache);
+  call.check_device("v_cache", v_cache);
 
   const Source source =
       CheckedBatch(call, batch, "q", q.shape[0])
@@ -130,14 +130,14 @@ void paged_attention(const Call& call, const PagedAttentionArguments& arguments,
 void mla_attention(const Call& call, const MlaAttentionArguments& arguments, const AttentionResult& result) {
   const Tensor& q = arguments.q_nope;
   check_queries("q_nope", q);
-  check_floats("q_rope", arguments.q_rope, "[T, H, Dr]", {q.shape[0], q.shape[1], kAnyExtent});
+  check_floats("q_rope", arguments.q_rope, "[T, H, Dr]", {q.shape[0], q.shape[1], kAnySize});
   require(arguments.q_rope.dtype == q.dtype, "q_rope: expected dtype {}, as q_nope has, got {}",
           name_of(q.dtype), name_of(arguments.q_rope.dtype));
   const NamedPages pages{"latent_cache", latent_pages(arguments), "block_table", arguments.batch.block_table};
-  call.check_place("q_nope", q);
-  call.check_place("q_rope", arguments.q_rope);
-  call.check_place("latent_cache", arguments.latent_cache);
-  call.check_place("rope_cache", arguments.rope_cache);
+  call.check_device("q_nope", q);
+  call.check_device("q_rope", arguments.q_rope);
+  call.check_device("latent_cache", arguments.latent_cache);
+  call.check_device("rope_cache", arguments.rope_cache);
   const Source source =
       CheckedBatch(call, arguments.batch, "q_nope", q.shape[0]).causal(pages, arguments.indices, 1);
   attend(call, {q, arguments.q_rope}, {source}, checked_scale(arguments.scale, 1), {}, result);
@@ -147,9 +147,9 @@ void compressed_attention(const Call& call, const CompressedAttentionArguments& 
                           const AttentionResult& result) {
   const Tensor& q = arguments.q;
   check_queries("q", q);
-  call.check_place("q", q);
-  call.check_place("entries", arguments.entries);
-  call.check_place("window", arguments.window);
+  call.check_device("q", q);
+  call.check_device("entries", arguments.entries);
+  call.check_device("window", arguments.window);
   const CheckedBatch batch(call, arguments.batch, "q", q.shape[0]);
   const Source entries = batch.causal(
       {"entries", entry_pages("entries", arguments.entries, q), "block_table", arguments.batch.block_table},
@@ -186,14 +186,14 @@ void merge(const Call& call, std::span<const AttentionResult> parts, const Atten
     const std::string lse = text("lses[{}]", i);
     check_floats(out, parts[i].out, "[T, H, Dv]", shape);
     check_floats(lse, parts[i].lse, "[T, H]", {shape[0], shape[1]});
-    call.check_place(out, parts[i].out);
-    call.check_place(lse, parts[i].lse);
+    call.check_device(out, parts[i].out);
+    call.check_device(lse, parts[i].lse);
   }
   write_result(call, shape, sink, result, shape[2], [&](int64_t begin, int64_t end, const Partial& partial) {
     for (const AttentionResult& part : parts) {
       const Arena::Scope scope(call.memory);
-      call.backend.merge(call.widened(part.out.slice(0, begin, end)),
-                         call.widened(part.lse.slice(0, begin, end)), partial);
+      call.backend.merge(call.as_float32(part.out.slice(0, begin, end)),
+                         call.as_float32(part.lse.slice(0, begin, end)), partial);
     }
   });
 }

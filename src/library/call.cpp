@@ -14,9 +14,9 @@
 namespace farspan::library {
 namespace {
 
-constexpr int64_t kCpuRunValues = int64_t{4} << 20;
-// Within an arena's first block. Even MLA's 128 heads then give each of 132 SMs ten blocks.
-constexpr int64_t kGpuRunValues = int64_t{48} << 20;
+constexpr int64_t kCpuChunkValues = int64_t{4} << 20;
+// A chunk fits an arena's first block. Even MLA's 128 heads then give each of 132 SMs ten blocks.
+constexpr int64_t kGpuChunkValues = int64_t{48} << 20;
 
 template <class Integer>
 int64_t read(const void* address) {
@@ -45,14 +45,14 @@ void narrow_on_host(const Tensor& integers, int32_t* out) {
 
 Context::Context(std::unique_ptr<Backend> host_backend, int threads)
     : backend(std::move(host_backend)),
-      run_values(kCpuRunValues),
-      min_run(4 * int64_t{threads}) {}  // each thread needs tokens of its own
+      chunk_values(kCpuChunkValues),
+      min_chunk_tokens(4 * int64_t{threads}) {}  // each thread needs tokens of its own
 
 Context::Context(std::unique_ptr<CudaBackend> cuda_backend, int gpu_index)
     : cuda(cuda_backend.get()),
       gpu(gpu_index),
       backend(std::move(cuda_backend)),
-      run_values(kGpuRunValues),
+      chunk_values(kGpuChunkValues),
       gpu_memory(&backend->device()->memory()) {}
 
 Call::Call(Context& context)
@@ -90,7 +90,7 @@ bool Call::is_on_gpu(std::string_view name, const Tensor& tensor) const {
   return true;
 }
 
-void Call::check_place(std::string_view name, const PagedRows& argument) const {
+void Call::check_device(std::string_view name, const PagedRows& argument) const {
   if (cuda == nullptr) return;
   const auto check = [&](const Tensor& tensor) {
     require(!tensor || tensor.shape.elements() == 0 || is_on_gpu(name, tensor),
@@ -136,8 +136,8 @@ int64_t Call::integer_at(const Tensor& integers, int64_t row, int64_t column) co
   return read_integer(integers.dtype, &copy);
 }
 
-// In one transfer, since each costs about as much as a launch.
-void Call::hand_over(std::initializer_list<Tensor*> tensors) const {
+// All tensors go in one transfer, since each costs about as much as a launch.
+void Call::to_device(std::initializer_list<Tensor*> tensors) const {
   if (cuda == nullptr) return;
   const auto room_for = [](const Tensor* tensor) { return round_up(tensor->bytes(), 16); };
   std::vector<Tensor*> moving;
@@ -162,7 +162,7 @@ void Call::hand_over(std::initializer_list<Tensor*> tensors) const {
   backend.device()->upload(target, packed, bytes);
 }
 
-Tensor Call::widened(const Tensor& x) const {
+Tensor Call::as_float32(const Tensor& x) const {
   const auto by_head = [](Tensor tensor) {
     while (tensor.rank() < 3) tensor = with_axis(tensor, tensor.rank() - 1);
     return tensor;
@@ -172,15 +172,15 @@ Tensor Call::widened(const Tensor& x) const {
   return out;
 }
 
-void Call::for_each_run(int64_t tokens, int64_t values_per_token,
-                        FunctionRef<void(int64_t, int64_t)> body) const {
+void Call::for_each_chunk(int64_t tokens, int64_t values_per_token,
+                          FunctionRef<void(int64_t, int64_t)> body) const {
   const int64_t longest =
-      std::max(context_.run_values / std::max<int64_t>(values_per_token, 1), context_.min_run);
-  const int64_t runs = ceil_div(tokens, longest);
-  for (int64_t run = 0; run < runs; ++run) {
+      std::max(context_.chunk_values / std::max<int64_t>(values_per_token, 1), context_.min_chunk_tokens);
+  const int64_t chunks = ceil_div(tokens, longest);
+  for (int64_t chunk = 0; chunk < chunks; ++chunk) {
     const Arena::Scope scope(memory);
     const Arena::Scope host_scope(host_memory);
-    body(tokens * run / runs, tokens * (run + 1) / runs);
+    body(tokens * chunk / chunks, tokens * (chunk + 1) / chunks);
   }
 }
 

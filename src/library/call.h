@@ -15,7 +15,7 @@
 
 namespace farspan::library {
 
-// What the calls on the CPU, or on one GPU, share.
+// The back end and scratch memory of one device: the CPU or a GPU. Calls take turns with it.
 struct Context {
   Context(std::unique_ptr<Backend> host_backend, int threads);
   Context(std::unique_ptr<CudaBackend> cuda_backend, int gpu_index);
@@ -23,39 +23,40 @@ struct Context {
   CudaBackend* cuda = nullptr;  // the back end, if it is a GPU's
   int gpu = -1;
   std::unique_ptr<Backend> backend;
-  int64_t run_values;   // of scratch memory
-  int64_t min_run = 1;  // in tokens
+  int64_t chunk_values;          // the floats of scratch memory that a chunk of tokens may take
+  int64_t min_chunk_tokens = 1;  // in tokens
   Arena host_memory;
   std::optional<Arena> gpu_memory;
   std::mutex mutex;
 };
 
-// One call's turn with a context. Floats lie where the back end reads them. Integers are checked on the host,
-// and may lie on either side.
+// One kernel call, which holds its context's lock. Floats lie where the back end reads them. Integers are
+// checked on the host, and may lie on either side.
 class Call {
  public:
   // `stream` is a cudaStream_t.
   static void run(Context& context, void* stream, FunctionRef<void(const Call&)> body);
 
-  // That it lies where the back end can read it, unless it is absent or empty.
-  void check_place(std::string_view name, const PagedRows& argument) const;
-  // Whether the host cannot read it. Refuses one that the call's GPU cannot read either.
+  // Checks that a tensor lies where the back end can read it, unless it is absent or empty.
+  void check_device(std::string_view name, const PagedRows& argument) const;
+  // Whether a tensor is in GPU memory. Refuses one that the call's GPU cannot read either.
   bool is_on_gpu(std::string_view name, const Tensor& tensor) const;
 
-  // As i32 with a contiguous last axis, copied if need be, on the side where it lies. A value beyond that
-  // range becomes its nearest end. There are one or two axes.
+  // Returns `integers`, of one or two axes, as i32 with a contiguous last axis on the same device. It copies
+  // if need be, and clamps values to that range.
   Tensor as_int32(std::string_view name, const Tensor& integers) const;
-  // The same on the host, which waits for the stream if they lie on the GPU.
+  // Does as as_int32, but into host memory. It waits for the stream if they lie on the GPU.
   Tensor read_int32(std::string_view name, const Tensor& integers) const;
-  // What it holds, for messages.
+  // Reads one element as the caller gave it, for an error message.
   int64_t integer_at(const Tensor& integers, int64_t row, int64_t column) const;
   // Points results of as_int32, and slices of them, at memory that the back end reads. Some may be absent.
-  void hand_over(std::initializer_list<Tensor*> tensors) const;
+  void to_device(std::initializer_list<Tensor*> tensors) const;
 
   // A dense f32 copy of a tensor of at most three axes.
-  Tensor widened(const Tensor& x) const;
-  // Calls body(begin, end) on runs of tokens, so that scratch memory does not grow with their number.
-  void for_each_run(int64_t tokens, int64_t values_per_token, FunctionRef<void(int64_t, int64_t)> body) const;
+  Tensor as_float32(const Tensor& x) const;
+  // Calls body(begin, end) on chunks of tokens, so that scratch memory does not grow with their number.
+  void for_each_chunk(int64_t tokens, int64_t values_per_token,
+                      FunctionRef<void(int64_t, int64_t)> body) const;
 
   Backend& backend;
   CudaBackend* const cuda;  // null on the CPU

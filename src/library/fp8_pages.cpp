@@ -6,7 +6,7 @@
 namespace farspan {
 namespace {
 
-using library::kAnyExtent;
+using library::kAnySize;
 
 constexpr int64_t kRopeChannels = 64;
 constexpr int64_t kV4Row = 576;  // codes and RoPE; the scales of a page follow its last row
@@ -81,15 +81,15 @@ Fp8Pages Fp8Pages::from_bytes(const Tensor& buffer, Fp8Layout layout, int64_t pa
 }
 
 void Fp8Pages::validate() const {
-  library::check_shape("codes", codes, "[P, B, n]", {kAnyExtent, kAnyExtent, kAnyExtent});
+  library::check_shape("codes", codes, "[P, B, n]", {kAnySize, kAnySize, kAnySize});
   require(codes.dtype == DType::u8 || codes.dtype == DType::e4m3,
           "codes: expected dtype uint8 or float8_e4m3fn, got {}", name_of(codes.dtype));
   require(codes.shape[2] >= 1, "codes: expected at least one channel, got none");
-  library::check_floats("rope", rope, "[P, B, r]", {codes.shape[0], codes.shape[1], kAnyExtent});
+  library::check_floats("rope", rope, "[P, B, r]", {codes.shape[0], codes.shape[1], kAnySize});
 
   const Tensor grouped = scales.rank() == 2 ? library::with_axis(scales, 2) : scales;
   library::check_shape("scales", grouped, "[P, B] or [P, B, groups]",
-                       {codes.shape[0], codes.shape[1], kAnyExtent});
+                       {codes.shape[0], codes.shape[1], kAnySize});
   require(scales.dtype == DType::f32 || scales.dtype == DType::e8m0,
           "scales: expected dtype float32 or float8_e8m0fnu, got {}", name_of(scales.dtype));
   require(grouped.shape[2] >= 1 && codes.shape[2] % grouped.shape[2] == 0,

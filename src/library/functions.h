@@ -1,6 +1,6 @@
 #pragma once
 
-// The methods of Kernels, each within its turn on a processor.
+// The methods of Kernels, each within a Call on one device.
 
 #include <span>
 

@@ -1,4 +1,4 @@
-// Gives each call to its processor.
+// Sends each call to the context of its device.
 
 #include "farspan/kernels.h"
 

@@ -1,4 +1,4 @@
-// Rows into pages, and out of them.
+// write_rows and gather, which move rows into a paged KV cache and out of it.
 
 #include <algorithm>
 #include <array>
@@ -11,7 +11,7 @@
 namespace farspan::library {
 namespace {
 
-// As [N, heads, D].
+// Checks the rows, and returns them as [N, heads, D].
 Tensor checked_rows(std::string_view name, const Tensor& rows, const RowPages& pages, int64_t count) {
   const int64_t heads = pages.key.codes.shape[2];
   if (heads == 1 && rows.rank() != 3) {
@@ -28,34 +28,34 @@ void write_rows(const Call& call, const PagedRows& pages, const PagedBatch& batc
   const RowPages stored = row_pages("pages", pages);
   for (const Tensor& part : {stored.key.codes, stored.key.scales, stored.key_tail.codes})
     check_writable("pages", part);
-  const Tensor given = checked_rows("rows", rows, stored, kAnyExtent);
-  call.check_place("pages", pages);
-  call.check_place("rows", rows);
+  const Tensor given = checked_rows("rows", rows, stored, kAnySize);
+  call.check_device("pages", pages);
+  call.check_device("rows", rows);
   const Source source =
       CheckedBatch(call, batch, "rows", given.shape[0])
           .ranges({"pages", stored, "block_table", batch.block_table}, [](int64_t, int64_t row) {
             return RowRange{row, row + 1};
           });
-  call.for_each_run(given.shape[0], given.shape[1] * given.shape[2], [&](int64_t begin, int64_t end) {
+  call.for_each_chunk(given.shape[0], given.shape[1] * given.shape[2], [&](int64_t begin, int64_t end) {
     Sequences sequences = part_of(call, source.sequences, begin, end);
-    Tensor places = call.host_memory.tensor({end - begin}, DType::i32);
+    Tensor row_ids = call.host_memory.tensor({end - begin}, DType::i32);
     for (int64_t t = begin; t < end; ++t)
-      *places.at<int32_t>(t - begin) = *source.ranges.at<int32_t>(t, 1) - 1;
-    call.hand_over({&sequences.query_starts, &sequences.block_table, &places});
-    call.backend.write_rows(stored, sequences, places, call.widened(given.slice(0, begin, end)), {});
+      *row_ids.at<int32_t>(t - begin) = *source.ranges.at<int32_t>(t, 1) - 1;
+    call.to_device({&sequences.query_starts, &sequences.block_table, &row_ids});
+    call.backend.write_rows(stored, sequences, row_ids, call.as_float32(given.slice(0, begin, end)), {});
   });
 }
 
 void gather(const Call& call, const PagedRows& pages, const Tensor& block_table, const Tensor& indices,
             const Tensor& out) {
   const RowPages stored = row_pages("pages", pages);
-  check_shape("block_table", block_table, "[n]", {kAnyExtent});
-  check_shape("indices", indices, "[N]", {kAnyExtent});
+  check_shape("block_table", block_table, "[n]", {kAnySize});
+  check_shape("indices", indices, "[N]", {kAnySize});
   const int64_t count = indices.shape[0];
   const Tensor wanted = checked_rows("out", out, stored, count);
   check_writable("out", out);
-  call.check_place("pages", pages);
-  call.check_place("out", out);
+  call.check_device("pages", pages);
+  call.check_device("out", out);
 
   // One query, whose sequence has as many rows as its table has room for.
   const std::array<int64_t, 2> lengths{std::min(block_table.shape[0] * stored.page_rows(), int64_t{1} << 30),
@@ -65,14 +65,14 @@ void gather(const Call& call, const PagedRows& pages, const Tensor& block_table,
   const Source source =
       CheckedBatch(call, batch, "indices", 1)
           .lists({"pages", stored, "block_table", batch.block_table}, with_axis(indices, 0), 1);
-  call.for_each_run(count, wanted.shape[1] * wanted.shape[2], [&](int64_t begin, int64_t end) {
+  call.for_each_chunk(count, wanted.shape[1] * wanted.shape[2], [&](int64_t begin, int64_t end) {
     const std::array<int32_t, 2> starts{0, static_cast<int32_t>(end - begin)};
     const Tensor part = wanted.slice(0, begin, end);
     const Tensor wide = call.memory.tensor(part.shape);
     Sequences sequences{Tensor::dense(starts.data(), DType::i32, {2}), source.sequences.block_table};
-    Tensor places = source.indices[0].slice(0, begin, end);
-    call.hand_over({&sequences.query_starts, &sequences.block_table, &places});
-    call.backend.read_rows(stored, sequences, places, wide);
+    Tensor row_ids = source.indices[0].slice(0, begin, end);
+    call.to_device({&sequences.query_starts, &sequences.block_table, &row_ids});
+    call.backend.read_rows(stored, sequences, row_ids, wide);
     call.backend.convert(wide, part);
   });
 }

@@ -17,7 +17,7 @@ constexpr int64_t kMaxTokens = int64_t{1} << 30;
 CheckedBatch::CheckedBatch(const Call& call, const PagedBatch& batch, std::string_view tokens_name,
                            int64_t tokens)
     : call_(call), tokens_(tokens) {
-  check_shape("seq_lens", batch.seq_lens, "[S]", {kAnyExtent});
+  check_shape("seq_lens", batch.seq_lens, "[S]", {kAnySize});
   check_shape("query_lens", batch.query_lens, "[len(seq_lens)]", batch.seq_lens.shape);
   require(tokens <= kMaxTokens, "{}: expected at most 2^30 tokens, got {}", tokens_name, tokens);
   seq_lens_ = call.read_int32("seq_lens", batch.seq_lens);
@@ -43,7 +43,7 @@ CheckedBatch::CheckedBatch(const Call& call, const PagedBatch& batch, std::strin
 }
 
 Source CheckedBatch::without_keys(const NamedPages& pages, int64_t ratio) const {
-  check_shape(pages.table_name, pages.table, "[S, n]", {sequences(), kAnyExtent});
+  check_shape(pages.table_name, pages.table, "[S, n]", {sequences(), kAnySize});
   // Callers size their tables for the longest context, and a GPU's launches follow a table's width.
   const int64_t columns = std::min(pages.table.shape[1], ceil_div(longest_ / ratio, pages.pages.page_rows()));
   return {pages.pages, {query_starts_, call_.read_int32(pages.table_name, pages.table.slice(1, 0, columns))}};
@@ -68,7 +68,7 @@ bool CheckedBatch::gpu_finds_fault(Source source, int64_t ratio) const {
   for (int64_t s = 0; s < sequences(); ++s) *rows.at<int32_t>(s) = static_cast<int32_t>(length(s) / ratio);
   int32_t found = 0;
   Tensor fault = Tensor::dense(&found, DType::i32, {1});
-  call_.hand_over({&source.sequences.query_starts, &source.sequences.block_table, &rows, &fault});
+  call_.to_device({&source.sequences.query_starts, &source.sequences.block_table, &rows, &fault});
   call_.cuda->check_lists(source, rows, fault);
   call_.backend.device()->download(&found, fault.data, sizeof found);
   return found != 0;
@@ -103,13 +103,13 @@ Source CheckedBatch::lists(const NamedPages& pages, const Tensor& indices, int64
              {indices.shape[0], indices.shape[2]},
              {indices.strides[0], indices.strides[2]}};
   }
-  check_shape("indices", given, "[T, K]", {tokens_, kAnyExtent});
+  check_shape("indices", given, "[T, K]", {tokens_, kAnySize});
   require(given.shape[1] <= kMaxTokens, "indices: expected lists of at most 2^30, got {}", given.shape[1]);
   Source source = without_keys(pages, ratio);
   source.indices = call_.as_int32("indices", given);
   if (call_.is_on_gpu("indices", source.indices)) {
     if (!gpu_finds_fault(source, ratio)) return source;
-    source.indices = call_.read_int32("indices", source.indices);  // to name it
+    source.indices = call_.read_int32("indices", source.indices);  // for the error message
   }
 
   const Tensor& table = source.sequences.block_table;
@@ -163,7 +163,7 @@ Source part_of(const Call& call, const Source& source, int64_t begin, int64_t en
   part.sequences = part_of(call, source.sequences, begin, end);
   Tensor& keys = source.indices ? part.indices : part.ranges;
   keys = keys.slice(0, begin, end);
-  call.hand_over({&part.sequences.query_starts, &part.sequences.block_table, &keys});
+  call.to_device({&part.sequences.query_starts, &part.sequences.block_table, &keys});
   return part;
 }
 

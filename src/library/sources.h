@@ -1,6 +1,7 @@
 #pragma once
 
-// From a caller's lengths, tables and indices to sources that the kernels may read without any check.
+// Checks a caller's lengths, block tables and indices, and turns them into sources that the kernels may read
+// without any check.
 
 #include <cstdint>
 #include <string_view>
@@ -25,7 +26,8 @@ struct RowRange {
   int64_t end = 0;
 };
 
-// Its sources lie on the host, except for indices that were given on the GPU.
+// A batch whose lengths have been checked. Its sources lie on the host, except for indices that were given on
+// the GPU.
 class CheckedBatch {
  public:
   // `tokens_name` is the argument that has `tokens` rows.
@@ -34,12 +36,12 @@ class CheckedBatch {
   int64_t sequences() const { return seq_lens_.shape[0]; }
   int64_t length(int64_t sequence) const { return *seq_lens_.at<int32_t>(sequence); }
 
-  // A row stands for `ratio` tokens.
-  // `range_of(sequence, position)` does not fall with the position, and leaves no gap between two of them.
+  // A row stands for `ratio` tokens. `range_of(sequence, position)` must not decrease with the position, and
+  // leaves no gap between two of them.
   Source ranges(const NamedPages& pages, FunctionRef<RowRange(int64_t, int64_t)> range_of,
                 int64_t ratio = 1) const;
   Source lists(const NamedPages& pages, const Tensor& indices, int64_t ratio) const;
-  // Lists if there are any, or else all that a query's position has completed.
+  // Takes the index lists if there are any, or else all rows that a query's position has completed.
   Source causal(const NamedPages& pages, const Tensor& indices, int64_t ratio) const;
 
  private:
@@ -54,7 +56,8 @@ class CheckedBatch {
   int64_t longest_ = 0;
 };
 
-// Of the tokens [begin, end) alone. The sequences stay on the host, and the source is handed to the back end.
+// These take the part for tokens [begin, end). The sequences stay on the host, and the source is handed to
+// the back end.
 Sequences part_of(const Call& call, const Sequences& sequences, int64_t begin, int64_t end);
 Source part_of(const Call& call, const Source& source, int64_t begin, int64_t end);
 

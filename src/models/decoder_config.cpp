@@ -82,9 +82,9 @@ bool hides_keys(const Json& window, const RopeConfig& rope) {
   return !window.is_off() && window.number() > 0 && window.number() < static_cast<double>(rope.max_positions);
 }
 
-float number_within(const Json& value, double fallback, double least, double most) {
-  if (value && (value.number() < least || value.number() > most))
-    value.refuse_as_not(text("from {} to {}", least, most));
+float number_within(const Json& value, double fallback, double min, double max) {
+  if (value && (value.number() < min || value.number() > max))
+    value.refuse_as_not(text("from {} to {}", min, max));
   return static_cast<float>(value ? value.number() : fallback);
 }
 

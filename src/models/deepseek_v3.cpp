@@ -143,14 +143,16 @@ class LatentAttention {
     const Tensor absorbed =
         ops.concat(ops.linear(q.slice(2, 0, c_.nope_width), key_up_), qp);  // [T, H, C + P]
     const Partial attended = ops.empty_partial({x.shape[0], q.shape[1], c_.latent_width});
-    cache.attend(absorbed, static_cast<float>(c_.rope.sharpening / std::sqrt(head_width)), attended, chosen);
+    cache.attend(absorbed, static_cast<float>(c_.rope.softmax_scale_factor / std::sqrt(head_width)), attended,
+                 chosen);
     const Tensor out = ops.linear(ops.finish(attended), value_up_).join_last();  // [T, H * V]
     pass.tap({"attn_out"}, out);
     ops.add_over_ranks(x, [&] { ops.add_linear(x, out, *output_); });
   }
 
  private:
-  // Of a cached row [C + P]. The latent is read by kv_b, and the key's RoPE channels by the queries'.
+  // Returns the balance of a cached row [C + P]. The latent is read by kv_b, and the key's RoPE channels by
+  // the queries'.
   Vector row_balance(const Weights& weights, const Linear& kv_a, const Linear& q_b,
                      const Weight& kv_b) const {
     const auto rope_sizes = [&](const Linears& rows, const RmsNorm& input) {

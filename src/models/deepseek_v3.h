@@ -19,12 +19,12 @@ struct DeepSeekV3Config : DecoderConfig {
   static DeepSeekV3Config v32(const Config& config);
 
   MlpKind mlp_kind(int64_t layer) const;
-  // All but the tracks and the size of the weights.
+  // The spec lacks the tracks and the size of the weights.
   ModelSpec spec() const;
 
   RopeConfig rope;
   Rotation rotation = Rotation::interleaved;
-  int64_t query_rank = 0;  // 0 if queries are made in one step
+  int64_t query_rank = 0;  // q_lora_rank; 0 if one projection makes the queries
   int64_t latent_width = 0;
   int64_t nope_width = 0;
   int64_t rope_width = 0;
@@ -32,8 +32,8 @@ struct DeepSeekV3Config : DecoderConfig {
   bool biased = false;
   std::optional<IndexerShape> indexer;
 
-  int64_t dense_layers = 0;        // the first ones, unless
-  std::vector<MlpKind> mlp_kinds;  // this lists all
+  int64_t dense_layers = 0;        // leading dense layers, if mlp_kinds is empty
+  std::vector<MlpKind> mlp_kinds;  // by layer, or empty
 };
 
 std::unique_ptr<Model> load_deepseek_v3(DeepSeekV3Config config, Weights& weights);

@@ -14,9 +14,9 @@
 namespace farspan {
 namespace {
 
-using Reach = DeepSeekV4Config::Reach;
+using AttentionKind = DeepSeekV4Config::AttentionKind;
 
-// Interleaved, on the last P channels. A layer has one table for everything in it.
+// RoPE is interleaved, on the last P channels. A layer has one table for everything in it.
 class LayerRope {
  public:
   LayerRope(const RopeConfig& rope, int64_t width)
@@ -25,8 +25,8 @@ class LayerRope {
   Tensor angles(const Pass& pass, const Tensor& positions) const {
     return pass.rope_angles(positions, frequencies_, scale_);
   }
-  static void turn(Ops& ops, const Tensor& x, const Tensor& angles,
-                   Rotation rotation = Rotation::interleaved) {
+  static void rotate(Ops& ops, const Tensor& x, const Tensor& angles,
+                     Rotation rotation = Rotation::interleaved) {
     ops.rope(x.slice(x.rank() - 1, x.shape[-1] - 2 * angles.shape[2], x.shape[-1]), angles, rotation);
   }
 
@@ -67,7 +67,7 @@ class Compressor {
     const Tensor state = ops.linear(x, *projection_);
     pass.check_finite(state);
     const Tensor entry = norm_(ops, pass.tracks[track_].pool(state, biases, width_));
-    LayerRope::turn(ops, entry, rope.angles(pass, entries(pass).group_starts()));
+    LayerRope::rotate(ops, entry, rope.angles(pass, entries(pass).group_starts()));
     return entry;
   }
 
@@ -105,7 +105,7 @@ class EntryIndexer {
                     const Tensor& angles) const {
     Ops& ops = pass.ops;
     const Tensor q = ops.linear(r, *queries_).split_last(shape_.width);  // [T, Hi, Di]
-    LayerRope::turn(ops, q, angles);
+    LayerRope::rotate(ops, q, angles);
     const Tensor k = keys_(pass, x, rope);  // [T, Di]
     return choose_keys(pass, keys_.entries(pass), q, k, ops.linear(x, *head_weights_), shape_.top_k);
   }
@@ -123,7 +123,7 @@ class CompressedAttention {
   CompressedAttention(const DeepSeekV4Config& c, Weights& weights, const std::string& layer,
                       const DeepSeekV4Config::Layer& kind, std::vector<TrackSpec>& tracks)
       : c_(c),
-        rope_(kind.reach == Reach::window ? c.window_rope : c.compressed_rope, c.rope_width),
+        rope_(kind.attention == AttentionKind::window ? c.window_rope : c.compressed_rope, c.rope_width),
         norm_(RmsNorm::load(weights, layer + ".input_layernorm", c.width, c.eps)),
         window_track_(tracks.size()) {
     const std::string name = layer + ".self_attn";
@@ -163,8 +163,8 @@ class CompressedAttention {
                       .coding = {DType::e4m3, 64},
                       .uncoded_width = c.rope_width};
     balance(tracks.emplace_back(entries), entry_norm_.weight, window_balance_);
-    if (kind.reach != Reach::window) {
-      const bool sparse = kind.reach == Reach::sparse;
+    if (kind.attention != AttentionKind::window) {
+      const bool sparse = kind.attention == AttentionKind::sparse;
       entries.name = "compressed";
       entries.window.reset();
       entries.ratio = kind.ratio;
@@ -190,11 +190,11 @@ class CompressedAttention {
     const Tensor r = q_norm_(ops, down.slice(1, 0, c_.query_rank));
     const Tensor q = ops.rms_norm(ops.linear(r, *q_up_).split_last(c_.head_width), {}, c_.eps);  // [T, H, Dh]
     pass.tap({"q_normed"}, q);
-    LayerRope::turn(ops, q, angles);
+    LayerRope::rotate(ops, q, angles);
     pass.tap({"q_roped"}, q);
 
     const Tensor entry = entry_norm_(ops, down.slice(1, c_.query_rank, down.shape[1]));  // [T, Dh]
-    LayerRope::turn(ops, entry, angles);
+    LayerRope::rotate(ops, entry, angles);
     pass.tap({"window_entry"}, entry);
     const TrackHandle& window = pass.tracks[window_track_];
     window.append(entry);
@@ -213,7 +213,7 @@ class CompressedAttention {
 
     // Entries are values too, so the output carries their rotation. This makes it relative to the query.
     const Tensor heads = ops.finish(attended, view(sinks_));
-    LayerRope::turn(ops, heads, angles, Rotation::interleaved_back);
+    LayerRope::rotate(ops, heads, angles, Rotation::interleaved_back);
     const Tensor out = heads.join_last();  // [T, H * Dh]
     pass.tap({"attn_out"}, out);
     const Tensor between = ops.linear(out.split_last(out.shape[1] / std::ssize(output_down_)), output_down_);
@@ -240,8 +240,8 @@ class CompressedAttention {
   size_t window_track_;
 };
 
-// In place of a residual connection: a block reads a mixture of the streams, and adds its result to each of
-// them while they are mixed anew.
+// Hyper-connections replace the residual connection: a block reads a mixture of the streams, and adds its
+// result to each of them while they are mixed anew.
 class HyperConnection {
  public:
   enum class Use : uint8_t { around_block, read_only };
@@ -288,7 +288,7 @@ class DeepSeekV4 final : public Model {
       : c_(std::move(config)),
         last_(c_, weights.of_head(), "model.hc_head.hc_", HyperConnection::Use::read_only) {
     std::vector<TrackSpec> tracks;
-    for (const DeepSeekV4Config::Layer& kind : c_.schedule) {
+    for (const DeepSeekV4Config::Layer& kind : c_.layer_kinds) {
       const std::string name = text("model.layers.{}", layers_.size());
       Weights& second_half = weights.of_feed_forward(std::ssize(layers_));
       layers_.push_back(
@@ -345,7 +345,7 @@ class DeepSeekV4 final : public Model {
 }  // namespace
 
 std::unique_ptr<Model> load_deepseek_v4(DeepSeekV4Config config, Weights& weights) {
-  config.schedule.resize(config.layers);
+  config.layer_kinds.resize(config.layers);
   weights.respell(deepseek_v4_spellings(weights));
   return std::make_unique<DeepSeekV4>(std::move(config), weights);
 }

@@ -15,19 +15,19 @@ namespace farspan {
 // DeepSeek-V4, Flash and Pro.
 struct DeepSeekV4Config : DecoderConfig {
   // Beside its window, a layer attends to the best of the compressed entries (CSA), or to all of them (HCA).
-  enum class Reach : uint8_t { window, sparse, heavy };
+  enum class AttentionKind : uint8_t { window, sparse, heavy };
   struct Layer {
-    Reach reach = Reach::window;
+    AttentionKind attention = AttentionKind::window;
     int64_t ratio = 0;  // tokens for each compressed entry
     MlpKind mlp = MlpKind::by_biased_score;
   };
 
   static DeepSeekV4Config read(const Config& config);
 
-  // All but the tracks and the size of the weights.
+  // The spec lacks the tracks and the size of the weights.
   ModelSpec spec() const;
 
-  std::vector<Layer> schedule;
+  std::vector<Layer> layer_kinds;
   RopeConfig window_rope;      // of the layers that have only a window
   RopeConfig compressed_rope;  // of everything in the others
   int64_t query_rank = 0;

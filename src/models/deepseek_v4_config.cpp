@@ -8,7 +8,7 @@
 namespace farspan {
 namespace {
 
-using Reach = DeepSeekV4Config::Reach;
+using AttentionKind = DeepSeekV4Config::AttentionKind;
 
 constexpr int64_t kMaxLayers = kMaxJsonItems;
 
@@ -20,19 +20,19 @@ int64_t read_ratio(const Json& value, int64_t fallback) {
   return ratio;
 }
 
-Reach read_reach(const Json& item, bool is_ratio) {
+AttentionKind read_attention_kind(const Json& item, bool is_ratio) {
   if (!is_ratio) {
-    return static_cast<Reach>(choice_of(
+    return static_cast<AttentionKind>(choice_of(
         item, {"sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"}));
   }
   const double ratio = item.number();
   if (ratio != 0 && ratio != 4 && ratio != 128) {
     item.refuse_because("only 0, 4 or 128 is supported; for other ratios use layer_types and compress_rates");
   }
-  return ratio == 0 ? Reach::window : ratio == 4 ? Reach::sparse : Reach::heavy;
+  return ratio == 0 ? AttentionKind::window : ratio == 4 ? AttentionKind::sparse : AttentionKind::heavy;
 }
 
-std::vector<DeepSeekV4Config::Layer> read_schedule(const Config& config) {
+std::vector<DeepSeekV4Config::Layer> read_layer_kinds(const Config& config) {
   const int64_t layers = config["num_hidden_layers"].integer(1, kMaxLayers);
   const Json rates = config["compress_rates"];
   for (const std::string& kind : rates.keys()) {
@@ -43,39 +43,41 @@ std::vector<DeepSeekV4Config::Layer> read_schedule(const Config& config) {
   const std::array<int64_t, 3> ratios{
       0, read_ratio(config.any_of({"compress_rate_csa", "compress_rates.compressed_sparse_attention"}), 4),
       read_ratio(config.any_of({"compress_rate_hca", "compress_rates.heavily_compressed_attention"}), 128)};
-  const std::vector<Json> reaches = items_by_layer(config.any_of({"layer_types", "compress_ratios"}), layers);
+  const std::vector<Json> kinds = items_by_layer(config.any_of({"layer_types", "compress_ratios"}), layers);
   const Json routers = config.any_of({"mlp_layer_types", "num_hash_layers"});
   const std::vector<Json> mlps = routers.is_list() ? items_by_layer(routers, layers) : std::vector<Json>();
   const int64_t hash_layers = routers && mlps.empty() ? routers.integer(0, Config::kLargestSize) : 3;
 
-  std::vector<DeepSeekV4Config::Layer> schedule;
+  std::vector<DeepSeekV4Config::Layer> layer_kinds;
   for (int64_t layer = 0; layer < layers; ++layer) {
-    const Reach by_default = layer > 1 && layer % 2 == 1 ? Reach::sparse : Reach::heavy;
-    const Reach reach = reaches.empty() ? by_default : read_reach(reaches[layer], reaches[layer].is_number());
+    const AttentionKind by_default =
+        layer > 1 && layer % 2 == 1 ? AttentionKind::sparse : AttentionKind::heavy;
+    const AttentionKind attention =
+        kinds.empty() ? by_default : read_attention_kind(kinds[layer], kinds[layer].is_number());
     const bool hashed = mlps.empty() ? layer < hash_layers : choice_of(mlps[layer], {"moe", "hash_moe"}) == 1;
-    schedule.push_back(
-        {reach, ratios[static_cast<size_t>(reach)], hashed ? MlpKind::by_token : MlpKind::by_biased_score});
+    layer_kinds.push_back({attention, ratios[static_cast<size_t>(attention)],
+                           hashed ? MlpKind::by_token : MlpKind::by_biased_score});
   }
-  return schedule;
+  return layer_kinds;
 }
 
-// A config may say it in several places, and they must agree.
+// A config may give the RoPE width in several places, and they must agree.
 int64_t read_rope_width(const Config& config, const Json& options, int64_t head_width) {
   const Json stated = config["qk_rope_head_dim"];
   int64_t width = config.size_or("qk_rope_head_dim", 0);
   std::optional<Json> source = stated ? std::optional(stated) : std::nullopt;
-  for (const Json& share :
+  for (const Json& fraction :
        {config["partial_rotary_factor"], options["partial_rotary_factor"],
         options["main"]["partial_rotary_factor"], options["compress"]["partial_rotary_factor"]}) {
-    if (!share) continue;
+    if (!fraction) continue;
     const auto channels =
-        static_cast<int64_t>(static_cast<double>(head_width) * number_within(share, 0, 0, 1) + 1e-3);
+        static_cast<int64_t>(static_cast<double>(head_width) * number_within(fraction, 0, 0, 1) + 1e-3);
     if (source && channels != width) {
-      share.refuse_because(
+      fraction.refuse_because(
           text("qk_rope_head_dim or another partial_rotary_factor gives RoPE {} channels, not {}", width,
                channels));
     }
-    if (!source) source = share;
+    if (!source) source = fraction;
     width = channels;
   }
   if (!source) width = head_width / 8;
@@ -86,7 +88,7 @@ int64_t read_rope_width(const Config& config, const Json& options, int64_t head_
   return width;
 }
 
-// These have no effect outside the tables main and compress, so they may only repeat what has.
+// These have no effect outside the tables main and compress, so they may only repeat the settings that do.
 void refuse_idle_rope_options(const Json& options, const DeepSeekV4Config& c) {
   const Json theta = options["rope_theta"];
   if (theta && theta.number() != c.window_rope.theta && theta.number() != c.compressed_rope.theta)
@@ -137,7 +139,7 @@ DeepSeekV4Config DeepSeekV4Config::read(const Config& config) {
   expect_setting(config["num_key_value_heads"], 1);
   if (config["attention_bias"].boolean_or(false))
     config["attention_bias"].refuse_because("biases in attention are not supported");
-  c.schedule = read_schedule(config);
+  c.layer_kinds = read_layer_kinds(config);
   c.query_rank = config.size("q_lora_rank");
   c.head_width = config.size("head_dim");
   read_rope(config, c);
@@ -160,7 +162,7 @@ ModelSpec DeepSeekV4Config::spec() const {
   const int64_t between = output_groups * output_rank;
   const auto per_entry = static_cast<double>(2 * queries);
   ModelSpec spec = common_spec(compressed_rope);
-  for (const Layer& layer : schedule) {
+  for (const Layer& layer : layer_kinds) {
     AttentionCost cost{
         .weights = query_rank * (width + queries) + width * (head_width + between) + queries * output_rank,
         .products = per_entry * static_cast<double>(window),
@@ -168,11 +170,11 @@ ModelSpec DeepSeekV4Config::spec() const {
             (2 * streams.streams + 3) * width + 3 * queries + 2 * query_rank + 8 * head_width + between};
     std::vector<TapSpec> taps{
         {"q_normed", {Split::own_heads}}, {"q_roped", {Split::own_heads}}, {"window_entry"}};
-    if (layer.reach != Reach::window) taps.push_back({"compressed"});
-    if (layer.reach == Reach::heavy) {
+    if (layer.attention != AttentionKind::window) taps.push_back({"compressed"});
+    if (layer.attention == AttentionKind::heavy) {
       cost.weights += 2 * width * head_width;
       cost.products_per_key = per_entry / static_cast<double>(layer.ratio);
-    } else if (layer.reach == Reach::sparse) {
+    } else if (layer.attention == AttentionKind::sparse) {
       taps.insert(taps.end(), {{"index_q"}, {"index_k"}, {"topk"}});
       cost.weights += 4 * width * (head_width + indexer.width) + query_rank * index_queries;
       cost.products += per_entry * static_cast<double>(indexer.top_k);

@@ -46,7 +46,8 @@ std::string renamed(std::string name, std::string_view from, std::string_view to
 }  // namespace
 
 Weights::Spellings deepseek_v4_spellings(const Weights& weights) {
-  // A missing tensor is reported in the spelling of its neighbours. Of two, one is still there.
+  // A missing tensor is reported in the spelling of its neighbours. Two tensors are probed, since one may be
+  // the missing one.
   const auto has_either = [&](const std::string& one, const std::string& other) {
     return weights.contains("model.layers.0." + one) || weights.contains("model.layers.0." + other);
   };

@@ -10,10 +10,10 @@ namespace farspan {
 namespace {
 
 // Whole tiles of quantised weights keep to the fast kernels, if there are enough to go round.
-Interval inner_share(const Sharding& share, const Weight& down) {
+Interval inner_shard(const Sharding& sharding, const Weight& down) {
   int64_t unit = down.scales ? kE4m3Tile : 16;
-  while (unit > 2 && unit * share.ranks > down.inputs()) unit /= 2;
-  return share.of(down.inputs(), unit);
+  while (unit > 2 && unit * sharding.ranks > down.inputs()) unit /= 2;
+  return sharding.of(down.inputs(), unit);
 }
 
 struct MlpLayers {
@@ -32,19 +32,19 @@ struct MlpLayers {
   float limit;
 };
 
-// This rank's columns, if it has any.
+// Loads this rank's shard of an MLP's inner width, if it has any.
 std::optional<GatedMlp> load_mlp(Weights& weights, const std::string& name, const MlpShape& shape,
                                  const RmsNorm& norm) {
   const MlpLayers whole = MlpLayers::load(weights, name, shape);
-  const Interval own = inner_share(weights.share(), whole.down.weight);
+  const Interval own = inner_shard(weights.share(), whole.down.weight);
   if (own.size() == 0) return std::nullopt;
   return MlpLayers{weights.rows(whole.gate, own), weights.rows(whole.up, own),
                    weights.columns(whole.down, own), shape.limit}
       .prepare(weights, norm, Use::always);
 }
 
-// This rank's, each whole. They are stored one by one as NAME.0 and so on, or stacked as NAME.gate_up_proj
-// and NAME.down_proj.
+// Loads this rank's experts, each whole. They are stored one by one as NAME.0 and so on, or stacked as
+// NAME.gate_up_proj and NAME.down_proj.
 std::vector<GatedMlp> load_experts(Weights& weights, const std::string& name, int64_t count,
                                    const MlpShape& shape, const RmsNorm& norm) {
   const Interval own = weights.share().of(count);
@@ -86,7 +86,7 @@ FeedForward::FeedForward(const DecoderConfig& c, Weights& weights, const std::st
     experts_of_token_ = weights.indices(name + ".gate.tid2eid", {c.vocab_size, routing_.top_k}, c.experts);
   } else if (kind == MlpKind::by_biased_score) {
     router_bias_ = weights.vector(name + ".gate.e_score_correction_bias", {c.experts});
-    // No result would show it: the expert would only be chosen always or never.
+    // A NaN here would show in no result: the expert would only be chosen always or never.
     require(std::ranges::none_of(router_bias_, [](float bias) { return std::isnan(bias); }),
             "tensor {}.gate.e_score_correction_bias holds a NaN", name);
   }

@@ -19,7 +19,7 @@ struct RmsNorm {
   static RmsNorm load(Weights& weights, const std::string& name, int64_t width, float eps);
 
   Tensor operator()(Ops& ops, const Tensor& x) const { return ops.rms_norm(x, view(weight), eps); }
-  // For a matrix that reads the result, which must not outlive this.
+  // The options for a matrix that reads this norm's output. They must not outlive the norm.
   MatrixOptions reader(Use use = Use::always) const { return {.input_sizes = view(weight), .use = use}; }
 
   Vector weight;
@@ -45,7 +45,7 @@ class FeedForward {
   int64_t first_expert_ = 0;
 };
 
-// The two ends of a model.
+// The embedding table, the final norm and the LM head.
 struct Vocabulary {
   static Vocabulary load(const DecoderConfig& config, Weights& weights);
 

@@ -58,7 +58,7 @@ const Architecture& architecture_of(const Config& config) {
                            classes.empty() ? "" : text(" ({})", classes[0].string()), known));
 }
 
-// What no architecture has here.
+// Refuses the features that no architecture implements.
 void refuse_unsupported(const Config& config) {
   for (const char* key : {"vision_config", "audio_config", "text_config"}) {
     if (config[key]) config[key].refuse_because("multimodal models are not supported");

@@ -18,7 +18,7 @@ namespace farspan {
 
 class Config;
 
-// What a rank has of a value [T, ...], along its second axis.
+// How a tapped value [T, ...] is sharded over the ranks, along its second axis.
 enum class Split : uint8_t { all, own_heads, own_kv_heads };
 
 struct TapSpec {
@@ -43,7 +43,7 @@ struct ModelSpec {
   bool has_experts = false;                // in any layer, loaded or not
   WeightSizes weights;
 
-  // For sizing a chunk; all layers together, without the output head.
+  // These size a prefill chunk. They cover all layers together, without the output head.
   double flops_per_token = 0;
   double flops_per_key = 0;  // for each key that a token sees
   int64_t scratch_bytes_per_token = 0;
@@ -59,7 +59,8 @@ struct TapPoint {
   int64_t index_ratio = 1;
 };
 
-// Given a layer and a value [T, ...], whose parts lie side by side along the second axis. It may change them.
+// It is called with a layer and a value [T, ...], whose parts lie side by side along the second axis. It may
+// change them.
 using Watcher = std::function<void(int64_t layer, const TapPoint&, std::span<const Tensor> parts)>;
 
 // Each table of RoPE passes this tap, which no pattern reaches.
@@ -85,8 +86,8 @@ struct Pass {
   void tap(const TapPoint& point, const Parts&... parts) const {
     if (watcher) watcher(layer, point, std::array{parts...});
   }
-  // For a layer's output, and for each value whose NaN might not reach that: a score that only chooses, or a
-  // cached row that its own token may not read. x is [T, D] or [T, H, D].
+  // Call this for a layer's output, and for each value whose NaN might not reach that: a score that only
+  // chooses, or a cached row that its own token may not read. x is [T, D] or [T, H, D].
   void check_finite(const Tensor& x) const {
     ops.mark_non_finite(x, static_cast<int32_t>(layer + 1), non_finite);
   }
@@ -101,7 +102,7 @@ class Model {
   virtual const ModelSpec& spec() const = 0;
   // The state [T, width] after the last layer.
   virtual Tensor forward(Pass& pass) const = 0;
-  // Any rows of that state -> f32 [rows, this rank's share of vocab_size]
+  // Any rows of that state -> f32 [rows, this rank's shard of vocab_size]
   virtual Tensor logits(Ops& ops, const Tensor& state) const = 0;
 };
 

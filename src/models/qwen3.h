@@ -19,7 +19,7 @@ struct Qwen3Config : DecoderConfig {
   static Qwen3Config llama(const Config& config);
 
   MlpKind mlp_kind(int64_t layer) const;
-  // All but the tracks and the size of the weights.
+  // The spec lacks the tracks and the size of the weights.
   ModelSpec spec() const;
 
   RopeConfig rope;
@@ -30,7 +30,7 @@ struct Qwen3Config : DecoderConfig {
   bool qkv_biased = false;
   bool output_biased = false;
 
-  int64_t expert_layer_step = 1;
+  int64_t expert_layer_interval = 1;
   std::vector<int64_t> dense_layers;
 };
 

@@ -81,7 +81,7 @@ Qwen3Config Qwen3Config::qwen3_moe(const Config& config) {
   c.expert = {.width = c.width, .inner = config.size("moe_intermediate_size")};
   c.router = {.top_k = config["num_experts_per_tok"].integer(1, c.experts),
               .renormalize = config["norm_topk_prob"].boolean_or(false)};
-  c.expert_layer_step = config.size_or("decoder_sparse_step", 1);
+  c.expert_layer_interval = config.size_or("decoder_sparse_step", 1);
   for (const Json& layer : config["mlp_only_layers"].items()) {
     c.dense_layers.push_back(layer.integer(0, Config::kLargestSize));
   }
@@ -108,7 +108,7 @@ Qwen3Config Qwen3Config::llama(const Config& config) {
 
 MlpKind Qwen3Config::mlp_kind(int64_t layer) const {
   const bool routed =
-      experts > 0 && (layer + 1) % expert_layer_step == 0 && std::ranges::count(dense_layers, layer) == 0;
+      experts > 0 && (layer + 1) % expert_layer_interval == 0 && std::ranges::count(dense_layers, layer) == 0;
   return routed ? MlpKind::by_score : MlpKind::dense;
 }
 

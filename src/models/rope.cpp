@@ -17,7 +17,7 @@ namespace {
 using Type = RopeConfig::Type;
 
 constexpr int64_t kLongest = std::numeric_limits<int32_t>::max();
-constexpr double kTurn = 2 * std::numbers::pi;
+constexpr double kTwoPi = 2 * std::numbers::pi;
 
 // Any other key might change the result. The last five belong to types that are refused.
 constexpr auto kKnownKeys = std::to_array<std::string_view>({"rope_type",
@@ -47,7 +47,7 @@ constexpr auto kKnownKeys = std::to_array<std::string_view>({"rope_type",
 constexpr auto kSwitches = std::to_array<std::string_view>(
     {"dynamic", "interleaved", "mrope_interleaved", "mrope_section", "llama_4_scaling_beta"});
 
-// Within what f32 holds, with room to multiply.
+// Reads a positive number within what f32 holds, with room to multiply.
 double positive(const Json& value) {
   if (value.number() < 1e-12 || value.number() > 1e18) value.refuse_as_not("a number from 1e-12 to 1e18");
   return value.number();
@@ -126,22 +126,22 @@ float f32(double value) { return static_cast<float>(value); }
 
 float llama3_frequency(const RopeConfig& rope, float plain) {
   const auto length = static_cast<double>(rope.original_positions);
-  const float wavelength = 1 / plain * f32(kTurn);
-  if (wavelength < f32(length / rope.fast_turns)) return plain;
-  if (wavelength > f32(length / rope.slow_turns)) return plain / f32(rope.factor);
-  const float turns = 1 / wavelength * f32(length);
-  const float kept = (turns - f32(rope.slow_turns)) / f32(rope.fast_turns - rope.slow_turns);
+  const float wavelength = 1 / plain * f32(kTwoPi);
+  if (wavelength < f32(length / rope.beta_fast)) return plain;
+  if (wavelength > f32(length / rope.beta_slow)) return plain / f32(rope.factor);
+  const float rotations = 1 / wavelength * f32(length);
+  const float kept = (rotations - f32(rope.beta_slow)) / f32(rope.beta_fast - rope.beta_slow);
   return (1 - kept) * plain / f32(rope.factor) + kept * plain;
 }
 
 // `period` is the inverse of the pair's plain frequency.
 float yarn_frequency(const RopeConfig& rope, float period, double pair, double width) {
-  const auto pair_with = [&](double turns) {
-    return width * std::log(static_cast<double>(rope.original_positions) / (turns * kTurn)) /
+  const auto pair_with = [&](double rotations) {
+    return width * std::log(static_cast<double>(rope.original_positions) / (rotations * kTwoPi)) /
            (2 * std::log(rope.theta));
   };
-  const double fast = pair_with(rope.fast_turns);
-  const double slow = pair_with(rope.slow_turns);
+  const double fast = pair_with(rope.beta_fast);
+  const double slow = pair_with(rope.beta_slow);
   const double first = std::max(rope.truncate ? std::floor(fast) : fast, 0.0);
   double last = std::min(rope.truncate ? std::ceil(slow) : slow, width - 1);
   if (last == first) last += 0.001;
@@ -157,9 +157,9 @@ Json RopeConfig::options_of(const Config& config) {
 }
 
 RopeConfig RopeConfig::read(const Config& config) {
-  const Json share = config.any_of({"rope_scaling.partial_rotary_factor",
-                                    "rope_parameters.partial_rotary_factor", "partial_rotary_factor"});
-  if (share && share.number() != 1) share.refuse_because("RoPE on part of a head is not supported");
+  const Json fraction = config.any_of({"rope_scaling.partial_rotary_factor",
+                                       "rope_parameters.partial_rotary_factor", "partial_rotary_factor"});
+  if (fraction && fraction.number() != 1) fraction.refuse_because("RoPE on part of a head is not supported");
   // Scaling that replaces rope_parameters keeps the model's theta.
   return read(config, options_of(config),
               config.any_of({"rope_scaling.rope_theta", "rope_parameters.rope_theta", "rope_theta"}), 10000);
@@ -187,9 +187,9 @@ RopeConfig RopeConfig::read(const Config& config, const Json& options, const Jso
       break;
     case Type::llama3:
       rope.factor = positive(options["factor"]);
-      rope.slow_turns = positive(options["low_freq_factor"]);
-      rope.fast_turns = positive(options["high_freq_factor"]);
-      if (rope.fast_turns <= rope.slow_turns) {
+      rope.beta_slow = positive(options["low_freq_factor"]);
+      rope.beta_fast = positive(options["high_freq_factor"]);
+      if (rope.beta_fast <= rope.beta_slow) {
         options["high_freq_factor"].refuse_as_not("above low_freq_factor");
       }
       break;
@@ -201,15 +201,15 @@ RopeConfig RopeConfig::read(const Config& config, const Json& options, const Jso
       rope.attn_factor = f32(nonzero_or(options["attn_factor"], 1));
       if (const Json blend = options["extrapolation_factor"]; blend && blend.number() != 1)
         blend.refuse_because("only 1 is supported");
-      rope.fast_turns = nonzero_or(options["beta_fast"], rope.fast_turns);
-      rope.slow_turns = nonzero_or(options["beta_slow"], rope.slow_turns);
+      rope.beta_fast = nonzero_or(options["beta_fast"], rope.beta_fast);
+      rope.beta_slow = nonzero_or(options["beta_slow"], rope.beta_slow);
       rope.truncate = options["truncate"].boolean_or(true);
       rope.native_positions = rope.original_positions;
       rope.kept_options = options_to_keep(options);
       rope.max_positions = std::max(positions, stretched(rope.original_positions, rope.factor));
       break;
   }
-  rope.sharpening = std::pow(yarn_growth(rope.factor, nonzero_or(options["mscale_all_dim"], 0)), 2);
+  rope.softmax_scale_factor = std::pow(yarn_growth(rope.factor, nonzero_or(options["mscale_all_dim"], 0)), 2);
   return rope;
 }
 
@@ -221,7 +221,7 @@ std::string RopeConfig::overrides_for(int64_t length) const {
         R"({{"max_position_embeddings": {}, "rope_scaling": {{"rope_type": "llama3", "factor": {}, )"
         R"("original_max_position_embeddings": {}, "low_freq_factor": {}, "high_freq_factor": {}}}}})",
         stretched(max_positions, static_cast<double>(times)), factor * static_cast<double>(times),
-        original_positions, slow_turns, fast_turns);
+        original_positions, beta_slow, beta_fast);
   }
   const int64_t start = type == Type::linear ? original_positions : native_positions;
   return text(R"({{"rope_scaling": {{"rope_type": "{}", "factor": {}.0, )"

@@ -119,7 +119,7 @@ class HubBlobs : public testing::Test {
     fs::resize_file(file, fs::file_size(file) + kBytes);
   }
 
-  // As it is a while after its download.
+  // The file looks as it would a while after its download.
   fs::path download(const std::string& name, const fs::path& blob = "blobs/" + std::string(64, 'a')) const {
     fs::path snapshot = hub_snapshot(model.path(), hubs.path() / name, blob);
     fs::last_write_time(snapshot / "model.safetensors", fs::file_time_type::clock::now() - 1h);

@@ -109,14 +109,14 @@ TEST_P(CudaLongContext, SlotsAndTheDiskChangeNoBit) {
   expect_same(answers({.kv_dir = folder.path(), .num_gpu_blocks = 4}, jobs), resident);
 
   // All but the last page come back from the disk, into a budget that cannot hold them.
-  EngineOptions least{.kv_memory = 1, .kv_dir = folder.path(), .num_gpu_blocks = 1};
+  EngineOptions smallest{.kv_memory = 1, .kv_dir = folder.path(), .num_gpu_blocks = 1};
   try {
-    open(least);
+    open(smallest);
   } catch (const std::invalid_argument& error) {
-    least.kv_memory =
+    smallest.kv_memory =
         std::stoll(std::string(error.what()).substr(std::strlen("kv_memory must be at least ")));
   }
-  Engine engine = open(least);
+  Engine engine = open(smallest);
   const std::vector<Completion> restored = run_together(engine, jobs);
   expect_same(restored, resident);
   EXPECT_EQ(restored[0].cached_tokens, stored);

@@ -15,14 +15,16 @@ const Format kBf16Keys{DType::bf16, 128};
 constexpr double kFloat32Tolerance = 2e-6;
 
 // Slots that hold no row have a score of 0.
-struct Ranked {
+struct Selected {
   std::vector<int32_t> rows;
   Values scores;
 
-  Ranked part(int64_t begin, int64_t end) const {
+  Selected part(int64_t begin, int64_t end) const {
     return {{rows.begin() + begin, rows.begin() + end}, part_of(scores, begin, end)};
   }
-  bool operator==(const Ranked& other) const { return rows == other.rows && same_bits(scores, other.scores); }
+  bool operator==(const Selected& other) const {
+    return rows == other.rows && same_bits(scores, other.scores);
+  }
 };
 
 struct Asked {
@@ -39,7 +41,7 @@ Source exactly(Source source) {
   return source;
 }
 
-class CudaRanking : public CudaTest {
+class CudaTopK : public CudaTest {
  protected:
   // Each is a slice of a wider tensor.
   Asked ask(int64_t tokens, int64_t heads, int64_t width) {
@@ -53,25 +55,25 @@ class CudaRanking : public CudaTest {
     return {signs.split_last(1), signs};
   }
 
-  Ranked ranked(const Asked& asked, const std::vector<Source>& sources, int64_t k,
-                int64_t scratch_bytes = cuda::kTopKScratchBytes) {
-    return with_ranking(asked, k, [&](const TopK& topk) {
+  Selected selected(const Asked& asked, const std::vector<Source>& sources, int64_t k,
+                    int64_t scratch_bytes = cuda::kTopKScratchBytes) {
+    return with_top_k(asked, k, [&](const TopK& topk) {
       cuda::clear(topk, nullptr);
       for (const Source& source : sources)
         cuda::select_top_k(asked.queries, asked.weights, source, topk, {nullptr, bench.arena()},
                            scratch_bytes);
     });
   }
-  Ranked expected(const Asked& asked, const Source& source, int64_t k) {
-    return with_ranking(asked, k, [&](const TopK& topk) {
+  Selected expected(const Asked& asked, const Source& source, int64_t k) {
+    return with_top_k(asked, k, [&](const TopK& topk) {
       reference->clear(topk);
       reference->select_top_k(asked.queries, asked.weights, source, topk);
     });
   }
-  // With room for every key.
+  // k has room for every key.
   double error_of(const Asked& asked, const Source& source, int64_t k) {
-    const Ranked all = ranked(asked, {source}, k);
-    const Ranked wanted = expected(asked, source, k);
+    const Selected all = selected(asked, {source}, k);
+    const Selected wanted = expected(asked, source, k);
     EXPECT_EQ(all.rows, wanted.rows);
     return relative_error(all.scores, wanted.scores);
   }
@@ -106,13 +108,13 @@ class CudaRanking : public CudaTest {
 
  private:
   template <class Fill>
-  Ranked with_ranking(const Asked& asked, int64_t k, Fill fill) {
+  Selected with_top_k(const Asked& asked, int64_t k, Fill fill) {
     constexpr float kUntouched = 7;
     const int64_t tokens = asked.queries.shape[0];
     const Tensor scores = bench.filled({tokens, k + 1}, kUntouched);
     const Tensor rows = bench.integers(std::vector(tokens * (k + 2), 7), {tokens, k + 2});
     fill(TopK{scores.slice(1, 0, k), rows.slice(1, 0, k)});
-    Ranked out;
+    Selected out;
     for (int64_t t = 0; t < tokens; ++t) {
       for (int64_t slot = 0; slot < k; ++slot) {
         out.rows.push_back(*rows.at<int32_t>(t, slot));
@@ -125,7 +127,7 @@ class CudaRanking : public CudaTest {
   }
 };
 
-TEST_F(CudaRanking, ScoresOnTensorCoresMatchTheReferenceInEachFormat) {
+TEST_F(CudaTopK, ScoresOnTensorCoresMatchTheReferenceInEachFormat) {
   const std::vector<std::pair<Format, int64_t>> cases{{kFp8Keys, 64},
                                                       {kFp4Keys, 64},
                                                       {kF16Keys, 64},
@@ -142,7 +144,7 @@ TEST_F(CudaRanking, ScoresOnTensorCoresMatchTheReferenceInEachFormat) {
   }
 }
 
-TEST_F(CudaRanking, ExactScoresMatchTheReferenceInEachFormat) {
+TEST_F(CudaTopK, ExactScoresMatchTheReferenceInEachFormat) {
   const std::vector<std::pair<Layout, int64_t>> cases{
       {{1, 32, 0, kFp8Keys}, 64},
       {{1, 5, 0, kFp4Keys}, 20},
@@ -157,7 +159,7 @@ TEST_F(CudaRanking, ExactScoresMatchTheReferenceInEachFormat) {
   }
 }
 
-TEST_F(CudaRanking, WhatTensorCoresCannotTakeGoesInFloat32) {
+TEST_F(CudaTopK, WhatTensorCoresCannotTakeGoesInFloat32) {
   const std::vector<std::pair<Layout, int64_t>> cases{
       {{1, 8, 0, {DType::f32, 32}}, 4},     {{1, 8, 0, {DType::f16, 136}}, 4},
       {{1, 8, 0, {DType::f16, 12}}, 4},     {{1, 8, 0, {DType::f16, 16}}, 65},
@@ -168,7 +170,7 @@ TEST_F(CudaRanking, WhatTensorCoresCannotTakeGoesInFloat32) {
   }
 }
 
-TEST_F(CudaRanking, ReadsSlicesOfWiderRows) {
+TEST_F(CudaTopK, ReadsSlicesOfWiderRows) {
   for (const int64_t first : {1, 2, 8}) {
     Cache cache = cache_of({DType::bf16, 48}, 8, 40);
     cache.pages.key.codes = cache.pages.key.codes.slice(3, first, first + 32);
@@ -177,20 +179,20 @@ TEST_F(CudaRanking, ReadsSlicesOfWiderRows) {
 }
 
 // The keys go round the stages of the copies more than once.
-TEST_F(CudaRanking, TheCachesRowsGiveTheSameBits) {
+TEST_F(CudaTopK, TheCachesRowsGiveTheSameBits) {
   for (const Format& format : {kFp8Keys, kFp4Keys, Format{DType::e4m3, 64, 2, DType::f32}}) {
     for (const int64_t page_rows : {32, 8}) {
       Cache cache = cache_of(format, page_rows, 290);
       const Asked asked = ask(1, 3, format.width);
-      const Ranked apart = ranked(asked, {cache.ranges({21, 290})}, 290);
+      const Selected apart = selected(asked, {cache.ranges({21, 290})}, 290);
       interleave(cache);
-      EXPECT_TRUE(ranked(asked, {cache.ranges({21, 290})}, 290) == apart) << format.width;
+      EXPECT_TRUE(selected(asked, {cache.ranges({21, 290})}, 290) == apart) << format.width;
     }
   }
 }
 
 // With a table this wide, a block has many tiles.
-TEST_F(CudaRanking, ALongSpanOfKeysMatchesTheReference) {
+TEST_F(CudaTopK, ALongSpanOfKeysMatchesTheReference) {
   for (const Format& format : {Format{DType::e2m1x2, 32, 1, DType::e8m0}, Format{DType::f16, 16}}) {
     Cache cache = cache_of(format, 1024, 1100);
     if (format.groups > 0) interleave(cache);
@@ -202,11 +204,11 @@ TEST_F(CudaRanking, ALongSpanOfKeysMatchesTheReference) {
   }
 }
 
-TEST_F(CudaRanking, KeysAndQueriesOfAnySizeKeepTheirBits) {
+TEST_F(CudaTopK, KeysAndQueriesOfAnySizeKeepTheirBits) {
   for (const Format& format : {kFp4Keys, kBf16Keys}) {
     Cache cache = cache_of(format, 16, 20);
     const Asked asked{bench.normal({1, 4, 128}), bench.normal({1, 4})};
-    Ranked plain = ranked(asked, {cache.ranges({0, 20})}, 20);
+    Selected plain = selected(asked, {cache.ranges({0, 20})}, 20);
     for (int64_t i = 0; i < 20 * 128; ++i) cache.keys.at<float>()[i] *= i / 128 % 2 == 0 ? 0x1p40F : 0x1p-40F;
     cache.write();
     for (int64_t head = 0; head < 4; ++head) {
@@ -215,12 +217,12 @@ TEST_F(CudaRanking, KeysAndQueriesOfAnySizeKeepTheirBits) {
       *asked.weights.at<float>(0, head) /= size;
     }
     for (int64_t row = 0; row < 20; ++row) plain.scores[row] *= row % 2 == 0 ? 0x1p40F : 0x1p-40F;
-    EXPECT_TRUE(ranked(asked, {cache.ranges({0, 20})}, 20) == plain);
+    EXPECT_TRUE(selected(asked, {cache.ranges({0, 20})}, 20) == plain);
   }
 }
 
 // Each query picks out one channel, and the groups' scales lie far apart.
-TEST_F(CudaRanking, CodesAreDecodedExactly) {
+TEST_F(CudaTopK, CodesAreDecodedExactly) {
   for (const Format& format : {kFp4Keys, Format{DType::e4m3, 128, 4, DType::e8m0}}) {
     Cache cache = cache_of(format, 16, 16);
     for (int64_t i = 0; i < 16 * 128; ++i) cache.keys.at<float>()[i] *= std::ldexp(1.0F, 6 * (i / 32 % 4));
@@ -236,7 +238,7 @@ TEST_F(CudaRanking, CodesAreDecodedExactly) {
   }
 }
 
-TEST_F(CudaRanking, ANanKeyIsTheBestAndSpoilsNoOther) {
+TEST_F(CudaTopK, ANanKeyIsTheBestAndSpoilsNoOther) {
   for (const Format& format : {kFp8Keys, Format{DType::e4m3, 128}, kFp4Keys, kF16Keys, kBf16Keys}) {
     Cache cache = cache_of(format, 16, 30);
     const Asked asked = ask(1, 3, 128);
@@ -245,30 +247,30 @@ TEST_F(CudaRanking, ANanKeyIsTheBestAndSpoilsNoOther) {
       source.exact = exact;
       *cache.keys.at<float>(21, 0, 77) = 0;
       cache.write();
-      Ranked clean = ranked(asked, {source}, 30);
+      Selected clean = selected(asked, {source}, 30);
       *cache.keys.at<float>(21, 0, 77) = NAN;
       cache.write();
-      const Ranked best = ranked(asked, {source}, 1);
+      const Selected best = selected(asked, {source}, 1);
       EXPECT_EQ(best.rows[0], 21);
       EXPECT_TRUE(all_nan(best.scores));
       clean.scores[21] = best.scores[0];
-      EXPECT_TRUE(ranked(asked, {source}, 30) == clean);
+      EXPECT_TRUE(selected(asked, {source}, 30) == clean);
     }
   }
 }
 
-TEST_F(CudaRanking, ANanQueryTakesTheFirstRows) {
+TEST_F(CudaTopK, ANanQueryTakesTheFirstRows) {
   const Cache cache = cache_of({DType::f16, 16}, 16, 30);
   const Asked asked = ask(2, 3, 16);
   *asked.queries.at<float>(0, 2, 5) = NAN;
   *asked.weights.at<float>(1, 1) = NAN;
   const Source source = cache.ranges({4, 30, 0, 30});
   for (const Source& either : {source, exactly(source)})
-    EXPECT_EQ(ranked(asked, {either}, 2).rows, std::vector({4, 5, 0, 1}));
+    EXPECT_EQ(selected(asked, {either}, 2).rows, std::vector({4, 5, 0, 1}));
 }
 
 // The first and the last token are in no sequence.
-TEST_F(CudaRanking, EachSequenceReadsItsOwnPages) {
+TEST_F(CudaTopK, EachSequenceReadsItsOwnPages) {
   const Cache cache = cache_of({DType::f16, 16}, 4, 80);
   const std::vector<std::vector<int32_t>> batches{{1, 2, 2, 11, 17},
                                                   {1, 2, 3, 3, 9, 10, 11, 12, 13, 14, 15, 16, 16, 17}};
@@ -283,11 +285,12 @@ TEST_F(CudaRanking, EachSequenceReadsItsOwnPages) {
     EXPECT_LT(error_of(asked, source, 12), kTolerance);
     EXPECT_LT(error_of(asked, exactly(source), 12), kFloat32Tolerance);
     for (const Source& either : {source, exactly(source)})
-      EXPECT_TRUE(ranked(asked, {either}, 5, either.exact ? 1000 : 150'000) == ranked(asked, {either}, 5));
+      EXPECT_TRUE(selected(asked, {either}, 5, either.exact ? 1000 : 150'000) ==
+                  selected(asked, {either}, 5));
   }
 }
 
-TEST_F(CudaRanking, TiesZerosInfinitiesAndNansAreOrderedAsInTheReference) {
+TEST_F(CudaTopK, TiesZerosInfinitiesAndNansAreOrderedAsInTheReference) {
   const Values odd{NAN, -NAN, INFINITY, -INFINITY, 0.0F, -0.0F, 1e-42F, -1e-42F, 3e38F, -3e38F};
   const Cache cache = plain_keys(700, [&](int32_t /*row*/) {
     const auto draw = static_cast<int32_t>(bench.random()() % 40);
@@ -297,23 +300,23 @@ TEST_F(CudaRanking, TiesZerosInfinitiesAndNansAreOrderedAsInTheReference) {
   });
   const Source source = cache.ranges({0, 700, 333, 690});
   for (const int64_t k : {1, 40, 60, 200, 356, 357, 358, 500, 690})
-    EXPECT_TRUE(ranked(ask_for_keys(2), {source}, k) == expected(ask_for_keys(2), source, k)) << k;
+    EXPECT_TRUE(selected(ask_for_keys(2), {source}, k) == expected(ask_for_keys(2), source, k)) << k;
 }
 
 // The tokens need three levels of selection, two and one.
-TEST_F(CudaRanking, ManyKeysAreSelectedInLevels) {
+TEST_F(CudaTopK, ManyKeysAreSelectedInLevels) {
   constexpr int32_t kLength = 140'000;
   const Cache cache =
       plain_keys(kLength, [&](int32_t /*row*/) { return static_cast<float>(bench.random()() % 999); });
   const Asked asked = ask_for_keys(3);
   const Source source = cache.ranges({0, kLength, 100, 100 + (1 << 14) + 1, 50, 50 + (1 << 14)});
-  EXPECT_TRUE(ranked(asked, {source}, 2048) == expected(asked, source, 2048));
+  EXPECT_TRUE(selected(asked, {source}, 2048) == expected(asked, source, 2048));
   // What is held goes through the levels too, here with a k that lengthens the spans.
-  EXPECT_TRUE(ranked(asked.slice(0, 1), {cache.ranges({9, 3000}), cache.ranges({3000, 50'000})}, 5001) ==
+  EXPECT_TRUE(selected(asked.slice(0, 1), {cache.ranges({9, 3000}), cache.ranges({3000, 50'000})}, 5001) ==
               expected(asked.slice(0, 1), cache.ranges({9, 50'000}), 5001));
 }
 
-TEST_F(CudaRanking, SameBitsHoweverTheWorkIsCut) {
+TEST_F(CudaTopK, SameBitsHoweverTheWorkIsCut) {
   const Cache cache = cache_of({DType::e4m3, 32, 1, DType::e8m0}, 32, 1100);
   const Asked asked = ask(3, 2, 32);  // with two heads, a quarter of the scores tie at 0
   constexpr int64_t kBest = 150;
@@ -327,19 +330,20 @@ TEST_F(CudaRanking, SameBitsHoweverTheWorkIsCut) {
       return source;
     };
     const Source all = part({700, 1100, 1030, 1099, 720, 1000});
-    const Ranked whole = ranked(asked, {all}, kBest);
-    EXPECT_TRUE(ranked(asked.slice(2, 3), {part({720, 1000})}, kBest) == whole.part(2 * kBest, 3 * kBest));
-    EXPECT_TRUE(ranked(asked,
-                       {part({700, 777, 0, 0, 720, 777}), part({777, 1024, 0, 0, 777, 1000}),
-                        part({0, 76, 6, 75, 0, 0}, 1024)},
-                       kBest) == whole);
-    const int64_t once = launches_of([&] { ranked(asked, {all}, kBest); });
-    EXPECT_GT(launches_of([&] { EXPECT_TRUE(ranked(asked, {all}, kBest, exact ? 8000 : 40'000) == whole); }),
-              3 * once);
+    const Selected whole = selected(asked, {all}, kBest);
+    EXPECT_TRUE(selected(asked.slice(2, 3), {part({720, 1000})}, kBest) == whole.part(2 * kBest, 3 * kBest));
+    EXPECT_TRUE(selected(asked,
+                         {part({700, 777, 0, 0, 720, 777}), part({777, 1024, 0, 0, 777, 1000}),
+                          part({0, 76, 6, 75, 0, 0}, 1024)},
+                         kBest) == whole);
+    const int64_t once = launches_of([&] { selected(asked, {all}, kBest); });
+    EXPECT_GT(
+        launches_of([&] { EXPECT_TRUE(selected(asked, {all}, kBest, exact ? 8000 : 40'000) == whole); }),
+        3 * once);
   }
 }
 
-TEST_F(CudaRanking, ScratchMemoryIsBounded) {
+TEST_F(CudaTopK, ScratchMemoryIsBounded) {
   const Cache cache = cache_of({DType::f16, 8}, 1 << 14, 10);
   const Asked asked = ask(2, 1, 8);
   const Source source = cache.ranges({0, 10, 0, 10});
@@ -357,12 +361,12 @@ TEST_F(CudaRanking, ScratchMemoryIsBounded) {
   EXPECT_TRUE(std::ranges::none_of(room.subspan(kAllowed), touched));
 }
 
-TEST_F(CudaRanking, RefusesWhatItCannotRank) {
+TEST_F(CudaTopK, RefusesWhatItCannotSelect) {
   const Cache cache = cache_of({DType::f16, 8}, 4, 4);
   const Asked asked = ask(1, 1, 8);
   Source source = cache.ranges({0, 4});
-  EXPECT_TRUE(refuses([&] { ranked(asked, {cache.lists({0, 1})}, 1); }, {"not index lists"}));
-  EXPECT_TRUE(refuses([&] { ranked(asked, {source}, 1, 100); }, {"bytes of scratch memory", "got 100"}));
+  EXPECT_TRUE(refuses([&] { selected(asked, {cache.lists({0, 1})}, 1); }, {"not index lists"}));
+  EXPECT_TRUE(refuses([&] { selected(asked, {source}, 1, 100); }, {"bytes of scratch memory", "got 100"}));
   const TopK with_errors{bench.filled({1, 1}, 0), bench.integers({-1}, {1, 1}), bench.filled({1}, 0)};
   EXPECT_TRUE(refuses(
       [&] {
@@ -370,13 +374,13 @@ TEST_F(CudaRanking, RefusesWhatItCannotRank) {
       },
       {"errors"}));
   source.first_row = 1 << 30;
-  EXPECT_TRUE(refuses([&] { ranked(asked, {source}, 1); }, {"2^30 rows"}));
+  EXPECT_TRUE(refuses([&] { selected(asked, {source}, 1); }, {"2^30 rows"}));
 }
 
-TEST_F(CudaRanking, NoTokensLaunchNothing) {
+TEST_F(CudaTopK, NoTokensLaunchNothing) {
   Source source = cache_of({DType::f16, 8}, 4, 4).ranges({0, 4});
   source.ranges = source.ranges.slice(0, 0, 0);
-  EXPECT_EQ(launches_of([&] { ranked(ask(1, 1, 8).slice(0, 0), {source}, 3); }), 0);
+  EXPECT_EQ(launches_of([&] { selected(ask(1, 1, 8).slice(0, 0), {source}, 3); }), 0);
 }
 
 }  // namespace

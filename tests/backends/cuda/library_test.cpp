@@ -56,9 +56,9 @@ class Caller {
     const bool fits =
         std::ranges::all_of(values, [](int64_t value) { return std::in_range<int32_t>(value); });
     const bool wide = !fits || form_ == Form::int64 || form_ == Form::strided_int64;
-    const int64_t step = form_ == Form::strided_int64 ? 2 : 1;
+    const int64_t stride = form_ == Form::strided_int64 ? 2 : 1;
     const int64_t columns = shape[-1];
-    const int64_t pitch = columns * step + (form_ == Form::padded_int32 ? 3 : 0);
+    const int64_t pitch = columns * stride + (form_ == Form::padded_int32 ? 3 : 0);
     const int64_t rows = shape.rank() == 1 ? 1 : shape[0];
     Tensor all = bench_.arena().tensor({rows * pitch}, wide ? DType::i64 : DType::i32);
     const auto store = [&](int64_t at, int64_t value) {
@@ -66,9 +66,9 @@ class Caller {
     };
     for (int64_t at = 0; at < rows * pitch; ++at) store(at, -9);
     for (int64_t i = 0; i < std::ssize(values); ++i)
-      store(i / columns * pitch + i % columns * step, values[i]);
+      store(i / columns * pitch + i % columns * stride, values[i]);
     integers_on_gpu_ ? void(all = placed(all)) : host_integers_.push_back(all);
-    return {all.data, all.dtype, shape, shape.rank() == 1 ? Shape{step} : Shape{pitch, step}};
+    return {all.data, all.dtype, shape, shape.rank() == 1 ? Shape{stride} : Shape{pitch, stride}};
   }
   Tensor integers(const Integers& values) { return integers(values, {std::ssize(values)}); }
   PagedBatch batch(const Integers& table, const Integers& seq_lens, const Integers& query_lens) {
@@ -76,7 +76,7 @@ class Caller {
     return {integers(table, {count, std::ssize(table) / count}), integers(seq_lens), integers(query_lens)};
   }
 
-  // Of a dense tensor. Integers on the host are spoiled first, while the work may still be queued.
+  // Reads a dense tensor. Integers on the host are spoiled first, while the work may still be queued.
   Bytes bytes_of(const Tensor& x) {
     for (const Tensor& given : host_integers_) std::fill_n(given.address(), given.bytes(), std::byte{0x7F});
     host_integers_.clear();
@@ -178,7 +178,7 @@ TEST_F(CudaLibrary, PagedAttentionWithAWindowAndASink) {
 }
 
 TEST_F(CudaLibrary, RowsThatTensorCoresCannotTake) {
-  // Of an odd width; at odd elements; wider than any of their kernels.
+  // The rows have an odd width, start at odd elements, or are wider than any of their kernels.
   for (const std::array<int64_t, 2> channels : {std::array<int64_t, 2>{0, 33}, {1, 33}, {0, 264}}) {
     expect_near(kTolerance, [&](Caller& caller) {
       const int64_t width = channels[1] - channels[0];

@@ -96,7 +96,7 @@ TEST_F(CudaLinear, StacksPartsOfAnyFormatsAndAlignments) {
                                            {fp8.rows(0, 5), bench.normal({4, 70}), fp4}}) {
     int64_t released = 0;
     const auto matrix = rounding.prepare(
-        {.parts = parts, .done_with = [&](const Tensor& run) { released += run.shape[0]; }}, gpu.queue());
+        {.parts = parts, .done_with = [&](const Tensor& rows) { released += rows.shape[0]; }}, gpu.queue());
     EXPECT_EQ(released, matrix->outputs);
     expect_right({{.parts = parts}}, bench.normal({3, 70}));
   }
@@ -262,7 +262,7 @@ TEST_F(CudaLinear, ExpertsMatchTheReferenceAndIgnoreTheirCompany) {
     cuda::Linear cramped(gpu, {.scratch_bytes = 1});
     EXPECT_TRUE(same_bits(run(cramped, tokens - 2), {whole.end() - 2 * Mixture::kWidth, whole.end()}));
 
-    // As two ranks would.
+    // The experts are split as over two ranks.
     const Tensor sum = on_gpu(bench.filled(x.shape, 1));
     const auto mlps = prepare(exact, mixture);
     for (const Interval own : {Interval{0, 2}, Interval{2, count}}) {

@@ -119,7 +119,7 @@ TEST_F(CudaRowPages, InARingTheLaterRowWins) {
   }
 }
 
-// Pairs of tokens share a place, at all distances, and within a launch or across two.
+// Pairs of tokens share a slot, at all distances, and within a launch or across two.
 TEST_F(CudaRowPages, TheLaterRowWinsInALongStep) {
   constexpr int32_t kTokens = 2100;
   std::vector<int32_t> rows(kTokens, -1);

@@ -133,9 +133,9 @@ TEST_F(CudaActivations, RoundAsGivesTheHostsBits) {
     reference->round_as(expected.slice(2, 1, 193), coding);
     EXPECT_TRUE(same_bytes(x, expected)) << name_of(coding.codes) << ", " << coding.group;
   }
-  for (const float flaw : {NAN, INFINITY}) {
+  for (const float non_finite : {NAN, INFINITY}) {
     const Tensor x = bench.filled({1, 1, 64}, 1);
-    x.at<float>()[45] = flaw;
+    x.at<float>()[45] = non_finite;
     cuda::round_as(x, {DType::e4m3, 32}, nullptr);
     EXPECT_EQ(part_of(values_of(x), 0, 32), Values(32, 1));
     EXPECT_TRUE(all_nan(part_of(values_of(x), 32, 64)));

@@ -1,6 +1,6 @@
 #pragma once
 
-// For kernels that must leave the very bytes that the host does.
+// Helpers for kernels that must leave the very bytes that the host does.
 
 #include "backends/harness.h"
 

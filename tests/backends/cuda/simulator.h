@@ -25,14 +25,14 @@ void seed(uint32_t value);
 
 // Since the process began.
 struct Counts {
-  // Of the host's calls, so a replay adds to nothing but `replays`.
+  // These count the host's calls, so a replay adds to nothing but `replays`.
   int64_t launches = 0;
   int64_t captures = 0;
   int64_t replays = 0;
   int64_t waits = 0;
   int64_t bytes_to_gpu = 0;  // copied from the host
   int64_t bytes_to_host = 0;
-  // Of kernels that have run.
+  // These count what kernels have done.
   int64_t products = 0;        // a warp's mma
   int64_t bank_conflicts = 0;  // rows of a loaded matrix that share banks with an earlier one
 };

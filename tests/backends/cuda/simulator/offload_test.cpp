@@ -64,7 +64,7 @@ class Ring : public testing::Test, protected SelectedGpu {
     return {reinterpret_cast<uint32_t*>(memory[layer].data()), kPages * kPageRows};
   }
 
-  // Pages lie in scattered runs, and the odd requests share a prefix with the one before.
+  // Pages lie in scattered ranges, and the odd requests share a prefix with the one before.
   Batch random_batch() {
     Batch batch{.tokens = {},
                 .positions = {},

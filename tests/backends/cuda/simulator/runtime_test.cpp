@@ -130,8 +130,8 @@ TEST_F(SimulatedRuntime, ACopyReadsItsSourceWhenItRuns) {
 
 TEST_F(SimulatedRuntime, MemoryStartsAsNanAndRunsOut) {
   const simulator::MemoryLimit limit(Memory::device, 100 << 20);
-  const Reservation most(99 << 20, &device);
-  runtime::copy(number, most.data() + most.size() - 8, 8, nullptr);
+  const Reservation large(99 << 20, &device);
+  runtime::copy(number, large.data() + large.size() - 8, 8, nullptr);
   EXPECT_EQ(*number, -1);
   EXPECT_EQ(runtime::properties().free_bytes, 1 << 20);
   EXPECT_EQ(device.allocate((1 << 20) + 1), nullptr);

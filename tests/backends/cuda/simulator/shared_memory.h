@@ -15,7 +15,7 @@ struct Party {
 };
 
 // The shared memory of a block. It starts as NaN in every float format. Each word remembers who touched it
-// since which barrier, so a race is found whether or not the order of this run would have shown it.
+// since which barrier, so a race is found whether or not this order of execution would have shown it.
 class SharedMemory {
  public:
   SharedMemory(int bytes, int warps);

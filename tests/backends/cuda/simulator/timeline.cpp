@@ -38,7 +38,8 @@ void Timeline::drop_pending() {
   pending.clear();
 }
 
-// The first stream that can advance does. The ranks seldom change, so streams drift as far apart as they may.
+// The first stream that can advance does. Their priorities seldom change, so streams drift as far apart as
+// they may.
 void run_until(std::span<const Mark> marks, std::minstd_rand& order) {
   std::vector<Mark> goals = goals_of(marks);
   const uint32_t patience = 1U << order() % 8;
