@@ -19,7 +19,7 @@ class Attention {
   }
 
   int64_t page_bytes(int64_t page_rows, int64_t heads, int64_t width) const {
-    return backend_->page_bytes({heads, width, width}, page_rows);
+    return backend_->page_rules().packed_bytes({heads, width, width}, CacheFormat::bits16, page_rows);
   }
 
   // `memory` is u8 [P, page_bytes].

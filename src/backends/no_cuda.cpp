@@ -11,6 +11,8 @@ std::unique_ptr<CudaBackend> make_cuda_backend(const CudaOptions& options) {
   refuse("cannot use CUDA: {}", cuda_obstacle(options.gpu));
 }
 
+PageRules cuda_page_rules() { refuse("cannot use CUDA: {}", cuda_obstacle()); }
+
 bool cuda_is_capturing(int /*gpu*/, void* /*stream*/) { return false; }
 
 }  // namespace farspan

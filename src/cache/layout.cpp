@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/error.h"
 #include "core/integers.h"
 
 namespace farspan {
@@ -15,14 +16,15 @@ class HeadCutter {
 
   RowPages cut(const TrackLayout& track) {
     const TrackSpec& spec = track.spec;
-    const int64_t uncoded = track.format == CacheFormat::fp8 ? spec.uncoded_width : 0;
+    const bool coded = format_info(track.format).coded;
+    const int64_t uncoded = coded ? spec.uncoded_width : 0;
     RowPages pages{.key = {}, .value_width = spec.value_width};
     // A coding in groups is its model's own, whose rows are rounded exactly as its authors round them.
-    if (track.format != CacheFormat::fp8 || spec.coding.group == 0) {
+    if (!coded || spec.coding.group == 0) {
       pages.key_balance = spec.key_balance;
       pages.value_balance = spec.value_balance;
     }
-    if (uncoded > 0) pages.key_tail = {take(DType::bf16, uncoded)};
+    if (uncoded > 0) pages.key_rope = {take(DType::bf16, uncoded)};
     pages.key.codes = codes(track, spec.key_width - uncoded);
     if (!track.key_scales_last) pages.key.scales = scales(track, spec.key_width - uncoded);
     if (!spec.value_in_key && spec.value_width > 0)
@@ -34,12 +36,11 @@ class HeadCutter {
 
  private:
   Tensor codes(const TrackLayout& track, int64_t width) {
-    if (track.format != CacheFormat::fp8)
-      return take(track.format == CacheFormat::float32 ? DType::f32 : DType::f16, width);
+    if (const std::optional<DType> floats = format_info(track.format).row_floats) return take(*floats, width);
     return take(track.spec.coding.codes, width / values_per_element(track.spec.coding.codes));
   }
   Tensor scales(const TrackLayout& track, int64_t width) {
-    if (track.format != CacheFormat::fp8) return {};
+    if (!format_info(track.format).coded) return {};
     return take(DType::e8m0, width / track.spec.coding.group_in(width));
   }
 
@@ -63,10 +64,29 @@ int64_t head_bytes(const TrackLayout& track) {
   return cutter.bytes();
 }
 
+bool is_packed(const TrackSpec& spec, CacheFormat format) {
+  return format_info(format).packs && spec.is_packable();
+}
+
+bool can_hold(const TrackSpec& spec, CacheFormat format) {
+  if (spec.is_pooled()) return format == CacheFormat::float32;
+  return is_packed(spec, format) || format_info(format).has_row_pages();
+}
+
 }  // namespace
 
+std::vector<CacheFormat> track_formats(std::span<const TrackSpec> specs, CacheFormat wanted) {
+  std::vector<CacheFormat> formats;
+  formats.reserve(specs.size());
+  for (const TrackSpec& spec : specs) {
+    const CacheFormat fallback = spec.is_pooled() ? CacheFormat::float32 : CacheFormat::bits16;
+    formats.push_back(can_hold(spec, wanted) ? wanted : fallback);
+  }
+  return formats;
+}
+
 Pages TrackLayout::pages(std::byte* data, int64_t count) const {
-  if (packed) return PackedPages{spec, data, page_rows, page_bytes};
+  if (packed) return PackedPages{spec, data, page_rows, page_bytes, format};
   const Shape shape{count, page_rows, spec.heads, page_bytes / page_rows / spec.heads};
   return HeadCutter(Tensor::dense(data, DType::u8, shape)).cut(*this);
 }
@@ -74,20 +94,23 @@ Pages TrackLayout::pages(std::byte* data, int64_t count) const {
 const std::byte* TrackLayout::data_of(const Pages& pages) {
   if (const auto* packed = std::get_if<PackedPages>(&pages)) return packed->data;
   const auto& rows = std::get<RowPages>(pages);
-  return (rows.key_tail ? rows.key_tail : rows.key).codes.address();
+  return (rows.key_rope ? rows.key_rope : rows.key).codes.address();
 }
 
-CacheLayout::CacheLayout(Backend& backend, std::span<const TrackSpec> specs, CacheFormat format,
-                         int64_t block_size)
+CacheLayout::CacheLayout(const PageRules& rules, std::span<const TrackSpec> specs,
+                         std::span<const CacheFormat> formats, int64_t block_size)
     : page_tokens(block_size) {
+  FARSPAN_INVARIANT(formats.size() == specs.size());
   for (const TrackSpec& spec : specs) page_tokens = std::max(page_tokens, spec.ratio);
-  for (const TrackSpec& spec : specs) {
-    TrackLayout& track = tracks.emplace_back(TrackLayout{spec});
-    track.format = spec.window && spec.window->pooled ? CacheFormat::float32 : format;
-    track.packed = format != CacheFormat::fp8 && spec.is_packable();
-    track.key_scales_last = backend.device() != nullptr;
+  for (size_t index = 0; index < specs.size(); ++index) {
+    TrackLayout& track = tracks.emplace_back(TrackLayout{specs[index], formats[index]});
+    TrackSpec& spec = track.spec;
+    FARSPAN_INVARIANT(can_hold(spec, track.format));
+    track.packed = is_packed(spec, track.format);
+    track.key_scales_last = rules.key_scales_last;
+    if (track.packed && spec.window) spec.window->min_page_rows = kPackedBlockRows;
     track.page_rows = spec.window ? window_page_rows(*spec.window) : page_tokens / spec.ratio;
-    track.page_bytes = track.packed ? backend.page_bytes(spec, track.page_rows)
+    track.page_bytes = track.packed ? rules.packed_bytes(spec, track.format, track.page_rows)
                                     : track.page_rows * spec.heads * head_bytes(track);
     if (!spec.window) {
       page_bytes += track.page_bytes;

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "cache/page_manager.h"
-#include "ops/backend.h"
+#include "ops/pages.h"
 
 namespace farspan {
 
@@ -23,13 +23,16 @@ struct TrackLayout {
   std::optional<size_t> pool{};  // of a window
   int64_t page_rows = 0;
   int64_t page_bytes = 0;
-  // The scales of a head's keys follow its values, whose codes then start at a whole word, as a GPU's copies
-  // need.
-  bool key_scales_last = false;
+  bool key_scales_last = false;  // see PageRules
 };
 
+// A format for each track: `wanted` where the track can hold it, float32 for a pooled window, else 16 bits.
+std::vector<CacheFormat> track_formats(std::span<const TrackSpec> specs, CacheFormat wanted);
+
 struct CacheLayout {
-  CacheLayout(Backend& backend, std::span<const TrackSpec> specs, CacheFormat format, int64_t block_size);
+  // `formats` has one for each track, which that track can hold.
+  CacheLayout(const PageRules& rules, std::span<const TrackSpec> specs, std::span<const CacheFormat> formats,
+              int64_t block_size);
 
   // Of all the pages that a page manager of this size may hand out for windows.
   int64_t window_bytes(const PageManagerOptions& size) const;

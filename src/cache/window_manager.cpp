@@ -17,7 +17,8 @@ constexpr int64_t kMinLifetime = 4;
 
 int64_t window_page_rows(const Window& window) {
   return std::clamp<int64_t>(
-      static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(window.unit + window.back) / 2)), 1, 16);
+      static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(window.unit + window.back) / 2)),
+      window.min_page_rows, 16);
 }
 
 int64_t window_pages(const Window& window, const WindowLoad& load, int64_t reuse_tokens) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <string_view>
@@ -17,6 +16,7 @@ struct Window {
   // A step takes its own rows from its activations, so only those that a later step reads are stored. They
   // are never rounded.
   bool pooled = false;
+  int64_t min_page_rows = 1;  // the cache's layout raises it for packed pages, which hold whole blocks
 
   static Window of_last(int64_t rows) { return {.back = rows - 1}; }
   // The unfinished group of `ratio` tokens, and the one before it if groups overlap.
@@ -34,12 +34,6 @@ struct Coding {
 
   int64_t group_in(int64_t width) const { return group > 0 && width % group == 0 ? group : width; }
 };
-
-enum class CacheFormat : uint8_t { float32, bits16, fp8, bits12, int8 };  // the last two are of packed pages
-
-constexpr std::string_view name_of(CacheFormat format) {
-  return std::array{"float32", "16-bit", "fp8", "12-bit", "int8"}[static_cast<size_t>(format)];
-}
 
 // What a model keeps in one layer: rows of a key and a value per head.
 struct TrackSpec {
@@ -60,8 +54,11 @@ struct TrackSpec {
   Coding coding{};
   int64_t uncoded_width = 0;
 
-  // Whether it may lie in a back end's own layout. That would store a value that is part of its key twice.
-  bool is_packable() const { return value_width > 0 && !value_in_key && ratio == 1 && top_k == 0 && !window; }
+  bool is_pooled() const { return window && window->pooled; }
+  // Whether the track may lie in packed pages. Those would store a value that is part of its key twice.
+  bool is_packable() const {
+    return value_width > 0 && !value_in_key && ratio == 1 && top_k == 0 && !is_pooled();
+  }
 };
 
 constexpr int64_t kLargestRatio = 128;

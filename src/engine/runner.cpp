@@ -138,12 +138,13 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
           options,
           {usable_threads(),
            process_group.min(available_memory(system_root) / process_group.rank_info().local.ranks)},
-          described_.weights, stored_bits(options, described_))),
+          described_.weights, choose_formats(options, described_))),
       backend_(make_backend(options, resources_, process_group.rank_info().local.rank)),
       empty_device_(info_of(backend_->device())),
       model_(load(options)),
-      kernels_(backend_->kernels()),
-      layout_(*backend_, model_->spec().tracks, cache_format(options, model_->spec()),
+      kernels_(backend_->kernels(resources_.formats.weights, resources_.formats.cache)),
+      layout_(backend_->page_rules(), model_->spec().tracks,
+              track_formats(model_->spec().tracks, resources_.formats.cache),
               options.kv_dir ? kDiskPageTokens : options.kvcache_block_size),
       exchange_(process_group.open_exchange(*backend_)),
       ops_(*backend_, exchange_.get()) {
@@ -181,7 +182,7 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
            .max_model_len = context_length(options, spec),
            .eos_tokens = read_eos_tokens(folder, config_),
            .weight_bytes = process_group.max(spec.weights.held_bytes),
-           .kv_cache_dtype = std::string(name_of(cache_format(options, spec))),
+           .kv_cache_dtype = std::string(name_of(resources_.formats.cache)),
            .kv_bytes_per_token = ceil_div(layout_.page_bytes, cache.page_tokens),
            .kv_capacity_tokens = cache.pages * cache.page_tokens,
            .threads = resources_.threads,
@@ -189,7 +190,7 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
            .tensor_parallel_size = process_group.size(),
            .quantization = options.quantization};
   precision_ = info_.kv_cache_dtype == "fp8" ? "fp8" : info_.quantization.value_or(info_.kv_cache_dtype);
-  if (precision_ == "16-bit" && resources_.bits.weights == 12) precision_ = "12-bit";
+  if (precision_ == "16-bit" && resources_.formats.weights == WeightFormat::bits12) precision_ = "12-bit";
 }
 
 ModelSpec Runner::describe() const {
@@ -203,8 +204,10 @@ std::unique_ptr<Model> Runner::load(const EngineOptions& options) const {
   std::unique_ptr<Model> model;
   on_device(backend_->device(), kWeightsAdvice, [&] {
     if (backend_->device() != nullptr) check_weights_fit(options, empty_device_, described_.weights);
-    checkpoint_.read_unchanged(
-        [&] { model = load_model(config_, checkpoint_, *backend_, model_slice_.layer_range); });
+    checkpoint_.read_unchanged([&] {
+      model =
+          load_model(config_, checkpoint_, *backend_, model_slice_.layer_range, resources_.formats.weights);
+    });
   });
   return model;
 }
@@ -215,8 +218,8 @@ std::unique_ptr<DiskTier> Runner::open_disk(const EngineOptions& options) const 
                            .config = config_,
                            .spec = described_,
                            .processor = processor_of(empty_device_),
-                           .weight_bits = resources_.bits.weights,
-                           .format = cache_format(options, model_->spec())};
+                           .weight_bits = format_info(resources_.formats.weights).bits,
+                           .format = resources_.formats.cache};
   const Folder::Mode mode = model_slice_.refreshes_cache ? Folder::Mode::refresh : Folder::Mode::cache;
   return std::make_unique<DiskTier>(layout_, disk_options(options, origin, mode, process_group_));
 }

@@ -93,14 +93,14 @@ RowPages row_pages(std::string_view name, const PagedRows& pages) {
     rows.key = {with_axis(fp8->codes, 2), with_axis(scales, 2),
                 one_real_scale ? Scaling::exact : Scaling::power_of_two};
     rows.key.codes.dtype = DType::e4m3;
-    if (fp8->rope.shape[2] > 0) rows.key_tail = {with_axis(fp8->rope, 2)};
+    if (fp8->rope.shape[2] > 0) rows.key_rope = {with_axis(fp8->rope, 2)};
   } else {
     const auto& plain = std::get<Tensor>(pages);
     rows.key = {plain.rank() == 3 ? with_axis(plain, 2) : plain};
     check_floats(name, rows.key.codes, "[P, B, D] or [P, B, heads, D]",
                  {kAnySize, kAnySize, kAnySize, kAnySize});
   }
-  rows.value_width = rows.key.width() + rows.key_tail.width();
+  rows.value_width = rows.key.width() + rows.key_rope.width();
   const Shape& shape = rows.key.codes.shape;
   constexpr int64_t kMax = std::numeric_limits<int32_t>::max();
   require(shape[0] < kMax && shape[1] >= 1 && shape[1] < kMax && shape[2] >= 1,

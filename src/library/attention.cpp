@@ -83,8 +83,8 @@ RowPages latent_pages(const MlaAttentionArguments& a) {
   const Shape& shape = pages.key.codes.shape;
   require(shape[3] == a.q_nope.shape[2], "latent_cache: expected a width of {}, as q_nope has, got {}",
           a.q_nope.shape[2], shape[3]);
-  pages.key_tail = one_head("rope_cache", a.rope_cache, a.q_nope).key;
-  check_shape("rope_cache", pages.key_tail.codes, "[P, B, 1, Dr]",
+  pages.key_rope = one_head("rope_cache", a.rope_cache, a.q_nope).key;
+  check_shape("rope_cache", pages.key_rope.codes, "[P, B, 1, Dr]",
               {shape[0], shape[1], 1, a.q_rope.shape[2]});
   return pages;
 }

@@ -26,7 +26,7 @@ Tensor checked_rows(std::string_view name, const Tensor& rows, const RowPages& p
 
 void write_rows(const Call& call, const PagedRows& pages, const PagedBatch& batch, const Tensor& rows) {
   const RowPages stored = row_pages("pages", pages);
-  for (const Tensor& part : {stored.key.codes, stored.key.scales, stored.key_tail.codes})
+  for (const Tensor& part : {stored.key.codes, stored.key.scales, stored.key_rope.codes})
     check_writable("pages", part);
   const Tensor given = checked_rows("rows", rows, stored, kAnySize);
   call.check_device("pages", pages);

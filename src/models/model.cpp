@@ -63,7 +63,7 @@ void refuse_unsupported(const Config& config) {
   for (const char* key : {"vision_config", "audio_config", "text_config"}) {
     if (config[key]) config[key].refuse_because("multimodal models are not supported");
   }
-  read_weight_formats(config);
+  read_stored_dtypes(config);
   if (!config["per_layer_config"].keys().empty()) {
     config["per_layer_config"].refuse_because("settings by layer are not supported");
   }
@@ -126,15 +126,15 @@ void check_supported(const Config& config) {
 ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint, const LayerRange& layer_range) {
   const Loader load = loader_for(config);
   Weights weights = checkpoint != nullptr ? Weights(*checkpoint, nullptr, layer_range)
-                                          : Weights(read_weight_formats(config), layer_range);
+                                          : Weights(read_stored_dtypes(config), layer_range);
   ModelSpec spec = load(weights)->spec();
   for (TrackSpec& track : spec.tracks) track.key_balance = track.value_balance = {};
   return spec;
 }
 
 std::unique_ptr<Model> load_model(const Config& config, const Checkpoint& checkpoint, Backend& backend,
-                                  const LayerRange& layer_range) {
-  Weights weights(checkpoint, &backend, layer_range);
+                                  const LayerRange& layer_range, WeightFormat format) {
+  Weights weights(checkpoint, &backend, layer_range, format);
   return loader_for(config)(weights);
 }
 

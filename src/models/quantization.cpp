@@ -60,7 +60,7 @@ void check_fp8(const Json& options) {
   }
 }
 
-WeightFormats announced_formats(const Config& config, DType plain) {
+StoredDTypes announced_dtypes(const Config& config, DType plain) {
   for (const char* key : {"quantization", "compression_config"}) {
     if (config[key].is_off()) continue;
     const Json method = config[key]["quant_method"];
@@ -76,13 +76,13 @@ WeightFormats announced_formats(const Config& config, DType plain) {
 
 }  // namespace
 
-WeightFormats read_weight_formats(const Config& config) {
+StoredDTypes read_stored_dtypes(const Config& config) {
   const Json dtype = config.any_of({"dtype", "torch_dtype"});
   const std::string name(dtype ? dtype.string() : "");
   const DType plain = name == "float32" ? DType::f32 : name == "float16" ? DType::f16 : DType::bf16;
   refuse_online_quantization(config["quantization_config"]);
   try {
-    return announced_formats(config, plain);
+    return announced_dtypes(config, plain);
   } catch (const std::invalid_argument& unsupported) {
     // Merging an adapter or converting to floats often leaves the old settings behind.
     const std::vector<std::string> names =

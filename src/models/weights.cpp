@@ -19,8 +19,6 @@ namespace {
 constexpr int64_t kMaxTensors = 2'000'000;
 constexpr int64_t kMaxBytes = int64_t{1} << 50;
 
-bool is_coded(DType dtype) { return dtype == DType::e4m3 || dtype == DType::e2m1x2; }
-
 std::string scales_name(const Checkpoint* checkpoint, const std::string& weight) {
   const std::string of_deepseek = weight.substr(0, weight.rfind('.')) + ".scale";
   const bool as_deepseek = checkpoint != nullptr && weight.ends_with(".weight") &&
@@ -48,7 +46,7 @@ float output_size(const Linear& layer, int64_t output, std::span<const float> in
 }  // namespace
 
 Weights& Weights::beyond() {
-  if (!beyond_) beyond_ = std::make_unique<Weights>(WeightFormats{});
+  if (!beyond_) beyond_ = std::make_unique<Weights>(StoredDTypes{});
   return *beyond_;
 }
 
@@ -84,11 +82,11 @@ Tensor Weights::take(const std::string& stored, const Shape& shape, DType imagin
 
 Tensor Weights::mapped(const std::string& name, const Shape& shape) {
   const std::string stored = stored_name(name);
-  if (const DType dtype = is_imagined() ? formats_.plain : checkpoint_->tensor(stored).dtype;
+  if (const DType dtype = is_imagined() ? dtypes_.plain : checkpoint_->tensor(stored).dtype;
       !is_float(dtype)) {
     refuse("tensor {} has dtype {}; it must be bfloat16, float16 or float32", stored, name_of(dtype));
   }
-  return take(stored, shape, formats_.plain);
+  return take(stored, shape, dtypes_.plain);
 }
 
 Tensor Weights::table(const std::string& name, const Shape& shape) {
@@ -127,7 +125,7 @@ Weight Weights::weight(const std::string& name, const Shape& shape, DType imagin
   const std::string stored = stored_name(name);
   const DType dtype = is_imagined() ? imagined : checkpoint_->tensor(stored).dtype;
   const std::string scales_stored = scales_name(checkpoint_, stored);
-  if (!is_coded(dtype)) {
+  if (!coded_format(dtype)) {
     const Tensor floats = mapped(name, shape);
     // Nothing tells codes that were cast to floats from values whose scales were left behind.
     require(
@@ -145,8 +143,7 @@ Weight Weights::weight(const std::string& name, const Shape& shape, DType imagin
 
   Shape of_scales = shape;
   for (const int axis : {-2, -1}) of_scales[axis] = Weight::scales_shape(dtype, shape[-2], shape[-1])[axis];
-  Tensor scales =
-      take(scales_stored, of_scales, formats_.experts == DType::e2m1x2 ? DType::e8m0 : DType::f32);
+  Tensor scales = take(scales_stored, of_scales, dtypes_.experts == DType::e2m1x2 ? DType::e8m0 : DType::f32);
   if (scales.dtype == DType::u8) scales.dtype = DType::e8m0;
   require(scales.dtype == DType::e8m0 || (dtype == DType::e4m3 && is_float(scales.dtype)),
           "tensor {} has dtype {}; scales must be F8_E8M0, or for FP8 weights a float format", scales_stored,
@@ -155,16 +152,16 @@ Weight Weights::weight(const std::string& name, const Shape& shape, DType imagin
 }
 
 Linear Weights::linear(const std::string& name, const Shape& shape, bool biased) {
-  const DType imagined = name.find(".experts.") == std::string::npos ? formats_.linear : formats_.experts;
+  const DType imagined = name.find(".experts.") == std::string::npos ? dtypes_.linear : dtypes_.experts;
   return {weight(name + ".weight", shape, imagined), biased ? vector(name + ".bias", {shape[0]}) : Vector{}};
 }
 
 Linear Weights::plain_linear(const std::string& name, const Shape& shape) {
-  return {weight(name + ".weight", shape, formats_.plain)};
+  return {weight(name + ".weight", shape, dtypes_.plain)};
 }
 
 std::vector<Weight> Weights::stack(const std::string& name, const Shape& shape, Interval own) {
-  const Weight all = weight(name, shape, formats_.experts);
+  const Weight all = weight(name, shape, dtypes_.experts);
   sizes_.stored_bytes -= all.bytes() / shape[0] * (shape[0] - own.size());
   std::vector<Weight> matrices;
   matrices.reserve(own.size());
@@ -191,11 +188,8 @@ Linear Weights::columns(const Linear& whole, Interval own) {
 }
 
 std::unique_ptr<Matrix> Weights::matrix(const Linears& layers, const MatrixOptions& options) {
-  MatrixSource source{.parts = {},
-                      .input_sizes = options.input_sizes,
-                      .exact = options.exact,
-                      .transposed = options.transposed,
-                      .use = options.use};
+  MatrixSource source{
+      .parts = {}, .input_sizes = options.input_sizes, .transposed = options.transposed, .use = options.use};
   Vector bias;
   int64_t outputs = 0;
   for (const auto& [weight, own_bias] : layers) {
@@ -214,6 +208,7 @@ std::unique_ptr<Matrix> Weights::matrix(const Linears& layers, const MatrixOptio
 
   if (!bias.empty()) bias.resize(outputs);
   source.bias = view(bias);
+  source.format = format_for(source.parts, options.exact ? WeightFormat::float32 : format_);
   source.done_with = [checkpoint = checkpoint_](const Tensor& run) { checkpoint->release(run); };
   std::unique_ptr<Matrix> matrix = backend_->prepare(source);
   sizes_.held_bytes += matrix->bytes;

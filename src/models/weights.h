@@ -43,13 +43,13 @@ inline Linears stacked(std::initializer_list<Linears> parts) {
 // See MatrixSource.
 struct MatrixOptions {
   Tensor input_sizes{};
-  bool exact = false;
+  bool exact = false;  // the matrix is held in float32, whatever the model's format: for routers
   bool transposed = false;
   Use use = Use::always;
 };
 
-// The formats that a config announces. A checkpoint's own headers count for more.
-struct WeightFormats {
+// The dtypes of tensors that a config announces. A checkpoint's own headers override them.
+struct StoredDTypes {
   DType plain = DType::bf16;
   DType linear = DType::bf16;
   DType experts = DType::bf16;
@@ -64,7 +64,10 @@ struct WeightSizes {
   int64_t bf16_values = 0;  // among those
   int64_t held_bytes = 0;   // of all matrices, as the back end reads them
 
-  int64_t bytes_if_packed(int bits) const { return (common_values + expert_values) * bits / 8 + coded_bytes; }
+  // The bytes of all matrices, if those of floats are held in `format`, without the scales of that format.
+  int64_t bytes_in(WeightFormat format) const {
+    return code_bytes(format, common_values + expert_values) + coded_bytes;
+  }
 };
 
 // How much of a model is loaded. No pass may go further.
@@ -81,12 +84,14 @@ class Weights {
   // The names under which a tensor may be stored, the likeliest first.
   using Spellings = std::function<std::vector<std::string>(const std::string&)>;
 
+  // Matrices of floats are held in `format`.
   // With no back end it checks all the same, but reads no matrix, and makes matrices that cannot be run.
-  Weights(const Checkpoint& checkpoint, Backend* backend, const LayerRange& layer_range = {})
-      : checkpoint_(&checkpoint), backend_(backend), layer_range_(layer_range) {}
+  Weights(const Checkpoint& checkpoint, Backend* backend, const LayerRange& layer_range = {},
+          WeightFormat format = WeightFormat::bits16)
+      : checkpoint_(&checkpoint), backend_(backend), format_(format), layer_range_(layer_range) {}
   // With no checkpoint either, it grants each tensor that is asked for, and only adds up their sizes.
-  explicit Weights(const WeightFormats& formats, const LayerRange& layer_range = {})
-      : layer_range_(layer_range), formats_(formats) {}
+  explicit Weights(const StoredDTypes& dtypes, const LayerRange& layer_range = {})
+      : layer_range_(layer_range), dtypes_(dtypes) {}
 
   const LayerRange& layer_range() const { return layer_range_; }
   const Sharding& share() const { return layer_range_.share; }
@@ -139,9 +144,10 @@ class Weights {
 
   const Checkpoint* checkpoint_ = nullptr;
   Backend* backend_ = nullptr;
+  WeightFormat format_ = WeightFormat::bits16;
   LayerRange layer_range_;
   std::unique_ptr<Weights> beyond_;
-  WeightFormats formats_;
+  StoredDTypes dtypes_;
   Spellings spellings_;
   WeightSizes sizes_;
   int64_t tensors_ = 0;

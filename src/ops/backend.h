@@ -33,7 +33,9 @@ struct MatrixSource {
   // Optional f32 [in]: the typical size of each input, such as the weight of the norm before it. A back end
   // that rounds balances the inputs better for it; see ops/balance.h.
   Tensor input_sizes{};
-  bool exact = false;       // round nothing, whatever the back end's precision: for routers
+  // How the matrix is to be held; see format_for. A back end in float32 holds every matrix so. Any back end
+  // takes 16 bits where 12 would hurt, or where its kernels cannot read the parts' codes in place.
+  WeightFormat format = WeightFormat::bits16;
   bool transposed = false;  // there is one part, and it is [in, out]
   Use use = Use::always;
   // If set, called with each run of `parts` that has been copied and is not read again. Thread-safe.
@@ -67,8 +69,8 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // Op family -> the kernel that runs it.
-  virtual std::map<std::string, std::string> kernels() const = 0;
+  // Op family -> the kernel that runs it, for a model whose matrices and tracks are mostly in these formats.
+  virtual std::map<std::string, std::string> kernels(WeightFormat weights, CacheFormat cache) const = 0;
 
   // Null if ops run on the host. Otherwise each tensor that they are given lies in this device's memory,
   // except those of a MatrixSource.
@@ -123,7 +125,7 @@ class Backend {
   // own rows are `fresh` [T, row], and the earlier ones f32 RowPages.
   virtual void pool(const Tensor& fresh, const Source& earlier, const Tensor& biases, const Tensor& out) = 0;
 
-  virtual int64_t page_bytes(const TrackSpec& spec, int64_t page_rows) const = 0;
+  virtual PageRules page_rules() const = 0;
   // Stores keys [T, Hkv, D] and values [T, Hkv, Dv] as rows `rows` (i32 [T]) of their sequences, in order.
   // RowPages pass over a negative row, and take no values if those are part of the keys.
   virtual void write_rows(const Pages& pages, const Sequences& sequences, const Tensor& rows,

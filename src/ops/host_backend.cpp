@@ -182,7 +182,7 @@ void HostBackend::write_rows(const Pages& pages, const Sequences& sequences, con
       const RowSlot place = place_of(plain, sequences, sequence, row);
       for (int64_t h = 0; h < keys.shape[1] && (place.page + place.slot / 8) % kShares == share; ++h) {
         write_channels(plain.key, place, h, keys.at<float>(t, h));
-        if (plain.key_tail) write_channels(plain.key_tail, place, h, keys.at<float>(t, h, plain.key.width()));
+        if (plain.key_rope) write_channels(plain.key_rope, place, h, keys.at<float>(t, h, plain.key.width()));
         if (plain.value) write_channels(plain.value, place, h, values.at<float>(t, h));
       }
     });

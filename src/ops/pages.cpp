@@ -26,7 +26,7 @@ TrackSpec spec_of(const Pages& pages) {
   if (const auto* packed = std::get_if<PackedPages>(&pages)) return packed->spec;
   const auto& rows = std::get<RowPages>(pages);
   return {.heads = rows.key.codes.shape[2],
-          .key_width = rows.key.width() + rows.key_tail.width(),
+          .key_width = rows.key.width() + rows.key_rope.width(),
           .value_width = rows.value_width,
           .key_balance = rows.key_balance,
           .value_balance = rows.value_balance};

@@ -9,6 +9,7 @@
 
 #include "core/track.h"
 #include "farspan/tensor.h"
+#include "formats/cache_format.h"
 
 namespace farspan {
 
@@ -16,8 +17,17 @@ namespace farspan {
 struct PackedPages {
   TrackSpec spec;
   std::byte* data = nullptr;
-  int64_t page_rows = 0;   // a power of two, at least 16
-  int64_t page_bytes = 0;  // Backend::page_bytes(spec, page_rows)
+  int64_t page_rows = 0;   // a power of two, at least kPackedBlockRows
+  int64_t page_bytes = 0;  // as PageRules::packed_bytes gives them
+  CacheFormat format = CacheFormat::bits16;
+};
+
+// How one kind of back end lays out pages. It is plain data, so a plan needs no back end to size a cache.
+struct PageRules {
+  int64_t (*packed_bytes)(const TrackSpec& spec, CacheFormat format, int64_t page_rows) = nullptr;
+  // In row pages the scales of a head's keys follow its values, whose codes then start at a whole word, as a
+  // GPU's copies need.
+  bool key_scales_last = false;
 };
 
 // How a scale follows from the largest magnitude of its group: it maps that to the largest code, or it is the
@@ -38,7 +48,7 @@ struct Channels {
 // Row by row in any format, so that single rows can be picked out, and callers' memory read in place.
 struct RowPages {
   Channels key;
-  Channels key_tail{};  // optional: more channels of the key
+  Channels key_rope{};  // optional: more channels of the key
   Channels value{};     // if absent, the value is the first `value_width` channels of the key
   int64_t value_width = 0;
   Tensor key_balance{};  // as in TrackSpec

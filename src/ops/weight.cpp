@@ -1,6 +1,7 @@
 #include "ops/weight.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "core/integers.h"
 #include "formats/numbers.h"
@@ -8,8 +9,12 @@
 namespace farspan {
 namespace {
 
-int64_t tile_rows(DType codes) { return codes == DType::e4m3 ? kE4m3Tile : 1; }
-int64_t tile_columns(DType codes) { return codes == DType::e4m3 ? kE4m3Tile : kE2m1Columns; }
+// Floats have no scales, so any block serves for them.
+const WeightFormatInfo& blocks_of(DType codes) {
+  return format_info(coded_format(codes).value_or(WeightFormat::float32));
+}
+int64_t tile_rows(DType codes) { return blocks_of(codes).block_rows; }
+int64_t tile_columns(DType codes) { return blocks_of(codes).block_columns; }
 
 // Cuts [begin, end) from an axis whose tiles are `tile` long, and that began `offset` into its first.
 void slice_scales(Tensor& scales, int axis, int64_t tile, int64_t& offset, int64_t begin, int64_t end) {
@@ -38,8 +43,9 @@ Weight Weight::columns(int64_t begin, int64_t end) const {
   return part;
 }
 
+// Products call this for each row of weights, so it does not divide.
 const std::byte* Weight::scales_of(int64_t row) const {
-  return scales.address(codes.dtype == DType::e4m3 ? (first_row + row) / kE4m3Tile : row);
+  return scales.address((first_row + row) >> std::countr_zero(static_cast<uint64_t>(tile_rows(codes.dtype))));
 }
 
 void Weight::read(int64_t row, int64_t first, int64_t count, float* out) const {
@@ -53,6 +59,14 @@ void Weight::read(int64_t row, int64_t first, int64_t count, float* out) const {
     widen(scales_of(row) + index * size_of(scales.dtype), scales.dtype, 1, &scale);
     for (const int64_t end = std::min(count, (index + 1) * tile - offset); i < end; ++i) out[i] *= scale;
   }
+}
+
+WeightFormat format_for(std::span<const Weight> parts, WeightFormat of_floats) {
+  if (of_floats == WeightFormat::float32) return of_floats;
+  for (const Weight& part : parts) {
+    if (const std::optional<WeightFormat> coded = coded_format(part.codes.dtype)) return *coded;
+  }
+  return of_floats;
 }
 
 }  // namespace farspan

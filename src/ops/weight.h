@@ -1,14 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "farspan/tensor.h"
+#include "formats/weight_format.h"
 
 namespace farspan {
-
-// Quantised weights have a scale for each tile; those at the edges may be partial.
-constexpr int64_t kE4m3Tile = 128;    // rows and columns
-constexpr int64_t kE2m1Columns = 32;  // of one row
 
 // A matrix [outputs, inputs] as a checkpoint holds it, at any alignment: floats, or codes times scales.
 struct Weight {
@@ -38,5 +36,9 @@ struct Weight {
   int64_t first_row = 0;
   int64_t first_column = 0;
 };
+
+// The format of a matrix made of `parts`, in a model whose floats are held in `of_floats`. Codes stay codes,
+// unless nothing may be rounded.
+WeightFormat format_for(std::span<const Weight> parts, WeightFormat of_floats);
 
 }  // namespace farspan

@@ -66,9 +66,9 @@ Footprint footprint(const std::filesystem::path& folder, std::optional<int64_t> 
   const int64_t max_model_len = context_length(options, spec);
   const int64_t tokens = context.value_or(max_model_len);
   const Host host{.threads = 1, .available_memory = available_memory() / ranks};
-  const Resources resources = divide_resources(options, host, spec.weights, stored_bits(options, spec));
-  const CacheFormat format = cache_format(options, spec);
-  const CacheLayout layout(*make_backend(options, resources), spec.tracks, format,
+  const Resources resources = divide_resources(options, host, spec.weights, choose_formats(options, spec));
+  const CacheFormat format = resources.formats.cache;
+  const CacheLayout layout(page_rules(options), spec.tracks, track_formats(spec.tracks, format),
                            options.kvcache_block_size);
   require(layout.page_bytes / layout.page_tokens <= kLongest,
           "the config implies a cache of over {} bytes a token", kLongest);
@@ -106,7 +106,7 @@ Footprint footprint(const std::filesystem::path& folder, std::optional<int64_t> 
   result.cache_fits = in_budget && in_memory;
   result.both_fit = resources.weights_fit && in_memory &&
                     (result.kv_memory_needed <= resources.spare_memory ||
-                     divide_resources(options, beside_cache, spec.weights, resources.bits).weights_fit);
+                     divide_resources(options, beside_cache, spec.weights, resources.formats).weights_fit);
   return result;
 }
 

@@ -29,7 +29,8 @@ int64_t slots_for(const CacheLayout& layout, int64_t context_pages, int64_t spar
 }  // namespace
 
 void check_weights_fit(const EngineOptions& options, const DeviceInfo& gpu, const WeightSizes& weights) {
-  const int64_t bytes = weights.bytes_if_packed(options.dtype == "float32" ? 32 : 16);
+  const int64_t bytes =
+      weights.bytes_in(options.dtype == "float32" ? WeightFormat::float32 : WeightFormat::bits16);
   if (bytes <= gpu.free_bytes) return;
   throw OutOfDeviceMemory(text("out of GPU memory: {} MiB are needed, and {} of {} MiB are free",
                                ceil_div(bytes, kMebibyte), gpu.free_bytes / kMebibyte,

@@ -17,42 +17,47 @@ constexpr int64_t kBuffers = int64_t{128} << 20;  // logits, and what the kernel
 
 }  // namespace
 
-StoredBits stored_bits(const EngineOptions& options, const ModelSpec& spec) {
-  if (options.dtype == "float32") return {32, 32};
-  const bool packable = std::ranges::all_of(spec.tracks, &TrackSpec::is_packable);
-  require(packable || options.kv_cache_dtype != "int8",
+HeldFormats choose_formats(const EngineOptions& options, const ModelSpec& spec) {
+  const std::string& cache = options.kv_cache_dtype;
+  const bool packable = std::ranges::any_of(spec.tracks, &TrackSpec::is_packable);
+  require(packable || cache != "int8",
           "kv_cache_dtype 'int8' is for keys and values by head, which {} has not; use 'fp8'",
           spec.model_type);
-  if (options.device == "cuda" || chosen_instruction_set() == "reference") return {};
-  StoredBits bits;
-  if (options.dtype == "bfloat16") bits = {12, 12};
-  // Where a near tie between experts falls the other way, the error is large, and 12 bits make that too
-  // likely.
-  if (options.dtype == "auto" && !spec.has_experts) {
-    // They hold most values of bfloat16 exactly, but none of a finer format.
-    bits = {2 * spec.weights.bf16_values > spec.weights.common_values ? 12 : 16, 12};
+  HeldFormats formats;
+  if (options.dtype == "float32") {
+    formats = {WeightFormat::float32, CacheFormat::float32};
+  } else if (options.device != "cuda" && chosen_instruction_set() != "reference") {
+    if (options.dtype == "bfloat16") formats = {WeightFormat::bits12, CacheFormat::bits12};
+    // Where a near tie between experts falls the other way, the error is large, and 12 bits make that too
+    // likely.
+    if (options.dtype == "auto" && !spec.has_experts) {
+      // They hold most values of bfloat16 exactly, but none of a finer format.
+      const bool is_bf16 = 2 * spec.weights.bf16_values > spec.weights.common_values;
+      formats = {is_bf16 ? WeightFormat::bits12 : WeightFormat::bits16, CacheFormat::bits12};
+    }
+    if (!packable || cache == "float16") formats.cache = CacheFormat::bits16;
+    if (options.quantization) formats.weights = WeightFormat::int8;
+    if (cache == "int8") formats.cache = CacheFormat::int8;
   }
-  // Row pages have no form of 12 bits.
-  if (!packable || options.kv_cache_dtype == "fp8" || options.kv_cache_dtype == "float16") bits.pages = 16;
-  return {options.quantization ? 8 : bits.weights, options.kv_cache_dtype == "int8" ? 8 : bits.pages};
+  if (cache == "fp8") formats.cache = CacheFormat::fp8;
+  return formats;
 }
 
 Resources divide_resources(const EngineOptions& options, const Host& host, const WeightSizes& weights,
-                           StoredBits bits) {
+                           HeldFormats formats) {
   const int64_t memory = host.available_memory;
   // A large mixture of experts needs large steps, or each would read all the weights for a few tokens.
   const int64_t scratch = std::max(kStepScratch, std::min(weights.stored_bytes / 128, memory / 8));
-  const int64_t common = weights.common_values * bits.weights / 8;
-  // A float for each group of channels.
-  const int64_t scales = (weights.common_values + weights.expert_values) / (bits.weights == 8 ? 16 : 64);
-  const int64_t packed = weights.bytes_if_packed(bits.weights) + scales;
+  const int64_t common = code_bytes(formats.weights, weights.common_values);
+  const int64_t scales = scale_bytes(formats.weights, weights.common_values + weights.expert_values);
+  const int64_t packed = weights.bytes_in(formats.weights) + scales;
   const int64_t left = memory - scratch - kBuffers - packed;
   const bool fits = left >= memory / 10;
   const Packing if_later = fits || common <= memory / 4 ? Packing::at_first_use : Packing::at_each_use;
   // Weights that stay in their files need most of the memory as file cache.
   return {.threads = options.threads.value_or(std::min(host.threads, kMaxEngineThreads)),
           .packing = fits && weights.coded_bytes == 0 ? Packing::at_load : if_later,
-          .bits = bits,
+          .formats = formats,
           .weight_memory = packed,
           .weights_fit = fits,
           .spare_memory = fits ? left / 3 * 2 : memory / 4,
@@ -68,17 +73,12 @@ std::unique_ptr<Backend> make_backend(const EngineOptions& options, const Resour
       {.arithmetic = options.dtype == "float32" ? Arithmetic::float32 : Arithmetic::fixed16,
        .threads = resources.threads,
        .instruction_set = instruction_set,
-       .packing = resources.packing,
-       .weight_bits = std::min(resources.bits.weights, 16),
-       .page_bits = std::min(resources.bits.pages, 16)});
+       .packing = resources.packing});
 }
 
-CacheFormat cache_format(const EngineOptions& options, const ModelSpec& spec) {
-  if (options.kv_cache_dtype == "fp8") return CacheFormat::fp8;
-  if (options.dtype == "float32") return CacheFormat::float32;
-  if (const int bits = stored_bits(options, spec).pages; bits < 16)
-    return bits == 8 ? CacheFormat::int8 : CacheFormat::bits12;
-  return CacheFormat::bits16;
+PageRules page_rules(const EngineOptions& options) {
+  if (options.device == "cuda") return cuda_page_rules();
+  return chosen_instruction_set() == "reference" ? reference_page_rules() : cpu_page_rules();
 }
 
 }  // namespace farspan

@@ -15,19 +15,19 @@
 
 namespace farspan {
 
-// For each value of a matrix of floats, and of a packed page.
-struct StoredBits {
-  int weights = 16;
-  int pages = 16;
+// The formats of the matrices of floats, and of each track that can hold it.
+struct HeldFormats {
+  WeightFormat weights = WeightFormat::bits16;
+  CacheFormat cache = CacheFormat::bits16;
 };
 
-StoredBits stored_bits(const EngineOptions& options, const ModelSpec& spec);
+HeldFormats choose_formats(const EngineOptions& options, const ModelSpec& spec);
 
 // How an engine uses the machine.
 struct Resources {
   int threads = 1;
   Packing packing = Packing::at_load;
-  StoredBits bits{};
+  HeldFormats formats{};
   int64_t weight_memory = 0;  // bytes, if all are in memory
   bool weights_fit = true;
   int64_t spare_memory = 0;  // bytes that the cache may take when kv_memory is unset
@@ -42,11 +42,11 @@ struct Host {
 };
 
 Resources divide_resources(const EngineOptions& options, const Host& host, const WeightSizes& weights,
-                           StoredBits bits = {});
+                           HeldFormats formats = {});
 
 std::unique_ptr<Backend> make_backend(const EngineOptions& options, const Resources& resources,
                                       int64_t gpu = 0);
 
-CacheFormat cache_format(const EngineOptions& options, const ModelSpec& spec);
+PageRules page_rules(const EngineOptions& options);
 
 }  // namespace farspan

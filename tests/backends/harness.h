@@ -81,47 +81,59 @@ inline bool same_bits(const Values& a, const Values& b) {
   return a.size() == b.size() && std::memcmp(a.data(), b.data(), a.size() * sizeof(float)) == 0;
 }
 
-inline std::vector<CpuOptions> cpu_variants() {
-  std::vector<CpuOptions> variants;
+// A CPU back end, and the formats of its matrices of floats and of its packed pages.
+struct CpuVariant {
+  CpuOptions options;
+  WeightFormat weights = WeightFormat::bits16;
+  CacheFormat cache = CacheFormat::bits16;
+};
+
+// Each instruction set in 16 and 32 bits.
+inline std::vector<CpuVariant> cpu_variants() {
+  std::vector<CpuVariant> variants;
   for (const std::string& name : supported_instruction_sets()) {
-    for (const Arithmetic arithmetic : {Arithmetic::fixed16, Arithmetic::float32}) {
-      variants.push_back({.arithmetic = arithmetic, .threads = 2, .instruction_set = name});
-    }
+    variants.push_back({{.threads = 2, .instruction_set = name}});
+    variants.push_back({{.arithmetic = Arithmetic::float32, .threads = 2, .instruction_set = name},
+                        WeightFormat::float32,
+                        CacheFormat::float32});
   }
   return variants;
 }
 
-// With weights and packed pages in fewer bits too.
-inline std::vector<CpuOptions> cpu_variants_of_all_bits() {
-  std::vector<CpuOptions> variants = cpu_variants();
+// Each instruction set in 12 and 8 bits too.
+inline std::vector<CpuVariant> cpu_variants_of_all_formats() {
+  std::vector<CpuVariant> variants = cpu_variants();
   for (const std::string& name : supported_instruction_sets()) {
-    for (const int bits : {12, 8})
-      variants.push_back({.threads = 2, .instruction_set = name, .weight_bits = bits, .page_bits = bits});
+    const CpuOptions options{.threads = 2, .instruction_set = name};
+    variants.push_back({options, WeightFormat::bits12, CacheFormat::bits12});
+    variants.push_back({options, WeightFormat::int8, CacheFormat::int8});
   }
   return variants;
 }
 
-// Runs once for each instruction set and arithmetic.
-class KernelTest : public testing::TestWithParam<CpuOptions> {
+// Runs once for each variant.
+class KernelTest : public testing::TestWithParam<CpuVariant> {
  protected:
-  static bool rounds() { return GetParam().arithmetic == Arithmetic::fixed16; }
+  static bool rounds() { return GetParam().options.arithmetic == Arithmetic::fixed16; }
   // Merely rounding an exact result to bfloat16 costs 1.7e-3, and rounding both operands to bytes 1e-2.
-  static double tolerance() { return GetParam().weight_bits == 8 ? 2e-2 : rounds() ? 6e-4 : 2e-6; }
+  static double tolerance() {
+    return GetParam().weights == WeightFormat::int8 ? 2e-2 : rounds() ? 6e-4 : 2e-6;
+  }
   static std::unique_ptr<Backend> with_threads(int threads) {
-    CpuOptions options = GetParam();
+    CpuOptions options = GetParam().options;
     options.threads = threads;
     return make_cpu_backend(options);
   }
 
   Workbench bench;
-  std::unique_ptr<Backend> tuned = make_cpu_backend(GetParam());
+  std::unique_ptr<Backend> tuned = make_cpu_backend(GetParam().options);
   std::unique_ptr<Backend> reference = make_reference_backend();
 };
 
-inline std::string variant_name(const testing::TestParamInfo<CpuOptions>& info) {
-  return info.param.instruction_set + (info.param.arithmetic == Arithmetic::fixed16
-                                           ? "_int" + std::to_string(info.param.weight_bits)
-                                           : "_float32");
+inline std::string variant_name(const testing::TestParamInfo<CpuVariant>& info) {
+  const WeightFormat format = info.param.weights;
+  return info.param.options.instruction_set + (format == WeightFormat::float32 ? "_float" : "_int") +
+         std::to_string(format_info(format).bits);
 }
 
 }  // namespace farspan::test

@@ -46,6 +46,7 @@ struct PagingOptions {
   std::vector<int32_t> cuts{};  // keys at which the source is cut
   Tensor key_balance{};
   Tensor value_balance{};
+  CacheFormat format = CacheFormat::bits16;
 };
 
 // Writes the sequences into shuffled pages, and attends: [T, H, Dv].
@@ -66,9 +67,9 @@ Values attend_paged(AnyBackend& backend, const std::vector<SequenceCase>& cases,
   std::iota(ids.begin(), ids.end(), 0);
   std::ranges::shuffle(ids, bench.random());
   const Tensor table = bench.integers(ids, {std::ssize(cases), width});
-  const int64_t page_bytes = backend.page_bytes(spec, options.page_rows);
+  const int64_t page_bytes = backend.page_rules().packed_bytes(spec, options.format, options.page_rows);
   const PackedPages pages{spec, bench.arena().bytes(std::ssize(ids) * page_bytes), options.page_rows,
-                          page_bytes};
+                          page_bytes, options.format};
   std::memset(pages.data, options.unused_byte, ids.size() * page_bytes);
 
   std::vector<int32_t> starts{0};

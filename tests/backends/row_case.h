@@ -19,7 +19,7 @@ struct Layout {
   int64_t page_rows = 0;
   int64_t value_width = 0;
   Format key;
-  Format key_tail{};
+  Format key_rope{};
   Format value{};
 };
 
@@ -44,7 +44,7 @@ class Cache {
                       format.groups > 0 ? unwritten(format.groups, format.scale_dtype) : Tensor{},
                       format.scaling};
     };
-    pages = {channels(layout.key), channels(layout.key_tail), channels(layout.value), layout.value_width};
+    pages = {channels(layout.key), channels(layout.key_rope), channels(layout.value), layout.value_width};
     keys = bench.normal({length, layout.heads, spec_of(pages).key_width});
     values_ = bench.normal({length, layout.heads, layout.value_width});
     write();

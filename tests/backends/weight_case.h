@@ -21,6 +21,12 @@ inline Weight quantised(Workbench& bench, const Shape& shape, DType format,
   return {codes, bench.copy(scales, scale_format)};
 }
 
+// Prepares the matrix as a model would whose floats are held in `of_floats`.
+inline std::unique_ptr<Matrix> prepare(Backend& backend, MatrixSource source, WeightFormat of_floats) {
+  source.format = format_for(source.parts, of_floats);
+  return backend.prepare(source);
+}
+
 // Experts of each format in turn.
 struct Mixture {
   static constexpr int64_t kWidth = 48;
@@ -37,10 +43,11 @@ struct Mixture {
       }
     }
   }
-  std::vector<GatedMlp> on(Backend& backend) const {
+  std::vector<GatedMlp> on(Backend& backend, WeightFormat of_floats = WeightFormat::bits16) const {
     std::vector<GatedMlp> experts;
     for (const auto& [gate_up, down] : weights) {
-      experts.push_back({backend.prepare({.parts = {gate_up}}), backend.prepare({.parts = {down}}), limit});
+      experts.push_back(
+          {prepare(backend, {{gate_up}}, of_floats), prepare(backend, {{down}}, of_floats), limit});
     }
     return experts;
   }

@@ -103,7 +103,7 @@ TEST(HostLimits, AnAffinityOfOneCoreGivesOneThread) {
 
 int64_t default_cache_bytes(const Resources& resources) {
   const std::vector<TrackSpec> tracks(30, {.heads = 3, .key_width = 64, .value_width = 64});
-  const CacheLayout layout(*make_backend({}, resources), tracks, CacheFormat::bits16, 128);
+  const CacheLayout layout(page_rules({}), tracks, track_formats(tracks, CacheFormat::bits16), 128);
   ModelSpec spec;
   spec.max_positions = 8192;
   return size_cache({}, resources, spec, layout).page_manager.pages * layout.page_bytes;

@@ -22,7 +22,7 @@ class CpuBackend final : public HostBackend {
   explicit CpuBackend(const CpuOptions& options)
       : options_(options), context_(options), attention_(context_), indexer_(context_) {}
 
-  std::map<std::string, std::string> kernels() const override {
+  std::map<std::string, std::string> kernels(WeightFormat weights, CacheFormat cache) const override {
     const auto name = [&](const cpu::ProductKernels& of) {
       return text("{} {}{}", context_.table.name,
                   of.bits == 32  ? "float32"
@@ -30,8 +30,9 @@ class CpuBackend final : public HostBackend {
                                  : "int16",
                   of.bits == 12 ? " from 12 bits" : "");
     };
-    return {{"attention", name(context_.of_pages)},
-            {"linear", name(context_.of_weights) + kPackings[static_cast<size_t>(options_.packing)]}};
+    return {
+        {"attention", name(context_.of_pages(cache))},
+        {"linear", name(context_.of_weights(weights)) + kPackings[static_cast<size_t>(options_.packing)]}};
   }
 
   std::unique_ptr<Matrix> prepare(const MatrixSource& source) override {
@@ -93,9 +94,7 @@ class CpuBackend final : public HostBackend {
     cpu::experts(context_, x, experts, routing, out);
   }
 
-  int64_t page_bytes(const TrackSpec& spec, int64_t page_rows) const override {
-    return cpu::page_bytes(context_, spec, page_rows);
-  }
+  PageRules page_rules() const override { return cpu_page_rules(); }
   void write_rows(const Pages& pages, const Sequences& sequences, const Tensor& rows, const Tensor& keys,
                   const Tensor& values) override {
     const auto* plain = std::get_if<RowPages>(&pages);
@@ -133,11 +132,11 @@ class CpuBackend final : public HostBackend {
 
 }  // namespace
 
+PageRules cpu_page_rules() { return {cpu::packed_page_bytes}; }
+
 std::unique_ptr<Backend> make_cpu_backend(const CpuOptions& options) {
   require(options.threads >= 1 && options.threads <= kMaxThreads, "threads: expected 1 to {}, got {}",
           kMaxThreads, options.threads);
-  for (const int bits : {options.weight_bits, options.page_bits})
-    FARSPAN_INVARIANT(bits == 16 || bits == 12 || bits == 8);
   return std::make_unique<CpuBackend>(options);
 }
 

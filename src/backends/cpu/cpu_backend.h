@@ -26,9 +26,6 @@ struct CpuOptions {
   int threads = 1;
   std::string instruction_set{};  // empty: the fastest that this processor runs
   Packing packing = Packing::at_load;
-  // In fixed point: 16, 12 or 8, for the matrices that come as floats and for packed pages.
-  int weight_bits = 16;
-  int page_bits = 16;
 };
 
 // Of "avx512zen", "avx512", "avx512bw", "avx2", "neon" and "baseline", those that this processor runs,
@@ -36,6 +33,9 @@ struct CpuOptions {
 std::vector<std::string> supported_instruction_sets();
 // One name for all of those that give the same bits as this one.
 std::string rounding_of(std::string_view instruction_set);
+
+// Pages lie alike on every instruction set.
+PageRules cpu_page_rules();
 
 // Refuses an instruction set that is unknown or absent.
 std::unique_ptr<Backend> make_cpu_backend(const CpuOptions& options);

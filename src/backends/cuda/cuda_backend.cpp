@@ -22,7 +22,7 @@ class GpuOps final : public CudaBackend {
         attention_({.exact = exact_}),
         linear_(gpu_, {.exact = exact_}) {}
 
-  std::map<std::string, std::string> kernels() const override {
+  std::map<std::string, std::string> kernels(WeightFormat /*weights*/, CacheFormat /*cache*/) const override {
     if (exact_) return {{"attention", "cuda float32"}, {"linear", "cuda float32"}};
     return {{"attention", "cuda float16 mma"}, {"linear", "cuda float16, cuBLASLt and mma"}};
   }
@@ -94,9 +94,7 @@ class GpuOps final : public CudaBackend {
     cuda::pool(fresh, earlier, biases, out, stream());
   }
 
-  int64_t page_bytes(const TrackSpec& spec, int64_t page_rows) const override {
-    return attention_.page_bytes(spec, page_rows);
-  }
+  PageRules page_rules() const override { return cuda_page_rules(); }
   void write_rows(const Pages& pages, const Sequences& sequences, const Tensor& rows, const Tensor& keys,
                   const Tensor& values) override {
     if (const auto* packed = std::get_if<PackedPages>(&pages))
@@ -146,6 +144,8 @@ std::unique_ptr<CudaBackend> make_cuda_backend(const CudaOptions& options) {
   require(obstacle.empty(), "cannot use CUDA: {}", obstacle);
   return std::make_unique<GpuOps>(options);
 }
+
+PageRules cuda_page_rules() { return {.packed_bytes = cuda::packed_page_bytes, .key_scales_last = true}; }
 
 bool cuda_is_capturing(int gpu, void* stream) {
   return cuda_obstacle(gpu).empty() && cuda::Gpu::is_capturing(gpu, static_cast<cuda::Stream>(stream));

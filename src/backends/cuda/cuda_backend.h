@@ -36,6 +36,8 @@ class CudaBackend : public Backend {
 std::string cuda_obstacle(int gpu = 0);
 // Throws with cuda_obstacle's reason if there is one.
 std::unique_ptr<CudaBackend> make_cuda_backend(const CudaOptions& options);
+// Needs no GPU, but a build without CUDA refuses.
+PageRules cuda_page_rules();
 // Whether work on that GPU's cudaStream_t would go into a CUDA graph. Making a back end would then spoil it.
 bool cuda_is_capturing(int gpu, void* stream);
 

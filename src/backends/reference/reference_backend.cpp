@@ -82,7 +82,7 @@ Row key_and_value(const Pages& pages, const Sequences& sequences, int64_t sequen
   const auto& plain = std::get<RowPages>(pages);
   const RowSlot place = place_of(plain, sequences, sequence, row);
   read_channels(plain.key, place, head, both.data());
-  if (plain.key_tail) read_channels(plain.key_tail, place, head, &both[plain.key.width()]);
+  if (plain.key_rope) read_channels(plain.key_rope, place, head, &both[plain.key.width()]);
   if (plain.value) {
     read_channels(plain.value, place, head, &both[spec.key_width]);
   } else {
@@ -146,7 +146,7 @@ class RunningSoftmax {
 
 class ReferenceBackend final : public HostBackend {
  public:
-  std::map<std::string, std::string> kernels() const override {
+  std::map<std::string, std::string> kernels(WeightFormat /*weights*/, CacheFormat /*cache*/) const override {
     return {{"attention", "reference"}, {"linear", "reference"}};
   }
 
@@ -241,9 +241,7 @@ class ReferenceBackend final : public HostBackend {
     }
   }
 
-  int64_t page_bytes(const TrackSpec& spec, int64_t page_rows) const override {
-    return page_rows * spec.heads * (spec.key_width + spec.value_width) * size_of(DType::f32);
-  }
+  PageRules page_rules() const override { return reference_page_rules(); }
 
   void write_packed_rows(const PackedPages& pages, const Sequences& sequences, const Tensor& rows,
                          const Tensor& keys, const Tensor& values) override {
@@ -311,6 +309,12 @@ class ReferenceBackend final : public HostBackend {
 };
 
 }  // namespace
+
+PageRules reference_page_rules() {
+  return {[](const TrackSpec& spec, CacheFormat /*format*/, int64_t page_rows) {
+    return page_rows * spec.heads * (spec.key_width + spec.value_width) * size_of(DType::f32);
+  }};
+}
 
 std::unique_ptr<Backend> make_reference_backend() { return std::make_unique<ReferenceBackend>(); }
 

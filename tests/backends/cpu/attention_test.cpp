@@ -3,37 +3,43 @@
 namespace farspan::test {
 namespace {
 
-FARSPAN_SUITE_OVER(Attention, cpu_variants_of_all_bits);
+FARSPAN_SUITE_OVER(Attention, cpu_variants_of_all_formats);
+
+// Attends over pages in the variant's format.
+Values attend_packed(Backend& backend, const std::vector<SequenceCase>& cases, PagingOptions options = {}) {
+  options.format = Attention::GetParam().cache;
+  return attend_paged(backend, cases, options);
+}
 
 TEST_P(Attention, MatchesTheReferenceAtAwkwardShapes) {
   for (const Heads& heads :
        {Heads{4, 2, 32, 32}, Heads{3, 3, 7, 5}, Heads{9, 3, 64, 64}, Heads{2, 1, 130, 72}}) {
     const std::vector cases{causal_case(bench, heads, 70, 70), causal_case(bench, heads, 300, 1),
                             causal_case(bench, heads, 1, 1), causal_case(bench, heads, 530, 20, 100)};
-    EXPECT_LT(relative_error(attend_paged(*tuned, cases), attend_paged(*reference, cases)), tolerance())
+    EXPECT_LT(relative_error(attend_packed(*tuned, cases), attend_packed(*reference, cases)), tolerance())
         << heads.key_width;
   }
 }
 
 TEST_P(Attention, MatchesTheReferenceAcrossSegments) {
   const std::vector cases{causal_case(bench, {2, 1}, 2 * kSegmentKeys + 3, 8)};
-  EXPECT_LT(relative_error(attend_paged(*tuned, cases), attend_paged(*reference, cases)), tolerance());
+  EXPECT_LT(relative_error(attend_packed(*tuned, cases), attend_packed(*reference, cases)), tolerance());
 }
 
 TEST_P(Attention, UnusedMemoryDoesNotReachTheResult) {
   const std::vector cases{causal_case(bench, {}, 13, 13), causal_case(bench, {}, 261, 2)};
-  const Values clean = attend_paged(*tuned, cases, {.unused_byte = 0});
+  const Values clean = attend_packed(*tuned, cases, {.unused_byte = 0});
   for (const uint8_t byte : {0xFF, 0x7F, 0x46, 0x80}) {
-    EXPECT_TRUE(same_bits(attend_paged(*tuned, cases, {.unused_byte = byte}), clean)) << int{byte};
+    EXPECT_TRUE(same_bits(attend_packed(*tuned, cases, {.unused_byte = byte}), clean)) << int{byte};
   }
 }
 
 TEST_P(Attention, ALaterKeyDoesNotReachAnEarlierQuery) {
   const SequenceCase whole = causal_case(bench, {}, 40, 40);
-  const Values earlier = attend_paged(*tuned, {whole.only(0, 21)});
+  const Values earlier = attend_packed(*tuned, {whole.only(0, 21)});
   for (const float poison : {NAN, INFINITY, 1e30F}) {
     *whole.keys.at<float>(21, 0, 3) = *whole.values.at<float>(21, 1, 3) = poison;
-    const Values all = attend_paged(*tuned, {whole});
+    const Values all = attend_packed(*tuned, {whole});
     EXPECT_TRUE(same_bits({all.begin(), all.begin() + std::ssize(earlier)}, earlier)) << poison;
   }
 }
@@ -41,10 +47,10 @@ TEST_P(Attention, ALaterKeyDoesNotReachAnEarlierQuery) {
 TEST_P(Attention, AQueryWithNoKeysGivesZeros) {
   SequenceCase some = causal_case(bench, {}, 5, 3);
   some.ranges = {0, 0, 0, 5, 3, 3};
-  const Values out = attend_paged(*tuned, {some});
+  const Values out = attend_packed(*tuned, {some});
   const auto row = std::ssize(out) / 3;
   EXPECT_EQ(std::ranges::count(out, 0.0F), 2 * row);
-  EXPECT_TRUE(same_bits({out.begin() + row, out.end() - row}, attend_paged(*tuned, {some.only(1, 2)})));
+  EXPECT_TRUE(same_bits({out.begin() + row, out.end() - row}, attend_packed(*tuned, {some.only(1, 2)})));
 }
 
 TEST_P(Attention, ValuesThatShareASignDoNotOverflow) {
@@ -52,29 +58,29 @@ TEST_P(Attention, ValuesThatShareASignDoNotOverflow) {
   SequenceCase equal = causal_case(bench, heads, 4096, 1);
   equal.keys = bench.filled(equal.keys.shape, 1);
   equal.values = bench.filled(equal.values.shape, 3);
-  EXPECT_LT(relative_error(attend_paged(*tuned, {equal}), Values(32, 3)), 1e-6);
+  EXPECT_LT(relative_error(attend_packed(*tuned, {equal}), Values(32, 3)), 1e-6);
 
   equal.values = bench.normal(equal.values.shape, 1, 10);
-  EXPECT_LT(relative_error(attend_paged(*tuned, {equal}), attend_paged(*reference, {equal})), tolerance());
+  EXPECT_LT(relative_error(attend_packed(*tuned, {equal}), attend_packed(*reference, {equal})), tolerance());
 
   equal.queries = bench.filled(equal.queries.shape, 1);
   std::fill_n(equal.keys.at<float>(1234), 32, 20.0F);
-  EXPECT_LT(relative_error(attend_paged(*tuned, {equal}), values_of(equal.values[1234])), tolerance());
+  EXPECT_LT(relative_error(attend_packed(*tuned, {equal}), values_of(equal.values[1234])), tolerance());
 }
 
 TEST_P(Attention, BalancingUndoesAnOutlierChannel) {
   const SequenceCase one = causal_case(bench, {2, 1}, 50, 4);
-  const Values plain = attend_paged(*tuned, {one});
+  const Values plain = attend_packed(*tuned, {one});
   const Tensor balance = bench.filled({1, 32}, 1);
   *balance.at<float>(0, 9) = 256;
   for (int64_t row = 0; row < 50; ++row) *one.keys.at<float>(row, 0, 9) *= 256;
   for (int64_t row = 0; row < 8; ++row) *one.queries.at<float>(row / 2, row % 2, 9) /= 256;
-  EXPECT_TRUE(same_bits(attend_paged(*tuned, {one}, {.key_balance = balance}), plain));
+  EXPECT_TRUE(same_bits(attend_packed(*tuned, {one}, {.key_balance = balance}), plain));
 }
 
 TEST_P(Attention, BalancingUndoesAnOutlierAmongTheValues) {
   const SequenceCase one = causal_case(bench, {4, 2}, 1100, 4);
-  Values expected = attend_paged(*tuned, {one});
+  Values expected = attend_packed(*tuned, {one});
   const int64_t width = one.values.shape[2];
   const Tensor balance = bench.filled({2, width}, 1);
   *balance.at<float>(1, 9) = 256;
@@ -82,20 +88,20 @@ TEST_P(Attention, BalancingUndoesAnOutlierAmongTheValues) {
   const int64_t heads = one.queries.shape[1];
   for (int64_t row = 0; row < 4 * heads; ++row)
     expected[row * width + 9] *= row % heads < heads / 2 ? 1 : 256;
-  EXPECT_TRUE(same_bits(attend_paged(*tuned, {one}, {.value_balance = balance}), expected));
+  EXPECT_TRUE(same_bits(attend_packed(*tuned, {one}, {.value_balance = balance}), expected));
 }
 
 TEST_P(Attention, SameBitsHoweverItIsRun) {
   const Heads heads{3, 1, 16, 16};
   const SequenceCase one = causal_case(bench, heads, 2 * kSegmentKeys + 70, 140);
-  const Values whole = attend_paged(*tuned, {one});
-  EXPECT_TRUE(same_bits(attend_paged(*with_threads(1), {one}, {.page_rows = 16}), whole));
-  EXPECT_TRUE(same_bits(attend_paged(*with_threads(7), {one}, {.page_rows = 4096}), whole));
-  EXPECT_TRUE(same_bits(attend_paged(*tuned, {one}, {.cuts = {kSegmentKeys, 2 * kSegmentKeys}}), whole));
+  const Values whole = attend_packed(*tuned, {one});
+  EXPECT_TRUE(same_bits(attend_packed(*with_threads(1), {one}, {.page_rows = 16}), whole));
+  EXPECT_TRUE(same_bits(attend_packed(*with_threads(7), {one}, {.page_rows = 4096}), whole));
+  EXPECT_TRUE(same_bits(attend_packed(*tuned, {one}, {.cuts = {kSegmentKeys, 2 * kSegmentKeys}}), whole));
 
   const int64_t row = heads.query * heads.value_width;
   for (const auto& [begin, end] : {std::pair{0, 1}, {69, 71}, {70, 71}, {100, 123}, {139, 140}}) {
-    Values part = attend_paged(*tuned, {one.only(begin, end), causal_case(bench, heads, 9, 9)});
+    Values part = attend_packed(*tuned, {one.only(begin, end), causal_case(bench, heads, 9, 9)});
     part.resize((end - begin) * row);
     EXPECT_TRUE(same_bits(part, {whole.begin() + begin * row, whole.begin() + end * row})) << begin;
   }
@@ -103,22 +109,22 @@ TEST_P(Attention, SameBitsHoweverItIsRun) {
 
 TEST_P(Attention, AnyCutOfTheKeysFoldsToTheWhole) {
   const std::vector cases{causal_case(bench, {}, 600, 5)};
-  const Values whole = attend_paged(*reference, cases);
+  const Values whole = attend_packed(*reference, cases);
   for (int round = 0; round < 4; ++round) {
     std::vector<int32_t> cuts(3);
     for (int32_t& cut : cuts) cut = static_cast<int32_t>(bench.random()() % 700);
     std::ranges::sort(cuts);
-    EXPECT_LT(relative_error(attend_paged(*tuned, cases, {.cuts = cuts}), whole), tolerance());
+    EXPECT_LT(relative_error(attend_packed(*tuned, cases, {.cuts = cuts}), whole), tolerance());
   }
 }
 
 TEST_P(Attention, ReadsPagesPastFourGibibytes) {
   const TrackSpec spec{.heads = 1, .key_width = 576, .value_width = 512};
   const SequenceCase one = causal_case(bench, {2, 1, 576, 512}, 20, 1);
-  const int64_t page_bytes = tuned->page_bytes(spec, 64);
+  const int64_t page_bytes = cpu_page_rules().packed_bytes(spec, GetParam().cache, 64);
   const auto far = static_cast<int32_t>((int64_t{5} << 30) / page_bytes);
   const Reservation memory((far + 1) * page_bytes);
-  const PackedPages pages{spec, memory.data(), 64, page_bytes};
+  const PackedPages pages{spec, memory.data(), 64, page_bytes, GetParam().cache};
   std::vector<int32_t> rows(20);
   std::iota(rows.begin(), rows.end(), 0);
   const Tensor table = bench.integers({far}, {1, 1});
@@ -129,7 +135,7 @@ TEST_P(Attention, ReadsPagesPastFourGibibytes) {
   tuned->attend(one.queries, {pages, {bench.integers({0, 1}), table}, bench.integers(one.ranges, {1, 2})},
                 1 / 24.0F, partial);
   tuned->finish(partial, {}, {});
-  EXPECT_TRUE(same_bits(values_of(partial.values), attend_paged(*tuned, {one})));
+  EXPECT_TRUE(same_bits(values_of(partial.values), attend_packed(*tuned, {one})));
 }
 
 }  // namespace

@@ -7,11 +7,14 @@
 namespace farspan::test {
 namespace {
 
-FARSPAN_SUITE_OVER(Linear, cpu_variants_of_all_bits);
+FARSPAN_SUITE_OVER(Linear, cpu_variants_of_all_formats);
 FARSPAN_KERNEL_SUITE(WideLinear);  // in 16 and 32 bits alone
 
-Values product(Backend& backend, const MatrixSource& source, const Tensor& x) {
-  const auto matrix = backend.prepare(source);
+WeightFormat variant_format() { return KernelTest::GetParam().weights; }
+
+Values product(Backend& backend, const MatrixSource& source, const Tensor& x,
+               WeightFormat of_floats = variant_format()) {
+  const auto matrix = prepare(backend, source, of_floats);
   Values out(x.shape[0] * matrix->outputs, std::numeric_limits<float>::quiet_NaN());
   backend.linear(x.split_last(x.shape[1]), std::array<const Matrix*, 1>{matrix.get()},
                  Tensor::dense(out.data(), DType::f32, {x.shape[0], 1, matrix->outputs}), Write::replace);
@@ -49,7 +52,7 @@ TEST_P(Linear, AddsIntoASliceAndLeavesTheRest) {
   const Tensor start = bench.normal({4, 50});
   const auto run = [&](Backend& backend) {
     const Tensor sum = bench.copy(start);
-    Ops(backend).add_linear(sum.slice(1, 5, 26), x, *backend.prepare(source));
+    Ops(backend).add_linear(sum.slice(1, 5, 26), x, *prepare(backend, source, variant_format()));
     return values_of(sum);
   };
   const Values sum = run(*tuned);
@@ -120,25 +123,28 @@ TEST_P(Linear, AMatrixThatTwelveBitsWouldHurtTakesSixteen) {
   const Tensor spiky = bench.copy(ordinary);
   *spiky.at<float>(150, 300) = 4000;
   const Tensor x = bench.normal({4, 512});
-  CpuOptions options = GetParam();
+  constexpr WeightFormat kTwelve = WeightFormat::bits12;
+  CpuOptions options = GetParam().options;
   options.arithmetic = Arithmetic::fixed16;
-  options.weight_bits = 12;
   const auto packed = make_cpu_backend(options);
   options.packing = Packing::at_each_use;
   const auto unpacked = make_cpu_backend(options);
-  options.weight_bits = 16;
-  const auto sixteen = make_cpu_backend(options);
+  const auto in_sixteen = [&](const Tensor& weights) {
+    return product(*unpacked, {{weights}}, x, WeightFormat::bits16);
+  };
   for (Backend* backend : {packed.get(), unpacked.get()}) {
-    EXPECT_TRUE(same_bits(product(*backend, {{spiky}}, x), product(*sixteen, {{spiky}}, x)));
-    EXPECT_FALSE(same_bits(product(*backend, {{ordinary}}, x), product(*sixteen, {{ordinary}}, x)));
+    EXPECT_TRUE(same_bits(product(*backend, {{spiky}}, x, kTwelve), in_sixteen(spiky)));
+    EXPECT_FALSE(same_bits(product(*backend, {{ordinary}}, x, kTwelve), in_sixteen(ordinary)));
   }
-  EXPECT_GT(packed->prepare({{spiky}})->bytes, packed->prepare({{ordinary}})->bytes * 5 / 4);
+  EXPECT_GT(prepare(*packed, {{spiky}}, kTwelve)->bytes,
+            prepare(*packed, {{ordinary}}, kTwelve)->bytes * 5 / 4);
 }
 
 TEST_P(Linear, AnExactMatrixIsNotRounded) {
-  const MatrixSource source{.parts = {bench.normal({10, 300})}, .exact = true};
+  const MatrixSource source{.parts = {bench.normal({10, 300})}};
   const Tensor x = bench.normal({3, 300});
-  EXPECT_LT(relative_error(product(*tuned, source, x), product(*reference, source, x)), 2e-6);
+  EXPECT_LT(relative_error(product(*tuned, source, x, WeightFormat::float32), product(*reference, source, x)),
+            2e-6);
 }
 
 TEST_P(Linear, SameBitsWhateverTheRowsThreadsOrPacking) {
@@ -149,7 +155,7 @@ TEST_P(Linear, SameBitsWhateverTheRowsThreadsOrPacking) {
   EXPECT_TRUE(same_bits(product(*with_threads(1), source, x), whole));
   EXPECT_TRUE(same_bits(product(*with_threads(5), source, x), whole));
 
-  CpuOptions unpacked = GetParam();
+  CpuOptions unpacked = GetParam().options;
   unpacked.packing = Packing::at_each_use;
   EXPECT_TRUE(same_bits(product(*make_cpu_backend(unpacked), source, x), whole));
 
@@ -176,6 +182,7 @@ TEST_P(Linear, PeaksGiveTheSameBitsInOneRowAndInMany) {
 TEST_P(Linear, PackingReportsEachRowOnce) {
   std::atomic<int64_t> rows = 0;
   tuned->prepare({.parts = {bench.normal({70, 8}), bench.normal({61, 8})},
+                  .format = variant_format(),
                   .done_with = [&](const Tensor& part) { rows += part.shape[0]; }});
   EXPECT_EQ(rows, 131);
 }
@@ -307,7 +314,7 @@ TEST_P(Linear, EachGroupHasItsOwnMatrix) {
   const std::vector<Weight> weights{bench.normal({9, 130}), quantised(bench, {9, 130}, DType::e4m3),
                                     quantised(bench, {9, 130}, DType::e2m1x2)};
   std::vector<std::unique_ptr<Matrix>> matrices;
-  for (const Weight& weight : weights) matrices.push_back(tuned->prepare({.parts = {weight}}));
+  for (const Weight& weight : weights) matrices.push_back(prepare(*tuned, {{weight}}, variant_format()));
   Ops ops(*tuned);
   for (const int64_t rows : {1, 4, 600}) {
     const Tensor x = bench.normal({rows, 3, 140});
@@ -344,14 +351,14 @@ TEST_P(WideLinear, ALimitClampsTheGateFromAboveAndUpFromBothSides) {
 
 TEST_P(Linear, GatedMlpMatchesTheReference) {
   Mixture mixture(bench, 1);
-  if (GetParam().weight_bits == 12) {  // these are meant for bfloat16
+  if (variant_format() == WeightFormat::bits12) {  // these are meant for bfloat16
     auto& [gate_up, down] = mixture.weights[0];
     for (Weight* weight : {&gate_up, &down}) *weight = bench.copy(weight->codes, DType::bf16);
   }
   const Tensor x = bench.normal({9, Mixture::kWidth});
   const auto run = [&](Backend& backend) {
     const Tensor sum = bench.filled(x.shape, 1);
-    backend.gated_mlp(x, mixture.on(backend)[0], sum);
+    backend.gated_mlp(x, mixture.on(backend, variant_format())[0], sum);
     return values_of(sum);
   };
   EXPECT_LT(relative_error(run(*tuned), run(*reference)), tolerance());
@@ -367,7 +374,7 @@ TEST_P(Linear, ExpertsMatchTheReferenceAndIgnoreTheirCompany) {
       ops.weigh_experts(logits, ops.choose_experts(logits, {}, {.top_k = 3}), {.top_k = 3});
   const auto run = [&](Backend& backend, int64_t begin, int64_t end) {
     const Tensor sum = bench.filled({end - begin, Mixture::kWidth}, 1);
-    backend.experts(x.slice(0, begin, end), mixture.on(backend),
+    backend.experts(x.slice(0, begin, end), mixture.on(backend, variant_format()),
                     {routing.experts.slice(0, begin, end), routing.weights.slice(0, begin, end)}, sum);
     return values_of(sum);
   };
@@ -378,7 +385,7 @@ TEST_P(Linear, ExpertsMatchTheReferenceAndIgnoreTheirCompany) {
   // As two ranks would.
   for (Backend* backend : {&*tuned, &*reference}) {
     const Tensor sum = bench.filled(x.shape, 1);
-    const auto mlps = mixture.on(*backend);
+    const auto mlps = mixture.on(*backend, variant_format());
     backend->experts(x, std::span(mlps).first(2), routing, sum);
     backend->experts(x, std::span(mlps).subspan(2), {routing.experts, routing.weights, 2}, sum);
     EXPECT_LT(relative_error(values_of(sum), whole), tolerance());

@@ -2,6 +2,7 @@
 
 #include "backends/cuda/attention/attention.h"
 #include "backends/cuda/harness.h"
+#include "backends/paged_case.h"
 
 namespace farspan::test {
 
@@ -9,11 +10,13 @@ namespace farspan::test {
 class QueuedAttention {
  public:
   QueuedAttention(Arena& scratch, const cuda::AttentionOptions& options)
-      : attention_(options), queue_{nullptr, scratch}, scratch_bytes_(options.scratch_bytes) {}
+      : attention_(options),
+        queue_{nullptr, scratch},
+        scratch_bytes_(options.scratch_bytes),
+        format_(options.exact ? CacheFormat::float32 : CacheFormat::bits16) {}
 
-  int64_t page_bytes(const TrackSpec& spec, int64_t page_rows) const {
-    return attention_.page_bytes(spec, page_rows);
-  }
+  CacheFormat format() const { return format_; }
+  static PageRules page_rules() { return {cuda::packed_page_bytes}; }
   void write_rows(const PackedPages& pages, const Sequences& sequences, const Tensor& rows,
                   const Tensor& keys, const Tensor& values) const {
     attention_.write_rows(pages, sequences, rows, keys, values, queue_);
@@ -39,7 +42,14 @@ class QueuedAttention {
   cuda::Attention attention_;
   cuda::Queue queue_;
   int64_t scratch_bytes_;
+  CacheFormat format_;  // of its packed pages
 };
+
+inline Values attend_paged(const QueuedAttention& attention, const std::vector<SequenceCase>& cases,
+                           PagingOptions options = {}) {
+  options.format = attention.format();
+  return attend_paged<const QueuedAttention>(attention, cases, options);
+}
 
 class CudaAttentionTest : public CudaTest {
  protected:

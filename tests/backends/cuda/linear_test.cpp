@@ -165,7 +165,7 @@ TEST_F(CudaLinear, ANanReachesItsOwnTokenOrOutputAlone) {
 }
 
 TEST_F(CudaLinear, AnExactMatrixIsNotRounded) {
-  const Group group{{.parts = {bench.normal({10, 300})}, .exact = true}};
+  const Group group{{.parts = {bench.normal({10, 300})}, .format = WeightFormat::float32}};
   const Tensor x = bench.normal({3, 300});
   EXPECT_LT(relative_error(product(rounding, group, x), expected(group, x)), 2e-6);
 }
@@ -195,7 +195,7 @@ TEST_F(CudaLinear, SameBitsInNarrowAndWideTiles) {
   const Group group{{.parts = {quantised(bench, {40, kInputs}, DType::e4m3, DType::f32)}},
                     {.parts = {quantised(bench, {40, kInputs}, DType::e2m1x2)}},
                     {.parts = {bench.normal({40, kInputs})}},
-                    {.parts = {bench.normal({40, kInputs})}, .exact = true}};
+                    {.parts = {bench.normal({40, kInputs})}, .format = WeightFormat::float32}};
   const Tensor x = bench.normal({18, 4 * kInputs});
   EXPECT_LT(relative_error(product(rounding, group, x), expected(group, x)), kTolerance);
   expect_same_bits(rounding, group, x, {1, 9});

@@ -169,7 +169,7 @@ TEST_F(CudaPacked, ReadsPagesPastFourGibibytes) {
   if (!cuda::simulator::is_present()) GTEST_SKIP() << "a GPU cannot read memory that is only reserved";
   const TrackSpec spec{.heads = 1, .key_width = 64, .value_width = 64};
   const SequenceCase one = causal_case(bench, {2, 1, 64, 64}, 20, 1);
-  const int64_t page_bytes = unsplit.page_bytes(spec, 64);
+  const int64_t page_bytes = cuda::packed_page_bytes(spec, CacheFormat::bits16, 64);
   const auto far = static_cast<int32_t>((int64_t{5} << 30) / page_bytes);
   const Reservation memory((far + 1) * page_bytes);
   const PackedPages pages{spec, memory.data(), 64, page_bytes};

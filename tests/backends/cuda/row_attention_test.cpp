@@ -186,7 +186,7 @@ TEST_F(CudaRows, ReadsInterleavedRowsPastFourGibibytes) {
   constexpr int64_t kPageBytes = (int64_t{5} << 30) + 4;
   const Reservation memory(4 * kPageBytes);
   int64_t offset = 0;
-  for (Tensor* part : {&cache.pages.key_tail.codes, &cache.pages.key.codes, &cache.pages.key.scales}) {
+  for (Tensor* part : {&cache.pages.key_rope.codes, &cache.pages.key.codes, &cache.pages.key.scales}) {
     const int64_t size = size_of(part->dtype);
     part->data = memory.data() + std::exchange(offset, offset + part->shape[3] * size);
     part->strides = {kPageBytes / size, 644 / size, 644 / size, 1};
@@ -225,7 +225,7 @@ TEST_F(CudaRows, TheEnginesFp8RowsSuitTensorCores) {
                                          .value_in_key = true,
                                          .coding = {DType::e4m3, 64},
                                          .uncoded_width = 64}}};
-  const CacheLayout layout(*make_cuda_backend({}), specs, CacheFormat::fp8, 16);
+  const CacheLayout layout(cuda_page_rules(), specs, track_formats(specs, CacheFormat::fp8), 16);
   for (const TrackLayout& track : layout.tracks) {
     const Pages pages = track.pages(bench.arena().bytes(2 * track.page_bytes), 2);
     EXPECT_TRUE(cuda::suits_tensor_cores(std::get<RowPages>(pages))) << track.spec.key_width;

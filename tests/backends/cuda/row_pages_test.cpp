@@ -39,7 +39,7 @@ class CudaRowPages : public CudaTest {
                         format.groups > 0 ? take(format.scale_dtype, format.groups) : Tensor{},
                         format.scaling};
       };
-      return RowPages{channels(layout.key), channels(layout.key_tail), channels(layout.value),
+      return RowPages{channels(layout.key), channels(layout.key_rope), channels(layout.value),
                       layout.value_width};
     };
     cut({});
@@ -93,7 +93,7 @@ TEST_F(CudaRowPages, EveryFormatIsWrittenAndReadAsOnTheHost) {
   const Tensor rows = bench.integers({0, 2, 3, -1, 4, 8, 1, 2, 3, 4, 5, 6});
   for (const Layout& layout : layouts) {
     SCOPED_TRACE(&layout - layouts.data());
-    const int64_t width = layout.key.width + layout.key_tail.width;
+    const int64_t width = layout.key.width + layout.key_rope.width;
     const Tensor keys = hard_to_round(bench, {12, layout.heads, width + 1}).slice(2, 1, width + 1);
     *keys.at<float>(7, 0, 5) = -NAN;
     *keys.at<float>(8, 0, width - 2) = -INFINITY;

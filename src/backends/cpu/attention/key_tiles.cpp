@@ -49,7 +49,7 @@ bool can_stream(const Source& source, const BlockLayout& layout, int64_t queries
     return channels && !channels.scales && (dtype == DType::bf16 || dtype == DType::f16) &&
            dtype == pages->key.codes.dtype && channels.width() % kPanelColumns == 0;
   };
-  return is_plain(pages->key) && is_plain(pages->value) && !pages->key_tail;
+  return is_plain(pages->key) && is_plain(pages->value) && !pages->key_rope;
 }
 
 KeyTiles::KeyTiles(Context& context, const Source& source, const BlockLayout& layout)
@@ -143,7 +143,7 @@ void KeyTiles::pack(int64_t first) {
                        .widened = widened_,
                        .out = tile_ + (begin - first) / kBlockRows * layout_.size()};
   locate(pages.key, places, count, packing.key, addresses[0]);
-  locate(pages.key_tail, places, count, packing.key_tail, addresses[1]);
+  locate(pages.key_rope, places, count, packing.key_rope, addresses[1]);
   locate(pages.value, places, count, packing.value, addresses[2]);
   kernels_.pack_blocks(packing);
 }

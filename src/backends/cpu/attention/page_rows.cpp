@@ -34,15 +34,16 @@ Tensor balanced(Context& context, const Tensor& rows, const Tensor& balance) {
   return out;
 }
 
-int64_t page_bytes(const Context& context, const TrackSpec& spec, int64_t page_rows) {
-  return spec.heads * (page_rows / kBlockRows) * layout_of(spec, context.of_pages).size() *
-         int64_t{sizeof(Word)};
+int64_t packed_page_bytes(const TrackSpec& spec, CacheFormat format, int64_t page_rows) {
+  return spec.heads * (page_rows / kBlockRows) *
+         BlockLayout{spec.key_width, spec.value_width, bits_of(format)}.size() * int64_t{sizeof(Word)};
 }
 
 void write_packed_rows(Context& context, const PackedPages& pages, const Sequences& sequences,
                        const Tensor& rows, const Tensor& keys, const Tensor& values) {
   const TrackSpec& spec = pages.spec;
-  const BlockLayout layout = layout_of(spec, context.of_pages);
+  const ProductKernels& kernels = context.of_pages(pages.format);
+  const BlockLayout layout = layout_of(spec, kernels);
   const Arena::Scope scope(context.scratch);
   const Tensor key_factors = inverse_of(context, spec.key_balance);
   const Tensor value_factors = inverse_of(context, spec.value_balance);
@@ -54,9 +55,9 @@ void write_packed_rows(Context& context, const PackedPages& pages, const Sequenc
         prefetch(keys.at<float>(token + 2, head), spec.key_width);
         prefetch(values.at<float>(token + 2, head), spec.value_width);
       }
-      context.of_pages.write_row(layout, keys.at<float>(token, head), context.balance_of(key_factors, head),
-                                 values.at<float>(token, head), context.balance_of(value_factors, head),
-                                 block_of(pages, sequences, layout, sequence, head, row), row % kBlockRows);
+      kernels.write_row(layout, keys.at<float>(token, head), context.balance_of(key_factors, head),
+                        values.at<float>(token, head), context.balance_of(value_factors, head),
+                        block_of(pages, sequences, layout, sequence, head, row), row % kBlockRows);
     });
   });
 }
@@ -82,7 +83,7 @@ void read_rows(Context& context, const RowPages& pages, const Sequences& sequenc
       }
       const RowSlot place = place_of(pages, sequences, sequence_of(sequences, token), row);
       read(pages.key, place, head, key);
-      if (pages.key_tail) read(pages.key_tail, place, head, key + pages.key.width());
+      if (pages.key_rope) read(pages.key_rope, place, head, key + pages.key.width());
     }
   });
 }

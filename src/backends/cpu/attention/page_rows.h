@@ -8,8 +8,10 @@ namespace farspan::cpu {
 // Rows [T, heads, width] over their track's balance, in the machine's scratch if that changes them.
 Tensor balanced(Context& context, const Tensor& rows, const Tensor& balance);
 
+// See PageRules.
+int64_t packed_page_bytes(const TrackSpec& spec, CacheFormat format, int64_t page_rows);
+
 // The back end's ops of the same names.
-int64_t page_bytes(const Context& context, const TrackSpec& spec, int64_t page_rows);
 void write_packed_rows(Context& context, const PackedPages& pages, const Sequences& sequences,
                        const Tensor& rows, const Tensor& keys, const Tensor& values);
 void read_rows(Context& context, const RowPages& pages, const Sequences& sequences, const Tensor& rows,

@@ -216,12 +216,12 @@ struct BlockGatherer {
     const BlockLayout& layout = packing.layout;
     const bool own_values = packing.value.width > 0;
     const bool plain_keys =
-        packing.key_tail.width == 0 && (own_values || layout.value_width % kStripColumns == 0);
+        packing.key_rope.width == 0 && (own_values || layout.value_width % kStripColumns == 0);
     if (plain_keys && read_in_place(packing.key, Keys{*this})) {
       if (!own_values && layout.value_width > 0) read_in_place(packing.key, Values{*this, packing.key, {}});
     } else {
       widen_rows(packing.key, 0);
-      if (packing.key_tail.width > 0) widen_rows(packing.key_tail, packing.key.width);
+      if (packing.key_rope.width > 0) widen_rows(packing.key_rope, packing.key.width);
       if (!own_values && layout.value_width > 0) gather_values<A, DType::f32>(widened, layout, {}, block);
       gather_keys<A, DType::f32>(widened, layout.key_width, {}, block);
     }

@@ -37,9 +37,7 @@ bool is_kept(const MatrixSource& source, Packing packing) {
 
 PanelMatrix::PanelMatrix(const MatrixSource& source, Context& context, Packing packing)
     : table_(context.table),
-      kernels_(source.exact           ? &context.table.of_bits(32)
-               : is_quantised(source) ? &context.products
-                                      : &context.of_weights),
+      kernels_(&context.of_weights(source.format)),
       parts_(source.parts),
       coded_(kernels_->bits == 16 && !source.transposed && are_coded_alike(parts_)),
       kept_(is_kept(source, packing)),

@@ -155,7 +155,7 @@ constexpr int64_t widened_stride(const BlockLayout& layout) {
 struct BlockPacking {
   BlockLayout layout;
   StoredRows key{};
-  StoredRows key_tail{};
+  StoredRows key_rope{};
   StoredRows value{};
   int64_t blocks = 0;
   float* widened = nullptr;  // scratch [kBlockRows, widened_stride]

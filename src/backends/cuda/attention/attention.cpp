@@ -15,8 +15,8 @@ constexpr int64_t kMaxKeys = int64_t{1} << 30;
 
 bool is_empty(const Partial& partial) { return partial.max.shape.elements() == 0; }
 
-bool packs_float16(const TrackSpec& spec, const AttentionOptions& options) {
-  return !options.exact && suits_tensor_cores(spec);
+bool packs_float16(const TrackSpec& spec, CacheFormat format) {
+  return format != CacheFormat::float32 && suits_tensor_cores(spec);
 }
 
 // Chooses the kernel that reads a source's pages. Nothing but their format decides it.
@@ -30,7 +30,7 @@ class PageReader {
       return;
     }
     const auto& packed = std::get<PackedPages>(source.pages);
-    on_tensor_cores_ = packs_float16(packed.spec, options);
+    on_tensor_cores_ = packs_float16(packed.spec, packed.format);
     page_rows_ = packed.page_rows;
     if (on_tensor_cores_) {
       pages_ = float16_view_of(packed);
@@ -133,14 +133,14 @@ void attend_lists(const Tensor& queries, const Source& source, float scale, cons
 
 }  // namespace
 
-int64_t Attention::page_bytes(const TrackSpec& spec, int64_t page_rows) const {
+int64_t packed_page_bytes(const TrackSpec& spec, CacheFormat format, int64_t page_rows) {
   return page_rows * spec.heads *
-         (packs_float16(spec, options_) ? float16_row_bytes(spec) : float32_row_bytes(spec));
+         (packs_float16(spec, format) ? float16_row_bytes(spec) : float32_row_bytes(spec));
 }
 
 void Attention::write_rows(const PackedPages& pages, const Sequences& sequences, const Tensor& rows,
                            const Tensor& keys, const Tensor& values, const Queue& queue) const {
-  if (!packs_float16(pages.spec, options_))
+  if (!packs_float16(pages.spec, pages.format))
     return cuda::write_rows(float32_rows_of(pages), sequences, rows, keys, values, queue.stream);
   if (rows.shape[0] == 0) return;
   launch_write({.sequences = view_of(sequences),

@@ -15,12 +15,14 @@ struct AttentionOptions {
   int split_blocks = 1 << 12;  // the blocks that split-K aims for; at most 65,535
 };
 
+// See PageRules.
+int64_t packed_page_bytes(const TrackSpec& spec, CacheFormat format, int64_t page_rows);
+
 // The attention ops of Backend, with its contracts, on tensors that the GPU can reach.
 class Attention {
  public:
   explicit Attention(const AttentionOptions& options) : options_(options) {}
 
-  int64_t page_bytes(const TrackSpec& spec, int64_t page_rows) const;
   void write_rows(const PackedPages& pages, const Sequences& sequences, const Tensor& rows,
                   const Tensor& keys, const Tensor& values, const Queue& queue) const;
 

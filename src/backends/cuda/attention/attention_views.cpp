@@ -79,7 +79,7 @@ RowPages float32_rows_of(const PackedPages& pages) {
 }
 
 RowPagesView view_of(const RowPages& pages) {
-  const RowPart keys = row_part(pages.key, pages.key_tail);
+  const RowPart keys = row_part(pages.key, pages.key_rope);
   return {keys, pages.value ? row_part(pages.value, {}) : keys, static_cast<int>(pages.page_rows())};
 }
 

@@ -32,7 +32,7 @@ RowPageArgs row_page_args(const RowPages& pages, const Sequences& sequences, con
       .rows = rows.at<int32_t>(),
       .tokens = extent_of(keys, 0),
       .heads = extent_of(keys, 1),
-      .parts = {page_part(pages.key, keys, 0), page_part(pages.key_tail, keys, pages.key.width()),
+      .parts = {page_part(pages.key, keys, 0), page_part(pages.key_rope, keys, pages.key.width()),
                 values ? page_part(pages.value, values, 0) : PagePart{}}};
   for (const PagePart& part : args.parts) args.spans += part.spans;
   require(keys.shape[1] * args.spans <= RowPageArgs::kMaxSpans,

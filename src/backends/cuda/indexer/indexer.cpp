@@ -24,7 +24,7 @@ TopKView top_k_view(const TopK& topk) {
 IndexKeys index_keys(const RowPages& pages) {
   const auto rows = static_cast<uint32_t>(pages.page_rows());
   return {any_view_of(pages.key),
-          any_view_of(pages.key_tail),
+          any_view_of(pages.key_rope),
           {static_cast<int>(rows), std::has_single_bit(rows) ? std::countr_zero(rows) : -1}};
 }
 

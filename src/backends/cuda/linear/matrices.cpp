@@ -165,7 +165,8 @@ std::unique_ptr<Matrix> Matrices::prepare(const MatrixSource& source, const Queu
   require(matrix->outputs <= kMaxRows, "on CUDA a matrix has at most {} outputs, got {}", kMaxRows,
           matrix->outputs);
 
-  const RowLayout layout = layout_of(source, matrix->inputs, exact_ || source.exact);
+  const RowLayout layout =
+      layout_of(source, matrix->inputs, exact_ || source.format == WeightFormat::float32);
   const int64_t rows = round_up(matrix->outputs, kStripRows);
   matrix->bytes = rows * (MatrixUploader::row_bytes(layout) + 4 * (MatrixUploader::row_scales(layout) + 2));
   auto* codes = reinterpret_cast<char*>(take(matrix->bytes));

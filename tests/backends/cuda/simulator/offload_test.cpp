@@ -142,8 +142,8 @@ class Ring : public testing::Test, protected SelectedGpu {
   }
 
   std::mt19937 random{1};
-  const CacheLayout layout{*make_reference_backend(), std::vector(kLayers, TrackSpec{.key_width = 1}),
-                           CacheFormat::float32, kPageRows};
+  const CacheLayout layout{reference_page_rules(), std::vector(kLayers, TrackSpec{.key_width = 1}),
+                           std::vector(kLayers, CacheFormat::float32), kPageRows};
   std::vector<Reservation> memory;
   Arena arena{&gpu.memory()};
 };
