@@ -162,7 +162,7 @@ void write_v3(const ScratchFolder& folder, bool has_indexer) {
   folder.write("model.safetensors", file.safetensors());
 }
 
-// With DeepSeek's tensor names. The first layer routes by token.
+// The tensors have DeepSeek's names. The first layer routes by token.
 void write_v4(const ScratchFolder& folder, bool quantised) {
   constexpr int64_t kStreams = 2;
   constexpr int64_t kHeadWidth = 32;

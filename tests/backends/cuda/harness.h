@@ -9,7 +9,7 @@ namespace farspan::test {
 // Each test has an order of lanes of its own, and no load of a matrix may meet a bank conflict.
 class CudaTest : public testing::Test {
  protected:
-  // That of the CPU's 16-bit arithmetic. Merely rounding an exact result to bfloat16 costs 1.7e-3.
+  // The tolerance of the CPU's 16-bit arithmetic. Merely rounding an exact result to bfloat16 costs 1.7e-3.
   static constexpr double kTolerance = 6e-4;
 
   void SetUp() override {
