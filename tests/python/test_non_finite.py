@@ -61,7 +61,8 @@ def test_a_value_whose_square_overflows_is_no_zero(tiny_model, tmp_path):
     folder = damaged(tiny_model, tmp_path, "model.layers.0.mlp.down_proj.weight", 1e30)
     with pytest.raises(ValueError, match=r"not finite.*weights are probably damaged"):
         logits_of(folder, IDS[:8])
-    with LLM(tiny_model) as llm, llm.hook("layers.0.out", lambda name, array, positions: array * 0 + 1e30):
+    with LLM(tiny_model) as llm:
+        llm.hook("layers.0.out", lambda name, array, positions: array * 0 + 1e30)
         with pytest.raises(ValueError, match=r"not finite.*a hook patched"):
             llm.logits(IDS[:8])
 
