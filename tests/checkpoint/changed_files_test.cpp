@@ -74,7 +74,7 @@ TEST_F(ChangedWeights, ThatAreCutWhileTheyAreLoadedAreAnError) {
   const auto load = [&] {
     const Tensor head = opened.tensor("head.weight");
     fs::resize_file(weights, 100);
-    require(*head.at<uint16_t>() != 0, "a misleading complaint");
+    require(*head.at<uint8_t>() != 0, "a misleading complaint");
   };
   EXPECT_THAT([&] { opened.read_unchanged(load); },
               testing::ThrowsMessage<FileError>(testing::HasSubstr(weights.string())));
