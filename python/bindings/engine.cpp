@@ -17,7 +17,6 @@
 
 #include "bindings.h"
 #include "core/error.h"
-#include "core/finally.h"
 #include "core/function_ref.h"
 #include "engine/engine_access.h"
 #include "gil.h"
@@ -143,9 +142,7 @@ nb::object array_of(const T* data, const Shape& shape) {
 // The function lives in the engine's `hooks`, where Python's collector sees it; the engine outlives its
 // steps. It is given copies, and returns None or the new value, dense and of the same shape and dtype.
 HookId add_hook(nb::pointer_and_handle<SharedEngine> self, const std::string& pattern, int64_t key) {
-  return self.p->engine()->add_hook(pattern, [engine = self.h, shared = self.p, key](const Tap& tap) {
-    shared->hooking = std::this_thread::get_id();
-    const Finally leave([&] { shared->hooking = std::thread::id(); });
+  return self.p->engine()->add_hook(pattern, [engine = self.h, key](const Tap& tap) {
     const GilAcquire gil;
     const nb::object function = engine.attr("hooks").attr("get")(key);
     if (function.is_none()) return false;
@@ -202,7 +199,7 @@ void bind_engine(nb::module_& core) {
            [](const SharedEngine& shared, HookId hook) { shared.engine()->remove_hook(hook); });
 
   nb::class_<Inbox>(core, "Inbox")
-      .def(nb::init<SharedEngine&>(), "engine"_a, nb::keep_alive<1, 2>())
+      .def(nb::init<const SharedEngine&>(), "engine"_a, nb::keep_alive<1, 2>())
       .def("submit", &submit, "prompt"_a, "params"_a)
       .def("cancel", &Inbox::cancel, "request"_a)
       .def("cancel_all", &Inbox::cancel_all)

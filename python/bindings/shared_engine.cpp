@@ -1,112 +1,55 @@
 #include "shared_engine.h"
 
-#include <chrono>
-#include <exception>
 #include <utility>
 
 #include "core/error.h"
+#include "engine/engine_access.h"
+#include "engine/service.h"
 
 namespace farspan::python {
-namespace {
 
-// How often a caller that waits for another's step asks its own interrupt.
-constexpr std::chrono::milliseconds kPollInterval{50};
-
-}  // namespace
-
-std::shared_ptr<Engine> SharedEngine::engine() const {
-  const Lock lock(mutex_);
-  require_open();
+std::shared_ptr<Engine> SharedEngine::engine_if_open() const {
+  const std::scoped_lock lock(mutex_);
   return engine_;
 }
 
+std::shared_ptr<Engine> SharedEngine::engine() const {
+  std::shared_ptr<Engine> engine = engine_if_open();
+  require(engine != nullptr, "this LLM has been closed");
+  return engine;
+}
+
 void SharedEngine::close() {
-  std::shared_ptr<Engine> engine;  // freed after the lock
-  const Lock lock(mutex_);
-  closed_ = true;
+  std::shared_ptr<Engine> engine;  // This is freed after the mutex is unlocked.
+  const std::scoped_lock lock(mutex_);
   engine.swap(engine_);
 }
 
-void SharedEngine::require_open() const { require(!closed_, "this LLM has been closed"); }
-
 Interrupt SharedEngine::or_closed(const Interrupt& interrupt) const {
   return [this, &interrupt] {
-    require_open();
+    engine();
     return interrupt && interrupt();
   };
 }
 
-void SharedEngine::step(Engine& engine, Lock& lock, const Interrupt& interrupt) {
-  std::vector<Update> updates;
-  std::exception_ptr thrown;
-  stepper_ = std::this_thread::get_id();
-  lock.unlock();
-  try {
-    updates = engine.step(interrupt);
-  } catch (...) {
-    thrown = std::current_exception();
-  }
-  lock.lock();
-  stepper_.reset();
-  step_ended_.notify_all();
-  if (thrown) std::rethrow_exception(thrown);
-
-  for (Update& update : updates) {
-    const auto owner = owners_.find(update.request);
-    if (owner == owners_.end()) continue;  // cancelled as the step ended
-    Inbox& inbox = *owner->second;
-    if (update.finish_reason != FinishReason::none) {
-      inbox.unfinished_.erase(update.request);
-      owners_.erase(owner);
-    }
-    inbox.updates_.push_back(std::move(update));
-  }
-}
-
 RequestId Inbox::submit(std::span<const Token> prompt, const SamplingParams& params) {
-  const SharedEngine::Lock lock(shared_.mutex_);
-  shared_.require_open();
-  const RequestId request = shared_.engine_->submit(prompt, params);
-  shared_.owners_.emplace(request, this);
-  unfinished_.insert(request);
-  return request;
+  in_use_ = true;
+  return EngineAccess::service_of(*shared_.engine()).submit(prompt, params, mailbox_);
 }
 
 void Inbox::cancel(RequestId request) {
-  const SharedEngine::Lock lock(shared_.mutex_);
-  if (unfinished_.erase(request) > 0) drop(request);
-  std::erase_if(updates_, [&](const Update& update) { return update.request == request; });
+  if (const std::shared_ptr<Engine> engine = shared_.engine_if_open()) engine->cancel(request);
 }
 
 void Inbox::cancel_all() {
-  const SharedEngine::Lock lock(shared_.mutex_);
-  for (const RequestId request : unfinished_) drop(request);
-  unfinished_.clear();
-  updates_.clear();
+  if (!std::exchange(in_use_, false)) return;
+  if (const std::shared_ptr<Engine> engine = shared_.engine_if_open())
+    EngineAccess::service_of(*engine).cancel_all(mailbox_);
 }
 
 std::vector<Update> Inbox::collect(const Interrupt& interrupt) {
-  const std::shared_ptr<Engine> engine = shared_.engine();
-  const Interrupt check = shared_.or_closed(interrupt);
-  SharedEngine::Lock lock(shared_.mutex_);
-  require(shared_.stepper_ != std::this_thread::get_id() && shared_.hooking != std::this_thread::get_id(),
-          "a hook or a signal handler must not generate during a step");
-  while (updates_.empty() && !unfinished_.empty()) {
-    if (!shared_.stepper_) {
-      shared_.step(*engine, lock, check);
-      continue;
-    }
-    shared_.step_ended_.wait_for(lock, kPollInterval);
-    lock.unlock();
-    check();
-    lock.lock();
-  }
-  return std::exchange(updates_, {});
-}
-
-void Inbox::drop(RequestId request) {
-  shared_.owners_.erase(request);
-  if (shared_.engine_) shared_.engine_->cancel(request);
+  return EngineAccess::service_of(*shared_.engine())
+      .collect(mailbox_, Until::update, shared_.or_closed(interrupt));
 }
 
 }  // namespace farspan::python

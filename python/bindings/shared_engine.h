@@ -1,60 +1,41 @@
 #pragma once
 
-#include <atomic>
-#include <condition_variable>
-#include <cstdint>
-#include <filesystem>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <span>
-#include <thread>
-#include <unordered_map>
-#include <unordered_set>
+#include <utility>
 #include <vector>
 
+#include "engine/mailbox.h"
 #include "farspan/engine.h"
 
 namespace farspan::python {
 
-class Inbox;
-
-// An engine with many callers, any of which may close it. Updates are sorted to their owners here and not in
-// Python, where a KeyboardInterrupt in one caller could drop those of another.
+// An engine with many callers, any of which may close it.
 class SharedEngine {
  public:
   explicit SharedEngine(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
 
-  // Throws once closed. Calls in flight throw at their next layer, and the last to leave frees the model.
+  // Throws once the engine is closed.
   std::shared_ptr<Engine> engine() const;
+  // Returns null once the engine is closed.
+  std::shared_ptr<Engine> engine_if_open() const;
+  // Calls in flight throw at their next layer, and the last of them to leave frees the model.
   void close();
 
-  // Also throws once closed. `interrupt` outlives it.
+  // Returns an interrupt that also throws once the engine is closed. `interrupt` must outlive it.
   Interrupt or_closed(const Interrupt& interrupt) const;
 
-  // Set while a hook runs. That step may be one of `logits`, which no Inbox knows of.
-  std::atomic<std::thread::id> hooking;
-
  private:
-  friend class Inbox;
-  using Lock = std::unique_lock<std::mutex>;
-
-  void require_open() const;
-  void step(Engine& engine, Lock& lock, const Interrupt& interrupt);
-
-  std::atomic<bool> closed_ = false;
-  // Guards what follows, and every Inbox. Never held during a step or an interrupt.
   mutable std::mutex mutex_;
-  std::condition_variable step_ended_;
   std::shared_ptr<Engine> engine_;
-  std::optional<std::thread::id> stepper_;  // one at a time, so that updates are delivered in order
-  std::unordered_map<RequestId, Inbox*> owners_;
 };
 
-// The requests of one caller, which end when it does.
+// A Python caller's mailbox, whose requests end when it does. The engine sorts updates to their owners
+// because in Python a KeyboardInterrupt in one caller could drop those of another.
 class Inbox {
  public:
-  explicit Inbox(SharedEngine& shared) : shared_(shared) {}
+  explicit Inbox(const SharedEngine& shared) : shared_(shared) {}
   ~Inbox() { cancel_all(); }
   Inbox(const Inbox&) = delete;
   Inbox& operator=(const Inbox&) = delete;
@@ -62,18 +43,16 @@ class Inbox {
   RequestId submit(std::span<const Token> prompt, const SamplingParams& params);
   void cancel(RequestId request);
   void cancel_all();
-  // Steps, or waits for another's step, until there are updates. Empty once all its requests have ended.
-  // `interrupt` stops it by throwing.
+  // Steps, or waits for another thread's step, until there are updates. Returns none once all its requests
+  // have ended. `interrupt` stops it by throwing.
   std::vector<Update> collect(const Interrupt& interrupt);
 
  private:
-  friend class SharedEngine;
-
-  void drop(RequestId request);
-
-  SharedEngine& shared_;
-  std::unordered_set<RequestId> unfinished_;
-  std::vector<Update> updates_;
+  const SharedEngine& shared_;
+  MailboxId mailbox_ = new_mailbox();
+  // This is false while there can be nothing to cancel, so that dropping an Inbox then calls no rank. The GIL
+  // guards it.
+  bool in_use_ = false;
 };
 
 }  // namespace farspan::python

@@ -1,7 +1,5 @@
 #include "farspan/engine.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <iterator>
 #include <tuple>
@@ -32,10 +30,6 @@ class Engine::Impl {
     service = open_service(folder, options, model_slice, interrupt);
   }
 
-  // A forked child has none of the threads, and shares its parent's locks on the disk.
-  bool is_inherited() const { return getpid() != process; }
-
-  pid_t process = getpid();
   std::unique_ptr<Service> service;
 };
 
@@ -53,7 +47,7 @@ std::unique_ptr<Engine> EngineAccess::open(const std::filesystem::path& folder, 
 Service& EngineAccess::service_of(Engine& engine) { return *engine.impl_->service; }
 
 Engine::~Engine() {
-  if (impl_->is_inherited()) std::ignore = impl_.release();
+  if (impl_->service->is_inherited()) std::ignore = impl_.release();
 }
 
 RequestId Engine::submit(std::span<const Token> prompt, const SamplingParams& params) {
@@ -62,9 +56,7 @@ RequestId Engine::submit(std::span<const Token> prompt, const SamplingParams& pa
 
 std::vector<Update> Engine::step(const Interrupt& interrupt) { return impl_->service->step(interrupt); }
 
-void Engine::cancel(RequestId request) {
-  if (!impl_->is_inherited()) impl_->service->cancel(request);
-}
+void Engine::cancel(RequestId request) { impl_->service->cancel(request); }
 
 bool Engine::idle() const { return impl_->service->idle(); }
 

@@ -10,21 +10,22 @@
 
 namespace farspan {
 
-// A request whose updates go to one caller alone, and that ends when that caller leaves.
+// A request that has a mailbox and a caller to itself, and that ends when that caller leaves.
 class OwnRequest {
  public:
-  OwnRequest(StepLoop& loop, std::span<const Token> prompt, std::shared_ptr<Request> request)
-      : loop_(loop), id_(loop.add(prompt, std::move(request), mailbox_)) {}
-  ~OwnRequest() { loop_.cancel(id_, mailbox_); }
+  OwnRequest(StepLoop& loop, std::span<const Token> prompt, std::shared_ptr<Request> request) : loop_(loop) {
+    loop.add(prompt, std::move(request), mailbox_);
+  }
+  ~OwnRequest() { loop_.cancel_all(mailbox_); }
   OwnRequest(const OwnRequest&) = delete;
   OwnRequest& operator=(const OwnRequest&) = delete;
 
   // Steps until the request ends, `on_update` returns false or `interrupt` true, and says how it ended.
   FinishReason follow(const OnUpdate& on_update, const Interrupt& interrupt) {
-    while (loop_.has_more(id_, mailbox_)) {
-      std::optional<std::vector<Update>> updates = loop_.collect(mailbox_, interrupt);
-      if (!updates) break;
-      for (Update& update : *updates) {
+    while (loop_.advance(mailbox_, Until::update, interrupt)) {
+      std::vector<Update> updates = loop_.take(mailbox_);
+      if (updates.empty()) break;
+      for (Update& update : updates) {
         if (update.non_finite) throw std::invalid_argument(update.error);
         if (update.finish_reason == FinishReason::error) throw FileError(update.error);
         const bool go_on = on_update(update);
@@ -41,8 +42,7 @@ class OwnRequest {
 
  private:
   StepLoop& loop_;
-  Mailbox mailbox_;
-  RequestId id_;
+  MailboxId mailbox_ = -new_mailbox();
 };
 
 }  // namespace farspan

@@ -14,14 +14,20 @@ class LocalService final : public Service {
  public:
   explicit LocalService(std::shared_ptr<Runner> runner) : runner_(std::move(runner)), loop_(*runner_) {}
 
-  RequestId submit(std::span<const Token> prompt, const SamplingParams& params) override {
-    return loop_.add(prompt, generation(prompt, params), submitted_);
+  RequestId submit(std::span<const Token> prompt, const SamplingParams& params, MailboxId mailbox) override {
+    return loop_.add(prompt, generation(prompt, params), mailbox);
   }
-  std::vector<Update> step(const Interrupt& interrupt) override {
-    return loop_.collect(submitted_, interrupt).value_or(std::vector<Update>());
+  bool advance(MailboxId mailbox, Until until, const Interrupt& interrupt) override {
+    return loop_.advance(mailbox, until, interrupt);
   }
-  void cancel(RequestId request) override { loop_.cancel(request, submitted_); }
-  bool idle() override { return loop_.idle(submitted_); }
+  std::vector<Update> take(MailboxId mailbox) override { return loop_.take(mailbox); }
+  void cancel_all(MailboxId mailbox) override {
+    if (!is_inherited()) loop_.cancel_all(mailbox);
+  }
+  void cancel(RequestId request) override {
+    if (!is_inherited()) loop_.cancel(request);
+  }
+  bool idle() override { return loop_.idle(); }
 
   FinishReason generate(std::span<const Token> prompt, const SamplingParams& params,
                         const OnUpdate& on_update) override {
@@ -65,7 +71,7 @@ class LocalService final : public Service {
   std::vector<std::string> take_warnings() override { return runner_->take_warnings(); }
 
  private:
-  // Of a result, at once. Rank 0 also has it as a message, and then the caller has both.
+  // How many copies of a result exist at once. With ranks, a process holds it as values and as a message.
   int64_t copies() const { return info().tensor_parallel_size > 1 ? 2 : 1; }
   std::shared_ptr<Request> generation(std::span<const Token> prompt, const SamplingParams& params) const {
     const int64_t max_tokens = runner_->limits().check_generation(prompt, params);
@@ -73,7 +79,6 @@ class LocalService final : public Service {
   }
 
   std::shared_ptr<Runner> runner_;
-  Mailbox submitted_;  // for the requests of submit()
   StepLoop loop_;
 };
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <filesystem>
 #include <functional>
 #include <memory>
@@ -8,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/mailbox.h"
 #include "engine/runner.h"
 #include "farspan/engine.h"
 
@@ -21,8 +24,25 @@ class Service {
  public:
   virtual ~Service() = default;
 
-  virtual RequestId submit(std::span<const Token> prompt, const SamplingParams& params) = 0;
-  virtual std::vector<Update> step(const Interrupt& interrupt) = 0;
+  // Whether this process is a fork of the one that opened the service. A fork has none of the threads, and
+  // shares its parent's locks on the disk.
+  bool is_inherited() const { return getpid() != process_; }
+
+  std::vector<Update> step(const Interrupt& interrupt) {
+    return collect(kEngineMailbox, Until::one_step, interrupt);
+  }
+  // Returns nothing if interrupted. The updates then stay in the mailbox, even if the step ended before the
+  // ranks heard of the interrupt, because only `take` removes them and it cannot be interrupted.
+  std::vector<Update> collect(MailboxId mailbox, Until until, const Interrupt& interrupt) {
+    return advance(mailbox, until, interrupt) ? take(mailbox) : std::vector<Update>();
+  }
+
+  virtual RequestId submit(std::span<const Token> prompt, const SamplingParams& params,
+                           MailboxId mailbox = kEngineMailbox) = 0;
+  // StepLoop describes `advance`, `take` and `cancel_all`.
+  virtual bool advance(MailboxId mailbox, Until until, const Interrupt& interrupt) = 0;
+  virtual std::vector<Update> take(MailboxId mailbox) = 0;
+  virtual void cancel_all(MailboxId mailbox) = 0;
   virtual void cancel(RequestId request) = 0;
   virtual bool idle() = 0;
 
@@ -34,11 +54,11 @@ class Service {
                                             int64_t last, const Interrupt& interrupt) = 0;
   // Refuses tokens that the model or its cache cannot take.
   virtual void check_tokens(std::span<const Token> tokens) = 0;
-  // Runs `prompt` of some checked tokens at once, and the others one by one.
+  // Prefills the first `prompt` of the tokens, which have been checked, and decodes the others one by one.
   virtual FinishReason replay(std::span<const Token> tokens, int64_t prompt, const OnUpdate& on_update,
                               const Interrupt& interrupt) = 0;
 
-  // As Runner's.
+  // Moves a refresh of the disk cache on to its next prefix.
   virtual RefreshState advance_refresh() = 0;
 
   virtual HookId add_hook(std::span<const std::string> taps, Hook hook) = 0;
@@ -49,12 +69,15 @@ class Service {
   virtual const std::string& precision() const = 0;  // see Runner
   virtual Stats stats() = 0;
   virtual std::vector<std::string> take_warnings() = 0;
+
+ private:
+  pid_t process_ = getpid();
 };
 
-// The options have been checked.
+// Opens the model in this process or on ranks. The options must have been checked.
 std::unique_ptr<Service> open_service(const std::filesystem::path& folder, const EngineOptions& options,
                                       const ModelSlice& model_slice, const Interrupt& interrupt);
-// In this process. The runner may be rank 0.
+// Returns a service in this process. The runner may be rank 0.
 std::unique_ptr<Service> service_of(std::shared_ptr<Runner> runner);
 
 }  // namespace farspan

@@ -14,16 +14,16 @@ namespace {
 // How often a thread that waits for another's step asks its own interrupt.
 constexpr std::chrono::milliseconds kPollInterval{50};
 
-// These unwind a forward pass.
+// These exceptions unwind a forward pass.
 struct Interrupted : std::exception {};
 struct AllCancelled : std::exception {};
 
 }  // namespace
 
-RequestId StepLoop::add(std::span<const Token> prompt, std::shared_ptr<Request> request, Mailbox& mailbox) {
+RequestId StepLoop::add(std::span<const Token> prompt, std::shared_ptr<Request> request, MailboxId mailbox) {
   auto entry = std::make_shared<Entry>();
   entry->request = std::move(request);
-  entry->mailbox = &mailbox;
+  entry->mailbox = mailbox;
   entry->prompt_length = std::ssize(prompt);
 
   const Lock lock(mutex_);
@@ -33,37 +33,64 @@ RequestId StepLoop::add(std::span<const Token> prompt, std::shared_ptr<Request> 
   return id;
 }
 
-void StepLoop::cancel(RequestId id, Mailbox& mailbox) {
+void StepLoop::cancel(RequestId id) {
   const Lock lock(mutex_);
-  if (const auto node = entries_.extract(id)) {
-    node.mapped()->cancelled = true;
-    cancelled_.push_back(id);
-    if (!stepper_) settle();
-  }
-  std::erase_if(mailbox, [&](const Update& update) { return update.request == id; });
+  for (auto& [mailbox, updates] : mailboxes_)
+    std::erase_if(updates, [&](const Update& update) { return update.request == id; });
+  std::erase_if(mailboxes_, [](const auto& mailbox) { return mailbox.second.empty(); });
+  if (entries_.contains(id)) cancel_entries({&id, 1});
 }
 
-std::optional<std::vector<Update>> StepLoop::collect(Mailbox& mailbox, const Interrupt& interrupt) {
+void StepLoop::cancel_all(MailboxId mailbox) {
+  const Lock lock(mutex_);
+  mailboxes_.erase(mailbox);
+  std::vector<RequestId> ids;
+  for (const auto& [id, entry] : entries_) {
+    if (entry->mailbox == mailbox) ids.push_back(id);
+  }
+  if (!ids.empty()) cancel_entries(ids);
+}
+
+void StepLoop::cancel_entries(std::span<const RequestId> ids) {
+  for (const RequestId id : ids) {
+    entries_.extract(id).mapped()->cancelled = true;
+    cancelled_.push_back(id);
+  }
+  if (!stepper_) settle();
+}
+
+bool StepLoop::advance(MailboxId mailbox, Until until, const Interrupt& interrupt) {
   Lock lock(mutex_);
   require(stepper_ != std::this_thread::get_id(),
           "a hook or an interrupt must not step the engine that called it");
-  while (!step_ended_.wait_for(lock, kPollInterval, [&] { return !stepper_ || !mailbox.empty(); })) {
-    lock.unlock();
-    if (interrupt && interrupt()) return std::nullopt;
-    lock.lock();
+  const auto is_done = [&] {
+    return mailboxes_.contains(mailbox) || (until == Until::update && !has_unfinished(mailbox));
+  };
+  while (true) {
+    while (!step_ended_.wait_for(lock, kPollInterval, [&] { return !stepper_ || is_done(); })) {
+      lock.unlock();
+      if (interrupt && interrupt()) return false;
+      lock.lock();
+    }
+    if (is_done()) return true;
+    if (!step(lock, interrupt)) return false;
+    if (until == Until::one_step) return true;
   }
-  if (mailbox.empty() && !step(lock, interrupt)) return std::nullopt;
-  return std::exchange(mailbox, {});
 }
 
-bool StepLoop::has_more(RequestId id, const Mailbox& mailbox) const {
+std::vector<Update> StepLoop::take(MailboxId mailbox) {
   const Lock lock(mutex_);
-  return entries_.contains(id) || !mailbox.empty();
+  const auto node = mailboxes_.extract(mailbox);
+  return node ? std::move(node.mapped()) : Updates();
 }
 
-bool StepLoop::idle(const Mailbox& mailbox) const {
+bool StepLoop::has_unfinished(MailboxId mailbox) const {
+  return std::ranges::any_of(entries_, [&](const auto& entry) { return entry.second->mailbox == mailbox; });
+}
+
+bool StepLoop::idle() const {
   const Lock lock(mutex_);
-  return entries_.empty() && mailbox.empty();
+  return entries_.empty() && !mailboxes_.contains(kEngineMailbox);
 }
 
 Stats StepLoop::stats() const {
@@ -110,9 +137,9 @@ bool StepLoop::step(Lock& lock, const Interrupt& interrupt) {
 void StepLoop::fail(std::span<const SequenceId> sequences, const std::string& why, bool non_finite) {
   for (const SequenceId id : sequences) {
     const auto node = entries_.extract(id);
-    if (!node) continue;  // cancelled meanwhile
+    if (!node) continue;  // It was cancelled during the step.
     const Entry& entry = *node.mapped();
-    Update& update = entry.mailbox->emplace_back();
+    Update& update = mailboxes_[entry.mailbox].emplace_back();
     update.request = id;
     update.prompt_tokens_done = entry.prompt_tokens_done;
     update.finish_reason = FinishReason::error;
@@ -123,7 +150,7 @@ void StepLoop::fail(std::span<const SequenceId> sequences, const std::string& wh
   }
 }
 
-// Between steps. Once a caller has heard that the last request is done, its tokens are on the disk.
+// This runs between steps. Once a caller has heard that the last request is done, its tokens are on the disk.
 void StepLoop::settle() {
   for (const RequestId id : std::exchange(cancelled_, {})) scheduler_.remove(id);
   runner_.write_pages(entries_.empty());
@@ -132,7 +159,8 @@ void StepLoop::settle() {
   counters_.kv_bytes_device = store.bytes_on_device(scheduler_.page_manager());
 }
 
-// Nothing that a request has been told changes until the pass is through.
+// No update is delivered until the forward pass has ended, so an abandoned step leaves no trace. Returns
+// false if interrupted.
 bool StepLoop::run(const StepPlan& plan, const Hooks::List& hooks, Lock& lock, const Interrupt& interrupt) {
   Entries entries;
   for (const Chunk& chunk : plan.chunks) entries.push_back(entries_.at(chunk.sequence));
@@ -226,7 +254,7 @@ void StepLoop::deliver(const Chunk& chunk, Entry& entry, Updates updates) {
     update.cached_tokens = chunk.reused;
     update.prompt_tokens_done = done;
     if (update.token) ++counters_.generated_tokens;
-    entry.mailbox->push_back(std::move(update));
+    mailboxes_[entry.mailbox].push_back(std::move(update));
   }
 }
 

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "engine/hooks/hooks.h"
+#include "engine/mailbox.h"
 #include "engine/request.h"
 #include "engine/runner.h"
 #include "farspan/engine.h"
@@ -21,41 +22,41 @@
 
 namespace farspan {
 
-// Where updates wait to be collected. It belongs to the loop's mutex while any request delivers to it.
-using Mailbox = std::vector<Update>;
-
 // Runs steps for whichever threads are waiting for updates, one step at a time. A step is planned and
 // recorded under the mutex and computed outside it, so no other call waits for a forward pass.
 class StepLoop {
  public:
   explicit StepLoop(Runner& runner) : runner_(runner), scheduler_(runner.scheduler_options()) {}
 
-  // The mailbox must live until the request has finished or is cancelled.
-  RequestId add(std::span<const Token> prompt, std::shared_ptr<Request> request, Mailbox& mailbox);
-  // Also drops the request's updates from `mailbox`.
-  void cancel(RequestId id, Mailbox& mailbox);
-  // Empties the mailbox. If there is nothing in it yet, first runs a step, or waits for another thread's to
-  // deliver. Nothing if interrupted.
-  std::optional<std::vector<Update>> collect(Mailbox& mailbox, const Interrupt& interrupt);
+  RequestId add(std::span<const Token> prompt, std::shared_ptr<Request> request, MailboxId mailbox);
+  // Both cancel functions also drop the updates that have not been taken.
+  void cancel(RequestId id);
+  void cancel_all(MailboxId mailbox);
+  // Runs steps, or waits for another thread's, while the mailbox is empty. Returns false if interrupted.
+  bool advance(MailboxId mailbox, Until until, const Interrupt& interrupt);
+  // Empties the mailbox.
+  std::vector<Update> take(MailboxId mailbox);
 
-  // Whether the request has neither finished nor been cancelled, or `mailbox` has updates.
-  bool has_more(RequestId id, const Mailbox& mailbox) const;
-  bool idle(const Mailbox& mailbox) const;
+  // Whether no request is unfinished and kEngineMailbox is empty.
+  bool idle() const;
   Stats stats() const;
   Hooks& hooks() { return hooks_; }
 
  private:
   struct Entry {
     std::shared_ptr<Request> request;
-    Mailbox* mailbox = nullptr;
+    MailboxId mailbox = kEngineMailbox;
     int64_t prompt_length = 0;
     int64_t prompt_tokens_done = 0;
     std::atomic<bool> cancelled = false;
   };
-  using Entries = std::vector<std::shared_ptr<Entry>>;  // one for each chunk of a plan
-  using Updates = std::vector<Update>;  // of one chunk: one, and one more for each draft that was right
+  using Entries = std::vector<std::shared_ptr<Entry>>;  // There is one for each chunk of a plan.
+  // A chunk yields one update, and one more for each accepted draft.
+  using Updates = std::vector<Update>;
   using Lock = std::unique_lock<std::mutex>;
 
+  bool has_unfinished(MailboxId mailbox) const;
+  void cancel_entries(std::span<const RequestId> ids);
   bool step(Lock& lock, const Interrupt& interrupt);
   bool run(const StepPlan& plan, const Hooks::List& hooks, Lock& lock, const Interrupt& interrupt);
   void fail(std::span<const SequenceId> sequences, const std::string& why, bool non_finite = false);
@@ -64,17 +65,19 @@ class StepLoop {
                std::span<Updates> updates);
   void deliver(const Chunk& chunk, Entry& entry, Updates updates);
 
-  // These belong to the thread that is stepping.
+  // Only the thread that is stepping uses the runner and the sampler.
   Runner& runner_;
   Sampler sampler_;
 
   Hooks hooks_;
   mutable std::mutex mutex_;
   std::condition_variable step_ended_;
-  std::optional<std::thread::id> stepper_;
+  std::optional<std::thread::id> stepper_;  // the thread that is computing a step
   Scheduler scheduler_;
-  std::map<RequestId, std::shared_ptr<Entry>> entries_;  // the unfinished
-  std::vector<RequestId> cancelled_;  // during the present step, which may still use their pages
+  std::map<RequestId, std::shared_ptr<Entry>> entries_;  // the unfinished requests
+  std::map<MailboxId, Updates> mailboxes_;               // An empty mailbox is not listed.
+  // The requests that were cancelled during the present step, which may still use their pages.
+  std::vector<RequestId> cancelled_;
   RequestId next_id_ = 0;
   Stats counters_;
 };

@@ -25,7 +25,9 @@ struct Opening {
 enum class Call : uint8_t {
   open,
   submit,
-  step,
+  advance,
+  take,
+  cancel_all,
   cancel,
   idle,
   generate,

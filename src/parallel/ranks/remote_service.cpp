@@ -27,7 +27,6 @@ class Interruption {
       if (std::exchange(held_, std::current_exception())) throw;
     }
   }
-  bool holds() const { return held_ != nullptr; }
   void rethrow_held() {
     if (held_) std::rethrow_exception(std::exchange(held_, nullptr));
   }
@@ -48,48 +47,36 @@ class RemoteService final : public Service {
         ranks_.call(encode(Call::open, std::string_view(FARSPAN_VERSION), opening), no_callback, on_silence));
   }
 
-  RequestId submit(std::span<const Token> prompt, const SamplingParams& params) override {
-    return decode<RequestId>(call(Call::submit, prompt, params));
+  RequestId submit(std::span<const Token> prompt, const SamplingParams& params, MailboxId mailbox) override {
+    return decode<RequestId>(call(Call::submit, prompt, params, mailbox));
   }
-  std::vector<Update> step(const Interrupt& interrupt) override {
-    std::unique_lock lock(mutex_);
-    if (!undelivered_.empty()) return std::exchange(undelivered_, {});
-    lock.unlock();
-    Interruption interruption(interrupt);
-    auto updates = decode<std::vector<Update>>(converse(encode(Call::step), interruption, {}));
-    if (!interruption.holds()) return updates;
-    lock.lock();
-    undelivered_.insert(undelivered_.end(), updates.begin(), updates.end());
-    interruption.rethrow_held();
-    return {};
+  bool advance(MailboxId mailbox, Until until, const Interrupt& interrupt) override {
+    return decode<bool>(call_with_callbacks(interrupt, {}, Call::advance, mailbox, until));
   }
-  void cancel(RequestId request) override {
-    unless_gone(Call::cancel, request);
-    const std::scoped_lock lock(mutex_);
-    std::erase_if(undelivered_, [&](const Update& update) { return update.request == request; });
+  std::vector<Update> take(MailboxId mailbox) override {
+    return decode<std::vector<Update>>(call(Call::take, mailbox));
   }
-  bool idle() override {
-    const bool idle = decode<bool>(call(Call::idle));
-    const std::scoped_lock lock(mutex_);
-    return idle && undelivered_.empty();
-  }
+  void cancel_all(MailboxId mailbox) override { unless_gone(Call::cancel_all, mailbox); }
+  void cancel(RequestId request) override { unless_gone(Call::cancel, request); }
+  bool idle() override { return decode<bool>(call(Call::idle)); }
 
   FinishReason generate(std::span<const Token> prompt, const SamplingParams& params,
                         const OnUpdate& on_update) override {
-    return decode<FinishReason>(listening({}, on_update, Call::generate, prompt, params));
+    return decode<FinishReason>(call_with_callbacks({}, on_update, Call::generate, prompt, params));
   }
   std::vector<float> logits(std::span<const Token> tokens, std::optional<int64_t> last,
                             const Interrupt& interrupt) override {
-    return decode<std::vector<float>>(listening(interrupt, {}, Call::logits, tokens, last));
+    return decode<std::vector<float>>(call_with_callbacks(interrupt, {}, Call::logits, tokens, last));
   }
   std::vector<float> attention_mass(std::span<const Token> tokens, std::span<const int32_t> starts,
                                     int64_t last, const Interrupt& interrupt) override {
-    return decode<std::vector<float>>(listening(interrupt, {}, Call::attention_mass, tokens, starts, last));
+    return decode<std::vector<float>>(
+        call_with_callbacks(interrupt, {}, Call::attention_mass, tokens, starts, last));
   }
   void check_tokens(std::span<const Token> tokens) override { call(Call::check_tokens, tokens); }
   FinishReason replay(std::span<const Token> tokens, int64_t prompt, const OnUpdate& on_update,
                       const Interrupt& interrupt) override {
-    return decode<FinishReason>(listening(interrupt, on_update, Call::replay, tokens, prompt));
+    return decode<FinishReason>(call_with_callbacks(interrupt, on_update, Call::replay, tokens, prompt));
   }
 
   RefreshState advance_refresh() override { return decode<RefreshState>(call(Call::advance_refresh)); }
@@ -120,7 +107,11 @@ class RemoteService final : public Service {
   }
 
  private:
-  Message converse(const Message& request, Interruption& interruption, const OnUpdate& on_update) {
+  // Makes a call to rank 0, and answers its callbacks until the reply comes.
+  template <class... Arguments>
+  Message call_with_callbacks(const Interrupt& interrupt, const OnUpdate& on_update, Call method,
+                              const Arguments&... arguments) {
+    Interruption interruption(interrupt);
     const auto answer = [&](MessageReader& callback) {
       const auto kind = callback.next<Callback>();
       if (kind == Callback::interrupt) return encode(interruption.ask());
@@ -128,21 +119,15 @@ class RemoteService final : public Service {
       auto update = callback.next<Update>();
       return encode(on_update(update));
     };
-    return ranks_.call(request, answer, [&] { interruption.on_silence(); });
-  }
-  template <class... Arguments>
-  Message listening(const Interrupt& interrupt, const OnUpdate& on_update, Call method,
-                    const Arguments&... arguments) {
-    Interruption interruption(interrupt);
-    Message reply = converse(encode(method, arguments...), interruption, on_update);
+    Message reply = ranks_.call(encode(method, arguments...), answer, [&] { interruption.on_silence(); });
     interruption.rethrow_held();
     return reply;
   }
   template <class... Arguments>
   Message call(Call method, const Arguments&... arguments) {
-    return listening({}, {}, method, arguments...);
+    return call_with_callbacks({}, {}, method, arguments...);
   }
-  // For what callers do as they clean up.
+  // Callers clean up with these calls, which must not throw once the ranks have gone.
   template <class... Arguments>
   Message unless_gone(Call method, const Arguments&... arguments) {
     try {
@@ -174,8 +159,7 @@ class RemoteService final : public Service {
   Dispatcher ranks_;
   ModelInfo info_;
   std::string precision_;
-  std::mutex mutex_;
-  std::vector<Update> undelivered_;  // of a step that ended before it heard of an interrupt
+  std::mutex mutex_;  // This guards the hooks.
   std::map<HookId, std::shared_ptr<Hook>> hooks_;
   HookId next_hook_ = 0;
 };

@@ -43,10 +43,18 @@ class Leader {
     switch (method) {
       case Call::submit: {
         const std::vector<Token> prompt = tokens();
-        return encode(service_->submit(prompt, call.next<SamplingParams>()));
+        const auto params = call.next<SamplingParams>();
+        return encode(service_->submit(prompt, params, call.next<MailboxId>()));
       }
-      case Call::step:
-        return encode(service_->step(callers_interrupt()));
+      case Call::advance: {
+        const auto mailbox = call.next<MailboxId>();
+        return encode(service_->advance(mailbox, call.next<Until>(), callers_interrupt()));
+      }
+      case Call::take:
+        return encode(service_->take(call.next<MailboxId>()));
+      case Call::cancel_all:
+        service_->cancel_all(call.next<MailboxId>());
+        return {};
       case Call::cancel:
         service_->cancel(call.next<RequestId>());
         return {};
