@@ -1,7 +1,5 @@
 #pragma once
 
-#include <unistd.h>
-
 #include <filesystem>
 #include <functional>
 #include <memory>
@@ -13,6 +11,7 @@
 #include "engine/mailbox.h"
 #include "engine/runner.h"
 #include "farspan/engine.h"
+#include "platform/process.h"
 
 namespace farspan {
 
@@ -26,7 +25,7 @@ class Service {
 
   // Whether this process is a fork of the one that opened the service. A fork has none of the threads, and
   // shares its parent's locks on the disk.
-  bool is_inherited() const { return getpid() != process_; }
+  bool is_inherited() const { return !owner_.is_current(); }
 
   std::vector<Update> step(const Interrupt& interrupt) {
     return collect(kEngineMailbox, Until::one_step, interrupt);
@@ -71,7 +70,7 @@ class Service {
   virtual std::vector<std::string> take_warnings() = 0;
 
  private:
-  pid_t process_ = getpid();
+  OwnerProcess owner_;
 };
 
 // Opens the model in this process or on ranks. The options must have been checked.

@@ -1,7 +1,5 @@
 #include "parallel/dispatcher.h"
 
-#include <unistd.h>
-
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
@@ -27,7 +25,7 @@ thread_local Line own_line;  // on rank 0
 }  // namespace
 
 Dispatcher::Dispatcher(std::span<const std::string> launcher, int64_t ranks, FunctionRef<void()> on_silence)
-    : owner_(getpid()), listener_(Socket::listen()), launcher_(launcher, ranks, listener_.name()) {
+    : listener_(Socket::listen()), launcher_(launcher, ranks, listener_.name()) {
   try {
     lifeline_.emplace(next_connection(on_silence));
   } catch (const HungUp&) {
@@ -62,7 +60,7 @@ std::unique_ptr<Channel> Dispatcher::idle_channel() {
 }
 
 Message Dispatcher::call(const Message& request, Channel::Handler on_call, FunctionRef<void()> on_silence) {
-  if (getpid() != owner_)
+  if (!owner_.is_current())
     throw RanksGone("the ranks belong to the process that started them, not to its forks");
   const std::thread::id thread = std::this_thread::get_id();
   const auto wait_or_end = [&] {

@@ -2,8 +2,6 @@
 
 // The two ends of the calls from a program to rank 0.
 
-#include <sys/types.h>
-
 #include <map>
 #include <memory>
 #include <mutex>
@@ -16,6 +14,7 @@
 
 #include "parallel/channel.h"
 #include "parallel/launcher.h"
+#include "platform/process.h"
 
 namespace farspan {
 
@@ -42,7 +41,7 @@ class Dispatcher {
   std::unique_ptr<Channel> idle_channel();
   RanksGone give_up(const char* what);
 
-  pid_t owner_;
+  OwnerProcess owner_;
   Socket listener_;
   std::mutex launcher_mutex_;  // for these three
   Launcher launcher_;

@@ -60,6 +60,20 @@ struct flock byte_lock(int64_t offset, File::Lock kind) {
 
 void throw_errno(int code) { throw std::system_error(code, std::generic_category()); }
 
+bool is_file_damage(std::error_code cause) {
+  return std::ranges::count(std::array{EBADMSG, ENODATA, ENOENT, EIO, EUCLEAN}, cause.value()) > 0;
+}
+
+int64_t modification_time(const struct stat& file) {
+  return file.st_mtim.tv_sec * kNanosecondsPerSecond + file.st_mtim.tv_nsec;
+}
+
+bool set_modification_time(const std::filesystem::path& path, int64_t time) {
+  const std::array<timespec, 2> times{
+      {{0, UTIME_OMIT}, {time / kNanosecondsPerSecond, time % kNanosecondsPerSecond}}};
+  return utimensat(AT_FDCWD, path.c_str(), times.data(), AT_SYMLINK_NOFOLLOW) == 0;
+}
+
 // O_NONBLOCK changes nothing for a regular file, and keeps a pipe of that name from hanging us.
 File::File(const std::filesystem::path& path, int flags, mode_t mode)
     : descriptor_(checked([&] {
@@ -90,6 +104,8 @@ void File::sync() const {
   // Some file systems have nothing to sync, and say so with EINVAL.
   checked([&] { return fsync(descriptor_) == 0 || errno == EINVAL ? 0 : -1; });
 }
+
+void File::advise_random_reads() const { posix_fadvise(descriptor_, 0, 0, POSIX_FADV_RANDOM); }
 
 std::string File::read_rest() const {
   std::string contents;

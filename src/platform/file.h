@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <span>
 #include <string>
+#include <system_error>
 #include <utility>
 #include <vector>
 
@@ -29,7 +30,9 @@ class File {
   void resize(int64_t bytes) const;
   // Returns when the disk has the file.
   void sync() const;
-  // From its position to its end, for a file whose size is not known beforehand.
+  // Tells the kernel not to read ahead.
+  void advise_random_reads() const;
+  // Reads from its position to its end, for a file whose size is not known beforehand.
   std::string read_rest() const;
   // Of a folder, with "." and "..".
   std::vector<std::string> names() const;
@@ -56,5 +59,14 @@ class File {
 };
 
 [[noreturn]] void throw_errno(int code);
+// Whether a fault of a read shows that the file is damaged or gone. Any other says nothing about its
+// contents.
+bool is_file_damage(std::error_code cause);
+
+// File times are in nanoseconds since 1970.
+constexpr int64_t kNanosecondsPerSecond = 1'000'000'000;
+int64_t modification_time(const struct stat& file);
+// It follows no link, and returns whether it succeeded.
+bool set_modification_time(const std::filesystem::path& path, int64_t time);
 
 }  // namespace farspan

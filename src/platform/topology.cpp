@@ -7,15 +7,13 @@
 #include <set>
 #include <string>
 #include <system_error>
-#include <utility>
 
 #include "core/error.h"
-#include "platform/host_limits.h"
 
 namespace farspan {
 namespace {
 
-// Such as "node1". Empty on a kernel without NUMA.
+// Returns a name such as "node1", or an empty one on a kernel without NUMA.
 std::string node_of(int processor, const std::filesystem::path& root) {
   std::error_code none;
   for (const auto& entry :
@@ -27,14 +25,14 @@ std::string node_of(int processor, const std::filesystem::path& root) {
 
 }  // namespace
 
-Binding binding_of(const Sharding& share, std::vector<int> allowed, const std::filesystem::path& root) {
+Binding binding_of(const Sharding& sharding, std::vector<int> allowed, const std::filesystem::path& root) {
   std::map<int, std::string> nodes;
   for (const int processor : allowed) nodes[processor] = node_of(processor, root);
   std::ranges::stable_sort(allowed, {}, [&](int processor) { return nodes[processor]; });
   // Every rank waits for the slowest, so a processor left over would be of no use.
   const int64_t count = std::ssize(allowed);
-  const int64_t first = share.rank * count / share.ranks;
-  Binding binding{{}, static_cast<int>(std::max<int64_t>(count / share.ranks, 1))};
+  const int64_t first = sharding.rank * count / sharding.ranks;
+  Binding binding{{}, static_cast<int>(std::max<int64_t>(count / sharding.ranks, 1))};
   std::set<std::string> own;
   for (int64_t i = first; i < first + binding.threads; ++i) own.insert(nodes[allowed[i]]);
   for (const auto& [processor, node] : nodes) {
@@ -43,19 +41,11 @@ Binding binding_of(const Sharding& share, std::vector<int> allowed, const std::f
   return binding;
 }
 
-int take_processors(ProcessGroup& process_group) {
-  const std::pair own(process_group.rank_info().host, allowed_processors());
-  const auto all = process_group.all_gather(own);
-  const Sharding among_equals{
-      std::count(all.begin(), all.begin() + process_group.rank_info().world.rank, own),
-      std::ranges::count(all, own)};
-  const Binding binding = binding_of(among_equals, own.second);
+void bind_to(const Binding& binding) {
   std::vector<cpu_set_t> mask(binding.processors.back() / CPU_SETSIZE + 1);
   const size_t bytes = mask.size() * sizeof(cpu_set_t);
   for (const int processor : binding.processors) CPU_SET_S(processor, bytes, mask.data());
-  sched_setaffinity(0, bytes, mask.data());  // if refused, the rank is only slower
-  const int64_t ranks = process_group.rank_info().local.ranks;
-  return std::max(1, static_cast<int>(usable_threads("/", binding.threads * ranks) / ranks));
+  sched_setaffinity(0, bytes, mask.data());
 }
 
 }  // namespace farspan

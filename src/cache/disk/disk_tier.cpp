@@ -43,11 +43,6 @@ std::string reason_for(std::error_code cause) {
   return cause.message();
 }
 
-// Any other cause says nothing about the file's contents.
-bool is_damage(std::error_code cause) {
-  return std::ranges::count(std::array{EBADMSG, ENODATA, ENOENT, EIO, EUCLEAN}, cause.value()) > 0;
-}
-
 }  // namespace
 
 DiskTier::DiskTier(const CacheLayout& layout, const DiskOptions& options)
@@ -250,7 +245,7 @@ void DiskTier::read(size_t track, std::span<const Read> reads) {
         file = {};  // a reader holds one descriptor at a time
         file = File(folder_.path_of(start.run->name), O_RDONLY);
         // What follows in the file is another layer's, or rows that nobody chose.
-        posix_fadvise(file.descriptor(), 0, 0, POSIX_FADV_RANDOM);
+        file.advise_random_reads();
       }
       const Records records = records_of(*start.run, track, start.record);
       const int64_t count = std::ssize(targets);
@@ -269,7 +264,7 @@ void DiskTier::read(size_t track, std::span<const Read> reads) {
 
 void DiskTier::discard(const EntryName& name, uint64_t seed, std::error_code cause) {
   const std::filesystem::path path = folder_.path_of(name);
-  bool damaged = is_damage(cause);
+  bool damaged = is_file_damage(cause);
   try {
     const std::optional<EntryHeader> header = EntryHeader::read(path);
     if (header && header->seed() != seed) return;  // it was evicted, and someone has used the name again

@@ -18,7 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::array kExtensions{".run", ".tail", ".spill"};
-constexpr int64_t kNanoseconds = 1'000'000'000;
 constexpr int64_t kAccountByte = 0;
 
 // The lock file's contents.
@@ -29,10 +28,6 @@ struct StoredSum {
 
 int64_t pin_byte(const EntryName& name) {
   return 1 + static_cast<int64_t>((name.digest.low ^ static_cast<uint64_t>(name.kind) << 2) >> 2);
-}
-
-int64_t last_use_of(const struct stat& file) {
-  return file.st_mtim.tv_sec * kNanoseconds + file.st_mtim.tv_nsec;
 }
 
 void make_private_folder(const fs::path& path) {
@@ -188,7 +183,7 @@ std::vector<Folder::Entry> Folder::list() const {
     const std::optional<EntryName> name = EntryName::parse(file);
     struct stat found {};
     if (!name || lstat((path_ / file).c_str(), &found) != 0 || !S_ISREG(found.st_mode)) continue;
-    entries.push_back({*name, found.st_size, last_use_of(found)});
+    entries.push_back({*name, found.st_size, modification_time(found)});
   }
   return entries;
 }
@@ -214,7 +209,7 @@ void Folder::evict(Account& account, std::vector<Entry> entries, int64_t down_to
   const int64_t now = next_time();
   for (Entry& entry : entries) {
     // A time in the future, from a clock that was set back, would keep a file for ever.
-    if (entry.name.kind == EntryKind::spill || entry.used > now + kNanoseconds) entry.used = 0;
+    if (entry.name.kind == EntryKind::spill || entry.used > now + kNanosecondsPerSecond) entry.used = 0;
   }
   std::ranges::sort(entries, {}, &Entry::used);
   for (const Entry& entry : entries) {
@@ -260,7 +255,7 @@ void Folder::unpin(const EntryName& name) {
 
 void Folder::persist(const EntryName& name, int64_t used) const {
   const File file(path_of(name), O_RDONLY);
-  if (last_use_of(file.status()) < used) set_last_use(name, used);
+  if (modification_time(file.status()) < used) set_last_use(name, used);
   file.sync();
 }
 
@@ -269,8 +264,7 @@ bool Folder::touch(const EntryName& name, int64_t used) const {
 }
 
 bool Folder::set_last_use(const EntryName& name, int64_t used) const {
-  const std::array<timespec, 2> times{{{0, UTIME_OMIT}, {used / kNanoseconds, used % kNanoseconds}}};
-  return utimensat(AT_FDCWD, path_of(name).c_str(), times.data(), AT_SYMLINK_NOFOLLOW) == 0;
+  return set_modification_time(path_of(name), used);
 }
 
 bool Folder::unlink_unless_pinned(const EntryName& name) const {

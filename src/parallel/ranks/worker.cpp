@@ -1,16 +1,19 @@
 #include "parallel/ranks/worker.h"
 
+#include <algorithm>
 #include <chrono>
 #include <cstring>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <utility>
 
 #include "core/error.h"
 #include "engine/service.h"
 #include "parallel/dispatcher.h"
 #include "parallel/ranks/rank.h"
+#include "platform/host_limits.h"
 #include "platform/topology.h"
 
 namespace farspan {
@@ -21,7 +24,21 @@ using Clock = std::chrono::steady_clock;
 // Each question to the caller wakes a process, which is too slow for every layer.
 constexpr std::chrono::milliseconds kInterruptInterval{50};
 
-// Every rank calls it. Null if the caller has left without opening a model.
+// Every rank calls this before it starts threads or takes memory, which then comes from its own NUMA nodes. A
+// launcher's binding is narrowed, never widened. Returns how many threads are this rank's.
+int take_processors(ProcessGroup& process_group) {
+  const RankInfo& info = process_group.rank_info();
+  const std::pair own(info.host, allowed_processors());
+  const auto all = process_group.all_gather(own);
+  const Sharding among_equals{std::count(all.begin(), all.begin() + info.world.rank, own),
+                              std::ranges::count(all, own)};
+  const Binding binding = binding_of(among_equals, own.second);
+  bind_to(binding);
+  const int64_t ranks = info.local.ranks;
+  return std::max(1, static_cast<int>(usable_threads("/", binding.threads * ranks) / ranks));
+}
+
+// Every rank calls this. It returns null if the caller has left without opening a model.
 std::shared_ptr<Rank> open_rank(ProcessGroup& process_group, std::optional<Opening> opening, int threads) {
   opening = process_group.broadcast(opening);
   if (!opening) return nullptr;
