@@ -1,55 +1,30 @@
 #include "engine/request.h"
 
 #include <algorithm>
-#include <random>
-#include <utility>
 
 #include "core/error.h"
-#include "sampling/drafts.h"
 
 namespace farspan {
-namespace {
 
-uint64_t fresh_seed() {
-  std::random_device device;
-  return std::uniform_int_distribution<uint64_t>()(device);
-}
-
-}  // namespace
-
-Generation::Generation(std::span<const Token> prompt, SamplingParams params, int64_t max_tokens,
-                       std::span<const Token> eos_tokens)
-    : tokens_(prompt.begin(), prompt.end()),
-      prompt_length_(std::ssize(prompt)),
-      params_(std::move(params)),
-      max_tokens_(max_tokens),
-      seed_(params_.seed ? *params_.seed : fresh_seed()) {
-  std::vector<Token>& stops = params_.stop_token_ids;
-  if (!params_.ignore_eos) stops.insert(stops.end(), eos_tokens.begin(), eos_tokens.end());
+int64_t Generation::first_output() const {
+  return state_.params().prompt_logprobs ? 0 : std::ssize(state_.prompt()) - 1;
 }
 
 void Generation::read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) {
-  if (position + 1 < prompt_length_) {
-    const int64_t count = params_.prompt_logprobs.value_or(0);
-    update.prompt_logprobs.push_back(sampler.logprobs(logits, tokens_[position + 1], count));
+  const SamplingParams& params = state_.params();
+  if (position + 1 < std::ssize(state_.prompt())) {
+    const Token next = state_.prompt()[position + 1];
+    update.prompt_logprobs.push_back(sampler.logprobs(logits, next, params.prompt_logprobs.value_or(0)));
     return;
   }
-  tokens_.resize(position + 1);  // an abandoned step may have drawn more
-  const std::span<const Token> known = tokens_;
-  const Token token =
-      sampler.sample(logits, params_, {known.first(prompt_length_), known.subspan(prompt_length_), seed_});
-  tokens_.push_back(token);
+  const Token token = state_.sample(position, logits, sampler);
   update.token = token;
-  if (params_.logprobs) update.logprobs = sampler.logprobs(logits, token, *params_.logprobs);
-  if (std::ranges::count(params_.stop_token_ids, token) > 0) {
+  if (params.logprobs) update.logprobs = sampler.logprobs(logits, token, *params.logprobs);
+  if (state_.ends_with_stop_token()) {
     update.finish_reason = FinishReason::stop;
-  } else if (std::ssize(tokens_) - prompt_length_ == max_tokens_) {
+  } else if (state_.tokens_left() == 0) {
     update.finish_reason = FinishReason::length;
   }
-}
-
-std::vector<Token> Generation::draft(int64_t extra) const {
-  return draft_from_context(tokens_, prompt_length_ + max_tokens_ - std::ssize(tokens_) - 1, extra);
 }
 
 void LogitsRequest::read(int64_t position, std::span<const float> logits, Sampler& /*sampler*/,

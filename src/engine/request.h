@@ -2,12 +2,13 @@
 
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "core/batch.h"
 #include "engine/hooks/watch.h"
 #include "farspan/engine.h"
-#include "sampling/sampler.h"
+#include "sampling/sampling_state.h"
 
 namespace farspan {
 
@@ -16,34 +17,29 @@ class Request {
  public:
   virtual ~Request() = default;
 
-  // The first position whose logits it needs.
+  // Returns the first position whose logits it needs.
   virtual int64_t first_output() const = 0;
-  // Before each step, of whose batch it has the tokens [begin, end).
+  // This is called before each step. The request has the batch's tokens [begin, end).
   virtual void prepare(Watch& /*watch*/, const Batch& /*batch*/, int64_t /*begin*/, int64_t /*end*/) {}
   // Notes in `update` what the logits at `position` yield. If the step is abandoned, they come again.
   virtual void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) = 0;
   // Whether a NaN or an infinity fails it.
   virtual bool needs_finite() const { return true; }
-  // Between steps: guesses at what follows its latest token, so many more or fewer than usual.
+  // Proposes draft tokens between steps, `extra` more or fewer than usual.
   virtual std::vector<Token> draft(int64_t /*extra*/) const { return {}; }
 };
 
+// Samples tokens until a stop token or the limit.
 class Generation final : public Request {
  public:
-  // `max_tokens` stands in for that of `params`.
-  Generation(std::span<const Token> prompt, SamplingParams params, int64_t max_tokens,
-             std::span<const Token> eos_tokens);
+  explicit Generation(SamplingState state) : state_(std::move(state)) {}
 
-  int64_t first_output() const override { return params_.prompt_logprobs ? 0 : prompt_length_ - 1; }
+  int64_t first_output() const override;
   void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) override;
-  std::vector<Token> draft(int64_t extra) const override;
+  std::vector<Token> draft(int64_t extra) const override { return state_.draft(extra); }
 
  private:
-  std::vector<Token> tokens_;  // the prompt, then what has been drawn
-  int64_t prompt_length_;
-  SamplingParams params_;  // its stop tokens include the end of text, unless that is ignored
-  int64_t max_tokens_;
-  uint64_t seed_;
+  SamplingState state_;
 };
 
 // Keeps the logits of the last `rows` of `length` tokens.
@@ -54,7 +50,7 @@ class LogitsRequest final : public Request {
 
   int64_t first_output() const override { return length_ - rows_; }
   void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) override;
-  // Once it has finished.
+  // Call this once the request has finished.
   std::vector<float> take() { return std::move(values_); }
 
  private:
@@ -74,7 +70,7 @@ class AttentionMass final : public Request {
   int64_t first_output() const override { return length_ - rows_; }
   void prepare(Watch& watch, const Batch& batch, int64_t begin, int64_t end) override;
   void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) override;
-  // Once it has finished.
+  // Call this once the request has finished.
   std::vector<float> take() { return std::move(masses_); }
 
  private:
@@ -84,7 +80,8 @@ class AttentionMass final : public Request {
   std::vector<float> masses_;  // [rows, layers, spans]
 };
 
-// Starts with `prompt` of the tokens, which outlive it, and "generates" the others.
+// Prefills the first `prompt` tokens, and decodes the others as if it had sampled them (teacher forcing). The
+// tokens must outlive it.
 class Replay final : public Request {
  public:
   Replay(std::span<const Token> tokens, int64_t prompt) : tokens_(tokens), prompt_(prompt) {}

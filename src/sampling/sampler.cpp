@@ -13,7 +13,7 @@ uint64_t mix(uint64_t bits) {
   return bits ^ (bits >> 31);
 }
 
-// In [0, 1). The stream has no state, so that nothing can shift it.
+// Returns a number in [0, 1). The random stream has no state, so that nothing can shift it.
 double uniform(uint64_t seed, uint64_t index) {
   return static_cast<double>(mix(mix(seed) + (index + 1) * 0x9E3779B97F4A7C15) >> 11) * 0x1p-53;
 }
@@ -24,7 +24,7 @@ double mass_of(std::span<const Candidate> candidates) {
   return mass;
 }
 
-// Keeps the fewest best candidates that weigh `mass` together, by halving: linear, where a sort is not.
+// Keeps the fewest best candidates that weigh `mass` together, in linear time, by halving.
 void keep_nucleus(std::vector<Candidate>& candidates, double mass) {
   auto kept = candidates.begin();
   auto dropped = candidates.end();
@@ -54,7 +54,7 @@ Token draw(std::span<const Candidate> candidates, double fraction) {
 }  // namespace
 
 Token Sampler::sample(std::span<const float> logits, const SamplingParams& params, const History& history) {
-  row_.assign(penalize(logits, params, history));
+  row_.assign(processor_.apply(logits, params, history));
   if (params.temperature == 0 || !std::isfinite(row_.max())) return row_.best();
   const double fraction = uniform(history.seed, history.generated.size());
 
@@ -88,27 +88,6 @@ Logprobs Sampler::logprobs(std::span<const float> logits, Token token, int64_t c
     if (other != token) result.emplace_back(other, static_cast<float>(logit - log_total));
   }
   return result;
-}
-
-std::span<const float> Sampler::penalize(std::span<const float> logits, const SamplingParams& params,
-                                         const History& history) {
-  const double repetition = params.repetition_penalty;
-  if (repetition == 1 && params.presence_penalty == 0 && params.frequency_penalty == 0) return logits;
-  penalized_.assign(logits.begin(), logits.end());
-
-  // Starting from the raw logit makes a token count once, however often it stands in the history.
-  const auto repeated = [&](Token token) {
-    return logits[token] > 0 ? logits[token] / repetition : logits[token] * repetition;
-  };
-  if (repetition != 1) {
-    for (const Token token : history.prompt) penalized_[token] = static_cast<float>(repeated(token));
-  }
-  for (const Token token : history.generated) {
-    penalized_[token] = static_cast<float>(repeated(token) - params.presence_penalty);
-  }
-  for (const Token token : history.generated)
-    penalized_[token] -= static_cast<float>(params.frequency_penalty);
-  return penalized_;
 }
 
 }  // namespace farspan

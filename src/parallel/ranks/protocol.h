@@ -12,6 +12,7 @@
 #include "farspan/engine.h"
 #include "parallel/wire.h"
 #include "plan/options.h"
+#include "sampling/fields.h"
 
 namespace farspan {
 
@@ -45,8 +46,6 @@ enum class Call : uint8_t {
 enum class Callback : uint8_t { interrupt, update, hook };
 
 FARSPAN_FIELDS(Opening, folder, options, model_slice)
-FARSPAN_FIELDS(SamplingParams, temperature, top_p, top_k, min_p, seed, max_tokens, stop_token_ids, ignore_eos,
-               logprobs, prompt_logprobs, presence_penalty, frequency_penalty, repetition_penalty)
 FARSPAN_FIELDS(Update, request, prompt_tokens_done, cached_tokens, token, logprobs, prompt_logprobs,
                finish_reason, error, non_finite)
 FARSPAN_FIELDS(RefreshState, tokens, start, stored, total_tokens, replaced_tokens, files_removed,

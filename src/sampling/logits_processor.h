@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "farspan/sampling.h"
+
+namespace farspan {
+
+// All that a draw depends on, besides the logits and the parameters.
+struct History {
+  std::span<const Token> prompt{};
+  std::span<const Token> generated{};
+  uint64_t seed = 0;
+};
+
+// The stage of sampling that changes the logits of single tokens, before temperature and truncation. A logit
+// of minus infinity bans its token. Reported log-probabilities come from the raw logits and do not see this
+// stage.
+class LogitsProcessor {
+ public:
+  // Returns `logits` itself if nothing applies, and otherwise a buffer that lasts until the next call.
+  std::span<const float> apply(std::span<const float> logits, const SamplingParams& params,
+                               const History& history);
+
+ private:
+  std::vector<float> processed_;
+};
+
+}  // namespace farspan

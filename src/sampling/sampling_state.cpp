@@ -1,0 +1,46 @@
+#include "sampling/sampling_state.h"
+
+#include <algorithm>
+#include <random>
+#include <utility>
+
+#include "sampling/drafts.h"
+
+namespace farspan {
+namespace {
+
+uint64_t fresh_seed() {
+  std::random_device device;
+  return std::uniform_int_distribution<uint64_t>()(device);
+}
+
+}  // namespace
+
+SamplingState::SamplingState(std::span<const Token> prompt, SamplingParams params, int64_t max_tokens,
+                             std::span<const Token> eos_tokens)
+    : tokens_(prompt.begin(), prompt.end()),
+      prompt_length_(std::ssize(prompt)),
+      params_(std::move(params)),
+      max_tokens_(max_tokens),
+      seed_(params_.seed ? *params_.seed : fresh_seed()) {
+  std::vector<Token>& stops = params_.stop_token_ids;
+  if (!params_.ignore_eos) stops.insert(stops.end(), eos_tokens.begin(), eos_tokens.end());
+}
+
+Token SamplingState::sample(int64_t position, std::span<const float> logits, Sampler& sampler) {
+  tokens_.resize(position + 1);
+  const Token token =
+      sampler.sample(logits, params_, {prompt(), std::span(tokens_).subspan(prompt_length_), seed_});
+  tokens_.push_back(token);
+  return token;
+}
+
+bool SamplingState::ends_with_stop_token() const {
+  return std::ranges::count(params_.stop_token_ids, tokens_.back()) > 0;
+}
+
+std::vector<Token> SamplingState::draft(int64_t extra) const {
+  return draft_from_context(tokens_, tokens_left() - 1, extra);
+}
+
+}  // namespace farspan

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "farspan/sampling.h"
+#include "sampling/sampler.h"
+
+namespace farspan {
+
+// All that sampling knows of one request: its parameters, its seed and its tokens so far. The engine samples,
+// stops and drafts only through this class.
+class SamplingState {
+ public:
+  // `max_tokens` replaces that of `params`.
+  SamplingState(std::span<const Token> prompt, SamplingParams params, int64_t max_tokens,
+                std::span<const Token> eos_tokens);
+
+  const SamplingParams& params() const { return params_; }
+  std::span<const Token> prompt() const { return std::span(tokens_).first(prompt_length_); }
+
+  // Draws the token that follows `position`. Any tokens after that position, which an abandoned step drew,
+  // are forgotten first.
+  Token sample(int64_t position, std::span<const float> logits, Sampler& sampler);
+  bool ends_with_stop_token() const;
+  // Returns how many more tokens may be drawn.
+  int64_t tokens_left() const { return prompt_length_ + max_tokens_ - std::ssize(tokens_); }
+  // Guesses at the next tokens, `extra` more or fewer than usual.
+  std::vector<Token> draft(int64_t extra) const;
+
+ private:
+  std::vector<Token> tokens_;  // the prompt, then the tokens that have been drawn
+  int64_t prompt_length_;
+  SamplingParams params_;  // Its stop tokens include the EOS tokens, unless those are ignored.
+  int64_t max_tokens_;
+  uint64_t seed_;
+};
+
+}  // namespace farspan
