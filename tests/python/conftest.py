@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,17 @@ import pytest
 from farspan.cli import main
 
 REAL_MODEL = os.environ.get("FARSPAN_TEST_MODEL") or "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_interrupts():
+    """A shell starts a background job with SIGINT ignored, and Python and its children leave it so.
+
+    With a handler, the signal raises KeyboardInterrupt here, and children start with the default action.
+    """
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture
