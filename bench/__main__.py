@@ -76,7 +76,7 @@ def main() -> int:
     ceilings = first_ceilings(arguments)
     results = {name: SUITES[name].run(arguments) for name in arguments.suites}
     if results:
-        # A ceiling taken in a slow moment would flatter every share.
+        # A ceiling taken in a slow moment would flatter every figure that is compared with it.
         say("Measuring the ceilings again")
         ceilings = machine.measure_ceilings(arguments.threads, ceilings)
 

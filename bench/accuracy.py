@@ -97,7 +97,7 @@ def divergences(
     threads: int | None = None,
     variants: Iterable[str] = (),
 ) -> dict[str, float]:
-    """Of transformers in `bfloat16`, of Farspan's `tuned` path, and of that with outliers `planted`.
+    """The KL divergences of transformers in `bfloat16`, of Farspan `tuned`, and with outliers `planted`.
 
     Each of the `variants` adds two more, such as `fp8` and `fp8, planted`.
     """

@@ -52,7 +52,7 @@ def read(paths: Iterable[Path], cases: list[str] | None) -> Sections:
 
 
 def median_speed(speeds: list[float]) -> float:
-    """That of the median time, as in the tables."""
+    """The speed at the median time, as in the tables."""
     return 1 / statistics.median(1 / speed for speed in speeds)
 
 
@@ -63,8 +63,8 @@ def text(x: float, y: float, words: str, attributes: str = "") -> str:
 def draw_panel(title: str, panel: Panel) -> Iterator[str]:
     scale = BAR_WIDTH / max(panel.ceiling, *map(max, panel.speeds.values()))
     yield text(0, LINE, title.capitalize(), ' font-weight="600"')
-    ranked = sorted(panel.speeds.items(), key=lambda item: -median_speed(item[1]))
-    for row, (engine, speeds) in enumerate([("ceiling", [panel.ceiling]), *ranked], start=2):
+    fastest_first = sorted(panel.speeds.items(), key=lambda item: -median_speed(item[1]))
+    for row, (engine, speeds) in enumerate([("ceiling", [panel.ceiling]), *fastest_first], start=2):
         y, median = row * LINE, median_speed(speeds)
         low, high = (NAME_WIDTH + scale * pick(speeds) for pick in (min, max))
         paint = {"farspan": f'fill="{OURS}"', "ceiling": f'fill="none" stroke="{PEERS}"'}.get(

@@ -37,7 +37,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "head_dim": 128,
         "vocab_size": 151936,
     },
-    # Two of its 48 layers, and next to no vocabulary.
+    # This has two of the model's 48 layers, and next to no vocabulary.
     "random-qwen3-30b-a3b-layers": {
         **_QWEN3,
         "model_type": "qwen3_moe",
@@ -54,7 +54,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "head_dim": 128,
         "vocab_size": 512,
     },
-    # For checking the benchmark itself.
+    # This one serves to check the benchmark itself.
     "random-tiny": {
         **_QWEN3,
         "num_hidden_layers": 2,
@@ -73,15 +73,16 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def cached_path(name: str, identity: object) -> Path:
-    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
-    (CACHE / "bench").mkdir(parents=True, exist_ok=True)
-    return CACHE / "bench" / f"{digest}-{name}"
+def absolute(model: str) -> str:
+    """A child runs in another folder, so a relative path is resolved first. A name stays as it is."""
+    return os.path.abspath(model) if os.path.isdir(model) else model
 
 
 def made_once(name: str, identity: object, write: Callable[[Path], object]) -> Path:
     """The file or folder that `write` makes at the path that it is given, or made in an earlier run."""
-    path = cached_path(name, identity)
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
+    path = CACHE / "bench" / f"{digest}-{name}"
+    path.parent.mkdir(parents=True, exist_ok=True)
     if not path.exists():
         with tempfile.TemporaryDirectory(dir=path.parent, suffix=".partial") as scratch:
             write(Path(scratch, name))
@@ -90,7 +91,7 @@ def made_once(name: str, identity: object, write: Callable[[Path], object]) -> P
 
 
 def identity_of(folder: Path) -> object:
-    """Changes whenever the checkpoint does."""
+    """A value that changes whenever the checkpoint does."""
     files = [folder / "config.json", *sorted(folder.glob("*.safetensors"))]
     return [(str(file), file.stat().st_mtime_ns) for file in files]
 
@@ -108,7 +109,7 @@ def random_folder(name: str, config: dict[str, Any]) -> Path:
 
 
 def shallow_folder(folder: Path, kept_layers: int = SHALLOW_LAYERS) -> Path:
-    """The vocabulary shrinks with the layers, so that the output head keeps its share of the work."""
+    """The vocabulary shrinks with the layers, so that the output head keeps its fraction of the work."""
     config = read_config(folder)
     layers = config["num_hidden_layers"]
     if layers <= kept_layers:
@@ -133,8 +134,8 @@ def model_folder(model: str) -> Path:
 @cache
 def prepared(*arguments: str) -> Path:
     """Runs this module in a child, so that PyTorch never swells the caller's memory."""
-    command = [sys.executable, "-m", "bench.checkpoints", *arguments]
-    return Path(process.run(command, threads=len(os.sched_getaffinity(0))).lines[-1])
+    outcome = process.run_module("bench.checkpoints", *arguments, threads=len(os.sched_getaffinity(0)))
+    return Path(outcome.lines[-1])
 
 
 if __name__ == "__main__":

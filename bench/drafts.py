@@ -24,7 +24,7 @@ PASSAGE = (
     "letter three times, and answered it before the boat had left the rocks. After thirty years an electric "
     "lamp took his place, and he moved to a cottage from which he could still watch it turn."
 )
-# With the first words of the answer, without which so small a model retells the passage whatever it is asked.
+# Each task gives its answer's first words, or so small a model would retell the passage whatever it is asked.
 TASKS = {
     "copy": ("Copy the story about the lighthouse, word for word.", "The keeper of the"),
     "edit a word": (
@@ -36,13 +36,13 @@ TASKS = {
         "The keeper of the lighthouse climbs",
     ),
     "other": ("Now write a long, new story about a fox who learns to bake bread.", "Once upon a time, a fox"),
-    # It repeats itself in short runs, which invite wrong drafts.
+    # Code repeats itself in short spans, which invite wrong drafts.
     "other code": ("Now write a Python class for a linked list.", "```python\nclass Node:"),
 }
 
 
 def prompts(tokenizer: Tokenizer, tokens: int) -> dict[str, list[int]]:
-    """They differ only in their last sentences, so that one prefill serves all."""
+    """The prompts differ only in their last sentences, so that one prefill serves all."""
     reference = "\n".join(topics[name] for name in ("execmodel", "objects", "types", "compound"))
     filler = tokenizer.decode(tokenizer.encode(reference)[: max(tokens - 240, 0)])
     document = f"{filler}\n\nThe story about the lighthouse:\n\n{PASSAGE}"
@@ -56,7 +56,7 @@ def prompts(tokenizer: Tokenizer, tokens: int) -> dict[str, list[int]]:
 
 
 def answer(llm: LLM, prompt: list[int], tokens: int, kv_dir: Path) -> dict[str, Any]:
-    """Time and counters run from the first token, which the prefill gives."""
+    """The time and the counters start at the first token, which the prefill gives."""
     with llm.stream(prompt, SamplingParams(temperature=0, max_tokens=tokens)) as stream:
         next(stream)
         empty_file_cache(kv_dir)

@@ -16,7 +16,7 @@ MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 
 
 def add_made_up_vocabulary(writer: Any, size: int) -> None:
-    """All in ASCII, so that any sequence of tokens is valid text."""
+    """All tokens are ASCII, so that any sequence of tokens is valid text."""
     from gguf import TokenType
 
     tokens = {"<unk>": TokenType.UNKNOWN, "<s>": TokenType.CONTROL, "</s>": TokenType.CONTROL}
@@ -29,7 +29,7 @@ def add_made_up_vocabulary(writer: Any, size: int) -> None:
 
 
 def tensors_of(folder: Path, config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Under transformers' names, with experts stacked and RoPE's pairs where llama.cpp reads them."""
+    """The tensors by transformers' names, with experts stacked and RoPE's pairs in llama.cpp's order."""
     import torch
     from safetensors.torch import load_file
 
@@ -49,7 +49,7 @@ def tensors_of(folder: Path, config: dict[str, Any]) -> Iterator[tuple[str, Any]
 
 
 def write_gguf(folder: Path, path: Path, weight_format: str, *, with_vocabulary: bool) -> None:
-    """It computes the same model from token ids, except that RoPE scaling is left out."""
+    """The file computes the same model from token ids, except that RoPE scaling is left out."""
     import gguf
     import torch
 

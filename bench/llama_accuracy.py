@@ -24,7 +24,7 @@ CONTROL_TOKENS = 256
 def llama_logits(
     build: LlamaBuild, model: Path, ids: Sequence[int], threads: int, *, cache: str
 ) -> torch.Tensor:
-    """[tokens, vocabulary], from a GGUF file."""
+    """llama.cpp's logits [tokens, vocabulary], from a GGUF file."""
     with tempfile.TemporaryDirectory() as scratch:
         files = {name: Path(scratch, name) for name in ("ids", "logits")}
         files["ids"].write_text(" ".join(map(str, ids)))
@@ -38,7 +38,7 @@ def llama_logits(
 
 
 def divergences(build: LlamaBuild, folder: Path, ids: Sequence[int], threads: int) -> dict[str, float]:
-    """Of `q8_0`, of that with outliers planted, and of `f32`, which shows that the conversion is right."""
+    """The KL divergences of `q8_0` without and with outliers, and of `f32`, which checks the conversion."""
     reference = accuracy.oracle_logits(folder, ids)
 
     def of_llama(model: Path, numbers: str, tokens: int = len(ids)) -> float:

@@ -10,7 +10,7 @@ from pathlib import Path
 from bench import process
 
 CEILINGS_PROGRAM = process.ROOT / "build/dev/bench/bench_ceilings"
-# What Farspan, PyTorch, oneDNN, MKL and OpenVINO read.
+# These variables hold Farspan, PyTorch, oneDNN, MKL and OpenVINO to AVX2.
 AVX2_ENVIRONMENT = {
     "FARSPAN_ISA": "avx2",
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -43,7 +43,7 @@ def has_beyond_avx2(*flags: str) -> bool:
 
 
 def measure_ceilings(threads: int, earlier: Ceilings | None = None) -> Ceilings:
-    """None comes out lower than in an `earlier` measurement."""
+    """Each ceiling is the higher of this measurement and an `earlier` one."""
     command = [str(CEILINGS_PROGRAM), str(threads), *(["avx2"] if held_to_avx2() else [])]
     [line] = process.run(command, threads=threads).lines
     ceilings = {name: Ceiling(**fields) for name, fields in json.loads(line).items()}

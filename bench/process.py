@@ -4,7 +4,9 @@ A child's peak memory starts at its parent's, so the parent must stay small: it 
 """
 
 import os
+import re
 import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -18,7 +20,7 @@ class ChildError(Exception):
 
 
 def last_line(error: Exception) -> str:
-    """Of a child's error, the end of what it printed."""
+    """The last line that a failed child printed."""
     return str(error).strip().rpartition("\n")[2]
 
 
@@ -29,12 +31,25 @@ class Outcome:
     peak_bytes: int
 
 
+def environment(threads: int) -> dict[str, str]:
+    return os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
+
+
+def proc_bytes(file: str, key: str) -> int:
+    """A size from a file under /proc, such as VmHWM from self/status."""
+    [kib] = re.findall(rf"{key}:\s*(\d+)", Path("/proc", file).read_text())
+    return int(kib) * 1024
+
+
+def run_module(module: str, *arguments: object, threads: int) -> Outcome:
+    return run([sys.executable, "-m", module, *map(str, arguments)], threads=threads)
+
+
 def run(command: list[str], *, threads: int) -> Outcome:
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
     with tempfile.TemporaryFile("w+", errors="replace") as errors:
         begin = time.perf_counter()
         with subprocess.Popen(
-            command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=errors, text=True
+            command, cwd=ROOT, env=environment(threads), stdout=subprocess.PIPE, stderr=errors, text=True
         ) as child:
             assert child.stdout
             output = child.stdout.readline()

@@ -1,4 +1,4 @@
-"""The cases that are timed, and the least work that each of them takes."""
+"""The cases that are timed, and the minimum work that each of them takes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -36,7 +36,7 @@ class Case:
 
     @property
     def keys_seen(self) -> float:
-        """By one timed token, on average."""
+        """How many keys one timed token attends to, on average."""
         return (self.length + 1) / 2 if self.kind == "batch" else self.depth + (self.tokens + 1) / 2
 
     @property
@@ -91,7 +91,7 @@ def expert_count(config: dict[str, Any]) -> int:
 
 @dataclass(frozen=True)
 class Costs:
-    """Of one token, with weights and cache of `bits`. Scales, norms, RoPE and softmax are counted as free."""
+    """The work of one token with weights and KV cache of `bits`. Scales, norms, RoPE and softmax are free."""
 
     bits: int
     linear_flop: int  # without the output head, which a prompt needs only once

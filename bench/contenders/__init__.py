@@ -74,14 +74,14 @@ class Contender(ABC):
     def trial(self, job: Job) -> Job:
         """The job on which the settings for `job` are chosen.
 
-        Where arithmetic is the bound, a few layers rank them. Decode on so few would run from the cache.
+        Where arithmetic is the bound, a few layers will do. Decode on so few would fit the CPU's caches.
         """
         few_layers = job.case.kind in ("prefill", "batch")
         folder = prepared("shallow", str(job.folder)) if few_layers else job.folder
         return replace(job, folder=folder, case=job.case.shortened(), then=None)
 
     def measure(self, job: Job) -> list[Measurement]:
-        """Of the job's case, and of the one that goes on from it."""
+        """Measures the job's case, and the decode that goes on from it, if there is one."""
         if job.case.kind == "start":
             command = self.command(replace(job, case=replace(job.case, repeats=1)))
             # The first start may have to read the files from disk.
@@ -107,6 +107,10 @@ class PythonContender(Contender):
 
     def parse(self, lines: list[str]) -> Timings:
         return Timings(**json.loads(lines[-1]))
+
+
+def first_choices(axes: list[list[Settings]]) -> Settings:
+    return {name: value for axis in axes for name, value in axis[0].items()}
 
 
 def repeated(job: Job, measure: Callable[[], float]) -> list[float]:

@@ -24,8 +24,7 @@ def float_gguf(folder: Path, weights: str, *flags: str) -> Path:
         raise LeftOutError(f"this benchmark does not convert {model_type} to GGUF")
 
     def write(path: Path) -> None:
-        command = [sys.executable, "-m", gguf_writer.__name__, str(folder), str(path), weights, *flags]
-        process.run(command, threads=1)
+        process.run_module(gguf_writer.__name__, folder, path, weights, *flags, threads=1)
 
     return made_once(f"{weights}.gguf", (identity_of(folder), flags), write)
 
@@ -37,7 +36,7 @@ class LlamaBuild:
 
     @classmethod
     def of_llama_cpp(cls, given: str | None) -> "LlamaBuild":
-        """The one given, else the one on PATH, else conda-forge's."""
+        """The build given, else the one on PATH, else conda-forge's."""
         if program := given or shutil.which("llama-bench"):
             return cls(Path(program).resolve())
         prefix = CACHE / "llama.cpp"
@@ -77,7 +76,7 @@ class LlamaBuild:
 
     @cached_property
     def instruction_sets(self) -> list[str] | None:
-        """Those that its own kernels were compiled for, which decide its speed."""
+        """The instruction sets that ggml's CPU kernels were compiled for, which decide its speed."""
         if not (library := self.library("ggml" if self.is_ik else "ggml-cpu")):
             return None
         ggml = ctypes.CDLL(str(library))
@@ -95,7 +94,7 @@ class LlamaBuild:
         return f"{build}, own kernels built for {', '.join(self.instruction_sets).upper() or 'the baseline'}"
 
     def gguf(self, folder: Path, weights: str) -> Path:
-        """In one of FLOATS, or in a type of its own llama-quantize."""
+        """The model as GGUF. `weights` is one of FLOATS, or a type that this build's llama-quantize knows."""
         if weights in FLOATS:
             return float_gguf(folder, weights)
 

@@ -20,11 +20,11 @@ class LlamaCpp(LlamaFamily):
         return LlamaBuild.of_llama_cpp(llama_bench)
 
     def axes(self, job: Job, shorter: Settings) -> list[list[Settings]]:
-        if job.bits == 8:  # whose values only flash attention reads
+        if job.bits == 8:  # Only flash attention can read a quantised V cache.
             return [[{"weights": "q8_0", "flash attention": "on", "cache": "q8_0"}], batch_axis(job)]
         weights = [{"weights": shorter["weights"]}] if shorter else WEIGHTS
         if shorter and job.case.kind != "decode":
-            # A short prompt has ranked them, and only flash attention gains on the others with length.
+            # A short prompt has compared them, and only flash attention gains on the others with length.
             return [weights, [shorter, shorter | {"flash attention": "on"}], batch_axis(job)]
         return [weights, ATTENTION, batch_axis(job)]
 
@@ -35,7 +35,7 @@ class LlamaCpp(LlamaFamily):
         return trial
 
     def uses_driver(self, job: Job) -> bool:
-        """Without one, llama-bench fills the cache by a prefill."""
+        """Without the driver, llama-bench fills the KV cache by a prefill."""
         deep = job.case.depth >= SHORT_PROMPT and self.build.has_driver
         return deep or job.case.kind == "batch" or needs_all_logits(job)
 
@@ -75,7 +75,7 @@ class LlamaCpp(LlamaFamily):
     def server_command(
         self, folder: Path, threads: int, settings: Settings, slots: int, tokens: int
     ) -> list[str]:
-        """Of the llama-server beside llama-bench, for `slots` greedy requests of `tokens` tokens in all."""
+        """Starts the llama-server beside llama-bench, for `slots` greedy requests of `tokens` tokens."""
         program, cache = self.build.program("llama-server"), settings["cache"]
         model = float_gguf(folder, settings["weights"], "--made-up-vocabulary")
         command = [str(program), "-m", str(model), "--host", "127.0.0.1", "--port", "0", "--offline"]

@@ -13,7 +13,7 @@ from bench.workload import SHORT_PROMPT, expert_count
 
 
 def needs_all_logits(job: Job) -> bool:
-    """Else they skip the last layer's experts for a prompt, which in a few layers is much of the work."""
+    """Unless asked for all logits, these skip a prompt's last experts: much of a shallow model's work."""
     config = read_config(job.folder)
     return expert_count(config) > 0 and config["num_hidden_layers"] <= SHALLOW_LAYERS
 

@@ -101,7 +101,7 @@ def properties(genai: Any, job: Job) -> dict[str, object]:
     scheduler = genai.SchedulerConfig()
     scheduler.enable_prefix_caching = False
     scheduler.max_num_batched_tokens = UNLIMITED if settings["batch"] == "all" else int(settings["batch"])
-    # Room for all from the start, since growing the cache copies it.
+    # The KV cache gets its full size at once, since growing it copies it.
     decode = job.then or job.case
     scheduler.num_kv_blocks = job.case.requests * (
         (decode.length + decode.repeats * DECODE_TOKENS) // BLOCK + 2
@@ -110,7 +110,7 @@ def properties(genai: Any, job: Job) -> dict[str, object]:
 
 
 def run(job: Job) -> Timings:
-    # By name, since they are not installed where the types are checked.
+    # These are imported by name, since they are not installed where the types are checked.
     numpy, openvino, genai = map(importlib.import_module, ("numpy", "openvino", "openvino_genai"))
     pipeline = genai.LLMPipeline(str(job.folder), "CPU", **properties(genai, job))
 

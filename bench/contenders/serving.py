@@ -21,7 +21,7 @@ def time_case(job: Job, stream: Stream, generate: Generate, version: str) -> Tim
     decodes: list[float] = []
 
     def time_request(length: int, then: Case | None = None) -> float:
-        """Until the first token. The repeats of `then` follow one another, each a little deeper."""
+        """The time to the first token. The repeats of `then` follow one another, each a little deeper."""
         prompt, count = choose(vocabulary, k=length), 1 + then.tokens * then.repeats if then else 1
         begin = time.perf_counter()
         arrivals = stream(prompt, count)

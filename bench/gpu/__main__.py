@@ -12,22 +12,8 @@ import torch
 
 from bench import markdown
 from bench.gpu import ceilings, offload
-from bench.gpu.attention import CUDNN, ENGINE, LIBRARY, Fp8Mla, Gqa, Problem, Sizes, SparseMla
+from bench.gpu.attention import Fp8Mla, Gqa, Problem, Sizes, SparseMla
 from bench.gpu.timing import Figure, Place
-
-
-@dataclass(frozen=True)
-class Target:
-    """A rate, or with `of` a share of that runner's."""
-
-    value: float
-    of: str = ""
-
-    def verdict(self, figure: Figure, rates: dict[str, float]) -> str:
-        text = f"{self.value:.0%} of {self.of}" if self.of else f"{self.value:.0f}"
-        if self.of and self.of not in rates:
-            return text
-        return f"{text}: {'met' if figure.rate >= self.value * rates.get(self.of, 1) else 'missed'}"
 
 
 @dataclass(frozen=True)
@@ -35,7 +21,6 @@ class Case:
     title: str
     measure: Callable[[Place], Iterable[Figure]]
     ceiling: str = ""
-    targets: tuple[Target, ...] = ()  # on an H100 or H200: the first, and the goal
 
 
 def attention(kind: Callable[[Place, Sizes], Problem], sizes: Sizes) -> Callable[[Place], Iterable[Figure]]:
@@ -51,34 +36,29 @@ CASES = {
         "Causal GQA prefill, 16K, 32 heads over 8",
         attention(Gqa, Sizes(1, 16384, 16384, heads=32, kv_heads=8)),
         ceilings.PRODUCT,
-        (Target(300), Target(1, CUDNN)),
     ),
     "decode": Case(
         "GQA decode, 32 sequences of 8K",
         attention(Gqa, Sizes(32, 8192, 1, heads=32, kv_heads=8)),
         ceilings.COPY,
-        (Target(0.8, ceilings.COPY), Target(0.92, ceilings.COPY)),
     ),
     "mla-prefill": Case(
         "Sparse MLA prefill, 4K queries, 128 heads, 2K of 16K rows",
         attention(SparseMla, Sizes(1, 16384, 4096, heads=128, top_k=2048)),
         ceilings.PRODUCT,
-        (Target(250), Target(640)),
     ),
     "mla-decode": Case(
         "Sparse FP8 decode, 128 sequences, 2 queries each, 2K of 8K rows",
         attention(Fp8Mla, Sizes(128, 8192, 2, heads=128, top_k=2048, page_rows=64)),
         ceilings.PRODUCT,
-        (Target(150), Target(410)),
     ),
     "offload": Case(
         "Prefill of 32K, four layers of Qwen3-4B",
         offload.measure,
         offload.RESIDENT,
-        (Target(0.8, offload.RESIDENT), Target(0.95, offload.RESIDENT)),
     ),
 }
-HEAD = ["Case", "Run by", "ms", "Speed", "Share of the ceiling", "First target", "Goal"]
+HEAD = ["Case", "Run by", "ms", "Speed", "Share of the ceiling"]
 
 
 def measure(name: str, place: Place) -> list[Figure]:
@@ -103,12 +83,10 @@ def measure_apart(name: str, place: Place) -> list[Figure]:
 
 def cells(case: Case, figure: Figure, rates: dict[str, float]) -> list[str]:
     if figure.fault:
-        return [figure.runner, "", f"FAILED: {figure.fault.splitlines()[0][:200]}", "", "", ""]
-    share = f"{figure.rate / rates[case.ceiling]:.0%}" if case.ceiling in rates else ""
-    is_ours = figure.runner in (ENGINE, LIBRARY, offload.OFFLOADED)
-    verdicts = [target.verdict(figure, rates) for target in case.targets] if is_ours else ["", ""]
+        return [figure.runner, "", f"FAILED: {figure.fault.splitlines()[0][:200]}", ""]
+    fraction = f"{figure.rate / rates[case.ceiling]:.0%}" if case.ceiling in rates else ""
     speed = f"{markdown.figure(figure.rate)} {figure.unit}"
-    return [figure.runner, markdown.figure(1000 * figure.seconds), speed, share, *verdicts]
+    return [figure.runner, markdown.figure(1000 * figure.seconds), speed, fraction]
 
 
 def main() -> int:
@@ -119,7 +97,7 @@ def main() -> int:
     if arguments.simulator:
         print("At tiny sizes, in the simulator or on the CPU: these figures say nothing about any GPU.\n")
     else:
-        print(f"PyTorch {torch.__version__}. The targets are for an H100 or H200.\n")
+        print(f"PyTorch {torch.__version__}.\n")
     print(markdown.table([HEAD]), flush=True)
 
     failed = False

@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from bench.gpu.timing import Figure, Place
 from farspan import _core, ops
 from farspan.ops._arrays import View, gpu_of
+from farspan.ops._pages import view_of
 
 # The engine's op takes and gives float32, and checks nothing. A call of farspan.ops is all that a user pays.
 ENGINE, LIBRARY, CUDNN, FLASH = "engine's op", "farspan.ops", "cuDNN", "PyTorch's FlashAttention"
@@ -53,17 +54,17 @@ class Problem(ABC):
         self.pages = sizes.sequences * sizes.context // sizes.page_rows
         host_table = torch.randperm(self.pages, dtype=torch.int32).view(sizes.sequences, -1)
         self.table = host_table.to(place.device)
-        # On the host, where farspan.ops can check them without waiting.
+        # These stay on the host, where farspan.ops can check them without waiting.
         self.batch = host_table, *(torch.full([sizes.sequences], n) for n in (sizes.context, sizes.queries))
         self.engine = importlib.import_module("bench_attention").Attention(place.stream)
 
     @abstractmethod
     def seen_by(self, token: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Keys and values [n, Hkv, width]."""
+        """The keys and values [n, Hkv, width] that a token attends to."""
 
     @abstractmethod
     def runners(self) -> dict[str, Callable[[], Call]]:
-        """What each does before it returns its call is not timed."""
+        """Each runner prepares a call and returns it. The preparation is not timed."""
 
     @abstractmethod
     def figure(self, runner: str, seconds: float) -> Figure: ...
@@ -88,7 +89,7 @@ class Problem(ABC):
         return call
 
     def error_of(self, result: torch.Tensor) -> float:
-        """The worst among some tokens. `result` is [T, H, Dv], or has those axes in parts."""
+        """The worst relative error among some tokens. `result` is [T, H, Dv], or has those axes in parts."""
         errors = []
         for token in torch.linspace(0, len(self.q) - 1, 7).round().int().unique().tolist():
             keys, values = (rows.float().transpose(0, 1) for rows in self.seen_by(token))
@@ -156,7 +157,7 @@ class Gqa(Problem):
         return self.engine_call(torch.stack([torch.zeros_like(ends), ends], 1), None)
 
     def peer(self, backend: SDPBackend) -> Call:
-        """Its cache is not paged. In decode, the heads of a group are its queries."""
+        """The peer's KV cache is not paged. In decode, the heads of a group are its queries."""
         sizes = self.sizes
         keys, values = (cache[self.table].flatten(1, 2).transpose(1, 2).contiguous() for cache in self.caches)
         if self.is_decode:
@@ -183,7 +184,7 @@ class SparseMla(Problem):
         self.indices = lots.topk(sizes.top_k).indices.sort().values.int()
 
     def caches(self) -> tuple[_core.Tensor | _core.Fp8Pages, tuple[object, object]]:
-        """For the engine, and for farspan.ops."""
+        """The KV cache as the engine takes it, and as farspan.ops does."""
         return view(self.rows), self.rows.split([LATENT_WIDTH, ROPE_WIDTH], -1)
 
     def seen_by(self, token: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -205,7 +206,7 @@ class SparseMla(Problem):
 
 
 class Fp8Mla(SparseMla):
-    """In FlashMLA's rows of 656 bytes. `rows` becomes what they stand for, which bfloat16 holds exactly."""
+    """The KV cache has FlashMLA's rows of 656 bytes. `rows` gets their values, exact in bfloat16."""
 
     def caches(self) -> tuple[_core.Tensor | _core.Fp8Pages, tuple[object, object]]:
         latent, rope = self.rows.split([LATENT_WIDTH, ROPE_WIDTH], -1)
@@ -216,4 +217,4 @@ class Fp8Mla(SparseMla):
         parts = codes, scales.float(), rope.contiguous()
         memory = torch.cat([part.view(torch.uint8) for part in parts], -1)
         pages = ops.Fp8Pages.from_bytes(memory, 656, self.sizes.page_rows)
-        return pages._view, (pages, None)
+        return view_of(pages), (pages, None)

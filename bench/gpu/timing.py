@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 
 SAMPLE_SECONDS = 0.5
-FEWEST_CALLS, MAX_CALLS = 3, 200
+MIN_CALLS, MAX_CALLS = 3, 200
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Place:
             call()
             return time.perf_counter() - begin
         [trial] = _between_events(call, 1)
-        calls = min(max(int(SAMPLE_SECONDS / trial), FEWEST_CALLS), MAX_CALLS)
+        calls = min(max(int(SAMPLE_SECONDS / trial), MIN_CALLS), MAX_CALLS)
         return statistics.median(_between_events(call, calls))
 
 

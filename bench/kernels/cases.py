@@ -1,4 +1,4 @@
-"""The kernel cases: their shapes, the least work that each takes, and their goals."""
+"""The kernel cases: their shapes, and the minimum work that each takes."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -14,17 +14,8 @@ CODE_WIDTH = LATENT_WIDTH - ROPE_WIDTH  # the FP8 channels of a compressed entry
 ENTRY_BYTES = CODE_WIDTH + 2 * ROPE_WIDTH + 4
 WINDOW = 128
 
-# A ratio to PyTorch never asks for more than this share of the ceiling.
-MAX_SHARE_ASKED = 0.75
 # At 32, every case still has more rows than its top-k.
 SHRINK_FACTORS = (1, 2, 4, 8, 16, 32)
-
-
-@dataclass(frozen=True)
-class Goal:
-    ratio: float = 0  # to PyTorch's speed
-    share: float = 0  # of the ceiling
-    scratch_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -36,10 +27,9 @@ class Case:
     context: int
     queries: int
     heads: int
-    goal: Goal
     top_k: int = 0
     ratio: int = 1  # tokens for each row of the cache
-    pool_bytes: int = 2**31  # that calls take turns over, so that none finds its rows in a processor's cache
+    pool_bytes: int = 2**31  # Calls rotate over this much KV cache, so their rows miss the CPU's caches.
 
     @property
     def rows(self) -> int:
@@ -55,7 +45,7 @@ class Case:
 
     @property
     def flop(self) -> int:
-        """Of the matrix products, over the keys that a query may see. All else is counted as free."""
+        """The operations of the matrix products over the keys that a query may see. All else is free."""
         channels = {
             "prefill": 2 * HEAD_WIDTH,
             "decode": 2 * HEAD_WIDTH,
@@ -70,7 +60,7 @@ class Case:
 
     @property
     def bytes_read(self) -> int:
-        """Of the cache, each row once."""
+        """The bytes of the KV cache that a call reads, with each row counted once."""
         row_bytes = {
             "prefill": 4 * KV_HEADS * HEAD_WIDTH,
             "decode": 4 * KV_HEADS * HEAD_WIDTH,
@@ -81,8 +71,8 @@ class Case:
         }[self.kind]
         window = WINDOW + self.queries - 1 if self.ratio > 1 else 0
         # Each query chooses by itself, at random.
-        share = 1 - (1 - self.top_k / self.rows) ** self.queries if self.is_sparse else 1
-        return row_bytes * (window + round(share * self.rows))
+        fraction = 1 - (1 - self.top_k / self.rows) ** self.queries if self.is_sparse else 1
+        return row_bytes * (window + round(fraction * self.rows))
 
     @property
     def title(self) -> str:
@@ -115,20 +105,16 @@ def _cases() -> list[Case]:
     def name(kind: str, context: int, queries: int | None = None) -> str:
         return f"{kind}-{length_text(context).lower()}" + (f"-q{queries}" if queries else "")
 
-    cases = [
-        Case(name("prefill", n), "prefill", n, n, 16, Goal(ratio=2, share=0.75), pool_bytes=0)
-        for n in (4 * KIB, 32 * KIB)
-    ]
-    cases.append(Case("decode-32k", "decode", 32 * KIB, 1, 16, Goal(share=0.8)))
+    cases = [Case(name("prefill", n), "prefill", n, n, 16, pool_bytes=0) for n in (4 * KIB, 32 * KIB)]
+    cases.append(Case("decode-32k", "decode", 32 * KIB, 1, 16))
     cases += [
-        Case(name("mla", 128 * KIB, queries), "mla", 128 * KIB, queries, 128, goal, top_k=2048)
-        for queries, goal in ((1, Goal(ratio=2)), (16, Goal(ratio=3, share=0.8)))
+        Case(name("mla", 128 * KIB, queries), "mla", 128 * KIB, queries, 128, top_k=2048)
+        for queries in (1, 16)
     ]
     sizes = [(context, queries) for context in (128 * KIB, MIB) for queries in (1, 16)]
-    cases += [Case(name("csa", *size), "csa", *size, 64, Goal(ratio=3), top_k=512, ratio=4) for size in sizes]
-    cases += [Case(name("hca", *size), "hca", *size, 128, Goal(ratio=3), ratio=128) for size in sizes]
-    goal = Goal(ratio=1, share=0.6, scratch_bytes=64 * MIB)
-    return [*cases, Case("indexer-128k-q16", "indexer", 128 * KIB, 16, 64, goal, top_k=2048)]
+    cases += [Case(name("csa", *size), "csa", *size, 64, top_k=512, ratio=4) for size in sizes]
+    cases += [Case(name("hca", *size), "hca", *size, 128, ratio=128) for size in sizes]
+    return [*cases, Case("indexer-128k-q16", "indexer", 128 * KIB, 16, 64, top_k=2048)]
 
 
 CASES = {case.name: case for case in _cases()}

@@ -1,4 +1,4 @@
-"""Compressed attention with a window and a sink. Both read the same FP8 pages, with one scale a row."""
+"""Compressed attention with a window and a sink. Both engines read the same FP8 pages, scaled by row."""
 
 import math
 
@@ -10,7 +10,7 @@ from bench.kernels.results import Settings
 from bench.kernels.torch_attention import PRODUCTS, attend, merge
 from farspan import ops
 
-BLOCK_TOKENS = 128  # that a page of entries stands for
+BLOCK_TOKENS = 128  # the tokens that one page of compressed entries stands for
 WINDOW_PAGE_ROWS = 64
 WINDOW_PAGES = 3  # a ring, with room for the windows of 64 queries
 SCALE = LATENT_WIDTH**-0.5
@@ -43,7 +43,7 @@ class Compressed(Problem):
     def __init__(self, case: Case) -> None:
         super().__init__(case, page_rows=BLOCK_TOKENS // case.ratio)
         self.q = normal(case.queries, case.heads, LATENT_WIDTH)
-        # Near the log-sum-exp, so that a sink that is left out would show.
+        # The sink is near the log-sum-exp, so that leaving it out would show.
         self.sink = torch.randn(case.heads) + math.log(case.top_k or case.rows)
         self.indices = self.selections() if case.top_k else [None]
 
@@ -75,17 +75,17 @@ class Compressed(Problem):
     def axes(self) -> Axes:
         return {"products": PRODUCTS, "queries a tile": self.query_tiles(), "FP8 by": ["bit shifts", "cast"]}
 
+    def peer_inputs(self, dtype: torch.dtype, settings: Settings) -> tuple[torch.Tensor, str, int, str | int]:
+        """The scaled queries, and the choice on each of the three `axes`."""
+        q = (self.q.float() * SCALE).to(dtype)
+        return q, str(settings["products"]), int(settings["queries a tile"]), settings["FP8 by"]
+
 
 class Csa(Compressed):
     """Each query's entries and window are laid end to end."""
 
     def peer(self, dtype: torch.dtype, settings: Settings) -> Call:
-        case, q = self.case, (self.q.float() * SCALE).to(dtype)
-        products, tile, method = (
-            str(settings["products"]),
-            int(settings["queries a tile"]),
-            settings["FP8 by"],
-        )
+        case, (q, products, tile, method) = self.case, self.peer_inputs(dtype, settings)
         recent = torch.empty(len(self.window_slots), LATENT_WIDTH, dtype=dtype)
         windows = recent.unfold(0, WINDOW, 1).mT
         rows = torch.empty(tile, case.top_k + WINDOW, LATENT_WIDTH, dtype=dtype)
@@ -121,12 +121,7 @@ class Hca(Compressed):
         return torch.where(seen, 0, -math.inf)[:, None]
 
     def peer(self, dtype: torch.dtype, settings: Settings) -> Call:
-        case, q = self.case, (self.q.float() * SCALE).to(dtype)
-        products, tile, method = (
-            str(settings["products"]),
-            int(settings["queries a tile"]),
-            settings["FP8 by"],
-        )
+        case, (q, products, tile, method) = self.case, self.peer_inputs(dtype, settings)
         entries = int(settings["entries a tile"])
         query_tiles = [slice(first, first + tile) for first in range(0, case.queries, tile)]
         entry_tiles = self.entry_slots.split(entries)

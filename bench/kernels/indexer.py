@@ -26,7 +26,7 @@ class Indexer(Problem):
         return ops.index_topk(self.q, self.weights, keys, self.block_table, *self.lengths, k=self.case.top_k)
 
     def difference(self, ours: torch.Tensor, theirs: torch.Tensor) -> float:
-        """The share of PyTorch's keys that Farspan did not choose, for the worst query."""
+        """The fraction of PyTorch's keys that Farspan did not choose, for the worst query."""
         pairs = zip(theirs, ours, strict=True)
         return max(float(torch.isin(*pair, invert=True).float().mean()) for pair in pairs)
 
@@ -45,7 +45,7 @@ class Indexer(Problem):
         key_tile, tile = int(settings["keys a tile"]), int(settings["queries a tile"])
         q_tiles = self.q.to(dtype).view(-1, tile * case.heads, HEAD_WIDTH).unbind()
         weight_tiles = self.weights.to(dtype)[:, None].split(tile)
-        # Makes the sum over each query's heads one plain product.
+        # These make the sum over each query's heads one plain product.
         diagonals = [torch.block_diag(*weights) for weights in weight_tiles]
         scores = torch.empty(case.queries, case.rows, dtype=dtype)
         future = torch.ones(case.queries, case.queries, dtype=torch.bool).triu(1)

@@ -1,16 +1,16 @@
 """This process's resident memory, and its allocator."""
 
 import ctypes
-import re
 from pathlib import Path
+
+from bench.process import proc_bytes
 
 _libc = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def peak_bytes() -> int:
-    [kib] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(kib) * 1024
+    return proc_bytes("self/status", "VmHWM")
 
 
 def reset_peak() -> int:

@@ -13,7 +13,7 @@ import torch
 from bench.kernels.cases import Case
 from bench.kernels.results import Settings
 
-# Takes the turn, which picks a copy of the cache and a selection of rows.
+# A call takes its turn's number, which picks a copy of the KV cache and a selection of rows.
 Call = Callable[[int], torch.Tensor]
 Axes = dict[str, list[str] | list[int]]
 Item = TypeVar("Item")
@@ -22,7 +22,7 @@ Item = TypeVar("Item")
 class Problem(ABC):
     """Farspan reads bfloat16 or FP8 from shuffled pages. PyTorch gets the same values."""
 
-    # On `difference`. PyTorch's bfloat16 scores account for up to 1%.
+    # This is the limit on `difference`. PyTorch's bfloat16 scores account for up to 1%.
     tolerance = 0.02
 
     def __init__(self, case: Case, page_rows: int) -> None:
@@ -31,7 +31,7 @@ class Problem(ABC):
         self.page_rows = page_rows
         self.block_table = torch.randperm(case.rows // page_rows, dtype=torch.int32)[None]
         self.lengths = torch.tensor([[case.context], [case.queries]], dtype=torch.int32).unbind()
-        # Everyone draws from this count, so that nobody is given rows that another has just read.
+        # Farspan and PyTorch share this counter, so that neither gets rows that the other has just read.
         self.turns = itertools.count(1)
         self.peer_cache = functools.lru_cache(maxsize=1)(self.make_peer_cache)
 
@@ -44,7 +44,7 @@ class Problem(ABC):
 
     @abstractmethod
     def peer(self, dtype: torch.dtype, settings: Settings) -> Call:
-        """What is done before the call is returned is not timed."""
+        """Prepares PyTorch's call, and returns it. The preparation is not timed."""
 
     def make_peer_cache(self, dtype: torch.dtype) -> list[tuple[torch.Tensor, ...]]:
         """Copies of the cache in the form that suits PyTorch, if that is not Farspan's."""
@@ -83,7 +83,7 @@ def normal(*shape: int) -> torch.Tensor:
 
 
 def copies(parts: tuple[torch.Tensor, ...], count: int) -> list[tuple[torch.Tensor, ...]]:
-    """In huge pages, as the memory ceiling is measured: NumPy asks for them, and PyTorch does not."""
+    """The copies get huge pages, like the memory ceiling's test. NumPy asks for those, unlike PyTorch."""
     stacks = []
     for part in parts:
         memory = torch.from_numpy(np.empty(count * part.nbytes + 4096, np.uint8))

@@ -1,19 +1,19 @@
-"""The results of the kernels suite, how they stand against the goals, and their Markdown."""
+"""The results of the kernels suite, and their Markdown."""
 
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from bench.kernels.cases import MAX_SHARE_ASKED, MIB, Case
+from bench.kernels.cases import MIB, Case
 from bench.machine import Ceilings
-from bench.markdown import figure, table
+from bench.markdown import figure, table, with_range
 
 Settings = dict[str, str | int]
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """Seconds are those of one call, for each round. The peer's fields are empty if it was not run."""
+    """The seconds of one call, for each round. The peer's fields are empty if it was not run."""
 
     seconds: list[float]
     scratch_bytes: int
@@ -37,10 +37,7 @@ def settings_text(settings: Settings) -> str:
 
 
 def milliseconds(seconds: list[float]) -> str:
-    if not seconds:
-        return ""
-    middle, low, high = (figure(1e3 * pick(seconds)) for pick in (statistics.median, min, max))
-    return f"{middle} (one run)" if len(seconds) == 1 else f"{middle} ({low} to {high})"
+    return with_range(seconds, lambda one: 1e3 * one) if seconds else ""
 
 
 def summary(case: Case, found: Measurement) -> str:
@@ -50,39 +47,14 @@ def summary(case: Case, found: Measurement) -> str:
 
 
 def bound(case: Case, ceilings: Ceilings) -> tuple[float, str]:
-    """The least seconds that a call can take, and the ceiling that sets them."""
+    """The minimum seconds that a call can take, and the ceiling that sets them."""
     work = {"int16": case.flop, "memory": case.bytes_read}
     return max((amount / ceilings[name].per_second, name) for name, amount in work.items())
-
-
-def demands(case: Case, found: Measurement, least_seconds: float) -> dict[str, bool | None]:
-    """Whether each part of the goal is met. None if that cannot be told without the peer."""
-    goal, peer = case.goal, found.peer_median
-    share = least_seconds / found.median
-    parts: dict[str, bool | None] = {}
-    if goal.ratio:
-        ratio = f"{goal.ratio:g}× PyTorch"
-        if peer is None:
-            parts[ratio] = True if share >= MAX_SHARE_ASKED else None
-        elif (asked := least_seconds / (peer / goal.ratio)) > MAX_SHARE_ASKED:
-            parts[f"{MAX_SHARE_ASKED:.0%} ({ratio} would be {asked:.0%})"] = share >= MAX_SHARE_ASKED
-        else:
-            parts[ratio] = peer / found.median >= goal.ratio
-    if goal.share:
-        parts[f"{goal.share:.0%}"] = share >= goal.share
-    if goal.scratch_bytes:
-        parts[f"scratch under {goal.scratch_bytes // MIB} MiB"] = found.scratch_bytes < goal.scratch_bytes
-    return parts
-
-
-def verdict(parts: dict[str, bool | None]) -> str:
-    return "**no**" if False in parts.values() else "needs the peer" if None in parts.values() else "yes"
 
 
 @dataclass
 class KernelResults:
     cases: list[Case]
-    full_size: bool  # goals hold for no other
     measurements: dict[str, Measurement] = field(default_factory=dict)  # by case
     failed: bool = False
 
@@ -99,19 +71,16 @@ class KernelResults:
         return [(case, self.measurements[case.name]) for case in self.cases if case.name in self.measurements]
 
     def speed_rows(self, ceilings: Ceilings) -> Iterable[list[str]]:
-        yield ["Case", "Farspan", "PyTorch", "Ceiling", "Farspan's share", "Against PyTorch", "Goal", "Met"]
+        yield ["Case", "Farspan", "PyTorch", "Ceiling", "Farspan's share", "Against PyTorch"]
         for case, found in self.measured():
-            least_seconds, ceiling = bound(case, ceilings)
-            parts = demands(case, found, least_seconds)
+            min_seconds, ceiling = bound(case, ceilings)
             yield [
                 case.title,
                 milliseconds(found.seconds),
                 milliseconds(found.peer_seconds),
-                f"{figure(1e3 * least_seconds)} ({ceiling})",
-                f"{least_seconds / found.median:.1%}",
+                f"{figure(1e3 * min_seconds)} ({ceiling})",
+                f"{min_seconds / found.median:.1%}",
                 f"{found.peer_median / found.median:.2f}×" if found.peer_median else "",
-                "; ".join(parts),
-                verdict(parts) if self.full_size else "not judged",
             ]
 
     def detail_rows(self) -> Iterable[list[str]]:

@@ -35,7 +35,7 @@ class Timer:
         self.rounds = [self.first_seconds] if self.first_seconds > SLOW_SECONDS else []
 
     def median(self, duration: float) -> float:
-        """Of the calls that fit in `duration`, of which there is at least one."""
+        """The median seconds of the calls that fit in `duration`. At least one call is made."""
         seconds: list[float] = []
         end = time.perf_counter() + duration
         while not seconds or time.perf_counter() < end:
@@ -46,16 +46,16 @@ class Timer:
 
 
 def take_rounds(timers: list[Timer], rounds: int) -> None:
-    """By turns, so that a slow moment of the machine meets all alike."""
+    """The timers take turns, so that a slow moment of the machine meets all alike."""
     for _ in range(rounds):
         for timer in timers:
             if len(timer.rounds) < rounds and sum(timer.rounds) < PATIENCE_SECONDS:
-                time.sleep(0.05)  # for the other's idle threads to stop spinning
+                time.sleep(0.05)  # The other engine's idle threads stop spinning meanwhile.
                 timer.rounds.append(timer.median(ROUND_SECONDS))
 
 
 def checked_peer(problem: Problem, settings: Settings, ours: torch.Tensor) -> Timer:
-    """Raises unless its result agrees with Farspan's for turn 0, `ours`."""
+    """Raises unless PyTorch's result agrees with Farspan's for turn 0, `ours`."""
     timer = Timer(problem, problem.peer(getattr(torch, str(settings["dtype"])), settings))
     difference = problem.difference(ours, timer.result)
     if not difference <= problem.tolerance:
@@ -106,9 +106,9 @@ class Search:
                 best = min([best, *(best | {name: choice} for choice in choices)], key=self.seconds)
 
     def final(self, dtype: str) -> list[tuple[float, Settings]]:
-        ranked = sorted(self.trials, key=lambda trial: trial[0])
+        fastest_first = sorted(self.trials, key=lambda trial: trial[0])
         # A dtype whose best is far behind has no finalist.
-        close = [settings for seconds, settings in ranked if seconds < 1.5 * ranked[0][0]]
+        close = [settings for seconds, settings in fastest_first if seconds < 1.5 * fastest_first[0][0]]
         leaders = [settings for settings in close if settings["dtype"] == dtype][:FINALISTS]
         timers = [checked_peer(self.problem, settings, self.ours) for settings in leaders]
         return [

@@ -40,7 +40,7 @@ def attend(
 def _attend_fused(
     q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    # It takes one width for keys and values.
+    # The fused kernel takes one width for keys and values.
     width = values.shape[-1]
     if width < keys.shape[-1]:
         values = keys

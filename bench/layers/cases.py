@@ -7,7 +7,7 @@ DEPTHS = {"4K": 4 << 10, "32K": 32 << 10, "128K": 128 << 10, "1M": 1 << 20}
 PHASES = {"prefill": 256, "decode": 1}  # tokens in a step
 SHALLOW = 128  # a depth at which attention costs next to nothing
 
-# As published, but for the number of experts and the vocabulary.
+# The configs are as published, but for the number of experts and the vocabulary.
 _SHARED = {
     "n_routed_experts": 16,
     "vocab_size": 256,
@@ -82,7 +82,7 @@ class Model:
     title: str
     config: dict[str, Any]
     fp4_modules: tuple[str, ...] = ()
-    growing_part: str = ""  # the one whose time may grow with depth
+    growing_part: str = ""  # the part of a step whose time may grow with depth
 
     def reaches(self, depth: str) -> bool:
         return bool(DEPTHS[depth] <= self.config["max_position_embeddings"])
@@ -93,8 +93,8 @@ LAYERS = {
     "csa": Model("V4-Flash CSA", _v4_flash([4]), ("experts",), growing_part="Indexer"),
     "hca": Model("V4-Flash HCA", _v4_flash([128]), ("experts",), growing_part="Attention"),
 }
-# About 2 GB each, so that no cache of the processor holds them. The shared expert is published in FP8. Here
-# it is in FP4, so that the experts' stretch of a step reads one format.
+# Each stack has about 2 GB, so that no CPU cache holds it. The shared expert is published in FP8. Here it
+# is in FP4, so that the experts' part of a step reads one format.
 STACKS = {
     "fp8": Model("2 layers of V3.2", _v32(2)),
     "fp4": Model("6 layers of V4-Flash", _v4_flash([4, 128] * 3), ("experts", "shared_experts")),

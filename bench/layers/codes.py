@@ -37,7 +37,7 @@ def random_fp4(shape: torch.Size, random: np.random.Generator) -> tuple[torch.Te
 
 
 def widened(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Exact even in bfloat16, as the scales are powers of two."""
+    """Dequantises a matrix. That is exact even in bfloat16, as the scales are powers of two."""
     every_byte = torch.arange(256, dtype=torch.uint8)
     if codes.dtype == torch.int8:
         tile, by_byte = FP4_TILE, _FP4_VALUES[torch.stack([every_byte % 16, every_byte // 16], 1).long()]

@@ -41,7 +41,7 @@ def load(folder: Path, dtype: torch.dtype) -> Any:
 
 
 def difference_from_farspan(model: Any, folder: Path) -> float:
-    """Relative, in the logits of a short prompt. The median spares a token at which the routers part."""
+    """The relative error in a short prompt's logits. The median ignores tokens where the routers differ."""
     ids = list(range(CHECKED_TOKENS))
     with torch.inference_mode():
         theirs = model(torch.tensor([ids])).logits[0].float().numpy()
@@ -59,15 +59,15 @@ def _compressed_widths(config: Any) -> tuple[int, dict[str, int]]:
     return config.compress_rates[kind], {"compressor": config.head_dim, **indexer}
 
 
-def least_bytes(model: Any, tokens: int, depth: int) -> int:
-    """Held at once by a step: the indexer's scores before and after ReLU, and V3.2's expanded latents."""
+def min_bytes(model: Any, tokens: int, depth: int) -> int:
+    """A step holds at least the indexer's scores before and after ReLU, and V3.2's expanded latents."""
     config = model.config
     ratio, widths = _compressed_widths(config)
-    least: int = 2 * 4 * tokens * config.index_n_heads * depth // ratio if "indexer" in widths else 0
+    total: int = 2 * 4 * tokens * config.index_n_heads * depth // ratio if "indexer" in widths else 0
     if config.model_type == "deepseek_v32":
         per_head = 2 * config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim
-        least += depth * config.num_attention_heads * per_head * model.lm_head.weight.element_size()
-    return least
+        total += depth * config.num_attention_heads * per_head * model.lm_head.weight.element_size()
+    return total
 
 
 def _filled_cache(model: Any, depth: int) -> Any:
@@ -89,7 +89,7 @@ def _filled_cache(model: Any, depth: int) -> Any:
 
 
 def timed_steps(model: Any, tokens: int, depth: int) -> Iterator[float]:
-    """Seconds, without end. Each prefill is at the same depth, and decodes follow one another."""
+    """Yields steps' seconds for ever. Each prefill is at the same depth, and decodes follow one another."""
     with torch.inference_mode():
         cache = None
         while True:

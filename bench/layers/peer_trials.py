@@ -25,6 +25,7 @@ from bench.layers import peer
 from bench.layers.cases import DEPTHS, LAYERS, PHASES, SHALLOW
 from bench.layers.results import Trial, fastest
 from bench.layers.weights import model_folder
+from bench.process import proc_bytes
 from bench.suites import say
 
 DTYPES = ("bfloat16", "float32")
@@ -43,11 +44,6 @@ class LimitError(Exception):
 
 class MemoryLimitError(LimitError):
     pass
-
-
-def proc_bytes(file: str, key: str) -> int:
-    [kib] = re.findall(rf"{key}:\s*(\d+)", Path("/proc", file).read_text())
-    return int(kib) * 1024
 
 
 @dataclass
@@ -93,8 +89,8 @@ class Forks:
             child.join()
 
     def step_seconds(self, model: Any, tokens: int, depth: int) -> list[float]:
-        if (least := peer.least_bytes(model, tokens, depth)) > self.memory:
-            raise LimitError(f"needs at least {least / GIB:.0f} GiB")
+        if (needed := peer.min_bytes(model, tokens, depth)) > self.memory:
+            raise LimitError(f"needs at least {needed / GIB:.0f} GiB")
 
         def enough(steps: Iterator[float]) -> list[float]:
             if (first := next(steps)) > SLOW_SECONDS:
@@ -104,7 +100,7 @@ class Forks:
                 seconds.append(next(steps))
             return seconds
 
-        # Keeping freed memory spares it page faults, but the holes may be what does not fit.
+        # Keeping freed memory spares PyTorch page faults, but the holes may be what does not fit.
         try:
             return enough(self.values(lambda: peer.timed_steps(model, tokens, depth), keep_memory=True))
         except MemoryLimitError:
@@ -121,7 +117,7 @@ class Search:
         return [trial for trial in self.trials if (trial.phase, trial.depth) == (phase, depth)]
 
     def choose_experts(self, model: Any, phase: str) -> str:
-        """Their time does not depend on the depth."""
+        """The experts' time does not depend on the depth, so they are compared at a small one."""
 
         def seconds(experts: str) -> float:
             model.set_experts_implementation(experts)

@@ -1,27 +1,21 @@
-"""What the suite measured, its goals, and its tables."""
+"""What the suite measured, and its tables."""
 
 import math
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from bench.layers.cases import DEPTHS, LAYERS, PHASES, STACKS
+from bench.layers.cases import LAYERS, PHASES, STACKS
 from bench.machine import Ceilings
 from bench.markdown import figure, table
 
-# By the tap at which their stretch ends.
+# Each part of a step is timed up to the tap that ends it.
 PARTS = {"Indexer": "topk", "Attention": "attn_out", "Experts": "out"}
-MAX_GROWTH = 1.1  # of what should not grow at all; the tenth is for noise
-BANDWIDTH_GOAL = 0.6
-
-
-def ratio_goal(depth: str) -> float:
-    return 3 if DEPTHS[depth] >= DEPTHS["32K"] else 1.5
 
 
 @dataclass
 class Steps:
-    """Farspan's, each as seconds by the tap at which a stretch ends."""
+    """Farspan's steps. Each maps a tap to the seconds that passed since the tap before it."""
 
     stretches: list[dict[str, float]]
 
@@ -41,13 +35,13 @@ class Steps:
 
 @dataclass
 class Trial:
-    """Of transformers."""
+    """The timing of transformers with one choice of settings."""
 
     phase: str
     depth: str
     settings: str
     seconds: list[float] = field(default_factory=list)
-    limit: str = ""  # the one that it broke, if it has no seconds
+    limit: str = ""  # the limit of time or memory that it exceeded, if it has no seconds
 
     @property
     def median(self) -> float:
@@ -84,13 +78,9 @@ def milliseconds(seconds: float) -> str:
     return figure(1e3 * seconds) if seconds else ""
 
 
-def verdict(met: bool) -> str:
-    return "yes" if met else "**no**"
-
-
 @dataclass
 class LayerResults:
-    cases: list[Case] = field(default_factory=list)  # those of a layer and phase by rising depth
+    cases: list[Case] = field(default_factory=list)  # Within a layer and phase, depths rise.
     streams: list[Stream] = field(default_factory=list)
     peer_version: str = ""
     failures: list[str] = field(default_factory=list)
@@ -103,8 +93,8 @@ class LayerResults:
             parts += [
                 f"Layers: median milliseconds a step; a prefill has {PHASES['prefill']} tokens.{peer}",
                 table(self.speed_rows()),
-                "Farspan's steps by part. Growth is over the least depth, and leaves out the indexer, or in "
-                f"HCA attention. Up to {MAX_GROWTH:g}× counts as none.",
+                "Farspan's steps by part. Growth is against the smallest depth. It leaves out the part that "
+                "must grow: the indexer, or for HCA the attention.",
                 table(self.part_rows()),
             ]
         if self.streams:
@@ -112,44 +102,38 @@ class LayerResults:
         return "\n\n".join([*parts, *(f"Failed: {failure}." for failure in self.failures)])
 
     def speed_rows(self) -> Iterable[list[str]]:
-        yield ["Case", "Depth", "Farspan", "transformers", "Its settings", "Ratio", "Goal", "Met"]
+        yield ["Case", "Depth", "Farspan", "transformers", "Its settings", "Ratio"]
         for case in self.cases:
-            ours, goal = case.steps.median, ratio_goal(case.depth)
+            ours = case.steps.median
             if best := fastest(case.trials):
-                ratio = best.median / ours
-                peer = [milliseconds(best.median), best.settings, f"{figure(ratio)}×"]
-                met = verdict(ratio >= goal)
+                peer = [milliseconds(best.median), best.settings, f"{figure(best.median / ours)}×"]
             else:
                 peer = [f"cannot run: {case.trials[0].limit}" if case.trials else "not run", "", ""]
-                met = ""
-            yield [*case.cells, milliseconds(ours), *peer, f"{goal:g}×", met]
+            yield [*case.cells, milliseconds(ours), *peer]
 
     def part_rows(self) -> Iterable[list[str]]:
-        yield ["Case", "Depth", *PARTS, "The rest", "Growth", "Met"]
+        yield ["Case", "Depth", *PARTS, "The rest", "Growth"]
         shallowest: dict[tuple[str, str], Case] = {}
         for case in self.cases:
             first = shallowest.setdefault((case.layer, case.phase), case)
             growing = LAYERS[case.layer].growing_part
             growth = case.steps.without(growing) / first.steps.without(growing)
             seconds = [*map(case.steps.part, PARTS), case.steps.without(*PARTS)]
-            judged = ["", ""] if case is first else [f"{growth:.2f}×", verdict(growth <= MAX_GROWTH)]
-            yield [*case.cells, *map(milliseconds, seconds), *judged]
+            yield [*case.cells, *map(milliseconds, seconds), "" if case is first else f"{growth:.2f}×"]
 
     def bandwidth_rows(self, ceilings: Ceilings) -> Iterable[list[str]]:
-        yield ["Case", "MB read", "Milliseconds", "GB/s", "Share of bandwidth", "Goal", "Met"]
+        yield ["Case", "MB read", "Milliseconds", "GB/s", "Share of bandwidth"]
         for stream in self.streams:
             for part, label, seconds in [
                 ("Experts", f"{stream.stack.upper()} experts", stream.steps.part("Experts")),
                 ("Step", "whole step", stream.steps.median),
             ]:
                 rate = stream.bytes_read[part] / seconds
-                share = rate / ceilings["memory"].per_second
+                fraction = rate / ceilings["memory"].per_second
                 yield [
                     f"{STACKS[stream.stack].title}, {label}",
                     figure(stream.bytes_read[part] / 1e6),
                     milliseconds(seconds),
                     figure(rate / 1e9),
-                    f"{share:.0%}",
-                    f"{BANDWIDTH_GOAL:.0%}",
-                    verdict(share >= BANDWIDTH_GOAL),
+                    f"{fraction:.0%}",
                 ]

@@ -7,19 +7,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bench.checkpoints import cached_path, read_config
+from bench.checkpoints import made_once, read_config
 from bench.layers.cases import MODELS, Model
 
 if TYPE_CHECKING:
     import torch
 
 FILE = "model.safetensors"
-SCALES = "_scale_inv"  # after the name of their codes
+SCALES = "_scale_inv"  # Scales have the name of their matrix with this suffix.
 _UNQUANTISED = re.compile(r"embed|head|_hc\.|weights_proj|\.gate\.|(compressor|indexer)\.(kv|gate)_proj|bias")
 
 
 def float_config(folder: Path) -> Any:
-    """For transformers, which gets the weights widened."""
+    """The config without its quantisation, since transformers gets dequantised weights."""
     from transformers import AutoConfig
 
     config = read_config(folder)
@@ -28,7 +28,7 @@ def float_config(folder: Path) -> Any:
 
 
 def _shapes(folder: Path) -> Iterator[tuple[str, "torch.Size"]]:
-    """By the names of transformers' modules, but with the experts one by one, as they are published."""
+    """Each tensor's name in transformers and its shape. Experts come one by one, as they are published."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -77,16 +77,13 @@ def _write(model: Model, folder: Path) -> None:
 
 def model_folder(name: str) -> Path:
     model = MODELS[name]
-    folder = cached_path(f"layers-{name}", (model.config, model.fp4_modules))
-    if not folder.exists():
-        partial = Path(f"{folder}.partial")
-        _write(model, partial)
-        partial.rename(folder)
-    return folder
+    return made_once(
+        f"layers-{name}", (model.config, model.fp4_modules), lambda folder: _write(model, folder)
+    )
 
 
 def bytes_of_decode(folder: Path) -> dict[str, float]:
-    """Of the weights as stored: those that a step reads in all, and in its experts."""
+    """The bytes of stored weights that one decode step reads: in all, and in its experts alone."""
     with (folder / FILE).open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
     config = read_config(folder)

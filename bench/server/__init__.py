@@ -8,5 +8,6 @@ CLIENTS = 64
 TOKEN_IDS = range(1000, 40_000)  # none of them is special
 
 
-def against_goal(text: str, *, met: bool) -> str:
-    return text if met else f"**{text}**"
+def expect_zero(count: float) -> str:
+    """A table's cell for a count of faults or leaks, which is bold unless there are none."""
+    return f"**{count:.0f}**" if count else "0"

@@ -1,7 +1,6 @@
 """A server as a child process, on a port that it chooses."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -25,15 +24,14 @@ class Server:
     log: Path
 
     def peak_bytes(self) -> int:
-        """Of a child that still runs."""
-        [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.child.pid}/status").read_text())
-        return int(kibibytes) * 1024
+        """The peak resident memory so far. The child must still be running."""
+        return process.proc_bytes(f"{self.child.pid}/status", "VmHWM")
 
 
 @contextmanager
 def serving(command: list[str], *, threads: int) -> Iterator[Server]:
     """A fault of a request within the block becomes a ChildError, with the end of the server's log."""
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
+    environment = process.environment(threads)
     with (
         tempfile.NamedTemporaryFile() as output,
         subprocess.Popen(command, cwd=process.ROOT, env=environment, stdout=output, stderr=output) as child,
@@ -42,8 +40,8 @@ def serving(command: list[str], *, threads: int) -> Iterator[Server]:
         try:
             yield Server(child, _wait_until_healthy(child, log), log)
         except (*FAULTS, subprocess.TimeoutExpired) as error:
-            tail = log.read_text(errors="replace")[-2000:]
-            raise process.ChildError(f"{error}\n{' '.join(command)} wrote:\n{tail}") from None
+            last_lines = log.read_text(errors="replace")[-2000:]
+            raise process.ChildError(f"{error}\n{' '.join(command)} wrote:\n{last_lines}") from None
         finally:
             child.kill()
 

@@ -64,7 +64,7 @@ class Client:
             return accepted(connection.getresponse()).read().decode()
 
     def metrics(self) -> dict[str, float]:
-        """Those without labels, and without their prefix."""
+        """The metrics that have no labels, by their names without the prefix."""
         samples = re.findall(r"^farspan_(\w+) (\S+)$", self.get("/metrics"), re.MULTILINE)
         return {name: float(value) for name, value in samples}
 
@@ -91,7 +91,7 @@ def accepted(response: HTTPResponse) -> HTTPResponse:
 
 
 def events(response: HTTPResponse) -> Iterator[Json]:
-    """A comment, which keeps the stream alive, gives an empty one."""
+    """The server-sent events of a response. A keep-alive comment gives an empty event."""
     for line in accepted(response):
         if line.startswith(b"data: [DONE]"):
             response.read()
@@ -106,5 +106,5 @@ def events(response: HTTPResponse) -> Iterator[Json]:
 
 
 def has_token(event: Json) -> bool:
-    """For a request with `return_token_ids`."""
+    """The request must have set `return_token_ids`."""
     return any(part.get("token_ids") for part in event.get("choices", []))

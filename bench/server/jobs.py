@@ -60,7 +60,7 @@ def job_pool() -> list[Job]:
 
 
 def bad_requests() -> dict[str, tuple[str, bytes]]:
-    """The path and the body of each."""
+    """The path and the body of each bad request, by its description."""
     text, chat = {"prompt": "Hello"}, chat_about("Hello.")
     image = {"type": "image_url", "image_url": {"url": "data:,"}}
     bodies: dict[str, tuple[str, object]] = {

@@ -9,15 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.markdown import figure, table
-from bench.server import TOKEN_IDS, YARN_OPTIONS, against_goal
+from bench.server import TOKEN_IDS, YARN_OPTIONS
 from bench.server.child import farspan_server
 from bench.server.client import CHAT, COMPLETIONS, STREAMED, AnswerError, Client, Json, events, has_token
 from bench.server.jobs import chat_about, story
 from bench.suites import say
 
 LONG_TOKENS = 16_384
-GOAL_SECONDS = 3
-# Between short requests. It varies by more than a step takes, so that they arrive at every point of one.
+# The pause between short requests varies by more than a step takes, so they arrive at every point of one.
 PAUSE_SECONDS = (1.0, 4.0)
 
 
@@ -36,13 +35,10 @@ class Latency:
     failed: bool = False
 
     def markdown(self) -> str:
-        rows = [["Short requests", "Sent", "First token, median s", "At most", "Goal"]]
+        rows = [["Short requests", "Sent", "First token, median s", "Max s"]]
         for title, timings in (("Alone", self.alone), ("During the prefill", self.beside)):
             seconds = [timing.first_token for timing in timings]
-            most = against_goal(figure(max(seconds)), met=max(seconds) <= GOAL_SECONDS)
-            rows.append(
-                [title, str(len(seconds)), figure(statistics.median(seconds)), most, str(GOAL_SECONDS)]
-            )
+            rows.append([title, str(len(seconds)), figure(statistics.median(seconds)), figure(max(seconds))])
         title = (
             f"With YaRN, {self.long.prompt_tokens} prompt tokens took {figure(self.long.first_token)} s, "
             f"and their stream was silent for at most {figure(self.long.longest_silence)} s. A short "

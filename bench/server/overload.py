@@ -17,7 +17,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from bench.markdown import figure, table
-from bench.server import against_goal
+from bench.server import expect_zero
 from bench.server.child import Server, farspan_server
 from bench.server.client import CHAT, FAULTS, HOST, Answer, AnswerError, Json
 from bench.server.jobs import chat_about, story
@@ -27,7 +27,6 @@ CLIENTS = 100
 MEMORY_BYTES = 2 * 2**30
 OPEN_FILES = 1024
 KV_MEMORY = "512MiB"
-HEALTH_GOAL_SECONDS = 1
 STALLED_PER_CLIENT = 20
 MIXED = "A mix of these"
 
@@ -35,7 +34,7 @@ ORDINARY = chat_about("A sailor lost the map.") | {"max_tokens": 8, "temperature
 
 _HEALTH_PAUSE_SECONDS = 0.1
 _RETRY_SECONDS = 1.0  # as the server's Retry-After asks
-_MIXED_STAY_SECONDS = 10.0  # at most, for one request
+_MIXED_STAY_SECONDS = 10.0  # the longest that a client stays for one request
 
 
 @dataclass
@@ -43,7 +42,7 @@ class Phase:
     health_seconds: list[float]
     ordinary_seconds: list[float]
     faults: list[str]  # of the ordinary client and of /health
-    statuses: dict[str, int]  # that the costly requests got
+    statuses: dict[str, int]  # how many costly requests got each HTTP status
     peak_bytes: int  # since the server started
 
 
@@ -63,8 +62,7 @@ class Overload:
             f"{CLIENTS} clients send each kind of request for {self.seconds} s, and the mix for three times "
             f"that. The server may allocate {MEMORY_BYTES // 2**30} GiB and open {OPEN_FILES} files, and has "
             f"a disk tier and a cache of {KV_MEMORY}. It took {figure(self.idle_bytes / 2**20)} MiB before "
-            f"the load, and logged {figure(self.log_bytes / 1024)} KiB. The goal for `/health` is "
-            f"{HEALTH_GOAL_SECONDS} s."
+            f"the load, and logged {figure(self.log_bytes / 1024)} KiB."
         )
         return f"{title}\n\n{table(self.rows())}"
 
@@ -78,11 +76,11 @@ class Overload:
             yield [
                 name,
                 ", ".join(f"{status} × {count}" for status, count in sorted(phase.statuses.items())),
-                against_goal(figure(health), met=health <= HEALTH_GOAL_SECONDS),
+                figure(health),
                 str(len(phase.ordinary_seconds)),
                 figure(statistics.median(ordinary)),
                 figure(max(ordinary)),
-                against_goal(str(len(phase.faults)), met=not phase.faults),
+                expect_zero(len(phase.faults)),
                 figure(phase.peak_bytes / 2**20),
             ]
 
@@ -90,7 +88,7 @@ class Overload:
 @dataclass(frozen=True)
 class Costly:
     data: bytes  # all that a connection sends
-    reads: bool = True  # else it looks at the status alone, and stays
+    reads: bool = True  # If not, the client reads only the status, and stays connected.
     connections: int = 1
 
 

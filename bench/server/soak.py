@@ -12,18 +12,18 @@ from functools import partial
 from pathlib import Path
 
 from bench.markdown import figure, table
-from bench.server import CLIENTS, against_goal
+from bench.server import CLIENTS, expect_zero
 from bench.server.child import Server, farspan_server
 from bench.server.client import CHAT, FAULTS, STREAMED, Answer, AnswerError, accepted, events, has_token
 from bench.server.jobs import MAX_BODY, Job, bad_requests, chat_about, job_pool, story
 from bench.suites import say
 
-# Too little for all clients at once, so that requests wait, are preempted and lose cached prefixes.
+# The KV cache cannot hold all clients at once, so requests wait, are preempted and lose cached prefixes.
 OPTIONS = {"kv_memory": "320MiB", "max_body": MAX_BODY}
 # If it were not cancelled, such a request would still hold pages at the end.
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
 LONG_SENTENCES = 450
-WHOLE_WAIT_SECONDS = 20.0  # at most, for a client that leaves
+WHOLE_WAIT_SECONDS = 20.0  # the longest that a client waits for an unstreamed answer before it leaves
 SETTLE_SECONDS = 5.0
 GAUGES = ("pages_live", "requests_running", "requests_waiting")
 
@@ -55,17 +55,17 @@ class Soak:
         yield ["Request", "Sent", "Faults"]
         for kind, count in self.sent.items():
             faults = len(self.faults.get(kind, []))
-            yield [kind, str(count), against_goal(str(faults), met=not faults)]
+            yield [kind, str(count), expect_zero(faults)]
 
     def server_rows(self) -> Iterable[list[str]]:
         yield ["The server", "At the end"]
         for name in GAUGES:
-            yield [f"`{name}`", against_goal(f"{self.metrics[name]:.0f}", met=not self.metrics[name])]
+            yield [f"`{name}`", expect_zero(self.metrics[name])]
         for name in ("prompt_tokens", "cached_tokens", "generated_tokens", "preemptions"):
             yield [f"`{name}`", f"{self.metrics[f'{name}_total']:.0f}"]
         yield ["Peak MiB", figure(self.peak_bytes / 2**20)]
         yield ["An answer under way at SIGTERM", "complete" if self.drained else "**wrong**"]
-        yield ["Exit status", against_goal(str(self.exit_status), met=not self.exit_status)]
+        yield ["Exit status", expect_zero(self.exit_status)]
 
 
 class Crowd:
@@ -74,7 +74,7 @@ class Crowd:
     def __init__(self, server: Server, solo: list[tuple[Job, Answer]]) -> None:
         self._server, self._client, self._solo = server, server.client, solo
         self._bad = list(bad_requests().items())
-        # With their shares, in percent.
+        # Each kind comes with its percentage of all requests.
         self.kinds: dict[str, tuple[int, Callable[[random.Random], None]]] = {
             "Chat, streamed": (19, partial(self._ask, chat=True, streamed=True)),
             "Chat, whole": (19, partial(self._ask, chat=True, streamed=False)),
@@ -92,7 +92,7 @@ class Crowd:
         rng = random.Random(seed)
         outcomes: list[tuple[str, str | None]] = []
         while time.monotonic() < deadline and self._server.child.poll() is None:
-            [kind] = rng.choices(list(self.kinds), [share for share, _ in self.kinds.values()])
+            [kind] = rng.choices(list(self.kinds), [weight for weight, _ in self.kinds.values()])
             try:
                 self.kinds[kind][1](rng)
                 outcomes.append((kind, None))

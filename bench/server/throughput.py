@@ -2,7 +2,6 @@
 
 import json
 import statistics
-import sys
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +11,10 @@ from pathlib import Path
 
 from bench import process
 from bench.checkpoints import prepared, read_config
-from bench.contenders import LeftOutError, Settings
+from bench.contenders import LeftOutError, Settings, first_choices
 from bench.contenders.llama_cpp import LlamaCpp
 from bench.markdown import figure, table
-from bench.server import CLIENTS, against_goal
+from bench.server import CLIENTS
 from bench.server.batch import WARM_UP, Batch
 from bench.server.child import farspan_server, serving
 from bench.server.client import COMPLETIONS, STREAMED, Answer, AnswerError, Client
@@ -23,8 +22,7 @@ from bench.suites import say
 
 BATCH = Batch(requests=CLIENTS, prompt_tokens=64, new_tokens=64)
 ROUNDS = 3
-GOAL = 0.9
-PEER_PATIENCE_SECONDS = 30  # of a round, beyond which it gets no other
+PEER_PATIENCE_SECONDS = 30  # After a round that takes longer, the peer gets no more.
 
 GENERATE, OURS, PEER = "`LLM.generate`", "`farspan serve`", "`llama-server`"
 
@@ -46,21 +44,20 @@ class Throughput:
 
     def rows(self) -> Iterable[list[str]]:
         yield ["Through", "Rounds", "Tokens a second, in and out", "Of `generate`", "Notes"]
-        notes = {GENERATE: "", OURS: f"Goal {GOAL:.0%}", PEER: self.peer_note}
+        notes = {GENERATE: "", OURS: "", PEER: self.peer_note}
         for name, seconds in self.seconds.items():
             if not seconds:
                 yield [name, "0", "", "", notes[name]]
                 continue
             speeds = [self.batch.tokens / one for one in seconds]
             speed = figure(statistics.median(speeds))
-            # Within a round, since the machine's speed drifts.
-            shares = [base / one for base, one in zip(self.seconds[GENERATE], seconds, strict=False)]
-            median = statistics.median(shares)
-            share = against_goal(f"{median:.0%}", met=name != OURS or median >= GOAL)
+            # Times are compared within a round, since the machine's speed drifts.
+            ratios = [base / one for base, one in zip(self.seconds[GENERATE], seconds, strict=False)]
+            ratio = f"{statistics.median(ratios):.0%}"
             if len(seconds) > 1:
                 speed += f" ({figure(min(speeds))}–{figure(max(speeds))})"
-                share += f" ({min(shares):.0%}–{max(shares):.0%})"
-            yield [name, str(len(seconds)), speed, "" if name == GENERATE else share, notes[name]]
+                ratio += f" ({min(ratios):.0%}–{max(ratios):.0%})"
+            yield [name, str(len(seconds)), speed, "" if name == GENERATE else ratio, notes[name]]
 
     def add(self, name: str, seconds: float) -> None:
         say(f"{name}: {figure(self.batch.tokens / seconds)} tokens/s")
@@ -81,15 +78,10 @@ def time_server(client: Client, batch: Batch) -> tuple[float, list[Answer]]:
 
 
 def time_farspan(results: Throughput, folder: Path, threads: int, batch: Batch) -> None:
-    command = [
-        sys.executable,
-        "-m",
-        "bench.server.batch",
-        str(folder),
-        str(threads),
-        json.dumps(asdict(batch)),
-    ]
-    seconds, token_ids = json.loads(process.run(command, threads=threads).lines[-1])
+    outcome = process.run_module(
+        "bench.server.batch", folder, threads, json.dumps(asdict(batch)), threads=threads
+    )
+    seconds, token_ids = json.loads(outcome.lines[-1])
     results.add(GENERATE, seconds)
     with farspan_server(folder, threads) as server:
         seconds, answers = time_server(server.client, batch)
@@ -106,12 +98,12 @@ def time_peer(peer: LlamaCpp, folder: Path, threads: int, batch: Batch, settings
 
 
 def choose_settings(results: Throughput, peer: LlamaCpp, folder: Path, threads: int) -> Settings:
-    """An axis at a time. Arithmetic bounds a batch, so a few layers rank the settings."""
+    """Tries one axis at a time. A batch is compute-bound, so a few layers are enough to compare settings."""
     shallow, whole = prepared("shallow", str(folder)), results.batch
     vocabulary = read_config(shallow)["vocab_size"]
     batch = Batch(whole.requests, whole.prompt_tokens // 2, whole.new_tokens // 4, ids_below=vocabulary)
     axes = peer.server_axes()
-    best = {name: value for axis in axes for name, value in axis[0].items()}
+    best = first_choices(axes)
     for axis in axes:
         for settings in (best | choice for choice in axis):
             if all(settings != earlier for earlier, _ in results.peer_trials):

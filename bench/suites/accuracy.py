@@ -3,11 +3,11 @@
 import argparse
 import json
 import os
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from bench import process
+from bench.checkpoints import absolute
 from bench.contenders import LeftOutError
 from bench.contenders.llama_build import LlamaBuild
 from bench.machine import Ceilings
@@ -31,7 +31,7 @@ ROWS = {
 }
 
 
-def _share(ratio: float) -> str:
+def _ratio(ratio: float) -> str:
     return f"1/{figure(1 / ratio)}" if 0 < ratio < 1 else f"{figure(ratio)}×"
 
 
@@ -47,7 +47,7 @@ class AccuracyResults:
             if run not in kl:
                 return ""
             beside = (
-                f" ({_share(kl[run] / kl['bfloat16'])})" if run != "bfloat16" and "bfloat16" in kl else ""
+                f" ({_ratio(kl[run] / kl['bfloat16'])})" if run != "bfloat16" and "bfloat16" in kl else ""
             )
             return f"{kl[run]:.2e}{beside}"
 
@@ -79,19 +79,10 @@ def run(arguments: argparse.Namespace) -> AccuracyResults:
         children.append(["bench.llama_accuracy", str(build.bench)])
     for model in arguments.accuracy_models:
         say(f"Measuring the accuracy on {model}")
-        source = os.path.abspath(model) if os.path.isdir(model) else model
-        for child in children:
-            command = [
-                sys.executable,
-                "-m",
-                *child,
-                source,
-                str(results.tokens),
-                str(arguments.threads),
-                *text,
-            ]
+        job = [absolute(model), results.tokens, arguments.threads, *text]
+        for module, *options in children:
             try:
-                outcome = process.run(command, threads=arguments.threads)
+                outcome = process.run_module(module, *options, *job, threads=arguments.threads)
             except process.ChildError as error:
                 say(str(error))
                 results.failed = True

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bench import process
-from bench.contenders import Contender, Job, Measurement, Settings
+from bench.contenders import Contender, Job, Measurement, Settings, first_choices
 from bench.suites import say
 from bench.suites.engine_tables import EngineResults, speed
 from bench.workload import Case
@@ -22,7 +22,7 @@ def pin(text: str) -> tuple[str, Settings]:
 
 
 def earlier_settings(paths: Iterable[Path], bits: int) -> dict[tuple[str, str], Settings]:
-    """By contender and name of the case. A later file, and a longer case, override."""
+    """The settings by contender and name of the case. A later file, and a longer case, override."""
     runs = (json.loads(path.read_bytes())["suites"].get("engines") for path in paths)
     return {
         (contender, found["case"]["name"]): found["settings"]
@@ -34,7 +34,7 @@ def earlier_settings(paths: Iterable[Path], bits: int) -> dict[tuple[str, str], 
 
 
 def try_settings(contender: Contender, job: Job, axes: list[list[Settings]]) -> list[Measurement]:
-    """Fastest first. A setting that the peer fails on is passed over."""
+    """Returns the trials, fastest first. A setting that the peer fails on is passed over."""
     best = first_choices(axes)
     tried: list[Settings] = []
     trials: list[Measurement] = []
@@ -53,10 +53,6 @@ def try_settings(contender: Contender, job: Job, axes: list[list[Settings]]) -> 
         trials.sort(key=lambda trial: min(trial.seconds))
         best = trials[0].settings if trials else best
     return trials
-
-
-def first_choices(axes: list[list[Settings]]) -> Settings:
-    return {name: value for axis in axes for name, value in axis[0].items()}
 
 
 class Chooser:

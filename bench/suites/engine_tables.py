@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from bench.contenders import Measurement
 from bench.machine import Ceilings
-from bench.markdown import figure, table
+from bench.markdown import figure, table, with_range
 from bench.workload import Case, Costs
 
 MIB = 2**20
@@ -45,15 +45,10 @@ class EngineResults:
 
 
 def speed(measurement: Measurement) -> str:
-    def convert(seconds: float) -> str:
-        return figure(
-            seconds if measurement.case.kind == "start" else measurement.case.timed_tokens / seconds
-        )
-
-    if len(measurement.seconds) == 1:
-        return f"{convert(measurement.median_seconds)} (one run)"
-    low, high = sorted(map(convert, (min(measurement.seconds), max(measurement.seconds))), key=float)
-    return f"{convert(measurement.median_seconds)} ({low} to {high})"
+    case = measurement.case
+    return with_range(
+        measurement.seconds, lambda one: one if case.kind == "start" else case.timed_tokens / one
+    )
 
 
 def speed_rows(results: EngineResults, ceilings: Ceilings) -> Iterable[list[str]]:

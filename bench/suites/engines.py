@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bench import process
-from bench.checkpoints import CACHE, SHAPES, prepared, read_config
+from bench.checkpoints import CACHE, SHAPES, absolute, prepared, read_config
 from bench.contenders import Contender, Job, LeftOutError, Measurement
 from bench.contenders.farspan_engine import Farspan
 from bench.contenders.ik_llama_cpp import IkLlamaCpp
@@ -49,7 +49,7 @@ def measure(contender: Contender, job: Job, results: EngineResults, chooser: Cho
     if contender.prefills_for_depth and job.case.name == "prefill-long":
         for case in results.cases:
             if case.kind == "decode" and case.depth == job.case.tokens:
-                # The size of a prefill's steps is nothing to a decode.
+                # The prefill's batch size has no effect on a decode.
                 settings = chooser.settings(contender, replace(job, case=case))
                 if settings | {"batch": ""} == job.settings | {"batch": ""}:
                     job = replace(job, then=case)
@@ -64,7 +64,7 @@ def chosen_cases(arguments: argparse.Namespace, positions: int) -> list[Case]:
 
 
 def run(arguments: argparse.Namespace) -> EngineResults:
-    model = os.path.abspath(arguments.model) if os.path.isdir(arguments.model) else arguments.model
+    model = absolute(arguments.model)
     say(f"Preparing {model}")
     folder = prepared("folder", model)
     if arguments.layers:
@@ -85,7 +85,7 @@ def run(arguments: argparse.Namespace) -> EngineResults:
     ]
     contenders = [contender for contender in (Farspan(), *peers) if contender.name in arguments.only]
 
-    # Case by case, so that the figures which are compared are taken close in time.
+    # All engines run one case before the next, so that compared figures are taken close in time.
     for case in results.cases:
         job = Job(folder, arguments.threads, case, {}, arguments.bits)
         waiting = [each for each in contenders if each.name not in results.of_case(case)]

@@ -1,8 +1,7 @@
-"""The kernels of farspan.ops, each beside PyTorch at its fastest, its ceiling and its goal."""
+"""The kernels of farspan.ops, each beside PyTorch at its fastest, and beside its ceiling."""
 
 import argparse
 import json
-import sys
 from collections.abc import Callable
 
 from bench import process
@@ -23,14 +22,13 @@ def add_arguments(add: Callable[..., object]) -> None:
 def run(arguments: argparse.Namespace) -> KernelResults:
     chosen = [case for case in CASES.values() if {case.name, case.kind} & set(arguments.kernel_cases)]
     shrink = arguments.kernel_shrink
-    results = KernelResults([case.shrunk(shrink) for case in chosen], full_size=shrink == 1)
+    results = KernelResults([case.shrunk(shrink) for case in chosen])
     options = [f"--threads={arguments.threads}", f"--rounds={arguments.kernel_rounds}", f"--shrink={shrink}"]
     if arguments.kernel_no_peer:
         options.append("--no-peer")
     for case in results.cases:
-        command = [sys.executable, "-m", "bench.kernels", case.name, *options]
         try:
-            outcome = process.run(command, threads=arguments.threads)
+            outcome = process.run_module("bench.kernels", case.name, *options, threads=arguments.threads)
         except process.ChildError as error:
             say(str(error))
             results.failed = True

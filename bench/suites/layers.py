@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,13 +20,12 @@ def add_arguments(add: Callable[..., object]) -> None:
     add("--layer-depths", nargs="+", choices=DEPTHS, default=list(DEPTHS), help="of the single layers")
     add("--layer-rounds", type=positive, default=5, help="of Farspan: each is a prefill or 16 decodes")
     add("--layer-no-peer", action="store_true", help="time Farspan alone, which leaves its values unchecked")
-    add("--layer-peer-seconds", type=positive, default=30, help="the most for one step of transformers")
-    add("--layer-peer-gib", type=positive, help="the most memory for one, if less than is available")
+    add("--layer-peer-seconds", type=positive, default=30, help="time limit for a step of transformers")
+    add("--layer-peer-gib", type=positive, help="memory limit for such a step (default: all that is free)")
 
 
 def run_module(module: str, options: list[str], arguments: argparse.Namespace) -> list[str]:
-    command = [sys.executable, "-m", f"bench.layers.{module}", *options]
-    return process.run(command, threads=arguments.threads).lines
+    return process.run_module(f"bench.layers.{module}", *options, threads=arguments.threads).lines
 
 
 def time_steps(folder: Path, phase: str, depths: list[int], arguments: argparse.Namespace) -> list[Steps]:

@@ -17,7 +17,6 @@ from bench.markdown import figure, table
 from bench.suites import positive, say
 from bench.workload import DECODE_TOKENS, SHORT_PROMPT
 
-GOAL = 0.85
 PREFILL, DECODE, WEIGHTS = f"Prefill of {SHORT_PROMPT}", f"Decode at depth {SHORT_PROMPT}", "weight_bytes"
 
 Samples = dict[str, list[float]]
@@ -28,20 +27,20 @@ class RankResults:
     model: str
     ranks: int
     whole: Samples
-    shared: Samples
+    sharded: Samples
     failed: bool = False
 
     def markdown(self, ceilings: Ceilings) -> str:
-        rows = [["", f"1 process, {self.ranks} threads", f"{self.ranks} ranks of 1 thread", "Share", "Goal"]]
+        rows = [["", f"1 process, {self.ranks} threads", f"{self.ranks} ranks of 1 thread", "Ratio"]]
         for case in (PREFILL, DECODE):
-            speeds = [figure(statistics.median(samples[case])) for samples in (self.whole, self.shared)]
-            shares = [ours / theirs for ours, theirs in zip(self.shared[case], self.whole[case], strict=True)]
-            share = f"{statistics.median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})"
-            rows.append([f"{case}, tokens a second", *speeds, share, f"{GOAL:.0%}"])
-        whole, shared = self.whole[WEIGHTS][0] / 2**20, self.shared[WEIGHTS][0] / 2**20
-        rows.append(
-            ["MiB of weights in a process", figure(whole), figure(shared), f"{shared / whole:.0%}", ""]
-        )
+            speeds = [figure(statistics.median(samples[case])) for samples in (self.whole, self.sharded)]
+            ratios = [
+                ours / theirs for ours, theirs in zip(self.sharded[case], self.whole[case], strict=True)
+            ]
+            ratio = f"{statistics.median(ratios):.0%} ({min(ratios):.0%} to {max(ratios):.0%})"
+            rows.append([f"{case}, tokens a second", *speeds, ratio])
+        whole, sharded = self.whole[WEIGHTS][0] / 2**20, self.sharded[WEIGHTS][0] / 2**20
+        rows.append(["MiB of weights in a process", figure(whole), figure(sharded), f"{sharded / whole:.0%}"])
         return f"## Ranks: {self.model}\n\n{table(rows)}"
 
 
@@ -52,8 +51,8 @@ def add_arguments(add: Callable[..., object]) -> None:
 def run(arguments: argparse.Namespace) -> RankResults:
     say("Timing ranks")
     ranks = max(arguments.threads, 2)
-    job = [str(prepared("folder", arguments.model)), str(ranks), str(arguments.rank_rounds)]
-    outcome = process.run([sys.executable, "-m", __name__, *job], threads=ranks)
+    job = [prepared("folder", arguments.model), ranks, arguments.rank_rounds]
+    outcome = process.run_module(__name__, *job, threads=ranks)
     return RankResults(arguments.model, ranks, *json.loads(outcome.lines[-1]))
 
 

@@ -4,16 +4,15 @@ import argparse
 import json
 import os
 import statistics
-import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from bench import process
-from bench.checkpoints import prepared
+from bench.checkpoints import absolute, prepared
 from bench.machine import Ceilings
-from bench.markdown import figure, table
+from bench.markdown import table, with_range
 from bench.suites import positive, say
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -48,12 +47,9 @@ def cells(answers: list[Answer]) -> list[str]:
     plain, drafting = ([each for each in answers if each["speculative"] == on] for on in (False, True))
     tokens = len(plain[0]["token_ids"])
     seconds = [[answer["seconds"] for answer in side] for side in (plain, drafting)]
-    speeds = [
-        [figure((tokens - 1) / pick(side)) for pick in (statistics.median, max, min)] for side in seconds
-    ]
     return [
         f"{plain[0]['prompt_tokens']}, {tokens}",
-        *(f"{median} ({low} to {high})" for median, low, high in speeds),
+        *(with_range(side, lambda one: (tokens - 1) / one) for side in seconds),
         f"{statistics.median(seconds[0]) / statistics.median(seconds[1]):.2f}×",
         f"{drafting[0]['accepted_drafts']} of {drafting[0]['drafted_tokens']}",
         f"{plain[0]['disk_bytes_read'] / max(plain[0]['steps'], 1) / MIB:.0f}",
@@ -71,7 +67,7 @@ def add_arguments(add: Callable[..., object]) -> None:
 
 def run(arguments: argparse.Namespace) -> SpeculativeResults:
     results = SpeculativeResults(arguments.draft_model)
-    model = os.path.abspath(results.model) if os.path.isdir(results.model) else results.model
+    model = absolute(results.model)
     places: dict[str, tuple[int, dict[str, int]]] = {
         "in memory": (arguments.draft_tokens, {}),
         "on disk": (-(-arguments.draft_tokens // 2), {"kv_memory": arguments.draft_budget * MIB}),
@@ -89,8 +85,7 @@ def run(arguments: argparse.Namespace) -> SpeculativeResults:
                 "options": {"threads": arguments.threads, "kv_dir": kv_dir, **budget},
             }
             try:
-                command = [sys.executable, "-m", "bench.drafts", json.dumps(job)]
-                lines = process.run(command, threads=arguments.threads).lines
+                lines = process.run_module("bench.drafts", json.dumps(job), threads=arguments.threads).lines
             except process.ChildError as error:
                 say(str(error))
                 results.failed = True

@@ -1,10 +1,9 @@
-"""Contexts larger than the cache's budget, beside the same ones in memory."""
+"""Contexts larger than the KV cache's memory budget, beside the same ones in memory."""
 
 import argparse
 import json
 import os
 import statistics
-import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -42,7 +41,7 @@ class Deep:
 
 
 DEEP = {
-    # The middles of the four quarters of 32K, whose times add up to an eighth of the whole prefill's.
+    # The depths are the middles of 32K's quarters. Their times add up to an eighth of the whole prefill's.
     "prefill": Deep("Qwen3-0.6B's shapes, prefill to 32K", 448, 1024, 1, (3584, 11776, 19968, 28160)),
     "decode": Deep("Qwen3-0.6B's shapes, decode at 32K", 448, 1, 7, (32_760,)),
     "v4": Deep("6 layers of V4-Flash, decode at 1M", 124, 1, 16, (2**20 - 128,)),
@@ -134,7 +133,7 @@ def ask(run: str, tokens: int, question: str, kv_dir: Path | None, threads: int)
         options |= {"kv_dir": str(kv_dir), "kv_memory": NEEDLE_BUDGET}
         empty_file_cache(kv_dir)
     job = json.dumps({"model": NEEDLE_MODEL, "tokens": tokens, "question": question, "options": options})
-    outcome = process.run([sys.executable, "-m", "bench.long_needle", job], threads=threads)
+    outcome = process.run_module("bench.long_needle", job, threads=threads)
     return Answer(run, outcome.seconds_to_first_line, outcome.peak_bytes, **json.loads(outcome.lines[-1]))
 
 
@@ -154,17 +153,11 @@ def measure_deep(results: TierResults, name: str, scratch: Path, threads: int) -
     case = DEEP[name]
     say(case.title)
     if name == "v4":
-        model = process.run([sys.executable, "-m", "bench.layers.weights", "fp4"], threads=threads).lines[-1]
+        model = process.run_module("bench.layers.weights", "fp4", threads=threads).lines[-1]
     else:
         model = str(prepared("folder", "random-qwen3-0.6b"))
-    settings = [
-        "fp8" if name == "v4" else "auto",
-        case.mebibytes,
-        threads,
-        case.tokens,
-        case.rounds,
-        *case.depths,
-    ]
+    kv_cache_dtype = "fp8" if name == "v4" else "auto"
+    settings = [kv_cache_dtype, case.mebibytes, threads, case.tokens, case.rounds, *case.depths]
     lines = process.run([str(PROGRAM), model, str(scratch), *map(str, settings)], threads=threads).lines
     results.deep[name] = list(map(json.loads, lines))
     if not all(record["same_bits"] for record in results.deep[name]):

@@ -26,7 +26,7 @@ class Build(ABC):
 
     @abstractmethod
     def steps(self, products: Collection[Product], cores: int) -> list[Job]:
-        """Each needs the one before it."""
+        """The jobs that build the products. Each needs the one before it."""
 
     def files(self, product: Product) -> list[Path]:
         modules = self.python_path[0]
@@ -53,7 +53,7 @@ class Build(ABC):
 
 
 class SimulatorBuild(Build):
-    """That of `make build-simulated`."""
+    """The build that `make build-simulated` makes."""
 
     device = "simulator"
 
@@ -100,7 +100,7 @@ class GpuBuild(Build):
             bundle.unpack_missing_packages(libraries, self.python_path[1])
 
     def steps(self, products: Collection[Product], cores: int) -> list[Job]:
-        """All products, as one target: Make would build several in turn."""
+        """Builds all products as one target, since Make would build several in turn."""
         compile_all = ["--build", self.folder, "--parallel", cores, "--target", "gpu_check"]
         return [
             Job("configure", [self._cmake, "-S", ROOT, "-B", self.folder, *self._options]),

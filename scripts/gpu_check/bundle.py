@@ -11,7 +11,7 @@ from pathlib import Path
 from . import ROOT, CheckError
 
 DEFAULT = ROOT / "build/gpu-bundle"
-# Place in the bundle -> Debian's package.
+# Each path in the bundle, and the Debian package that it comes from.
 SYSTEM_FILES = {
     "include/fmt": "libfmt-dev",
     "include/nlohmann": "nlohmann-json3-dev",
@@ -57,7 +57,7 @@ def make(folder: Path) -> None:
 
 
 def unpack_missing_packages(bundle: Path, folder: Path) -> None:
-    """Into a folder for PYTHONPATH, without pip."""
+    """Unpacks the wheels that this Python lacks into a folder for PYTHONPATH, without pip."""
     shutil.rmtree(folder, ignore_errors=True)
     for wheel in bundle.glob("wheels/*.whl"):
         name, *_, abi, _ = wheel.stem.split("-")

@@ -58,7 +58,7 @@ class _Process:
 
 
 def _stop(running: list[_Process]) -> None:
-    """Gently at first, since only Ninja knows the process groups of its compilers."""
+    """Sends SIGTERM first, since only Ninja knows the process groups of its compilers."""
     for process in running:
         process.send(signal.SIGTERM)
     end = time.monotonic() + 2
@@ -70,7 +70,7 @@ def _stop(running: list[_Process]) -> None:
 
 
 def run(jobs: Sequence[Job], environment: Mapping[str, str], deadline: float, at_once: int = 1) -> None:
-    """Starts them in order, and fills in what became of each. The deadline is on the monotonic clock."""
+    """Starts the jobs in order, and fills in what became of each. The deadline is on the monotonic clock."""
     waiting = list(jobs)
     running: list[_Process] = []
     try:

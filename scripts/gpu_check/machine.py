@@ -21,7 +21,7 @@ class Gpu:
 
     @property
     def architecture(self) -> str:
-        """As CMake spells it."""
+        """The value for CMAKE_CUDA_ARCHITECTURES."""
         return "90a-real" if self.capability == 90 else f"{self.capability}-real"
 
 

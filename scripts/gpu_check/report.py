@@ -7,7 +7,7 @@ from .jobs import Job
 
 MAX_EXCERPTS = 3
 EXCERPT_LINES = 12
-# From compilers, CMake, GoogleTest, pytest and compute-sanitizer.
+# This matches the errors of compilers, CMake, GoogleTest, pytest and compute-sanitizer.
 FIRST_FAULT = re.compile(r"\berror\b.*:|CMake Error|: Failure$|^E  |^========= (?!COMPUTE-SANITIZER)")
 
 

@@ -1,4 +1,4 @@
-"""What each stage runs. A fault on a GPU spoils its whole process, so a stage has many."""
+"""What each stage runs. A fault on a GPU spoils its whole process, so a stage uses many processes."""
 
 import itertools
 import re
@@ -14,8 +14,8 @@ from .jobs import Job
 # PyTorch comes first, since its cuBLAS fails on the toolkit's cuBLASLt if Farspan has loaded that.
 PYTEST = [sys.executable, "-c", "import sys, torch, pytest; sys.exit(pytest.main())"]
 MODEL_TESTS = "tests/python/engine/test_cuda_engines.py"
-MODEL_SHARES = ("qwen3", "moe", "v32", "v4")  # each is in the ids of one family's tests
-SANITIZER_SHARES = 3
+MODEL_FAMILIES = ("qwen3", "moe", "v32", "v4")  # each is in the ids of one family's tests
+SANITIZER_SHARDS = 3
 FIRST_PORT = 49152  # compute-sanitizer's default; it reaches its program through one of the next ten
 
 
@@ -51,8 +51,8 @@ def _ops(build: Build) -> list[Job]:
 def _models(build: Build) -> list[Job]:
     if build.device == "simulator":  # where importing takes as long as a family's tests
         return [_pytest(build, "all", MODEL_TESTS)]
-    families = [_pytest(build, family, MODEL_TESTS, "-k", family) for family in MODEL_SHARES]
-    rest = _pytest(build, "the rest", MODEL_TESTS, "-k", f"not ({' or '.join(MODEL_SHARES)})")
+    families = [_pytest(build, family, MODEL_TESTS, "-k", family) for family in MODEL_FAMILIES]
+    rest = _pytest(build, "the rest", MODEL_TESTS, "-k", f"not ({' or '.join(MODEL_FAMILIES)})")
     return [*families, rest, _pytest(build, "hidden GPU", "tests/python/engine/test_without_gpu.py")]
 
 
@@ -72,20 +72,20 @@ def _sanitizer(build: Build) -> list[Job]:
     # Some tests make calls fail, and every call is checked. NVIDIA's own kernels are not ours to judge.
     options = ["--error-exitcode", 1, "--report-api-errors", "no", "--kernel-name", "kns=farspan"]
     tool = [machine.find_tool("compute-sanitizer"), *options, "--print-limit", 10, "--tool"]
-    runs = itertools.product(range(SANITIZER_SHARES), ("racecheck", "memcheck", "synccheck"))
+    jobs = itertools.product(range(SANITIZER_SHARDS), ("racecheck", "memcheck", "synccheck"))
     return [
         Job(
-            f"{check} {share + 1}",
+            f"{check} {shard + 1}",
             [
                 *tool,
                 check,
                 "--port",
                 port,
                 build.tests,
-                "--gtest_filter=" + ":".join(tests[share::SANITIZER_SHARES]),
+                "--gtest_filter=" + ":".join(tests[shard::SANITIZER_SHARDS]),
             ],
         )
-        for (share, check), port in zip(runs, itertools.count(FIRST_PORT, 16))
+        for (shard, check), port in zip(jobs, itertools.count(FIRST_PORT, 16))
     ]
 
 
@@ -100,7 +100,7 @@ SANITIZER = Stage("sanitizer", "memcheck, racecheck and synccheck on a sample", 
 SPEED = Stage("speed", "the speed table", (Product.MODULE, Product.BENCH_MODULE), _speed, has_tests=False)
 
 BUILD_SECONDS = 300
-# Stages that run side by side, and the most seconds that they may take.
+# Stages that run side by side, and their time limit in seconds.
 ROUNDS = (((MODELS, LIBRARY, OPS), 180), ((SANITIZER,), 90), ((SPEED,), 120))
 TOTAL_SECONDS = 475
 STAGES = {stage.name: stage for stages, _ in ROUNDS for stage in stages}
