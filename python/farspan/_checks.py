@@ -23,6 +23,11 @@ def integer(name: str, value: object, *, low: int = -(2**63), high: int = 2**63 
     return whole
 
 
+def as_integer(value: Any) -> Any:
+    """JSON has one kind of number, so 20.0 is 20. Other values are returned as they are."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         refuse(name, "a number", value)
@@ -59,7 +64,7 @@ def optional(check: Callable[..., T], name: str, value: object, **limits: int) -
 
 
 def is_list(value: object) -> bool:
-    """True of what holds items in an order: a list, a tuple, an array, an iterator."""
+    """Whether a value holds items in an order, as a list, a tuple, an array or an iterator does."""
     is_scalar_array = getattr(value, "ndim", None) == 0
     return isinstance(value, Iterable) and not (
         is_scalar_array or isinstance(value, str | bytes | Mapping | Set)

@@ -56,6 +56,16 @@ class Piece(str):
     _marked: str | None = None  # the text with its control tokens marked, if it has any
 
 
+def marked_text(piece: Piece) -> str:
+    """A piece's text in which control tokens can be told from their spelling, for the parser of replies."""
+    return piece._marked or str(piece)
+
+
+def newly_computed(update: _core.Update, done_before: int) -> int:
+    """How many prompt tokens an update adds to `done_before`, without those from the prefix cache."""
+    return max(update.prompt_tokens_done - max(done_before, update.cached_tokens), 0)
+
+
 class Reply:
     """Gathers the updates of one request."""
 
@@ -98,10 +108,6 @@ class Reply:
     @property
     def generated_tokens(self) -> int:
         return len(self._token_ids)
-
-    def newly_computed(self, update: _core.Update) -> int:
-        """The prompt tokens that an update, which has yet to be added, did not take from the cache."""
-        return max(update.prompt_tokens_done - max(self.prompt_tokens_done, update.cached_tokens), 0)
 
     def add(self, update: _core.Update) -> Piece | None:
         if update.finish_reason == "error":
@@ -155,14 +161,14 @@ class Job:
     def __init__(self, engine: _core.Engine) -> None:
         self._engine = engine
         self._inbox = _core.Inbox(engine)
-        self._replies: dict[int, Reply] = {}
+        self.replies: dict[int, Reply] = {}
         self.speeds = Speeds()
 
     def submit(self, prompt: Sequence[int], params: _core.SamplingParams, reply: Reply) -> None:
-        self._replies[self._inbox.submit(prompt, params)] = reply
+        self.replies[self._inbox.submit(prompt, params)] = reply
 
     def outputs(self) -> list[Output]:
-        return [reply.output() for reply in self._replies.values()]
+        return [reply.output() for reply in self.replies.values()]
 
     def close(self) -> None:
         self._inbox.cancel_all()
@@ -174,8 +180,8 @@ class Job:
     def pieces(self, *, use_tqdm: bool, show_decode: bool) -> Iterator[Piece]:
         """Steps the engine until every request has ended."""
         progress = Progress(
-            prompt_tokens=sum(reply.prompt_tokens for reply in self._replies.values()),
-            requests=len(self._replies),
+            prompt_tokens=sum(reply.prompt_tokens for reply in self.replies.values()),
+            requests=len(self.replies),
             show_prefill=use_tqdm,
             show_decode=use_tqdm and show_decode,
         )
@@ -194,27 +200,33 @@ class Job:
         self._raise_first_error()
 
     def _raise_first_error(self) -> None:
-        for index, reply in enumerate(self._replies.values()):
+        for index, reply in enumerate(self.replies.values()):
             if reply.error:
                 error = reply.error_type(
-                    f"prompts[{index}]: {reply.error}" if len(self._replies) > 1 else reply.error
+                    f"prompts[{index}]: {reply.error}" if len(self.replies) > 1 else reply.error
                 )
                 error.outputs = self.outputs()
                 raise error
+
+    def _add(self, update: _core.Update) -> Piece | None:
+        """Only the reply sees stop strings, so the engine is told here when one has ended the request."""
+        reply = self.replies[update.request]
+        piece = reply.add(update)
+        if reply.finish_reason and not update.finish_reason:
+            self._inbox.cancel(update.request)
+        return piece
 
     def _take(self, updates: list[_core.Update], seconds: float, progress: Progress) -> list[Piece]:
         pieces = []
         read = computed = finished = 0
         for update in updates:
-            reply = self._replies[update.request]
+            reply = self.replies[update.request]
             if reply.finish_reason:
                 continue  # another caller's steps took it past its stop string
             read += update.prompt_tokens_done - reply.prompt_tokens_done
-            computed += reply.newly_computed(update)
-            if (piece := reply.add(update)) is not None:
+            computed += newly_computed(update, reply.prompt_tokens_done)
+            if (piece := self._add(update)) is not None:
                 pieces.append(piece)
-            if reply.finish_reason and not update.finish_reason:
-                self._inbox.cancel(update.request)
             finished += reply.finish_reason is not None
         self.speeds.add_step(seconds, prompt_tokens=computed, generated_tokens=len(pieces))
         progress.advance(self.speeds, prompt_tokens=read, generated_tokens=len(pieces), finished=finished)

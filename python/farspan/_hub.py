@@ -1,4 +1,4 @@
-"""From a folder or a hub name to a folder."""
+"""Finds a model's folder, and downloads it from the Hugging Face hub if need be."""
 
 import contextlib
 import glob
@@ -39,7 +39,7 @@ def find_model(
     """The hub is asked only if its cache lacks a file of the model, or `revision` is a branch or a tag.
 
     `check_config` sees the folder before any weights are downloaded, and raises if they would be of no use.
-    Of a model in shards, only those with a tensor that is needed are downloaded.
+    If the weights are in several files, only those with a needed tensor are downloaded.
     """
     if folder := _local_folder(model, revision):
         return folder
@@ -61,7 +61,7 @@ def find_config(model: str | os.PathLike[str], revision: str | None = None) -> P
 
 
 def _local_folder(model: str | os.PathLike[str], revision: str | None) -> Path | None:
-    """None for a hub name."""
+    """The folder that `model` names, or None if it is a hub name."""
     if not isinstance(model, str | os.PathLike) or model == "":
         _checks.refuse("model", "a folder or a hub name", model)
     folder = Path(os.path.expanduser(model))
@@ -100,7 +100,7 @@ def _cached(name: str, revision: str | None, needs_tensor: TensorFilter) -> Path
 
 
 def _usual_files_of(name: str, revision: str | None) -> list[str]:
-    """Without those that the model is known to lack, from the listing that a download leaves in the cache."""
+    """The usual files, less those that the repository lacks by the listing in the hub's local cache."""
     try:
         from huggingface_hub import get_cached_repo_tree
         from huggingface_hub.errors import CachedRepoTreeNotFoundError
@@ -114,7 +114,7 @@ def _usual_files_of(name: str, revision: str | None) -> list[str]:
 
 
 def _newest(name: str, revision: str | None, files: list[str], cached: Path | None) -> Path:
-    """`cached` will do, unless `revision` names what may have moved and the hub can say where to."""
+    """Returns `cached`, unless `revision` is a branch or a tag and the hub can say where it points now."""
     if cached is not None and (revision is None or _COMMIT.fullmatch(revision)):
         return cached
     try:
@@ -147,7 +147,7 @@ def _complete(
 
 
 def _quantization_may_be_stale(name: str, folder: Path) -> bool:
-    """The tensors decide that. An index names them, but a single file's header is still on the hub."""
+    """Whether config.json may claim a quantisation that the tensors lack, by their dtypes on the hub."""
     if (folder / _INDEX).exists() or (folder / _ADAPTER).exists():
         return False
     config = read_settings(folder / "config.json")

@@ -47,7 +47,7 @@ def format_speed(tokens_per_second: float | None) -> str:
 
 
 class _Lines:
-    """Stands for a bar in a log, where every redraw would stay. Its lines grow rarer as time goes on."""
+    """Replaces the bar in a log, where every redraw would stay. Its lines grow rarer as time goes on."""
 
     def __init__(self, bar_format: str, total: int | None, initial: int) -> None:
         self._format = bar_format.replace("|{bar}|", "")

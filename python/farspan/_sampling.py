@@ -68,7 +68,7 @@ def recommended_sampling(folder: Path, overridden: Collection[str] = ()) -> dict
     path = folder / "generation_config.json"
     settings = read_settings(path)
     chosen = {
-        name: as_integer(settings[key]) if name in ("top_k", "max_tokens") else settings[key]
+        name: _checks.as_integer(settings[key]) if name in ("top_k", "max_tokens") else settings[key]
         for key, name in _RECOMMENDED.items()
         if settings.get(key) is not None and name not in overridden
     }
@@ -80,11 +80,6 @@ def recommended_sampling(folder: Path, overridden: Collection[str] = ()) -> dict
         message = "farspan: %s sets %s, which is not supported; answers are generated without it"
         logging.getLogger("farspan").warning(message, path, ", ".join(unused))
     return chosen | {"do_sample": settings.get("do_sample")}
-
-
-def as_integer(value: Any) -> Any:
-    """JSON has one kind of number, so 20.0 is 20. Other values are returned as they are."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _unless_off(value: Any) -> Any:
@@ -102,7 +97,7 @@ def stop_strings(params: SamplingParams) -> list[str]:
 
 
 def engine_params(params: SamplingParams) -> _core.SamplingParams:
-    """What of `params` concerns tokens and not text, checked."""
+    """Checks and converts the fields that the engine acts on. Those about text are applied in Python."""
     core = _core.SamplingParams()
     core.temperature = _checks.number("temperature", params.temperature)
     core.top_p = _checks.number("top_p", params.top_p)

@@ -9,10 +9,9 @@ _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([KMGT])(I?B?)|B)?\s*", 
 
 
 def parse_size(name: str, value: object) -> int:
-    """Bytes, or a string: "2GiB", "2Gi" and "2G" count in 1024s, "2GB" in 1000s."""
+    """Takes a number of bytes, or a string: "2GiB", "2Gi" and "2G" count in 1024s, "2GB" in 1000s."""
     if not isinstance(value, str):
-        whole = int(value) if isinstance(value, float) and value.is_integer() else value
-        return _checks.integer(name, whole)
+        return _checks.integer(name, _checks.as_integer(value))
     match = _SIZE.fullmatch(value.upper())
     if not match:
         _checks.refuse(name, "a number of bytes, or a size such as '512MiB' or '2GB'", value)

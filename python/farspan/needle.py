@@ -77,7 +77,7 @@ def generate_needle_prompt(
 
 
 def locate_parts(prompt: str, needle_value: str) -> tuple[int, int, int]:
-    """Where in a prompt from above the needle starts and ends, and the question starts, in characters."""
+    """Where in a generated prompt the needle starts and ends, and the question starts, in characters."""
     needle = _NEEDLE.format(needle_value)
     start, question = prompt.find(needle), prompt.rfind(_QUESTION)
     if start < 0 or question < 0:
@@ -114,7 +114,7 @@ def _costs(tokenizer: Any, parts: Sequence[str]) -> list[int]:
 
 
 def _hide(needle: str, filler: list[str], position: float) -> str:
-    """Between sentences, as near to `position` as that allows."""
+    """Puts the needle between two sentences, as near to `position` as that allows."""
     gaps = [0, *(index + 1 for index, part in enumerate(filler) if part.endswith("."))]
     gap = min(gaps, key=lambda gap: abs(gap - position * len(filler)))
     return " ".join([*filler[:gap], needle, *filler[gap:]])

@@ -18,7 +18,7 @@ class Positions(np.ndarray[Any, np.dtype[np.int32]]):
 def for_the_engine(
     fn: Callable[[str, NDArray[Any], Positions], object],
 ) -> Callable[..., NDArray[Any] | None]:
-    """The new function returns the value to go on with, or None if that has the bits that it had."""
+    """Wraps a hook. The wrapper returns the patched value, or None if no bit of it has changed."""
 
     def call(
         name: str, value: NDArray[Any], at: NDArray[np.int32], requests: NDArray[np.int64]

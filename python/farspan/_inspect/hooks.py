@@ -1,4 +1,4 @@
-"""Python's side of hooks. The engine starts without NumPy, so that is imported with the first of them."""
+"""Python's side of hooks. NumPy is imported only with the first hook, so that the engine starts sooner."""
 
 import contextlib
 import itertools
@@ -42,7 +42,7 @@ class HookHandle:
         self.remove()
 
     def remove(self) -> None:
-        """May be called again, from any thread, and from the hook itself."""
+        """This may be called twice, from any thread, and from the hook itself."""
         self._engine.hooks.pop(self._key, None)
         with contextlib.suppress(ValueError):  # the LLM has been closed
             self._engine.remove_hook(self._id)

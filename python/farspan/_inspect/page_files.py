@@ -18,7 +18,7 @@ _OWN_HEAD = re.compile(
 
 def check_page_path(path: Path) -> None:
     """Raises OSError unless a page may be written there, and leaves the path as it was."""
-    if _standard_stream(path) is not None or path.is_fifo():  # a pipe's reader would take a trial for the end
+    if _standard_stream(path) is not None or path.is_fifo():  # Closing a pipe would end its reader.
         return
     is_new = not path.exists()
     path.open("ab").close()
@@ -38,7 +38,7 @@ def save_page(path: Path, page: bytes) -> None:
         with open(stream, "wb", closefd=False) as file:
             file.write(page)
         return
-    check_page_path(path)  # another's file may have come there since the command began
+    check_page_path(path)  # Another file may have come there since the command began
     with open(path, "wb", opener=lambda name, flags: os.open(name, flags, _OWNER_ONLY)) as file:
         if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             with contextlib.suppress(PermissionError):  # some file systems have no permissions to set

@@ -25,7 +25,7 @@ class Batch(NamedTuple):
         return {name: np.array(lens, np.int32) for name, lens in self._asdict().items()}
 
     def positions(self) -> Array:
-        """[T]"""
+        """The position of each new token, [T]."""
         return np.concatenate([np.arange(n - new, n) for n, new in zip(*self, strict=True)])
 
 
@@ -84,7 +84,7 @@ class _Data:
             f"{name}.rope": np.full((*shape, 64), math.nan, "bfloat16"),
             f"{name}.scales": np.full((*shape, *scales), math.nan, np.float32),
         }
-        # Groups of unlike sizes, or a neighbour's scale would do as well as their own.
+        # The groups differ in magnitude, so that using a neighbour's scale gives a wrong result.
         sizes = self.random.uniform(0.25, 2, (sum(lengths), 8)).astype(np.float32).repeat(64, 1)
         ops.write_rows(
             ops.Fp8Pages(*parts.values()), table, sizes * self.floats(*sizes.shape), lengths, lengths
@@ -100,10 +100,10 @@ class _Data:
 
 
 def _mla(batch: Batch, heads: int, data: _Data, *, chosen: int | None = None) -> Arguments:
-    """Its indices name every key up to the query, unless only some are `chosen`."""
+    """The case's indices name every key up to the query, unless only some are `chosen`."""
     table, visible = data.table(batch.seq_lens, 128), batch.positions() + 1
-    ranks = np.arange(2048, dtype=np.int32)
-    indices = data.selection(visible, chosen) if chosen else np.where(ranks < visible[:, None], ranks, -1)
+    keys = np.arange(2048, dtype=np.int32)
+    indices = data.selection(visible, chosen) if chosen else np.where(keys < visible[:, None], keys, -1)
     return {
         "q_nope": data.normal(len(visible), heads, 512),
         "q_rope": data.normal(len(visible), heads, 64),

@@ -28,7 +28,7 @@ class Tokenizer:
         self.special_tokens_map = self.vocabulary.special_tokens
         with reading_settings(folder):
             templates = _template_files(folder) or _inline_templates(settings)
-        # One template, or several by name.
+        # A model has one template, or several by name.
         self.chat_template: str | dict[str, str] | None = (
             templates["default"] if list(templates) == ["default"] else templates or None
         )
@@ -104,7 +104,10 @@ class Tokenizer:
         *,
         continues: bool,
     ) -> Chat:
-        """`variables` include `tools`, `documents` and `add_generation_prompt`."""
+        """Checks a conversation and fits it to the model's chat format.
+
+        `variables` must include `tools`, `documents` and `add_generation_prompt`.
+        """
         if continues and variables["add_generation_prompt"]:
             _checks.refuse("add_generation_prompt", "False with continue_final_message", True)
         if "messages" in variables:

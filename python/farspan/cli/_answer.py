@@ -15,7 +15,7 @@ from farspan.cli._output import describe_speeds, print_json, print_note, speed_f
 from farspan.cli._values import limit, list_of
 
 _MAX_TOKENS = 4096
-_LONG_PROMPT = 512  # tokens; a shorter one is through before a bar is of use
+_LONG_PROMPT = 512  # A prompt of fewer tokens is done before a progress bar is of use.
 _LONG_TEXT = 2**19  # characters
 _USUAL_YARN_FACTOR = 4
 _FILTERS = ("top_p", "top_k", "min_p")
@@ -48,7 +48,7 @@ def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def check_sampling(arguments: argparse.Namespace) -> None:
-    """Before a download that may take minutes."""
+    """Checks the sampling flags early, before a download that may take minutes."""
     given = _flags.given(arguments, SAMPLING_FLAGS)
     SamplingParams(**given)
     for keyword in ("logprobs", "prompt_logprobs"):

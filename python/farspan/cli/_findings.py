@@ -10,7 +10,7 @@ from farspan.cli._output import print_json, print_table
 Report = dict[str, Any]
 
 _FOR_THE_PAGE = ("profile", "profile_rows")
-_INHERITED_ROWS = 4  # that a table shows after the last stage with a verdict of its own
+_INHERITED_ROWS = 4  # rows that are shown after the last stage with a verdict of its own
 
 
 def add_report_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ def add_html_argument(parser: argparse.ArgumentParser, shows: str) -> None:
 
 
 def _writable(text: str) -> Path:
-    """Finds out before the work is done, and leaves the path as it was."""
+    """Checks the path before the work is done, and leaves the path as it was."""
     try:
         path = _checks.path("PATH", text)
         check_page_path(path)

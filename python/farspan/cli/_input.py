@@ -76,7 +76,7 @@ def names_a_file(word: str) -> bool:
 
 
 def read_lines(path: str) -> Iterator[str]:
-    """Of a UTF-8 file, or of standard input for "-", as they come. They end in LF."""
+    """The lines of a UTF-8 file, or of standard input for "-", as they come. They end in LF."""
     with _open(path) as file, _naming_bad_text(path):
         lines = io.TextIOWrapper(file, encoding="utf-8-sig")
         while line := lines.readline(MAX_INPUT_BYTES + 1):
@@ -89,7 +89,7 @@ def is_typed() -> bool:
 
 
 def is_stdin(path: str) -> bool:
-    """Under any of its names, such as /dev/stdin."""
+    """Whether a path is standard input under any of its names, such as /dev/stdin."""
     return path == _STDIN or (sys.stdin is not None and os.path.samestat(os.stat(path), os.fstat(0)))
 
 
@@ -106,7 +106,7 @@ class _Reader:
         return documents
 
     def read(self, path: str) -> str:
-        """Without a byte order mark, and without the line ends that editors and `echo` add at the end."""
+        """The text without a byte order mark, and without the final line ends that editors and `echo` add."""
         content = io.BytesIO()
         with _open(path) as file:
             for block in _blocks(file, path):

@@ -26,10 +26,10 @@ def measure_attention(llm: LLM, prompt: str, value: str, reply: list[int]) -> At
     even = ((np.minimum(ends, seen) - np.minimum(starts, seen)) / seen).mean(axis=0)
     return Attention(
         spans=[
-            Span(role, start, end, _excerpt(tokenizer, ids[start:end]), float(share))
-            for role, start, end, share in zip(roles, starts, ends, even, strict=True)
+            Span(role, start, end, _excerpt(tokenizer, ids[start:end]), float(fraction))
+            for role, start, end, fraction in zip(roles, starts, ends, even, strict=True)
         ],
-        shares=mass.mean(axis=0).tolist(),
+        fractions=mass.mean(axis=0).tolist(),
         tokens=[tokenizer.decode(token) for token in reply],
         on_needle=mass[:, :, roles.index("needle")].mean(axis=1).tolist(),
     )

@@ -12,7 +12,7 @@ from farspan._progress import format_speed
 
 
 def print_json(result: object) -> None:
-    """On one line."""
+    """Prints the result on one line."""
     print(json.dumps(_finite(result)), flush=True)
 
 

@@ -1,4 +1,4 @@
-"""What `trace` and `check` share: the tokens to run, the part of the model that they need, and the run."""
+"""What `trace` and `check` share: the tokens, the part of the model that they need, and the tracing."""
 
 import argparse
 import re
@@ -22,7 +22,7 @@ TRACING_ENGINE_FLAGS = {
     **ENGINE_FLAGS,
     "dtype": value(str, "TYPE", "default float32, which rounds nothing; auto is the tuned path"),
 }
-RUN_FLAGS = {
+TRACE_FLAGS = {
     "prompt": value(str, "TEXT", "text to trace, as it is, with no chat template"),
     "file": FILE_FLAG,
     "no_stdin": NO_STDIN_FLAG,
@@ -37,7 +37,7 @@ _IN_LAYER = re.compile(r"layers\.(\d+)\.(mlp\.|ffn\.)?")
 
 
 @dataclass
-class Run:
+class PreparedTrace:
     """A trace that is ready to be made. `scope` has its taps, and how much of the model they need."""
 
     folder: Path
@@ -60,15 +60,15 @@ class Run:
             progress.close()
 
 
-def prepare_run(
+def prepare_trace(
     arguments: argparse.Namespace,
     model: str,
     *,
     raw: bool = False,
     whole: bool = False,
     output: Path | None = None,
-) -> Run:
-    """Of a hub name it downloads only the shards that the taps need, unless the `whole` model is wanted.
+) -> PreparedTrace:
+    """From the hub this downloads only the files that the taps need, unless the `whole` model is wanted.
 
     It downloads none if the trace may not be written to `output`.
     """
@@ -95,7 +95,7 @@ def prepare_run(
         check_config=lambda _: None if output is None else _core.check_replay_output(output, options),
         needs_tensor=partial(_needs_tensor, scope | {"head": whole or scope["head"]}),
     )
-    return Run(folder, engine, options, scope)
+    return PreparedTrace(folder, engine, options, scope)
 
 
 def _needs_tensor(scope: dict[str, Any], name: str) -> bool:

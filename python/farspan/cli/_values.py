@@ -31,7 +31,7 @@ def index(text: str) -> int:
         raise argparse.ArgumentTypeError(f"expected 0 or more, such as 5 or 32K, got {text!r}") from None
 
 
-def share(text: str) -> float:
+def fraction(text: str) -> float:
     value = float(text)
     if not 0 <= value <= 1:
         raise argparse.ArgumentTypeError(f"expected a number from 0 to 1, got {text!r}")

@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _lengths(llm: LLM, arguments: argparse.Namespace, params: SamplingParams) -> list[int]:
-    """Those asked for must fit. The defaults shrink until they do."""
+    """Lengths that were asked for must fit the context. The default lengths shrink until they do."""
     info = llm.info()
     longest = min(info["max_model_len"], info["kv_capacity_tokens"]) - 1 - arguments.decode
     lengths: list[int] = sorted(set(arguments.length or [max(min(one, longest), 1) for one in _LENGTHS]))

@@ -79,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _converse_at_terminal(conversation: _Conversation) -> None:
-    """Neither a refused turn nor an interrupted one ends it."""
+    """Neither a refused turn nor an interrupted one ends the conversation."""
     with contextlib.suppress(ImportError):
         importlib.import_module("readline")  # gives `input` editing and a history
     while (line := _read_turn()) is not None:

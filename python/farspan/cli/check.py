@@ -11,7 +11,7 @@ from farspan import _checks, _core
 from farspan.cli import _flags
 from farspan.cli._findings import Report, add_report_arguments, show_report
 from farspan.cli._output import print_note
-from farspan.cli._tracing import RUN_FLAGS, TRACING_ENGINE_FLAGS, given_input, prepare_run, token_ids
+from farspan.cli._tracing import TRACE_FLAGS, TRACING_ENGINE_FLAGS, given_input, prepare_trace, token_ids
 
 _DEFAULT_TOKENS = 160  # past V4's window, and its largest ratio
 
@@ -19,7 +19,7 @@ _DEFAULT_TOKENS = 160  # past V4's window, and its largest ratio
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a raw folder, a model's folder or a hub name")
     add_report_arguments(parser)
-    _flags.add(parser, f"what to run a model on; by default, {_DEFAULT_TOKENS} random tokens", RUN_FLAGS)
+    _flags.add(parser, f"what to run a model on; by default, {_DEFAULT_TOKENS} random tokens", TRACE_FLAGS)
     _flags.add(parser, "engine", TRACING_ENGINE_FLAGS)
 
 
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check_raw(arguments: argparse.Namespace, folder: Path) -> Report:
-    given = _flags.given(arguments, RUN_FLAGS | TRACING_ENGINE_FLAGS)
+    given = _flags.given(arguments, TRACE_FLAGS | TRACING_ENGINE_FLAGS)
     start_position = given.pop("start_position", None)
     given.pop("no_stdin", None)  # a raw folder takes no text
     if given:
@@ -51,7 +51,7 @@ def _check_model(arguments: argparse.Namespace) -> Report:
     if not all(map(importlib.util.find_spec, ["torch", "transformers"])):
         raise OSError("checking a model needs PyTorch and transformers: pip install 'farspan[check]'")
     given = given_input(arguments)
-    ours = prepare_run(arguments, arguments.path, whole=True)
+    ours = prepare_trace(arguments, arguments.path, whole=True)
     if given is None:
         given = random.Random(0).choices(range(ours.scope["vocab_size"]), k=_DEFAULT_TOKENS)
     tokens = token_ids(given, ours.folder)

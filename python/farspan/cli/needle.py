@@ -10,7 +10,7 @@ from farspan._text.tokens.vocabulary import why_no_tokenizer
 from farspan.cli._html import add_html_argument
 from farspan.cli._model import add_model_arguments, open_model, require_room
 from farspan.cli._output import print_json, print_note, print_table, speed_fields
-from farspan.cli._values import count, list_of, share
+from farspan.cli._values import count, fraction, list_of
 from farspan.needle import MAX_LENGTH, generate_needle_prompt
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
     add("--length", type=list_of(count), default=[8000], metavar="N,...", help="tokens; default 8000")
-    add("--depth", type=list_of(share), default=[0.5], metavar="D,...", help="0 is the start; default 0.5")
+    add("--depth", type=list_of(fraction), default=[0.5], metavar="D,...", help="0 is the start; default 0.5")
     add("--value", default="7492", metavar="TEXT", help="the number to hide; default 7492")
     add("--max-tokens", type=count, default=32, metavar="N", help="the longest answer; default 32")
     add("--raw", action="store_true", help="ask with no chat template")
@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _require_context(llm: LLM, length: int) -> None:
-    """`logits` needs no room to answer, so its refusal shows the least YaRN factor that allows `length`."""
+    """`logits` needs no room to answer, so its refusal shows the minimum YaRN factor for `length`."""
     if length > llm.info()["max_model_len"]:
         llm.logits([0] * length, last=1)
 
@@ -93,7 +93,7 @@ def _try(
         return trial, None
     from farspan.cli._needle_attention import measure_attention  # NumPy and Jinja are slow to import
 
-    # Now, while the prefix cache has the prompt.
+    # Attention is measured now, while the prefix cache has the prompt.
     return trial, measure_attention(llm, prompt, value, stream.output["token_ids"])
 
 

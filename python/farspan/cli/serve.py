@@ -87,7 +87,7 @@ def run(arguments: argparse.Namespace) -> int:
         sys.setswitchinterval(_SWITCH_SECONDS)
         app = create_app(model, guards, **_flags.given(arguments, {"max_num_seqs": {}}))
         server = Server(app, arguments.drain_timeout)
-        for stop in (signal.SIGTERM, signal.SIGINT):  # also before and after the server's own time
+        for stop in (signal.SIGTERM, signal.SIGINT):  # uvicorn handles them only while it runs.
             signal.signal(stop, server.handle_exit)
         logging.basicConfig(format="%(asctime)s %(message)s")
         logging.getLogger("farspan").setLevel(logging.WARNING if arguments.quiet else logging.INFO)
@@ -103,6 +103,6 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.json:
             print_json({"url": url_of(listener), "models": model.names})
         print_note(arguments, f"Serving {model.names[0]} at {url_of(listener)}/v1")
-        gc.freeze()  # a collection stops the event loop, and need not visit what lasts
+        gc.freeze()  # A garbage collection blocks the event loop, and need not visit long-lived objects.
         server.run([listener])
     return 0

@@ -6,7 +6,7 @@ from farspan import _checks
 from farspan.cli import _flags
 from farspan.cli._model import add_model_arguments
 from farspan.cli._output import print_json, print_note
-from farspan.cli._tracing import RUN_FLAGS, TRACING_ENGINE_FLAGS, given_input, prepare_run, token_ids
+from farspan.cli._tracing import TRACE_FLAGS, TRACING_ENGINE_FLAGS, given_input, prepare_trace, token_ids
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="safetensors",
         help="raw is one layer's attention, as bare bfloat16 files",
     )
-    _flags.add(parser, "what to trace", RUN_FLAGS)
+    _flags.add(parser, "what to trace", TRACE_FLAGS)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("a raw folder has fixed stages, so --taps does not go with --format raw")
     if (given := given_input(arguments)) is None:
         raise ValueError("there is nothing to trace; give --prompt, --file or --tokens, or pipe text in")
-    trace = prepare_run(arguments, arguments.model, raw=raw, output=output)
+    trace = prepare_trace(arguments, arguments.model, raw=raw, output=output)
     tokens = token_ids(given, trace.folder)
     trace.write(tokens, output, quiet=arguments.quiet)
 

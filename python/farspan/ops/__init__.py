@@ -64,7 +64,7 @@ def paged_attention(
 ) -> Array:
     """Causal attention of q [T, H, D] over k_cache [P, B, Hkv, D] and v_cache [P, B, Hkv, Dv] -> [T, H, Dv].
 
-    A query sees at most `window` keys, its own included. `sink` [H] is a score that has no value.
+    A query sees at most `window` keys, its own included. `sink` [H] is an extra score that has no value.
     """
     call = Call(q)
     views = call.floats("q", q), call.floats("k_cache", k_cache), call.floats("v_cache", v_cache)

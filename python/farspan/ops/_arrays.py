@@ -16,7 +16,7 @@ _MAX_AXES = 5
 
 
 class View(_core.Tensor):
-    """Keeps alive the array that it describes, which must lie on that GPU, or without one on the CPU."""
+    """Keeps alive the array that it describes, which must lie on `gpu`, or on the CPU if that is None."""
 
     def __init__(self, name: str, array: Array, gpu: int | None = None) -> None:
         if isinstance(array, np.ndarray):
@@ -48,7 +48,7 @@ def _address_of_tensor(name: str, tensor: Array) -> int:
         address: int = tensor.data_ptr()
         storage = tensor.untyped_storage()
         held = storage.nbytes() if storage.data_ptr() else 0
-    except RuntimeError:  # one that is being traced or transformed has no storage
+    except RuntimeError:  # A tensor that is being traced or transformed has no storage
         address = held = 0
     # Offloading code frees a tensor's storage and leaves its shape.
     last = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -7,7 +7,7 @@ import numpy as np
 
 from farspan import _checks, _core
 from farspan.ops._arrays import Array, Integers, View, as_array, gpu_of, is_torch, require_place
-from farspan.ops._pages import Fp8Pages, Pages, arrays_of
+from farspan.ops._pages import Fp8Pages, Pages, arrays_of, view_of
 
 
 class Call:
@@ -26,10 +26,10 @@ class Call:
         if not isinstance(pages, Fp8Pages):
             return self.floats(name, pages)
         require_place(name, arrays_of(pages)[0], self._gpu)
-        return pages._view
+        return view_of(pages)
 
     def integers(self, name: str, values: Integers | None) -> _core.Tensor:
-        """A call on a GPU also takes them from the CPU."""
+        """A call on a GPU also accepts integers that lie on the CPU."""
         if values is None:
             return _core.ABSENT
         array = as_array(name, values)
@@ -37,7 +37,7 @@ class Call:
         return self._views[-1]
 
     def integer_rows(self, name: str, values: Integers | None) -> _core.Tensor:
-        """The same for two axes, where an empty list has no rows."""
+        """Like `integers`, for an array with two axes. An empty list is one with no rows."""
         is_empty_list = isinstance(values, list | tuple) and not values
         return self.integers(name, np.empty((0, 0), np.int32) if is_empty_list else values)
 
@@ -49,7 +49,7 @@ class Call:
         )
 
     def empty(self, shape: Sequence[int], dtype: str | None = None) -> Array:
-        """Of the kind and on the device of the first array, and of its dtype unless one is named."""
+        """A new array with the first array's library and device, and its dtype unless one is named."""
         if not is_torch(self._like):
             return np.empty(shape, dtype or self._like.dtype)
         torch = sys.modules["torch"]

@@ -1,3 +1,5 @@
+"""The pages of a KV cache, as a plain array or in FP8."""
+
 from typing import TypeAlias
 
 import numpy as np
@@ -47,6 +49,10 @@ class Fp8Pages:
 
 
 Pages: TypeAlias = Array | Fp8Pages
+
+
+def view_of(pages: Fp8Pages) -> _core.Fp8Pages:
+    return pages._view
 
 
 def arrays_of(pages: Pages) -> tuple[Array, ...]:

@@ -33,7 +33,7 @@ _log = logging.getLogger("farspan")
 
 
 def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """In ASCII, which can hold even half a surrogate pair."""
+    """The body is written in ASCII, which can hold even half a surrogate pair."""
     return Response(json.dumps(body), status, headers, "application/json")
 
 
@@ -46,8 +46,8 @@ class Answer(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """A refusal is raised before anything is sent."""
         arrived, request = time.monotonic(), Request(scope, receive)
-        with self._intake.share() as share:
-            call = await self._intake.read(request, self._kind, share)
+        with self._intake.reservation() as reservation:
+            call = await self._intake.read(request, self._kind, reservation)
             with self._worker.submit(call, arrived) as feed:
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(_cancel_on_leaving, receive, tasks.cancel_scope)

@@ -39,7 +39,7 @@ class Guards:
 
     @property
     def budget(self) -> int:
-        """The bytes for all bodies and prompts. Answers have as many."""
+        """The memory for all bodies and prompts together, in bytes. Answers have another budget as large."""
         return max(2 * self.max_body, MIN_BUDGET)
 
 

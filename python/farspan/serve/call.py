@@ -19,7 +19,7 @@ from farspan.serve.fields import Fields, mapping
 from farspan.serve.model import ServedModel
 
 Json = dict[str, Any]
-Row = list[tuple[int, float]]  # the log-probabilities at one place of a prompt
+Row = list[tuple[int, float]]  # the log-probabilities at one position of a prompt
 
 MAX_CHOICES = 128
 MAX_PROMPT_TOKENS = 2**25  # of a request's choices together
@@ -46,14 +46,14 @@ class Choice:
 
 
 class Call(abc.ABC):
-    """One request, read and ready to run."""
+    """One HTTP request, parsed and ready to run. It has a choice for each prompt and each of `n`."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
     prompt_field: ClassVar[str] = "messages"
 
-    first_step_bytes = 0  # about how many one step may add to the answer before the first token
+    first_step_bytes = 0  # about how many bytes one step may add to the answer before the first token
     generates = True
 
     def __init__(self, model: ServedModel, fields: Fields) -> None:
@@ -70,7 +70,7 @@ class Call(abc.ABC):
         self._n = fields.take("n", _checks.integer, 1, low=1, high=MAX_CHOICES)
         given = fields.sampling()
         self._sampling = model.sampling | given
-        # A model that asks to be greedy is so, unless the request says how to sample.
+        # If generation_config.json asks for greedy decoding, that holds unless the request sets sampling.
         if self._sampling.pop("do_sample", None) is False and given.keys().isdisjoint(_FILTERS):
             self._sampling["temperature"] = 0
         self._max_tokens = None if fields.asks_for_no_limit else self._sampling.get("max_tokens")
@@ -154,11 +154,11 @@ class Call(abc.ABC):
         }
 
     def heading(self) -> Json:
-        """A whole answer, but for its choices."""
+        """The members of an unstreamed answer, except its choices."""
         return {**self._heading, "object": self.whole_object, "usage": self.usage()}
 
     def whole_choice(self, parts: Json) -> Json:
-        """From the sum of a choice's parts."""
+        """A choice of an unstreamed answer, from the sum of its streamed parts."""
         return self._as_whole(parts)
 
     def usage(self) -> Json:

@@ -6,6 +6,7 @@ import uuid
 from typing import Any
 
 from farspan import Piece, Tokenizer, _checks
+from farspan._generation import marked_text
 from farspan._text.chat.messages import Unsupported
 from farspan._text.chat.values import decode_arguments
 from farspan._text.replies.parser import ReplyParser
@@ -90,7 +91,7 @@ class ChatCompletion(Call):
 
     def _render(self, index: int, piece: Piece) -> Json:
         parts = self._parsers[index].add(
-            piece._marked or str(piece),
+            marked_text(piece),
             last=piece.finish_reason is not None,
             is_whole=piece.finish_reason == "stop",
         )
@@ -141,7 +142,7 @@ def _completes_a_call(parser: ReplyParser, text: str) -> bool:
 
 
 def _messages(name: str, value: object) -> list[dict[str, Any]]:
-    """From OpenAI's form to that which most templates expect."""
+    """Converts messages from OpenAI's form to the one that most chat templates expect."""
     messages = objects(name, value)
     for index, message in enumerate(messages):
         role = message.get("role")
@@ -202,7 +203,7 @@ def _effort(name: str, value: object) -> Json:
 
 
 def _thinking(name: str, value: object) -> Json:
-    """A switch or an effort, or an object with those."""
+    """Template variables from a boolean, a reasoning effort, or an object that holds those."""
     if isinstance(value, str):
         return _effort(name, value)
     if not isinstance(value, dict):

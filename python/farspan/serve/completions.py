@@ -126,7 +126,7 @@ class Completion(Call):
         }
 
     def _by_text(self, logprobs: Logprobs) -> dict[str, float]:
-        """Best first. Of tokens that read alike, the better one counts."""
+        """The log-probabilities by token text, best first. If two tokens read alike, the better counts."""
         by_text: dict[str, float] = {}
         for token in best_first(logprobs):
             by_text.setdefault(self.model.token_texts.text_of(token), finite(logprobs[token]))

@@ -14,12 +14,12 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from farspan.serve.errors import ApiError
 
-# Longer than clients keep an idle connection, so that none is closed just as it is used again.
+# This is longer than clients keep an idle connection, so that none is closed just as it is used again.
 IDLE_SECONDS = 120
-UPLOAD_SECONDS = 20.0  # that a request may fall behind the rate below
+UPLOAD_SECONDS = 20.0  # how far an upload may fall behind the rate below
 UPLOAD_BYTES_PER_SECOND = 8192
 UNREAD_SECONDS = 600.0
-MIN_AGE_SECONDS = 0.2  # before a connection makes way for another; its request may be on the way
+MIN_AGE_SECONDS = 0.2  # A younger connection is not closed for another, since its request may be coming.
 TICK_SECONDS = 0.1
 
 _MIN_SPARE_FILES = 64

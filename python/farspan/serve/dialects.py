@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from farspan._sampling import as_integer
+from farspan._checks import as_integer
 from farspan.serve.errors import ApiError
 
 TOKEN_LIMITS = ("max_tokens", "max_completion_tokens")
 NO_LIMIT = (-1, -2)  # the second is Ollama's "fill the context"
 
-# Objects whose members are parameters: Ollama's, and what OpenAI's Python client would have unpacked.
+# These objects hold more parameters: Ollama's, and what OpenAI's Python client would have unpacked.
 _WRAPPERS = ("extra_body", "options")
 _ALIASES = {
     **dict.fromkeys(("n_predict", "num_predict", "max_new_tokens"), "max_tokens"),
@@ -70,7 +70,7 @@ OFF_VALUES = {
 
 
 def translate(body: dict[str, Any]) -> dict[str, Any]:
-    """The same request in our names, without nulls and without what has no effect."""
+    """Returns the same request under our names, without nulls and without what has no effect."""
     items: list[tuple[str, Any]] = []
     for name, value in body.items():
         items += value.items() if name in _WRAPPERS and isinstance(value, dict) else [(name, value)]

@@ -1,7 +1,7 @@
 """Decides which choices are in the engine, so that no call keeps others waiting or outgrows the memory.
 
-A choice is paused by cancelling its request. That frees its place and its pages, and leaves its tokens in
-the prefix cache, from which it resumes. All of this runs on the event loop.
+A choice is paused by cancelling its request. That frees its slot in the batch and its pages, and leaves its
+tokens in the prefix cache, from which it resumes. All of this runs on the event loop.
 """
 
 import asyncio
@@ -11,30 +11,30 @@ from collections.abc import Callable
 
 from farspan import LLM, _core
 from farspan.serve.errors import CLIENT_LEFT, ApiError
-from farspan.serve.feed import Feed, Run
+from farspan.serve.feed import Feed, Submission
 
 SMALL_BYTES = 2**18  # an answer may always hold this much, and a stream be this far ahead of its client
 
-_REUSE_UNIT = 128  # of the prefix cache
+_REUSE_UNIT = 128  # The prefix cache reuses whole multiples of this many tokens.
 _MIN_TURN_TOKENS = 32
 _TURN_PER_COST = 4  # tokens that a choice may generate for each that it took to start
 
 
 class Dispatcher:
     def __init__(
-        self, llm: LLM, inbox: _core.Inbox, wake: Callable[[], None], *, places: int, budget: int
+        self, llm: LLM, inbox: _core.Inbox, wake: Callable[[], None], *, slots: int, budget: int
     ) -> None:
-        """`places` is how many sequences the engine runs at once, and `budget` the bytes for answers."""
+        """`slots` is the engine's max_num_seqs, and `budget` the bytes for answers."""
         self._llm, self._inbox, self._wake = llm, inbox, wake
-        self._places, self._budget = places, budget
+        self._slots, self._budget = slots, budget
         self.max_answer_bytes = 2 * budget
         self.feeds: dict[Feed, None] = {}  # in the order of their turns
-        self.runs: dict[int, Run] = {}
-        self._is_crowded = False  # some call waits for a place
+        self.submissions: dict[int, Submission] = {}
+        self._is_crowded = False  # some call waits for a slot
         self._is_due = False
 
     def add(self, feed: Feed) -> None:
-        """Raises what the engine has against the call's parameters."""
+        """Submits the call's first choice at once, so this raises if the engine refuses its parameters."""
         self._start(feed)
         self.feeds[feed] = None
         self.review_soon()
@@ -45,32 +45,32 @@ class Dispatcher:
 
     def fail(self, feed: Feed, error: ApiError) -> None:
         feed.fail(error)
-        for request in list(feed.runs):
+        for request in list(feed.submissions):
             self.end(request)
         self.review_soon()
 
     def end(self, request: int) -> None:
-        del self.runs.pop(request).feed.runs[request]
+        del self.submissions.pop(request).feed.submissions[request]
         self._inbox.cancel(request)
 
     def end_turn_if_due(self, request: int) -> None:
-        """While other calls wait for a place, a long answer goes to the back of the queue.
+        """While other calls wait for a slot, a long answer goes to the back of the queue.
 
         That happens where nearly all of its tokens can be reused, and seldom enough to pay if they are lost.
         """
-        run = self.runs[request]
-        choice = run.feed.call.choices[run.index]
+        submission = self.submissions[request]
+        choice = submission.feed.call.choices[submission.index]
         if (
             self._is_crowded
-            and run.generated >= max(_MIN_TURN_TOKENS, _TURN_PER_COST * run.cost)
+            and submission.generated >= max(_MIN_TURN_TOKENS, _TURN_PER_COST * submission.cost)
             and (len(choice.prompt) + choice.reply.generated_tokens) % _REUSE_UNIT == 1
             and not choice.must_repeat
         ):
             self._pause(request)
-            self.feeds[run.feed] = self.feeds.pop(run.feed)
+            self.feeds[submission.feed] = self.feeds.pop(submission.feed)
 
     def note_unread_streams(self) -> None:
-        """Before a step's tokens are added, when clients have had that step's time to read.
+        """This runs before a step's tokens are added, when clients have had that step's time to read.
 
         A stream that resumes from its start may be further ahead each time, so that its work stays linear.
         """
@@ -86,30 +86,30 @@ class Dispatcher:
     def _review(self) -> None:
         """A call with one choice goes straight to the engine.
 
-        Calls with several share the places that are left, and at least half of all.
+        Calls with several divide the slots that are left, which are at least half of all.
         """
         self._is_due = False
         feeds = self._may_go_on()
         single = [feed for feed in feeds if len(feed.call.choices) == 1]
-        room = max(self._places - len(single), self._places // 2, 1)
+        room = max(self._slots - len(single), self._slots // 2, 1)
         wide = [feed for feed in feeds if len(feed.call.choices) > 1][:room]
-        self._is_crowded = len(feeds) > self._places
+        self._is_crowded = len(feeds) > self._slots
         for feed in self.feeds.keys() - {*single, *wide}:
-            for request in reversed(list(feed.runs)):
+            for request in reversed(list(feed.submissions)):
                 self._pause(request)
         for feed in (*single, *wide):
-            if feed.queued and not feed.runs:
+            if feed.queued and not feed.submissions:
                 self._resume(feed)
-        self._share(wide, room)
+        self._divide_slots(wide, room)
 
-    def _share(self, feeds: list[Feed], room: int) -> None:
-        spare = room - sum(len(feed.runs) for feed in feeds)
+    def _divide_slots(self, feeds: list[Feed], room: int) -> None:
+        spare = room - sum(len(feed.submissions) for feed in feeds)
         for _ in range(-spare):
-            self._pause(next(reversed(max(feeds, key=lambda feed: len(feed.runs)).runs)))
+            self._pause(next(reversed(max(feeds, key=lambda feed: len(feed.submissions)).submissions)))
         for _ in range(spare):
             if not (waiting := [feed for feed in feeds if feed.queued]):
                 return
-            self._resume(min(waiting, key=lambda feed: len(feed.runs)))
+            self._resume(min(waiting, key=lambda feed: len(feed.submissions)))
 
     def _may_go_on(self) -> list[Feed]:
         """An answer may hold as much of the budget as is still free, so small ones never wait for large ones.
@@ -130,14 +130,14 @@ class Dispatcher:
         return [feed for feed, size in sizes.items() if size <= max(free, SMALL_BYTES) or feed is exempt]
 
     def _pause(self, request: int) -> None:
-        run = self.runs[request]
+        submission = self.submissions[request]
         self.end(request)
-        run.feed.queued.appendleft(run.index)
+        submission.feed.queued.appendleft(submission.index)
 
     def _resume(self, feed: Feed) -> None:
         try:
             self._start(feed)
-        except Exception as error:  # the other calls must still get their places
+        except Exception as error:  # the other calls must still get their slots
             self.fail(feed, ApiError.engine_failed(error))
 
     def _start(self, feed: Feed) -> None:
@@ -150,7 +150,7 @@ class Dispatcher:
             params.max_tokens = params.max_tokens and params.max_tokens - len(said)
             prompt, said = prompt + said, []
         request = self._inbox.submit(prompt, self._llm._engine_params(params))
-        self.runs[request] = feed.runs[request] = Run(
+        self.submissions[request] = feed.submissions[request] = Submission(
             feed, index, collections.deque(said), choice.scored_rows
         )
         self._wake()

@@ -29,7 +29,7 @@ class ApiError(Exception):
         return cls(500, "the server failed; its log has the cause")
 
     def copy(self) -> "ApiError":
-        """Without the traceback, whose frames may hold a request's body."""
+        """The same error without the traceback, whose frames may hold a request's body."""
         return ApiError(self.status, str(self), param=self.param, code=self.code)
 
     def body(self) -> dict[str, Any]:

@@ -10,13 +10,13 @@ from farspan.serve.output import Events, Whole
 
 
 @dataclass
-class Run:
-    """One stay of a choice in the engine."""
+class Submission:
+    """One engine request for a choice. A choice that is paused gets a new one when it resumes."""
 
     feed: "Feed"
     index: int
-    repeated_tokens: collections.deque[int]  # that an earlier run gave, and that this one will give again
-    repeated_rows: int  # the same for rows of the prompt's log-probabilities
+    repeated_tokens: collections.deque[int]  # generated before a pause, and to be generated again
+    repeated_rows: int  # rows of the prompt's log-probabilities that will come again
     prompt_tokens_done: int = 0
     cost: int = 0  # prompt tokens that it had to compute
     generated: int = 0
@@ -28,7 +28,7 @@ class Feed:
         self.arrived = self.logged = arrived
         self.output = Events(call) if call.stream else Whole(call)
         self.queued = collections.deque(range(len(call.choices)))  # choices that are not in the engine
-        self.runs: dict[int, Run] = {}  # by the engine's request, oldest first
+        self.submissions: dict[int, Submission] = {}  # by the engine's request, oldest first
         self.unfinished = len(call.choices)
         self.last_token: dict[int, float] = {}  # by choice
         self.sent_bytes = 0
@@ -59,7 +59,7 @@ class Feed:
         self._news.set()
 
     async def wait(self) -> None:
-        """Until there are bytes for the client, or no more will come."""
+        """Waits until there are bytes for the client, or no more will come."""
         while self.unfinished and not self.output.ready_bytes:
             self._news.clear()
             await self._news.wait()

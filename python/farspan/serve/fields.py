@@ -29,7 +29,7 @@ class Fields:
     def __init__(self, given: Mapping[str, Any], prefix: str = "") -> None:
         self._left = {name: value for name, value in given.items() if value is not None}
         self._prefix = prefix
-        self.asks_for_no_limit = False  # of tokens; the field that said so counts as left out
+        self.asks_for_no_limit = False  # max_tokens or its like was -1, and then counts as left out.
 
     @classmethod
     def of_body(cls, body: object) -> "Fields":

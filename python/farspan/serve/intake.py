@@ -21,10 +21,10 @@ MIN_UNICODE_LIMIT = 16 * 2**20
 # Each class of sizes has one thread. So a small request never waits for a large one, and the copies that
 # parsing makes exist for one large request at a time.
 _SIZE_CLASSES = (SMALL_BYTES, 2**20)
-_READS_PER_TURN = 8  # of the event loop, so that a turn is short however many large bodies are coming
+_READS_PER_TURN = 8  # This keeps a turn of the event loop short, however many large bodies are coming.
 
 
-class Share:
+class Reservation:
     """The bytes that one request holds: first its body, and then its prompts."""
 
     size = 0
@@ -48,29 +48,29 @@ class Intake:
             thread.shutdown(cancel_futures=True)
 
     @contextlib.contextmanager
-    def share(self) -> Iterator[Share]:
-        share = Share()
+    def reservation(self) -> Iterator[Reservation]:
+        reservation = Reservation()
         try:
-            yield share
+            yield reservation
         finally:
-            self._resize(share, 0)
+            self._resize(reservation, 0)
 
-    async def read(self, request: Request, kind: type[Call], share: Share) -> Call:
-        body = await self._upload(request, share)
+    async def read(self, request: Request, kind: type[Call], reservation: Reservation) -> Call:
+        body = await self._upload(request, reservation)
         thread = self._threads[bisect.bisect_left(_SIZE_CLASSES, len(body))]
         call = await asyncio.get_running_loop().run_in_executor(thread, self._parse, kind, body)
         if isinstance(call, ApiError):
             raise call.copy()
-        if not self._resize(share, call.prompt_bytes):
+        if not self._resize(reservation, call.prompt_bytes):
             raise self._busy()
         return call
 
-    def _resize(self, share: Share, size: int) -> bool:
+    def _resize(self, reservation: Reservation, size: int) -> bool:
         """A request may hold as much as it leaves free, so large ones never crowd out smaller ones."""
-        others = self.held_bytes - share.size
-        if others and size > max(share.size, SMALL_BYTES) and others + 2 * size > self._budget:
+        others = self.held_bytes - reservation.size
+        if others and size > max(reservation.size, SMALL_BYTES) and others + 2 * size > self._budget:
             return False
-        self.held_bytes, share.size = others + size, size
+        self.held_bytes, reservation.size = others + size, size
         return True
 
     def _busy(self) -> ApiError:
@@ -82,18 +82,18 @@ class Intake:
             message = f"the body is over the limit of {self._max_body} bytes, which --max-body sets"
             raise ApiError(413, message, code="request_too_large")
 
-    async def _upload(self, request: Request, share: Share) -> bytearray:
+    async def _upload(self, request: Request, reservation: Reservation) -> bytearray:
         """Only bytes that have come count, so an upload that stalls reserves nothing."""
         self._require_small_enough(int(request.headers.get("content-length", 0)))
         body, size, has_room = bytearray(), 0, True
         async for chunk in request.stream():
             size += len(chunk)
             self._require_small_enough(size)
-            if has_room := has_room and self._resize(share, size):
+            if has_room := has_room and self._resize(reservation, size):
                 body += chunk
             else:  # it is read to its end, since a client that is still sending may miss the refusal
                 body.clear()
-                self._resize(share, 0)
+                self._resize(reservation, 0)
             if size > SMALL_BYTES:
                 async with self._turns:
                     await asyncio.sleep(0)
@@ -115,7 +115,7 @@ class Intake:
             return ApiError.bad_request(error, kind.prompt_field)
 
     def _load(self, body: bytearray) -> object:
-        """Empties `body`."""
+        """Parses the JSON, and empties `body` to free its memory."""
         encoding, size = json.detect_encoding(body), len(body)
         # One wide character makes Python store the whole text at four bytes a character.
         limit = max(self._max_body // 4, MIN_UNICODE_LIMIT)

@@ -46,7 +46,7 @@ class _Tally:
             raise ApiError(413, message, code="request_too_large")
 
     def outside_strings(self, text: str) -> Iterator[str]:
-        """Of each slice of the text. It counts the strings, lists and objects on the way."""
+        """Yields the text outside strings, a slice at a time. It counts strings, lists and objects."""
         in_string = 0
         escape = ""  # a backslash that ended the last slice
         for start in range(0, len(text), _SLICE):

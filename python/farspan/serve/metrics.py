@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from farspan import LLM, Speeds
 
-# By the key of `LLM.stats()`.
+# The gauges and counters are listed by their keys in `LLM.stats()`.
 _GAUGES = {
     "running": ("requests_running", "Sequences that hold pages"),
     "waiting": ("requests_waiting", "Sequences in the queue"),
@@ -29,7 +29,7 @@ _COUNTERS = {
     "disk_failed_writes": "Writes to the disk tier that failed",
 }
 
-# Of the server's own state.
+# These gauges show the server's own state.
 _WATCHED = {
     "paused": ("requests_paused", "Sequences that the server keeps out of the engine's queue"),
     "request_bytes": ("request_bytes", "Bytes of bodies and prompts"),

@@ -35,7 +35,7 @@ class Origins:
 
 
 def _name_of(host: str) -> str:
-    """Without the port, and without the brackets of an IPv6 address."""
+    """The host without its port, and without the brackets of an IPv6 address."""
     name, _, port = host.rpartition(":")
     has_port = port.isdigit() and (":" not in name or name.endswith("]"))
     return (name if has_port else host).strip("[]").rstrip(".").lower()

@@ -22,16 +22,16 @@ class Output(abc.ABC):
     def __init__(self, call: Call) -> None:
         self._call = call
         self._ready: collections.deque[bytes] = collections.deque()
-        self.ready_bytes = 0  # that wait for the client
-        self.pending_bytes = 0  # that wait for the end of the answer
+        self.ready_bytes = 0  # These wait for the client to take them.
+        self.pending_bytes = 0  # These wait for the end of the answer.
 
     @abc.abstractmethod
     def add(self, part: Json) -> None:
-        """A part of one choice."""
+        """Adds a part of one choice."""
 
     @abc.abstractmethod
     def finish(self) -> None:
-        """After the last part."""
+        """Ends the answer, after its last part."""
 
     def take(self) -> bytes:
         taken = bytearray()

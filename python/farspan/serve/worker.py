@@ -10,16 +10,16 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from farspan import LLM, Speeds, _core
-from farspan._generation import log_warnings
+from farspan._generation import log_warnings, newly_computed
 from farspan.serve.call import Call, Json
 from farspan.serve.dispatcher import Dispatcher
 from farspan.serve.errors import ApiError
-from farspan.serve.feed import Feed, Run
+from farspan.serve.feed import Feed, Submission
 from farspan.serve.metrics import Metrics
 
 PROGRESS_SECONDS = 10.0  # between the log lines of a prefill
 
-_RENDER_SECONDS = 0.05  # for which a step's tokens may keep the event loop from its other work
+_RENDER_SECONDS = 0.05  # how long rendering a step's tokens may block the event loop
 
 _log = logging.getLogger("farspan")
 _once = logging.getLogger("farspan.server")
@@ -29,7 +29,7 @@ _once = logging.getLogger("farspan.server")
 class Limits:
     queue: int  # sequences that run or wait
     running: int  # sequences that the engine runs at once
-    calls: int  # each holds a connection
+    calls: int  # HTTP requests in flight, each of which holds a connection
     answer_bytes: int
 
 
@@ -41,7 +41,7 @@ class Worker:
         self._inbox = _core.Inbox(llm._engine)
         self._wake = threading.Event()
         self._dispatcher = Dispatcher(
-            llm, self._inbox, self._wake.set, places=limits.running, budget=limits.answer_bytes
+            llm, self._inbox, self._wake.set, slots=limits.running, budget=limits.answer_bytes
         )
         self._feeds = self._dispatcher.feeds
         self._is_closed = False
@@ -73,7 +73,7 @@ class Worker:
 
     @contextlib.contextmanager
     def submit(self, call: Call, arrived: float) -> Iterator[Feed]:
-        """All of a call's choices or none. Those unfinished at the end of the block are cancelled."""
+        """Admits all of a call's choices or none. Those unfinished at the end of the block are cancelled."""
         self.require_room(len(call.choices))
         feed = Feed(call, arrived)
         try:
@@ -98,7 +98,7 @@ class Worker:
         return data
 
     def require_room(self, sequences: int) -> None:
-        """Any thread may ask, since it reads a copy of the calls."""
+        """Raises unless the queue can take that many. Any thread may ask, since this reads a copy."""
         limit = self._limits.queue
         if self._is_closed:
             raise _stopping()
@@ -138,7 +138,7 @@ class Worker:
 
     async def _fail_step(self, error: Exception) -> None:
         for feed in self._feeds:
-            if feed.runs:
+            if feed.submissions:
                 self._dispatcher.fail(feed, ApiError.engine_failed(error))
 
     async def _deliver(self, updates: list[_core.Update], seconds: float) -> None:
@@ -146,23 +146,23 @@ class Worker:
         computed = generated = 0
         due = time.monotonic() + _RENDER_SECONDS
         for update in updates:
-            if (run := self._dispatcher.runs.get(update.request)) is None:
+            if (submission := self._dispatcher.submissions.get(update.request)) is None:
                 continue  # it was cancelled or paused, or is past its stop string
-            new = max(update.prompt_tokens_done - max(run.prompt_tokens_done, update.cached_tokens), 0)
-            run.prompt_tokens_done, run.cost = update.prompt_tokens_done, run.cost + new
+            new = newly_computed(update, submission.prompt_tokens_done)
+            submission.prompt_tokens_done, submission.cost = update.prompt_tokens_done, submission.cost + new
             computed, generated = computed + new, generated + (update.token is not None)
             try:
-                for part in self._advance(run, update):
-                    run.feed.add(part)
+                for part in self._advance(submission, update):
+                    submission.feed.add(part)
                     if time.monotonic() > due:
                         await asyncio.sleep(0)
                         due = time.monotonic() + _RENDER_SECONDS
-                    self._require_small_answer(run.feed)
+                    self._require_small_answer(submission.feed)
             except ApiError as error:
-                self._dispatcher.fail(run.feed, error.copy())
+                self._dispatcher.fail(submission.feed, error.copy())
             except Exception:  # the step's other updates must still arrive
                 _once.exception("farspan: an answer could not be written")
-                self._dispatcher.fail(run.feed, ApiError.server_failed())
+                self._dispatcher.fail(submission.feed, ApiError.server_failed())
         self._dispatcher.review_soon()
         speeds = Speeds()
         speeds.add_step(seconds, prompt_tokens=computed, generated_tokens=generated)
@@ -176,37 +176,42 @@ class Worker:
             )
             raise ApiError(400, message, param="stream", code="answer_too_large")
 
-    def _advance(self, run: Run, update: _core.Update) -> Iterator[Json]:
-        """The run may be paused between two parts, so its state is settled before the first."""
-        feed, now = run.feed, time.monotonic()
-        choice = feed.call.choices[run.index]
+    def _advance(self, submission: Submission, update: _core.Update) -> Iterator[Json]:
+        """The choice may be paused between two parts, so its state is settled before the first."""
+        feed, now = submission.feed, time.monotonic()
+        choice = feed.call.choices[submission.index]
         if update.finish_reason == "error":
             _once.error("farspan: %s", update.error)
             raise ApiError(500, update.error)
         if choice.cached_tokens is None:
             choice.cached_tokens = update.cached_tokens
         rows = update.prompt_logprobs
-        rows, run.repeated_rows = rows[run.repeated_rows :], max(run.repeated_rows - len(rows), 0)
+        rows, submission.repeated_rows = (
+            rows[submission.repeated_rows :],
+            max(submission.repeated_rows - len(rows), 0),
+        )
         choice.scored_rows += len(rows)
 
         piece = None
         if update.token is None:
             self._log_progress(feed, update, len(choice.prompt), now)
-        elif run.repeated_tokens:
-            if update.token != run.repeated_tokens.popleft():
+        elif submission.repeated_tokens:
+            if update.token != submission.repeated_tokens.popleft():
                 raise ApiError(500, "the answer was paused, and the engine could not repeat its tokens")
         elif (piece := choice.reply.add(update)) is not None:
             piece.logprobs = None if choice.params.logprobs is None else dict(update.logprobs)
-            is_first = run.index not in feed.last_token
-            self._metrics.add_token(now - feed.last_token.get(run.index, feed.arrived), is_first=is_first)
-            feed.last_token[run.index] = now
-            run.generated += 1
+            is_first = submission.index not in feed.last_token
+            self._metrics.add_token(
+                now - feed.last_token.get(submission.index, feed.arrived), is_first=is_first
+            )
+            feed.last_token[submission.index] = now
+            submission.generated += 1
             if piece.finish_reason:
                 self._dispatcher.end(update.request)
             else:
                 self._dispatcher.end_turn_if_due(update.request)
 
-        yield from feed.call.render(run.index, rows, piece)
+        yield from feed.call.render(submission.index, rows, piece)
         if piece is not None and piece.finish_reason:
             feed.finish_choice()
 

@@ -1,4 +1,4 @@
-"""`farspan cache refresh`, on a folder that release 0.1.0 wrote. tests/tiers has its faults."""
+"""`farspan cache refresh`, on a folder that release 0.1.0 wrote. tests/cache/tiers has its faults."""
 
 import hashlib
 import json

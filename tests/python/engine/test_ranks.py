@@ -1,4 +1,4 @@
-"""Tensor parallelism, on real MPI ranks. tests/ranks has its interrupts and threads."""
+"""Tensor parallelism, on real MPI ranks. tests/parallel has its interrupts and threads."""
 
 import json
 import os
@@ -158,7 +158,7 @@ def test_the_disk_tier_outlives_the_ranks_and_the_loss_of_one_ranks_part(tiny_mo
         assert answer(llm, long)["cached_tokens"] == 0
 
 
-def test_each_rank_holds_and_plans_its_share(tiny_model, cli):
+def test_each_rank_holds_and_plans_its_shard(tiny_model, cli):
     def sizes(size):
         plan = json.loads(cli("plan", tiny_model, "--json", "--tensor-parallel-size", size).out)
         with LLM(tiny_model, tensor_parallel_size=size) as llm:

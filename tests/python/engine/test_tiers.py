@@ -1,4 +1,4 @@
-"""The disk tier, as Python and the command line offer it. tests/tiers has its faults."""
+"""The disk tier, as Python and the command line offer it. tests/cache/tiers has its faults."""
 
 import json
 import resource

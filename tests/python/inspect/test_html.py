@@ -257,7 +257,7 @@ def test_even_attention_looks_even_whatever_a_spans_length(flags, pieces, tmp_pa
         assert named["question"][4].startswith("↵↵What is the secret number?")
 
 
-def test_the_shares_are_those_of_transformers(tiny_model, tmp_path, page_of):
+def test_the_fractions_of_attention_are_those_of_transformers(tiny_model, tmp_path, page_of):
     folder = with_tokenizer(tiny_model, tmp_path / "model")
     page = page_of("needle", folder, "--length", 300, "--max-tokens", 5, "--dtype", "float32", status=1)
 

@@ -91,7 +91,7 @@ def test_a_few_keys_that_are_large_where_the_queries_are_not(dtype):
 def test_fixed_point_chooses_the_keys_of_float32(seed):
     """With keys that share a part of any size, a few long ones among them, and heads that may be alike."""
     torch.manual_seed(seed)
-    k, heads, width = (int(torch.randint(1, most, ())) for most in (700, 20, 200))
+    k, heads, width = (int(torch.randint(1, limit, ())) for limit in (700, 20, 200))
     batch = Batch([5000], [20], heads=heads, width=width, dtype=F16)
     [keys] = batch.keys
     keys += (torch.ones(width) if seed % 2 else torch.randn(width)) * 3 ** (seed % 5)

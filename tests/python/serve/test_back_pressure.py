@@ -1,4 +1,4 @@
-"""Answers that are large or unread, and calls that would take every place in the engine."""
+"""Answers that are large or unread, and calls that would take every slot in the engine."""
 
 import contextlib
 import http.client
@@ -117,7 +117,7 @@ def test_a_call_with_many_choices_makes_way_for_another(chat_model):
         wide.close()
 
 
-def test_more_such_calls_than_places_leave_one_for_a_plain_call(chat_model):
+def test_more_such_calls_than_slots_leave_one_for_a_plain_call(chat_model):
     with serving(chat_model, max_num_seqs=2) as server, contextlib.ExitStack() as stack:
         with held_at(server.llm, 0):
             for _ in range(4):

@@ -41,16 +41,16 @@ def attend_each(q, query_lens, keys, values, counts, scale, sink=None):
 
 
 def assert_near(result, expected):
-    """Beyond the rounding to its dtype, a token's error is a small share of its own peak.
+    """Beyond the rounding to its dtype, a token's error is a small fraction of its own peak.
 
-    The share for float32 is one that 16-bit arithmetic would miss.
+    The fraction for float32 is one that 16-bit arithmetic would miss.
     """
     (out, lse), (expected_out, expected_lse) = result, expected
     assert out.shape == expected_out.shape
     assert lse.dtype == torch.float32
-    share = 2e-5 if out.dtype == torch.float32 else 2e-3
+    fraction = 2e-5 if out.dtype == torch.float32 else 2e-3
     size = expected_out.abs()
-    allowed = size * torch.finfo(out.dtype).eps / 2 + share * size.amax((1, 2), keepdim=True)
+    allowed = size * torch.finfo(out.dtype).eps / 2 + fraction * size.amax((1, 2), keepdim=True)
     excess = (out.double() - expected_out).abs() - allowed
     assert excess.max() <= 0
-    torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-6, atol=share)
+    torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-6, atol=fraction)

@@ -29,8 +29,8 @@ class LogScale:
             return "zero"
         if math.isinf(value):
             return "infinite"
-        step = round((math.log10(value) - self.low) / (self.high - self.low) * (SHADES - 1))
-        return f"s{min(max(step, 0), SHADES - 1)}"
+        level = round((math.log10(value) - self.low) / (self.high - self.low) * (SHADES - 1))
+        return f"s{min(max(level, 0), SHADES - 1)}"
 
 
 @dataclass
@@ -46,15 +46,15 @@ class HeatMap:
         return len(self.rows) * self.row_height
 
     def paths(self) -> dict[str, str]:
-        """For each shade, its runs of cells as lines at y = row. An element a cell would be slow to open."""
+        """For each shade, its spans of cells as lines at y = row. An element for each cell would be slow."""
         lines = defaultdict(list)
         for y, (edges, values) in enumerate(self.rows):
             end = 0
-            for shade, run in itertools.groupby(map(self.scale.shade, values)):
-                start, end = end, end + len(list(run))
+            for shade, span in itertools.groupby(map(self.scale.shade, values)):
+                start, end = end, end + len(list(span))
                 if shade is not None:
                     lines[shade].append(f"M{edges[start]} {y}H{edges[end]}")
-        return {shade: "".join(runs) for shade, runs in lines.items()}
+        return {shade: "".join(spans) for shade, spans in lines.items()}
 
 
 def spaced(labels: Iterable[Label], gap: float) -> list[Label]:

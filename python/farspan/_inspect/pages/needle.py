@@ -21,7 +21,7 @@ class Span:
     start: int
     end: int
     excerpt: str
-    even_share: float  # what it would get if each token looked at all before it alike
+    even_fraction: float  # the attention that it would get if each token attended evenly to all before it
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Attention:
     """Where the model looked while it generated `tokens`. Heads are averaged."""
 
     spans: list[Span]
-    shares: list[list[float]]  # [layers, spans], averaged over the tokens
+    fractions: list[list[float]]  # [layers, spans], averaged over the tokens
     tokens: list[str]
     on_needle: list[float]  # [tokens], averaged over the layers
 
@@ -49,13 +49,13 @@ def write_needle_page(
 
 
 def _figure(attention: Attention) -> dict[str, Any]:
-    """A long span gathers more by its length alone, so a cell shows its share over its even share."""
-    spans, layers = attention.spans, len(attention.shares)
+    """A long span gathers more by its length alone, so a cell shows its ratio to an even spread."""
+    spans, layers = attention.spans, len(attention.fractions)
     ends = [0, *itertools.accumulate(1 if span.role == "filler" else _NAMED_SPAN_WIDTH for span in spans)]
     edges = [end * WIDTH // ends[-1] for end in ends]
     rows = [
-        (edges, [share / span.even_share for share, span in zip(shares, spans, strict=True)])
-        for shares in attention.shares
+        (edges, [fraction / span.even_fraction for fraction, span in zip(fractions, spans, strict=True)])
+        for fractions in attention.fractions
     ]
     height = min(max(_MAP_HEIGHT // layers, 4), 24)
     labels = spaced((((layer + 0.5) * height, f"layer {layer}") for layer in range(layers)), LABEL_HEIGHT)
@@ -66,5 +66,5 @@ def _figure(attention: Attention) -> dict[str, Any]:
         "map": HeatMap(rows, height, _SCALE, labels, ticks),
         "edges": edges,
         "needle": [span.role for span in spans].index("needle"),
-        "span_shares": [sum(shares) / layers for shares in zip(*attention.shares, strict=True)],
+        "span_fractions": [sum(fractions) / layers for fractions in zip(*attention.fractions, strict=True)],
     }

@@ -60,13 +60,13 @@ def write_report_page(path: str | os.PathLike[str], title: str, verdict: str, re
 
 
 def _has_token_rows(tap: Tap, tokens: int) -> bool:
-    """Not so a weight, nor a kernel's output. `tokens` is 0 if the report does not list them."""
+    """A weight or a kernel's output has no row for each token. `tokens` is 0 if the report lists none."""
     fits = tokens == 0 or _rows_of(tap) - tap["profile_rows"] < tokens
     return fits and _STAGE.fullmatch(tap["tap"]) is not None
 
 
 def _scale(taps: Sequence[Tap]) -> LogScale:
-    """It always ends at 1, so that mere rounding never looks like the worst there is."""
+    """The scale always ends at 1, so that mere rounding never looks like the worst there is."""
     errors = sorted(error for tap in taps for error in tap["profile"] if 0 < error < math.inf)
     small = errors[len(errors) // 20] if errors else 1
     return LogScale(min(max(math.floor(math.log10(small)), -8), -3), 0)
@@ -90,7 +90,7 @@ def _by_row(taps: Sequence[Tap], first: Tap | None, scale: LogScale) -> Figure:
 
 
 def _rows_of(tap: Tap) -> int:
-    """Rounded up to whole cells."""
+    """The tap's number of rows, rounded up to whole cells."""
     return len(tap["profile"]) * int(tap["profile_rows"])
 
 
@@ -131,7 +131,7 @@ def _layers(taps: Sequence[Tap], row_height: int) -> list[Label]:
 
 
 def _ticks(positions: Sequence[int]) -> list[Label]:
-    steps = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
-    step = next(step for step in steps if len(positions) <= _MAX_TICKS * step)
-    tokens = range(0, len(positions), step)
+    strides = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
+    stride = next(stride for stride in strides if len(positions) <= _MAX_TICKS * stride)
+    tokens = range(0, len(positions), stride)
     return [((token + 0.5) * WIDTH / len(positions), f"{positions[token]:,}") for token in tokens]

@@ -76,7 +76,7 @@ def _silenced() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _blaming_transformers(action: str) -> Iterator[None]:
-    """It raises errors of every type for a checkpoint that it does not take."""
+    """transformers raises errors of every type for a checkpoint that it does not take."""
     try:
         yield
     except Exception as error:

@@ -103,7 +103,7 @@ def _fold_attn_factor(settings: Settings) -> None:
 
 
 def _refuse_partial_tiles(folder: Path) -> None:
-    """transformers shares a matrix's rows equally among its scales, which would be blamed on us."""
+    """transformers divides a matrix's rows equally among its scales, which would be blamed on us."""
     for path in sorted(folder.glob("*.safetensors")):
         with safe_open(path, "pt") as file:
             for name in file.offset_keys():

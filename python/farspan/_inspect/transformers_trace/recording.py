@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from numpy.typing import NDArray
 
-from farspan._inspect.transformers_trace.stages import ROPE_FUNCTIONS, STAGES, LayerRun, Rotation, Tensor
+from farspan._inspect.transformers_trace.stages import ROPE_FUNCTIONS, STAGES, LayerRecord, Rotation, Tensor
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -18,7 +18,7 @@ Arrays = dict[str, NDArray[Any]]
 def record_taps(model: Any, tokens: Sequence[int], taps: Sequence[str], start_position: int) -> Arrays:
     """The taps, and the `rows.NAME` of those with a row for each group. The model keeps its hooks."""
     recorder = _Recorder(model, taps, len(tokens))
-    # Not by position_ids, which V4's compressors do not read.
+    # Positions are shifted here and not through position_ids, which V4's compressors do not read.
     for name, module in model.named_modules():
         if name.endswith("rotary_emb"):
             module.forward = _shifted(module.forward, start_position)
@@ -49,8 +49,8 @@ class _Recorder:
         self.arrays: Arrays = {}
         self._stages = STAGES[model.config.model_type]
         self._taps = taps
-        self._new_run = partial(LayerRun, model.config, tokens)
-        self._run = self._new_run()
+        self._new_record = partial(LayerRecord, model.config, tokens)
+        self._record = self._new_record()
         self._running: list[str] = []  # the innermost module is last
         for index, layer in enumerate(model.model.layers):
             for name, module in layer.named_modules():
@@ -60,7 +60,7 @@ class _Recorder:
 
     def rotate(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        self._run.rotations.setdefault(self._running[-1], []).append(Rotation(name, args, result))
+        self._record.rotations.setdefault(self._running[-1], []).append(Rotation(name, args, result))
         return result
 
     def keep(self, name: str, value: Tensor) -> None:
@@ -68,21 +68,21 @@ class _Recorder:
 
     def _enter(self, name: str, module: Any, args: tuple[Any, ...]) -> None:
         self._running.append(name)
-        self._run.modules[name], self._run.inputs[name] = module, args
+        self._record.modules[name], self._record.inputs[name] = module, args
 
     def _leave(self, name: str, module: Any, args: tuple[Any, ...], output: Any) -> None:
         self._running.pop()
-        self._run.outputs[name] = output
+        self._record.outputs[name] = output
 
     def _finish_layer(self, prefix: str, *_: Any) -> None:
-        run, self._run = self._run, self._new_run()
-        values = self._stages(run)
+        record, self._record = self._record, self._new_record()
+        values = self._stages(record)
         for tap in self._taps:
             if not tap.startswith(prefix):
                 continue
             value = values[tap.removeprefix(prefix)]
-            if len(value) == run.tokens:
+            if len(value) == record.tokens:
                 self.keep(tap, value)
             elif len(value):
                 self.keep(tap, value)
-                self.keep(f"rows.{tap}", torch.arange(run.ratio - 1, run.tokens, run.ratio))
+                self.keep(f"rows.{tap}", torch.arange(record.ratio - 1, record.tokens, record.ratio))

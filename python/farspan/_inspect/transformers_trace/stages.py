@@ -23,7 +23,7 @@ class Rotation(NamedTuple):
 
 
 @dataclass
-class LayerRun:
+class LayerRecord:
     """What went through a layer, by the names of its modules. The layer's own is ""."""
 
     config: Any
@@ -51,34 +51,34 @@ def _by_token(heads_first: Tensor) -> Tensor:
     return heads_first[0].transpose(0, 1)
 
 
-def _common(run: LayerRun, *, output_projection: str, after_attention: str) -> Stages:
+def _common(record: LayerRecord, *, output_projection: str, after_attention: str) -> Stages:
     stages = {
-        "x_input": run.input(""),
-        "x_normed": run.output("input_layernorm"),
-        "attn_out": run.input(output_projection).flatten(1),
-        "final_out": run.input(after_attention),
-        "out": run.output(""),
+        "x_input": record.input(""),
+        "x_normed": record.output("input_layernorm"),
+        "attn_out": record.input(output_projection).flatten(1),
+        "final_out": record.input(after_attention),
+        "out": record.output(""),
     }
-    if "mlp.gate" in run.outputs:
-        _, _, stages["experts"] = run.outputs["mlp.gate"]
+    if "mlp.gate" in record.outputs:
+        _, _, stages["experts"] = record.outputs["mlp.gate"]
     return stages
 
 
-def _chosen_keys(run: LayerRun, indexer: str) -> Tensor:
+def _chosen_keys(record: LayerRecord, indexer: str) -> Tensor:
     """[T, index_topk]: ascending, then -1. Some releases fill a short list with keys that they mask later."""
-    chosen, unused = run.output(indexer), run.tokens
-    visible = torch.arange(1, run.tokens + 1)[:, None] // run.ratio
+    chosen, unused = record.output(indexer), record.tokens
+    visible = torch.arange(1, record.tokens + 1)[:, None] // record.ratio
     chosen = chosen.where((chosen >= 0) & (chosen < visible), unused).sort().values
-    padding = run.config.index_topk - chosen.shape[1]
+    padding = record.config.index_topk - chosen.shape[1]
     return torch.nn.functional.pad(chosen.where(chosen != unused, -1), (0, padding), value=-1)
 
 
-def _grouped_query(run: LayerRun) -> Stages:
-    [rope] = run.rotations["self_attn"]
+def _grouped_query(record: LayerRecord) -> Stages:
+    [rope] = record.rotations["self_attn"]
     q, k = map(_by_token, rope.output)
-    v = run.output("self_attn.v_proj").view(k.shape)
+    v = record.output("self_attn.v_proj").view(k.shape)
     return {
-        **_common(run, output_projection="self_attn.o_proj", after_attention="post_attention_layernorm"),
+        **_common(record, output_projection="self_attn.o_proj", after_attention="post_attention_layernorm"),
         "q_normed": _by_token(rope.inputs[0]),
         "k_normed": _by_token(rope.inputs[1]),
         "q_roped": q,
@@ -88,54 +88,58 @@ def _grouped_query(run: LayerRun) -> Stages:
     }
 
 
-def _latent(run: LayerRun) -> Stages:
-    [rope] = run.rotations["self_attn"]
+def _latent(record: LayerRecord) -> Stages:
+    [rope] = record.rotations["self_attn"]
     q_rope, k_rope = map(_by_token, rope.output)
     if rope.function == _DEINTERLEAVING_ROPE:  # it returns the even channels, then the odd ones
         q_rope, k_rope = (torch.stack(x.chunk(2, -1), -1).flatten(-2) for x in (q_rope, k_rope))
-    q = run.output("self_attn.q_b_proj" if run.config.q_lora_rank else "self_attn.q_proj")
-    q = q.unflatten(1, (run.config.num_attention_heads, -1))
+    q = record.output("self_attn.q_b_proj" if record.config.q_lora_rank else "self_attn.q_proj")
+    q = q.unflatten(1, (record.config.num_attention_heads, -1))
     return {
-        **_common(run, output_projection="self_attn.o_proj", after_attention="post_attention_layernorm"),
+        **_common(record, output_projection="self_attn.o_proj", after_attention="post_attention_layernorm"),
         "q_normed": q,
-        "q_roped": torch.cat([q[..., : run.config.qk_nope_head_dim], q_rope], -1),
-        "latent": torch.cat([run.output("self_attn.kv_a_layernorm"), k_rope[:, 0]], -1),
+        "q_roped": torch.cat([q[..., : record.config.qk_nope_head_dim], q_rope], -1),
+        "latent": torch.cat([record.output("self_attn.kv_a_layernorm"), k_rope[:, 0]], -1),
     }
 
 
-def _sparse_latent(run: LayerRun) -> Stages:
-    indexer, rope_width = "self_attn.indexer", run.config.qk_rope_head_dim
-    [rope] = run.rotations[indexer]
+def _sparse_latent(record: LayerRecord) -> Stages:
+    indexer, rope_width = "self_attn.indexer", record.config.qk_rope_head_dim
+    [rope] = record.rotations[indexer]
     q_rope, k_rope = rope.output  # [1, T, heads, rope_width]
-    q = run.output(f"{indexer}.wq_b").unflatten(1, (run.config.index_n_heads, -1))
+    q = record.output(f"{indexer}.wq_b").unflatten(1, (record.config.index_n_heads, -1))
     return {
-        **_latent(run),
+        **_latent(record),
         "index_q": torch.cat([q_rope[0], q[..., rope_width:]], -1),
-        "index_k": torch.cat([k_rope[0, :, 0], run.output(f"{indexer}.k_norm")[:, rope_width:]], -1),
-        "topk": _chosen_keys(run, indexer),
+        "index_k": torch.cat([k_rope[0, :, 0], record.output(f"{indexer}.k_norm")[:, rope_width:]], -1),
+        "topk": _chosen_keys(record, indexer),
     }
 
 
-def _compressed(run: LayerRun) -> Stages:
-    q, entry, _ = run.rotations["self_attn"]  # the last turns the output back
+def _compressed(record: LayerRecord) -> Stages:
+    q, entry, _ = record.rotations["self_attn"]  # the last turns the output back
     stages = {
-        **_common(run, output_projection="self_attn.o_a_proj", after_attention="ffn_hc"),
+        **_common(record, output_projection="self_attn.o_a_proj", after_attention="ffn_hc"),
         "q_normed": _by_token(q.inputs[0]),
         "q_roped": _by_token(q.output),
         "window_entry": entry.output[0, 0],
     }
     compressor, indexer = "self_attn.compressor", "self_attn.compressor.indexer"
-    finished = run.tokens // run.ratio  # transformers also has a row for the unfinished group
-    if compressor in run.outputs:
-        entries, _ = run.outputs[compressor]
+    finished = record.tokens // record.ratio  # transformers also has a row for the unfinished group
+    if compressor in record.outputs:
+        entries, _ = record.outputs[compressor]
         stages["compressed"] = entries[0, 0, :finished]
-    if indexer in run.outputs:
-        queries, keys, _ = run.inputs[f"{indexer}.scorer"]
-        stages |= {"index_q": queries[0], "index_k": keys[0, :finished], "topk": _chosen_keys(run, indexer)}
+    if indexer in record.outputs:
+        queries, keys, _ = record.inputs[f"{indexer}.scorer"]
+        stages |= {
+            "index_q": queries[0],
+            "index_k": keys[0, :finished],
+            "topk": _chosen_keys(record, indexer),
+        }
     return stages
 
 
-STAGES: dict[str, Callable[[LayerRun], Stages]] = {
+STAGES: dict[str, Callable[[LayerRecord], Stages]] = {
     "llama": _grouped_query,
     "qwen2": _grouped_query,
     "qwen3": _grouped_query,

@@ -1,7 +1,7 @@
 """The chat formats of DeepSeek-V3.2 and V4, which ship no template.
 
-Both write the start token and then the turns, with nothing between them. A reply comes after a cue,
-and then `<think>` if it shows its reasoning or `</think>` if not.
+Both write the start token and then the turns, with nothing between them. A reply comes after a cue
+(the generation prompt), and then `<think>` if it shows its reasoning or `</think>` if not.
 """
 
 import dataclasses
@@ -51,7 +51,7 @@ def _render_v32(messages: Messages, variables: Mapping[str, Any], control: Contr
 
 
 def _v32_results(results: list[_Turn], control: ControlTokens, *, calls: int) -> _Turn:
-    if len(results) != calls:  # only its place ties a result to its call
+    if len(results) != calls:  # Only its position ties a result to its call
         raise ValueError(
             f"messages must have one tool message after each tool call, got {len(results)} after {calls}"
         )
@@ -79,7 +79,7 @@ def _render_v4(messages: Messages, variables: Mapping[str, Any], control: Contro
     return _write(turns, variables, control, keeps_all_reasoning=has_tools or not drops)
 
 
-# reasoning_effort is not among them: V4's releases give the same effort different words, and config.json
+# reasoning_effort is not read, since V4's releases give the same effort different words, and config.json
 # does not name the release.
 _VARIABLES = frozenset({"tools", "add_generation_prompt", "drop_thinking", *SWITCHES})
 # DeepSeek's `developer` is not OpenAI's, so it is refused and not taken for `system`.

@@ -91,7 +91,7 @@ class Call:
 class Dialect:
     instructions: str
     calls_tag: str
-    mark: Callable[[str], str] = str  # is given all of the format's own text, and no other
+    mark: Callable[[str], str] = str  # It marks control tokens, and is given only the format's own text.
 
     def write_tools(self, name: str, tools: object) -> str:
         schemas = [to_json(function_of(tool)) for tool in check_functions(name, tools)]

@@ -28,7 +28,7 @@ _PAYLOADS = (
     *("image", "images", "image_url", "audio", "video", "videos", "files", "attachments", "documents"),
     *("function_call", "tool_call", "functions", "tools", "response_format", "prefix", "partial"),
 )
-# Whether these have an effect is judged elsewhere, or they are no wish of their own.
+# A template need not read these: they are checked elsewhere, or ask for nothing by themselves.
 _NOT_VARIABLES = ("tools", "documents", "add_generation_prompt", "bos_token", "eos_token", *SWITCHES)
 # Front ends send these to every model. They say whether past replies keep their reasoning.
 _ABOUT_PAST_REASONING = ("preserve_thinking", "clear_thinking", "drop_thinking", "truncate_history_thinking")
@@ -74,12 +74,12 @@ def _in_known_fields(format: Format, messages: Messages) -> Messages:
 
 
 def _with_names(chat: Chat) -> Chat:
-    """Where the format has no place for a speaker's name, the name goes before the content."""
+    """Where the format does not write a speaker's name, the name goes before the content."""
     names: dict[str, set[str]] = {"system": set(), "user": set(), "assistant": set()}
     for message in chat.messages:
         if message.get("name") and message["role"] in names:  # A result's name only repeats its call's.
             names[message["role"]].add(str(message["name"]))
-    if len(names["assistant"]) == 1:  # It tells nobody apart, and the model would learn to write it.
+    if len(names["assistant"]) == 1:  # A single name tells nobody apart, and the model would copy it.
         del names["assistant"]
     roles = [role for role, own in names.items() if own and not omissions.shows_name(chat, role)]
     messages = [

@@ -16,7 +16,7 @@ Messages = list[dict[str, Any]]
 # Clients and templates have these names for a reply's reasoning.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
-# Stands after a message that is to be continued, to show where the template puts its end.
+# This stands after a message that is to be continued, to show where the template puts its end.
 _END_MARK = "FARSPAN_END_OF_MESSAGE"
 # The types of a content's parts that are text, and the key of that text.
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -34,10 +34,10 @@ class Unsupported(ValueError):
 class Format:
     """A chat template, or a format that is built in."""
 
-    # It takes the messages and the variables, and marks its own control tokens.
+    # `render` writes the messages with the variables, and marks the format's own control tokens.
     render: Callable[[Messages, Mapping[str, Any], ControlTokens], str]
-    variables: frozenset[str]  # that it reads
-    words: frozenset[str]  # the roles and fields that it may know by name
+    variables: frozenset[str]  # the variables that the format reads
+    words: frozenset[str]  # the roles and fields that the format may know by name
     shows_all_messages: bool = True
     is_for_tools: bool = False
 
@@ -49,8 +49,8 @@ class Chat:
     format: Format
     messages: Messages
     variables: Mapping[str, Any]
-    continues: bool = False  # the last message
-    closes_thinking: bool = False  # that the format opens
+    continues: bool = False  # The reply goes on from the last message, in place of a new turn.
+    closes_thinking: bool = False  # The format always opens <think>, and the prompt closes it again.
 
     def with_messages(self, messages: Messages) -> "Chat":
         return dataclasses.replace(self, messages=messages)
@@ -65,16 +65,16 @@ class Chat:
         return f"{text}\n{control.spell(END_THINK)}\n\n" if self.closes_thinking else text
 
     def _render_unfinished(self, control: ControlTokens) -> str:
-        """Up to the end of the last message's content, so that the model goes on from there."""
+        """Renders up to the end of the last message's content, so that the model goes on from there."""
         *earlier, last = self.messages
         messages = [*earlier, last | {"content": f"{last['content']}{_END_MARK} "}]
-        head, mark, tail = self.format.render(messages, self.variables, control).rpartition(_END_MARK)
+        head, mark, rest = self.format.render(messages, self.variables, control).rpartition(_END_MARK)
         if not mark:
             raise Unsupported(
                 "continue_final_message is set, but the chat template leaves the last message out",
                 "continue_final_message",
             )
-        template_trims = not tail.startswith(" ")
+        template_trims = not rest.startswith(" ")
         return head.rstrip() if template_trims else head
 
 
@@ -120,7 +120,7 @@ def _part_text(part: object) -> str | None:
 
 
 def check_functions(name: str, items: Any) -> Sequence[dict[str, Any]]:
-    """Calls or tools, each of which has a function with a name."""
+    """Checks that each of some tool calls or tools has a function with a name."""
     if not isinstance(items, list | tuple):
         _checks.refuse(name, "a list", items)
     for index, item in enumerate(items):
@@ -144,15 +144,16 @@ def reasoning_of(message: Mapping[str, Any]) -> str:
 
 
 def is_answered(role: str) -> bool:
+    """Whether the assistant replies to messages of this role."""
     return role in ("user", "tool")
 
 
 def in_call_order(messages: Messages) -> Messages:
-    """For a format that writes results without their ids: those of one reply follow its calls' order."""
+    """Sorts tool results into the order of their calls, for a format that writes them without ids."""
     ordered: Messages = []
     places: dict[str, int] = {}
-    for _, run in itertools.groupby(messages, lambda message: is_answered(message["role"])):
-        group = list(run)
+    for _, neighbours in itertools.groupby(messages, lambda message: is_answered(message["role"])):
+        group = list(neighbours)
         results = [message for message in group if message["role"] == "tool"]
         in_order = iter(sorted(results, key=lambda result: places.get(str(result.get("tool_call_id")), 0)))
         for message in group:

@@ -1,4 +1,4 @@
-"""Finds what a format would leave out of a conversation, by having it write a short likeness of it."""
+"""Finds what a format would leave out of a conversation, by rendering a probe with tags for its parts."""
 
 import dataclasses
 import re
@@ -26,24 +26,24 @@ def check(chat: Chat) -> None:
     """Raises ValueError if the format fails on the conversation, or leaves out a part of it."""
     parts = list(_parts(chat))
     chat = dataclasses.replace(chat, continues=False)
-    likeness = _tagged(chat, parts)
-    if (text := _try_render(likeness)) is None:  # It may test what a message says.
-        likeness, text, parts = chat, chat.render(), []
+    probe = _tagged(chat, parts)
+    if (text := _try_render(probe)) is None:  # The template may test what a message says.
+        probe, text, parts = chat, chat.render(), []
     for name in ("tools", "documents"):
         is_trusted = name == "tools" and chat.format.is_for_tools
         if (
             chat.variables[name]
             and not is_trusted
-            and _try_render(likeness.with_variables(**{name: None})) == text
+            and _try_render(probe.with_variables(**{name: None})) == text
         ):
             raise Unsupported(f"{name} is not supported by this model's chat template", name)
     if chat.format.shows_all_messages:
         _check_parts(chat, parts, text)
-        _check_cue(likeness, text)
+        _check_cue(probe, text)
 
 
 def cue_of(chat: Chat) -> str:
-    """A text that ends as the prompt for a reply does."""
+    """A text that ends with the format's generation prompt, which is called the cue here."""
     question = [{"role": "user", "content": "?"}]
     return _try_render(Chat(chat.format, question, {**chat.variables, "add_generation_prompt": True})) or ""
 

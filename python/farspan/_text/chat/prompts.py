@@ -27,7 +27,7 @@ class PromptEncoder:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._backend = vocabulary.backend
         self._control = vocabulary.control
-        self._unk_id = vocabulary.unk_id  # An unknown character makes this token from honest text.
+        self._unk_id = vocabulary.unk_id  # An unknown character becomes this token, even in ordinary text.
 
     def encode(self, chat: Chat, encode: Encode) -> ChatPrompt:
         """The text is written twice: as transformers would, and with the format's own tokens marked.
@@ -81,7 +81,7 @@ class PromptEncoder:
         return places[max(places)]
 
     def _encode_only(self, text: str, own: Iterable[tuple[int, str]], encode: Encode) -> list[int]:
-        """Only the given tokens become control tokens."""
+        """Encodes a text in which only the given tokens, at their positions, become control tokens."""
         backend, secret, original_ids = self._renamed
         parts, end = [], 0
         for start, token in own:
@@ -108,8 +108,8 @@ class PromptEncoder:
         """
         backend = tokenizers.Tokenizer(self._backend.model)
         for stage in ("normalizer", "pre_tokenizer"):
-            if (step := getattr(self._backend, stage)) is not None:
-                setattr(backend, stage, step)
+            if (part := getattr(self._backend, stage)) is not None:
+                setattr(backend, stage, part)
         secret = secrets.token_hex(8)
         added = {
             token_id: tokenizers.AddedToken(

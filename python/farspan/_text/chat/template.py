@@ -76,7 +76,7 @@ _sandbox.globals.update(
 
 @functools.lru_cache(maxsize=16)
 def _compile(source: str, control: ControlTokens) -> jinja2.Template:
-    """The control tokens in the template's own text are marked."""
+    """Compiles a template in whose own text the control tokens are marked."""
     tree = _sandbox.parse(source)
     _mark_literals(tree, control, is_searched_for=False)
     return _sandbox.from_string(tree)

@@ -10,13 +10,13 @@ Calls = list[tuple[str, dict[str, Any]]]  # names and arguments
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input")
 _STRING = r'"(?:[^"\\]|\\.)*(?:"|\\?\Z)'
-# A JSON string, which stays as it is, or a slip: Python's strings and constants, and a trailing comma.
+# This matches a JSON string, which stays, or a slip: Python's strings and constants, and a trailing comma.
 _SLIP = re.compile(
     rf"{_STRING}|'(?:[^'\\]|\\.)*(?:'|\\?\Z)|\b(?:True|False|None)\b|,(?=\s*[}}\]])", re.DOTALL
 )
 _MENDED = {"True": "true", "False": "false", "None": "null", ",": ""}
-_QUOTES = {"'": '"', '"': '\\"', "\\'": "'"}  # of a string in single quotes, and what they are in JSON
-# Between the objects of one block: a fence, a brace too many, or a start without the end before it.
+_QUOTES = {"'": '"', '"': '\\"', "\\'": "'"}  # from a string in single quotes to JSON
+# Between the objects of one block there may be a code fence, a brace too many, or another opening marker.
 _FILLER = re.compile(rf"(?:[\s,}}]|```(?:json)?|{CALL})*")
 
 

@@ -51,14 +51,14 @@ class Detokenizer:
         return self._pending_text()[self._given :]
 
     def _release_old_bytes(self, text: str) -> str:
-        """A run of U+FFFD is never whole, but only its last few tokens can still become a character."""
+        """A long span of U+FFFD is released, since only its last few tokens can still become a character."""
         for kept in range(4, 8):
-            head, tail = (
+            head, recent = (
                 self._tokenizer.decode(self._pending[:-kept]),
                 self._tokenizer.decode(self._pending[-kept:]),
             )
-            if text.endswith(tail) and head + tail == self._tokenizer.decode(self._pending):
-                end = len(text) - len(tail)
+            if text.endswith(recent) and head + recent == self._tokenizer.decode(self._pending):
+                end = len(text) - len(recent)
                 released = text[self._given : end]
                 self._context, self._pending, self._given = (
                     [],
@@ -71,12 +71,12 @@ class Detokenizer:
     def _pending_text(self) -> str:
         before = self._tokenizer.decode(self._context)
         text = self._tokenizer.decode(self._context + self._pending)
-        # With byte fallback, one stray byte spoils the whole run of bytes, those of the context too.
+        # With byte fallback, one stray byte spoils the whole span of bytes, those of the context too.
         return text[len(before) :] if text.startswith(before) else self._tokenizer.decode(self._pending)
 
     def _last_whole_characters(self, prompt: Sequence[int]) -> list[int]:
-        tail = list(prompt[-_MAX_CONTEXT_TOKENS:])
-        for count in range(1, len(tail) + 1):
-            if _REPLACEMENT not in self._tokenizer.decode(tail[-count:]):
-                return tail[-count:]
+        recent = list(prompt[-_MAX_CONTEXT_TOKENS:])
+        for count in range(1, len(recent) + 1):
+            if _REPLACEMENT not in self._tokenizer.decode(recent[-count:]):
+                return recent[-count:]
         return []

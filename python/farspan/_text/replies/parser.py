@@ -1,4 +1,4 @@
-"""Parts a reply into reasoning, content and tool calls. The result does not depend on how the text is cut."""
+"""Parses a reply into reasoning, content and tool calls, with the same result however the text is chunked."""
 
 import functools
 import json
@@ -29,13 +29,13 @@ class Parts:
 @dataclass(frozen=True)
 class _CallSyntax:
     end: str
-    read: Callable[[str], Calls]  # or ValueError
+    read: Callable[[str], Calls]  # It raises ValueError for a malformed body.
     may_end_after: Callable[[str], bool] = lambda body: True
 
 
 @functools.lru_cache(maxsize=8)
 def _syntaxes(control: ControlTokens, one_call: bool) -> dict[str, _CallSyntax]:
-    """By their openers, as those stand in a marked text."""
+    """The syntaxes of tool calls, by their opening markers as those stand in a marked text."""
 
     def read_json(body: str) -> Calls:
         return read_json_calls(control.unmark(body))
@@ -68,8 +68,8 @@ class ReplyParser:
         self._one_call, self._has_called = one_call, False
         self._held = ""
         self._to_skip = ""  # characters that are dropped until another comes
-        self._block = ("", "")  # of the calls being read: the space before them, and their opener
-        self._searched = 0  # of `_held`, for the end of those calls or of a draft
+        self._block = ("", "")  # the white space before the calls being read, and their opening marker
+        self._searched = 0  # how far `_held` has been searched for a closing marker
         self._read: Callable[[Parts], bool] = self._read_start
         if before == THINK:
             self._enter(self._read_reasoning, skipping="\n")

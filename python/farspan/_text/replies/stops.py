@@ -1,4 +1,4 @@
-"""Stop strings."""
+"""Finds stop strings in a text that arrives in pieces."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from farspan._text.tokens.markers import NO_TOKENS, ControlTokens
 class StopStrings:
     """Passes text on up to the first stop string, holding back what may turn out to begin one.
 
-    Both may be marked. A marked token in a stop string matches only that token.
+    The text and the stop strings may be marked. A marked token in a stop string matches only that token.
     """
 
     def __init__(self, stops: Sequence[str], control: ControlTokens = NO_TOKENS) -> None:

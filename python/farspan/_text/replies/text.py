@@ -12,7 +12,10 @@ from farspan._text.tokens.markers import DSML, END_THINK, SPARE_STAND_INS, THINK
 
 
 class ReplyText:
-    """A stop string with a marker applies everywhere. In a chat, the others apply to the answer only."""
+    """The text of one reply.
+
+    A stop string with a control token applies everywhere. In a chat, other stop strings skip the reasoning.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,7 @@ class ReplyText:
         return self._everywhere.found or self._in_answer.found
 
     def add(self, token: int | None, *, last: bool) -> str:
-        """`token` is None for one that has no text."""
+        """Returns the marked text that a token adds. `token` is None if it has no text, as a stop token."""
         text = "" if token is None else self._text_of(token)
         text = self._everywhere.add(text + self._detokenizer.flush() if last else text)
         if last := last or self._everywhere.found:
@@ -107,7 +110,7 @@ class _Reasoning:
         self._think, self._end_think = think, end_think
         self._state = {"": "start", THINK: "reasoning", END_THINK: "answer"}[last_marker]
         self._held = ""  # at the start, what may begin the reasoning
-        self._tail = ""  # of the reasoning, which may begin its end
+        self._recent = ""  # the end of the reasoning so far, which may begin </think>
 
     def split(self, text: str, *, last: bool) -> tuple[str, str]:
         """What comes before the answer, and what belongs to it."""
@@ -121,9 +124,9 @@ class _Reasoning:
             else:
                 return "", ""
         if self._state == "reasoning":
-            _, end, rest = (self._tail + text).partition(self._end_think)
+            _, end, rest = (self._recent + text).partition(self._end_think)
             if not end:
-                self._tail = (self._tail + text)[-len(self._end_think) :]
+                self._recent = (self._recent + text)[-len(self._end_think) :]
                 return text, ""
             self._state, start = "gap", len(text) - len(rest)
         if self._state == "gap":

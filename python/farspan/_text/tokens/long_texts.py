@@ -20,7 +20,7 @@ _encoders = ThreadPoolExecutor(2, "tokenizer")
 
 
 class TooManyTokens(Exception):
-    """Its text is the count, as far as that is known."""
+    """The message is the number of tokens, as far as that is known."""
 
 
 @dataclass(frozen=True)
@@ -61,12 +61,12 @@ def encode_within(
 def _following(backend: tokenizers.Tokenizer, text: str, window: _Window, seam: int) -> _Window | None:
     """The next window, if one has the same tokens as this one for a stretch from `seam` on."""
     last = seam + _OVERLAP // 2
-    # How a run of white space is split depends on both of its ends.
+    # How a span of white space is split depends on both of its ends.
     if text[seam:last].isspace() and window.end - window.start < _MAX_BLANK_WINDOW:
         return None
     before = window.index(window.end - _OVERLAP) - 1
     start = max(window.starts[before] if before >= 0 else 0, window.end - 2 * _OVERLAP)
-    # A tokenizer that puts a space before each text shifts the tokens of a run of one character.
+    # A tokenizer that puts a space before each text shifts the tokens of a repeated character.
     for shift in range(4):
         following = _encode(backend, text, start - shift, WINDOW)
         if following.between(seam, last) == window.between(seam, last):

@@ -16,7 +16,7 @@ DSML = "｜DSML｜"
 # A tokenizer may call these special, which would hide them from the parser of replies.
 MARKUP_TOKENS = (THINK, END_THINK, CALL, END_CALL, DSML)
 
-# Stand-ins for the start of a whole token, and for the start of what may become one.
+# Two ranges of stand-ins mark the start of a whole token, and the start of what may become one.
 _WHOLE, _OPEN, _MAX_FIRSTS = 0xD800, 0xDA00, 0x200
 # The other surrogates are free for a reply's own use.
 SPARE_STAND_INS = range(0xDC00, 0xE000)
@@ -55,7 +55,7 @@ class ControlTokens:
         return self._whole[marker[0]] + marker[1:] if marker in self.ids else marker
 
     def mark(self, text: str) -> str:
-        """Takes all that spells a control token for that token."""
+        """Marks every spelling of a control token as that token."""
         return self._mark(self._any, text)
 
     def mark_calls(self, text: str) -> str:
@@ -114,7 +114,7 @@ class ControlTokens:
 
 
 def _one_of(words: Iterable[str]) -> str:
-    """A pattern that prefers the longest word. It is a tree, so a text full of "<" is searched quickly."""
+    """A pattern that prefers the longest word. It is a trie, so a text full of "<" is searched quickly."""
     rests: dict[str, list[str]] = {}
     for word in words:
         rests.setdefault(word[:1], []).append(word[1:])

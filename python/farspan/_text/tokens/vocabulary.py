@@ -89,7 +89,7 @@ def _load_backend(path: Path) -> tokenizers.Tokenizer:
 
 
 def _apply_llama_spacing(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
-    """For Llama 2's kind, transformers takes the leading space from the settings and not from the file."""
+    """For tokenizers like Llama 2's, transformers takes the leading space from the settings, not the file."""
     is_llama = settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
     if not (is_llama and getattr(backend.model, "byte_fallback", False)):  # DeepSeek's have only the name.
         return
@@ -97,8 +97,8 @@ def _apply_llama_spacing(backend: tokenizers.Tokenizer, settings: Mapping[str, A
     scheme = "never" if not adds_space else "always" if settings.get("legacy") else "first"
     backend.normalizer = None
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if adds_space else steps)
+    stages = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*stages, decoders.Strip(" ", left=1)] if adds_space else stages)
 
 
 def _add_missing_tokens(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:

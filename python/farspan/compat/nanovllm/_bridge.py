@@ -46,7 +46,7 @@ class Bridge:
         self._layers: list[StandIn] = list(self.model.model.layers)
         self._lock = threading.Lock()
         self._handles: dict[int, farspan.HookHandle] = {}
-        # Of the step under way; the engine runs one at a time.
+        # This state belongs to the step under way. The engine runs one step at a time.
         self._context = Context()
         self._passes: dict[int, _LayerPass] = {}
         self._residuals: dict[int, Tensor] = {}  # by the layer that is yet to read it

@@ -10,7 +10,7 @@ import farspan
 
 FARSPAN_KEYWORDS = set(inspect.signature(farspan.LLM).parameters)
 
-# These are of nano-vllm, its forks and vLLM. They set memory, scheduling or logging, and so no answer.
+# These keywords of nano-vllm, its forks and vLLM set memory, scheduling or logging, and change no answer.
 _WITHOUT_EFFECT = [
     *("num_*_blocks", "num_gpu_blocks_override", "block_size", "kv_cache_memory_*", "swap_space"),
     *("*_offload_gb", "offload_policy", "num_transfer_streams", "num_kv_buffers", "preemption_mode"),
@@ -47,7 +47,7 @@ _ADVICE = {
 
 
 def farspan_keywords(model: object, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that `farspan.LLM` takes. Any other is refused, unless it cannot change an answer."""
+    """The keywords that `farspan.LLM` takes. Any other is refused, unless it cannot change an answer."""
     others = sorted(keywords.keys() - FARSPAN_KEYWORDS)
     for name in others:
         value = getattr(keywords[name], "name", keywords[name]) if name == "sparse_policy" else keywords[name]

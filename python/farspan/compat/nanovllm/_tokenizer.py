@@ -9,7 +9,7 @@ import farspan
 
 
 class Tokenizer(farspan.Tokenizer):
-    """Farspan's, which turns to transformers for what it lacks. Only then is that imported."""
+    """Farspan's tokenizer, which turns to transformers for what it lacks, and imports that only then."""
 
     def __init__(self, own: farspan.Tokenizer, folder: Path) -> None:
         vars(self).update(vars(own))

@@ -26,7 +26,7 @@ class Config:
 
     @functools.cached_property
     def hf_config(self) -> Any:
-        """Needs transformers."""
+        """This needs transformers to be installed."""
         from transformers import AutoConfig
 
         settings = copy.deepcopy(self.settings)  # transformers edits nested values

@@ -97,7 +97,7 @@ class LLM(farspan.LLM):
 
     def _submit_one(self, job: Job, prompt: Prompt, params: farspan.SamplingParams) -> None:
         super()._submit_one(job, prompt, params)
-        request, reply = next(reversed(job._replies.items()))
+        request, reply = next(reversed(job.replies.items()))
         self._running[request] = reply
 
     def _engine_params(self, params: farspan.SamplingParams) -> _core.SamplingParams:
@@ -137,11 +137,11 @@ def _name_of(dtype: object) -> str:
 
 
 def _hook_dtype(asked: object, settings: Mapping[str, Any]) -> torch.dtype:
-    """The one asked for, or else the checkpoint's."""
+    """The dtype that was asked for, or else the checkpoint's."""
     names = map(_name_of, (asked, settings.get("dtype"), settings.get("torch_dtype")))
     return next((_DTYPES[name] for name in names if name in _DTYPES), torch.float32)
 
 
 def _is_decoding(running: Mapping[int, Reply], request: int, position: int) -> bool:
-    reply = running.get(request)  # those of `logits` have none
+    reply = running.get(request)  # The requests of `logits` have no reply.
     return reply is not None and position >= reply.prompt_tokens

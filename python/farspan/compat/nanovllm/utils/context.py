@@ -29,7 +29,7 @@ def get_context() -> Context:
 
 
 def context_of(positions: torch.Tensor, requests: torch.Tensor, *, is_prefill: bool) -> Context:
-    """From the position and the request of each row."""
+    """Builds the context from the position and the request of each row."""
     query_lens = requests.unique_consecutive(return_counts=True)[1]
     query_starts = _starts(query_lens)
     context_lens = positions[query_starts[1:] - 1].int() + 1
