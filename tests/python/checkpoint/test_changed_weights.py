@@ -61,6 +61,7 @@ def test_faulthandler_gets_only_the_faults_that_are_not_of_weights(tiny_model, t
     assert ended.returncode == -signal.SIGBUS
 
 
+@pytest.mark.slow
 def test_ranks_with_other_weights_are_refused(tiny_model, tmp_path, monkeypatch):
     """Each rank finds a copy of its own at the same path, as on several hosts."""
     for rank in "01":

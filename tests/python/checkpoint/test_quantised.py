@@ -45,6 +45,7 @@ def v4_copy(v4, tmp_path):
     return shutil.copytree(v4, tmp_path / "copy")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "formats"), QWEN + DEEPSEEK, ids=str)
 def test_float32_gives_what_transformers_makes_of_the_twin(family, formats, tmp_path):
     floats, quantised = twins(family, tmp_path, formats)

@@ -58,6 +58,7 @@ def test_a_released_folder_is_refreshed(cli, model, kv_dir, caplog):
     assert cli("cache", "list", kv_dir).out.count(", outdated: ") == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keyword", "value", "seed", "files"),
     [("kv_cache_dtype", "fp8", 5, 1), ("tensor_parallel_size", 2, 6, 2)],

@@ -472,6 +472,7 @@ def test_without_pytorch_only_this_import_fails():
     assert done.stderr.splitlines()[-1].startswith("ImportError: farspan.compat.nanovllm needs PyTorch")
 
 
+@pytest.mark.slow
 def test_the_example_finds_the_needle(real_model, capsys):
     assert nanovllm_needle.main([str(real_model), "--length", "320"]) == 0
     _, *rows, verdict = capsys.readouterr().out.splitlines()

@@ -23,7 +23,10 @@ from bench.accuracy import oracle_logits
 from farspan import LLM, SamplingParams
 
 DEVICE = os.environ.get("FARSPAN_TEST_DEVICE")
-pytestmark = pytest.mark.skipif(DEVICE not in ("cuda", "simulator"), reason="run by scripts/gpu-check")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(DEVICE not in ("cuda", "simulator"), reason="run by scripts/gpu-check"),
+]
 needs_a_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="too slow for the simulator")
 
 CUDA = {"device": "cuda", "max_num_seqs": 4}

@@ -74,6 +74,7 @@ def test_bad_arguments(tokenizer, options, cause):
         generate_needle_prompt(**{"tokenizer": tokenizer, "target_length": 500, **options})
 
 
+@pytest.mark.slow
 def test_a_trained_model_finds_the_number(real_model, capsys):
     assert main(["needle", str(real_model), "--length", "1000", "--value", "5183", "--json"]) == 0
     [trial] = json.loads(capsys.readouterr().out)["trials"]
@@ -81,6 +82,7 @@ def test_a_trained_model_finds_the_number(real_model, capsys):
     assert 984 <= trial["prompt_tokens"] <= 1000
 
 
+@pytest.mark.slow
 def test_a_trained_model_chats(real_model):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     options = {"add_generation_prompt": True, "enable_thinking": False}

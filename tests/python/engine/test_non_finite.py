@@ -24,6 +24,7 @@ def damaged(folder, destination, name, value, index=1):
     return destination
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "deepseek_v32", "deepseek_v4"])
 def test_a_nan_in_any_tensor_is_found(family, tmp_path):
     folder = random_checkpoint(family, tmp_path / "whole", dtype="bfloat16")
@@ -77,6 +78,7 @@ def test_the_code_for_nan_in_an_fp8_weight(tmp_path):
             logits_of(folder, IDS[:count])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_other_requests_of_the_step_go_on(tiny_model, tmp_path, ranks):
     folder = damaged(tiny_model, tmp_path, "model.embed_tokens.weight", torch.nan, index=64 * 7)

@@ -18,6 +18,8 @@ from safetensors.numpy import load_file
 
 from farspan import LLM, SamplingParams
 
+pytestmark = pytest.mark.slow
+
 IDS = random_tokens(300)
 GREEDY = SamplingParams(temperature=0, max_tokens=5, logprobs=3)
 # Neither the vocabulary, nor a width, nor the number of experts divides by four.

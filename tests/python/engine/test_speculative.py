@@ -10,6 +10,7 @@ PASSAGE = (
 )
 
 
+@pytest.mark.slow
 def test_a_real_model_copies_a_passage_in_fewer_steps_and_stops_at_the_same_place(real_model):
     prompt = f"{PASSAGE}\n{PASSAGE}\n{PASSAGE}\nThe lighthouse"
 
@@ -32,6 +33,7 @@ def test_a_real_model_copies_a_passage_in_fewer_steps_and_stops_at_the_same_plac
     assert stats["drafted_tokens"] >= stats["accepted_drafts"] > plain_stats["drafted_tokens"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_drafts_over_a_cache_on_disk(tiny_model, tmp_path, size):
     prompt = (

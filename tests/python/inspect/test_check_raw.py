@@ -99,6 +99,7 @@ def test_a_sound_port_is_not_blamed(family, flags, cli, tmp_path):
         assert json.loads(cli(*command, "--json").out)["first_divergence"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", ["0", "3"])
 def test_on_trained_weights_a_sound_port_passes_and_a_faulty_one_does_not(real_model, layer, cli, tmp_path):
     cli(

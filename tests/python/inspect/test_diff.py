@@ -110,6 +110,7 @@ def test_sound_runs_in_lower_precision_are_not_blamed(family, cli, tmp_path):
     cli("diff", exact, other)
 
 
+@pytest.mark.slow
 def test_on_trained_weights_bfloat16_is_not_blamed_but_a_late_fault_in_it_is(real_model, cli, tmp_path):
     with LLM(real_model) as llm:
         ids, taps = (

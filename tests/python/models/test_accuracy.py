@@ -19,11 +19,13 @@ def assert_far_closer_than_bfloat16(kl):
     assert 0 < kl["planted"] <= kl["bfloat16"] / 20, kl
 
 
+@pytest.mark.slow
 def test_real_weights_on_real_text(real_model):
     ids = accuracy.first_tokens(real_model, accuracy.default_text(), 2048)
     assert_far_closer_than_bfloat16(accuracy.divergences(real_model, ids))
 
 
+@pytest.mark.slow
 def test_int8_is_as_close_as_q8_0(real_model, monkeypatch, tmp_path):
     if "SmolLM2-135M-Instruct" not in str(real_model):
         pytest.skip("llama.cpp's figures are of another model")

@@ -19,6 +19,7 @@ def model(tmp_path_factory):
     return random_checkpoint("qwen3", tmp_path_factory.mktemp("wide"), dtype="bfloat16", **sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"quantization": "int8"}, {"kv_cache_dtype": "int8"}, BOTH], ids=str)
 @pytest.mark.parametrize("size", [1, 2])
 def test_each_stays_near_float32(model, options, size):

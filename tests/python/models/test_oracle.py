@@ -108,6 +108,7 @@ def test_greedy_decoding_picks_the_oracles_tokens(family, tmp_path):
     assert out["token_ids"] == best[119:143].tolist()
 
 
+@pytest.mark.slow
 def test_a_layer_of_qwen3_235b_gives_the_same_bits_at_once_and_through_the_cache(tmp_path):
     shapes = {"hidden_size": 4096, "num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 128}
     rope = {"rope_type": "default", "rope_theta": 5e6}

@@ -59,6 +59,7 @@ def test_a_stage_in_which_no_test_ran_fails():
     assert outcome_of("echo '[  PASSED  ] 1 test.'").faults() == []
 
 
+@pytest.mark.slow
 def test_a_job_that_hangs_is_ended_with_its_children_and_keeps_its_output():
     outcome = outcome_of("trap '' TERM; sleep 600 & echo $!; wait", "true", seconds=1)
     assert outcome.faults() == ["job 0 ran out of time", "job 1 had no time to start"]

@@ -15,6 +15,8 @@ import without_gpu
 
 import farspan
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).resolve().parents[3]
 PROMPT = [5, 17, 99, 3]
 # The build tools are those of this environment, so nothing is downloaded.

@@ -40,6 +40,7 @@ def choices_of(connection):
     return json.load(connection.getresponse())["choices"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sampling", [{"temperature": 0, "repetition_penalty": 2}, {"seed": 5, "presence_penalty": 1}], ids=str
 )
@@ -82,6 +83,7 @@ def test_a_client_that_never_reads_is_cut_off(server, monkeypatch):
         assert server.metrics()["farspan_answer_bytes"] == 0
 
 
+@pytest.mark.slow
 def test_whole_answers_share_a_budget(chat_model, monkeypatch):
     budget = 2**16
     monkeypatch.setattr(app, "MIN_BUDGET", budget)
@@ -129,6 +131,7 @@ def test_more_such_calls_than_slots_leave_one_for_a_plain_call(chat_model):
         assert server.llm.stats()["generated_tokens"] < 4000
 
 
+@pytest.mark.slow
 def test_long_answers_take_turns_and_stay_the_same(chat_model):
     body = ENDLESS | {"max_tokens": 600, "temperature": 0, "return_token_ids": True}
     with serving(chat_model, max_num_seqs=1) as server:

@@ -274,6 +274,7 @@ def test_sampling_defaults_come_from_the_generation_config(chat_model, server, t
         assert chat_both_ways(narrow, extra_body={"top_k": 0}, **options) == chat_both_ways(server, **options)
 
 
+@pytest.mark.slow
 def test_a_trained_model_answers(real_model):
     with serving(real_model) as server:
         question = [{"role": "user", "content": "What is the capital of France?"}]

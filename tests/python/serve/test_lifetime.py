@@ -220,6 +220,7 @@ def own_process(model, *flags, **options):
             process.kill()
 
 
+@pytest.mark.slow
 def test_sigterm_drains_the_requests(chat_model):
     with own_process(chat_model) as (process, url), client_for(url, "secret") as client:
         assert url.startswith("http://127.0.0.1:")
@@ -230,6 +231,7 @@ def test_sigterm_drains_the_requests(chat_model):
         assert (sum(len(chunk.choices[0].token_ids) for chunk in stream), process.wait(60)) == (2000, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--drain-timeout", "0"]], ids=["second signal", "timeout"])
 def test_a_stop_that_cannot_wait_says_so_and_flushes_the_disk(chat_model, tmp_path, flags):
     with (
@@ -253,6 +255,7 @@ def test_a_stop_that_cannot_wait_says_so_and_flushes_the_disk(chat_model, tmp_pa
         assert llm.generate([PROMPT], use_tqdm=False)[0]["cached_tokens"] == 128
 
 
+@pytest.mark.slow
 def test_more_clients_than_open_files_are_served_or_get_429(chat_model, tmp_path):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))

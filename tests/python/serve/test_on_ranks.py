@@ -4,7 +4,10 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
 from serving import HELLO, serving
+
+pytestmark = pytest.mark.slow
 
 
 def test_it_answers_as_one_process_does_and_is_unwell_once_the_ranks_have_died(chat_model):

@@ -111,6 +111,7 @@ def test_values_that_ask_for_nothing_are_accepted(server):
     )
 
 
+@pytest.mark.slow
 def test_no_value_in_any_place_is_a_fault_of_the_server(server):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     messages = [

@@ -170,6 +170,7 @@ def test_chat_sends_the_text_and_a_plain_prompt_the_tokens(tmp_path):
             llm.chat(messages, chat_template_kwargs={"tokenize": False})
 
 
+@pytest.mark.slow
 def test_a_published_template_has_three_turns_and_not_five(real_model):
     tokenizer = Tokenizer(real_model)
     messages = [

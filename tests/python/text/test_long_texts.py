@@ -31,6 +31,7 @@ class Counting:
         return self.backend.encode_batch(texts, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", [write_byte_tokenizer, write_piece_tokenizer, None])
 def test_windows_give_the_ids_of_the_whole_text(write, tmp_path, monkeypatch, request):
     tokenizer = Tokenizer(write(tmp_path) if write else request.getfixturevalue("real_model"))
@@ -43,6 +44,7 @@ def test_windows_give_the_ids_of_the_whole_text(write, tmp_path, monkeypatch, re
             encode_within(tokenizer.vocabulary.backend, text, len(ids) - 1, add_special_tokens=True)
 
 
+@pytest.mark.slow
 def test_a_long_run_of_white_space_is_also_read_in_windows(real_model):
     tokenizer, text = Tokenizer(real_model), "a\n" + " " * 140_000 + "\nb"
     backend = Counting(tokenizer.vocabulary.backend)

@@ -158,6 +158,7 @@ def test_text_is_held_back_only_while_it_is_in_doubt():
     ]
 
 
+@pytest.mark.slow
 def test_any_jumble_of_markup_reads_the_same_whole_and_by_character():
     words = [
         "<think>",
