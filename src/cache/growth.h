@@ -31,14 +31,14 @@ class CacheGrowth {
     allowance_ -= bytes;
     return true;
   }
-  // The cause of the latest refusal.
+  // Returns the cause of the latest refusal.
   std::string shortage() const {
     return text("the machine is short of memory, with {} MiB available, and the cache leaves it {} MiB",
                 last_reading_ >> 20, reserve_ >> 20);
   }
 
  private:
-  // A reading takes time, so one covers this share of the reserve.
+  // Reading the available memory takes time, so one reading allows 1/16 of the reserve to be taken.
   static constexpr int64_t kReadingsPerReserve = 16;
 
   std::function<int64_t()> available_;

@@ -12,35 +12,37 @@
 
 namespace farspan {
 
-// What a page manager tells, and asks of, a store that has a tier under its memory. A page is then one step
-// of a prefix. The page manager calls only between steps.
+// The page manager's interface to a page store that has a disk under its memory. A page is then exactly one
+// reuse unit. The page manager calls only between steps.
 class LowerTiers {
  public:
   virtual ~LowerTiers() = default;
 
-  // The page is full, and follows `previous`, which is -1 at the start of a sequence.
+  // Marks the page as full and immutable. It follows `previous`, which is -1 at the start of a sequence.
   virtual void seal(PageId page, PageId previous, std::span<const int32_t> tokens, bool shared) = 0;
   virtual void set_held(PageId page, bool held) = 0;
-  // Its contents are of no more use.
+  // Drops the page's contents, since its id is about to be used again.
   virtual void forget(PageId page) = 0;
-  // If such a page is stored, makes a new one stand for it. Returns that, or -1.
+  // If the page of `tokens` after `previous` is stored, allocates a page id for it and returns that.
+  // Otherwise returns -1.
   virtual PageId recall(PageId previous, std::span<const int32_t> tokens, FunctionRef<PageId()> allocate) = 0;
 
-  // The windows as they were at the end of the page, by pool.
+  // `snapshot` is the window snapshot at the end of the page, with one entry for each pool.
   virtual void save_snapshot(PageId page, std::span<const WindowPages> snapshot) = 0;
   virtual bool has_snapshot(PageId page) = 0;
   virtual bool load_snapshot(PageId page, std::span<const WindowPages> snapshot) = 0;
 };
 
-// These two abandon a step.
+// The two exceptions below abandon a step.
 
-// The pages are in no tier any more.
+// Some pages are in no tier any more, and must be computed again.
 struct PagesLost : std::exception {
   explicit PagesLost(std::vector<PageId> lost) : pages(std::move(lost)) {}
   std::vector<PageId> pages;
 };
 
-// Memory is full of held pages, or the machine has no more, and no disk takes them. It says what to do.
+// Memory is full of held pages, or the machine has no more, and no disk takes them. The message says what the
+// user can do.
 struct NoRoom : std::runtime_error {
   using std::runtime_error::runtime_error;
 };

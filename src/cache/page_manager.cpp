@@ -40,7 +40,7 @@ int64_t PageManager::pages_held_of(std::span<const int32_t> tokens) const {
 void PageManager::recall(std::span<const int32_t> tokens) {
   if (options_.tiers == nullptr || !options_.reuse_prefixes) return;
   std::vector<PageId> chain;
-  int64_t idle = 0;  // of the chain: these are now the last to be evicted, and must not be
+  int64_t idle = 0;  // The chain's idle pages are now the last to be evicted, and must not be.
   for (const PrefixIndex::Hit& hit : index_.find(tokens)) {
     touch(chain.emplace_back(best_of(hit.pages)));
     if (pages_[chain.back()].ref_count == 0) ++idle;
@@ -153,7 +153,7 @@ void PageManager::commit(SequencePages& sequence, std::span<const int32_t> token
   }
 }
 
-// Last page first, so that a prefix is evicted from its end.
+// The last page is released first, so that a prefix is evicted from its end.
 void PageManager::release(SequencePages& sequence) {
   for (int64_t count = std::ssize(sequence.pages); count > 0; --count) {
     save_snapshot(sequence, count * options_.page_tokens);
@@ -180,8 +180,8 @@ PageId PageManager::best_of(std::span<const PageId> pages) const {
   return *std::ranges::max_element(pages, {}, [&](PageId page) { return pages_[page].ref_count; });
 }
 
-// A page to write on that starts with the first `units` units of `source`. That is the source itself if
-// nothing is lost by it, or if it would be evicted to make room for its own copy.
+// Returns a page to write on that starts with the first `units` units of `source`. That is the source itself
+// if nothing is lost by it, or if it would be evicted to make room for its own copy.
 PageId PageManager::continue_from(PageId source, int64_t units) {
   if (pages_[source].ref_count == 0 && (index_.units(source) == units || pages_available() == 1)) {
     ref(source);
@@ -252,7 +252,7 @@ void PageManager::make_free(PageId page) {
 
 void PageManager::forget(PageId page) {
   FARSPAN_INVARIANT(pages_[page].ref_count == 0);
-  if (index_.units(page) == 0) return;  // it is free already
+  if (index_.units(page) == 0) return;  // It is free already.
   idle_.erase(pages_[page].idle_entry);
   make_free(page);
 }

@@ -21,15 +21,16 @@ struct PageManagerOptions {
   int64_t pages = 0;
   int64_t page_tokens = 128;  // a power of two
   bool reuse_prefixes = true;
-  std::vector<Window> windows{};  // by pool
+  std::vector<Window> windows{};  // one for each pool of window pages
   WindowLoad window_load{};
-  LowerTiers* tiers = nullptr;  // if there are any; they outlive the page manager
-  // Knowing of a page takes memory too, and one that is forgotten can be recalled. More than a sequence has.
+  LowerTiers* tiers = nullptr;  // These are optional, and must outlive the page manager.
+  // Bookkeeping for an idle page takes memory, and a forgotten one can be recalled from the disk. This limit
+  // must exceed the pages of the longest sequence.
   int64_t max_idle_pages = std::numeric_limits<int64_t>::max();
-  // If set, a page that was never written takes memory that the machine may lack. This says if it has some.
+  // If set, this says whether the machine has the memory for a page that was never written.
   std::function<bool()> may_grow{};
 
-  // Prefixes are reused in units of so many tokens.
+  // Returns the tokens in a reuse unit, which is the granularity of the prefix cache.
   int64_t reuse_tokens() const { return std::min<int64_t>(128, page_tokens); }
   int64_t window_pages(size_t pool) const {
     return farspan::window_pages(windows[pool], window_load, reuse_tokens());
@@ -41,42 +42,44 @@ struct PageCopy {
   PageId to = 0;
 };
 
-// The pages of one sequence.
+// The block table and the window pages of one sequence.
 struct SequencePages {
   std::vector<PageId> pages;
-  int64_t committed = 0;  // leading tokens that will not change: a whole number of units
+  int64_t committed = 0;  // These leading tokens will not change. They are whole reuse units.
   SequenceWindows windows;
   // Rows from here on do not follow from the tokens alone, so no other sequence may have them.
   int64_t private_from = std::numeric_limits<int64_t>::max();
 };
 
-// Who holds which page, and what it contains. Integers only: the bytes are the PageStore's.
+// Allocates the KV cache's pages, counts their references and finds cached prefixes, as vLLM's block manager
+// does. It handles only integers: the PageStore has the bytes.
 //
-// A full page never changes and may be shared; any other has one holder at most. A page that nobody holds
-// keeps its contents until its room is needed, the least recently used going first.
+// A full page never changes and may be shared; any other has one reference at most. A page without references
+// is idle: it keeps its contents until it is evicted, the least recently used first.
 class PageManager {
  public:
   explicit PageManager(const PageManagerOptions& options);
 
-  // How many leading tokens need not be computed: a whole number of units.
+  // Returns how many leading tokens are cached, in whole reuse units.
   int64_t match(std::span<const int32_t> tokens) const;
-  // Takes in what the lower tiers have of these tokens, so that it matches.
+  // Indexes what the lower tiers have of these tokens, so that `match` finds it.
   void recall(std::span<const int32_t> tokens);
-  // Room for `length` tokens that starts with what `prefix` matches, or nothing if the cache is too full.
+  // Returns pages for `length` tokens that start with the cached part of `prefix`, or nothing if the cache is
+  // too full.
   std::optional<SequencePages> acquire(std::span<const int32_t> prefix, int64_t length);
   // Grows a sequence to `length` tokens, or returns false if the cache is too full.
   bool reserve(SequencePages& sequence, int64_t length);
   // Says that the rows of `tokens`, the sequence from its start, are written.
   void commit(SequencePages& sequence, std::span<const int32_t> tokens);
   void release(SequencePages& sequence);
-  // For a machine that is short of memory: exchanges the sequence's pages that were never written for ones
-  // that were, and that nobody holds. Returns whether there were any.
+  // Exchanges the sequence's pages that were never written for free or idle ones that were, and so already
+  // have memory. This helps a machine that is short of it. Returns whether any were exchanged.
   bool reuse_written_pages(SequencePages& sequence);
-  // Of a page that nobody holds, and whose contents are gone.
+  // Frees a page that has no references, and whose contents are lost.
   void forget(PageId page);
 
-  // The copies that `acquire` has promised. Make them in order, and before any row is written: that is what
-  // lets a source be handed out again at once.
+  // Returns the copies that `acquire` has promised. Make them in order, and before any row is written: that
+  // is what lets a source be handed out again at once.
   std::vector<PageCopy> take_copies() { return std::exchange(copies_, {}); }
 
   WindowManager& windows() { return windows_; }
@@ -84,15 +87,15 @@ class PageManager {
   const PageManagerOptions& options() const { return options_; }
   int64_t reuse_tokens() const { return reuse_tokens_; }
   int64_t pages_for(int64_t tokens) const;
-  // Held, or kept for reuse.
+  // A page is in use if it is referenced or idle.
   int64_t pages_in_use() const { return std::ssize(pages_) - std::ssize(free_) - std::ssize(unwritten_); }
   int64_t pages_held() const { return pages_in_use() - std::ssize(idle_); }
 
  private:
   struct Page {
     int64_t ref_count = 0;
-    bool written = false;                    // ever
-    std::list<PageId>::iterator idle_entry;  // in idle_, while it is there
+    bool written = false;                    // It has been written at some time, and so has memory.
+    std::list<PageId>::iterator idle_entry;  // This is valid while the page is idle.
   };
 
   int64_t pages_available() const { return options_.pages - pages_held(); }
@@ -113,10 +116,10 @@ class PageManager {
   int64_t reuse_tokens_;
   PrefixIndex index_;
   WindowManager windows_;
-  std::vector<Page> pages_;        // those ever handed out
-  std::vector<PageId> free_;       // of no use to anyone
-  std::vector<PageId> unwritten_;  // likewise, but without memory; only with `may_grow`
-  std::list<PageId> idle_;         // kept for reuse, least recently used first
+  std::vector<Page> pages_;        // every page that was ever allocated
+  std::vector<PageId> free_;       // pages without contents
+  std::vector<PageId> unwritten_;  // free pages that have no memory yet; only with `may_grow`
+  std::list<PageId> idle_;         // cached pages without references, least recently used first
   std::vector<PageCopy> copies_;
 };
 

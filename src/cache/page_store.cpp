@@ -62,7 +62,7 @@ void PageStore::take_memory(const Batch& batch) {
 void PageStore::copy(std::span<const PageCopy> copies) {
   for (const PageCopy& copy : copies) {
     if (growth_ == nullptr || (copy.to < std::ssize(has_memory_) && has_memory_[copy.to])) continue;
-    growth_->take(layout_.page_bytes);  // a promised copy is made whatever it says
+    growth_->take(layout_.page_bytes);  // A promised copy is made even if this refuses.
     has_memory_.resize(std::max<size_t>(has_memory_.size(), copy.to + 1));
     has_memory_[copy.to] = true;
   }
@@ -93,7 +93,7 @@ void PageStore::run_step(Ops& ops, const Batch& batch, FunctionRef<void(std::spa
 }
 
 std::vector<TrackHandle> PageStore::handles(Ops& ops, const Batch& batch) const {
-  std::vector<TrackMetadata> places = metadata_of(
+  std::vector<TrackMetadata> metadata = metadata_of(
       batch, layout_,
       [&](std::span<const int32_t> values, const Shape& shape) { return ops.integers(values, shape); });
   std::vector<TrackHandle> handles;
@@ -102,11 +102,11 @@ std::vector<TrackHandle> PageStore::handles(Ops& ops, const Batch& batch) const 
     const TrackLayout& track = layout_.tracks[index];
     TrackReader* reader = offload_.get();
     if (tiers_ && !track.pool) {
-      Tensor& table = places[index].sequences.block_table = tiers_->table_of(index);
+      Tensor& table = metadata[index].sequences.block_table = tiers_->table_of(index);
       if (offload_) table = ops.integers(std::span(table.at<int32_t>(), table.shape.elements()), table.shape);
       if (!offload_) reader = tiers_.get();
     }
-    handles.emplace_back(ops, track.spec, pages_[index], places[index], reader, index);
+    handles.emplace_back(ops, track.spec, pages_[index], metadata[index], reader, index);
   }
   return handles;
 }

@@ -15,15 +15,16 @@
 
 namespace farspan {
 
-// What lies above and below a store's memory. All of these outlive it.
+// The device above a page store's memory and the disk below it. All of these must outlive the store.
 struct Placement {
-  Device* device = nullptr;  // that runs the ops, if the host does not
-  int64_t slots = 0;         // if any, the pages are in pinned memory, and pass through so many on the device
+  Device* device = nullptr;  // This runs the ops, unless it is null.
+  // With slots, the pages are in pinned memory, and stream through so many buffers on the device.
+  int64_t slots = 0;
   DiskTier* disk = nullptr;
-  CacheGrowth* growth = nullptr;  // if set, it is asked before a page takes the host's memory
+  CacheGrowth* growth = nullptr;  // If set, this is asked before a page takes the host's memory.
 };
 
-// The bytes of the cache. One page id names a page in every track, or in every track of one window. The
+// The bytes of the KV cache. One page id names a page in every track, or in every track of one window. The
 // host's memory is taken as pages are written, and a device's at once.
 class PageStore {
  public:
@@ -33,13 +34,14 @@ class PageStore {
   PageStore(const PageStore&) = delete;
   PageStore& operator=(const PageStore&) = delete;
 
-  // In order. Pages are copied whole, since only the back end knows where in them a row lies.
+  // Makes the copies in order. Pages are copied whole, since only the back end knows where in them a row
+  // lies.
   void copy(std::span<const PageCopy> copies);
   // Gives `body` a handle for each track, within the present scope of `ops`. May throw PagesLost or NoRoom.
   // However it ends, a device has finished with the pages.
   void run_step(Ops& ops, const Batch& batch, FunctionRef<void(std::span<TrackHandle>)> body);
 
-  // Null without a disk.
+  // Returns null without a disk.
   Residency* residency() { return tiers_ ? &tiers_->residency() : nullptr; }
   bool is_on_device() const { return device_ != nullptr && !offload_; }
   int64_t bytes_in_memory(const PageManager& page_manager) const {
@@ -52,7 +54,7 @@ class PageStore {
   int64_t bytes_in_use(const PageManager& page_manager) const;
   void take_memory(const Batch& batch);
 
-  CacheLayout layout_;  // with balances where the ops can read them
+  CacheLayout layout_;  // Its key balances lie where the ops can read them.
   Device* device_;
   CacheGrowth* growth_;
   std::vector<bool> has_memory_;     // by page, if `growth_` is set and there is no disk

@@ -11,22 +11,22 @@
 
 namespace farspan {
 
-// Which pages hold which prefixes. A prefix is a chain of units of equal length, and a unit is known by the
-// unit before it and by its own tokens. No hash is involved, so two prefixes are never confused.
+// Maps prefixes to the pages that hold them. A prefix is a chain of reuse units, and a unit is identified by
+// the unit before it and by its own tokens. No hash is involved, so two prefixes are never confused.
 class PrefixIndex {
  public:
   // The part of a prefix that falls into one page.
   struct Hit {
-    std::span<const PageId> pages;  // each starts with these units; valid until the index changes
+    std::span<const PageId> pages;  // Each starts with these units. Valid until the index changes.
     int64_t units = 0;
   };
 
   PrefixIndex(int64_t reuse_tokens, int64_t units_per_page)
       : reuse_tokens_(reuse_tokens), units_per_page_(units_per_page) {}
 
-  // The longest known prefix of `tokens`, page by page. Only the last hit may be short of a page.
+  // Returns the longest known prefix of `tokens`, page by page. Only the last hit may be short of a page.
   std::vector<Hit> find(std::span<const int32_t> tokens) const;
-  // The serials of its units. None is 0.
+  // Returns the serial numbers of the units of the longest known prefix. None is 0.
   std::vector<uint64_t> serials(std::span<const int32_t> tokens) const;
   // Notes that `page` holds one more unit, and returns its serial. The unit before it is the last one of
   // `previous`, or -1 for none.
@@ -35,7 +35,7 @@ class PrefixIndex {
   void trim(PageId page, int64_t units);
 
   int64_t units(PageId page) const { return page < std::ssize(contents_) ? std::ssize(contents_[page]) : 0; }
-  // Another page that holds all the units of `page`, which has at least one, or -1.
+  // Returns another page that holds all the units of `page`, or -1. `page` must hold at least one.
   PageId twin(PageId page) const;
 
  private:
@@ -53,7 +53,8 @@ class PrefixIndex {
     }
   };
   struct Unit {
-    uint64_t serial;  // never given twice, so what followed a forgotten unit cannot be found again
+    // A serial is never given twice, so what followed a forgotten unit cannot be found again.
+    uint64_t serial;
     std::vector<PageId> pages;
   };
   using Units = std::map<Key<std::vector<int32_t>>, Unit, KeyOrder>;

@@ -9,8 +9,8 @@
 namespace farspan {
 namespace {
 
-// A snapshot that a sequence has passed lives for so many steps, and twice as long for each factor of 2 in
-// its place.
+// A snapshot that is no landmark lives for so many reuse units, and twice as long for each factor of 2 in its
+// unit's index.
 constexpr int64_t kMinLifetime = 4;
 
 }  // namespace
@@ -163,7 +163,7 @@ bool WindowManager::take_snapshot(const SequenceWindows& sequence, uint64_t seri
     const int64_t rows = pools_[i].page_rows;
     for (int64_t index = pools_[i].window.first_row(position) / rows; index < position / rows; ++index) {
       const auto held = sequence.pools[i].find(index);
-      if (held == sequence.pools[i].end()) return false;  // it became a landmark too late
+      if (held == sequence.pools[i].end()) return false;  // It became a landmark too late.
       snapshot.pools[i].insert(*held);
     }
   }
@@ -177,24 +177,24 @@ bool WindowManager::take_snapshot(const SequenceWindows& sequence, uint64_t seri
 
 void WindowManager::make_room_for_snapshot() {
   if (std::ssize(snapshots_) == max_snapshots_)
-    drop(2 * std::ssize(passing_) >= max_snapshots_ ? passing_.front() : landmarks_.front());
+    drop(2 * std::ssize(transient_) >= max_snapshots_ ? transient_.front() : landmarks_.front());
 }
 
 void WindowManager::add_snapshot(uint64_t serial, Snapshot snapshot) {
-  snapshot.place = passing_.insert(passing_.end(), serial);
+  snapshot.list_entry = transient_.insert(transient_.end(), serial);
   snapshots_.emplace(serial, std::move(snapshot));
 }
 
 void WindowManager::make_landmark(uint64_t serial) {
   Snapshot& snapshot = snapshots_.at(serial);
-  landmarks_.splice(landmarks_.end(), snapshot.is_landmark ? landmarks_ : passing_, snapshot.place);
+  landmarks_.splice(landmarks_.end(), snapshot.is_landmark ? landmarks_ : transient_, snapshot.list_entry);
   snapshot.is_landmark = true;
 }
 
 void WindowManager::drop(uint64_t serial) {
   const auto node = snapshots_.extract(serial);
   const Snapshot& snapshot = node.mapped();
-  (snapshot.is_landmark ? landmarks_ : passing_).erase(snapshot.place);
+  (snapshot.is_landmark ? landmarks_ : transient_).erase(snapshot.list_entry);
   for (size_t i = 0; i < pools_.size(); ++i) {
     for (const auto& [index, page] : snapshot.pools[i]) pools_[i].unref(page);
   }

@@ -10,14 +10,14 @@
 
 namespace farspan {
 
-// The rows of a dense f32 [n, ...] that hold a NaN or an infinity, ascending.
+// Returns the rows of a dense f32 [n, ...] that hold a NaN or an infinity, ascending.
 std::vector<int32_t> non_finite_rows(const Tensor& value);
 
 // The tokens of one step that met a NaN or an infinity, each with the first cause that was noted. Tokens are
 // known by their index in the batch, and `tokens` gives that for each row of a value.
 class NonFiniteRows {
  public:
-  // From Pass::non_finite, on the host.
+  // `marks` is a copy of Pass::non_finite on the host.
   void note_layers(const Tensor& marks);
   void note_logits(const Tensor& logits, std::span<const int32_t> tokens);
   // The hooks are not to blame for the rows that were faulty before them. Minus infinity may stand in some
@@ -26,8 +26,8 @@ class NonFiniteRows {
                   std::span<const int32_t> faulty_before);
 
   bool has(int64_t token) const { return causes_.contains(token); }
-  // What went wrong first among the tokens [begin, end), of which the first is at `position`. Empty if
-  // nothing.
+  // Describes the first fault among the tokens [begin, end), of which the first is at `position`. Returns ""
+  // if there is none.
   std::string describe_first(int64_t begin, int64_t end, int64_t position) const;
 
  private:
@@ -37,7 +37,7 @@ class NonFiniteRows {
   };
 
   std::map<int64_t, Cause> causes_;
-  bool patched_ = false;  // if so, even a finite patch may be to blame
+  bool patched_ = false;  // Once a hook has patched a value, even a finite patch may be to blame.
 };
 
 }  // namespace farspan

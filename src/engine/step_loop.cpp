@@ -56,7 +56,7 @@ void StepLoop::cancel_entries(std::span<const RequestId> ids) {
     entries_.extract(id).mapped()->cancelled = true;
     cancelled_.push_back(id);
   }
-  if (!stepper_) settle();
+  if (!stepper_) finish_bookkeeping();
 }
 
 bool StepLoop::advance(MailboxId mailbox, Until until, const Interrupt& interrupt) {
@@ -127,10 +127,10 @@ bool StepLoop::step(Lock& lock, const Interrupt& interrupt) {
   } catch (const NoRoom& shortage) {
     fail(scheduler_.recover(shortage), text("its cache fits nowhere: {}", shortage.what()));
   } catch (...) {
-    settle();
+    finish_bookkeeping();
     throw;
   }
-  settle();
+  finish_bookkeeping();
   return uninterrupted;
 }
 
@@ -151,7 +151,7 @@ void StepLoop::fail(std::span<const SequenceId> sequences, const std::string& wh
 }
 
 // This runs between steps. Once a caller has heard that the last request is done, its tokens are on the disk.
-void StepLoop::settle() {
+void StepLoop::finish_bookkeeping() {
   for (const RequestId id : std::exchange(cancelled_, {})) scheduler_.remove(id);
   runner_.write_pages(entries_.empty());
   const PageStore& store = runner_.store();

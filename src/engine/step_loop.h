@@ -60,7 +60,7 @@ class StepLoop {
   bool step(Lock& lock, const Interrupt& interrupt);
   bool run(const StepPlan& plan, const Hooks::List& hooks, Lock& lock, const Interrupt& interrupt);
   void fail(std::span<const SequenceId> sequences, const std::string& why, bool non_finite = false);
-  void settle();
+  void finish_bookkeeping();
   bool compute(const StepPlan& plan, const Entries& entries, Watch watch, const Interrupt& interrupt,
                std::span<Updates> updates);
   void deliver(const Chunk& chunk, Entry& entry, Updates updates);

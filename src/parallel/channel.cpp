@@ -49,7 +49,7 @@ std::pair<Channel::Kind, Message> Channel::receive() {
   try {
     message.resize(header[1]);
   } catch (const std::bad_alloc&) {
-    hang_up();  // the rest would be taken for the next message
+    hang_up();  // The unread bytes would be taken for the next message.
     throw;
   }
   socket_.receive(message.data(), message.size());

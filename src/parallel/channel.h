@@ -19,8 +19,8 @@ class Channel {
   explicit Channel(Socket socket) : socket_(std::move(socket)) {}
 
   // `on_call` answers the calls that come meanwhile. If it throws, and this call then fails, the exception
-  // comes out as it was thrown.
-  // `on_silence` is called each second in which nothing comes. If it throws, the channel is of no more use.
+  // comes out as it was thrown. `on_silence` is called each second in which nothing comes. If it throws, the
+  // channel cannot be used again.
   Message call(const Message& request, Handler on_call, FunctionRef<void()> on_silence);
   [[noreturn]] void serve(Handler on_call);
   void hang_up() const { socket_.hang_up(); }

@@ -12,27 +12,28 @@
 
 namespace farspan {
 
-// Where a rank sits.
+// A rank's place among all ranks, and on its host.
 struct RankInfo {
   Sharding world{};
-  Sharding local{};  // among the ranks that share its memory
-  int64_t host = 0;  // the first of those
+  Sharding local{};  // among the ranks of its host
+  int64_t host = 0;  // the world rank of its host's first rank
 };
 
-// What MPI does for us, so that only farspan-worker links it. Every rank makes the same calls, from one
-// thread at a time. If the transport fails, the process ends.
+// The collective operations. They are an interface so that only farspan-worker links MPI. Every rank makes
+// the same calls, from one thread at a time. If the transport fails, the process ends.
 class Collectives {
  public:
   virtual ~Collectives() = default;
 
   virtual const RankInfo& rank_info() const = 0;
-  // Whether it holds on every rank. Only this call may be left waiting for long; the others spin.
+  // Returns whether `holds` is true on every rank. Only this call may be left waiting for long; the others
+  // spin.
   virtual bool all(bool holds) = 0;
-  // From rank 0.
+  // Gives every rank the message of rank 0.
   virtual void broadcast(Message& message) = 0;
-  // To rank 0, by rank. Empty on the others.
+  // Returns each rank's message on rank 0, and none on the others.
   virtual std::vector<Message> gather(Message own) = 0;
-  // The back end outlives it.
+  // The back end must outlive the exchange.
   virtual std::unique_ptr<Exchange> open_exchange(Backend& backend) = 0;
 };
 

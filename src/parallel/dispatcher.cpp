@@ -12,15 +12,15 @@ namespace farspan {
 namespace {
 
 constexpr std::chrono::milliseconds kAcceptInterval{50};
-constexpr std::chrono::minutes kLongestStart{5};  // Slurm may queue the ranks
-constexpr std::chrono::seconds kLongestEnd{20};   // they may have pages to write
-constexpr std::chrono::seconds kLongestDeath{2};
+constexpr std::chrono::minutes kStartTimeout{5};  // Slurm may queue the ranks.
+constexpr std::chrono::seconds kStopTimeout{20};  // The ranks may have pages to write.
+constexpr std::chrono::seconds kKillTimeout{2};
 
-struct Line {
+struct ServedChannel {
   Channel* channel = nullptr;
   const Channel::Handler* on_call = nullptr;
 };
-thread_local Line own_line;  // on rank 0
+thread_local ServedChannel served_channel;  // the channel that this thread of rank 0 serves
 
 }  // namespace
 
@@ -35,11 +35,11 @@ Dispatcher::Dispatcher(std::span<const std::string> launcher, int64_t ranks, Fun
 
 Dispatcher::~Dispatcher() {
   if (lifeline_) lifeline_->hang_up();
-  launcher_.stop(kLongestEnd);
+  launcher_.stop(kStopTimeout);
 }
 
 Socket Dispatcher::next_connection(FunctionRef<void()> on_silence) {
-  const auto deadline = std::chrono::steady_clock::now() + kLongestStart;
+  const auto deadline = std::chrono::steady_clock::now() + kStartTimeout;
   while (launcher_.is_running() && std::chrono::steady_clock::now() < deadline) {
     if (std::optional<Socket> socket = listener_.accept(kAcceptInterval)) return std::move(*socket);
     on_silence();
@@ -97,9 +97,9 @@ RanksGone Dispatcher::give_up(const char* what) {
   if (why_gone_.empty()) {
     if (lifeline_) lifeline_->hang_up();
     lifeline_.reset();
-    launcher_.stop(kLongestDeath);
-    const std::string words = launcher_.last_output();
-    why_gone_ = text("{}{}{}", what, words.empty() ? "" : ". The launcher said:", words);
+    launcher_.stop(kKillTimeout);
+    const std::string output = launcher_.last_output();
+    why_gone_ = text("{}{}{}", what, output.empty() ? "" : ". The launcher said:", output);
   }
   return RanksGone{why_gone_};
 }
@@ -112,7 +112,7 @@ void serve_caller(const std::string& socket, Channel::Handler on_call) {
     return on_call(call);
   };
   const auto serve = [&](Channel& channel) {
-    own_line = {&channel, &on_call};
+    served_channel = {&channel, &on_call};
     try {
       channel.serve(counted);
     } catch (const std::exception&) {
@@ -122,7 +122,7 @@ void serve_caller(const std::string& socket, Channel::Handler on_call) {
   std::list<Channel> channels;
   std::vector<std::jthread> threads;
   const Finally release([&] {
-    if (running > 0) std::_Exit(1);  // nobody is left to want the result
+    if (running > 0) std::_Exit(1);  // The caller that wanted the result has gone.
     for (const Channel& channel : channels) channel.hang_up();
   });
   const Socket lifeline = Socket::connect(socket);
@@ -136,7 +136,7 @@ void serve_caller(const std::string& socket, Channel::Handler on_call) {
 }
 
 Message call_back(const Message& request) {
-  return own_line.channel->call(request, *own_line.on_call, [] {});
+  return served_channel.channel->call(request, *served_channel.on_call, [] {});
 }
 
 }  // namespace farspan

@@ -32,7 +32,7 @@ class Dispatcher {
   Dispatcher(const Dispatcher&) = delete;
   Dispatcher& operator=(const Dispatcher&) = delete;
 
-  // As Channel::call, also from within `on_call`. Throws RanksGone once a rank has died. If
+  // This works as Channel::call does, also from within `on_call`. Throws RanksGone once a rank has died. If
   // `on_silence` throws, the ranks are ended.
   Message call(const Message& request, Channel::Handler on_call, FunctionRef<void()> on_silence);
 
@@ -43,7 +43,7 @@ class Dispatcher {
 
   OwnerProcess owner_;
   Socket listener_;
-  std::mutex launcher_mutex_;  // for these three
+  std::mutex launcher_mutex_;  // This guards the next three members.
   Launcher launcher_;
   std::optional<Socket> lifeline_;
   std::string why_gone_;
@@ -53,9 +53,10 @@ class Dispatcher {
   std::map<std::thread::id, Channel*> in_use_;
 };
 
-// On rank 0. Returns when the caller hangs up; if a call is still running then, the process ends.
+// Answers calls on rank 0. Returns when the caller hangs up; if a call is still running then, the process
+// ends.
 void serve_caller(const std::string& socket, Channel::Handler on_call);
-// From within `on_call`, to the thread that made that call.
+// From within `on_call`, calls back the thread that made that call.
 Message call_back(const Message& request);
 
 }  // namespace farspan

@@ -39,7 +39,7 @@ void Failure::raise() const {
     case Kind::file:
       throw FileError(message);
     case Kind::memory:
-      throw OutOfDeviceMemory(message);  // the std::bad_alloc that has a message
+      throw OutOfDeviceMemory(message);  // This is the std::bad_alloc that has a message.
     case Kind::pages_lost:
       throw PagesLost(pages);
     case Kind::no_room:

@@ -19,7 +19,7 @@ struct Failure {
 
   Kind kind = Kind::other;
   std::string message{};
-  std::vector<PageId> pages{};  // that are lost
+  std::vector<PageId> pages{};  // the lost pages, for Kind::pages_lost
 };
 FARSPAN_FIELDS(Failure, kind, message, pages)
 

@@ -11,9 +11,9 @@ namespace {
 
 struct AnotherFailed : std::exception {};
 
-class MeetingExchange final : public Exchange {
+class ExchangeWithBarriers final : public Exchange {
  public:
-  MeetingExchange(ProcessGroup& process_group, std::unique_ptr<Exchange> inner)
+  ExchangeWithBarriers(ProcessGroup& process_group, std::unique_ptr<Exchange> inner)
       : process_group_(process_group), inner_(std::move(inner)) {}
 
   Sharding share() const override { return inner_->share(); }
@@ -31,7 +31,7 @@ class MeetingExchange final : public Exchange {
   std::unique_ptr<Exchange> inner_;
 };
 
-class Solitude final : public Collectives {
+class SingleRank final : public Collectives {
  public:
   const RankInfo& rank_info() const override { return rank_info_; }
   bool all(bool holds) override { return holds; }
@@ -45,9 +45,9 @@ class Solitude final : public Collectives {
 
 }  // namespace
 
-// Never freed, since an engine may outlive the statics.
+// The group is never freed, since an engine may outlive the statics.
 ProcessGroup& ProcessGroup::alone() {
-  static ProcessGroup* const process_group = new ProcessGroup(*new Solitude);
+  static ProcessGroup* const process_group = new ProcessGroup(*new SingleRank);
   return *process_group;
 }
 
@@ -89,7 +89,7 @@ void ProcessGroup::fail_together(const std::exception_ptr& own) {
 std::unique_ptr<Exchange> ProcessGroup::open_exchange(Backend& backend) {
   barrier();
   std::unique_ptr<Exchange> inner = collectives_.open_exchange(backend);
-  return inner ? std::make_unique<MeetingExchange>(*this, std::move(inner)) : nullptr;
+  return inner ? std::make_unique<ExchangeWithBarriers>(*this, std::move(inner)) : nullptr;
 }
 
 }  // namespace farspan

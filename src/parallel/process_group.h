@@ -14,7 +14,7 @@ namespace farspan {
 class ProcessGroup {
  public:
   explicit ProcessGroup(Collectives& collectives) : collectives_(collectives) {}
-  // Of one process that has no others.
+  // Returns the group of a process that has no other ranks.
   static ProcessGroup& alone();
 
   const RankInfo& rank_info() const { return collectives_.rank_info(); }
@@ -23,10 +23,10 @@ class ProcessGroup {
 
   // Runs `body` on every rank. If it throws on any, all throw what the first of those threw. Does not nest.
   void together(FunctionRef<void()> body);
-  // Returns when all have come as far. Unwinds to `together` if one never will.
+  // Returns when all ranks have reached it. If one never will, it unwinds to `together`.
   void barrier();
 
-  // Rank 0's value.
+  // Returns rank 0's value on every rank.
   template <class T>
   T broadcast(const T& value) {
     Message message = is_leader() ? encode(value) : Message();
@@ -34,7 +34,7 @@ class ProcessGroup {
     collectives_.broadcast(message);
     return decode<T>(message);
   }
-  // Every rank's value, on rank 0. Empty on the others.
+  // Returns every rank's value on rank 0, and none on the others.
   template <class T, class Own>
   std::vector<T> gather(const Own& own) {
     Message message = encode(own);
@@ -54,7 +54,8 @@ class ProcessGroup {
     return collectives_.all(holds);
   }
 
-  // Null if it is alone. Its calls meet first. The back end and the team outlive it.
+  // Returns null for a single rank. Each call of the exchange starts with a barrier. The back end and this
+  // group must outlive it.
   std::unique_ptr<Exchange> open_exchange(Backend& backend);
 
  private:

@@ -22,7 +22,7 @@ struct Spares {
   std::mutex mutex;
   std::condition_variable returned;
   int users = 0;
-  int original = -1;  // each spare is a duplicate of it
+  int original = -1;  // Each spare is a duplicate of this.
   std::vector<int> held;
   int borrowed = 0;
   std::atomic<bool> is_short = false;
@@ -88,7 +88,7 @@ int DescriptorReserve::open(FunctionRef<int()> call) {
     if (descriptor >= 0) {
       ++pool.borrowed;
     } else if (!lacks_descriptor(descriptor)) {
-      const int other_cause = errno;  // such as a missing file, which must not cost a spare
+      const int other_cause = errno;  // A missing file, say, must not cost a spare.
       if (const int spare = fcntl(pool.original, F_DUPFD_CLOEXEC, 0); spare >= 0) pool.held.push_back(spare);
       errno = other_cause;
     }

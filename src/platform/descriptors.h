@@ -15,8 +15,8 @@ class DescriptorReserve {
   DescriptorReserve(const DescriptorReserve&) = delete;
   DescriptorReserve& operator=(const DescriptorReserve&) = delete;
 
-  // Returns what `call` does, which opens a file. If no descriptor is free, it frees one of the reserve, or
-  // waits for one that another thread has borrowed.
+  // `call` opens a file, and this returns its result. If no descriptor is free, it frees one of the reserve,
+  // or waits for one that another thread has borrowed.
   static int open(FunctionRef<int()> call);
   // Closes the file. Its descriptor refills the reserve if that is short.
   static void close(int descriptor);

@@ -40,7 +40,7 @@ bool absorb_fault(const void* address) {
 
 void on_bus_error(int number, siginfo_t* info, void* context) {
   const int saved_errno = errno;
-  const bool is_fault = info->si_code > 0;  // and not sent by a process
+  const bool is_fault = info->si_code > 0;  // A signal sent by a process has no positive code.
   const bool absorbed = is_fault && absorb_fault(info->si_addr);
   errno = saved_errno;
   if (absorbed) return;

@@ -18,7 +18,7 @@ namespace farspan {
 class File {
  public:
   File() = default;
-  // With open's flags. It follows no link.
+  // Opens the file with the flags of open(2). It follows no link.
   File(const std::filesystem::path& path, int flags, mode_t mode = S_IRUSR | S_IWUSR);
   ~File();
   File(File&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
@@ -34,10 +34,10 @@ class File {
   void advise_random_reads() const;
   // Reads from its position to its end, for a file whose size is not known beforehand.
   std::string read_rest() const;
-  // Of a folder, with "." and "..".
+  // Lists the names in a folder, with "." and "..".
   std::vector<std::string> names() const;
 
-  // All of the parts or a fault; the end of the file is one. They change `parts`.
+  // These transfer all the bytes or throw, also at the end of the file. They change `parts`.
   void read(std::span<iovec> parts, int64_t offset) const;
   void write(std::span<iovec> parts, int64_t offset) const;
   void read(void* data, size_t bytes, int64_t offset) const;
@@ -49,7 +49,7 @@ class File {
   static constexpr int64_t kBlockBytes = 4096;
   std::byte* read_directly(std::byte* memory, int64_t bytes, int64_t offset) const;
 
-  // Locks on one byte, which belong to this open file and end with it or with the process.
+  // These take locks on one byte, which belong to this open file and end with it or with the process.
   enum class Lock : uint8_t { none, shared, exclusive };
   void lock(int64_t offset, Lock kind) const;
   bool try_lock(int64_t offset, Lock kind) const;

@@ -19,7 +19,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// It is empty if the file is absent. A File opens even when a server's clients have taken all descriptors.
+// The stream is empty if the file is absent. A File opens even when a server's clients have taken all
+// descriptors.
 std::istringstream contents_of(const fs::path& file) {
   try {
     return std::istringstream(File(file, O_RDONLY).read_rest());
@@ -28,7 +29,7 @@ std::istringstream contents_of(const fs::path& file) {
   }
 }
 
-// The number that is word `index` of a file. Nothing if the file is absent, or has "max" there.
+// Returns word `index` of a file as a number, or nothing if the file is absent or has "max" there.
 std::optional<int64_t> read_number(const fs::path& file, int index = 0) {
   std::istringstream in = contents_of(file);
   int64_t number = 0;
@@ -36,7 +37,7 @@ std::optional<int64_t> read_number(const fs::path& file, int index = 0) {
   return in ? std::optional(number) : std::nullopt;
 }
 
-// The number after the word `name`.
+// Returns the number after the word `name`.
 std::optional<int64_t> read_field(const fs::path& file, const std::string& name) {
   std::istringstream in = contents_of(file);
   int64_t number = 0;
@@ -50,7 +51,7 @@ bool lists(const std::string& commas, const std::string& item) {
   return ("," + commas + ",").find("," + item + ",") != std::string::npos;
 }
 
-// The process's group in the hierarchy of a version 1 controller, or in version 2's if that is empty.
+// Returns the process's group in the hierarchy of a version 1 controller, or in version 2's if that is empty.
 fs::path own_group(const fs::path& root, const std::string& controller) {
   std::istringstream in = contents_of(root / "proc/self/cgroup");
   std::string id;
@@ -62,7 +63,7 @@ fs::path own_group(const fs::path& root, const std::string& controller) {
   return {};
 }
 
-// The folders of that group and of each one above it, as far as they are mounted.
+// Returns the folders of the process's group and of each one above it, as far as they are mounted.
 std::vector<fs::path> group_folders(const fs::path& root, const std::string& controller) {
   const fs::path group = own_group(root, controller);
   std::vector<fs::path> folders;
@@ -115,7 +116,7 @@ int64_t unreclaimable_bytes(const fs::path& folder, const MemoryFiles& files) {
 }  // namespace
 
 std::vector<int> allowed_processors() {
-  std::array<cpu_set_t, 16> mask{};  // one set holds only 1024
+  std::array<cpu_set_t, 16> mask{};  // One set holds only 1024 processors.
   if (sched_getaffinity(0, sizeof(mask), mask.data()) != 0) return {0};
   std::vector<int> processors;
   for (int processor = 0; processor < 8 * int{sizeof(mask)}; ++processor) {
@@ -126,7 +127,7 @@ std::vector<int> allowed_processors() {
 
 int usable_threads(const fs::path& root, int64_t processors) {
   int64_t threads = processors;
-  // Rounded down: threads wait for each other, so one that is throttled stalls them all.
+  // The quota is rounded down: threads wait for each other, so one that is throttled stalls them all.
   const auto heed = [&](std::optional<int64_t> quota, std::optional<int64_t> period) {
     if (quota && period && *quota > 0 && *period > 0) threads = std::min(threads, *quota / *period);
   };

@@ -12,7 +12,7 @@ class MappedFile {
  public:
   // Throws FileError unless `path` is a readable regular file and more than a Git LFS pointer.
   explicit MappedFile(const std::filesystem::path& path);
-  // The same, of a file that is open. The caller closes it.
+  // Maps a file that is already open. The caller closes it.
   MappedFile(const std::filesystem::path& path, int descriptor);
   ~MappedFile();
   MappedFile(const MappedFile&) = delete;
@@ -32,7 +32,8 @@ class MappedFile {
 // Returns a descriptor. Throws FileError unless `path` is a readable regular file.
 int open_for_reading(const std::filesystem::path& path);
 
-// True for a dangling link too, which should be reported and not passed over.
+// Returns whether the path exists. It is true for a dangling link too, which should be reported and not
+// passed over.
 bool is_listed(const std::filesystem::path& path);
 
 }  // namespace farspan

@@ -18,8 +18,8 @@ class Allocator {
   virtual void release(std::byte* data) noexcept = 0;
 };
 
-// Address space that reads as zeros and takes memory only where it is written, in huge pages if large. Or an
-// allocator's memory, which is neither.
+// Address space that reads as zeros and takes memory only where it is written, in huge pages if large. With
+// an allocator, it is that allocator's memory instead, uninitialised and taken at once.
 class Reservation {
  public:
   explicit Reservation(int64_t bytes, Allocator* allocator = nullptr);  // throws std::bad_alloc
@@ -81,8 +81,8 @@ class Arena {
   Allocator* allocator_ = nullptr;
   std::vector<Reservation> blocks_;
   size_t block_ = 0;
-  int64_t used_ = 0;   // of blocks_[block_]
-  int64_t reach_ = 0;  // the most that was ever used of a block
+  int64_t used_ = 0;   // the bytes in use of blocks_[block_]
+  int64_t reach_ = 0;  // the peak of used_
 };
 
 }  // namespace farspan

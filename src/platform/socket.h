@@ -25,18 +25,18 @@ class Socket {
   Socket& operator=(Socket&&) = delete;
   ~Socket();
 
-  // Of a listener.
+  // The next two are for a listening socket.
   std::string name() const;
   std::optional<Socket> accept(std::chrono::milliseconds timeout) const;
 
   // These two throw HungUp.
   void send(const void* data, size_t bytes) const;
   void receive(void* data, size_t bytes) const;
-  // Whether `receive` would return, or throw, at once by then.
+  // Waits until `receive` would not block. Returns false if the timeout passes first.
   bool wait(std::chrono::milliseconds timeout) const;
-  // The same without a limit, but false if the other process ends while its forks keep the socket open.
+  // Waits without a timeout. Returns false if the peer ends while its forks keep the socket open.
   bool wait_while_peer_lives() const;
-  // Also for a forked copy, and for a thread that waits on it.
+  // Ends the connection, also for forked copies of the socket and for threads that wait on it.
   void hang_up() const;
 
  private:

@@ -10,7 +10,7 @@ using Score = int16_t;
 constexpr int64_t kAlignedTokens = 24;
 constexpr Score kSame = 16;
 constexpr Score kReplaced = -16;
-constexpr Score kSkipped = -24;  // a token on either side
+constexpr Score kSkipped = -24;  // the score for skipping a token of either side
 
 // Three equal tokens earn one draft, and fifteen earn seven.
 int64_t drafts_earned(int64_t score) { return score * score / 1800; }
@@ -20,14 +20,14 @@ Score faded(Score score) { return static_cast<Score>(score - (score >> 3)); }
 
 struct Alignment {
   Score score = 0;
-  int64_t next = 0;  // the position after it
+  int64_t next = 0;  // the position after the match
 };
 
-// The earlier place that is most like the end of `tokens`, the latest among equals. These passes over the ids
-// cost little beside a step's pass over their keys, so there is no index.
+// Finds the earlier place that is most like the end of `tokens`, the latest among equals. These passes over
+// the ids cost little beside a step's pass over their keys, so there is no index.
 Alignment align_end(std::span<const Token> tokens) {
   const int64_t length = std::ssize(tokens);
-  // At j + 2, the score of the best alignment that ends at position j.
+  // Index j + 2 holds the score of the best alignment that ends at position j.
   std::vector<Score> scores(length + 2);
   std::vector<Score> before(length + 2);
   for (int64_t i = std::max<int64_t>(0, length - kAlignedTokens); i < length; ++i) {
@@ -46,9 +46,9 @@ Alignment align_end(std::span<const Token> tokens) {
 
 }  // namespace
 
-std::vector<Token> draft_from_context(std::span<const Token> tokens, int64_t most, int64_t extra) {
+std::vector<Token> draft_from_context(std::span<const Token> tokens, int64_t max_drafts, int64_t extra) {
   const auto [score, next] = align_end(tokens);
-  const int64_t count = score > 0 ? std::min({most, kMaxNgramDrafts, drafts_earned(score) + extra}) : 0;
+  const int64_t count = score > 0 ? std::min({max_drafts, kMaxNgramDrafts, drafts_earned(score) + extra}) : 0;
   std::vector<Token> drafts;
   // A match that runs into the end goes on repeating.
   for (int64_t i = 0; i < count; ++i) drafts.push_back(tokens[next + i % (std::ssize(tokens) - next)]);

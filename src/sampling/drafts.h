@@ -10,9 +10,9 @@ namespace farspan {
 
 constexpr int64_t kMaxNgramDrafts = 7;
 
-// What followed the earlier place that is most like the end of `tokens`, in which tokens may have been
-// replaced, added or left out. The more alike, the more drafts; then `extra` more or fewer, and `most` at
-// most.
-std::vector<Token> draft_from_context(std::span<const Token> tokens, int64_t most, int64_t extra);
+// Drafts by prompt lookup: returns what followed the earlier place that is most like the end of `tokens`,
+// allowing for replaced, added and missing tokens. A closer match earns more drafts. `extra` is added to that
+// count, and `max_drafts` limits it.
+std::vector<Token> draft_from_context(std::span<const Token> tokens, int64_t max_drafts, int64_t extra);
 
 }  // namespace farspan

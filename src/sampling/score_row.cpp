@@ -30,7 +30,7 @@ Floats load(const float* source) {
 // Keeps `best` where `lanes` is NaN.
 Floats larger(Floats lanes, Floats best) { return lanes > best ? lanes : best; }
 
-// 2^x for x <= 0, to 3e-7. Zero for NaN and where the result would be subnormal.
+// Returns 2^x for x <= 0, to 3e-7. It returns zero for NaN and where the result would be subnormal.
 Floats exp2_or_zero(Floats x) {
   constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
   constexpr float kLn2 = std::numbers::ln2_v<float>;
@@ -58,19 +58,19 @@ void for_each_block(std::span<const float> scores, Visit visit) {
 }
 
 // No value is larger than the bound of its block.
-std::vector<Candidate> gather(std::span<const float> values, std::span<const float> bounds, float least) {
+std::vector<Candidate> gather(std::span<const float> values, std::span<const float> bounds, float threshold) {
   std::vector<Candidate> found;
   for (int64_t block = 0; block < std::ssize(bounds); ++block) {
-    if (bounds[block] < least) continue;
+    if (bounds[block] < threshold) continue;
     for (int64_t i = block * kBlock; i < std::min((block + 1) * kBlock, std::ssize(values)); ++i) {
-      if (values[i] >= least) found.push_back({static_cast<Token>(i), values[i]});
+      if (values[i] >= threshold) found.push_back({static_cast<Token>(i), values[i]});
     }
   }
   return found;
 }
 
-// The index at which the running sum passes `mass`, which loses what lay before it. Should rounding leave
-// some over, the last index with any weight.
+// Returns the index at which the running sum passes `mass`, and subtracts the sum before it from `mass`. If
+// rounding leaves some mass over, returns the last index with any weight.
 int64_t walk(std::span<const float> weights, double& mass) {
   int64_t last = 0;
   for (int64_t i = 0; i < std::ssize(weights); ++i) {
@@ -110,13 +110,13 @@ Token ScoreRow::best() const {
 std::vector<Candidate> ScoreRow::top(int64_t count) const {
   if (count == 0) return {};
   // At least `count` scores reach the maximum of the count-th best block.
-  float least = -kInfinity;
+  float threshold = -kInfinity;
   if (count <= std::ssize(block_maxima_)) {
     std::vector<float> maxima = block_maxima_;
     std::nth_element(maxima.begin(), maxima.begin() + count - 1, maxima.end(), std::greater());
-    least = maxima[count - 1];
+    threshold = maxima[count - 1];
   }
-  std::vector<Candidate> found = gather(scores_, block_maxima_, least);
+  std::vector<Candidate> found = gather(scores_, block_maxima_, threshold);
   if (count < std::ssize(found)) {
     std::nth_element(found.begin(), found.begin() + count, found.end());
     found.resize(count);
@@ -144,8 +144,8 @@ double ScoreRow::weigh(double temperature) {
   return total;
 }
 
-std::vector<Candidate> ScoreRow::at_least(float least) const {
-  return gather(weights_, block_sums_, std::max(least, std::numeric_limits<float>::min()));
+std::vector<Candidate> ScoreRow::at_least(float threshold) const {
+  return gather(weights_, block_sums_, std::max(threshold, std::numeric_limits<float>::min()));
 }
 
 Token ScoreRow::at_mass(double mass) const {

@@ -12,7 +12,7 @@ struct Candidate {
   Token token = 0;
   float value = 0;
 
-  // Best first; ties go to the lower token.
+  // The best sorts first, and ties go to the lower token.
   bool operator<(const Candidate& other) const {
     return value != other.value ? value > other.value : token < other.token;
   }
@@ -27,14 +27,14 @@ class ScoreRow {
 
   float max() const { return max_; }
   Token best() const;
-  // The best `count` tokens with their scores, in order; fewer if NaNs leave fewer.
+  // Returns the best `count` tokens with their scores, in order; fewer if NaNs leave fewer.
   std::vector<Candidate> top(int64_t count) const;
 
   // Gives each token the weight exp((score - max) / temperature), and returns their sum.
   double weigh(double temperature);
-  // The tokens that weigh at least `least`, with their weights.
-  std::vector<Candidate> at_least(float least) const;
-  // The token at which the running sum of weights passes `mass`.
+  // Returns the tokens that weigh at least `threshold`, with their weights.
+  std::vector<Candidate> at_least(float threshold) const;
+  // Returns the token at which the running sum of weights passes `mass`.
   Token at_mass(double mass) const;
 
  private:

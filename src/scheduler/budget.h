@@ -13,21 +13,21 @@ struct CostModel {
   // reading weights.
   int64_t min_prompt_tokens = kMinPromptTokens;
 
-  // Of the tokens at positions [begin, end).
+  // Returns the cost of the tokens at positions [begin, end).
   double flops(int64_t begin, int64_t end) const;
 };
 
-// What is left of one step, in tokens, which is a hard limit, and in predicted work, which is an aim.
+// What is left of one step's budget. Its tokens are a hard limit, and its predicted FLOPs are a target.
 class Budget {
  public:
   Budget(const CostModel& cost, int64_t tokens, double flops)
       : cost_(cost), tokens_(tokens), flops_(flops), slack_(flops / 2), owed_(cost.min_prompt_tokens) {}
 
-  // The part that is kept for the oldest prompt.
+  // Returns the part that is reserved for the oldest prompt.
   Budget quarter() const;
   int64_t tokens() const { return tokens_; }
   bool is_spent() const { return tokens_ <= 0 || (flops_ <= 0 && owed_ <= 0); }
-  // Where a chunk that starts at `begin`, on its way to `goal`, should end.
+  // Returns where a chunk that starts at `begin`, on its way to `goal`, should end.
   int64_t reach(int64_t begin, int64_t goal) const;
   void spend_on_decode(int64_t position);
   void spend_on_prompt(int64_t begin, int64_t end);
@@ -36,8 +36,8 @@ class Budget {
   CostModel cost_;
   int64_t tokens_;
   double flops_;
-  double slack_;  // work beyond the aim that is worth it to reach a goal
-  int64_t owed_;  // prompt tokens to be granted whatever they cost
+  double slack_;  // A chunk may exceed the target by so many FLOPs to reach its goal.
+  int64_t owed_;  // So many prompt tokens are granted whatever they cost.
 };
 
 }  // namespace farspan

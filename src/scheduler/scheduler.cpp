@@ -10,12 +10,12 @@ namespace farspan {
 namespace {
 
 constexpr int64_t kLookahead = 1024;      // waiting sequences that a plan considers, oldest first
-constexpr int64_t kMaxOvertakes = 16;     // of a sequence that only younger ones keep out
-constexpr int64_t kWorthWaitingFor = 64;  // shared tokens
+constexpr int64_t kMaxOvertakes = 16;     // how often a waiting sequence may be overtaken
+constexpr int64_t kWorthWaitingFor = 64;  // tokens in common with a running prefill
 constexpr int64_t kSkipCheckTokens = 1024;
-constexpr int kMaxLosses = 3;  // of one page of one sequence
+constexpr int kMaxLosses = 3;  // how often a sequence may lose the same page
 constexpr double kLongPromptSteps = 4;
-constexpr double kShortStep = 0.25;  // of a full one
+constexpr double kShortStep = 0.25;  // as a fraction of a full step
 
 }  // namespace
 
@@ -40,7 +40,7 @@ void Scheduler::propose(SequenceId id, std::span<const int32_t> drafts) {
 
 // Drafts use the arithmetic that a step has to spare: more while it waits for the disk, less in a batch.
 int64_t Scheduler::extra_drafts() const {
-  constexpr int64_t kMaxFewer = 5;  // so that an exact copy has some in any batch
+  constexpr int64_t kMaxFewer = 5;  // An exact copy still gets some drafts in any batch.
   int64_t tokens = 0;
   for (const auto& [id, sequence] : running_) tokens += sequence.computed;
   const bool waits_for_disk = options_.has_light_attention && tokens / 2 > options_.tokens_in_memory;
@@ -137,7 +137,7 @@ void Scheduler::skip_stored_tokens() {
   }
 }
 
-// A step that reads a prompt's past from the disk should have as many tokens as may be to show for it.
+// A step that reads a prompt's KV cache from the disk takes as many tokens as it may, to spread that cost.
 CostModel Scheduler::step_cost() const {
   int64_t tokens = 0;
   for (const auto& [id, sequence] : running_) tokens += sequence.is_prefilling() ? sequence.computed : 0;
@@ -174,7 +174,7 @@ void Scheduler::plan_decodes(Budget& budget) {
     if (!sequence.is_decoding()) continue;
     while (!page_manager_.reserve(sequence.cache, sequence.length())) {
       preempt_youngest();
-      if (!sequence.is_running()) return;  // it was the youngest itself
+      if (!sequence.is_running()) return;  // It was the youngest itself.
     }
     budget.spend_on_decode(sequence.computed);
     sequence.planned = sequence.length();
@@ -241,7 +241,8 @@ Scheduler::Outcome Scheduler::take_turn(Sequence& sequence, const Budget& allowa
   return end == turn.goal ? Outcome::reached_goal : Outcome::cut_short;
 }
 
-// A running prefill that has yet to compute a prefix of the follower, which then hands it its turns.
+// Finds a running prefill that has yet to compute a prefix of the follower. The follower gives it its turns,
+// and then reuses that prefix.
 std::optional<Scheduler::Turn> Scheduler::find_leader(const Sequence& follower) {
   if (!options_.cache.reuse_prefixes) return std::nullopt;
   const std::span<const int32_t> wanted = reusable(follower);
@@ -275,7 +276,7 @@ bool Scheduler::admit(Sequence& sequence) {
   return true;
 }
 
-// Until it does, the sequence would be waiting anyway, and loses nothing by being overtaken.
+// Until it fits, the sequence would be waiting anyway, and loses nothing by being overtaken.
 bool Scheduler::fits_beside_older_ones(const Sequence& sequence) const {
   int64_t pages = page_manager_.pages_for(sequence.length());
   for (const auto& [id, other] : running_) {

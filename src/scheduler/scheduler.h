@@ -13,18 +13,19 @@
 
 namespace farspan {
 
-using SequenceId = int64_t;  // a lower one is older
+using SequenceId = int64_t;  // A lower id is older.
 
 struct SchedulerOptions {
   PageManagerOptions cache;
-  int64_t max_sequences = 64;      // that hold pages at once
+  int64_t max_sequences = 64;      // So many may be running at once.
   int64_t max_step_tokens = 2048;  // decodes included
   CostModel cost{};
-  double flops_per_second = 1e12;  // until it has been measured
+  double flops_per_second = 1e12;  // a guess, until a step has been timed
   double step_seconds = 1;
-  // If the running sequences have more, each step reads some from a lower tier.
+  // If the running sequences have more tokens than this, each step reads some from a lower tier.
   int64_t tokens_in_memory = std::numeric_limits<int64_t>::max();
-  bool has_light_attention = true;  // with little arithmetic for each byte of the cache that it reads
+  // Attention does little arithmetic for each byte of the KV cache that it reads.
+  bool has_light_attention = true;
 };
 
 // The part of one sequence that a step computes.
@@ -32,15 +33,16 @@ struct Chunk {
   SequenceId sequence = 0;
   int64_t begin = 0;
   int64_t end = 0;
-  int64_t first_output = 0;  // logits are wanted for [first_output, end); no position is asked for twice
+  int64_t first_output = 0;  // Logits are wanted for [first_output, end). No position is asked for twice.
   int64_t reused = 0;        // tokens that the sequence took from the cache before its first step
-  int64_t drafts = 0;        // its last tokens that are only proposed
+  int64_t drafts = 0;        // So many of its last tokens are drafts.
 };
 
 struct StepPlan {
-  std::vector<PageCopy> copies;  // to be made first, even if the step is then abandoned
+  std::vector<PageCopy> copies;  // These must be made first, even if the step is then abandoned.
   Batch batch;
-  std::vector<Chunk> chunks;  // in the batch's order; empty only if no sequence has a token to compute
+  // These are in the batch's order. There are none only if no sequence has a token to compute.
+  std::vector<Chunk> chunks;
 };
 
 // Decides what each step computes; docs/scheduling.md gives the policy. Pages are handed out in plan() alone,
@@ -52,26 +54,28 @@ class Scheduler {
   // Logits are wanted from position `first_output` on. At its longest, the sequence must fit the empty cache.
   void add(SequenceId id, std::span<const int32_t> tokens, int64_t first_output);
   void append(SequenceId id, int32_t token);
-  // Guesses at the tokens that follow the appended one, at most kMaxDrafts. The next step computes as many
-  // as it has room for. If any, `keep_drafts` must say how many were right before anything else is done with
-  // the sequence.
+  // Proposes draft tokens that follow the appended one, at most kMaxDrafts. The next step computes as many as
+  // it has room for. If any, `keep_drafts` must say how many were right before anything else is done with the
+  // sequence.
   void propose(SequenceId id, std::span<const int32_t> drafts);
   void keep_drafts(SequenceId id, int64_t count);
-  // How many more drafts are worth trying than for a lone sequence in memory. Negative in a batch.
+  // Returns how many more drafts are worth trying than for a lone sequence in memory. It is negative in a
+  // batch.
   int64_t extra_drafts() const;
   void remove(SequenceId id);
 
-  // While watched, sequences that start compute all their tokens, and take none from the cache. No draft is
-  // tried.
+  // While hooks watch the model, new sequences compute all their tokens and take none from the prefix cache.
+  // No draft is tried.
   void set_watched(bool watched) { watched_ = watched; }
   StepPlan plan();
-  // Before `complete`: what the chunk computes, and all that follows it, is never offered for reuse.
+  // Keeps what the chunk computes, and all that follows it, out of the prefix cache. Call it before
+  // `complete`.
   void keep_private(const Chunk& chunk);
   // Records that the latest plan ran, and how long it took.
   void complete(const StepPlan& plan, double seconds);
 
-  // These two record why it could not run. They return the sequences that cannot go on, for the caller to
-  // remove.
+  // These two record why the latest plan could not run. They return the sequences that cannot go on, for the
+  // caller to remove.
   std::vector<SequenceId> recover(const PagesLost& loss);
   std::vector<SequenceId> recover(const NoRoom& shortage);
 
@@ -91,9 +95,9 @@ class Scheduler {
     SequencePages cache{};
     int64_t reused = 0;
     bool has_run = false;
-    int64_t overtaken = 0;            // by younger sequences, while only such stood in its way
-    bool may_skip = false;            // a lower tier may have its next tokens
-    std::map<int64_t, int> losses{};  // by the page's place in the sequence
+    int64_t overtaken = 0;  // how many younger sequences started while only younger ones kept it out
+    bool may_skip = false;  // A lower tier may have its next tokens.
+    std::map<int64_t, int> losses{};  // how often each of its pages was lost, by index
 
     int64_t length() const { return std::ssize(tokens); }
     bool is_running() const { return !cache.pages.empty(); }
@@ -128,11 +132,11 @@ class Scheduler {
 
   SchedulerOptions options_;
   PageManager page_manager_;
-  std::map<SequenceId, Sequence> running_;  // these hold pages for all their known tokens
+  std::map<SequenceId, Sequence> running_;  // These hold pages for all their known tokens.
   std::map<SequenceId, Sequence> waiting_;
-  // In the plan being made: the oldest one waiting, if younger ones keep it out.
+  // The oldest waiting sequence, if younger ones keep it out of the plan being made.
   Sequence* blocked_ = nullptr;
-  int64_t max_running_;  // fewer than allowed, after the tiers had no room and until a sequence ends
+  int64_t max_running_;  // This is lowered when the tiers have no room, until a sequence ends.
   double seconds_per_flop_;
   int64_t preemptions_ = 0;
   bool watched_ = false;

@@ -23,27 +23,27 @@ void compute_and_release(PageManager& page_manager, std::span<const int32_t> tok
 
 TEST(PageManager, KnowsAPageByAllThatCameBeforeIt) {
   PageManager page_manager({.pages = 8, .page_tokens = 16});
-  compute_and_release(page_manager, runs({1, 3}, 16));
-  compute_and_release(page_manager, runs({2}, 16));
-  EXPECT_EQ(page_manager.match(runs({1, 3, 3}, 16)), 32);
-  EXPECT_EQ(page_manager.match(runs({2, 3}, 16)), 16);
-  EXPECT_EQ(page_manager.match(runs({3}, 16)), 0);
+  compute_and_release(page_manager, repeated({1, 3}, 16));
+  compute_and_release(page_manager, repeated({2}, 16));
+  EXPECT_EQ(page_manager.match(repeated({1, 3, 3}, 16)), 32);
+  EXPECT_EQ(page_manager.match(repeated({2, 3}, 16)), 16);
+  EXPECT_EQ(page_manager.match(repeated({3}, 16)), 0);
 }
 
 TEST(PageManager, EvictsTheLeastRecentlyUsedPrefixFromItsEnd) {
   PageManager page_manager({.pages = 4, .page_tokens = 16});
-  compute_and_release(page_manager, runs({1, 1}, 16));
-  compute_and_release(page_manager, runs({2, 2}, 16));
-  compute_and_release(page_manager, runs({1, 1}, 16));
-  compute_and_release(page_manager, runs({3}, 16));
-  EXPECT_EQ(page_manager.match(runs({1, 1}, 16)), 32);
-  EXPECT_EQ(page_manager.match(runs({2, 2}, 16)), 16);
+  compute_and_release(page_manager, repeated({1, 1}, 16));
+  compute_and_release(page_manager, repeated({2, 2}, 16));
+  compute_and_release(page_manager, repeated({1, 1}, 16));
+  compute_and_release(page_manager, repeated({3}, 16));
+  EXPECT_EQ(page_manager.match(repeated({1, 1}, 16)), 32);
+  EXPECT_EQ(page_manager.match(repeated({2, 2}, 16)), 16);
 }
 
 TEST(PageManager, SharesFullPagesAndReportsAFullCache) {
   PageManager page_manager({.pages = 4, .page_tokens = 16});
-  SequencePages first = compute(page_manager, runs({1, 1, 2}, 16));
-  const SequencePages second = compute(page_manager, runs({1, 1, 3}, 16));
+  SequencePages first = compute(page_manager, repeated({1, 1, 2}, 16));
+  const SequencePages second = compute(page_manager, repeated({1, 1, 3}, 16));
   EXPECT_EQ(first.pages[1], second.pages[1]);
   EXPECT_FALSE(page_manager.acquire({}, 1));
   EXPECT_FALSE(page_manager.reserve(first, 49));
@@ -52,7 +52,7 @@ TEST(PageManager, SharesFullPagesAndReportsAFullCache) {
 
 TEST(PageManager, KeepsOneCopyOfWhatTwoSequencesComputedSideBySide) {
   PageManager page_manager({.pages = 4, .page_tokens = 16});
-  const std::vector<int32_t> tokens = runs({1, 2}, 16);
+  const std::vector<int32_t> tokens = repeated({1, 2}, 16);
   std::vector twins{page_manager.acquire(tokens, 32).value(), page_manager.acquire(tokens, 32).value()};
   for (SequencePages& cache : twins) page_manager.commit(cache, tokens);
   for (SequencePages& cache : twins) page_manager.release(cache);
@@ -62,8 +62,8 @@ TEST(PageManager, KeepsOneCopyOfWhatTwoSequencesComputedSideBySide) {
 
 TEST(PageManager, ReusesTheHeadOfALargePageByCopyingIt) {
   PageManager page_manager({.pages = 2, .page_tokens = 1024});
-  const SequencePages first = compute(page_manager, runs({1, 2, 3}, 150));
-  const SequencePages second = page_manager.acquire(runs({1, 2, 4}, 150), 450).value();
+  const SequencePages first = compute(page_manager, repeated({1, 2, 3}, 150));
+  const SequencePages second = page_manager.acquire(repeated({1, 2, 4}, 150), 450).value();
   EXPECT_EQ(second.committed, 256);
   const std::vector<PageCopy> copies = page_manager.take_copies();
   ASSERT_EQ(copies.size(), 1);
@@ -73,16 +73,16 @@ TEST(PageManager, ReusesTheHeadOfALargePageByCopyingIt) {
 
 TEST(PageManager, ReusesTheHeadOfItsOnlyPageInPlace) {
   PageManager page_manager({.pages = 1, .page_tokens = 1024});
-  compute_and_release(page_manager, runs({1, 2, 3}, 150));
-  EXPECT_EQ(page_manager.acquire(runs({1, 2, 4}, 150), 450).value().committed, 256);
+  compute_and_release(page_manager, repeated({1, 2, 3}, 150));
+  EXPECT_EQ(page_manager.acquire(repeated({1, 2, 4}, 150), 450).value().committed, 256);
   EXPECT_TRUE(page_manager.take_copies().empty());
-  EXPECT_EQ(page_manager.match(runs({1, 2, 3}, 150)), 256);
+  EXPECT_EQ(page_manager.match(repeated({1, 2, 3}, 150)), 256);
 }
 
 TEST(PageManager, KeepsNothingWithReuseOff) {
   PageManager page_manager({.pages = 4, .page_tokens = 16, .reuse_prefixes = false});
-  compute_and_release(page_manager, runs({1, 2}, 16));
-  EXPECT_EQ(page_manager.match(runs({1, 2}, 16)), 0);
+  compute_and_release(page_manager, repeated({1, 2}, 16));
+  EXPECT_EQ(page_manager.match(repeated({1, 2}, 16)), 0);
   EXPECT_EQ(page_manager.pages_in_use(), 0);
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// For testing the page manager and the scheduler without a model.
+// These helpers test the page manager and the scheduler without a model.
 
 #include <rapidcheck.h>
 
@@ -13,12 +13,13 @@
 
 namespace farspan {
 
-// From `least` to `most`, within a property.
-inline int64_t pick(int64_t least, int64_t most) {
-  return *rc::gen::resize(rc::kNominalSize, rc::gen::inRange(least, most + 1));
+// Picks a number from `min` to `max`, within a property.
+inline int64_t pick(int64_t min, int64_t max) {
+  return *rc::gen::resize(rc::kNominalSize, rc::gen::inRange(min, max + 1));
 }
 
-// Runs of 16 equal tokens out of two, so that sequences often share a prefix, or a run after different ones.
+// Returns groups of 16 equal tokens out of two, so that sequences often share a prefix, or a group after
+// different ones.
 inline std::vector<int32_t> pick_tokens(int64_t length) {
   const int64_t first_change = pick(0, length / 16);
   const int64_t pattern = pick(0, 3);
@@ -47,7 +48,7 @@ class SimulatedPages {
   void copy(std::span<const PageCopy> copies) {
     for (const auto [from, to] : copies) pages_.at(to) = pages_.at(from);
   }
-  // The rows of `tokens` from `begin` on.
+  // Writes the rows of `tokens` from `begin` on.
   void write(std::span<const PageId> table, std::span<const int32_t> tokens, int64_t begin) {
     const std::vector<uint64_t> rows = rows_of(tokens);
     for (int64_t i = begin; i < std::ssize(rows); ++i) row(table, i) = rows[i];
@@ -71,7 +72,7 @@ class SimulatedPages {
   std::vector<std::vector<uint64_t>> pages_;
 };
 
-// The same for the pools of windows. A sequence is known by its place in the batch.
+// Stands in for the pools of windows. A sequence is known by its place in the batch.
 class SimulatedWindows {
  public:
   explicit SimulatedWindows(const PageManagerOptions& size) : windows_(size.windows) {
@@ -79,7 +80,7 @@ class SimulatedWindows {
       pools_.emplace_back(size.window_pages(pool) * window_page_rows(windows_[pool]));
   }
 
-  // Those of `rows` from `begin` on that have a page.
+  // Writes those of `rows` from `begin` on that have a page.
   void write(const Batch& batch, size_t sequence, std::span<const uint64_t> rows, int64_t begin) {
     for (size_t pool = 0; pool < pools_.size(); ++pool) {
       for (int64_t i = begin; i < std::ssize(rows); ++i) {
@@ -112,8 +113,8 @@ class SimulatedWindows {
   std::vector<std::vector<uint64_t>> pools_;
 };
 
-// Runs of `length` equal tokens, one for each of `values`.
-inline std::vector<int32_t> runs(std::initializer_list<int32_t> values, int64_t length) {
+// Returns groups of `length` equal tokens, one for each of `values`.
+inline std::vector<int32_t> repeated(std::initializer_list<int32_t> values, int64_t length) {
   std::vector<int32_t> tokens;
   for (const int32_t value : values) tokens.insert(tokens.end(), length, value);
   return tokens;

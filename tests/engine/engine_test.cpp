@@ -16,9 +16,9 @@ namespace {
 
 constexpr int64_t kPage = 16;
 
-Tokens joined(Tokens head, const Tokens& tail) {
-  head.insert(head.end(), tail.begin(), tail.end());
-  return head;
+Tokens joined(Tokens prefix, const Tokens& suffix) {
+  prefix.insert(prefix.end(), suffix.begin(), suffix.end());
+  return prefix;
 }
 
 class EngineTest : public testing::Test {
@@ -144,9 +144,9 @@ TEST_F(PrefixCache, AnEvictedPromptEqualsCold) {
 
 TEST_F(PrefixCache, TheSamePageAfterAnotherIsNoHit) {
   Engine engine = open_with_pages(16);
-  const Tokens tail = tiny_tokens(kPage + 1, 3);
-  expect_cold(engine, {joined(tiny_tokens(kPage, 1), tail), sampled(1, 1)});
-  EXPECT_EQ(expect_cold(engine, {joined(tiny_tokens(kPage, 2), tail), sampled(1, 1)}).cached_tokens, 0);
+  const Tokens suffix = tiny_tokens(kPage + 1, 3);
+  expect_cold(engine, {joined(tiny_tokens(kPage, 1), suffix), sampled(1, 1)});
+  EXPECT_EQ(expect_cold(engine, {joined(tiny_tokens(kPage, 2), suffix), sampled(1, 1)}).cached_tokens, 0);
 }
 
 TEST_F(PrefixCache, AHeadOfAnEarlierPromptEqualsCold) {
@@ -442,18 +442,18 @@ TEST_F(BadInput, TheKvMemoryThatARefusalShowsSuffices) {
           return std::stoll(message.substr(message.find("at least ") + 9));
         }
       };
-      const int64_t least = asked_for(1, 1);
-      ASSERT_GT(least, 1);
-      for (const int64_t kv_memory : {least, least + least / 8, least + least / 2, 2 * least}) {
+      const int64_t minimum = asked_for(1, 1);
+      ASSERT_GT(minimum, 1);
+      for (const int64_t kv_memory : {minimum, minimum + minimum / 8, minimum + minimum / 2, 2 * minimum}) {
         EXPECT_EQ(asked_for(kv_memory, 1), 0) << kv_memory;
         for (const int64_t length : {700, 9'000, 60'000}) {
           const int64_t more = asked_for(kv_memory, length);
           EXPECT_TRUE(more == 0 || asked_for(more, length) == 0) << kv_memory << ", " << length;
         }
       }
-      EXPECT_GT(asked_for(least, 60'000), least);
+      EXPECT_GT(asked_for(minimum, 60'000), minimum);
 
-      const int64_t tight = std::max(least, asked_for(least, 309));
+      const int64_t tight = std::max(minimum, asked_for(minimum, 309));
       Engine engine = open_with(tight);
       const Job one{tiny_tokens(300), sampled(1, 10)};
       const Completion roomy = open_with(100 * tight).generate(one.prompt, one.params);

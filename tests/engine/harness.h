@@ -16,7 +16,7 @@ namespace farspan {
 
 using Tokens = std::vector<Token>;
 
-// With every token's log-probability, so that equal completions mean equal logits.
+// These parameters ask for every token's log-probability, so that equal completions mean equal logits.
 inline SamplingParams sampled(uint64_t seed, int64_t max_tokens) {
   return {.temperature = 0.8, .seed = seed, .max_tokens = max_tokens, .logprobs = kTinyVocabulary};
 }
@@ -52,7 +52,7 @@ inline std::vector<Completion> run_together(Engine& engine, const std::vector<Jo
   return completions;
 }
 
-// In all but the count of cached tokens.
+// Compares two completions in all but the count of cached tokens.
 inline testing::AssertionResult same(const Completion& left, const Completion& right) {
   if (left.tokens.empty()) return testing::AssertionFailure() << "there are no tokens";
   if (left.tokens != right.tokens) return testing::AssertionFailure() << "the tokens differ";

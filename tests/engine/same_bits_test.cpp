@@ -64,7 +64,7 @@ class SameBits : public testing::TestWithParam<Variant> {
     return Engine(checkpoint.path(), of_variant(options));
   }
 
-  // Of `tokens`, in one step on one thread.
+  // Returns the logits of `tokens`, computed in one step on one thread.
   const std::vector<float>& expected() const {
     static std::map<std::string, std::vector<float>> known;
     std::vector<float>& logits = known[GetParam().name];
@@ -211,10 +211,10 @@ TEST_P(SameBits, WhereverAPromptPartsFromAnEarlierOne) {
     const Job job{parting_after(shared, 9), sampled(1, 3)};
     const Completion warm = engine.generate(job.prompt, job.params);
     EXPECT_TRUE(same(warm, cold.generate(job.prompt, job.params))) << shared;
-    // By the end of the 700 tokens, a V4 has dropped the tail at 128. The first prompt to miss it puts it
-    // back.
-    const bool has_tail = shared != 129 || !engine.info().model_type.ends_with("v4");
-    EXPECT_EQ(warm.cached_tokens, has_tail ? shared / 128 * 128 : 0) << shared;
+    // By the end of the 700 tokens, a V4 has dropped the window snapshot at 128. The first prompt to miss it
+    // puts it back.
+    const bool has_snapshot = shared != 129 || !engine.info().model_type.ends_with("v4");
+    EXPECT_EQ(warm.cached_tokens, has_snapshot ? shared / 128 * 128 : 0) << shared;
   }
 }
 

@@ -68,7 +68,7 @@ TEST(Wire, CarriesNestedValuesAndRefusesAStump) {
     EXPECT_THROW(decode<Update>(std::span(message).first(size)), std::runtime_error);
 }
 
-// Rank 0 of 4, whose fellows echo it.
+// Rank 0 of 4, to which the other ranks echo its own values.
 class Listening final : public Collectives {
  public:
   const RankInfo& rank_info() const override { return rank_info_; }
@@ -79,7 +79,7 @@ class Listening final : public Collectives {
     return std::make_unique<Counting>(bytes_sent);
   }
 
-  int64_t bytes_sent = 0;  // by its ops
+  int64_t bytes_sent = 0;  // what the exchange has sent
 
  private:
   struct Counting final : Exchange {

@@ -14,11 +14,11 @@ using testing::IsEmpty;
 using testing::SizeIs;
 
 // After a context that counts from 1 to 40.
-Tokens drafts_after(const Tokens& end, int64_t most = 7, int64_t extra = 0) {
+Tokens drafts_after(const Tokens& end, int64_t limit = 7, int64_t extra = 0) {
   Tokens tokens(40);
   std::iota(tokens.begin(), tokens.end(), 1);
   tokens.insert(tokens.end(), end.begin(), end.end());
-  return draft_from_context(tokens, most, extra);
+  return draft_from_context(tokens, limit, extra);
 }
 
 TEST(DraftFromContext, GrowsWithTheMatch) {
@@ -88,10 +88,10 @@ TEST(Speculation, EndsWherePlainDecodingDoesAndShowsHooksNoDraft) {
   Engine plain(checkpoint.path(), {.threads = 1, .max_model_len = 150});
   Engine drafting(checkpoint.path(), {.threads = 1, .max_model_len = 150, .speculative = "ngram"});
   Job job = repeating_job(1, 0);
-  for (const int64_t most : {17, 18, 19, 1000}) {
-    job.params.max_tokens = most;
+  for (const int64_t limit : {17, 18, 19, 1000}) {
+    job.params.max_tokens = limit;
     EXPECT_TRUE(same(drafting.generate(job.prompt, job.params), plain.generate(job.prompt, job.params)))
-        << most;
+        << limit;
   }
   const int64_t drafted = drafting.stats().drafted_tokens;
   EXPECT_GT(drafted, 0);

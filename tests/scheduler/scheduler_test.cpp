@@ -135,9 +135,9 @@ class Simulation {
     for (size_t pool = 0; pool < options_.cache.windows.size(); ++pool) {
       const Window& window = options_.cache.windows[pool];
       const int64_t rows = window_page_rows(window);
-      const int64_t most = scheduler.running() * (ceil_div(window.unit - 1 + window.back, rows) + 1) +
-                           options_.cache.window_load.snapshots * ceil_div(window.back, rows);
-      ensure(scheduler.page_manager().windows().pages_in_use(pool) <= most,
+      const int64_t max = scheduler.running() * (ceil_div(window.unit - 1 + window.back, rows) + 1) +
+                          options_.cache.window_load.snapshots * ceil_div(window.back, rows);
+      ensure(scheduler.page_manager().windows().pages_in_use(pool) <= max,
              "windows stay bounded and leak no page");
     }
   }
@@ -166,7 +166,7 @@ class Simulation {
     for (int64_t i = 0; i < request.drafts; ++i) request.tokens.push_back(static_cast<int32_t>(draw(1)));
     scheduler.propose(chunk.sequence, std::span(request.tokens).last(request.drafts));
   }
-  int64_t draw(int64_t most) { return static_cast<int64_t>(random_() % (most + 1)); }
+  int64_t draw(int64_t max) { return static_cast<int64_t>(random_() % (max + 1)); }
 
   SchedulerOptions options_;
   SimulatedPages pages_;
@@ -188,7 +188,7 @@ TEST(Scheduler, AsksForMoreDraftsWhileItWaitsForTheDiskAndForFewerInABatch) {
     options.tokens_in_memory = tokens_in_memory;
     options.has_light_attention = light;
     Simulation simulation(options);
-    for (int i = 0; i < sequences; ++i) simulation.add(runs({i}, 16), 10);
+    for (int i = 0; i < sequences; ++i) simulation.add(repeated({i}, 16), 10);
     simulation.step();
     return simulation.scheduler.extra_drafts();
   };
@@ -202,11 +202,11 @@ TEST(Scheduler, AsksForMoreDraftsWhileItWaitsForTheDiskAndForFewerInABatch) {
 
 TEST(Scheduler, AShortRequestDoesNotWaitForALongPrefill) {
   Simulation simulation(kRoomy);
-  const SequenceId long_one = simulation.add(runs({1}, 16'000), 1);
+  const SequenceId long_one = simulation.add(repeated({1}, 16'000), 1);
   for (int i = 0; i < 10; ++i) simulation.step();
-  EXPECT_LT(simulation.run_until_done(simulation.add(runs({2}, 100), 1)), 1.1);
-  // One full step, then 19 with the least prompt tokens, which take up to 0.3 s at this depth.
-  EXPECT_LT(simulation.run_until_done(simulation.add(runs({3}, 100), 20)), 1 + 19 * 0.3);
+  EXPECT_LT(simulation.run_until_done(simulation.add(repeated({2}, 100), 1)), 1.1);
+  // One full step, then 19 with the minimum of prompt tokens, which take up to 0.3 s at this depth.
+  EXPECT_LT(simulation.run_until_done(simulation.add(repeated({3}, 100), 20)), 1 + 19 * 0.3);
   EXPECT_TRUE(simulation.live.contains(long_one));
   simulation.run_all();
 }
@@ -215,16 +215,16 @@ TEST(Scheduler, LongPromptsThatGetNoTimeTakeNoPlace) {
   SchedulerOptions options = kRoomy;
   options.max_sequences = 4;
   Simulation simulation(options);
-  for (int32_t i = 0; i < 8; ++i) simulation.add(runs({i}, 8'000), 1);
+  for (int32_t i = 0; i < 8; ++i) simulation.add(repeated({i}, 8'000), 1);
   simulation.step();
   EXPECT_EQ(simulation.scheduler.running(), 1);
-  EXPECT_LT(simulation.run_until_done(simulation.add(runs({9}, 100), 1)), 1.1);
+  EXPECT_LT(simulation.run_until_done(simulation.add(repeated({9}, 100), 1)), 1.1);
 }
 
 TEST(Scheduler, StepsStayShortDeepInAPromptOnceTheSpeedIsMeasured) {
   Simulation simulation(kRoomy);
   simulation.flops_per_second /= 1.4;
-  simulation.add(runs({1}, 16'000), 1);
+  simulation.add(repeated({1}, 16'000), 1);
   for (int i = 0; i < 5; ++i) simulation.step();
   std::vector<double> seconds;
   while (!simulation.live.empty()) seconds.push_back(simulation.step());
@@ -236,10 +236,10 @@ TEST(Scheduler, StepsStayShortDeepInAPromptOnceTheSpeedIsMeasured) {
 
 TEST(Scheduler, AStreamOfShortPromptsDoesNotStarveALongOne) {
   Simulation simulation(kRoomy);
-  const SequenceId long_one = simulation.add(runs({0}, 2'000), 1);
+  const SequenceId long_one = simulation.add(repeated({0}, 2'000), 1);
   for (int32_t i = 1; i <= 25 && simulation.live.contains(long_one); ++i) {
-    simulation.add(runs({i}, 400), 1);
-    simulation.add(runs({-i}, 400), 1);
+    simulation.add(repeated({i}, 400), 1);
+    simulation.add(repeated({-i}, 400), 1);
     simulation.step();
   }
   EXPECT_FALSE(simulation.live.contains(long_one));
@@ -247,11 +247,11 @@ TEST(Scheduler, AStreamOfShortPromptsDoesNotStarveALongOne) {
 
 TEST(Scheduler, AStreamOfSmallRequestsDoesNotKeepOutALargeOne) {
   Simulation simulation(with_pages(10));
-  simulation.add(runs({-1}, 8), 4);
+  simulation.add(repeated({-1}, 8), 4);
   simulation.step();
-  const SequenceId large = simulation.add(runs({0}, 160), 1);
+  const SequenceId large = simulation.add(repeated({0}, 160), 1);
   for (int32_t i = 1; i <= 30 && simulation.live.contains(large); ++i) {
-    simulation.add(runs({i}, 8), 4);
+    simulation.add(repeated({i}, 8), 4);
     simulation.step();
   }
   EXPECT_FALSE(simulation.live.contains(large));
@@ -259,9 +259,9 @@ TEST(Scheduler, AStreamOfSmallRequestsDoesNotKeepOutALargeOne) {
 
 TEST(Scheduler, SmallRequestsPassOneThatMustWaitAnyway) {
   Simulation simulation(with_pages(100));
-  const SequenceId first = simulation.add(runs({0}, 1'000), 120);
-  simulation.add(runs({1}, 1'000), 120);
-  for (int32_t i = 2; i < 50; ++i) simulation.run_until_done(simulation.add(runs({i}, 8), 1));
+  const SequenceId first = simulation.add(repeated({0}, 1'000), 120);
+  simulation.add(repeated({1}, 1'000), 120);
+  for (int32_t i = 2; i < 50; ++i) simulation.run_until_done(simulation.add(repeated({i}, 8), 1));
   EXPECT_TRUE(simulation.live.contains(first));
   simulation.run_all();
 }
@@ -269,7 +269,7 @@ TEST(Scheduler, SmallRequestsPassOneThatMustWaitAnyway) {
 TEST(Scheduler, RequestsThatArriveTogetherComputeTheirCommonPrefixOnce) {
   Simulation simulation(kRoomy);
   for (int32_t i = 1; i <= 8; ++i) {
-    std::vector<int32_t> prompt = runs({0}, 2'048);
+    std::vector<int32_t> prompt = repeated({0}, 2'048);
     prompt.insert(prompt.end(), 10, i);
     simulation.add(prompt, 1);
   }
@@ -279,8 +279,8 @@ TEST(Scheduler, RequestsThatArriveTogetherComputeTheirCommonPrefixOnce) {
 
 TEST(Scheduler, PreemptsTheYoungestWhichResumesFromWhatIsLeftOfIt) {
   Simulation simulation(with_pages(8));
-  const SequenceId oldest = simulation.add(runs({1}, 60), 20);
-  simulation.add(runs({2}, 60), 20);
+  const SequenceId oldest = simulation.add(repeated({1}, 60), 20);
+  simulation.add(repeated({2}, 60), 20);
   for (int i = 0; i < 20; ++i) simulation.step();
   EXPECT_FALSE(simulation.live.contains(oldest));
   simulation.run_all();
@@ -288,7 +288,7 @@ TEST(Scheduler, PreemptsTheYoungestWhichResumesFromWhatIsLeftOfIt) {
   EXPECT_EQ(simulation.tokens_computed, 2 * 79 + 16);
 }
 
-// As DeepSeek-V4 has them.
+// These are DeepSeek-V4's windows.
 SchedulerOptions with_windows() {
   return {
       .cache = {.pages = 1024,
@@ -298,7 +298,7 @@ SchedulerOptions with_windows() {
 
 TEST(Scheduler, SnapshotsLieAtDistancesThatDouble) {
   Simulation simulation(with_windows());
-  const std::vector<int32_t> prompt = runs({0}, 32'000);
+  const std::vector<int32_t> prompt = repeated({0}, 32'000);
   simulation.run_until_done(simulation.add(prompt, 1));
   for (int64_t shared = 0; shared <= 32'000; shared += 128) {
     const int64_t lost = shared - simulation.scheduler.page_manager().match(std::span(prompt).first(shared));
@@ -312,7 +312,7 @@ TEST(Scheduler, ASnapshotStaysWhereTwoPromptsParted) {
   for (const bool together : {true, false}) {
     Simulation simulation(with_windows());
     for (int32_t i = 1; i <= 4; ++i) {
-      std::vector<int32_t> prompt = runs({0}, kShared);
+      std::vector<int32_t> prompt = repeated({0}, kShared);
       prompt.insert(prompt.end(), 6'000 - 1'000 * i, i);
       simulation.add(prompt, 1);
       if (!together) simulation.run_all();

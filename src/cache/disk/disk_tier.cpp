@@ -72,8 +72,8 @@ DiskTier::DiskTier(const CacheLayout& layout, const DiskOptions& options)
   if (!outdated_notice_.empty()) look_for_outdated_entries();
 }
 
-// Only a prefix with its first run can be refreshed. In a large folder this may miss them, and `find` then
-// gives the notice when a prompt would have hit one.
+// Only a prefix with its first run file can be refreshed. In a large folder this may miss them, and `find`
+// then gives the notice when a prompt would have hit one.
 void DiskTier::look_for_outdated_entries() {
   try {
     int64_t headers = 0;
@@ -90,7 +90,7 @@ void DiskTier::look_for_outdated_entries() {
   }
 }
 
-// The last run may not fit, whole as it is.
+// A run file is written whole, so the last one may not fit.
 int64_t DiskTier::capacity(int64_t written_at_once) const {
   if (!why_unwritable_.empty())
     return folder_.bytes() / std::max<int64_t>(sections_.back().offset * ranks_per_folder_, 1);
@@ -155,7 +155,7 @@ Records DiskTier::records_of(const RunFile& run, size_t track, int64_t first) co
   return {run.seed, offset + first * Records::stored_bytes(section.record_bytes), section.record_bytes};
 }
 
-// Leaves a pin on it, unless it throws.
+// Leaves a pin on the entry, unless it throws.
 void DiskTier::write_entry(const EntryName& name, const EntryHeader& header, int64_t used,
                            FunctionRef<void(const File&)> write_payload) {
   const int64_t bytes = header.bytes() + header.payload_bytes;
@@ -222,7 +222,7 @@ std::vector<DiskPage> DiskTier::store(std::span<const PageContents> pages,
         copies.push_back({run, index});
       }
     } catch (const std::system_error& error) {
-      if (shared && error.code() == std::errc::file_exists) continue;  // another process is writing it
+      if (shared && error.code() == std::errc::file_exists) continue;  // Another process is writing it.
       note_failed_write(error);
     }
     break;
@@ -242,7 +242,7 @@ void DiskTier::read(size_t track, std::span<const Read> reads) {
     }
     try {
       if (!file || reads[first - 1].run != start.run) {
-        file = {};  // a reader holds one descriptor at a time
+        file = {};  // A reader holds one descriptor at a time.
         file = File(folder_.path_of(start.run->name), O_RDONLY);
         // What follows in the file is another layer's, or rows that nobody chose.
         file.advise_random_reads();
@@ -267,9 +267,9 @@ void DiskTier::discard(const EntryName& name, uint64_t seed, std::error_code cau
   bool damaged = is_file_damage(cause);
   try {
     const std::optional<EntryHeader> header = EntryHeader::read(path);
-    if (header && header->seed() != seed) return;  // it was evicted, and someone has used the name again
+    if (header && header->seed() != seed) return;  // It was evicted, and its name is in use again.
   } catch (const std::system_error&) {
-    damaged = false;  // the whole disk may be failing for a while
+    damaged = false;  // The whole disk may be failing for a while.
   }
   const std::string why = reason_for(cause);
   warn("read: " + why, text("{} cannot be {} ({}), so its tokens are computed again", path.string(),

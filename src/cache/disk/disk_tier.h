@@ -25,11 +25,11 @@ struct PageContents {
   Digest parent;
   Digest digest;
   int64_t position = 0;
-  bool shared = true;  // with later requests
+  bool shared = true;  // Later requests may reuse the page.
   std::array<int32_t, kDiskPageTokens> tokens{};
 };
 
-// A file of neighbouring pages, track by track, so that a layer of all of them is one read.
+// A `.run` file holds consecutive pages, track by track, so that one layer of all of them is one read.
 struct RunFile {
   EntryName name;
   EntryHeader header;
@@ -37,11 +37,11 @@ struct RunFile {
 };
 
 struct DiskPage {
-  std::shared_ptr<const RunFile> run{};  // null if there is no copy
+  std::shared_ptr<const RunFile> run{};  // This is null if the page has no copy on the disk.
   int64_t index = 0;
 };
 
-// A run that could not be read, or that failed a checksum.
+// A run file that could not be read, or that failed a checksum.
 struct DamagedRun : std::system_error {
   DamagedRun(std::shared_ptr<const RunFile> damaged, std::error_code cause)
       : std::system_error(cause), run(std::move(damaged)) {}
@@ -53,8 +53,8 @@ struct DiskOptions {
   std::optional<int64_t> cap{};
   std::string identity{};  // all that the values depend on but the tokens and the layout
   std::string label{};
-  int64_t ranks_per_folder = 1;   // ranks that each keep their part of a page there
-  Digest outdated_key{};          // that the same engine had in an earlier release
+  int64_t ranks_per_folder = 1;   // Each of these ranks keeps its shard of a page in the folder.
+  Digest outdated_key{};          // the key that the same engine had in an earlier release
   std::string outdated_notice{};  // a warning, given once if there are such entries
   Folder::Mode mode = Folder::Mode::cache;
 };
@@ -62,14 +62,15 @@ struct DiskOptions {
 struct DiskCounters {
   int64_t bytes_read = 0;
   int64_t bytes_written = 0;
-  int64_t damaged = 0;  // entries
+  int64_t damaged = 0;  // counted in entries
   int64_t failed_writes = 0;
 };
 
-// One model's pages in a folder. Any thread may call in. No fault of the disk leaves it but from `read`.
+// Stores one model's KV cache pages in a folder. It is thread-safe. Only `read` throws for a fault of the
+// disk.
 class DiskTier {
  public:
-  static constexpr size_t kMaxWarnings = 16;  // that wait to be taken
+  static constexpr size_t kMaxWarnings = 16;  // So many can wait for `take_warnings`.
 
   // The layout outlives it.
   DiskTier(const CacheLayout& layout, const DiskOptions& options);
@@ -78,36 +79,39 @@ class DiskTier {
   const Folder& folder() const { return folder_; }
   const Digest& key() const { return key_; }
   const Digest& outdated_key() const { return outdated_key_; }
-  // In a refresh, before any write: the last use of each entry that may be written. No other snapshot is.
+  // A refresh calls this before any write, with the last use of each entry that may be written. No other
+  // snapshot is then written.
   void plan_refresh(std::map<EntryName, int64_t> last_uses) { planned_ = std::move(last_uses); }
-  // The most that a page adds to the folder.
+  // Returns the maximum bytes that a page adds to the folder.
   int64_t stored_page_bytes() const {
     return (EntryHeader::bytes_for(1) + sections_.back().offset) * ranks_per_folder_;
   }
-  // How many pages the folder can hold, when so many are written at once at most.
+  // Returns how many pages the folder can hold, if at most `written_at_once` are written together.
   int64_t capacity(int64_t written_at_once) const;
-  // Why the folder could not be opened for writing, if so. It then counts as holding what it holds.
+  // Returns why the folder could not be opened for writing, or "". Its capacity is then what it already
+  // holds.
   const std::string& why_unwritable() const { return why_unwritable_; }
-  // The cause of the latest write that failed, and what to do about it.
+  // Returns the cause of the latest write that failed, and what to do about it.
   std::string why_full() const;
-  // The page after `previous`, which is null at the start of a sequence.
+  // Describes the page after `previous`, which is null at the start of a sequence.
   PageContents contents_after(const PageContents* previous, std::span<const int32_t> tokens,
                               bool shared) const;
 
   DiskPage find(const DiskPage& previous, const PageContents& page);
-  // Neighbouring pages of one extent. `memory` is [page][track]. Returns the copies of as many as could be
-  // stored, with a pin for each.
+  // Writes consecutive pages of one extent. `memory` is [page][track]. Returns the copies of as many as could
+  // be stored, with a pin for each.
   std::vector<DiskPage> store(std::span<const PageContents> pages,
                               std::span<const std::vector<std::byte*>> memory, int64_t used);
 
-  // A record is a page of a scanned track, or a row of a gathered one, counted from the start of its run.
+  // A record is a page of a scanned track, or a row of a gathered one, counted from the start of its run
+  // file.
   struct Read {
     std::shared_ptr<const RunFile> run;
     int64_t record = 0;
     std::byte* target = nullptr;
   };
-  // Neighbours are read at once. Throws DamagedRun. A scanned track's targets ascend through one buffer,
-  // which is written between them and up to slack_for its size beyond.
+  // Consecutive records are read in one call. Throws DamagedRun. A scanned track's targets ascend through one
+  // buffer, which is written between them and up to slack_for its size beyond.
   void read(size_t track, std::span<const Read> reads);
   static int64_t slack_for(int64_t buffer_bytes) { return buffer_bytes >= kMinDirectRead ? kReadSlack : 0; }
   // Removes an entry that is damaged. One that failed for another cause is only set aside.
@@ -115,7 +119,7 @@ class DiskTier {
   // Gives the entries that were set aside another try.
   void restore_set_aside();
 
-  // The pages of the windows at the end of `page`, in the order of their tracks.
+  // The pages of a window snapshot, in the order of their tracks.
   using SnapshotPages = std::vector<std::span<std::byte>>;
   void store_snapshot(const PageContents& page, const SnapshotPages& memory);
   void touch_snapshot(const PageContents& page, int64_t used) const;
@@ -126,7 +130,7 @@ class DiskTier {
   std::vector<std::string> take_warnings();
 
  private:
-  // Where a track lies in a run of one page.
+  // Where a track lies in a run file of one page.
   struct Section {
     int64_t offset = 0;
     int64_t records = 0;
@@ -145,7 +149,7 @@ class DiskTier {
                                            int64_t used);
   void note_failed_write(const std::system_error& error);
   void look_for_outdated_entries();
-  // Only the first with each topic is given.
+  // Only the first warning on each topic is kept.
   void warn(const std::string& topic, std::string message);
 
   Folder folder_;
@@ -163,9 +167,9 @@ class DiskTier {
   std::atomic<int64_t> failed_writes_ = 0;
 
   mutable std::mutex mutex_;
-  std::set<EntryName> discarded_;  // that could not be removed
+  std::set<EntryName> discarded_;  // damaged entries that could not be removed
   std::set<EntryName> set_aside_;
-  std::error_code write_fault_;  // the latest
+  std::error_code write_fault_;  // why the latest write failed
   std::set<std::string> warned_of_;
   std::vector<std::string> warnings_;
 };

@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::array<char, 8> kMagic{'F', 'A', 'R', 'S', 'P', 'A', 'N', '\n'};
 
-// Then the tokens, then a checksum of both.
+// A header starts with this. Its tokens follow, and then a checksum of both.
 struct FixedPart {
   std::array<char, 8> magic;
   uint32_t version;

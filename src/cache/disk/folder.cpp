@@ -34,7 +34,7 @@ void make_private_folder(const fs::path& path) {
   if (mkdir(path.c_str(), S_IRWXU) != 0 && errno != EEXIST) throw_errno(errno);
 }
 
-// For what only saves work: going on without it gives no wrong answer.
+// Runs an action that only saves work, so that its failure gives no wrong answer.
 template <class Action>
 bool succeeds(const Action& action) {
   try {
@@ -141,7 +141,7 @@ bool Folder::is_anothers() const {
   return !is_ours;
 }
 
-// Again whenever the folder has been cleared or deleted.
+// Opens the lock file, and does so again whenever the folder has been cleared or deleted.
 void Folder::connect() {
   if (probing_ && probing_.status().st_nlink > 0) return;
   const fs::path kv_dir = path_.parent_path();
@@ -299,7 +299,7 @@ std::vector<Folder::Entry> Folder::clear() {
   std::erase_if(removed, [&](const Entry& entry) { return !unlink_unless_pinned(entry.name); });
   if (account.count().empty()) {
     fs::remove(path_ / "lock");
-    rmdir(path_.c_str());  // unless it holds something of the user's
+    rmdir(path_.c_str());  // This fails if it holds something of the user's.
   }
   return removed;
 }

@@ -17,7 +17,7 @@ namespace farspan {
 enum class EntryKind : uint8_t {
   run,
   snapshot,
-  spill,  // a run that no later request can use
+  spill,  // a run file that no later request can use
 };
 
 struct EntryName {
@@ -29,7 +29,7 @@ struct EntryName {
   auto operator<=>(const EntryName&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
 };
 
-// Nanoseconds since 1970, more at each call.
+// Returns nanoseconds since 1970, strictly more at each call.
 int64_t next_time();
 
 // The files of a cache folder, which any number of threads and processes may share. It keeps their sum under
@@ -53,30 +53,31 @@ class Folder {
   explicit Folder(const std::filesystem::path& kv_dir, Mode mode = Mode::cache);
 
   Mode mode() const { return mode_; }
-  // Makes the folder, and brings it under the cap. Unless given, that is most of the free space, or in a
-  // refresh all of it.
+  // Makes the folder, and brings it under the cap. By default the cap is four fifths of the free space, or in
+  // a refresh all of it.
   void open(std::optional<int64_t> cap);
   int64_t cap() const { return cap_; }
-  // What it held and what its disk had free, when it was opened.
+  // Returns the bytes that the folder held plus those that its disk had free, when it was opened.
   int64_t room() const { return room_; }
-  // As of this process's last change.
+  // Returns the folder's size as of this process's last change to it.
   int64_t bytes() const { return bytes_; }
   const std::filesystem::path& path() const { return path_; }
   std::filesystem::path path_of(const EntryName& name) const { return path_ / name.str(); }
   std::vector<Entry> list() const;
 
-  // A new file of that size, with a name that is pinned. Only what was last used before `used` makes way for
-  // it.
+  // Creates a file of that size, whose name must be pinned. Only entries last used before `used` are evicted
+  // for it.
   File create(const EntryName& name, int64_t bytes, int64_t used);
-  // For a disk that is full though the cap is not reached. Returns whether anything made way.
+  // Evicts entries from a disk that is full though the cap is not reached. Returns whether there were any.
   bool give_up(int64_t bytes, int64_t used);
   // Syncs an entry, and makes its last use no earlier than `used`.
   void persist(const EntryName& name, int64_t used) const;
-  // These never throw. A spill goes with its last pin.
+  // The next six never throw. A spill file is removed with its last pin.
   void pin(const EntryName& name);
   void unpin(const EntryName& name);
   bool touch(const EntryName& name, int64_t used) const;
-  bool set_last_use(const EntryName& name, int64_t used) const;  // in a refresh too
+  // Unlike `touch`, this works in a refresh.
+  bool set_last_use(const EntryName& name, int64_t used) const;
   bool remove(const EntryName& name);
   bool remove_unless_pinned(const EntryName& name);
 
@@ -100,10 +101,10 @@ class Folder {
   std::atomic<int64_t> bytes_ = 0;
 
   std::mutex mutex_;
-  // The lock file, twice, since the locks of one open file never stand in each other's way.
+  // The lock file is open twice, since the locks of one open file never stand in each other's way.
   File pinning_;
   File probing_;
-  std::map<int64_t, int64_t> pins_;  // by byte
+  std::map<int64_t, int64_t> pins_;  // reference counts, by the byte that is locked
 };
 
 }  // namespace farspan

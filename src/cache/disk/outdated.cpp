@@ -95,7 +95,7 @@ void OutdatedEntries::advance() {
   }
 }
 
-// It is shorter than the tokens if another rank has chosen them, and holds more of them.
+// The path is shorter than the tokens if they come from another rank, which holds more of them.
 std::vector<OutdatedEntries::Page*> OutdatedEntries::path_of(std::span<const int32_t> tokens) {
   std::vector<Page*> path;
   for (Digest digest = disk_.outdated_key(); !tokens.empty(); tokens = tokens.subspan(kDiskPageTokens)) {

@@ -9,36 +9,36 @@
 
 namespace farspan {
 
-// Brings the chosen rows of one gathered track from the disk, and keeps those that are chosen again and
-// again. They lie in pages after the track's slots, so one list of places can name both kinds, in the order
-// given.
+// Reads the top-k rows of one gathered track from the disk, and caches those that are selected often. The
+// cached rows lie in pages after the track's slots, so one index list can name rows of both kinds, in any
+// order.
 class HotRows {
  public:
   HotRows(size_t track, const TrackLayout& layout, const TierSizes& sizes, Residency& residency,
           DiskTier& disk);
 
-  // `whole` has the track's slots for pages. Throws DamagedRun.
+  // The pages of `whole` are the track's slots. Throws DamagedRun.
   void gather(const Batch& batch, const Source& whole, TrackReader::VisitTokens visit);
   int64_t bytes_in_use() const { return std::ssize(rows_) * row_bytes_; }
 
  private:
   struct Row {
     int64_t key = 0;
-    int64_t round = 0;   // the last in which it was chosen
-    bool again = false;  // chosen again since the hand last passed
+    int64_t round = 0;   // the last round that selected it
+    bool again = false;  // It was selected again since the clock's hand last passed.
   };
 
   void grow(int64_t min_rows, int64_t wanted_rows);
-  int32_t place_of(PageId page, int64_t row);
+  int32_t index_of(PageId page, int64_t row);
   int32_t make_room();
   void fetch();
 
   size_t track_;
   int64_t page_rows_;
   int64_t row_bytes_;
-  int64_t first_place_;
+  int64_t first_index_;
   int64_t capacity_;
-  int64_t granted_ = 0;  // of those rows, the ones that the machine has had memory for
+  int64_t granted_ = 0;  // the part of the capacity that the machine has had memory for
   Residency& residency_;
   DiskTier& disk_;
 
@@ -49,7 +49,7 @@ class HotRows {
   int64_t round_ = 0;
   int64_t rows_in_round_ = 0;
   std::vector<DiskTier::Read> reads_;
-  std::vector<int32_t> each_page_;  // a block table under which a row's number is its place
+  std::vector<int32_t> identity_table_;  // the identity block table
 };
 
 }  // namespace farspan

@@ -11,7 +11,7 @@
 namespace farspan {
 namespace {
 
-constexpr int64_t kMaxSentBytes = int64_t{64} << 20;
+constexpr int64_t kMaxUploadedBytes = int64_t{64} << 20;
 
 int64_t segment_pages(const TrackLayout& track) { return ceil_div(kSegmentKeys, track.page_rows); }
 
@@ -20,7 +20,7 @@ struct RowSpan {
   int64_t end = 0;
 };
 
-// By sequence, the rows that any of its tokens sees.
+// Returns, for each sequence, the rows that any of its tokens sees.
 std::vector<RowSpan> rows_seen(const Source& source) {
   const int32_t* starts = source.sequences.query_starts.at<int32_t>();
   std::vector<RowSpan> spans(source.sequences.block_table.shape[0]);
@@ -37,7 +37,7 @@ std::vector<RowSpan> rows_seen(const Source& source) {
 
 }  // namespace
 
-// What goes to the device at once: the pages [first_page, first_page + width) of some sequences of `part`.
+// One transfer to the device: the pages [first_page, first_page + width) of some sequences of `part`.
 class Offload::Load {
  public:
   Load(const TrackLayout& of, const Source& part, const Tensor& written, int64_t first_page, int64_t width)
@@ -76,7 +76,7 @@ class Offload::Load {
 
   const TrackLayout& track;
   int64_t first_row;
-  std::vector<int32_t> table;   // [S, width], of the pages as they arrive
+  std::vector<int32_t> table;   // [S, width]: the block table into the transferred pages
   std::vector<int32_t> ranges;  // [T, 2]
   std::vector<SlotRing::Transfer> transfers;
   SlotRing::Sources sources = SlotRing::Sources::settled;
@@ -128,43 +128,43 @@ Offload::Offload(const CacheLayout& layout, Device& device, int64_t slots, Track
 
 void Offload::begin_step(const Batch& batch, FunctionRef<Tensor(size_t)> table_below) {
   host_integers_.clear();
-  places_ = metadata_of(batch, layout_, [&](std::span<const int32_t> values, const Shape& shape) {
+  metadata_ = metadata_of(batch, layout_, [&](std::span<const int32_t> values, const Shape& shape) {
     return Tensor::dense(host_integers_.emplace_back(values.begin(), values.end()).data(), DType::i32, shape);
   });
-  for (size_t track = 0; track < places_.size() && below_ != nullptr; ++track) {
-    if (!layout_.tracks[track].pool) places_[track].sequences.block_table = table_below(track);
+  for (size_t track = 0; track < metadata_.size() && below_ != nullptr; ++track) {
+    if (!layout_.tracks[track].pool) metadata_[track].sequences.block_table = table_below(track);
   }
-  forget_sent();
+  forget_uploads();
 }
 
-void Offload::forget_sent() {
-  sent_.clear();
-  sent_bytes_ = 0;
-  sent_scope_.emplace(device_integers_);
+void Offload::forget_uploads() {
+  uploaded_.clear();
+  uploaded_bytes_ = 0;
+  upload_scope_.emplace(device_integers_);
 }
 
-Tensor Offload::sent(const Tensor& integers) {
+Tensor Offload::uploaded(const Tensor& integers) {
   const std::span values(integers.at<int32_t>(), integers.shape.elements());
   std::vector<int32_t> key(values.begin(), values.end());
-  auto found = sent_.find(key);
-  if (found == sent_.end()) {
-    found = sent_.emplace(std::move(key), device_integers_.bytes(integers.bytes())).first;
+  auto found = uploaded_.find(key);
+  if (found == uploaded_.end()) {
+    found = uploaded_.emplace(std::move(key), device_integers_.bytes(integers.bytes())).first;
     device_.upload(found->second, values.data(), integers.bytes());
-    sent_bytes_ += integers.bytes();
+    uploaded_bytes_ += integers.bytes();
   }
   return Tensor::dense(found->second, DType::i32, integers.shape);
 }
 
 Source Offload::on_host(size_t track, const Source& whole) const {
-  return {whole.pages, places_[track].sequences, places_[track].ranges};
+  return {whole.pages, metadata_[track].sequences, metadata_[track].ranges};
 }
 
 void Offload::scan(size_t track, const Source& whole, FunctionRef<void(const Source&)> visit) {
   if (below_ == nullptr || layout_.tracks[track].pool) return stream(track, on_host(track, whole), visit);
-  device_.wait();  // the tier below copies pages that were just written
+  device_.wait();  // The tier below copies pages that were just written.
   below_->scan(track, on_host(track, whole), [&](const Source& part) {
     stream(track, part, visit);
-    ring_->wait_for_transfers();  // it fills that buffer again
+    ring_->wait_for_transfers();  // The tier below will fill that buffer again.
   });
 }
 
@@ -177,7 +177,7 @@ void Offload::stream(size_t track, const Source& part, FunctionRef<void(const So
   const int64_t end = ceil_div(std::ranges::max(seen, {}, &RowSpan::end).end, layout.page_rows);
   for (int64_t first = begin / stretch * stretch; first < end; first += stretch) {
     for (int64_t sequence = 0; sequence < std::ssize(seen);) {
-      Load load(layout, part, places_[track].rows, first, std::min(stretch, end - first));
+      Load load(layout, part, metadata_[track].rows, first, std::min(stretch, end - first));
       for (; sequence < std::ssize(seen) && load.pages_with(sequence, seen[sequence]) <= room; ++sequence)
         load.add(sequence, seen[sequence]);
       show(load, part, {}, visit);
@@ -195,12 +195,12 @@ void Offload::gather(size_t track, const Source& whole, VisitTokens visit) {
   source.indices = *indices;
   below_->gather(track, source, [&](const Source& part, int64_t begin, int64_t end) {
     if (part.indices.data == indices->data) return pick(track, source, whole, visit_all);
-    if (sent_bytes_ > kMaxSentBytes) forget_sent();
+    if (uploaded_bytes_ > kMaxUploadedBytes) forget_uploads();
     visit({.pages = part.pages,
-           .sequences = {sent(part.sequences.query_starts), sent(part.sequences.block_table)},
-           .indices = sent(part.indices)},
+           .sequences = {uploaded(part.sequences.query_starts), uploaded(part.sequences.block_table)},
+           .indices = uploaded(part.indices)},
           begin, end);
-    device_.wait();  // the next rows from below take the place of these
+    device_.wait();  // The next rows from below will overwrite these.
   });
 }
 
@@ -214,7 +214,7 @@ void Offload::pick(size_t track, const Source& host, const Source& whole,
   const bool pays = whole.indices.shape.elements() > 2 * pages * layout.page_rows;
   if (pages == 0 || !pays || pages * layout.page_bytes > device_bytes()) return visit(whole);
 
-  Load load(layout, host, places_[track].rows, 0, host.sequences.block_table.shape[1]);
+  Load load(layout, host, metadata_[track].rows, 0, host.sequences.block_table.shape[1]);
   for (int64_t sequence = 0; sequence < std::ssize(seen); ++sequence) load.add(sequence, seen[sequence]);
   show(load, host, whole.indices, visit);
 }
@@ -222,13 +222,13 @@ void Offload::pick(size_t track, const Source& host, const Source& whole,
 void Offload::show(const Load& load, const Source& host, const Tensor& indices,
                    FunctionRef<void(const Source&)> visit) {
   if (load.pages() == 0) return;
-  if (sent_bytes_ > kMaxSentBytes) forget_sent();
+  if (uploaded_bytes_ > kMaxUploadedBytes) forget_uploads();
   const int64_t sequences = host.sequences.block_table.shape[0];
   const Tensor table =
       Tensor::dense(load.table.data(), DType::i32, {sequences, std::ssize(load.table) / sequences});
   Source source{.pages = {},
-                .sequences = {sent(host.sequences.query_starts), sent(table)},
-                .ranges = sent(Tensor::dense(load.ranges.data(), DType::i32, host.ranges.shape)),
+                .sequences = {uploaded(host.sequences.query_starts), uploaded(table)},
+                .ranges = uploaded(Tensor::dense(load.ranges.data(), DType::i32, host.ranges.shape)),
                 .indices = indices,
                 .first_row = load.first_row};
   const int64_t slots = ceil_div(load.pages() * load.track.page_bytes, slot_bytes_);

@@ -15,14 +15,15 @@
 
 namespace farspan {
 
-// Shows a device the tracks that lie in pinned memory. Ops write rows there directly, and pick single ones
-// from there. Scans pass through a ring of slots, in whole segments, so the number of slots changes no bit.
+// Implements CPU offload: it lets a device read tracks that lie in pinned host memory. Ops write rows there
+// directly, and pick single ones from there. Scans pass through a ring of slots, in whole segments, so the
+// number of slots changes no bit.
 class Offload final : public TrackReader {
  public:
-  // One segment, or one page if that is longer, of the widest track.
+  // A slot holds one segment of the widest track, or one page if that is longer.
   static int64_t slot_bytes(const CacheLayout& layout);
 
-  // `below` reads what is not even in pinned memory, and may be null. All of these outlive it.
+  // `below` reads what is not even in pinned memory, and may be null. The arguments must outlive this object.
   Offload(const CacheLayout& layout, Device& device, int64_t slots, TrackReader* below);
 
   // `table_below` gives a track's table where there is a tier below. The device's queue is empty.
@@ -36,8 +37,8 @@ class Offload final : public TrackReader {
   class Load;
 
   Source on_host(size_t track, const Source& whole) const;
-  Tensor sent(const Tensor& integers);
-  void forget_sent();
+  Tensor uploaded(const Tensor& integers);
+  void forget_uploads();
   void stream(size_t track, const Source& part, FunctionRef<void(const Source&)> visit);
   void pick(size_t track, const Source& host, const Source& whole, FunctionRef<void(const Source&)> visit);
   void show(const Load& load, const Source& host, const Tensor& indices,
@@ -50,13 +51,13 @@ class Offload final : public TrackReader {
   std::unique_ptr<SlotRing> ring_;
   TrackReader* below_;
 
-  // Of the step. Most layers are cut alike, so a piece's integers are sent once.
+  // The members below last for one step. Most layers are split alike, so equal integers are uploaded once.
   std::vector<std::vector<int32_t>> host_integers_;
-  std::vector<TrackMetadata> places_;
+  std::vector<TrackMetadata> metadata_;
   Arena device_integers_;
-  std::optional<Arena::Scope> sent_scope_;
-  std::map<std::vector<int32_t>, void*> sent_;
-  int64_t sent_bytes_ = 0;
+  std::optional<Arena::Scope> upload_scope_;
+  std::map<std::vector<int32_t>, void*> uploaded_;
+  int64_t uploaded_bytes_ = 0;
 };
 
 }  // namespace farspan

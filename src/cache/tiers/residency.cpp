@@ -84,7 +84,7 @@ void Residency::seal(PageId page, PageId previous, std::span<const int32_t> toke
   if (shared) due_.insert(page);
 }
 
-// A sequence lets go of its last page first, so a prefix is evicted from its end.
+// A sequence releases its last page first, so a prefix is evicted from its end.
 void Residency::set_held(PageId page, bool held) {
   Page& state = page_at(page);
   state.held = held;
@@ -203,8 +203,8 @@ bool Residency::take_memory(int64_t bytes) {
   return !memory_is_short_;
 }
 
-// Those that nobody holds go first, then the earliest of a sequence, which a window's reach has left behind
-// too.
+// Idle pages are evicted first. Then go the earliest pages of a sequence, which have also left any sliding
+// window.
 void Residency::evict(Track& track, int64_t count, bool held_too) {
   while (track.room() < count && track.granted < track.capacity && take_memory(track.page_bytes))
     ++track.granted;
@@ -236,7 +236,7 @@ void Residency::make_room(int64_t count) {
   finish_writing();
   if (has_room()) return;
 
-  // What nobody holds and has failed to be written before is not worth waiting for.
+  // Idle pages whose write has failed before are not worth waiting for.
   std::set<PageId> wanted = due_;
   std::vector<PageId> idle;
   for (const PageId page : dirty_) pages_[page].held ? void(wanted.insert(page)) : idle.push_back(page);

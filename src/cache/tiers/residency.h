@@ -17,14 +17,14 @@ namespace farspan {
 // If the system refuses a thread, the transfer is made by the one that waits for it.
 constexpr std::launch kOnAThreadIfAny = std::launch::async | std::launch::deferred;
 
-// Where each page of each track is: in a slot of that track's memory, on the disk, or both.
+// Knows where each page of each track is: in a slot of that track's memory, on the disk, or both.
 //
 // A page is open, and in memory, until it is sealed. It is then dirty, and stays in memory, until a thread
 // has written it out. After that any track may give up its slot. A sealed page that is neither dirty nor
 // stored is lost, which comes to light when a step needs it.
 class Residency final : public LowerTiers {
  public:
-  // `memory` is by track. `growth` may be null. All of these outlive it.
+  // `memory` is by track. `growth` may be null. The arguments must outlive this object.
   Residency(const CacheLayout& layout, const TierSizes& sizes, std::span<std::byte* const> memory,
             DiskTier& disk, CacheGrowth* growth);
   ~Residency() override;
@@ -38,14 +38,14 @@ class Residency final : public LowerTiers {
   void save_snapshot(PageId page, std::span<const WindowPages> snapshot) override;
   bool has_snapshot(PageId page) override { return disk_.has_snapshot(pages_[page].contents); }
   bool load_snapshot(PageId page, std::span<const WindowPages> snapshot) override;
-  // The two halves of `recall`, for ranks that must agree between them. If the copy has gone by then, the
-  // page is lost.
+  // `holds` and `adopt` are the two halves of `recall`, for ranks that must agree in between. If the disk's
+  // copy has gone by the time of `adopt`, the page is lost.
   bool holds(PageId previous, std::span<const int32_t> tokens) {
     return look_up(previous, tokens, true).second.run != nullptr;
   }
   void adopt(PageId page, PageId previous, std::span<const int32_t> tokens);
 
-  // Sees to it that each of a step's pages is somewhere, and each open one in memory. -1 stands for none.
+  // Ensures that each of a step's pages is somewhere, and each open one in memory. Entries of -1 are padding.
   // Throws PagesLost or NoRoom.
   void prepare(std::span<const PageId> table);
   // Takes back the slots that `prepare` gave out, for a step that was abandoned.
@@ -54,23 +54,23 @@ class Residency final : public LowerTiers {
   void write_due();
   // Returns when every shared page is on the disk, or has failed to get there.
   void write_all();
-  // Throws PagesLost.
+  // Discards a damaged run file, and throws PagesLost for the pages that had no other copy.
   [[noreturn]] void give_up_on(const DamagedRun& damage);
 
-  // -1 if it is not in memory.
+  // Returns -1 if the page is not in memory.
   int32_t slot_of(size_t track, PageId page) const { return page < 0 ? -1 : tracks_[track].slot_of[page]; }
   std::byte* address(size_t track, int32_t slot) const {
     return tracks_[track].data + slot * tracks_[track].page_bytes;
   }
   const DiskPage& copy_of(PageId page) const { return pages_[page].copy; }
-  // Never the same for two contents.
+  // A page gets a new serial whenever its contents change.
   int64_t serial_of(PageId page) const { return pages_[page].serial; }
   // Frees up to so many slots, but only of pages that nobody holds: a scan never displaces another's pages,
   // or its own.
   void expect_arrivals(size_t track, int64_t count) { evict(tracks_[track], count, false); }
   // Keeps a page that has been read, if a slot is free.
   void offer(size_t track, PageId page, const std::byte* contents);
-  // Whether the machine has that memory to spare. If so, it counts as taken.
+  // Returns whether the machine has that memory to spare. If so, it counts as taken.
   bool take_memory(int64_t bytes);
   int64_t bytes_in_use() const;
 
@@ -78,8 +78,8 @@ class Residency final : public LowerTiers {
   struct Page {
     PageContents contents;
     DiskPage copy;
-    int64_t serial = 0;  // 0 while it is open
-    int64_t used = 0;    // when it was last let go
+    int64_t serial = 0;  // This is 0 while the page is open.
+    int64_t used = 0;    // when its last reference was released
     bool held = false;
     bool pinned = false;
     bool writing = false;
@@ -88,16 +88,16 @@ class Residency final : public LowerTiers {
     std::byte* data = nullptr;
     int64_t page_bytes = 0;
     int64_t capacity = 0;  // 0 for a window
-    int64_t granted = 0;   // of those slots, the ones that the machine has had memory for
+    int64_t granted = 0;   // the part of the capacity that the machine has had memory for
     std::vector<int32_t> slot_of{};
-    std::vector<PageId> page_in{};  // of the slots ever used; -1 if free
+    std::vector<PageId> page_in{};  // by slot; -1 for a free one
     std::vector<int32_t> free{};
 
     int64_t room() const { return granted - std::ssize(page_in) + std::ssize(free); }
     int32_t take(PageId page);
     void drop(PageId page);
   };
-  using Chain = std::vector<PageId>;  // neighbours within an extent
+  using Chain = std::vector<PageId>;  // consecutive pages within one extent
   struct Written {
     Chain pages;
     std::vector<DiskPage> copies;
@@ -119,13 +119,14 @@ class Residency final : public LowerTiers {
   const CacheLayout& layout_;
   DiskTier& disk_;
   CacheGrowth* growth_;
-  bool memory_is_short_ = false;  // in the present step
+  bool memory_is_short_ = false;  // This is reset at each step.
   std::vector<Track> tracks_;
   std::vector<Page> pages_;
   int64_t last_serial_ = 0;
-  std::vector<PageId> fresh_;  // that the present step has opened
+  std::vector<PageId> fresh_;  // the pages that the present step has opened
   std::set<PageId> dirty_;
-  std::set<PageId> due_;  // shared dirty pages that have not been tried since they were sealed or let go
+  // shared dirty pages that have not been tried since they were sealed or released
+  std::set<PageId> due_;
   std::future<std::vector<Written>> writer_;
 };
 

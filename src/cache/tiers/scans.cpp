@@ -26,7 +26,7 @@ class RangeCutter {
     }
   }
 
-  // With what has been added since the last time.
+  // Visits the ranges that have been added since the last call.
   void show(Source source, FunctionRef<void(const Source&)> visit) {
     source.ranges = Tensor::dense(ranges_.data(), DType::i32, whole_.ranges.shape);
     if (std::exchange(any_, false)) visit(source);
@@ -144,7 +144,8 @@ void Scans::scan(size_t track, const Source& whole, FunctionRef<void(const Sourc
   const std::span own(std::ranges::lower_bound(pieces_, track, {}, &Piece::track),
                       std::ranges::upper_bound(pieces_, track, {}, &Piece::track));
   if (own.empty()) return visit(whole);
-  if (const size_t first = own.data() - pieces_.data(); first != next_) {  // out of the usual order
+  // The model reads its tracks out of order.
+  if (const size_t first = own.data() - pieces_.data(); first != next_) {
     end_step();
     next_ = started_ = first;
     read_ahead();

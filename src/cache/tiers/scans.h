@@ -10,7 +10,7 @@
 
 namespace farspan {
 
-// Shows a step the tracks that it scans, piece by piece. What is not in memory comes through a ring of
+// Serves the tracks that a step reads whole, piece by piece. What is not in memory comes through a ring of
 // buffers, which threads fill ahead of the step, from one layer into the next. A piece is whole segments, so
 // cutting changes no bit.
 class Scans {
@@ -21,7 +21,7 @@ class Scans {
   void begin_step(const Batch& batch);
   // Waits for any reads that are under way.
   void end_step();
-  // `whole` has the track's slots for pages. Throws DamagedRun.
+  // The pages of `whole` are the track's slots. Throws DamagedRun.
   void scan(size_t track, const Source& whole, FunctionRef<void(const Source&)> visit);
   int64_t bytes_in_use() const;
 
@@ -52,8 +52,8 @@ class Scans {
 
   const Batch* batch_ = nullptr;
   std::vector<Piece> pieces_;  // by track, and for each sequence by position
-  size_t next_ = 0;            // to be shown
-  size_t started_ = 0;         // the first that is not being read
+  size_t next_ = 0;            // the piece that the step reads next
+  size_t started_ = 0;         // the first piece whose read has not started
 };
 
 }  // namespace farspan

@@ -8,14 +8,14 @@
 namespace farspan {
 namespace {
 
-constexpr int64_t kHotRowOverhead = 64;  // bytes that find it and age it
+constexpr int64_t kHotRowOverhead = 64;  // the bytes of bookkeeping for a cached row
 constexpr int64_t kMaxBuffers = 8;
 constexpr int64_t kLargeTransfer = int64_t{4} << 20;
-constexpr int64_t kMaxSlots = int64_t{1} << 22;  // so that rows can be counted in 32 bits
+constexpr int64_t kMaxSlots = int64_t{1} << 22;  // This lets rows be counted in 32 bits.
 
-// What one more of each would take.
-struct Prices {
-  explicit Prices(const CacheLayout& layout) {
+// The bytes that one more slot or hot page takes, over all tracks.
+struct UnitBytes {
+  explicit UnitBytes(const CacheLayout& layout) {
     for (const TrackLayout& track : layout.tracks) {
       if (track.pool) continue;
       (track.spec.top_k > 0 ? gathered : scanned) += track.page_bytes;
@@ -28,16 +28,16 @@ struct Prices {
   int64_t hot = 0;
 };
 
-int64_t affordable(int64_t bytes, int64_t price) {
-  return price > 0 ? std::min(bytes / price, kMaxSlots) : kMaxSlots;
+int64_t affordable(int64_t bytes, int64_t bytes_each) {
+  return bytes_each > 0 ? std::min(bytes / bytes_each, kMaxSlots) : kMaxSlots;
 }
 
 }  // namespace
 
 int64_t TierSizes::bytes(const CacheLayout& layout) const {
-  const Prices prices(layout);
-  return scanned_slots * prices.scanned + gathered_slots * prices.gathered + hot_pages * prices.hot +
-         buffers * (buffer_bytes + DiskTier::slack_for(buffer_bytes));
+  const UnitBytes unit_bytes(layout);
+  return scanned_slots * unit_bytes.scanned + gathered_slots * unit_bytes.gathered +
+         hot_pages * unit_bytes.hot + buffers * (buffer_bytes + DiskTier::slack_for(buffer_bytes));
 }
 
 TierSizes min_tier_sizes(const CacheLayout& layout, int64_t open_pages, int64_t context_pages) {
@@ -58,19 +58,20 @@ TierSizes spread_budget(const TierSizes& minimum, const CacheLayout& layout, int
   const auto left = [&] { return budget - sizes.bytes(layout); };
   if (sizes.buffer_bytes > 0) {
     sizes.buffer_bytes = std::max(sizes.buffer_bytes, std::min(kLargeTransfer, left() / 64));
-    const int64_t price = sizes.buffer_bytes + DiskTier::slack_for(sizes.buffer_bytes);
+    const int64_t bytes_each = sizes.buffer_bytes + DiskTier::slack_for(sizes.buffer_bytes);
     // A second buffer is what lets reading and computing overlap.
-    sizes.buffers += std::clamp<int64_t>(left() / 6 / price, left() >= price ? 1 : 0, kMaxBuffers - 1);
+    sizes.buffers +=
+        std::clamp<int64_t>(left() / 6 / bytes_each, left() >= bytes_each ? 1 : 0, kMaxBuffers - 1);
   }
 
-  // Every step reads all of a scanned track but little of a gathered one, so the first kind has first call.
-  const Prices prices(layout);
-  const int64_t evenly = affordable(left(), prices.scanned + prices.gathered);
+  // Every step reads all of a scanned track but little of a gathered one, so the first kind comes first.
+  const UnitBytes unit_bytes(layout);
+  const int64_t evenly = affordable(left(), unit_bytes.scanned + unit_bytes.gathered);
   const int64_t for_context =
-      std::min(context_pages - sizes.scanned_slots, affordable(left() / 4 * 3, prices.scanned));
+      std::min(context_pages - sizes.scanned_slots, affordable(left() / 4 * 3, unit_bytes.scanned));
   sizes.scanned_slots += std::max(evenly, for_context);
-  if (prices.hot > 0) sizes.hot_pages += std::min(context_pages, affordable(left() / 4, prices.hot));
-  sizes.gathered_slots += affordable(left(), prices.gathered);
+  if (unit_bytes.hot > 0) sizes.hot_pages += std::min(context_pages, affordable(left() / 4, unit_bytes.hot));
+  sizes.gathered_slots += affordable(left(), unit_bytes.gathered);
   return sizes;
 }
 

@@ -12,20 +12,22 @@
 
 namespace farspan {
 
-// Memory over a disk, as a step sees it.
+// Lets a step read a KV cache that lies partly in memory and partly on a disk.
 class Tiers final : public TrackReader {
  public:
-  // `memory` is by track: its slots, then its hot pages. `growth` may be null. All of these outlive it.
+  // `memory` is by track: its slots, then its hot pages. `growth` may be null. The arguments must outlive
+  // this object.
   Tiers(const CacheLayout& layout, const TierSizes& sizes, std::span<std::byte* const> memory, DiskTier& disk,
         CacheGrowth* growth);
 
-  // These throw PagesLost, and the first NoRoom too. The batch outlives the step.
+  // The next three may throw PagesLost, and `begin_step` also NoRoom. The batch must outlive the step.
   void begin_step(const Batch& batch);
   void scan(size_t track, const Source& whole, FunctionRef<void(const Source&)> visit) override;
   void gather(size_t track, const Source& whole, VisitTokens visit) override;
   void abandon_step();
 
-  // The step's block table in slots, with -1 for a page that is not in memory. Padding holds anything.
+  // Returns the step's block table in slots, with -1 for a page that is not in memory. Padding holds
+  // anything.
   Tensor table_of(size_t track) const;
   Residency& residency() { return residency_; }
   int64_t bytes_in_use() const;

@@ -14,7 +14,7 @@
 
 namespace farspan {
 
-// The hooks of an engine. Thread-safe, also from within a hook.
+// The hooks of an engine. Its methods are thread-safe, also from within a hook.
 class Hooks {
  public:
   struct Entry {
@@ -34,13 +34,13 @@ class Hooks {
   }
 
   void remove(HookId id) {
-    Entries::node_type node;  // freed after the lock
+    Entries::node_type node;  // This is freed after the mutex is unlocked.
     const std::scoped_lock lock(mutex_);
     node = entries_.extract(id);
     if (node) node.mapped()->removed = true;
   }
 
-  // Oldest first.
+  // Returns the hooks, oldest first.
   List list() const {
     const std::scoped_lock lock(mutex_);
     List list;

@@ -17,7 +17,7 @@ double log2_of_sum(double a, double b) {
   return std::max(a, b) + std::log2(1 + std::exp2(-std::abs(a - b)));
 }
 
-// One index of the first axis, `count` times.
+// Returns a view that repeats one index of the first axis `count` times.
 Tensor repeated_row(const Tensor& tensor, int64_t index, int64_t count) {
   Tensor rows = tensor.slice(0, index, index + 1);
   rows.shape[0] = count;
@@ -78,7 +78,7 @@ Partial SpanProbe::attend_by_span(Ops& ops, const AttendedPart& part, int64_t to
   } else {
     const HostCopy own = row_of(part.source.ranges);
     const int32_t* range = own->at<int32_t>();
-    int64_t left_out = part.source.first_row;  // of the table
+    int64_t left_out = part.source.first_row;  // the rows before the block table's first
     if (part.track.window) left_out += position + 1 - *row_of(part.whole_ranges)->at<int32_t>(1);
     const auto first_row = [&](int64_t span) {
       if (span == spans()) return range[1];
@@ -97,8 +97,8 @@ Partial SpanProbe::attend_by_span(Ops& ops, const AttendedPart& part, int64_t to
 
 void SpanProbe::add(Tally& tally, const Partial& by_span, int64_t token) {
   const int64_t heads = by_span.sum.shape[1];
-  float* shares = &masses_[((token - query_.begin) * layers_ + tally.layer) * spans()];
-  std::fill_n(shares, spans(), 0.0F);
+  float* masses = &masses_[((token - query_.begin) * layers_ + tally.layer) * spans()];
+  std::fill_n(masses, spans(), 0.0F);
   for (int64_t head = 0; head < heads; ++head) {
     double total = kLog2OfZero;
     for (int64_t span = 0; span < spans(); ++span) {
@@ -108,7 +108,7 @@ void SpanProbe::add(Tally& tally, const Partial& by_span, int64_t token) {
       total = log2_of_sum(total, own);
     }
     for (int64_t span = 0; span < spans() && total != kLog2OfZero; ++span)
-      shares[span] += static_cast<float>(std::exp2(tally.log2_sums[span * heads + head] - total) /
+      masses[span] += static_cast<float>(std::exp2(tally.log2_sums[span * heads + head] - total) /
                                          static_cast<double>(heads));
   }
 }

@@ -14,7 +14,7 @@ namespace farspan {
 // them.
 class SpanProbe {
  public:
-  // The query and the batch outlive it.
+  // The query and the batch must outlive the probe.
   SpanProbe(const SpanQuery& query, const Batch& batch, int64_t layers);
 
   void observe(const Pass& pass, const AttendedPart& part);

@@ -13,7 +13,7 @@ namespace {
 
 enum class Direction : uint8_t { to_hooks, to_pass };
 
-// Between some rows of the parts and a dense value that has them side by side.
+// Copies between some rows of the parts and a dense value that has them side by side.
 void copy_rows(Device* device, std::span<const Tensor> parts, std::span<const int32_t> rows,
                const Tensor& dense, Direction direction) {
   int64_t first = 0;
@@ -32,7 +32,7 @@ void copy_rows(Device* device, std::span<const Tensor> parts, std::span<const in
   }
 }
 
-// Kernels take choices on trust.
+// Kernels do not check the indices that they are given, so a patch of indices is checked here.
 void check_choices(const Tap& tap, const TapPoint& point) {
   for (size_t row = 0; row < tap.positions.size(); ++row) {
     const int32_t position = tap.positions[row];

@@ -24,9 +24,9 @@ class StepTaps {
         process_group_(process_group) {}
 
   void show_layer(int64_t layer, const TapPoint& point, std::span<const Tensor> parts);
-  // Of some rows of the batch, on the host. Only rank 0 calls it.
+  // Shows the logits of some rows of the batch, which lie on the host. Only rank 0 calls it.
   void show_logits(std::span<const int32_t> tokens, const Tensor& logits) const;
-  // If so, the step's cache rows no longer follow from its tokens.
+  // After such a patch, the step's cache rows no longer follow from its tokens.
   bool patched_a_layer() const { return patched_a_layer_; }
 
  private:

@@ -12,7 +12,7 @@ namespace farspan {
 
 constexpr std::string_view kLogitsTap = "logits";
 
-// "layers.LAYER.STAGE"
+// A tap whose name is "layers.LAYER.STAGE".
 struct LayerTap {
   static std::optional<LayerTap> parse(std::string_view name);
   std::string name() const;
@@ -23,8 +23,8 @@ struct LayerTap {
 
 inline bool is_tap(std::string_view name) { return LayerTap::parse(name) || name == kLogitsTap; }
 
-// In forward order. A pattern is globs with commas between, each for whole names or for stages of any layer.
-// Refuses a glob that matches nothing.
+// Returns the matching taps in forward order. A pattern is globs with commas between, each for whole names or
+// for stages of any layer. Refuses a glob that matches nothing.
 std::vector<std::string> match_taps(const ModelSpec& spec, std::string_view pattern);
 
 }  // namespace farspan

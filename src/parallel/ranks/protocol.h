@@ -22,7 +22,8 @@ struct Opening {
   ModelSlice model_slice{};
 };
 
-// Each is followed by the arguments of Service's method. `open` comes first, with a version and an Opening.
+// In a message, a Call is followed by the arguments of Service's method. `open` comes first, with a version
+// and an Opening.
 enum class Call : uint8_t {
   open,
   submit,
@@ -42,7 +43,7 @@ enum class Call : uint8_t {
   stats,
   take_warnings
 };
-// From rank 0, during a call.
+// Rank 0 sends these to the caller during a call.
 enum class Callback : uint8_t { interrupt, update, hook };
 
 FARSPAN_FIELDS(Opening, folder, options, model_slice)

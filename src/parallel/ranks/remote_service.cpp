@@ -81,7 +81,7 @@ class RemoteService final : public Service {
 
   RefreshState advance_refresh() override { return decode<RefreshState>(call(Call::advance_refresh)); }
 
-  // Another thread's step may call it before rank 0 has answered, so it goes by an id of ours.
+  // Another thread's step may call the hook before rank 0 has answered, so it goes by an id of ours.
   HookId add_hook(std::span<const std::string> taps, Hook hook) override {
     std::unique_lock lock(mutex_);
     const HookId id = next_hook_++;
@@ -167,7 +167,7 @@ class RemoteService final : public Service {
 }  // namespace
 
 std::unique_ptr<Service> start_ranks(Opening opening, const Interrupt& interrupt) {
-  // What the config alone can refuse costs no processes.
+  // A config that is refused should start no processes.
   const Config config = Config::load(opening.folder, opening.options.hf_overrides);
   check_supported(config);
   LayerRange extent = opening.model_slice.layer_range;

@@ -7,7 +7,7 @@
 
 namespace farspan {
 
-// Returns when all ranks have loaded their shares. They end with the service. Once one of them has died,
+// Returns when all ranks have loaded their shards. They end with the service. Once one of them has died,
 // every call that has a result throws.
 std::unique_ptr<Service> start_ranks(Opening opening, const Interrupt& interrupt);
 

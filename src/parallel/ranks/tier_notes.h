@@ -29,14 +29,14 @@ struct TierNote {
   Kind kind = Kind::seal;
   PageId page = -1;
   PageId previous = -1;
-  bool flag = false;  // shared, or held
+  bool flag = false;  // the `shared` of seal, or the `held` of set_held
   std::vector<int32_t> tokens{};
   std::vector<WindowPages> snapshot{};
 };
 FARSPAN_FIELDS(TierNote, kind, page, previous, flag, tokens, snapshot)
 
-// Lets rank 0's page manager speak to the tiers of all ranks. Its calls wait here, in order, to go out with
-// the next step or question. A page counts as stored only if every rank has its part.
+// Forwards the calls of rank 0's page manager to the tiers of all ranks. Its calls wait here, in order, to go
+// out with the next step or question. A page counts as stored only if every rank has its shard.
 class TierNotes final : public LowerTiers {
  public:
   // `ask` has all ranks apply what `take` gives, and says whether all answered yes.

@@ -1,6 +1,6 @@
 #pragma once
 
-// Values of which each rank has a part, put together on rank 0. Every rank makes these calls.
+// These functions assemble sharded values on rank 0. Every rank must call them.
 
 #include <span>
 #include <vector>
@@ -12,7 +12,7 @@
 
 namespace farspan {
 
-// `own` is dense [rows, this rank's share of the vocabulary]. Gives rank 0 [rows, vocab_size].
+// `own` is dense [rows, this rank's shard of the vocabulary]. Gives rank 0 [rows, vocab_size].
 std::vector<float> whole_logits(ProcessGroup& process_group, const Tensor& own, int64_t vocab_size);
 
 // `own` is a dense copy of the tap's `parts`, side by side. Rank 0 calls `show` with the whole value. If that

@@ -166,7 +166,7 @@ class Leader {
 
   ProcessGroup& process_group_;
   int threads_;
-  bool opened_ = false;  // or failed to be
+  bool opened_ = false;  // The caller has tried to open a model.
   std::shared_ptr<Rank> rank_;
   std::unique_ptr<Service> service_;
   std::mutex hooks_mutex_;

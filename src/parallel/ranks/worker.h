@@ -6,7 +6,8 @@
 
 namespace farspan {
 
-// The life of one rank. Rank 0 serves the caller that listens on `socket`, and all return when that hangs up.
+// Runs one rank from start to end. Rank 0 serves the caller that listens on `socket`, and all return when
+// that hangs up.
 void run_worker(Collectives& collectives, const std::string& socket);
 
 }  // namespace farspan

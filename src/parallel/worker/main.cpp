@@ -23,6 +23,6 @@ int main(int argc, char** argv) {
     farspan::run_worker(*collectives, argv[1]);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "farspan-worker: %s\n", error.what());
-    std::_Exit(1);  // leaving MPI would wait for the others
+    std::_Exit(1);  // Finalising MPI would wait for the other ranks.
   }
 }

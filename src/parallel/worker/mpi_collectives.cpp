@@ -18,7 +18,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-Sharding share_in(MPI_Comm group) {
+Sharding sharding_in(MPI_Comm group) {
   int rank = 0;
   int ranks = 0;
   MPI_Comm_rank(group, &rank);
@@ -26,7 +26,8 @@ Sharding share_in(MPI_Comm group) {
   return {rank, ranks};
 }
 
-// MPI's own wait spins, and a rank may be idle for days. This one is late by a sixteenth at most.
+// MPI's own wait spins, and a rank may be idle for days. This wait sleeps, and is late by at most a sixteenth
+// of its length.
 void wait_patiently(MPI_Request& request) {
   const auto start = std::chrono::steady_clock::now();
   for (int done = 0; MPI_Test(&request, &done, MPI_STATUS_IGNORE), done == 0;) {
@@ -45,9 +46,9 @@ void in_pieces(Message& message, FunctionRef<void(std::byte*, int)> move) {
 
 class MpiExchange final : public Exchange {
  public:
-  Sharding share() const override { return share_; }
+  Sharding share() const override { return sharding_; }
   void all_gather(const float* own, float* all, int64_t count) override {
-    const bool in_place = own == all + share_.rank * count;
+    const bool in_place = own == all + sharding_.rank * count;
     MPI_Allgather(in_place ? MPI_IN_PLACE : own, narrowed(count), MPI_FLOAT, all, narrowed(count), MPI_FLOAT,
                   MPI_COMM_WORLD);
   }
@@ -62,7 +63,7 @@ class MpiExchange final : public Exchange {
     return static_cast<int>(count);
   }
 
-  Sharding share_ = share_in(MPI_COMM_WORLD);
+  Sharding sharding_ = sharding_in(MPI_COMM_WORLD);
 };
 
 class Mpi final : public Collectives {
@@ -73,7 +74,7 @@ class Mpi final : public Collectives {
     FARSPAN_INVARIANT(provided >= MPI_THREAD_SERIALIZED);
     MPI_Comm host = MPI_COMM_NULL;
     MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
-    rank_info_ = {share_in(MPI_COMM_WORLD), share_in(host)};
+    rank_info_ = {sharding_in(MPI_COMM_WORLD), sharding_in(host)};
     MPI_Allreduce(&rank_info_.world.rank, &rank_info_.host, 1, MPI_INT64_T, MPI_MIN, host);
     MPI_Comm_free(&host);
   }

@@ -6,7 +6,7 @@
 
 namespace farspan {
 
-// Once for a process. Its destructor leaves MPI, on the same thread.
+// A process may call this once. The result's destructor finalises MPI, on the same thread.
 std::unique_ptr<Collectives> join_mpi();
 
 }  // namespace farspan

@@ -20,14 +20,14 @@ void check_nccl(ncclResult_t result, const char* call) {
 class NcclExchange final : public Exchange {
  public:
   NcclExchange(Collectives& collectives, CudaBackend& backend)
-      : backend_(backend), share_(collectives.rank_info().world) {
+      : backend_(backend), sharding_(collectives.rank_info().world) {
     ncclUniqueId id{};
-    if (share_.rank == 0) check_nccl(ncclGetUniqueId(&id), "ncclGetUniqueId");
+    if (sharding_.rank == 0) check_nccl(ncclGetUniqueId(&id), "ncclGetUniqueId");
     Message message = encode(id);
     collectives.broadcast(message);
     backend.device()->enter([&] {
-      check_nccl(ncclCommInitRank(&group_, static_cast<int>(share_.ranks), decode<ncclUniqueId>(message),
-                                  static_cast<int>(share_.rank)),
+      check_nccl(ncclCommInitRank(&group_, static_cast<int>(sharding_.ranks), decode<ncclUniqueId>(message),
+                                  static_cast<int>(sharding_.rank)),
                  "ncclCommInitRank");
     });
   }
@@ -36,13 +36,13 @@ class NcclExchange final : public Exchange {
   NcclExchange(const NcclExchange&) = delete;
   NcclExchange& operator=(const NcclExchange&) = delete;
 
-  Sharding share() const override { return share_; }
+  Sharding share() const override { return sharding_; }
   void all_gather(const float* own, float* all, int64_t count) override {
     check_nccl(ncclAllGather(own, all, count, ncclFloat32, group_, stream()), "ncclAllGather");
   }
   void all_to_all(const float* from, float* to, int64_t count) override {
     check_nccl(ncclGroupStart(), "ncclGroupStart");
-    for (int peer = 0; peer < share_.ranks; ++peer) {
+    for (int peer = 0; peer < sharding_.ranks; ++peer) {
       check_nccl(ncclSend(from + peer * count, count, ncclFloat32, peer, group_, stream()), "ncclSend");
       check_nccl(ncclRecv(to + peer * count, count, ncclFloat32, peer, group_, stream()), "ncclRecv");
     }
@@ -53,7 +53,7 @@ class NcclExchange final : public Exchange {
   cudaStream_t stream() const { return static_cast<cudaStream_t>(backend_.current_stream()); }
 
   CudaBackend& backend_;
-  Sharding share_;
+  Sharding sharding_;
   ncclComm_t group_ = nullptr;
 };
 

@@ -127,7 +127,7 @@ TEST_P(Faults, AnotherEnginesFileUnderAnOldNameIsNoDamage) {
   Engine engine = open(tight);
   answer(engine, job);
   fs::remove_all(folder());
-  after_restart(job_of(300));  // the same first page, in a shorter run
+  after_restart(job_of(300));  // the same first page, in a shorter run file
   EXPECT_TRUE(same(answer(engine, job), expected));
   EXPECT_EQ(engine.stats().disk_damaged_entries, 0);
 }
@@ -172,7 +172,7 @@ TEST_P(Faults, AReadOnlyFolderStillGivesHits) {
   EXPECT_EQ(completion.cached_tokens, 1280);
   EXPECT_TRUE(same(completion, expected));
   EXPECT_THAT(engine.take_warnings(), testing::ElementsAre(HasSubstr("Read-only")));
-  if (entries(".tail").empty()) {  // whose bytes count as room
+  if (entries(".tail").empty()) {  // A snapshot's bytes would count as room.
     EXPECT_THAT([&] { answer(engine, job_of(3000)); },
                 testing::ThrowsMessage<std::invalid_argument>(HasSubstr("choose another kv_dir")));
   }

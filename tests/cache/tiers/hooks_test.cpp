@@ -156,11 +156,11 @@ TEST_P(Hooked, AttentionMassAddsUpWhereverTheKeysAre) {
   const std::vector<float> coarse = tiered.attention_mass(tokens, std::array{0, 500}, 2);
   ASSERT_EQ(std::ssize(coarse), 2 * resident.info().layers * 2);
   for (size_t row = 0; row < coarse.size() / 2; ++row) {
-    const float* shares = &fine[5 * row];
-    EXPECT_NEAR(std::accumulate(shares, shares + 5, 0.0), 1, 1e-5);
-    EXPECT_NEAR(shares[0] + shares[1], coarse[2 * row], 1e-4);
+    const float* masses = &fine[5 * row];
+    EXPECT_NEAR(std::accumulate(masses, masses + 5, 0.0), 1, 1e-5);
+    EXPECT_NEAR(masses[0] + masses[1], coarse[2 * row], 1e-4);
     if (row < coarse.size() / 4) {
-      EXPECT_EQ(shares[4], 0) << "the last token lies ahead";
+      EXPECT_EQ(masses[4], 0) << "the last token lies ahead";
     }
   }
 }

@@ -90,10 +90,10 @@ TEST_P(Offload, ServesManyRequestsThroughRandomDelaysAndACancelInMidRead) {
 }
 
 TEST_P(Offload, NamesTheLeastBudgetThatWorks) {
-  const int64_t least = min_memory();
-  EXPECT_THAT([&] { open({.kv_memory = least - 1}); },
-              ThrowsMessage<std::invalid_argument>(HasSubstr(text("at least {} bytes", least))));
-  EXPECT_TRUE(same(after_restart(job_of(700), {.kv_memory = least}), cold(job_of(700))));
+  const int64_t minimum = min_memory();
+  EXPECT_THAT([&] { open({.kv_memory = minimum - 1}); },
+              ThrowsMessage<std::invalid_argument>(HasSubstr(text("at least {} bytes", minimum))));
+  EXPECT_TRUE(same(after_restart(job_of(700), {.kv_memory = minimum}), cold(job_of(700))));
 }
 
 TEST_P(Offload, RefusesAtOnceWhatFitsNowhereAndNamesACapThatWorks) {

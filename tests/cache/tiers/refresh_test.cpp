@@ -1,4 +1,5 @@
-// Entries of an earlier release are computed again. tests/python/cli/test_refresh.py has a folder that one wrote.
+// Entries of an earlier release are computed again. tests/python/cli/test_refresh.py has a folder that one
+// wrote.
 
 #include <sys/wait.h>
 #include <unistd.h>
@@ -96,7 +97,7 @@ class Refreshing : public Tiered {
                          const Interrupt& interrupt = {}) const {
     return refresh_cache(checkpoint.path(), on_disk(options), progress, interrupt);
   }
-  // The most recently used first.
+  // The most recently used comes first.
   std::vector<int64_t> prefix_lengths() const {
     std::vector<int64_t> lengths;
     for (const CachedModel& model : list_cache(scratch.path())) {

@@ -31,7 +31,7 @@ class ShortMemory : public Tiered {
     return service_of(std::make_shared<Runner>(checkpoint.path(), options, ModelSlice{},
                                                ProcessGroup::alone(), root.path()));
   }
-  // By request. The error of one that fails is in `errors`.
+  // Returns each request's tokens. The error of one that fails is in `errors`.
   std::vector<Tokens> run(Service& service, const std::vector<Job>& jobs) {
     std::map<RequestId, Tokens> tokens;
     for (const Job& job : jobs) tokens[service.submit(job.prompt, job.params)];

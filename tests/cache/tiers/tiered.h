@@ -14,7 +14,7 @@ namespace farspan {
 
 namespace fs = std::filesystem;
 
-// Of a test that is made many times; a sanitizer takes fewer.
+// Returns how often to repeat a test: `count` times, or fewer under a sanitizer.
 constexpr int trials(int count) {
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
   return (count + 24) / 25;
@@ -33,7 +33,7 @@ struct TieredModel {
 inline void PrintTo(const TieredModel& model, std::ostream* out) { *out << model.name; }
 
 constexpr TieredModel kDense{"Qwen3", Family::qwen3};
-// Its pages are large enough to pass the file cache by.
+// Its pages are large enough to bypass the file cache.
 constexpr TieredModel kReadDirectly{"MoeFloat32", Family::qwen3_moe, "float32"};
 constexpr TieredModel kSparse{"V32", Family::deepseek_v32};
 constexpr TieredModel kCompressed{"V4Quantised", Family::deepseek_v4_quantised};
@@ -53,7 +53,7 @@ class Tiered : public testing::TestWithParam<TieredModel> {
   }
   Engine open(const EngineOptions& options = {}) const { return Engine(checkpoint.path(), on_disk(options)); }
 
-  // As the refusal of a smaller one names it.
+  // Returns the minimum kv_memory, as the refusal of a smaller one names it.
   int64_t min_memory() const {
     try {
       open({.kv_memory = 1});
@@ -62,7 +62,7 @@ class Tiered : public testing::TestWithParam<TieredModel> {
     }
     throw std::logic_error("one byte was enough");
   }
-  // The least, and room for the cache of so many tokens.
+  // Returns the minimum kv_memory, plus room for the cache of so many tokens.
   int64_t memory_for(int64_t tokens) const { return min_memory() + tokens * bytes_per_token(); }
   int64_t bytes_per_token() const { return Engine(checkpoint.path(), in_memory()).info().kv_bytes_per_token; }
 
@@ -74,7 +74,7 @@ class Tiered : public testing::TestWithParam<TieredModel> {
     Engine engine(checkpoint.path(), in_memory(options));
     return answer(engine, job);
   }
-  // In an engine of its own.
+  // Runs the job in a new engine.
   Completion after_restart(const Job& job, const EngineOptions& options = {}) const {
     Engine engine = open(options);
     return answer(engine, job);
