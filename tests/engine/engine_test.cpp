@@ -9,6 +9,7 @@
 #include <semaphore>
 #include <thread>
 
+#include "engine/engine_access.h"
 #include "engine/harness.h"
 
 namespace farspan {
@@ -326,6 +327,40 @@ TEST_F(Cancellation, AnInterruptThatThrowsOrStepsLeavesTheEngineWorking) {
   EXPECT_TRUE(
       refuses([&] { engine.step([&] { return engine.logits(job.prompt).empty(); }); }, {"interrupt"}));
   EXPECT_TRUE(same(drain(engine).at(id), cold(job)));
+}
+
+using Mailboxes = EngineTest;
+
+TEST_F(Mailboxes, KeepEachCallersUpdatesApart) {
+  Engine engine = open();
+  Service& service = EngineAccess::service_of(engine);
+  const MailboxId first = new_mailbox();
+  const MailboxId second = new_mailbox();
+  const MailboxId dropped = new_mailbox();
+  service.submit(job.prompt, job.params, first);
+  service.submit(job.prompt, job.params, second);
+  service.submit(job.prompt, sampled(1, 100), dropped);
+  const auto tokens_in = [&](MailboxId mailbox) {
+    Tokens tokens;
+    for (std::vector<Update> updates; !(updates = service.collect(mailbox, Until::update, {})).empty();) {
+      for (const Update& update : updates) {
+        if (update.token) tokens.push_back(*update.token);
+      }
+    }
+    return tokens;
+  };
+  EXPECT_EQ(tokens_in(first), cold(job).tokens);
+  EXPECT_EQ(tokens_in(second), cold(job).tokens);
+
+  // A caller whose requests have ended runs no step for the others.
+  const int64_t steps = engine.stats().steps;
+  EXPECT_TRUE(tokens_in(first).empty());
+  EXPECT_EQ(engine.stats().steps, steps);
+
+  service.cancel_all(dropped);
+  EXPECT_TRUE(tokens_in(dropped).empty());
+  EXPECT_TRUE(engine.idle());
+  EXPECT_EQ(engine.stats().pages_live, 0);
 }
 
 using Threads = EngineTest;
