@@ -23,16 +23,11 @@ class CpuBackend final : public HostBackend {
       : options_(options), context_(options), attention_(context_), indexer_(context_) {}
 
   std::map<std::string, std::string> kernels(WeightFormat weights, CacheFormat cache) const override {
-    const auto name = [&](const cpu::ProductKernels& of) {
-      return text("{} {}{}", context_.table.name,
-                  of.bits == 32  ? "float32"
-                  : of.bits == 8 ? "int8"
-                                 : "int16",
-                  of.bits == 12 ? " from 12 bits" : "");
-    };
-    return {
-        {"attention", name(context_.of_pages(cache))},
-        {"linear", name(context_.of_weights(weights)) + kPackings[static_cast<size_t>(options_.packing)]}};
+    const cpu::KernelTable& table = context_.table;
+    const cpu::PageCodec& pages = format_info(cache).packs ? table.codec(cache) : context_.row_codec();
+    return {{"attention", text("{} {}", table.name, pages.name)},
+            {"linear", text("{} {}{}", table.name, context_.matrix_codec(weights).name,
+                            kPackings[static_cast<size_t>(options_.packing)])}};
   }
 
   std::unique_ptr<Matrix> prepare(const MatrixSource& source) override {
@@ -45,10 +40,10 @@ class CpuBackend final : public HostBackend {
   void convert(const Tensor& x, const Tensor& out) override {
     const cpu::RowKernels& kernels = context_.table.rows;
     for_each_head(x, [&](int64_t t, int64_t h) {
-      constexpr int64_t kRun = 512;
-      alignas(cpu::kLineBytes) float between[kRun];
-      for (int64_t at = 0; at < x.shape[2]; at += kRun) {
-        const int64_t width = std::min(kRun, x.shape[2] - at);
+      constexpr int64_t kChunk = 512;
+      alignas(cpu::kLineBytes) float between[kChunk];
+      for (int64_t at = 0; at < x.shape[2]; at += kChunk) {
+        const int64_t width = std::min(kChunk, x.shape[2] - at);
         const std::byte* codes = x.address(t, h, at);
         float* wide = out.dtype == DType::f32 ? out.at<float>(t, h, at) : between;
         kernels.widen({.dtype = x.dtype, .width = width, .group = width, .codes = &codes}, 0, wide);

@@ -2,19 +2,16 @@
 
 // How the operands of a product lie in memory. This is the same on every instruction set.
 //
-// A word is 32 bits along the summed axis: one float, two int16 or four bytes. A run of words comes with a
-// step, the f32 value of one integer unit. The left operand is rows of words. The right operand is strips: 16
-// columns side by side, so that one line of memory holds one word of each.
-//
-//   bits   the right operand's values
-//   32     floats
-//   16     int16
-//   12     int16 that fit 12 bits, with each bundle of four lines stored in three
-//   8      bytes, rotated; but a cache's values are int16 that fit 8 bits, with two lines stored in one
+// A word is 32 bits along the summed axis: one float, two int16 or four bytes. A group of words comes with a
+// scale, the f32 value of one integer unit. The left operand is rows of words. The right operand is strips:
+// 16 columns side by side, so that one cache line holds one word of each.
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 
 #include "core/integers.h"
+#include "formats/cache_format.h"
 #include "formats/numbers.h"
 
 namespace farspan::cpu {
@@ -27,59 +24,102 @@ union Word {
 constexpr int64_t kStripColumns = 16;
 constexpr int64_t kLineBytes = kStripColumns * sizeof(Word);
 
-// Bytes are rotated in units of so many channels. On the left, each run of their words follows an offset.
-constexpr int64_t kRotatedChannels = 64;
-constexpr int64_t kRunWords = 8;
-
-// That a product sums over, for so many channels.
-constexpr int64_t words_of(int64_t channels, int bits) {
-  if (bits == 8) return round_up(channels, kRotatedChannels) / 4;
-  return bits == 12 ? round_up(channels, 8) / 2 : ceil_div(channels, 32 / bits);
-}
-// Beside 12 bits, one more holds what kernels/crossing.h needs.
-constexpr int64_t left_words_of(int64_t channels, int bits) {
-  return words_of(channels, bits) + (bits == 8 ? words_of(channels, bits) / kRunWords : bits == 12 ? 1 : 0);
-}
-constexpr int64_t lines_of(int64_t channels, int bits) {
-  return words_of(channels, bits) * (bits == 12 ? 3 : 4) / 4;
-}
-
-// Words of a strip of so many lines, after its leading line of 16 steps.
-constexpr int64_t strip_size(int64_t lines) { return (1 + lines) * kStripColumns; }
-
-// A matrix is [4 planes, panels, groups] of strips: a panel is 64 outputs, and a group 256 inputs, or the
-// last few. Groups of E4M3 weights are as long as their tiles, and those of bytes as their rotation. A panel
-// has a strip in each plane, because a core reads four long streams faster than one.
+// A matrix is [4 planes, panels, groups] of strips. A panel is 64 outputs, and a group is the inputs that
+// share a scale. A panel has a strip in each plane, because a core reads four long streams faster than one.
 constexpr int64_t kPanelStrips = 4;
 constexpr int64_t kPanelColumns = kPanelStrips * kStripColumns;
-constexpr int64_t kGroupChannels = 256;
+constexpr int64_t kGroupChannels = 256;  // the max; a codec may have smaller groups
 
-constexpr int64_t group_channels_of(int bits) { return bits == 8 ? kRotatedChannels : kGroupChannels; }
-// Between the rows of a group's left operand.
-constexpr int64_t left_stride_of(int bits) { return left_words_of(group_channels_of(bits), bits); }
-// Of one panel, in one plane.
-constexpr int64_t strips_size(int64_t inputs, int bits, int64_t group_channels) {
-  return (ceil_div(inputs, group_channels) + lines_of(inputs, bits)) * kStripColumns;
-}
+// Bytes are rotated in units of so many channels. On the left, each chunk of their words follows an offset.
+constexpr int64_t kRotatedChannels = 64;
+constexpr int64_t kChunkWords = 8;
 
-// A block is the keys and values of one head for 16 neighbouring rows. A page is [heads, blocks].
+// The words of a strip of so many lines, with its leading line of 16 scales.
+constexpr int64_t strip_size(int64_t lines) { return (1 + lines) * kStripColumns; }
+
+// How the channels of one format lie in words and lines.
+struct Geometry {
+  int word_channels = 1;
+  int64_t channel_unit = word_channels;  // the channels are padded with zeros to a multiple of this
+  // On the right, each bundle of so many lines is stored in `stored_lines`.
+  int bundle_lines = 1;
+  int stored_lines = 1;
+  // On the left, a row may have an offset for each chunk, and extra words at its end.
+  bool left_offsets = false;
+  int64_t left_extra_words = 0;
+  int64_t group_channels = kGroupChannels;
+
+  // The words that a product sums over.
+  constexpr int64_t words(int64_t channels) const { return round_up(channels, channel_unit) / word_channels; }
+  constexpr int64_t lines(int64_t channels) const { return words(channels) * stored_lines / bundle_lines; }
+  constexpr int64_t left_words(int64_t channels) const {
+    return words(channels) + (left_offsets ? words(channels) / kChunkWords : 0) + left_extra_words;
+  }
+  // The words between the rows of a group's left operand.
+  constexpr int64_t left_stride() const { return left_words(group_channels); }
+  // The words of one panel in one plane, with a scale for each `group` of inputs.
+  constexpr int64_t strips_size(int64_t inputs, int64_t group) const {
+    return (ceil_div(inputs, group) + lines(inputs)) * kStripColumns;
+  }
+};
+
+constexpr Geometry kFloat32Geometry{};
+constexpr Geometry kInt16Geometry{.word_channels = 2};
+// These are int16 that fit 12 bits. The extra word holds what kernels/crossing.h needs.
+constexpr Geometry kInt12Geometry{
+    .word_channels = 2, .channel_unit = 8, .bundle_lines = 4, .stored_lines = 3, .left_extra_words = 1};
+constexpr Geometry kInt8Geometry{.word_channels = 4,
+                                 .channel_unit = kRotatedChannels,
+                                 .left_offsets = true,
+                                 .group_channels = kRotatedChannels};
+// The values of an int8 cache are not rotated. They are int16 that fit 8 bits.
+constexpr Geometry kByteValueGeometry{.word_channels = 2, .channel_unit = 4, .bundle_lines = 2};
+
+struct PageGeometry {
+  CacheFormat format;
+  Geometry keys;
+  Geometry values = keys;
+};
+
+// A page's size must be known without an instruction set, so this is not part of its codec.
+constexpr auto kPageGeometries = std::to_array<PageGeometry>({
+    {CacheFormat::float32, kFloat32Geometry},
+    {CacheFormat::bits16, kInt16Geometry},
+    {CacheFormat::bits12, kInt12Geometry},
+    {CacheFormat::int8, kInt8Geometry, kByteValueGeometry},
+});
+
+// A block is the keys and values of one head for 16 neighbouring rows. A packed page is [heads, blocks].
 //   keys:   one strip, whose columns are the rows
-//   values: a line with each row's step, then a strip without steps for each 16 channels, summed over rows
-constexpr int64_t kBlockRows = kStripColumns;
+//   values: a line with each row's scale, then a strip without scales for each 16 channels, summed over rows
+constexpr int64_t kBlockRows = kPackedBlockRows;
+static_assert(kBlockRows == kStripColumns);
 
+// Sizes and offsets within a block are in words.
 struct BlockLayout {
-  int64_t key_width = 0;
-  int64_t value_width = 0;
-  int bits = 0;
+  // The format is one that packs.
+  constexpr BlockLayout(CacheFormat format, int64_t key_channels, int64_t value_channels)
+      : key_width(key_channels),
+        value_width(value_channels),
+        value_strips(ceil_div(value_channels, kStripColumns)) {
+    const PageGeometry& geometry = *std::ranges::find(kPageGeometries, format, &PageGeometry::format);
+    key_words = geometry.keys.words(key_width);
+    query_words = geometry.keys.left_words(key_width);
+    value_strip_size = geometry.values.lines(kBlockRows) * kStripColumns;
+    value_scales = strip_size(geometry.keys.lines(key_width));
+    values = value_scales + kBlockRows;
+    size = values + value_strips * value_strip_size;
+  }
 
-  constexpr int64_t key_words() const { return words_of(key_width, bits); }
-  constexpr int64_t key_lines() const { return lines_of(key_width, bits); }
-  constexpr int64_t value_strips() const { return ceil_div(value_width, kStripColumns); }
-  constexpr int64_t value_strip_size() const { return kBlockRows * bits / 32 * kStripColumns; }
-  // Offsets in words.
-  constexpr int64_t value_steps() const { return strip_size(key_lines()); }
-  constexpr int64_t values() const { return value_steps() + kBlockRows; }
-  constexpr int64_t size() const { return values() + value_strips() * value_strip_size(); }
+  int64_t key_width;
+  int64_t value_width;
+  int64_t value_strips;
+  int64_t key_words = 0;
+  int64_t query_words = 0;  // of a rounded query, which is the left operand
+  int64_t value_strip_size = 0;
+  int64_t value_scales = 0;  // an offset
+  int64_t values = 0;        // an offset
+  int64_t size = 0;
 };
 
 // A softmax is taken, and its probabilities are rounded, over the keys of one tile, by absolute position.

@@ -16,7 +16,7 @@ TEST(ThreadPool, RunsEachTaskOnceOnAWorkerOfItsOwn) {
     std::vector<std::atomic<bool>> busy(threads);
     for (int job = 0; job < 200; ++job) {
       std::vector<int> runs(job % 23);
-      pool.run(std::ssize(runs), job % 2 == 0 ? Schedule::in_runs : Schedule::in_order,
+      pool.run(std::ssize(runs), job % 2 == 0 ? Schedule::in_ranges : Schedule::in_order,
                [&](int64_t task, int worker) {
                  EXPECT_FALSE(busy.at(worker).exchange(true));
                  ++runs[task];

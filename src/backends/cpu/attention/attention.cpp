@@ -16,7 +16,7 @@ constexpr int64_t kTaskRows = 480;
 // With no more rows than this, memory sets the pace.
 constexpr int64_t kStreamingRows = 32;
 // Rows are split by segment if they are more than one such share of a thread's work.
-constexpr int64_t kSharesPerThread = 8;
+constexpr int64_t kSpansPerThread = 8;
 constexpr int64_t kMaxParkedBytes = int64_t{16} << 20;
 
 KeyRange clipped(KeyRange range, int64_t begin, int64_t end) {
@@ -25,11 +25,11 @@ KeyRange clipped(KeyRange range, int64_t begin, int64_t end) {
 }
 
 int64_t segments_of(const AttentionTask& task) {
-  return ceil_div(task.run.keys.end, kSegmentKeys) - task.run.keys.begin / kSegmentKeys;
+  return ceil_div(task.span.keys.end, kSegmentKeys) - task.span.keys.begin / kSegmentKeys;
 }
 
 // Where segments are too few to go round, threads share the heads of each, and each reads the keys itself.
-void share_heads(std::vector<AttentionTask>& tasks, int64_t threads) {
+void split_heads(std::vector<AttentionTask>& tasks, int64_t threads) {
   int64_t segments = 0;
   for (const AttentionTask& task : tasks) segments += segments_of(task);
   for (size_t i = 0, count = tasks.size(); i < count; ++i) {
@@ -54,8 +54,9 @@ class Call {
         partial_(partial),
         spec_(spec_of(source.pages)),
         scale_(static_cast<float>(scale * std::numbers::log2e)),
-        layout_(layout_of(spec_, context.products_for(source))),
-        query_stride_(round_up(left_words_of(layout_.key_width, layout_.bits), kPadding)),
+        codec_(context.codec_for(source)),
+        layout_(layout_of(spec_, codec_)),
+        query_stride_(round_up(layout_.query_words, kPadding)),
         value_stride_(round_up(layout_.value_width, kPanelColumns)) {}
 
   void list_tasks(std::vector<AttentionTask>& tasks) const {
@@ -66,7 +67,7 @@ class Call {
       for (int64_t first = starts[sequence]; first < starts[sequence + 1]; first += max_tokens) {
         const int64_t tokens = std::min(max_tokens, starts[sequence + 1] - first);
         const KeyRange keys = keys_of(source_, first, tokens);
-        const bool streams = can_stream(source_, layout_, tokens * group);
+        const bool streams = can_stream(source_, codec_, tokens * group);
         // Memory is slow to give one head of each row. A task's rows are by token, so only one can have more.
         const int64_t together =
             streams && tokens == 1 ? std::min(kMaxStreamedHeads, kRowBlockRows / group) : 1;
@@ -107,10 +108,10 @@ class Call {
           Workspace{KeyTiles(context_, source_, layout_), scratch.array<Word>(rows * query_stride_),
                     scratch.array<float>(rows), scratch.array<KeyRange>(rows), allocate_rows(rows)});
     }
-    context_.pool.run(std::ssize(tasks), rows <= kStreamingRows ? Schedule::in_runs : Schedule::in_order,
+    context_.pool.run(std::ssize(tasks), rows <= kStreamingRows ? Schedule::in_ranges : Schedule::in_order,
                       [&](int64_t task, int worker) {
-                        spaces[worker].tiles.start(tasks[task].run,
-                                                   tasks[std::min(task + 1, std::ssize(tasks) - 1)].run);
+                        spaces[worker].tiles.start(tasks[task].span,
+                                                   tasks[std::min(task + 1, std::ssize(tasks) - 1)].span);
                         run_task(tasks[task], spaces[worker]);
                       });
 
@@ -130,33 +131,32 @@ class Call {
   struct alignas(kLineBytes) Workspace {
     KeyTiles tiles;
     Word* queries;
-    float* query_steps;
+    float* query_scales;
     KeyRange* ranges;
     SoftmaxRows segment;
   };
 
   void run_task(const AttentionTask& task, Workspace& space) const {
-    const ProductKernels& kernels = context_.products_for(source_);
-    const KeyRun& run = task.run;
+    const KeySpan& span = task.span;
     for (int64_t token = 0, row = 0; token < task.tokens; ++token) {
       for (int64_t head = task.first_head; head < task.first_head + task.heads; ++head, ++row) {
         if (token + 2 < task.tokens)
-          prefetch(queries_.at<float>(run.token + token + 2, head), layout_.key_width);
-        space.query_steps[row] = kernels.round_left(queries_.at<float>(run.token + token, head),
-                                                    layout_.key_width, balance_of(spec_.key_balance, head),
-                                                    scale_, space.queries + row * query_stride_);
+          prefetch(queries_.at<float>(span.token + token + 2, head), layout_.key_width);
+        space.query_scales[row] = codec_.round_query(queries_.at<float>(span.token + token, head),
+                                                     layout_.key_width, balance_of(spec_.key_balance, head),
+                                                     scale_, space.queries + row * query_stride_);
       }
     }
 
     const bool parks = task.parked.values != nullptr;
     const SoftmaxRows& segment = parks ? task.parked : space.segment;
-    const int64_t first_tile = run.keys.begin / kTileKeys * kTileKeys;
-    for (int64_t tile = first_tile; tile < run.keys.end; tile += kTileKeys) {
+    const int64_t first_tile = span.keys.begin / kTileKeys * kTileKeys;
+    for (int64_t tile = first_tile; tile < span.keys.end; tile += kTileKeys) {
       if (tile == first_tile || tile % kSegmentKeys == 0) empty(segment, task.rows());
       const int64_t end = tile + kTileKeys;
       for (int64_t token = 0; token < task.tokens; ++token) {
         const KeyRange seen =
-            clipped(task.tokens == 1 ? run.keys : keys_of(source_, run.token + token), tile, end);
+            clipped(task.tokens == 1 ? span.keys : keys_of(source_, span.token + token), tile, end);
         const auto start = static_cast<int32_t>(tile);
         std::fill_n(space.ranges + token * task.heads, task.heads,
                     KeyRange{seen.begin - start, seen.end - start});
@@ -165,7 +165,7 @@ class Call {
                                     task.rows(),
                                     space.queries,
                                     query_stride_,
-                                    space.query_steps,
+                                    space.query_scales,
                                     space.ranges,
                                     space.tiles.blocks(),
                                     space.tiles.next_blocks(),
@@ -174,12 +174,12 @@ class Call {
         StreamedRows stored;
         stored.heads = task.streamed_heads;
         space.tiles.find_rows(tile, stored);
-        context_.table.stream_tile(attention, stored);
+        codec_.stream_tile(attention, stored);
       } else {
         space.tiles.load(tile);
-        kernels.attend_tile(attention);
+        codec_.attend_tile(attention);
       }
-      if (parks || (end < run.keys.end && end % kSegmentKeys != 0)) continue;
+      if (parks || (end < span.keys.end && end % kSegmentKeys != 0)) continue;
       for (int64_t head = task.first_head; head < task.first_head + task.heads; ++head)
         fold(task, head, segment);
     }
@@ -199,8 +199,8 @@ class Call {
   void fold(const AttentionTask& task, int64_t head, const SoftmaxRows& segment) const {
     const float* balance = balance_of(spec_.value_balance, head);
     int64_t row = head - task.first_head;
-    for (int64_t token = task.run.token; token < task.run.token + task.tokens; ++token, row += task.heads) {
-      if (token + 4 < task.run.token + task.tokens)
+    for (int64_t token = task.span.token; token < task.span.token + task.tokens; ++token, row += task.heads) {
+      if (token + 4 < task.span.token + task.tokens)
         prefetch(partial_.values.at<float>(token + 4, head), layout_.value_width);
       float* values = segment.values + row * segment.stride;
       if (balance != nullptr) context_.table.rows.scale(values, balance, layout_.value_width, values);
@@ -216,6 +216,7 @@ class Call {
   const Partial& partial_;
   TrackSpec spec_;
   float scale_;
+  const PageCodec& codec_;
   BlockLayout layout_;
   int64_t query_stride_;
   int64_t value_stride_;
@@ -228,13 +229,13 @@ void Attention::attend(const Tensor& queries, const Source& source, float scale,
   const int64_t threads = context_.pool.threads();
   whole_tasks_.clear();
   call.list_tasks(whole_tasks_);
-  share_heads(whole_tasks_, threads);
+  split_heads(whole_tasks_, threads);
   std::ranges::sort(whole_tasks_, {}, [](const AttentionTask& task) {
-    return std::tuple(-task.cost(), task.run.token, task.first_head);
+    return std::tuple(-task.cost(), task.span.token, task.first_head);
   });
   int64_t total_cost = 0;
   for (const AttentionTask& task : whole_tasks_) total_cost += task.cost();
-  const int64_t share = threads == 1 ? total_cost : total_cost / (threads * kSharesPerThread);
+  const int64_t max_cost = threads == 1 ? total_cost : total_cost / (threads * kSpansPerThread);
 
   // Tasks run in waves, so that the results parked at any time take bounded memory.
   for (auto next = whole_tasks_.begin(); next != whole_tasks_.end();) {
@@ -244,21 +245,21 @@ void Attention::attend(const Tensor& queries, const Source& source, float scale,
       AttentionTask task = *next;
       const bool one_segment = segments_of(task) == 1;
       const bool begun = next->parked.stride != 0;
-      if (!begun && (one_segment || (task.cost() <= share && !call.streams_rows(task)))) {
+      if (!begun && (one_segment || (task.cost() <= max_cost && !call.streams_rows(task)))) {
         wave_.push_back(*next++);
         continue;
       }
-      KeyRange& keys = task.run.keys;
+      KeyRange& keys = task.span.keys;
       keys = clipped(keys, 0, (keys.begin / kSegmentKeys + 1) * kSegmentKeys);
       task.parked = next->parked = call.allocate_rows(task.rows());
       parked += call.bytes_of_rows(task.rows());
       wave_.push_back(task);
-      next->run.keys.begin = keys.end;
+      next->span.keys.begin = keys.end;
       if (one_segment) ++next;
     }
     if (call.streams_rows(wave_.back())) {
       std::ranges::sort(wave_, {}, [](const AttentionTask& task) {
-        return std::tuple(task.run.token, task.run.keys.begin, task.first_head);
+        return std::tuple(task.span.token, task.span.keys.begin, task.first_head);
       });
     }
     call.run(wave_);

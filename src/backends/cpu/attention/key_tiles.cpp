@@ -7,14 +7,14 @@
 
 namespace farspan::cpu {
 
-BlockLayout layout_of(const TrackSpec& spec, const ProductKernels& kernels) {
-  return {spec.key_width, spec.value_width, kernels.bits};
+BlockLayout layout_of(const TrackSpec& spec, const PageCodec& codec) {
+  return {codec.format, spec.key_width, spec.value_width};
 }
 
 Word* block_of(const PackedPages& pages, const Sequences& sequences, const BlockLayout& layout,
                int64_t sequence, int64_t head, int64_t row) {
   const int64_t block = (head * pages.page_rows + row % pages.page_rows) / kBlockRows;
-  return reinterpret_cast<Word*>(page_of(pages, sequences, sequence, row)) + block * layout.size();
+  return reinterpret_cast<Word*>(page_of(pages, sequences, sequence, row)) + block * layout.size;
 }
 
 StoredRows stored_rows(const Channels& channels) {
@@ -41,9 +41,10 @@ KeyRange keys_of(const Source& source, int64_t first_token, int64_t tokens) {
   return keys;
 }
 
-bool can_stream(const Source& source, const BlockLayout& layout, int64_t queries) {
+bool can_stream(const Source& source, const PageCodec& codec, int64_t queries) {
   const auto* pages = std::get_if<RowPages>(&source.pages);
-  if (pages == nullptr || source.indices || queries > kMaxStreamedRows || layout.bits == 32) return false;
+  if (pages == nullptr || source.indices || queries > kMaxStreamedRows || codec.stream_tile == nullptr)
+    return false;
   const auto is_plain = [&](const Channels& channels) {
     const DType dtype = channels.codes.dtype;
     return channels && !channels.scales && (dtype == DType::bf16 || dtype == DType::f16) &&
@@ -53,39 +54,39 @@ bool can_stream(const Source& source, const BlockLayout& layout, int64_t queries
 }
 
 KeyTiles::KeyTiles(Context& context, const Source& source, const BlockLayout& layout)
-    : kernels_(context.products_for(source)),
+    : codec_(context.codec_for(source)),
       source_(source),
       packed_(std::get_if<PackedPages>(&source.pages)),
       layout_(layout) {
   if (packed_ != nullptr) return;
   if (source.indices) used_indices_ = context.scratch.array<int32_t>(source.indices.shape[1]);
-  tile_ = context.scratch.array<Word>(kTileBlocks * layout.size());
+  tile_ = context.scratch.array<Word>(kTileBlocks * layout.size);
   widened_ = context.scratch.array<float>(kBlockRows * widened_stride(layout));
-  for (int64_t i = 0; i < kTileBlocks; ++i) blocks_[i] = tile_ + i * layout.size();
+  for (int64_t i = 0; i < kTileBlocks; ++i) blocks_[i] = tile_ + i * layout.size;
 }
 
-void KeyTiles::start(const KeyRun& run, const KeyRun& following) {
-  run_ = run;
+void KeyTiles::start(const KeySpan& span, const KeySpan& following) {
+  span_ = span;
   following_ = following;
-  if (packed_ != nullptr) next_blocks_ = find_blocks(run, run.keys.begin / kTileKeys * kTileKeys);
+  if (packed_ != nullptr) next_blocks_ = find_blocks(span, span.keys.begin / kTileKeys * kTileKeys);
   if (!source_.indices) return;
-  const int32_t* list = source_.indices.at<int32_t>(run.token);
+  const int32_t* list = source_.indices.at<int32_t>(span.token);
   std::copy_if(list, list + source_.indices.shape[1], used_indices_, [](int32_t row) { return row >= 0; });
 }
 
 void KeyTiles::load(int64_t first) {
   if (packed_ == nullptr) return pack(first);
   blocks_ = next_blocks_;
-  next_blocks_ = first + kTileKeys < run_.keys.end ? find_blocks(run_, first + kTileKeys)
-                                                   : find_blocks(following_, following_.keys.begin);
+  next_blocks_ = first + kTileKeys < span_.keys.end ? find_blocks(span_, first + kTileKeys)
+                                                    : find_blocks(following_, following_.keys.begin);
 }
 
-// Blocks outside the run are never looked up: the nearest one inside stands in for them.
-Blocks KeyTiles::find_blocks(const KeyRun& run, int64_t first) const {
+// Blocks outside the span are never looked up: the nearest one inside stands in for them.
+Blocks KeyTiles::find_blocks(const KeySpan& span, int64_t first) const {
   Blocks blocks{};
   for (int64_t i = 0; i < kTileBlocks; ++i) {
-    const int64_t row = std::clamp<int64_t>(first + i * kBlockRows, run.keys.begin, run.keys.end - 1);
-    blocks[i] = block_of(*packed_, source_.sequences, layout_, run.sequence, run.head, row);
+    const int64_t row = std::clamp<int64_t>(first + i * kBlockRows, span.keys.begin, span.keys.end - 1);
+    blocks[i] = block_of(*packed_, source_.sequences, layout_, span.sequence, span.head, row);
   }
   return blocks;
 }
@@ -95,23 +96,23 @@ void KeyTiles::find_rows(int64_t first, StreamedRows& rows) const {
   rows.dtype = pages.key.codes.dtype;
   rows.key_head_bytes = pages.key.codes.strides[2] * size_of(rows.dtype);
   rows.value_head_bytes = pages.value.codes.strides[2] * size_of(rows.dtype);
-  list_rows(pages.key.codes, run_, first, rows.keys);
-  list_rows(pages.value.codes, run_, first, rows.values);
-  const bool goes_on = first + kTileKeys < run_.keys.end;
-  list_rows(pages.key.codes, goes_on ? run_ : following_,
+  list_rows(pages.key.codes, span_, first, rows.keys);
+  list_rows(pages.value.codes, span_, first, rows.values);
+  const bool goes_on = first + kTileKeys < span_.keys.end;
+  list_rows(pages.key.codes, goes_on ? span_ : following_,
             goes_on ? first + kTileKeys : following_.keys.begin / kTileKeys * kTileKeys, rows.next_keys);
 }
 
-// The nearest row inside the run stands in for those outside.
-void KeyTiles::list_rows(const Tensor& codes, const KeyRun& run, int64_t first,
+// The nearest row inside the span stands in for those outside.
+void KeyTiles::list_rows(const Tensor& codes, const KeySpan& span, int64_t first,
                          const std::byte** rows) const {
-  const int32_t* table = source_.sequences.block_table.at<int32_t>(run.sequence);
+  const int32_t* table = source_.sequences.block_table.at<int32_t>(span.sequence);
   const int64_t page_rows = codes.shape[1];
   const int64_t stride = codes.strides[1] * size_of(codes.dtype);
-  const int64_t begin = std::max<int64_t>(first, run.keys.begin) - first;
-  const int64_t end = std::min<int64_t>(first + kTileKeys, run.keys.end) - first;
+  const int64_t begin = std::max<int64_t>(first, span.keys.begin) - first;
+  const int64_t end = std::min<int64_t>(first + kTileKeys, span.keys.end) - first;
   for (int64_t i = begin, page = (first + begin) / page_rows; i < end; ++page) {
-    const std::byte* start = codes.address(table[page], 0, run.head);
+    const std::byte* start = codes.address(table[page], 0, span.head);
     const int64_t page_begin = page * page_rows - first;
     for (const int64_t stop = std::min(end, page_begin + page_rows); i < stop; ++i)
       rows[i] = start + (i - page_begin) * stride;
@@ -123,16 +124,16 @@ void KeyTiles::list_rows(const Tensor& codes, const KeyRun& run, int64_t first,
 // Likewise rows. Blocks wholly outside keep what they held, which reaches no result.
 void KeyTiles::pack(int64_t first) {
   const auto& pages = std::get<RowPages>(source_.pages);
-  const int64_t begin = std::max<int64_t>(first, run_.keys.begin / kBlockRows * kBlockRows);
-  const int64_t end = std::min(first + kTileKeys, round_up(run_.keys.end, kBlockRows));
+  const int64_t begin = std::max<int64_t>(first, span_.keys.begin / kBlockRows * kBlockRows);
+  const int64_t end = std::min(first + kTileKeys, round_up(span_.keys.end, kBlockRows));
   const int64_t count = end - begin + kPrefetchRows;
 
   RowSlot places[kPlaces];
-  const int32_t* table = source_.sequences.block_table.at<int32_t>(run_.sequence);
+  const int32_t* table = source_.sequences.block_table.at<int32_t>(span_.sequence);
   const auto page_rows = static_cast<uint32_t>(pages.page_rows());
   for (int64_t i = 0; i < count; ++i) {
     const auto key =
-        static_cast<uint32_t>(std::clamp<int64_t>(begin + i, run_.keys.begin, run_.keys.end - 1));
+        static_cast<uint32_t>(std::clamp<int64_t>(begin + i, span_.keys.begin, span_.keys.end - 1));
     const uint32_t row = used_indices_ != nullptr ? used_indices_[key] : key;
     places[i] = {table[row / page_rows], row % page_rows};
   }
@@ -141,18 +142,18 @@ void KeyTiles::pack(int64_t first) {
   BlockPacking packing{.layout = layout_,
                        .blocks = (end - begin) / kBlockRows,
                        .widened = widened_,
-                       .out = tile_ + (begin - first) / kBlockRows * layout_.size()};
+                       .out = tile_ + (begin - first) / kBlockRows * layout_.size};
   locate(pages.key, places, count, packing.key, addresses[0]);
   locate(pages.key_rope, places, count, packing.key_rope, addresses[1]);
   locate(pages.value, places, count, packing.value, addresses[2]);
-  kernels_.pack_blocks(packing);
+  codec_.pack_blocks(packing);
 }
 
 void KeyTiles::locate(const Channels& channels, const RowSlot* places, int64_t count, StoredRows& out,
                       const std::byte** addresses) const {
   if (!channels) return;
   const auto list = [&](const Tensor& tensor, const std::byte** into) {
-    const std::byte* head = tensor.address(0, 0, run_.head);
+    const std::byte* head = tensor.address(0, 0, span_.head);
     const int64_t page_bytes = tensor.strides[0] * size_of(tensor.dtype);
     const int64_t slot_bytes = tensor.strides[1] * size_of(tensor.dtype);
     for (int64_t i = 0; i < count; ++i)

@@ -12,14 +12,14 @@ namespace farspan::cpu {
 using Blocks = std::array<const Word*, kTileBlocks>;
 
 // Some keys of one KV head. They are rows of the sequence, or ranks among the used entries of an index list.
-struct KeyRun {
+struct KeySpan {
   int64_t sequence = 0;
   int64_t head = 0;
   KeyRange keys;
   int64_t token = 0;  // whose index list it is
 };
 
-BlockLayout layout_of(const TrackSpec& spec, const ProductKernels& kernels);
+BlockLayout layout_of(const TrackSpec& spec, const PageCodec& codec);
 Word* block_of(const PackedPages& pages, const Sequences& sequences, const BlockLayout& layout,
                int64_t sequence, int64_t head, int64_t row);
 // A description of the channels for the kernels, without the rows.
@@ -31,7 +31,7 @@ KeyRange keys_of(const Source& source, int64_t token);
 KeyRange keys_of(const Source& source, int64_t first_token, int64_t tokens);
 
 // Whether so many queries for each KV head are best served from the rows where they lie.
-bool can_stream(const Source& source, const BlockLayout& layout, int64_t queries);
+bool can_stream(const Source& source, const PageCodec& codec, int64_t queries);
 
 // Packed pages are read where they lie. Others are gathered and packed into memory of the reader's own, once
 // for all the queries of a task. Each thread has its own reader.
@@ -41,8 +41,8 @@ class KeyTiles {
   KeyTiles(Context& context, const Source& source, const BlockLayout& layout);
 
   // `following` is what the same thread is likely to read next.
-  void start(const KeyRun& run, const KeyRun& following);
-  // The tile that begins at key `first`. Only rows between the run's first and last key are read.
+  void start(const KeySpan& span, const KeySpan& following);
+  // The tile that begins at key `first`. Only rows between the span's first and last key are read.
   void load(int64_t first);
 
   // In place of `load`, where can_stream holds.
@@ -55,18 +55,18 @@ class KeyTiles {
  private:
   static constexpr int64_t kPlaces = kTileKeys + kPrefetchRows;
 
-  Blocks find_blocks(const KeyRun& run, int64_t first) const;
-  void list_rows(const Tensor& codes, const KeyRun& run, int64_t first, const std::byte** rows) const;
+  Blocks find_blocks(const KeySpan& span, int64_t first) const;
+  void list_rows(const Tensor& codes, const KeySpan& span, int64_t first, const std::byte** rows) const;
   void pack(int64_t first);
   void locate(const Channels& channels, const RowSlot* places, int64_t count, StoredRows& out,
               const std::byte** addresses) const;
 
-  const ProductKernels& kernels_;
+  const PageCodec& codec_;
   const Source& source_;
   const PackedPages* packed_;
   BlockLayout layout_;
-  KeyRun run_;
-  KeyRun following_;
+  KeySpan span_;
+  KeySpan following_;
   Blocks blocks_{};
   Blocks next_blocks_{};
 

@@ -35,15 +35,15 @@ Tensor balanced(Context& context, const Tensor& rows, const Tensor& balance) {
 }
 
 int64_t packed_page_bytes(const TrackSpec& spec, CacheFormat format, int64_t page_rows) {
-  return spec.heads * (page_rows / kBlockRows) *
-         BlockLayout{spec.key_width, spec.value_width, bits_of(format)}.size() * int64_t{sizeof(Word)};
+  return spec.heads * (page_rows / kBlockRows) * BlockLayout(format, spec.key_width, spec.value_width).size *
+         int64_t{sizeof(Word)};
 }
 
 void write_packed_rows(Context& context, const PackedPages& pages, const Sequences& sequences,
                        const Tensor& rows, const Tensor& keys, const Tensor& values) {
   const TrackSpec& spec = pages.spec;
-  const ProductKernels& kernels = context.of_pages(pages.format);
-  const BlockLayout layout = layout_of(spec, kernels);
+  const PageCodec& codec = context.table.codec(pages.format);
+  const BlockLayout layout = layout_of(spec, codec);
   const Arena::Scope scope(context.scratch);
   const Tensor key_factors = inverse_of(context, spec.key_balance);
   const Tensor value_factors = inverse_of(context, spec.value_balance);
@@ -55,9 +55,9 @@ void write_packed_rows(Context& context, const PackedPages& pages, const Sequenc
         prefetch(keys.at<float>(token + 2, head), spec.key_width);
         prefetch(values.at<float>(token + 2, head), spec.value_width);
       }
-      kernels.write_row(layout, keys.at<float>(token, head), context.balance_of(key_factors, head),
-                        values.at<float>(token, head), context.balance_of(value_factors, head),
-                        block_of(pages, sequences, layout, sequence, head, row), row % kBlockRows);
+      codec.write_row(layout, keys.at<float>(token, head), context.balance_of(key_factors, head),
+                      values.at<float>(token, head), context.balance_of(value_factors, head),
+                      block_of(pages, sequences, layout, sequence, head, row), row % kBlockRows);
     });
   });
 }

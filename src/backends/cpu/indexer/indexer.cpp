@@ -21,17 +21,17 @@ struct alignas(kLineBytes) Workspace {
   Shortlist* shortlists;  // [tokens]
 };
 
-// The most that rounding can move a query's score, over the step of the key. In units of both steps, each
+// The most that rounding can move a query's score, over the scale of the key. In units of both scales, each
 // channel of either operand is off by at most 1/2, and a key's norm is under 2^15. The terms are under 2^31,
 // so each float32 operation, here or in the exact kernel, adds at most 2^7.
-float error_per_step(const Word* query, int64_t stride, const float* factors, int64_t heads,
-                     const BlockLayout& layout) {
+float error_per_key_scale(const Word* query, int64_t stride, const float* factors, int64_t heads,
+                          const BlockLayout& layout) {
   const auto width = static_cast<float>(layout.key_width);
   const float common = std::sqrt(width) * 0x1p14F + (width + static_cast<float>(2 * heads + 16)) * 0x1p7F;
   float error = 0;
   for (int64_t head = 0; head < heads; ++head) {
     int32_t sum = 0;
-    for (const Word& word : std::span(query + head * stride, layout.key_words())) {
+    for (const Word& word : std::span(query + head * stride, layout.key_words)) {
       sum += std::abs(word.pair[0]) + std::abs(word.pair[1]);
     }
     error += std::abs(factors[head]) * (static_cast<float>(sum) / 2 + common);
@@ -39,13 +39,13 @@ float error_per_step(const Word* query, int64_t stride, const float* factors, in
   return error;
 }
 
-// Of the keys of a run that lie in one tile.
-float largest_step(const Word* const* blocks, int64_t tile, KeyRange keys) {
+// Of the keys of a span that lie in one tile.
+float largest_scale(const Word* const* blocks, int64_t tile, KeyRange keys) {
   float largest = 0;
   for (int64_t key = std::max<int64_t>(keys.begin - tile, 0); key < std::min(keys.end - tile, kTileKeys);
        ++key) {
-    const float step = blocks[key / kBlockRows][key % kBlockRows].real;
-    largest = std::max(largest, std::isnan(step) ? INFINITY : step);
+    const float scale = blocks[key / kBlockRows][key % kBlockRows].real;
+    largest = std::max(largest, std::isnan(scale) ? INFINITY : scale);
   }
   return largest;
 }
@@ -71,14 +71,14 @@ void Indexer::list_tasks(const Source& source, const TopK& topk) {
   const int64_t threads = context_.pool.threads();
   for (size_t i = 0, count = tasks_.size(); i < count && threads > 1; ++i) {
     const IndexerTask whole = tasks_[i];
-    const auto [begin, end] = whole.run.keys;
+    const auto [begin, end] = whole.span.keys;
     const int64_t parts = std::min(ceil_div(whole.cost() * threads * kPartsPerThread, total_cost),
                                    (end - begin) / kMinTaskKeys);
     for (int64_t part = 1; part < parts; ++part) {
       const auto cut = static_cast<int32_t>((begin + (end - begin) * part / parts) / kTileKeys * kTileKeys);
-      (part == 1 ? tasks_[i] : tasks_.back()).run.keys.end = cut;
+      (part == 1 ? tasks_[i] : tasks_.back()).span.keys.end = cut;
       IndexerTask& later = tasks_.emplace_back(whole);
-      later.run.keys.begin = cut;
+      later.span.keys.begin = cut;
       later.best = {context_.scratch.tensor(whole.best.rows.shape),
                     context_.scratch.tensor(whole.best.rows.shape, DType::i32)};
       later.joins_later = true;
@@ -93,12 +93,12 @@ void Indexer::select_top_k(const Tensor& queries, const Tensor& weights, const S
   list_tasks(source, topk);
   if (tasks_.empty()) return;
 
-  const ProductKernels& kernels = context_.products_for(source);
+  const PageCodec& codec = context_.codec_for(source);
   const TrackSpec spec = spec_of(source.pages);
-  const BlockLayout layout = layout_of(spec, kernels);
+  const BlockLayout layout = layout_of(spec, codec);
   const float* balance = context_.balance_of(spec.key_balance, 0);
   const int64_t heads = queries.shape[1];
-  const int64_t stride = round_up(layout.key_words(), kPadding);
+  const int64_t stride = round_up(layout.key_words, kPadding);
   const int64_t max_tokens = std::ranges::max(tasks_, {}, &IndexerTask::tokens).tokens;
   auto* spaces = scratch.array<Workspace>(context_.pool.threads());
   for (int worker = 0; worker < context_.pool.threads(); ++worker) {
@@ -111,7 +111,7 @@ void Indexer::select_top_k(const Tensor& queries, const Tensor& weights, const S
     }
   }
 
-  const bool with_errors = topk.errors && layout.bits < 32;
+  const bool with_errors = topk.errors && codec.rounds;
   for (IndexerTask& task : tasks_) task.errors = with_errors ? scratch.array<float>(task.tokens) : nullptr;
 
   context_.pool.run(std::ssize(tasks_), Schedule::in_order, [&](int64_t index, int worker) {
@@ -121,46 +121,47 @@ void Indexer::select_top_k(const Tensor& queries, const Tensor& weights, const S
       space.shortlists[t].clear();
       if (!task.joins_later) space.shortlists[t].offer(task.best, t);
       for (int64_t head = 0; head < heads; ++head, ++row) {
-        space.factors[row] = *weights.at<float>(task.run.token + t, head) *
-                             kernels.round_left(queries.at<float>(task.run.token + t, head), layout.key_width,
-                                                balance, 1, space.queries + row * stride);
+        space.factors[row] = *weights.at<float>(task.span.token + t, head) *
+                             codec.round_query(queries.at<float>(task.span.token + t, head), layout.key_width,
+                                               balance, 1, space.queries + row * stride);
       }
     }
 
-    float key_step = 0;
-    space.tiles.start(task.run, task.run);
-    for (int64_t tile = task.run.keys.begin / kTileKeys * kTileKeys; tile < task.run.keys.end;
+    float key_scale = 0;
+    space.tiles.start(task.span, task.span);
+    for (int64_t tile = task.span.keys.begin / kTileKeys * kTileKeys; tile < task.span.keys.end;
          tile += kTileKeys) {
       space.tiles.load(tile);
-      if (with_errors) key_step = std::max(key_step, largest_step(space.tiles.blocks(), tile, task.run.keys));
+      if (with_errors)
+        key_scale = std::max(key_scale, largest_scale(space.tiles.blocks(), tile, task.span.keys));
       for (int64_t t = 0; t < task.tokens; ++t) {
-        const KeyRange seen = keys_of(source, task.run.token + t);
+        const KeyRange seen = keys_of(source, task.span.token + t);
         const auto begin =
-            static_cast<int32_t>(std::max<int64_t>({seen.begin, task.run.keys.begin, tile}) - tile);
+            static_cast<int32_t>(std::max<int64_t>({seen.begin, task.span.keys.begin, tile}) - tile);
         const auto end =
-            static_cast<int32_t>(std::min<int64_t>({seen.end, task.run.keys.end, tile + kTileKeys}) - tile);
+            static_cast<int32_t>(std::min<int64_t>({seen.end, task.span.keys.end, tile + kTileKeys}) - tile);
         if (begin >= end) continue;
         alignas(kLineBytes) float scores[kTileKeys];
-        kernels.index_tile({layout,
-                            heads,
-                            space.queries + t * heads * stride,
-                            stride,
-                            space.factors + t * heads,
-                            space.tiles.blocks(),
-                            {begin, end},
-                            scores});
+        codec.index_tile({layout,
+                          heads,
+                          space.queries + t * heads * stride,
+                          stride,
+                          space.factors + t * heads,
+                          space.tiles.blocks(),
+                          {begin, end},
+                          scores});
         space.shortlists[t].offer({scores + begin, scores + end}, static_cast<int32_t>(tile + begin));
       }
     }
     for (int64_t t = 0; t < task.tokens; ++t) space.shortlists[t].store(task.best, t);
     for (int64_t t = 0; with_errors && t < task.tokens; ++t) {
-      task.errors[t] = key_step * error_per_step(space.queries + t * heads * stride, stride,
-                                                 space.factors + t * heads, heads, layout);
+      task.errors[t] = key_scale * error_per_key_scale(space.queries + t * heads * stride, stride,
+                                                       space.factors + t * heads, heads, layout);
     }
   });
   for (const IndexerTask& task : tasks_) {
     for (int64_t t = 0; with_errors && t < task.tokens; ++t) {
-      float& error = *topk.errors.at<float>(task.run.token + t);
+      float& error = *topk.errors.at<float>(task.span.token + t);
       error = std::max(error, std::isnan(task.errors[t]) ? INFINITY : task.errors[t]);
     }
   }
@@ -170,9 +171,9 @@ void Indexer::select_top_k(const Tensor& queries, const Tensor& weights, const S
   context_.pool.run(later == tasks_.end() ? 0 : max_tokens, Schedule::in_order, [&](int64_t t, int worker) {
     Shortlist& shortlist = spaces[worker].shortlists[0];
     for (auto task = later; task != tasks_.end();) {
-      const int64_t token = task->run.token;
+      const int64_t token = task->span.token;
       const auto end = std::find_if(task, tasks_.end(),
-                                    [&](const IndexerTask& other) { return other.run.token != token; });
+                                    [&](const IndexerTask& other) { return other.span.token != token; });
       if (t < task->tokens) {
         shortlist.clear();
         shortlist.offer(topk, token + t);

@@ -6,15 +6,15 @@
 
 namespace farspan::cpu {
 
-// Some tokens of one sequence against a run of its keys.
+// Some tokens of one sequence against a span of its keys.
 struct IndexerTask {
-  KeyRun run;  // its token is the task's first
+  KeySpan span;  // its token is the task's first
   int64_t tokens = 0;
   TopK best;                 // of these tokens alone
-  bool joins_later = false;  // it is not the first run of its tokens, and `best` is scratch
+  bool joins_later = false;  // it is not the first span of its tokens, and `best` is scratch
   float* errors = nullptr;   // [tokens], if the ranking asks for them and the kernels round
 
-  int64_t cost() const { return tokens * (run.keys.end - run.keys.begin); }
+  int64_t cost() const { return tokens * (span.keys.end - span.keys.begin); }
 };
 
 // Backend::select_top_k.

@@ -11,7 +11,7 @@
 #include "backends/cpu/kernels/scaled_row.h"
 #include "backends/cpu/kernels/rotating.h"
 #include "backends/cpu/kernels/packing.h"
-#include "backends/cpu/kernels/formats.h"
+#include "backends/cpu/kernels/widening.h"
 #include "backends/cpu/kernels/gathering.h"
 #include "backends/cpu/kernels/linear.h"
 #include "backends/cpu/kernels/coded.h"
@@ -21,27 +21,21 @@
 #include "backends/cpu/kernels/streaming.h"
 #include "backends/cpu/kernels/indexer.h"
 #include "backends/cpu/kernels/rows.h"
+#include "backends/cpu/codecs/float32.h"
+#include "backends/cpu/codecs/int16.h"
+#include "backends/cpu/codecs/int12.h"
+#include "backends/cpu/codecs/int8.h"
+#include "backends/cpu/codecs/fp8.h"
+#include "backends/cpu/codecs/fp4.h"
 // clang-format on
-
-template <class A>
-constexpr ProductKernels product_kernels() {
-  return {A::kBits,        round_left<A>,     round_row<A>,   pack_strip<A>, multiply_panel<A>,
-          write_row<A, A>, attend_tile<A, A>, pack_blocks<A>, index_tile<A>};
-}
 
 // Many rows multiply weights and pages of fewer than 16 bits as E, once those are expanded.
 template <class E = Fixed16>
 constexpr KernelTable make_table(std::string_view name, std::string_view rounds_as = {}) {
   return {name,
           rounds_as.empty() ? name : rounds_as,
-          {product_kernels<Float32>(),
-           product_kernels<Fixed16>(),
-           {12, round_left<E>, round_row<E, 12>, pack_strip<Fixed12>, multiply_panel<Fixed12, E>,
-            write_row<Fixed12, Fixed12>, attend_tile<Fixed12, Fixed12, E>, nullptr, nullptr},
-           {8, round_left_to_bytes, round_row_to_bytes, pack_strip<Fixed8>, multiply_panel<Fixed8>,
-            write_row<Fixed8, ByteValues>, attend_tile<Fixed8, ByteValues, E>, nullptr, nullptr}},
-          stream_tile,
-          {round_row<E4m3Weights, 16, kE4m3Tile>, pack_coded, multiply_coded},
+          {kFloat32Matrices, kInt16Matrices, kInt12Matrices<E>, kInt8Matrices, kFp8Matrices, kFp4Matrices},
+          {kFloat32Pages, kInt16Pages, kInt12Pages<E>, kInt8Pages<E>},
           {rms_norm, rope, rope_interleaved, swiglu, mix, scale_channels, add_scaled, widen_row, narrow_row,
            fold}};
 }

@@ -9,10 +9,11 @@ using Wrapping = uint16_t __attribute__((vector_size(sizeof(Ints))));
 // int16 products summed exactly in int32.
 struct Fixed16 {
   using Plain = Fixed16;
-  static constexpr int kBits = 16;
-  static constexpr int kBundle = 1;
-  static constexpr int kStored = 1;
-  static constexpr int kDepth = 2;
+  static constexpr Geometry kGeometry = kInt16Geometry;
+  static constexpr int kBundle = kGeometry.bundle_lines;
+  static constexpr int kStored = kGeometry.stored_lines;
+  static constexpr int kDepth = kGeometry.word_channels;
+  static constexpr bool kScalesByPeak = false;  // the right operand's scale follows its peak, not its norm
   static constexpr int kExpDegree = 4;
   using Sums = PairSums;
 
@@ -28,18 +29,19 @@ struct Fixed16 {
 
   static FARSPAN_INLINE Sums accumulate(Sums sums, Ints a, Ints b) { return add_pair_products(sums, a, b); }
   static FARSPAN_INLINE Floats result(Sums sums) { return to_floats(total(sums)); }
-  // The integers nearest x * per_step, in the low halves of the lanes.
-  static FARSPAN_INLINE Ints round(Floats x, Floats per_step) {
-    return Ints(fused(x, per_step, splat(kRounder)));
+  // The integers nearest x * inverse_scale, in the low halves of the lanes.
+  static FARSPAN_INLINE Ints round(Floats x, Floats inverse_scale) {
+    return Ints(fused(x, inverse_scale, splat(kRounder)));
   }
 };
 
 // Three lines have their values in the top 12 bits. Their low bits are chosen so that a fourth comes of
 // mixing them.
 struct Fixed12 : Fixed16 {
-  static constexpr int kBits = 12;
-  static constexpr int kBundle = 4;
-  static constexpr int kStored = 3;
+  static constexpr Geometry kGeometry = kInt12Geometry;
+  static constexpr int kBundle = kGeometry.bundle_lines;
+  static constexpr int kStored = kGeometry.stored_lines;
+  static constexpr bool kScalesByPeak = true;
   static constexpr float kValuePeak = 2047;
 
   template <class Vector>
@@ -58,7 +60,8 @@ struct Fixed12 : Fixed16 {
 
 // Probabilities need more than 8 bits, so values that are stored in bytes are still multiplied as int16.
 struct ByteValues : Fixed16 {
-  static constexpr int kBundle = 2;
+  static constexpr Geometry kGeometry = kByteValueGeometry;
+  static constexpr int kBundle = kGeometry.bundle_lines;
   static constexpr float kValuePeak = 127;
 
   static FARSPAN_INLINE void expand(Shorts (&x)[kBundle]) {
@@ -72,8 +75,8 @@ struct ByteValues : Fixed16 {
 // Without VNNI, bytes are faster than int16 only if their products are summed in int16. So each half of the
 // words of a run, which is 16 channels, has a bounded norm, and each pair on the left a bounded sum.
 struct Fixed8 : Fixed16 {
-  static constexpr int kBits = 8;
-  static constexpr int kDepth = 4;
+  static constexpr Geometry kGeometry = kInt8Geometry;
+  static constexpr int kDepth = kGeometry.word_channels;
   // Rounding adds at most 2 to each, and 182 * 180 fits.
   static constexpr float kLeftNorm = 180;
   static constexpr float kRightNorm = 178;
@@ -82,10 +85,11 @@ struct Fixed8 : Fixed16 {
 
 struct Float32 {
   using Plain = Float32;
-  static constexpr int kBits = 32;
-  static constexpr int kBundle = 1;
-  static constexpr int kStored = 1;
-  static constexpr int kDepth = 1;
+  static constexpr Geometry kGeometry = kFloat32Geometry;
+  static constexpr int kBundle = kGeometry.bundle_lines;
+  static constexpr int kStored = kGeometry.stored_lines;
+  static constexpr int kDepth = kGeometry.word_channels;
+  static constexpr bool kScalesByPeak = false;
   static constexpr int kExpDegree = 6;
   using Sums = Floats;
   static constexpr float kValuePeak = 0;
@@ -98,6 +102,8 @@ struct Float32 {
 
 template <class A>
 constexpr bool kRounds = A::kDepth > 1;
+template <class A>
+constexpr bool kMultipliesBytes = A::kDepth == 4;
 
 // One vector of each line of a bundle.
 template <class A>

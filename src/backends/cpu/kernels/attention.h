@@ -5,32 +5,32 @@
 
 template <class A>
 struct ScoreProduct {
-  RowBlock<typename A::Plain>& band;
+  RowBlock<typename A::Plain>& row_block;
   int64_t key;                // the first of kTileColumns
   const Word* const* blocks;  // of those keys
 
   template <int kRows>
   __attribute__((noinline)) void run(int64_t row) const {
-    const TileAttention& tile = band.tile;
+    const TileAttention& tile = row_block.tile;
     const Word* strips[kTileStrips];
     FARSPAN_UNROLL
     for (int s = 0; s < kTileStrips; ++s) strips[s] = blocks[s] + kStripColumns;
-    const int64_t words = tile.layout.key_words();
-    float* scores = band.scores[row] + key;
-    BlockPrefetcher prefetcher = band.prefetcher_for(words / A::kBundle * A::kStored +
-                                                     BlockPrefetcher::kStreams);  // with the lines of steps
+    const int64_t words = tile.layout.key_words;
+    float* scores = row_block.scores[row] + key;
+    BlockPrefetcher prefetcher = row_block.prefetcher_for(
+        words / A::kBundle * A::kStored + BlockPrefetcher::kStreams);  // with the lines of scales
     Tile<A, kRows> product;
-    product.add(tile.queries + (band.first + row) * tile.query_stride, tile.query_stride, strips, words,
+    product.add(tile.queries + (row_block.first + row) * tile.query_stride, tile.query_stride, strips, words,
                 prefetcher);
     for (int line = 0; line < BlockPrefetcher::kStreams && prefetcher.is_streaming(); ++line)
       prefetcher.advance<kTileStrips, true>();
     if (!prefetcher.is_streaming()) prefetcher.leap<kTileStrips>(BlockPrefetcher::kStreams);
     FARSPAN_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
-      const Floats steps = load(product.vector_in(strips, v) - kStripColumns);
+      const Floats scales = load(product.vector_in(strips, v) - kStripColumns);
       FARSPAN_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        store(scores + r * band.kScoreStride + v * kLanes, A::result(product.sums[r][v]) * steps);
+        store(scores + r * row_block.kScoreStride + v * kLanes, A::result(product.sums[r][v]) * scales);
       }
     }
   }
@@ -42,18 +42,18 @@ FARSPAN_INLINE void add_values(float* values, Floats kept, Floats sums, Floats a
 
 // Its offset in a block. Where the width ends inside a tile, the last strip is read again, into padding.
 FARSPAN_INLINE int64_t value_strip(const BlockLayout& layout, int64_t strip) {
-  return layout.values() + std::min(strip, layout.value_strips() - 1) * layout.value_strip_size();
+  return layout.values + std::min(strip, layout.value_strips - 1) * layout.value_strip_size;
 }
 
 template <class A, int kRows>
-FARSPAN_INLINE void add_to_state(const RowBlock<typename A::Plain>& band, const Tile<A, kRows>& product,
+FARSPAN_INLINE void add_to_state(const RowBlock<typename A::Plain>& row_block, const Tile<A, kRows>& product,
                                  int64_t row, int64_t channel) {
-  const int64_t stride = band.tile.state.stride;
-  float* values = band.tile.state.values + (band.first + row) * stride + channel;
+  const int64_t stride = row_block.tile.state.stride;
+  float* values = row_block.tile.state.values + (row_block.first + row) * stride + channel;
   FARSPAN_UNROLL
   for (int r = 0; r < kRows; ++r, values += stride) {
-    const Floats added = splat(band.added[row + r]);
-    const Floats kept = splat(band.kept[row + r]);
+    const Floats added = splat(row_block.added[row + r]);
+    const Floats kept = splat(row_block.kept[row + r]);
     FARSPAN_UNROLL
     for (int v = 0; v < kTileVectors; ++v)
       add_values(values + v * kLanes, kept, A::result(product.sums[r][v]), added);
@@ -62,38 +62,38 @@ FARSPAN_INLINE void add_to_state(const RowBlock<typename A::Plain>& band, const 
 
 template <class A>
 struct ValueProduct {
-  RowBlock<typename A::Plain>& band;
+  RowBlock<typename A::Plain>& row_block;
   int64_t channel;  // the first of kTileColumns
 
   template <int kRows>
   __attribute__((noinline)) void run(int64_t row) const {
     constexpr int64_t kBlockWords = kBlockRows / A::kDepth;
-    const TileAttention& tile = band.tile;
+    const TileAttention& tile = row_block.tile;
     int64_t offsets[kTileStrips];
     FARSPAN_UNROLL
     for (int s = 0; s < kTileStrips; ++s) offsets[s] = value_strip(tile.layout, channel / kStripColumns + s);
 
     Tile<A, kRows> product;
-    const uint32_t end = ceil_div(band.keys.end, kBlockRows);
-    BlockPrefetcher prefetcher =
-        band.prefetcher_for((end - band.keys.begin / kBlockRows) * (kBlockWords / A::kBundle * A::kStored));
-    for (uint32_t index = band.keys.begin / kBlockRows; index < end; ++index) {
+    const uint32_t end = ceil_div(row_block.keys.end, kBlockRows);
+    BlockPrefetcher prefetcher = row_block.prefetcher_for((end - row_block.keys.begin / kBlockRows) *
+                                                          (kBlockWords / A::kBundle * A::kStored));
+    for (uint32_t index = row_block.keys.begin / kBlockRows; index < end; ++index) {
       // An integer that was never written is harmless times 0, but a float may be NaN.
       int64_t first = 0;
       int64_t words = kBlockWords;
       if constexpr (!kRounds<A>) {
-        first = std::max<int64_t>(0, band.keys.begin - index * kBlockRows);
-        words = std::min<int64_t>(kBlockRows, band.keys.end - index * kBlockRows) - first;
+        first = std::max<int64_t>(0, row_block.keys.begin - index * kBlockRows);
+        words = std::min<int64_t>(kBlockRows, row_block.keys.end - index * kBlockRows) - first;
       }
       const Word* strips[kTileStrips];
       FARSPAN_UNROLL
       for (int s = 0; s < kTileStrips; ++s)
         strips[s] = tile.blocks[index] + offsets[s] + first * kStripColumns;
-      product.add(band.weights[row] + index * kBlockWords + first, band.kWeightStride, strips, words,
-                  prefetcher);
+      product.add(row_block.weights[row] + index * kBlockWords + first, row_block.kWeightStride, strips,
+                  words, prefetcher);
     }
 
-    add_to_state(band, product, row, channel);
+    add_to_state(row_block, product, row, channel);
   }
 };
 
@@ -103,31 +103,31 @@ using ExpandedStrips = Word[kTileStrips][strip_size(kExpandedWords + 1)];
 
 template <class E>
 struct ExpandedValueProduct {
-  RowBlock<Fixed16>& band;
+  RowBlock<Fixed16>& row_block;
   int64_t channel;
-  const ExpandedStrips& expanded;  // from the band's first block on
+  const ExpandedStrips& expanded;  // from the row block's first block on
 
   template <int kRows>
   __attribute__((noinline)) void run(int64_t row) const {
-    const KeyRange keys = widened(band.keys, kBlockRows);
+    const KeyRange keys = widened(row_block.keys, kBlockRows);
     const int64_t words = (keys.end - keys.begin) / 2;
     const Word* strips[kTileStrips];
     FARSPAN_UNROLL
     for (int s = 0; s < kTileStrips; ++s) strips[s] = expanded[s];
-    BlockPrefetcher prefetcher = band.prefetcher_for(words);
+    BlockPrefetcher prefetcher = row_block.prefetcher_for(words);
     Tile<E, kRows> product;
-    product.add(band.weights[row] + keys.begin / 2, band.kWeightStride, strips, words, prefetcher);
-    add_to_state(band, product, row, channel);
+    product.add(row_block.weights[row] + keys.begin / 2, row_block.kWeightStride, strips, words, prefetcher);
+    add_to_state(row_block, product, row, channel);
   }
 };
 
 // Several tiles of rows are worth expanding the lines for.
 template <class K, class E>
-FARSPAN_INLINE void score_keys(RowBlock<typename K::Plain>& band, int key, ExpandedStrips& expanded) {
-  const Word* const* blocks = band.tile.blocks + key / kBlockRows;
-  const int64_t words = band.tile.layout.key_words();
-  if (K::kBundle == 1 || band.rows <= kTileRows || words > kExpandedWords)
-    return for_each_row_tile(ScoreProduct<K>{band, key, blocks}, 0, band.rows);
+FARSPAN_INLINE void score_keys(RowBlock<typename K::Plain>& row_block, int key, ExpandedStrips& expanded) {
+  const Word* const* blocks = row_block.tile.blocks + key / kBlockRows;
+  const int64_t words = row_block.tile.layout.key_words;
+  if (K::kBundle == 1 || row_block.rows <= kTileRows || words > kExpandedWords)
+    return for_each_row_tile(ScoreProduct<K>{row_block, key, blocks}, 0, row_block.rows);
   if constexpr (K::kBundle > 1) {
     const Word* strips[kTileStrips];
     for (int s = 0; s < kTileStrips; ++s) {
@@ -135,50 +135,51 @@ FARSPAN_INLINE void score_keys(RowBlock<typename K::Plain>& band, int key, Expan
       StripExpander<K, E>{expanded[s] + kStripColumns}.add(blocks[s] + kStripColumns, words);
       strips[s] = expanded[s];
     }
-    for_each_row_tile<kRowsOf<E>>(ScoreProduct<E>{band, key, strips}, 0, band.rows);
+    for_each_row_tile<kRowsOf<E>>(ScoreProduct<E>{row_block, key, strips}, 0, row_block.rows);
   }
 }
 
 template <class V, class E>
-FARSPAN_INLINE void sum_values(RowBlock<typename V::Plain>& band, int64_t channel, ExpandedStrips& expanded) {
-  if (V::kBundle == 1 || band.rows <= kTileRows)
-    return for_each_row_tile(ValueProduct<V>{band, channel}, 0, band.rows);
+FARSPAN_INLINE void sum_values(RowBlock<typename V::Plain>& row_block, int64_t channel,
+                               ExpandedStrips& expanded) {
+  if (V::kBundle == 1 || row_block.rows <= kTileRows)
+    return for_each_row_tile(ValueProduct<V>{row_block, channel}, 0, row_block.rows);
   if constexpr (V::kBundle > 1) {
-    const KeyRange keys = widened(band.keys, kBlockRows);
+    const KeyRange keys = widened(row_block.keys, kBlockRows);
     for (int s = 0; s < kTileStrips; ++s) {
-      const int64_t offset = value_strip(band.tile.layout, channel / kStripColumns + s);
+      const int64_t offset = value_strip(row_block.tile.layout, channel / kStripColumns + s);
       StripExpander<V, E> expander{expanded[s]};
       for (int key = keys.begin; key < keys.end; key += kBlockRows)
-        expander.add(band.tile.blocks[key / kBlockRows] + offset, kBlockRows / 2);
+        expander.add(row_block.tile.blocks[key / kBlockRows] + offset, kBlockRows / 2);
     }
-    for_each_row_tile<kRowsOf<E>>(ExpandedValueProduct<E>{band, channel, expanded}, 0, band.rows);
+    for_each_row_tile<kRowsOf<E>>(ExpandedValueProduct<E>{row_block, channel, expanded}, 0, row_block.rows);
   }
 }
 
 // K and V are the arithmetics of the keys and of the values.
 template <class K, class V, class E>
-void attend_band(RowBlock<typename V::Plain>& band) {
-  const TileAttention& tile = band.tile;
-  if (!find_keys(band)) return;
+void attend_row_block(RowBlock<typename V::Plain>& row_block) {
+  const TileAttention& tile = row_block.tile;
+  if (!find_keys(row_block)) return;
   alignas(kLineBytes) ExpandedStrips expanded;
-  const KeyRange span = widened(band.keys, std::max(kTileColumns, kWeightRun));
-  for (int key = span.begin; key < span.end; key += kTileColumns) score_keys<K, E>(band, key, expanded);
-  alignas(kLineBytes) float value_steps[kTileKeys];
+  const KeyRange span = widened(row_block.keys, std::max(kTileColumns, kWeightChunk));
+  for (int key = span.begin; key < span.end; key += kTileColumns) score_keys<K, E>(row_block, key, expanded);
+  alignas(kLineBytes) float value_scales[kTileKeys];
   for (int key = span.begin; key < span.end; key += kBlockRows) {
-    std::memcpy(value_steps + key, tile.blocks[key / kBlockRows] + tile.layout.value_steps(), kLineBytes);
+    std::memcpy(value_scales + key, tile.blocks[key / kBlockRows] + tile.layout.value_scales, kLineBytes);
   }
-  weigh_keys<E>(band, &value_steps, kRowBlockRows);
+  weigh_keys<E>(row_block, &value_scales, kRowBlockRows);
   for (int64_t channel = 0; channel < tile.layout.value_width; channel += kTileColumns)
-    sum_values<V, E>(band, channel, expanded);
+    sum_values<V, E>(row_block, channel, expanded);
 }
 
 template <class K, class V, class E = Fixed16>
 void attend_tile(const TileAttention& tile) {
-  RowBlock<typename V::Plain> band(tile, V::kValuePeak);
+  RowBlock<typename V::Plain> row_block(tile, V::kValuePeak);
   // Crossed products are so fast that expanding their operand counts, and so are given more rows.
   constexpr int64_t kRowsAtOnce = kCrosses<E> ? kRowBlockRows : 48;
-  for (; band.first < tile.rows; band.first += band.rows) {
-    band.rows = std::min(kRowsAtOnce, tile.rows - band.first);
-    attend_band<K, V, E>(band);
+  for (; row_block.first < tile.rows; row_block.first += row_block.rows) {
+    row_block.rows = std::min(kRowsAtOnce, tile.rows - row_block.first);
+    attend_row_block<K, V, E>(row_block);
   }
 }

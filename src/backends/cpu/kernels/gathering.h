@@ -27,19 +27,19 @@ FARSPAN_INLINE Ints pairs_of(Ints low, Ints high) { return (low & 0xFFFF) | high
 // 2 * kLanes channels of a row. bfloat16 is cheapest to widen as even and odd channels, and the other formats
 // as halves.
 template <DType kType>
-struct ChannelRun {
+struct ChannelChunk {
   static constexpr bool kByParity = kType == DType::bf16;
   Floats a;
   Floats b;
 
-  FARSPAN_INLINE explicit ChannelRun(const std::byte* codes)
+  FARSPAN_INLINE explicit ChannelChunk(const std::byte* codes)
       : a(kByParity ? Floats(load<Ints>(codes) << 16) : load_as<kType>(codes)),
         b(kByParity ? Floats(load<Ints>(codes) & -0x10000)
                     : load_as<kType>(codes + kLanes * size_of(kType))) {}
 
-  FARSPAN_INLINE Ints words(Floats per_step) const {
-    const Ints first = Fixed16::round(a, per_step);
-    const Ints second = Fixed16::round(b, per_step);
+  FARSPAN_INLINE Ints words(Floats inverse_scale) const {
+    const Ints first = Fixed16::round(a, inverse_scale);
+    const Ints second = Fixed16::round(b, inverse_scale);
     return kByParity ? pairs_of(first, second) : low_halves(first, second);
   }
 
@@ -60,9 +60,9 @@ FARSPAN_INLINE Floats squares_of(const std::byte* row, int64_t width) {
   Floats a{};
   Floats b{};
   for (int64_t at = 0; at < width; at += 2 * kLanes) {
-    const ChannelRun<kType> run(row + at * size_of(kType));
-    a = fused(run.a, run.a, a);
-    b = fused(run.b, run.b, b);
+    const ChannelChunk<kType> chunk(row + at * size_of(kType));
+    a = fused(chunk.a, chunk.a, a);
+    b = fused(chunk.b, chunk.b, b);
   }
   return a + b;
 }
@@ -77,8 +77,8 @@ FARSPAN_INLINE Ints peaks_of(const std::byte* row, int64_t width) {
     Shorts codes{};
     for (; at + 2 * kLanes <= width; at += 2 * kLanes)
       codes = larger(codes, load<Shorts>(row + 2 * at) & 0x7FFF);
-    const ChannelRun<kType> run(reinterpret_cast<const std::byte*>(&codes));
-    peaks = larger(Ints(run.a), Ints(run.b));
+    const ChannelChunk<kType> chunk(reinterpret_cast<const std::byte*>(&codes));
+    peaks = larger(Ints(chunk.a), Ints(chunk.b));
   }
   for (; at < width; at += kLanes)
     peaks = larger(peaks, Ints(magnitude(load_as<kType>(row + at * size_of(kType)))));
@@ -96,10 +96,10 @@ void gather_keys(const std::byte* const* rows, int64_t width, const RowPrefetche
       if (r % 2 == 0) ahead.fetch(column + r / 2);
       squares[r] = kRounds<A> ? squares_of<kType>(rows[r], width) : Floats{};
     }
-    const Floats steps = right_step<A>(sum_each(squares));
-    store(strip, steps);
-    float per_step[kLanes];
-    store(per_step, 1 / steps);
+    const Floats scales = right_scale<A>(sum_each(squares));
+    store(strip, scales);
+    float inverse_scale[kLanes];
+    store(inverse_scale, 1 / scales);
 
     int fetched = kLanes / 2;
     for (int64_t word = 0; word < words; word += kLanes) {
@@ -110,7 +110,7 @@ void gather_keys(const std::byte* const* rows, int64_t width, const RowPrefetche
       for (int r = 0; r < kLanes; ++r) {
         const std::byte* codes = rows[r] + word * A::kDepth * kBytes;
         if constexpr (kRounds<A>) {
-          square[r] = ChannelRun<kType>(codes).words(splat(per_step[r]));
+          square[r] = ChannelChunk<kType>(codes).words(splat(inverse_scale[r]));
         } else {
           square[r] = Ints(load_as<kType>(codes));
         }
@@ -126,26 +126,26 @@ void gather_values(const std::byte* const* rows, const BlockLayout& layout, cons
                    Word* block) {
   constexpr int64_t kBytes = size_of(kType);
   constexpr int64_t kStripSize = kBlockRows / A::kDepth * kStripColumns;
-  const int64_t width = layout.value_strips() * kStripColumns;
-  Word* values = block + layout.values();
-  Word* steps = block + layout.value_steps();
+  const int64_t width = layout.value_strips * kStripColumns;
+  Word* values = block + layout.values;
+  Word* scales = block + layout.value_scales;
   for (int first = 0; first < kBlockRows; first += kLanes) {
     Ints peaks[kLanes];
     for (int r = 0; r < kLanes; ++r) {
       if (r % 2 == 0) ahead.fetch(first + r / 2);
       peaks[r] = peaks_of<kType>(rows[first + r], width);
     }
-    const Floats step = value_step<A>(Floats(max_each(peaks)));
-    store(steps + first, step);
-    float per_step[kLanes];
-    store(per_step, 1 / step);
+    const Floats scale = value_scale<A>(Floats(max_each(peaks)));
+    store(scales + first, scale);
+    float inverse_scale[kLanes];
+    store(inverse_scale, 1 / scale);
 
     for (int r = 0; r < kLanes; r += A::kDepth) {
       if (r % 2 == 0) ahead.fetch(first + (kLanes + r) / 2);
       const std::byte* upper = rows[first + r];
       const std::byte* lower = rows[first + r + A::kDepth - 1];
-      const Floats upper_factor = splat(per_step[r]);
-      const Floats lower_factor = splat(per_step[r + A::kDepth - 1]);
+      const Floats upper_factor = splat(inverse_scale[r]);
+      const Floats lower_factor = splat(inverse_scale[r + A::kDepth - 1]);
       Word* line = values + (first + r) / A::kDepth * kStripColumns;
       for (int64_t at = 0; at < width; at += kStripColumns, line += kStripSize) {
         FARSPAN_UNROLL
@@ -237,6 +237,6 @@ void pack_blocks(const BlockPacking& packing) {
   BlockGatherer<A> gatherer{packing, 0, packing.out, {}};
   for (int64_t r = 0; r < kBlockRows; ++r)
     gatherer.widened[r] = reinterpret_cast<const std::byte*>(gatherer.widened_row(r));
-  for (; gatherer.index < packing.blocks; ++gatherer.index, gatherer.block += packing.layout.size())
+  for (; gatherer.index < packing.blocks; ++gatherer.index, gatherer.block += packing.layout.size)
     gatherer.run();
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-// An index score is the sum over heads, in order, of factor * relu(product); then times the key's step.
+// An index score is the sum over heads, in order, of factor * relu(product); then times the key's scale.
 
 template <class A>
 struct IndexProduct {
@@ -16,7 +16,7 @@ struct IndexProduct {
     float* scores = tile.scores + key;
     NoPrefetcher none;
     Tile<A, kRows> product;
-    product.add(tile.queries + head * tile.query_stride, tile.query_stride, strips, tile.layout.key_words(),
+    product.add(tile.queries + head * tile.query_stride, tile.query_stride, strips, tile.layout.key_words,
                 none);
     FARSPAN_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {

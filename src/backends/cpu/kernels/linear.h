@@ -1,6 +1,6 @@
 #pragma once
 
-// An output is the sum of its groups in order, each an exact integer times two steps; then the bias; then
+// An output is the sum of its groups in order, each an exact integer times two scales; then the bias; then
 // what `out` held.
 
 // Rows that meet one slice of a panel before the next is read. A slice is a group, or several groups of
@@ -50,14 +50,14 @@ struct Slice {
 };
 
 // Some strips of a slice.
-template <class A, int kStrips = kTileStrips, int kLeftBits = A::kBits>
+template <class A, int kStrips = kTileStrips, class Stored = A>
 struct SliceProduct {
-  static constexpr int64_t kLeftStride = left_stride_of(kLeftBits);
-  static constexpr int64_t kByteWords = words_of(kRotatedChannels, 8);
+  static constexpr int64_t kLeftStride = Stored::kGeometry.left_stride();
+  static constexpr int64_t kByteWords = kInt8Geometry.words(kRotatedChannels);
 
   const Slice& slice;
   int64_t column;
-  const Word* first_strip;  // at its steps
+  const Word* first_strip;  // at its scales
   int64_t plane_stride;
   Prefetcher& next;
 
@@ -83,7 +83,7 @@ struct SliceProduct {
   template <int kRows, bool kStreaming, class Ahead>
   FARSPAN_INLINE void add_groups(int64_t row, float* sums, Ahead& prefetcher) const {
     const LeftRows left = slice.product.left;
-    const int64_t groups = A::kBits == 8 ? slice.groups : 1;
+    const int64_t groups = kMultipliesBytes<A> ? slice.groups : 1;
     int64_t left_row = slice.first_group * left.rows + row;
     const Word* strips[kStrips];
     FARSPAN_UNROLL
@@ -93,17 +93,17 @@ struct SliceProduct {
       if constexpr (std::is_same_v<Ahead, LeftPrefetcher>) prefetcher = {words + kRows * kLeftStride, kRows};
       Tile<A, kRows, kStrips> tile;
       tile.template add_words<kStreaming>(words, kLeftStride, strips,
-                                          A::kBits == 8 ? kByteWords : slice.words, prefetcher);
-      prefetcher.template advance<kStrips, false>();  // for the steps
+                                          kMultipliesBytes<A> ? kByteWords : slice.words, prefetcher);
+      prefetcher.template advance<kStrips, false>();  // for the scales
 
       asm("" : "+r"(sums));  // or GCC keeps the totals of bytes in registers that the tile needs
       FARSPAN_UNROLL
       for (int v = 0; v < tile.kVectors; ++v) {
-        const Floats steps = load(tile.vector_in(strips, v) - kStripColumns);
+        const Floats scales = load(tile.vector_in(strips, v) - kStripColumns);
         FARSPAN_UNROLL
         for (int r = 0; r < kRows; ++r) {
           float* total = sums + r * kPanelColumns + v * kLanes;
-          store(total, fused(A::result(tile.sums[r][v]), steps * left.steps[left_row + r], load(total)));
+          store(total, fused(A::result(tile.sums[r][v]), scales * left.scales[left_row + r], load(total)));
         }
       }
       FARSPAN_UNROLL
@@ -117,8 +117,8 @@ struct SliceProduct {
 template <int kRows = kTileRows / 2>
 __attribute__((noinline)) int64_t multiply_bytes(const Slice& slice, const Word* first_strip, Prefetcher next,
                                                  int64_t row, int64_t end) {
-  constexpr int64_t kStride = left_stride_of(8);
-  constexpr int64_t kWords = words_of(kRotatedChannels, 8);
+  constexpr int64_t kStride = kInt8Geometry.left_stride();
+  constexpr int64_t kWords = kInt8Geometry.words(kRotatedChannels);
   const LeftRows left = slice.product.left;
   const int64_t plane_stride = slice.product.plane_stride;
   const int64_t groups = slice.groups;
@@ -148,7 +148,7 @@ __attribute__((noinline)) int64_t multiply_bytes(const Slice& slice, const Word*
         const int r = i / kPanelStrips;
         const int s = i % kPanelStrips;
         held[r][s] = fused(Fixed8::result(tile.sums[r][s]),
-                           load(strip + s * plane_stride) * left.steps[slot + r], held[r][s]);
+                           load(strip + s * plane_stride) * left.scales[slot + r], held[r][s]);
       }
     }
     FARSPAN_UNROLL
@@ -164,16 +164,16 @@ template <class A, class E>
 FARSPAN_INLINE void multiply_slice(const PanelProduct& product, int64_t channel, int64_t first, int64_t end,
                                    float (*totals)[kPanelColumns]) {
   const int64_t length = product.group_channels;
-  const int64_t width = std::min(A::kBits == 8 ? kGroupChannels : length, product.inputs - channel);
+  const int64_t width = std::min(kMultipliesBytes<A> ? kGroupChannels : length, product.inputs - channel);
   const Slice slice{product,
                     channel / length,
                     ceil_div(width, length),
-                    words_of(std::min(width, length), A::kBits),
+                    A::kGeometry.words(std::min(width, length)),
                     channel + width == product.inputs,
                     first,
                     totals};
   const int64_t stride = product.plane_stride;
-  const Word* strips = product.panel + strips_size(channel, A::kBits, length);
+  const Word* strips = product.panel + A::kGeometry.strips_size(channel, length);
   const auto ahead = [&](int64_t bytes, uintptr_t pace) {
     return Prefetcher{reinterpret_cast<uintptr_t>(strips) + bytes, pace, stride * sizeof(Word)};
   };
@@ -192,10 +192,10 @@ FARSPAN_INLINE void multiply_slice(const PanelProduct& product, int64_t channel,
           : Prefetcher::pace_for(end - first, kRowsOf<E>,
                                  expands ? kLineBytes * A::kStored / A::kBundle : kLineBytes);
   for (int column = 0; column < product.columns; column += kTileColumns, strips += kTileStrips * stride) {
-    Prefetcher next = ahead(strips_size(width, A::kBits, length) * int64_t{sizeof(Word)}, pace);
+    Prefetcher next = ahead(A::kGeometry.strips_size(width, length) * int64_t{sizeof(Word)}, pace);
     if (!expands) {
       int64_t row = first;
-      if constexpr (A::kBits == 8 && !kQuadsInShorts) {
+      if constexpr (kMultipliesBytes<A> && !kQuadsInShorts) {
         if (next.is_slow()) row = multiply_bytes(slice, strips, next, first, end);
       }
       for_each_row_tile(SliceProduct<A>{slice, column, strips, stride, next}, row, end);
@@ -208,7 +208,7 @@ FARSPAN_INLINE void multiply_slice(const PanelProduct& product, int64_t channel,
                                                              slice.words);
       }
       for_each_row_tile<kRowsOf<E>>(
-          SliceProduct<E, kTileStrips, A::kBits>{slice, column, expanded[0], kStride, next}, first, end);
+          SliceProduct<E, kTileStrips, A>{slice, column, expanded[0], kStride, next}, first, end);
     }
   }
 }
@@ -220,7 +220,7 @@ void multiply_panel(const PanelProduct& product) {
     const int64_t end = std::min(first + kPanelRows, product.end_row);
     std::memset(totals, 0, (end - first) * sizeof totals[0]);
     for (int64_t channel = 0; channel < product.inputs;
-         channel += A::kBits == 8 ? kGroupChannels : product.group_channels)
+         channel += kMultipliesBytes<A> ? kGroupChannels : product.group_channels)
       multiply_slice<A, E>(product, channel, first, end, totals);
   }
 }

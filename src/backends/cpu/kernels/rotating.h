@@ -42,7 +42,7 @@ struct RotatedUnit {
     Ints squares;
 
     template <Side kSide>
-    FARSPAN_INLINE Ints steps() const {
+    FARSPAN_INLINE Ints scales() const {
       const Floats by_norm =
           square_root(Floats(squares)) * (1 / (kSide == Side::left ? Fixed8::kLeftNorm : Fixed8::kRightNorm));
       return larger(Ints(by_norm), Ints(Floats(peak) * (1 / Fixed8::kPeak)));
@@ -51,48 +51,48 @@ struct RotatedUnit {
 
   // The least that keeps the bounds, in every lane.
   template <Side kSide>
-  FARSPAN_INLINE Floats step() const {
-    return Floats(max_lanes(sizes<kSide>().template steps<kSide>()));
+  FARSPAN_INLINE Floats scale() const {
+    return Floats(max_lanes(sizes<kSide>().template scales<kSide>()));
   }
 
   template <Side kSide>
   FARSPAN_INLINE Sizes sizes() const {
-    constexpr int kRunVectors = std::max<int>(kRunWords / kLanes, 1);
+    constexpr int kChunkVectors = std::max<int>(kChunkWords / kLanes, 1);
     Ints peak{};
     Ints max_squares{};
     FARSPAN_UNROLL
-    for (int i = 0; i < 2 * kVectors; i += kRunVectors) {
+    for (int i = 0; i < 2 * kVectors; i += kChunkVectors) {
       Floats squares = splat(kMinSquares);
       FARSPAN_UNROLL
-      for (int v = i; v < i + kRunVectors; ++v) {
+      for (int v = i; v < i + kChunkVectors; ++v) {
         const Floats a = x[v / kVectors * kVectors + v];
         const Floats b = x[v / kVectors * kVectors + v + kVectors];
         squares = fused(a, a, fused(b, b, squares));
         peak = larger(peak, larger(Ints(magnitude(a)), Ints(magnitude(b))));
         if constexpr (kSide == Side::left) peak = larger(peak, Ints(magnitude(a + b)));
       }
-      max_squares = larger(max_squares, Ints(magnitude(sum_lanes<kRunWords / kRunVectors / 2>(squares))));
+      max_squares = larger(max_squares, Ints(magnitude(sum_lanes<kChunkWords / kChunkVectors / 2>(squares))));
     }
     return {peak, max_squares};
   }
 
   template <Side kSide>
-  FARSPAN_INLINE Ints words(int vector, Floats per_step) const {
+  FARSPAN_INLINE Ints words(int vector, Floats inverse_scale) const {
     Ints bytes{};
     FARSPAN_UNROLL
     for (int quarter = 0; quarter < 4; ++quarter)
-      bytes |= (Fixed8::round(x[quarter * kVectors + vector], per_step) & 0xFF) << 8 * quarter;
+      bytes |= (Fixed8::round(x[quarter * kVectors + vector], inverse_scale) & 0xFF) << 8 * quarter;
     return kSide == Side::left ? bytes : bytes ^ static_cast<int32_t>(0x80808080);
   }
 };
 
-// One step for a whole row.
+// One scale for a whole row.
 template <Side kSide>
-FARSPAN_INLINE Floats rotated_step(const ScaledRow<DType::f32>& row, const RotatedUnit& first) {
-  Floats step = first.step<kSide>();
+FARSPAN_INLINE Floats rotated_scale(const ScaledRow<DType::f32>& row, const RotatedUnit& first) {
+  Floats scale = first.scale<kSide>();
   for (int64_t channel = kRotatedChannels; channel < row.width; channel += kRotatedChannels)
-    step = Floats(larger(Ints(step), Ints(RotatedUnit(row, channel).step<kSide>())));
-  return step;
+    scale = Floats(larger(Ints(scale), Ints(RotatedUnit(row, channel).scale<kSide>())));
+  return scale;
 }
 
 // Each lane gets the sums of its kDistance * 2 neighbours, in the lanes of add_quad_products.
@@ -106,46 +106,47 @@ FARSPAN_INLINE Ints sum_quad_lanes(Ints sums) {
 
 // The runs of a unit, each after its offset: minus 128 times its bytes' sum. Returns the sum of those for
 // VNNI.
-FARSPAN_INLINE int32_t store_runs(const RotatedUnit& unit, Floats per_step, Word* out) {
-  constexpr int kRunVectors = std::max<int>(kRunWords / kLanes, 1);
+FARSPAN_INLINE int32_t store_chunks(const RotatedUnit& unit, Floats inverse_scale, Word* out) {
+  constexpr int kChunkVectors = std::max<int>(kChunkWords / kLanes, 1);
   Word words[RotatedUnit::kWords];
   Word offsets[RotatedUnit::kWords];
   FARSPAN_UNROLL
-  for (int first = 0; first < RotatedUnit::kVectors; first += kRunVectors) {
+  for (int first = 0; first < RotatedUnit::kVectors; first += kChunkVectors) {
     Ints sums{};
     FARSPAN_UNROLL
-    for (int v = first; v < first + kRunVectors; ++v) {
-      const Ints bytes = unit.words<Side::left>(v, per_step);
+    for (int v = first; v < first + kChunkVectors; ++v) {
+      const Ints bytes = unit.words<Side::left>(v, inverse_scale);
       store(words + v * kLanes, bytes);
       sums = add_quad_products(sums, bytes, Ints{} + static_cast<int32_t>(0x80808080));
     }
-    sums = sum_quad_lanes<kRunWords / kRunVectors / 2>(sums);
+    sums = sum_quad_lanes<kChunkWords / kChunkVectors / 2>(sums);
     store(offsets + first * kLanes, kQuadsInShorts ? Ints(-Wrapping(sums)) : -sums);
   }
   int32_t total = 0;
   FARSPAN_UNROLL
-  for (int word = 0; word < RotatedUnit::kWords; word += kRunWords, out += 1 + kRunWords) {
+  for (int word = 0; word < RotatedUnit::kWords; word += kChunkWords, out += 1 + kChunkWords) {
     out[0] = offsets[word];
-    std::memcpy(out + 1, words + word, kRunWords * sizeof(Word));
+    std::memcpy(out + 1, words + word, kChunkWords * sizeof(Word));
     if constexpr (!kQuadsInShorts) total += load<int32_t>(offsets + word);
   }
   return total;
 }
 
-inline float round_left_to_bytes(const float* x, int64_t width, const float* factors, float scale,
+inline float round_left_to_bytes(const float* x, int64_t width, const float* factors, float multiplier,
                                  Word* out) {
   const ScaledRow<DType::f32> row{x, width, factors};
   const RotatedUnit first(row, 0);
-  const Floats step = rotated_step<Side::left>(row, first);
-  const Floats per_step = sign_of(scale) / step;
-  int32_t offset = store_runs(first, per_step, out);
+  const Floats scale = rotated_scale<Side::left>(row, first);
+  const Floats inverse_scale = sign_of(multiplier) / scale;
+  int32_t offset = store_chunks(first, inverse_scale, out);
   for (int64_t channel = kRotatedChannels; channel < width; channel += kRotatedChannels)
-    offset += store_runs(RotatedUnit(row, channel), per_step, out + left_words_of(channel, Fixed8::kBits));
+    offset +=
+        store_chunks(RotatedUnit(row, channel), inverse_scale, out + Fixed8::kGeometry.left_words(channel));
   if constexpr (!kQuadsInShorts) store(out, offset);
-  return step[0] * size_or_one(scale) * (1.0F / kRotatedChannels);  // the transform is not normalised
+  return scale[0] * size_or_one(multiplier) * (1.0F / kRotatedChannels);  // the transform is not normalised
 }
 
-// The steps of kLanes units are found together.
+// The scales of kLanes units are found together.
 inline void round_row_to_bytes(const float* x, int64_t inputs, const float* factors, const LeftRows& left,
                                int64_t row) {
   const ScaledRow<DType::f32> whole{x, inputs, factors};
@@ -164,15 +165,15 @@ inline void round_row_to_bytes(const float* x, int64_t inputs, const float* fact
       squares[i] = sizes.squares;
       units[i] = unit;
     }
-    const Floats steps = Floats(RotatedUnit::Sizes{max_each(peaks), max_each(squares)}.steps<Side::left>());
-    float per_step[kLanes];
-    store(per_step, 1 / steps);
+    const Floats scales = Floats(RotatedUnit::Sizes{max_each(peaks), max_each(squares)}.scales<Side::left>());
+    float inverse_scale[kLanes];
+    store(inverse_scale, 1 / scales);
     for (int64_t i = 0, slot = first / kRotatedChannels * left.rows + row; i < count;
          ++i, slot += left.rows) {
-      Word* out = left.words + slot * left_stride_of(Fixed8::kBits);
-      const int32_t offset = store_runs(units[i], splat(per_step[i]), out);
+      Word* out = left.words + slot * Fixed8::kGeometry.left_stride();
+      const int32_t offset = store_chunks(units[i], splat(inverse_scale[i]), out);
       if constexpr (!kQuadsInShorts) store(out, offset);
-      left.steps[slot] = steps[i] * (1.0F / kRotatedChannels);
+      left.scales[slot] = scales[i] * (1.0F / kRotatedChannels);
     }
   }
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-// The working memory of one band of rows.
+// The working memory of one row block of rows.
 template <class A>
 struct RowBlock {
   // Rows are a line longer than a power of two, to spread them over the cache's sets.
@@ -12,7 +12,7 @@ struct RowBlock {
   int64_t rows = 0;
   KeyRange keys{};  // that any row sees
 
-  // Scores before the query's step, then probabilities times the values' steps.
+  // Scores before the query's scale, then probabilities times the values' scales.
   alignas(kLineBytes) float scores[kRowBlockRows][kScoreStride];
   alignas(kLineBytes) Word weights[kRowBlockRows][kWeightStride];  // the latter, rounded
   // For each row, over this tile alone:
@@ -20,7 +20,7 @@ struct RowBlock {
   float sum[kRowBlockRows];
   float weight_sum[kRowBlockRows];
   float weight_peak[kRowBlockRows];
-  float per_step[kRowBlockRows];
+  float inverse_scale[kRowBlockRows];
   // values = values * kept + (weights . values of the tile) * added
   float kept[kRowBlockRows];
   float added[kRowBlockRows];
@@ -35,7 +35,7 @@ struct RowBlock {
   explicit RowBlock(const TileAttention& of, float value_peak = Fixed16::kValuePeak)
       : tile(of),
         pace(Prefetcher::pace_for(of.rows)),
-        block_bytes(of.layout.size() * sizeof(Word)),
+        block_bytes(of.layout.size * sizeof(Word)),
         probability_sum(0x1p31F / (value_peak + 1) - kTileKeys) {}
 
   // For a product of so many lines. Where it passes the end of a block, the next one mostly follows.
@@ -56,14 +56,14 @@ struct RowBlock {
   }
 };
 
-// Returns whether the band sees any.
+// Returns whether the row block sees any.
 template <class A>
-FARSPAN_INLINE bool find_keys(RowBlock<A>& band) {
-  band.keys = {kTileKeys, 0};
-  for (int64_t row = 0; row < band.rows; ++row) {
-    const KeyRange range = band.tile.ranges[band.first + row];
+FARSPAN_INLINE bool find_keys(RowBlock<A>& row_block) {
+  row_block.keys = {kTileKeys, 0};
+  for (int64_t row = 0; row < row_block.rows; ++row) {
+    const KeyRange range = row_block.tile.ranges[row_block.first + row];
     if (range.begin >= range.end) continue;
-    band.keys = {std::min(band.keys.begin, range.begin), std::max(band.keys.end, range.end)};
+    row_block.keys = {std::min(row_block.keys.begin, range.begin), std::max(row_block.keys.end, range.end)};
   }
-  return band.keys.begin < band.keys.end;
+  return row_block.keys.begin < row_block.keys.end;
 }

@@ -1,12 +1,15 @@
 #pragma once
 
-// Keeps a step positive, and above the norm of a row whose squares underflow.
+// Keeps a scale positive, and above the norm of a row whose squares underflow.
 constexpr float kMinSquares = 0x1p-110F;
 constexpr float kMinValuePeak = 0x1p-46F;
 
-// The size of a left operand's scale goes into its step, which stays positive, and its sign into the words.
-FARSPAN_INLINE float sign_of(float scale) { return scale > 0 ? 1.0F : scale < 0 ? -1.0F : 0.0F; }
-FARSPAN_INLINE float size_or_one(float scale) { return scale == 0 ? 1 : std::fabs(scale); }
+// The size of a left operand's multiplier goes into its scale, which stays positive, and its sign into the
+// words.
+FARSPAN_INLINE float sign_of(float multiplier) {
+  return multiplier > 0 ? 1.0F : multiplier < 0 ? -1.0F : 0.0F;
+}
+FARSPAN_INLINE float size_or_one(float multiplier) { return multiplier == 0 ? 1 : std::fabs(multiplier); }
 
 // A row in memory, times optional factors.
 template <DType kType>
@@ -48,13 +51,14 @@ struct ScaledRow {
   // In every lane.
   FARSPAN_INLINE Floats peak() const { return Floats(max_lanes(peaks())); }
 
-  // Words [word, word + kLanes) of the row times `per_step`.
+  // Words [word, word + kLanes) of the row times `inverse_scale`.
   template <class A>
-  FARSPAN_INLINE Ints words(int64_t word, Floats per_step) const {
+  FARSPAN_INLINE Ints words(int64_t word, Floats inverse_scale) const {
     if constexpr (kRounds<A>) {
-      return low_halves(A::round(at(2 * word), per_step), A::round(at(2 * word + kLanes), per_step));
+      return low_halves(A::round(at(2 * word), inverse_scale),
+                        A::round(at(2 * word + kLanes), inverse_scale));
     } else {
-      return Ints(at(word) * per_step);
+      return Ints(at(word) * inverse_scale);
     }
   }
 };

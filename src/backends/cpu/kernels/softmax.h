@@ -3,14 +3,14 @@
 // The online softmax, between the two products of attention.
 
 // Hides the keys of one vector that lie outside `range`.
-FARSPAN_INLINE void hide_outside(KeyRange range, int key, float* scores, float* value_steps) {
+FARSPAN_INLINE void hide_outside(KeyRange range, int key, float* scores, float* value_scales) {
   const Ints keys = counting(kLaneIndices) + key;
   const Ints seen = (keys >= range.begin) & (keys < range.end);
   store(scores + key, seen ? load(scores + key) : splat(-kInfinity));
-  store(value_steps + key, seen ? load(value_steps + key) : Floats{});
+  store(value_scales + key, seen ? load(value_scales + key) : Floats{});
 }
 
-constexpr int kWeightRun = 2 * kLanes;  // keys in a vector of pairs
+constexpr int kWeightChunk = 2 * kLanes;  // keys in a vector of pairs
 
 FARSPAN_INLINE KeyRange widened(KeyRange range, int unit) {
   return {range.begin / unit * unit, (range.end + unit - 1) / unit * unit};
@@ -20,21 +20,21 @@ FARSPAN_INLINE KeyRange widened(KeyRange range, int unit) {
 template <int kDegree>
 struct Weigher {
   Floats max;
-  float query_step;
+  float query_scale;
   Floats sum{};
   Floats weight_sum{};
   Floats weight_peak{};
 
   template <int kVectors>
-  FARSPAN_INLINE void weigh(float* scores, const float* value_steps) {
+  FARSPAN_INLINE void weigh(float* scores, const float* value_scales) {
     Floats probabilities[kVectors];
     FARSPAN_UNROLL
     for (int v = 0; v < kVectors; ++v)
-      probabilities[v] = larger(splat(kMinExponent), (load(scores + v * kLanes) - max) * query_step);
+      probabilities[v] = larger(splat(kMinExponent), (load(scores + v * kLanes) - max) * query_scale);
     raise_two<kDegree>(probabilities);
     FARSPAN_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const Floats weight = probabilities[v] * load(value_steps + v * kLanes);
+      const Floats weight = probabilities[v] * load(value_scales + v * kLanes);
       store(scores + v * kLanes, weight);
       sum += probabilities[v];
       weight_sum += weight;
@@ -44,102 +44,104 @@ struct Weigher {
 };
 
 template <class A>
-FARSPAN_INLINE void exponentiate_row(RowBlock<A>& band, int64_t row, const float* value_steps) {
-  const KeyRange range = band.tile.ranges[band.first + row];
+FARSPAN_INLINE void exponentiate_row(RowBlock<A>& row_block, int64_t row, const float* value_scales) {
+  const KeyRange range = row_block.tile.ranges[row_block.first + row];
   if (range.begin >= range.end) return;
-  const KeyRange span = widened(range, kWeightRun);
-  float* scores = band.scores[row];
-  alignas(kLineBytes) float seen_steps[kTileKeys];
+  const KeyRange span = widened(range, kWeightChunk);
+  float* scores = row_block.scores[row];
+  alignas(kLineBytes) float seen_scales[kTileKeys];
   if (span.begin != range.begin || span.end != range.end) {
-    std::memcpy(seen_steps, value_steps, sizeof seen_steps);
-    for (const int key : {span.begin, span.begin + kLanes, span.end - kWeightRun, span.end - kLanes}) {
-      hide_outside(range, key, scores, seen_steps);
+    std::memcpy(seen_scales, value_scales, sizeof seen_scales);
+    for (const int key : {span.begin, span.begin + kLanes, span.end - kWeightChunk, span.end - kLanes}) {
+      hide_outside(range, key, scores, seen_scales);
     }
-    value_steps = seen_steps;
+    value_scales = seen_scales;
   }
 
   Floats even = splat(-kInfinity);
   Floats odd = even;
-  for (int key = span.begin; key < span.end; key += kWeightRun) {
+  for (int key = span.begin; key < span.end; key += kWeightChunk) {
     even = larger(even, load(scores + key));
     odd = larger(odd, load(scores + key + kLanes));
   }
   const Floats max = max_lanes(larger(even, odd));
-  const float query_step = band.tile.query_steps[band.first + row];
+  const float query_scale = row_block.tile.query_scales[row_block.first + row];
 
-  Weigher<A::kExpDegree> weigher{max, query_step};
+  Weigher<A::kExpDegree> weigher{max, query_scale};
   int key = span.begin;
-  for (; key + 2 * kWeightRun <= span.end; key += 2 * kWeightRun)
-    weigher.template weigh<4>(scores + key, value_steps + key);
-  if (key < span.end) weigher.template weigh<2>(scores + key, value_steps + key);
-  band.max[row] = max[0] * query_step;
-  band.sum[row] = sum_lanes(weigher.sum)[0];
+  for (; key + 2 * kWeightChunk <= span.end; key += 2 * kWeightChunk)
+    weigher.template weigh<4>(scores + key, value_scales + key);
+  if (key < span.end) weigher.template weigh<2>(scores + key, value_scales + key);
+  row_block.max[row] = max[0] * query_scale;
+  row_block.sum[row] = sum_lanes(weigher.sum)[0];
   if constexpr (kRounds<A>) {
-    band.weight_sum[row] = sum_lanes(weigher.weight_sum)[0];
-    band.weight_peak[row] = max_lanes(weigher.weight_peak)[0];
+    row_block.weight_sum[row] = sum_lanes(weigher.weight_sum)[0];
+    row_block.weight_peak[row] = max_lanes(weigher.weight_peak)[0];
   }
 }
 
-// Joins the tile's softmax to the running one, and chooses the step of its weights, for kLanes rows at once.
+// Joins the tile's softmax to the running one, and chooses the scale of its weights, for kLanes rows at once.
 template <class A>
-FARSPAN_INLINE void join_rows(RowBlock<A>& band, int64_t row) {
-  float* running_max = band.tile.state.max + band.first + row;
-  float* running_sum = band.tile.state.sum + band.first + row;
-  const Floats sum = load(band.sum + row);
+FARSPAN_INLINE void join_rows(RowBlock<A>& row_block, int64_t row) {
+  float* running_max = row_block.tile.state.max + row_block.first + row;
+  float* running_sum = row_block.tile.state.sum + row_block.first + row;
+  const Floats sum = load(row_block.sum + row);
   const Ints idle = sum == 0;
-  const Floats max = idle ? load(running_max) : larger(load(running_max), load(band.max + row));
+  const Floats max = idle ? load(running_max) : larger(load(running_max), load(row_block.max + row));
   const Floats kept = idle ? splat(1) : decay(load(running_max) - max);
-  Floats added = idle ? Floats{} : decay(load(band.max + row) - max);
+  Floats added = idle ? Floats{} : decay(load(row_block.max + row) - max);
   store(running_max, max);
   store(running_sum, fused(sum, added, load(running_sum) * kept));
 
   if constexpr (kRounds<A>) {
     // The largest weight becomes a whole number, so equal weights are exact.
-    const Floats peak = load(band.weight_peak + row);
-    const Floats room = smaller(splat(A::kPeak), peak / load(band.weight_sum + row) * band.probability_sum);
+    const Floats peak = load(row_block.weight_peak + row);
+    const Floats room =
+        smaller(splat(A::kPeak), peak / load(row_block.weight_sum + row) * row_block.probability_sum);
     const Floats top = (room - 0.5F + kRounder) - kRounder;
-    store(band.per_step + row, top / peak);
+    store(row_block.inverse_scale + row, top / peak);
     added = idle ? Floats{} : added * (peak / top);
   }
-  store(band.kept + row, kept);
-  store(band.added + row, added);
+  store(row_block.kept + row, kept);
+  store(row_block.added + row, added);
 }
 
 template <class E, class A>
-FARSPAN_INLINE void round_weights(RowBlock<A>& band, int64_t row) {
-  const KeyRange range = band.tile.ranges[band.first + row];
-  const KeyRange span = range.begin < range.end ? widened(range, kWeightRun) : KeyRange{};
-  const KeyRange read = widened(band.keys, kBlockRows);
+FARSPAN_INLINE void round_weights(RowBlock<A>& row_block, int64_t row) {
+  const KeyRange range = row_block.tile.ranges[row_block.first + row];
+  const KeyRange span = range.begin < range.end ? widened(range, kWeightChunk) : KeyRange{};
+  const KeyRange read = widened(row_block.keys, kBlockRows);
   if (span.begin > read.begin || span.end < read.end) {
-    std::memset(band.weights[row], 0, sizeof band.weights[row]);
+    std::memset(row_block.weights[row], 0, sizeof row_block.weights[row]);
   }
-  const float* weights = band.scores[row];
+  const float* weights = row_block.scores[row];
   if constexpr (kRounds<A>) {
-    const Floats per_step = splat(band.per_step[row]);
+    const Floats inverse_scale = splat(row_block.inverse_scale[row]);
     OwnProducts own;
-    for (int key = span.begin; key < span.end; key += kWeightRun) {
-      const Ints words = low_halves(A::round(load(weights + key), per_step),
-                                    A::round(load(weights + key + kLanes), per_step));
-      store(band.weights[row] + key / 2, words);
+    for (int key = span.begin; key < span.end; key += kWeightChunk) {
+      const Ints words = low_halves(A::round(load(weights + key), inverse_scale),
+                                    A::round(load(weights + key + kLanes), inverse_scale));
+      store(row_block.weights[row] + key / 2, words);
       if constexpr (kCrosses<E>) own.add(words);
     }
-    if constexpr (kCrosses<E>) own.store_at(band.weights[row] + read.end / 2);
+    if constexpr (kCrosses<E>) own.store_at(row_block.weights[row] + read.end / 2);
   } else {
-    std::memcpy(band.weights[row] + span.begin, weights + span.begin,
+    std::memcpy(row_block.weights[row] + span.begin, weights + span.begin,
                 (span.end - span.begin) * sizeof(float));
   }
 }
 
-// From scores to weights. Each `group` of rows has steps of its own.
+// From scores to weights. Each `group` of rows has scales of its own.
 template <class E = Fixed16, class A>
-void weigh_keys(RowBlock<A>& band, const float (*value_steps)[kTileKeys], int64_t group) {
-  for (int64_t row = 0; row < band.rows; row += kLanes) {
-    for (float* statistic : {band.max, band.sum, band.weight_sum, band.weight_peak})
+void weigh_keys(RowBlock<A>& row_block, const float (*value_scales)[kTileKeys], int64_t group) {
+  for (int64_t row = 0; row < row_block.rows; row += kLanes) {
+    for (float* statistic : {row_block.max, row_block.sum, row_block.weight_sum, row_block.weight_peak})
       store(statistic + row, Floats{});
-    const int64_t end = std::min(row + kLanes, band.rows);
-    for (int64_t r = row; r < end; ++r) exponentiate_row(band, r, value_steps[r < group ? 0 : r / group]);
-    join_rows(band, row);
-    for (int64_t r = row; r < end; ++r) round_weights<E>(band, r);
+    const int64_t end = std::min(row + kLanes, row_block.rows);
+    for (int64_t r = row; r < end; ++r)
+      exponentiate_row(row_block, r, value_scales[r < group ? 0 : r / group]);
+    join_rows(row_block, row);
+    for (int64_t r = row; r < end; ++r) round_weights<E>(row_block, r);
   }
 }
 

@@ -37,10 +37,10 @@ struct Tile {
   template <bool kStreaming, class Ahead>
   FARSPAN_INLINE void add_words(const Word* left, int64_t left_stride, const Word* const (&strips)[kStrips],
                                 int64_t words, Ahead& prefetcher) {
-    if constexpr (A::kBits == 8 && !kQuadsInShorts) {
+    if constexpr (kMultipliesBytes<A> && !kQuadsInShorts) {
       add_quads<kStreaming>(left, left_stride, strips, words, prefetcher);
-    } else if constexpr (A::kBits == 8) {
-      add_runs<kStreaming>(left, left_stride, strips, words, prefetcher);
+    } else if constexpr (kMultipliesBytes<A>) {
+      add_chunks<kStreaming>(left, left_stride, strips, words, prefetcher);
     } else if constexpr (A::kBundle > 1) {
       add_bundles<kStreaming>(left, left_stride, strips, words, prefetcher);
     } else {
@@ -105,7 +105,7 @@ struct Tile {
       sums[i / kVectors][i % kVectors] = broadcast(left + i / kVectors * left_stride);
     for (int64_t line = 0; line < words; ++left) {
 #pragma GCC unroll 1
-      for (const int64_t end = line + kRunWords; line < end; line += 2, left += 2) {
+      for (const int64_t end = line + kChunkWords; line < end; line += 2, left += 2) {
         FARSPAN_UNROLL
         for (int i = 0; i < 2; ++i) {
           prefetcher.template advance<kStrips, kStreaming>();
@@ -116,29 +116,30 @@ struct Tile {
   }
 
   template <bool kStreaming, class Ahead>
-  FARSPAN_INLINE void add_runs(const Word* left, int64_t left_stride, const Word* const (&strips)[kStrips],
-                               int64_t words, Ahead& prefetcher) {
-    Ints run[kRows][kVectors];
+  FARSPAN_INLINE void add_chunks(const Word* left, int64_t left_stride, const Word* const (&strips)[kStrips],
+                                 int64_t words, Ahead& prefetcher) {
+    Ints chunk[kRows][kVectors];
 #pragma GCC unroll 1
     for (int64_t line = 0; line < words;) {
       FARSPAN_UNROLL
       for (int i = 0; i < kRows * kVectors; ++i)
-        run[i / kVectors][i % kVectors] = broadcast(left + i / kVectors * left_stride);
+        chunk[i / kVectors][i % kVectors] = broadcast(left + i / kVectors * left_stride);
       ++left;
-      // In a loop, GCC keeps many rows' `run` in memory. Without one, it bunches the prefetches of a stream.
-      constexpr int kAtOnce = kStreaming ? 2 : kRunWords;
+      // In a loop, GCC keeps many rows' `chunk` in memory. Without one, it bunches the prefetches of a
+      // stream.
+      constexpr int kAtOnce = kStreaming ? 2 : kChunkWords;
 #pragma GCC unroll 1
-      for (int done = 0; done < kRunWords; done += kAtOnce) {
+      for (int done = 0; done < kChunkWords; done += kAtOnce) {
         FARSPAN_UNROLL
         for (int i = 0; i < kAtOnce; ++i, ++line, ++left) {
           prefetcher.template advance<kStrips, kStreaming>();
-          add_line<add_quad_products>(run, left, left_stride, strips, line);
+          add_line<add_quad_products>(chunk, left, left_stride, strips, line);
         }
       }
       FARSPAN_UNROLL
       for (int i = 0; i < kRows * kVectors; ++i) {
         auto& sum = sums[i / kVectors][i % kVectors];
-        sum = add_pair_products(sum, run[i / kVectors][i % kVectors], Ints{} + 0x10001);
+        sum = add_pair_products(sum, chunk[i / kVectors][i % kVectors], Ints{} + 0x10001);
       }
     }
   }

@@ -35,7 +35,7 @@ FARSPAN_INLINE Floats load_as(const void* p) {
 }
 
 template <DType kType>
-__attribute__((noinline)) Floats load_tail(const void* row, int64_t at, int64_t width) {
+__attribute__((noinline)) Floats load_remainder(const void* row, int64_t at, int64_t width) {
   std::byte padded[sizeof(Floats)] = {};
   if (at < width) {
     std::memcpy(padded, static_cast<const std::byte*>(row) + at * size_of(kType),
@@ -48,7 +48,7 @@ __attribute__((noinline)) Floats load_tail(const void* row, int64_t at, int64_t 
 template <DType kType = DType::f32>
 FARSPAN_INLINE Floats load_within(const void* row, int64_t at, int64_t width) {
   if (at + kLanes > width) [[unlikely]] {
-    return load_tail<kType>(row, at, width);
+    return load_remainder<kType>(row, at, width);
   }
   return load_as<kType>(static_cast<const std::byte*>(row) + at * size_of(kType));
 }
@@ -87,11 +87,11 @@ FARSPAN_INLINE Vector max_lanes(Vector x) {
   return x;
 }
 
-// Takes runs of kRun lanes from a and b in turn: their even runs, or with kOdd their odd ones.
-template <int kRun, int kOdd, class Vector, int... kLane>
+// Takes runs of kChunk lanes from a and b in turn: their even runs, or with kOdd their odd ones.
+template <int kChunk, int kOdd, class Vector, int... kLane>
 FARSPAN_INLINE Vector weave(Vector a, Vector b, std::integer_sequence<int, kLane...> /*lanes*/) {
   return __builtin_shufflevector(
-      a, b, ((kLane & kRun) == 0 ? kLane + kOdd * kRun : kLanes + kLane - (1 - kOdd) * kRun)...);
+      a, b, ((kLane & kChunk) == 0 ? kLane + kOdd * kChunk : kLanes + kLane - (1 - kOdd) * kChunk)...);
 }
 
 // Lanes of a and b in turn, from lane kFirst of each on.
@@ -100,38 +100,38 @@ FARSPAN_INLINE Floats zip(Floats a, Floats b, std::integer_sequence<int, kLane..
   return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
 }
 
-template <int kRun = kLanes / 2>
+template <int kChunk = kLanes / 2>
 FARSPAN_INLINE void transpose(Ints (&rows)[kLanes]) {
   FARSPAN_UNROLL
   for (int i = 0; i < kLanes; ++i) {
-    if ((i & kRun) != 0) continue;
+    if ((i & kChunk) != 0) continue;
     const Ints upper = rows[i];
-    rows[i] = weave<kRun, 0>(upper, rows[i + kRun], kLaneIndices);
-    rows[i + kRun] = weave<kRun, 1>(upper, rows[i + kRun], kLaneIndices);
+    rows[i] = weave<kChunk, 0>(upper, rows[i + kChunk], kLaneIndices);
+    rows[i + kChunk] = weave<kChunk, 1>(upper, rows[i + kChunk], kLaneIndices);
   }
-  if constexpr (kRun > 1) transpose<kRun / 2>(rows);
+  if constexpr (kChunk > 1) transpose<kChunk / 2>(rows);
 }
 
 // Lane i of the result is the sum of the lanes of rows[i].
-template <int kRun = kLanes / 2, class Vector>
+template <int kChunk = kLanes / 2, class Vector>
 FARSPAN_INLINE Vector sum_each(Vector (&rows)[kLanes]) {
   FARSPAN_UNROLL
-  for (int i = 0; i < kRun; ++i) {
-    rows[i] = weave<kRun, 0>(rows[i], rows[i + kRun], kLaneIndices) +
-              weave<kRun, 1>(rows[i], rows[i + kRun], kLaneIndices);
+  for (int i = 0; i < kChunk; ++i) {
+    rows[i] = weave<kChunk, 0>(rows[i], rows[i + kChunk], kLaneIndices) +
+              weave<kChunk, 1>(rows[i], rows[i + kChunk], kLaneIndices);
   }
-  if constexpr (kRun > 1) return sum_each<kRun / 2>(rows);
+  if constexpr (kChunk > 1) return sum_each<kChunk / 2>(rows);
   return rows[0];
 }
 
-template <int kRun = kLanes / 2>
+template <int kChunk = kLanes / 2>
 FARSPAN_INLINE Ints max_each(Ints (&rows)[kLanes]) {
   FARSPAN_UNROLL
-  for (int i = 0; i < kRun; ++i) {
-    rows[i] = larger(weave<kRun, 0>(rows[i], rows[i + kRun], kLaneIndices),
-                     weave<kRun, 1>(rows[i], rows[i + kRun], kLaneIndices));
+  for (int i = 0; i < kChunk; ++i) {
+    rows[i] = larger(weave<kChunk, 0>(rows[i], rows[i + kChunk], kLaneIndices),
+                     weave<kChunk, 1>(rows[i], rows[i + kChunk], kLaneIndices));
   }
-  if constexpr (kRun > 1) return max_each<kRun / 2>(rows);
+  if constexpr (kChunk > 1) return max_each<kChunk / 2>(rows);
   return rows[0];
 }
 

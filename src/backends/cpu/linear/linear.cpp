@@ -39,8 +39,9 @@ const PanelMatrix& panels_of(const Matrix& matrix) { return static_cast<const Pa
 void round_input(Context& context, std::span<Product> products, int64_t rows, const Operands& operands) {
   const PanelMatrix& any = *products[0].matrix;
   for (Product& product : products) {
-    const int64_t slots = ceil_div(any.inputs, product.matrix->group_channels()) * product.rows;
-    product.left = {context.scratch.array<Word>(slots * left_stride_of(product.matrix->kernels().bits)),
+    const MatrixCodec& codec = product.matrix->codec();
+    const int64_t slots = ceil_div(any.inputs, codec.group_channels) * product.rows;
+    product.left = {context.scratch.array<Word>(slots * codec.geometry.left_stride()),
                     context.scratch.array<float>(slots), product.rows};
   }
 
@@ -71,7 +72,7 @@ void multiply(Context& context, std::span<Product> products, const Operands& ope
   const int64_t whole = std::ssize(products) * panels;
   const int64_t max_cuts = ceil_div(rows / std::ssize(products), kMinTaskRows);
   const int64_t cuts = std::min(max_cuts, ceil_div(kTasksPerThread * context.pool.threads(), whole));
-  context.pool.run(whole * cuts, Schedule::in_runs, [&](int64_t task, int worker) {
+  context.pool.run(whole * cuts, Schedule::in_ranges, [&](int64_t task, int worker) {
     const Product& product = products[task / cuts / panels];
     const int64_t begin = product.rows * (task % cuts) / cuts;
     const int64_t end = product.rows * (task % cuts + 1) / cuts;
@@ -173,11 +174,11 @@ void experts(Context& context, const Tensor& x, std::span<const GatedMlp> expert
   multiply(context, {downs, used},
            {.x_stride = hidden.strides[0], .out_stride = width, .gated = experts.data()});
   context.pool.for_each(tokens, top_k * width, [&](int64_t token) {
-    for (int64_t rank = 0; rank < top_k; ++rank) {
-      if (!is_held(token * top_k + rank)) continue;
+    for (int64_t index = 0; index < top_k; ++index) {
+      if (!is_held(token * top_k + index)) continue;
       context.table.rows.add_scaled(out.at<float>(token),
-                                    results.at<float>(row_of_choice[token * top_k + rank]),
-                                    *routing.weights.at<float>(token, rank), width);
+                                    results.at<float>(row_of_choice[token * top_k + index]),
+                                    *routing.weights.at<float>(token, index), width);
     }
   });
 }

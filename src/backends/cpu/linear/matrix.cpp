@@ -10,17 +10,17 @@ namespace farspan::cpu {
 namespace {
 
 // The checkpoint's pages are given back after about so many bytes, which bounds what loading holds twice.
-constexpr int64_t kPackingRunBytes = int64_t{32} << 20;
+constexpr int64_t kPackingChunkBytes = int64_t{32} << 20;
 
-// In 12 bits a group's error grows with its peak. The peak's square is about 9 times the mean square for
-// normal weights, and up to 256 times where one weight dwarfs its neighbours. No balance mends that.
-constexpr float kMaxSpreadOf12Bits = 40;
-
-bool are_coded_alike(const std::vector<Weight>& parts) {
-  return std::ranges::all_of(parts, [&](const Weight& part) {
-    return part.scales && part.first_column == 0 && part.codes.dtype == parts[0].codes.dtype &&
-           part.scales.dtype == parts[0].scales.dtype;
-  });
+// The kernels of a coded format need whole tiles of one dtype. Other codes are widened, and packed in 16
+// bits.
+WeightFormat readable_format(const MatrixSource& source) {
+  const auto is_readable = [&](const Weight& part) {
+    return part.codes.dtype == format_info(source.format).codes && part.first_column == 0 &&
+           part.scales.dtype == source.parts[0].scales.dtype;
+  };
+  const bool in_place = !source.transposed && std::ranges::all_of(source.parts, is_readable);
+  return in_place || !is_coded(source.format) ? source.format : WeightFormat::bits16;
 }
 
 bool is_quantised(const MatrixSource& source) {
@@ -36,10 +36,8 @@ bool is_kept(const MatrixSource& source, Packing packing) {
 }  // namespace
 
 PanelMatrix::PanelMatrix(const MatrixSource& source, Context& context, Packing packing)
-    : table_(context.table),
-      kernels_(&context.of_weights(source.format)),
+    : codec_(&context.matrix_codec(readable_format(source))),
       parts_(source.parts),
-      coded_(kernels_->bits == 16 && !source.transposed && are_coded_alike(parts_)),
       kept_(is_kept(source, packing)),
       transposed_(source.transposed),
       input_sizes_(source.input_sizes),
@@ -62,30 +60,29 @@ int64_t PanelMatrix::product_bytes() const {
 
 void PanelMatrix::settle(Context& context) const {
   if (settled_) return;
-  if (coded_) {
-    mark_nan_codes(context);
-  } else if (kernels_->bits < 32) {
+  if (codec_->has_nan != nullptr) mark_nan_codes(context);
+  if (codec_->balances) {
     input_factors_ = column_factors_ = matrix_balance(parts_, transposed_, input_sizes_);
     for (float& factor : input_factors_) factor = 1 / factor;
   }
-  if (kept_ || kernels_->bits == 12) {
+  if (kept_ || codec_->max_spread > 0) {
     Arena::Scope attempt(context.weights);
     const WeightSpread spread = pack_all(context);
-    settled_ = !(spread.peaks > kMaxSpreadOf12Bits * spread.means);
+    settled_ = !(spread.peaks > codec_->max_spread * spread.means);
     if (settled_) return attempt.keep();
-    kernels_ = &context.products;
+    codec_ = &context.matrix_codec(WeightFormat::bits16);
   }
   if (kept_) pack_all(context);
   settled_ = true;
 }
 
-// The kernels read E4M3's code for NaN as a number. An output that has one gets NaN for its bias instead.
+// The kernels read the code for NaN as a number. An output that has one gets NaN for its bias instead.
 void PanelMatrix::mark_nan_codes(Context& context) const {
-  if (parts_[0].codes.dtype != DType::e4m3) return;
   std::vector<float> nans(outputs);
   context.pool.for_each(outputs, inputs / 4, [&](int64_t output) {
     const auto [part, index] = row_of(output);
-    if (has_e4m3_nan({part->codes.address(index), static_cast<size_t>(inputs)})) nans[output] = NAN;
+    if (codec_->has_nan({part->codes.address(index), static_cast<size_t>(part->codes.shape[1])}))
+      nans[output] = NAN;
   });
   if (all_finite(nans)) return;
   bias_.resize(panels() * kPanelColumns);
@@ -98,16 +95,16 @@ WeightSpread PanelMatrix::pack_all(Context& context) const {
   const Arena::Scope scope(context.scratch);
   Word* scratch = context.scratch.array<Word>(kept_ ? 0 : context.pool.threads() * panel_words());
   if (kept_) packed_ = context.weights.array<Word>(kPanelStrips * plane_words());
-  const int64_t run =
-      std::max<int64_t>(context.pool.threads(), kPackingRunBytes / (product_bytes() / panels()));
-  for (int64_t first = 0; first < panels(); first += run) {
-    context.pool.run(std::min(run, panels() - first), Schedule::in_runs, [&](int64_t task, int worker) {
+  const int64_t chunk =
+      std::max<int64_t>(context.pool.threads(), kPackingChunkBytes / (product_bytes() / panels()));
+  for (int64_t first = 0; first < panels(); first += chunk) {
+    context.pool.run(std::min(chunk, panels() - first), Schedule::in_ranges, [&](int64_t task, int worker) {
       const int64_t panel = first + task;
       if (!kept_) return pack_panel(panel, scratch + worker * panel_words(), strip_words(), &spreads[panel]);
       pack_panel(panel, packed_ + panel * strip_words(), plane_words(), &spreads[panel]);
     });
     if (kept_ && !transposed_ && done_with_)
-      release_outputs(first * kPanelColumns, (first + run) * kPanelColumns);
+      release_outputs(first * kPanelColumns, (first + chunk) * kPanelColumns);
   }
   WeightSpread total;
   for (const WeightSpread& spread : spreads) total += spread;
@@ -124,15 +121,13 @@ void PanelMatrix::release_outputs(int64_t begin, int64_t end) const {
 }
 
 void PanelMatrix::round_row(const float* x, const LeftRows& left, int64_t row) const {
-  const RowRounder round =
-      group_channels() == kE4m3Tile ? table_.coded.round_row_for_e4m3 : kernels_->round_row;
-  round(x, inputs, input_factors_.empty() ? nullptr : input_factors_.data(), left, row);
+  codec_->round_row(x, inputs, input_factors_.empty() ? nullptr : input_factors_.data(), left, row);
 }
 
 void PanelMatrix::multiply(int64_t panel, PanelProduct product, Word* scratch) const {
   const int64_t column = panel * kPanelColumns;
   product.inputs = inputs;
-  product.group_channels = group_channels();
+  product.group_channels = codec_->group_channels;
   product.bias = bias_.empty() ? nullptr : &bias_[column];
   product.out += column;
   product.columns = std::min(kPanelColumns, outputs - column);
@@ -145,11 +140,11 @@ void PanelMatrix::multiply(int64_t panel, PanelProduct product, Word* scratch) c
     product.panel = scratch;
   } else {
     for (int64_t strip = 0; strip * kStripColumns < product.columns; ++strip) {
-      table_.coded.multiply(coded_rows(panel, strip), strip, product);
+      codec_->multiply_codes(coded_rows(panel, strip), strip, product);
     }
     return;
   }
-  kernels_->multiply_panel(product);
+  codec_->multiply_panel(product);
 }
 
 // Columns past the last repeat it, and are never stored.
@@ -161,7 +156,7 @@ PanelMatrix::Row PanelMatrix::row_of(int64_t column) const {
 
 CodedRows PanelMatrix::coded_rows(int64_t panel, int64_t strip) const {
   const Weight& any = parts_[0];
-  CodedRows rows{any.codes.dtype, any.scales.dtype, inputs, any.codes.strides[0], {}, {}};
+  CodedRows rows{any.scales.dtype, inputs, any.codes.strides[0], {}, {}};
   for (int64_t column = 0; column < kStripColumns; ++column) {
     const auto [part, index] = row_of(panel * kPanelColumns + strip * kStripColumns + column);
     rows.codes[column] = part->codes.address(index);
@@ -172,8 +167,8 @@ CodedRows PanelMatrix::coded_rows(int64_t panel, int64_t strip) const {
 
 void PanelMatrix::pack_panel(int64_t index, Word* out, int64_t plane_stride, WeightSpread* spread) const {
   for (int64_t strip = 0; strip < kPanelStrips; ++strip, out += plane_stride) {
-    if (coded_) {
-      table_.coded.pack(coded_rows(index, strip), out);
+    if (codec_->pack_codes != nullptr) {
+      codec_->pack_codes(coded_rows(index, strip), out);
     } else {
       pack_floats(index, strip, out, spread);
     }
@@ -203,8 +198,8 @@ void PanelMatrix::pack_floats(int64_t panel, int64_t strip, Word* out, WeightSpr
     return row.part->codes.dtype == dtype;
   });
 
-  for (int64_t channel = 0; channel < inputs; channel += group_channels()) {
-    const int64_t width = std::min(group_channels(), inputs - channel);
+  for (int64_t channel = 0; channel < inputs; channel += codec_->group_channels) {
+    const int64_t width = std::min(codec_->group_channels, inputs - channel);
     std::array<const std::byte*, kStripColumns> starts{};
     WideStrip widened;
     if (!in_place) read_strip(first, channel, width, widened);
@@ -213,9 +208,9 @@ void PanelMatrix::pack_floats(int64_t panel, int64_t strip, Word* out, WeightSpr
       starts[column] = in_place ? part->codes.address(index, channel)
                                 : reinterpret_cast<std::byte*>(widened[column].data());
     }
-    kernels_->pack_strip(starts.data(), in_place ? dtype : DType::f32, width,
-                         column_factors_.empty() ? nullptr : &column_factors_[channel], out, spread);
-    out += strip_size(lines_of(width, kernels_->bits));
+    codec_->pack_floats(starts.data(), in_place ? dtype : DType::f32, width,
+                        column_factors_.empty() ? nullptr : &column_factors_[channel], out, spread);
+    out += strip_size(codec_->geometry.lines(width));
   }
 }
 

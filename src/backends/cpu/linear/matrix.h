@@ -16,16 +16,15 @@ class PanelMatrix final : public Matrix {
   // Comes before any product. The first call balances the inputs, and packs every panel if that is wanted.
   void settle(Context& context) const;
 
-  const ProductKernels& kernels() const { return *kernels_; }
+  const MatrixCodec& codec() const { return *codec_; }
   // What a product reads, which may grow when the matrix settles.
   int64_t product_bytes() const;
   int64_t panels() const { return ceil_div(outputs, kPanelColumns); }
   int64_t panel_words() const { return kPanelStrips * strip_words(); }
-  int64_t group_channels() const {
-    return coded_ && parts_[0].codes.dtype == DType::e4m3 ? kE4m3Tile : group_channels_of(kernels_->bits);
-  }
   // Whether products of `rows` rows make the panel that they read.
-  bool needs_scratch(int64_t rows) const { return packed_ == nullptr && !(coded_ && rows <= kMaxCodedRows); }
+  bool needs_scratch(int64_t rows) const {
+    return packed_ == nullptr && (codec_->multiply_codes == nullptr || rows > kMaxCodedRows);
+  }
 
   void round_row(const float* x, const LeftRows& left, int64_t row) const;
   // `product` has its rows and its output. `scratch` holds panel_words(), if it is needed.
@@ -38,7 +37,7 @@ class PanelMatrix final : public Matrix {
   };
   using WideStrip = std::array<std::array<float, kGroupChannels>, kStripColumns>;
 
-  int64_t strip_words() const { return strips_size(inputs, kernels_->bits, group_channels()); }
+  int64_t strip_words() const { return codec_->geometry.strips_size(inputs, codec_->group_channels); }
   // An odd number of lines, to spread the planes over the cache's sets.
   int64_t plane_words() const { return panels() * strip_words() | kStripColumns; }
   Row row_of(int64_t column) const;
@@ -50,10 +49,8 @@ class PanelMatrix final : public Matrix {
   void read_strip(int64_t column, int64_t channel, int64_t width, WideStrip& out) const;
   void pack_floats(int64_t panel, int64_t strip, Word* out, WeightSpread* spread) const;
 
-  const KernelTable& table_;
-  mutable const ProductKernels* kernels_;  // `settle` may take 16 bits for 12
+  mutable const MatrixCodec* codec_;  // `settle` may take 16 bits for 12
   std::vector<Weight> parts_;
-  bool coded_;  // the kernels for quantised weights read all parts
   bool kept_;
   bool transposed_;
   Tensor input_sizes_;

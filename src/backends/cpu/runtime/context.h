@@ -10,32 +10,31 @@ namespace farspan::cpu {
 // The rows of a prefill outgrow the second-level cache, and lie too far apart for the processor to foresee.
 inline void prefetch(const float* row, int64_t width) { prefetch_lines(row, width * int64_t{sizeof(float)}); }
 
-constexpr int bits_of(CacheFormat format) { return std::array{32, 16, 12, 8}[static_cast<size_t>(format)]; }
-
 // What the op families of one back end share.
 struct Context {
   explicit Context(const CpuOptions& options)
       : table(kernel_table(options.instruction_set)),
-        products(table.of_bits(options.arithmetic == Arithmetic::fixed16 ? 16 : 32)),
+        rounds(options.arithmetic != Arithmetic::float32),
         pool(options.threads) {}
 
-  const ProductKernels& of_weights(WeightFormat format) const {
-    return products.bits == 32 || is_coded(format) ? products : table.of_bits(format_info(format).bits);
+  const MatrixCodec& matrix_codec(WeightFormat format) const {
+    return table.codec(rounds ? format : WeightFormat::float32);
   }
-  const ProductKernels& of_pages(CacheFormat format) const {
-    return format_info(format).packs ? table.of_bits(bits_of(format)) : products;
+  // Row pages of any format are packed tile by tile as they are read, in this codec's blocks.
+  const PageCodec& row_codec(bool exact = false) const {
+    return table.codec(rounds && !exact ? CacheFormat::bits16 : CacheFormat::float32);
   }
-  const ProductKernels& products_for(const Source& source) const {
-    if (const auto* packed = std::get_if<PackedPages>(&source.pages)) return of_pages(packed->format);
-    return source.exact ? table.of_bits(32) : products;
+  const PageCodec& codec_for(const Source& source) const {
+    const auto* packed = std::get_if<PackedPages>(&source.pages);
+    return packed != nullptr ? table.codec(packed->format) : row_codec(source.exact);
   }
-  // One head's part of a track's balance. Null if there is none, or nothing is rounded.
+  // Returns one head's part of a track's balance, or null if there is none or nothing is rounded.
   const float* balance_of(const Tensor& balance, int64_t head) const {
-    return balance && products.bits < 32 ? balance.at<float>(head) : nullptr;
+    return balance && rounds ? balance.at<float>(head) : nullptr;
   }
 
   const KernelTable& table;
-  const ProductKernels& products;  // for row pages and quantised weights
+  const bool rounds;
   ThreadPool pool;
   Arena weights;  // one run of huge pages, in the order of packing
   Arena scratch;  // for the calling thread; empty between ops

@@ -5,12 +5,13 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <span>
 #include <string_view>
 
 #include "backends/cpu/layout.h"
 #include "farspan/tensor.h"
+#include "formats/weight_format.h"
 #include "ops/row_maths.h"
-#include "ops/weight.h"
 
 namespace farspan::cpu {
 
@@ -19,8 +20,8 @@ constexpr int64_t kPadding = 32;
 
 // The rows of a linear layer's input, rounded.
 struct LeftRows {
-  Word* words = nullptr;   // [groups, rows, left_stride_of(bits)]
-  float* steps = nullptr;  // [groups, rows]
+  Word* words = nullptr;    // [groups, rows, Geometry::left_stride()]
+  float* scales = nullptr;  // [groups, rows]
   int64_t rows = 0;
 };
 
@@ -46,7 +47,6 @@ struct PanelProduct {
 
 // Quantised weights for the columns of one strip.
 struct CodedRows {
-  DType dtype;
   DType scale_dtype;
   int64_t inputs;
   int64_t row_stride;  // in bytes; the rows that are read next mostly follow these
@@ -100,8 +100,8 @@ struct TileAttention {
   int64_t rows = 0;
   const Word* queries = nullptr;  // [rows, query_stride], giving scores in base 2
   int64_t query_stride = 0;
-  const float* query_steps = nullptr;  // [rows]
-  const KeyRange* ranges = nullptr;    // [rows], counted from the tile's first key and within it
+  const float* query_scales = nullptr;  // [rows]
+  const KeyRange* ranges = nullptr;     // [rows], counted from the tile's first key and within it
   // [kTileBlocks]. All are readable; between the first and last key that any row sees, all rows are written.
   const Word* const* blocks = nullptr;
   const Word* const* next_blocks = nullptr;  // optional [kTileBlocks] to prefetch
@@ -128,7 +128,7 @@ struct TileIndex {
   int64_t heads = 0;
   const Word* queries = nullptr;  // [heads, query_stride]
   int64_t query_stride = 0;
-  const float* factors = nullptr;  // [heads]: weight times step
+  const float* factors = nullptr;  // [heads]: weight times scale
   const Word* const* blocks = nullptr;
   KeyRange keys;
   float* scores = nullptr;  // [kTileKeys]; right within `keys`
@@ -180,32 +180,50 @@ struct WeightSpread {
   }
 };
 
-// The kernels that depend on the arithmetic. `factors` are optional, and multiply the channels before
-// rounding.
-struct ProductKernels {
-  int bits;
-  // A query, times `scale`, into padded `out`. Returns its step.
-  float (*round_left)(const float* x, int64_t width, const float* factors, float scale, Word* out);
-  RowRounder round_row;
-  // A strip from 16 rows of any float format and alignment. In 12 bits it adds to `spread`, if that is given.
-  void (*pack_strip)(const std::byte* const* rows, DType dtype, int64_t width, const float* factors,
-                     Word* strip, WeightSpread* spread);
-  void (*multiply_panel)(const PanelProduct& product);
-  // One row of a block.
-  void (*write_row)(const BlockLayout& layout, const float* key, const float* key_factors, const float* value,
-                    const float* value_factors, Word* block, int64_t row);
-  void (*attend_tile)(const TileAttention& tile);
-  // These two read row pages, in 16 or 32 bits.
-  void (*pack_blocks)(const BlockPacking& packing);
-  void (*index_tile)(const TileIndex& tile);
+// All that the back end knows of one weight format. The files of codecs/ define them.
+// In every kernel, `factors` are optional, and multiply the channels before rounding.
+struct MatrixCodec {
+  WeightFormat format;
+  std::string_view name;  // for stats()["kernels"]
+  Geometry geometry;      // of its panels, and of the rounded inputs
+  int64_t group_channels = geometry.group_channels;
+  RowRounder round_row = nullptr;
+  void (*multiply_panel)(const PanelProduct& product) = nullptr;
+
+  // A format that is made from floats has the next three.
+  // Packs a strip from 16 rows of any float format and alignment. With a `max_spread` it adds to `spread`, if
+  // given.
+  void (*pack_floats)(const std::byte* const* rows, DType dtype, int64_t width, const float* factors,
+                      Word* strip, WeightSpread* spread) = nullptr;
+  bool balances = false;  // whether it rounds, so that a balance of the inputs helps
+  float max_spread = 0;   // if set, a matrix whose WeightSpread has a larger ratio takes 16 bits instead
+
+  // A coded format has the next three, and reads the checkpoint at each use.
+  void (*pack_codes)(const CodedRows& rows, Word* strips) = nullptr;
+  // Computes one strip's columns of a product of up to kMaxCodedRows rows, without packing.
+  void (*multiply_codes)(const CodedRows& rows, int64_t strip, const PanelProduct& product) = nullptr;
+  // Set if there is a code for NaN, which the kernels would read as a number.
+  bool (*has_nan)(std::span<const std::byte> codes) = nullptr;
 };
 
-// In fixed point.
-struct CodedKernels {
-  RowRounder round_row_for_e4m3;
-  void (*pack)(const CodedRows& rows, Word* strips);
-  // The strip's columns of a product of up to kMaxCodedRows rows.
-  void (*multiply)(const CodedRows& rows, int64_t strip, const PanelProduct& product);
+// The kernels of one cache format's packed blocks.
+struct PageCodec {
+  CacheFormat format;
+  std::string_view name;  // for stats()["kernels"]
+  bool rounds = true;
+  // Rounds a query, times `multiplier`, into padded `out`. Returns its scale.
+  float (*round_query)(const float* x, int64_t width, const float* factors, float multiplier,
+                       Word* out) = nullptr;
+  // Writes one row of a block.
+  void (*write_row)(const BlockLayout& layout, const float* key, const float* key_factors, const float* value,
+                    const float* value_factors, Word* block, int64_t row) = nullptr;
+  void (*attend_tile)(const TileAttention& tile) = nullptr;
+
+  // The codecs through which row pages are read have the next two.
+  void (*pack_blocks)(const BlockPacking& packing) = nullptr;
+  void (*index_tile)(const TileIndex& tile) = nullptr;
+  // Optional. It attends without blocks, for one row block of queries and widths of whole panels.
+  void (*stream_tile)(const TileAttention& tile, const StreamedRows& stored) = nullptr;
 };
 
 struct RowKernels {
@@ -226,16 +244,18 @@ struct RowKernels {
 };
 
 struct KernelTable {
-  const ProductKernels& of_bits(int bits) const {
-    return *std::ranges::find(products, bits, &ProductKernels::bits);
+  const MatrixCodec& codec(WeightFormat format) const {
+    return *std::ranges::find(matrices, format, &MatrixCodec::format);
+  }
+  // The format is one that packs.
+  const PageCodec& codec(CacheFormat format) const {
+    return *std::ranges::find(pages, format, &PageCodec::format);
   }
 
   std::string_view name;
   std::string_view rounds_as;  // tables that share it give the same bits
-  std::array<ProductKernels, 4> products;
-  // In fixed point, for one band of rows and widths of whole panels. It reads no blocks.
-  void (*stream_tile)(const TileAttention& tile, const StreamedRows& stored);
-  CodedKernels coded;
+  std::array<MatrixCodec, kWeightFormats.size()> matrices;
+  std::array<PageCodec, kPageGeometries.size()> pages;
   RowKernels rows;
 };
 

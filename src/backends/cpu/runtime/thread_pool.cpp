@@ -31,7 +31,7 @@ bool spin_until(const Done& done) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : runs_(threads), process_(getpid()) {
+ThreadPool::ThreadPool(int threads) : ranges_(threads), process_(getpid()) {
   try {
     for (int worker = 1; worker < threads; ++worker) workers_.emplace_back([this, worker] { serve(worker); });
   } catch (...) {
@@ -56,10 +56,10 @@ void ThreadPool::run_erased(int64_t tasks, Schedule schedule, Call call, const v
   }
   call_ = call;
   body_ = body;
-  runs_used_ = schedule == Schedule::in_runs ? threads() : 1;
-  for (int i = 0; i < runs_used_; ++i) {
-    runs_[i].next.store(tasks * i / runs_used_, std::memory_order_relaxed);
-    runs_[i].end = tasks * (i + 1) / runs_used_;
+  ranges_used_ = schedule == Schedule::in_ranges ? threads() : 1;
+  for (int i = 0; i < ranges_used_; ++i) {
+    ranges_[i].next.store(tasks * i / ranges_used_, std::memory_order_relaxed);
+    ranges_[i].end = tasks * (i + 1) / ranges_used_;
   }
   door_ = kOpen;
   ++job_;
@@ -72,11 +72,11 @@ void ThreadPool::run_erased(int64_t tasks, Schedule schedule, Call call, const v
 }
 
 void ThreadPool::take_tasks(int worker) {
-  for (int i = 0; i < runs_used_; ++i) {
-    Run& run = runs_[(worker + i) % runs_used_];
-    while (run.next.load(std::memory_order_relaxed) < run.end) {
-      const int64_t task = run.next.fetch_add(1, std::memory_order_relaxed);
-      if (task < run.end) call_(body_, task, worker);
+  for (int i = 0; i < ranges_used_; ++i) {
+    Range& range = ranges_[(worker + i) % ranges_used_];
+    while (range.next.load(std::memory_order_relaxed) < range.end) {
+      const int64_t task = range.next.fetch_add(1, std::memory_order_relaxed);
+      if (task < range.end) call_(body_, task, worker);
     }
   }
 }

@@ -11,8 +11,8 @@ namespace farspan::cpu {
 
 // How tasks are dealt.
 enum class Schedule : uint8_t {
-  in_runs,   // each worker goes through a run of neighbours, then helps the others: for streaming memory
-  in_order,  // the next task goes to the next free worker: for tasks sorted by falling cost
+  in_ranges,  // each worker goes through a run of neighbours, then helps the others: for streaming memory
+  in_order,   // the next task goes to the next free worker: for tasks sorted by falling cost
 };
 
 // Workers that spin briefly between jobs and then sleep. The caller is worker 0, and a job never waits for a
@@ -24,7 +24,7 @@ class ThreadPool {
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
 
-  int threads() const { return static_cast<int>(runs_.size()); }
+  int threads() const { return static_cast<int>(ranges_.size()); }
 
   // Calls body(task, worker) for each task in [0, tasks). The body must not throw.
   template <class Body>
@@ -40,7 +40,7 @@ class ThreadPool {
   template <class Body>
   void for_each(int64_t items, int64_t item_values, const Body& body) {
     const int64_t grain = 1 + kValuesPerTask / (item_values + 1);
-    run((items + grain - 1) / grain, Schedule::in_runs, [&](int64_t task, int) {
+    run((items + grain - 1) / grain, Schedule::in_ranges, [&](int64_t task, int) {
       for (int64_t item = task * grain; item < items && item < (task + 1) * grain; ++item) body(item);
     });
   }
@@ -49,7 +49,7 @@ class ThreadPool {
   using Call = void (*)(const void* body, int64_t task, int worker);
   static constexpr int64_t kValuesPerTask = 16384;
 
-  struct alignas(64) Run {
+  struct alignas(64) Range {
     std::atomic<int64_t> next = 0;
     int64_t end = 0;
   };
@@ -59,10 +59,10 @@ class ThreadPool {
   void serve(int worker);
   void stop();
 
-  std::vector<Run> runs_;
+  std::vector<Range> ranges_;
   Call call_ = nullptr;
   const void* body_ = nullptr;
-  int runs_used_ = 0;
+  int ranges_used_ = 0;
   alignas(64) std::atomic<uint32_t> job_ = 0;   // counts jobs; workers sleep on it
   alignas(64) std::atomic<uint32_t> door_ = 0;  // kOpen, plus the number of workers inside the job
   std::atomic<bool> stopping_ = false;
