@@ -13,20 +13,21 @@
 namespace farspan {
 
 struct TrackLayout {
-  // `count` pages from `data` on.
+  // Returns a view of `count` pages that begin at `data`.
   Pages pages(std::byte* data, int64_t count) const;
   static const std::byte* data_of(const Pages& pages);
 
   TrackSpec spec;
   CacheFormat format = CacheFormat::bits16;
-  bool packed = false;           // as the back end's kernel reads it; otherwise row by row
-  std::optional<size_t> pool{};  // of a window
+  bool packed = false;           // in PackedPages; otherwise in RowPages
+  std::optional<size_t> pool{};  // set for a window: the pool that its pages come from
   int64_t page_rows = 0;
   int64_t page_bytes = 0;
   bool key_scales_last = false;  // see PageRules
 };
 
-// A format for each track: `wanted` where the track can hold it, float32 for a pooled window, else 16 bits.
+// Returns a format for each track: `wanted` where the track can hold it, float32 for a pooled window, else 16
+// bits.
 std::vector<CacheFormat> track_formats(std::span<const TrackSpec> specs, CacheFormat wanted);
 
 struct CacheLayout {
@@ -34,16 +35,16 @@ struct CacheLayout {
   CacheLayout(const PageRules& rules, std::span<const TrackSpec> specs, std::span<const CacheFormat> formats,
               int64_t block_size);
 
-  // Of all the pages that a page manager of this size may hand out for windows.
+  // Returns the bytes of all the pages that a page manager of this size may hand out for windows.
   int64_t window_bytes(const PageManagerOptions& size) const;
-  // A budget from which on there are at least so many pages, given the size that another budget led to.
+  // Returns a budget from which on there are at least `pages` pages. `size` is what another budget led to.
   int64_t budget_for(int64_t pages, const PageManagerOptions& size) const;
 
   std::vector<TrackLayout> tracks;
   int64_t page_tokens = 0;      // the block size, or more, so that a page holds a row of each track
   int64_t page_bytes = 0;       // of all tracks but the windows
   std::vector<Window> windows;  // by pool
-  std::vector<int64_t> window_page_bytes;  // likewise
+  std::vector<int64_t> window_page_bytes;  // by pool, of all its tracks together
 };
 
 }  // namespace farspan

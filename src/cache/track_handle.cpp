@@ -12,7 +12,7 @@ bool TrackHandle::is_coded() const {
 }
 
 void TrackHandle::append(const Tensor& keys, const Tensor& values) const {
-  ops_.write_rows(pages_, places_.sequences, places_.rows,
+  ops_.write_rows(pages_, metadata_.sequences, metadata_.rows,
                   keys.rank() == 2 ? keys.split_last(keys.shape[1]) : keys, values);
 }
 
@@ -23,7 +23,7 @@ void TrackHandle::attend(const Tensor& queries, float scale, const Partial& part
     ops_.attend(own, part, scale, partial.slice(begin, end));
     if (observer_ != nullptr)
       (*observer_)({spec_, part, own, scale, begin, indices ? indices.slice(0, begin, end) : indices,
-                    places_.ranges.slice(0, begin, end)});
+                    metadata_.ranges.slice(0, begin, end)});
   };
   if (!indices) return scan([&](const Source& part) { fold(part, 0, queries.shape[0]); });
   Source chosen = source();

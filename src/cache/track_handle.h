@@ -11,7 +11,7 @@ namespace farspan {
 struct TrackMetadata {
   Sequences sequences;
   Tensor ranges;        // i32 [T, 2]: the rows that a token may see
-  Tensor rows;          // i32 [T]: the one that it writes, or -1
+  Tensor rows;          // i32 [T]: the row that it writes, or -1
   Tensor group_starts;  // i32 [T]: the position of the first token of that row
 };
 
@@ -22,9 +22,9 @@ class TrackReader {
   using VisitTokens = FunctionRef<void(const Source&, int64_t begin, int64_t end)>;
 
   virtual ~TrackReader() = default;
-  // Parts of the ranges, in order.
+  // Visits parts of the ranges, in order.
   virtual void scan(size_t track, const Source& whole, FunctionRef<void(const Source&)> visit) = 0;
-  // The index lists of some of the tokens at a time.
+  // Visits the index lists of some of the tokens at a time.
   virtual void gather(size_t track, const Source& whole, VisitTokens visit) = 0;
 };
 
@@ -37,7 +37,7 @@ struct AttendedPart {
   float scale = 1;
   int64_t first_token = 0;
   Tensor chosen{};        // i32 [n, K]: the rows of their sequences that source.indices stand for
-  Tensor whole_ranges{};  // i32 [n, 2]: of all the parts together
+  Tensor whole_ranges{};  // i32 [n, 2]: the ranges of all the parts together
 };
 using AttentionObserver = std::function<void(const AttendedPart&)>;
 
@@ -45,34 +45,34 @@ using AttentionObserver = std::function<void(const AttendedPart&)>;
 class TrackHandle {
  public:
   // There is a reader if the track may leave memory.
-  TrackHandle(Ops& ops, const TrackSpec& spec, const Pages& pages, const TrackMetadata& places,
+  TrackHandle(Ops& ops, const TrackSpec& spec, const Pages& pages, const TrackMetadata& metadata,
               TrackReader* reader, size_t track)
-      : ops_(ops), spec_(spec), pages_(pages), places_(places), reader_(reader), track_(track) {}
+      : ops_(ops), spec_(spec), pages_(pages), metadata_(metadata), reader_(reader), track_(track) {}
 
   void report_to(const AttentionObserver& observer) { observer_ = &observer; }
 
   const TrackSpec& spec() const { return spec_; }
   // Whether rows are rounded as the spec's coding says.
   bool is_coded() const;
-  const Tensor& group_starts() const { return places_.group_starts; }
+  const Tensor& group_starts() const { return metadata_.group_starts; }
 
   // keys [T, Hkv, D] or [T, D], values [T, Hkv, Dv]. With a ratio, only the last token of each group counts.
   void append(const Tensor& keys, const Tensor& values = {}) const;
   // Folds the rows that each query [T, H, D] may see, or those in `indices`, into `partial`.
   void attend(const Tensor& queries, float scale, const Partial& partial, const Tensor& indices = {}) const;
-  // i32 [T, k], ascending, then -1; see Backend::select_top_k.
+  // Returns the top-k rows, i32 [T, k], ascending and then -1; see Backend::select_top_k.
   Tensor best_rows(const Tensor& queries, const Tensor& weights, int64_t k) const;
-  // [T, width]; see Backend::pool. Keeps those of `rows` that a later step needs.
+  // Returns [T, width]; see Backend::pool. Keeps those of `rows` that a later step needs.
   Tensor pool(const Tensor& rows, const Tensor& biases, int64_t width) const;
 
  private:
-  Source source() const { return {pages_, places_.sequences, places_.ranges}; }
+  Source source() const { return {pages_, metadata_.sequences, metadata_.ranges}; }
   void scan(FunctionRef<void(const Source&)> visit) const;
 
   Ops& ops_;
   const TrackSpec& spec_;
   const Pages& pages_;
-  TrackMetadata places_;
+  TrackMetadata metadata_;
   TrackReader* reader_;
   size_t track_;
   const AttentionObserver* observer_ = nullptr;

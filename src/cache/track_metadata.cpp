@@ -11,7 +11,7 @@ using Keep = FunctionRef<Tensor(std::span<const int32_t>, const Shape&)>;
 
 Tensor kept(Keep keep, std::span<const int32_t> values) { return keep(values, {std::ssize(values)}); }
 
-TrackMetadata places_at_ratio(Keep keep, const Batch& batch, const Sequences& sequences, int32_t ratio) {
+TrackMetadata metadata_at_ratio(Keep keep, const Batch& batch, const Sequences& sequences, int32_t ratio) {
   std::vector<int32_t> ranges;
   std::vector<int32_t> rows;
   std::vector<int32_t> starts;
@@ -23,8 +23,8 @@ TrackMetadata places_at_ratio(Keep keep, const Batch& batch, const Sequences& se
   return {sequences, kept(keep, ranges).split_last(2), kept(keep, rows), kept(keep, starts)};
 }
 
-TrackMetadata places_in_window(Keep keep, const Batch& batch, const Tensor& query_starts,
-                               const Window& window, const WindowTable& table) {
+TrackMetadata metadata_in_window(Keep keep, const Batch& batch, const Tensor& query_starts,
+                                 const Window& window, const WindowTable& table) {
   const int64_t page_rows = window_page_rows(window);
   std::vector<int32_t> ranges;
   std::vector<int32_t> rows;
@@ -52,7 +52,7 @@ std::vector<TrackMetadata> metadata_of(const Batch& batch, const CacheLayout& la
   by_pool.reserve(layout.windows.size());
   for (const Window& window : layout.windows)
     by_pool.push_back(
-        places_in_window(keep, batch, sequences.query_starts, window, batch.windows[by_pool.size()]));
+        metadata_in_window(keep, batch, sequences.query_starts, window, batch.windows[by_pool.size()]));
 
   std::map<int64_t, TrackMetadata> by_ratio;
   std::vector<TrackMetadata> by_track;
@@ -60,7 +60,7 @@ std::vector<TrackMetadata> metadata_of(const Batch& batch, const CacheLayout& la
   for (const TrackLayout& track : layout.tracks) {
     const int64_t ratio = track.spec.ratio;
     if (!by_ratio.contains(ratio))
-      by_ratio[ratio] = places_at_ratio(keep, batch, sequences, static_cast<int32_t>(ratio));
+      by_ratio[ratio] = metadata_at_ratio(keep, batch, sequences, static_cast<int32_t>(ratio));
     by_track.push_back(track.pool ? by_pool[*track.pool] : by_ratio[ratio]);
   }
   return by_track;

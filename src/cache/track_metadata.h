@@ -1,6 +1,6 @@
 #pragma once
 
-// From a batch to the rows that its tokens see and write in each track.
+// Finds the rows that a batch's tokens see and write in each track.
 
 #include <vector>
 
@@ -11,7 +11,8 @@
 
 namespace farspan {
 
-// By track. `keep` copies integers to where they are wanted; tracks that are alike share them.
+// Returns one for each track. `keep` copies integers to where the ops read them; tracks that are alike share
+// them.
 std::vector<TrackMetadata> metadata_of(const Batch& batch, const CacheLayout& layout,
                                        FunctionRef<Tensor(std::span<const int32_t>, const Shape&)> keep);
 

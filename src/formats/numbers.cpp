@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::array<float, 8> kE2m1Sizes{0, 0.5, 1, 1.5, 2, 3, 4, 6};
 
-// For values within its range. The sum's last bit is worth 1.
+// The value must be within the result's range. The sum's last bit is worth 1.
 int16_t to_i16(float value) { return static_cast<int16_t>(std::bit_cast<uint32_t>(value + 0x1.8p23F)); }
 
 template <class Code, class Convert>
@@ -73,7 +73,7 @@ uint8_t to_e4m3(float value) {
   if (std::isnan(value)) return 0x7F;
   const uint32_t sign = (std::bit_cast<uint32_t>(value) >> 24) & 0x80;
   const float size = std::min(std::fabs(value), 448.0F);
-  // The sum's last bit is worth 2^-9, the step of the subnormal codes.
+  // The sum's last bit is worth 2^-9, the spacing of the subnormal codes.
   if (size < 0x1p-6F) return static_cast<uint8_t>(sign | (std::bit_cast<uint32_t>(size + 0x1p14F) & 0xF));
   const uint32_t bits = std::bit_cast<uint32_t>(size) - (120U << 23);
   return static_cast<uint8_t>(sign | ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20));
@@ -89,8 +89,8 @@ uint8_t to_e2m1(float value) {
   return static_cast<uint8_t>(code);
 }
 
-// In both of these, only a field of all ones carries into the sign bit. The loops have no exit, so that they
-// become vector code.
+// In the next two functions, only a field of all ones carries into the sign bit. The loops have no exit, so
+// that they become vector code.
 bool all_finite(std::span<const float> values) {
   uint32_t carries = 0;
   for (const float value : values) carries |= (std::bit_cast<uint32_t>(value) & 0x7F800000) + 0x800000;

@@ -15,7 +15,7 @@
 namespace farspan {
 namespace {
 
-// Of an imagined model, which no file keeps within reason.
+// These limit an imagined model, whose size no file bounds.
 constexpr int64_t kMaxTensors = 2'000'000;
 constexpr int64_t kMaxBytes = int64_t{1} << 50;
 
@@ -27,7 +27,7 @@ std::string scales_name(const Checkpoint* checkpoint, const std::string& weight)
   return as_deepseek ? of_deepseek : weight + "_scale_inv";
 }
 
-// Sums side by side, which the compiler may put in one vector without reordering any.
+// So many sums run side by side, so that the compiler may put them in one vector without reordering any.
 constexpr int64_t kSums = 16;
 
 // `row` is scratch, padded with zeros to a multiple of kSums.
@@ -120,7 +120,7 @@ std::vector<int32_t> Weights::indices(const std::string& name, const Shape& shap
   return values;
 }
 
-// With a first axis if `shape` has three.
+// If `shape` has three axes, so have the result's codes and scales.
 Weight Weights::weight(const std::string& name, const Shape& shape, DType imagined) {
   const std::string stored = stored_name(name);
   const DType dtype = is_imagined() ? imagined : checkpoint_->tensor(stored).dtype;
@@ -170,10 +170,10 @@ std::vector<Weight> Weights::stack(const std::string& name, const Shape& shape, 
   return matrices;
 }
 
-Linears Weights::rows(const Linear& whole, const std::vector<Interval>& runs) {
+Linears Weights::rows(const Linear& whole, const std::vector<Interval>& ranges) {
   Linears parts;
   sizes_.stored_bytes -= whole.weight.bytes();
-  for (const auto [begin, end] : runs) {
+  for (const auto [begin, end] : ranges) {
     sizes_.stored_bytes += parts.emplace_back(whole.rows(begin, end)).weight.bytes();
   }
   return parts;
@@ -209,7 +209,7 @@ std::unique_ptr<Matrix> Weights::matrix(const Linears& layers, const MatrixOptio
   if (!bias.empty()) bias.resize(outputs);
   source.bias = view(bias);
   source.format = format_for(source.parts, options.exact ? WeightFormat::float32 : format_);
-  source.done_with = [checkpoint = checkpoint_](const Tensor& run) { checkpoint->release(run); };
+  source.done_with = [checkpoint = checkpoint_](const Tensor& rows) { checkpoint->release(rows); };
   std::unique_ptr<Matrix> matrix = backend_->prepare(source);
   sizes_.held_bytes += matrix->bytes;
   return matrix;

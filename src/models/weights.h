@@ -56,12 +56,12 @@ struct StoredDTypes {
 };
 
 struct WeightSizes {
-  int64_t stored_bytes = 0;  // of all that this rank reads
+  int64_t stored_bytes = 0;  // of all the tensors that this rank reads
   int64_t coded_bytes = 0;   // of the quantised matrices
-  // Of the other matrices, which a back end may keep in a form of its own.
+  // The weights of the other matrices, which a back end may keep in a format of its own.
   int64_t common_values = 0;
   int64_t expert_values = 0;
-  int64_t bf16_values = 0;  // among those
+  int64_t bf16_values = 0;  // those of them that the checkpoint has in bfloat16
   int64_t held_bytes = 0;   // of all matrices, as the back end reads them
 
   // The bytes of all matrices, if those of floats are held in `format`, without the scales of that format.
@@ -84,18 +84,19 @@ class Weights {
   // The names under which a tensor may be stored, the likeliest first.
   using Spellings = std::function<std::vector<std::string>(const std::string&)>;
 
-  // Matrices of floats are held in `format`.
-  // With no back end it checks all the same, but reads no matrix, and makes matrices that cannot be run.
+  // Matrices of floats are held in `format`. With no back end the checks are the same, but no matrix is read,
+  // and none can be run.
   Weights(const Checkpoint& checkpoint, Backend* backend, const LayerRange& layer_range = {},
           WeightFormat format = WeightFormat::bits16)
       : checkpoint_(&checkpoint), backend_(backend), format_(format), layer_range_(layer_range) {}
-  // With no checkpoint either, it grants each tensor that is asked for, and only adds up their sizes.
+  // With no checkpoint the weights are imagined: each tensor that is asked for is granted, and only its size
+  // counts.
   explicit Weights(const StoredDTypes& dtypes, const LayerRange& layer_range = {})
       : layer_range_(layer_range), dtypes_(dtypes) {}
 
   const LayerRange& layer_range() const { return layer_range_; }
   const Sharding& share() const { return layer_range_.share; }
-  // These weights, or beyond the extent imagined ones, which open no shard.
+  // These two return this object, or beyond the layer range imagined weights, which open no file.
   Weights& of_feed_forward(int64_t layer) {
     return layer_range_.last_feed_forward || layer + 1 < layer_range_.layers ? *this : beyond();
   }
@@ -106,34 +107,34 @@ class Weights {
   bool contains(const std::string& name) const;
   Shape shape(const std::string& name) const { return checkpoint_->tensor(stored_name(name)).shape; }
 
-  // In its own float format, and still in the file.
+  // Returns a tensor in its own float format, and still in the file.
   Tensor mapped(const std::string& name, const Shape& shape);
-  // The same, for Ops::take_rows. A device takes its copy now, before its memory is shared out.
+  // Like `mapped`, for Ops::take_rows. A device takes its copy now, before its memory is shared out.
   Tensor table(const std::string& name, const Shape& shape);
   Vector vector(const std::string& name, const Shape& shape);
-  // Each is checked to be from 0 to `count` - 1.
+  // Each index is checked to be from 0 to `count` - 1.
   std::vector<int32_t> indices(const std::string& name, const Shape& shape, int64_t count);
   // NAME.weight [out, in], quantised or not, and NAME.bias if `biased`.
   Linear linear(const std::string& name, const Shape& shape, bool biased = false);
-  // The same, of a layer that a quantised model normally keeps in floats.
+  // Like `linear`, for a layer that a quantised model normally keeps in floats.
   Linear plain_linear(const std::string& name, const Shape& shape);
-  // Some of NAME [count, out, in].
+  // Returns the matrices `own` of NAME [count, out, in].
   std::vector<Weight> stack(const std::string& name, const Shape& shape, Interval own);
 
-  // This rank's part of a layer; the rest is never read. With rows it has some of the outputs. With columns
-  // it has a term of their sum, and only rank 0 has the bias.
-  Linears rows(const Linear& whole, const std::vector<Interval>& runs);
+  // These return this rank's shard of a layer; the rest is never read. With rows it has some of the outputs.
+  // With columns it has a term of their sum, and only rank 0 has the bias.
+  Linears rows(const Linear& whole, const std::vector<Interval>& ranges);
   Linear rows(const Linear& whole, Interval own) { return rows(whole, std::vector{own})[0]; }
   Linear columns(const Linear& whole, Interval own);
 
-  // One matrix of layers that read the same input, stacked along the output.
+  // Makes one matrix of layers that read the same input, stacked along the output.
   std::unique_ptr<Matrix> matrix(const Linears& layers, const MatrixOptions& options = {});
   // The typical size of each output of a layer whose inputs are independent and of the given sizes.
   Vector output_sizes(const Linears& layers, std::span<const float> input_sizes) const;
   // The size of each input's weights, over that of an ordinary input's.
   Vector input_weight_sizes(const Weight& weight) const;
 
-  // Of what has been taken so far.
+  // Returns the sizes of the tensors that have been taken so far.
   const WeightSizes& sizes() const { return sizes_; }
 
  private:

@@ -9,7 +9,7 @@
 
 namespace farspan {
 
-// Keys fall into segments by absolute position, or by rank among the used entries of an index list. Each is
+// Keys fall into segments by absolute position, or by order among the used entries of an index list. Each is
 // reduced from empty, and segments are folded left to right, so a source may be cut at any multiple of this
 // without changing a bit.
 constexpr int64_t kSegmentKeys = 1024;
@@ -26,7 +26,7 @@ struct Source {
   Sequences sequences;
   Tensor ranges{};   // i32 [T, 2]: rows [begin, end); those between two ranges of a sequence exist too
   Tensor indices{};  // i32 [T, K], for RowPages: rows in any order, maybe repeated; a negative one is unused
-  bool exact = false;  // for RowPages: round nothing, whatever the back end's precision
+  bool exact = false;  // RowPages are then read without rounding, whatever the back end's precision
   // On a device only: the table and the ranges count from this row, a multiple of kSegmentKeys.
   int64_t first_row = 0;
 };

@@ -38,7 +38,8 @@ struct MatrixSource {
   WeightFormat format = WeightFormat::bits16;
   bool transposed = false;  // there is one part, and it is [in, out]
   Use use = Use::always;
-  // If set, called with each run of `parts` that has been copied and is not read again. Thread-safe.
+  // If set, it is called with each range of rows that has been copied and is not read again. It is
+  // thread-safe.
   std::function<void(const Tensor&)> done_with{};
 };
 
@@ -47,7 +48,7 @@ struct Matrix {
   virtual ~Matrix() = default;
   int64_t outputs = 0;
   int64_t inputs = 0;
-  int64_t bytes = 0;  // that a product reads
+  int64_t bytes = 0;  // how many a product reads
 };
 
 enum class Write : uint8_t { replace, add };
@@ -72,8 +73,8 @@ class Backend {
   // Op family -> the kernel that runs it, for a model whose matrices and tracks are mostly in these formats.
   virtual std::map<std::string, std::string> kernels(WeightFormat weights, CacheFormat cache) const = 0;
 
-  // Null if ops run on the host. Otherwise each tensor that they are given lies in this device's memory,
-  // except those of a MatrixSource.
+  // Returns null if ops run on the host. Otherwise each tensor that they are given lies in this device's
+  // memory, except those of a MatrixSource.
   virtual Device* device() { return nullptr; }
 
   virtual std::unique_ptr<Matrix> prepare(const MatrixSource& source) = 0;
@@ -95,9 +96,10 @@ class Backend {
                            const Tensor& out) = 0;
   // x [T, H, 2n], in place.
   virtual void rope(const Tensor& x, const Tensor& angles, Rotation rotation) = 0;
-  // x [T, H, D], in place: the orthonormal Walsh-Hadamard transform of the longest runs that divide D.
+  // x [T, H, D], in place: the orthonormal Walsh-Hadamard transform, in blocks of the largest power of two
+  // that divides D.
   virtual void hadamard(const Tensor& x) = 0;
-  // x [T, H, D], in place: what would be read after storing it so.
+  // x [T, H, D], in place: it becomes what would be read after storing it in that coding.
   virtual void round_as(const Tensor& x, const Coding& coding) = 0;
   // Sets marks[t] (i32 [T]) to `mark` if it is 0 and x[t] holds a NaN or an infinity. x is [T, H, D].
   virtual void mark_non_finite(const Tensor& x, int32_t mark, const Tensor& marks) = 0;
@@ -130,7 +132,7 @@ class Backend {
   // RowPages pass over a negative row, and take no values if those are part of the keys.
   virtual void write_rows(const Pages& pages, const Sequences& sequences, const Tensor& rows,
                           const Tensor& keys, const Tensor& values) = 0;
-  // The keys [T, Hkv, D] of those rows; zeros for a negative one. The pages have no balance.
+  // Reads the keys [T, Hkv, D] of rows `rows`; a negative row gives zeros. The pages have no balance.
   virtual void read_rows(const RowPages& pages, const Sequences& sequences, const Tensor& rows,
                          const Tensor& keys) = 0;
 
@@ -145,9 +147,9 @@ class Backend {
   virtual void finish(const Partial& partial, const Tensor& sink, const Tensor& lse) = 0;
 
   virtual void clear(const TopK& topk) = 0;
-  // Offers `ranking` each row in the query's range, which must lie after all that it was offered before, with
+  // Offers `topk` each row in the query's range, which must lie after all that it was offered before, with
   // the score sum_h weights[t, h] * relu(queries[t, h] . key). There is one KV head. Ties go to the lower
-  // row. The keys of an index list are known by their rank in it, not by their row.
+  // row. The keys of an index list are known by their order in it, not by their row.
   virtual void select_top_k(const Tensor& queries, const Tensor& weights, const Source& source,
                             const TopK& topk) = 0;
 };

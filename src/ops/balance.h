@@ -13,19 +13,19 @@
 
 namespace farspan {
 
-// The size of each input's weights, over that of an ordinary input's. It reads a sample of the outputs, or
-// all if an input seems tiny. A size differs from 1 only as far as most of those agree, so a few large
-// weights change nothing.
+// Returns the size of each input's weights, over that of an ordinary input's. It reads a sample of the
+// outputs, or all if an input seems tiny. A size differs from 1 only as far as most of those agree, so a few
+// large weights change nothing.
 std::vector<float> input_weight_sizes(std::span<const Weight> parts, bool transposed = false);
 
-// Multiplies a matrix's columns and divides its inputs; empty if no channel stands out. It makes the columns
-// equally large. But where `input_sizes` are given, a channel that outweighs the others in the product has
-// its excess shared between column and input.
+// Returns the balance that multiplies a matrix's columns and divides its inputs. It is empty if no channel
+// stands out. It makes the columns equally large. But where `input_sizes` are given, a channel that outweighs
+// the others in the product has its excess shared between column and input.
 std::vector<float> matrix_balance(std::span<const Weight> parts, bool transposed, const Tensor& input_sizes);
 
-// Divides the cached rows [heads, width] and multiplies their readers [heads * group, width], given the
-// typical sizes of both. Each takes half of an imbalance, which gives their product the smallest error. It
-// also brings the cached rows near 1, within the range of float16.
+// Returns the balance that divides the cached rows [heads, width] and multiplies their readers [heads *
+// group, width], given the typical sizes of both. Each takes half of an imbalance, which gives their product
+// the smallest error. It also brings the cached rows near 1, within the range of float16.
 std::vector<float> cache_balance(std::span<const float> cached, std::span<const float> readers,
                                  int64_t width);
 

@@ -48,7 +48,7 @@ class SlotRing {
     int64_t offset = 0;  // within the slots
     int64_t bytes = 0;
   };
-  enum class Sources : uint8_t { settled, being_written };  // by ops in the queue
+  enum class Sources : uint8_t { settled, being_written };  // whether queued ops still write the sources
 
   virtual ~SlotRing() = default;
   // Fills the next `slots` adjacent slots. The ops that `use` queues may read them, and no others.
@@ -63,7 +63,7 @@ class Device {
  public:
   virtual ~Device() = default;
 
-  // Makes it the calling thread's device while `body` runs.
+  // Makes this the calling thread's device while `body` runs.
   virtual void enter(FunctionRef<void()> body) = 0;
   virtual DeviceInfo info() const = 0;
 
@@ -82,7 +82,7 @@ class Device {
   virtual void download(void* to, const void* from, int64_t bytes) = 0;
   virtual void wait() = 0;
 
-  // Keeps the ops of `body` without running them. It must not allocate, upload, download or wait.
+  // Records the ops of `body` without running them. It must not allocate, upload, download or wait.
   virtual std::unique_ptr<Recording> record(FunctionRef<void()> body) = 0;
   virtual std::unique_ptr<SlotRing> make_ring(int64_t slots, int64_t slot_bytes) = 0;
 };

@@ -25,7 +25,7 @@ constexpr bool sums_by_slices(int64_t tokens, int64_t width, int64_t ranks) {
   return width % ranks == 0 && tokens * width * ranks > int64_t{1} << 16;
 }
 
-// That each rank sends for one token of such a sum.
+// Returns the bytes that each rank sends for one token of such a sum.
 constexpr int64_t sum_bytes_sent(int64_t tokens, int64_t width, int64_t ranks) {
   return (sums_by_slices(tokens, width, ranks) ? 2 * width / ranks : width) * (ranks - 1) *
          int64_t{sizeof(float)};

@@ -174,13 +174,13 @@ void HostBackend::write_rows(const Pages& pages, const Sequences& sequences, con
     return write_packed_rows(*packed, sequences, rows, keys, values);
   const auto& plain = std::get<RowPages>(pages);
   // In a ring, a later row replaces an earlier one, so each place is one thread's.
-  constexpr int64_t kShares = 16;
-  for_each(kShares, keys.shape.elements() * 4 / kShares, [&](int64_t share) {
+  constexpr int64_t kTasks = 16;
+  for_each(kTasks, keys.shape.elements() * 4 / kTasks, [&](int64_t task) {
     for_each_token(sequences, [&](int64_t sequence, int64_t t) {
       const int64_t row = *rows.at<int32_t>(t);
       if (row < 0) return;
       const RowSlot place = place_of(plain, sequences, sequence, row);
-      for (int64_t h = 0; h < keys.shape[1] && (place.page + place.slot / 8) % kShares == share; ++h) {
+      for (int64_t h = 0; h < keys.shape[1] && (place.page + place.slot / 8) % kTasks == task; ++h) {
         write_channels(plain.key, place, h, keys.at<float>(t, h));
         if (plain.key_rope) write_channels(plain.key_rope, place, h, keys.at<float>(t, h, plain.key.width()));
         if (plain.value) write_channels(plain.value, place, h, values.at<float>(t, h));

@@ -16,7 +16,7 @@ class HostCopy {
 
   const Tensor& operator*() const { return copy_; }
   const Tensor* operator->() const { return &copy_; }
-  // The gaps between its rows go back too.
+  // Copies the tensor back to the device, with the gaps between its rows.
   void write_back() const;
 
  private:

@@ -21,23 +21,23 @@ class Ops {
         device_(backend.device()),
         arena_(device_ != nullptr ? &device_->memory() : nullptr) {}
 
-  // Null if results are in the host's memory. Otherwise HostCopy reads them.
+  // Returns null if results are in the host's memory. Otherwise HostCopy reads them.
   Device* device() const { return device_; }
 
-  // Results made while it lives are given back when it ends.
+  // The memory of results that are made within a scope is given back when the scope ends.
   [[nodiscard]] Arena::Scope scope() { return Arena::Scope(arena_); }
   // A copy of host integers that ops can read.
   Tensor integers(std::span<const int32_t> values, const Shape& shape);
   Tensor integers(std::span<const int32_t> values) { return integers(values, {std::ssize(values)}); }
 
-  // Of a model's table, and of a result.
+  // take_rows reads a model's table on the host, and rows_of the result of an op.
   Tensor take_rows(const Tensor& table, const Tensor& ids) { return rows_of(constant(table), ids); }
   Tensor rows_of(const Tensor& x, const Tensor& ids);
   // [T, D] -> [T, count, D]
   Tensor repeat(const Tensor& x, int64_t count);
-  // Along the last axis of [T, D] or [T, H, D].
+  // Joins along the last axis of [T, D] or [T, H, D].
   Tensor concat(const Tensor& first, const Tensor& second);
-  // Over the last axis of [T, D] or [T, H, D].
+  // Normalises over the last axis of [T, D] or [T, H, D].
   Tensor rms_norm(const Tensor& x, const Tensor& weight, float eps);
   Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, float eps);
   Tensor linear(const Tensor& x, const Matrix& matrix);

@@ -13,7 +13,8 @@
 
 namespace farspan {
 
-// In the layout of the back end that writes and reads them, so that a scan is one pass over memory.
+// Packed pages are in the layout of the back end that writes and reads them, so that a scan is one pass over
+// memory.
 struct PackedPages {
   TrackSpec spec;
   std::byte* data = nullptr;
@@ -34,10 +35,10 @@ struct PageRules {
 // next power of two, as in DeepSeek's code.
 enum class Scaling : uint8_t { exact, power_of_two };
 
-// A run of the channels of each row. A value is its code times the scale of its group, if there are scales.
+// A range of the channels of each row. A value is its code times the scale of its group, if there are scales.
 struct Channels {
   Tensor codes{};   // [P, B, heads, n] of a float format, i16, e4m3 or e2m1x2; the last axis is contiguous
-  Tensor scales{};  // optional f32 or e8m0 [P, B, heads, groups]; likewise
+  Tensor scales{};  // optional f32 or e8m0 [P, B, heads, groups], also with a contiguous last axis
   Scaling scaling = Scaling::power_of_two;
 
   explicit operator bool() const { return static_cast<bool>(codes); }
@@ -45,10 +46,11 @@ struct Channels {
   int64_t group() const { return scales ? width() / scales.shape[3] : width(); }
 };
 
-// Row by row in any format, so that single rows can be picked out, and callers' memory read in place.
+// Row pages hold one row after another in any format, so that single rows can be picked out, and callers'
+// memory read in place.
 struct RowPages {
   Channels key;
-  Channels key_rope{};  // optional: more channels of the key
+  Channels key_rope{};  // optional: the key's last channels, its RoPE part, in a format of their own
   Channels value{};     // if absent, the value is the first `value_width` channels of the key
   int64_t value_width = 0;
   Tensor key_balance{};  // as in TrackSpec
@@ -59,7 +61,7 @@ struct RowPages {
 
 using Pages = std::variant<PackedPages, RowPages>;
 
-// The heads, the widths and the balance.
+// Only the result's heads, widths and balances are sure to be set.
 TrackSpec spec_of(const Pages& pages);
 
 struct RowSlot {
@@ -67,7 +69,8 @@ struct RowSlot {
   int64_t slot = 0;
 };
 
-// The definition of the formats. A group that is not finite gets NaN, and then reads as NaN throughout.
+// These three define the formats of row pages. A group that is not finite gets NaN, and then reads as NaN
+// throughout.
 float scale_for(DType codes, Scaling scaling, std::span<const float> group);
 void read_channels(const Channels& channels, RowSlot place, int64_t head, float* out);
 void write_channels(const Channels& channels, RowSlot place, int64_t head, const float* values);

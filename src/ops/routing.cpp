@@ -9,18 +9,18 @@
 namespace farspan {
 namespace {
 
-// The k best of `scores` in order, ties to the lower index. They are distinct even if scores are NaN.
+// Finds the k best of `scores` in order, ties to the lower index. They are distinct even if scores are NaN.
 void choose_best(const float* scores, int64_t count, int64_t k, int32_t* best) {
   for (int64_t candidate = 0; candidate < count; ++candidate) {
-    int64_t rank = std::min(candidate, k);
-    for (; rank > 0 && scores[candidate] > scores[best[rank - 1]]; --rank) {
-      if (rank < k) best[rank] = best[rank - 1];
+    int64_t place = std::min(candidate, k);
+    for (; place > 0 && scores[candidate] > scores[best[place - 1]]; --place) {
+      if (place < k) best[place] = best[place - 1];
     }
-    if (rank < k) best[rank] = static_cast<int32_t>(candidate);
+    if (place < k) best[place] = static_cast<int32_t>(candidate);
   }
 }
 
-// Of a softmax this is the logit, which has the same order.
+// For a softmax this returns the logit, which has the same order.
 float affinity_of(float logit, Affinity affinity) {
   if (affinity == Affinity::sigmoid) return 1 / (1 + std::exp(-logit));
   // In double, because C libraries differ in the last bit of a float's log1p.
@@ -40,8 +40,8 @@ void hide_worst_groups(std::vector<float>& scores, const RouterOptions& options)
   }
   std::vector<int32_t> order(options.groups);
   choose_best(sums.data(), options.groups, options.groups, order.data());
-  for (int64_t rank = options.kept_groups; rank < options.groups; ++rank) {
-    std::fill_n(&scores[order[rank] * size], size, -std::numeric_limits<float>::infinity());
+  for (int64_t place = options.kept_groups; place < options.groups; ++place) {
+    std::fill_n(&scores[order[place] * size], size, -std::numeric_limits<float>::infinity());
   }
 }
 

@@ -71,11 +71,11 @@ void round_as(const Coding& coding, std::span<float> x) {
   const float dropped_bits = e4m3 ? 0x1.8p20F : 0x1.8p22F;
   const size_t group = coding.group_in(std::ssize(x));
   for (size_t first = 0; first < x.size(); first += group) {
-    const std::span<float> run = x.subspan(first, group);
-    const float scale = scale_for(coding.codes, Scaling::power_of_two, run);
+    const std::span<float> members = x.subspan(first, group);
+    const float scale = scale_for(coding.codes, Scaling::power_of_two, members);
     const auto floor = std::bit_cast<int32_t>(min_normal * scale);
-    for (float& value : run) {
-      // The last bit of the sum is worth one step of the code.
+    for (float& value : members) {
+      // The last bit of the sum is worth the code's last bit.
       const int32_t exponent = std::max(std::bit_cast<int32_t>(value) & 0x7F800000, floor);
       const float rounder = std::bit_cast<float>(exponent) * dropped_bits;
       value = (value + rounder) - rounder;
@@ -84,13 +84,13 @@ void round_as(const Coding& coding, std::span<float> x) {
 }
 
 void pool(std::span<const PooledRow> rows, std::span<float> out) {
-  constexpr size_t kRun = 64;
-  for (size_t first = 0; first < out.size(); first += kRun) {
-    const size_t count = std::min(kRun, out.size() - first);
-    float peaks[kRun];
-    float masses[kRun] = {};
-    float sums[kRun] = {};
-    std::fill_n(peaks, kRun, -std::numeric_limits<float>::infinity());
+  constexpr size_t kChunk = 64;
+  for (size_t first = 0; first < out.size(); first += kChunk) {
+    const size_t count = std::min(kChunk, out.size() - first);
+    float peaks[kChunk];
+    float masses[kChunk] = {};
+    float sums[kChunk] = {};
+    std::fill_n(peaks, kChunk, -std::numeric_limits<float>::infinity());
     for (const PooledRow& row : rows) {
       for (size_t i = 0; i < count; ++i)
         peaks[i] = std::max(peaks[i], row.gates[first + i] + row.biases[first + i]);

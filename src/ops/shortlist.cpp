@@ -11,7 +11,7 @@ namespace {
 
 constexpr int32_t kLargest = std::numeric_limits<int32_t>::max();
 
-// Between the bits of floats and integers of the same order, either way.
+// Converts between the bits of floats and integers of the same order, either way.
 int32_t mirrored(int32_t bits) { return bits ^ ((bits >> 31) & kLargest); }
 
 }  // namespace

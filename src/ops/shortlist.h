@@ -15,7 +15,7 @@ class Shortlist {
   Shortlist(Arena& memory, int64_t k);
 
   void clear();
-  // Of the rows from `first_row` on.
+  // The scores are those of the rows from `first_row` on.
   void offer(std::span<const float> scores, int32_t first_row);
   void offer(const TopK& topk, int64_t token);
   void store(const TopK& topk, int64_t token);

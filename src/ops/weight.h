@@ -14,7 +14,7 @@ struct Weight {
   Weight(const Tensor& floats) : codes(floats) {}  // NOLINT(google-explicit-constructor)
   Weight(const Tensor& quantised, const Tensor& by_tile) : codes(quantised), scales(by_tile) {}
 
-  // Of the scales of a matrix of that format and shape.
+  // Returns the shape of the scales of a matrix with these codes and sizes.
   static Shape scales_shape(DType codes, int64_t outputs, int64_t inputs);
 
   int64_t outputs() const { return codes.shape[0]; }
@@ -25,9 +25,9 @@ struct Weight {
   // With e2m1x2 both bounds are even.
   Weight columns(int64_t begin, int64_t end) const;
 
-  // Of the tiles that a row crosses.
+  // Returns the scales of the tiles that a row crosses.
   const std::byte* scales_of(int64_t row) const;
-  // The values of `count` columns from `first` on, which is even.
+  // Reads the values of `count` columns from `first` on, which is even.
   void read(int64_t row, int64_t first, int64_t count, float* out) const;
 
   Tensor codes{};   // a float format, e4m3 or e2m1x2

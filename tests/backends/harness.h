@@ -22,7 +22,7 @@ namespace farspan::test {
 
 using Values = std::vector<float>;
 
-// Tensors that live as long as it does.
+// Makes tensors, which live as long as the workbench.
 class Workbench {
  public:
   // Tests on a real GPU set it to pinned memory.
@@ -65,7 +65,7 @@ class Workbench {
 // `x` is dense f32.
 inline Values values_of(const Tensor& x) { return {x.at<float>(), x.at<float>() + x.shape.elements()}; }
 
-// In the L2 norm. NaN if either holds one, which then fails any comparison.
+// The error is in the L2 norm. It is NaN if either side holds a NaN, which then fails any comparison.
 inline double relative_error(const Values& actual, const Values& expected) {
   EXPECT_EQ(actual.size(), expected.size());
   double error = 0;

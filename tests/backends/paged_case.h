@@ -13,7 +13,7 @@ struct SequenceCase {
   Tensor queries;               // [T, H, D]
   std::vector<int32_t> ranges;  // [T, 2]
 
-  // Queries [begin, end) alone.
+  // Returns the same case with only the queries [begin, end).
   SequenceCase only(int64_t begin, int64_t end) const {
     return {
         keys, values, queries.slice(0, begin, end), {ranges.begin() + 2 * begin, ranges.begin() + 2 * end}};

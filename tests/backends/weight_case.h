@@ -8,7 +8,7 @@
 
 namespace farspan::test {
 
-// With random codes, at an odd address. FP8 scales of a float format are no powers of two.
+// Returns a matrix of random codes, at an odd address. FP8 scales of a float format are no powers of two.
 inline Weight quantised(Workbench& bench, const Shape& shape, DType format,
                         DType scale_format = DType::e8m0) {
   const Shape of_codes{shape[0], shape[1] / values_per_element(format)};

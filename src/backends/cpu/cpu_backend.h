@@ -10,11 +10,11 @@
 
 namespace farspan {
 
-// What the products of linear layers and attention are computed in.
+// What the products of linear layers and attention are computed in. With float32, no matrix is rounded.
 enum class Arithmetic : uint8_t { fixed16, float32 };
 
-// Weights that are packed once take their bits of memory. The others are read from the checkpoint
-// at each use, as quantised ones always are. The bits are the same.
+// When matrices are packed into the kernels' layout. One that is packed once stays in memory. The others are
+// read from the checkpoint at each use, as quantised ones always are. The results have the same bits.
 enum class Packing : uint8_t {
   at_load,
   at_first_use,  // but routed experts at each use
@@ -31,7 +31,7 @@ struct CpuOptions {
 // Of "avx512zen", "avx512", "avx512bw", "avx2", "neon" and "baseline", those that this processor runs,
 // fastest first.
 std::vector<std::string> supported_instruction_sets();
-// One name for all of those that give the same bits as this one.
+// Returns one name for all the instruction sets that give the same bits as this one.
 std::string rounding_of(std::string_view instruction_set);
 
 // Pages lie alike on every instruction set.

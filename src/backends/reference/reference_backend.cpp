@@ -99,9 +99,9 @@ void for_each_key(const Source& source, int64_t token, const Visit& visit) {
     for (int32_t row = range[0]; row < range[1]; ++row) visit(row, row);
     return;
   }
-  int32_t rank = 0;
+  int32_t index = 0;
   for (const int32_t row : std::span(source.indices.at<int32_t>(token), source.indices.shape[1])) {
-    if (row >= 0) visit(rank++, row);
+    if (row >= 0) visit(index++, row);
   }
 }
 
@@ -233,10 +233,10 @@ class ReferenceBackend final : public HostBackend {
   void experts(const Tensor& x, std::span<const GatedMlp> experts, const Routing& routing,
                const Tensor& out) override {
     for (int64_t t = 0; t < x.shape[0]; ++t) {
-      for (int64_t rank = 0; rank < routing.experts.shape[1]; ++rank) {
-        const int64_t expert = *routing.experts.at<int32_t>(t, rank) - routing.first_expert;
+      for (int64_t index = 0; index < routing.experts.shape[1]; ++index) {
+        const int64_t expert = *routing.experts.at<int32_t>(t, index) - routing.first_expert;
         if (expert < 0 || expert >= std::ssize(experts)) continue;
-        add(out.at<float>(t), apply(experts[expert], x.at<float>(t)), *routing.weights.at<float>(t, rank));
+        add(out.at<float>(t), apply(experts[expert], x.at<float>(t)), *routing.weights.at<float>(t, index));
       }
     }
   }

@@ -187,7 +187,7 @@ TEST_P(Linear, PackingReportsEachRowOnce) {
   EXPECT_EQ(rows, 131);
 }
 
-// The values, found without Weight::read.
+// Returns a matrix's values, found without Weight::read.
 Tensor dequantised(Workbench& bench, const Weight& weight) {
   const bool fp8 = weight.codes.dtype == DType::e4m3;
   const Tensor out = bench.filled({weight.outputs(), weight.inputs()}, 0);
@@ -382,7 +382,7 @@ TEST_P(Linear, ExpertsMatchTheReferenceAndIgnoreTheirCompany) {
   EXPECT_LT(relative_error(whole, run(*reference, 0, 20)), tolerance());
   EXPECT_TRUE(same_bits(run(*tuned, 19, 20), {whole.end() - Mixture::kWidth, whole.end()}));
 
-  // As two ranks would.
+  // Two ranks would each add some of the experts.
   for (Backend* backend : {&*tuned, &*reference}) {
     const Tensor sum = bench.filled(x.shape, 1);
     const auto mlps = mixture.on(*backend, variant_format());

@@ -110,15 +110,15 @@ TEST_P(StoredRows, SameBitsInPrefillAndDecodeOnAnyThreads) {
   }
 }
 
-struct Ranked {
+struct Selected {
   std::vector<int32_t> rows;
   Values scores;
 };
 
-Ranked select_top_k(Backend& backend, const Tensor& queries, const Tensor& weights,
-                    const std::vector<Source>& sources, int64_t k) {
+Selected select_top_k(Backend& backend, const Tensor& queries, const Tensor& weights,
+                      const std::vector<Source>& sources, int64_t k) {
   const Shape shape{queries.shape[0], k};
-  Ranked out{std::vector<int32_t>(shape.elements()), Values(shape.elements())};
+  Selected out{std::vector<int32_t>(shape.elements()), Values(shape.elements())};
   const TopK topk{Tensor::dense(out.scores.data(), DType::f32, shape),
                   Tensor::dense(out.rows.data(), DType::i32, shape)};
   backend.clear(topk);
@@ -131,8 +131,8 @@ TEST_P(StoredRows, IndexScoresMatchTheReference) {
   const Tensor queries = bench.normal({3, 7, 32});
   const Tensor weights = bench.normal({3, 7});
   const Source source = cache.ranges({0, 0, 0, 5, 0, 300});
-  const Ranked all = select_top_k(*tuned, queries, weights, {source}, 300);
-  const Ranked expected = select_top_k(*reference, queries, weights, {source}, 300);
+  const Selected all = select_top_k(*tuned, queries, weights, {source}, 300);
+  const Selected expected = select_top_k(*reference, queries, weights, {source}, 300);
   EXPECT_EQ(all.rows, expected.rows);
   EXPECT_LT(relative_error(all.scores, expected.scores), tolerance());
 }

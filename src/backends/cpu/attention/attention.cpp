@@ -15,7 +15,7 @@ namespace {
 constexpr int64_t kTaskRows = 480;
 // With no more rows than this, memory sets the pace.
 constexpr int64_t kStreamingRows = 32;
-// Rows are split by segment if they are more than one such share of a thread's work.
+// A task is split by segment if it costs more than a thread's work divided by this.
 constexpr int64_t kSpansPerThread = 8;
 constexpr int64_t kMaxParkedBytes = int64_t{16} << 20;
 
@@ -195,7 +195,8 @@ class Call {
     return balance ? context_.balance_of(balance, query_head * spec_.heads / queries_.shape[1]) : nullptr;
   }
 
-  // It spoils the segment's rows of that head.
+  // Folds one head of a segment's result into the partial result. It overwrites the segment's rows of that
+  // head.
   void fold(const AttentionTask& task, int64_t head, const SoftmaxRows& segment) const {
     const float* balance = balance_of(spec_.value_balance, head);
     int64_t row = head - task.first_head;

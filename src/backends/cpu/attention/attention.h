@@ -29,7 +29,7 @@ class Attention {
 
  private:
   Context& context_;
-  // Kept for their capacity.
+  // These are members so that their memory is reused.
   std::vector<AttentionTask> whole_tasks_;
   std::vector<AttentionTask> wave_;
 };

@@ -121,7 +121,8 @@ void KeyTiles::list_rows(const Tensor& codes, const KeySpan& span, int64_t first
   std::fill(rows + end, rows + kTileKeys, rows[end - 1]);
 }
 
-// Likewise rows. Blocks wholly outside keep what they held, which reaches no result.
+// The nearest row inside the span stands in for those outside. Blocks wholly outside keep what they held,
+// which reaches no result.
 void KeyTiles::pack(int64_t first) {
   const auto& pages = std::get<RowPages>(source_.pages);
   const int64_t begin = std::max<int64_t>(first, span_.keys.begin / kBlockRows * kBlockRows);

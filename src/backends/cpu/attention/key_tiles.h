@@ -11,7 +11,8 @@ namespace farspan::cpu {
 
 using Blocks = std::array<const Word*, kTileBlocks>;
 
-// Some keys of one KV head. They are rows of the sequence, or ranks among the used entries of an index list.
+// Some keys of one KV head. They are rows of the sequence, or positions among the used entries of an index
+// list.
 struct KeySpan {
   int64_t sequence = 0;
   int64_t head = 0;
@@ -27,7 +28,7 @@ StoredRows stored_rows(const Channels& channels);
 
 // The keys that one query sees.
 KeyRange keys_of(const Source& source, int64_t token);
-// From the first to the last that any of several sees.
+// The keys from the first to the last that any of several queries sees.
 KeyRange keys_of(const Source& source, int64_t first_token, int64_t tokens);
 
 // Whether so many queries for each KV head are best served from the rows where they lie.
@@ -37,19 +38,19 @@ bool can_stream(const Source& source, const PageCodec& codec, int64_t queries);
 // for all the queries of a task. Each thread has its own reader.
 class KeyTiles {
  public:
-  // Takes its memory from the machine's scratch.
+  // Takes its memory from the context's scratch.
   KeyTiles(Context& context, const Source& source, const BlockLayout& layout);
 
   // `following` is what the same thread is likely to read next.
   void start(const KeySpan& span, const KeySpan& following);
-  // The tile that begins at key `first`. Only rows between the span's first and last key are read.
+  // Loads the tile that begins at key `first`. Only rows between the span's first and last key are read.
   void load(int64_t first);
 
-  // In place of `load`, where can_stream holds.
+  // This takes the place of `load` where can_stream holds.
   void find_rows(int64_t first, StreamedRows& rows) const;
 
   const Word* const* blocks() const { return blocks_.data(); }
-  // Null if there is nothing to prefetch.
+  // Returns null if there is nothing to prefetch.
   const Word* const* next_blocks() const { return packed_ != nullptr ? next_blocks_.data() : nullptr; }
 
  private:

@@ -8,7 +8,8 @@
 namespace farspan::cpu {
 namespace {
 
-// The inverses of a balance [heads, width], in the machine's scratch. Absent if none applies.
+// Returns the inverses of a balance [heads, width], in the context's scratch, or nothing if no balance
+// applies.
 Tensor inverse_of(Context& context, const Tensor& balance) {
   if (context.balance_of(balance, 0) == nullptr) return {};
   const Tensor inverses = context.scratch.tensor(balance.shape);

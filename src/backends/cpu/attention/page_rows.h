@@ -5,7 +5,8 @@
 
 namespace farspan::cpu {
 
-// Rows [T, heads, width] over their track's balance, in the machine's scratch if that changes them.
+// Returns rows [T, heads, width] divided by their track's balance, in the context's scratch if that changes
+// them.
 Tensor balanced(Context& context, const Tensor& rows, const Tensor& balance);
 
 // See PageRules.

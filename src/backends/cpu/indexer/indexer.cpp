@@ -21,9 +21,9 @@ struct alignas(kLineBytes) Workspace {
   Shortlist* shortlists;  // [tokens]
 };
 
-// The most that rounding can move a query's score, over the scale of the key. In units of both scales, each
-// channel of either operand is off by at most 1/2, and a key's norm is under 2^15. The terms are under 2^31,
-// so each float32 operation, here or in the exact kernel, adds at most 2^7.
+// Returns the max by which rounding can move a query's score, divided by the key's scale. In units of both
+// scales, each channel of either operand is off by at most 1/2, and a key's norm is under 2^15. The terms are
+// under 2^31, so each float32 operation, here or in the exact kernel, adds at most 2^7.
 float error_per_key_scale(const Word* query, int64_t stride, const float* factors, int64_t heads,
                           const BlockLayout& layout) {
   const auto width = static_cast<float>(layout.key_width);
@@ -39,7 +39,7 @@ float error_per_key_scale(const Word* query, int64_t stride, const float* factor
   return error;
 }
 
-// Of the keys of a span that lie in one tile.
+// Returns the largest scale among the keys of a span that lie in one tile.
 float largest_scale(const Word* const* blocks, int64_t tile, KeyRange keys) {
   float largest = 0;
   for (int64_t key = std::max<int64_t>(keys.begin - tile, 0); key < std::min(keys.end - tile, kTileKeys);
@@ -166,7 +166,7 @@ void Indexer::select_top_k(const Tensor& queries, const Tensor& weights, const S
     }
   }
 
-  // Each token's later runs are next to each other, in order.
+  // Each token's later spans are next to each other, in order.
   const auto later = std::ranges::find_if(tasks_, &IndexerTask::joins_later);
   context_.pool.run(later == tasks_.end() ? 0 : max_tokens, Schedule::in_order, [&](int64_t t, int worker) {
     Shortlist& shortlist = spaces[worker].shortlists[0];

@@ -12,7 +12,7 @@ struct IndexerTask {
   int64_t tokens = 0;
   TopK best;                 // of these tokens alone
   bool joins_later = false;  // it is not the first span of its tokens, and `best` is scratch
-  float* errors = nullptr;   // [tokens], if the ranking asks for them and the kernels round
+  float* errors = nullptr;   // [tokens], if the TopK asks for them and the kernels round
 
   int64_t cost() const { return tokens * (span.keys.end - span.keys.begin); }
 };

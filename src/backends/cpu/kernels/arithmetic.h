@@ -17,7 +17,7 @@ struct Fixed16 {
   static constexpr int kExpDegree = 4;
   using Sums = PairSums;
 
-  // The L2 norms that runs are scaled to. By Cauchy-Schwarz their dot product fits int32, with room for the
+  // The L2 norms that groups are scaled to. By Cauchy-Schwarz their dot product fits int32, with room for the
   // rounding of 4096 channels. The right one also keeps each element in int16; on the left kPeak does, with
   // room to add 12 bits.
   static constexpr float kLeftNorm = 65000;
@@ -73,7 +73,7 @@ struct ByteValues : Fixed16 {
 
 // Signed bytes on the left, times bytes plus 128 on the right; the left's offsets take the 128 out again.
 // Without VNNI, bytes are faster than int16 only if their products are summed in int16. So each half of the
-// words of a run, which is 16 channels, has a bounded norm, and each pair on the left a bounded sum.
+// words of a chunk, which is 16 channels, has a bounded norm, and each pair on the left a bounded sum.
 struct Fixed8 : Fixed16 {
   static constexpr Geometry kGeometry = kInt8Geometry;
   static constexpr int kDepth = kGeometry.word_channels;
@@ -116,7 +116,7 @@ struct Bundle {
     for (int i = 0; i < A::kStored; ++i) lines[i] = load<Shorts>(stored + i * kStripColumns);
     if constexpr (A::kBundle > 1) A::expand(lines);
   }
-  // It spoils `lines`.
+  // Stores the bundle, and overwrites `lines`.
   FARSPAN_INLINE void store_at(Word* stored) {
     if constexpr (A::kBundle > 1) A::squeeze(lines);
     FARSPAN_UNROLL

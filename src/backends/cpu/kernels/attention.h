@@ -40,7 +40,8 @@ FARSPAN_INLINE void add_values(float* values, Floats kept, Floats sums, Floats a
   store(values, fused(sums, added, load(values) * kept));
 }
 
-// Its offset in a block. Where the width ends inside a tile, the last strip is read again, into padding.
+// Returns the offset of a strip of values in a block. Where the width ends inside a tile, the last strip is
+// read again, into padding.
 FARSPAN_INLINE int64_t value_strip(const BlockLayout& layout, int64_t strip) {
   return layout.values + std::min(strip, layout.value_strips - 1) * layout.value_strip_size;
 }

@@ -27,7 +27,8 @@ struct CodedGroup {
         weights(of.scales + first_row, of.scale_dtype, group, width),
         ahead(reinterpret_cast<uintptr_t>(rows[0]) + kLanes * (of.row_stride + offset)) {}
 
-  // With zeros past the row's end. Each call brings in as much of the next kLanes rows, in their order.
+  // Returns a row's codes, with zeros past its end. Each call brings in as much of the next kLanes rows, in
+  // their order.
   FARSPAN_INLINE const std::byte* codes(int row) {
     FARSPAN_UNROLL
     for (int line = 0; line < kBytes / kLineBytes; ++line, ahead += kLineBytes) {

@@ -8,8 +8,8 @@
 
 struct Crossed : Fixed16 {
   static_assert(kPeak + Fixed12::kValuePeak <= std::numeric_limits<int16_t>::max());
-  // All 32 registers. With one vector in four multiplied plainly, the multipliers and adders are equally
-  // busy.
+  // The tile takes all 32 registers. With one vector in four multiplied plainly, the multipliers and adders
+  // are equally busy.
   static constexpr int kRows = 5;
   static constexpr int kVectors = kTileVectors - 1;
 };
@@ -21,7 +21,7 @@ constexpr int kRowsOf = kCrosses<A> ? Crossed::kRows : kTileRows;
 
 using Unsigned = uint32_t __attribute__((vector_size(sizeof(Ints))));
 
-// The term of a left row.
+// Sums the term -a0 a1 of a left row.
 struct OwnProducts {
   PairSums sums{};
 
@@ -71,7 +71,7 @@ struct Tile<Crossed, kRows> : Tile<Fixed16, kRows> {
 
   FARSPAN_INLINE Tile() {}  // NOLINT(modernize-use-equals-default): GCC compiles that outside the target
 
-  // Once, with all the words.
+  // This is called once, with all the words.
   template <class Ahead>
   FARSPAN_INLINE void add(const Word* left, int64_t left_stride, const Word* const (&strips)[kTileStrips],
                           int64_t words, Ahead& prefetcher) {

@@ -1,7 +1,7 @@
 #pragma once
 
-// Rows from anywhere into blocks. Plain rows of whole vectors are read where they lie, and others are widened
-// first. Each row that is read prefetches the one kPrefetchRows on.
+// These kernels pack rows from anywhere into blocks. Plain rows of whole vectors are read where they lie, and
+// others are widened first. Each row that is read prefetches the one kPrefetchRows on.
 
 struct RowPrefetcher {
   const StoredRows* rows = nullptr;

@@ -11,7 +11,8 @@ constexpr int64_t kPanelRows = 600;
 constexpr int kMaxWideRows = kTileStrips == kPanelStrips ? kTileRows : 2;
 constexpr int64_t kStreamingDistance = 512;
 
-// Its row and column count within the panel's product, and `totals` is [rows, kPanelColumns] from there.
+// Adds the bias and writes the output. `row` and `column` count within the panel's product, and `totals` is
+// [rows, kPanelColumns] from there.
 __attribute__((noinline)) inline void store_totals(const PanelProduct& product, int64_t row, int64_t rows,
                                                    int64_t column, int64_t columns, const float* totals) {
   const int64_t stride = product.out_stride;
@@ -29,7 +30,7 @@ __attribute__((noinline)) inline void store_totals(const PanelProduct& product, 
   }
 }
 
-// Its lines are far apart, and arrive while the last slice is computed.
+// The output's lines are far apart, and arrive while the last slice is computed.
 template <int kRows, int kStrips>
 FARSPAN_INLINE void prefetch_output(const PanelProduct& product, int64_t row, int64_t column) {
   const float* out = product.out + (row - product.first_row) * product.out_stride + column;
@@ -112,8 +113,8 @@ struct SliceProduct {
   }
 };
 
-// A group of bytes is so short that with VNNI it pays to give half the registers to the totals. For whole
-// tiles of rows [row, end); returns where they stop.
+// A group of bytes is so short that with VNNI it pays to give half the registers to the totals. This
+// multiplies the whole tiles among rows [row, end), and returns where they stop.
 template <int kRows = kTileRows / 2>
 __attribute__((noinline)) int64_t multiply_bytes(const Slice& slice, const Word* first_strip, Prefetcher next,
                                                  int64_t row, int64_t end) {

@@ -1,7 +1,7 @@
 #pragma once
 
-// Floats into words. The rounding of a row depends on that row alone. A NaN or an infinity goes into the
-// row's scale, from where it reaches just the results that use the row.
+// These kernels round floats into words. The rounding of a row depends on that row alone. A NaN or an
+// infinity goes into the row's scale, from where it reaches just the results that use the row.
 
 template <class A>
 FARSPAN_INLINE Floats right_scale(Floats squares) {
@@ -17,7 +17,7 @@ FARSPAN_INLINE Floats value_scale(Floats peak) {
   return peak * 0 + 1;
 }
 
-// kLanes words of as many columns, into at most `words` words of a strip.
+// Stores kLanes words of as many columns into at most `words` words of a strip.
 template <class A = Fixed16>
 FARSPAN_INLINE void store_transposed(Ints (&square)[kLanes], int64_t words, Word* lines) {
   transpose(square);
@@ -76,7 +76,7 @@ void round_row(const float* x, int64_t inputs, const float* factors, const LeftR
   }
 }
 
-// kLanes columns of a strip.
+// Packs kLanes columns of a strip.
 template <DType kType>
 void pack_byte_columns(const std::byte* const* rows, int64_t width, const float* factors, Word* strip,
                        WeightSpread* /*spread*/) {
@@ -152,7 +152,7 @@ void pack_strip(const std::byte* const* rows, DType dtype, int64_t width, const 
   }
 }
 
-// Some words of one column, from the start of a bundle.
+// Stores some words of one column, from the start of a bundle.
 template <class A>
 FARSPAN_INLINE void store_down(Ints words, int64_t count, Word* column) {
   using Pair = int16_t __attribute__((vector_size(sizeof(Word))));

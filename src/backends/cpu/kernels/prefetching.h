@@ -15,8 +15,8 @@ struct Prefetcher {
   uintptr_t pace = 0;    // bytes for each line that a product reads
   uintptr_t spread = 0;  // between its streams, one for each strip of the product
 
-  // That keeps up with a product that goes over its right operand once for every `tile_rows` of `rows`. Each
-  // line that it reads stands for `bytes` of memory.
+  // Returns the pace that keeps up with a product that goes over its right operand once for every `tile_rows`
+  // of `rows`. Each line that it reads stands for `bytes` of memory.
   static FARSPAN_INLINE uintptr_t pace_for(int64_t rows, int tile_rows = kTileRows,
                                            int64_t bytes = kLineBytes) {
     return ceil_div(bytes, ceil_div(rows, tile_rows));
@@ -24,8 +24,8 @@ struct Prefetcher {
   // Whether the product reads each line just once, so that memory sets its speed.
   FARSPAN_INLINE bool is_streaming() const { return pace == kLineBytes; }
   FARSPAN_INLINE bool is_slow() const { return pace <= kSlowPace; }
-  // For one line of each strip. Lines go to the second-level cache, since the first holds operands that are
-  // read again. A stream is a little faster through the first.
+  // Prefetches for one line of each strip. Lines go to the second-level cache, since the first holds operands
+  // that are read again. A stream is a little faster through the first.
   template <int kStrips = kTileStrips, bool kStreaming = false>
   FARSPAN_INLINE void advance() {
     FARSPAN_UNROLL
@@ -40,7 +40,8 @@ struct Prefetcher {
   }
 };
 
-// The same for blocks. It has one stream, or where memory sets the speed four that take turns.
+// A Prefetcher for the blocks of packed pages. It has one stream, or where memory sets the speed four that
+// take turns.
 struct BlockPrefetcher {
   static constexpr int kStreams = 4;
   uintptr_t addresses[kStreams] = {};

@@ -1,7 +1,7 @@
 #pragma once
 
-// Floats into bytes. Both operands pass through the same Walsh-Hadamard transform, which changes no product
-// but spreads a large channel over all the others.
+// These kernels round floats into bytes. Both operands pass through the same Walsh-Hadamard transform, which
+// changes no product but spreads a large channel over all the others.
 
 enum class Side : uint8_t { left, right };
 
@@ -49,7 +49,7 @@ struct RotatedUnit {
     }
   };
 
-  // The least that keeps the bounds, in every lane.
+  // Returns the smallest scale that keeps the bounds, in every lane.
   template <Side kSide>
   FARSPAN_INLINE Floats scale() const {
     return Floats(max_lanes(sizes<kSide>().template scales<kSide>()));
@@ -86,7 +86,7 @@ struct RotatedUnit {
   }
 };
 
-// One scale for a whole row.
+// Returns one scale for a whole row.
 template <Side kSide>
 FARSPAN_INLINE Floats rotated_scale(const ScaledRow<DType::f32>& row, const RotatedUnit& first) {
   Floats scale = first.scale<kSide>();
@@ -104,8 +104,8 @@ FARSPAN_INLINE Ints sum_quad_lanes(Ints sums) {
   return sums;
 }
 
-// The runs of a unit, each after its offset: minus 128 times its bytes' sum. Returns the sum of those for
-// VNNI.
+// Stores the chunks of a unit, each after its offset: minus 128 times its bytes' sum. Returns the sum of
+// those for VNNI.
 FARSPAN_INLINE int32_t store_chunks(const RotatedUnit& unit, Floats inverse_scale, Word* out) {
   constexpr int kChunkVectors = std::max<int>(kChunkWords / kLanes, 1);
   Word words[RotatedUnit::kWords];

@@ -1,6 +1,6 @@
 #pragma once
 
-// The working memory of one row block of rows.
+// The working memory of one block of query rows, for one tile of keys.
 template <class A>
 struct RowBlock {
   // Rows are a line longer than a power of two, to spread them over the cache's sets.
@@ -10,7 +10,7 @@ struct RowBlock {
   const TileAttention& tile;
   int64_t first = 0;  // the tile's row that is row 0 here
   int64_t rows = 0;
-  KeyRange keys{};  // that any row sees
+  KeyRange keys{};  // from the first to the last that any row sees
 
   // Scores before the query's scale, then probabilities times the values' scales.
   alignas(kLineBytes) float scores[kRowBlockRows][kScoreStride];
@@ -30,7 +30,7 @@ struct RowBlock {
   uintptr_t next_offset = 0;
   uintptr_t pace;
   uintptr_t block_bytes;
-  float probability_sum;  // that no sum of values overflows with
+  float probability_sum;  // the max with which no sum of values overflows
 
   explicit RowBlock(const TileAttention& of, float value_peak = Fixed16::kValuePeak)
       : tile(of),
@@ -38,7 +38,8 @@ struct RowBlock {
         block_bytes(of.layout.size * sizeof(Word)),
         probability_sum(0x1p31F / (value_peak + 1) - kTileKeys) {}
 
-  // For a product of so many lines. Where it passes the end of a block, the next one mostly follows.
+  // Returns a prefetcher for a product of so many lines. Where it passes the end of a block, the next one
+  // mostly follows.
   FARSPAN_INLINE BlockPrefetcher prefetcher_for(int64_t lines) {
     BlockPrefetcher prefetcher{{reinterpret_cast<uintptr_t>(this)}, pace};
     const int streams = prefetcher.is_streaming() ? BlockPrefetcher::kStreams : 1;
@@ -56,7 +57,7 @@ struct RowBlock {
   }
 };
 
-// Returns whether the row block sees any.
+// Sets `row_block.keys`, and returns whether any row sees a key.
 template <class A>
 FARSPAN_INLINE bool find_keys(RowBlock<A>& row_block) {
   row_block.keys = {kTileKeys, 0};

@@ -28,7 +28,7 @@ struct ScaledRow {
     return factors != nullptr ? x * load_within(factors, channel, width) : x;
   }
 
-  // Lane sums of the squares.
+  // Returns the sums of the squares, lane by lane.
   FARSPAN_INLINE Floats squares() const {
     Floats even{};
     Floats odd{};
@@ -48,7 +48,7 @@ struct ScaledRow {
       peak = larger(peak, Ints(magnitude(at(channel))));
     return peak;
   }
-  // In every lane.
+  // Returns the row's largest magnitude in every lane.
   FARSPAN_INLINE Floats peak() const { return Floats(max_lanes(peaks())); }
 
   // Words [word, word + kLanes) of the row times `inverse_scale`.

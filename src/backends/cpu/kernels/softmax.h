@@ -131,7 +131,7 @@ FARSPAN_INLINE void round_weights(RowBlock<A>& row_block, int64_t row) {
   }
 }
 
-// From scores to weights. Each `group` of rows has scales of its own.
+// Turns scores into weights. Each `group` of rows has scales of its own.
 template <class E = Fixed16, class A>
 void weigh_keys(RowBlock<A>& row_block, const float (*value_scales)[kTileKeys], int64_t group) {
   for (int64_t row = 0; row < row_block.rows; row += kLanes) {

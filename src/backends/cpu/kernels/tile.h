@@ -96,7 +96,7 @@ struct Tile {
     }
   }
 
-  // Once, with all the words. With VNNI, the first run's offset is that of them all.
+  // This is called once, with all the words. With VNNI, the first chunk's offset is that of them all.
   template <bool kStreaming, class Ahead>
   FARSPAN_INLINE void add_quads(const Word* left, int64_t left_stride, const Word* const (&strips)[kStrips],
                                 int64_t words, Ahead& prefetcher) {
@@ -145,7 +145,7 @@ struct Tile {
   }
 };
 
-// Calls kernel.run<n>(first row) on runs of n <= kTileRows rows that cover [begin, end).
+// Calls kernel.run<n>(first row) on groups of n <= kTileRows rows that cover [begin, end).
 template <int kRows = kTileRows, class Kernel>
 FARSPAN_INLINE void for_each_row_tile(const Kernel& kernel, int64_t begin, int64_t end) {
   for (; begin + kRows <= end; begin += kRows) kernel.template run<kRows>(begin);

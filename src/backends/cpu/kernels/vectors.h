@@ -44,7 +44,8 @@ __attribute__((noinline)) Floats load_remainder(const void* row, int64_t at, int
   return load_as<kType>(padded);
 }
 
-// The vector at channel `at` of a row, with zeros past its end. So a loop's tail computes as its body does.
+// The vector at channel `at` of a row, with zeros past its end. So a loop's remainder computes as its body
+// does.
 template <DType kType = DType::f32>
 FARSPAN_INLINE Floats load_within(const void* row, int64_t at, int64_t width) {
   if (at + kLanes > width) [[unlikely]] {
@@ -87,7 +88,7 @@ FARSPAN_INLINE Vector max_lanes(Vector x) {
   return x;
 }
 
-// Takes runs of kChunk lanes from a and b in turn: their even runs, or with kOdd their odd ones.
+// Takes chunks of kChunk lanes from a and b in turn: their even chunks, or with kOdd their odd ones.
 template <int kChunk, int kOdd, class Vector, int... kLane>
 FARSPAN_INLINE Vector weave(Vector a, Vector b, std::integer_sequence<int, kLane...> /*lanes*/) {
   return __builtin_shufflevector(

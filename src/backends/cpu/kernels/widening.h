@@ -1,6 +1,7 @@
 #pragma once
 
-// Stored rows into floats, and back. core/numbers.h and ops/pages.h define the formats.
+// These kernels widen stored rows into floats, and narrow them again. formats/numbers.h and ops/pages.h
+// define the formats.
 
 // An e4m3 code, moved into the place of an f16, is worth 2^-8 of its value.
 template <DType kType>

@@ -13,11 +13,12 @@ class PanelMatrix final : public Matrix {
  public:
   PanelMatrix(const MatrixSource& source, Context& context, Packing packing);
 
-  // Comes before any product. The first call balances the inputs, and packs every panel if that is wanted.
+  // This must precede any product. The first call balances the inputs, and packs every panel if that is
+  // wanted.
   void settle(Context& context) const;
 
   const MatrixCodec& codec() const { return *codec_; }
-  // What a product reads, which may grow when the matrix settles.
+  // Returns the bytes that a product reads, which may grow when the matrix settles.
   int64_t product_bytes() const;
   int64_t panels() const { return ceil_div(outputs, kPanelColumns); }
   int64_t panel_words() const { return kPanelStrips * strip_words(); }
@@ -38,7 +39,7 @@ class PanelMatrix final : public Matrix {
   using WideStrip = std::array<std::array<float, kGroupChannels>, kStripColumns>;
 
   int64_t strip_words() const { return codec_->geometry.strips_size(inputs, codec_->group_channels); }
-  // An odd number of lines, to spread the planes over the cache's sets.
+  // A plane has an odd number of lines, to spread the planes over the cache's sets.
   int64_t plane_words() const { return panels() * strip_words() | kStripColumns; }
   Row row_of(int64_t column) const;
   CodedRows coded_rows(int64_t panel, int64_t strip) const;

@@ -36,7 +36,7 @@ struct Context {
   const KernelTable& table;
   const bool rounds;
   ThreadPool pool;
-  Arena weights;  // one run of huge pages, in the order of packing
+  Arena weights;  // huge pages, filled in the order of packing
   Arena scratch;  // for the calling thread; empty between ops
 };
 

@@ -25,7 +25,7 @@ struct LeftRows {
   int64_t rows = 0;
 };
 
-// One row of them, from `inputs` floats times optional factors.
+// Rounds one row of LeftRows from `inputs` floats times optional factors.
 using RowRounder = void (*)(const float* x, int64_t inputs, const float* factors, const LeftRows& left,
                             int64_t row);
 
@@ -84,10 +84,11 @@ struct KeyRange {
   int32_t end = 0;
 };
 
-// The most rows that go through scores, softmax and values together; a multiple of every kLanes.
+// A row block is at most so many query rows, which go through scores, softmax and values together. This is a
+// multiple of every kLanes.
 constexpr int64_t kRowBlockRows = 160;
 
-// Into the second-level cache.
+// Prefetches into the second-level cache.
 inline void prefetch_lines(const void* start, int64_t bytes) {
   const auto address = reinterpret_cast<uintptr_t>(start);
   for (uintptr_t line = address & -kLineBytes; line < address + bytes; line += kLineBytes)
@@ -108,7 +109,7 @@ struct TileAttention {
   SoftmaxRows state;
 };
 
-constexpr int64_t kMaxStreamedRows = 8;  // of queries, for each KV head
+constexpr int64_t kMaxStreamedRows = 8;  // query rows for each KV head
 constexpr int64_t kMaxStreamedHeads = 8;
 
 // One tile's rows of bf16 or f16, where they lie. All are readable.
@@ -134,7 +135,7 @@ struct TileIndex {
   float* scores = nullptr;  // [kTileKeys]; right within `keys`
 };
 
-// The same Channels of some rows.
+// The addresses of some rows' codes and scales, for one Channels of RowPages.
 struct StoredRows {
   DType dtype = DType::f32;
   DType scale_dtype = DType::f32;
@@ -146,7 +147,7 @@ struct StoredRows {
 
 constexpr int64_t kPrefetchRows = 32;
 
-// A line more than the padding needs, to spread the rows over the cache's sets.
+// A widened row has a line more than the padding needs, to spread the rows over the cache's sets.
 constexpr int64_t widened_stride(const BlockLayout& layout) {
   return round_up(std::max(layout.key_width, layout.value_width), kPadding) + kStripColumns;
 }
@@ -231,7 +232,7 @@ struct RowKernels {
   void (*rms_norm)(const float* x, const float* weight, float eps, int64_t width, float* out);
   void (*rope)(float* x, const float* cos, const float* sin, int64_t half);
   void (*rope_interleaved)(float* x, const float* cos, const float* sin, int64_t pairs, float direction);
-  // Into `gate`, as GatedMlp says.
+  // Computes the activation of GatedMlp into `gate`.
   void (*swiglu)(float* gate, const float* up, int64_t width, float limit);
   // out [m, D] = weights [m, n] x [n, D]
   void (*mix)(const Tensor& weights, const Tensor& x, const Tensor& out, bool add);
@@ -262,7 +263,7 @@ struct KernelTable {
 // An empty name chooses the fastest. Refuses one that is unknown or that this processor lacks.
 const KernelTable& kernel_table(std::string_view instruction_set);
 
-// From the files of isa/; only those of the build's architecture exist.
+// The files of isa/ define these; only those of the build's architecture exist.
 extern const KernelTable kAvx512Kernels;
 extern const KernelTable kAvx512ZenKernels;
 extern const KernelTable kAvx512BwKernels;

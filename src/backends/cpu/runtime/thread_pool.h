@@ -9,9 +9,9 @@
 
 namespace farspan::cpu {
 
-// How tasks are dealt.
+// How tasks are assigned to workers.
 enum class Schedule : uint8_t {
-  in_ranges,  // each worker goes through a run of neighbours, then helps the others: for streaming memory
+  in_ranges,  // each worker goes through a range of tasks, then helps the others: for streaming memory
   in_order,   // the next task goes to the next free worker: for tasks sorted by falling cost
 };
 
