@@ -29,13 +29,15 @@
 #include "backends/cpu/codecs/fp4.h"
 // clang-format on
 
+// The arrays' sizes are deduced, so a format without a codec does not compile.
 // Many rows multiply weights and pages of fewer than 16 bits as E, once those are expanded.
 template <class E = Fixed16>
 constexpr KernelTable make_table(std::string_view name, std::string_view rounds_as = {}) {
   return {name,
           rounds_as.empty() ? name : rounds_as,
-          {kFloat32Matrices, kInt16Matrices, kInt12Matrices<E>, kInt8Matrices, kFp8Matrices, kFp4Matrices},
-          {kFloat32Pages, kInt16Pages, kInt12Pages<E>, kInt8Pages<E>},
+          std::array{kFloat32Matrices, kInt16Matrices, kInt12Matrices<E>, kInt8Matrices, kFp8Matrices,
+                     kFp4Matrices},
+          std::array{kFloat32Pages, kInt16Pages, kInt12Pages<E>, kInt8Pages<E>},
           {rms_norm, rope, rope_interleaved, swiglu, mix, scale_channels, add_scaled, widen_row, narrow_row,
            fold}};
 }
