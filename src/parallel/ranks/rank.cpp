@@ -6,17 +6,17 @@
 
 namespace farspan {
 
-struct Rank::Order {
+struct Rank::Command {
   enum class Kind : uint8_t { ask, step, write_due, write_all, retire, stop };
 
   Kind kind = Kind::ask;
   StepPlan plan{};
   std::vector<std::string> tapped{};
   std::vector<SpanQuery> spans{};
-  std::vector<TierNote> notes{};
+  std::vector<TierCall> tier_calls{};
   std::vector<int32_t> retired{};  // a prefix that a refresh has computed
 };
-FARSPAN_FIELDS(Rank::Order, kind, plan, tapped, spans, notes, retired)
+FARSPAN_FIELDS(Rank::Command, kind, plan, tapped, spans, tier_calls, retired)
 FARSPAN_FIELDS(StepPlan, copies, batch, chunks)
 FARSPAN_FIELDS(Batch, tokens, positions, query_starts, block_table, table_width, windows)
 FARSPAN_FIELDS(WindowTable, first_rows, pages, width)
@@ -24,24 +24,24 @@ FARSPAN_FIELDS(SpanQuery, starts, begin, end)
 
 Rank::Rank(const Opening& opening, ProcessGroup& process_group)
     : Runner(opening.folder, opening.options, opening.model_slice, process_group),
-      notes_([this] { return give({}, [] {}); }) {
+      tier_calls_([this] { return broadcast_and_execute({}, [] {}); }) {
   if (disk() == nullptr) return;
-  use_tiers(notes_);
+  use_tiers(tier_calls_);
   write_and_report(false);
 }
 
-bool Rank::give(Order order, FunctionRef<void()> body) {
-  order.notes = notes_.take();
-  process_group().broadcast(order);
-  return carry_out(order, body);
+bool Rank::broadcast_and_execute(Command command, FunctionRef<void()> body) {
+  command.tier_calls = tier_calls_.take();
+  process_group().broadcast(command);
+  return execute(command, body);
 }
 
-// Returns whether every rank answered the notes with yes.
-bool Rank::carry_out(const Order& order, FunctionRef<void()> body) {
+// Returns whether every rank answered the tier calls with yes.
+bool Rank::execute(const Command& command, FunctionRef<void()> body) {
   bool yes = true;
   process_group().together([&] {
-    for (const TierNote& note : order.notes) yes &= note.apply(*store().residency());
-    if (order.kind == Order::Kind::ask) yes = process_group().all(yes);
+    for (const TierCall& call : command.tier_calls) yes &= call.apply(*store().residency());
+    if (command.kind == Command::Kind::ask) yes = process_group().all(yes);
     body();
   });
   return yes;
@@ -49,28 +49,28 @@ bool Rank::carry_out(const Order& order, FunctionRef<void()> body) {
 
 void Rank::follow() {
   while (true) {
-    const Order order = process_group().broadcast(Order{});
+    const Command command = process_group().broadcast(Command{});
     try {
-      carry_out(order, [&] { obey(order); });
+      execute(command, [&] { run_as_follower(command); });
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): rank 0 has it too, and decides
     }
-    if (order.kind == Order::Kind::stop) return;
+    if (command.kind == Command::Kind::stop) return;
   }
 }
 
-void Rank::obey(const Order& order) {
-  if (order.kind == Order::Kind::write_due || order.kind == Order::Kind::write_all)
-    write_and_report(order.kind == Order::Kind::write_all);
-  if (order.kind == Order::Kind::retire) Runner::retire_outdated(order.retired);
-  if (order.kind != Order::Kind::step) return;
+void Rank::run_as_follower(const Command& command) {
+  if (command.kind == Command::Kind::write_due || command.kind == Command::Kind::write_all)
+    write_and_report(command.kind == Command::Kind::write_all);
+  if (command.kind == Command::Kind::retire) Runner::retire_outdated(command.retired);
+  if (command.kind != Command::Kind::step) return;
   Hooks hooks;
-  if (!order.tapped.empty()) hooks.add(order.tapped, [](const Tap&) { return false; });
+  if (!command.tapped.empty()) hooks.add(command.tapped, [](const Tap&) { return false; });
   Runner::run(
-      order.plan, [](size_t, int64_t, std::span<const float>) {}, [] {}, {hooks.list(), order.spans});
+      command.plan, [](size_t, int64_t, std::span<const float>) {}, [] {}, {hooks.list(), command.spans});
 }
 
 void Rank::dismiss() {
-  give({Order::Kind::stop}, [] {});
+  broadcast_and_execute({Command::Kind::stop}, [] {});
 }
 
 bool Rank::run(const StepPlan& plan, const Reader& read, const std::function<void()>& may_stop,
@@ -78,19 +78,21 @@ bool Rank::run(const StepPlan& plan, const Reader& read, const std::function<voi
   std::set<std::string> tapped;
   for (const auto& hook : watch.hooks) tapped.insert(hook->taps.begin(), hook->taps.end());
   bool patched = false;
-  give({Order::Kind::step, plan, {tapped.begin(), tapped.end()}, watch.spans},
-       [&] { patched = Runner::run(plan, read, may_stop, watch); });
+  broadcast_and_execute({Command::Kind::step, plan, {tapped.begin(), tapped.end()}, watch.spans},
+                        [&] { patched = Runner::run(plan, read, may_stop, watch); });
   return patched;
 }
 
 void Rank::write_pages(bool all) {
   if (disk() != nullptr)
-    give({all ? Order::Kind::write_all : Order::Kind::write_due}, [&] { write_and_report(all); });
+    broadcast_and_execute({all ? Command::Kind::write_all : Command::Kind::write_due},
+                          [&] { write_and_report(all); });
 }
 
 RefreshState Rank::retire_outdated(const std::vector<int32_t>& tokens) {
   RefreshState state;
-  give({.kind = Order::Kind::retire, .retired = tokens}, [&] { state = Runner::retire_outdated(tokens); });
+  broadcast_and_execute({.kind = Command::Kind::retire, .retired = tokens},
+                        [&] { state = Runner::retire_outdated(tokens); });
   return state;
 }
 

@@ -170,9 +170,9 @@ std::unique_ptr<Service> start_ranks(Opening opening, const Interrupt& interrupt
   // A config that is refused should start no processes.
   const Config config = Config::load(opening.folder, opening.options.hf_overrides);
   check_supported(config);
-  LayerRange extent = opening.model_slice.layer_range;
-  extent.share = {0, opening.options.tensor_parallel_size};
-  ModelSpec spec = describe_model(config, nullptr, extent);
+  LayerRange layer_range = opening.model_slice.layer_range;
+  layer_range.share = {0, opening.options.tensor_parallel_size};
+  ModelSpec spec = describe_model(config, nullptr, layer_range);
 
   opening.folder = std::filesystem::absolute(opening.folder);
   if (std::optional<std::filesystem::path>& kv_dir = opening.options.kv_dir)

@@ -11,7 +11,7 @@
 namespace farspan {
 
 // One call of the page manager to its lower tiers.
-struct TierNote {
+struct TierCall {
   enum class Kind : uint8_t {
     seal,
     set_held,
@@ -33,16 +33,16 @@ struct TierNote {
   std::vector<int32_t> tokens{};
   std::vector<WindowPages> snapshot{};
 };
-FARSPAN_FIELDS(TierNote, kind, page, previous, flag, tokens, snapshot)
+FARSPAN_FIELDS(TierCall, kind, page, previous, flag, tokens, snapshot)
 
 // Forwards the calls of rank 0's page manager to the tiers of all ranks. Its calls wait here, in order, to go
 // out with the next step or question. A page counts as stored only if every rank has its shard.
-class TierNotes final : public LowerTiers {
+class TierCallQueue final : public LowerTiers {
  public:
   // `ask` has all ranks apply what `take` gives, and says whether all answered yes.
-  explicit TierNotes(std::function<bool()> ask) : ask_(std::move(ask)) {}
+  explicit TierCallQueue(std::function<bool()> ask) : ask_(std::move(ask)) {}
 
-  std::vector<TierNote> take() { return std::exchange(notes_, {}); }
+  std::vector<TierCall> take() { return std::exchange(calls_, {}); }
 
   void seal(PageId page, PageId previous, std::span<const int32_t> tokens, bool shared) override;
   void set_held(PageId page, bool held) override;
@@ -53,10 +53,10 @@ class TierNotes final : public LowerTiers {
   bool load_snapshot(PageId page, std::span<const WindowPages> snapshot) override;
 
  private:
-  bool ask(TierNote question);
+  bool ask(TierCall question);
 
   std::function<bool()> ask_;
-  std::vector<TierNote> notes_;
+  std::vector<TierCall> calls_;
 };
 
 }  // namespace farspan

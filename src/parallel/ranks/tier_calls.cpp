@@ -1,0 +1,69 @@
+#include "parallel/ranks/tier_calls.h"
+
+namespace farspan {
+
+bool TierCall::apply(Residency& residency) const {
+  switch (kind) {
+    case Kind::seal:
+      residency.seal(page, previous, tokens, flag);
+      break;
+    case Kind::set_held:
+      residency.set_held(page, flag);
+      break;
+    case Kind::forget:
+      residency.forget(page);
+      break;
+    case Kind::adopt:
+      residency.adopt(page, previous, tokens);
+      break;
+    case Kind::save_snapshot:
+      residency.save_snapshot(page, snapshot);
+      break;
+    case Kind::holds:
+      return residency.holds(previous, tokens);
+    case Kind::has_snapshot:
+      return residency.has_snapshot(page);
+    case Kind::load_snapshot:
+      return residency.load_snapshot(page, snapshot);
+  }
+  return true;
+}
+
+void TierCallQueue::seal(PageId page, PageId previous, std::span<const int32_t> tokens, bool shared) {
+  calls_.push_back({TierCall::Kind::seal, page, previous, shared, {tokens.begin(), tokens.end()}});
+}
+
+void TierCallQueue::set_held(PageId page, bool held) {
+  calls_.push_back({.kind = TierCall::Kind::set_held, .page = page, .flag = held});
+}
+
+void TierCallQueue::forget(PageId page) { calls_.push_back({TierCall::Kind::forget, page}); }
+
+PageId TierCallQueue::recall(PageId previous, std::span<const int32_t> tokens,
+                             FunctionRef<PageId()> allocate) {
+  TierCall note{
+      .kind = TierCall::Kind::holds, .previous = previous, .tokens = {tokens.begin(), tokens.end()}};
+  if (!ask(note)) return -1;
+  note.kind = TierCall::Kind::adopt;
+  note.page = allocate();
+  return calls_.emplace_back(std::move(note)).page;
+}
+
+void TierCallQueue::save_snapshot(PageId page, std::span<const WindowPages> snapshot) {
+  calls_.push_back(
+      {.kind = TierCall::Kind::save_snapshot, .page = page, .snapshot = {snapshot.begin(), snapshot.end()}});
+}
+
+bool TierCallQueue::has_snapshot(PageId page) { return ask({TierCall::Kind::has_snapshot, page}); }
+
+bool TierCallQueue::load_snapshot(PageId page, std::span<const WindowPages> snapshot) {
+  return ask(
+      {.kind = TierCall::Kind::load_snapshot, .page = page, .snapshot = {snapshot.begin(), snapshot.end()}});
+}
+
+bool TierCallQueue::ask(TierCall question) {
+  calls_.push_back(std::move(question));
+  return ask_();
+}
+
+}  // namespace farspan
