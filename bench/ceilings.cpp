@@ -32,8 +32,8 @@ struct Ceiling {
   std::string method;
 };
 
-// Seconds for `threads` threads to run work(0) ... work(items - 1). Items go to whichever thread is free, so
-// a slow core holds no other back.
+// Returns the seconds that `threads` threads take to run work(0) ... work(items - 1). Items go to whichever
+// thread is free, so a slow core holds no other back.
 double time_in_parallel(int threads, int64_t items, const std::function<void(int64_t)>& work) {
   std::atomic<int64_t> next = 0;
   std::atomic<int> absent = threads;
@@ -84,7 +84,7 @@ struct Loop {
 #define FARSPAN_AVX_LOOP(name, supported, lanes, step) \
   FARSPAN_LOOP(name, supported, lanes, step, "vzeroupper")
 
-// Not every compiler's __builtin_cpu_supports knows it.
+// Not every compiler's __builtin_cpu_supports knows this extension.
 bool has_avx_vnni() {
   unsigned eax = 0;
   unsigned unused = 0;
@@ -143,9 +143,10 @@ std::vector<Loop> int16_loops() {
 
 #endif
 
-// Operations a second, a multiply-add counting as two. Noise only slows a trial, so the best of many is kept.
+// Returns operations a second, a multiply-add counting as two. Noise only slows a trial, so the best of many
+// is kept.
 Ceiling arithmetic_ceiling(std::vector<Loop> loops, int threads, bool held_to_avx2) {
-  // Which leaves out AVX-512 and AVX-VNNI.
+  // This leaves out AVX-512 and AVX-VNNI.
   if (held_to_avx2)
     std::erase_if(loops, [](const Loop& loop) { return std::string(loop.name).starts_with("AVX-"); });
   constexpr int kTrials = 30;
@@ -164,7 +165,7 @@ Ceiling arithmetic_ceiling(std::vector<Loop> loops, int threads, bool held_to_av
 }
 
 constexpr int64_t kLine = 64;
-// Divisible by 1 to 8 streams, whose starts then fall into different cache sets.
+// This size is divisible by 1 to 8 streams, whose starts then fall into different cache sets.
 constexpr int64_t kChunk = kLine * 840 * 157;
 constexpr std::array<int64_t, 5> kPrefetchDistances{0, 512, 1024, 2048, 4096};
 
@@ -192,7 +193,8 @@ void read_chunk(const std::byte* chunk, const ReadPattern& pattern) {
   }
 }
 
-// Bytes a second, at best and typically. Every pattern is tried once, and the leaders many times more.
+// Returns bytes a second, at best and typically. Every pattern is tried once, and the leaders many times
+// more.
 std::array<Ceiling, 2> memory_ceilings(int threads) {
   const int64_t chunks = std::max(256, 8 * threads);  // 2 GiB or more
   const farspan::Reservation memory(chunks * kChunk + kPrefetchDistances.back());

@@ -35,7 +35,7 @@ void empty_file_cache(const Folder& folder) {
   }
 }
 
-// Bytes a second, reading whole files with nothing else to do.
+// Returns the bytes a second of reading whole files with nothing else to do.
 double read_rate(const Folder& folder, int readers, int flags) {
   constexpr int64_t kTransfer = 4 << 20;
   const std::vector<Folder::Entry> entries = folder.list();
@@ -76,7 +76,7 @@ class Side {
     if (Residency* residency = runner_.store().residency()) residency->write_all();
   }
 
-  // The last `count` tokens, in as few steps as the budget allows. Returns the seconds.
+  // Runs the last `count` tokens in as few steps as the budget allows. Returns the seconds.
   double compute(std::span<const int32_t> tokens, int64_t count) {
     extend(scheduler_, kId, tokens, std::ssize(tokens) - count);
     double seconds = 0;

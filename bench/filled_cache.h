@@ -1,6 +1,6 @@
 #pragma once
 
-// A deep cache in seconds, for benchmarks that cannot wait for a prefill.
+// Fills a deep KV cache in seconds, for benchmarks that cannot wait for a prefill.
 
 #include <algorithm>
 #include <chrono>
@@ -68,7 +68,7 @@ inline void fill_cache(Runner& runner, Scheduler& scheduler, SequenceId id, std:
 }
 
 // Goes on from a filled sequence, whose first `filled` tokens these are. Only a decode can take more pages,
-// so a longer step starts over from the prefix cache, and `filled` must be a whole number of its steps.
+// so a longer step starts over from the prefix cache, and `filled` must be a multiple of its reuse unit.
 inline void extend(Scheduler& scheduler, SequenceId id, std::span<const int32_t> tokens, int64_t filled) {
   if (std::ssize(tokens) == filled + 1) return scheduler.append(id, tokens.back());
   scheduler.remove(id);

@@ -26,9 +26,9 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Stretches = std::map<std::string_view, double>;
 
-// Enough for the round that warms up to reach nearly every expert.
+// These are enough for the round that warms up to reach nearly every expert.
 constexpr int kDecodesInRound = 16;
-// For the threads of another depth's back end to stop spinning.
+// The pause lets the threads of another depth's back end stop spinning.
 constexpr std::chrono::milliseconds kPause{20};
 
 SchedulerOptions for_whole_steps(const Runner& runner, int64_t tokens) {
@@ -83,7 +83,7 @@ class DeepSequence {
     extend(scheduler_, kId, context_, std::ssize(context_) - tokens_);
   }
 
-  // From planning to the last token's logits.
+  // Times a step from its scheduling to the last token's logits.
   StepPlan timed_step() {
     Stretches& stretches = steps_.emplace_back();
     Clock::time_point last = Clock::now();
@@ -127,7 +127,7 @@ void run(std::span<char*> arguments) {
     sequence.take_round();
     sequence.forget_steps();
   }
-  // By turns, so that a slow moment of the machine does not pass for an effect of depth.
+  // The depths take turns, so that a slow moment of the machine does not pass for an effect of depth.
   for (int round = 0; round < rounds; ++round) {
     for (DeepSequence& sequence : sequences) sequence.take_round();
   }

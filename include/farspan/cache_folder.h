@@ -30,7 +30,7 @@ struct CachedModel {
 struct ClearedCache {
   int64_t files = 0;
   int64_t bytes = 0;
-  int64_t files_kept = 0;  // since a running request reads them
+  int64_t files_kept = 0;  // a running request reads these
 };
 
 // Both throw FileError if `kv_dir` is no folder. They touch only what Farspan wrote, and engines may be
@@ -39,7 +39,7 @@ std::vector<CachedModel> list_cache(const std::filesystem::path& kv_dir);
 ClearedCache clear_cache(const std::filesystem::path& kv_dir);
 
 struct RefreshedCache {
-  int64_t tokens = 0;  // that have new entries; shared ones count once
+  int64_t tokens = 0;  // tokens with new entries; shared ones count once
   int64_t files_removed = 0;
   int64_t bytes_removed = 0;
   bool interrupted = false;
@@ -47,7 +47,7 @@ struct RefreshedCache {
   std::vector<CachedModel> others;    // all that the folder holds afterwards under other keys
 };
 
-// Given the tokens that are done, and their total.
+// It is called with the number of tokens that are done, and their total.
 using RefreshProgress = std::function<void(int64_t, int64_t)>;
 
 // Computes again what an engine of an earlier release, with this model and these options, stored in

@@ -20,6 +20,7 @@ namespace farspan {
 using RequestId = int64_t;  // counts from 0, in the order of submission
 using HookId = int64_t;
 
+// docs/python.md describes each option.
 struct EngineOptions {
   // The tuned path stores 12 bits with "bfloat16", 16 with "float16", and with "auto" what the model allows.
   // "float32" rounds nothing.
@@ -33,13 +34,13 @@ struct EngineOptions {
   bool enable_prefix_caching = true;
   std::string kv_cache_dtype = "auto";            // or "float16", "fp8" or "int8"
   std::optional<int64_t> kv_memory{};             // bytes; unset: sized from free memory
-  std::optional<std::filesystem::path> kv_dir{};  // where the cache goes on beyond kv_memory, and lasts
+  std::optional<std::filesystem::path> kv_dir{};  // the KV cache spills here, and outlives the engine
   std::optional<int64_t> kv_disk{};               // bytes; unset: most of the free space
   std::string hf_overrides{};                     // a JSON object laid over config.json
 
-  // On a GPU; docs/cuda.md describes these.
+  // These apply only on a GPU; see docs/cuda.md.
   bool enable_cpu_offload = false;          // the cache is in pinned memory, and passes through the GPU
-  std::optional<int64_t> num_gpu_blocks{};  // the slots that it passes through; without offload, its pages
+  std::optional<int64_t> num_gpu_blocks{};  // GPU slots with offload, else pages of the KV cache
   std::optional<double> gpu_memory_utilization{};  // unset: 0.9
   bool enforce_eager = false;                      // decode without graphs
 
@@ -47,7 +48,7 @@ struct EngineOptions {
   int64_t tensor_parallel_size = 1;
   std::vector<std::string> launcher{};  // such as {"mpirun", "--host", "a,b"}; empty: all ranks on this host
 
-  std::optional<std::string> quantization{};  // "int8": of the weights, as they are loaded
+  std::optional<std::string> quantization{};  // "int8" rounds the weights as they are loaded
   std::optional<std::string> speculative{};   // "ngram": drafts from the context; the output is the same
 };
 
@@ -59,8 +60,8 @@ struct Update {
   int64_t prompt_tokens_done = 0;  // cached ones included; never goes down
   int64_t cached_tokens = 0;       // prompt tokens that came from the prefix cache
   std::optional<Token> token;      // unset until the prompt is through
-  Logprobs logprobs;               // of `token`, if asked for
-  // Of the prompt tokens scored in this step. Over a request they cover the prompt from its second token.
+  Logprobs logprobs;               // for `token`, if they were asked for
+  // One entry for each prompt token scored in this step. A request's updates cover all but its first token.
   std::vector<Logprobs> prompt_logprobs;
   FinishReason finish_reason = FinishReason::none;
   std::string error;        // why the request failed, if it did
@@ -79,16 +80,16 @@ struct ModelInfo {
   std::string model_type;
   int64_t vocab_size = 0;
   int64_t layers = 0;
-  int64_t heads = 0;  // of queries
+  int64_t heads = 0;  // query heads
   int64_t max_model_len = 0;
   std::vector<Token> eos_tokens;
-  int64_t weight_bytes = 0;    // as held for the kernels
+  int64_t weight_bytes = 0;    // in the formats that the kernels read
   std::string kv_cache_dtype;  // "float32", "16-bit", "12-bit", "fp8" or "int8"
   int64_t kv_bytes_per_token = 0;
   int64_t kv_capacity_tokens = 0;
   int threads = 0;
   std::string device;                // "cpu", or the name of a GPU
-  int64_t tensor_parallel_size = 1;  // the bytes and threads above are of one rank
+  int64_t tensor_parallel_size = 1;  // the bytes and threads above are one rank's
   std::optional<std::string> quantization{};
 };
 
@@ -114,7 +115,7 @@ struct Stats {
   int64_t accepted_drafts = 0;
 };
 
-// Asked between layers. Returning true, or throwing, abandons the step as if it had not begun.
+// The engine calls it between layers. Returning true, or throwing, abandons the step as if it had not begun.
 using Interrupt = std::function<bool()>;
 
 // One named value of a step, with a row for each of T tokens. It lasts as long as the hook's call.
@@ -126,11 +127,11 @@ struct Tap {
   std::span<const Token> tokens;
 };
 
-// Runs on the thread that is stepping. To patch the pass, it changes the value in place and returns true.
-// Throwing abandons the step.
+// A hook runs on the thread that is stepping. To patch the pass, it changes the value in place and returns
+// true. Throwing abandons the step.
 using Hook = std::function<bool(const Tap&)>;
 
-// A loaded model with its cache and queue. Every method may be called from any thread; steps run one at a
+// A loaded model with its KV cache and queue. Every method may be called from any thread; steps run one at a
 // time, on the thread that asks for them.
 class Engine {
  public:
@@ -157,24 +158,25 @@ class Engine {
   // `on_update` streams the result; returning false from it cancels the request.
   Completion generate(std::span<const Token> prompt, const SamplingParams& params = {},
                       const std::function<bool(const Update&)>& on_update = {});
-  // Row-major [rows, vocab_size] for the last `last` tokens, or for all. Empty if interrupted.
+  // Returns row-major [rows, vocab_size] for the last `last` tokens, or for all. Empty if interrupted.
   std::vector<float> logits(std::span<const Token> tokens, std::optional<int64_t> last = {},
                             const Interrupt& interrupt = {});
-  // Where the last `last` tokens look: row-major [last, layers, spans], the share of attention that goes to
-  // each span, averaged over the heads. A span runs from one of `starts` to the next. Empty if interrupted.
+  // Where the last `last` tokens look: row-major [last, layers, spans], the fraction of attention that goes
+  // to each span, averaged over the heads. A span reaches from one of `starts` to the next. Empty if
+  // interrupted.
   std::vector<float> attention_mass(std::span<const Token> tokens, std::span<const int32_t> starts,
                                     int64_t last = 1, const Interrupt& interrupt = {});
 
-  // The names that a pattern matches, in forward order; docs/inspecting.md describes both.
+  // Returns the names that a pattern matches, in forward order; docs/inspecting.md describes both.
   std::vector<std::string> taps(std::string_view pattern = "*") const;
-  // From the next step on, for every request. While there is a hook, no prompt comes from the prefix cache.
+  // The hook sees every request from the next step on. While there is one, the prefix cache is not read.
   HookId add_hook(std::string_view pattern, Hook hook);
-  // No call of it begins after this. An unknown id is ignored.
+  // No call of the hook begins after this. An unknown id is ignored.
   void remove_hook(HookId hook);
 
   const ModelInfo& info() const;
   Stats stats() const;
-  // What has gone wrong with the disk tier since the last call, without failing a request.
+  // Returns what has gone wrong with the disk tier since the last call, without failing a request.
   std::vector<std::string> take_warnings();
 
  private:

@@ -27,19 +27,19 @@ struct Footprint {
   int64_t context = 0;
   std::string kv_cache_dtype;  // "auto" resolved
   int64_t weight_bytes = 0;    // in the formats that the config names, less what is never read
-  int64_t weight_memory = 0;   // at the bits in which the engine holds them
-  bool weights_fit = false;    // in memory; if not, they are read from their files as they are needed
+  int64_t weight_memory = 0;   // in the formats in which the engine holds them
+  bool weights_fit = false;    // if not, they are read from their files as they are needed
   std::vector<TrackFootprint> tracks;
   int64_t kv_bytes_per_token = 0;
   int64_t cache_bytes = 0;
   int64_t cache_budget = 0;        // kv_memory, or what an engine would choose
-  int64_t kv_capacity_tokens = 0;  // under that budget
+  int64_t kv_capacity_tokens = 0;  // that the budget holds
   int64_t kv_memory_needed = 0;    // a budget for the context and the windows of a step, in whole MiB
   bool cache_fits = false;         // in the budget, and in memory
   bool both_fit = false;           // the weights and kv_memory_needed, side by side in memory
   int64_t available_memory = 0;
   int64_t tensor_parallel_size = 1;
-  // That each rank sends to the others for one token: alone in its step, and of a prompt.
+  // Each rank sends the others so many bytes for a token that is alone in its step, and for a prompt token.
   int64_t decode_bytes_sent = 0;
   int64_t prefill_bytes_sent = 0;
 };

@@ -30,7 +30,7 @@ struct Fp8Pages {
   static Fp8Pages from_bytes(const Tensor& buffer, Fp8Layout layout, int64_t page_size);
   // Throws if the three do not fit together.
   void validate() const;
-  // Of the value in mla_attention: n, but all of a V4 row (448 + 64), as in FlashMLA.
+  // The width of the value in mla_attention is n, but all of a V4 row (448 + 64), as in FlashMLA.
   int64_t latent_width() const { return codes.shape[2] == 448 && rope.shape[2] == 64 ? 512 : codes.shape[2]; }
 };
 

@@ -102,7 +102,7 @@ nb::list take_warnings(const SharedEngine& shared) {
   return warnings;
 }
 
-// Of what `compute` returns, without the GIL.
+// Calls `compute` without the GIL, and hands its result to NumPy.
 Floats rows_of(const SharedEngine& shared,
                FunctionRef<std::vector<float>(Engine&, const Interrupt&)> compute) {
   const Interrupt interrupt = signal_check();
@@ -130,7 +130,7 @@ Floats attention_mass(const SharedEngine& shared, const Tokens& tokens, const st
   });
 }
 
-// Python's copy.
+// Returns a copy that Python owns.
 template <class T>
 nb::object array_of(const T* data, const Shape& shape) {
   std::array<size_t, Shape::kMaxRank> extents{};

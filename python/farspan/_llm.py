@@ -32,7 +32,7 @@ _log = logging.getLogger("farspan")
 
 
 class LLM:
-    """A loaded model with its cache. Several threads may use it at once, and then share its batches.
+    """A loaded model with its KV cache. Several threads may use it at once, and then share its batches.
 
     `model` is a folder or a hub name. docs/python.md describes the other arguments.
     """
@@ -134,9 +134,9 @@ class LLM:
     def attention_mass(
         self, token_ids: Sequence[int], starts: Sequence[int], last: int = 1
     ) -> "NDArray[np.float32]":
-        """[last, layers, spans]: the share of each of the last tokens' attention that goes to each span.
+        """[last, layers, spans]: the fraction of each of the last tokens' attention that goes to each span.
 
-        A span runs from one of `starts`, which rise from 0, to the next. Heads are averaged.
+        A span reaches from one of `starts`, which rise from 0, to the next. Heads are averaged.
         """
         self._require_own_process()
         ids, firsts = _checks.token_ids("token_ids", token_ids), _checks.token_ids("starts", starts)

@@ -78,8 +78,7 @@ class Refresh {
     if (service_.stats().disk_failed_writes == 0) return;
     refuse_file(
         "{}. No entry was lost. A prefix needs room for its new entries before its old ones go, so make room "
-        "on "
-        "that disk, or raise kv_disk or leave it out, and run the refresh again",
+        "on that disk, or raise kv_disk or leave it out, and run the refresh again",
         joined(service_.take_warnings()));
   }
 
@@ -97,7 +96,7 @@ RefreshedCache refresh_cache(const std::filesystem::path& folder, EngineOptions 
   require(options.kv_dir.has_value(), "kv_dir must name the folder to refresh");
   require(options.enable_prefix_caching, "a refresh stores prefixes, so enable_prefix_caching must be on");
   list_cache(*options.kv_dir);  // a wrong folder is refused before the model is loaded
-  // No key holds it, and a stored prefix may be as long as the model allows.
+  // The length is in no key, and a stored prefix may be as long as the model allows.
   options.max_model_len.reset();
 
   const std::unique_ptr<Service> service =

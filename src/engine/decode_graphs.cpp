@@ -38,7 +38,7 @@ Tensor DecodeGraphs::run(const Batch& batch, FunctionRef<Tensor()> forward,
     const Tensor state = forward();
     if (graphs_.size() == kMaxGraphs)
       graphs_.erase(
-          std::ranges::min_element(graphs_, {}, [](const auto& entry) { return entry.second.used; }));
+          std::ranges::min_element(graphs_, {}, [](const auto& entry) { return entry.second.last_used; }));
     graphs_.emplace(key, Graph{state.shape, ++steps_});
     return state;
   }
@@ -54,7 +54,7 @@ Tensor DecodeGraphs::run(const Batch& batch, FunctionRef<Tensor()> forward,
       device_.copy(result.data, state.data, result.bytes());
     });
   }
-  graph.used = ++steps_;
+  graph.last_used = ++steps_;
   before_replay();
   graph.recording->replay();
   return result;

@@ -19,16 +19,16 @@ class DecodeGraphs {
   explicit DecodeGraphs(Device& device) : device_(device) {}
 
   static bool decodes(const Batch& batch) { return batch.tokens.size() + 1 == batch.query_starts.size(); }
-  // With tables so wide that many steps have one shape.
+  // Widens the block tables to a power of two, so that many steps have one shape.
   static Batch padded(Batch batch);
 
-  // What `forward` gives for a padded batch. It lasts until the next call. `before_replay` may throw.
+  // Returns what `forward` gives for a padded batch. It lasts until the next call. `before_replay` may throw.
   Tensor run(const Batch& batch, FunctionRef<Tensor()> forward, FunctionRef<void()> before_replay);
 
  private:
   struct Graph {
-    Shape shape;  // of the result
-    int64_t used = 0;
+    Shape shape;  // the result's
+    int64_t last_used = 0;
     std::optional<Reservation> result{};
     std::unique_ptr<Recording> recording{};
   };

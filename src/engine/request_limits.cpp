@@ -1,7 +1,6 @@
 #include "engine/request_limits.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "core/error.h"
 #include "core/integers.h"
@@ -9,8 +8,6 @@
 
 namespace farspan {
 namespace {
-
-constexpr int64_t kLongestContext = std::numeric_limits<int32_t>::max();
 
 void check_result_fits(const char* what, int64_t rows, int64_t row_bytes, const char* remedy) {
   const int64_t mebibytes = rows * row_bytes / kMebibyte;
@@ -21,15 +18,6 @@ void check_result_fits(const char* what, int64_t rows, int64_t row_bytes, const 
 }
 
 }  // namespace
-
-int64_t context_length(const EngineOptions& options, const ModelSpec& spec) {
-  const int64_t length = options.max_model_len.value_or(std::min(spec.max_positions, kLongestContext));
-  if (length > spec.max_positions) {
-    refuse("max_model_len is {}, but the model's length is {}; extend it with hf_overrides={}", length,
-           spec.max_positions, spec.overrides_for(length));
-  }
-  return length;
-}
 
 int64_t RequestLimits::check_generation(std::span<const Token> prompt, const SamplingParams& params) const {
   params.validate();
@@ -42,12 +30,13 @@ int64_t RequestLimits::check_generation(std::span<const Token> prompt, const Sam
   check_prompt(prompt);
 
   const int64_t length = std::ssize(prompt);
-  if (length > context_length_ || length == context_length_ + overrun_) {
+  const int64_t max_length = plan_.max_model_len + plan_.options.overrun_tokens;
+  if (length > plan_.max_model_len || length == max_length) {
     refuse("the prompt has {} tokens, but max_model_len is {}, which must leave room to generate; {}", length,
-           context_length_, how_to_allow(length + 1));
+           plan_.max_model_len, how_to_allow(length + 1));
   }
   const int64_t wanted = params.max_tokens.value_or(std::max<int64_t>(capacity() - length, 1));
-  const int64_t generated = std::min(wanted, context_length_ + overrun_ - length);
+  const int64_t generated = std::min(wanted, max_length - length);
   check_capacity(length, generated);
   if (params.prompt_logprobs) {
     const int64_t row_bytes = (*params.prompt_logprobs + 1) * int64_t{sizeof(Logprobs::value_type)};
@@ -63,8 +52,8 @@ int64_t RequestLimits::check_rows(std::span<const Token> tokens, std::optional<i
   const int64_t rows = last.value_or(length);
   require(1 <= rows && rows <= length, "last must be from 1 to the number of tokens, {}, got {}", length,
           rows);
-  if (length > context_length_) {
-    refuse("the prompt has {} tokens, but max_model_len is {}; {}", length, context_length_,
+  if (length > plan_.max_model_len) {
+    refuse("the prompt has {} tokens, but max_model_len is {}; {}", length, plan_.max_model_len,
            how_to_allow(length));
   }
   check_capacity(length, 0);
@@ -99,14 +88,14 @@ std::string RequestLimits::how_to_hold(int64_t tokens) const {
   const auto set = [](const char* option, int64_t bytes) {
     return text("set {} to at least {} bytes ({}MiB)", option, bytes, ceil_div(bytes, kMebibyte));
   };
-  if (on_gpu_) {
+  if (plan_.options.on_gpu() && !plan_.options.offloads()) {
     return text(
         "set enable_cpu_offload, or make room on the GPU for {} pages ({}MiB) with gpu_memory_utilization, "
         "num_gpu_blocks or kv_memory",
-        pages, ceil_div(layout_.budget_for(pages, cache_), kMebibyte));
+        pages, ceil_div(plan_.layout.budget_for(pages, cache_), kMebibyte));
   }
   if (disk_ == nullptr)
-    return set("kv_memory", layout_.budget_for(pages, cache_)) + ", or kv_dir to a folder for the rest";
+    return set("kv_memory", plan_.layout.budget_for(pages, cache_)) + ", or kv_dir to a folder for the rest";
   if (!disk_->why_unwritable().empty()) {
     return text("{} cannot be written to ({}), so choose another kv_dir or raise kv_memory",
                 disk_->folder().path().string(), disk_->why_unwritable());
@@ -124,8 +113,8 @@ std::string RequestLimits::how_to_allow(int64_t length) const {
     return text("raise max_model_len, up to the model's {}", spec_.max_positions);
   }
   return text("{}extend the model's length of {} with hf_overrides={}",
-              context_length_ < spec_.max_positions ? "raise max_model_len and " : "", spec_.max_positions,
-              spec_.overrides_for(length));
+              plan_.max_model_len < spec_.max_positions ? "raise max_model_len and " : "",
+              spec_.max_positions, spec_.overrides_for(length));
 }
 
 }  // namespace farspan

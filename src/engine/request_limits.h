@@ -6,31 +6,24 @@
 #include <string>
 
 #include "cache/disk/disk_tier.h"
-#include "cache/layout.h"
 #include "farspan/engine.h"
 #include "models/model.h"
+#include "plan/plan.h"
 
 namespace farspan {
-
-// max_model_len, or the model's own length. Refuses one beyond that.
-int64_t context_length(const EngineOptions& options, const ModelSpec& spec);
 
 // Refuses a request that is malformed or can never fit, saying what would make it fit.
 class RequestLimits {
  public:
-  RequestLimits(const ModelSpec& spec, int64_t context_length, int64_t overrun,
-                const PageManagerOptions& cache, const CacheLayout& layout, const DiskTier* disk, bool on_gpu)
-      : spec_(spec),
-        context_length_(context_length),
-        overrun_(overrun),
-        cache_(cache),
-        layout_(layout),
-        disk_(disk),
-        on_gpu_(on_gpu) {}
+  // `cache` counts the pages on the disk too. All four outlive it.
+  RequestLimits(const Plan& plan, const ModelSpec& spec, const PageManagerOptions& cache,
+                const DiskTier* disk)
+      : plan_(plan), spec_(spec), cache_(cache), disk_(disk) {}
 
-  // Returns the most tokens that the request may generate, which is at least 1.
+  // Returns the maximum of tokens that the request may generate, which is at least 1.
   int64_t check_generation(std::span<const Token> prompt, const SamplingParams& params) const;
-  // For a result of `width` floats, called `what`, at each of the last tokens. Returns how many those are.
+  // Checks a request for `width` floats, called `what`, at each of the last tokens. Returns the number of
+  // rows.
   int64_t check_rows(std::span<const Token> tokens, std::optional<int64_t> last, const char* what,
                      int64_t width) const;
 
@@ -42,13 +35,10 @@ class RequestLimits {
   std::string how_to_hold(int64_t tokens) const;
   std::string how_to_allow(int64_t length) const;
 
+  const Plan& plan_;
   const ModelSpec& spec_;
-  int64_t context_length_;
-  int64_t overrun_;  // tokens that a completion may run past it
   const PageManagerOptions& cache_;
-  const CacheLayout& layout_;
   const DiskTier* disk_;
-  bool on_gpu_;  // all of the cache is
 };
 
 }  // namespace farspan

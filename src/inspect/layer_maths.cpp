@@ -5,15 +5,23 @@
 #include <vector>
 
 #include "formats/numbers.h"
-#include "plan/setup.h"
+#include "plan/backend_plan.h"
 #include "platform/host_limits.h"
 
 namespace farspan {
 
-LayerMaths::LayerMaths()
-    : backend_(
-          make_backend({.dtype = "float32"}, {.threads = usable_threads(), .packing = Packing::at_each_use})),
-      ops_(*backend_) {}
+namespace {
+
+std::unique_ptr<Backend> exact_backend() {
+  BackendPlan plan = plan_backend(EngineOptions{.dtype = "float32"},
+                                  {.threads = usable_threads(), .instruction_set = chosen_instruction_set()});
+  plan.packing = Packing::at_each_use;
+  return plan.make();
+}
+
+}  // namespace
+
+LayerMaths::LayerMaths() : backend_(exact_backend()), ops_(*backend_) {}
 
 Tensor LayerMaths::make(const Shape& shape, FunctionRef<double(int64_t, int64_t, int64_t)> value) {
   const Tensor out = ops_.zeros(shape);

@@ -3,6 +3,7 @@
 #include <charconv>
 #include <string_view>
 
+#include "checkpoint/config.h"
 #include "core/error.h"
 #include "plan/released_keys.h"
 
@@ -30,6 +31,10 @@ std::string shell_word(const std::filesystem::path& path) {
   return quoted + "'";
 }
 
+std::string rank_suffix(const Sharding& sharding) {
+  return sharding.ranks > 1 ? text(", rank {} of {}", sharding.rank, sharding.ranks) : "";
+}
+
 // A rank's rows depend on the shards that only others have read.
 std::string of_all_ranks(ProcessGroup& process_group, const std::string& own) {
   std::string all;
@@ -39,30 +44,40 @@ std::string of_all_ranks(ProcessGroup& process_group, const std::string& own) {
 
 }  // namespace
 
-DiskOptions disk_options(const EngineOptions& options, const CacheOrigin& origin, Folder::Mode mode,
+std::string processor_name(const Plan& plan, const std::string& gpu_name) {
+  if (plan.backend.kind == BackendPlan::Kind::cuda) return gpu_name;
+  return plan.backend.kind == BackendPlan::Kind::reference ? "reference"
+                                                           : rounding_of(plan.backend.instruction_set);
+}
+
+std::string disk_identity(const Plan& plan, const CacheOrigin& origin) {
+  return text("arithmetic {} {} {}{}\n{}{}{}", kArithmeticVersion, origin.processor,
+              format_info(plan.formats.weights).bits, rank_suffix(origin.sharding), origin.weights,
+              origin.config, literal_disk_key(plan.options));
+}
+
+DiskOptions disk_options(const Plan& plan, const ModelSpec& spec, const Checkpoint& checkpoint,
+                         const Config& config, const std::string& processor, Folder::Mode mode,
                          ProcessGroup& process_group) {
-  const std::filesystem::path& folder = origin.checkpoint.folder();
-  const Sharding& share = process_group.rank_info().world;
-  const std::string rank = process_group.size() > 1 ? text(", rank {} of {}", share.rank, share.ranks) : "";
-  const std::string shards = of_all_ranks(process_group, origin.checkpoint.identity());
-  const std::string released_shards =
-      of_all_ranks(process_group, release_0_1::shards_identity(origin.checkpoint));
-  DiskOptions disk{.kv_dir = *options.kv_dir,
-                   .cap = options.kv_disk,
-                   .identity = text("arithmetic {} {} {}{}\n{}{}", kArithmeticVersion, origin.processor,
-                                    origin.weight_bits, rank, shards, origin.config.identity()),
-                   .label = text("{} ({}, {} cache, {}{}{}{})", model_name(folder),
-                                 options.quantization.value_or(options.dtype), name_of(origin.format),
-                                 origin.processor, rank, kVersionInLabel, kArithmeticVersion),
-                   .ranks_per_folder = process_group.rank_info().local.ranks,
-                   .outdated_key = release_0_1::cache_key(folder, options, origin.spec, origin.processor,
-                                                          share, released_shards),
-                   .mode = mode};
+  const EngineOptions& options = plan.options.given();
+  const std::filesystem::path& folder = checkpoint.folder();
+  const Sharding& sharding = process_group.rank_info().world;
+  const std::string shards = of_all_ranks(process_group, checkpoint.identity());
+  const std::string released_shards = of_all_ranks(process_group, release_0_1::shards_identity(checkpoint));
+  DiskOptions disk{
+      .kv_dir = *options.kv_dir,
+      .cap = options.kv_disk,
+      .identity = disk_identity(plan, {processor, sharding, shards, config.identity()}),
+      .label = text("{} ({}, {} cache, {}{}{}{})", model_name(folder),
+                    options.quantization.value_or(options.dtype), name_of(plan.formats.cache), processor,
+                    rank_suffix(sharding), kVersionInLabel, kArithmeticVersion),
+      .ranks_per_folder = process_group.rank_info().local.ranks,
+      .outdated_key = release_0_1::cache_key(folder, options, spec, processor, sharding, released_shards),
+      .mode = mode};
   if (process_group.is_leader() && mode == Folder::Mode::cache) {
     disk.outdated_notice = text(
         "an earlier release stored prefixes of this model, which this one cannot use. To compute them again, "
-        "run "
-        "`farspan cache refresh {} {}` with this engine's flags",
+        "run `farspan cache refresh {} {}` with this engine's flags",
         shell_word(*options.kv_dir), shell_word(folder));
   }
   return disk;

@@ -1,34 +1,37 @@
 #pragma once
 
-// From a loaded model to the key, the label and the folder of its disk tier.
+// From a plan and a checkpoint to the key, the label and the folder of the disk tier.
 
-#include <filesystem>
 #include <string>
 
 #include "cache/disk/disk_tier.h"
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/config.h"
-#include "farspan/engine.h"
-#include "models/model.h"
+#include "core/sharding.h"
 #include "parallel/process_group.h"
+#include "plan/plan.h"
 
 namespace farspan {
 
-// All that an entry's values depend on, beside its tokens, the layout and the rank.
+// What an entry's values depend on, beside its tokens and the plan.
 struct CacheOrigin {
-  const Checkpoint& checkpoint;
-  const Config& config;
-  const ModelSpec& spec;
-  std::string processor;
-  int weight_bits = 0;
-  CacheFormat format = CacheFormat::bits16;
+  std::string processor;  // see processor_name
+  Sharding sharding{};
+  std::string weights;  // the identities of the files that any rank reads
+  std::string config;   // its identity, with the overrides
 };
 
-// `options` has a kv_dir. The ranks of a team call it together.
-DiskOptions disk_options(const EngineOptions& options, const CacheOrigin& origin, Folder::Mode mode,
+// The name of the GPU, or "reference", or one name for all the instruction sets that give the same bits.
+std::string processor_name(const Plan& plan, const std::string& gpu_name);
+
+// The text of the disk key, to which DiskTier adds the layout. A change to it orphans users' caches.
+std::string disk_identity(const Plan& plan, const CacheOrigin& origin);
+
+// The plan has a kv_dir. All ranks call this together.
+DiskOptions disk_options(const Plan& plan, const ModelSpec& spec, const Checkpoint& checkpoint,
+                         const Config& config, const std::string& processor, Folder::Mode mode,
                          ProcessGroup& process_group);
 
-// Whether a label is of an earlier arithmetic version. It is for listings; a refresh goes by keys.
+// Whether a label is of an earlier arithmetic version. Only listings ask; a refresh goes by keys.
 bool is_outdated_label(const std::string& label);
 
 }  // namespace farspan

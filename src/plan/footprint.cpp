@@ -6,16 +6,14 @@
 #include "checkpoint/config.h"
 #include "core/error.h"
 #include "core/integers.h"
-#include "engine/request_limits.h"
 #include "ops/exchange.h"
-#include "plan/cache_size.h"
-#include "plan/setup.h"
+#include "plan/plan.h"
 #include "platform/host_limits.h"
 
 namespace farspan {
 namespace {
 
-constexpr int64_t kLongest = std::numeric_limits<int32_t>::max();
+constexpr int64_t kMaxFootprintContext = std::numeric_limits<int32_t>::max();
 
 std::vector<TrackFootprint> tracks_by_kind(const CacheLayout& layout, int64_t context) {
   std::vector<TrackFootprint> kinds;
@@ -38,13 +36,13 @@ std::vector<TrackFootprint> tracks_by_kind(const CacheLayout& layout, int64_t co
 }
 
 // The windows take more of a larger budget, so it is raised until what they leave is enough.
-int64_t budget_for(int64_t context, EngineOptions options, const Resources& resources, const ModelSpec& spec,
-                   const CacheLayout& layout) {
-  const int64_t paged = ceil_div(context, layout.page_tokens) * layout.page_bytes;
+int64_t budget_for(int64_t context, Plan plan, const ModelSpec& spec) {
+  const int64_t paged = ceil_div(context, plan.layout.page_tokens) * plan.layout.page_bytes;
   int64_t budget = 0;
   for (int64_t needed = std::max<int64_t>(paged, 1); budget < needed;) {
-    options.kv_memory = budget = round_up(needed, kMebibyte);
-    needed = paged + layout.window_bytes(size_cache(options, resources, spec, layout).page_manager);
+    plan.options.kv_memory = budget = round_up(needed, kMebibyte);
+    plan.set_budget(plan.budget, spec);
+    needed = paged + plan.layout.window_bytes(plan.cache.page_manager);
   }
   return budget;
 }
@@ -55,44 +53,40 @@ Footprint footprint(const std::filesystem::path& folder, std::optional<int64_t> 
                     EngineOptions options) {
   check_options(options);
   options.kv_dir.reset();
+  options.kv_disk.reset();
   options.device = "cpu";
   if (context)
-    require(1 <= *context && *context <= kLongest, "context must be from 1 to {}, got {}", kLongest,
-            *context);
+    require(1 <= *context && *context <= kMaxFootprintContext, "context must be from 1 to {}, got {}",
+            kMaxFootprintContext, *context);
   const int64_t ranks = options.tensor_parallel_size;
-  const Sharding share{0, ranks};
+  const Sharding sharding{0, ranks};
   const ModelSpec spec =
-      describe_model(Config::load(folder, options.hf_overrides), nullptr, {.share = share});
-  const int64_t max_model_len = context_length(options, spec);
-  const int64_t tokens = context.value_or(max_model_len);
-  const Host host{.threads = 1, .available_memory = available_memory() / ranks};
-  const Resources resources = divide_resources(options, host, spec.weights, choose_formats(options, spec));
-  const CacheFormat format = resources.formats.cache;
-  const CacheLayout layout(page_rules(options), spec.tracks, track_formats(spec.tracks, format),
-                           options.kvcache_block_size);
-  require(layout.page_bytes / layout.page_tokens <= kLongest,
-          "the config implies a cache of over {} bytes a token", kLongest);
+      describe_model(Config::load(folder, options.hf_overrides), nullptr, {.share = sharding});
+  Machine machine{.available_memory = available_memory() / ranks,
+                  .instruction_set = chosen_instruction_set()};
+  const Plan plan = make_plan(options, spec, machine);
+  const CacheLayout& layout = plan.layout;
+  const int64_t tokens = context.value_or(plan.max_model_len);
 
   Footprint result{.model_type = spec.model_type,
-                   .max_model_len = max_model_len,
+                   .max_model_len = plan.max_model_len,
                    .context = tokens,
-                   .kv_cache_dtype = std::string(name_of(format)),
+                   .kv_cache_dtype = std::string(name_of(plan.formats.cache)),
                    .weight_bytes = spec.weights.stored_bytes,
-                   .weight_memory = resources.weight_memory,
-                   .weights_fit = resources.weights_fit,
+                   .weight_memory = plan.weight_memory,
+                   .weights_fit = plan.weights_fit,
                    .tracks = tracks_by_kind(layout, tokens),
                    .kv_bytes_per_token = ceil_div(layout.page_bytes, layout.page_tokens),
-                   .cache_budget = options.kv_memory.value_or(resources.spare_memory),
-                   .kv_capacity_tokens =
-                       size_cache(options, resources, spec, layout).page_manager.pages * layout.page_tokens,
-                   .kv_memory_needed = budget_for(tokens, options, resources, spec, layout),
-                   .available_memory = host.available_memory,
+                   .cache_budget = plan.cache.budget,
+                   .kv_capacity_tokens = plan.cache.page_manager.pages * layout.page_tokens,
+                   .kv_memory_needed = budget_for(tokens, plan, spec),
+                   .available_memory = machine.available_memory,
                    .tensor_parallel_size = ranks};
   if (ranks > 1) {
     // Attention and the feed-forward network each end in a sum. The logits go to rank 0.
     const int64_t sums = 2 * spec.layers;
     result.decode_bytes_sent = sums * sum_bytes_sent(1, spec.width, ranks) +
-                               share.of(spec.vocab_size).size() * int64_t{sizeof(float)};
+                               sharding.of(spec.vocab_size).size() * int64_t{sizeof(float)};
     result.prefill_bytes_sent =
         sums * sum_bytes_sent(std::min(tokens, options.max_num_batched_tokens), spec.width, ranks);
   }
@@ -101,12 +95,12 @@ Footprint footprint(const std::filesystem::path& folder, std::optional<int64_t> 
   // An engine takes no more pages than max_model_len can use, but a longer context is judged by size alone.
   const bool in_budget =
       tokens <= result.kv_capacity_tokens || result.kv_memory_needed <= result.cache_budget;
-  const Host beside_cache{.threads = 1, .available_memory = host.available_memory - result.kv_memory_needed};
-  const bool in_memory = beside_cache.available_memory > 0;
+  machine.available_memory -= result.kv_memory_needed;
+  const bool in_memory = machine.available_memory > 0;
   result.cache_fits = in_budget && in_memory;
-  result.both_fit = resources.weights_fit && in_memory &&
-                    (result.kv_memory_needed <= resources.spare_memory ||
-                     divide_resources(options, beside_cache, spec.weights, resources.formats).weights_fit);
+  result.both_fit =
+      plan.weights_fit && in_memory &&
+      (result.kv_memory_needed <= plan.budget.default_cache || make_plan(options, spec, machine).weights_fit);
   return result;
 }
 

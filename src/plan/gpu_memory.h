@@ -1,39 +1,24 @@
 #pragma once
 
-// How an engine shares out a GPU's memory, and what it says when that runs out.
+// A plan's second step on a GPU. Libraries and padding take memory that a spec does not show, so the budget
+// follows from what is measured once the weights are loaded.
 
-#include <string_view>
+#include <cstdint>
 
-#include "cache/layout.h"
-#include "core/function_ref.h"
-#include "plan/setup.h"
+#include "ops/device.h"
+#include "plan/plan.h"
 
 namespace farspan {
 
-// The disk lies below pinned memory, so kv_dir implies it.
-inline bool offloads(const EngineOptions& options) {
-  return options.device == "cuda" && (options.enable_cpu_offload || options.kv_dir);
-}
+struct GpuMemory {
+  DeviceInfo before_weights;
+  DeviceInfo after_weights;
+  int64_t host_memory = 0;  // bytes that are available to this rank afterwards
+};
 
-// Throws OutOfDeviceMemory at once if the weights cannot fit.
-void check_weights_fit(const EngineOptions& options, const DeviceInfo& gpu, const WeightSizes& weights);
+// Throws OutOfDeviceMemory if the weights cannot fit, before any is read.
+void check_weights_fit(const Plan& plan, const ModelSpec& spec, const DeviceInfo& gpu);
 
-// `before` and `after` are of the loading of the weights. So many ranks pin the host's memory.
-Resources share_gpu(const EngineOptions& options, Resources resources, const DeviceInfo& before,
-                    const DeviceInfo& after, const ModelSpec& spec, const CacheLayout& layout,
-                    int64_t ranks_on_host);
-
-// Runs `body` on the device, if there is one. If memory runs out, the error ends with `advice`.
-void on_device(Device* device, std::string_view advice, FunctionRef<void()> body);
-
-constexpr std::string_view kWeightsAdvice =
-    "the weights do not fit; use a quantised checkpoint, a larger tensor_parallel_size, or device='cpu'";
-constexpr std::string_view kCacheAdvice =
-    "the cache does not fit; lower gpu_memory_utilization, num_gpu_blocks or kv_memory, or set "
-    "enable_cpu_offload";
-constexpr std::string_view kOffloadAdvice =
-    "the cache does not fit; lower kv_memory, which is pinned, or num_gpu_blocks";
-constexpr std::string_view kStepAdvice =
-    "a step does not fit beside the cache; lower gpu_memory_utilization or max_num_batched_tokens";
+MemoryBudget gpu_budget(const Plan& plan, const ModelSpec& spec, const GpuMemory& measured);
 
 }  // namespace farspan

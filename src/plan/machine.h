@@ -2,11 +2,19 @@
 
 // What a plan knows of the machine, as plain data, and the functions that ask the real one.
 
+#include <cstdint>
 #include <string>
 
 #include "farspan/engine.h"
 
 namespace farspan {
+
+// One rank's part of the machine, before the model is loaded. A GPU is measured later; see gpu_memory.h.
+struct Machine {
+  int threads = 1;
+  int64_t available_memory = 0;   // bytes
+  std::string instruction_set{};  // or "reference"; a plan for a GPU does not read it
+};
 
 // The instruction set that FARSPAN_ISA names, which may be "reference", or else the fastest that runs here.
 std::string chosen_instruction_set();

@@ -49,7 +49,7 @@ Formats formats_for(const EngineOptions& options, const ModelSpec& spec, bool is
   return formats;
 }
 
-// Of one head, for 16 rows: lines of 64 bytes for the keys, the values and the steps of each.
+// A block holds 16 rows of one head, in lines of 64 bytes for the keys, the values and the scales of each.
 int64_t tuned_block_bytes(const TrackSpec& track, int bits) {
   const int64_t key_lines = bits == 8    ? round_up(track.key_width, 64) / 4
                             : bits == 12 ? round_up(track.key_width, 8) / 8 * 3
@@ -116,15 +116,16 @@ std::string shards_identity(const Checkpoint& checkpoint) {
 }
 
 Digest cache_key(const std::filesystem::path& folder, const EngineOptions& options, const ModelSpec& spec,
-                 const std::string& processor, const Sharding& share, const std::string& shards) {
+                 const std::string& processor, const Sharding& sharding, const std::string& shards) {
   const bool on_gpu = options.device == "cuda";
   const bool is_tuned = !on_gpu && processor != "reference";
   const Formats formats = formats_for(options, spec, is_tuned);
   const std::string overrides = options.hf_overrides.empty() ? "{}" : options.hf_overrides;
-  std::string identity = text("format 1\narithmetic 3 {} {}{}\n{}{}{}", processor, formats.weight_bits,
-                              share.ranks > 1 ? text(", rank {} of {}", share.rank, share.ranks) : "", shards,
-                              Json::read(folder / "config.json", Json::Blame::argument).dump(),
-                              Json::parse(overrides, "hf_overrides", Json::Blame::argument).dump());
+  std::string identity =
+      text("format 1\narithmetic 3 {} {}{}\n{}{}{}", processor, formats.weight_bits,
+           sharding.ranks > 1 ? text(", rank {} of {}", sharding.rank, sharding.ranks) : "", shards,
+           Json::read(folder / "config.json", Json::Blame::argument).dump(),
+           Json::parse(overrides, "hf_overrides", Json::Blame::argument).dump());
   for (const TrackSpec& track : spec.tracks) identity += track_identity(track, formats, is_tuned, on_gpu);
   return Digest::of(identity);
 }

@@ -23,6 +23,6 @@ std::string shards_identity(const Checkpoint& checkpoint);
 // identities of all ranks. Of `spec`, only the shapes of the tracks and the formats of the checkpoint are
 // read.
 Digest cache_key(const std::filesystem::path& folder, const EngineOptions& options, const ModelSpec& spec,
-                 const std::string& processor, const Sharding& share, const std::string& shards);
+                 const std::string& processor, const Sharding& sharding, const std::string& shards);
 
 }  // namespace farspan::release_0_1

@@ -5,8 +5,6 @@
 
 #include <thread>
 
-#include "plan/cache_size.h"
-#include "plan/setup.h"
 #include "support/tiny_checkpoint.h"
 
 namespace farspan {
@@ -99,29 +97,6 @@ TEST(HostLimits, AnAffinityOfOneCoreGivesOneThread) {
     ASSERT_EQ(sched_setaffinity(0, sizeof(mask), &mask), 0);
     EXPECT_EQ(usable_threads(), 1);
   }).join();
-}
-
-int64_t default_cache_bytes(const Resources& resources) {
-  const std::vector<TrackSpec> tracks(30, {.heads = 3, .key_width = 64, .value_width = 64});
-  const CacheLayout layout(page_rules({}), tracks, track_formats(tracks, CacheFormat::bits16), 128);
-  ModelSpec spec;
-  spec.max_positions = 8192;
-  return size_cache({}, resources, spec, layout).page_manager.pages * layout.page_bytes;
-}
-
-TEST_F(Cgroups, TheDefaultCacheFitsBesideTheWeights) {
-  mount_version_2();
-  set("pod/job/memory.max", "1073741824");
-  const Host host{.threads = 2, .available_memory = available_memory(root.path())};
-
-  const Resources small = divide_resources({}, host, {.common_values = 135'000'000});
-  EXPECT_EQ(small.packing, Packing::at_load);
-  EXPECT_GT(default_cache_bytes(small), 200 * kMiB);
-  EXPECT_LT(default_cache_bytes(small) + 270'000'000 + 400 * kMiB, 1024 * kMiB);
-
-  const Resources large = divide_resources({}, host, {.common_values = 600'000'000});
-  EXPECT_EQ(large.packing, Packing::at_each_use);
-  EXPECT_LE(default_cache_bytes(large), 256 * kMiB);
 }
 
 }  // namespace

@@ -1,0 +1,108 @@
+#include "plan/plan.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "cache/disk/entry.h"
+#include "core/error.h"
+#include "platform/host_limits.h"
+
+namespace farspan {
+namespace {
+
+constexpr int64_t kMaxContext = std::numeric_limits<int32_t>::max();
+constexpr int64_t kMaxBytesPerToken = std::numeric_limits<int32_t>::max();
+constexpr int64_t kMinStepScratch = 256 * kMebibyte;
+constexpr int64_t kBuffers = 128 * kMebibyte;  // for logits, and for what the kernels keep
+constexpr int64_t kMaxMemoryReserve = 1024 * kMebibyte;
+
+int64_t context_length(const ParsedOptions& options, const ModelSpec& spec) {
+  const int64_t length = options.max_model_len.value_or(std::min(spec.max_positions, kMaxContext));
+  if (length > spec.max_positions) {
+    refuse("max_model_len is {}, but the model's length is {}; extend it with hf_overrides={}", length,
+           spec.max_positions, spec.overrides_for(length));
+  }
+  return length;
+}
+
+HeldFormats choose_formats(const ParsedOptions& options, const ModelSpec& spec, BackendPlan::Kind backend) {
+  const CacheDtype cache = options.kv_cache_dtype;
+  const bool packable = std::ranges::any_of(spec.tracks, &TrackSpec::is_packable);
+  require(packable || cache != CacheDtype::int8,
+          "kv_cache_dtype 'int8' is for keys and values by head, which {} has not; use 'fp8'",
+          spec.model_type);
+  HeldFormats formats;
+  if (options.dtype == ModelDtype::float32) {
+    formats = {WeightFormat::float32, CacheFormat::float32};
+  } else if (backend == BackendPlan::Kind::cpu) {
+    if (options.dtype == ModelDtype::bfloat16) formats = {WeightFormat::bits12, CacheFormat::bits12};
+    // Where a near tie between experts falls the other way, the error is large, and 12 bits make that too
+    // likely.
+    if (options.dtype == ModelDtype::automatic && !spec.has_experts) {
+      // Twelve bits hold most values of bfloat16 exactly, but none of a finer format.
+      const bool is_bf16 = 2 * spec.weights.bf16_values > spec.weights.common_values;
+      formats = {is_bf16 ? WeightFormat::bits12 : WeightFormat::bits16, CacheFormat::bits12};
+    }
+    if (!packable || cache == CacheDtype::float16) formats.cache = CacheFormat::bits16;
+    if (options.quantization == Quantization::int8) formats.weights = WeightFormat::int8;
+    if (cache == CacheDtype::int8) formats.cache = CacheFormat::int8;
+  }
+  if (cache == CacheDtype::fp8) formats.cache = CacheFormat::fp8;
+  return formats;
+}
+
+std::string coarsest_rounding(const HeldFormats& formats) {
+  const bool in_weights = formats.weights == WeightFormat::int8 ? formats.cache != CacheFormat::fp8
+                                                                : formats.weights == WeightFormat::bits12 &&
+                                                                      formats.cache == CacheFormat::bits16;
+  return std::string(in_weights ? name_of(formats.weights) : name_of(formats.cache));
+}
+
+// Divides the host's memory among the weights, a step's activations and the KV cache.
+MemoryBudget place_weights(Plan& plan, const WeightSizes& weights, int64_t memory) {
+  const WeightFormat format = plan.formats.weights;
+  // A large mixture of experts needs large steps, or each would read all the weights for a few tokens.
+  const int64_t scratch = std::max(kMinStepScratch, std::min(weights.stored_bytes / 128, memory / 8));
+  plan.weight_memory =
+      weights.bytes_in(format) + scale_bytes(format, weights.common_values + weights.expert_values);
+  const int64_t left = memory - scratch - kBuffers - plan.weight_memory;
+  plan.weights_fit = left >= memory / 10;
+
+  const bool common_fit = plan.weights_fit || code_bytes(format, weights.common_values) <= memory / 4;
+  const Packing if_later = common_fit ? Packing::at_first_use : Packing::at_each_use;
+  plan.backend.packing = plan.weights_fit && weights.coded_bytes == 0 ? Packing::at_load : if_later;
+  // Weights that stay in their files need most of the memory as file cache.
+  return {.default_cache = plan.weights_fit ? left / 3 * 2 : memory / 4, .step_scratch = scratch};
+}
+
+}  // namespace
+
+Plan make_plan(const ParsedOptions& options, const ModelSpec& spec, const Machine& machine) {
+  const BackendPlan backend = plan_backend(options, machine);
+  const HeldFormats formats = choose_formats(options, spec, backend.kind);
+  Plan plan{
+      .options = options,
+      .max_model_len = context_length(options, spec),
+      .backend = backend,
+      .formats = formats,
+      .precision = coarsest_rounding(formats),
+      .layout = CacheLayout(backend.page_rules(), spec.tracks, track_formats(spec.tracks, formats.cache),
+                            options.kv_dir ? kDiskPageTokens : options.kvcache_block_size),
+      // An offloaded step waits for its transfers, not for its launches.
+      .uses_graphs = options.on_gpu() && !options.offloads() && !options.enforce_eager};
+  require(plan.layout.page_bytes / plan.layout.page_tokens <= kMaxBytesPerToken,
+          "the config implies a cache of over {} bytes a token", kMaxBytesPerToken);
+  plan.set_budget(place_weights(plan, spec.weights, machine.available_memory), spec);
+  return plan;
+}
+
+void Plan::set_budget(const MemoryBudget& new_budget, const ModelSpec& spec) {
+  budget = new_budget;
+  cache = size_cache(options, budget, spec, layout, max_model_len);
+  scheduler = size_scheduler(options, cache, spec, backend.threads);
+  // A lone engine leaves the machine half as much as its cache may take, and so never reaches this reserve. A
+  // GPU's cache takes all of its memory at once, pinned or not.
+  if (!options.kv_memory && !options.on_gpu()) memory_reserve = std::min(cache.budget / 4, kMaxMemoryReserve);
+}
+
+}  // namespace farspan

@@ -1,0 +1,55 @@
+#pragma once
+
+// Every decision about how a model is held and run, as one value. Making it reads no weight, no file and no
+// environment. engine/loaded_model.h carries it out, and `footprint` reports it.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "cache/layout.h"
+#include "formats/cache_format.h"
+#include "formats/weight_format.h"
+#include "models/model.h"
+#include "plan/backend_plan.h"
+#include "plan/cache_size.h"
+#include "plan/machine.h"
+#include "plan/options.h"
+#include "scheduler/scheduler.h"
+
+namespace farspan {
+
+// The formats of the matrices of floats, and of each track that can hold it.
+struct HeldFormats {
+  WeightFormat weights = WeightFormat::bits16;
+  CacheFormat cache = CacheFormat::bits16;
+};
+
+struct Plan {
+  // Sizes the KV cache and the scheduler anew, from the budget that a GPU leaves or that all ranks can
+  // afford.
+  void set_budget(const MemoryBudget& new_budget, const ModelSpec& spec);
+
+  ParsedOptions options;
+  int64_t max_model_len = 0;
+  BackendPlan backend;
+  HeldFormats formats;
+  std::string precision;      // the coarsest rounding of those formats, as a trace names it
+  CacheLayout layout;         // it has each track's format, but no balance, which comes from the weights
+  int64_t weight_memory = 0;  // bytes, if all weights are in memory
+  bool weights_fit = true;
+  bool uses_graphs = false;  // for decoding on a GPU
+
+  // These follow from the budget.
+  MemoryBudget budget{};
+  CacheSize cache{};
+  SchedulerOptions scheduler{};  // its pages are those in memory, and loading adds those of a kv_dir
+  // If this is set, the KV cache stops growing when the machine has no more than these bytes left.
+  std::optional<int64_t> memory_reserve{};
+};
+
+// `spec` describes one rank's shard of the model. A KV cache that is too small is not refused here, so that
+// it can be reported; see CacheSize::shortfall.
+Plan make_plan(const ParsedOptions& options, const ModelSpec& spec, const Machine& machine);
+
+}  // namespace farspan
