@@ -5,7 +5,7 @@
 namespace farspan {
 namespace {
 
-static_assert(kWindowAlignment % kSegmentKeys == 0 && kWindowAlignment % kLargestRatio == 0);
+static_assert(kWindowAlignment % kSegmentKeys == 0 && kWindowAlignment % kMaxRatio == 0);
 
 using Keep = FunctionRef<Tensor(std::span<const int32_t>, const Shape&)>;
 

@@ -16,7 +16,7 @@ namespace farspan {
 class Config {
  public:
   // No count or width may be larger, so that a product of two cannot overflow.
-  static constexpr int64_t kLargestSize = int64_t{1} << 24;
+  static constexpr int64_t kMaxSize = int64_t{1} << 24;
 
   // `overrides` is empty or a JSON object, whose keys replace those of the file. Refuses an adapter's folder.
   static Config load(const std::filesystem::path& folder, std::string_view overrides = {});
@@ -27,7 +27,7 @@ class Config {
   // spelling, even a null, hides the file's value in all of them.
   Json any_of(std::initializer_list<std::string_view> spellings) const;
 
-  int64_t size(std::string_view key) const { return (*this)[key].integer(1, kLargestSize); }
+  int64_t size(std::string_view key) const { return (*this)[key].integer(1, kMaxSize); }
   int64_t size_or(std::string_view key, int64_t fallback) const {
     return (*this)[key] ? size(key) : fallback;
   }

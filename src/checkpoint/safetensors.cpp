@@ -15,7 +15,7 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
 
-constexpr int64_t kLargestCount = int64_t{1} << 50;  // of a tensor's values or a file's bytes
+constexpr int64_t kMaxCount = int64_t{1} << 50;  // of a tensor's values or a file's bytes
 
 // DeepSeek stores pairs of FP4 values as I8.
 constexpr std::array<std::pair<std::string_view, DType>, 9> kFormats{{{"F32", DType::f32},
@@ -64,8 +64,8 @@ StoredTensor describe(const Json& entry, int64_t size) {
   if (!shape) shape.refuse_as_not("a list");
   int64_t product = 1;  // of the extents that are not zero
   for (const Json& item : shape.items()) {
-    const int64_t extent = tensor.extents.emplace_back(item.integer(0, kLargestCount));
-    if (extent > kLargestCount / product) shape.refuse_because("no file holds so many values");
+    const int64_t extent = tensor.extents.emplace_back(item.integer(0, kMaxCount));
+    if (extent > kMaxCount / product) shape.refuse_because("no file holds so many values");
     product *= std::max<int64_t>(extent, 1);
   }
   tensor.elements = std::ranges::count(tensor.extents, 0) > 0 ? 0 : product;
@@ -129,8 +129,8 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path, std::shared_
     const Json entry = header[name];
     const std::vector<Json> offsets = entry["data_offsets"].items();
     if (offsets.size() != 2) entry["data_offsets"].refuse_as_not("a list of two integers");
-    const int64_t begin = offsets[0].integer(0, kLargestCount);
-    const int64_t end = offsets[1].integer(begin, kLargestCount);
+    const int64_t begin = offsets[0].integer(0, kMaxCount);
+    const int64_t end = offsets[1].integer(begin, kMaxCount);
     StoredTensor tensor = describe(entry, end - begin);
     if (end > std::ssize(data)) {
       refuse_file("{}: the file is cut off: the data_offsets of {} end at byte {}, and there are {}",

@@ -48,7 +48,7 @@ struct TrackSpec {
 
   std::string_view name{};
   bool value_in_key = false;  // the value is the key's first channels
-  int64_t ratio = 1;          // tokens for each row: a power of two up to kLargestRatio
+  int64_t ratio = 1;          // tokens for each row: a power of two up to kMaxRatio
   std::optional<Window> window{};
   int64_t top_k = 0;  // if set, a query picks at most so many rows by index, and none scans them
   // CacheFormat::fp8 uses this coding, but keeps the key's last `uncoded_width` channels, its RoPE part, in
@@ -63,6 +63,6 @@ struct TrackSpec {
   }
 };
 
-constexpr int64_t kLargestRatio = 128;
+constexpr int64_t kMaxRatio = 128;
 
 }  // namespace farspan

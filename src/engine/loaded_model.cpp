@@ -66,7 +66,7 @@ void check_same_weights(ProcessGroup& process_group, const Checkpoint& checkpoin
 }
 
 ModelSlice of_rank(ModelSlice model_slice, const Sharding& sharding) {
-  model_slice.layer_range.share = sharding;
+  model_slice.layer_range.sharding = sharding;
   return model_slice;
 }
 

@@ -45,7 +45,7 @@ class ShapeLines {
       refuse_file("{}: {} must be a number from {} to {}, got '{}'", path_, key, min, max, digits);
     return value;
   }
-  int64_t integer(std::string_view key, int64_t min = 1, int64_t max = Config::kLargestSize) const {
+  int64_t integer(std::string_view key, int64_t min = 1, int64_t max = Config::kMaxSize) const {
     const double value = number(key, static_cast<double>(min), static_cast<double>(max));
     expect(value == std::floor(value), key, "a whole number");
     return static_cast<int64_t>(value);

@@ -21,8 +21,8 @@ void DecoderConfig::read_common(const Config& config) {
 void DecoderConfig::read_deepseek_experts(const Config& config, double default_scale) {
   if (config["topk_method"]) choice_of(config["topk_method"], {"noaux_tc"});
   expect_setting(config["moe_layer_freq"], 1);
-  experts = config.any_of({"n_routed_experts", "num_local_experts", "num_experts"})
-                .integer(1, Config::kLargestSize);
+  experts =
+      config.any_of({"n_routed_experts", "num_local_experts", "num_experts"}).integer(1, Config::kMaxSize);
   expert = shared_expert = {.width = width, .inner = config.size("moe_intermediate_size")};
   if (const Json shared = config["n_shared_experts"]) shared_expert.inner *= shared.integer(0, 1024);
   router = {.top_k = config["num_experts_per_tok"].integer(1, experts),

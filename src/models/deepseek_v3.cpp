@@ -73,7 +73,7 @@ class LatentAttention {
         norm_(RmsNorm::load(weights, layer + ".input_layernorm", c.width, c.eps)),
         track_(tracks.size()) {
     const std::string name = layer + ".self_attn";
-    const Interval own = HeadSharding::of(weights.share(), c.heads).queries;
+    const Interval own = HeadSharding::of(weights.sharding(), c.heads).queries;
     const int64_t query_width = c.nope_width + c.rope_width;
     const int64_t queries = c.heads * query_width;
     const int64_t row = c.latent_width + c.rope_width;

@@ -20,7 +20,7 @@ void read_router(const Config& config, DeepSeekV3Config& c) {
 void read_mlp_kinds(const Config& config, DeepSeekV3Config& c) {
   const Json kinds = config.any_of({"mlp_layer_types", "first_k_dense_replace"});
   if (!kinds.is_list()) {
-    c.dense_layers = (kinds ? kinds : config["first_k_dense_replace"]).integer(0, Config::kLargestSize);
+    c.dense_layers = (kinds ? kinds : config["first_k_dense_replace"]).integer(0, Config::kMaxSize);
     return;
   }
   for (const Json& type : items_by_layer(kinds, c.layers)) {

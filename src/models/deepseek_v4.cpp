@@ -127,7 +127,7 @@ class CompressedAttention {
         norm_(RmsNorm::load(weights, layer + ".input_layernorm", c.width, c.eps)),
         window_track_(tracks.size()) {
     const std::string name = layer + ".self_attn";
-    const Interval own = HeadSharding::of(weights.share(), c.heads, 1, c.output_groups).queries;
+    const Interval own = HeadSharding::of(weights.sharding(), c.heads, 1, c.output_groups).queries;
     const int64_t queries = c.heads * c.head_width;
     const int64_t between = c.output_groups * c.output_rank;
     down_ = weights.matrix({weights.linear(name + ".q_a_proj", {c.query_rank, c.width}),

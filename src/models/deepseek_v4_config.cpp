@@ -13,9 +13,9 @@ using AttentionKind = DeepSeekV4Config::AttentionKind;
 constexpr int64_t kMaxLayers = kMaxJsonItems;
 
 int64_t read_ratio(const Json& value, int64_t fallback) {
-  const int64_t ratio = value ? value.integer(1, Config::kLargestSize) : fallback;
-  if (ratio > kLargestRatio || !std::has_single_bit(static_cast<uint64_t>(ratio))) {
-    value.refuse_because(text("only powers of two up to {} are supported", kLargestRatio));
+  const int64_t ratio = value ? value.integer(1, Config::kMaxSize) : fallback;
+  if (ratio > kMaxRatio || !std::has_single_bit(static_cast<uint64_t>(ratio))) {
+    value.refuse_because(text("only powers of two up to {} are supported", kMaxRatio));
   }
   return ratio;
 }
@@ -46,7 +46,7 @@ std::vector<DeepSeekV4Config::Layer> read_layer_kinds(const Config& config) {
   const std::vector<Json> kinds = items_by_layer(config.any_of({"layer_types", "compress_ratios"}), layers);
   const Json routers = config.any_of({"mlp_layer_types", "num_hash_layers"});
   const std::vector<Json> mlps = routers.is_list() ? items_by_layer(routers, layers) : std::vector<Json>();
-  const int64_t hash_layers = routers && mlps.empty() ? routers.integer(0, Config::kLargestSize) : 3;
+  const int64_t hash_layers = routers && mlps.empty() ? routers.integer(0, Config::kMaxSize) : 3;
 
   std::vector<DeepSeekV4Config::Layer> layer_kinds;
   for (int64_t layer = 0; layer < layers; ++layer) {

@@ -36,7 +36,7 @@ struct MlpLayers {
 std::optional<GatedMlp> load_mlp(Weights& weights, const std::string& name, const MlpShape& shape,
                                  const RmsNorm& norm) {
   const MlpLayers whole = MlpLayers::load(weights, name, shape);
-  const Interval own = inner_shard(weights.share(), whole.down.weight);
+  const Interval own = inner_shard(weights.sharding(), whole.down.weight);
   if (own.size() == 0) return std::nullopt;
   return MlpLayers{weights.rows(whole.gate, own), weights.rows(whole.up, own),
                    weights.columns(whole.down, own), shape.limit}
@@ -47,7 +47,7 @@ std::optional<GatedMlp> load_mlp(Weights& weights, const std::string& name, cons
 // NAME.gate_up_proj and NAME.down_proj.
 std::vector<GatedMlp> load_experts(Weights& weights, const std::string& name, int64_t count,
                                    const MlpShape& shape, const RmsNorm& norm) {
-  const Interval own = weights.share().of(count);
+  const Interval own = weights.sharding().of(count);
   std::vector<GatedMlp> experts;
   if (!weights.contains(name + ".gate_up_proj") && !weights.contains(name + ".down_proj")) {
     for (int64_t expert = own.begin; expert < own.end; ++expert) {
@@ -92,7 +92,7 @@ FeedForward::FeedForward(const DecoderConfig& c, Weights& weights, const std::st
   }
   if (c.shared_expert.inner > 0) mlp_ = load_mlp(weights, name + ".shared_experts", c.shared_expert, norm_);
   experts_ = load_experts(weights, name + ".experts", c.experts, c.expert, norm_);
-  first_expert_ = weights.share().of(c.experts).begin;
+  first_expert_ = weights.sharding().of(c.experts).begin;
 }
 
 void FeedForward::add_to(const Tensor& sum, const Tensor& x, const Pass& pass) const {
@@ -108,7 +108,7 @@ void FeedForward::add_to(const Tensor& sum, const Tensor& x, const Pass& pass) c
                               ? ops.choose_experts(logits, view(router_bias_), routing_)
                               : ops.take_rows(table.split_last(routing_.top_k), pass.tokens);
     pass.tap({.name = "experts", .choices = router_->outputs}, chosen);
-    routing = ops.weigh_experts(logits, chosen, routing_);
+    routing = ops.routing_weights(logits, chosen, routing_);
     routing.first_expert = first_expert_;
   }
   ops.add_over_ranks(sum, [&] {
@@ -126,9 +126,9 @@ Vocabulary Vocabulary::load(const DecoderConfig& c, Weights& weights) {
   const Tensor embedding = weights.table(one_table && has_head ? "lm_head.weight" : embedding_name, shape);
   Weights& last = weights.of_head();
   RmsNorm norm = RmsNorm::load(last, "model.norm", c.width, c.eps);
-  require(weights.share().ranks <= c.vocab_size, "tensor_parallel_size must be at most the vocabulary's {}",
-          c.vocab_size);
-  const Interval own = weights.share().of(c.vocab_size);
+  require(weights.sharding().ranks <= c.vocab_size,
+          "tensor_parallel_size must be at most the vocabulary's {}", c.vocab_size);
+  const Interval own = weights.sharding().of(c.vocab_size);
   auto head = last.matrix({one_table ? Linear{embedding.slice(0, own.begin, own.end)}
                                      : last.rows(last.plain_linear("lm_head", shape), own)},
                           norm.reader());

@@ -24,7 +24,7 @@ class Attention {
  public:
   Attention(const Qwen3Config& c, Weights& weights, const std::string& layer)
       : c_(c),
-        own_(HeadSharding::of(weights.share(), c.heads, c.kv_heads)),
+        own_(HeadSharding::of(weights.sharding(), c.heads, c.kv_heads)),
         norm_(RmsNorm::load(weights, layer + ".input_layernorm", c.width, c.eps)) {
     const std::string name = layer + ".self_attn";
     const Shape queries{c.heads * c.head_width, c.width};
@@ -170,7 +170,7 @@ int64_t stored_head_width(const Weights& weights, int64_t heads) {
 std::unique_ptr<Model> load_qwen3(Qwen3Config config, Weights& weights) {
   if (config.head_width == 0)
     config.head_width =
-        weights.is_imagined() ? config.width / config.heads : stored_head_width(weights, config.heads);
+        weights.is_config_only() ? config.width / config.heads : stored_head_width(weights, config.heads);
   return std::make_unique<Qwen3>(std::move(config), weights);
 }
 

@@ -73,7 +73,7 @@ Qwen3Config Qwen3Config::qwen3(const Config& config) {
 
 Qwen3Config Qwen3Config::qwen3_moe(const Config& config) {
   Qwen3Config c = qwen3(config);
-  c.experts = config.any_of({"num_experts", "num_local_experts"}).integer(0, Config::kLargestSize);
+  c.experts = config.any_of({"num_experts", "num_local_experts"}).integer(0, Config::kMaxSize);
   if (c.experts == 0) return c;
   if (const Json shared = config["shared_expert_intermediate_size"]; shared && shared.number() != 0) {
     shared.refuse_because("a shared expert is not supported");
@@ -83,7 +83,7 @@ Qwen3Config Qwen3Config::qwen3_moe(const Config& config) {
               .renormalize = config["norm_topk_prob"].boolean_or(false)};
   c.expert_layer_interval = config.size_or("decoder_sparse_step", 1);
   for (const Json& layer : config["mlp_only_layers"].items()) {
-    c.dense_layers.push_back(layer.integer(0, Config::kLargestSize));
+    c.dense_layers.push_back(layer.integer(0, Config::kMaxSize));
   }
   return c;
 }

@@ -15,7 +15,7 @@
 namespace farspan {
 namespace {
 
-// These limit an imagined model, whose size no file bounds.
+// These limit a config-only model, whose size no file bounds.
 constexpr int64_t kMaxTensors = 2'000'000;
 constexpr int64_t kMaxBytes = int64_t{1} << 50;
 
@@ -51,28 +51,29 @@ Weights& Weights::beyond() {
 }
 
 bool Weights::contains(const std::string& name) const {
-  return !is_imagined() && checkpoint_->contains(stored_name(name));
+  return !is_config_only() && checkpoint_->contains(stored_name(name));
 }
 
 std::string Weights::stored_name(const std::string& name) const {
-  if (!spellings_ || is_imagined()) return name;
+  if (!spellings_ || is_config_only()) return name;
   const std::vector<std::string> names = spellings_(name);
   const auto found =
       std::ranges::find_if(names, [&](const std::string& one) { return checkpoint_->contains(one); });
   return found != names.end() ? *found : names.front();
 }
 
-Tensor Weights::take(const std::string& stored, const Shape& shape, DType imagined) {
-  // An imagined tensor is never read, but slicing it takes an address.
-  const Tensor tensor = is_imagined() ? Tensor::dense(this, imagined, shape) : checkpoint_->tensor(stored);
+Tensor Weights::take(const std::string& stored, const Shape& shape, DType announced) {
+  // A config-only tensor is never read, but slicing it takes an address.
+  const Tensor tensor =
+      is_config_only() ? Tensor::dense(this, announced, shape) : checkpoint_->tensor(stored);
   if (tensor.shape != shape) {
     refuse("tensor {} has shape {}, but the config implies {}{}", stored, tensor.shape.str(), shape.str(),
            tensor.dtype == DType::e2m1x2 ? " for I8, which is read as pairs of FP4 values" : "");
   }
-  if (is_imagined()) {
-    require(std::max(shape[0], shape[-1]) <= Config::kLargestSize,
+  if (is_config_only()) {
+    require(std::max(shape[0], shape[-1]) <= Config::kMaxSize,
             "the config implies a tensor {} of shape {}, over the limit of {} along an axis", stored,
-            shape.str(), Config::kLargestSize);
+            shape.str(), Config::kMaxSize);
     require(++tensors_ <= kMaxTensors && sizes_.stored_bytes <= kMaxBytes,
             "the config implies more than {} tensors or {} bytes of weights", kMaxTensors, kMaxBytes);
   }
@@ -82,7 +83,7 @@ Tensor Weights::take(const std::string& stored, const Shape& shape, DType imagin
 
 Tensor Weights::mapped(const std::string& name, const Shape& shape) {
   const std::string stored = stored_name(name);
-  if (const DType dtype = is_imagined() ? dtypes_.plain : checkpoint_->tensor(stored).dtype;
+  if (const DType dtype = is_config_only() ? dtypes_.plain : checkpoint_->tensor(stored).dtype;
       !is_float(dtype)) {
     refuse("tensor {} has dtype {}; it must be bfloat16, float16 or float32", stored, name_of(dtype));
   }
@@ -98,7 +99,7 @@ Tensor Weights::table(const std::string& name, const Shape& shape) {
 Vector Weights::vector(const std::string& name, const Shape& shape) {
   const Tensor tensor = mapped(name, shape);
   Vector values(shape.elements(), 1);
-  if (is_imagined()) return values;
+  if (is_config_only()) return values;
   widen(tensor.data, tensor.dtype, shape.elements(), values.data());
   checkpoint_->release(tensor);
   return values;
@@ -109,7 +110,7 @@ std::vector<int32_t> Weights::indices(const std::string& name, const Shape& shap
   const Tensor tensor = take(stored, shape, DType::i64);
   require(tensor.dtype == DType::i64 || tensor.dtype == DType::i32,
           "tensor {} has dtype {}; it must be int64 or int32", stored, name_of(tensor.dtype));
-  std::vector<int32_t> values(is_imagined() ? 0 : shape.elements());
+  std::vector<int32_t> values(is_config_only() ? 0 : shape.elements());
   for (size_t i = 0; i < values.size(); ++i) {
     uint64_t value = 0;
     std::memcpy(&value, tensor.address() + i * size_of(tensor.dtype), size_of(tensor.dtype));
@@ -121,15 +122,15 @@ std::vector<int32_t> Weights::indices(const std::string& name, const Shape& shap
 }
 
 // If `shape` has three axes, so have the result's codes and scales.
-Weight Weights::weight(const std::string& name, const Shape& shape, DType imagined) {
+Weight Weights::weight(const std::string& name, const Shape& shape, DType announced) {
   const std::string stored = stored_name(name);
-  const DType dtype = is_imagined() ? imagined : checkpoint_->tensor(stored).dtype;
+  const DType dtype = is_config_only() ? announced : checkpoint_->tensor(stored).dtype;
   const std::string scales_stored = scales_name(checkpoint_, stored);
   if (!coded_format(dtype)) {
     const Tensor floats = mapped(name, shape);
     // Nothing tells codes that were cast to floats from values whose scales were left behind.
     require(
-        is_imagined() || !checkpoint_->contains(scales_stored),
+        is_config_only() || !checkpoint_->contains(scales_stored),
         "tensor {} has dtype {}, but there are scales for it, {}; only FP8 and FP4 weights may have those",
         stored, name_of(dtype), scales_stored);
     return floats;
@@ -152,8 +153,8 @@ Weight Weights::weight(const std::string& name, const Shape& shape, DType imagin
 }
 
 Linear Weights::linear(const std::string& name, const Shape& shape, bool biased) {
-  const DType imagined = name.find(".experts.") == std::string::npos ? dtypes_.linear : dtypes_.experts;
-  return {weight(name + ".weight", shape, imagined), biased ? vector(name + ".bias", {shape[0]}) : Vector{}};
+  const DType announced = name.find(".experts.") == std::string::npos ? dtypes_.linear : dtypes_.experts;
+  return {weight(name + ".weight", shape, announced), biased ? vector(name + ".bias", {shape[0]}) : Vector{}};
 }
 
 Linear Weights::plain_linear(const std::string& name, const Shape& shape) {
@@ -181,8 +182,8 @@ Linears Weights::rows(const Linear& whole, const std::vector<Interval>& ranges) 
 
 Linear Weights::columns(const Linear& whole, Interval own) {
   require((own.begin | own.end) % values_per_element(whole.weight.codes.dtype) == 0,
-          "tensor_parallel_size {} would cut a matrix between two FP4 values of one byte", share().ranks);
-  Linear part{whole.weight.columns(own.begin, own.end), share().rank == 0 ? whole.bias : Vector{}};
+          "tensor_parallel_size {} would cut a matrix between two FP4 values of one byte", sharding().ranks);
+  Linear part{whole.weight.columns(own.begin, own.end), sharding().rank == 0 ? whole.bias : Vector{}};
   sizes_.stored_bytes += part.weight.bytes() - whole.weight.bytes();
   return part;
 }

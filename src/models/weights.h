@@ -75,7 +75,7 @@ struct LayerRange {
   int64_t layers = std::numeric_limits<int64_t>::max();
   bool last_feed_forward = true;
   bool head = true;
-  Sharding share{};  // of each layer
+  Sharding sharding{};  // of each layer
 };
 
 // Takes tensors from a checkpoint, checked against the shapes that the config implies, to a back end.
@@ -89,20 +89,20 @@ class Weights {
   Weights(const Checkpoint& checkpoint, Backend* backend, const LayerRange& layer_range = {},
           WeightFormat format = WeightFormat::bits16)
       : checkpoint_(&checkpoint), backend_(backend), format_(format), layer_range_(layer_range) {}
-  // With no checkpoint the weights are imagined: each tensor that is asked for is granted, and only its size
-  // counts.
+  // With no checkpoint the weights are config-only: each tensor that is asked for is granted, and only its
+  // size counts.
   explicit Weights(const StoredDTypes& dtypes, const LayerRange& layer_range = {})
       : layer_range_(layer_range), dtypes_(dtypes) {}
 
   const LayerRange& layer_range() const { return layer_range_; }
-  const Sharding& share() const { return layer_range_.share; }
-  // These two return this object, or beyond the layer range imagined weights, which open no file.
+  const Sharding& sharding() const { return layer_range_.sharding; }
+  // These two return this object, or beyond the layer range config-only weights, which open no file.
   Weights& of_feed_forward(int64_t layer) {
     return layer_range_.last_feed_forward || layer + 1 < layer_range_.layers ? *this : beyond();
   }
   Weights& of_head() { return layer_range_.head ? *this : beyond(); }
 
-  bool is_imagined() const { return checkpoint_ == nullptr; }
+  bool is_config_only() const { return checkpoint_ == nullptr; }
   void respell(Spellings spellings) { spellings_ = std::move(spellings); }
   bool contains(const std::string& name) const;
   Shape shape(const std::string& name) const { return checkpoint_->tensor(stored_name(name)).shape; }
@@ -140,8 +140,8 @@ class Weights {
  private:
   Weights& beyond();
   std::string stored_name(const std::string& name) const;
-  Tensor take(const std::string& stored, const Shape& shape, DType imagined);
-  Weight weight(const std::string& name, const Shape& shape, DType imagined);
+  Tensor take(const std::string& stored, const Shape& shape, DType announced);
+  Weight weight(const std::string& name, const Shape& shape, DType announced);
 
   const Checkpoint* checkpoint_ = nullptr;
   Backend* backend_ = nullptr;

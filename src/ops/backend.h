@@ -108,7 +108,8 @@ class Backend {
   // logits [T, E], optional bias [E]; see routing.h.
   virtual void choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options,
                               const Tensor& chosen) = 0;
-  virtual void weigh_experts(const Tensor& logits, const RouterOptions& options, const Routing& routing) = 0;
+  virtual void routing_weights(const Tensor& logits, const RouterOptions& options,
+                               const Routing& routing) = 0;
   // out [T, D] += the weighted sum of each token's experts, in the routing's order. `experts` count from
   // routing.first_expert, and a choice of any other adds nothing.
   virtual void experts(const Tensor& x, std::span<const GatedMlp> experts, const Routing& routing,

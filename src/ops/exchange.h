@@ -12,7 +12,7 @@ class Exchange {
  public:
   virtual ~Exchange() = default;
 
-  virtual Sharding share() const = 0;
+  virtual Sharding sharding() const = 0;
   // all[r] = rank r's `own`, each of `count` floats. `own` may be this rank's part of `all`.
   virtual void all_gather(const float* own, float* all, int64_t count) = 0;
   // to[r] = rank r's from[this rank], each of `count` floats.

@@ -73,10 +73,11 @@ void HostBackend::choose_experts(const Tensor& logits, const Tensor& bias, const
   });
 }
 
-void HostBackend::weigh_experts(const Tensor& logits, const RouterOptions& options, const Routing& routing) {
+void HostBackend::routing_weights(const Tensor& logits, const RouterOptions& options,
+                                  const Routing& routing) {
   for_each(logits.shape[0], logits.shape[1], [&](int64_t t) {
-    farspan::weigh_experts(logits.at<float>(t), logits.shape[1], options, routing.experts.at<int32_t>(t),
-                           routing.weights.at<float>(t));
+    farspan::routing_weights(logits.at<float>(t), logits.shape[1], options, routing.experts.at<int32_t>(t),
+                             routing.weights.at<float>(t));
   });
 }
 
@@ -97,7 +98,7 @@ void HostBackend::pool(const Tensor& fresh, const Source& earlier, const Tensor&
     std::fill_n(out.at<float>(t), width, 0.0F);
     if (end % ratio != 0) return;
     const int64_t sequence = sequence_of(earlier.sequences, t);
-    std::array<PooledRow, 2 * kLargestRatio> rows{};
+    std::array<PooledRow, 2 * kMaxRatio> rows{};
     for (int64_t row = begin; row < end; ++row) {
       const int64_t token = t + 1 - (end - row);
       const float* values = nullptr;

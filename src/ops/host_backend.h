@@ -20,7 +20,7 @@ class HostBackend : public Backend {
   void mark_non_finite(const Tensor& x, int32_t mark, const Tensor& marks) final;
   void choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options,
                       const Tensor& chosen) final;
-  void weigh_experts(const Tensor& logits, const RouterOptions& options, const Routing& routing) final;
+  void routing_weights(const Tensor& logits, const RouterOptions& options, const Routing& routing) final;
   void stream_weights(const Tensor& y, const Tensor& base, const Tensor& scales, const StreamOptions& options,
                       const Tensor& out) final;
   void pool(const Tensor& fresh, const Source& earlier, const Tensor& biases, const Tensor& out) final;

@@ -152,7 +152,7 @@ void Ops::clear(const Tensor& x) {
 }
 
 void Ops::add_over_ranks(const Tensor& sum, FunctionRef<void()> add) {
-  if (exchange_ != nullptr && exchange_->share().rank > 0) clear(sum);
+  if (exchange_ != nullptr && exchange_->sharding().rank > 0) clear(sum);
   add();
   sum_over_ranks(sum);
 }
@@ -161,7 +161,7 @@ void Ops::sum_over_ranks(const Tensor& x) {
   if (exchange_ == nullptr) return;
   expect("sum over ranks", x, {kAny, kAny});
   FARSPAN_INVARIANT(x.is_dense());
-  const auto [rank, ranks] = exchange_->share();
+  const auto [rank, ranks] = exchange_->sharding();
   const Arena::Scope scope(arena_);
   const bool by_slices = sums_by_slices(x.shape[0], x.shape[1], ranks);
   const Tensor parts = arena_.tensor({ranks, x.shape[0], x.shape[1] / (by_slices ? ranks : 1)});
@@ -206,11 +206,11 @@ Tensor Ops::choose_experts(const Tensor& logits, const Tensor& bias, const Route
   return chosen;
 }
 
-Routing Ops::weigh_experts(const Tensor& logits, const Tensor& chosen, const RouterOptions& options) {
+Routing Ops::routing_weights(const Tensor& logits, const Tensor& chosen, const RouterOptions& options) {
   expect("router logits", logits, {kAny, kAny});
   expect("chosen experts", chosen, {logits.shape[0], options.top_k}, DType::i32);
   const Routing routing{chosen, arena_.tensor(chosen.shape)};
-  backend_.weigh_experts(logits, options, routing);
+  backend_.routing_weights(logits, options, routing);
   return routing;
 }
 

@@ -60,7 +60,7 @@ class Ops {
   void sum_over_ranks(const Tensor& x);
   void add_gated_mlp(const Tensor& sum, const Tensor& x, const GatedMlp& mlp);
   Tensor choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options);
-  Routing weigh_experts(const Tensor& logits, const Tensor& chosen, const RouterOptions& options);
+  Routing routing_weights(const Tensor& logits, const Tensor& chosen, const RouterOptions& options);
   void add_experts(const Tensor& sum, const Tensor& x, std::span<const GatedMlp> experts,
                    const Routing& routing);
 

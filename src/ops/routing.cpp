@@ -57,8 +57,8 @@ void choose_experts(const float* logits, int64_t experts, const float* bias, con
   choose_best(scores.data(), experts, options.top_k, chosen);
 }
 
-void weigh_experts(const float* logits, int64_t experts, const RouterOptions& options, const int32_t* chosen,
-                   float* weights) {
+void routing_weights(const float* logits, int64_t experts, const RouterOptions& options,
+                     const int32_t* chosen, float* weights) {
   const bool softmax = options.affinity == Affinity::softmax;
   const double peak = *std::max_element(logits, logits + experts);
   const auto mass = [&](int64_t expert) {

@@ -30,7 +30,7 @@ struct Routing {
 // go to the lower expert.
 void choose_experts(const float* logits, int64_t experts, const float* bias, const RouterOptions& options,
                     int32_t* chosen);
-void weigh_experts(const float* logits, int64_t experts, const RouterOptions& options, const int32_t* chosen,
-                   float* weights);
+void routing_weights(const float* logits, int64_t experts, const RouterOptions& options,
+                     const int32_t* chosen, float* weights);
 
 }  // namespace farspan

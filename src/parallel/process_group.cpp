@@ -16,7 +16,7 @@ class ExchangeWithBarriers final : public Exchange {
   ExchangeWithBarriers(ProcessGroup& process_group, std::unique_ptr<Exchange> inner)
       : process_group_(process_group), inner_(std::move(inner)) {}
 
-  Sharding share() const override { return inner_->share(); }
+  Sharding sharding() const override { return inner_->sharding(); }
   void all_gather(const float* own, float* all, int64_t count) override {
     process_group_.barrier();
     inner_->all_gather(own, all, count);

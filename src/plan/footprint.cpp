@@ -61,7 +61,7 @@ Footprint footprint(const std::filesystem::path& folder, std::optional<int64_t> 
   const int64_t ranks = options.tensor_parallel_size;
   const Sharding sharding{0, ranks};
   const ModelSpec spec =
-      describe_model(Config::load(folder, options.hf_overrides), nullptr, {.share = sharding});
+      describe_model(Config::load(folder, options.hf_overrides), nullptr, {.sharding = sharding});
   Machine machine{.available_memory = available_memory() / ranks,
                   .instruction_set = chosen_instruction_set()};
   const Plan plan = make_plan(options, spec, machine);

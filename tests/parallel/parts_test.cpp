@@ -84,7 +84,7 @@ class Listening final : public Collectives {
  private:
   struct Counting final : Exchange {
     explicit Counting(int64_t& total) : bytes(total) {}
-    Sharding share() const override { return {0, 4}; }
+    Sharding sharding() const override { return {0, 4}; }
     void all_gather(const float* /*own*/, float* all, int64_t count) override { send(all, count); }
     void all_to_all(const float* /*from*/, float* to, int64_t count) override { send(to, count); }
     void send(float* received, int64_t count) {

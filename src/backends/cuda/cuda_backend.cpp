@@ -80,8 +80,8 @@ class GpuOps final : public CudaBackend {
                       const Tensor& chosen) override {
     cuda::choose_experts(logits, bias, options, chosen, stream());
   }
-  void weigh_experts(const Tensor& logits, const RouterOptions& options, const Routing& routing) override {
-    cuda::weigh_experts(logits, options, routing, stream());
+  void routing_weights(const Tensor& logits, const RouterOptions& options, const Routing& routing) override {
+    cuda::routing_weights(logits, options, routing, stream());
   }
   void stream_weights(const Tensor& y, const Tensor& base, const Tensor& scales, const StreamOptions& options,
                       const Tensor& out) override {

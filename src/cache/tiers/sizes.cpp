@@ -4,6 +4,7 @@
 
 #include "cache/disk/disk_tier.h"
 #include "core/integers.h"
+#include "ops/attention.h"
 
 namespace farspan {
 namespace {

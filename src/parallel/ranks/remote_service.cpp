@@ -171,7 +171,7 @@ std::unique_ptr<Service> start_ranks(Opening opening, const Interrupt& interrupt
   const Config config = Config::load(opening.folder, opening.options.hf_overrides);
   check_supported(config);
   LayerRange layer_range = opening.model_slice.layer_range;
-  layer_range.share = {0, opening.options.tensor_parallel_size};
+  layer_range.sharding = {0, opening.options.tensor_parallel_size};
   ModelSpec spec = describe_model(config, nullptr, layer_range);
 
   opening.folder = std::filesystem::absolute(opening.folder);

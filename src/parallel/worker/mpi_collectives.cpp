@@ -46,7 +46,7 @@ void in_pieces(Message& message, FunctionRef<void(std::byte*, int)> move) {
 
 class MpiExchange final : public Exchange {
  public:
-  Sharding share() const override { return sharding_; }
+  Sharding sharding() const override { return sharding_; }
   void all_gather(const float* own, float* all, int64_t count) override {
     const bool in_place = own == all + sharding_.rank * count;
     MPI_Allgather(in_place ? MPI_IN_PLACE : own, narrowed(count), MPI_FLOAT, all, narrowed(count), MPI_FLOAT,

@@ -36,7 +36,7 @@ class NcclExchange final : public Exchange {
   NcclExchange(const NcclExchange&) = delete;
   NcclExchange& operator=(const NcclExchange&) = delete;
 
-  Sharding share() const override { return sharding_; }
+  Sharding sharding() const override { return sharding_; }
   void all_gather(const float* own, float* all, int64_t count) override {
     check_nccl(ncclAllGather(own, all, count, ncclFloat32, group_, stream()), "ncclAllGather");
   }

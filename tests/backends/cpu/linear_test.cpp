@@ -371,7 +371,7 @@ TEST_P(Linear, ExpertsMatchTheReferenceAndIgnoreTheirCompany) {
   Ops ops(*reference);
   const Tensor logits = bench.normal({20, 5});  // the last expert gets no token
   const Routing routing =
-      ops.weigh_experts(logits, ops.choose_experts(logits, {}, {.top_k = 3}), {.top_k = 3});
+      ops.routing_weights(logits, ops.choose_experts(logits, {}, {.top_k = 3}), {.top_k = 3});
   const auto run = [&](Backend& backend, int64_t begin, int64_t end) {
     const Tensor sum = bench.filled({end - begin, Mixture::kWidth}, 1);
     backend.experts(x.slice(0, begin, end), mixture.on(backend, variant_format()),

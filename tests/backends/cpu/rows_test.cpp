@@ -199,7 +199,7 @@ TEST_P(Rows, TheBiasAndTheGroupsChooseExpertsButDoNotWeighThem) {
     const Tensor row = Tensor::dense(logits.data(), DType::f32, {1, 6});
     const Tensor chosen = ops.choose_experts(row, Tensor::dense(bias.data(), DType::f32, {6}), options);
     return std::pair{std::vector(chosen.at<int32_t>(), chosen.at<int32_t>() + 2),
-                     values_of(ops.weigh_experts(row, chosen, options).weights)};
+                     values_of(ops.routing_weights(row, chosen, options).weights)};
   };
   // The best expert's group is the worst.
   const auto grouped =
@@ -220,11 +220,11 @@ TEST(Route, TiesGoToTheLowerExpert) {
 
   const Tensor row = Tensor::dense(logits.data(), DType::f32, {1, 5});
   backend->choose_experts(row, {}, {.top_k = 2}, routing.experts);
-  backend->weigh_experts(row, {.top_k = 2}, routing);
+  backend->routing_weights(row, {.top_k = 2}, routing);
   EXPECT_THAT(std::span(routing.experts.at<int32_t>(), 2), ElementsAre(1, 3));
   EXPECT_THAT(values_of(routing.weights), ElementsAre(0.5F, 0.5F));
 
-  backend->weigh_experts(row, {.top_k = 2, .renormalize = false}, routing);
+  backend->routing_weights(row, {.top_k = 2, .renormalize = false}, routing);
   EXPECT_THAT(*routing.weights.at<float>(), FloatNear(0.267683F, 1e-6F));  // e / (3e + 2)
 }
 

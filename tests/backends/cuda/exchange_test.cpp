@@ -15,7 +15,7 @@ class Echo final : public Exchange {
 
   explicit Echo(Device& device) : device_(device) {}
 
-  Sharding share() const override { return {0, kRanks}; }
+  Sharding sharding() const override { return {0, kRanks}; }
   void all_gather(const float* own, float* all, int64_t count) override {
     for (int64_t rank = own == all ? 1 : 0; rank < kRanks; ++rank)
       device_.copy(all + rank * count, own, count * int64_t{sizeof(float)});

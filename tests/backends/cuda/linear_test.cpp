@@ -246,7 +246,7 @@ TEST_F(CudaLinear, ExpertsMatchTheReferenceAndIgnoreTheirCompany) {
     const Tensor logits = bench.normal({tokens, count - 1});  // the last expert gets no token
     *logits.at<float>(0, count - 2) = 9;
     const Routing routing =
-        ops.weigh_experts(logits, ops.choose_experts(logits, {}, {.top_k = 3}), {.top_k = 3});
+        ops.routing_weights(logits, ops.choose_experts(logits, {}, {.top_k = 3}), {.top_k = 3});
     const auto run = [&](cuda::Linear& linear, int64_t begin) {
       const auto rest = [&](const Tensor& all) { return on_gpu(all.slice(0, begin, all.shape[0])); };
       const Tensor sum = rest(bench.filled(x.shape, 1));

@@ -31,8 +31,8 @@ class CudaRouter : public CudaTest {
   void expect_same_weights(const Tensor& logits, const Tensor& chosen, const RouterOptions& options) {
     const Tensor weights = bench.filled(chosen.shape, NAN);
     const Tensor expected = bench.copy(weights);
-    cuda::weigh_experts(logits, options, {chosen, weights}, nullptr);
-    reference->weigh_experts(logits, options, {chosen, expected});
+    cuda::routing_weights(logits, options, {chosen, weights}, nullptr);
+    reference->routing_weights(logits, options, {chosen, expected});
     EXPECT_LT(relative_error(values_of(weights), values_of(expected)), 1e-6) << logits.shape.str();
   }
 };
@@ -88,7 +88,7 @@ TEST_F(CudaRouter, ExpertsStayDistinctAmongScoresThatAreNotFinite) {
   *logits.at<float>(0, 37) = -NAN;
   const Routing routing{marked(bench, {1, 2}, DType::i32), bench.filled({1, 2}, 0)};
   cuda::choose_experts(logits, {}, {.top_k = 2}, routing.experts, nullptr);
-  cuda::weigh_experts(logits, {.top_k = 2}, routing, nullptr);
+  cuda::routing_weights(logits, {.top_k = 2}, routing, nullptr);
   EXPECT_EQ(*routing.experts.at<int32_t>(), 37);
   EXPECT_TRUE(all_nan(values_of(routing.weights)));
 }

@@ -7,7 +7,7 @@
 namespace farspan::cuda {
 namespace {
 
-static_assert(kMaxMixedStreams == kMaxStreams && kMaxPooledRows == 2 * kLargestRatio);
+static_assert(kMaxMixedStreams == kMaxStreams && kMaxPooledRows == 2 * kMaxRatio);
 
 int checked_streams(int64_t streams) {
   require(streams <= kMaxStreams, "CUDA mixes at most {} streams, got {}", kMaxStreams, streams);
@@ -50,7 +50,7 @@ void pool(const Tensor& fresh, const Source& earlier, const Tensor& biases, cons
   const auto& pages = std::get<RowPages>(earlier.pages);
   require(pages.key.codes.dtype == DType::f32, "CUDA pools rows of float32, got {}",
           name_of(pages.key.codes.dtype));
-  require(biases.shape[0] <= kLargestRatio, "CUDA pools groups of at most {} rows, got {}", kLargestRatio,
+  require(biases.shape[0] <= kMaxRatio, "CUDA pools groups of at most {} rows, got {}", kMaxRatio,
           biases.shape[0]);
   if (out.shape.elements() == 0) return;
   launch_pool({.fresh = rows_of<const float>(fresh),

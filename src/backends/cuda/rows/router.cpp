@@ -37,14 +37,14 @@ void choose_experts(const Tensor& logits, const Tensor& bias, const RouterOption
                         stream);
 }
 
-void weigh_experts(const Tensor& logits, const RouterOptions& options, const Routing& routing,
-                   Stream stream) {
+void routing_weights(const Tensor& logits, const RouterOptions& options, const Routing& routing,
+                     Stream stream) {
   if (routing.weights.shape.elements() == 0) return;
-  launch_weigh_experts(router_args(logits, options, routing.experts),
-                       {.renormalize = options.renormalize,
-                        .scale = options.scale,
-                        .weights = rows_of<float>(routing.weights)},
-                       stream);
+  launch_routing_weights(router_args(logits, options, routing.experts),
+                         {.renormalize = options.renormalize,
+                          .scale = options.scale,
+                          .weights = rows_of<float>(routing.weights)},
+                         stream);
 }
 
 }  // namespace farspan::cuda

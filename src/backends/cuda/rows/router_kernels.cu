@@ -147,7 +147,7 @@ void launch_choose_experts(const RouterArgs& router, const ChoiceArgs& args, Str
   launch(ChooseExperts<kMaxRoutedExperts>{router, args}, {router.tokens}, stream);
 }
 
-void launch_weigh_experts(const RouterArgs& router, const WeighingArgs& args, Stream stream) {
+void launch_routing_weights(const RouterArgs& router, const WeighingArgs& args, Stream stream) {
   launch(WeighExperts{router, args}, {router.tokens}, stream);
 }
 

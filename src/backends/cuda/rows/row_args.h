@@ -94,7 +94,7 @@ struct WeighingArgs {
   float scale = 0;
   Rows<float> weights;
 };
-void launch_weigh_experts(const RouterArgs& router, const WeighingArgs& args, Stream stream);
+void launch_routing_weights(const RouterArgs& router, const WeighingArgs& args, Stream stream);
 
 constexpr int kMaxMixedStreams = 16;  // kMaxStreams
 
@@ -124,7 +124,7 @@ struct MixArgs {
 };
 void launch_mix(const MixArgs& args, Stream stream);
 
-constexpr int kMaxPooledRows = 256;  // two groups of kLargestRatio
+constexpr int kMaxPooledRows = 256;  // two groups of kMaxRatio
 
 struct PoolArgs {
   Rows<const float> fresh;
