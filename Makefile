@@ -20,11 +20,13 @@ FIND_CPP := find include src python tests bench examples '(' -name '*.cpp' -o -n
 # A model runs 10 to 40 times slower under a sanitizer, so those take a sample of the tiers' long contexts.
 LONG_TIERS := *OffloadOfEach.*:*Tails.*:*.StaysUnder*:*.RefusesAtOnce*:*.LeavesNo*/V*:*.TheCap*/V*
 LONG_TIERS := $(LONG_TIERS):*.EachPatch*:*MassAdds*/V32:*HeldNan*/V32:*Faults.*/V*:*Faults.*/Qwen3:*DenseTraffic.*
+SLOW_SUITES := Tiers/*:Models/*:Ranks.*:ArithmeticVersion.*
+ARM_SAMPLE := ArithmeticVersion.*:*/neon_*
 RACING_TIERS := *.ServesMany*:*.ALivePage*/Qwen3:*.TwoProcesses*/Qwen3:*FullDisk*/Qwen3:*.ClearingSpares*
 
 .NOTPARALLEL:
-.PHONY: build build-simulated deps demo test test-cpp test-python test-sanitized test-threads test-emulated test-cuda \
-        lint lint-style lint-tidy format bench clean
+.PHONY: build build-simulated deps demo test test-quick test-cpp test-python test-sanitized test-threads test-arm \
+        test-emulated test-cuda lint lint-style lint-tidy format bench clean
 
 build: deps
 	$(call compile,dev,_core)
@@ -43,6 +45,11 @@ demo: build
 
 test: test-cpp test-python
 
+test-quick: build deps-test
+	$(call compile,dev,farspan_tests)
+	build/dev/tests/farspan_tests --gtest_brief=1 --gtest_filter='-$(SLOW_SUITES)'
+	"$(PYTHON)" -m pytest -q -m 'not slow'
+
 test-cpp: deps
 	$(call compile,dev,all)
 	build/dev/tests/farspan_tests --gtest_brief=1
@@ -58,6 +65,10 @@ test-sanitized: deps
 test-threads: deps
 	$(call compile,threads,farspan_tests)
 	setarch -R build/threads/tests/farspan_tests --gtest_brief=1 --gtest_filter='$(RACING_TIERS)'
+
+test-arm: deps deps-emulated
+	$(call compile,aarch64,farspan_tests)
+	qemu-aarch64 -cpu cortex-a53 build/aarch64/tests/farspan_tests --gtest_brief=1 --gtest_filter='$(ARM_SAMPLE)'
 
 test-emulated: deps deps-emulated
 	$(call compile,dev,farspan_tests)
