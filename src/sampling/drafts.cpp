@@ -24,7 +24,8 @@ struct Alignment {
 };
 
 // Finds the earlier place that is most like the end of `tokens`, the latest among equals. These passes over
-// the ids cost little beside a step's pass over their keys, so there is no index.
+// the ids cost little beside a step's pass over their keys, so there is no index. A match may have edits,
+// since exact matches alone gain half as much on a passage whose verbs all change.
 Alignment align_end(std::span<const Token> tokens) {
   const int64_t length = std::ssize(tokens);
   // Index j + 2 holds the score of the best alignment that ends at position j.

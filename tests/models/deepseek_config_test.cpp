@@ -1,4 +1,5 @@
-// What the DeepSeek models make of their configs. tests/python/models/test_deepseek.py checks what they compute.
+// What the DeepSeek models make of their configs. tests/python/models/test_deepseek.py checks what they
+// compute.
 
 #include <gtest/gtest.h>
 

@@ -10,6 +10,7 @@ namespace farspan {
 namespace {
 
 constexpr int64_t kHotRowOverhead = 64;  // the bytes of bookkeeping for a cached row
+// More buffers do not help: a virtual disk may complete its queued reads all at once.
 constexpr int64_t kMaxBuffers = 8;
 constexpr int64_t kLargeTransfer = int64_t{4} << 20;
 constexpr int64_t kMaxSlots = int64_t{1} << 22;  // This lets rows be counted in 32 bits.

@@ -6,7 +6,7 @@ namespace farspan::cpu {
 namespace {
 
 constexpr int kLanes = 8;
-constexpr int kTileRows = 6;
+constexpr int kTileRows = 6;  // On Zen 3, neither 3 to 5 rows nor crossed products are faster.
 constexpr int kTileVectors = 2;
 using Floats = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));

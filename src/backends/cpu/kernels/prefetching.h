@@ -43,7 +43,7 @@ struct Prefetcher {
 // A Prefetcher for the blocks of packed pages. It has one stream, or where memory sets the speed four that
 // take turns.
 struct BlockPrefetcher {
-  static constexpr int kStreams = 4;
+  static constexpr int kStreams = 4;  // No other number decodes faster on Zen 3.
   uintptr_t addresses[kStreams] = {};
   uintptr_t pace = 0;
 
