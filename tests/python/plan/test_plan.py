@@ -131,6 +131,7 @@ def test_an_engine_does_as_planned(plan, tmp_path, family, kv_cache_dtype):
                     llm.stream([1] * 16383, SamplingParams(max_tokens=1))
 
 
+@pytest.mark.slow
 def test_what_no_machine_holds(plan, folder_of):
     huge = LLAMA | {"num_hidden_layers": 1000, "hidden_size": 65536, "num_attention_heads": 512}
     result = plan(folder_of(huge), "--context", "32K", "--kv-memory", "16TiB")
