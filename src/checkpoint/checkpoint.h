@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -14,6 +15,7 @@
 #include "core/digest.h"
 #include "core/function_ref.h"
 #include "farspan/tensor.h"
+#include "formats/weight.h"
 
 namespace farspan {
 
@@ -35,6 +37,9 @@ class Checkpoint {
   bool contains(std::string_view name) const { return shard_of_.contains(name); }
   // A view that lives as long as the checkpoint, at any alignment. Refuses a format that DType lacks.
   Tensor tensor(std::string_view name) const;
+  // Returns a matrix that no plain view can give: one of blocks, or one whose rows are stored in another
+  // order.
+  std::optional<Weight> matrix(std::string_view /*name*/) const { return std::nullopt; }
   // Gives back the memory that reading a dense part of a tensor took. It stays readable.
   void release(const Tensor& part) const;
   // Identifies the shards that have been opened so far, and changes when their contents do.

@@ -111,7 +111,7 @@ void load_weights(LoadedModel& loaded, const DeviceInfo& gpu) {
     if (plan.options.on_gpu()) check_weights_fit(plan, loaded.spec, gpu);
     loaded.checkpoint.read_unchanged([&] {
       loaded.model = load_model(loaded.config, loaded.checkpoint, *loaded.backend, loaded.slice.layer_range,
-                                plan.formats.weights);
+                                {plan.formats.weights, plan.formats.activations});
     });
   });
   const std::vector<TrackSpec>& tracks = loaded.model->spec().tracks;

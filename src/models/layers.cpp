@@ -11,7 +11,7 @@ namespace {
 
 // Whole tiles of quantised weights keep to the fast kernels, if there are enough to go round.
 Interval inner_shard(const Sharding& sharding, const Weight& down) {
-  int64_t unit = down.scales ? kE4m3Tile : 16;
+  int64_t unit = down.blocks ? block_info(*down.blocks).columns : down.scales ? kE4m3Tile : 16;
   while (unit > 2 && unit * sharding.ranks > down.inputs()) unit /= 2;
   return sharding.of(down.inputs(), unit);
 }
@@ -123,16 +123,16 @@ Vocabulary Vocabulary::load(const DecoderConfig& c, Weights& weights) {
   // Either table may stand for the other. As in transformers, one that is stored counts even if it is tied.
   const bool has_head = weights.contains("lm_head.weight");
   const bool one_table = c.tied && !(has_head && weights.contains(embedding_name));
-  const Tensor embedding = weights.table(one_table && has_head ? "lm_head.weight" : embedding_name, shape);
+  Table embedding = weights.table(one_table && has_head ? "lm_head.weight" : embedding_name, shape);
   Weights& last = weights.of_head();
   RmsNorm norm = RmsNorm::load(last, "model.norm", c.width, c.eps);
   require(weights.sharding().ranks <= c.vocab_size,
           "tensor_parallel_size must be at most the vocabulary's {}", c.vocab_size);
   const Interval own = weights.sharding().of(c.vocab_size);
-  auto head = last.matrix({one_table ? Linear{embedding.slice(0, own.begin, own.end)}
+  auto head = last.matrix({one_table ? Linear{embedding.stored.rows(own.begin, own.end)}
                                      : last.rows(last.plain_linear("lm_head", shape), own)},
                           norm.reader());
-  return {embedding, std::move(norm), std::move(head)};
+  return {std::move(embedding), std::move(norm), std::move(head)};
 }
 
 Matrices matrices_by_group(Weights& weights, const Weight& all, const RowGroups& groups,

@@ -49,10 +49,10 @@ class FeedForward {
 struct Vocabulary {
   static Vocabulary load(const DecoderConfig& config, Weights& weights);
 
-  Tensor embed(Ops& ops, const Tensor& tokens) const { return ops.take_rows(embedding, tokens); }
+  Tensor embed(Ops& ops, const Tensor& tokens) const { return ops.take_rows(embedding.readable, tokens); }
   Tensor logits(Ops& ops, const Tensor& state) const { return ops.linear(norm(ops, state), *head); }
 
-  Tensor embedding;  // stays in the file: only the rows in use are read
+  Table embedding;  // stays in the file: only the rows in use are read
   RmsNorm norm;
   std::unique_ptr<Matrix> head;  // this rank's rows
 };

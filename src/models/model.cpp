@@ -133,8 +133,8 @@ ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint, con
 }
 
 std::unique_ptr<Model> load_model(const Config& config, const Checkpoint& checkpoint, Backend& backend,
-                                  const LayerRange& layer_range, WeightFormat format) {
-  Weights weights(checkpoint, &backend, layer_range, format);
+                                  const LayerRange& layer_range, const MatrixFormats& formats) {
+  Weights weights(checkpoint, &backend, layer_range, formats);
   return loader_for(config)(weights);
 }
 

@@ -115,9 +115,7 @@ ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint,
                          const LayerRange& layer_range = {});
 
 // Picks the architecture by the config's model_type. The checkpoint and the back end outlive the model.
-// Matrices of floats are held in `format`.
 std::unique_ptr<Model> load_model(const Config& config, const Checkpoint& checkpoint, Backend& backend,
-                                  const LayerRange& layer_range = {},
-                                  WeightFormat format = WeightFormat::bits16);
+                                  const LayerRange& layer_range = {}, const MatrixFormats& formats = {});
 
 }  // namespace farspan

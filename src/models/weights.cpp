@@ -90,10 +90,21 @@ Tensor Weights::mapped(const std::string& name, const Shape& shape) {
   return take(stored, shape, dtypes_.plain);
 }
 
-Tensor Weights::table(const std::string& name, const Shape& shape) {
-  const Tensor tensor = mapped(name, shape);
-  if (backend_ != nullptr && backend_->device() != nullptr) backend_->device()->constant(tensor);
-  return tensor;
+Table Weights::table(const std::string& name, const Shape& shape) {
+  Table table{weight(name, shape, dtypes_.plain)};
+  if (backend_ == nullptr || backend_->device() == nullptr) return table;
+  if (!table.stored.is_plain()) {
+    const DType dtype = formats_.floats == WeightFormat::float32 ? DType::f32 : DType::f16;
+    table.memory.resize(shape.elements() * size_of(dtype));
+    table.readable = Tensor::dense(table.memory.data(), dtype, shape);
+    Vector values(shape[1]);
+    for (int64_t row = 0; row < shape[0]; ++row) {
+      table.stored.read(row, 0, shape[1], values.data());
+      narrow(values.data(), shape[1], dtype, table.readable.codes.address(row));
+    }
+  }
+  backend_->device()->constant(table.readable.codes);
+  return table;
 }
 
 Vector Weights::vector(const std::string& name, const Shape& shape) {
@@ -124,6 +135,13 @@ std::vector<int32_t> Weights::indices(const std::string& name, const Shape& shap
 // If `shape` has three axes, so have the result's codes and scales.
 Weight Weights::weight(const std::string& name, const Shape& shape, DType announced) {
   const std::string stored = stored_name(name);
+  if (const std::optional<Weight> whole = is_config_only() ? std::nullopt : checkpoint_->matrix(stored)) {
+    const Shape found{whole->outputs(), whole->inputs()};
+    require(found == shape, "tensor {} has shape {}, but the config implies {}", stored, found.str(),
+            shape.str());
+    sizes_.stored_bytes += whole->bytes();
+    return *whole;
+  }
   const DType dtype = is_config_only() ? announced : checkpoint_->tensor(stored).dtype;
   const std::string scales_stored = scales_name(checkpoint_, stored);
   if (!coded_format(dtype)) {
@@ -163,7 +181,8 @@ Linear Weights::plain_linear(const std::string& name, const Shape& shape) {
 
 std::vector<Weight> Weights::stack(const std::string& name, const Shape& shape, Interval own) {
   const Weight all = weight(name, shape, dtypes_.experts);
-  sizes_.stored_bytes -= all.bytes() / shape[0] * (shape[0] - own.size());
+  sizes_.stored_bytes -=
+      (all.codes.bytes() + (all.scales ? all.scales.bytes() : 0)) / shape[0] * (shape[0] - own.size());
   std::vector<Weight> matrices;
   matrices.reserve(own.size());
   for (int64_t i = own.begin; i < own.end; ++i)
@@ -199,8 +218,14 @@ std::unique_ptr<Matrix> Weights::matrix(const Linears& layers, const MatrixOptio
     bias.insert(bias.end(), own_bias.begin(), own_bias.end());
     outputs += weight.outputs();
     if (weight.codes.dtype == DType::bf16) sizes_.bf16_values += weight.outputs() * weight.inputs();
-    if (weight.scales) sizes_.coded_bytes += weight.bytes();
-    if (!weight.scales || options.transposed) {
+    if (weight.is_quantised()) sizes_.coded_bytes += weight.bytes();
+    if (weight.blocks) {
+      sizes_.block_values += weight.outputs() * weight.inputs();
+      sizes_.block_bytes += weight.bytes();
+      if (!block_info(*weight.blocks).is_fine)
+        sizes_.coarse_block_values += weight.outputs() * weight.inputs();
+    }
+    if (!weight.is_quantised() || options.transposed) {
       (options.use == Use::seldom ? sizes_.expert_values : sizes_.common_values) +=
           weight.outputs() * weight.inputs();
     }
@@ -209,7 +234,8 @@ std::unique_ptr<Matrix> Weights::matrix(const Linears& layers, const MatrixOptio
 
   if (!bias.empty()) bias.resize(outputs);
   source.bias = view(bias);
-  source.format = format_for(source.parts, options.exact ? WeightFormat::float32 : format_);
+  source.format = options.exact ? WeightFormat::float32 : formats_.floats;
+  source.activations = formats_.activations;
   source.done_with = [checkpoint = checkpoint_](const Tensor& rows) { checkpoint->release(rows); };
   std::unique_ptr<Matrix> matrix = backend_->prepare(source);
   sizes_.held_bytes += matrix->bytes;

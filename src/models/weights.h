@@ -40,6 +40,14 @@ inline Linears stacked(std::initializer_list<Linears> parts) {
   return all;
 }
 
+// The rows that Ops::take_rows reads.
+struct Table {
+  Weight stored;
+  // A device reads only floats, so for it a quantised table is widened into `memory`.
+  Weight readable = stored;
+  std::vector<std::byte> memory{};
+};
+
 // See MatrixSource.
 struct MatrixOptions {
   Tensor input_sizes{};
@@ -58,6 +66,10 @@ struct StoredDTypes {
 struct WeightSizes {
   int64_t stored_bytes = 0;  // of all the tensors that this rank reads
   int64_t coded_bytes = 0;   // of the quantised matrices
+  // The weights and the bytes of those of them that are blocks, and the weights whose type is not fine.
+  int64_t block_values = 0;
+  int64_t block_bytes = 0;
+  int64_t coarse_block_values = 0;
   // The weights of the other matrices, which a back end may keep in a format of its own.
   int64_t common_values = 0;
   int64_t expert_values = 0;
@@ -84,11 +96,10 @@ class Weights {
   // The names under which a tensor may be stored, the likeliest first.
   using Spellings = std::function<std::vector<std::string>(const std::string&)>;
 
-  // Matrices of floats are held in `format`. With no back end the checks are the same, but no matrix is read,
-  // and none can be run.
+  // With no back end the checks are the same, but no matrix is read, and none can be run.
   Weights(const Checkpoint& checkpoint, Backend* backend, const LayerRange& layer_range = {},
-          WeightFormat format = WeightFormat::bits16)
-      : checkpoint_(&checkpoint), backend_(backend), format_(format), layer_range_(layer_range) {}
+          const MatrixFormats& formats = {})
+      : checkpoint_(&checkpoint), backend_(backend), formats_(formats), layer_range_(layer_range) {}
   // With no checkpoint the weights are config-only: each tensor that is asked for is granted, and only its
   // size counts.
   explicit Weights(const StoredDTypes& dtypes, const LayerRange& layer_range = {})
@@ -109,8 +120,8 @@ class Weights {
 
   // Returns a tensor in its own float format, and still in the file.
   Tensor mapped(const std::string& name, const Shape& shape);
-  // Like `mapped`, for Ops::take_rows. A device takes its copy now, before its memory is shared out.
-  Tensor table(const std::string& name, const Shape& shape);
+  // A device takes its copy now, before its memory is shared out.
+  Table table(const std::string& name, const Shape& shape);
   Vector vector(const std::string& name, const Shape& shape);
   // Each index is checked to be from 0 to `count` - 1.
   std::vector<int32_t> indices(const std::string& name, const Shape& shape, int64_t count);
@@ -145,7 +156,7 @@ class Weights {
 
   const Checkpoint* checkpoint_ = nullptr;
   Backend* backend_ = nullptr;
-  WeightFormat format_ = WeightFormat::bits16;
+  MatrixFormats formats_;
   LayerRange layer_range_;
   std::unique_ptr<Weights> beyond_;
   StoredDTypes dtypes_;

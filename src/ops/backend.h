@@ -10,11 +10,11 @@
 #include <vector>
 
 #include "farspan/tensor.h"
+#include "formats/weight.h"
 #include "ops/attention.h"
 #include "ops/device.h"
 #include "ops/routing.h"
 #include "ops/row_maths.h"
-#include "ops/weight.h"
 
 namespace farspan {
 
@@ -33,9 +33,10 @@ struct MatrixSource {
   // Optional f32 [in]: the typical size of each input, such as the weight of the norm before it. A back end
   // that rounds balances the inputs better for it; see ops/balance.h.
   Tensor input_sizes{};
-  // How the matrix is to be held; see format_for. A back end in float32 holds every matrix so. Any back end
+  // How its floats are to be held; see format_for. A back end in float32 holds every matrix so. Any back end
   // takes 16 bits where 12 would hurt, or where its kernels cannot read the parts' codes in place.
   WeightFormat format = WeightFormat::bits16;
+  Activations activations = Activations::by_block_type;
   bool transposed = false;  // there is one part, and it is [in, out]
   Use use = Use::always;
   // If set, it is called with each range of rows that has been copied and is not read again. It is
@@ -79,8 +80,8 @@ class Backend {
 
   virtual std::unique_ptr<Matrix> prepare(const MatrixSource& source) = 0;
 
-  // out[t] = table[ids[t]]; the table [N, D] has any float format and alignment, or like `out` is i32.
-  virtual void take_rows(const Tensor& table, const Tensor& ids, const Tensor& out) = 0;
+  // out[t] = table[ids[t]]; the table [N, D] is any weight, or like `out` is i32. On a device it is plain.
+  virtual void take_rows(const Weight& table, const Tensor& ids, const Tensor& out) = 0;
   // out = x, both [T, H, D] of any float format.
   virtual void convert(const Tensor& x, const Tensor& out) = 0;
   // x, out [T, H, D]; optional weight [D]. `out` may be `x`.

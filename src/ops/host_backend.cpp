@@ -22,13 +22,12 @@ std::span<float> row_at(const Tensor& x, Index... index) {
 
 }  // namespace
 
-void HostBackend::take_rows(const Tensor& table, const Tensor& ids, const Tensor& out) {
+void HostBackend::take_rows(const Weight& table, const Tensor& ids, const Tensor& out) {
   for (int64_t t = 0; t < ids.shape[0]; ++t) {
-    const std::byte* row = table.address(*ids.at<int32_t>(t));
-    if (table.dtype == DType::i32) {
-      std::memcpy(out.address(t), row, table.shape[1] * sizeof(int32_t));
+    if (table.codes.dtype == DType::i32) {
+      std::memcpy(out.address(t), table.row_at(*ids.at<int32_t>(t)), table.inputs() * sizeof(int32_t));
     } else {
-      widen(row, table.dtype, table.shape[1], out.at<float>(t));
+      table.read(*ids.at<int32_t>(t), 0, table.inputs(), out.at<float>(t));
     }
   }
 }

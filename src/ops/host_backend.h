@@ -11,7 +11,7 @@ namespace farspan {
 
 class HostBackend : public Backend {
  public:
-  void take_rows(const Tensor& table, const Tensor& ids, const Tensor& out) final;
+  void take_rows(const Weight& table, const Tensor& ids, const Tensor& out) final;
   void rope_angles(const Tensor& positions, const Tensor& frequencies, float scale, const Tensor& out) final;
   void layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, float eps,
                   const Tensor& out) final;

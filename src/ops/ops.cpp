@@ -44,6 +44,15 @@ Tensor Ops::integers(std::span<const int32_t> values, const Shape& shape) {
   return out;
 }
 
+Tensor Ops::take_rows(const Weight& table, const Tensor& ids) {
+  if (table.is_plain()) return rows_of(constant(table.codes), ids);
+  FARSPAN_INVARIANT(device_ == nullptr);
+  expect("take_rows ids", ids, {kAny}, DType::i32);
+  const Tensor out = arena_.tensor({ids.shape[0], table.inputs()});
+  backend_.take_rows(table, ids, out);
+  return out;
+}
+
 Tensor Ops::rows_of(const Tensor& x, const Tensor& ids) {
   const DType dtype = x.dtype == DType::i32 ? DType::i32 : DType::f32;
   expect("take_rows table", x, {kAny, kAny}, is_float(x.dtype) ? x.dtype : dtype);

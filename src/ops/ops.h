@@ -31,7 +31,7 @@ class Ops {
   Tensor integers(std::span<const int32_t> values) { return integers(values, {std::ssize(values)}); }
 
   // take_rows reads a model's table on the host, and rows_of the result of an op.
-  Tensor take_rows(const Tensor& table, const Tensor& ids) { return rows_of(constant(table), ids); }
+  Tensor take_rows(const Weight& table, const Tensor& ids);
   Tensor rows_of(const Tensor& x, const Tensor& ids);
   // [T, D] -> [T, count, D]
   Tensor repeat(const Tensor& x, int64_t count);

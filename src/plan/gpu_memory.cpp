@@ -28,7 +28,9 @@ int64_t slots_for(const CacheLayout& layout, int64_t context_pages, int64_t spar
 }  // namespace
 
 void check_weights_fit(const Plan& plan, const ModelSpec& spec, const DeviceInfo& gpu) {
-  const int64_t bytes = spec.weights.bytes_in(plan.formats.weights);
+  // A GPU holds blocks as it holds floats.
+  const int64_t bytes = spec.weights.bytes_in(plan.formats.weights) - spec.weights.block_bytes +
+                        code_bytes(plan.formats.weights, spec.weights.block_values);
   if (bytes <= gpu.free_bytes) return;
   throw OutOfDeviceMemory(text("out of GPU memory: {} MiB are needed, and {} of {} MiB are free",
                                ceil_div(bytes, kMebibyte), gpu.free_bytes / kMebibyte,

@@ -31,9 +31,9 @@ HeldFormats choose_formats(const ParsedOptions& options, const ModelSpec& spec, 
   require(packable || cache != CacheDtype::int8,
           "kv_cache_dtype 'int8' is for keys and values by head, which {} has not; use 'fp8'",
           spec.model_type);
-  HeldFormats formats;
+  HeldFormats formats{.activations = Activations::bits16};
   if (options.dtype == ModelDtype::float32) {
-    formats = {WeightFormat::float32, CacheFormat::float32};
+    formats = {WeightFormat::float32, CacheFormat::float32, Activations::bits16};
   } else if (backend == BackendPlan::Kind::cpu) {
     if (options.dtype == ModelDtype::bfloat16) formats = {WeightFormat::bits12, CacheFormat::bits12};
     // Where a near tie between experts falls the other way, the error is large, and 12 bits make that too
@@ -44,14 +44,26 @@ HeldFormats choose_formats(const ParsedOptions& options, const ModelSpec& spec, 
       formats = {is_bf16 ? WeightFormat::bits12 : WeightFormat::bits16, CacheFormat::bits12};
     }
     if (!packable || cache == CacheDtype::float16) formats.cache = CacheFormat::bits16;
-    if (options.quantization == Quantization::int8) formats.weights = WeightFormat::int8;
+    formats.activations =
+        options.dtype == ModelDtype::automatic ? Activations::by_block_type : Activations::bits16;
+    if (options.quantization == Quantization::int8) {
+      formats.weights = WeightFormat::int8;
+      formats.activations = Activations::bits8;
+    }
     if (cache == CacheDtype::int8) formats.cache = CacheFormat::int8;
   }
   if (cache == CacheDtype::fp8) formats.cache = CacheFormat::fp8;
   return formats;
 }
 
-std::string coarsest_rounding(const HeldFormats& formats) {
+bool multiplies_blocks_by_bytes(const HeldFormats& formats, const WeightSizes& weights) {
+  if (formats.activations == Activations::by_block_type) return weights.coarse_block_values > 0;
+  return formats.activations == Activations::bits8 && weights.block_values > 0;
+}
+
+std::string coarsest_rounding(const HeldFormats& formats, const WeightSizes& weights) {
+  if (multiplies_blocks_by_bytes(formats, weights) && formats.cache != CacheFormat::fp8)
+    return std::string(name_of(WeightFormat::int8));
   const bool in_weights = formats.weights == WeightFormat::int8 ? formats.cache != CacheFormat::fp8
                                                                 : formats.weights == WeightFormat::bits12 &&
                                                                       formats.cache == CacheFormat::bits16;
@@ -85,7 +97,7 @@ Plan make_plan(const ParsedOptions& options, const ModelSpec& spec, const Machin
       .max_model_len = context_length(options, spec),
       .backend = backend,
       .formats = formats,
-      .precision = coarsest_rounding(formats),
+      .precision = coarsest_rounding(formats, spec.weights),
       .layout = CacheLayout(backend.page_rules(), spec.tracks, track_formats(spec.tracks, formats.cache),
                             options.kv_dir ? kDiskPageTokens : options.kvcache_block_size),
       // An offloaded step waits for its transfers, not for its launches.

@@ -19,10 +19,11 @@
 
 namespace farspan {
 
-// The formats of the matrices of floats, and of each track that can hold it.
+// The formats of the matrices of floats, of each track that can hold it, and of the inputs of blocks.
 struct HeldFormats {
   WeightFormat weights = WeightFormat::bits16;
   CacheFormat cache = CacheFormat::bits16;
+  Activations activations = Activations::by_block_type;
 };
 
 struct Plan {

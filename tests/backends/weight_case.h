@@ -23,7 +23,7 @@ inline Weight quantised(Workbench& bench, const Shape& shape, DType format,
 
 // Prepares the matrix as a model would whose floats are held in `of_floats`.
 inline std::unique_ptr<Matrix> prepare(Backend& backend, MatrixSource source, WeightFormat of_floats) {
-  source.format = format_for(source.parts, of_floats);
+  source.format = of_floats;
   return backend.prepare(source);
 }
 

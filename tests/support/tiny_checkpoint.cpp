@@ -7,7 +7,7 @@
 
 #include "core/error.h"
 #include "formats/numbers.h"
-#include "ops/weight.h"
+#include "formats/weight.h"
 
 namespace farspan {
 namespace {

@@ -52,8 +52,8 @@ class GpuOps final : public CudaBackend {
     linear_.experts(x, experts, routing, out, queue());
   }
 
-  void take_rows(const Tensor& table, const Tensor& ids, const Tensor& out) override {
-    cuda::take_rows(table, ids, out, stream());
+  void take_rows(const Weight& table, const Tensor& ids, const Tensor& out) override {
+    cuda::take_rows(table.codes, ids, out, stream());
   }
   void convert(const Tensor& x, const Tensor& out) override { cuda::convert(x, out, stream()); }
   void rms_norm(const Tensor& x, const Tensor& weight, float eps, const Tensor& out) override {

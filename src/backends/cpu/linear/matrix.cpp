@@ -15,16 +15,17 @@ constexpr int64_t kPackingChunkBytes = int64_t{32} << 20;
 // The kernels of a coded format need whole tiles of one dtype. Other codes are widened, and packed in 16
 // bits.
 WeightFormat readable_format(const MatrixSource& source) {
+  const WeightFormat format = format_for(source.parts, source.format);
   const auto is_readable = [&](const Weight& part) {
-    return part.codes.dtype == format_info(source.format).codes && part.first_column == 0 &&
+    return part.codes.dtype == format_info(format).codes && part.first_column == 0 &&
            part.scales.dtype == source.parts[0].scales.dtype;
   };
   const bool in_place = !source.transposed && std::ranges::all_of(source.parts, is_readable);
-  return in_place || !is_coded(source.format) ? source.format : WeightFormat::bits16;
+  return in_place || !is_coded(format) ? format : WeightFormat::bits16;
 }
 
 bool is_quantised(const MatrixSource& source) {
-  return std::ranges::any_of(source.parts, [](const Weight& part) { return bool{part.scales}; });
+  return std::ranges::any_of(source.parts, &Weight::is_quantised);
 }
 
 bool is_kept(const MatrixSource& source, Packing packing) {
@@ -113,8 +114,10 @@ WeightSpread PanelMatrix::pack_all(Context& context) const {
 
 void PanelMatrix::release_outputs(int64_t begin, int64_t end) const {
   for (const Weight& part : parts_) {
-    if (begin < part.outputs() && end > 0)
-      done_with_(part.codes.slice(0, std::max<int64_t>(begin, 0), std::min(end, part.outputs())));
+    if (begin < part.outputs() && end > 0) {
+      const Weight done = part.rows(std::max<int64_t>(begin, 0), std::min(end, part.outputs()));
+      done_with_(done.codes);
+    }
     begin -= part.outputs();
     end -= part.outputs();
   }
@@ -195,7 +198,7 @@ void PanelMatrix::pack_floats(int64_t panel, int64_t strip, Word* out, WeightSpr
     rows[column] = row_of(transposed_ ? 0 : first + column);
   const DType dtype = rows[0].part->codes.dtype;
   const bool in_place = !transposed_ && is_float(dtype) && std::ranges::all_of(rows, [&](const Row& row) {
-    return row.part->codes.dtype == dtype;
+    return row.part->codes.dtype == dtype && !row.part->column_order;
   });
 
   for (int64_t channel = 0; channel < inputs; channel += codec_->group_channels) {
@@ -205,7 +208,7 @@ void PanelMatrix::pack_floats(int64_t panel, int64_t strip, Word* out, WeightSpr
     if (!in_place) read_strip(first, channel, width, widened);
     for (int64_t column = 0; column < kStripColumns; ++column) {
       const auto [part, index] = rows[column];
-      starts[column] = in_place ? part->codes.address(index, channel)
+      starts[column] = in_place ? part->row_at(index) + channel * size_of(dtype)
                                 : reinterpret_cast<std::byte*>(widened[column].data());
     }
     codec_->pack_floats(starts.data(), in_place ? dtype : DType::f32, width,

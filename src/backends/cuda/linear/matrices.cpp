@@ -74,7 +74,7 @@ class MatrixUploader {
 
   void add(const Weight& rows) {
     if (row_scales(layout_) != 0) return add_codes(rows);
-    if (!rows.scales) return add_floats(rows.codes);
+    if (rows.is_plain()) return add_floats(rows.codes);
     std::vector<float> values(rows.outputs() * rows.inputs());
     for (int64_t row = 0; row < rows.outputs(); ++row)
       rows.read(row, 0, rows.inputs(), &values[row * rows.inputs()]);
@@ -187,8 +187,9 @@ std::unique_ptr<Matrix> Matrices::prepare(const MatrixSource& source, const Queu
     for (int64_t first = 0; first < part.outputs(); first += chunk_rows) {
       const Weight some = part.rows(first, std::min(first + chunk_rows, part.outputs()));
       uploader.add(some);
-      if (source.done_with) source.done_with(some.codes);
+      if (source.done_with && !part.planes && !part.row_order) source.done_with(some.codes);
     }
+    if (source.done_with) std::ranges::for_each(part.stored(), source.done_with);
   }
   return matrix;
 }
