@@ -13,6 +13,8 @@ from bench.suites import (
     Suite,
     accuracy,
     engines,
+    gguf,
+    gguf_accuracy,
     kernels,
     layers,
     positive,
@@ -25,6 +27,7 @@ from bench.suites import (
 
 SUITES: dict[str, Suite] = {
     "engines": engines,
+    "gguf": gguf,
     "speculative": speculative,
     "kernels": kernels,
     "layers": layers,
@@ -32,6 +35,7 @@ SUITES: dict[str, Suite] = {
     "server": server,
     "ranks": ranks,
     "accuracy": accuracy,
+    "gguf-accuracy": gguf_accuracy,
 }
 
 

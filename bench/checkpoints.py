@@ -90,9 +90,9 @@ def made_once(name: str, identity: object, write: Callable[[Path], object]) -> P
     return path
 
 
-def identity_of(folder: Path) -> object:
-    """A value that changes whenever the checkpoint does."""
-    files = [folder / "config.json", *sorted(folder.glob("*.safetensors"))]
+def identity_of(model: Path) -> object:
+    """A value that changes whenever the checkpoint does, which is a folder or a GGUF file."""
+    files = [model / "config.json", *sorted(model.glob("*.safetensors"))] if model.is_dir() else [model]
     return [(str(file), file.stat().st_mtime_ns) for file in files]
 
 
@@ -132,10 +132,17 @@ def model_folder(model: str) -> Path:
 
 
 @cache
-def prepared(*arguments: str) -> Path:
-    """Runs this module in a child, so that PyTorch never swells the caller's memory."""
-    outcome = process.run_module("bench.checkpoints", *arguments, threads=len(os.sched_getaffinity(0)))
+def prepared(*arguments: str, module: str = "bench.checkpoints") -> Path:
+    """Runs the module in a child, so that PyTorch never swells the caller's memory."""
+    outcome = process.run_module(module, *arguments, threads=len(os.sched_getaffinity(0)))
     return Path(outcome.lines[-1])
+
+
+def prepared_gguf(file: Path, layers: int | None = None) -> tuple[Path, Path]:
+    """The folder of a GGUF file's description, and the file, which is first cut to so many layers."""
+    if layers:
+        file = prepared("shallow", str(file), str(layers), module="bench.gguf_files")
+    return prepared("described", str(file), module="bench.gguf_files"), file
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ python -m bench.gguf_writer FOLDER FILE {f16,bf16,f32} [--made-up-vocabulary]
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,22 @@ def tensors_of(folder: Path, config: dict[str, Any]) -> Iterator[tuple[str, Any]
         yield name, torch.stack([each[index] for index in sorted(each)])
 
 
+def namer(config: dict[str, Any]) -> Callable[[str], str]:
+    """Gives GGUF's name for a tensor of transformers. A name that GGUF lacks stays as it is."""
+    import gguf
+
+    architecture = gguf.MODEL_ARCH[config["model_type"].replace("_", "").upper()]
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    return lambda name: names.get_name(name, try_suffixes=(".weight", ".bias")) or name
+
+
+def finish(writer: Any) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def write_gguf(folder: Path, path: Path, weight_format: str, *, with_vocabulary: bool) -> None:
     """The file computes the same model from token ids, except that RoPE scaling is left out."""
     import gguf
@@ -84,18 +100,15 @@ def write_gguf(folder: Path, path: Path, weight_format: str, *, with_vocabulary:
     else:
         writer.add_tokenizer_model("no_vocab")
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], layers)
+    name_in_gguf = namer(config)
     for name, tensor in tensors_of(folder, config):
-        gguf_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        gguf_name = name_in_gguf(name)
         if tensor.ndim == 1 or "ffn_gate_inp" in gguf_name:
             writer.add_tensor(gguf_name, tensor.float().numpy())
         else:
             raw_dtype = gguf.GGMLQuantizationType[weight_format.upper()]
             writer.add_tensor(gguf_name, tensor.to(dtype).view(torch.uint8).numpy(), raw_dtype=raw_dtype)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
 
 
 if __name__ == "__main__":

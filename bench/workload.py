@@ -9,6 +9,7 @@ from bench.machine import Ceilings
 SHORT_PROMPT = 512
 DECODE_TOKENS = 32
 BATCH = {"requests": 32, "depth": 256, "tokens": 128}
+CONCURRENT = {"requests": 8, "depth": 32, "tokens": DECODE_TOKENS // 2}
 
 
 @dataclass(frozen=True)
@@ -16,11 +17,12 @@ class Case:
     """`tokens` tokens go through the model after `depth` others, `repeats` times.
 
     A "start" case is timed from the start of a process to its first token. In a "batch" case, several
-    requests each bring a prompt of `depth` tokens and get `tokens` more, and all of that is timed.
+    requests each bring a prompt of `depth` tokens and get `tokens` more, and all of that is timed. In a
+    "concurrent" case only their decode is timed, and each repeat goes on from the last.
     """
 
     name: str
-    kind: Literal["prefill", "decode", "batch", "start"]
+    kind: Literal["prefill", "decode", "concurrent", "batch", "start"]
     tokens: int
     depth: int = 0
     repeats: int = 1
@@ -32,7 +34,7 @@ class Case:
 
     @property
     def timed_tokens(self) -> int:
-        return self.requests * self.length if self.kind == "batch" else self.tokens
+        return self.requests * (self.length if self.kind == "batch" else self.tokens)
 
     @property
     def keys_seen(self) -> float:
@@ -48,6 +50,7 @@ class Case:
         return {
             "prefill": f"prefill {self.tokens}",
             "decode": f"decode at depth {self.depth}",
+            "concurrent": f"{self.requests} requests decoding",
             "batch": f"{self.requests} requests, {self.depth} in and {self.tokens} out",
             "start": "start to first token",
         }[self.kind]
@@ -56,8 +59,9 @@ class Case:
         """A stand-in for choosing settings: far cheaper, yet long enough for attention to count."""
         if self.kind == "start":
             return replace(self, repeats=1)
-        if self.kind == "batch":
-            return replace(self, depth=self.depth // 4, tokens=self.tokens // 4, repeats=1)
+        if self.kind in ("batch", "concurrent"):
+            repeats = 1 if self.kind == "batch" else 2
+            return replace(self, depth=self.depth // 4, tokens=self.tokens // 4, repeats=repeats)
         if self.kind == "decode":
             return replace(self, tokens=self.tokens // (8 if self.is_long else 4), repeats=2)
         if self.is_long:
@@ -76,6 +80,7 @@ def standard_cases(*, lengths: Sequence[int], repeats: int, long_repeats: int) -
         cases.append(Case("decode-long", "decode", DECODE_TOKENS, depth=length, repeats=repeats))
     return [
         *cases,
+        Case("concurrent", "concurrent", **CONCURRENT, repeats=repeats),
         Case("batch", "batch", **BATCH, repeats=long_repeats),
         Case("start", "start", 16, repeats=min(repeats, 3)),
     ]
@@ -128,9 +133,9 @@ class Costs:
         )
 
     def top_speed(self, case: Case, ceilings: Ceilings) -> float:
-        """Tokens a second: memory bounds the decode of one request, and arithmetic all else."""
-        if case.kind == "decode":
-            read = self.weight_bytes_read + self.bytes_per_key * case.keys_seen
+        """Tokens a second: memory bounds the decode of a few requests, and arithmetic all else."""
+        if case.kind in ("decode", "concurrent"):
+            read = self.weight_bytes_read / case.requests + self.bytes_per_key * case.keys_seen
             return ceilings["memory"].per_second / read
         head = self.head_flop * case.tokens / case.length if case.kind == "batch" else 0
         return ceilings["int16"].per_second / (self.linear_flop + head + self.flop_per_key * case.keys_seen)

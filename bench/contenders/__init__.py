@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from bench import process
-from bench.checkpoints import prepared
+from bench.checkpoints import SHALLOW_LAYERS, prepared, prepared_gguf
 from bench.workload import Case
 
 Settings = dict[str, str]
@@ -28,6 +28,7 @@ class Job:
     bits: int = 16  # of weights and cache; 16 allows wider ones too
     patience: int = 10**9  # seconds; no repeat is begun that would end later
     then: Case | None = None  # a decode that goes on from this prefill, for a contender that needs one
+    file: Path | None = None  # a GGUF file to run as it is; `folder` then holds only its description
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Measurement:
 class Contender(ABC):
     name: str
     prefills_for_depth = False  # it cannot be given a cache of made-up rows
+    times_concurrent = False  # it can time the decode of several requests without their prefill
 
     @abstractmethod
     def command(self, job: Job) -> list[str]:
@@ -76,9 +78,14 @@ class Contender(ABC):
 
         Where arithmetic is the bound, a few layers will do. Decode on so few would fit the CPU's caches.
         """
-        few_layers = job.case.kind in ("prefill", "batch")
-        folder = prepared("shallow", str(job.folder)) if few_layers else job.folder
-        return replace(job, folder=folder, case=job.case.shortened(), then=None)
+        trial = replace(job, case=job.case.shortened(), then=None)
+        if job.case.kind not in ("prefill", "batch"):
+            return trial
+        if job.file:
+            # A file keeps its whole vocabulary. With one layer more, no peer is asked for all logits.
+            folder, file = prepared_gguf(job.file, SHALLOW_LAYERS + 1)
+            return replace(trial, folder=folder, file=file)
+        return replace(trial, folder=prepared("shallow", str(job.folder)))
 
     def measure(self, job: Job) -> list[Measurement]:
         """Measures the job's case, and the decode that goes on from it, if there is one."""
@@ -125,4 +132,5 @@ def serve(run: Callable[[Job], Timings]) -> None:
     """The child's side of PythonContender."""
     fields = json.loads(sys.argv[1])
     fields |= {name: Case(**fields[name]) for name in ("case", "then") if fields[name]}
-    print(json.dumps(asdict(run(Job(**fields | {"folder": Path(fields["folder"])})))), flush=True)
+    fields |= {name: Path(fields[name]) for name in ("folder", "file") if fields[name]}
+    print(json.dumps(asdict(run(Job(**fields)))), flush=True)

@@ -4,11 +4,12 @@ from pathlib import Path
 
 from bench.contenders import Job, LeftOutError, Settings
 from bench.contenders.llama_build import LlamaBuild
-from bench.contenders.llama_family import LlamaFamily, batch_axis
+from bench.contenders.llama_family import LlamaFamily, batch_axis, either
 
 
 class IkLlamaCpp(LlamaFamily):
     name = "ik_llama.cpp"
+    switches = ("merge", "rope cache", "huge pages")
 
     def find_build(self, llama_bench: str | None) -> LlamaBuild:
         if not llama_bench:
@@ -19,6 +20,8 @@ class IkLlamaCpp(LlamaFamily):
 
     def axes(self, job: Job, shorter: Settings) -> list[list[Settings]]:
         """`repack` is its -rtr, `merge` its -mqkv and -muge, and `rope cache` its -rcache."""
+        if job.file:
+            return self.file_axes(job, shorter)
         decodes = job.case.kind == "decode"
         if job.bits == 8:
             weights, caches = ["q8_0", "q8_k_r8", "q8_KV"], ["q8_0", "q8_KV"]
@@ -37,10 +40,5 @@ class IkLlamaCpp(LlamaFamily):
             [{"weights": name, "repack": repack} for name in weights],
             attention,
             batch_axis(job),
-            *([{name: "off"}, {name: "on"}] for name in ("merge", "rope cache", "huge pages")),
+            *(either(name, "off") for name in self.switches),
         ]
-
-    def command(self, job: Job) -> list[str]:
-        # Its own -thp needs pages that the administrator has set aside.
-        huge = ["env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"] if job.settings["huge pages"] == "on" else []
-        return [*huge, *super().command(job)]

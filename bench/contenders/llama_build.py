@@ -1,4 +1,4 @@
-"""One build of llama.cpp or of ik_llama.cpp, found from its llama-bench, and the files that it runs."""
+"""One build of llama.cpp or of ik_llama.cpp, found from its llama-bench or folder, and the files it runs."""
 
 import ctypes
 import os
@@ -31,7 +31,7 @@ def float_gguf(folder: Path, weights: str, *flags: str) -> Path:
 
 @dataclass(frozen=True)
 class LlamaBuild:
-    bench: Path  # in bin/ of an installation, or of CMake's build folder
+    path: Path  # an installation or CMake's build folder, or the llama-bench in its bin/
     is_ik: bool = False
 
     @classmethod
@@ -51,16 +51,17 @@ class LlamaBuild:
         return cls(installed)
 
     def __post_init__(self) -> None:
-        if not self.bench.is_file():
-            raise LeftOutError(f"{self.bench} is not a file")
+        if not self.path.exists():
+            raise LeftOutError(f"{self.path} does not exist")
 
     @property
     def prefix(self) -> Path:
-        return self.bench.parents[1]
+        return self.path if self.path.is_dir() else self.path.parents[1]
 
     def program(self, name: str) -> Path:
-        if not (program := self.bench.with_name(name)).exists():
-            raise LeftOutError(f"no {name} beside llama-bench")
+        folder = self.path / "bin" if self.path.is_dir() else self.path.parent
+        if not (program := folder / name).exists():
+            raise LeftOutError(f"no {name} in {folder}")
         return program
 
     def library(self, name: str) -> Path | None:
@@ -86,8 +87,10 @@ class LlamaBuild:
     def version(self, build_number: object = None) -> str:
         # conda-forge's program takes itself for build 1.
         package = next(self.prefix.glob("conda-meta/llama.cpp-*.json"), None)
-        info = self.sources / "common/build-info.cpp"
-        commit = re.search(r'LLAMA_COMMIT = "(.+)"', info.read_text()) if info.exists() else None
+        notes = self.prefix / "src/llama-version.h", self.sources / "common/build-info.cpp"
+        commit = re.search(
+            r'LLAMA_COMMIT[ =]+"(.+)"', "".join(map(Path.read_text, filter(Path.exists, notes)))
+        )
         build = package.stem if package else f"build {build_number or (commit[1] if commit else 'unknown')}"
         if self.instruction_sets is None:
             return f"{build}, own kernels built for unknown instruction sets"
@@ -111,7 +114,7 @@ class LlamaBuild:
 
     def require_driver(self) -> None:
         if not self.has_driver:
-            raise LeftOutError("its llama.h and shared libraries were not found from its llama-bench")
+            raise LeftOutError(f"its llama.h and shared libraries were not found from {self.path}")
 
     @cached_property
     def driver(self) -> Path:

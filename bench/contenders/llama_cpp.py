@@ -20,6 +20,8 @@ class LlamaCpp(LlamaFamily):
         return LlamaBuild.of_llama_cpp(llama_bench)
 
     def axes(self, job: Job, shorter: Settings) -> list[list[Settings]]:
+        if job.file:
+            return self.file_axes(job, shorter)
         if job.bits == 8:  # Only flash attention can read a quantised V cache.
             return [[{"weights": "q8_0", "flash attention": "on", "cache": "q8_0"}], batch_axis(job)]
         weights = [{"weights": shorter["weights"]}] if shorter else WEIGHTS
@@ -37,7 +39,7 @@ class LlamaCpp(LlamaFamily):
     def uses_driver(self, job: Job) -> bool:
         """Without the driver, llama-bench fills the KV cache by a prefill."""
         deep = job.case.depth >= SHORT_PROMPT and self.build.has_driver
-        return deep or job.case.kind == "batch" or needs_all_logits(job)
+        return bool(job.file) or deep or job.case.requests > 1 or needs_all_logits(job)
 
     def command(self, job: Job) -> list[str]:
         if self.uses_driver(job):
@@ -45,7 +47,8 @@ class LlamaCpp(LlamaFamily):
         case, cache = job.case, job.settings["cache"]
         model = str(self.build.gguf(job.folder, job.settings["weights"]))
         flash = str(int(job.settings["flash attention"] == "on"))
-        command = [str(self.build.bench), "-o", "jsonl", "-dev", "none", "-t", str(job.threads), "-m", model]
+        program = self.build.program("llama-bench")
+        command = [str(program), "-o", "jsonl", "-dev", "none", "-t", str(job.threads), "-m", model]
         command += ["-fa", flash, "-ctk", cache, "-ctv", cache, "-ub", job.settings["batch"]]
         command += ["-r", str(case.repeats)]
         if case.kind == "decode":

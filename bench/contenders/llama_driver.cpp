@@ -1,7 +1,7 @@
 // Runs a case of workload.py on llama.cpp's or ik_llama.cpp's library and prints the times as llama-bench
 // does, or writes the logits of given tokens. llama_build.py compiles this against the peer's llama.h.
 //
-//   llama_driver kind={prefill,start,decode,batch,logits} NAME=VALUE...
+//   llama_driver kind={prefill,start,decode,concurrent,batch,logits} NAME=VALUE...
 
 #include <algorithm>
 #include <chrono>
@@ -92,6 +92,26 @@ void time_decode(const Options& options) {
       options, [&] { session.truncate(0, first); }, [&] { decode(tokens); });
 }
 
+void time_concurrent(const Options& options) {
+  const int requests = options.number("requests");
+  const int tokens = options.number("tokens");
+  int position = options.number("depth");
+  const int length = position + 1 + tokens * options.number("repeats");
+  Session session(options, {.tokens = requests * length + kPadding, .sequences = requests, .unified = false});
+  const auto step = [&](int begin, int end) {
+    std::vector<Row> rows;
+    for (int request = 0; request < requests; ++request) append_prompt(rows, session, request, begin, end);
+    session.compute(rows);
+  };
+  const auto decode = [&](int count) {
+    for (const int end = position + count; position < end; ++position) step(position, position + 1);
+  };
+  step(0, position);
+  decode(1);
+  print_times(
+      options, [] {}, [&] { decode(tokens); });
+}
+
 // Greedily. Each prompt lies in one piece in the cache, as in llama-server.
 void generate(Session& session, int requests, int prompt_tokens, int new_tokens) {
   std::vector<Row> rows;
@@ -145,11 +165,9 @@ void write_logits(const Options& options) {
 
 int main(int argc, char** argv) {
   using namespace farspan::bench;
-  const std::map<std::string, void (*)(const Options&)> kinds{{"prefill", time_prefill},
-                                                              {"start", time_prefill},
-                                                              {"decode", time_decode},
-                                                              {"batch", time_batch},
-                                                              {"logits", write_logits}};
+  const std::map<std::string, void (*)(const Options&)> kinds{
+      {"prefill", time_prefill},       {"start", time_prefill}, {"decode", time_decode},
+      {"concurrent", time_concurrent}, {"batch", time_batch},   {"logits", write_logits}};
   try {
     const Options options(std::span(argv, argc).subspan(1));
     kinds.at(options.text("kind"))(options);

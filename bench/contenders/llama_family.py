@@ -24,7 +24,14 @@ def batch_axis(job: Job) -> list[Settings]:
     return [{"batch": "512"}, {"batch": "2048"}] if several else [{"batch": "512"}]
 
 
+def either(name: str, first: str) -> list[Settings]:
+    return [{name: first}, {name: "off" if first == "on" else "on"}]
+
+
 class LlamaFamily(Contender):
+    times_concurrent = True
+    switches: tuple[str, ...] = ("huge pages",)  # each is tried off and on
+
     def __init__(self, llama_bench: str | None) -> None:
         self._llama_bench = llama_bench
 
@@ -40,14 +47,38 @@ class LlamaFamily(Contender):
         if held_to_avx2() and (built_for is None or not {*built_for} <= {"sse3", "avx2"}):
             raise LeftOutError("its instruction set is fixed when it is built; pass a build for AVX2")
 
+    def file_axes(self, job: Job, shorter: Settings) -> list[list[Settings]]:
+        """The axes for a GGUF file. Its weights are given, and the cache has 16 bits."""
+        attention = either("flash attention", "on")
+        if not shorter:
+            switches = [] if job.case.kind == "start" else self.switches
+            repack = either("repack", "off" if job.case.kind == "start" else "on")
+            return [
+                [{"cache": "f16"}],
+                repack,
+                attention,
+                batch_axis(job),
+                *(either(name, "off") for name in switches),
+            ]
+        if job.case.kind == "prefill":
+            # A short prompt has compared them, and only flash attention gains with length.
+            return [[shorter], [shorter, shorter | attention[0]], batch_axis(job)]
+        # The kernels change with the number of tokens in a step.
+        repack = [shorter] if job.case.kind == "decode" else either("repack", shorter["repack"])
+        return [[shorter], repack, attention, batch_axis(job)]
+
     def command(self, job: Job) -> list[str]:
         options = {
-            "model": self.build.gguf(job.folder, job.settings["weights"]),
+            "model": job.file or self.build.gguf(job.folder, job.settings["weights"]),
             "threads": job.threads,
             "patience": job.patience,
             "all logits": "on" if needs_all_logits(job) else "off",
         }
-        return self.build.driver_command(options | asdict(job.case) | job.settings)
+        # ik_llama.cpp's own -thp needs pages that the administrator has set aside.
+        huge = (
+            ["env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"] if job.settings.get("huge pages") == "on" else []
+        )
+        return [*huge, *self.build.driver_command(options | asdict(job.case) | job.settings)]
 
     def parse(self, lines: list[str]) -> Timings:
         result = json.loads(lines[-1])

@@ -31,6 +31,7 @@ class Options {
   }
   int number(const std::string& name) const { return std::stoi(text(name)); }
   bool on(const std::string& name) const { return values_.contains(name) && text(name) == "on"; }
+  bool off(const std::string& name) const { return values_.contains(name) && text(name) == "off"; }
 
   ggml_type cache_type() const {
     for (int i = 0; i < GGML_TYPE_COUNT; ++i) {
@@ -79,6 +80,7 @@ class Session {
     ggml_backend_load_all();
     static ggml_backend_dev_t no_devices[] = {nullptr};
     model.devices = no_devices;
+    model.use_extra_bufts = !options.off("repack");
     context.kv_unified = cache.unified;
     context.flash_attn_type =
         options.on("flash attention") ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;

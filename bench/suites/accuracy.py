@@ -76,7 +76,7 @@ def run(arguments: argparse.Namespace) -> AccuracyResults:
         results.peer_note = f"Left out: llama.cpp: {reason}."
     else:
         results.peer_note = f"llama.cpp: {build.version()}."
-        children.append(["bench.llama_accuracy", str(build.bench)])
+        children.append(["bench.llama_accuracy", str(build.path)])
     for model in arguments.accuracy_models:
         say(f"Measuring the accuracy on {model}")
         job = [absolute(model), results.tokens, arguments.threads, *text]

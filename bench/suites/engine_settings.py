@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from bench import process
 from bench.contenders import Contender, Job, Measurement, Settings, first_choices
@@ -21,13 +22,16 @@ def pin(text: str) -> tuple[str, Settings]:
     return engine, dict(pair.split("=") for pair in pairs.split(","))
 
 
-def earlier_settings(paths: Iterable[Path], bits: int) -> dict[tuple[str, str], Settings]:
-    """The settings by contender and name of the case. A later file, and a longer case, override."""
-    runs = (json.loads(path.read_bytes())["suites"].get("engines") for path in paths)
+def earlier_runs(paths: Iterable[Path], suite: str) -> list[dict[str, Any]]:
+    """A suite's results in these JSON files."""
+    return [run for path in paths if (run := json.loads(path.read_bytes())["suites"].get(suite))]
+
+
+def earlier_settings(runs: Iterable[dict[str, Any]]) -> dict[tuple[str, str], Settings]:
+    """The settings by contender and name of the case. A later run, and a longer case, override."""
     return {
         (contender, found["case"]["name"]): found["settings"]
         for run in runs
-        if run and run["costs"].get("bits") == bits
         for contender, cases in run["measurements"].items()
         for found in cases.values()
     }
@@ -56,11 +60,14 @@ def try_settings(contender: Contender, job: Job, axes: list[list[Settings]]) -> 
 
 
 class Chooser:
-    def __init__(self, arguments: argparse.Namespace, results: EngineResults) -> None:
+    def __init__(
+        self, arguments: argparse.Namespace, results: EngineResults, earlier: Iterable[dict[str, Any]]
+    ) -> None:
+        """`earlier` are EngineResults as JSON, whose settings need no trial."""
         self._results = results
         self._exhaustive = arguments.exhaustive
         self._pins: list[tuple[str, Settings]] = arguments.pin
-        self._known = earlier_settings(arguments.settings_from, arguments.bits)
+        self._known = earlier_settings(earlier)
         self._searched: set[tuple[str, Case]] = set()
 
     def settings(self, contender: Contender, job: Job) -> Settings:

@@ -33,11 +33,28 @@ class EngineResults:
     def of_case(self, case: Case) -> dict[str, Measurement]:
         return {name: cases[case.title] for name, cases in self.measurements.items() if case.title in cases}
 
+    def share(self, case: Case, ceilings: Ceilings) -> str:
+        """Farspan's share of the ceiling."""
+        ours = self.of_case(case).get("farspan")
+        top = self.costs.top_speed(case, ceilings)
+        return f"{case.timed_tokens / ours.median_seconds / top:.0%}" if ours else ""
+
+    def lead(self, case: Case) -> str:
+        """Farspan's speed over that of the fastest peer."""
+        seconds = {name: found.median_seconds for name, found in self.of_case(case).items()}
+        ours = seconds.pop("farspan", None)
+        return f"{min(seconds.values()) / ours:.2f}×" if ours and seconds else ""
+
     def markdown(self, ceilings: Ceilings) -> str:
+        bits = f"{self.costs.bits}-bit"
+        return self.tables(ceilings, f"against {bits} peers and ceilings", f"{bits} weights and cache in use")
+
+    def tables(self, ceilings: Ceilings, setting: str, held: str) -> str:
+        """`setting` ends the first sentence, and `held` names the memory that the model needs."""
         parts = [
-            f"Model: {self.model}, {self.layers} layers, against {self.costs.bits}-bit peers and ceilings. "
+            f"Model: {self.model}, {self.layers} layers, {setting}. "
             "Figures are medians, with the range of the runs.",
-            *map(table, (speed_rows(self, ceilings), memory_rows(self), contender_rows(self))),
+            *map(table, (speed_rows(self, ceilings), memory_rows(self, held), contender_rows(self))),
             *([table(growth)] if len(growth := list(growth_rows(self))) > 2 else []),
             *(f"Left out: {reason}" for reason in self.left_out),
         ]
@@ -58,19 +75,15 @@ def speed_rows(results: EngineResults, ceilings: Ceilings) -> Iterable[list[str]
         found = results.of_case(case)
         row = [case.title + (", s" if case.kind == "start" else ", tokens/s")]
         row += [speed(found[name]) if name in found else "" for name in names]
-        ours = found.pop("farspan", None)
         if case.kind == "start":
             row += ["", ""]
         else:
-            top = results.costs.top_speed(case, ceilings)
-            row += [figure(top), f"{case.timed_tokens / ours.median_seconds / top:.0%}" if ours else ""]
-        best_peer = min((peer.median_seconds for peer in found.values()), default=None)
-        yield [*row, f"{best_peer / ours.median_seconds:.2f}×" if ours and best_peer else ""]
+            row += [figure(results.costs.top_speed(case, ceilings)), results.share(case, ceilings)]
+        yield [*row, results.lead(case)]
 
 
-def memory_rows(results: EngineResults) -> Iterable[list[str]]:
+def memory_rows(results: EngineResults, held: str) -> Iterable[list[str]]:
     names = list(results.measurements)
-    held = f"{results.costs.bits}-bit weights and cache in use"
     yield ["Peak resident memory, MiB", *names, held]
     for case in results.cases:
         peaks = {name: found.peak_bytes / MIB for name, found in results.of_case(case).items()}

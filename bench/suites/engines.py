@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from bench.contenders.llama_cpp import LlamaCpp
 from bench.contenders.openvino_peer import OpenVino
 from bench.contenders.transformers_peer import Transformers
 from bench.suites import positive, say
-from bench.suites.engine_settings import Chooser, pin
+from bench.suites.engine_settings import Chooser, earlier_runs, pin
 from bench.suites.engine_tables import EngineResults, speed
 from bench.workload import DECODE_TOKENS, Case, Costs, standard_cases
 
@@ -28,7 +28,7 @@ def add_arguments(add: Callable[..., object]) -> None:
     engines = [engine.name for engine in (Farspan, Transformers, LlamaCpp, IkLlamaCpp, OpenVino)]
     add("--only", nargs="+", choices=engines, default=engines, help="the engines to run")
     cases = [case.name for case in standard_cases(lengths=[1], repeats=1, long_repeats=1)]
-    add("--cases", nargs="+", choices=cases, default=cases, help="the cases to run")
+    add("--cases", nargs="+", choices=cases, help="the cases to run, in place of the suite's own")
     add("--long", nargs="+", type=positive, default=[8192], help="tokens of the long cases, if there is room")
     add("--rounds", type=positive, default=1, help="turns of each engine on a case, each with its repeats")
     add("--repeats", type=positive, default=5, help="runs of each case, at most")
@@ -37,8 +37,8 @@ def add_arguments(add: Callable[..., object]) -> None:
     add("--exhaustive", action="store_true", help="choose the peers' settings on each case in full")
     add("--pin", nargs="+", type=pin, default=[], metavar="ENGINE:NAME=VALUE,...", help="settings to keep")
     add("--settings-from", nargs="+", type=Path, default=[], help="earlier runs' JSON, in place of trials")
-    add("--llama-bench", type=os.path.abspath, help="path of llama.cpp's llama-bench")
-    add("--ik-llama-bench", type=os.path.abspath, help="path of ik_llama.cpp's llama-bench")
+    add("--llama-bench", type=os.path.abspath, help="llama.cpp's llama-bench, or its build folder")
+    add("--ik-llama-bench", type=os.path.abspath, help="the same of ik_llama.cpp")
     add("--openvino", type=os.path.abspath, default=CACHE / "openvino", help="its Python environment")
 
 
@@ -56,11 +56,12 @@ def measure(contender: Contender, job: Job, results: EngineResults, chooser: Cho
     return contender.measure(job)
 
 
-def chosen_cases(arguments: argparse.Namespace, positions: int) -> list[Case]:
+def chosen_cases(arguments: argparse.Namespace, positions: int, usually_without: str) -> list[Case]:
     room = positions - (arguments.repeats + 1) * DECODE_TOKENS
     lengths = sorted({min(length, room) for length in arguments.long})
     cases = standard_cases(lengths=lengths, repeats=arguments.repeats, long_repeats=arguments.long_repeats)
-    return [case for case in cases if case.name in arguments.cases]
+    names = arguments.cases or {case.name for case in cases} - {usually_without}
+    return [case for case in cases if case.name in names]
 
 
 def run(arguments: argparse.Namespace) -> EngineResults:
@@ -74,21 +75,38 @@ def run(arguments: argparse.Namespace) -> EngineResults:
         model=arguments.model,
         layers=config["num_hidden_layers"],
         costs=Costs.from_config(config, arguments.bits),
-        cases=chosen_cases(arguments, config["max_position_embeddings"]),
+        cases=chosen_cases(arguments, config["max_position_embeddings"], usually_without="concurrent"),
     )
-    chooser = Chooser(arguments, results)
+    runs = earlier_runs(arguments.settings_from, "engines")
+    chooser = Chooser(arguments, results, (run for run in runs if run["costs"].get("bits") == arguments.bits))
     peers = [
         Transformers(),
         LlamaCpp(arguments.llama_bench),
         IkLlamaCpp(arguments.ik_llama_bench),
         OpenVino(Path(arguments.openvino)),
     ]
-    contenders = [contender for contender in (Farspan(), *peers) if contender.name in arguments.only]
+    jobs = [Job(folder, arguments.threads, case, {}, arguments.bits) for case in results.cases]
+    compare(arguments, jobs, peers, results, chooser)
+    return results
 
-    # All engines run one case before the next, so that compared figures are taken close in time.
-    for case in results.cases:
-        job = Job(folder, arguments.threads, case, {}, arguments.bits)
+
+def compare(
+    arguments: argparse.Namespace,
+    jobs: Sequence[Job],
+    peers: Sequence[Contender],
+    results: EngineResults,
+    chooser: Chooser,
+) -> None:
+    """All engines run one job before the next, so that compared figures are taken close in time."""
+    contenders = [contender for contender in (Farspan(), *peers) if contender.name in arguments.only]
+    for job in jobs:
+        case = job.case
         waiting = [each for each in contenders if each.name not in results.of_case(case)]
+        for contender in [
+            each for each in waiting if case.kind == "concurrent" and not each.times_concurrent
+        ]:
+            results.left_out.append(f"{contender.name}: it has no case of {case.title}.")
+            waiting.remove(contender)
         for contender in (each for each in waiting * arguments.rounds if each in waiting):
             its_job = replace(job, patience=arguments.patience) if contender in peers else job
             try:
@@ -106,4 +124,3 @@ def run(arguments: argparse.Namespace) -> EngineResults:
                 )
                 results.failed = True
                 waiting.remove(contender)
-    return results
