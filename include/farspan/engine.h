@@ -91,6 +91,8 @@ struct ModelInfo {
   std::string device;                // "cpu", or the name of a GPU
   int64_t tensor_parallel_size = 1;  // the bytes and threads above are one rank's
   std::optional<std::string> quantization{};
+  // A GGUF file's types by their share of its bytes, such as "Q4_K 73%, Q6_K 27%". Empty for safetensors.
+  std::string weight_types{};
 };
 
 struct Stats {
@@ -135,8 +137,9 @@ using Hook = std::function<bool(const Tap&)>;
 // time, on the thread that asks for them.
 class Engine {
  public:
-  // `interrupt` is asked only while ranks start. If it returns true, this throws std::runtime_error.
-  explicit Engine(const std::filesystem::path& folder, const EngineOptions& options = {},
+  // `model` is a folder or a GGUF file, of which any part will do. `interrupt` is asked only while ranks
+  // start. If it returns true, this throws std::runtime_error.
+  explicit Engine(const std::filesystem::path& model, const EngineOptions& options = {},
                   const Interrupt& interrupt = {});
   ~Engine();
   Engine(const Engine&) = delete;

@@ -42,11 +42,12 @@ struct Footprint {
   // Each rank sends the others so many bytes for a token that is alone in its step, and for a prompt token.
   int64_t decode_bytes_sent = 0;
   int64_t prefill_bytes_sent = 0;
+  std::string weight_types{};  // as in ModelInfo
 };
 
-// Reads only the folder's config.json. The context defaults to max_model_len, and may exceed it. It is a
-// footprint in memory: kv_dir plays no part.
-Footprint footprint(const std::filesystem::path& folder, std::optional<int64_t> context = {},
+// Reads only a folder's config.json, or a GGUF file's header and vectors. The context defaults to
+// max_model_len, and may exceed it. It is a footprint in memory: kv_dir plays no part.
+Footprint footprint(const std::filesystem::path& model, std::optional<int64_t> context = {},
                     EngineOptions options = {});
 
 }  // namespace farspan

@@ -15,6 +15,7 @@ inline nb::object readable(std::string_view message) {
 
 // One file for each; python/farspan/_core.pyi states what they add.
 void bind_cache_folder(nb::module_& core);
+void bind_checkpoint(nb::module_& core);
 void bind_engine(nb::module_& core);
 void bind_inspection(nb::module_& core);
 void bind_kernels(nb::module_& core);

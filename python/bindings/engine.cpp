@@ -66,6 +66,7 @@ nb::dict model_info(const SharedEngine& shared) {
   fields["device"] = info.device;
   fields["tensor_parallel_size"] = info.tensor_parallel_size;
   fields["quantization"] = info.quantization;
+  fields["weight_types"] = info.weight_types;
   return fields;
 }
 

@@ -34,6 +34,7 @@ NB_MODULE(_core, core) {
   nb::register_exception_translator(translate);
   const nb::exception<farspan::RanksGone> ranks_gone(core, "RanksGone", PyExc_RuntimeError);
   bind_system(core);
+  bind_checkpoint(core);
   bind_sampling(core);
   bind_options(core);
   bind_engine(core);

@@ -31,6 +31,7 @@ nb::dict footprint_fields(const std::filesystem::path& folder, std::optional<int
   fields["context"] = found.context;
   fields["kv_cache_dtype"] = found.kv_cache_dtype;
   fields["weight_bytes"] = found.weight_bytes;
+  fields["weight_types"] = found.weight_types;
   fields["weight_memory"] = found.weight_memory;
   fields["weights_fit"] = found.weights_fit;
   fields["tracks"] = tracks;

@@ -1,12 +1,14 @@
 #include "checkpoint/config.h"
 
 #include <limits>
+#include <map>
 #include <optional>
-#include <system_error>
 #include <utility>
 
 #include "checkpoint/folder.h"
+#include "checkpoint/gguf/settings.h"
 #include "core/error.h"
+#include "core/text.h"
 #include "platform/mapped_file.h"
 
 namespace farspan {
@@ -45,15 +47,16 @@ Config::Config(Json file, std::string_view overrides)
     : file_(std::move(file)),
       overrides_(Json::parse(overrides.empty() ? "{}" : overrides, "hf_overrides", Json::Blame::argument)) {}
 
-Config Config::load(const std::filesystem::path& folder, std::string_view overrides) {
-  std::error_code error;
-  if (!std::filesystem::is_directory(folder, error)) {
-    refuse_file("{}: expected a model's folder: {}", folder.string(),
-                error ? error.message() : "it is a file");
+Config Config::load(const std::filesystem::path& model, std::string_view overrides) {
+  if (const std::filesystem::path file = find_gguf(model); !file.empty()) {
+    Config config(Json::parse(GgufSettings::of(GgufModel(file)).json, file.string(), Json::Blame::argument),
+                  overrides);
+    config.is_of_gguf_ = true;
+    return config;
   }
-  refuse_adapter_files(folder);
-  Config config(Json::read(folder / "config.json", Json::Blame::argument), overrides);
-  config.folder_ = folder;
+  refuse_adapter_files(model);
+  Config config(Json::read(model / "config.json", Json::Blame::argument), overrides);
+  config.folder_ = model;
   return config;
 }
 
@@ -68,6 +71,19 @@ Json Config::any_of(std::initializer_list<std::string_view> spellings) const {
   return find(file_, spellings).value_or(follow(file_, *spellings.begin()));
 }
 
+std::string Config::as_json(const std::vector<int32_t>& eos_tokens) const {
+  std::map<std::string, std::string> values;
+  for (const Json& object : {file_, overrides_}) {
+    for (const std::string& key : object.keys()) values[key] = object[key].dump();
+  }
+  std::vector<std::string> parts;
+  for (const int32_t token : eos_tokens) parts.push_back(std::to_string(token));
+  values["eos_token_id"] = text("[{}]", joined(parts));
+  parts.clear();
+  for (const auto& [key, value] : values) parts.push_back(text("{}: {}", Json::quote(key), value));
+  return text("{{{}}}", joined(parts));
+}
+
 void Config::refuse_stray_overrides() const {
   for (const std::string& key : overrides_.keys()) {
     if (!asked_for_.contains(key) && !file_[key].is_written()) {
@@ -78,7 +94,7 @@ void Config::refuse_stray_overrides() const {
 
 std::vector<int32_t> read_eos_tokens(const std::filesystem::path& folder, const Config& config) {
   const std::filesystem::path path = folder / "generation_config.json";
-  if (is_listed(path) && !config.is_overridden("eos_token_id")) {
+  if (!config.is_of_gguf() && is_listed(path) && !config.is_overridden("eos_token_id")) {
     const Json ids = Json::read(path, Json::Blame::argument)["eos_token_id"];
     if (ids) return token_ids(ids);
   }

@@ -118,7 +118,7 @@ Json SafetensorsFile::metadata() const {
 }
 
 SafetensorsFile::SafetensorsFile(const std::filesystem::path& path, std::shared_ptr<const MappedFile> mapping)
-    : path_(path.string()), mapping_(std::move(mapping)) {
+    : TensorFile(std::move(mapping)), path_(path.string()) {
   const auto [json, data] = split(mapping_->bytes(), path.string());
   header_ = json;
   const Json header = Json::parse(json, path.string() + ": header", Json::Blame::file);

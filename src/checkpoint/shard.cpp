@@ -24,7 +24,7 @@ bool same_time(const timespec& left, const timespec& right) {
 }
 
 // Each tensor has an equal part of the blocks. If there are more tensors than blocks, some have none.
-std::vector<std::string_view> sampled_parts(const SafetensorsFile& file, int64_t blocks) {
+std::vector<std::string_view> sampled_parts(const TensorFile& file, int64_t blocks) {
   const std::string_view whole = file.mapping().bytes();
   if (std::ssize(whole) <= blocks * Shard::kBlockBytes) return {whole};
   std::vector<std::string_view> parts{file.header()};
@@ -46,7 +46,7 @@ std::vector<std::string_view> sampled_parts(const SafetensorsFile& file, int64_t
 
 Shard::Descriptor::~Descriptor() { close(number); }
 
-Shard::Shard(std::filesystem::path path, int64_t sample_blocks)
+Shard::Shard(std::filesystem::path path, int64_t sample_blocks, Parser parser)
     : path_(std::move(path)),
       sample_blocks_(sample_blocks),
       descriptor_(open_for_reading(path_)),
@@ -54,7 +54,7 @@ Shard::Shard(std::filesystem::path path, int64_t sample_blocks)
       identity_(file_identity(path_, descriptor_.number)),
       mapping_(std::make_shared<MappedFile>(path_, descriptor_.number)),
       guard_(mapping_->bytes()),
-      file_(path_, mapping_) {}
+      file_(parser(path_, mapping_)) {}
 
 struct stat Shard::status() const {
   struct stat found {};
@@ -66,7 +66,7 @@ struct stat Shard::status() const {
 Digest Shard::read_sample() const {
   std::string sums;
   std::string block;
-  for (const std::string_view part : sampled_parts(file_, sample_blocks_)) {
+  for (const std::string_view part : sampled_parts(*file_, sample_blocks_)) {
     block.assign(part.size(), '\0');
     if (pread(descriptor_.number, block.data(), block.size(), part.data() - mapping_->bytes().data()) < 0)
       refuse_with_errno(path_);

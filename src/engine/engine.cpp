@@ -35,8 +35,8 @@ class Engine::Impl {
 
 Engine::Engine(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 
-Engine::Engine(const std::filesystem::path& folder, const EngineOptions& options, const Interrupt& interrupt)
-    : Engine(std::make_unique<Impl>(folder, options, ModelSlice{}, interrupt)) {}
+Engine::Engine(const std::filesystem::path& model, const EngineOptions& options, const Interrupt& interrupt)
+    : Engine(std::make_unique<Impl>(model, options, ModelSlice{}, interrupt)) {}
 
 std::unique_ptr<Engine> EngineAccess::open(const std::filesystem::path& folder, const EngineOptions& options,
                                            const ModelSlice& model_slice, const Interrupt& interrupt) {

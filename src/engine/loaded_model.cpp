@@ -204,7 +204,8 @@ LoadedModel::LoadedModel(const std::filesystem::path& folder, const EngineOption
           .threads = plan.backend.threads,
           .device = on_gpu ? empty_gpu.name : "cpu",
           .tensor_parallel_size = process_group.size(),
-          .quantization = options.quantization};
+          .quantization = options.quantization,
+          .weight_types = checkpoint.weight_types()};
 }
 
 }  // namespace farspan

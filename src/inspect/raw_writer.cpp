@@ -72,7 +72,7 @@ void RawWriter::close(const Config& config, const Checkpoint& checkpoint, int64_
   shape_.heads = heads;
   shape_.eps = eps ? eps.number() : 1e-6;
   shape_.theta = rope.theta;
-  shape_.scaled_rope = rope.type != RopeConfig::Type::plain;
+  shape_.scaled_rope = rope.type != RopeConfig::Type::plain || !rope.divisors.empty();
   const std::string lines = shape_.lines();
   file("shape.txt").write(lines.data(), std::ssize(lines), 0);
   std::vector<int32_t> words{static_cast<int32_t>(tokens.size())};

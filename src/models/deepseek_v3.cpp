@@ -63,6 +63,35 @@ class Indexer {
   size_t track_;
 };
 
+// The matrices that make this rank's keys and values from the latent. Both are in kv_b_proj [H * (N + V), C].
+// A checkpoint may instead have them absorbed, as k_b_proj [H * C, N] and v_b_proj [H * V, C].
+struct LatentReaders {
+  static LatentReaders load(const DeepSeekV3Config& c, Weights& weights, const std::string& name,
+                            Interval heads) {
+    const auto own_rows = [&](const char* module, int64_t per_head, int64_t inputs) {
+      return weights.rows(weights.linear(name + module, {c.heads * per_head, inputs}), heads * per_head)
+          .weight;
+    };
+    if (!weights.contains(name + ".kv_b_proj.weight") && weights.contains(name + ".k_b_proj.weight")) {
+      return {own_rows(".k_b_proj", c.latent_width, c.nope_width),
+              {.size = c.latent_width},
+              own_rows(".v_b_proj", c.value_width, c.latent_width),
+              {.size = c.value_width},
+              false};
+    }
+    const int64_t per_head = c.nope_width + c.value_width;
+    const Weight both = own_rows(".kv_b_proj", per_head, c.latent_width);
+    return {
+        both, {.size = per_head, .end = c.nope_width}, both, {.size = per_head, .begin = c.nope_width}, true};
+  }
+
+  Weight keys;
+  RowGroups key_rows;
+  Weight values;
+  RowGroups value_rows;
+  bool is_whole;
+};
+
 // Multi-head latent attention, absorbed: a head's key is U c and its value V c, so U goes to the query's side
 // and V to the output's, and all heads attend to c itself.
 class LatentAttention {
@@ -88,16 +117,12 @@ class LatentAttention {
       q_b = weights.rows(weights.linear(name + ".q_b_proj", {queries, c.query_rank}), own * query_width);
     }
     latent_norm_ = RmsNorm::load(weights, name + ".kv_a_layernorm", c.latent_width, kInnerEps);
-    const int64_t per_head = c.nope_width + c.value_width;
-    const Weight kv_b =
-        weights
-            .rows(weights.linear(name + ".kv_b_proj", {c.heads * per_head, c.latent_width}), own * per_head)
-            .weight;
-    balance_ = row_balance(weights, kv_a, q_b, kv_b);
+    const LatentReaders kv_b = LatentReaders::load(c, weights, name, own);
+    balance_ = row_balance(weights, kv_a, q_b, kv_b.values);
     down_ = weights.matrix({kv_a, q_a}, norm_.reader());
     if (c.query_rank > 0) q_up_ = weights.matrix({q_b}, q_norm_.reader());
-    key_up_ = matrices_by_group(weights, kv_b, {.size = per_head, .end = c.nope_width}, {.transposed = true});
-    value_up_ = matrices_by_group(weights, kv_b, {.size = per_head, .begin = c.nope_width});
+    key_up_ = matrices_by_group(weights, kv_b.keys, kv_b.key_rows, {.transposed = kv_b.is_whole});
+    value_up_ = matrices_by_group(weights, kv_b.values, kv_b.value_rows);
     const Linear o = weights.linear(name + ".o_proj", {c.width, c.heads * c.value_width}, c.biased);
     output_ = weights.matrix({weights.columns(o, own * c.value_width)});
 

@@ -31,6 +31,7 @@ constexpr auto kKnownKeys = std::to_array<std::string_view>({"rope_type",
                                                              "beta_fast",
                                                              "beta_slow",
                                                              "truncate",
+                                                             "frequency_divisors",
                                                              "attention_factor",
                                                              "attn_factor",
                                                              "extrapolation_factor",
@@ -209,6 +210,10 @@ RopeConfig RopeConfig::read(const Config& config, const Json& options, const Jso
       rope.max_positions = std::max(positions, stretched(rope.original_positions, rope.factor));
       break;
   }
+  if (const Json divisors = options["frequency_divisors"]) {
+    for (const Json& divisor : divisors.items()) rope.divisors.push_back(f32(positive(divisor)));
+    rope.kept_options += text(R"(, "frequency_divisors": {})", divisors.dump());
+  }
   rope.softmax_scale_factor = std::pow(yarn_growth(rope.factor, nonzero_or(options["mscale_all_dim"], 0)), 2);
   return rope;
 }
@@ -230,6 +235,9 @@ std::string RopeConfig::overrides_for(int64_t length) const {
 }
 
 std::vector<float> RopeConfig::frequencies(int64_t width) const {
+  require(divisors.empty() || std::ssize(divisors) == width / 2,
+          "RoPE has {} pairs of channels, but there are {} frequency_divisors (rope_freqs)", width / 2,
+          divisors.size());
   std::vector<float> result;
   for (int64_t pair = 0; pair < width / 2; ++pair) {
     const float exponent = static_cast<float>(2 * pair) / static_cast<float>(width);
@@ -242,6 +250,7 @@ std::vector<float> RopeConfig::frequencies(int64_t width) const {
     } else {
       result.push_back(1 / period / f32(factor));
     }
+    if (!divisors.empty()) result.back() /= divisors[pair];
   }
   return result;
 }

@@ -42,6 +42,9 @@ struct RopeConfig {
   double beta_fast = 32;
   double beta_slow = 1;
   bool truncate = true;  // YaRN's ramp begins and ends at whole pairs
+  // If there are any, each pair's frequency is also divided by its own. Converted models keep only these of
+  // llama3's options.
+  std::vector<float> divisors{};
 };
 
 }  // namespace farspan

@@ -15,8 +15,10 @@ constexpr std::string_view kVersionInLabel = ", arithmetic ";
 constexpr size_t kMaxNameInLabel = 80;  // so that the header has room for the version
 
 // The name of a folder in the hub's cache is a commit; two levels up is the model's.
-std::string model_name(const std::filesystem::path& folder) {
-  std::filesystem::path path = std::filesystem::canonical(folder);
+std::string model_name(const Checkpoint& checkpoint) {
+  if (!checkpoint.gguf_file().empty())
+    return checkpoint.headers().begin()->first.substr(0, kMaxNameInLabel);  // that of its first part
+  std::filesystem::path path = std::filesystem::canonical(checkpoint.folder());
   if (path.parent_path().filename() == "snapshots") path = path.parent_path().parent_path();
   return path.filename().string().substr(0, kMaxNameInLabel);
 }
@@ -35,6 +37,11 @@ std::string rank_suffix(const Sharding& sharding) {
   return sharding.ranks > 1 ? text(", rank {} of {}", sharding.rank, sharding.ranks) : "";
 }
 
+std::string_view activations_suffix(Activations activations) {
+  if (activations == Activations::by_block_type) return ", blocks by type";
+  return activations == Activations::bits8 ? ", blocks by 8" : ", blocks by 16";
+}
+
 // A rank's rows depend on the shards that only others have read.
 std::string of_all_ranks(ProcessGroup& process_group, const std::string& own) {
   std::string all;
@@ -51,9 +58,10 @@ std::string processor_name(const Plan& plan, const std::string& gpu_name) {
 }
 
 std::string disk_identity(const Plan& plan, const CacheOrigin& origin) {
-  return text("arithmetic {} {} {}{}\n{}{}{}", kArithmeticVersion, origin.processor,
-              format_info(plan.formats.weights).bits, rank_suffix(origin.sharding), origin.weights,
-              origin.config, literal_disk_key(plan.options));
+  return text("arithmetic {} {} {}{}{}\n{}{}{}", kArithmeticVersion, origin.processor,
+              format_info(plan.formats.weights).bits,
+              origin.has_blocks ? activations_suffix(plan.formats.activations) : "",
+              rank_suffix(origin.sharding), origin.weights, origin.config, literal_disk_key(plan.options));
 }
 
 DiskOptions disk_options(const Plan& plan, const ModelSpec& spec, const Checkpoint& checkpoint,
@@ -63,17 +71,21 @@ DiskOptions disk_options(const Plan& plan, const ModelSpec& spec, const Checkpoi
   const std::filesystem::path& folder = checkpoint.folder();
   const Sharding& sharding = process_group.rank_info().world;
   const std::string shards = of_all_ranks(process_group, checkpoint.identity());
-  const std::string released_shards = of_all_ranks(process_group, release_0_1::shards_identity(checkpoint));
+  // A rank's rows depend on the matrices of the others too.
+  const bool has_blocks = process_group.max(spec.weights.block_values) > 0;
   DiskOptions disk{
       .kv_dir = *options.kv_dir,
       .cap = options.kv_disk,
-      .identity = disk_identity(plan, {processor, sharding, shards, config.identity()}),
-      .label = text("{} ({}, {} cache, {}{}{}{})", model_name(folder),
+      .identity = disk_identity(plan, {processor, sharding, shards, config.identity(), has_blocks}),
+      .label = text("{} ({}, {} cache, {}{}{}{})", model_name(checkpoint),
                     options.quantization.value_or(options.dtype), name_of(plan.formats.cache), processor,
                     rank_suffix(sharding), kVersionInLabel, kArithmeticVersion),
       .ranks_per_folder = process_group.rank_info().local.ranks,
-      .outdated_key = release_0_1::cache_key(folder, options, spec, processor, sharding, released_shards),
       .mode = mode};
+  if (config.is_of_gguf()) return disk;  // no earlier release read those
+  disk.outdated_key =
+      release_0_1::cache_key(folder, options, spec, processor, sharding,
+                             of_all_ranks(process_group, release_0_1::shards_identity(checkpoint)));
   if (process_group.is_leader() && mode == Folder::Mode::cache) {
     disk.outdated_notice = text(
         "an earlier release stored prefixes of this model, which this one cannot use. To compute them again, "

@@ -16,8 +16,9 @@ namespace farspan {
 struct CacheOrigin {
   std::string processor;  // see processor_name
   Sharding sharding{};
-  std::string weights;  // the identities of the files that any rank reads
-  std::string config;   // its identity, with the overrides
+  std::string weights;      // the identities of the files that any rank reads
+  std::string config;       // its identity, with the overrides
+  bool has_blocks = false;  // only then does the format of the activations matter
 };
 
 // The name of the GPU, or "reference", or one name for all the instruction sets that give the same bits.

@@ -49,7 +49,7 @@ int64_t budget_for(int64_t context, Plan plan, const ModelSpec& spec) {
 
 }  // namespace
 
-Footprint footprint(const std::filesystem::path& folder, std::optional<int64_t> context,
+Footprint footprint(const std::filesystem::path& model, std::optional<int64_t> context,
                     EngineOptions options) {
   check_options(options);
   options.kv_dir.reset();
@@ -60,8 +60,11 @@ Footprint footprint(const std::filesystem::path& folder, std::optional<int64_t> 
             kMaxFootprintContext, *context);
   const int64_t ranks = options.tensor_parallel_size;
   const Sharding sharding{0, ranks};
-  const ModelSpec spec =
-      describe_model(Config::load(folder, options.hf_overrides), nullptr, {.sharding = sharding});
+  const Config config = Config::load(model, options.hf_overrides);
+  // The keys of a GGUF file do not give the types of its tensors.
+  std::optional<Checkpoint> checkpoint;
+  if (config.is_of_gguf()) checkpoint.emplace(model);
+  const ModelSpec spec = describe_model(config, checkpoint ? &*checkpoint : nullptr, {.sharding = sharding});
   Machine machine{.available_memory = available_memory() / ranks,
                   .instruction_set = chosen_instruction_set()};
   const Plan plan = make_plan(options, spec, machine);
@@ -81,7 +84,8 @@ Footprint footprint(const std::filesystem::path& folder, std::optional<int64_t> 
                    .kv_capacity_tokens = plan.cache.page_manager.pages * layout.page_tokens,
                    .kv_memory_needed = budget_for(tokens, plan, spec),
                    .available_memory = machine.available_memory,
-                   .tensor_parallel_size = ranks};
+                   .tensor_parallel_size = ranks,
+                   .weight_types = checkpoint ? checkpoint->weight_types() : ""};
   if (ranks > 1) {
     // Attention and the feed-forward network each end in a sum. The logits go to rank 0.
     const int64_t sums = 2 * spec.layers;
