@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from farspan import _core
+
 
 def read_text(path: Path) -> str:
     try:
@@ -26,3 +28,10 @@ def read_settings(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise OSError(f"{path} must hold a JSON object, got a {type(settings).__name__}")
     return settings
+
+
+def read_model_config(path: Path) -> dict[str, Any]:
+    """A folder's config.json, or what the engine makes of a GGUF file's metadata."""
+    if path.is_file():
+        return dict(json.loads(_core.model_config(path)))
+    return read_settings(path / "config.json")

@@ -4,29 +4,28 @@ import logging
 import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from farspan import _checks, _core
-from farspan._generation import Job, Output, Reply, Stream, log_warnings
-from farspan._hub import find_model
+from farspan._generation import Output, Stream, log_warnings
 from farspan._inspect.hooks import Hook, HookHandle, tap_pattern
 from farspan._options import OPTIONS, EngineKeywords, engine_options, name_keywords
-from farspan._sampling import SamplingParams, engine_params
+from farspan._runner import Prompt, Runner
+from farspan._sampling import ParamsForEach, SamplingParams
+from farspan._sources import find_model, find_tokenizer
+from farspan._sources.ollama import Modelfile, modelfile_of
+from farspan._text.chat.given_template import read_given_template
 from farspan._text.chat.messages import Message
 from farspan._text.chat.prompts import ChatPrompt
 from farspan._text.tokenizer import Tokenizer
-from farspan._text.tokens.vocabulary import has_tokenizer, why_no_tokenizer
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
     from typing_extensions import Unpack
-
-Prompt = str | Sequence[int]
-ParamsForEach = SamplingParams | Sequence[SamplingParams] | None
 
 _log = logging.getLogger("farspan")
 
@@ -34,38 +33,50 @@ _log = logging.getLogger("farspan")
 class LLM:
     """A loaded model with its KV cache. Several threads may use it at once, and then share its batches.
 
-    `model` is a folder or a hub name. docs/python.md describes the other arguments.
+    `model` is a folder, a GGUF file, a hub name such as "owner/repo" or "owner/repo:Q4_K_M", or a name such
+    as "ollama:qwen3:8b". docs/python.md describes the other arguments, and lists the public members.
     """
 
-    _overrun_tokens = 0  # A completion may run so many tokens past max_model_len.
+    runner_class: type[Runner] = Runner
 
     def __init__(
         self,
         model: str | os.PathLike[str],
         *,
         revision: str | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         **keywords: "Unpack[EngineKeywords]",
     ) -> None:
-        options = engine_options(**keywords)  # before a download that may take minutes
-        self.folder = find_model(
-            model,
-            _checks.optional(_checks.text, "revision", revision),
-            check_config=lambda folder: _core.footprint(folder, None, options),
-        )
-        with ThreadPoolExecutor(1) as pool:  # a large tokenizer takes as long to load as a small model
-            tokenizer = pool.submit(_open_tokenizer, self.folder)
-            engine = _core.Engine(self.folder, options, self._overrun_tokens)
-        self.tokenizer = tokenizer.result()
-        engine.hooks = {}
-        self._engine = engine
-        self._process = os.getpid()
-        self._tokenizer_eos = self._usable_tokenizer_eos()
-        log_warnings(engine)
+        # The arguments are checked first, since a download may take minutes.
+        options = engine_options(**keywords)
+        revision = _checks.optional(_checks.text, "revision", revision)
+        template = None if chat_template is None else read_given_template(chat_template)
+        other = None if tokenizer is None or tokenizer == model else find_tokenizer(tokenizer)
+        self.path = find_model(model, revision, lambda path: _core.footprint(path, None, options))
+        self.folder = self.path.parent if self.path.is_file() else self.path
+        self.modelfile = modelfile_of(model)
+        open_tokenizer = partial(_open_tokenizer, other or self.path, template, self.modelfile)
+        self.runner = self.runner_class(self.path, options, open_tokenizer)
+        self._engine = self.runner.engine
+        if self.tokenizer is None and (other or template):
+            self.close()
+            keyword = "tokenizer" if other else "chat_template"
+            raise ValueError(f"{keyword} cannot be used: {self.runner.why_no_tokenizer}")
+        log_warnings(self._engine)
         for_the_gpu = [name for name, option in OPTIONS.items() if option.for_gpu and getattr(options, name)]
         if for_the_gpu and options.device != "cuda":
             _log.warning("farspan: on the CPU these have no effect: %s", ", ".join(for_the_gpu))
 
     name_keywords(__init__)
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.runner.tokenizer
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Tokenizer | None) -> None:
+        self.runner.tokenizer = tokenizer
 
     def __enter__(self) -> "LLM":
         return self
@@ -81,7 +92,7 @@ class LLM:
         self, prompts: Prompt | Iterable[Prompt], sampling_params: ParamsForEach = None, use_tqdm: bool = True
     ) -> list[Output]:
         """Completes strings or lists of token ids, in one batch. If one is refused, none is run."""
-        with closing(self._submit(_list_prompts(prompts), sampling_params)) as job:
+        with closing(self.runner.submit(_list_prompts(prompts), sampling_params)) as job:
             job.finish(use_tqdm=use_tqdm)
             return job.outputs()
 
@@ -98,7 +109,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Output]:
         """`generate` for one conversation or a list of them, through the model's chat template."""
-        tokenizer = self._need_tokenizer("chat")
+        tokenizer = self.runner.need_tokenizer("chat")
         if not isinstance(messages, Sequence) or isinstance(messages, str):
             _checks.refuse("messages", "a list of messages, or a list of such lists", messages)
         if not isinstance(chat_template_kwargs, Mapping | None):
@@ -121,11 +132,11 @@ class LLM:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, use_tqdm: bool = False
     ) -> Stream:
         """Yields the completion of one prompt in pieces, which join to the text that `generate` gives."""
-        return Stream(self._submit([prompt], sampling_params), use_tqdm=use_tqdm)
+        return Stream(self.runner.submit([prompt], sampling_params), use_tqdm=use_tqdm)
 
     def logits(self, token_ids: Sequence[int], last: int | None = None) -> "NDArray[np.float32]":
         """[tokens, vocabulary], or only the `last` rows of that."""
-        self._require_own_process()
+        self.runner.require_own_process()
         ids = _checks.token_ids("token_ids", token_ids)
         logits = self._engine.logits(ids, _checks.optional(_checks.integer, "last", last))
         log_warnings(self._engine)
@@ -138,7 +149,7 @@ class LLM:
 
         A span reaches from one of `starts`, which rise from 0, to the next. Heads are averaged.
         """
-        self._require_own_process()
+        self.runner.require_own_process()
         ids, firsts = _checks.token_ids("token_ids", token_ids), _checks.token_ids("starts", starts)
         shares = self._engine.attention_mass(ids, firsts, _checks.integer("last", last))
         log_warnings(self._engine)
@@ -165,61 +176,16 @@ class LLM:
     def info(self) -> dict[str, Any]:
         """What was settled at loading: the model's type, sizes and limits."""
         info = self._engine.info()
-        info["eos_token_ids"] = sorted({*info["eos_token_ids"], *self._tokenizer_eos})
+        info["eos_token_ids"] = sorted({*info["eos_token_ids"], *self.runner.tokenizer_eos})
         return info
 
-    def _submit(self, prompts: Sequence[Prompt], sampling_params: ParamsForEach) -> Job:
-        self._require_own_process()
-        params_list = _list_params(sampling_params, len(prompts))
-        job = Job(self._engine)
-        try:
-            for index, (prompt, params) in enumerate(zip(prompts, params_list, strict=True)):
-                try:
-                    self._submit_one(job, prompt, params)
-                except ValueError as error:
-                    if len(prompts) == 1:
-                        raise
-                    raise ValueError(f"prompts[{index}]: {error}") from None
-        except BaseException:
-            job.close()  # a traceback would keep it alive
-            raise
-        return job
 
-    def _submit_one(self, job: Job, prompt: Prompt, params: SamplingParams) -> None:
-        if not isinstance(prompt, str):
-            ids = _checks.token_ids("prompt", prompt)
-        elif prompt:
-            ids = self._need_tokenizer("a text prompt").encode(_checks.text("prompt", prompt))
-        else:
-            ids = []  # to be refused, even if the tokenizer would add a token
-        given = prompt if isinstance(prompt, ChatPrompt) else ids
-        job.submit(ids, self._engine_params(params), Reply(given, params, self.tokenizer))
-
-    def _engine_params(self, params: SamplingParams) -> _core.SamplingParams:
-        core = engine_params(params)
-        if not core.ignore_eos:
-            core.stop_token_ids += self._tokenizer_eos
-        return core
-
-    def _require_own_process(self) -> None:
-        if os.getpid() != self._process:  # the engine would wait for threads that a fork does not copy
-            raise ValueError("an LLM cannot be used after a fork; open one in the new process")
-
-    def _need_tokenizer(self, purpose: str) -> Tokenizer:
-        if self.tokenizer is None:
-            raise ValueError(
-                f"{purpose} needs a tokenizer, so use token ids: {why_no_tokenizer(self.folder)}"
-            )
-        return self.tokenizer
-
-    def _usable_tokenizer_eos(self) -> list[int]:
-        """A chat model's end of turn may be named by its tokenizer alone."""
-        eos = None if self.tokenizer is None else self.tokenizer.eos_token_id
-        return [eos] if eos is not None and eos < self._engine.info()["vocab_size"] else []
-
-
-def _open_tokenizer(folder: Path) -> Tokenizer | None:
-    return Tokenizer(folder) if has_tokenizer(folder) else None
+def _open_tokenizer(path: Path, template: str | None, modelfile: Modelfile) -> Tokenizer:
+    tokenizer = Tokenizer(path)
+    tokenizer.opening_messages = modelfile.messages
+    if template is not None:
+        tokenizer.chat_template = template
+    return tokenizer
 
 
 def _is_conversation(item: object) -> bool:
@@ -233,15 +199,3 @@ def _list_prompts(prompts: Any) -> list[Prompt]:
         _checks.refuse("prompts", "a list of strings or of lists of token ids", prompts)
     items = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
     return [items] if items and isinstance(items[0], numbers.Number) else items
-
-
-def _list_params(given: ParamsForEach, count: int) -> Sequence[SamplingParams]:
-    if given is None or isinstance(given, SamplingParams):
-        return [given or SamplingParams()] * count
-    if not isinstance(given, Sequence) or not all(isinstance(params, SamplingParams) for params in given):
-        _checks.refuse("sampling_params", "a SamplingParams or a list of them", given)
-    if len(given) != count:
-        _checks.refuse(
-            "sampling_params", f"one SamplingParams or one for each of the {count} prompts", len(given)
-        )
-    return given

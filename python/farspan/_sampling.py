@@ -1,32 +1,11 @@
 """How the tokens of one request are chosen, and when they end."""
 
-import logging
 import numbers
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from farspan import _checks, _core
-from farspan._files import read_settings
-
-# Keys of generation_config.json, and their names in SamplingParams.
-_RECOMMENDED = {
-    **{name: name for name in ("temperature", "top_p", "top_k", "min_p")},
-    **{name: name for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")},
-    "max_new_tokens": "max_tokens",
-    "stop_strings": "stop",
-}
-# Keys that change transformers' answers and are not implemented, with the values that turn them off.
-_NOT_IMPLEMENTED: dict[str, object] = {
-    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
-    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "penalty_alpha"), 0),
-    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), 0),
-    **{name: [] for name in ("bad_words_ids", "force_words_ids", "sequence_bias")},
-    **{name: [] for name in ("suppress_tokens", "begin_suppress_tokens")},
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
-    **dict.fromkeys(("top_h", "dola_layers", "watermarking_config")),
-}
 
 
 @dataclass(slots=True)
@@ -63,23 +42,19 @@ class SamplingParams:
         engine_params(self)
 
 
-def recommended_sampling(folder: Path, overridden: Collection[str] = ()) -> dict[str, Any]:
-    """The keywords that generation_config.json gives, and its `do_sample`, which is None if unset."""
-    path = folder / "generation_config.json"
-    settings = read_settings(path)
-    chosen = {
-        name: _checks.as_integer(settings[key]) if name in ("top_k", "max_tokens") else settings[key]
-        for key, name in _RECOMMENDED.items()
-        if settings.get(key) is not None and name not in overridden
-    }
-    try:
-        SamplingParams(**chosen)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
-    if unused := [key for key, off in _NOT_IMPLEMENTED.items() if settings.get(key) not in (None, off)]:
-        message = "farspan: %s sets %s, which is not supported; answers are generated without it"
-        logging.getLogger("farspan").warning(message, path, ", ".join(unused))
-    return chosen | {"do_sample": settings.get("do_sample")}
+ParamsForEach = SamplingParams | Sequence[SamplingParams] | None
+
+
+def params_for_each(given: ParamsForEach, count: int) -> Sequence[SamplingParams]:
+    if given is None or isinstance(given, SamplingParams):
+        return [given or SamplingParams()] * count
+    if not isinstance(given, Sequence) or not all(isinstance(params, SamplingParams) for params in given):
+        _checks.refuse("sampling_params", "a SamplingParams or a list of them", given)
+    if len(given) != count:
+        _checks.refuse(
+            "sampling_params", f"one SamplingParams or one for each of the {count} prompts", len(given)
+        )
+    return given
 
 
 def _unless_off(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 Each part imports only those above it:
 
-- `tokens`: the vocabulary of tokenizer.json, and its control tokens.
+- `tokens`: the vocabulary of a tokenizer.json or a GGUF file, and its control tokens.
 - `chat`: from a conversation to token ids, through a chat template or a built-in format.
 - `tokenizer`: the public `Tokenizer`, which joins those two.
 - `replies`: from generated tokens to text, reasoning and tool calls.

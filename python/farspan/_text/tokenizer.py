@@ -7,32 +7,36 @@ from typing import Any, Literal, overload
 
 from farspan import _checks
 from farspan._files import read_settings, read_text
+from farspan._gguf import Metadata
 from farspan._text.chat import deepseek
 from farspan._text.chat.fitting import fit
-from farspan._text.chat.messages import Chat, Format, Message, check_messages
+from farspan._text.chat.messages import Chat, Format, Message, Messages, check_messages
 from farspan._text.chat.prompts import ChatPrompt, Encode, PromptEncoder
 from farspan._text.chat.values import plain_data
-from farspan._text.tokens.vocabulary import Vocabulary, encode_whole, reading_settings
+from farspan._text.tokens import from_folder, from_gguf
+from farspan._text.tokens.vocabulary import Vocabulary, encode_whole
 
 # transformers takes these itself. Handed to the template, they would be ignored without a word.
 _TENSOR_OPTIONS = ("padding", "truncation", "max_length", "return_tensors", "return_assistant_tokens_mask")
+# GGUF's names for the model types whose chat formats are built in.
+_MODEL_TYPES = {"deepseek32": "deepseek_v32", "deepseek4": "deepseek_v4"}
 
 
 class Tokenizer:
-    """The tokenizer.json of a folder, with methods spelled as in transformers."""
+    """The tokenizer of a folder or a GGUF file, with methods spelled as in transformers."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        folder = Path(folder)
-        settings = read_settings(folder / "tokenizer_config.json")
-        self.vocabulary = Vocabulary(folder, settings)
+        path = Path(folder)
+        self.name_or_path = str(path)
+        self.vocabulary, templates, model_type = _read_gguf(path) if path.is_file() else _read_folder(path)
         self.special_tokens_map = self.vocabulary.special_tokens
-        with reading_settings(folder):
-            templates = _template_files(folder) or _inline_templates(settings)
         # A model has one template, or several by name.
         self.chat_template: str | dict[str, str] | None = (
             templates["default"] if list(templates) == ["default"] else templates or None
         )
-        self._built_in_format = None if templates else _built_in_format(folder)
+        self._built_in_format = deepseek.FORMATS.get(model_type or "")
+        # Each conversation begins with these. Its own system message replaces theirs.
+        self.opening_messages: Sequence[Message] = ()
         self.bos_token = self.special_tokens_map.get("bos_token")
         self.eos_token = self.special_tokens_map.get("eos_token")
         self.bos_token_id = self.convert_tokens_to_ids(self.bos_token) if self.bos_token else None
@@ -57,6 +61,8 @@ class Tokenizer:
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         """An id that has no token, as in the padding of a model's vocabulary, gives no text."""
         ids = _checks.token_ids("token_ids", token_ids if isinstance(token_ids, Iterable) else [token_ids])
+        if unused := self.vocabulary.unused_ids:
+            ids = [token_id for token_id in ids if token_id not in unused]
         return str(self.vocabulary.backend.decode(ids, skip_special_tokens=skip_special_tokens))
 
     @overload
@@ -118,11 +124,17 @@ class Tokenizer:
                 _checks.refuse(name, "a list", variables[name])
             variables[name] = variables[name] or None  # Some templates announce even an empty list.
         format = self._choose_format(template, has_tools=bool(variables["tools"]))
-        return fit(Chat(format, check_messages(conversation), variables, continues))
+        messages = check_messages(conversation)
+        if self.opening_messages:
+            messages = _opened_with(check_messages(self.opening_messages), messages)
+        return fit(Chat(format, messages, variables, continues))
 
     def encode_chat(self, chat: Chat, encode: Encode = encode_whole) -> ChatPrompt:
         """`encode` turns plain text into ids. The server passes one that gives up on too long a text."""
-        return self._prompts.encode(chat, encode)
+        prompt = self._prompts.encode(chat, encode)
+        if (start := self.vocabulary.chat_start_id) is not None and prompt[:1] != [start]:
+            prompt.insert(0, start)
+        return prompt
 
     def _choose_format(self, asked: str | None, *, has_tools: bool) -> Format:
         if self._built_in_format and asked is None and not self.chat_template:
@@ -134,7 +146,8 @@ class Tokenizer:
             name = _checks.text("chat_template", asked)
         elif name not in templates:
             raise ValueError(
-                "the model has no chat template; pass one as chat_template, or use a plain prompt"
+                "the model has no chat template; pass one as chat_template, name the original model as "
+                "tokenizer, or use a plain prompt"
             )
         from farspan._text.chat.template import read_template  # Jinja is slow to import
 
@@ -146,8 +159,31 @@ class Tokenizer:
         )
 
 
-def _built_in_format(folder: Path) -> Format | None:
-    return deepseek.FORMATS.get(str(read_settings(folder / "config.json").get("model_type")))
+def _opened_with(opening: Messages, messages: Messages) -> Messages:
+    if messages[0]["role"] not in ("system", "developer"):
+        return opening + messages
+    return [messages[0], *(one for one in opening if one["role"] != "system"), *messages[1:]]
+
+
+def _read_gguf(path: Path) -> tuple[Vocabulary, dict[str, str], str | None]:
+    """The vocabulary, the templates by name, and the model's type if there is no template."""
+    metadata = Metadata(path)
+    vocabulary = from_gguf.read_vocabulary(metadata)
+    key = "tokenizer.chat_template"
+    keys = {name: f"{key}.{name}" for name in metadata.under(f"{key}.")} | {"default": key}
+    templates = {name: text for name, own in keys.items() if (text := metadata.get(own, str))}
+    architecture = metadata.get("general.architecture", str) or ""
+    return vocabulary, templates, None if templates else _MODEL_TYPES.get(architecture)
+
+
+def _read_folder(folder: Path) -> tuple[Vocabulary, dict[str, str], str | None]:
+    from_folder.require_tokenizer(folder)
+    settings = read_settings(folder / "tokenizer_config.json")
+    vocabulary = from_folder.read_vocabulary(folder, settings)
+    with from_folder.reading_settings(folder):
+        templates = _template_files(folder) or _inline_templates(settings)
+    model_type = None if templates else str(read_settings(folder / "config.json").get("model_type"))
+    return vocabulary, templates, model_type
 
 
 def _template_files(folder: Path) -> dict[str, str]:

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from farspan import LLM, SamplingParams, Stream, _checks
-from farspan._sampling import recommended_sampling
+from farspan._recommended import recommended_sampling
 from farspan._text.chat.messages import Message
 from farspan._text.tokens.long_texts import TooManyTokens, encode_within
-from farspan._text.tokens.vocabulary import why_no_tokenizer
 from farspan.cli import _flags
 from farspan.cli._flags import switch, value
 from farspan.cli._output import describe_speeds, print_json, print_note, speed_fields
@@ -44,7 +43,7 @@ SAMPLING_FLAGS = {
 def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="the system message")
     parser.add_argument("--think", **switch("reason before answering; default: as the chat template has it"))
-    _flags.add(parser, "sampling (defaults come from the model's generation_config.json)", SAMPLING_FLAGS)
+    _flags.add(parser, "sampling (defaults come from the model)", SAMPLING_FLAGS)
 
 
 def check_sampling(arguments: argparse.Namespace) -> None:
@@ -71,10 +70,12 @@ def refuse_huge_text(llm: LLM, text: str) -> None:
 
 def chat_prompt(llm: LLM, arguments: argparse.Namespace, turns: Sequence[Message]) -> list[int]:
     if llm.tokenizer is None:
-        raise ValueError(f"there is no chat template without a tokenizer: {why_no_tokenizer(llm.folder)}")
+        raise ValueError(f"there is no chat template without a tokenizer: {llm.runner.why_no_tokenizer}")
     if not llm.tokenizer.can_chat:
+        problem = "only a Go template, which is not run" if llm.modelfile.has_template else "no chat template"
         raise ValueError(
-            f"{arguments.model} has no chat template; `farspan run` continues a text without one"
+            f"{arguments.model} has {problem}; give the original model's hub name as --tokenizer, or a "
+            "Jinja file as --chat-template. `farspan run --raw` continues a text without one"
         )
     # Python gives bytes that are not UTF-8 as surrogates, which a message would turn into U+FFFD.
     _checks.optional(_checks.text, "--system", arguments.system)
@@ -111,8 +112,8 @@ def show_answer(llm: LLM, arguments: argparse.Namespace, stream: Stream) -> None
 
 
 def _recommended(llm: LLM, given: dict[str, Any]) -> dict[str, Any]:
-    """What generation_config.json asks for. As in transformers, that is greedy unless it says otherwise."""
-    chosen = recommended_sampling(llm.folder, overridden=given)
+    """What the model asks for. As in transformers, that is greedy unless it says otherwise."""
+    chosen = recommended_sampling(llm.path, given, llm.modelfile.parameters)
     if not chosen.pop("do_sample") and given.keys().isdisjoint(_FILTERS):
         chosen["temperature"] = 0
     return chosen

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from farspan._sizes import format_size
+from farspan._sources import looks_like_model
 
 MAX_INPUT_BYTES = 64 * 2**20  # of all files and standard input together
 
@@ -69,8 +70,8 @@ def refuse_text_beside_tokens(arguments: argparse.Namespace) -> None:
 
 def names_a_file(word: str) -> bool:
     """Whether a word that follows `--file PATH` is one more file, rather than the model or the prompt."""
-    if os.path.isdir(word):
-        return not os.path.exists(os.path.join(word, "config.json"))
+    if looks_like_model(word):
+        return False
     # A misspelt name, or a pattern that matched nothing, must not become the question.
     return word == _STDIN or os.path.lexists(word) or _FILE_NAME.fullmatch(word) is not None
 

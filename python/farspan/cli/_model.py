@@ -25,8 +25,13 @@ def _flag(option: _core.Option) -> dict[str, Any]:
     return value(parse, option.metavar, option.help + default)
 
 
+TEXT_FLAGS = {
+    "tokenizer": value(str, "NAME", "a folder or a hub name to take the tokenizer and chat template from"),
+    "chat_template": value(str, "TEMPLATE", "a Jinja template or its file, in place of the model's"),
+}
 ENGINE_FLAGS = {
     "revision": value(str, "NAME", "a branch, tag or commit of a model on the hub"),
+    **TEXT_FLAGS,
     **{name: _flag(option) for name, option in OPTIONS.items()},
 }
 
@@ -35,7 +40,8 @@ def add_model_arguments(
     parser: argparse.ArgumentParser, *, optional: bool = False, flags: _flags.Flags = ENGINE_FLAGS
 ) -> None:
     nargs = "?" if optional else None
-    parser.add_argument("model", metavar="MODEL", nargs=nargs, help="a folder or a hub name")
+    names = "a folder, a GGUF file, a hub name (OWNER/REPO, or OWNER/REPO:Q4_K_M for GGUF) or ollama:NAME"
+    parser.add_argument("model", metavar="MODEL", nargs=nargs, help=names)
     _flags.add(parser, "engine", flags)
 
 

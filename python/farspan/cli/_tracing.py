@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from farspan import Speeds, Tokenizer, _checks, _core
-from farspan._hub import find_config, find_model
 from farspan._options import OPTIONS, engine_options
 from farspan._progress import Progress
-from farspan._text.tokens.vocabulary import has_tokenizer, why_no_tokenizer
+from farspan._sources import find_config, find_model, find_tokenizer
+from farspan._text.tokens.vocabulary import NoTokenizer
 from farspan.cli import _flags
 from farspan.cli._flags import value
 from farspan.cli._input import FILE_FLAG, NO_STDIN_FLAG, read_prompt, refuse_text_beside_tokens
@@ -40,7 +40,7 @@ _IN_LAYER = re.compile(r"layers\.(\d+)\.(mlp\.|ffn\.)?")
 class PreparedTrace:
     """A trace that is ready to be made. `scope` has its taps, and how much of the model they need."""
 
-    folder: Path
+    path: Path
     engine: _core.EngineOptions
     options: _core.ReplayOptions
     scope: dict[str, Any]
@@ -55,7 +55,7 @@ class PreparedTrace:
             shown = done
 
         try:
-            _core.replay(self.folder, self.engine, self.options, tokens, output, advance)
+            _core.replay(self.path, self.engine, self.options, tokens, output, advance)
         finally:
             progress.close()
 
@@ -77,7 +77,7 @@ def prepare_trace(
     if "int8" not in (given.get("quantization"), given.get("kv_cache_dtype")):
         given.setdefault("dtype", "float32")
     engine = engine_options(**{name: setting for name, setting in given.items() if name in OPTIONS})
-    if unused := sorted(given.keys() - {"revision", *OPTIONS}):
+    if unused := sorted(given.keys() - {"revision", "tokenizer", *OPTIONS}):
         raise ValueError(f"{_flags.spell(unused[0])} does not apply to a trace")
     options = _core.ReplayOptions()
     options.raw = raw
@@ -88,14 +88,15 @@ def prepare_trace(
     options.round = _checks.text("--round", getattr(arguments, "round", ""))
 
     revision = given.get("revision")
-    scope = _core.replay_scope(find_config(model, revision), engine, options)
-    folder = find_model(
+    with find_config(model, revision) as config:
+        scope = _core.replay_scope(config, engine, options)
+    path = find_model(
         model,
         revision,
         check_config=lambda _: None if output is None else _core.check_replay_output(output, options),
         needs_tensor=partial(_needs_tensor, scope | {"head": whole or scope["head"]}),
     )
-    return PreparedTrace(folder, engine, options, scope)
+    return PreparedTrace(path, engine, options, scope)
 
 
 def _needs_tensor(scope: dict[str, Any], name: str) -> bool:
@@ -116,9 +117,11 @@ def given_input(arguments: argparse.Namespace) -> list[int] | str | None:
     return _checks.token_ids("--tokens", arguments.tokens)
 
 
-def token_ids(given: list[int] | str, folder: Path) -> list[int]:
+def token_ids(arguments: argparse.Namespace, given: list[int] | str, model: Path) -> list[int]:
     if not isinstance(given, str):
         return given
-    if not has_tokenizer(folder):
-        raise ValueError(f"{why_no_tokenizer(folder)}. --tokens needs none")
-    return Tokenizer(folder).encode(given)
+    try:
+        tokenizer = Tokenizer(find_tokenizer(arguments.tokenizer) if "tokenizer" in arguments else model)
+    except NoTokenizer as reason:
+        raise ValueError(f"{reason}. --tokens needs none") from None
+    return tokenizer.encode(given)

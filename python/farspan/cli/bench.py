@@ -78,7 +78,7 @@ def _measure(
     runs: list[Speeds] = []
     for _ in range(arguments.repeats):
         prompts = [generator.choices(vocabulary, k=length) for _ in range(arguments.batch)]
-        with closing(llm._submit(prompts, params)) as job:
+        with closing(llm.runner.submit(prompts, params)) as job:
             job.finish(use_tqdm=not arguments.quiet)
         runs.append(job.speeds)
     return {

@@ -11,12 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from farspan import _checks, _core
-from farspan._hub import find_model
 from farspan._options import engine_options
 from farspan._progress import Progress, Speeds
 from farspan._sizes import format_size
+from farspan._sources import find_model
 from farspan.cli import _flags
-from farspan.cli._model import ENGINE_FLAGS, add_model_arguments, hide_downloads_if_quiet, interruptible_load
+from farspan.cli._model import (
+    ENGINE_FLAGS,
+    TEXT_FLAGS,
+    add_model_arguments,
+    hide_downloads_if_quiet,
+    interruptible_load,
+)
 from farspan.cli._output import print_json, print_table
 
 _PREFIXES_SHOWN = 10
@@ -107,6 +113,8 @@ def _refresh(folder: Path, arguments: argparse.Namespace) -> int:
         raise ValueError("`cache refresh` needs a MODEL after DIR, and the flags that its engine runs with")
     keywords = _flags.given(arguments, ENGINE_FLAGS)
     revision = keywords.pop("revision", None)
+    for keyword in TEXT_FLAGS:  # The engine's flags are taken whole, but the cache holds ids and no text.
+        keywords.pop(keyword, None)
     if _checks.path("--kv-dir", keywords.setdefault("kv_dir", folder)).resolve() != folder.resolve():
         raise ValueError(f"--kv-dir must be DIR, {folder}, or be left out; got {keywords['kv_dir']}")
     options = engine_options(**keywords)

@@ -8,6 +8,8 @@ import tempfile
 from pathlib import Path
 
 from farspan import _checks, _core
+from farspan._files import read_model_config
+from farspan._sources import looks_like_model
 from farspan.cli import _flags
 from farspan.cli._findings import Report, add_report_arguments, show_report
 from farspan.cli._output import print_note
@@ -17,7 +19,7 @@ _DEFAULT_TOKENS = 160  # past V4's window, and its largest ratio
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help="a raw folder, a model's folder or a hub name")
+    parser.add_argument("path", metavar="PATH", help="a raw folder, or a model as `run` takes it")
     add_report_arguments(parser)
     _flags.add(parser, f"what to run a model on; by default, {_DEFAULT_TOKENS} random tokens", TRACE_FLAGS)
     _flags.add(parser, "engine", TRACING_ENGINE_FLAGS)
@@ -25,11 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     path = _checks.path("PATH", arguments.path)
-    if path.is_file():
+    is_model = looks_like_model(str(path))
+    if path.is_file() and not is_model:
         raise ValueError(
             f"{path} is a file; `check` takes a raw folder or a model, and `diff` compares traces"
         )
-    if (path.is_dir() and not (path / "config.json").exists()) or (path / "shape.txt").exists():
+    if (path.is_dir() and not is_model) or (path / "shape.txt").exists():
         return show_report(
             arguments, _check_raw(arguments, path), f"{arguments.path}, each stage against its own inputs"
         )
@@ -47,14 +50,24 @@ def _check_raw(arguments: argparse.Namespace, folder: Path) -> Report:
     return _core.check_raw(folder, start_position, arguments.partial)
 
 
+def _require_dequantiser(path: Path) -> None:
+    if not importlib.util.find_spec("gguf"):
+        raise OSError("checking a GGUF file needs the gguf package: pip install 'farspan[check]'")
+    from farspan._inspect.transformers_trace.dequantised import require_family
+
+    require_family(path, read_model_config(path)["model_type"])
+
+
 def _check_model(arguments: argparse.Namespace) -> Report:
     if not all(map(importlib.util.find_spec, ["torch", "transformers"])):
         raise OSError("checking a model needs PyTorch and transformers: pip install 'farspan[check]'")
     given = given_input(arguments)
     ours = prepare_trace(arguments, arguments.path, whole=True)
+    if ours.path.is_file():
+        _require_dequantiser(ours.path)
     if given is None:
         given = random.Random(0).choices(range(ours.scope["vocab_size"]), k=_DEFAULT_TOKENS)
-    tokens = token_ids(given, ours.folder)
+    tokens = token_ids(arguments, given, ours.path)
 
     with tempfile.TemporaryDirectory() as scratch:
         own, theirs = Path(scratch, "farspan"), Path(scratch, "transformers")
@@ -63,7 +76,7 @@ def _check_model(arguments: argparse.Namespace) -> Report:
         from farspan._inspect.transformers_trace import trace_transformers
 
         trace_transformers(
-            ours.folder,
+            ours.path,
             tokens,
             theirs,
             taps=ours.scope["taps"],

@@ -23,6 +23,7 @@ def run(arguments: argparse.Namespace) -> int:
         with open_model(arguments) as llm:
             model = {
                 "folder": str(llm.folder),
+                **({"file": llm.path.name} if llm.path != llm.folder else {}),
                 **llm.info(),
                 "kernels": llm.stats()["kernels"],
                 "tokenizer": llm.tokenizer is not None,
@@ -42,6 +43,7 @@ def _describe(fields: dict[str, Any]) -> str:
     return "\n".join(
         f"{name.replace('_', ' '):20}{format_size(value) if name in _SIZES else _show(value)}"
         for name, value in fields.items()
+        if value != ""
     )
 
 

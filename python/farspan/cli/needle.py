@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from farspan import LLM, SamplingParams
 from farspan._progress import format_speed
-from farspan._text.tokens.vocabulary import why_no_tokenizer
 from farspan.cli._html import add_html_argument
 from farspan.cli._model import add_model_arguments, open_model, require_room
 from farspan.cli._output import print_json, print_note, print_table, speed_fields
@@ -37,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     params = SamplingParams(temperature=0, max_tokens=arguments.max_tokens)
     with open_model(arguments) as llm:
         if llm.tokenizer is None:
-            raise ValueError(f"needle needs a tokenizer: {why_no_tokenizer(llm.folder)}")
+            raise ValueError(f"needle needs a tokenizer: {llm.runner.why_no_tokenizer}")
         _require_context(llm, lengths[-1])
         require_room(llm, _prompt_length(llm, arguments, lengths[-1]), params)
         tried = [[_try(llm, arguments, params, length, depth) for depth in depths] for length in lengths]

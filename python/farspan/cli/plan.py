@@ -1,22 +1,22 @@
-"""Works out from config.json alone the memory that a model takes at a context length, and whether it fits."""
+"""Works out a model's memory at a context length, and whether it fits. It downloads no weights."""
 
 import argparse
 from collections.abc import Iterator
 from typing import Any
 
 from farspan import _core
-from farspan._hub import find_config
 from farspan._options import OPTIONS, engine_options
 from farspan._sizes import format_size
+from farspan._sources import find_config
 from farspan.cli import _flags
-from farspan.cli._model import ENGINE_FLAGS, add_model_arguments, hide_downloads_if_quiet
+from farspan.cli._model import ENGINE_FLAGS, TEXT_FLAGS, add_model_arguments, hide_downloads_if_quiet
 from farspan.cli._output import print_json, print_table
 from farspan.cli._values import count
 
 Plan = dict[str, Any]
 
 # The command plans for the CPU, with the whole KV cache in RAM.
-_LEFT_OUT = {"kv_dir", "kv_disk", "device", "launcher", "speculative"}
+_LEFT_OUT = {"kv_dir", "kv_disk", "device", "launcher", "speculative", *TEXT_FLAGS}
 _LEFT_OUT |= {name for name, option in OPTIONS.items() if option.for_gpu}
 _FLAGS = {keyword: flag for keyword, flag in ENGINE_FLAGS.items() if keyword not in _LEFT_OUT}
 
@@ -33,8 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
     revision = given.pop("revision", None)
     options = engine_options(**given)
     hide_downloads_if_quiet(arguments)
-    folder = find_config(arguments.model, revision)
-    plan = {"model": arguments.model, **_core.footprint(folder, arguments.context, options)}
+    with find_config(arguments.model, revision) as path:
+        plan = {"model": arguments.model, **_core.footprint(path, arguments.context, options)}
     notes = list(_notes(plan, options))
     if arguments.json:
         print_json({**plan, "notes": notes})

@@ -3,7 +3,6 @@
 import argparse
 
 from farspan import LLM
-from farspan._text.tokens.vocabulary import why_no_tokenizer
 from farspan.cli._answer import (
     add_answer_arguments,
     chat_prompt,
@@ -60,8 +59,9 @@ def _read_prompt(arguments: argparse.Namespace) -> str:
 
 def _encode(llm: LLM, arguments: argparse.Namespace, text: str, *, wants_chat: bool) -> list[int]:
     if llm.tokenizer is None:
-        raise ValueError(f"{why_no_tokenizer(llm.folder)}. --tokens needs none")
+        raise ValueError(f"{llm.runner.why_no_tokenizer}. --tokens needs none")
     refuse_huge_text(llm, text)
-    if wants_chat or (llm.tokenizer.can_chat and not arguments.raw):
+    is_for_chat = llm.tokenizer.can_chat or llm.modelfile.has_template
+    if wants_chat or (is_for_chat and not arguments.raw):
         return chat_prompt(llm, arguments, [{"role": "user", "content": text}])
     return llm.tokenizer.encode(text)

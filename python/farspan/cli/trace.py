@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     if (given := given_input(arguments)) is None:
         raise ValueError("there is nothing to trace; give --prompt, --file or --tokens, or pipe text in")
     trace = prepare_trace(arguments, arguments.model, raw=raw, output=output)
-    tokens = token_ids(given, trace.folder)
+    tokens = token_ids(arguments, given, trace.path)
     trace.write(tokens, output, quiet=arguments.quiet)
 
     taps = trace.scope["taps"]

@@ -149,7 +149,7 @@ class Dispatcher:
         if said and not choice.must_repeat:
             params.max_tokens = params.max_tokens and params.max_tokens - len(said)
             prompt, said = prompt + said, []
-        request = self._inbox.submit(prompt, self._llm._engine_params(params))
+        request = self._inbox.submit(prompt, self._llm.runner.engine_params(params))
         self.submissions[request] = feed.submissions[request] = Submission(
             feed, index, collections.deque(said), choice.scored_rows
         )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from farspan import LLM, Tokenizer, _checks
-from farspan._sampling import recommended_sampling
+from farspan._recommended import recommended_sampling
 from farspan._text.chat.messages import Chat
 from farspan._text.chat.prompts import ChatPrompt
 from farspan._text.tokens.long_texts import TooManyTokens, encode_within
@@ -23,7 +23,7 @@ class ServedModel:
         # The tokens of a prompt and its answer that can be served, which a small cache limits too.
         self.max_model_len: int = min(llm.info()["max_model_len"], self.capacity)
         self.token_texts = TokenTexts(llm.tokenizer)
-        self.sampling = recommended_sampling(llm.folder)
+        self.sampling = recommended_sampling(llm.path, ollama_parameters=llm.modelfile.parameters)
         self._created = int(time.time())
         found = map(llm.tokenizer.convert_tokens_to_ids, MARKUP_TOKENS) if llm.tokenizer else ()
         self.markup_tokens = frozenset(token for token in found if token is not None)
@@ -31,8 +31,7 @@ class ServedModel:
     def tokenizer_for(self, purpose: str) -> Tokenizer:
         if self.llm.tokenizer is None:
             raise ValueError(
-                f"{purpose} needs a tokenizer, and this model has no tokenizer.json; "
-                "send token ids to /v1/completions"
+                f"{purpose} needs a tokenizer, and this model has none; send token ids to /v1/completions"
             )
         return self.llm.tokenizer
 

@@ -38,7 +38,7 @@ class Worker:
         self._llm = llm
         self._metrics = metrics
         self._limits = limits
-        self._inbox = _core.Inbox(llm._engine)
+        self._inbox = _core.Inbox(llm.runner.engine)
         self._wake = threading.Event()
         self._dispatcher = Dispatcher(
             llm, self._inbox, self._wake.set, slots=limits.running, budget=limits.answer_bytes
@@ -127,7 +127,7 @@ class Worker:
                     seconds, self.file_error = time.monotonic() - start, None
                     delivery.result()
                     delivery = asyncio.run_coroutine_threadsafe(self._deliver(updates, seconds), loop)
-                    log_warnings(self._llm._engine)
+                    log_warnings(self._llm.runner.engine)
                     start = time.monotonic()
             except Exception as error:  # out of memory, say
                 _once.exception("farspan: a step failed")

@@ -15,8 +15,8 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
 )
 
-from farspan import LLM
-from farspan._hub import find_config, find_model
+from farspan import LLM, _sources
+from farspan._sources import find_model, find_tokenizer
 
 INDEX = "model.safetensors.index.json"
 SMALL = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", INDEX]
@@ -37,6 +37,13 @@ class Hub:
             raise CachedRepoTreeNotFoundError(name)
         return [SimpleNamespace(path=file) for file in self.files]
 
+    def model_info(self, name, *, revision, files_metadata):
+        if not self.reachable:
+            raise RuntimeError("no route\nto the hub")
+        return SimpleNamespace(
+            sha="0", siblings=[SimpleNamespace(rfilename=one, size=0) for one in self.files]
+        )
+
     def snapshot_download(self, name, *, revision, allow_patterns, local_files_only):
         if local_files_only and not self.snapshot.exists():
             raise FileNotFoundError(name)
@@ -56,11 +63,25 @@ def hub(tmp_path, monkeypatch):
     hub = Hub(tmp_path / "snapshot")
     monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
     monkeypatch.setattr(huggingface_hub, "get_cached_repo_tree", hub.get_cached_repo_tree)
+    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", hub.model_info)
     monkeypatch.chdir(tmp_path)
     return hub
 
 
-def test_only_the_files_that_the_engine_reads_are_downloaded():
+def find_config(*arguments):
+    with _sources.find_config(*arguments) as folder:
+        return folder
+
+
+def test_a_tokenizer_is_downloaded_without_weights_and_only_once(hub):
+    del hub.files["config.json"]
+    assert {path.name for path in find_tokenizer("maker/model").iterdir()} == set(SMALL[1:])
+    hub.reachable = False
+    assert find_tokenizer("maker/model") == hub.snapshot
+
+
+def test_only_the_files_that_the_engine_reads_are_downloaded(hub):
+    hub.files["model-Q4_K_M.gguf"] = ""
     assert {path.name for path in find_model("maker/model").iterdir()} == {*SMALL, *SHARDS}
 
 
@@ -210,12 +231,15 @@ def test_a_folder_wins_over_a_hub_name(tmp_path):
     ("model", "error", "cause"),
     [
         ("./missing", FileNotFoundError, "missing does not exist"),
-        ("model.gguf", NotADirectoryError, r"got the file model\.gguf"),
-        ("", ValueError, "a folder or a hub name"),
-        (None, ValueError, "a folder or a hub name"),
+        ("model.bin", NotADirectoryError, r"got the file model\.bin"),
+        ("models/missing.gguf", FileNotFoundError, r"file models/missing\.gguf does not exist"),
+        ("qwen3:8b", FileNotFoundError, "name it ollama:qwen3:8b"),
+        ("./missing:Q8_0", FileNotFoundError, "folder missing does not exist"),
+        ("", ValueError, "a folder, a GGUF file or a hub name"),
+        (None, ValueError, "a folder, a GGUF file or a hub name"),
     ],
 )
 def test_what_is_neither(tmp_path, model, error, cause):
-    (tmp_path / "model.gguf").touch()
+    (tmp_path / "model.bin").touch()
     with pytest.raises(error, match=cause):
         find_model(model)

@@ -386,7 +386,7 @@ def test_keywords(tiny_model, caplog):
     "keyword",
     [
         {"rope_scaling": YARN},
-        {"tokenizer": "other"},
+        {"tokenizer_mode": "mistral"},
         {"sparse_policy": "quest"},
         {"eos": 5},
         {"hf_overides": {}},

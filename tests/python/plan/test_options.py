@@ -13,6 +13,7 @@ import torch
 from farspan import LLM
 from farspan._options import OPTIONS, EngineKeywords, engine_options
 
+NAMES = ["revision", "tokenizer", "chat_template"]  # the keywords that are not the engine's
 SPELLINGS = [
     ("dtype", "float16", ["half", "fp16", "F16", torch.float16, np.float16, np.dtype("float16")]),
     ("dtype", "bfloat16", ["bf16", "torch.bfloat16", torch.bfloat16, ml_dtypes.bfloat16]),
@@ -63,7 +64,7 @@ def test_what_means_something_else_is_refused(name, value, shown):
 
 def test_the_signature_and_the_types_name_every_option():
     parameters = inspect.signature(LLM).parameters
-    assert list(parameters) == ["model", "revision", *OPTIONS]
+    assert list(parameters) == ["model", *NAMES, *OPTIONS]
     assert list(EngineKeywords.__annotations__) == list(OPTIONS)
     assert (parameters["max_num_seqs"].default, parameters["max_num_seqs"].annotation) == (64, int)
     assert (parameters["dtype"].default, parameters["launcher"].default) == ("auto", None)
@@ -84,4 +85,4 @@ def test_the_docs_give_every_option_with_its_default():
         names = re.findall(r"`(\w+)`", keywords)
         defaults = ast.literal_eval(f"[{cell.replace('`', '')}]")
         documented |= zip(names, defaults * len(names) if len(defaults) == 1 else defaults, strict=True)
-    assert documented == {"revision": None} | {name: option.default for name, option in OPTIONS.items()}
+    assert documented == dict.fromkeys(NAMES) | {name: option.default for name, option in OPTIONS.items()}

@@ -9,7 +9,7 @@ from serving import HELLO, serving
 from text_models import AB, scripted_model
 
 from farspan import SamplingParams
-from farspan._sampling import recommended_sampling
+from farspan._recommended import recommended_sampling
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 PROMPTS = {CHAT: {"messages": HELLO}, COMPLETE: {"prompt": "Hello"}}

@@ -19,7 +19,7 @@ _DTYPES = ("float32", "bfloat16", "float16")
 
 
 def trace_transformers(
-    folder: Path,
+    path: Path,
     tokens: Sequence[int],
     output: Path,
     *,
@@ -32,16 +32,16 @@ def trace_transformers(
     """`taps` are whole names. The layers after the last of them are not loaded."""
     if dtype not in _DTYPES:
         _checks.refuse("dtype", f"one of {', '.join(_DTYPES)}", dtype)
-    settings = read_config(folder, hf_overrides or {})
+    settings = read_config(path, hf_overrides or {})
     if settings.get("model_type") not in STAGES:
         _checks.refuse("model_type", f"one of {', '.join(STAGES)}", settings.get("model_type"))
     if "logits" not in taps:
         settings["num_hidden_layers"] = 1 + max(int(tap.split(".")[1]) for tap in taps)
 
     with _silenced():
-        with _blaming_transformers(f"load {folder}"):
-            model = load_model(folder, settings, dtype, attention)
-        with _blaming_transformers(f"trace {folder}"):
+        with _blaming_transformers(f"load {path}"):
+            model = load_model(path, settings, dtype, attention)
+        with _blaming_transformers(f"trace {path}"):
             tensors = record_taps(model, tokens, taps, start_position)
 
     indices = np.arange(len(tokens), dtype=np.int32)

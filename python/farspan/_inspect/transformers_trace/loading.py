@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from farspan._files import read_settings
+from farspan._files import read_model_config
 
 Settings = dict[str, Any]
 
@@ -24,9 +24,9 @@ _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _FP8_TILE = 128
 
 
-def read_config(folder: Path, hf_overrides: Mapping[str, Any]) -> Settings:
+def read_config(path: Path, hf_overrides: Mapping[str, Any]) -> Settings:
     """Lays the overrides over config.json as the engine does. transformers would lose RoPE's base."""
-    settings = read_settings(folder / "config.json")
+    settings = read_model_config(path)
     if not hf_overrides:
         return settings
     overrides = copy.deepcopy(dict(hf_overrides))
@@ -56,30 +56,38 @@ def _rope_tables(settings: Settings) -> dict[str, Settings]:
     return {"rope_theta": options}
 
 
-def load_model(folder: Path, settings: Settings, dtype: str, attention: str) -> Any:
+def load_model(path: Path, settings: Settings, dtype: str, attention: str) -> Any:
     """`settings` may have fewer layers than the checkpoint."""
     settings = copy.deepcopy(settings)
     for key in ("layer_types", "mlp_layer_types"):
         if settings.get(key):
             settings[key] = settings[key][: settings["num_hidden_layers"]]
     _fold_attn_factor(settings)
+    options = {
+        "dtype": getattr(torch, dtype),
+        "attn_implementation": attention,
+        "experts_implementation": "eager",
+    }
+    if path.is_file():
+        from farspan._inspect.transformers_trace.dequantised import load_dequantised  # It needs gguf.
+
+        divisors = _rope_options(settings).pop("frequency_divisors", None)
+        return load_dequantised(path, AutoConfig.for_model(**settings), divisors, **options)
     if (settings.get("quantization_config") or {}).get("quant_method") != "fp8":
         settings.pop("quantization_config", None)  # The engine has found the weights to be plain floats.
     else:
         settings["quantization_config"]["dequantize"] = True  # its FP8 kernels need a GPU
-        _refuse_partial_tiles(folder)
+        _refuse_partial_tiles(path)
 
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder,
+        path,
         config=AutoConfig.for_model(**settings),
-        dtype=getattr(torch, dtype),
-        attn_implementation=attention,
-        experts_implementation="eager",
         trust_remote_code=False,
         use_safetensors=True,
         local_files_only=True,
         ignore_mismatched_sizes=True,  # its own error points to a log
         output_loading_info=True,
+        **options,
     )
     if unread := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}):
         raise ValueError(

@@ -1,36 +1,30 @@
-"""A folder's tokenizer.json, loaded with the corrections that transformers takes from its settings."""
-
-import contextlib
-import os
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
+"""The tokens of a model, whichever kind of file they came from."""
 
 import tokenizers
-from tokenizers import decoders, pre_tokenizers
 
-from farspan._files import read_settings, read_text
 from farspan._text.tokens.markers import ControlTokens
 
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-# Farspan does not read these, but transformers can make a tokenizer.json from them.
-OLDER_FILES = ("vocab.json", "merges.txt", "tokenizer.model", "tiktoken.model", "tekken.json")
+
+class NoTokenizer(FileNotFoundError):
+    """The model has none, and so works on token ids. The message says how to get one."""
 
 
 class Vocabulary:
     """The tokens of a model, as the rest of the text layer needs them. Arguments are not checked here."""
 
-    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
-        """`settings` are those of tokenizer_config.json."""
-        if not has_tokenizer(folder):
-            raise FileNotFoundError(why_no_tokenizer(folder))
-        self.backend = _load_backend(folder / "tokenizer.json")
-        _apply_llama_spacing(self.backend, settings)
-        with reading_settings(folder):
-            _add_missing_tokens(self.backend, settings)
-            self.special_tokens = _special_tokens(
-                {**read_settings(folder / "special_tokens_map.json"), **settings}
-            )
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        special_tokens: dict[str, str],
+        *,
+        unused_ids: frozenset[int] = frozenset(),
+        chat_start_id: int | None = None,
+    ) -> None:
+        """`unused_ids` only fill gaps between tokens. A chat begins with `chat_start_id`, if there is one."""
+        self.backend = backend
+        self.special_tokens = special_tokens
+        self.unused_ids = unused_ids
+        self.chat_start_id = chat_start_id
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.control = ControlTokens(added)
@@ -39,7 +33,7 @@ class Vocabulary:
 
     def piece(self, token_id: int) -> str | None:
         """A token as tokenizer.json spells it, or None for an id in the padding of a model's vocabulary."""
-        piece: str | None = self.backend.id_to_token(token_id)
+        piece: str | None = None if token_id in self.unused_ids else self.backend.id_to_token(token_id)
         return piece
 
     def is_silent(self, token_id: int, *, skip_special_tokens: bool) -> bool:
@@ -47,68 +41,7 @@ class Vocabulary:
         return (skip_special_tokens and token_id in self.special_ids) or self.piece(token_id) is None
 
 
-@contextlib.contextmanager
-def reading_settings(folder: Path) -> Iterator[None]:
-    """Blames tokenizer_config.json for what goes wrong while its entries are used."""
-    try:
-        yield
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise OSError(f"{folder / 'tokenizer_config.json'} has a malformed entry: {error!r}") from None
-
-
-def has_tokenizer(folder: Path) -> bool:
-    # A link to nothing is a damaged tokenizer, and not the lack of one.
-    return os.path.lexists(folder / "tokenizer.json")
-
-
-def why_no_tokenizer(folder: Path) -> str:
-    """What the folder lacks, and how to make it. A download from the hub leaves the older files out."""
-    older = " and ".join(name for name in OLDER_FILES if (folder / name).exists())
-    origin = str(folder) if older else "NAME"
-    command = f"AutoTokenizer.from_pretrained({origin!r}).save_pretrained({str(folder)!r})"
-    source = f", only {older}; transformers makes it" if older else "; if the model has a tokenizer, make it"
-    return f"{folder} has no tokenizer.json{source} with {command}"
-
-
 def encode_whole(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
     # The batch call is the one that releases the GIL and keeps no offsets.
     [encoding] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
     return list(encoding.ids)
-
-
-def _load_backend(path: Path) -> tokenizers.Tokenizer:
-    source = read_text(path)
-    try:
-        backend = tokenizers.Tokenizer.from_str(source)
-    except Exception as error:  # the library raises nothing narrower
-        raise OSError(f"{path} is not a valid tokenizer: {error}") from None
-    # Some files keep the limits that they were trained with, which would cut a long prompt.
-    backend.no_truncation()
-    backend.no_padding()
-    return backend
-
-
-def _apply_llama_spacing(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
-    """For tokenizers like Llama 2's, transformers takes the leading space from the settings, not the file."""
-    is_llama = settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
-    if not (is_llama and getattr(backend.model, "byte_fallback", False)):  # DeepSeek's have only the name.
-        return
-    adds_space = settings.get("add_prefix_space") is not False
-    scheme = "never" if not adds_space else "always" if settings.get("legacy") else "first"
-    backend.normalizer = None
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    stages = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence([*stages, decoders.Strip(" ", left=1)] if adds_space else stages)
-
-
-def _add_missing_tokens(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
-    """Some models list their newest tokens in tokenizer_config.json alone."""
-    listed = settings.get("added_tokens_decoder") or {}
-    for token_id in sorted(listed, key=int):
-        if backend.token_to_id(listed[token_id]["content"]) is None:
-            backend.add_tokens([tokenizers.AddedToken(**listed[token_id])])
-
-
-def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    named = {name: token for name in _SPECIAL_TOKENS if (token := settings.get(name))}
-    return {name: token if isinstance(token, str) else token["content"] for name, token in named.items()}

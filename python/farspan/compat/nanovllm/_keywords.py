@@ -46,12 +46,12 @@ _ADVICE = {
 }
 
 
-def farspan_keywords(model: object, keywords: Mapping[str, Any]) -> dict[str, Any]:
+def farspan_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords that `farspan.LLM` takes. Any other is refused, unless it cannot change an answer."""
     others = sorted(keywords.keys() - FARSPAN_KEYWORDS)
     for name in others:
         value = getattr(keywords[name], "name", keywords[name]) if name == "sparse_policy" else keywords[name]
-        usual = [model] if name == "tokenizer" else _USUAL_VALUES.get(name, [])
+        usual = _USUAL_VALUES.get(name, [])
         if not (value is None or value in usual or any(fnmatchcase(name, glob) for glob in _WITHOUT_EFFECT)):
             advice = _ADVICE.get(name, "leave it out")
             raise ValueError(f"the keyword {name} is not supported, and may change the answer; {advice}")

@@ -11,9 +11,8 @@ import farspan
 class Tokenizer(farspan.Tokenizer):
     """Farspan's tokenizer, which turns to transformers for what it lacks, and imports that only then."""
 
-    def __init__(self, own: farspan.Tokenizer, folder: Path) -> None:
+    def __init__(self, own: farspan.Tokenizer) -> None:
         vars(self).update(vars(own))
-        self._folder = folder
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -39,6 +38,8 @@ class Tokenizer(farspan.Tokenizer):
 
     @functools.cached_property
     def _full(self) -> Any:
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-        return AutoTokenizer.from_pretrained(self._folder)
+        if Path(self.name_or_path).is_dir():
+            return AutoTokenizer.from_pretrained(self.name_or_path)
+        return PreTrainedTokenizerFast(tokenizer_object=self.vocabulary.backend, **self.special_tokens_map)

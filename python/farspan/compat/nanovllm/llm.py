@@ -14,11 +14,12 @@ import torch
 
 import farspan
 from farspan import _checks, _core
-from farspan._files import read_settings
+from farspan._files import read_model_config
 from farspan._generation import Job, Output, Reply
-from farspan._hub import find_config
-from farspan._llm import ParamsForEach, Prompt, _list_params
 from farspan._options import engine_options
+from farspan._runner import Prompt, Runner
+from farspan._sampling import ParamsForEach, params_for_each
+from farspan._sources import find_config
 from farspan.compat.nanovllm._bridge import Bridge
 from farspan.compat.nanovllm._keywords import FARSPAN_KEYWORDS, farspan_keywords
 from farspan.compat.nanovllm._queue import Finished, Queue
@@ -41,27 +42,47 @@ class ModelRunner:
     rank: int = 0
 
 
+class _Runner(Runner):
+    overrun_tokens = 2**24
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.seeds = random.Random()  # for requests that have none
+        self.running: weakref.WeakValueDictionary[int, Reply] = weakref.WeakValueDictionary()
+
+    def submit_to(self, job: Job, prompt: Prompt, params: farspan.SamplingParams) -> None:
+        super().submit_to(job, prompt, params)
+        request, reply = next(reversed(job.replies.items()))
+        self.running[request] = reply
+
+    def engine_params(self, params: farspan.SamplingParams) -> _core.SamplingParams:
+        core = super().engine_params(params)
+        if core.seed is None:
+            core.seed = self.seeds.getrandbits(64)
+        return core
+
+
 class LLM(farspan.LLM):
     """Takes the keywords of nano-vllm and of Farspan, vLLM's `seed`, and others that cannot change an answer.
 
     `max_model_len` is cut to the model's length, and limits prompts alone, and only if it is given.
     """
 
-    _overrun_tokens = 2**24
+    runner_class = _Runner
+    runner: _Runner
 
     def __init__(self, model: str | os.PathLike[str], *, seed: int | None = None, **keywords: Any) -> None:
-        given = farspan_keywords(model, keywords)
+        given = farspan_keywords(keywords)
         seed = _checks.optional(_checks.integer, "seed", seed, low=-1)
-        self._seeds = random.Random(None if seed == -1 else seed)  # for requests that have none
         super().__init__(model, **_for_farspan(model, given))
+        self.runner.seeds.seed(None if seed == -1 else seed)
         if self.tokenizer is not None:
-            self.tokenizer = Tokenizer(self.tokenizer, self.folder)
-        self._queue = Queue(self._engine)
-        self._running: weakref.WeakValueDictionary[int, Reply] = weakref.WeakValueDictionary()
+            self.tokenizer = Tokenizer(self.tokenizer)
+        self._queue = Queue(self.runner.engine)
 
         config = self._config(given)
         dtype = _hook_dtype(given.get("dtype"), config.settings)
-        bridge = Bridge(self, config.settings, dtype, functools.partial(_is_decoding, self._running))
+        bridge = Bridge(self, config.settings, dtype, functools.partial(_is_decoding, self.runner.running))
         self.model_runner = ModelRunner(
             config, bridge.model, config.kvcache_block_size, config.enforce_eager, config.tensor_parallel_size
         )
@@ -72,21 +93,21 @@ class LLM(farspan.LLM):
         """The text is that of all the ids, the one that ended it included, unless there are stop strings."""
         sampling_params = SamplingParams() if sampling_params is None else sampling_params
         outputs = super().generate(prompts, sampling_params, use_tqdm)
-        for output, params in zip(outputs, _list_params(sampling_params, len(outputs)), strict=True):
+        for output, params in zip(outputs, params_for_each(sampling_params, len(outputs)), strict=True):
             if self.tokenizer is not None and not params.stop:
                 output["text"] = self.tokenizer.decode(output["token_ids"], params.skip_special_tokens)
         return outputs
 
     def add_request(self, prompt: Prompt, sampling_params: farspan.SamplingParams) -> None:
-        self._require_own_process()
-        self._submit_one(self._queue, prompt, *_list_params(sampling_params, 1))
+        self.runner.require_own_process()
+        self.runner.submit_to(self._queue, prompt, *params_for_each(sampling_params, 1))
 
     def step(self) -> tuple[Finished, int]:
         """`(id, token ids)` of each request that ended, and the prompt tokens computed.
 
         If there were none, the number is minus that of the tokens generated. Ids rise in the order of adding.
         """
-        self._require_own_process()
+        self.runner.require_own_process()
         return self._queue.step()
 
     def is_finished(self) -> bool:
@@ -95,25 +116,14 @@ class LLM(farspan.LLM):
     def exit(self) -> None:
         self.close()
 
-    def _submit_one(self, job: Job, prompt: Prompt, params: farspan.SamplingParams) -> None:
-        super()._submit_one(job, prompt, params)
-        request, reply = next(reversed(job.replies.items()))
-        self._running[request] = reply
-
-    def _engine_params(self, params: farspan.SamplingParams) -> _core.SamplingParams:
-        core = super()._engine_params(params)
-        if core.seed is None:
-            core.seed = self._seeds.getrandbits(64)
-        return core
-
     def _config(self, given: Mapping[str, Any]) -> Config:
-        settings = read_settings(self.folder / "config.json") | dict(given.get("hf_overrides") or {})
+        settings = read_model_config(self.path) | dict(given.get("hf_overrides") or {})
         chosen = {name: given[name] for name in _CONFIG_KEYWORDS if given.get(name) is not None}
-        config = Config(str(self.folder), settings, **chosen)
+        config = Config(str(self.path), settings, **chosen)
         info = self.info()
         config.max_model_len = min(config.max_model_len, info["max_model_len"])
         config.num_kvcache_blocks = info["kv_capacity_tokens"] // config.kvcache_block_size
-        config.eos = next(iter(self._tokenizer_eos), -1)
+        config.eos = next(iter(self.runner.tokenizer_eos), -1)
         return config
 
 
@@ -127,8 +137,8 @@ def _for_farspan(model: str | os.PathLike[str], given: Mapping[str, Any]) -> dic
         keywords["kvcache_block_size"] = math.gcd(block, _LARGEST_PAGE)
     if (asked := _checks.optional(_checks.integer, "max_model_len", given.get("max_model_len"))) is not None:
         options = engine_options(hf_overrides=given.get("hf_overrides"))
-        folder = find_config(model, _checks.optional(_checks.text, "revision", given.get("revision")))
-        keywords["max_model_len"] = min(asked, _core.footprint(folder, None, options)["max_model_len"])
+        with find_config(model, _checks.optional(_checks.text, "revision", given.get("revision"))) as path:
+            keywords["max_model_len"] = min(asked, _core.footprint(path, None, options)["max_model_len"])
     return keywords
 
 
