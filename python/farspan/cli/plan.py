@@ -55,7 +55,8 @@ def _print_plan(plan: Plan) -> None:
     growth = f"{plan['kv_cache_dtype']}, growing by {plan['kv_bytes_per_token']:,} bytes a token"
     print(f"\nCache    {format_size(plan['cache_bytes'])} ({growth})")
     stored, held = format_size(plan["weight_bytes"]), format_size(plan["weight_memory"])
-    print(f"Weights  {stored} stored, {held} if held in memory")
+    types = f" ({plan['weight_types']})" if plan["weight_types"] else ""
+    print(f"Weights  {stored} stored{types}, {held} if held in memory")
     budget = format_size(plan["cache_budget"])
     print(f"Memory   {format_size(plan['available_memory'])} available; the cache's budget is {budget}")
     if ranks > 1:
