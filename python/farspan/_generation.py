@@ -78,7 +78,9 @@ class Reply:
     ) -> None:
         stops = stop_strings(params)
         if stops and tokenizer is None:
-            raise ValueError("stop needs a tokenizer, and the model has none; use stop_token_ids")
+            raise ValueError(
+                "stop needs a tokenizer, and the model has no tokenizer.json or vocabulary; use stop_token_ids"
+            )
         self._text = None
         self._control = NO_TOKENS
         if tokenizer is not None:

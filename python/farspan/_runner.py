@@ -22,16 +22,11 @@ class Runner:
         self, path: Path, options: _core.EngineOptions, open_tokenizer: Callable[[], Tokenizer]
     ) -> None:
         with ThreadPoolExecutor(1) as pool:  # a large tokenizer takes as long to load as a small model
-            opening = pool.submit(open_tokenizer)
+            opening = pool.submit(_tokenizer_or_reason, open_tokenizer)
             self.engine = _core.Engine(path, options, self.overrun_tokens)
         self.engine.hooks = {}
         self._process = os.getpid()
-        self.tokenizer: Tokenizer | None = None
-        self.why_no_tokenizer = ""
-        try:
-            self.tokenizer = opening.result()
-        except NoTokenizer as reason:
-            self.why_no_tokenizer = str(reason)
+        self.tokenizer, self.why_no_tokenizer = opening.result()
         # A chat model's end of turn may be named by its tokenizer alone.
         eos = None if self.tokenizer is None else self.tokenizer.eos_token_id
         self.tokenizer_eos = [eos] if eos is not None and eos < self.engine.info()["vocab_size"] else []
@@ -78,3 +73,11 @@ class Runner:
         if self.tokenizer is None:
             raise ValueError(f"{purpose} needs a tokenizer, so use token ids: {self.why_no_tokenizer}")
         return self.tokenizer
+
+
+def _tokenizer_or_reason(open_tokenizer: Callable[[], Tokenizer]) -> tuple[Tokenizer | None, str]:
+    """Raised from the future, the error would make a cycle that keeps the callers' frames alive."""
+    try:
+        return open_tokenizer(), ""
+    except NoTokenizer as reason:
+        return None, str(reason)
