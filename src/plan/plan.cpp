@@ -43,13 +43,16 @@ HeldFormats choose_formats(const ParsedOptions& options, const ModelSpec& spec, 
       const bool is_bf16 = 2 * spec.weights.bf16_values > spec.weights.common_values;
       formats = {is_bf16 ? WeightFormat::bits12 : WeightFormat::bits16, CacheFormat::bits12};
     }
-    if (!packable || cache == CacheDtype::float16) formats.cache = CacheFormat::bits16;
     formats.activations =
         options.dtype == ModelDtype::automatic ? Activations::by_block_type : Activations::bits16;
     if (options.quantization == Quantization::int8) {
       formats.weights = WeightFormat::int8;
       formats.activations = Activations::bits8;
     }
+    // Beside activations in 8 bits, the error of 12 is lost.
+    if (options.dtype == ModelDtype::automatic && spec.weights.coarse_block_values > 0)
+      formats.cache = CacheFormat::bits12;
+    if (!packable || cache == CacheDtype::float16) formats.cache = CacheFormat::bits16;
     if (cache == CacheDtype::int8) formats.cache = CacheFormat::int8;
   }
   if (cache == CacheDtype::fp8) formats.cache = CacheFormat::fp8;
@@ -82,7 +85,9 @@ MemoryBudget place_weights(Plan& plan, const WeightSizes& weights, int64_t memor
 
   const bool common_fit = plan.weights_fit || code_bytes(format, weights.common_values) <= memory / 4;
   const Packing if_later = common_fit ? Packing::at_first_use : Packing::at_each_use;
-  plan.backend.packing = plan.weights_fit && weights.coded_bytes == 0 ? Packing::at_load : if_later;
+  // Packing FP8 at load would read every expert. Blocks stay in their files all the same.
+  plan.backend.packing =
+      plan.weights_fit && weights.coded_bytes == weights.block_bytes ? Packing::at_load : if_later;
   // Weights that stay in their files need most of the memory as file cache.
   return {.default_cache = plan.weights_fit ? left / 3 * 2 : memory / 4, .step_scratch = scratch};
 }

@@ -25,16 +25,22 @@ class CpuBackend final : public HostBackend {
   std::map<std::string, std::string> kernels(WeightFormat weights, CacheFormat cache) const override {
     const cpu::KernelTable& table = context_.table;
     const cpu::PageCodec& pages = format_info(cache).packs ? table.codec(cache) : context_.row_codec();
-    return {{"attention", text("{} {}", table.name, pages.name)},
-            {"linear", text("{} {}{}", table.name, context_.matrix_codec(weights).name,
-                            kPackings[static_cast<size_t>(options_.packing)])}};
+    std::map<std::string, std::string> kernels{
+        {"attention", text("{} {}", table.name, pages.name)},
+        {"linear", text("{} {}{}", table.name, context_.matrix_codec(weights).name,
+                        kPackings[static_cast<size_t>(options_.packing)])}};
+    for (const auto& [type, in_bytes] : block_types_)
+      kernels[text("linear {}", block_info(type).name)] =
+          text("{} {}", table.name, in_bytes ? "int8" : "int16");
+    return kernels;
   }
 
   std::unique_ptr<Matrix> prepare(const MatrixSource& source) override {
-    auto matrix = std::make_unique<cpu::PanelMatrix>(source, context_, options_.packing);
-    if (options_.packing == Packing::at_load) matrix->settle(context_);
-    matrix->bytes = matrix->product_bytes();
-    return matrix;
+    for (const Weight& part : source.parts) {
+      if (cpu::stays_in_blocks(part, source, context_))
+        block_types_[*part.blocks] = rounds_to_bytes(source.activations, *part.blocks);
+    }
+    return std::make_unique<cpu::StackedMatrix>(source, context_, options_.packing);
   }
 
   void convert(const Tensor& x, const Tensor& out) override {
@@ -123,6 +129,7 @@ class CpuBackend final : public HostBackend {
   cpu::Context context_;
   cpu::Attention attention_;
   cpu::Indexer indexer_;
+  std::map<BlockType, bool> block_types_;  // those in use, and whether their inputs are bytes
 };
 
 }  // namespace

@@ -44,6 +44,23 @@ FARSPAN_INLINE Ints add_quad_products(Ints sums, Ints a, Ints b) {
   return sums;
 }
 
+FARSPAN_INLINE Ints add_signed_quads(Ints sums, Ints a, Ints b) {
+  Ints products;
+  asm("vpsignb %3, %2, %1\n\tvpmaddubsw %1, %4, %1\n\tvpmaddwd %5, %1, %1\n\tvpaddd %1, %0, %0"
+      : "+x"(sums), "=&x"(products)
+      : "x"(a), "x"(b), "x"(_mm256_abs_epi8(__m256i(b))), "x"(_mm256_set1_epi16(1)));
+  return sums;
+}
+
+constexpr int kMaxQuads = 1;
+FARSPAN_INLINE void load_quads(const std::byte* p, int64_t stride, Ints (&out)[1]) {
+  out[0] = Ints(_mm256_inserti128_si256(_mm256_castsi128_si256(load_halves(p)), load_halves(p + stride), 1));
+}
+constexpr bool kLooksUpBytes = true;
+FARSPAN_INLINE Ints look_up_bytes(const std::array<int8_t, 16>& table, Ints x) {
+  return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_halves(table.data())), __m256i(x)));
+}
+
 using Shorts = int16_t __attribute__((vector_size(32)));
 using SignedBytes = int8_t __attribute__((vector_size(16)));
 

@@ -20,6 +20,11 @@ FARSPAN_INLINE Ints add_quad_products(Ints sums, Ints a, Ints b) {
   return sums;
 }
 
+FARSPAN_INLINE Ints add_word_products(Ints sums, const int32_t& a, Ints b) {
+  asm("vpdpbusd %1%{1to16%}, %2, %0" : "+v"(sums) : "m"(a), "v"(b));
+  return sums;
+}
+
 #include "backends/cpu/kernels/all.h"
 
 }  // namespace

@@ -34,6 +34,34 @@ FARSPAN_INLINE Ints low_halves(Ints a, Ints b) {
 
 FARSPAN_INLINE Ints total(PairSums sums) { return sums; }
 
+FARSPAN_INLINE Ints add_signed_quads(Ints sums, Ints a, Ints b) {
+  const __m512i flipped =
+      _mm512_mask_sub_epi8(__m512i(a), _mm512_movepi8_mask(__m512i(b)), __m512i{}, __m512i(a));
+  const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(__m512i(b)), flipped);
+  sums += Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+  asm volatile("" : "+v"(sums));  // or the compiler hoists the products and runs out of registers
+  return sums;
+}
+
+FARSPAN_INLINE __m128i load_quad(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
+constexpr int kMaxQuads = 2;
+FARSPAN_INLINE void load_quads(const std::byte* p, int64_t stride, Ints (&out)[1]) {
+  __m512i x = _mm512_inserti32x4(_mm512_castsi128_si512(load_quad(p)), load_quad(p + stride), 1);
+  x = _mm512_inserti32x4(x, load_quad(p + 2 * stride), 2);
+  out[0] = Ints(_mm512_inserti32x4(x, load_quad(p + 3 * stride), 3));
+}
+FARSPAN_INLINE void load_quads(const std::byte* p, int64_t stride, Ints (&out)[2]) {
+  const __m512i low = _mm512_inserti64x4(_mm512_castsi256_si512(load_halves(p)), load_halves(p + stride), 1);
+  const __m512i high =
+      _mm512_inserti64x4(_mm512_castsi256_si512(load_halves(p + 2 * stride)), load_halves(p + 3 * stride), 1);
+  out[0] = Ints(_mm512_shuffle_i32x4(low, high, 0b10'00'10'00));
+  out[1] = Ints(_mm512_shuffle_i32x4(low, high, 0b11'01'11'01));
+}
+constexpr bool kLooksUpBytes = true;
+FARSPAN_INLINE Ints look_up_bytes(const std::array<int8_t, 16>& table, Ints x) {
+  return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_quad(table.data())), __m512i(x)));
+}
+
 // The mantissa with its leading one, times a power of two that the sign and the exponent look up.
 FARSPAN_INLINE Ints expand_e4m3(const std::byte* codes) {
   using Shorts = int16_t __attribute__((vector_size(64)));

@@ -48,6 +48,8 @@ FARSPAN_INLINE PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
 }
 FARSPAN_INLINE Ints total(PairSums sums) { return Ints(sums); }
 
+constexpr bool kLooksUpBytes = false;
+
 #include "backends/cpu/kernels/expanding.h"
 // After the primitives.
 #include "backends/cpu/kernels/all.h"

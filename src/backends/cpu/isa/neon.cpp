@@ -40,6 +40,11 @@ FARSPAN_INLINE PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
 }
 FARSPAN_INLINE Ints total(PairSums sums) { return vpaddq_s32(sums.low, sums.high); }
 
+constexpr bool kLooksUpBytes = true;
+FARSPAN_INLINE Ints look_up_bytes(const std::array<int8_t, 16>& table, Ints x) {
+  return Ints(vqtbl1q_s8(vld1q_s8(table.data()), uint8x16_t(x)));
+}
+
 #include "backends/cpu/kernels/expanding.h"
 // After the primitives.
 #include "backends/cpu/kernels/all.h"

@@ -15,6 +15,11 @@
 #include "backends/cpu/kernels/gathering.h"
 #include "backends/cpu/kernels/linear.h"
 #include "backends/cpu/kernels/coded.h"
+#include "backends/cpu/kernels/transposing.h"
+#include "backends/cpu/kernels/block_dots.h"
+#include "backends/cpu/kernels/block_inputs.h"
+#include "backends/cpu/kernels/block_tile.h"
+#include "backends/cpu/kernels/block_linear.h"
 #include "backends/cpu/kernels/row_block.h"
 #include "backends/cpu/kernels/softmax.h"
 #include "backends/cpu/kernels/attention.h"
@@ -27,6 +32,7 @@
 #include "backends/cpu/codecs/int8.h"
 #include "backends/cpu/codecs/fp8.h"
 #include "backends/cpu/codecs/fp4.h"
+#include "backends/cpu/codecs/blocks.h"
 // clang-format on
 
 // The arrays' sizes are deduced, so a format without a codec does not compile.
@@ -37,6 +43,7 @@ constexpr KernelTable make_table(std::string_view name, std::string_view rounds_
           rounds_as.empty() ? name : rounds_as,
           std::array{kFloat32Matrices, kInt16Matrices, kInt12Matrices<E>, kInt8Matrices, kFp8Matrices,
                      kFp4Matrices},
+          kBlockCodecs,
           std::array{kFloat32Pages, kInt16Pages, kInt12Pages<E>, kInt8Pages<E>},
           {rms_norm, rope, rope_interleaved, swiglu, mix, scale_channels, add_scaled, widen_row, narrow_row,
            fold}};

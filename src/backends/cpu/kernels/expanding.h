@@ -11,6 +11,16 @@ FARSPAN_INLINE Ints add_quad_products(Ints sums, Ints a, Ints b) {
               Wrapping(Shorts(a) >> 8) * (Wrapping(b) >> 8));
 }
 
+FARSPAN_INLINE Ints add_signed_quads(Ints sums, Ints a, Ints b) {
+  const Shorts pairs = (Shorts(a) << 8 >> 8) * (Shorts(b) << 8 >> 8) + (Shorts(a) >> 8) * (Shorts(b) >> 8);
+  return sums + total(add_pair_products(PairSums{}, Ints(pairs), Ints{} + 0x10001));
+}
+
+constexpr int kMaxQuads = 1;
+FARSPAN_INLINE void load_quads(const std::byte* p, int64_t /*stride*/, Ints (&out)[1]) {
+  std::memcpy(out, p, sizeof out);
+}
+
 // x * 2^shift, with halves rounded up.
 FARSPAN_INLINE Ints shifted(Shorts x, Shorts shift) {
   const Shorts down = shift < 0 ? -shift : Shorts{};

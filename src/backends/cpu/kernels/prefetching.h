@@ -78,6 +78,24 @@ struct LeftPrefetcher {
   }
 };
 
+// Brings in a range of memory in four streams, at any pace.
+struct RangePrefetcher {
+  static constexpr int kStreams = 4;
+  const std::byte* address;  // of the first stream
+  int64_t spread;
+  int64_t pace;  // the bytes of each stream for a call
+  int64_t owed = 0;
+
+  FARSPAN_INLINE void advance(int64_t calls) {
+#pragma GCC unroll 1
+    for (owed += calls * pace; owed > 0; owed -= kLineBytes, address += kLineBytes) {
+      asm("" : "+r"(owed));  // or GCC works out the loop's length beforehand
+      FARSPAN_UNROLL
+      for (int stream = 0; stream < kStreams; ++stream) __builtin_prefetch(address + stream * spread, 0, 2);
+    }
+  }
+};
+
 struct NoPrefetcher {
   static constexpr bool is_streaming() { return false; }
   static constexpr bool is_slow() { return false; }

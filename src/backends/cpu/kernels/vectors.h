@@ -143,6 +143,16 @@ FARSPAN_INLINE void keep_in_order([[maybe_unused]] Floats& x) {
 #endif
 }
 
+// Returns `x`, which GCC must then hold in one register. It would otherwise load or copy it again for each
+// use.
+template <class Vector>
+FARSPAN_INLINE Vector in_register(Vector x) {
+#ifdef __x86_64__
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
+
 // Adding this to a small float leaves the nearest integer in its low bits.
 constexpr float kRounder = 0x1.8p23F;
 

@@ -14,14 +14,26 @@ constexpr int64_t kSlabRows = 600;
 constexpr int64_t kMinTaskRows = 96;
 constexpr int64_t kTasksPerThread = 4;
 
+struct Product;
+
+// One submatrix of a product.
+struct Piece {
+  const Product* product = nullptr;
+  const Submatrix* matrix = nullptr;
+  int64_t column = 0;       // its first in the product's output
+  int64_t first_panel = 0;  // among those that several products have together
+  LeftRows left{};
+  bool rounds = true;  // or it shares the inputs of the piece before
+};
+
 // Rows [first, first + rows) of those that several products have together.
 struct Product {
-  const PanelMatrix* matrix = nullptr;
+  const StackedMatrix* matrix = nullptr;
   int64_t first = 0;
   int64_t rows = 0;
   float* x = nullptr;  // the first row of its input, and of its output
   float* out = nullptr;
-  LeftRows left{};
+  std::span<const Piece> pieces{};
 };
 
 // What the products of one call have in common.
@@ -33,64 +45,91 @@ struct Operands {
   const GatedMlp* gated = nullptr;  // if set, the input is its [gate | up], and the gate is overwritten
 };
 
-const PanelMatrix& panels_of(const Matrix& matrix) { return static_cast<const PanelMatrix&>(matrix); }
+const StackedMatrix& stacked(const Matrix& matrix) { return static_cast<const StackedMatrix&>(matrix); }
+
+// Returns the pieces of all products in order, with room for their inputs.
+std::span<const Piece> make_pieces(Context& context, std::span<Product> products) {
+  int64_t count = 0;
+  for (const Product& product : products) count += std::ssize(product.matrix->parts);
+  auto* const pieces = context.scratch.array<Piece>(count);
+  Piece* piece = pieces;
+  int64_t panels = 0;
+  for (Product& product : products) {
+    product.pieces = {piece, product.matrix->parts.size()};
+    int64_t column = 0;
+    for (const auto& part : product.matrix->parts) {
+      part->settle(context);
+      const bool shares = column > 0 && part->rounds_like(*piece[-1].matrix);
+      *piece = {&product,
+                part.get(),
+                column,
+                panels,
+                shares ? piece[-1].left : part->make_left(context.scratch, product.rows),
+                !shares};
+      ++piece;
+      column += part->outputs;
+      panels += part->panels();
+    }
+  }
+  return {pieces, piece};
+}
 
 // `products` have one shape, and cover `rows` from 0 in order.
-void round_input(Context& context, std::span<Product> products, int64_t rows, const Operands& operands) {
-  const PanelMatrix& any = *products[0].matrix;
-  for (Product& product : products) {
-    const MatrixCodec& codec = product.matrix->codec();
-    const int64_t slots = ceil_div(any.inputs, codec.group_channels) * product.rows;
-    product.left = {context.scratch.array<Word>(slots * codec.geometry.left_stride()),
-                    context.scratch.array<float>(slots), product.rows};
-  }
-
-  context.pool.for_each(rows, any.inputs, [&](int64_t row) {
+void round_input(Context& context, std::span<const Product> products, int64_t rows,
+                 const Operands& operands) {
+  const int64_t inputs = products[0].matrix->inputs;
+  context.pool.for_each(rows, inputs, [&](int64_t row) {
     const Product& product = *(std::ranges::upper_bound(products, row, {}, &Product::first) - 1);
     float* x = product.x +
                (operands.order != nullptr ? operands.order[row] : row - product.first) * operands.x_stride;
-    if (operands.gated != nullptr)
-      context.table.rows.swiglu(x, x + any.inputs, any.inputs, operands.gated->limit);
-    product.matrix->round_row(x, product.left, row - product.first);
+    if (operands.gated != nullptr) context.table.rows.swiglu(x, x + inputs, inputs, operands.gated->limit);
+    for (const Piece& piece : product.pieces) {
+      if (piece.rounds) piece.matrix->round_row(x, piece.left, row - product.first);
+    }
   });
 }
 
 void multiply(Context& context, std::span<Product> products, const Operands& operands) {
   const Arena::Scope scope(context.scratch);
-  int64_t panel_words = 0;
-  for (const Product& product : products) {
-    product.matrix->settle(context);
-    if (product.matrix->needs_scratch(product.rows))
-      panel_words = std::max(panel_words, product.matrix->panel_words());
-  }
-  Word* panel_scratch = context.scratch.array<Word>(context.pool.threads() * panel_words);
+  const std::span<const Piece> pieces = make_pieces(context, products);
+  int64_t scratch_words = 0;
+  for (const Piece& piece : pieces)
+    scratch_words = std::max(scratch_words, piece.matrix->scratch_words(piece.product->rows));
+  Word* scratch = context.scratch.array<Word>(context.pool.threads() * scratch_words);
   const int64_t rows = products.back().first + products.back().rows;
   round_input(context, products, rows, operands);
 
   // A task is one panel, and only some of its rows if there are too few panels to go round.
-  const int64_t panels = products[0].matrix->panels();
-  const int64_t whole = std::ssize(products) * panels;
+  const int64_t panels = pieces.back().first_panel + pieces.back().matrix->panels();
   const int64_t max_cuts = ceil_div(rows / std::ssize(products), kMinTaskRows);
-  const int64_t cuts = std::min(max_cuts, ceil_div(kTasksPerThread * context.pool.threads(), whole));
-  context.pool.run(whole * cuts, Schedule::in_ranges, [&](int64_t task, int worker) {
-    const Product& product = products[task / cuts / panels];
+  const int64_t cuts = std::min(max_cuts, ceil_div(kTasksPerThread * context.pool.threads(), panels));
+  const auto piece_of = [&](int64_t panel) -> const Piece& {
+    return *(std::ranges::upper_bound(pieces, panel, {}, &Piece::first_panel) - 1);
+  };
+  context.pool.run(panels * cuts, Schedule::in_ranges, [&](int64_t task, int worker) {
+    const int64_t panel = task / cuts;
+    const Piece& piece = piece_of(panel);
+    const Product& product = *piece.product;
     const int64_t begin = product.rows * (task % cuts) / cuts;
     const int64_t end = product.rows * (task % cuts + 1) / cuts;
     if (begin == end) return;
-    product.matrix->multiply(task / cuts % panels,
-                             {.left = product.left,
-                              .first_row = begin,
-                              .end_row = end,
-                              .out = product.out + begin * operands.out_stride,
-                              .out_stride = operands.out_stride,
-                              .add = operands.write == Write::add},
-                             panel_scratch + worker * panel_words);
+    const Piece& next = piece_of(panel + 1);
+    piece.matrix->multiply(
+        panel - piece.first_panel,
+        {.left = piece.left,
+         .first_row = begin,
+         .end_row = end,
+         .out = product.out + begin * operands.out_stride + piece.column,
+         .out_stride = operands.out_stride,
+         .add = operands.write == Write::add,
+         .next = panel + 1 < panels ? next.matrix->panel_start(panel + 1 - next.first_panel) : nullptr},
+        scratch + worker * scratch_words);
   });
 }
 
 void multiply(Context& context, const Matrix& matrix, const Tensor& x, const Tensor& out, Write write,
               const GatedMlp* gated = nullptr) {
-  Product product{&panels_of(matrix), 0, x.shape[0], x.at<float>(), out.at<float>()};
+  Product product{&stacked(matrix), 0, x.shape[0], x.at<float>(), out.at<float>()};
   multiply(context, {&product, 1}, {x.strides[0], out.strides[0], write, nullptr, gated});
 }
 
@@ -108,7 +147,7 @@ void linear(Context& context, const Tensor& x, std::span<const Matrix* const> ma
   auto* products = context.scratch.array<Product>(std::ssize(matrices));
   for_each_slab(x.shape[0], [&](int64_t begin, int64_t end) {
     for (int64_t group = 0; group < std::ssize(matrices); ++group) {
-      products[group] = {&panels_of(*matrices[group]), group * (end - begin), end - begin,
+      products[group] = {&stacked(*matrices[group]), group * (end - begin), end - begin,
                          x.at<float>(begin, group), out.at<float>(begin, group)};
     }
     multiply(context, {products, matrices.size()}, {x.strides[0], out.strides[0], write});
@@ -155,9 +194,9 @@ void experts(Context& context, const Tensor& x, std::span<const GatedMlp> expert
   for (int64_t expert = 0, first = 0; expert < count; ++expert) {
     const int64_t rows = std::exchange(next_row[expert], first);
     if (rows == 0) continue;
-    gate_ups[used] = {&panels_of(*experts[expert].gate_up), first, rows, x.at<float>(),
+    gate_ups[used] = {&stacked(*experts[expert].gate_up), first, rows, x.at<float>(),
                       hidden.at<float>(first)};
-    downs[used++] = {&panels_of(*experts[expert].down), first, rows, hidden.at<float>(first),
+    downs[used++] = {&stacked(*experts[expert].down), first, rows, hidden.at<float>(first),
                      results.at<float>(first)};
     first += rows;
   }

@@ -7,7 +7,7 @@
 
 namespace farspan::cpu {
 
-// Backend's ops of the same names, for matrices that are PanelMatrix.
+// Backend's ops of the same names, for matrices that are StackedMatrix.
 void linear(Context& context, const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out,
             Write write);
 void gated_mlp(Context& context, const Tensor& x, const GatedMlp& mlp, const Tensor& out);

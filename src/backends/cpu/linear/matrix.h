@@ -1,6 +1,6 @@
 #pragma once
 
-#include <array>
+#include <memory>
 #include <vector>
 
 #include "backends/cpu/runtime/context.h"
@@ -8,60 +8,40 @@
 
 namespace farspan::cpu {
 
-// A matrix as panels, either kept or made from the checkpoint each time that one is asked for.
-class PanelMatrix final : public Matrix {
+// Some neighbouring outputs of a matrix, all in one format. They are multiplied panel by panel.
+class Submatrix {
  public:
-  PanelMatrix(const MatrixSource& source, Context& context, Packing packing);
+  virtual ~Submatrix() = default;
 
-  // This must precede any product. The first call balances the inputs, and packs every panel if that is
-  // wanted.
-  void settle(Context& context) const;
-
-  const MatrixCodec& codec() const { return *codec_; }
+  // This must precede any product. The first call does what loading has left to do.
+  virtual void settle(Context& context) const = 0;
   // Returns the bytes that a product reads, which may grow when the matrix settles.
-  int64_t product_bytes() const;
+  virtual int64_t product_bytes() const = 0;
+
+  // Whether it can read the inputs that another has rounded.
+  virtual bool rounds_like(const Submatrix& /*other*/) const { return false; }
+  virtual LeftRows make_left(Arena& scratch, int64_t rows) const = 0;
+  virtual void round_row(const float* x, const LeftRows& left, int64_t row) const = 0;
+
   int64_t panels() const { return ceil_div(outputs, kPanelColumns); }
-  int64_t panel_words() const { return kPanelStrips * strip_words(); }
-  // Whether products of `rows` rows make the panel that they read.
-  bool needs_scratch(int64_t rows) const {
-    return packed_ == nullptr && (codec_->multiply_codes == nullptr || rows > kMaxCodedRows);
-  }
+  // What each thread needs for a product of so many rows.
+  virtual int64_t scratch_words(int64_t rows) const = 0;
+  // Returns where a panel's weights begin, if the product before it should prefetch them.
+  virtual const std::byte* panel_start(int64_t /*panel*/) const { return nullptr; }
+  // `product` has its rows, its output and what comes next.
+  virtual void multiply(int64_t panel, PanelProduct product, Word* scratch) const = 0;
 
-  void round_row(const float* x, const LeftRows& left, int64_t row) const;
-  // `product` has its rows and its output. `scratch` holds panel_words(), if it is needed.
-  void multiply(int64_t panel, PanelProduct product, Word* scratch) const;
+  int64_t outputs = 0;
+  int64_t inputs = 0;
+};
 
- private:
-  struct Row {
-    const Weight* part;
-    int64_t index;
-  };
-  using WideStrip = std::array<std::array<float, kGroupChannels>, kStripColumns>;
+bool stays_in_blocks(const Weight& part, const MatrixSource& source, const Context& context);
 
-  int64_t strip_words() const { return codec_->geometry.strips_size(inputs, codec_->group_channels); }
-  // A plane has an odd number of lines, to spread the planes over the cache's sets.
-  int64_t plane_words() const { return panels() * strip_words() | kStripColumns; }
-  Row row_of(int64_t column) const;
-  CodedRows coded_rows(int64_t panel, int64_t strip) const;
-  void mark_nan_codes(Context& context) const;
-  WeightSpread pack_all(Context& context) const;
-  void release_outputs(int64_t begin, int64_t end) const;
-  void pack_panel(int64_t index, Word* out, int64_t plane_stride, WeightSpread* spread = nullptr) const;
-  void read_strip(int64_t column, int64_t channel, int64_t width, WideStrip& out) const;
-  void pack_floats(int64_t panel, int64_t strip, Word* out, WeightSpread* spread) const;
+// One file may give each of a fused layer's parts a format of its own.
+struct StackedMatrix final : Matrix {
+  StackedMatrix(const MatrixSource& source, Context& context, Packing packing);
 
-  mutable const MatrixCodec* codec_;  // `settle` may take 16 bits for 12
-  std::vector<Weight> parts_;
-  bool kept_;
-  bool transposed_;
-  Tensor input_sizes_;
-  std::function<void(const Tensor&)> done_with_;
-  // `settle` fills these, since an expert that is never chosen is never read.
-  mutable bool settled_ = false;
-  mutable std::vector<float> bias_;  // padded to whole panels
-  mutable std::vector<float> column_factors_;
-  mutable std::vector<float> input_factors_;  // their inverses
-  mutable Word* packed_ = nullptr;
+  std::vector<std::unique_ptr<Submatrix>> parts;
 };
 
 }  // namespace farspan::cpu

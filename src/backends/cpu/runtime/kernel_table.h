@@ -10,6 +10,7 @@
 
 #include "backends/cpu/layout.h"
 #include "farspan/tensor.h"
+#include "formats/block_type.h"
 #include "formats/weight_format.h"
 #include "ops/row_maths.h"
 
@@ -23,6 +24,10 @@ struct LeftRows {
   Word* words = nullptr;    // [groups, rows, Geometry::left_stride()]
   float* scales = nullptr;  // [groups, rows]
   int64_t rows = 0;
+  // Products with blocks have these in place of `scales`; see kernels/block_inputs.h.
+  Word* residuals = nullptr;    // like `words`
+  uint16_t* refined = nullptr;  // [groups, rows]: a bit for each unit that begins a refined group
+  float* arranged = nullptr;    // optional [rows, columns]: the floats in the order of the stored columns
 };
 
 // Rounds one row of LeftRows from `inputs` floats times optional factors.
@@ -43,6 +48,19 @@ struct PanelProduct {
   int64_t out_stride = 0;
   int64_t columns = 0;  // at most 64
   bool add = false;
+  const std::byte* next = nullptr;  // the blocks to prefetch
+};
+
+// Unless a row is whole slices of a multiple of 16 bytes, the kernels may read so far past its end.
+constexpr int64_t kMaxOverreadBytes = 32;
+
+// The weights of one panel, as rows of blocks. There are whole strips of rows.
+struct BlockRows {
+  BlockType type;
+  const std::byte* first = nullptr;
+  int64_t stride = 0;
+  float factor = 1;
+  const int32_t* places = nullptr;  // optional [64]: the column of `out` and `bias` that each row gives
 };
 
 // Quantised weights for the columns of one strip.
@@ -207,6 +225,19 @@ struct MatrixCodec {
   bool (*has_nan)(std::span<const std::byte> codes) = nullptr;
 };
 
+// The kernels of one type of blocks, for inputs in 8 bits or in 16. Codecs with the same `round_row` can
+// share their inputs.
+struct BlockCodec {
+  int64_t left_stride = 0;  // the words of one row's slice
+  bool refines = false;
+  void (*round_row)(const float* x, int64_t inputs, const LeftRows& left, int64_t row) = nullptr;
+  void (*multiply_panel)(const BlockRows& weights, const PanelProduct& product) = nullptr;
+};
+struct BlockCodecs {
+  BlockCodec bits8;
+  BlockCodec bits16;
+};
+
 // The kernels of one cache format's packed blocks.
 struct PageCodec {
   CacheFormat format;
@@ -256,6 +287,7 @@ struct KernelTable {
   std::string_view name;
   std::string_view rounds_as;  // tables that share it give the same bits
   std::array<MatrixCodec, kWeightFormats.size()> matrices;
+  std::array<BlockCodecs, kBlockTypes.size()> blocks;  // in the order of BlockType
   std::array<PageCodec, kPageGeometries.size()> pages;
   RowKernels rows;
 };

@@ -1,0 +1,96 @@
+#pragma once
+
+// The arithmetics of a product with blocks. A codec gives lines of four unsigned codes in each lane, which
+// stand for themselves less kZero. A group is 16 or 32 channels, with a scale on either side, and its sum is
+// exact.
+
+// A unit is the smallest group.
+constexpr int kUnitChannels = 16;
+constexpr int kSliceUnits = kSliceColumns / kUnitChannels;
+
+// Of one group of weights in each lane.
+struct GroupScales {
+  Floats scale;
+  Floats rounder;  // scale * -kRounder, for ByteDot with VNNI
+  Floats min;
+};
+
+// Signed bytes on the left. A sum starts from an offset, which takes kZero out again.
+// Without VNNI a group is summed in two int16, so a code must lie within 512 / (the group's size) of kZero.
+struct ByteDot {
+  using Sums = Ints;
+  static constexpr int kUnitWords = 4;
+  // With VNNI a group is so short that it pays to give half the registers to the totals.
+  static constexpr bool kHoldsTotals = !kQuadsInShorts;
+  static constexpr int kRows = kHoldsTotals ? kTileRows / 2 : kTileRows;
+  static constexpr bool kHasOffsets = true;
+  static constexpr float kPeak = 127;
+
+  template <int kZero>
+  static FARSPAN_INLINE void convert(Bits codes, Ints* lines) {
+    lines[0] = Ints(codes);
+  }
+  static FARSPAN_INLINE Sums accumulate(Sums sums, Ints a, Ints b) { return add_quad_products(sums, a, b); }
+  // With VNNI the offset holds kRounder's bits too, so the sum is a float already. A scale has so few bits
+  // that its product with kRounder is exact, and so both ways round alike.
+  static FARSPAN_INLINE Floats times(Sums sums, const GroupScales& scales) {
+    if constexpr (!kQuadsInShorts) return fused(Floats(sums), scales.scale, scales.rounder);
+    return to_floats(total(add_pair_products(PairSums{}, sums, Ints{} + 0x10001))) * scales.scale;
+  }
+};
+
+// For codes of eight bits, without VNNI.
+struct SignedByteDot : ByteDot {
+  static constexpr int kRows = std::min(kTileRows, 4);
+  static constexpr bool kHasOffsets = false;
+
+  template <int kZero>
+  static FARSPAN_INLINE void convert(Bits codes, Ints* lines) {
+    static_assert(kZero == 128);
+    lines[0] = Ints(codes ^ 0x80808080U);
+  }
+  static FARSPAN_INLINE Sums accumulate(Sums sums, Ints a, Ints b) { return add_signed_quads(sums, a, b); }
+  static FARSPAN_INLINE Floats times(Sums sums, const GroupScales& scales) {
+    return to_floats(sums) * scales.scale;
+  }
+};
+
+// int16 on both sides. Of four channels, one word has the even ones and the next the odd ones.
+struct ShortDot {
+  using Sums = PairSums;
+  static constexpr int kUnitWords = 8;
+  static constexpr bool kHoldsTotals = false;
+  static constexpr int kRows = kTileRows;
+  static constexpr bool kHasOffsets = false;
+  static constexpr float kPeak = 32767;
+
+  template <int kZero>
+  static FARSPAN_INLINE void convert(Bits codes, Ints* lines) {
+    if constexpr (kZero == 128) {
+      lines[0] = Ints(Shorts(Wrapping(codes ^ 0x80808080U) << 8) >> 8);
+      lines[1] = Ints(Shorts(codes ^ 0x80808080U) >> 8);
+    } else {
+      lines[0] = Ints((Wrapping(codes) & 0xFF) - uint16_t{kZero});
+      lines[1] = Ints((Wrapping(codes) >> 8) - uint16_t{kZero});
+    }
+  }
+  static FARSPAN_INLINE Sums accumulate(Sums sums, Ints a, Ints b) { return add_pair_products(sums, a, b); }
+  static FARSPAN_INLINE Floats times(Sums sums, const GroupScales& scales) {
+    return to_floats(total(sums)) * scales.scale;
+  }
+};
+
+template <int kZero>
+using ByteDotFor = std::conditional_t<kQuadsInShorts && kZero == 128, SignedByteDot, ByteDot>;
+
+// The shape of a kernel, which many types of blocks share.
+template <class D, int kChannels, bool kHasMins>
+struct BlockShape {
+  using Dot = D;
+  static constexpr int kGroup = kChannels;
+  static constexpr bool kMins = kHasMins;
+  static constexpr int kGroupUnits = kGroup / kUnitChannels;
+  static constexpr int kGroupWords = kGroupUnits * Dot::kUnitWords;
+  static constexpr int kGroups = kSliceColumns / kGroup;
+  static constexpr bool kRefines = Dot::kUnitWords == ByteDot::kUnitWords;
+};

@@ -1,0 +1,144 @@
+#pragma once
+
+// These kernels round the inputs of a product with blocks.
+//
+// Stored codes allow neither a rotation nor a balance, so in 8 bits an outlier would take its neighbours'
+// bits. A group whose peak stands out in its row is therefore refined: what the rounding lost is rounded to
+// bytes too, and multiplied in a second pass over that group alone.
+
+// A group is refined if its peak is so many times the geometric mean of its row's.
+const float kRefinedPeak = getenv("REFINE") ? atof(getenv("REFINE")) : 3;
+constexpr float kMinGroupPeak = 0x1p-90F;
+
+// One slice of a row, by unit. The last three are the same in all the units of a group.
+template <int kUnitWords>
+struct LeftSlice {
+  static constexpr int64_t kStride = (kUnitWords + 3) * kSliceUnits;
+
+  int32_t words[kUnitWords][kSliceUnits];
+  int32_t offsets[kSliceUnits];
+  float scales[kSliceUnits];
+  float sums[kSliceUnits];  // of the rounded values and their residuals, negated, for the weights' minima
+
+  static FARSPAN_INLINE LeftSlice* at(Word* all, int64_t slot) {
+    return reinterpret_cast<LeftSlice*>(all) + slot;
+  }
+};
+
+// kLanes units, one in each lane.
+template <class Dot, int kGroup, int kZero>
+struct LeftUnits {
+  using Slice = LeftSlice<Dot::kUnitWords>;
+  Bits x[kUnitChannels];
+
+  template <class Vector>
+  static FARSPAN_INLINE Vector over_group(Vector of_units) {
+    return kGroup == kUnitChannels ? of_units : of_units + swap_lanes<1>(of_units, kLaneIndices);
+  }
+
+  // Stores units from `unit` on, leaves what was lost in `x`, and returns each group's sum of the rounded
+  // values.
+  FARSPAN_INLINE Floats round(Floats scales, Slice& out, int unit) {
+    const Floats inverse = 1 / scales;
+    Floats sums{};
+    Ints offsets{};
+    FARSPAN_UNROLL
+    for (int quad = 0; quad < 4; ++quad) {
+      Bits codes[4];
+      FARSPAN_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const auto value = Floats(x[4 * quad + i]);
+        codes[i] = Bits(fused(value, inverse, splat(kRounder)));
+        const Floats rounded = kRounder - Floats(codes[i]);
+        sums += rounded;
+        x[4 * quad + i] = Bits(fused(rounded, scales, value));
+      }
+      if constexpr (Dot::kUnitWords == 4) {
+        const auto words =
+            Ints((codes[0] & 0xFF) | (codes[1] & 0xFF) << 8 | (codes[2] & 0xFF) << 16 | codes[3] << 24);
+        store(out.words[quad] + unit, words);
+        if constexpr (Dot::kHasOffsets && kZero != 0)
+          offsets = add_quad_products(offsets, words, Ints(Bits{} + 0x01010101U * kZero));
+      } else {
+        FARSPAN_UNROLL
+        for (int i = 0; i < 2; ++i)
+          store(out.words[2 * quad + i] + unit, (codes[i] & 0xFFFF) | codes[i + 2] << 16);
+      }
+    }
+    if constexpr (kQuadsInShorts) {
+      const auto other = Wrapping(kGroup == kUnitChannels ? Ints{} : swap_lanes<1>(offsets, kLaneIndices));
+      store(out.offsets + unit, -(Wrapping(offsets) + other));
+    } else {
+      store(out.offsets + unit, Ints(splat(kRounder)) - over_group(offsets));
+    }
+    store(out.scales + unit, scales);
+    return over_group(sums) * scales;
+  }
+};
+
+// Returns the peak of each unit's group. As integers, NaNs are larger than all else.
+template <int kGroup>
+FARSPAN_INLINE Ints group_peaks(const float* x) {
+  Ints peaks[kLanes];
+  FARSPAN_UNROLL
+  for (int unit = 0; unit < kLanes; ++unit) {
+    peaks[unit] = Ints(magnitude(load(x + unit * kUnitChannels)));
+    FARSPAN_UNROLL
+    for (int i = kLanes; i < kUnitChannels; i += kLanes)
+      peaks[unit] = larger(peaks[unit], Ints(magnitude(load(x + unit * kUnitChannels + i))));
+  }
+  const Ints peak = max_each(peaks);
+  return kGroup == kUnitChannels ? peak : larger(peak, swap_lanes<1>(peak, kLaneIndices));
+}
+
+template <class Dot, int kGroup, int kZero>
+void round_for_blocks(const float* x, int64_t inputs, const LeftRows& left, int64_t row) {
+  using Units = LeftUnits<Dot, kGroup, kZero>;
+  using Slice = typename Units::Slice;
+  constexpr bool kRefines = Dot::kUnitWords == ByteDot::kUnitWords;
+  const int64_t slices = ceil_div(inputs, kSliceColumns);
+  const int64_t full = inputs / kSliceColumns;
+  alignas(kLineBytes) float padded[kSliceColumns];
+  if (full < slices)
+    std::fill(std::copy(x + full * kSliceColumns, x + inputs, padded), std::end(padded), 0.0F);
+  const auto values_of = [&](int64_t slice) { return slice < full ? x + slice * kSliceColumns : padded; };
+
+  // The top bits of a float are nearly its logarithm.
+  Ints levels{};
+  Ints counts{};
+  for (int64_t slice = 0; slice < slices; ++slice) {
+    for (int unit = 0; unit < kSliceUnits; unit += kLanes) {
+      const Ints peaks = group_peaks<kGroup>(values_of(slice) + unit * kUnitChannels);
+      store(Slice::at(left.words, slice * left.rows + row)->scales + unit, peaks);
+      levels += peaks >> 20;
+      counts -= peaks != 0;
+    }
+  }
+  const Ints typical = Ints{} + (sum_lanes(levels)[0] / std::max(sum_lanes(counts)[0], 1) << 20);
+  const Floats threshold = Floats(typical) * kRefinedPeak;
+
+  for (int64_t slice = 0, slot = row; slice < slices; ++slice, slot += left.rows) {
+    Slice& out = *Slice::at(left.words, slot);
+    int32_t refined = 0;
+    for (int unit = 0; unit < kSliceUnits; unit += kLanes) {
+      Units units;
+      transpose_rows<kUnitChannels * sizeof(float)>(values_of(slice) + unit * kUnitChannels, units.x);
+      const Floats peaks = load(out.scales + unit);
+      const Floats scales = larger(splat(kMinGroupPeak), peaks) * (1 / Dot::kPeak);
+      Floats sums = units.round(scales, out, unit);
+      if constexpr (kRefines) {
+        const Ints chosen = peaks > threshold;
+        const Ints firsts = counting(kLaneIndices) % (kGroup / kUnitChannels) == 0;
+        const int32_t bits = sum_lanes(chosen & firsts & (1 + Ints{}) << counting(kLaneIndices))[0];
+        if (bits != 0) {
+          refined |= bits << unit;
+          // What was lost is at most half a unit.
+          sums += Floats(chosen &
+                         Ints(units.round(scales * (1.0F / 252), *Slice::at(left.residuals, slot), unit)));
+        }
+      }
+      store(out.sums + unit, sums);
+    }
+    if constexpr (kRefines) left.refined[slot] = static_cast<uint16_t>(refined);
+  }
+}

@@ -1,0 +1,133 @@
+#include "backends/cpu/linear/block_matrix.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace farspan::cpu {
+namespace {
+
+const BlockCodec& codec_for(const MatrixSource& source, const KernelTable& table) {
+  const BlockType type = *source.parts[0].blocks;
+  const BlockCodecs& codecs = table.blocks[static_cast<size_t>(type)];
+  return rounds_to_bytes(source.activations, type) ? codecs.bits8 : codecs.bits16;
+}
+
+std::span<const int32_t> indices_of(const Tensor& order) {
+  return {order.at<int32_t>(), static_cast<size_t>(order.shape[0])};
+}
+
+}  // namespace
+
+BlockMatrix::BlockMatrix(const MatrixSource& source, Context& context, Packing packing)
+    : weight_(source.parts[0]),
+      codec_(codec_for(source, context.table)),
+      columns_(weight_.block_columns()),
+      row_bytes_(block_bytes(*weight_.blocks, columns_)),
+      kept_(weight_.planes && packing == Packing::at_load) {
+  inputs = weight_.inputs();
+  outputs = weight_.outputs();
+  if (source.bias) bias_.assign(source.bias.at<float>(), source.bias.at<float>() + outputs);
+  if (kept_) done_with_ = source.done_with;
+  if (weight_.row_order) take_stored_order();
+  if (weight_.planes || weight_.row_order) return;
+  rows_ = weight_.row_at(0);
+  stride_ = weight_.codes.strides[0];
+  // The kernels read whole strips of rows, and whole chunks of each, and a tensor may end where its file
+  // does.
+  const bool ends_evenly = outputs % kStripColumns == 0 && columns_ % kSliceColumns == 0 &&
+                           block_bytes(*weight_.blocks, kSliceColumns) % 16 == 0;
+  readable_panels_ = panels() - (ends_evenly ? 0 : 1);
+}
+
+// Rows that are stored together, in whatever order, are read in that order.
+void BlockMatrix::take_stored_order() {
+  const std::span order = indices_of(weight_.row_order);
+  const auto [first, last] = std::ranges::minmax(order);
+  if (last - first + 1 != outputs) return;
+  places_.resize(outputs);
+  for (int32_t output = 0; output < outputs; ++output) places_[order[output] - first] = output;
+  weight_.codes = weight_.codes.slice(0, first, last + 1);
+  weight_.row_order = {};
+}
+
+void BlockMatrix::settle(Context& context) const {
+  if (!kept_ || rows_ != nullptr) return;
+  std::byte* rows = context.weights.bytes(round_up(outputs, kStripColumns) * row_bytes_ + kMaxOverreadBytes);
+  context.pool.run(panels(), Schedule::in_ranges,
+                   [&](int64_t panel, int) { gather(panel, rows + panel * kPanelColumns * row_bytes_); });
+  if (done_with_) std::ranges::for_each(weight_.stored(), done_with_);
+  rows_ = rows;
+  stride_ = row_bytes_;
+  readable_panels_ = panels();
+}
+
+bool BlockMatrix::rounds_like(const Submatrix& other) const {
+  const auto* blocks = dynamic_cast<const BlockMatrix*>(&other);
+  return blocks != nullptr && blocks->codec_.round_row == codec_.round_row && blocks->columns_ == columns_ &&
+         blocks->weight_.first_column == weight_.first_column &&
+         std::ranges::equal(indices_of(blocks->weight_.column_order), indices_of(weight_.column_order));
+}
+
+LeftRows BlockMatrix::make_left(Arena& scratch, int64_t rows) const {
+  const int64_t slots = ceil_div(columns_, kSliceColumns) * rows;
+  const int64_t refined = codec_.refines ? slots : 0;
+  return {.words = scratch.array<Word>(slots * codec_.left_stride),
+          .rows = rows,
+          .residuals = scratch.array<Word>(refined * codec_.left_stride),
+          .refined = scratch.array<uint16_t>(refined),
+          .arranged = scratch.array<float>(arranges_inputs() ? rows * columns_ : 0)};
+}
+
+// The columns that another rank has, in a block that it shares with this one, meet zeros.
+void BlockMatrix::round_row(const float* x, const LeftRows& left, int64_t row) const {
+  if (!arranges_inputs()) return codec_.round_row(x, columns_, left, row);
+  float* arranged = left.arranged + row * columns_;
+  std::fill_n(arranged, columns_, 0.0F);
+  if (weight_.column_order) {
+    for (const int32_t column : indices_of(weight_.column_order)) arranged[column] = *x++;
+  } else {
+    std::copy_n(x, inputs, arranged + weight_.first_column);
+  }
+  codec_.round_row(arranged, columns_, left, row);
+}
+
+int64_t BlockMatrix::scratch_words(int64_t /*rows*/) const {
+  if (readable_panels_ == panels()) return 0;
+  return round_up(kPanelColumns * row_bytes_ + kMaxOverreadBytes, kLineBytes) / int64_t{sizeof(Word)};
+}
+
+const std::byte* BlockMatrix::panel_start(int64_t panel) const {
+  return rows_ != nullptr ? rows_ + panel * kPanelColumns * stride_ : nullptr;
+}
+
+Interval BlockMatrix::rows_of(int64_t panel) const {
+  return {panel * kPanelColumns, std::min((panel + 1) * kPanelColumns, outputs)};
+}
+
+// Zeros fill the last strip.
+void BlockMatrix::gather(int64_t panel, std::byte* out) const {
+  const Interval rows = rows_of(panel);
+  weight_.gather(rows, out);
+  std::fill(out + rows.size() * row_bytes_, out + round_up(rows.size(), kStripColumns) * row_bytes_,
+            std::byte{});
+}
+
+void BlockMatrix::multiply(int64_t panel, PanelProduct product, Word* scratch) const {
+  BlockRows weights{*weight_.blocks, panel_start(panel), stride_, weight_.factor};
+  if (panel >= readable_panels_) {
+    gather(panel, reinterpret_cast<std::byte*>(scratch));
+    weights.first = reinterpret_cast<std::byte*>(scratch);
+    weights.stride = row_bytes_;
+  }
+  const Interval rows = rows_of(panel);
+  const int64_t column = places_.empty() ? rows.begin : 0;
+  if (!places_.empty()) weights.places = &places_[rows.begin];
+  product.inputs = columns_;
+  product.columns = rows.size();
+  product.bias = bias_.empty() ? nullptr : &bias_[column];
+  product.out += column;
+  if (product.next == nullptr) product.next = weights.first;
+  codec_.multiply_panel(weights, product);
+}
+
+}  // namespace farspan::cpu

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <vector>
+
+#include "backends/cpu/linear/matrix.h"
+
+namespace farspan::cpu {
+
+// One weight of blocks. They are read where the checkpoint has them. Planes are gathered into blocks, once if
+// matrices are packed at load and otherwise at each use.
+class BlockMatrix final : public Submatrix {
+ public:
+  BlockMatrix(const MatrixSource& source, Context& context, Packing packing);
+
+  void settle(Context& context) const override;
+  int64_t product_bytes() const override { return weight_.bytes(); }
+
+  bool rounds_like(const Submatrix& other) const override;
+  LeftRows make_left(Arena& scratch, int64_t rows) const override;
+  void round_row(const float* x, const LeftRows& left, int64_t row) const override;
+
+  int64_t scratch_words(int64_t rows) const override;
+  const std::byte* panel_start(int64_t panel) const override;
+  void multiply(int64_t panel, PanelProduct product, Word* scratch) const override;
+
+ private:
+  void take_stored_order();
+  bool arranges_inputs() const { return weight_.column_order || columns_ != inputs; }
+  Interval rows_of(int64_t panel) const;
+  void gather(int64_t panel, std::byte* out) const;
+
+  Weight weight_;
+  const BlockCodec& codec_;
+  int64_t columns_;  // of whole blocks
+  int64_t row_bytes_;
+  std::vector<float> bias_;
+  std::vector<int32_t> places_;  // if the rows are stored in another order, the output that each gives
+  bool kept_;
+  std::function<void(const Tensor&)> done_with_;
+  // The kernels read the first panels where they lie. The others are copied to scratch at each use.
+  mutable const std::byte* rows_ = nullptr;
+  mutable int64_t stride_ = 0;
+  mutable int64_t readable_panels_ = 0;
+};
+
+}  // namespace farspan::cpu

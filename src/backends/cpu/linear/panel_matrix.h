@@ -1,0 +1,63 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "backends/cpu/linear/matrix.h"
+
+namespace farspan::cpu {
+
+// A matrix as panels, either kept or made from the checkpoint each time that one is asked for.
+class PanelMatrix final : public Submatrix {
+ public:
+  PanelMatrix(const MatrixSource& source, Context& context, Packing packing);
+
+  // It balances the inputs, and packs every panel if that is wanted.
+  void settle(Context& context) const override;
+  int64_t product_bytes() const override;
+
+  LeftRows make_left(Arena& scratch, int64_t rows) const override;
+  void round_row(const float* x, const LeftRows& left, int64_t row) const override;
+
+  int64_t scratch_words(int64_t rows) const override { return needs_scratch(rows) ? panel_words() : 0; }
+  void multiply(int64_t panel, PanelProduct product, Word* scratch) const override;
+
+ private:
+  struct Row {
+    const Weight* part;
+    int64_t index;
+  };
+  using WideStrip = std::array<std::array<float, kGroupChannels>, kStripColumns>;
+
+  // Whether products of `rows` rows make the panel that they read.
+  bool needs_scratch(int64_t rows) const {
+    return packed_ == nullptr && (codec_->multiply_codes == nullptr || rows > kMaxCodedRows);
+  }
+  int64_t panel_words() const { return kPanelStrips * strip_words(); }
+  int64_t strip_words() const { return codec_->geometry.strips_size(inputs, codec_->group_channels); }
+  // A plane has an odd number of lines, to spread the planes over the cache's sets.
+  int64_t plane_words() const { return panels() * strip_words() | kStripColumns; }
+  Row row_of(int64_t column) const;
+  CodedRows coded_rows(int64_t panel, int64_t strip) const;
+  void mark_nan_codes(Context& context) const;
+  WeightSpread pack_all(Context& context) const;
+  void release_outputs(int64_t begin, int64_t end) const;
+  void pack_panel(int64_t index, Word* out, int64_t plane_stride, WeightSpread* spread = nullptr) const;
+  void read_strip(int64_t column, int64_t channel, int64_t width, WideStrip& out) const;
+  void pack_floats(int64_t panel, int64_t strip, Word* out, WeightSpread* spread) const;
+
+  mutable const MatrixCodec* codec_;  // `settle` may take 16 bits for 12
+  std::vector<Weight> parts_;
+  bool kept_;
+  bool transposed_;
+  Tensor input_sizes_;
+  std::function<void(const Tensor&)> done_with_;
+  // `settle` fills these, since an expert that is never chosen is never read.
+  mutable bool settled_ = false;
+  mutable std::vector<float> bias_;  // padded to whole panels
+  mutable std::vector<float> column_factors_;
+  mutable std::vector<float> input_factors_;  // their inverses
+  mutable Word* packed_ = nullptr;
+};
+
+}  // namespace farspan::cpu
