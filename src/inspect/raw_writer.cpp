@@ -7,6 +7,7 @@
 #include "engine/hooks/tap_names.h"
 #include "formats/numbers.h"
 #include "inspect/raw_ownership.h"
+#include "models/quantization.h"
 #include "models/rope.h"
 #include "models/weights.h"
 
@@ -79,7 +80,7 @@ void RawWriter::close(const Config& config, const Checkpoint& checkpoint, int64_
   words.insert(words.end(), tokens.begin(), tokens.end());
   file("token_ids.bin").write(words.data(), std::ssize(words) * int64_t{sizeof(int32_t)}, 0);
 
-  Weights weights(checkpoint, nullptr);
+  Weights weights(checkpoint, nullptr, {}, {}, check_quantization(config));
   std::vector<std::filesystem::path> stale;  // of another model that was traced here
   for (const RawFile& raw : raw_files(shape_)) {
     const std::string name = text("model.layers.{}.{}", shape_.layer, raw.in_layer);

@@ -63,7 +63,7 @@ void refuse_unsupported(const Config& config) {
   for (const char* key : {"vision_config", "audio_config", "text_config"}) {
     if (config[key]) config[key].refuse_because("multimodal models are not supported");
   }
-  read_stored_dtypes(config);
+  check_quantization(config);
   if (!config["per_layer_config"].keys().empty()) {
     config["per_layer_config"].refuse_because("settings by layer are not supported");
   }
@@ -125,8 +125,9 @@ void check_supported(const Config& config) {
 
 ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint, const LayerRange& layer_range) {
   const Loader load = loader_for(config);
-  Weights weights = checkpoint != nullptr ? Weights(*checkpoint, nullptr, layer_range)
-                                          : Weights(read_stored_dtypes(config), layer_range);
+  Weights weights = checkpoint != nullptr
+                        ? Weights(*checkpoint, nullptr, layer_range, {}, check_quantization(config))
+                        : Weights(read_stored_dtypes(config), layer_range);
   ModelSpec spec = load(weights)->spec();
   for (TrackSpec& track : spec.tracks) track.key_balance = track.value_balance = {};
   return spec;
@@ -134,8 +135,9 @@ ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint, con
 
 std::unique_ptr<Model> load_model(const Config& config, const Checkpoint& checkpoint, Backend& backend,
                                   const LayerRange& layer_range, const MatrixFormats& formats) {
-  Weights weights(checkpoint, &backend, layer_range, formats);
-  return loader_for(config)(weights);
+  const Loader load = loader_for(config);
+  Weights weights(checkpoint, &backend, layer_range, formats, check_quantization(config));
+  return load(weights);
 }
 
 }  // namespace farspan

@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "core/integers.h"
 #include "formats/numbers.h"
+#include "models/packed_weights.h"
 #include "ops/balance.h"
 
 namespace farspan {
@@ -19,7 +20,8 @@ namespace {
 constexpr int64_t kMaxTensors = 2'000'000;
 constexpr int64_t kMaxBytes = int64_t{1} << 50;
 
-std::string scales_name(const Checkpoint* checkpoint, const std::string& weight) {
+std::string scales_name(const Checkpoint* checkpoint, const PackedFormat& packed, const std::string& weight) {
+  if (packed.layout == Int4Layout::compressed_tensors) return weight + "_scale";
   const std::string of_deepseek = weight.substr(0, weight.rfind('.')) + ".scale";
   const bool as_deepseek = checkpoint != nullptr && weight.ends_with(".weight") &&
                            !checkpoint->contains(weight + "_scale_inv") &&
@@ -43,6 +45,35 @@ float output_size(const Linear& layer, int64_t output, std::span<const float> in
   return std::sqrt(std::accumulate(sums.begin(), sums.end(), bias * bias));
 }
 
+// Decoding whole rows would take a large part of the time to the first token. This returns the layer's first
+// slice as it is stored, in `memory`, and sizes for its inputs that make up for the other slices.
+std::pair<Linear, Vector> first_slice(const Linear& layer, std::span<const float> input_sizes,
+                                      std::vector<std::byte>& memory) {
+  Weight stored = layer.weight;
+  stored.column_order = {};
+  stored = stored.columns(0, std::min(kSliceColumns, stored.inputs()));
+  memory.resize(stored.bytes());
+  stored.gather({0, stored.outputs()}, memory.data());
+  Weight slice = Weight(*stored.blocks, memory.data(), stored.outputs(), stored.block_columns())
+                     .columns(stored.first_column, stored.first_column + stored.inputs());
+  slice.factor = stored.factor;
+
+  const Tensor& order = layer.weight.column_order;
+  const float share = static_cast<float>(slice.inputs()) / static_cast<float>(layer.weight.inputs());
+  Vector sizes(slice.inputs());
+  for (int64_t input = 0; input < layer.weight.inputs(); ++input) {
+    const int64_t column = order ? order.at<int32_t>()[input] : input;
+    if (column < slice.inputs()) sizes[column] = input_sizes[input] / std::sqrt(share);
+  }
+  return {{slice, layer.bias}, sizes};
+}
+
+void add_output_sizes(const Linear& layer, std::span<const float> input_sizes, Vector& sizes) {
+  Vector row(round_up(layer.weight.inputs(), kSums));
+  for (int64_t output = 0; output < layer.weight.outputs(); ++output)
+    sizes.push_back(output_size(layer, output, input_sizes, row));
+}
+
 }  // namespace
 
 Weights& Weights::beyond() {
@@ -51,14 +82,23 @@ Weights& Weights::beyond() {
 }
 
 bool Weights::contains(const std::string& name) const {
-  return !is_config_only() && checkpoint_->contains(stored_name(name));
+  return !is_config_only() && is_stored(stored_name(name));
+}
+
+Shape Weights::shape(const std::string& name) const {
+  const std::string stored = stored_name(name);
+  return is_packed(*checkpoint_, stored) ? packed_shape(*checkpoint_, dtypes_.packed, stored)
+                                         : checkpoint_->tensor(stored).shape;
+}
+
+bool Weights::is_stored(const std::string& stored) const {
+  return checkpoint_->contains(stored) || is_packed(*checkpoint_, stored);
 }
 
 std::string Weights::stored_name(const std::string& name) const {
   if (!spellings_ || is_config_only()) return name;
   const std::vector<std::string> names = spellings_(name);
-  const auto found =
-      std::ranges::find_if(names, [&](const std::string& one) { return checkpoint_->contains(one); });
+  const auto found = std::ranges::find_if(names, [&](const std::string& one) { return is_stored(one); });
   return found != names.end() ? *found : names.front();
 }
 
@@ -142,8 +182,14 @@ Weight Weights::weight(const std::string& name, const Shape& shape, DType announ
     sizes_.stored_bytes += whole->bytes();
     return *whole;
   }
+  if (!is_config_only() && is_packed(*checkpoint_, stored)) {
+    Weight packed = packed_weight(*checkpoint_, dtypes_.packed, stored, shape);
+    if (backend_ != nullptr) check_packed_scales(*checkpoint_, packed, stored);
+    sizes_.stored_bytes += packed.bytes();
+    return packed;
+  }
   const DType dtype = is_config_only() ? announced : checkpoint_->tensor(stored).dtype;
-  const std::string scales_stored = scales_name(checkpoint_, stored);
+  const std::string scales_stored = scales_name(checkpoint_, dtypes_.packed, stored);
   if (!coded_format(dtype)) {
     const Tensor floats = mapped(name, shape);
     // Nothing tells codes that were cast to floats from values whose scales were left behind.
@@ -162,7 +208,8 @@ Weight Weights::weight(const std::string& name, const Shape& shape, DType announ
 
   Shape of_scales = shape;
   for (const int axis : {-2, -1}) of_scales[axis] = Weight::scales_shape(dtype, shape[-2], shape[-1])[axis];
-  Tensor scales = take(scales_stored, of_scales, dtypes_.experts == DType::e2m1x2 ? DType::e8m0 : DType::f32);
+  Tensor scales = take(scales_stored, of_scales,
+                       dtype == DType::e2m1x2 || dtypes_.experts == DType::e2m1x2 ? DType::e8m0 : DType::f32);
   if (scales.dtype == DType::u8) scales.dtype = DType::e8m0;
   require(scales.dtype == DType::e8m0 || (dtype == DType::e4m3 && is_float(scales.dtype)),
           "tensor {} has dtype {}; scales must be F8_E8M0, or for FP8 weights a float format", scales_stored,
@@ -170,12 +217,32 @@ Weight Weights::weight(const std::string& name, const Shape& shape, DType announ
   return {codes, scales};
 }
 
+// Where a config has several schemes, config-only weights take the first for all.
+Weight Weights::announced_weight(const std::string& module, const Shape& shape, DType unless_packed) {
+  using Codes = PackedScheme::Codes;
+  const std::string name = module + ".weight";
+  if (!is_config_only() || !dtypes_.packed.covers(module)) return weight(name, shape, unless_packed);
+  const PackedScheme& scheme = dtypes_.packed.schemes[0];
+  if (scheme.codes == Codes::fp8) return weight(name, shape, DType::e4m3);
+  if (scheme.codes == Codes::mxfp4) return weight(name, shape, DType::e2m1x2);
+  const DType scales = dtypes_.packed.layout == Int4Layout::compressed_tensors ? dtypes_.plain : DType::f16;
+  const BlockType type = scheme.codes == Codes::nvfp4
+                             ? BlockType::nvfp4
+                             : int4_block_type(shape[1], scheme.group_of(shape[1]), scales);
+  const int64_t padded = round_up(shape[1], block_info(type).columns);
+  const Tensor bytes = take(name, {shape[0], block_bytes(type, padded)}, DType::u8);
+  Weight blocks = Weight(type, bytes.data, shape[0], padded).columns(0, shape[1]);
+  if (scheme.reordered) blocks.column_order = Tensor::dense(this, DType::i32, {shape[1]});
+  return blocks;
+}
+
 Linear Weights::linear(const std::string& name, const Shape& shape, bool biased) {
   const DType announced = name.find(".experts.") == std::string::npos ? dtypes_.linear : dtypes_.experts;
-  return {weight(name + ".weight", shape, announced), biased ? vector(name + ".bias", {shape[0]}) : Vector{}};
+  return {announced_weight(name, shape, announced), biased ? vector(name + ".bias", {shape[0]}) : Vector{}};
 }
 
 Linear Weights::plain_linear(const std::string& name, const Shape& shape) {
+  if (name == "lm_head") return {announced_weight(name, shape, dtypes_.plain)};
   return {weight(name + ".weight", shape, dtypes_.plain)};
 }
 
@@ -244,10 +311,16 @@ std::unique_ptr<Matrix> Weights::matrix(const Linears& layers, const MatrixOptio
 
 Vector Weights::output_sizes(const Linears& layers, std::span<const float> input_sizes) const {
   Vector sizes;
+  std::vector<std::byte> memory;
   for (const Linear& layer : layers) {
-    Vector row(round_up(layer.weight.inputs(), kSums));
-    for (int64_t output = 0; output < layer.weight.outputs(); ++output)
-      sizes.push_back(backend_ != nullptr ? output_size(layer, output, input_sizes, row) : 1);
+    if (backend_ == nullptr) {
+      sizes.resize(sizes.size() + layer.weight.outputs(), 1);
+    } else if (layer.weight.blocks) {
+      const auto [slice, slice_sizes] = first_slice(layer, input_sizes, memory);
+      add_output_sizes(slice, slice_sizes, sizes);
+    } else {
+      add_output_sizes(layer, input_sizes, sizes);
+    }
   }
   return sizes;
 }

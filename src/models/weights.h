@@ -6,10 +6,12 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
 #include "core/sharding.h"
+#include "models/packed_format.h"
 #include "ops/backend.h"
 
 namespace farspan {
@@ -61,6 +63,7 @@ struct StoredDTypes {
   DType plain = DType::bf16;
   DType linear = DType::bf16;
   DType experts = DType::bf16;
+  PackedFormat packed{};  // the tensors of integers do not say what they mean without it
 };
 
 struct WeightSizes {
@@ -98,8 +101,12 @@ class Weights {
 
   // With no back end the checks are the same, but no matrix is read, and none can be run.
   Weights(const Checkpoint& checkpoint, Backend* backend, const LayerRange& layer_range = {},
-          const MatrixFormats& formats = {})
-      : checkpoint_(&checkpoint), backend_(backend), formats_(formats), layer_range_(layer_range) {}
+          const MatrixFormats& formats = {}, PackedFormat packed = {})
+      : checkpoint_(&checkpoint),
+        backend_(backend),
+        formats_(formats),
+        layer_range_(layer_range),
+        dtypes_{.packed = std::move(packed)} {}
   // With no checkpoint the weights are config-only: each tensor that is asked for is granted, and only its
   // size counts.
   explicit Weights(const StoredDTypes& dtypes, const LayerRange& layer_range = {})
@@ -116,7 +123,7 @@ class Weights {
   bool is_config_only() const { return checkpoint_ == nullptr; }
   void respell(Spellings spellings) { spellings_ = std::move(spellings); }
   bool contains(const std::string& name) const;
-  Shape shape(const std::string& name) const { return checkpoint_->tensor(stored_name(name)).shape; }
+  Shape shape(const std::string& name) const;
 
   // Returns a tensor in its own float format, and still in the file.
   Tensor mapped(const std::string& name, const Shape& shape);
@@ -140,7 +147,8 @@ class Weights {
 
   // Makes one matrix of layers that read the same input, stacked along the output.
   std::unique_ptr<Matrix> matrix(const Linears& layers, const MatrixOptions& options = {});
-  // The typical size of each output of a layer whose inputs are independent and of the given sizes.
+  // The typical size of each output of a layer whose inputs are independent and of the given sizes. With
+  // blocks it is estimated from one slice of each row.
   Vector output_sizes(const Linears& layers, std::span<const float> input_sizes) const;
   // The size of each input's weights, over that of an ordinary input's.
   Vector input_weight_sizes(const Weight& weight) const;
@@ -150,9 +158,11 @@ class Weights {
 
  private:
   Weights& beyond();
+  bool is_stored(const std::string& stored) const;
   std::string stored_name(const std::string& name) const;
   Tensor take(const std::string& stored, const Shape& shape, DType announced);
   Weight weight(const std::string& name, const Shape& shape, DType announced);
+  Weight announced_weight(const std::string& module, const Shape& shape, DType unless_packed);
 
   const Checkpoint* checkpoint_ = nullptr;
   Backend* backend_ = nullptr;

@@ -114,6 +114,10 @@ std::vector<float> sampled_sizes(std::span<const Weight> parts, bool transposed,
 
 std::vector<float> input_weight_sizes(std::span<const Weight> parts, bool transposed) {
   std::vector<float> sizes = sampled_sizes(parts, transposed, kSampledOutputs);
+  // Blocks round small weights to zero, so such an input is common, and its other weights are of ordinary
+  // size.
+  if (std::ranges::all_of(parts, [](const Weight& part) { return part.blocks.has_value(); }))
+    std::ranges::replace(sizes, 0.0F, 1.0F);
   if (std::ranges::min(sizes) < kMinSampledSize)
     sizes = sampled_sizes(parts, transposed, std::numeric_limits<int64_t>::max());
   std::ranges::replace(sizes, 0.0F, 1.0F);

@@ -115,7 +115,7 @@ TEST(DeepSeekOptions, OfOtherQuantisationsAreRefusedByName) {
   EXPECT_NO_THROW(check_supported(deepseek_with(kDeepSeekV4, fp8_with(R"("scale_fmt": "ue8m0")"))));
   expect_refusals(kDeepSeekV4,
                   {
-                      {fp8_with(R"("moe_quant_algo": "NVFP4", "group_size": 16)"), "NVFP4"},
+                      {fp8_with(R"("moe_quant_algo": "MXFP8", "group_size": 16)"), "MXFP8"},
                       {fp8_with(R"("fmt": "e5m2")"), "e5m2"},
                       {fp8_with(R"("activation_scheme": "static")"), "static"},
                       {fp8_with(R"("scale_fmt": "e4m3")"), "scale_fmt"},

@@ -12,7 +12,8 @@ from farspan._text.tokens.from_folder import OLDER_FILES, has_tokenizer
 _INDEX = "model.safetensors.index.json"
 WEIGHTS = ("model.safetensors", _INDEX)  # A model has one of these.
 _ADAPTER = "adapter_config.json"  # fetched so that the engine can refuse the model
-_CONFIG_FILES = ["config.json", _ADAPTER]
+_MODELOPT = "hf_quant_config.json"
+_CONFIG_FILES = ["config.json", _ADAPTER, _MODELOPT]
 _USUAL_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
 _SMALL_FILES = [
     *_USUAL_FILES,
@@ -21,6 +22,7 @@ _SMALL_FILES = [
     "additional_chat_templates/*.jinja",
     _INDEX,
     _ADAPTER,
+    _MODELOPT,
 ]
 
 TensorFilter = Callable[[str], bool]
