@@ -18,7 +18,7 @@ endif
 compile = @PYTHON="$(PYTHON)" JOBS=$(JOBS) scripts/compile.sh $(1) $(2)
 FIND_CPP := find include src python tests bench examples '(' -name '*.cpp' -o -name '*.cu' -o -name '*.h' ')'
 # A model runs 10 to 40 times slower under a sanitizer, so those take a sample of the tiers' long contexts.
-LONG_TIERS := *OffloadOfEach.*:*Tails.*:*.StaysUnder*:*.RefusesAtOnce*:*.LeavesNo*/V*:*.TheCap*/V*
+LONG_TIERS := *OffloadOfEach.*:Tiers/Snapshots.*:*.StaysUnder*:*.RefusesAtOnce*:*.LeavesNo*/V*:*.TheCap*/V*
 LONG_TIERS := $(LONG_TIERS):*.EachPatch*:*MassAdds*/V32:*HeldNan*/V32:*Faults.*/V*:*Faults.*/Qwen3:*DenseTraffic.*
 SLOW_SUITES := Tiers/*:Models/*:Ranks.*:ArithmeticVersion.*
 ARM_SAMPLE := ArithmeticVersion.*:*/neon_*
