@@ -10,7 +10,8 @@
 namespace farspan::cuda {
 namespace {
 
-constexpr int64_t kUploadBytes = int64_t{16} << 20;  // of float32, for the rows that travel together
+// The rows of one upload take at most so many bytes as float32.
+constexpr int64_t kUploadBytes = int64_t{16} << 20;
 constexpr int64_t kMaxRows = int64_t{65535} * kStripRows;
 
 bool keeps_its_codes(const MatrixSource& source) {
@@ -62,11 +63,7 @@ class MatrixUploader {
       : device_(device), queue_(queue), layout_(layout), next_(pointers) {}
 
   static int64_t row_bytes(const RowLayout& layout) {
-    const int bits = layout.format == Number::f32    ? 32
-                     : layout.format == Number::f16  ? 16
-                     : layout.format == Number::e4m3 ? 8
-                                                     : 4;
-    return int64_t{layout.depth} * bits / 8;
+    return int64_t{layout.depth} * bits_in(layout.format) / 8;
   }
   static int64_t row_scales(const RowLayout& layout) {
     return layout.format == Number::e4m3 || layout.format == Number::e2m1 ? layout.depth / kGroupColumns : 0;
