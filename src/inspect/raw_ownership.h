@@ -6,7 +6,7 @@
 #include <map>
 #include <string>
 
-#include "inspect/output_file.h"
+#include "platform/output_file.h"
 
 namespace farspan {
 

@@ -8,8 +8,8 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/config.h"
 #include "farspan/engine.h"
-#include "inspect/output_file.h"
 #include "inspect/raw_folder.h"
+#include "platform/output_file.h"
 
 namespace farspan {
 

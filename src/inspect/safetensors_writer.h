@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "farspan/tensor.h"
-#include "inspect/output_file.h"
+#include "platform/output_file.h"
 
 namespace farspan {
 

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "farspan/engine.h"
-#include "inspect/output_file.h"
 #include "inspect/safetensors_writer.h"
+#include "platform/output_file.h"
 
 namespace farspan {
 

@@ -1,4 +1,4 @@
-#include "inspect/output_file.h"
+#include "platform/output_file.h"
 
 #include <fcntl.h>
 #include <unistd.h>
