@@ -85,7 +85,7 @@ class LLM:
         self.close()
 
     def close(self) -> None:
-        """Frees the weights and the cache. Calls in flight, and later ones, raise ValueError."""
+        """Frees the weights and the KV cache. Calls in flight, and later ones, raise ValueError."""
         self._engine.close()
 
     def generate(
@@ -170,7 +170,7 @@ class LLM:
             yield
 
     def stats(self) -> dict[str, Any]:
-        """The state of the cache and the queue, counters since loading, and the kernels in use."""
+        """The state of the KV cache and the queue, counters since loading, and the kernels in use."""
         return self._engine.stats()
 
     def info(self) -> dict[str, Any]:

@@ -41,7 +41,7 @@ std::string record_line(const fs::path& path) {
   }
 }
 
-// Those of a raw folder's files that hold anything. Its stages come first.
+// Returns the files of a raw folder that are not empty, with its stages first.
 std::vector<fs::path> occupied_paths(const fs::path& folder) {
   std::vector<fs::path> paths{folder / "shape.txt", folder / "token_ids.bin"};
   for (const RawFile& file : raw_files({})) paths.push_back(folder / (file.name + ".bin"));

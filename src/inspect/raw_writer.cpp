@@ -81,7 +81,7 @@ void RawWriter::close(const Config& config, const Checkpoint& checkpoint, int64_
   file("token_ids.bin").write(words.data(), std::ssize(words) * int64_t{sizeof(int32_t)}, 0);
 
   Weights weights(checkpoint, nullptr, {}, {}, check_quantization(config));
-  std::vector<std::filesystem::path> stale;  // of another model that was traced here
+  std::vector<std::filesystem::path> stale;  // an earlier trace of another model left these
   for (const RawFile& raw : raw_files(shape_)) {
     const std::string name = text("model.layers.{}.{}", shape_.layer, raw.in_layer);
     if (raw.role == RawFile::Role::stage) continue;

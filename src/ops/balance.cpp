@@ -8,7 +8,7 @@
 namespace farspan {
 namespace {
 
-// With so many outputs, a size is right to about a seventh.
+// A sample of so many rows gives a column's magnitude to within about a seventh.
 constexpr int64_t kSampledOutputs = 64;
 // If an input seems smaller than this, the sample may have missed its few ordinary weights.
 constexpr float kMinSampledSize = 1.0F / 16;

@@ -115,7 +115,7 @@ std::vector<SequenceId> Scheduler::recover(const PagesLost& loss) {
   return hopeless;
 }
 
-// Only a sequence that fails with the cache to itself has really failed.
+// Only a sequence that fails with the KV cache to itself has really failed.
 std::vector<SequenceId> Scheduler::recover(const NoRoom& /*shortage*/) {
   bool reused = false;
   for (auto& [id, sequence] : running_) reused |= page_manager_.reuse_written_pages(sequence.cache);

@@ -21,7 +21,9 @@ _FILTERS = ("top_p", "top_k", "min_p")
 
 SAMPLING_FLAGS = {
     "max_tokens": value(
-        limit, "N", f"the longest answer, or -1 for no limit; default {_MAX_TOKENS}, or what the cache holds"
+        limit,
+        "N",
+        f"the longest answer, or -1 for no limit; default {_MAX_TOKENS}, or what the KV cache holds",
     ),
     "temperature": value(float, "T", "0 is greedy"),
     "top_p": value(float, "P", "keep the best tokens whose probabilities add up to P"),

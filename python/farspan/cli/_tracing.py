@@ -29,7 +29,7 @@ TRACE_FLAGS = {
     "tokens": value(list_of(int), "ID,...", "token ids in place of text"),
     "taps": value(str, "PATTERN", "such as 'q_roped,layers.3.*'; default: all"),
     "layer": value(list_of(index), "N,...", "only these layers; the later ones are not even opened"),
-    "decode": value(index, "N", "run the last N tokens one by one, through the cache"),
+    "decode": value(index, "N", "run the last N tokens one by one, through the KV cache"),
     "start_position": value(index, "N", "the first token's position for RoPE; default 0"),
     "round": value(str, "TYPE", "bfloat16 or float16: round after each stage, as a port does"),
 }

@@ -13,7 +13,7 @@ _GAUGES = {
     "running": ("requests_running", "Sequences that hold pages"),
     "waiting": ("requests_waiting", "Sequences in the queue"),
     "pages_live": ("pages_live", "Pages that unfinished sequences hold"),
-    "pages_total": ("pages", "Pages that the cache has room for"),
+    "pages_total": ("pages", "Pages that the KV cache has room for"),
 }
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens, cached ones included",
@@ -86,7 +86,7 @@ class Metrics(Collector):
             yield GaugeMetricFamily(f"farspan_{name}", meaning, stats[key])
         for key, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"farspan_{key}", meaning, stats[key])
-        tiers = GaugeMetricFamily("farspan_kv_bytes", "Bytes of the cache in each tier", labels=["tier"])
+        tiers = GaugeMetricFamily("farspan_kv_bytes", "Bytes of the KV cache in each tier", labels=["tier"])
         for tier, size in stats["kv_bytes"].items():
             tiers.add_metric([tier], size)
         yield tiers
