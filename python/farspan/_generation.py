@@ -79,7 +79,8 @@ class Reply:
         stops = stop_strings(params)
         if stops and tokenizer is None:
             raise ValueError(
-                "stop needs a tokenizer, and the model has no tokenizer.json or vocabulary; use stop_token_ids"
+                "stop needs a tokenizer, and the model has no tokenizer.json or vocabulary; "
+                "use stop_token_ids"
             )
         self._text = None
         self._control = NO_TOKENS
