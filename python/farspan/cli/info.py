@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _describe(fields: dict[str, Any]) -> str:
     return "\n".join(
-        f"{name.replace('_', ' '):20}{format_size(value) if name in _SIZES else _show(value)}"
+        f"{name.replace('_', ' '):21}{format_size(value) if name in _SIZES else _show(value)}"
         for name, value in fields.items()
         if value != ""
     )

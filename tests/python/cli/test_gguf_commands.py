@@ -203,13 +203,13 @@ def test_a_modelfile_gives_defaults_and_begins_each_conversation(pull, write, cl
         "system": b"Be brief",
         "messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}],
     }
-    parameters = {"temperature": 0, "num_ctx": 2048, "num_predict": -2}
+    parameters = {"temperature": 2, "seed": 1, "num_ctx": 2048, "num_predict": -2}
     pull(model=path.read_bytes(), params=parameters, **opening)
     with LLM("ollama:tiny:8b") as llm:
         assert prompt_of(llm) == "[system Be brief][user Q][assistant A][user Hi]"
         assert prompt_of(llm, [{"role": "system", "content": "No"}]) == "[system No][user Q][assistant A]"
         defaults = recommended_sampling(llm.path, (), llm.modelfile.parameters)
-        assert defaults == {"temperature": 0, "top_k": 20, "do_sample": True}
+        assert defaults == {"temperature": 2, "seed": 1, "top_k": 20, "do_sample": True}
     whole = answer(cli, "ollama:tiny:8b")["text"]
     stop = next(letter for letter in whole[1:] if letter.isascii())
     pull(model=path.read_bytes(), params=parameters | {"stop": [stop]}, **opening)
