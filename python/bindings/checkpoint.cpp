@@ -22,10 +22,11 @@ nb::object object_of(const GgufValue::Item& item) {
       item);
 }
 
-nb::dict gguf_metadata(const std::filesystem::path& path) {
+nb::dict gguf_metadata(const std::filesystem::path& path, const std::string& prefix) {
   const Shard shard(gguf_parts(path).front(), 1, Shard::parse<GgufFile>);  // it outlasts a cut of the file
   nb::dict metadata;
   for (const auto& [key, value] : static_cast<const GgufFile&>(shard.file()).keys()) {
+    if (!key.starts_with(prefix)) continue;
     nb::list items;
     value.for_each([&](const GgufValue::Item& item) { items.append(object_of(item)); });
     metadata[readable(key)] = value.is_list ? nb::object(items) : nb::object(items[0]);
@@ -41,7 +42,7 @@ std::string model_config(const std::filesystem::path& model, const std::string& 
 }  // namespace
 
 void bind_checkpoint(nb::module_& core) {
-  core.def("gguf_metadata", &gguf_metadata, nb::arg("path"));
+  core.def("gguf_metadata", &gguf_metadata, nb::arg("path"), nb::arg("prefix") = "");
   core.def("model_config", &model_config, nb::arg("path"), nb::arg("overrides") = "");
 }
 

@@ -10,9 +10,10 @@ T = TypeVar("T")
 
 
 class Metadata:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, prefix: str = "") -> None:
+        """Reads the keys that begin with `prefix`. The vocabulary's take far longer than all others."""
         self.path = path
-        self._values = _core.gguf_metadata(path)
+        self._values = _core.gguf_metadata(path, prefix)
 
     def get(self, key: str, kind: type[T]) -> T | None:
         value = self._values.get(key)

@@ -29,6 +29,7 @@ _CONFIG_UNUSED: dict[str, object] = {
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
     **dict.fromkeys(("top_h", "dola_layers", "watermarking_config")),
 }
+_GGUF_PREFIX = "general.sampling."
 _GGUF_KEYS = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {one: one for one in _FILTERS}
 _GGUF_UNUSED: dict[str, object] = {"mirostat": 0, "xtc_probability": 0, "penalty_last_n": -1, "sequence": ""}
 _OLLAMA_KEYS = {
@@ -49,7 +50,7 @@ def recommended_sampling(
         chosen = _keywords(path, settings, _CONFIG_KEYS, _CONFIG_UNUSED, overridden)
         return chosen | {"do_sample": settings.get("do_sample")}
 
-    stored = {key: _as_written(value) for key, value in Metadata(path).under("general.sampling.").items()}
+    stored = {key: _as_written(one) for key, one in Metadata(path, _GGUF_PREFIX).under(_GGUF_PREFIX).items()}
     parameters = dict(ollama_parameters or {})
     if parameters.get("num_predict") in (0, -2):  # Like -1, these set no limit but the context.
         parameters["num_predict"] = -1
