@@ -40,14 +40,16 @@ void restack(const std::byte* from, std::byte* to) {
   std::memcpy(to, &stacked, Run);
 }
 
-// Moves the low four nibbles to the low halves of four bytes.
-uint32_t spread_nibbles(uint32_t word) {
-  word = ((word & 0xFFFF) | (word & 0xFF00) << 8) & 0x00FF00FF;
-  return (word | word << 4) & 0x0F0F0F0F;
+using FourWords = uint32_t __attribute__((vector_size(16)));
+
+// Moves the low four nibbles of each word to the low halves of its bytes.
+FourWords spread_nibbles(FourWords words) {
+  words = (words & 0xFF) | (words & 0xFF00) << 8;
+  return (words | words << 4) & 0x0F0F0F0F;
 }
 
-// In each of the 8 columns, nibble j of word i changes places with nibble i of word j.
-void transpose_nibbles(uint32_t (&words)[8][8]) {
+// In each lane, nibble j of word i changes places with nibble i of word j.
+void transpose_nibbles(FourWords (&words)[8]) {
   constexpr std::array<uint32_t, 3> kMasks{0x0F0F0F0F, 0x00FF00FF, 0x0000FFFF};
 #pragma GCC unroll 3
   for (int stage = 0; stage < 3; ++stage) {
@@ -55,14 +57,18 @@ void transpose_nibbles(uint32_t (&words)[8][8]) {
     for (int i = 0; i < 8; ++i) {
       const int step = 1 << stage;
       if ((i & step) != 0) continue;
-#pragma GCC unroll 1
-      for (int k = 0; k < 8; ++k) {
-        const uint32_t differing = (words[i][k] >> 4 * step ^ words[i + step][k]) & kMasks[stage];
-        words[i][k] ^= differing << 4 * step;
-        words[i + step][k] ^= differing;
-      }
+      const FourWords differing = (words[i] >> 4 * step ^ words[i + step]) & kMasks[stage];
+      words[i] ^= differing << 4 * step;
+      words[i + step] ^= differing;
     }
   }
+}
+
+// Loads `count` words, or four if there are more.
+FourWords words_at(const std::byte* from, int64_t count) {
+  if (count >= 4) return value_at<FourWords>(from);
+  const auto word = [&](int64_t i) { return i < count ? value_at<uint32_t>(from + 4 * i) : 0; };
+  return FourWords{word(0), word(1), word(2), 0};
 }
 
 constexpr uint64_t awq_nibble(uint64_t output) { return output % 2 * 4 + output % 8 / 2; }
@@ -89,11 +95,7 @@ class Int4Weight final : public PlanarWeight {
           codes_of_row(row, blocks, start + (row - first) * row_bytes);
       }
       for (int64_t block = blocks.begin; block < blocks.end; ++block, start += block_.bytes) {
-        for (int64_t at = 0; at < block_.columns / 2; at += 4) {
-          const int64_t column = block * block_.columns + (at & -run_) + at;
-          if (p_.layout == Int4Layout::awq) awq_words(tile, column, start + at);
-          if (p_.layout == Int4Layout::gptq) gptq_words(tile, column, start + at);
-        }
+        if (p_.layout != Int4Layout::compressed_tensors) codes_of_tile(tile, block, start);
         finish_blocks(tile, block, start);
       }
       first = tile.rows.end;
@@ -117,45 +119,77 @@ class Int4Weight final : public PlanarWeight {
     return inputs_by_column_.empty() ? column : inputs_by_column_[column];
   }
 
-  // These two write that word for each row of a tile.
-  void awq_words(const Tile tile, int64_t column, std::byte* out) const {
-    const int64_t first = tile.rows.begin / 8;
-    const int64_t count = ceil_div(tile.rows.end, 8) - first;
-    uint32_t words[8][8]{};
-    for (int j = 0; j < 8; ++j) {
-      const std::byte* from = static_cast<const std::byte*>(p_.codes.data) +
-                              (input_of(column, j) * p_.codes.shape[1] + first) * 4;
-      if (count == 8) {
-        std::memcpy(words[j], from, sizeof words[j]);
-      } else {
-        std::memcpy(words[j], from, count * 4);
-      }
-    }
-    transpose_nibbles(words);
-    for (uint64_t i = tile.rows.begin - 8 * first, end = tile.rows.end - 8 * first; i < end; ++i) {
-      std::memcpy(out, &words[awq_nibble(i)][i / 8], 4);
-      out += tile.row_bytes;
+  // Returns where the codes of that input begin for the tile's rows.
+  const std::byte* codes_of(const Tile& tile, int64_t input) const {
+    return p_.layout == Int4Layout::awq ? p_.codes.address(input, tile.rows.begin >> 3)
+                                        : p_.codes.address(input >> 3, tile.rows.begin);
+  }
+
+  // Each input lies in another page, where the processor does not look ahead by itself. GCC drops a call that
+  // only prefetches, unless it is inlined.
+  [[gnu::always_inline]] void prefetch(const Tile& tile, int64_t block) const {
+    const bool is_awq = p_.layout == Int4Layout::awq;
+    const int64_t bytes = is_awq ? tile.rows.size() / 2 : tile.rows.size() * 4;
+    const int64_t step = is_awq || !inputs_by_column_.empty() ? 1 : 8;
+    const int64_t end = std::min(p_.inputs, (block + 1) * block_.columns);
+    for (int64_t column = block * block_.columns; column < end; column += step) {
+      const std::byte* codes = codes_of(tile, input_of(column, 0));
+      for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(codes + at, 0, 2);
     }
   }
 
-  void gptq_words(const Tile tile, int64_t column, std::byte* out) const {
-    const int64_t count = tile.rows.size();
-    // Calls `use` with each row's word, shifted so that nibble j's input is lowest.
-    const auto for_rows = [&](int j, const auto& use) {
-      const int64_t input = input_of(column, j);
-      const std::byte* from = p_.codes.address(input / 8, tile.rows.begin);
-      const auto shift = static_cast<uint32_t>(input % 8 * 4);
-      for (int64_t i = 0; i < count; ++i) use(i, value_at<uint32_t>(from + 4 * i) >> shift);
-    };
-    std::array<uint32_t, kTileRows> words{};
-    if (inputs_by_column_.empty()) {
-      for_rows(0, [&](int64_t i, uint32_t word) { words[i] = spread_nibbles(word); });
-      for_rows(1, [&](int64_t i, uint32_t word) { words[i] |= spread_nibbles(word) << 4; });
-    } else {
-      for (int j = 0; j < 8; ++j)
-        for_rows(j, [&](int64_t i, uint32_t word) { words[i] |= (word & 15) << 4 * j; });
+  // One word of a block for each row of a tile.
+  using TileWords = FourWords[kTileRows / 4];
+
+  // Row 8 * k + i, counted from a multiple of 8, has word 8 * awq_nibble(i) + k.
+  void awq_words(const Tile& tile, int64_t column, TileWords& out) const {
+    const int64_t count = ceil_div(tile.rows.end, 8) - tile.rows.begin / 8;
+    std::array<const std::byte*, 8> from;
+    for (int j = 0; j < 8; ++j) from[j] = codes_of(tile, input_of(column, j));
+    for (int64_t half = 0; 4 * half < count; ++half) {
+      FourWords words[8];
+      for (int j = 0; j < 8; ++j) words[j] = words_at(from[j] + 16 * half, count - 4 * half);
+      transpose_nibbles(words);
+      for (int j = 0; j < 8; ++j) out[2 * j + half] = words[j];
     }
-    for (int64_t i = 0; i < count; ++i) std::memcpy(out + i * tile.row_bytes, &words[i], 4);
+  }
+
+  // The rows are in order.
+  void gptq_words(const Tile& tile, int64_t column, TileWords& out) const {
+    const int64_t count = tile.rows.size();
+    // Adds to each row's word what `moved` makes of its stored one, shifted so that nibble j's input is
+    // lowest.
+    const auto add = [&](int j, const auto& moved) {
+      const int64_t input = input_of(column, j);
+      const std::byte* from = codes_of(tile, input);
+      const auto shift = static_cast<uint32_t>(input & 7) * 4;
+      for (int64_t i = 0; 4 * i < count; ++i)
+        out[i] = (j == 0 ? FourWords{} : out[i]) | moved(words_at(from + 16 * i, count - 4 * i) >> shift);
+    };
+    if (inputs_by_column_.empty()) {
+      for (int j = 0; j < 2; ++j) add(j, [j](FourWords words) { return spread_nibbles(words) << 4 * j; });
+    } else {
+      for (int j = 0; j < 8; ++j) add(j, [j](FourWords words) { return (words & 15) << 4 * j; });
+    }
+  }
+
+  void codes_of_tile(const Tile tile, int64_t block, std::byte* out) const {
+    prefetch(tile, block + 1);
+    const bool is_awq = p_.layout == Int4Layout::awq;
+    const int64_t count = block_.columns / 8;
+    TileWords words[block_info(BlockType::int4_128).columns / 8];
+    for (int64_t word = 0; word < count; ++word) {
+      const int64_t column = block * block_.columns + (4 * word & -run_) + 4 * word;
+      is_awq ? awq_words(tile, column, words[word]) : gptq_words(tile, column, words[word]);
+    }
+    for (int64_t i = 0; i < tile.rows.size(); ++i, out += tile.row_bytes) {
+      __builtin_prefetch(out + 128, 1);  // the rows are too many for the processor to follow
+      const uint64_t row = tile.rows.begin % 8 + i;
+      const auto* own =
+          reinterpret_cast<const std::byte*>(words) + 4 * (is_awq ? 8 * awq_nibble(row) + row / 8 : i);
+      for (int64_t word = 0; word < count; ++word)
+        std::memcpy(out + 4 * word, own + word * sizeof(TileWords), 4);
+    }
   }
 
   void codes_of_row(int64_t row, Interval blocks, std::byte* out) const {
