@@ -7,6 +7,7 @@
 #include <random>
 
 #include "checkpoint/json.h"
+#include "checkpoint/safetensors.h"
 #include "core/error.h"
 #include "support/refuses.h"
 #include "support/tiny_checkpoint.h"

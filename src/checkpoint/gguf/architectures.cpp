@@ -40,7 +40,7 @@ constexpr auto kDeepSeekKeys = std::to_array<GgufKeyRule>({
     {"expert_count", "n_routed_experts"},
     {"expert_used_count", "num_experts_per_tok"},
     {"expert_feed_forward_length", "moe_intermediate_size"},
-    {"expert_shared_count", "n_shared_experts", "0"},
+    {"expert_shared_count", "n_shared_experts"},
     {"expert_group_count", "n_group", "1"},
     {"expert_group_used_count", "topk_group", "1"},
     {"expert_weights_scale", "routed_scaling_factor", "1.0"},
