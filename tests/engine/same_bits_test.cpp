@@ -15,6 +15,7 @@
 #include "engine/runner.h"
 #include "farspan/system.h"
 #include "ops/attention.h"
+#include "support/random_blocks.h"
 
 namespace farspan {
 namespace {
@@ -327,6 +328,7 @@ struct Hashes {
   uint64_t fixed16 = 0;
   uint64_t float32 = 0;
   uint64_t deepseek = 0;
+  uint64_t blocks = 0;
   bool operator==(const Hashes&) const = default;
 };
 
@@ -341,12 +343,16 @@ const std::map<std::string, Hashes> kStoredHashes{
 
 constexpr uint64_t kEmptyHash = 0xCBF29CE484222325;
 
-// FNV-1a over the last logits of a prompt.
+// FNV-1a
+uint64_t hash_values(uint64_t hash, const std::vector<float>& values) {
+  for (const float value : values) hash = (hash ^ std::bit_cast<uint32_t>(value)) * 0x100000001B3;
+  return hash;
+}
+
+// It covers the last logits of a prompt.
 uint64_t hash_logits(uint64_t hash, const TinyCheckpoint& checkpoint, const EngineOptions& options,
                      int64_t length) {
-  for (const float logit : Engine(checkpoint.path(), options).logits(tiny_tokens(length), 20))
-    hash = (hash ^ std::bit_cast<uint32_t>(logit)) * 0x100000001B3;
-  return hash;
+  return hash_values(hash, Engine(checkpoint.path(), options).logits(tiny_tokens(length), 20));
 }
 
 // The dense model's layers span two groups of channels, and its prompt three segments.
@@ -373,13 +379,37 @@ uint64_t hash_of_deepseek() {
   return hash;
 }
 
+// One product with each type, whose inputs have groups on both sides of the threshold for refining.
+uint64_t hash_of_blocks(const std::string& instruction_set) {
+  constexpr int64_t kRows = 8;
+  constexpr int64_t kInputs = 512;
+  constexpr int64_t kOutputs = 16;
+  const auto backend = make_cpu_backend({.instruction_set = instruction_set});
+  std::mt19937 random(1);
+  std::vector<float> x(kRows * kInputs);
+  for (float& value : x) value = static_cast<float>(static_cast<int32_t>(random())) / static_cast<float>(1 + random() % 200);
+  uint64_t hash = kEmptyHash;
+  for (const BlockInfo& block : kBlockTypes) {
+    const std::vector<std::byte> bytes = random_blocks(block.type, kOutputs, kInputs, random);
+    for (const Activations activations : {Activations::bits8, Activations::bits16}) {
+      const auto matrix = backend->prepare(
+          {.parts = {Weight(block.type, bytes.data(), kOutputs, kInputs)}, .activations = activations});
+      std::vector<float> out(kRows * kOutputs);
+      backend->linear(Tensor::dense(x.data(), DType::f32, {kRows, 1, kInputs}), std::array<const Matrix*, 1>{matrix.get()},
+                      Tensor::dense(out.data(), DType::f32, {kRows, 1, kOutputs}), Write::replace);
+      hash = hash_values(hash, out);
+    }
+  }
+  return hash;
+}
+
 TEST(ArithmeticVersion, ChangesWheneverTheBitsDo) {
   const SystemInfo system = system_info();
   std::map<std::string, Hashes> hashes = kStoredHashes;
   std::set<std::string> run;
   for (const std::string& name : system.instruction_sets) {
     const ForcedInstructionSet forced(name);
-    const Hashes found{hash_of_fixed_point(), hash_of_qwen3({.dtype = "float32"}), hash_of_deepseek()};
+    const Hashes found{hash_of_fixed_point(), hash_of_qwen3({.dtype = "float32"}), hash_of_deepseek(), hash_of_blocks(name)};
     const std::string rounding = rounding_of(name);
     if (run.insert(rounding).second) hashes[rounding] = found;
     EXPECT_TRUE(hashes[rounding] == found) << name << " does not round as " << rounding << " does";
@@ -389,8 +419,8 @@ TEST(ArithmeticVersion, ChangesWheneverTheBitsDo) {
   std::string rows;
   for (const auto& [name, row] : hashes) {
     const bool is_stale = !run.contains(name);
-    rows += text("    {{\"{}\", {{0x{:016X}, 0x{:016X}, 0x{:016X}}}}},{}\n", name, row.fixed16, row.float32,
-                 row.deepseek, is_stale ? "  // not run on this processor" : "");
+    rows += text("    {{\"{}\", {{0x{:016X}, 0x{:016X}, 0x{:016X}, 0x{:016X}}}}},{}\n", name, row.fixed16, row.float32,
+                 row.deepseek, row.blocks, is_stale ? "  // not run on this processor" : "");
   }
   FAIL() << (system.arithmetic_version == kStoredVersion
                  ? "The bits have changed. If that is meant, raise kArithmeticVersion, and then store:"

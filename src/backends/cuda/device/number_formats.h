@@ -1,6 +1,6 @@
 #pragma once
 
-// The number formats of core/numbers.h on a GPU, to the bit. sm_80 has no instruction for those below 16
+// The number formats of formats/numbers.h on a GPU, to the bit. sm_80 has no instruction for those below 16
 // bits. A function that decodes one value reads the low bits of its argument, and ignores the others.
 
 #include "backends/cuda/device/warp_utils.h"
