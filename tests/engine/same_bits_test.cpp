@@ -390,7 +390,7 @@ uint64_t hash_of_blocks(const std::string& instruction_set) {
   for (float& value : x) value = static_cast<float>(static_cast<int32_t>(random())) / static_cast<float>(1 + random() % 200);
   uint64_t hash = kEmptyHash;
   for (const BlockInfo& block : kBlockTypes) {
-    const std::vector<std::byte> bytes = random_blocks(block.type, kOutputs, kInputs, random);
+    const std::vector<std::byte> bytes = test::random_blocks(block.type, kOutputs, kInputs, random);
     for (const Activations activations : {Activations::bits8, Activations::bits16}) {
       const auto matrix = backend->prepare(
           {.parts = {Weight(block.type, bytes.data(), kOutputs, kInputs)}, .activations = activations});
