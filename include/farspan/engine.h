@@ -39,7 +39,7 @@ struct EngineOptions {
   std::string hf_overrides{};                     // a JSON object laid over config.json
 
   // These apply only on a GPU; see docs/cuda.md.
-  bool enable_cpu_offload = false;          // the cache is in pinned memory, and passes through the GPU
+  bool enable_cpu_offload = false;          // the KV cache is in pinned memory, and passes through the GPU
   std::optional<int64_t> num_gpu_blocks{};  // GPU slots with offload, else pages of the KV cache
   std::optional<double> gpu_memory_utilization{};  // unset: 0.9
   bool enforce_eager = false;                      // decode without graphs

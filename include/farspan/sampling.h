@@ -19,7 +19,7 @@ struct SamplingParams {
   int64_t top_k = 0;  // 0 or -1: no limit
   double min_p = 0.0;
   std::optional<uint64_t> seed{};
-  std::optional<int64_t> max_tokens = 64;  // unset: until the context or the cache is full
+  std::optional<int64_t> max_tokens = 64;  // unset: until the context or the KV cache is full
   std::vector<Token> stop_token_ids{};
   bool ignore_eos = false;
   std::optional<int64_t> logprobs{};  // report the chosen token and this many best

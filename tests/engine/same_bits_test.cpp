@@ -387,7 +387,8 @@ uint64_t hash_of_blocks(const std::string& instruction_set) {
   const auto backend = make_cpu_backend({.instruction_set = instruction_set});
   std::mt19937 random(1);
   std::vector<float> x(kRows * kInputs);
-  for (float& value : x) value = static_cast<float>(static_cast<int32_t>(random())) / static_cast<float>(1 + random() % 200);
+  for (float& value : x)
+    value = static_cast<float>(static_cast<int32_t>(random())) / static_cast<float>(1 + random() % 200);
   uint64_t hash = kEmptyHash;
   for (const BlockInfo& block : kBlockTypes) {
     const std::vector<std::byte> bytes = test::random_blocks(block.type, kOutputs, kInputs, random);
@@ -395,7 +396,8 @@ uint64_t hash_of_blocks(const std::string& instruction_set) {
       const auto matrix = backend->prepare(
           {.parts = {Weight(block.type, bytes.data(), kOutputs, kInputs)}, .activations = activations});
       std::vector<float> out(kRows * kOutputs);
-      backend->linear(Tensor::dense(x.data(), DType::f32, {kRows, 1, kInputs}), std::array<const Matrix*, 1>{matrix.get()},
+      backend->linear(Tensor::dense(x.data(), DType::f32, {kRows, 1, kInputs}),
+                      std::array<const Matrix*, 1>{matrix.get()},
                       Tensor::dense(out.data(), DType::f32, {kRows, 1, kOutputs}), Write::replace);
       hash = hash_values(hash, out);
     }
@@ -409,7 +411,8 @@ TEST(ArithmeticVersion, ChangesWheneverTheBitsDo) {
   std::set<std::string> run;
   for (const std::string& name : system.instruction_sets) {
     const ForcedInstructionSet forced(name);
-    const Hashes found{hash_of_fixed_point(), hash_of_qwen3({.dtype = "float32"}), hash_of_deepseek(), hash_of_blocks(name)};
+    const Hashes found{hash_of_fixed_point(), hash_of_qwen3({.dtype = "float32"}), hash_of_deepseek(),
+                       hash_of_blocks(name)};
     const std::string rounding = rounding_of(name);
     if (run.insert(rounding).second) hashes[rounding] = found;
     EXPECT_TRUE(hashes[rounding] == found) << name << " does not round as " << rounding << " does";
@@ -419,8 +422,8 @@ TEST(ArithmeticVersion, ChangesWheneverTheBitsDo) {
   std::string rows;
   for (const auto& [name, row] : hashes) {
     const bool is_stale = !run.contains(name);
-    rows += text("    {{\"{}\", {{0x{:016X}, 0x{:016X}, 0x{:016X}, 0x{:016X}}}}},{}\n", name, row.fixed16, row.float32,
-                 row.deepseek, row.blocks, is_stale ? "  // not run on this processor" : "");
+    rows += text("    {{\"{}\", {{0x{:016X}, 0x{:016X}, 0x{:016X}, 0x{:016X}}}}},{}\n", name, row.fixed16,
+                 row.float32, row.deepseek, row.blocks, is_stale ? "  // not run on this processor" : "");
   }
   FAIL() << (system.arithmetic_version == kStoredVersion
                  ? "The bits have changed. If that is meant, raise kArithmeticVersion, and then store:"

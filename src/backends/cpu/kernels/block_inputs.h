@@ -6,8 +6,8 @@
 // bits. A group whose peak stands out in its row is therefore refined: what the rounding lost is rounded to
 // bytes too, and multiplied in a second pass over that group alone.
 
-// A group is refined if its peak is so many times the geometric mean of its row's. In SmolLM2-1.7B that is one
-// group in 70, and takes two thirds off the KL divergence.
+// A group is refined if its peak is so many times the geometric mean of its row's. In SmolLM2-1.7B that is
+// one group in 70, and takes two thirds off the KL divergence.
 constexpr float kRefinedPeak = 6;
 constexpr float kMinGroupPeak = 0x1p-90F;
 

@@ -30,16 +30,19 @@ FARSPAN_INLINE void expand_slice(const std::byte* first, int64_t stride, int64_t
 template <class C, class S>
 struct StoringSink {
   ExpandedGroup<S>* group;
+  RangePrefetcher next;
 
   FARSPAN_INLINE void add(const Bits (&codes)[S::kGroup / 4], Floats scale, Floats min = Floats{}) {
+    next.advance(1);
     group->template set<C::kZero>(codes, scale, min);
     group += kTileVectors;
   }
 };
 
 template <class C, class S>
-void expand_blocks(const BlockRows& weights, const std::byte* first, int64_t columns, ExpandedGroup<S>* out) {
-  StoringSink<C, S> sink{out};
+void expand_blocks(const BlockRows& weights, const std::byte* first, int64_t columns, ExpandedGroup<S>* out,
+                   RangePrefetcher& next) {
+  StoringSink<C, S> sink{out, next};
   if constexpr (kIsTuned<C>) {
     LaneRows<kSliceBytes<C>> rows;
     expand_slice<C>(first, weights.stride, columns, rows, sink);
@@ -53,10 +56,11 @@ void expand_blocks(const BlockRows& weights, const std::byte* first, int64_t col
     transpose_rows<sizeof(DecodedSlice)>(rows, words);
     C::expand(words, sink);
   }
+  next = sink.next;
 }
 
 template <class S>
-using Expander = void (*)(const BlockRows&, const std::byte*, int64_t, ExpandedGroup<S>*);
+using Expander = void (*)(const BlockRows&, const std::byte*, int64_t, ExpandedGroup<S>*, RangePrefetcher&);
 
 template <class S>
 __attribute__((noinline)) void multiply_blocks(Expander<S> expand, const BlockRows& weights,
@@ -67,9 +71,10 @@ __attribute__((noinline)) void multiply_blocks(Expander<S> expand, const BlockRo
     const int64_t end = std::min(first + kPanelRows, product.end_row);
     for (int64_t column = 0; column < product.columns; column += kTileColumns) {
       const std::byte* rows = weights.first + column * weights.stride;
-      // The next rows of weights arrive at an even pace.
+      // The next rows of weights arrive at an even pace. Expanding a vector takes about as long as a left
+      // row.
       const int64_t spread = kTileColumns * weights.stride / RangePrefetcher::kStreams;
-      const int64_t calls = ceil_div(end - first, S::Dot::kRows) * (product.inputs / S::kGroup);
+      const int64_t calls = (kTileVectors + end - first) * (product.inputs / S::kGroup);
       const std::byte* next =
           column + kTileColumns < product.columns ? rows + kTileColumns * weights.stride : product.next;
       BlockTiles<S> tiles(weights, product, column, first, totals, {next, spread, ceil_div(spread, calls)});
@@ -79,7 +84,7 @@ __attribute__((noinline)) void multiply_blocks(Expander<S> expand, const BlockRo
         for (int v = 0; v < kTileVectors; ++v) {
           // Vectors past the last row repeat the first, and are never stored.
           const int64_t row = column + v * kLanes < product.columns ? v * kLanes : 0;
-          expand(weights, rows + row * weights.stride, rest, tiles.groups[0] + v);
+          expand(weights, rows + row * weights.stride, rest, tiles.groups[0] + v, tiles.next);
         }
         tiles.multiply(first, end);
       }
@@ -133,10 +138,12 @@ __attribute__((noinline)) void stream_blocks(const BlockRows& weights, const Pan
     Floats total{};
     for (int64_t rest = product.inputs, slot = product.first_row; rest > 0;
          rest -= kSliceColumns, slot += left.rows) {
-      Sink sink{
-          Sink::Left::at(left.words, slot),      S::kRefines ? Sink::Left::at(left.residuals, slot) : nullptr,
-          S::kRefines ? left.refined[slot] : 0U, ahead,
-          kLanes * stride / Sink::kStreams,      {total}};
+      Sink sink{.left = Sink::Left::at(left.words, slot),
+                .residuals = S::kRefines ? Sink::Left::at(left.residuals, slot) : nullptr,
+                .refined = S::kRefines ? left.refined[slot] : 0U,
+                .ahead = ahead,
+                .spread = kLanes * stride / Sink::kStreams,
+                .total = {total}};
       LaneRows<kSliceBytes<C>> rows;
       asm("" : "+r"(first));  // or GCC keeps a pointer for each row, in memory
       expand_slice<C>(first, stride, rest, rows, sink);
@@ -160,10 +167,7 @@ void multiply_block_panel(const BlockRows& weights, const PanelProduct& product)
 template <class C, class Dot>
 constexpr BlockCodec block_codec() {
   using S = BlockShape<Dot, C::kGroup, C::kMins>;
-  return {LeftSlice<Dot::kUnitWords>::kStride,
-          S::kRefines,
-          round_for_blocks < Dot,
-          C::kGroup,
-          Dot::kHasOffsets ? C::kZero : 0 >,
+  constexpr int kOffsetCode = Dot::kHasOffsets ? C::kZero : 0;
+  return {LeftSlice<Dot::kUnitWords>::kStride, S::kRefines, round_for_blocks<Dot, C::kGroup, kOffsetCode>,
           multiply_block_panel<C, S>};
 }

@@ -172,11 +172,11 @@ struct BlockTiles {
       held[i / kTileVectors][i % kTileVectors] = own[i / kTileVectors][i % kTileVectors];
     const auto* group = groups;
     // Few rows need their next weights so fast that the prefetches must be spread among the products.
-    const bool streams = prefetcher.pace * S::kGroups > kLineBytes;
-    if (!streams) prefetcher.advance(units / S::kGroupUnits);
+    const bool streams = prefetcher.pace * kRows * S::kGroups > kLineBytes;
+    if (!streams) prefetcher.advance(kRows * units / S::kGroupUnits);
 #pragma GCC unroll 1
     for (int64_t unit = 0; unit < units; unit += S::kGroupUnits, ++group) {
-      if (streams) prefetcher.advance(1);
+      if (streams) prefetcher.advance(kRows);
       FARSPAN_UNROLL
       for (int i = 0; i < kAheadLines; ++i) __builtin_prefetch(ahead + i * kLineBytes);
       ahead += kAheadLines * kLineBytes;
