@@ -172,7 +172,7 @@ TEST(Options, ARefusalNamesTheOptionAndWhatItTakes) {
       {{.device = "cuda", .num_gpu_blocks = 0}, "num_gpu_blocks must be from 1 to 16777216, got 0"},
       {{.gpu_memory_utilization = 1.5}, "gpu_memory_utilization must be above 0 and at most 1, got 1.5"},
       {{.quantization = "fp8"},
-       "quantization must be 'int8' or unset, got 'fp8'; FP8 and FP4 checkpoints need none"},
+       "quantization must be 'int8' or unset, got 'fp8'; a quantised checkpoint needs none"},
       {{.speculative = ""}, "speculative must be 'ngram' or unset, got ''"}};
   for (const auto& refused : cases) {
     EXPECT_THAT([&] { return ParsedOptions(refused.first); },

@@ -19,9 +19,9 @@ constexpr std::array kBothActivations{Activations::bits8, Activations::bits16};
 
 class Blocks : public KernelTest {
  protected:
-  // Rounding normal values by groups of 32 costs 5.4e-3 in 8 bits.
+  // Rounding normal values to 8 bits by groups of 32 costs 5.4e-3, and 6.9e-3 if their pairs are bounded.
   static double tolerance(Activations activations) {
-    return !rounds() ? 2e-6 : activations == Activations::bits8 ? 7e-3 : 4e-5;
+    return !rounds() ? 2e-6 : activations == Activations::bits8 ? 9e-3 : 4e-5;
   }
 
   // The blocks begin at an odd address.
@@ -111,7 +111,7 @@ TEST_P(Blocks, HaveTheSameBitsOnAnyThreadsAndOnInstructionSetsThatRoundAlike) {
   }
 }
 
-// With inputs that are all alike nothing is rounded, and the sums are as large as they can be.
+// These inputs round to the largest bytes that they may, alone or in pairs, and so give the largest sums.
 TEST_P(Blocks, TheLargestCodesOverflowNoSum) {
   for (const BlockInfo& block : kBlockTypes) {
     for (const int code : {0x00, 0x77, 0x80, 0xFF}) {
@@ -120,10 +120,11 @@ TEST_P(Blocks, TheLargestCodesOverflowNoSum) {
         set_block_scale(block.type, &bytes[at], 1e-3F, 0.5F);
       const MatrixSource source{.parts = {Weight(block.type, bytes.data(), 1, kSliceColumns)},
                                 .activations = Activations::bits8};
-      for (const float value : {-3.0F, 3.0F}) {
-        const Tensor x = bench.filled({1, kSliceColumns}, value);
+      for (const auto& [even, odd] : {std::pair(-3.0F, -3.0F), {3, 3}, {3, 0}, {3, -3}}) {
+        const Tensor x = bench.filled({1, kSliceColumns}, even);
+        for (int64_t i = 1; i < kSliceColumns; i += 2) x.at<float>()[i] = odd;
         const float expected = times(*reference, source, x)[0];
-        EXPECT_NEAR(times(*tuned, source, x)[0], expected, 1e-4 * (1 + std::fabs(expected)))
+        EXPECT_NEAR(times(*tuned, source, x)[0], expected, 1e-4 + 1e-2 * std::fabs(expected))
             << block.name << " " << code;
       }
     }
@@ -147,7 +148,7 @@ TEST_P(Blocks, AnOutlierLeavesItsNeighboursTheirBits) {
       actual[i] -= of_outliers[i];
       expected[i] -= of_outliers[i];
     }
-    EXPECT_LT(relative_error(actual, expected), 7e-3) << block_info(type).name;
+    EXPECT_LT(relative_error(actual, expected), tolerance(Activations::bits8)) << block_info(type).name;
   }
 }
 

@@ -63,7 +63,7 @@ struct SmallBlocks : CodecOf<kType, 32,
   }
 };
 
-struct Q8Blocks : CodecOf<BlockType::q8_0, 32, 128> {
+struct Q8Blocks : CodecOf<BlockType::q8_0, 32, kWideZero> {
   static FARSPAN_INLINE void expand(const LaneBytes& block, auto& sink) {
     Bits codes[8];
     FARSPAN_UNROLL
@@ -147,7 +147,7 @@ struct Q6KBlocks : CodecOf<BlockType::q6_k, 16, 32> {
   }
 };
 
-struct Iq4NlBlocks : CodecOf<BlockType::iq4_nl, 32, 128> {
+struct Iq4NlBlocks : CodecOf<BlockType::iq4_nl, 32, kWideZero> {
   static FARSPAN_INLINE void expand(const LaneBytes& block, auto& sink) {
     Bits codes[8];
     read_values<kIq4Values, kZero>(block.from(2), codes);
@@ -155,7 +155,7 @@ struct Iq4NlBlocks : CodecOf<BlockType::iq4_nl, 32, 128> {
   }
 };
 
-struct Iq4XsBlocks : CodecOf<BlockType::iq4_xs, 32, 128> {
+struct Iq4XsBlocks : CodecOf<BlockType::iq4_xs, 32, kWideZero> {
   static FARSPAN_INLINE void expand(const LaneBytes& block, auto& sink) {
     const Floats d = block.f16(0);
     FARSPAN_UNROLL
@@ -210,7 +210,7 @@ struct Int4Blocks : CodecOf<kType, 32, 0, true> {
 // Any other type is decoded row by row first. This expands a whole DecodedSlice in each lane.
 struct DecodedBlocks {
   static constexpr int kGroup = DecodedSlice::kGroupColumns;
-  static constexpr int kZero = 128;
+  static constexpr int kZero = kWideZero;
   static constexpr bool kMins = true;
 
   static FARSPAN_INLINE void expand(const Bits* words, auto& sink) {

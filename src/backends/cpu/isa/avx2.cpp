@@ -44,11 +44,11 @@ FARSPAN_INLINE Ints add_quad_products(Ints sums, Ints a, Ints b) {
   return sums;
 }
 
-FARSPAN_INLINE Ints add_signed_quads(Ints sums, Ints a, Ints b) {
+FARSPAN_INLINE Ints add_wide_quads(Ints sums, Ints a, Ints b) {
   Ints products;
-  asm("vpsignb %3, %2, %1\n\tvpmaddubsw %1, %4, %1\n\tvpmaddwd %5, %1, %1\n\tvpaddd %1, %0, %0"
+  asm("vpmaddubsw %2, %3, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
       : "+x"(sums), "=&x"(products)
-      : "x"(a), "x"(b), "x"(_mm256_abs_epi8(__m256i(b))), "x"(_mm256_set1_epi16(1)));
+      : "x"(a), "x"(b), "x"(_mm256_set1_epi16(1)));
   return sums;
 }
 

@@ -34,12 +34,11 @@ FARSPAN_INLINE Ints low_halves(Ints a, Ints b) {
 
 FARSPAN_INLINE Ints total(PairSums sums) { return sums; }
 
-FARSPAN_INLINE Ints add_signed_quads(Ints sums, Ints a, Ints b) {
-  const __m512i flipped =
-      _mm512_mask_sub_epi8(__m512i(a), _mm512_movepi8_mask(__m512i(b)), __m512i{}, __m512i(a));
-  const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(__m512i(b)), flipped);
-  sums += Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
-  asm volatile("" : "+v"(sums));  // or the compiler hoists the products and runs out of registers
+FARSPAN_INLINE Ints add_wide_quads(Ints sums, Ints a, Ints b) {
+  Ints products;
+  asm("vpmaddubsw %2, %3, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+      : "+v"(sums), "=&v"(products)
+      : "v"(a), "v"(b), "v"(_mm512_set1_epi16(1)));
   return sums;
 }
 

@@ -15,6 +15,9 @@ struct GroupScales {
   Floats min;
 };
 
+// Codes that take all eight bits stand for themselves less this.
+constexpr int kWideZero = 128;
+
 // Signed bytes on the left. A sum starts from an offset, which takes kZero out again.
 // Without VNNI a group is summed in two int16, so a code must lie within 512 / (the group's size) of kZero.
 struct ByteDot {
@@ -23,13 +26,13 @@ struct ByteDot {
   // With VNNI a group is so short that it pays to give half the registers to the totals.
   static constexpr bool kHoldsTotals = !kQuadsInShorts;
   static constexpr int kRows = kHoldsTotals ? kTileRows / 2 : kTileRows;
-  static constexpr bool kHasOffsets = true;
   static constexpr float kPeak = 127;
 
   template <int kZero>
   static FARSPAN_INLINE void convert(Bits codes, Ints* lines) {
     lines[0] = Ints(codes);
   }
+  static FARSPAN_INLINE Sums start(int32_t offset) { return offset + Ints{}; }
   static FARSPAN_INLINE Sums accumulate(Sums sums, Ints a, Ints b) { return add_quad_products(sums, a, b); }
   // With VNNI the offset holds kRounder's bits too, so the sum is a float already. A scale has so few bits
   // that its product with kRounder is exact, and so both ways round alike.
@@ -39,17 +42,12 @@ struct ByteDot {
   }
 };
 
-// For codes of eight bits, without VNNI.
-struct SignedByteDot : ByteDot {
-  static constexpr int kRows = std::min(kTileRows, 4);
-  static constexpr bool kHasOffsets = false;
+// Without VNNI, only two products with wide codes fit int16, and only if the sum of their left bytes is
+// within 128. The inputs keep that bound on every instruction set.
+struct WideByteDot : ByteDot {
+  static constexpr int kRows = kTileRows - 1;  // a constant takes a register
 
-  template <int kZero>
-  static FARSPAN_INLINE void convert(Bits codes, Ints* lines) {
-    static_assert(kZero == 128);
-    lines[0] = Ints(codes ^ 0x80808080U);
-  }
-  static FARSPAN_INLINE Sums accumulate(Sums sums, Ints a, Ints b) { return add_signed_quads(sums, a, b); }
+  static FARSPAN_INLINE Sums accumulate(Sums sums, Ints a, Ints b) { return add_wide_quads(sums, a, b); }
   static FARSPAN_INLINE Floats times(Sums sums, const GroupScales& scales) {
     return to_floats(sums) * scales.scale;
   }
@@ -61,12 +59,11 @@ struct ShortDot {
   static constexpr int kUnitWords = 8;
   static constexpr bool kHoldsTotals = false;
   static constexpr int kRows = kTileRows;
-  static constexpr bool kHasOffsets = false;
   static constexpr float kPeak = 32767;
 
   template <int kZero>
   static FARSPAN_INLINE void convert(Bits codes, Ints* lines) {
-    if constexpr (kZero == 128) {
+    if constexpr (kZero == kWideZero) {
       lines[0] = Ints(Shorts(Wrapping(codes ^ 0x80808080U) << 8) >> 8);
       lines[1] = Ints(Shorts(codes ^ 0x80808080U) >> 8);
     } else {
@@ -74,6 +71,7 @@ struct ShortDot {
       lines[1] = Ints((Wrapping(codes) >> 8) - uint16_t{kZero});
     }
   }
+  static FARSPAN_INLINE Sums start(int32_t /*offset*/) { return Sums{}; }
   static FARSPAN_INLINE Sums accumulate(Sums sums, Ints a, Ints b) { return add_pair_products(sums, a, b); }
   static FARSPAN_INLINE Floats times(Sums sums, const GroupScales& scales) {
     return to_floats(total(sums)) * scales.scale;
@@ -81,7 +79,10 @@ struct ShortDot {
 };
 
 template <int kZero>
-using ByteDotFor = std::conditional_t<kQuadsInShorts && kZero == 128, SignedByteDot, ByteDot>;
+using ByteDotFor = std::conditional_t<kQuadsInShorts && kZero == kWideZero, WideByteDot, ByteDot>;
+
+template <class Dot>
+constexpr bool kTakesBytes = std::is_base_of_v<ByteDot, Dot>;
 
 // The shape of a kernel, which many types of blocks share.
 template <class D, int kChannels, bool kHasMins>
@@ -92,5 +93,5 @@ struct BlockShape {
   static constexpr int kGroupUnits = kGroup / kUnitChannels;
   static constexpr int kGroupWords = kGroupUnits * Dot::kUnitWords;
   static constexpr int kGroups = kSliceColumns / kGroup;
-  static constexpr bool kRefines = Dot::kUnitWords == ByteDot::kUnitWords;
+  static constexpr bool kRefines = kTakesBytes<Dot>;
 };

@@ -30,12 +30,9 @@ struct LeftSlice {
 template <class Dot, int kGroup, int kZero>
 struct LeftUnits {
   using Slice = LeftSlice<Dot::kUnitWords>;
-  Bits x[kUnitChannels];
+  static constexpr bool kSumsInShorts = kQuadsInShorts && kZero != kWideZero;
 
-  template <class Vector>
-  static FARSPAN_INLINE Vector over_group(Vector of_units) {
-    return kGroup == kUnitChannels ? of_units : of_units + swap_lanes<1>(of_units, kLaneIndices);
-  }
+  Bits x[kUnitChannels];
 
   // Stores units from `unit` on, leaves what was lost in `x`, and returns each group's sum of the rounded
   // values.
@@ -54,11 +51,11 @@ struct LeftUnits {
         sums += rounded;
         x[4 * quad + i] = Bits(fused(rounded, scales, value));
       }
-      if constexpr (Dot::kUnitWords == 4) {
+      if constexpr (kTakesBytes<Dot>) {
         const auto words =
             Ints((codes[0] & 0xFF) | (codes[1] & 0xFF) << 8 | (codes[2] & 0xFF) << 16 | codes[3] << 24);
         store(out.words[quad] + unit, words);
-        if constexpr (Dot::kHasOffsets && kZero != 0)
+        if constexpr (kSumsInShorts && kZero != 0)
           offsets = add_quad_products(offsets, words, Ints(Bits{} + 0x01010101U * kZero));
       } else {
         FARSPAN_UNROLL
@@ -66,27 +63,34 @@ struct LeftUnits {
           store(out.words[2 * quad + i] + unit, (codes[i] & 0xFFFF) | codes[i + 2] << 16);
       }
     }
-    if constexpr (kQuadsInShorts) {
+    if constexpr (kGroup > kUnitChannels) sums += swap_lanes<1>(sums, kLaneIndices);
+    if constexpr (kSumsInShorts) {
       const auto other = Wrapping(kGroup == kUnitChannels ? Ints{} : swap_lanes<1>(offsets, kLaneIndices));
       store(out.offsets + unit, -(Wrapping(offsets) + other));
     } else {
-      store(out.offsets + unit, Ints(splat(kRounder)) - over_group(offsets));
+      const auto biased = Bits(fused(sums, splat(kZero), splat(kRounder)));
+      store(out.offsets + unit, kQuadsInShorts ? biased - Bits(splat(kRounder)) : biased);
     }
     store(out.scales + unit, scales);
-    return over_group(sums) * scales;
+    return sums * scales;
   }
 };
 
-// Returns the peak of each unit's group. As integers, NaNs are larger than all else.
-template <int kGroup>
+// Returns the peak of each unit's group, perhaps with the sums of its pairs. As integers, NaNs are larger
+// than all else.
+template <int kGroup, bool kOfPairs>
 FARSPAN_INLINE Ints group_peaks(const float* x) {
-  Ints peaks[kLanes];
+  Ints peaks[kLanes] = {};
   FARSPAN_UNROLL
   for (int unit = 0; unit < kLanes; ++unit) {
-    peaks[unit] = Ints(magnitude(load(x + unit * kUnitChannels)));
     FARSPAN_UNROLL
-    for (int i = kLanes; i < kUnitChannels; i += kLanes)
-      peaks[unit] = larger(peaks[unit], Ints(magnitude(load(x + unit * kUnitChannels + i))));
+    for (int i = 0; i < kUnitChannels; i += kLanes) {
+      const Floats values = load(x + unit * kUnitChannels + i);
+      auto sizes = Ints(magnitude(values));
+      if constexpr (kOfPairs)
+        sizes = larger(sizes, Ints(magnitude(values + swap_lanes<1>(values, kLaneIndices))));
+      peaks[unit] = i == 0 ? sizes : larger(peaks[unit], sizes);
+    }
   }
   const Ints peak = max_each(peaks);
   return kGroup == kUnitChannels ? peak : larger(peak, swap_lanes<1>(peak, kLaneIndices));
@@ -96,7 +100,10 @@ template <class Dot, int kGroup, int kZero>
 void round_for_blocks(const float* x, int64_t inputs, const LeftRows& left, int64_t row) {
   using Units = LeftUnits<Dot, kGroup, kZero>;
   using Slice = typename Units::Slice;
-  constexpr bool kRefines = Dot::kUnitWords == ByteDot::kUnitWords;
+  constexpr bool kRefines = kTakesBytes<Dot>;
+  constexpr bool kBoundsPairs = kZero == kWideZero;
+  // What was lost is at most half a unit, and one unit for a pair.
+  constexpr float kResidualUnit = 1.0F / (kBoundsPairs ? 126 : 252);
   const int64_t slices = ceil_div(inputs, kSliceColumns);
   const int64_t full = inputs / kSliceColumns;
   alignas(kLineBytes) float padded[kSliceColumns];
@@ -109,7 +116,7 @@ void round_for_blocks(const float* x, int64_t inputs, const LeftRows& left, int6
   Ints counts{};
   for (int64_t slice = 0; slice < slices; ++slice) {
     for (int unit = 0; unit < kSliceUnits; unit += kLanes) {
-      const Ints peaks = group_peaks<kGroup>(values_of(slice) + unit * kUnitChannels);
+      const Ints peaks = group_peaks<kGroup, kBoundsPairs>(values_of(slice) + unit * kUnitChannels);
       store(Slice::at(left.words, slice * left.rows + row)->scales + unit, peaks);
       levels += peaks >> 20;
       counts -= peaks != 0;
@@ -133,9 +140,8 @@ void round_for_blocks(const float* x, int64_t inputs, const LeftRows& left, int6
         const int32_t bits = sum_lanes(chosen & firsts & (1 + Ints{}) << counting(kLaneIndices))[0];
         if (bits != 0) {
           refined |= bits << unit;
-          // What was lost is at most half a unit.
           sums += Floats(chosen &
-                         Ints(units.round(scales * (1.0F / 252), *Slice::at(left.residuals, slot), unit)));
+                         Ints(units.round(scales * kResidualUnit, *Slice::at(left.residuals, slot), unit)));
         }
       }
       store(out.sums + unit, sums);

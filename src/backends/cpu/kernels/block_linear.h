@@ -167,7 +167,7 @@ void multiply_block_panel(const BlockRows& weights, const PanelProduct& product)
 template <class C, class Dot>
 constexpr BlockCodec block_codec() {
   using S = BlockShape<Dot, C::kGroup, C::kMins>;
-  constexpr int kOffsetCode = Dot::kHasOffsets ? C::kZero : 0;
+  constexpr int kOffsetCode = kTakesBytes<Dot> ? C::kZero : 0;
   return {LeftSlice<Dot::kUnitWords>::kStride, S::kRefines, round_for_blocks<Dot, C::kGroup, kOffsetCode>,
           multiply_block_panel<C, S>};
 }

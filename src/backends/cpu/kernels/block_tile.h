@@ -29,13 +29,8 @@ FARSPAN_INLINE void add_group(const LeftSlice<S::Dot::kUnitWords>* left, int64_t
   using Dot = typename S::Dot;
   typename Dot::Sums sums[kRows][kVectors];
   FARSPAN_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    if constexpr (Dot::kHasOffsets) {
-      sums[i / kVectors][i % kVectors] = left[i / kVectors].offsets[unit] + Ints{};
-    } else {
-      sums[i / kVectors][i % kVectors] = typename Dot::Sums{};
-    }
-  }
+  for (int i = 0; i < kRows * kVectors; ++i)
+    sums[i / kVectors][i % kVectors] = Dot::start(left[i / kVectors].offsets[unit]);
   FARSPAN_UNROLL
   for (int word = 0; word < S::kGroupWords; ++word) {
     Ints right[kVectors];

@@ -11,9 +11,8 @@ FARSPAN_INLINE Ints add_quad_products(Ints sums, Ints a, Ints b) {
               Wrapping(Shorts(a) >> 8) * (Wrapping(b) >> 8));
 }
 
-FARSPAN_INLINE Ints add_signed_quads(Ints sums, Ints a, Ints b) {
-  const Shorts pairs = (Shorts(a) << 8 >> 8) * (Shorts(b) << 8 >> 8) + (Shorts(a) >> 8) * (Shorts(b) >> 8);
-  return sums + total(add_pair_products(PairSums{}, Ints(pairs), Ints{} + 0x10001));
+FARSPAN_INLINE Ints add_wide_quads(Ints sums, Ints a, Ints b) {
+  return sums + total(add_pair_products(PairSums{}, add_quad_products(Ints{}, a, b), Ints{} + 0x10001));
 }
 
 constexpr int kMaxQuads = 1;
