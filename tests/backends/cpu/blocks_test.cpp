@@ -148,7 +148,7 @@ TEST_P(Blocks, AnOutlierLeavesItsNeighboursTheirBits) {
       actual[i] -= of_outliers[i];
       expected[i] -= of_outliers[i];
     }
-    EXPECT_LT(relative_error(actual, expected), tolerance(Activations::bits8)) << block_info(type).name;
+    EXPECT_LT(relative_error(actual, expected), 9e-3) << block_info(type).name;
   }
 }
 
