@@ -76,7 +76,7 @@ def _usual_files_of(name: str, revision: str | None) -> list[str]:
     """The usual files, less those that the repository lacks by the listing in the hub's local cache."""
     if (listed := hub.cached_listing(name, revision)) is None:
         return _USUAL_FILES
-    return [file for file in [*_USUAL_FILES, _ADAPTER] if file in listed or file == "config.json"]
+    return [file for file in [*_USUAL_FILES, _ADAPTER, _MODELOPT] if file in listed or file == "config.json"]
 
 
 def _newest(name: str, revision: str | None, files: list[str], cached: Path | None) -> Path:

@@ -65,6 +65,10 @@ def _check_model(arguments: argparse.Namespace) -> Report:
     ours = prepare_trace(arguments, arguments.path, whole=True)
     if ours.path.is_file():
         _require_dequantiser(ours.path)
+    else:
+        from farspan._inspect.transformers_trace.loading import refuse_packed
+
+        refuse_packed(ours.path)
     if given is None:
         given = random.Random(0).choices(range(ours.scope["vocab_size"]), k=_DEFAULT_TOKENS)
     tokens = token_ids(arguments, given, ours.path)

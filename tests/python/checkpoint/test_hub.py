@@ -85,6 +85,18 @@ def test_only_the_files_that_the_engine_reads_are_downloaded(hub):
     assert {path.name for path in find_model("maker/model").iterdir()} == {*SMALL, *SHARDS}
 
 
+@pytest.mark.parametrize("find", [find_config, find_model])
+def test_modelopts_settings_are_downloaded_with_the_config(hub, find):
+    hub.files["hf_quant_config.json"] = "{}"
+    assert (find("maker/model") / "hf_quant_config.json").exists()
+
+
+def test_a_cached_model_that_lacks_modelopts_settings_is_completed(hub):
+    find_model("maker/model")
+    hub.files["hf_quant_config.json"] = "{}"
+    assert (find_model("maker/model") / "hf_quant_config.json").exists()
+
+
 @pytest.mark.parametrize(
     ("flags", "shards"),
     [

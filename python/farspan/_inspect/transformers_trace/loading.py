@@ -22,6 +22,8 @@ _SPELLINGS = (
 )
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _FP8_TILE = 128
+# Those of AWQ, GPTQ, compressed-tensors and ModelOpt. The FP8 that transformers reads has none of them.
+_PACKED_SUFFIXES = (".qweight", ".weight_packed", ".weight_scale")
 
 
 def read_config(path: Path, hf_overrides: Mapping[str, Any]) -> Settings:
@@ -54,6 +56,18 @@ def _rope_tables(settings: Settings) -> dict[str, Settings]:
     if settings.get("model_type") == "deepseek_v4":
         return {"rope_theta": options.get("main") or {}, "compress_rope_theta": options.get("compress") or {}}
     return {"rope_theta": options}
+
+
+def refuse_packed(folder: Path) -> None:
+    """transformers leaves these formats to other packages. Alone, it may take codes for values."""
+    for path in sorted(folder.glob("model*.safetensors")):
+        with safe_open(path, "pt") as file:
+            if packed := [name for name in file.offset_keys() if name.endswith(_PACKED_SUFFIXES)]:
+                raise ValueError(
+                    f"{folder}: weights of AWQ, GPTQ, compressed-tensors or ModelOpt ({packed[0]}) cannot be "
+                    "compared with transformers; run `farspan trace` on them and on the original checkpoint, "
+                    "and compare the two with `farspan diff`"
+                )
 
 
 def load_model(path: Path, settings: Settings, dtype: str, attention: str) -> Any:

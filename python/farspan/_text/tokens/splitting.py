@@ -60,7 +60,7 @@ SPLITTINGS = {
     "gpt-2": Splitting((_GPT2,)),
     "smollm": Splitting((_DIGIT, _GPT2)),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
-    "smaug-bpe": replace(_LLAMA3, ignores_merges=False, adds_bos=False),
+    **dict.fromkeys(("smaug-bpe", "dbrx"), replace(_LLAMA3, ignores_merges=False, adds_bos=False)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
     "qwen35": Splitting((_like_gpt4(_DIGIT, marks=r"\p{M}"),), composes=True),
     "tekken": Splitting((_like_gpt4o(_DIGIT),), ignores_merges=True, adds_bos=True),
