@@ -179,8 +179,14 @@ def random_contents(family, types="F32", *, fused=False, whole_kv_b=False, seed=
     """
     if family == "deepseek_v4":
         config = {"compress_rates": REAL_RATES["compress_rates"], **config}  # a file can state no others
-    model = random_model(family, seed, **config).eval()
-    architecture = ARCHITECTURES[family]
+    model = random_model(family, seed, **config)
+    return contents_of(model, types, fused=fused, whole_kv_b=whole_kv_b, seed=seed)
+
+
+def contents_of(model, types, *, fused=False, whole_kv_b=False, seed=0):
+    """As `random_contents`, for any model in float32. It takes the file's values, and so becomes the twin."""
+    model.eval()
+    architecture = ARCHITECTURES[model.config.model_type]
     keys = {f"{architecture}.{key}": value for key, value in _keys(model.config, whole_kv_b).items()}
     contents = Contents(architecture, keys | {"tokenizer.ggml.model": "none"}, {}, model)
     generator = np.random.default_rng(seed)

@@ -1,0 +1,66 @@
+"""How far the tuned paths are from a quantised file's own values in float32, by KL divergence."""
+
+import pytest
+import torch
+from checkpoints import logits_of, random_model, random_tokens
+from gguf_files import contents_of
+from transformers import AutoModelForCausalLM
+
+from bench import accuracy
+
+FLOAT16 = {"dtype": "float16"}
+
+
+def divergences(contents, path, ids, options):
+    file, reference = contents.write(path), torch.from_numpy(contents.logits(ids))
+    return [
+        accuracy.mean_divergence(reference, torch.from_numpy(logits_of(file, ids, **one))) for one in options
+    ]
+
+
+def coarse_types(name, shape):
+    return "F32" if len(shape) == 1 else "Q4_0" if "ffn_" in name else "Q5_0"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("types", "bound"), [("Q8_0", 1e-4), (coarse_types, 2e-3)])
+def test_real_weights_on_real_text(real_model, types, bound, tmp_path):
+    ids = accuracy.first_tokens(real_model, accuracy.default_text(), 256)
+    contents = contents_of(AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32), types)
+    default, float16 = divergences(contents, tmp_path / "model.gguf", ids, [{}, FLOAT16])
+    assert 0 < default < bound
+    assert 0 < float16 < 1e-4
+
+
+def plant(attention, where):
+    """Makes a RoPE pair of the keys, or a channel of the values, large, and what reads it as much smaller."""
+    width = attention.head_dim
+    if where == "keys":
+        for module, factor in ((attention.k_proj, 64), (attention.q_proj, 1 / 64)):
+            for parameter in module.parameters():
+                parameter.unflatten(0, (-1, width))[:, 3 :: width // 2] *= factor
+    else:
+        for parameter in attention.v_proj.parameters():
+            parameter[5::width] *= 64
+        attention.o_proj.weight[:, 5::width] /= 64
+
+
+# Blocks round the small weights that read a value to zero, which hides half of its imbalance. Where the
+# estimate misses the outliers, Llama's growth is 2 for keys and 100 for values.
+@pytest.mark.parametrize(("where", "growth"), [("keys", 1.3), ("values", 10)])
+@pytest.mark.parametrize(("family", "types"), [("llama", "Q4_0"), ("qwen2", "Q8_0")])
+def test_outliers_in_the_kv_cache_are_balanced(family, types, where, growth, tmp_path):
+    """The rows have two slices, and the sizes of keys and values are estimated from the first."""
+
+    def measured(is_planted):
+        model = random_model(family, hidden_size=512, head_dim=64).requires_grad_(False)
+        for layer in model.model.layers if is_planted else ():
+            plant(layer.self_attn, where)
+        # In an int8 cache, its own error outweighs all others.
+        options = [FLOAT16, FLOAT16 | {"kv_cache_dtype": "int8"}]
+        path = tmp_path / f"{is_planted}.gguf"
+        return divergences(contents_of(model, types), path, random_tokens(128), options)
+
+    (_, plain), (float16, planted) = measured(False), measured(True)
+    assert 0 < float16 < 2e-6
+    assert planted < growth * plain
