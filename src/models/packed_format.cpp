@@ -205,10 +205,10 @@ std::optional<PackedFormat> read_packed_format(const Json& options) {
   const std::string method = options["quant_method"] ? lower_case(options["quant_method"].string()) : "";
   if (method == "awq" || method == "gptq") return read_awq_or_gptq(options, method);
   if (method == "compressed-tensors") return read_compressed_tensors(options);
-  // ModelOpt has not always named itself.
+  // ModelOpt has not always named itself, or did so under quant_library.
   if (!method.starts_with("modelopt") && !(method.empty() && options["quant_algo"])) return std::nullopt;
   PackedFormat format = read_modelopt(options);
-  refuse_other_options(options, "modelopt", kModeloptKeys);
+  refuse_other_options(options, "modelopt", text("{} quant_library", kModeloptKeys));
   return format;
 }
 

@@ -6,6 +6,8 @@
 #include "checkpoint/config.h"
 #include "core/error.h"
 #include "core/integers.h"
+#include "core/text.h"
+#include "models/quantization.h"
 #include "ops/exchange.h"
 #include "plan/plan.h"
 #include "platform/host_limits.h"
@@ -47,6 +49,30 @@ int64_t budget_for(int64_t context, Plan plan, const ModelSpec& spec) {
   return budget;
 }
 
+std::string scheme_name(const PackedFormat& format, const PackedScheme& scheme) {
+  using Codes = PackedScheme::Codes;
+  if (scheme.codes == Codes::nvfp4) return "NVFP4";
+  if (scheme.codes == Codes::mxfp4) return "MXFP4";
+  if (scheme.codes == Codes::fp8) return "FP8";
+  const char* method = format.layout == Int4Layout::awq    ? "AWQ"
+                       : format.layout == Int4Layout::gptq ? "GPTQ"
+                                                           : "compressed-tensors";
+  return text("{} INT4 {}", method, scheme.group > 0 ? text("in groups of {}", scheme.group) : "by row");
+}
+
+// A config does not tell the share of each type.
+std::string announced_types(const Config& config) {
+  const StoredDTypes dtypes = read_stored_dtypes(config);
+  std::vector<std::string> names;
+  const auto add = [&](const std::string& name) {
+    if (std::ranges::count(names, name) == 0) names.push_back(name);
+  };
+  if (dtypes.linear == DType::e4m3) add("FP8");
+  if (dtypes.experts == DType::e2m1x2 && dtypes.packed.schemes.empty()) add("MXFP4");
+  for (const PackedScheme& scheme : dtypes.packed.schemes) add(scheme_name(dtypes.packed, scheme));
+  return joined(names);
+}
+
 }  // namespace
 
 Footprint footprint(const std::filesystem::path& model, std::optional<int64_t> context,
@@ -85,7 +111,7 @@ Footprint footprint(const std::filesystem::path& model, std::optional<int64_t> c
                    .kv_memory_needed = budget_for(tokens, plan, spec),
                    .available_memory = machine.available_memory,
                    .tensor_parallel_size = ranks,
-                   .weight_types = checkpoint ? checkpoint->weight_types() : ""};
+                   .weight_types = checkpoint ? checkpoint->weight_types() : announced_types(config)};
   if (ranks > 1) {
     // Attention and the feed-forward network each end in a sum. The logits go to rank 0.
     const int64_t sums = 2 * spec.layers;

@@ -27,6 +27,7 @@ constexpr auto kCommonKeys = std::to_array<GgufKeyRule>({
 });
 
 constexpr auto kQwenExpertKeys = std::to_array<GgufKeyRule>({
+    {"feed_forward_length", "intermediate_size", "1"},  // no layer is dense, so any width serves
     {"expert_count", "num_experts"},
     {"expert_used_count", "num_experts_per_tok"},
     {"expert_feed_forward_length", "moe_intermediate_size"},

@@ -162,6 +162,12 @@ def test_modelopt_may_describe_itself_in_a_file_of_its_own(made, copy_of):
         LLM(folder)
 
 
+def test_modelopt_may_name_itself_as_the_library(made):
+    folder, expected = made("modelopt")
+    older = FORMATS["modelopt"].config | {"quant_method": None, "quant_library": "modelopt"}
+    assert error_in_float32(folder, expected, hf_overrides={"quantization_config": older}) < 2e-4
+
+
 @pytest.mark.parametrize(("label", "stored"), [("gptq", 8), ("gptq_v2", 7)])
 def test_symmetric_gptq_survives_the_wrong_label(made, copy_of, label, stored):
     folder = copy_of("gptq")
@@ -272,6 +278,27 @@ def with_weights(**weights):
 def test_other_options_are_refused_by_name(made, name, options, cause):
     with pytest.raises(ValueError, match=cause):
         LLM(made(name)[0], hf_overrides={"quantization_config": FORMATS[name].config | options})
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq", "compressed", "compressed mxfp4", "modelopt"])
+def test_check_refuses_what_transformers_would_misread(cli, made, name):
+    error = cli("check", made(name)[0], "--no-stdin", status=2).err
+    assert "cannot be compared with transformers" in error
+    assert "farspan diff" in error
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("awq", "AWQ INT4 in groups of 128"),
+        ("gptq by row", "GPTQ INT4 by row"),
+        ("compressed actorder", "compressed-tensors INT4 in groups of 32"),
+        ("compressed mxfp4", "MXFP4"),
+        ("modelopt", "NVFP4"),
+    ],
+)
+def test_the_plan_names_the_type(cli, made, name, expected):
+    assert f"stored ({expected})," in cli("plan", made(name)[0]).out
 
 
 def planned_bytes(cli, folder):

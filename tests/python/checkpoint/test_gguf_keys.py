@@ -121,6 +121,8 @@ YARN = {".rope.scaling.type": "yarn", ".rope.scaling.factor": 4.0}
             {"rope_scaling": {"rope_type": "yarn", "factor": 4, "attn_factor": 0.875}},
         ),
         ("deepseek_v3", {".expert_group_count": None, ".expert_group_used_count": 0}, {"topk_group": 1}),
+        ("qwen3_moe", {".feed_forward_length": None}, {"intermediate_size": 1}),
+        ("qwen3_moe", {".feed_forward_length": 0}, {"intermediate_size": 1}),
         ("deepseek_v3", {".expert_gating_func": None}, {"scoring_func": "sigmoid"}),
         ("deepseek_v4", {".nextn_predict_layers": 1}, {"num_hidden_layers": 3}),
     ],
