@@ -245,6 +245,7 @@ TEST_F(GgufFiles, AreFoundInAFolderByTheirMagic) {
   write("# A model", "README.md");
   write(Draft{}.word("general.architecture", "clip").bytes(), "mmproj.gguf");
   write(Draft{}.word("general.type", "imatrix").bytes(), "imatrix.gguf");
+  write(llama().bytes(), "dflash-model.gguf");
   EXPECT_EQ(find_gguf(folder.path()), blob);
   write(llama().bytes(), "other.gguf");
   const auto open = [&] { return Checkpoint(folder.path()).parameters(); };

@@ -9,6 +9,7 @@ _SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TAG = re.compile(
     r"(?<![A-Z0-9])(UD-)?([IT]?Q\d|MXFP4|NVFP4|BF16|FP?16|FP?32)(_[A-Z0-9]{1,3})*(?![A-Z0-9])", re.IGNORECASE
 )
+_DRAFTS = ("mtp-", "eagle3-", "dflash-", "dspark-")  # llama.cpp names heads for drafts so.
 
 
 def is_gguf_name(file: str) -> bool:
@@ -19,7 +20,7 @@ def is_model(file: str) -> bool:
     """Projectors for images, importance matrices and heads for drafts are GGUF files too."""
     name = file.rpartition("/")[2].lower()
     is_matrix = "imatrix" in name and not _TAG.search(name)  # A model may say that it was made with one.
-    return is_gguf_name(name) and not (is_matrix or "mmproj" in name or name.startswith(("mtp-", ".")))
+    return is_gguf_name(name) and not (is_matrix or "mmproj" in name or name.startswith((*_DRAFTS, ".")))
 
 
 def files_in(folder: Path) -> list[str]:

@@ -58,6 +58,11 @@ bool looks_like_gguf(const fs::directory_entry& entry) {
          magic == "GGUF";
 }
 
+bool is_named_as_draft(const std::string& name) {
+  return name.starts_with("mtp-") || name.starts_with("eagle3-") || name.starts_with("dflash-") ||
+         name.starts_with("dspark-");
+}
+
 // Returns one part of each model. A lone GGUF file is listed whatever it holds, so that opening it says so.
 std::set<fs::path> models_in(const fs::path& folder) {
   std::set<fs::path> files;
@@ -69,7 +74,7 @@ std::set<fs::path> models_in(const fs::path& folder) {
   std::set<fs::path> models;
   for (const fs::path& file : files) {
     try {
-      if (!file.filename().string().starts_with("mtp-") && other_contents(GgufFile(file)).empty())
+      if (!is_named_as_draft(file.filename()) && other_contents(GgufFile(file)).empty())
         models.insert(gguf_parts(file).front());
     } catch (const FileError&) {
       // A damaged part goes with the others of its name.

@@ -8,7 +8,8 @@ from farspan._sources.gguf_names import choose
 from farspan.cli._input import names_a_file
 
 PARTS = ["Q8_0/M-Q8_0-00001-of-00002.gguf", "Q8_0/M-Q8_0-00002-of-00002.gguf"]
-NO_MODELS = ["mmproj-F16.gguf", "M-mmproj-Q5_0.gguf", "imatrix_maker.gguf", "mtp-M-Q4_K_M.gguf", "README.md"]
+NO_MODELS = ["mmproj-F16.gguf", "M-mmproj-Q5_0.gguf", "imatrix_maker.gguf", "README.md"]
+NO_MODELS += [f"{draft}-M-Q4_K_M.gguf" for draft in ("mtp", "eagle3", "dflash", "dspark")]
 FILES = ["M-BF16.gguf", "M-Q4_K_M.gguf", "M-UD-Q4_K_M.gguf", "M-UD-Q2_K_XL.gguf", *PARTS, *NO_MODELS]
 TAGS = "BF16, Q4_K_M, Q8_0, UD-Q2_K_XL, UD-Q4_K_M"
 
