@@ -1,6 +1,7 @@
 """A checkpoint of AWQ, GPTQ, compressed-tensors or ModelOpt gives the logits of its twin in floats."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -285,6 +286,12 @@ def test_check_refuses_what_transformers_would_misread(cli, made, name):
     error = cli("check", made(name)[0], "--no-stdin", status=2).err
     assert "cannot be compared with transformers" in error
     assert "farspan diff" in error
+
+
+def test_check_names_a_file_that_is_cut_off(cli, copy_of):
+    folder = copy_of("awq")
+    os.truncate(folder / "model.safetensors", 100)
+    assert "model.safetensors: the file is cut off" in cli("check", folder, "--no-stdin", status=2).err
 
 
 @pytest.mark.parametrize(

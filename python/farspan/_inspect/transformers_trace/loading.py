@@ -1,5 +1,6 @@
 """Opens a checkpoint in transformers, on the CPU, with none of the checkpoint's own code."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Mapping
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from farspan._files import read_model_config
@@ -61,7 +62,8 @@ def _rope_tables(settings: Settings) -> dict[str, Settings]:
 def refuse_packed(folder: Path) -> None:
     """transformers leaves these formats to other packages. Alone, it may take codes for values."""
     for path in sorted(folder.glob("model*.safetensors")):
-        with safe_open(path, "pt") as file:
+        # The engine says what is wrong with a damaged file.
+        with contextlib.suppress(SafetensorError), safe_open(path, "pt") as file:
             if packed := [name for name in file.offset_keys() if name.endswith(_PACKED_SUFFIXES)]:
                 raise ValueError(
                     f"{folder}: weights of AWQ, GPTQ, compressed-tensors or ModelOpt ({packed[0]}) cannot be "
