@@ -265,7 +265,7 @@ class CopiedPlanes final : public PlanarWeight {
   Weight whole_;
 };
 
-TEST_P(Blocks, PlanesGiveTheBitsOfTheirBlocksWhetherKeptOrNot) {
+TEST_P(Blocks, PlanesAndPartsOfRowsGiveTheSameBitsWhetherKeptOrNot) {
   const Weight stored = blocks(BlockType::int4_64, 150, 448);
   const Weight planar(BlockType::int4_64, std::make_shared<CopiedPlanes>(stored), 150, 448);
   const Tensor x = bench.normal({4, 300});
@@ -273,8 +273,10 @@ TEST_P(Blocks, PlanesGiveTheBitsOfTheirBlocksWhetherKeptOrNot) {
   for (const Packing packing : {Packing::at_load, Packing::at_each_use}) {
     CpuOptions options = GetParam().options;
     options.packing = packing;
-    EXPECT_TRUE(same_bits(
-        times(*make_cpu_backend(options), {.parts = {planar.rows(7, 140).columns(100, 400)}}, x), expected));
+    for (const Weight& weight : {planar, stored}) {
+      const MatrixSource source{.parts = {weight.rows(7, 140).columns(100, 400)}};
+      EXPECT_TRUE(same_bits(times(*make_cpu_backend(options), source, x), expected));
+    }
   }
 }
 

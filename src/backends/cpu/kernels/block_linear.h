@@ -96,7 +96,7 @@ __attribute__((noinline)) void multiply_blocks(Expander<S> expand, const BlockRo
 template <class C, class S>
 struct MultiplyingSink {
   using Left = LeftSlice<S::Dot::kUnitWords>;
-  static constexpr int kStreams = RangePrefetcher::kStreams;
+  static constexpr int kStreams = 8;  // On Ice Lake, 4 read a tenth slower, and more than 9 are no faster.
   static constexpr int kStreamBytes = kLanes * kSliceBytes<C> / kStreams;
 
   const Left* left;
@@ -113,7 +113,7 @@ struct MultiplyingSink {
     const int end = kLines * (unit + S::kGroupUnits) / kSliceUnits;
     FARSPAN_UNROLL
     for (int line = kLines * unit / kSliceUnits; line < end; ++line)
-      __builtin_prefetch(ahead + line / kStreams * kLineBytes + line % kStreams * spread, 0, 2);
+      __builtin_prefetch(ahead + line / kStreams * kLineBytes + line % kStreams * spread);
 
     ExpandedGroup<S> group;
     group.template set<C::kZero>(codes, scale, min);
@@ -125,16 +125,24 @@ struct MultiplyingSink {
   }
 };
 
+// The processor helps only with long streams, so the rows that are prefetched together take up to so much.
+constexpr int64_t kMaxPrefetchedBytes = 100'000;
+
 // One left row times a panel, which is read in the order of memory.
 template <class C, class S>
 __attribute__((noinline)) void stream_blocks(const BlockRows& weights, const PanelProduct& product) {
   using Sink = MultiplyingSink<C, S>;
   const LeftRows left = product.left;
   const int64_t stride = weights.stride;
+  int64_t window = kPanelColumns;
+  while (window > kLanes && window * stride > kMaxPrefetchedBytes) window /= 2;
   Floats totals[kPanelColumns / kLanes];
   for (int64_t column = 0; column < product.columns; column += kLanes) {
     const std::byte* first = weights.first + column * stride;
-    const std::byte* ahead = column + kLanes < product.columns ? first + kLanes * stride : product.next;
+    const int64_t done = column & (window - 1);
+    const int64_t next = column - done + window;
+    const std::byte* ahead = next < product.columns ? weights.first + next * stride : product.next;
+    ahead += done * stride / Sink::kStreams;
     Floats total{};
     for (int64_t rest = product.inputs, slot = product.first_row; rest > 0;
          rest -= kSliceColumns, slot += left.rows) {
@@ -142,7 +150,7 @@ __attribute__((noinline)) void stream_blocks(const BlockRows& weights, const Pan
                 .residuals = S::kRefines ? Sink::Left::at(left.residuals, slot) : nullptr,
                 .refined = S::kRefines ? left.refined[slot] : 0U,
                 .ahead = ahead,
-                .spread = kLanes * stride / Sink::kStreams,
+                .spread = window * stride / Sink::kStreams,
                 .total = {total}};
       LaneRows<kSliceBytes<C>> rows;
       asm("" : "+r"(first));  // or GCC keeps a pointer for each row, in memory

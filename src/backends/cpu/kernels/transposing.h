@@ -49,22 +49,36 @@ FARSPAN_INLINE void transpose_rows(const void* rows, Bits* words) {
     transpose_chunk(static_cast<const std::byte*>(rows) + at, kBytes, words + at / 4);
 }
 
-// Up to kBytes of each of kLanes rows, transposed chunk by chunk as a codec comes to them. The last chunk may
-// end up to kMaxOverreadBytes beyond what is asked for.
+// Up to kBytes of each of kLanes rows, transposed chunk by chunk as a codec comes to them. A chunk may end
+// after the bytes that are asked for, but never after kBytes.
 template <int kBytes>
 struct LaneRows {
-  Bits words[ceil_div(kBytes, 16) * 4];
+  Bits words[ceil_div(kBytes, 4)];
 
   // Reads on from byte kBegin, before which all has been read, to kEnd.
   template <int kBegin, int kEnd>
   FARSPAN_INLINE void read(const std::byte* first, int64_t stride) {
     FARSPAN_UNROLL
     for (int at = round_up(kBegin, kChunkBytes); at < kEnd; at += kChunkBytes) {
-      if (kMaxQuads > 1 && kBytes - at <= 16) {
-        transpose_chunk<1>(first + at, stride, words + at / 4);
-      } else {
+      if (at + kChunkBytes <= kBytes) {
         transpose_chunk(first + at, stride, words + at / 4);
+        continue;
       }
+      if (at + 16 <= kBytes) transpose_chunk<1>(first + at, stride, words + at / 4);
+      if constexpr (kBytes % 16 != 0) read_rest(first, stride);
+    }
+  }
+
+  // Takes what follows the last whole 16 bytes out of the 16 that end the rows.
+  FARSPAN_INLINE void read_rest(const std::byte* first, int64_t stride) {
+    Bits last[5] = {};
+    transpose_chunk<1>(first + kBytes - 16, stride, last);
+    constexpr int kSkipped = (4 - kBytes % 4) % 4;
+    FARSPAN_UNROLL
+    for (int word = kBytes / 16 * 4; word * 4 < kBytes; ++word) {
+      const int index = (4 * word - (kBytes - 16)) / 4;
+      words[word] = last[index] >> 8 * kSkipped;
+      if constexpr (kSkipped != 0) words[word] |= last[index + 1] << (32 - 8 * kSkipped);
     }
   }
 };

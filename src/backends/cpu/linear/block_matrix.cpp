@@ -22,20 +22,21 @@ BlockMatrix::BlockMatrix(const MatrixSource& source, Context& context, Packing p
     : weight_(source.parts[0]),
       codec_(codec_for(source, context.table)),
       columns_(weight_.block_columns()),
-      row_bytes_(block_bytes(*weight_.blocks, columns_)),
-      kept_(weight_.planes && packing == Packing::at_load) {
+      row_bytes_(block_bytes(*weight_.blocks, columns_)) {
   inputs = weight_.inputs();
   outputs = weight_.outputs();
   if (source.bias) bias_.assign(source.bias.at<float>(), source.bias.at<float>() + outputs);
-  if (kept_) done_with_ = source.done_with;
   if (weight_.row_order) take_stored_order();
-  if (weight_.planes || weight_.row_order) return;
+  const bool is_scattered = weight_.planes || weight_.row_order;
+  // A rank's columns can be read in place, but prefetching would bring in the other ranks' too.
+  kept_ = packing == Packing::at_load && (is_scattered || !weight_.codes.is_dense());
+  if (kept_) done_with_ = source.done_with;
+  if (is_scattered || kept_) return;
   rows_ = weight_.row_at(0);
   stride_ = weight_.codes.strides[0];
   // The kernels read whole strips of rows, and whole chunks of each, and a tensor may end where its file
   // does.
-  const bool ends_evenly = outputs % kStripColumns == 0 && columns_ % kSliceColumns == 0 &&
-                           block_bytes(*weight_.blocks, kSliceColumns) % 16 == 0;
+  const bool ends_evenly = outputs % kStripColumns == 0 && columns_ % kSliceColumns == 0;
   readable_panels_ = panels() - (ends_evenly ? 0 : 1);
 }
 

@@ -6,8 +6,8 @@
 
 namespace farspan::cpu {
 
-// One weight of blocks. They are read where the checkpoint has them. Planes are gathered into blocks, once if
-// matrices are packed at load and otherwise at each use.
+// One weight of blocks. Whole rows are read where the checkpoint has them. Planes and parts of rows are
+// gathered once if matrices are packed at load, and otherwise planes are gathered at each use.
 class BlockMatrix final : public Submatrix {
  public:
   BlockMatrix(const MatrixSource& source, Context& context, Packing packing);
@@ -35,7 +35,7 @@ class BlockMatrix final : public Submatrix {
   int64_t row_bytes_;
   std::vector<float> bias_;
   std::vector<int32_t> places_;  // if the rows are stored in another order, the output that each gives
-  bool kept_;
+  bool kept_ = false;
   std::function<void(const Tensor&)> done_with_;
   // The kernels read the first panels where they lie. The others are copied to scratch at each use.
   mutable const std::byte* rows_ = nullptr;

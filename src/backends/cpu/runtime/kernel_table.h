@@ -51,7 +51,7 @@ struct PanelProduct {
   const std::byte* next = nullptr;  // the blocks to prefetch
 };
 
-// Unless a row is whole slices of a multiple of 16 bytes, the kernels may read so far past its end.
+// Unless a row is whole slices, the kernels may read so far past its end.
 constexpr int64_t kMaxOverreadBytes = 32;
 
 // The weights of one panel, as rows of blocks. There are whole strips of rows.
