@@ -12,7 +12,9 @@ namespace {
 // An aggregate takes as many of these as it has members.
 struct AnyMember {
   template <class T>
-  operator T() const&&;
+  operator T() const&& {
+    std::abort();
+  }
 };
 template <size_t... Index>
 constexpr bool has_members(std::index_sequence<Index...> /*count*/) {
