@@ -137,7 +137,7 @@ TEST_P(Blocks, AnOutlierLeavesItsNeighboursTheirBits) {
     const Tensor x = bench.normal({5, 1024});
     const Tensor outliers = bench.filled({5, 1024}, 0);
     for (int64_t t = 0; t < 5; ++t) {
-      for (const int64_t channel : {3, 500, 1023})
+      for (int64_t channel = 3; channel < 1024; channel += t < 2 ? 500 : 64)
         *outliers.at<float>(t, channel) = *x.at<float>(t, channel) = 200;
     }
     // The error is measured against what the other channels give.
@@ -150,6 +150,19 @@ TEST_P(Blocks, AnOutlierLeavesItsNeighboursTheirBits) {
     }
     EXPECT_LT(relative_error(actual, expected), 9e-3) << block_info(type).name;
   }
+}
+
+TEST_P(Blocks, EveryScaleOfNvfp4IsTheDecoders) {
+  std::vector<std::byte> bytes = random_blocks(BlockType::nvfp4, 256, 64, bench.random());
+  for (int row = 0; row < 256; ++row)
+    std::fill_n(&bytes[row * block_info(BlockType::nvfp4).bytes], 4, static_cast<std::byte>(row));
+  const MatrixSource source{.parts = {Weight(BlockType::nvfp4, bytes.data(), 256, 64)}};
+  const Tensor x = bench.filled({1, 64}, 0);
+  for (int64_t group = 0; group < 4; ++group) x.at<float>()[17 * group] = 1;
+  const Values actual = times(*tuned, source, x);
+  const Values expected = times(*reference, source, x);
+  for (int row = 0; row < 256; ++row)
+    EXPECT_NEAR(actual[row], expected[row], 1e-5 * std::exp2(row % 128 / 8 - 4)) << row;
 }
 
 TEST_P(Blocks, OnlyQ8TakesSixteenBitsByDefault) {

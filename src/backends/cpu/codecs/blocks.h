@@ -185,8 +185,8 @@ struct Nvfp4Blocks : CodecOf<BlockType::nvfp4, 16, 12> {
       Bits codes[4];
       read_values<kDoubledE2m1Values, kZero>(block.from(4 + 8 * j), codes);
       // In the place of a float16's, the bits of an E4M3 stand for 2^-8 of its value.
-      const Bits scale = block.bytes(j, 1) & 0x7F;
-      sink.add(codes, from_f16_bits(scale == 0x7F ? Bits{} : scale << 7) * 128);
+      const Bits scale = block.bytes(j, 1) & 0xFF;
+      sink.add(codes, from_f16_bits(scale == 0x7F ? Bits{} : (scale & 0x7F) << 7) * 128);
     }
   }
 };

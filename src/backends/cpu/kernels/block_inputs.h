@@ -6,9 +6,9 @@
 // bits. A group whose peak stands out in its row is therefore refined: what the rounding lost is rounded to
 // bytes too, and multiplied in a second pass over that group alone.
 
-// A group is refined if its peak is so many times the geometric mean of its row's. In SmolLM2-1.7B that is
-// one group in 70, and takes two thirds off the KL divergence.
-constexpr float kRefinedPeak = 6;
+// A group is refined if its peak is so many times that of an ordinary one. In SmolLM2-1.7B that is one group
+// in 50, and takes two thirds off the KL divergence.
+constexpr float kRefinedPeak = 8;
 constexpr float kMinGroupPeak = 0x1p-90F;
 
 // One slice of a row, by unit. The last three are the same in all the units of a group.
@@ -111,19 +111,30 @@ void round_for_blocks(const float* x, int64_t inputs, const LeftRows& left, int6
     std::fill(std::copy(x + full * kSliceColumns, x + inputs, padded), std::end(padded), 0.0F);
   const auto values_of = [&](int64_t slice) { return slice < full ? x + slice * kSliceColumns : padded; };
 
-  // The top bits of a float are nearly its logarithm.
-  Ints levels{};
-  Ints counts{};
   for (int64_t slice = 0; slice < slices; ++slice) {
     for (int unit = 0; unit < kSliceUnits; unit += kLanes) {
-      const Ints peaks = group_peaks<kGroup, kBoundsPairs>(values_of(slice) + unit * kUnitChannels);
-      store(Slice::at(left.words, slice * left.rows + row)->scales + unit, peaks);
-      levels += peaks >> 20;
-      counts -= peaks != 0;
+      store(Slice::at(left.words, slice * left.rows + row)->scales + unit,
+            group_peaks<kGroup, kBoundsPairs>(values_of(slice) + unit * kUnitChannels));
     }
   }
-  const Ints typical = Ints{} + (sum_lanes(levels)[0] / std::max(sum_lanes(counts)[0], 1) << 20);
-  const Floats threshold = Floats(typical) * kRefinedPeak;
+  // The top bits of a float are nearly its logarithm, so this is a geometric mean.
+  const auto mean_level_up_to = [&](int32_t max_level) {
+    Ints levels{};
+    Ints counts{};
+    for (int64_t slice = 0; slice < slices; ++slice) {
+      for (int unit = 0; unit < kSliceUnits; unit += kLanes) {
+        const Ints level = load<Ints>(Slice::at(left.words, slice * left.rows + row)->scales + unit) >> 20;
+        const Ints counted = level > 0 && level <= max_level;
+        levels += level & counted;
+        counts -= counted;
+      }
+    }
+    return sum_lanes(levels)[0] / std::max(sum_lanes(counts)[0], 1);
+  };
+  // An outlier in every head may reach half of the groups, so the ordinary ones are those below the mean.
+  const int32_t ordinary =
+      kRefines ? mean_level_up_to(mean_level_up_to(std::numeric_limits<int32_t>::max())) : 0;
+  const Floats threshold = Floats(Ints{} + (ordinary << 20)) * kRefinedPeak;
 
   for (int64_t slice = 0, slot = row; slice < slices; ++slice, slot += left.rows) {
     Slice& out = *Slice::at(left.words, slot);
