@@ -57,10 +57,12 @@ def test_outliers_in_the_kv_cache_are_balanced(family, types, where, growth, tmp
         for layer in model.model.layers if is_planted else ():
             plant(layer.self_attn, where)
         # In an int8 cache, its own error outweighs all others.
-        options = [FLOAT16, FLOAT16 | {"kv_cache_dtype": "int8"}]
+        options = [FLOAT16, FLOAT16 | {"kv_cache_dtype": "int8"}, {"quantization": "int8"}]
         path = tmp_path / f"{is_planted}.gguf"
         return divergences(contents_of(model, types), path, random_tokens(128), options)
 
-    (_, plain), (float16, planted) = measured(False), measured(True)
+    (_, plain, in_bytes), (float16, planted, planted_in_bytes) = measured(False), measured(True)
     assert 0 < float16 < 2e-6
     assert planted < growth * plain
+    # With outliers in the values, half of the output projection's groups of inputs have one.
+    assert planted_in_bytes < min(2 * in_bytes, 2e-3)

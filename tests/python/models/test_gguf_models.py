@@ -1,5 +1,6 @@
 """A GGUF file gives transformers' logits on its values, and all that the engine promises holds for it."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -8,6 +9,7 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 from checkpoints import TOLERANCES, logits_of, random_checkpoint, random_tokens, relative_errors
 from gguf_files import ARCHITECTURES, RANDOM_TYPES, ROUNDED_TYPES, WIDE, Type, random_contents
 
@@ -142,10 +144,28 @@ def model(request, tmp_path_factory):
     return contents.write(tmp_path_factory.mktemp(request.param) / "model.gguf")
 
 
-@pytest.mark.parametrize(("dtype", "bound"), [("float32", 2e-4), ("float16", 2e-3), ("auto", 5e-2)])
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 2e-4), ("float16", 2e-3)])
 def test_a_file_that_mixes_every_type(mixed, dtype, bound):
     file, contents = mixed
     assert relative_errors(logits_of(file, IDS, dtype=dtype), contents.logits(IDS)).max() < bound
+
+
+def test_its_default_is_closer_than_plain_rounding_to_bytes_by_32(mixed):
+    def rounded(module, inputs):
+        groups = inputs[0].unflatten(-1, (-1, 32))
+        scales = groups.abs().amax(-1, keepdim=True) / 127
+        return ((groups / scales).round() * scales).flatten(-2)
+
+    file, contents = mixed
+    exact = contents.logits(IDS)
+    with contextlib.ExitStack() as hooks:
+        for module in contents.twin.modules():
+            if isinstance(module, torch.nn.Linear):
+                hooks.enter_context(module.register_forward_pre_hook(rounded))
+        plain = relative_errors(contents.logits(IDS), exact)
+    ours = relative_errors(logits_of(file, IDS), exact)
+    assert ours.mean() < plain.mean()
+    assert ours.max() < 2 * plain.max()
 
 
 def test_any_part_or_the_folder_names_the_model(mixed):
