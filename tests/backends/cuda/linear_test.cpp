@@ -4,6 +4,7 @@
 #include "backends/cuda/selected_gpu.h"
 #include "backends/weight_case.h"
 #include "ops/ops.h"
+#include "support/random_blocks.h"
 
 namespace farspan::test {
 namespace {
@@ -100,6 +101,14 @@ TEST_F(CudaLinear, StacksPartsOfAnyFormatsAndAlignments) {
     EXPECT_EQ(released, matrix->outputs);
     expect_right({{.parts = parts}}, bench.normal({3, 70}));
   }
+}
+
+TEST_F(CudaLinear, WidensBlocksAndRowsThatAreStoredInAnotherOrder) {
+  const std::vector<std::byte> bytes = random_blocks(BlockType::q4_k, 5, 512, bench.random());
+  Weight blocks(BlockType::q4_k, bytes.data(), 5, 512);
+  Weight floats = bench.normal({5, 512}, 0.05F);
+  blocks.row_order = floats.row_order = bench.integers({0, 2, 4, 1, 3});
+  expect_right({{.parts = {blocks.columns(100, 400), floats.columns(100, 400)}}}, bench.normal({3, 300}));
 }
 
 TEST_F(CudaLinear, QuantisedWeightsAndTheirSlicesMatchTheirValues) {

@@ -17,6 +17,7 @@ from checkpoints import (
     random_tokens,
     relative_errors,
 )
+from gguf_files import random_contents
 from published import E8M0, twins
 
 from bench.accuracy import oracle_logits
@@ -153,7 +154,15 @@ def test_the_default_precision_adds_little_to_the_rounding_of_an_fp8_cache(name,
     floats, quantised = twins_of(name)
     rounded = logits_of(floats, IDS, dtype="float32", kv_cache_dtype="fp8")
     of_the_cache = np.median(relative_errors(rounded, oracle_logits(floats, IDS).numpy()))
-    assert np.median(relative_errors(logits_of(quantised, IDS, **CUDA), rounded)) < of_the_cache / 4
+    logits = logits_of(quantised, IDS, kv_cache_dtype="fp8", **CUDA)
+    assert np.median(relative_errors(logits, rounded)) < of_the_cache / 4
+
+
+@pytest.mark.parametrize("dtype", ["float32", "auto"])
+def test_a_gguf_file_with_a_quantised_embedding(dtype, tmp_path):
+    contents = random_contents("llama", "Q4_0", tie_word_embeddings=True)
+    logits = logits_of(contents.write(tmp_path / "model.gguf"), IDS, dtype=dtype, **CUDA)
+    assert relative_errors(logits, contents.logits(IDS)).max() < TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize(

@@ -181,12 +181,13 @@ std::unique_ptr<Matrix> Matrices::prepare(const MatrixSource& source, const Queu
   }
   const int64_t chunk_rows = ceil_div(kUploadBytes, matrix->inputs * size_of(DType::f32));
   for (const Weight& part : source.parts) {
+    const bool is_in_order = !part.planes && !part.row_order;
     for (int64_t first = 0; first < part.outputs(); first += chunk_rows) {
       const Weight some = part.rows(first, std::min(first + chunk_rows, part.outputs()));
       uploader.add(some);
-      if (source.done_with && !part.planes && !part.row_order) source.done_with(some.codes);
+      if (source.done_with && is_in_order) source.done_with(some.codes);
     }
-    if (source.done_with) std::ranges::for_each(part.stored(), source.done_with);
+    if (source.done_with && !is_in_order) std::ranges::for_each(part.stored(), source.done_with);
   }
   return matrix;
 }
