@@ -9,7 +9,13 @@ CORE = ("core/", "farspan/error.h", "farspan/sampling.h", "farspan/tensor.h")
 FORMATS = (*CORE, "formats/")
 PLATFORM = (*FORMATS, "platform/")
 OPS = (*PLATFORM, "ops/")
-PAGE_MANAGER = ("cache/page_manager", "cache/window_manager", "cache/lower_tiers.h", "cache/prefix_index.h")
+PAGE_MANAGER = (
+    "cache/page_manager",
+    "cache/window_manager",
+    "cache/state_manager",
+    "cache/lower_tiers.h",
+    "cache/prefix_index.h",
+)
 MODELS = (*OPS, "checkpoint/", "cache/track_handle.h", "models/")
 PLAN = (*MODELS, "farspan/", "backends/", "cache/", "scheduler/", "parallel/process_group.h", "plan/")
 ENGINE = (*PLAN, "sampling/", "parallel/", "engine/")

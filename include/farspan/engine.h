@@ -49,7 +49,7 @@ struct EngineOptions {
   std::vector<std::string> launcher{};  // such as {"mpirun", "--host", "a,b"}; empty: all ranks on this host
 
   std::optional<std::string> quantization{};  // "int8" rounds the weights as they are loaded
-  std::optional<std::string> speculative{};   // "ngram": drafts from the context; the output is the same
+  std::optional<std::string> speculative{};   // "ngram" or "mtp" drafts tokens; the output is the same
 
   // On a GPU, the routed experts of the first so many layers stay in RAM. Unset: those that do not fit.
   std::optional<int64_t> n_cpu_moe{};

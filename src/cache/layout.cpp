@@ -8,6 +8,8 @@
 namespace farspan {
 namespace {
 
+constexpr int64_t kStateAlignment = 64;  // a cache line
+
 // Hands out the bytes of one head of a row, from the front.
 class HeadCutter {
  public:
@@ -98,8 +100,9 @@ const std::byte* TrackLayout::data_of(const Pages& pages) {
 }
 
 CacheLayout::CacheLayout(const PageRules& rules, std::span<const TrackSpec> specs,
-                         std::span<const CacheFormat> formats, int64_t block_size)
-    : page_tokens(block_size) {
+                         std::span<const CacheFormat> formats, int64_t block_size,
+                         std::span<const StateSpec> state_specs, int64_t max_drafts)
+    : page_tokens(block_size), slot_drafts(max_drafts) {
   FARSPAN_INVARIANT(formats.size() == specs.size());
   for (const TrackSpec& spec : specs) page_tokens = std::max(page_tokens, spec.ratio);
   for (size_t index = 0; index < specs.size(); ++index) {
@@ -122,10 +125,17 @@ CacheLayout::CacheLayout(const PageRules& rules, std::span<const TrackSpec> spec
     window_page_bytes[pool] += track.page_bytes;
     track.pool = pool;
   }
+  // Windows and states choose their snapshots apart, so a model with both would seldom have a whole one.
+  FARSPAN_INVARIANT(windows.empty() || state_specs.empty());
+  for (const StateSpec& spec : state_specs) {
+    states.push_back({spec, slot_bytes});
+    const int64_t values = spec.values + max_drafts * spec.draft_values;
+    slot_bytes += round_up(values * size_of(DType::f32), kStateAlignment);
+  }
 }
 
-int64_t CacheLayout::window_bytes(const PageManagerOptions& size) const {
-  int64_t bytes = 0;
+int64_t CacheLayout::bounded_bytes(const PageManagerOptions& size) const {
+  int64_t bytes = size.state.reserved_slots * slot_bytes;
   for (size_t pool = 0; pool < windows.size(); ++pool)
     bytes += size.window_pages(pool) * window_page_bytes[pool];
   return bytes;
@@ -134,7 +144,7 @@ int64_t CacheLayout::window_bytes(const PageManagerOptions& size) const {
 // Under a larger budget the windows may grow, to half of it.
 int64_t CacheLayout::budget_for(int64_t pages, const PageManagerOptions& size) const {
   const int64_t paged = pages * page_bytes;
-  return paged + (windows.empty() ? 0 : std::max(paged, window_bytes(size)));
+  return paged + std::max(windows.empty() ? 0 : paged, bounded_bytes(size));
 }
 
 }  // namespace farspan

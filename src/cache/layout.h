@@ -30,13 +30,20 @@ struct TrackLayout {
 // bits.
 std::vector<CacheFormat> track_formats(std::span<const TrackSpec> specs, CacheFormat wanted);
 
+struct StateLayout {
+  StateSpec spec;
+  int64_t offset = 0;  // in bytes, within a slot
+};
+
 struct CacheLayout {
   // `formats` has one for each track, which that track can hold.
   CacheLayout(const PageRules& rules, std::span<const TrackSpec> specs, std::span<const CacheFormat> formats,
-              int64_t block_size);
+              int64_t block_size, std::span<const StateSpec> state_specs = {}, int64_t max_drafts = 0);
 
-  // Returns the bytes of all the pages that a page manager of this size may hand out for windows.
-  int64_t window_bytes(const PageManagerOptions& size) const;
+  // Whether a prefix can be reused only at a snapshot.
+  bool needs_snapshots() const { return !windows.empty() || !states.empty(); }
+  // Returns the bytes that a page manager of this size needs for windows, and for its reserved slots.
+  int64_t bounded_bytes(const PageManagerOptions& size) const;
   // Returns a budget from which on there are at least `pages` pages. `size` is what another budget led to.
   int64_t budget_for(int64_t pages, const PageManagerOptions& size) const;
 
@@ -45,6 +52,9 @@ struct CacheLayout {
   int64_t page_bytes = 0;       // of all tracks but the windows
   std::vector<Window> windows;  // by pool
   std::vector<int64_t> window_page_bytes;  // by pool, of all its tracks together
+  std::vector<StateLayout> states;
+  int64_t slot_bytes = 0;   // of all states together
+  int64_t slot_drafts = 0;  // how many drafts a slot has room for
 };
 
 }  // namespace farspan

@@ -12,6 +12,12 @@
 
 namespace farspan {
 
+// Where the memory has what a sequence needs, beside its pages, to go on from the end of a page.
+struct SnapshotPlace {
+  std::vector<WindowPages> windows{};  // one for each pool
+  SlotId state = -1;
+};
+
 // The page manager's interface to a page store that has a disk under its memory. A page is then exactly one
 // reuse unit. The page manager calls only between steps.
 class LowerTiers {
@@ -27,10 +33,10 @@ class LowerTiers {
   // Otherwise returns -1.
   virtual PageId recall(PageId previous, std::span<const int32_t> tokens, FunctionRef<PageId()> allocate) = 0;
 
-  // `snapshot` is the window snapshot at the end of the page, with one entry for each pool.
-  virtual void save_snapshot(PageId page, std::span<const WindowPages> snapshot) = 0;
+  // `snapshot` is that at the end of the page.
+  virtual void save_snapshot(PageId page, const SnapshotPlace& snapshot) = 0;
   virtual bool has_snapshot(PageId page) = 0;
-  virtual bool load_snapshot(PageId page, std::span<const WindowPages> snapshot) = 0;
+  virtual bool load_snapshot(PageId page, const SnapshotPlace& snapshot) = 0;
 };
 
 // The two exceptions below abandon a step.

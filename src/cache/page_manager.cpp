@@ -17,7 +17,8 @@ PageManager::PageManager(const PageManagerOptions& options)
     : options_(options),
       reuse_tokens_(options.reuse_tokens()),
       index_(reuse_tokens_, options.page_tokens / reuse_tokens_),
-      windows_(options.windows, options.window_load, reuse_tokens_) {}
+      windows_(options.windows, options.window_load, reuse_tokens_),
+      states_(options.state, reuse_tokens_, [this] { return may_borrow(); }) {}
 
 int64_t PageManager::pages_for(int64_t tokens) const { return ceil_div(tokens, options_.page_tokens); }
 
@@ -25,9 +26,14 @@ int64_t PageManager::match(std::span<const int32_t> tokens) const {
   return resumable_units(index_.serials(tokens)) * reuse_tokens_;
 }
 
+// A model that needs none has one everywhere.
+bool PageManager::has_snapshot(uint64_t serial) const {
+  return (windows_.empty() || windows_.has_snapshot(serial)) &&
+         (states_.empty() || states_.has_snapshot(serial));
+}
+
 int64_t PageManager::resumable_units(std::span<const uint64_t> serials) const {
-  while (!windows_.empty() && !serials.empty() && !windows_.has_snapshot(serials.back()))
-    serials = serials.first(serials.size() - 1);
+  while (!serials.empty() && !has_snapshot(serials.back())) serials = serials.first(serials.size() - 1);
   return std::ssize(serials);
 }
 
@@ -53,21 +59,28 @@ void PageManager::recall(std::span<const int32_t> tokens) {
     index_.add(page, previous, unit);
     unref(chain.emplace_back(page));
   }
-  if (!windows_.empty()) recall_snapshot(tokens, chain);
+  if (!windows_.empty() || !states_.empty()) recall_snapshot(tokens, chain);
 }
 
 void PageManager::recall_snapshot(std::span<const int32_t> tokens, std::span<const PageId> chain) {
   const std::vector<uint64_t> serials = index_.serials(tokens);
-  for (int64_t units = std::ssize(serials); units > 0 && !windows_.has_snapshot(serials[units - 1]);
-       --units) {
+  for (int64_t units = std::ssize(serials); units > 0 && !has_snapshot(serials[units - 1]); --units) {
     const PageId page = chain[units - 1];
-    const auto load = [&](std::span<const WindowPages> snapshot) {
-      return options_.tiers->load_snapshot(page, snapshot);
+    if (!options_.tiers->has_snapshot(page)) continue;
+    const auto load_windows = [&](std::span<const WindowPages> pools) {
+      return options_.tiers->load_snapshot(page, {.windows = {pools.begin(), pools.end()}});
     };
-    if (options_.tiers->has_snapshot(page) &&
-        windows_.restore(serials[units - 1], units * reuse_tokens_, load))
+    const auto load_state = [&](SlotId slot) { return options_.tiers->load_snapshot(page, {.state = slot}); };
+    if (states_.empty() ? windows_.restore(serials[units - 1], units * reuse_tokens_, load_windows)
+                        : states_.restore(serials[units - 1], units * reuse_tokens_, load_state))
       return;
   }
+}
+
+void PageManager::save_state(const SequencePages& sequence, uint64_t serial) {
+  if (options_.tiers == nullptr || serial == 0) return;
+  options_.tiers->save_snapshot(sequence.pages[states_.position_of(serial) / reuse_tokens_ - 1],
+                                {.state = states_.snapshot(serial)});
 }
 
 void PageManager::save_snapshot(const SequencePages& sequence, int64_t position) {
@@ -75,8 +88,9 @@ void PageManager::save_snapshot(const SequencePages& sequence, int64_t position)
   if (options_.tiers == nullptr || snapshot == sequence.windows.snapshots.end() ||
       !windows_.has_snapshot(snapshot->second))
     return;
+  const std::span<const WindowPages> pools = windows_.snapshot(snapshot->second);
   options_.tiers->save_snapshot(sequence.pages[position / reuse_tokens_ - 1],
-                                windows_.snapshot(snapshot->second));
+                                {.windows = {pools.begin(), pools.end()}});
 }
 
 std::optional<SequencePages> PageManager::acquire(std::span<const int32_t> prefix, int64_t length) {
@@ -100,8 +114,12 @@ std::optional<SequencePages> PageManager::acquire(std::span<const int32_t> prefi
     sequence.pages.push_back(best_of(hit.pages));
     if (pages_[sequence.pages.back()].ref_count > 0) --needed;
   }
-  if (needed > pages_available()) return std::nullopt;
+  if (needed > pages_available(1) || !has_memory_for_state()) return std::nullopt;
 
+  if (!states_.empty()) {
+    sequence.state =
+        states_.resume(std::span(known).first(units), std::ssize(known) * reuse_tokens_, std::ssize(prefix));
+  }
   for (const PageId page : sequence.pages) ref(page);
   sequence.committed = std::ssize(sequence.pages) * options_.page_tokens;
   if (head.units > 0) {
@@ -118,6 +136,44 @@ std::optional<SequencePages> PageManager::acquire(std::span<const int32_t> prefi
   const int64_t last = std::ssize(prefix) / reuse_tokens_ * reuse_tokens_;
   sequence.windows.landmarks = {std::ssize(known) * reuse_tokens_, last - reuse_tokens_, last};
   return sequence;
+}
+
+bool PageManager::has_memory_for_state() const {
+  const int64_t more = states_.owed_pages(1) - states_.borrowed_pages();
+  return more <= 0 || !options_.may_grow || options_.may_grow(more);
+}
+
+bool PageManager::may_borrow() const {
+  const int64_t pages = options_.state.slot_pages;
+  return pages_held() + pages <= pages_unborrowed() && (!options_.may_grow || options_.may_grow(pages));
+}
+
+void PageManager::expect_fork(SequencePages& sequence, int64_t position) {
+  std::vector<int64_t>& landmarks = sequence.windows.landmarks;
+  if (std::ranges::count(landmarks, position) == 0) landmarks.push_back(position);
+  sequence.state.landmarks[position] = SnapshotKind::fork;
+}
+
+StateTable PageManager::plan_states(std::span<const StateManager::Span> spans) {
+  StateTable table = states_.plan(spans);
+  lend_pages();
+  return table;
+}
+
+// Takes pages out of use until the others and the slots fit the budget together.
+void PageManager::lend_pages() {
+  while (pages_circulating() > pages_unborrowed()) {
+    if (unwritten_.empty() && free_.empty()) free_.push_back(evict());
+    std::vector<PageId>& unused = unwritten_.empty() ? free_ : unwritten_;
+    pages_[unused.back()].written = false;
+    discarded_.insert(lent_.emplace_back(unused.back()));
+    unused.pop_back();
+  }
+}
+
+Discards PageManager::take_discards() {
+  const std::set<PageId> pages = std::exchange(discarded_, {});
+  return {{pages.begin(), pages.end()}, states_.take_discarded()};
 }
 
 bool PageManager::reserve(SequencePages& sequence, int64_t length) {
@@ -142,6 +198,7 @@ void PageManager::commit(SequencePages& sequence, std::span<const int32_t> token
     if (options_.tiers != nullptr) options_.tiers->seal(page_of(start), page_of(start - 1), own, shared);
     if (!shared) continue;
     const uint64_t unit = index_.add(page_of(start), page_of(start - 1), own);
+    if (states_.reach_unit_end(sequence.state, unit, end)) save_state(sequence, unit);
     if (sequence.windows.pools.empty()) continue;
     const bool is_landmark = std::ranges::count(sequence.windows.landmarks, end) > 0;
     windows_.reach_unit_end(sequence.windows, unit, end, std::ssize(tokens));
@@ -155,6 +212,7 @@ void PageManager::commit(SequencePages& sequence, std::span<const int32_t> token
 
 // The last page is released first, so that a prefix is evicted from its end.
 void PageManager::release(SequencePages& sequence) {
+  if (!states_.empty()) save_state(sequence, states_.release(sequence.state));
   for (int64_t count = std::ssize(sequence.pages); count > 0; --count) {
     save_snapshot(sequence, count * options_.page_tokens);
     unref(sequence.pages[count - 1]);
@@ -185,7 +243,7 @@ PageId PageManager::best_of(std::span<const PageId> pages) const {
 PageId PageManager::continue_from(PageId source, int64_t units) {
   if (pages_[source].ref_count == 0 && (index_.units(source) == units || pages_available() == 1)) {
     ref(source);
-    index_.trim(source, units);
+    trim(source, units);
     return source;
   }
   touch(source);
@@ -193,10 +251,14 @@ PageId PageManager::continue_from(PageId source, int64_t units) {
   return copies_.back().to;
 }
 
+void PageManager::trim(PageId page, int64_t units) {
+  for (const uint64_t serial : index_.trim(page, units)) states_.forget(serial);
+}
+
 PageId PageManager::evict() {
   const PageId page = idle_.front();
   idle_.pop_front();
-  index_.trim(page, 0);
+  trim(page, 0);
   if (options_.tiers != nullptr) options_.tiers->forget(page);
   return page;
 }
@@ -204,8 +266,13 @@ PageId PageManager::evict() {
 // A page that was written before comes ahead of a fresh one, which would take memory.
 PageId PageManager::allocate() {
   // The last idle page may be the source of a copy.
-  const auto may_grow = [&] { return !options_.may_grow || idle_.size() < 2 || options_.may_grow(); };
-  const bool has_fresh = std::ssize(pages_) < options_.pages && std::ssize(idle_) <= options_.max_idle_pages;
+  const auto may_grow = [&] { return !options_.may_grow || idle_.size() < 2 || options_.may_grow(1); };
+  const auto is_full = [&] { return pages_circulating() >= pages_unborrowed(); };
+  // Idle pages go before snapshots, since those at their ends go with them.
+  if (free_.empty() && unwritten_.empty() && is_full() && states_.may_shrink() &&
+      (states_.has_free_slot() || idle_.size() < 2))
+    states_.shrink();
+  const bool has_fresh = !is_full() && std::ssize(idle_) <= options_.max_idle_pages;
   PageId page = 0;
   if (!free_.empty()) {
     page = free_.back();
@@ -215,6 +282,10 @@ PageId PageManager::allocate() {
   } else if (!unwritten_.empty()) {
     page = unwritten_.back();
     unwritten_.pop_back();
+  } else if (!lent_.empty()) {
+    page = lent_.back();
+    lent_.pop_back();
+    discarded_.erase(page);
   } else {
     page = static_cast<PageId>(pages_.size());
     pages_.emplace_back();
@@ -245,7 +316,7 @@ void PageManager::unref(PageId page) {
 }
 
 void PageManager::make_free(PageId page) {
-  index_.trim(page, 0);
+  trim(page, 0);
   if (options_.tiers != nullptr) options_.tiers->forget(page);
   (options_.may_grow && !pages_[page].written ? unwritten_ : free_).push_back(page);
 }

@@ -4,12 +4,18 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "platform/discard.h"
 
 namespace farspan {
 
 PageStore::PageStore(CacheLayout layout, const PageManagerOptions& size, const TierSizes& tiers,
                      const Placement& placement)
-    : layout_(std::move(layout)), device_(placement.device), growth_(placement.growth) {
+    : layout_(std::move(layout)),
+      device_(placement.device),
+      growth_(placement.growth),
+      slots_(size.state.max_slots),
+      states_(slots_ * layout_.slot_bytes),
+      slot_has_memory_(slots_) {
   DiskTier* disk = placement.disk;
   Allocator* allocator = nullptr;
   if (device_ != nullptr) {
@@ -24,6 +30,7 @@ PageStore::PageStore(CacheLayout layout, const PageManagerOptions& size, const T
     starts.push_back(memory_.emplace_back(count * track.page_bytes, allocator).data());
     pages_.push_back(track.pages(starts.back(), count));
   }
+  starts.push_back(states_.data());
   if (disk != nullptr) tiers_ = std::make_unique<Tiers>(layout_, tiers, starts, *disk, growth_);
   if (placement.slots > 0)
     offload_ = std::make_unique<Offload>(layout_, *device_, placement.slots, tiers_.get());
@@ -33,7 +40,7 @@ int64_t PageStore::bytes_in_use(const PageManager& page_manager) const {
   int64_t bytes = tiers_ ? tiers_->bytes_in_use() : page_manager.pages_in_use() * layout_.page_bytes;
   for (size_t pool = 0; pool < layout_.windows.size(); ++pool)
     bytes += page_manager.windows().pages_in_use(pool) * layout_.window_page_bytes[pool];
-  return bytes;
+  return bytes + page_manager.states().slots_in_use() * layout_.slot_bytes;
 }
 
 int64_t PageStore::bytes_on_device(const PageManager& page_manager) const {
@@ -56,6 +63,15 @@ void PageStore::take_memory(const Batch& batch) {
   if (!growth_->take(std::ssize(fresh) * layout_.page_bytes))
     throw NoRoom(growth_->shortage() + "; free some, or set kv_dir to a folder for the rest");
   for (const PageId page : fresh) has_memory_[page] = true;
+
+  // The page manager asked before it took these, so they only count.
+  const auto count = [&](SlotId slot) {
+    if (slot < 0 || slot_has_memory_[slot]) return;
+    growth_->take(layout_.slot_bytes);
+    slot_has_memory_[slot] = true;
+  };
+  for (const StateMove& move : batch.states.moves) count(move.to);
+  std::ranges::for_each(batch.states.snapshots, count);
 }
 
 void PageStore::copy(std::span<const PageCopy> copies) {
@@ -74,6 +90,40 @@ void PageStore::copy(std::span<const PageCopy> copies) {
                      : void(std::memcpy(data + to * bytes, data + from * bytes, bytes));
     }
   }
+}
+
+void PageStore::discard(const Discards& discards) {
+  for (const PageId page : discards.pages) {
+    if (page < std::ssize(has_memory_)) has_memory_[page] = false;
+    for (size_t track = 0; track < memory_.size(); ++track) {
+      const int64_t bytes = layout_.tracks[track].page_bytes;
+      discard_memory({memory_[track].data() + page * bytes, static_cast<size_t>(bytes)});
+    }
+  }
+  for (const SlotId slot : discards.slots) {
+    slot_has_memory_[slot] = false;
+    discard_memory({states_.data() + slot * layout_.slot_bytes, static_cast<size_t>(layout_.slot_bytes)});
+  }
+}
+
+std::vector<States> PageStore::states(const Batch& batch, KeepIntegers keep) const {
+  if (layout_.states.empty()) return {};
+  std::vector<int32_t> moves;
+  for (const auto& [from, accepted, to, drafts] : batch.states.moves)
+    moves.insert(moves.end(), {from, accepted, to, drafts});
+  const Tensor starts = keep(batch.query_starts, {std::ssize(batch.query_starts)});
+  const Tensor kept_moves = keep(moves, {std::ssize(batch.states.moves), 4});
+  const Tensor snapshots = keep(batch.states.snapshots, {std::ssize(batch.tokens)});
+  std::vector<States> tracks;
+  tracks.reserve(layout_.states.size());
+  for (const auto& [spec, offset] : layout_.states) {
+    const Tensor slots{states_.data() + offset,
+                       DType::f32,
+                       {slots_, spec.values + layout_.slot_drafts * spec.draft_values},
+                       {layout_.slot_bytes / size_of(DType::f32), 1}};
+    tracks.push_back({slots, starts, kept_moves, snapshots});
+  }
+  return tracks;
 }
 
 void PageStore::run_step(Ops& ops, const Batch& batch, KeepIntegers keep,

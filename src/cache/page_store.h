@@ -38,10 +38,16 @@ class PageStore {
   // Makes the copies in order. Pages are copied whole, since only the back end knows where in them a row
   // lies.
   void copy(std::span<const PageCopy> copies);
+  void discard(const Discards& discards);
   // Gives `body` a handle for each track, within the present scope of `ops`. May throw PagesLost or NoRoom.
   // However it ends, a device has finished with the pages that the host can reach.
   void run_step(Ops& ops, const Batch& batch, KeepIntegers keep,
                 FunctionRef<void(std::span<TrackHandle>)> body);
+  // The next two are for the `body` of a step. This one may be given another batch than the step's, with
+  // other tokens on the same pages of the same sequences.
+  std::vector<TrackHandle> handles(Ops& ops, const Batch& batch, KeepIntegers keep) const;
+  // Returns one for each state track.
+  std::vector<States> states(const Batch& batch, KeepIntegers keep) const;
 
   // Returns null without a disk.
   Residency* residency() { return tiers_ ? &tiers_->residency() : nullptr; }
@@ -52,7 +58,6 @@ class PageStore {
   int64_t bytes_on_device(const PageManager& page_manager) const;
 
  private:
-  std::vector<TrackHandle> handles(Ops& ops, const Batch& batch, KeepIntegers keep) const;
   int64_t bytes_in_use(const PageManager& page_manager) const;
   void take_memory(const Batch& batch);
 
@@ -62,6 +67,9 @@ class PageStore {
   std::vector<bool> has_memory_;     // by page, if `growth_` is set and there is no disk
   std::vector<Reservation> memory_;  // by track
   std::vector<Pages> pages_;
+  int64_t slots_;
+  Reservation states_;
+  std::vector<bool> slot_has_memory_;
   std::unique_ptr<Tiers> tiers_;
   std::unique_ptr<Offload> offload_;
 };

@@ -37,13 +37,15 @@ uint64_t PrefixIndex::add(PageId page, PageId previous, std::span<const int32_t>
   return unit->second.serial;
 }
 
-void PrefixIndex::trim(PageId page, int64_t units) {
+std::vector<uint64_t> PrefixIndex::trim(PageId page, int64_t units) {
+  std::vector<uint64_t> gone;
   while (this->units(page) > units) {
     const auto unit = contents_[page].back();
     contents_[page].pop_back();
     std::erase(unit->second.pages, page);
-    if (unit->second.pages.empty()) units_.erase(unit);
+    if (unit->second.pages.empty()) gone.push_back(units_.extract(unit).mapped().serial);
   }
+  return gone;
 }
 
 PageId PrefixIndex::twin(PageId page) const {

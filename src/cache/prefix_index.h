@@ -31,8 +31,8 @@ class PrefixIndex {
   // Notes that `page` holds one more unit, and returns its serial. The unit before it is the last one of
   // `previous`, or -1 for none.
   uint64_t add(PageId page, PageId previous, std::span<const int32_t> tokens);
-  // Forgets all but the first `units` units of `page`.
-  void trim(PageId page, int64_t units);
+  // Forgets all but the first `units` units of `page`. Returns the serials of those that no page has now.
+  std::vector<uint64_t> trim(PageId page, int64_t units);
 
   int64_t units(PageId page) const { return page < std::ssize(contents_) ? std::ssize(contents_[page]) : 0; }
   // Returns another page that holds all the units of `page`, or -1. `page` must hold at least one.

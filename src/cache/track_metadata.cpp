@@ -43,7 +43,8 @@ TrackMetadata metadata_in_window(KeepIntegers keep, const Batch& batch, const Te
           static_cast<int32_t>(window.first_row(batch.positions[token])) - table.first_rows[sequence];
       const int32_t row = batch.positions[token] - table.first_rows[sequence];
       ranges.insert(ranges.end(), {first, sees_nothing ? first : row + 1});
-      rows.push_back(table.pages[sequence * table.width + row / page_rows] >= 0 ? row : -1);
+      const int64_t index = row / page_rows;
+      rows.push_back(index < table.width && table.pages[sequence * table.width + index] >= 0 ? row : -1);
     }
   }
   return {{query_starts, keep(table.pages, {std::ssize(table.first_rows), table.width})},

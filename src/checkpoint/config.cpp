@@ -1,5 +1,6 @@
 #include "checkpoint/config.h"
 
+#include <algorithm>
 #include <limits>
 #include <map>
 #include <optional>
@@ -13,6 +14,9 @@
 
 namespace farspan {
 namespace {
+
+// A multimodal model has its settings in text_config. Where both levels have one of these, the outer wins.
+constexpr std::string_view kOuterKeys[] = {"model_type", "architectures", "tie_word_embeddings"};
 
 Json follow(const Json& object, std::string_view path) {
   const size_t dot = path.find('.');
@@ -67,8 +71,14 @@ Config Config::parse(std::string_view json, std::string_view overrides) {
 Json Config::any_of(std::initializer_list<std::string_view> spellings) const {
   for (const std::string_view spelling : spellings)
     asked_for_.emplace(spelling.substr(0, spelling.find('.')));
-  if (std::optional<Json> value = find(overrides_, spellings)) return *value;
-  return find(file_, spellings).value_or(follow(file_, *spellings.begin()));
+  for (const Json& source : {overrides_, file_}) {
+    const Json text_model = source["text_config"];
+    const bool is_outer = std::ranges::count(kOuterKeys, *spellings.begin()) > 0;
+    for (const Json& object : {is_outer ? source : text_model, is_outer ? text_model : source}) {
+      if (std::optional<Json> value = object ? find(object, spellings) : std::nullopt) return *value;
+    }
+  }
+  return follow(file_["text_config"] ? file_["text_config"] : file_, *spellings.begin());
 }
 
 std::string Config::as_json(const std::vector<int32_t>& eos_tokens) const {
@@ -85,11 +95,15 @@ std::string Config::as_json(const std::vector<int32_t>& eos_tokens) const {
 }
 
 void Config::refuse_stray_overrides() const {
+  const auto refuse_if_stray = [&](const Json& overrides, const std::string& key) {
+    if (!asked_for_.contains(key) && !file_[key].is_written() && !file_["text_config"][key].is_written())
+      overrides[key].refuse_because("config.json has no such key, and this model reads none of that name");
+  };
   for (const std::string& key : overrides_.keys()) {
-    if (!asked_for_.contains(key) && !file_[key].is_written()) {
-      overrides_[key].refuse_because("config.json has no such key, and this model reads none of that name");
-    }
+    refuse_if_stray(overrides_, key);
   }
+  for (const std::string& key : overrides_["text_config"].keys())
+    refuse_if_stray(overrides_["text_config"], key);
 }
 
 std::vector<int32_t> read_eos_tokens(const std::filesystem::path& folder, const Config& config) {

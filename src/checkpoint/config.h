@@ -25,7 +25,7 @@ class Config {
 
   Json operator[](std::string_view key) const { return any_of({key}); }
   // A setting with several spellings, the preferred one first; "a.b" is member b of a. An override in any
-  // spelling, even a null, hides the file's value in all of them.
+  // spelling, even a null, hides the file's value in all of them. It may stand in text_config.
   Json any_of(std::initializer_list<std::string_view> spellings) const;
 
   int64_t size(std::string_view key) const { return (*this)[key].integer(1, kMaxSize); }
@@ -33,7 +33,9 @@ class Config {
     return (*this)[key] ? size(key) : fallback;
   }
 
-  bool is_overridden(std::string_view key) const { return overrides_[key].is_written(); }
+  bool is_overridden(std::string_view key) const {
+    return overrides_[key].is_written() || overrides_["text_config"][key].is_written();
+  }
   // It is empty if the config was parsed from text, or comes from a GGUF file.
   const std::filesystem::path& folder() const { return folder_; }
   bool is_of_gguf() const { return is_of_gguf_; }

@@ -3,12 +3,16 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/state.h"
+
 namespace farspan {
 
 using PageId = int32_t;
 
 // The max draft tokens of speculative decoding that a sequence may verify in one step.
 constexpr int64_t kMaxDrafts = 16;
+// No drafter proposes more than so many.
+constexpr int64_t kMaxProposedDrafts = 7;
 // A sliding window's block table leaves out the start of a sequence in multiples of this, so that each row
 // keeps its place within attention's segments and a compressor's groups.
 constexpr int64_t kWindowAlignment = 1024;
@@ -28,6 +32,7 @@ struct Batch {
   std::vector<PageId> block_table;    // [S, table_width], padded with -1
   int64_t table_width = 0;
   std::vector<WindowTable> windows;  // one for each pool of window pages
+  StateTable states{};               // empty for a model without recurrent state
 };
 
 }  // namespace farspan

@@ -66,7 +66,8 @@ void check_same_weights(ProcessGroup& process_group, const Checkpoint& checkpoin
   }
 }
 
-ModelSlice of_rank(ModelSlice model_slice, const Sharding& sharding) {
+ModelSlice of_rank(ModelSlice model_slice, const EngineOptions& options, const Sharding& sharding) {
+  model_slice.layer_range = layer_range_for(options, model_slice.layer_range);
   model_slice.layer_range.sharding = sharding;
   return model_slice;
 }
@@ -168,7 +169,9 @@ SchedulerOptions scheduler_with_tiers(LoadedModel& loaded, ProcessGroup& process
   cache.pages = process_group.min(cache.pages);
   cache.tiers = loaded.store->residency();
   if (loaded.growth && !loaded.disk)
-    cache.may_grow = [&loaded] { return loaded.growth->allows(loaded.plan.layout.page_bytes); };
+    cache.may_grow = [&loaded](int64_t pages) {
+      return loaded.growth->allows(pages * loaded.plan.layout.page_bytes);
+    };
   return options;
 }
 
@@ -177,7 +180,7 @@ SchedulerOptions scheduler_with_tiers(LoadedModel& loaded, ProcessGroup& process
 LoadedModel::LoadedModel(const std::filesystem::path& folder, const EngineOptions& options,
                          const ModelSlice& model_slice, ProcessGroup& process_group,
                          const std::filesystem::path& system_root)
-    : slice(of_rank(model_slice, process_group.rank_info().world)),
+    : slice(of_rank(model_slice, options, process_group.rank_info().world)),
       config(supported_config(folder, options, process_group)),
       checkpoint(folder),
       spec(checked_spec(config, checkpoint, slice.layer_range, process_group)),

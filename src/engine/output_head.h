@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/draw.h"
+#include "engine/drafter.h"
 #include "engine/hooks/watch.h"
 #include "engine/loaded_model.h"
 #include "ops/device_sampler.h"
@@ -20,6 +21,7 @@ struct Readers {
   // `logits`.
   std::function<std::optional<Draw>(size_t, int64_t)> draw_at{};
   std::function<void(size_t, int64_t, Drawn)> drawn{};
+  OutcomeReader outcome{};  // for a model with a draft head
 };
 
 // What a forward pass has left, or will leave, where the ops compute.

@@ -36,6 +36,8 @@ class Request {
   virtual bool needs_finite() const { return true; }
   // Proposes draft tokens between steps, `extra` more or fewer than usual.
   virtual std::vector<Token> draft(int64_t /*extra*/) const { return {}; }
+  // See SamplingState.
+  virtual HeadDrafts* begin_drafts(int64_t /*extra*/, const DraftCosts& /*costs*/) { return nullptr; }
 };
 
 // Samples tokens until a stop token or the limit.
@@ -49,6 +51,9 @@ class Generation final : public Request {
   void take_drawn(int64_t position, Drawn drawn, Update& update) override;
   bool goes_on() const override { return state_.tokens_left() > 1; }
   std::vector<Token> draft(int64_t extra) const override { return state_.draft(extra); }
+  HeadDrafts* begin_drafts(int64_t extra, const DraftCosts& costs) override {
+    return state_.begin_drafts(extra, costs);
+  }
 
  private:
   bool is_within_prompt(int64_t position) const { return position + 1 < std::ssize(state_.prompt()); }

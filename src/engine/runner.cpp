@@ -34,6 +34,7 @@ Runner::Runner(const std::filesystem::path& folder, const EngineOptions& options
       loaded_(folder, options, model_slice, process_group, system_root),
       ops_(*loaded_.backend, loaded_.exchange.get()) {
   if (model_slice.refreshes_cache) outdated_.emplace(*disk());
+  if (model().draft_head() != nullptr) drafter_.emplace(loaded_, ops_, process_group_);
   if (loaded_.plan.uses_graphs && model_slice.layer_range.head) graphs_.emplace(*device(), loaded_.spec);
 }
 
@@ -82,8 +83,13 @@ bool Runner::run(const StepPlan& plan, const Readers& readers, const std::functi
   pass(plan, 0, probes.empty() ? AttentionObserver() : observe, [&](Pass& step) {
     running = &step;
     step.before_layer = may_stop;
-    if (!watch.hooks.empty()) step.watcher = std::bind_front(&StepTaps::show_layer, &taps);
-    head_.read(plan, {forward(step), step.non_finite}, readers, may_stop, watch, {});
+    if (!watch.hooks.empty()) {
+      step.watcher = std::bind_front(&StepTaps::show_layer, &taps);
+      step.shown_tokens = std::bind_front(&StepTaps::shown_tokens, &taps);
+    }
+    const Tensor state = forward(step);
+    head_.read(plan, {state, step.non_finite}, readers, may_stop, watch, {});
+    if (drafter_) drafter_->run(plan, state, readers.outcome, watch);
     for (size_t i = 0; i < probes.size(); ++i)
       average_over_ranks(process_group_, probes[i].masses(),
                          process_group_.is_leader() ? watch.masses[i] : std::span<float>());
@@ -136,6 +142,7 @@ void Runner::pass(const StepPlan& plan, int64_t drawn, const AttentionObserver& 
   const Batch& batch = plan.batch;
   on_device(device(), kStepAdvice, [&] {
     store().copy(plan.copies);
+    store().discard(plan.discards);
     const auto scope = ops_.scope();
     integers_.clear();
     Pass step{.ops = ops_,
@@ -149,8 +156,10 @@ void Runner::pass(const StepPlan& plan, int64_t drawn, const AttentionObserver& 
       return integers_.add(values, shape);
     };
     store().run_step(ops_, batch, keep, [&](std::span<TrackHandle> tracks) {
+      const std::vector<States> states = store().states(batch, keep);
       integers_.send(drawn);
       step.tracks = tracks;
+      step.states = states;
       if (observer) {
         for (TrackHandle& track : tracks) track.report_to(observer);
       }

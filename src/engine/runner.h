@@ -97,6 +97,7 @@ class Runner {
   Ops ops_;
   StepIntegers integers_{ops_};
   OutputHead head_{loaded_, ops_, process_group_};
+  std::optional<Drafter> drafter_;
   std::optional<DecodeGraphs> graphs_;
   std::optional<StepAhead> ahead_;
 };

@@ -118,6 +118,7 @@ bool StepLoop::step(Lock& lock, const Interrupt& interrupt) {
   scheduler_.set_watched(!hooks.empty());
   StepPlan plan = scheduler_.plan();
   if (plan.chunks.empty()) return true;
+  extra_drafts_ = scheduler_.extra_drafts();
   const auto goes_on = [&](const Chunk& chunk) { return entries_.at(chunk.sequence)->request->goes_on(); };
   if (runner_.runs_ahead() && hooks.empty() && std::ranges::any_of(plan.chunks, goes_on))
     scheduler_.plan_ahead(plan);
@@ -244,13 +245,20 @@ bool StepLoop::compute(const StepPlan& plan, const Entries& entries, Watch watch
     if (Update* update = update_at(chunk, position))
       entries[chunk]->request->take_drawn(position, std::move(drawn), *update);
   };
+  const auto outcome = [&](size_t chunk) {
+    const Update& last = updates[chunk].back();
+    ChunkOutcome made{.accepted = std::ssize(updates[chunk]) - 1, .drawn = last.token};
+    if (last.token && last.finish_reason == FinishReason::none)
+      made.drafts = entries[chunk]->request->begin_drafts(extra_drafts_, draft_costs(runner_.model().spec()));
+    return made;
+  };
   const auto may_stop = [&] {
     if (interrupt && interrupt()) throw Interrupted();
     if (std::ranges::all_of(entries, [](const auto& entry) { return entry->cancelled.load(); })) {
       throw AllCancelled();
     }
   };
-  return runner_.run(plan, {read, draw_at, take}, may_stop, watch);
+  return runner_.run(plan, {read, draw_at, take, outcome}, may_stop, watch);
 }
 
 void StepLoop::deliver(const Chunk& chunk, Entry& entry, Updates updates) {

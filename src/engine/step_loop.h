@@ -65,9 +65,10 @@ class StepLoop {
                std::span<Updates> updates);
   void deliver(const Chunk& chunk, Entry& entry, Updates updates);
 
-  // Only the thread that is stepping uses the runner and the sampler.
+  // Only the thread that is stepping uses these three.
   Runner& runner_;
   Sampler sampler_;
+  int64_t extra_drafts_ = 0;  // as the scheduler had it when the step was planned
 
   Hooks hooks_;
   mutable std::mutex mutex_;

@@ -7,6 +7,57 @@
 
 namespace farspan {
 
+GroupedAttentionShape GroupedAttentionShape::read(const Config& config, int64_t heads) {
+  GroupedAttentionShape shape{.kv_heads = config.size_or("num_key_value_heads", heads)};
+  if (heads % shape.kv_heads != 0)
+    config["num_key_value_heads"].refuse_as_not(text("a divisor of num_attention_heads, {}", heads));
+  shape.head_width = config.size_or("head_dim", 0);
+  if (shape.head_width % 2 != 0) config["head_dim"].refuse_as_not("even, for RoPE");
+  shape.qkv_biased = shape.output_biased = config["attention_bias"].boolean_or(false);
+  return shape;
+}
+
+AttentionCost GroupedAttentionShape::cost(int64_t width, int64_t heads) const {
+  const int64_t queries = heads * head_width;
+  const int64_t keys = kv_heads * head_width;
+  const int64_t gates = gated ? queries : 0;
+  // The state and its norm; q, k and v, the first two again as normed, and the attended values.
+  return {.weights = width * (2 * (queries + keys) + gates),
+          .products_per_key = 2 * static_cast<double>(queries),
+          .values = 2 * width + 3 * queries + 3 * keys + gates};
+}
+
+std::vector<TapSpec> GroupedAttentionShape::taps_of() const {
+  using enum Split;
+  std::vector<TapSpec> taps{
+      {"q_normed", {own_heads}},
+      {"k_normed", {own_kv_heads}},
+      {"q_roped", {own_heads}},
+      {"k_roped", {own_kv_heads}},
+      {"v", {own_kv_heads}},
+      {.name = "qkv", .parts = {own_heads, own_kv_heads, own_kv_heads}, .by_name_only = true}};
+  if (gated) taps.push_back({"gate", {own_heads}});
+  return taps;
+}
+
+AttentionCost DeltaNetShape::cost(int64_t width) const {
+  // The state and its norm; the convolution's input and output; z, and the result before and after its norm.
+  return {.weights = width * (channels() + 2 * values() + 2 * value_heads),
+          .products = 4 * static_cast<double>(values() * key_width),
+          .values = 2 * width + 2 * channels() + 3 * values() + 4 * value_heads};
+}
+
+std::vector<TapSpec> DeltaNetShape::taps_of() {
+  using enum Split;
+  return {{"conv_in", {own_heads, own_heads, own_heads}},
+          {"conv_out", {own_heads, own_heads, own_heads}},
+          {"beta", {own_heads}},
+          {"log_decay", {own_heads}},
+          {"state", {own_heads}},
+          {"delta_out", {own_heads}},
+          {"gate", {own_heads}}};
+}
+
 void DecoderConfig::read_common(const Config& config) {
   if (config["hidden_act"]) choice_of(config["hidden_act"], {"silu", "swish"});
   model_type = config["model_type"].string();
@@ -28,6 +79,18 @@ void DecoderConfig::read_deepseek_experts(const Config& config, double default_s
   router = {.top_k = config["num_experts_per_tok"].integer(1, experts),
             .renormalize = config["norm_topk_prob"].boolean_or(true),
             .scale = number_within(config["routed_scaling_factor"], default_scale, 0, 1e6)};
+}
+
+void DecoderConfig::read_dense_layers(const Config& config) {
+  expert_layer_interval = config.size_or("decoder_sparse_step", 1);
+  for (const Json& layer : config["mlp_only_layers"].items())
+    dense_layers.push_back(layer.integer(0, Config::kMaxSize));
+}
+
+MlpKind DecoderConfig::scored_mlp_kind(int64_t layer) const {
+  const bool routed =
+      experts > 0 && (layer + 1) % expert_layer_interval == 0 && std::ranges::count(dense_layers, layer) == 0;
+  return routed ? MlpKind::by_score : MlpKind::dense;
 }
 
 ModelSpec DecoderConfig::common_spec(const RopeConfig& rope) const {
@@ -65,6 +128,16 @@ void DecoderConfig::add_layer(ModelSpec& spec, MlpKind kind, const AttentionCost
       std::max(spec.scratch_bytes_per_token, size_of(DType::f32) * (attention.values + values));
   spec.activation_bytes_per_token =
       std::max(spec.activation_bytes_per_token, size_of(DType::f32) * attention.values);
+}
+
+void DecoderConfig::add_draft_head(ModelSpec& spec, MlpKind kind, const AttentionCost& attention) const {
+  ModelSpec layer;
+  add_layer(layer, kind, attention, {});
+  spec.first_draft_track = spec.tracks.size();
+  spec.draft_flops = layer.flops_per_token + 4 * static_cast<double>(width * width);
+  // The head runs beside the model's final state, and joins two more of that width.
+  spec.scratch_bytes_per_token = std::max(spec.scratch_bytes_per_token,
+                                          layer.activation_bytes_per_token + 8 * width * size_of(DType::f32));
 }
 
 size_t choice_of(const Json& value, std::initializer_list<std::string_view> supported) {

@@ -74,14 +74,24 @@ RmsNorm RmsNorm::load(Weights& weights, const std::string& name, int64_t width, 
   return {weights.vector(name + ".weight", {width}), eps};
 }
 
+RmsNorm RmsNorm::load(const DecoderConfig& c, Weights& weights, const std::string& name, int64_t width) {
+  RmsNorm norm = load(weights, name, width, c.eps);
+  for (float& weight : norm.weight) weight = c.norm_offset != 0 ? weight + c.norm_offset : weight;
+  return norm;
+}
+
 FeedForward::FeedForward(const DecoderConfig& c, Weights& weights, const std::string& layer, MlpKind kind)
-    : routing_(c.router), norm_(RmsNorm::load(weights, layer + ".post_attention_layernorm", c.width, c.eps)) {
+    : routing_(c.router), norm_(RmsNorm::load(c, weights, layer + ".post_attention_layernorm", c.width)) {
   const std::string name = layer + ".mlp";
   if (kind == MlpKind::dense) {
     mlp_ = load_mlp(weights, name, c.mlp, norm_);
     return;
   }
-  router_ = weights.matrix({weights.plain_linear(name + ".gate", {c.experts, c.width})}, {.exact = true});
+  Linears gates{weights.plain_linear(name + ".gate", {c.experts, c.width})};
+  if (c.gates_shared_expert)
+    gates.push_back(weights.plain_linear(name + ".shared_expert_gate", {1, c.width}));
+  router_ = weights.matrix(gates, {.exact = true});
+  routed_ = c.experts;
   if (kind == MlpKind::by_token) {
     experts_of_token_ = weights.indices(name + ".gate.tid2eid", {c.vocab_size, routing_.top_k}, c.experts);
   } else if (kind == MlpKind::by_biased_score) {
@@ -90,7 +100,8 @@ FeedForward::FeedForward(const DecoderConfig& c, Weights& weights, const std::st
     require(std::ranges::none_of(router_bias_, [](float bias) { return std::isnan(bias); }),
             "tensor {}.gate.e_score_correction_bias holds a NaN", name);
   }
-  if (c.shared_expert.inner > 0) mlp_ = load_mlp(weights, name + ".shared_experts", c.shared_expert, norm_);
+  const char* shared = c.gates_shared_expert ? ".shared_expert" : ".shared_experts";
+  if (c.shared_expert.inner > 0) mlp_ = load_mlp(weights, name + shared, c.shared_expert, norm_);
   experts_ = load_experts(weights, name + ".experts", c.experts, c.expert, norm_);
   first_expert_ = weights.sharding().of(c.experts).begin;
 }
@@ -100,21 +111,34 @@ void FeedForward::add_to(const Tensor& sum, const Tensor& x, const Pass& pass) c
   const auto scope = ops.scope();
   const Tensor normed = norm_(ops, x);
   Routing routing;
+  Tensor shared_gate;
   if (router_) {
-    const Tensor logits = ops.linear(normed, *router_);  // [T, E]
-    pass.check_finite(logits);
+    const Tensor gates = ops.linear(normed, *router_);
+    pass.check_finite(gates);
+    const Tensor logits = gates.slice(1, 0, routed_);  // [T, E]
+    if (gates.shape[1] > routed_) shared_gate = gates.slice(1, routed_, routed_ + 1);
     const Tensor table = Tensor::dense(experts_of_token_.data(), DType::i32, {std::ssize(experts_of_token_)});
     const Tensor chosen = experts_of_token_.empty()
                               ? ops.choose_experts(logits, view(router_bias_), routing_)
                               : ops.take_rows(table.split_last(routing_.top_k), pass.tokens);
-    pass.tap({.name = "experts", .choices = router_->outputs}, chosen);
+    pass.tap({.name = "experts", .choices = routed_}, chosen);
     routing = ops.routing_weights(logits, chosen, routing_);
     routing.first_expert = first_expert_;
   }
   ops.add_over_ranks(sum, [&] {
-    if (!experts_.empty()) return ops.add_experts(sum, normed, experts_, routing, mlp_ ? &*mlp_ : nullptr);
-    if (mlp_) ops.add_gated_mlp(sum, normed, *mlp_);
+    const GatedMlp* ungated = mlp_ && !shared_gate ? &*mlp_ : nullptr;
+    if (!experts_.empty()) ops.add_experts(sum, normed, experts_, routing, ungated);
+    if (experts_.empty() && ungated != nullptr) ops.add_gated_mlp(sum, normed, *ungated);
+    if (mlp_ && shared_gate) add_gated_expert(sum, normed, shared_gate, ops);
   });
+}
+
+// It is a mixture of one expert, which every token chooses. The gate is [T, 1].
+void FeedForward::add_gated_expert(const Tensor& sum, const Tensor& normed, const Tensor& gate,
+                                   Ops& ops) const {
+  constexpr RouterOptions kSigmoid{.top_k = 1, .renormalize = false, .affinity = Affinity::sigmoid};
+  const Tensor chosen = ops.choose_experts(gate, {}, kSigmoid);
+  ops.add_experts(sum, normed, {&*mlp_, 1}, ops.routing_weights(gate, chosen, kSigmoid));
 }
 
 void FeedForward::end_layer(const Tensor& x, const Pass& pass) const {
@@ -133,7 +157,7 @@ Vocabulary Vocabulary::load(const DecoderConfig& c, Weights& weights) {
   const bool one_table = c.tied && !(has_head && weights.contains(embedding_name));
   Table embedding = weights.table(one_table && has_head ? "lm_head.weight" : embedding_name, shape);
   Weights& last = weights.of_head();
-  RmsNorm norm = RmsNorm::load(last, "model.norm", c.width, c.eps);
+  RmsNorm norm = RmsNorm::load(c, last, "model.norm", c.width);
   require(weights.sharding().ranks <= c.vocab_size,
           "tensor_parallel_size must be at most the vocabulary's {}", c.vocab_size);
   const Interval own = weights.sharding().of(c.vocab_size);

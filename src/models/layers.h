@@ -17,6 +17,8 @@ namespace farspan {
 
 struct RmsNorm {
   static RmsNorm load(Weights& weights, const std::string& name, int64_t width, float eps);
+  // Takes the config's eps and offset.
+  static RmsNorm load(const DecoderConfig& config, Weights& weights, const std::string& name, int64_t width);
 
   Tensor operator()(Ops& ops, const Tensor& x) const { return ops.rms_norm(x, view(weight), eps); }
   Norm fused() const { return {view(weight), eps}; }
@@ -25,6 +27,14 @@ struct RmsNorm {
 
   Vector weight;
   float eps = 0;
+};
+
+struct RopeTable {
+  // [T, 2, pairs]
+  Tensor angles(const Pass& pass) const { return pass.rope_angles(pass.positions, frequencies, scale); }
+
+  Vector frequencies;
+  float scale = 1;
 };
 
 // The second half of a layer: a norm, then an MLP or a mixture of experts.
@@ -38,10 +48,13 @@ class FeedForward {
   void end_layer(const Tensor& x, const Pass& pass) const;
 
  private:
+  void add_gated_expert(const Tensor& sum, const Tensor& normed, const Tensor& gate, Ops& ops) const;
+
   RouterOptions routing_;
   RmsNorm norm_;
-  std::optional<GatedMlp> mlp_;  // for all tokens: this rank's columns, if it has any
-  std::unique_ptr<Matrix> router_;
+  std::optional<GatedMlp> mlp_;     // for all tokens: this rank's columns, if it has any
+  std::unique_ptr<Matrix> router_;  // The gate of a shared expert is its last output.
+  int64_t routed_ = 0;              // the experts of all ranks
   Vector router_bias_;
   std::vector<int32_t> experts_of_token_;  // [vocabulary, top_k]
   std::vector<GatedMlp> experts_;          // this rank's

@@ -12,6 +12,7 @@
 #include "models/deepseek_v4.h"
 #include "models/quantization.h"
 #include "models/qwen3.h"
+#include "models/qwen3_5.h"
 #include "models/weights.h"
 #include "ops/host_copy.h"
 
@@ -26,7 +27,11 @@ Loader loader(const Config& config) {
   return [whole = kRead(config)](Weights& weights) {
     auto settings = whole;
     settings.layers = std::min(settings.layers, weights.layer_range().layers);
-    return kLoad(settings, weights);
+    std::unique_ptr<Model> model = kLoad(settings, weights);
+    require(!weights.layer_range().draft_head || model->draft_head() != nullptr,
+            "speculative 'mtp' needs a head for multi-token prediction, which {} has not; use 'ngram'",
+            settings.model_type);
+    return model;
   };
 }
 
@@ -34,6 +39,8 @@ struct Architecture {
   std::string_view model_type;
   std::string_view class_name;  // in transformers
   Loader (*read)(const Config&);
+  // If this is set, the model may be the text_config of that class, whose vision tower is never read.
+  std::string_view multimodal_class{};
 };
 
 constexpr auto kArchitectures = std::to_array<Architecture>({
@@ -41,6 +48,11 @@ constexpr auto kArchitectures = std::to_array<Architecture>({
     {"qwen2", "Qwen2ForCausalLM", loader<Qwen3Config::qwen2, load_qwen3>},
     {"qwen3", "Qwen3ForCausalLM", loader<Qwen3Config::qwen3, load_qwen3>},
     {"qwen3_moe", "Qwen3MoeForCausalLM", loader<Qwen3Config::qwen3_moe, load_qwen3>},
+    {"qwen3_5", "Qwen3_5ForCausalLM", loader<Qwen35Config::dense, load_qwen3_5>,
+     "Qwen3_5ForConditionalGeneration"},
+    {"qwen3_5_moe", "Qwen3_5MoeForCausalLM", loader<Qwen35Config::moe, load_qwen3_5>,
+     "Qwen3_5MoeForConditionalGeneration"},
+    {"qwen3_next", "Qwen3NextForCausalLM", loader<Qwen35Config::next, load_qwen3_5>},
     {"deepseek_v3", "DeepseekV3ForCausalLM", loader<DeepSeekV3Config::v3, load_deepseek_v3>},
     {"deepseek_v32", "DeepseekV32ForCausalLM", loader<DeepSeekV3Config::v32, load_deepseek_v3>},
     {"deepseek_v4", "DeepseekV4ForCausalLM", loader<DeepSeekV4Config::read, load_deepseek_v4>},
@@ -51,6 +63,8 @@ const Architecture& architecture_of(const Config& config) {
   std::string known;
   for (const Architecture& architecture : kArchitectures) {
     if (architecture.model_type == type.string()) return architecture;
+    if (!architecture.multimodal_class.empty() && text("{}_text", architecture.model_type) == type.string())
+      return architecture;
     known += text("{}{}", known.empty() ? "" : ", ", architecture.model_type);
   }
   const std::vector<Json> classes = config["architectures"].items();
@@ -59,9 +73,10 @@ const Architecture& architecture_of(const Config& config) {
 }
 
 // Refuses the features that no architecture implements.
-void refuse_unsupported(const Config& config) {
+void refuse_unsupported(const Config& config, const Architecture& architecture) {
   for (const char* key : {"vision_config", "audio_config", "text_config"}) {
-    if (config[key]) config[key].refuse_because("multimodal models are not supported");
+    if (config[key] && architecture.multimodal_class.empty())
+      config[key].refuse_because("multimodal models are not supported");
   }
   check_quantization(config);
   if (!config["per_layer_config"].keys().empty()) {
@@ -87,7 +102,11 @@ bool names_class(std::string_view name, std::string_view class_name) {
 // Another class under the same model_type, a classifier or a publisher's own, computes something else.
 void check_class(const Config& config, const Architecture& architecture) {
   const std::vector<Json> classes = config["architectures"].items();
-  const auto is_ours = [&](const Json& name) { return names_class(name.string(), architecture.class_name); };
+  const auto is_ours = [&](const Json& name) {
+    return names_class(name.string(), architecture.class_name) ||
+           (!architecture.multimodal_class.empty() &&
+            names_class(name.string(), architecture.multimodal_class));
+  };
   if (!classes.empty() && std::ranges::none_of(classes, is_ours)) {
     config["architectures"].refuse_because(
         text("of model_type {} only {} is supported; to run it as that, set it with hf_overrides",
@@ -97,7 +116,7 @@ void check_class(const Config& config, const Architecture& architecture) {
 
 Loader loader_for(const Config& config) {
   const Architecture& architecture = architecture_of(config);
-  refuse_unsupported(config);
+  refuse_unsupported(config, architecture);
   check_class(config, architecture);
   return architecture.read(config);
 }

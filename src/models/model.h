@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -39,6 +40,7 @@ struct ModelSpec {
   // The hf_overrides, as JSON, that allow a greater length.
   std::function<std::string(int64_t length)> overrides_for;
   std::vector<TrackSpec> tracks;
+  std::vector<StateSpec> states;
   std::vector<std::vector<TapSpec>> taps;  // of each layer, in forward order
   bool has_experts = false;                // in any layer, loaded or not
   WeightSizes weights;
@@ -49,6 +51,10 @@ struct ModelSpec {
   int64_t scratch_bytes_per_token = 0;
   int64_t activation_bytes_per_token = 0;  // of those, all but what a back end keeps within an MLP
   int64_t tokens_per_expert_use = 1;       // how many tokens it takes to choose an expert once, on average
+
+  // These two are set if a DraftHead is loaded. Its tracks are the last.
+  std::optional<size_t> first_draft_track;
+  double draft_flops = 0;  // of one guess, without the output head
 };
 
 // A named value within a layer.
@@ -58,6 +64,8 @@ struct TapPoint {
   // Integers are below `choices`. If that is 0, they are rows of a track of `index_ratio`.
   int64_t choices = 0;
   int64_t index_ratio = 1;
+  // The value is computed only to be shown. So it has only the rows that mean something, and takes no patch.
+  bool is_derived = false;
 };
 
 // It is called with a layer and a value [T, ...], whose parts lie side by side along the second axis. It may
@@ -78,6 +86,9 @@ struct Pass {
   Watcher watcher{};
   int64_t start_position = 0;  // of a sequence's first token, for RoPE alone
   int64_t layer = 0;
+  std::span<const States> states{};  // in the order of ModelSpec::states
+  // If set, this returns the tokens that a tap of a layer would show.
+  std::function<std::vector<int32_t>(int64_t layer, const TapPoint&)> shown_tokens{};
 
   void enter(int64_t index) {
     layer = index;
@@ -89,12 +100,31 @@ struct Pass {
   void tap(const TapPoint& point, const Parts&... parts) const {
     if (watcher) watcher(layer, point, std::array{parts...});
   }
+  std::vector<int32_t> tapped_tokens(const TapPoint& point) const {
+    return shown_tokens ? shown_tokens(layer, point) : std::vector<int32_t>();
+  }
   // Call this for a layer's output, and for each value whose NaN might not reach that: a score that only
   // chooses, or a cached row that its own token may not read. x is [T, D] or [T, H, D].
   void check_finite(const Tensor& x) const { ops.mark_non_finite(x, marks().mark, non_finite); }
   Marks marks() const { return {non_finite, static_cast<int32_t>(layer + 1)}; }
   // [T, 2, n]; see Backend::rope_angles.
   Tensor rope_angles(const Tensor& at, const Vector& frequencies, float scale) const;
+};
+
+// A model's head for multi-token prediction. From the hidden state at a position and the token after it, it
+// makes a hidden state from which to guess the token after that.
+class DraftHead {
+ public:
+  virtual ~DraftHead() = default;
+
+  // Any rows of what Model::forward returned -> the head's hidden states
+  virtual Tensor hidden_of(Ops& ops, const Tensor& state) const = 0;
+  // In these two, the pass has the positions of `hidden`, and the tokens after them. Both append rows to the
+  // head's tracks, and `append` does no more.
+  virtual void append(Pass& pass, const Tensor& hidden) const = 0;
+  virtual Tensor forward(Pass& pass, const Tensor& hidden) const = 0;
+  // Returns f32 [T, this rank's shard of vocab_size], right only within `wanted`.
+  virtual Tensor logits(Ops& ops, const Tensor& hidden, std::span<const Interval> wanted) const = 0;
 };
 
 class Model {
@@ -106,6 +136,8 @@ class Model {
   virtual Tensor forward(Pass& pass) const = 0;
   // Any rows of that state -> f32 [rows, this rank's shard of vocab_size]
   virtual Tensor logits(Ops& ops, const Tensor& state) const = 0;
+  // Returns null unless the LayerRange asked for it.
+  virtual const DraftHead* draft_head() const { return nullptr; }
 };
 
 // Refuses a model type or an option that is not implemented, and a mistyped override. Needs no weights.

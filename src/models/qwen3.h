@@ -1,8 +1,6 @@
 #pragma once
 
-#include <cstdint>
 #include <memory>
-#include <vector>
 
 #include "checkpoint/config.h"
 #include "models/decoder_config.h"
@@ -18,20 +16,11 @@ struct Qwen3Config : DecoderConfig {
   static Qwen3Config qwen2(const Config& config);
   static Qwen3Config llama(const Config& config);
 
-  MlpKind mlp_kind(int64_t layer) const;
   // The spec lacks the tracks and the size of the weights.
   ModelSpec spec() const;
 
   RopeConfig rope;
-
-  int64_t kv_heads = 0;
-  int64_t head_width = 0;  // 0 if the config leaves it to the tensors
-  bool qk_norms = false;
-  bool qkv_biased = false;
-  bool output_biased = false;
-
-  int64_t expert_layer_interval = 1;
-  std::vector<int64_t> dense_layers;
+  GroupedAttentionShape attention;
 };
 
 std::unique_ptr<Model> load_qwen3(Qwen3Config config, Weights& weights);

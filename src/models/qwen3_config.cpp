@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "core/error.h"
 #include "models/qwen3.h"
 
@@ -50,13 +48,7 @@ Qwen3Config read_shared(const Config& config) {
   c.read_common(config);
   c.rope = RopeConfig::read(config);
   refuse_sliding_window(config, c);
-  c.kv_heads = config.size_or("num_key_value_heads", c.heads);
-  if (c.heads % c.kv_heads != 0) {
-    config["num_key_value_heads"].refuse_as_not(text("a divisor of num_attention_heads, {}", c.heads));
-  }
-  c.head_width = config.size_or("head_dim", 0);
-  if (c.head_width % 2 != 0) config["head_dim"].refuse_as_not("even, for RoPE");
-  c.qkv_biased = c.output_biased = config["attention_bias"].boolean_or(false);
+  c.attention = GroupedAttentionShape::read(config, c.heads);
   c.mlp = {.width = c.width, .inner = config.size("intermediate_size")};
   return c;
 }
@@ -65,7 +57,7 @@ Qwen3Config read_shared(const Config& config) {
 
 Qwen3Config Qwen3Config::qwen3(const Config& config) {
   Qwen3Config c = read_shared(config);
-  c.qk_norms = true;
+  c.attention.qk_norms = true;
   if (c.rope.type == RopeConfig::Type::plain && c.rope.max_positions == kQwen3Positions)
     c.rope.native_positions = kQwen3TrainedPositions;
   return c;
@@ -81,17 +73,14 @@ Qwen3Config Qwen3Config::qwen3_moe(const Config& config) {
   c.expert = {.width = c.width, .inner = config.size("moe_intermediate_size")};
   c.router = {.top_k = config["num_experts_per_tok"].integer(1, c.experts),
               .renormalize = config["norm_topk_prob"].boolean_or(false)};
-  c.expert_layer_interval = config.size_or("decoder_sparse_step", 1);
-  for (const Json& layer : config["mlp_only_layers"].items()) {
-    c.dense_layers.push_back(layer.integer(0, Config::kMaxSize));
-  }
+  c.read_dense_layers(config);
   return c;
 }
 
 Qwen3Config Qwen3Config::qwen2(const Config& config) {
   Qwen3Config c = read_shared(config);
-  c.qkv_biased = true;
-  c.output_biased = false;
+  c.attention.qkv_biased = true;
+  c.attention.output_biased = false;
   return c;
 }
 
@@ -99,40 +88,18 @@ Qwen3Config Qwen3Config::llama(const Config& config) {
   Qwen3Config c = read_shared(config);
   // Models that were converted to Llama's layout ask for biases under these names, which vLLM reads.
   for (const char* key : {"bias", "qkv_bias"}) {
-    if (!c.qkv_biased && !config[key].is_off())
+    if (!c.attention.qkv_biased && !config[key].is_off())
       config[key].refuse_because("only attention_bias, for all four projections, is supported");
   }
   c.mlp.biased = config["mlp_bias"].boolean_or(false);
   return c;
 }
 
-MlpKind Qwen3Config::mlp_kind(int64_t layer) const {
-  const bool routed =
-      experts > 0 && (layer + 1) % expert_layer_interval == 0 && std::ranges::count(dense_layers, layer) == 0;
-  return routed ? MlpKind::by_score : MlpKind::dense;
-}
-
 ModelSpec Qwen3Config::spec() const {
-  const int64_t queries = heads * head_width;
-  const int64_t keys = kv_heads * head_width;
-  using enum Split;
-  const std::vector<TapSpec> taps{
-      {"q_normed", {own_heads}},
-      {"k_normed", {own_kv_heads}},
-      {"q_roped", {own_heads}},
-      {"k_roped", {own_kv_heads}},
-      {"v", {own_kv_heads}},
-      {.name = "qkv", .parts = {own_heads, own_kv_heads, own_kv_heads}, .by_name_only = true}};
   ModelSpec spec = common_spec(rope);
-  spec.kv_heads = kv_heads;
-  for (int64_t layer = 0; layer < layers; ++layer) {
-    // The state and its norm; q, k and v, the first two again as normed, and the attended values.
-    add_layer(spec, mlp_kind(layer),
-              {.weights = 2 * width * (queries + keys),
-               .products_per_key = 2 * static_cast<double>(queries),
-               .values = 2 * width + 3 * queries + 3 * keys},
-              taps);
-  }
+  spec.kv_heads = attention.kv_heads;
+  for (int64_t layer = 0; layer < layers; ++layer)
+    add_layer(spec, scored_mlp_kind(layer), attention.cost(width, heads), attention.taps_of());
   return spec;
 }
 

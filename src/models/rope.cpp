@@ -45,8 +45,10 @@ constexpr auto kKnownKeys = std::to_array<std::string_view>({"rope_type",
                                                              "long_mscale",
                                                              "alpha"});
 // These change nothing while they are off.
-constexpr auto kSwitches = std::to_array<std::string_view>(
-    {"dynamic", "interleaved", "mrope_interleaved", "mrope_section", "llama_4_scaling_beta"});
+constexpr auto kSwitches =
+    std::to_array<std::string_view>({"dynamic", "interleaved", "llama_4_scaling_beta"});
+// These deal the pairs to the axes of an image.
+constexpr auto kAxesKeys = std::to_array<std::string_view>({"mrope_interleaved", "mrope_section"});
 
 // Reads a positive number within what f32 holds, with room to multiply.
 double positive(const Json& value) {
@@ -73,7 +75,7 @@ Type read_type(const Json& options) {
 void refuse_unsupported(const Json& options) {
   for (const std::string& key : options.keys()) {
     const bool is_off = std::ranges::count(kSwitches, key) > 0 ? options[key].is_off() : !options[key];
-    if (!is_off && std::ranges::count(kKnownKeys, key) == 0) {
+    if (!is_off && std::ranges::count(kKnownKeys, key) + std::ranges::count(kAxesKeys, key) == 0) {
       options[key].refuse_because("that RoPE option is not supported");
     }
   }
@@ -157,10 +159,22 @@ Json RopeConfig::options_of(const Config& config) {
   return options && options.keys().empty() ? config["rope_parameters"] : options;
 }
 
+Json RopeConfig::fraction_of(const Config& config) {
+  return config.any_of({"rope_scaling.partial_rotary_factor", "rope_parameters.partial_rotary_factor",
+                        "partial_rotary_factor"});
+}
+
 RopeConfig RopeConfig::read(const Config& config) {
-  const Json fraction = config.any_of({"rope_scaling.partial_rotary_factor",
-                                       "rope_parameters.partial_rotary_factor", "partial_rotary_factor"});
+  const Json fraction = fraction_of(config);
   if (fraction && fraction.number() != 1) fraction.refuse_because("RoPE on part of a head is not supported");
+  const Json options = options_of(config);
+  for (const std::string_view key : kAxesKeys) {
+    if (!options[key].is_off()) options[key].refuse_because("that RoPE option is not supported");
+  }
+  return read_multimodal(config);
+}
+
+RopeConfig RopeConfig::read_multimodal(const Config& config) {
   // Scaling that replaces rope_parameters keeps the model's theta.
   return read(config, options_of(config),
               config.any_of({"rope_scaling.rope_theta", "rope_parameters.rope_theta", "rope_theta"}), 10000);

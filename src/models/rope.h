@@ -14,6 +14,10 @@ struct RopeConfig {
 
   // Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
   static RopeConfig read(const Config& config);
+  // The same for a model that rotates a `fraction_of` each head, and whose positions may have several axes.
+  // Those are equal for text.
+  static RopeConfig read_multimodal(const Config& config);
+  static Json fraction_of(const Config& config);
   // These two are for a model with several tables, or one for part of a head.
   static Json options_of(const Config& config);
   static RopeConfig read(const Config& config, const Json& options, const Json& theta, double default_theta);

@@ -111,6 +111,7 @@ struct LayerRange {
   bool last_feed_forward = true;
   bool head = true;
   Sharding sharding{};  // of each layer
+  bool draft_head = false;
 };
 
 // Beside a device, the routed experts of the first `layers` go to a back end on the host.

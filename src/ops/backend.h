@@ -71,6 +71,7 @@ struct GatedMlp {
 
 class DeviceSampler;
 class FusedOps;
+class RecurrentOps;
 
 // The kernels of one device. Activations are f32 with a contiguous last axis; Ops has checked the shapes.
 // An output row depends on its own input row alone, to the bit. One thread at a time may call in.
@@ -86,6 +87,7 @@ class Backend {
   virtual Device* device() { return nullptr; }
   // Each returns null if the back end has none.
   virtual FusedOps* fused() { return nullptr; }
+  virtual RecurrentOps* recurrent() { return nullptr; }
   virtual DeviceSampler* sampler() { return nullptr; }
 
   virtual std::unique_ptr<Matrix> prepare(const MatrixSource& source) = 0;
@@ -102,6 +104,11 @@ class Backend {
   // x [T, G, in], out [T, G, out], with a matrix for each of the G.
   virtual void linear(const Tensor& x, std::span<const Matrix* const> matrices, const Tensor& out,
                       Write write) = 0;
+  // x [T, 1, in], out [T, 1, out]. It need only compute the outputs in `wanted`, whose ranges ascend.
+  virtual void partial_linear(const Tensor& x, const Matrix* matrix, std::span<const Interval> /*wanted*/,
+                              const Tensor& out) {
+    linear(x, {&matrix, 1}, out, Write::replace);
+  }
   // out [T, 2, n]: scale * cos, then scale * sin, of the f32 products positions[t] * frequencies[i].
   virtual void rope_angles(const Tensor& positions, const Tensor& frequencies, float scale,
                            const Tensor& out) = 0;

@@ -115,6 +115,20 @@ void HostBackend::pool(const Tensor& fresh, const Source& earlier, const Tensor&
   });
 }
 
+void HostBackend::delta_gates(const Tensor& b, const Tensor& a, const Tensor& a_log, const Tensor& dt_bias,
+                              const Tensor& betas, const Tensor& log_decays) {
+  const int64_t group = b.shape[2];
+  for_each(b.shape[0], 4 * betas.shape[1] * kSlowValue, [&](int64_t t) {
+    for (int64_t h = 0; h < betas.shape[1]; ++h) {
+      const double x = double{*a.at<float>(t, h / group, h % group)} + *dt_bias.at<float>(h);
+      const double softplus = std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x)));
+      *log_decays.at<float>(t, h) = static_cast<float>(-std::exp(double{*a_log.at<float>(h)}) * softplus);
+      *betas.at<float>(t, h) =
+          static_cast<float>(1 / (1 + std::exp(-double{*b.at<float>(t, h / group, h % group)})));
+    }
+  });
+}
+
 void HostBackend::clear(const Partial& partial) {
   for (int64_t t = 0; t < partial.max.shape[0]; ++t) {
     std::fill_n(partial.max.at<float>(t), partial.max.shape[1], -std::numeric_limits<float>::infinity());

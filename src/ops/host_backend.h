@@ -6,11 +6,15 @@
 
 #include "core/function_ref.h"
 #include "ops/backend.h"
+#include "ops/recurrence.h"
 
 namespace farspan {
 
-class HostBackend : public Backend {
+class HostBackend : public Backend, public RecurrentOps {
  public:
+  RecurrentOps* recurrent() final { return this; }
+  void delta_gates(const Tensor& b, const Tensor& a, const Tensor& a_log, const Tensor& dt_bias,
+                   const Tensor& betas, const Tensor& log_decays) final;
   void take_rows(const Weight& table, const Tensor& ids, const Tensor& out) final;
   void rope_angles(const Tensor& positions, const Tensor& frequencies, float scale, const Tensor& out) final;
   void layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, float eps,

@@ -134,6 +134,13 @@ Tensor Ops::linear(const Tensor& x, std::span<const std::unique_ptr<Matrix>> by_
   return out;
 }
 
+Tensor Ops::partial_linear(const Tensor& x, const Matrix& matrix, std::span<const Interval> wanted) {
+  expect("linear input", x, {kAny, matrix.inputs});
+  const Tensor out = arena_.tensor({x.shape[0], matrix.outputs});
+  if (!wanted.empty()) backend_.partial_linear(by_head(x), &matrix, wanted, by_head(out));
+  return out;
+}
+
 void Ops::add_linear(const Tensor& sum, const Tensor& x, const Matrix& matrix) {
   expect("linear input", x, {kAny, matrix.inputs});
   expect("linear sum", sum, {x.shape[0], matrix.outputs});
@@ -330,6 +337,63 @@ void Ops::select_top_k(const Tensor& queries, const Tensor& weights, const Sourc
   expect("index weights", weights, {queries.shape[0], queries.shape[1]});
   expect("key ranges", source.ranges, {queries.shape[0], 2}, DType::i32);
   backend_.select_top_k(queries, weights, source, topk);
+}
+
+Tensor Ops::convolve(const Tensor& x, const Tensor& taps, const States& states) {
+  expect("convolution input", x, {states.snapshots.shape[0], kAny});
+  expect("convolution taps", taps, {kAny, x.shape[1]});
+  const Tensor out = arena_.tensor(x.shape);
+  backend_.recurrent()->convolve(x, constant(taps), states, out);
+  return out;
+}
+
+std::pair<Tensor, Tensor> Ops::delta_gates(const Tensor& b, const Tensor& a, const Tensor& a_log,
+                                           const Tensor& dt_bias) {
+  expect("beta logits", b, {kAny, kAny, kAny});
+  expect("decay logits", a, b.shape);
+  expect("A_log", a_log, {b.shape[1] * b.shape[2]});
+  expect("dt_bias", dt_bias, a_log.shape);
+  const Shape shape{b.shape[0], a_log.shape[0]};
+  const std::pair gates{arena_.tensor(shape), arena_.tensor(shape)};
+  backend_.recurrent()->delta_gates(b, a, constant(a_log), constant(dt_bias), gates.first, gates.second);
+  return gates;
+}
+
+Tensor Ops::delta_rule(const DeltaInputs& inputs, const States& states) {
+  const int64_t tokens = states.snapshots.shape[0];
+  expect("delta keys", inputs.keys, {tokens, kAny, kAny});
+  expect("delta queries", inputs.queries, inputs.keys.shape);
+  expect("delta values", inputs.values, {tokens, kAny, kAny});
+  expect("betas", inputs.betas, {tokens, inputs.values.shape[1]});
+  expect("decays", inputs.log_decays, inputs.betas.shape);
+  const Tensor out = arena_.tensor(inputs.values.shape);
+  backend_.recurrent()->delta_rule(inputs, states, out);
+  return out;
+}
+
+Tensor Ops::delta_states(const DeltaInputs& inputs, const States& states, std::span<const int32_t> tokens) {
+  const int64_t heads = inputs.values.shape[1];
+  const int64_t rows = inputs.keys.shape[2];
+  const int64_t width = inputs.values.shape[2];
+  const Tensor out = arena_.tensor({std::ssize(tokens), heads, rows * width});
+  const Arena::Scope scope(arena_);
+  std::vector<SlotId> snapshots(states.snapshots.shape[0], -1);
+  for (size_t i = 0; i < tokens.size(); ++i) snapshots[tokens[i]] = static_cast<SlotId>(i);
+  const Tensor strips = arena_.tensor(out.shape).join_last();
+  delta_rule(inputs, {states.slots, states.query_starts, states.moves, integers(snapshots), strips});
+
+  const Shape piece{std::ssize(tokens) * heads, rows, kStateColumns};
+  for (int64_t column = 0; column < width; column += kStateColumns) {
+    backend_.convert({strips.address(0, column * rows), DType::f32, piece, {rows * width, kStateColumns, 1}},
+                     {out.address(0, 0, column), DType::f32, piece, {rows * width, width, 1}});
+  }
+  return out;
+}
+
+void Ops::gate(const Tensor& x, const Tensor& gates, Gate kind) {
+  expect("gated values", x, {kAny, kAny, kAny});
+  expect("gates", gates, x.shape);
+  backend_.recurrent()->gate(x, gates, kind);
 }
 
 Norm Ops::checked(const Norm& norm, int64_t width) const {

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <span>
+#include <utility>
 
 #include "core/function_ref.h"
 #include "ops/backend.h"
 #include "ops/exchange.h"
 #include "ops/fused_ops.h"
 #include "ops/host_experts.h"
+#include "ops/recurrence.h"
 #include "platform/memory.h"
 
 namespace farspan {
@@ -46,6 +48,8 @@ class Ops {
   Tensor linear(const Tensor& x, const Matrix& matrix);
   // [T, G, in] -> [T, G, out]
   Tensor linear(const Tensor& x, std::span<const std::unique_ptr<Matrix>> by_group);
+  // Outputs outside `wanted` may hold anything.
+  Tensor partial_linear(const Tensor& x, const Matrix& matrix, std::span<const Interval> wanted);
   // sum += matrix x
   void add_linear(const Tensor& sum, const Tensor& x, const Matrix& matrix);
   Tensor rope_angles(const Tensor& positions, const Tensor& frequencies, float scale);
@@ -83,6 +87,16 @@ class Ops {
   Tensor finish(const Partial& partial, const Tensor& sink = {});
   TopK empty_top_k(int64_t tokens, int64_t k);
   void select_top_k(const Tensor& queries, const Tensor& weights, const Source& source, const TopK& topk);
+
+  // These are those of recurrence.h. The plan refuses a model that calls them on a back end that has none.
+  Tensor convolve(const Tensor& x, const Tensor& taps, const States& states);
+  // Returns the betas and the log-decays.
+  std::pair<Tensor, Tensor> delta_gates(const Tensor& b, const Tensor& a, const Tensor& a_log,
+                                        const Tensor& dt_bias);
+  Tensor delta_rule(const DeltaInputs& inputs, const States& states);
+  // Runs the same delta rule again, and returns its state [n, Hv, Dk * Dv] after each of n tokens.
+  Tensor delta_states(const DeltaInputs& inputs, const States& states, std::span<const int32_t> tokens);
+  void gate(const Tensor& x, const Tensor& gates, Gate kind);
 
   // These are those of fused_ops.h, and may be called only if `fuses`.
   bool fuses() const { return fused_ != nullptr; }

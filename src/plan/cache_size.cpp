@@ -10,6 +10,7 @@ namespace farspan {
 namespace {
 
 constexpr int64_t kMaxSnapshots = 64;
+constexpr int64_t kMaxStateSnapshots = 256;
 constexpr int64_t kMaxSequences = 65536;  // running at once
 constexpr WindowLoad kModestLoad{.sequences = 4, .step_tokens = 128, .snapshots = 4};
 constexpr WindowLoad kMinLoad{.sequences = 1, .step_tokens = 16, .snapshots = 1};
@@ -35,15 +36,39 @@ void shed_load(PageManagerOptions& size, FunctionRef<int64_t(const PageManagerOp
   }
 }
 
+// Gives the states slots of their own, in a quarter of the budget if that holds one sequence and a snapshot.
+void reserve_slots(CacheSize& size, const CacheLayout& layout) {
+  StateOptions& state = size.page_manager.state;
+  int64_t& sequences = size.page_manager.window_load.sequences;
+  const int64_t each = size.page_manager.reuse_prefixes ? 3 : 2;
+  state.max_snapshots = size.page_manager.reuse_prefixes ? kMaxStateSnapshots : 0;
+  state.reserved_slots = state.max_slots =
+      std::clamp(size.budget / 4 / layout.slot_bytes, each, 2 * sequences + state.max_snapshots);
+  sequences = std::min(sequences, state.max_slots / each);
+}
+
+// Reserves the slots of one sequence. The others borrow pages, and snapshots at most half of the budget.
+void share_slots(CacheSize& size, const CacheLayout& layout) {
+  StateOptions& state = size.page_manager.state;
+  state.reserved_slots = 2;
+  state.slot_pages = ceil_div(layout.slot_bytes, layout.page_bytes);
+  if (size.page_manager.reuse_prefixes)
+    state.max_snapshots = std::clamp<int64_t>(size.budget / 2 / layout.slot_bytes, 1, kMaxStateSnapshots);
+  state.max_slots = std::clamp(size.budget / layout.slot_bytes, state.reserved_slots,
+                               2 * size.page_manager.window_load.sequences + state.max_snapshots);
+}
+
 void fit_in_memory(CacheSize& size, const ParsedOptions& options, const CacheLayout& layout,
                    int64_t context_pages) {
   PageManagerOptions& page_manager = size.page_manager;
-  const auto windows = [&](const PageManagerOptions& load) { return layout.window_bytes(load); };
+  const auto windows = [&](const PageManagerOptions& load) { return layout.bounded_bytes(load); };
   shed_load(page_manager, windows, kModestLoad, size.budget / 4);
   shed_load(page_manager, windows, kMinLoad, size.budget / 2);
 
   const int64_t left = size.budget - windows(page_manager);
-  const int64_t all_wanted = std::min(kMaxCachePages, options.max_num_seqs * context_pages);
+  const StateOptions& state = page_manager.state;
+  const int64_t for_slots = (state.max_slots - state.reserved_slots) * state.slot_pages;
+  const int64_t all_wanted = std::min(kMaxCachePages, options.max_num_seqs * context_pages + for_slots);
   if (left >= layout.page_bytes)
     page_manager.pages =
         layout.page_bytes > 0 ? std::min(left / layout.page_bytes, kMaxCachePages) : all_wanted;
@@ -52,7 +77,10 @@ void fit_in_memory(CacheSize& size, const ParsedOptions& options, const CacheLay
     page_manager.pages = options.num_gpu_blocks.value_or(page_manager.pages);
   if (page_manager.pages > 0) return;
   size.shortfall = text("{} bytes, which is one page of {} tokens{}", layout.budget_for(1, page_manager),
-                        page_manager.page_tokens, layout.windows.empty() ? "" : " and the windows");
+                        page_manager.page_tokens,
+                        !layout.states.empty()   ? " and two copies of the recurrent state"
+                        : layout.windows.empty() ? ""
+                                                 : " and the windows");
 }
 
 // Here the budget also pays for a step's activations, since the size of a step is what it decides.
@@ -64,7 +92,7 @@ void fit_over_disk(CacheSize& size, const ParsedOptions& options, const ModelSpe
                           context_pages);
   };
   const auto beside_tiers = [&](const PageManagerOptions& load) {
-    return layout.window_bytes(load) + load.window_load.step_tokens * spec.scratch_bytes_per_token;
+    return layout.bounded_bytes(load) + load.window_load.step_tokens * spec.scratch_bytes_per_token;
   };
   const auto min_cost = [&](const PageManagerOptions& load) {
     return beside_tiers(load) + min_tiers(load.window_load).bytes(layout);
@@ -74,7 +102,8 @@ void fit_over_disk(CacheSize& size, const ParsedOptions& options, const ModelSpe
   // are of gathered tracks, and would crowd out the indexer's keys.
   const int64_t max_cost = size.budget / 8 * 7;
   const int64_t generous = min_tiers(kMinLoad).hot_pages > 0 ? size.budget / 3 : max_cost;
-  shed_load(page_manager, beside_tiers, kModestLoad, size.budget / 4);
+  const int64_t states = page_manager.state.reserved_slots * layout.slot_bytes;
+  shed_load(page_manager, beside_tiers, kModestLoad, states + (size.budget - states) / 4);
   shed_load(page_manager, min_cost,
             {.sequences = kModestLoad.sequences, .step_tokens = 1024, .snapshots = kMaxSnapshots}, generous);
   shed_load(page_manager, min_cost, kModestLoad, generous);
@@ -82,8 +111,8 @@ void fit_over_disk(CacheSize& size, const ParsedOptions& options, const ModelSpe
   if (!options.kv_memory) size.budget = std::max(size.budget, min_cost(page_manager));
   if (min_cost(page_manager) > size.budget) {
     size.shortfall =
-        text("{} bytes with kv_dir, which is two pages, one buffer to read through and the smallest step",
-             min_cost(page_manager));
+        text("{} bytes with kv_dir, which is two pages, one buffer to read through{} and the smallest step",
+             min_cost(page_manager), layout.states.empty() ? "" : ", three copies of the recurrent state");
     return;
   }
   size.tiers = spread_budget(min_tiers(page_manager.window_load), layout,
@@ -107,6 +136,11 @@ CacheSize size_cache(const ParsedOptions& options, const MemoryBudget& budget, c
                                                                           options.max_num_batched_tokens),
                                        .snapshots = options.enable_prefix_caching ? kMaxSnapshots : 0}}};
   const int64_t context_pages = ceil_div(max_model_len + options.overrun_tokens, layout.page_tokens);
+  if (!layout.states.empty()) {
+    size.page_manager.state = {.max_drafts = layout.slot_drafts,
+                               .snapshots_are_stored = options.kv_dir && options.enable_prefix_caching};
+    options.kv_dir || layout.page_bytes == 0 ? reserve_slots(size, layout) : share_slots(size, layout);
+  }
   options.kv_dir ? fit_over_disk(size, options, spec, layout, context_pages)
                  : fit_in_memory(size, options, layout, context_pages);
   return size;

@@ -34,6 +34,12 @@ std::vector<TrackFootprint> tracks_by_kind(const CacheLayout& layout, int64_t co
     ++kind->count;
     kind->bytes += ceil_div(rows, track.page_rows) * track.page_bytes;
   }
+  for (const auto& [spec, offset] : layout.states) {
+    auto kind = std::ranges::find(kinds, spec.name, &TrackFootprint::name);
+    if (kind == kinds.end()) kind = kinds.insert(kind, {.name = std::string(spec.name), .bounded = true});
+    ++kind->count;
+    kind->bytes += spec.values * size_of(DType::f32);
+  }
   return kinds;
 }
 
@@ -77,7 +83,8 @@ Footprint footprint(const std::filesystem::path& model, std::optional<int64_t> c
   // The keys of a GGUF file do not give the types of its tensors.
   std::optional<Checkpoint> checkpoint;
   if (config.is_of_gguf()) checkpoint.emplace(model);
-  const ModelSpec spec = describe_model(config, checkpoint ? &*checkpoint : nullptr, {.sharding = sharding});
+  const ModelSpec spec = describe_model(config, checkpoint ? &*checkpoint : nullptr,
+                                        layer_range_for(options, {.sharding = sharding}));
   Machine machine{.available_memory = available_memory() / ranks,
                   .instruction_set = chosen_instruction_set(),
                   .gpu = find_gpu(options)};

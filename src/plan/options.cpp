@@ -101,6 +101,8 @@ ParsedOptions::ParsedOptions(const EngineOptions& given)
     refuse("{} rounds, and dtype 'float32' must not; leave one of them out", rounding);
   require(launcher.empty() || tensor_parallel_size > 1,
           "launcher starts the ranks of tensor_parallel_size, which is 1");
+  require(speculative != Speculation::mtp || !on_gpu(),
+          "speculative 'mtp' does not run with device 'cuda'; use 'ngram' there");
   require(!kv_disk || kv_dir, "kv_disk caps the folder kv_dir, which is not set");
 }
 

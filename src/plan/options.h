@@ -26,8 +26,8 @@ enum class CacheDtype : uint8_t { automatic, float16, fp8, int8 };
 inline constexpr std::string_view kCacheDtypes[] = {"auto", "float16", "fp8", "int8"};
 enum class Quantization : uint8_t { int8, none };
 inline constexpr std::string_view kQuantizations[] = {"int8", ""};
-enum class Speculation : uint8_t { ngram, none };
-inline constexpr std::string_view kSpeculations[] = {"ngram", ""};
+enum class Speculation : uint8_t { ngram, mtp, none };
+inline constexpr std::string_view kSpeculations[] = {"ngram", "mtp", ""};
 
 constexpr int kMaxEngineThreads = 1024;
 
@@ -118,8 +118,8 @@ inline constexpr auto kOptions = [] {
     FARSPAN_OPTION(quantization, choice, .choices = kQuantizations,
         .advice = "; a quantised checkpoint needs none", .disk_key = kResolved, .metavar = "TYPE",
         .help = "int8: for speed, round float weights as they are loaded, or a quantised model's activations"),
-    FARSPAN_OPTION(speculative, choice, .choices = kSpeculations, .metavar = "METHOD",
-        .help = "ngram: draft tokens from the context; the output is the same"),
+    FARSPAN_OPTION(speculative, choice, .choices = kSpeculations, .disk_key = kResolved, .metavar = "METHOD",
+        .help = "ngram drafts from the context, and mtp also with the model's own head; the output is the same"),
     FARSPAN_OPTION(n_cpu_moe, integer, .min = 0, .for_gpu = true, .disk_key = kResolved,
         .help = "keep the routed experts of the first N layers in RAM; default: those that do not fit the GPU"),
   };

@@ -30,7 +30,7 @@ int64_t context_length(const ParsedOptions& options, const ModelSpec& spec) {
 HeldFormats choose_formats(const ParsedOptions& options, const ModelSpec& spec, BackendPlan::Kind backend) {
   const CacheDtype cache = options.kv_cache_dtype;
   const bool packable = std::ranges::any_of(spec.tracks, &TrackSpec::is_packable);
-  require(packable || cache != CacheDtype::int8,
+  require(packable || spec.tracks.empty() || cache != CacheDtype::int8,
           "kv_cache_dtype 'int8' is for keys and values by head, which {} has not; use 'fp8'",
           spec.model_type);
   HeldFormats formats{.activations = Activations::bits16};
@@ -118,7 +118,15 @@ void place_experts(Plan& plan, const ModelSpec& spec, const Machine& machine) {
 
 }  // namespace
 
+LayerRange layer_range_for(const ParsedOptions& options, LayerRange layer_range) {
+  layer_range.draft_head = layer_range.head && options.speculative == Speculation::mtp;
+  return layer_range;
+}
+
 Plan make_plan(const ParsedOptions& options, const ModelSpec& spec, const Machine& machine) {
+  require(!options.on_gpu() || spec.states.empty(),
+          "{} does not run with device 'cuda', which has no kernels for linear attention; use device 'cpu'",
+          spec.model_type);
   BackendPlan backend = plan_host_backend(options, machine);
   if (options.on_gpu()) backend.kind = BackendPlan::Kind::cuda;
   const HeldFormats formats = choose_formats(options, spec, backend.kind);
@@ -129,7 +137,8 @@ Plan make_plan(const ParsedOptions& options, const ModelSpec& spec, const Machin
       .formats = formats,
       .precision = coarsest_rounding(formats, spec.weights),
       .layout = CacheLayout(backend.page_rules(), spec.tracks, track_formats(spec.tracks, formats.cache),
-                            options.kv_dir ? kDiskPageTokens : options.kvcache_block_size),
+                            options.kv_dir ? kDiskPageTokens : options.kvcache_block_size, spec.states,
+                            options.speculative != Speculation::none ? kMaxProposedDrafts : 0),
       // An offloaded step waits for its transfers, not for its launches.
       .uses_graphs = options.on_gpu() && !options.offloads() && !options.enforce_eager,
       .device_reason = machine.gpu.obstacle};
@@ -154,7 +163,8 @@ int64_t Plan::kv_memory_for(int64_t context, const ModelSpec& spec) const {
   trial.kv_memory = 0;
   for (int64_t needed = std::max<int64_t>(paged, 1); *trial.kv_memory < needed;) {
     trial.kv_memory = round_up(needed, kMebibyte);
-    needed = paged + layout.window_bytes(size_cache(trial, budget, spec, layout, max_model_len).page_manager);
+    needed =
+        paged + layout.bounded_bytes(size_cache(trial, budget, spec, layout, max_model_len).page_manager);
   }
   return *trial.kv_memory;
 }

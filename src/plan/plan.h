@@ -65,6 +65,9 @@ struct Plan {
   std::optional<int64_t> memory_reserve{};
 };
 
+// Adds to a range of layers what the options need loaded.
+LayerRange layer_range_for(const ParsedOptions& options, LayerRange layer_range);
+
 // `spec` describes one rank's shard of the model. A KV cache that is too small is not refused here, so that
 // it can be reported, and neither is a GPU; see their `shortfall`. Here device "auto" is the CPU.
 Plan make_plan(const ParsedOptions& options, const ModelSpec& spec, const Machine& machine);

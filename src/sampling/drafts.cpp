@@ -49,7 +49,8 @@ Alignment align_end(std::span<const Token> tokens) {
 
 std::vector<Token> draft_from_context(std::span<const Token> tokens, int64_t max_drafts, int64_t extra) {
   const auto [score, next] = align_end(tokens);
-  const int64_t count = score > 0 ? std::min({max_drafts, kMaxNgramDrafts, drafts_earned(score) + extra}) : 0;
+  const int64_t count =
+      score > 0 ? std::min({max_drafts, kMaxProposedDrafts, drafts_earned(score) + extra}) : 0;
   std::vector<Token> drafts;
   // A match that runs into the end goes on repeating.
   for (int64_t i = 0; i < count; ++i) drafts.push_back(tokens[next + i % (std::ssize(tokens) - next)]);

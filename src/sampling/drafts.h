@@ -4,11 +4,10 @@
 #include <span>
 #include <vector>
 
+#include "core/batch.h"
 #include "farspan/sampling.h"
 
 namespace farspan {
-
-constexpr int64_t kMaxNgramDrafts = 7;
 
 // Drafts by prompt lookup: returns what followed the earlier place that is most like the end of `tokens`,
 // allowing for replaced, added and missing tokens. A closer match earns more drafts. `extra` is added to that

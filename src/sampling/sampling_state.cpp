@@ -50,7 +50,12 @@ bool SamplingState::ends_with_stop_token() const {
 }
 
 std::vector<Token> SamplingState::draft(int64_t extra) const {
-  return draft_from_context(tokens_, tokens_left() - 1, extra);
+  return head_drafts_ ? head_drafts_->drafts() : draft_from_context(tokens_, tokens_left() - 1, extra);
+}
+
+HeadDrafts* SamplingState::begin_drafts(int64_t extra, const DraftCosts& costs) {
+  if (!head_drafts_) head_drafts_.emplace();
+  return head_drafts_->begin(tokens_, tokens_left() - 1, extra, costs) ? &*head_drafts_ : nullptr;
 }
 
 }  // namespace farspan

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "core/draw.h"
 #include "farspan/sampling.h"
+#include "sampling/head_drafts.h"
 #include "sampling/sampler.h"
 
 namespace farspan {
@@ -34,6 +36,8 @@ class SamplingState {
   int64_t tokens_left() const { return prompt_length_ + max_tokens_ - std::ssize(tokens_); }
   // Guesses at the next tokens, `extra` more or fewer than usual.
   std::vector<Token> draft(int64_t extra) const;
+  // With a draft head, this comes first, within the step. Returns null if the head need not guess.
+  HeadDrafts* begin_drafts(int64_t extra, const DraftCosts& costs);
 
  private:
   std::span<const Token> generated_through(int64_t position) const {
@@ -45,6 +49,7 @@ class SamplingState {
   SamplingParams params_;  // Its stop tokens include the EOS tokens, unless those are ignored.
   int64_t max_tokens_;
   uint64_t seed_;
+  std::optional<HeadDrafts> head_drafts_;
 };
 
 }  // namespace farspan

@@ -34,7 +34,8 @@ void Scheduler::add(SequenceId id, std::span<const int32_t> tokens, int64_t firs
 void Scheduler::append(SequenceId id, int32_t token) { running_.at(id).tokens.push_back(token); }
 
 void Scheduler::propose(SequenceId id, std::span<const int32_t> drafts) {
-  FARSPAN_INVARIANT(std::ssize(drafts) <= kMaxDrafts);
+  FARSPAN_INVARIANT(std::ssize(drafts) <=
+                    (page_manager_.states().empty() ? kMaxDrafts : options_.cache.state.max_drafts));
   running_.at(id).drafts.assign(drafts.begin(), drafts.end());
 }
 
@@ -64,6 +65,7 @@ void Scheduler::remove(SequenceId id) {
 }
 
 StepPlan Scheduler::plan() {
+  for (auto& [id, sequence] : running_) page_manager_.states().end_step(sequence.cache.state);
   skip_stored_tokens();
   for (auto& [id, sequence] : running_) {
     sequence.planned = sequence.computed;
@@ -115,6 +117,7 @@ void Scheduler::complete(const StepPlan& plan, double seconds) {
     Sequence& sequence = found->second;
     sequence.has_run = true;
     sequence.drafts.resize(chunk.drafts);
+    page_manager_.states().advance(sequence.cache.state, chunk.end - chunk.drafts);
     record(sequence, chunk.end - chunk.drafts);
   }
   // A smaller step measures the memory's speed, which says little about a prefill.
@@ -139,8 +142,16 @@ std::vector<SequenceId> Scheduler::recover(const PagesLost& loss) {
 
 // Only a sequence that fails with the KV cache to itself has really failed.
 std::vector<SequenceId> Scheduler::recover(const NoRoom& /*shortage*/) {
+  StateManager& states = page_manager_.states();
   bool reused = false;
-  for (auto& [id, sequence] : running_) reused |= page_manager_.reuse_written_pages(sequence.cache);
+  for (auto& [id, sequence] : running_) {
+    states.end_step(sequence.cache.state);
+    reused |= page_manager_.reuse_written_pages(sequence.cache);
+  }
+  if (!reused && states.may_shrink()) {
+    states.shrink();
+    return {};
+  }
   if (reused) return {};
   if (running() == 1) return {running_.begin()->first};
   preempt_youngest();
@@ -255,6 +266,7 @@ Scheduler::Outcome Scheduler::take_turn(Sequence& sequence, const Budget& allowa
       return Outcome::kept_out;
     }
   }
+  turn.goal = page_manager_.states().reach(turn.sequence->cache.state, turn.sequence->computed, turn.goal);
   int64_t& planned = turn.sequence->planned;
   if (planned >= turn.goal) return Outcome::reached_goal;
   const int64_t end = allowance.reach(planned, turn.goal);
@@ -273,8 +285,7 @@ std::optional<Scheduler::Turn> Scheduler::find_leader(const Sequence& follower) 
     int64_t shared = std::ranges::mismatch(wanted, leader.tokens).in1 - wanted.begin();
     shared -= shared % page_manager_.reuse_tokens();
     if (shared > leader.computed && shared >= page_manager_.match(wanted) + kWorthWaitingFor) {
-      std::vector<int64_t>& landmarks = leader.cache.windows.landmarks;
-      if (std::ranges::count(landmarks, shared) == 0) landmarks.push_back(shared);
+      PageManager::expect_fork(leader.cache, shared);
       return Turn{&leader, shared};
     }
   }
@@ -302,7 +313,7 @@ bool Scheduler::admit(Sequence& sequence) {
 bool Scheduler::fits_beside_older_ones(const Sequence& sequence) const {
   int64_t pages = page_manager_.pages_for(sequence.length());
   for (const auto& [id, other] : running_) {
-    if (id < sequence.id) pages += std::ssize(other.cache.pages);
+    if (id < sequence.id) pages += std::ssize(other.cache.pages) + 2 * options_.cache.state.slot_pages;
   }
   return pages <= options_.cache.pages;
 }
@@ -324,17 +335,20 @@ StepPlan Scheduler::write_plan() {
   StepPlan plan;
   Batch& batch = plan.batch;
   std::vector<WindowManager::Span> spans;
+  std::vector<StateManager::Span> state_spans;
   for (auto& [id, sequence] : running_) {
     if (sequence.planned == sequence.computed) continue;
     const int64_t certain = std::min(sequence.planned, sequence.length());
     page_manager_.windows().extend(sequence.cache.windows, sequence.computed, certain, sequence.planned);
     spans.push_back({&sequence.cache.windows, sequence.computed, sequence.planned});
+    state_spans.push_back({&sequence.cache.state, sequence.computed, certain, sequence.planned});
     plan.chunks.push_back({.sequence = id,
                            .begin = sequence.computed,
                            .end = sequence.planned,
                            .first_output = std::min(sequence.first_output, sequence.planned),
                            .reused = sequence.reused,
-                           .drafts = sequence.planned - certain});
+                           .drafts = sequence.planned - certain,
+                           .following = certain < sequence.length() ? sequence.tokens[certain] : 0});
     batch.table_width = std::max(batch.table_width, page_manager_.pages_for(sequence.planned));
   }
 
@@ -350,7 +364,9 @@ StepPlan Scheduler::write_plan() {
     write_table(batch, sequence, chunk.end);
   }
   batch.windows = page_manager_.windows().tables(spans);
+  batch.states = page_manager_.plan_states(state_spans);
   plan.copies = page_manager_.take_copies();
+  plan.discards = page_manager_.take_discards();
   return plan;
 }
 

@@ -36,6 +36,7 @@ struct Chunk {
   int64_t first_output = 0;  // Logits are wanted for [first_output, end). No position is asked for twice.
   int64_t reused = 0;        // tokens that the sequence took from the cache before its first step
   int64_t drafts = 0;        // So many of its last tokens are drafts.
+  int32_t following = 0;     // the token at `end`, if that is known
 };
 
 struct StepPlan {
@@ -46,6 +47,7 @@ struct StepPlan {
   // If it has tokens, this is the likely batch of the next step; see plan_ahead. Their values are not known
   // yet.
   Batch next{};
+  Discards discards{};  // These follow the copies.
 };
 
 // Decides what each step computes; docs/scheduling.md gives the policy. Pages are handed out in planning

@@ -8,6 +8,7 @@
 #include "backends/cpu/indexer/indexer.h"
 #include "backends/cpu/linear/linear.h"
 #include "backends/cpu/linear/matrix.h"
+#include "backends/cpu/recurrence/recurrence.h"
 #include "core/error.h"
 #include "ops/host_backend.h"
 
@@ -87,12 +88,30 @@ class CpuBackend final : public HostBackend {
               Write write) override {
     cpu::linear(context_, x, matrices, out, write);
   }
+  void partial_linear(const Tensor& x, const Matrix* matrix, std::span<const Interval> wanted,
+                      const Tensor& out) override {
+    cpu::partial_linear(context_, x, *matrix, wanted, out);
+  }
   void gated_mlp(const Tensor& x, const GatedMlp& mlp, const Tensor& out) override {
     cpu::gated_mlp(context_, x, mlp, out);
   }
   void experts(const Tensor& x, std::span<const GatedMlp> experts, const Routing& routing,
                const Tensor& out) override {
     cpu::experts(context_, x, experts, routing, out);
+  }
+
+  void convolve(const Tensor& x, const Tensor& taps, const States& states, const Tensor& out) override {
+    cpu::convolve(context_, x, taps, states, out);
+  }
+  void delta_rule(const DeltaInputs& inputs, const States& states, const Tensor& out) override {
+    cpu::delta_rule(context_, inputs, states, out);
+  }
+  void gate(const Tensor& x, const Tensor& gates, Gate kind) override {
+    for_each_head(x, [&](int64_t t, int64_t h) {
+      if (t + 1 < x.shape[0]) cpu::prefetch(gates.at<float>(t + 1, h), x.shape[2]);
+      context_.table.recurrence.gate(x.at<float>(t, h), gates.at<float>(t, h), x.shape[2],
+                                     kind == Gate::silu);
+    });
   }
 
   PageRules page_rules() const override { return cpu_page_rules(); }

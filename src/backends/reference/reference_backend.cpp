@@ -5,6 +5,7 @@
 #include <numbers>
 #include <vector>
 
+#include "backends/reference/recurrence.h"
 #include "formats/numbers.h"
 #include "ops/host_backend.h"
 #include "ops/shortlist.h"
@@ -164,6 +165,14 @@ class ReferenceBackend final : public HostBackend {
     if (source.bias) std::copy_n(source.bias.at<float>(), matrix->outputs, matrix->bias.begin());
     return matrix;
   }
+
+  void convolve(const Tensor& x, const Tensor& taps, const States& states, const Tensor& out) override {
+    reference::convolve(x, taps, states, out);
+  }
+  void delta_rule(const DeltaInputs& inputs, const States& states, const Tensor& out) override {
+    reference::delta_rule(inputs, states, out);
+  }
+  void gate(const Tensor& x, const Tensor& gates, Gate kind) override { reference::gate(x, gates, kind); }
 
   void convert(const Tensor& x, const Tensor& out) override {
     Row row(x.shape[2]);

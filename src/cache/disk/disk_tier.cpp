@@ -54,6 +54,7 @@ Digest DiskTier::key_for(const CacheLayout& layout, const std::string& identity)
   for (const TrackLayout& track : layout.tracks)
     all += text("\n{} {} {} {}", name_of(track.format), track.page_rows, track.page_bytes,
                 records_per_page(track));
+  for (const StateLayout& state : layout.states) all += text("\nstate {}", state.spec.values);
   return Digest::of(all);
 }
 

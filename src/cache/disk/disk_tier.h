@@ -122,7 +122,7 @@ class DiskTier {
   // Gives the entries that were set aside another try.
   void restore_set_aside();
 
-  // The pages of a window snapshot, in the order of their tracks.
+  // The pages of a snapshot's windows, and then its states, each in the order of their tracks.
   using SnapshotPages = std::vector<std::span<std::byte>>;
   void store_snapshot(const PageContents& page, const SnapshotPages& memory);
   void touch_snapshot(const PageContents& page, int64_t used) const;

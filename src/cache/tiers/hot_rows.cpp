@@ -44,7 +44,7 @@ void HotRows::gather(const Batch& batch, const Source& whole, TrackReader::Visit
     rows_in_round_ = 0;
     indices.clear();
     for (; end < tokens && (end == begin || rows_in_round_ + k <= granted_); ++end) {
-      while (end >= batch.query_starts[sequence + 1]) ++sequence;
+      while (end >= *whole.sequences.query_starts.at<int32_t>(sequence + 1)) ++sequence;
       const PageId* pages = &batch.block_table[sequence * batch.table_width];
       for (const int32_t row : std::span(whole.indices.at<int32_t>(end), k)) {
         indices.push_back(row < 0 ? -1 : index_of(pages[row / page_rows_], row % page_rows_));

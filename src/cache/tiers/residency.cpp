@@ -40,7 +40,7 @@ void Residency::Track::drop(PageId page) {
 
 Residency::Residency(const CacheLayout& layout, const TierSizes& sizes, std::span<std::byte* const> memory,
                      DiskTier& disk, CacheGrowth* growth)
-    : layout_(layout), disk_(disk), growth_(growth) {
+    : layout_(layout), disk_(disk), growth_(growth), states_(memory.back()) {
   for (const TrackLayout& track : layout.tracks) {
     tracks_.push_back({memory[tracks_.size()], track.page_bytes, track.pool ? 0 : sizes.slots_of(track)});
   }
@@ -90,7 +90,7 @@ void Residency::set_held(PageId page, bool held) {
   state.held = held;
   if (held) return;
   state.used = next_time();
-  if (state.copy.run && !layout_.windows.empty()) disk_.touch_snapshot(state.contents, state.used);
+  if (state.copy.run && layout_.needs_snapshots()) disk_.touch_snapshot(state.contents, state.used);
   if (state.copy.run && state.copy.index == 0) disk_.folder().touch(state.copy.run->name, state.used);
   unpin(state);
   if (state.contents.shared && !state.writing && dirty_.contains(page)) due_.insert(page);
@@ -116,22 +116,26 @@ PageId Residency::recall(PageId previous, std::span<const int32_t> tokens, Funct
   return page;
 }
 
-DiskTier::SnapshotPages Residency::memory_of(std::span<const WindowPages> snapshot) const {
+DiskTier::SnapshotPages Residency::memory_of(const SnapshotPlace& snapshot) const {
   DiskTier::SnapshotPages memory;
   for (size_t track = 0; track < tracks_.size(); ++track) {
     if (const std::optional<size_t> pool = layout_.tracks[track].pool) {
-      for (const auto& [index, page] : snapshot[*pool])
+      for (const auto& [index, page] : snapshot.windows[*pool])
         memory.emplace_back(address(track, page), tracks_[track].page_bytes);
     }
+  }
+  for (const StateLayout& state : layout_.states) {
+    memory.emplace_back(states_ + snapshot.state * layout_.slot_bytes + state.offset,
+                        state.spec.values * sizeof(float));
   }
   return memory;
 }
 
-void Residency::save_snapshot(PageId page, std::span<const WindowPages> snapshot) {
+void Residency::save_snapshot(PageId page, const SnapshotPlace& snapshot) {
   disk_.store_snapshot(pages_[page].contents, memory_of(snapshot));
 }
 
-bool Residency::load_snapshot(PageId page, std::span<const WindowPages> snapshot) {
+bool Residency::load_snapshot(PageId page, const SnapshotPlace& snapshot) {
   return disk_.read_snapshot(pages_[page].contents, memory_of(snapshot));
 }
 

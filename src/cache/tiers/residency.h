@@ -24,7 +24,8 @@ constexpr std::launch kOnAThreadIfAny = std::launch::async | std::launch::deferr
 // stored is lost, which comes to light when a step needs it.
 class Residency final : public LowerTiers {
  public:
-  // `memory` is by track. `growth` may be null. The arguments must outlive this object.
+  // `memory` is by track, and then that of the states. `growth` may be null. The arguments must outlive this
+  // object.
   Residency(const CacheLayout& layout, const TierSizes& sizes, std::span<std::byte* const> memory,
             DiskTier& disk, CacheGrowth* growth);
   ~Residency() override;
@@ -35,9 +36,9 @@ class Residency final : public LowerTiers {
   void set_held(PageId page, bool held) override;
   void forget(PageId page) override;
   PageId recall(PageId previous, std::span<const int32_t> tokens, FunctionRef<PageId()> allocate) override;
-  void save_snapshot(PageId page, std::span<const WindowPages> snapshot) override;
+  void save_snapshot(PageId page, const SnapshotPlace& snapshot) override;
   bool has_snapshot(PageId page) override { return disk_.has_snapshot(pages_[page].contents); }
-  bool load_snapshot(PageId page, std::span<const WindowPages> snapshot) override;
+  bool load_snapshot(PageId page, const SnapshotPlace& snapshot) override;
   // `holds` and `adopt` are the two halves of `recall`, for ranks that must agree in between. If the disk's
   // copy has gone by the time of `adopt`, the page is lost.
   bool holds(PageId previous, std::span<const int32_t> tokens) {
@@ -114,11 +115,12 @@ class Residency final : public LowerTiers {
   std::vector<Chain> chains_of(const std::set<PageId>& pages) const;
   void start_writing(std::vector<Chain> chains);
   void finish_writing();
-  DiskTier::SnapshotPages memory_of(std::span<const WindowPages> snapshot) const;
+  DiskTier::SnapshotPages memory_of(const SnapshotPlace& snapshot) const;
 
   const CacheLayout& layout_;
   DiskTier& disk_;
   CacheGrowth* growth_;
+  std::byte* states_;
   bool memory_is_short_ = false;  // This is reset at each step.
   std::vector<Track> tracks_;
   std::vector<Page> pages_;

@@ -15,8 +15,8 @@ namespace farspan {
 // Lets a step read a KV cache that lies partly in memory and partly on a disk.
 class Tiers final : public TrackReader {
  public:
-  // `memory` is by track: its slots, then its hot pages. `growth` may be null. The arguments must outlive
-  // this object.
+  // `memory` is by track: its slots, then its hot pages. That of the states comes last. `growth` may be null.
+  // The arguments must outlive this object.
   Tiers(const CacheLayout& layout, const TierSizes& sizes, std::span<std::byte* const> memory, DiskTier& disk,
         CacheGrowth* growth);
 

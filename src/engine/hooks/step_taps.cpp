@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "core/error.h"
 #include "engine/hooks/tap_names.h"
@@ -52,20 +53,43 @@ void check_choices(const Tap& tap, const TapPoint& point) {
   }
 }
 
+// Returns whether a hook patched the value.
+bool call_each(const Hooks::List& hooks, const Tap& tap) {
+  const std::string name(tap.name);
+  bool patched = false;
+  for (const auto& entry : hooks) {
+    if (!entry->removed && entry->taps.contains(name)) patched |= entry->hook(tap);
+  }
+  return patched;
+}
+
 }  // namespace
 
-bool StepTaps::is_hooked(const std::string& name) const {
-  return std::ranges::any_of(hooks_, [&](const auto& entry) { return entry->taps.contains(name); });
+bool StepTaps::is_hooked(const Hooks::List& hooks, std::string_view name) {
+  return std::ranges::any_of(hooks,
+                             [&](const auto& entry) { return entry->taps.contains(std::string(name)); });
+}
+
+void StepTaps::show_derived(const Hooks::List& hooks, const Tap& tap) {
+  require(!call_each(hooks, tap), "{} can be read but not patched; patch a tap that comes before it",
+          tap.name);
+}
+
+std::vector<int32_t> StepTaps::shown_tokens(int64_t layer, const TapPoint& point) const {
+  std::vector<int32_t> tokens;
+  if (!is_hooked(hooks_, LayerTap{layer, point.name}.name())) return tokens;
+  for (int32_t token = 0; token < std::ssize(plan_.batch.positions); ++token) {
+    if ((plan_.batch.positions[token] + 1) % point.ratio == 0) tokens.push_back(token);
+  }
+  return tokens;
 }
 
 void StepTaps::show_layer(int64_t layer, const TapPoint& point, std::span<const Tensor> parts) {
+  const std::vector<int32_t> tokens = shown_tokens(layer, point);
+  if (tokens.empty()) return;
   const std::string name = LayerTap{layer, point.name}.name();
-  if (!is_hooked(name)) return;
-  std::vector<int32_t> rows;
-  for (int32_t row = 0; row < std::ssize(plan_.batch.positions); ++row) {
-    if ((plan_.batch.positions[row] + 1) % point.ratio == 0) rows.push_back(row);
-  }
-  if (rows.empty()) return;
+  std::vector<int32_t> rows = tokens;
+  if (point.is_derived) std::iota(rows.begin(), rows.end(), 0);
 
   Shape shape = parts[0].shape;
   shape[0] = std::ssize(rows);
@@ -73,7 +97,7 @@ void StepTaps::show_layer(int64_t layer, const TapPoint& point, std::span<const 
   std::vector<std::byte> copy(shape.elements() * size_of(parts[0].dtype));
   const Tensor own = Tensor::dense(copy.data(), parts[0].dtype, shape);
   copy_rows(device_, parts, rows, own, Direction::to_hooks);
-  const auto show = [&](const Tensor& whole) { return call_hooks(name, point, whole, rows); };
+  const auto show = [&](const Tensor& whole) { return call_hooks(name, point, whole, tokens); };
   if (!(process_group_.size() == 1
             ? show(own)
             : show_whole(process_group_, spec_, {layer, point.name}, parts, own, show)))
@@ -82,7 +106,7 @@ void StepTaps::show_layer(int64_t layer, const TapPoint& point, std::span<const 
   patched_a_layer_ = true;
 }
 
-bool StepTaps::shows_logits() const { return is_hooked(std::string(kLogitsTap)); }
+bool StepTaps::shows_logits() const { return is_hooked(hooks_, kLogitsTap); }
 
 bool StepTaps::show_logits(std::span<const int32_t> tokens, const Tensor& logits) const {
   if (!shows_logits()) return false;
@@ -109,12 +133,13 @@ bool StepTaps::call_hooks(const std::string& name, const TapPoint& point, const 
   }
 
   const Tap tap{name, value, requests, positions, ids};
+  if (point.is_derived) {
+    show_derived(hooks_, tap);
+    return false;
+  }
   const bool checks = non_finite_ != nullptr && value.dtype == DType::f32;
   const std::vector<int32_t> faulty_before = checks ? non_finite_rows(value) : std::vector<int32_t>();
-  bool patched = false;
-  for (const auto& entry : hooks_) {
-    if (!entry->removed && entry->taps.contains(name)) patched |= entry->hook(tap);
-  }
+  const bool patched = call_each(hooks_, tap);
   if (patched && value.dtype == DType::i32) check_choices(tap, point);
   if (patched && checks) non_finite_->note_patch(name, value, tokens, faulty_before);
   return patched;

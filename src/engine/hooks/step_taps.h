@@ -23,6 +23,12 @@ class StepTaps {
         device_(device),
         process_group_(process_group) {}
 
+  static bool is_hooked(const Hooks::List& hooks, std::string_view name);
+  // Shows a value that nothing reads afterwards, and so refuses a patch.
+  static void show_derived(const Hooks::List& hooks, const Tap& tap);
+
+  // Returns the batch's tokens that a tap would show: none, unless it is hooked.
+  std::vector<int32_t> shown_tokens(int64_t layer, const TapPoint& point) const;
   void show_layer(int64_t layer, const TapPoint& point, std::span<const Tensor> parts);
   bool shows_logits() const;
   // Shows the logits of some rows of the batch, which lie on the host, and returns whether they were patched.
@@ -32,7 +38,6 @@ class StepTaps {
   bool patched_a_layer() const { return patched_a_layer_; }
 
  private:
-  bool is_hooked(const std::string& name) const;
   // `value` is dense, with a row for each of the batch's `tokens`. Returns whether it was patched.
   bool call_hooks(const std::string& name, const TapPoint& point, const Tensor& value,
                   std::span<const int32_t> tokens) const;

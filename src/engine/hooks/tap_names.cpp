@@ -57,6 +57,8 @@ std::vector<std::string> match_taps(const ModelSpec& spec, std::string_view patt
     for (const TapSpec& tap : spec.taps[layer]) offer(LayerTap{layer, tap.name}.name(), tap);
   }
   offer(std::string(kLogitsTap), {kLogitsTap});
+  if (spec.first_draft_track)
+    offer(std::string(kDraftLogitsTap), {.name = kDraftLogitsTap, .by_name_only = true});
   for (size_t i = 0; i < globs.size(); ++i) {
     if (!used[i]) refuse_glob(spec, globs[i]);
   }

@@ -11,6 +11,7 @@
 namespace farspan {
 
 constexpr std::string_view kLogitsTap = "logits";
+constexpr std::string_view kDraftLogitsTap = "draft_logits";
 
 // A tap whose name is "layers.LAYER.STAGE".
 struct LayerTap {

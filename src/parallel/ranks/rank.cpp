@@ -17,8 +17,10 @@ struct Rank::Command {
   std::vector<int32_t> retired{};  // a prefix that a refresh has computed
 };
 FARSPAN_FIELDS(Rank::Command, kind, plan, tapped, spans, tier_calls, retired)
-FARSPAN_FIELDS(StepPlan, copies, batch, chunks, next)
-FARSPAN_FIELDS(Batch, tokens, positions, query_starts, block_table, table_width, windows)
+FARSPAN_FIELDS(StepPlan, copies, batch, chunks, next, discards)
+FARSPAN_FIELDS(Discards, pages, slots)
+FARSPAN_FIELDS(Batch, tokens, positions, query_starts, block_table, table_width, windows, states)
+FARSPAN_FIELDS(StateTable, moves, snapshots)
 FARSPAN_FIELDS(WindowTable, first_rows, pages, width)
 FARSPAN_FIELDS(SpanQuery, starts, begin, end)
 

@@ -170,7 +170,7 @@ std::unique_ptr<Service> start_ranks(Opening opening, const Interrupt& interrupt
   // A config that is refused should start no processes.
   const Config config = Config::load(opening.folder, opening.options.hf_overrides);
   check_supported(config);
-  LayerRange layer_range = opening.model_slice.layer_range;
+  LayerRange layer_range = layer_range_for(opening.options, opening.model_slice.layer_range);
   layer_range.sharding = {0, opening.options.tensor_parallel_size};
   ModelSpec spec = describe_model(config, nullptr, layer_range);
 

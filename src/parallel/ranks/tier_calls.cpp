@@ -49,16 +49,14 @@ PageId TierCallQueue::recall(PageId previous, std::span<const int32_t> tokens,
   return calls_.emplace_back(std::move(note)).page;
 }
 
-void TierCallQueue::save_snapshot(PageId page, std::span<const WindowPages> snapshot) {
-  calls_.push_back(
-      {.kind = TierCall::Kind::save_snapshot, .page = page, .snapshot = {snapshot.begin(), snapshot.end()}});
+void TierCallQueue::save_snapshot(PageId page, const SnapshotPlace& snapshot) {
+  calls_.push_back({.kind = TierCall::Kind::save_snapshot, .page = page, .snapshot = snapshot});
 }
 
 bool TierCallQueue::has_snapshot(PageId page) { return ask({TierCall::Kind::has_snapshot, page}); }
 
-bool TierCallQueue::load_snapshot(PageId page, std::span<const WindowPages> snapshot) {
-  return ask(
-      {.kind = TierCall::Kind::load_snapshot, .page = page, .snapshot = {snapshot.begin(), snapshot.end()}});
+bool TierCallQueue::load_snapshot(PageId page, const SnapshotPlace& snapshot) {
+  return ask({.kind = TierCall::Kind::load_snapshot, .page = page, .snapshot = snapshot});
 }
 
 bool TierCallQueue::ask(TierCall question) {

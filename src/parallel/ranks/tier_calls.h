@@ -31,8 +31,9 @@ struct TierCall {
   PageId previous = -1;
   bool flag = false;  // the `shared` of seal, or the `held` of set_held
   std::vector<int32_t> tokens{};
-  std::vector<WindowPages> snapshot{};
+  SnapshotPlace snapshot{};
 };
+FARSPAN_FIELDS(SnapshotPlace, windows, state)
 FARSPAN_FIELDS(TierCall, kind, page, previous, flag, tokens, snapshot)
 
 // Forwards the calls of rank 0's page manager to the tiers of all ranks. Its calls wait here, in order, to go
@@ -48,9 +49,9 @@ class TierCallQueue final : public LowerTiers {
   void set_held(PageId page, bool held) override;
   void forget(PageId page) override;
   PageId recall(PageId previous, std::span<const int32_t> tokens, FunctionRef<PageId()> allocate) override;
-  void save_snapshot(PageId page, std::span<const WindowPages> snapshot) override;
+  void save_snapshot(PageId page, const SnapshotPlace& snapshot) override;
   bool has_snapshot(PageId page) override;
-  bool load_snapshot(PageId page, std::span<const WindowPages> snapshot) override;
+  bool load_snapshot(PageId page, const SnapshotPlace& snapshot) override;
 
  private:
   bool ask(TierCall question);

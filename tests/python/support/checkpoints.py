@@ -85,9 +85,42 @@ DEEPSEEK = {
 }
 REAL_RATES = {"compress_rates": {CSA: 4, HCA: 128}, "sliding_window": 128}
 
+# With as many value heads as key heads, or with one key head, a wrong pairing of them would go unseen.
+LINEAR, FULL = "linear_attention", "full_attention"
+_HYBRID = {
+    **_SHARED,
+    "num_hidden_layers": 3,
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
+_AXES = {
+    "rope_parameters": _HYBRID["rope_parameters"] | {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
+}
+_GATED_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 48,
+}
+HYBRID = {
+    "qwen3_5_text": _HYBRID | _AXES,
+    "qwen3_5_moe_text": _HYBRID | _AXES | _GATED_EXPERTS,
+    "qwen3_next": _HYBRID | _GATED_EXPERTS,
+}
+
 
 def _randomise(name, tensor, config, generator):
-    if name.endswith(("norm.weight", "scale")):
+    if name.endswith(("A_log", "dt_bias")):  # heads then remember for about 3 to 1,000 tokens
+        tensor.copy_(torch.linspace(*((-3, 1) if name.endswith("A_log") else (-4.5, -2.5)), len(tensor)))
+    elif config.model_type in HYBRID and name.endswith("norm.weight") and "linear_attn" not in name:
+        tensor.uniform_(-0.5, 0.5, generator=generator)  # the model adds 1
+    elif name.endswith(("norm.weight", "scale")):
         tensor.uniform_(0.5, 1.5, generator=generator)
     elif name.endswith("tid2eid"):
         order = torch.rand(len(tensor), config.n_routed_experts, generator=generator).argsort()
@@ -101,7 +134,7 @@ def _randomise(name, tensor, config, generator):
 
 
 def random_model(family, seed=0, **config):
-    settings = {**(FAMILIES | DEEPSEEK)[family], **config}
+    settings = {**(FAMILIES | DEEPSEEK | HYBRID)[family], **config}
     settings = json.loads(json.dumps(settings))  # transformers edits nested values
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
     generator = torch.Generator().manual_seed(seed)

@@ -18,11 +18,11 @@
 //   add_quad_products(sums, a, b)   the four products of a's signed bytes and b's unsigned ones
 //   add_word_products(sums, a, b)   with VNNI, the same for one word a in memory
 //   kQuadsInShorts             whether those go in pairs into two int16 that wrap, or all into one int32
-//   add_signed_quads(sums, a, b)    if they do, the same of two signed bytes, into int32; no byte of a is
-//   -128 load_quads(p, stride, out)   out[i] has the ith 16 bytes at each of kLanes / 4 addresses, for i <
-//   kMaxQuads look_up_bytes(table, x)    table[i] for each byte i of x, which is below 16, if kLooksUpBytes
-//   expand_e4m3(p) 2 * kLanes codes times 16, as int16 with halves rounded up expand_e2m1(p, halvings)   2 *
-//   kLanes codes, as kE2m1Values has them
+//   add_signed_quads(sums, a, b)    if they do, the same of two signed bytes, into int32; a has no -128
+//   load_quads(p, stride, out)   out[i] has the ith 16 bytes at each of kLanes / 4 addresses, i < kMaxQuads
+//   look_up_bytes(table, x)    table[i] for each byte i of x, which is below 16, if kLooksUpBytes
+//   expand_e4m3(p)             2 * kLanes codes times 16, as int16 with halves rounded up
+//   expand_e2m1(p, halvings)   2 * kLanes codes, as kE2m1Values has them
 
 #include <algorithm>
 #include <cmath>

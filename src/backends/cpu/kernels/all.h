@@ -26,6 +26,7 @@
 #include "backends/cpu/kernels/streaming.h"
 #include "backends/cpu/kernels/indexer.h"
 #include "backends/cpu/kernels/rows.h"
+#include "backends/cpu/kernels/recurrence.h"
 #include "backends/cpu/codecs/float32.h"
 #include "backends/cpu/codecs/int16.h"
 #include "backends/cpu/codecs/int12.h"
@@ -46,5 +47,6 @@ constexpr KernelTable make_table(std::string_view name, std::string_view rounds_
           kBlockCodecs,
           std::array{kFloat32Pages, kInt16Pages, kInt12Pages<E>, kInt8Pages<E>},
           {rms_norm, rope, rope_interleaved, swiglu, mix, scale_channels, add_scaled, widen_row, narrow_row,
-           fold}};
+           fold},
+          {convolve, delta_rule, gate}};
 }

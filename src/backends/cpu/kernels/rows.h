@@ -63,12 +63,16 @@ inline void mix(const Tensor& weights, const Tensor& x, const Tensor& out, bool 
   }
 }
 
+// Returns 1 + exp(-x).
+FARSPAN_INLINE Floats sigmoid_divisor(Floats x) {
+  return 1 + power_of_two<6>(smaller(splat(100), larger(splat(-100), x * -std::numbers::log2e_v<float>)));
+}
+
 inline void swiglu(float* gate, const float* up, int64_t width, float limit) {
   for (int64_t i = 0; i < width; i += kLanes) {
     const Floats x = smaller(splat(limit), load_within(gate, i, width));
     const Floats y = larger(splat(-limit), smaller(splat(limit), load_within(up, i, width)));
-    const Floats exponent = smaller(splat(100), larger(splat(-100), x * -std::numbers::log2e_v<float>));
-    store_within(gate, i, width, x / (1 + power_of_two<6>(exponent)) * y);
+    store_within(gate, i, width, x / sigmoid_divisor(x) * y);
   }
 }
 

@@ -19,6 +19,7 @@ class BlockMatrix final : public Submatrix {
   LeftRows make_left(Arena& scratch, int64_t rows) const override;
   void round_row(const float* x, const LeftRows& left, int64_t row) const override;
 
+  bool is_in_order() const override { return places_.empty(); }
   int64_t scratch_words(int64_t rows) const override;
   const std::byte* panel_start(int64_t panel) const override;
   void multiply(int64_t panel, PanelProduct product, Word* scratch) const override;

@@ -41,8 +41,9 @@ struct Operands {
   int64_t x_stride = 0;
   int64_t out_stride = 0;
   Write write = Write::replace;
-  const int32_t* order = nullptr;   // if set, left row i is row order[i] of the input
-  const GatedMlp* gated = nullptr;  // if set, the input is its [gate | up], and the gate is overwritten
+  const int32_t* order = nullptr;     // if set, left row i is row order[i] of the input
+  const GatedMlp* gated = nullptr;    // if set, the input is its [gate | up], and the gate is overwritten
+  std::span<const int64_t> panels{};  // if there are any, only these are computed
 };
 
 const StackedMatrix& stacked(const Matrix& matrix) { return static_cast<const StackedMatrix&>(matrix); }
@@ -100,20 +101,25 @@ void multiply(Context& context, std::span<Product> products, const Operands& ope
   round_input(context, products, rows, operands);
 
   // A task is one panel, and only some of its rows if there are too few panels to go round.
-  const int64_t panels = pieces.back().first_panel + pieces.back().matrix->panels();
+  const int64_t all = pieces.back().first_panel + pieces.back().matrix->panels();
+  const int64_t panels = operands.panels.empty() ? all : std::ssize(operands.panels);
+  const auto panel_at = [&](int64_t index) {
+    return index == panels ? all : operands.panels.empty() ? index : operands.panels[index];
+  };
   const int64_t max_cuts = ceil_div(rows / std::ssize(products), kMinTaskRows);
   const int64_t cuts = std::min(max_cuts, ceil_div(kTasksPerThread * context.pool.threads(), panels));
   const auto piece_of = [&](int64_t panel) -> const Piece& {
     return *(std::ranges::upper_bound(pieces, panel, {}, &Piece::first_panel) - 1);
   };
   context.pool.run(panels * cuts, Schedule::in_ranges, [&](int64_t task, int worker) {
-    const int64_t panel = task / cuts;
+    const int64_t panel = panel_at(task / cuts);
     const Piece& piece = piece_of(panel);
     const Product& product = *piece.product;
     const int64_t begin = product.rows * (task % cuts) / cuts;
     const int64_t end = product.rows * (task % cuts + 1) / cuts;
     if (begin == end) return;
-    const Piece& next = piece_of(panel + 1);
+    const int64_t following = panel_at(task / cuts + 1);
+    const Piece& next = piece_of(following);
     piece.matrix->multiply(
         panel - piece.first_panel,
         {.left = piece.left,
@@ -122,7 +128,7 @@ void multiply(Context& context, std::span<Product> products, const Operands& ope
          .out = product.out + begin * operands.out_stride + piece.column,
          .out_stride = operands.out_stride,
          .add = operands.write == Write::add,
-         .next = panel + 1 < panels ? next.matrix->panel_start(panel + 1 - next.first_panel) : nullptr},
+         .next = following < all ? next.matrix->panel_start(following - next.first_panel) : nullptr},
         scratch + worker * scratch_words);
   });
 }
@@ -152,6 +158,21 @@ void linear(Context& context, const Tensor& x, std::span<const Matrix* const> ma
     }
     multiply(context, {products, matrices.size()}, {x.strides[0], out.strides[0], write});
   });
+}
+
+// Only in a matrix of one part, whose rows are stored in order, does an output's index tell its panel.
+void partial_linear(Context& context, const Tensor& x, const Matrix& matrix, std::span<const Interval> wanted,
+                    const Tensor& out) {
+  const auto& parts = stacked(matrix).parts;
+  const bool tells_panels = parts.size() == 1 && parts[0]->is_in_order();
+  std::vector<int64_t> panels;
+  for (const auto [begin, end] : tells_panels ? wanted : std::span<const Interval>()) {
+    const int64_t first = std::max(begin / kPanelColumns, panels.empty() ? 0 : panels.back() + 1);
+    for (int64_t panel = first; panel * kPanelColumns < end; ++panel) panels.push_back(panel);
+  }
+  Product product{&stacked(matrix), 0, x.shape[0], x.at<float>(), out.at<float>()};
+  multiply(context, {&product, 1},
+           {.x_stride = x.strides[0], .out_stride = out.strides[0], .panels = panels});
 }
 
 void gated_mlp(Context& context, const Tensor& x, const GatedMlp& mlp, const Tensor& out) {

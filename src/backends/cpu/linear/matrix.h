@@ -24,6 +24,8 @@ class Submatrix {
   virtual void round_row(const float* x, const LeftRows& left, int64_t row) const = 0;
 
   int64_t panels() const { return ceil_div(outputs, kPanelColumns); }
+  // Whether each panel gives neighbouring outputs, in order.
+  virtual bool is_in_order() const { return true; }
   // What each thread needs for a product of so many rows.
   virtual int64_t scratch_words(int64_t rows) const = 0;
   // Returns where a panel's weights begin, if the product before it should prefetch them.

@@ -12,6 +12,7 @@
 #include "farspan/tensor.h"
 #include "formats/block_type.h"
 #include "formats/weight_format.h"
+#include "ops/recurrence.h"
 #include "ops/row_maths.h"
 
 namespace farspan::cpu {
@@ -275,6 +276,27 @@ struct RowKernels {
   void (*fold)(const SoftmaxRow& into, const SoftmaxRow& later, int64_t width);
 };
 
+// Some tokens of one value head of the delta rule.
+struct DeltaBlock {
+  int64_t key_width = 0;
+  int64_t value_width = 0;
+  int64_t tokens = 0;
+  const float* rows = nullptr;  // for each token: its key, value, beta, decay and query, ready to use
+  int64_t row_stride = 0;
+  float* const* outputs = nullptr;  // [tokens]
+  const float* from = nullptr;      // the head's state before them, and after; these may be the same
+  float* to = nullptr;
+};
+
+struct RecurrenceKernels {
+  // Computes one token's channels from its inputs, oldest first.
+  void (*convolve)(std::span<const float* const> rows, const float* taps, int64_t tap_stride, int64_t width,
+                   float* out);
+  void (*delta_rule)(const DeltaBlock& block);
+  // x *= sigmoid(gates), or silu(gates) if `times_gate`.
+  void (*gate)(float* x, const float* gates, int64_t width, bool times_gate);
+};
+
 struct KernelTable {
   const MatrixCodec& codec(WeightFormat format) const {
     return *std::ranges::find(matrices, format, &MatrixCodec::format);
@@ -290,6 +312,7 @@ struct KernelTable {
   std::array<BlockCodecs, kBlockTypes.size()> blocks;  // in the order of BlockType
   std::array<PageCodec, kPageGeometries.size()> pages;
   RowKernels rows;
+  RecurrenceKernels recurrence;
 };
 
 // An empty name chooses the fastest. Refuses one that is unknown or that this processor lacks.

@@ -1,0 +1,177 @@
+#include "engine/drafter.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+#include <utility>
+
+#include "core/integers.h"
+#include "engine/hooks/step_taps.h"
+#include "engine/hooks/tap_names.h"
+#include "parallel/ranks/whole_tap.h"
+
+namespace farspan {
+namespace {
+
+// One more token in a decode costs about so much of its time, as measured on two cores with 4-bit weights.
+// With experts it also reads weights of its own.
+constexpr double kVerifyCost = 0.15;
+constexpr double kVerifyCostWithExperts = 0.35;
+// A logit so far below the best adds nothing to a sum of probabilities.
+constexpr float kNegligibleLogit = 12;
+
+}  // namespace
+
+// A decode's time goes with the weights that it reads, and so with its products.
+DraftCosts draft_costs(const ModelSpec& spec) {
+  const auto logit = static_cast<double>(2 * spec.width);
+  const double step = spec.flops_per_token + logit * static_cast<double>(spec.vocab_size);
+  return {spec.has_experts ? kVerifyCostWithExperts : kVerifyCost, spec.draft_flops / step, logit / step,
+          spec.vocab_size};
+}
+
+Drafter::Drafter(const LoadedModel& loaded, Ops& ops, ProcessGroup& process_group)
+    : loaded_(loaded),
+      head_(*loaded.model->draft_head()),
+      ops_(ops),
+      process_group_(process_group),
+      shard_(process_group.rank_info().world.of(loaded.spec.vocab_size)),
+      page_rows_(
+          std::ranges::min(std::span(loaded.plan.layout.tracks).subspan(*loaded.spec.first_draft_track), {},
+                           &TrackLayout::page_rows)
+              .page_rows) {}
+
+void Drafter::run(const StepPlan& plan, const Tensor& state, const OutcomeReader& outcome_of,
+                  const Watch& watch) {
+  const Batch& batch = plan.batch;
+  std::vector<Row> appended;
+  std::vector<Row> guessing;
+  std::vector<HeadDrafts*> drafts(plan.chunks.size());
+  DraftVocabulary vocabulary;
+  for (int32_t index = 0; process_group_.is_leader() && index < std::ssize(plan.chunks); ++index) {
+    const Chunk& chunk = plan.chunks[index];
+    const ChunkOutcome outcome = outcome_of(index);
+    const auto last =
+        static_cast<int32_t>(batch.query_starts[index + 1] - 1 - chunk.drafts + outcome.accepted);
+    for (int32_t row = batch.query_starts[index]; row < last; ++row)
+      appended.push_back({index, row, batch.positions[row], batch.tokens[row + 1]});
+    (outcome.drafts != nullptr ? guessing : appended)
+        .push_back({index, last, batch.positions[last], outcome.drawn.value_or(chunk.following)});
+    drafts[index] = outcome.drafts;
+    if (outcome.drafts != nullptr) vocabulary.join(outcome.drafts->vocabulary());
+  }
+  std::vector<Interval> tokens = vocabulary.ranges();
+  if (process_group_.size() > 1)
+    std::tie(appended, guessing, tokens) = process_group_.broadcast(std::tuple(appended, guessing, tokens));
+  const bool is_shown = StepTaps::is_hooked(watch.hooks, kDraftLogitsTap);
+  if (is_shown) tokens = {{0, loaded_.spec.vocab_size}};
+  std::vector<Interval> wanted;
+  for (const auto [begin, end] : tokens) {
+    const Interval own{std::max(begin, shard_.begin) - shard_.begin,
+                       std::min(end, shard_.end) - shard_.begin};
+    if (own.size() > 0) wanted.push_back(own);
+  }
+
+  if (!appended.empty()) {
+    const auto scope = ops_.scope();
+    pass(plan, appended, [&](Pass& own) { head_.append(own, head_.hidden_of(ops_, take(state, appended))); });
+  }
+  const auto scope = ops_.scope();
+  for (Tensor hidden; !guessing.empty();) {
+    hidden = hidden ? take(hidden, guessing) : head_.hidden_of(ops_, take(state, guessing));
+    pass(plan, guessing, [&](Pass& own) { hidden = head_.forward(own, hidden); });
+    const auto of_logits = ops_.scope();
+    const Tensor logits = head_.logits(ops_, hidden, wanted);
+    if (is_shown) show(plan, guessing, logits, watch);
+    const std::vector<Best> best = best_tokens(logits, wanted);
+
+    std::vector<Row> next;
+    for (int32_t i = 0; process_group_.is_leader() && i < std::ssize(guessing); ++i) {
+      const Row& row = guessing[i];
+      // A guess writes only to the pages that the step has.
+      const bool has_room = row.position + 1 < round_up(plan.chunks[row.chunk].end, page_rows_);
+      if (best[i].sum >= 1 && drafts[row.chunk]->take(best[i].token, 1 / best[i].sum) && has_room)
+        next.push_back({row.chunk, i, row.position + 1, best[i].token});
+    }
+    guessing = process_group_.broadcast(next);
+  }
+}
+
+Tensor Drafter::take(const Tensor& all, std::span<const Row> rows) {
+  std::vector<int32_t> sources(rows.size());
+  std::ranges::transform(rows, sources.begin(), &Row::source);
+  return ops_.rows_of(all, ops_.integers(sources));
+}
+
+// The pass has the step's sequences and their pages, but some sequences may have no token in it.
+void Drafter::pass(const StepPlan& plan, std::span<const Row> rows, FunctionRef<void(Pass&)> body) {
+  Batch batch = plan.batch;
+  batch.tokens.clear();
+  batch.positions.clear();
+  std::ranges::fill(batch.query_starts, 0);
+  for (const Row& row : rows) {
+    batch.tokens.push_back(row.token);
+    batch.positions.push_back(row.position);
+    ++batch.query_starts[row.chunk + 1];
+  }
+  std::partial_sum(batch.query_starts.begin(), batch.query_starts.end(), batch.query_starts.begin());
+  const std::vector<TrackHandle> tracks = loaded_.store->handles(
+      ops_, batch,
+      [&](std::span<const int32_t> values, const Shape& shape) { return ops_.integers(values, shape); });
+  // A head that is not finite fails no request, so nothing reads its marks.
+  Pass own{.ops = ops_,
+           .tokens = ops_.integers(batch.tokens),
+           .positions = ops_.integers(batch.positions),
+           .tracks = tracks,
+           .before_layer = {},
+           .non_finite = ops_.integers(std::vector<int32_t>(rows.size())),
+           .start_position = loaded_.slice.start_position};
+  body(own);
+}
+
+// A row that is not finite gets a sum that is no number, or 0.
+std::vector<Drafter::Best> Drafter::best_tokens(const Tensor& logits, std::span<const Interval> wanted) {
+  std::vector<Best> own(logits.shape[0], {.logit = std::numeric_limits<float>::lowest()});
+  for (size_t row = 0; row < own.size(); ++row) {
+    const float* values = logits.at<float>(row);
+    Best& best = own[row];
+    for (const auto [begin, end] : wanted) {
+      const float* top = std::max_element(values + begin, values + end);
+      if (*top > best.logit) best = {static_cast<Token>(shard_.begin + (top - values)), *top};
+    }
+    for (const auto [begin, end] : wanted) {
+      for (const float logit : std::span(values + begin, values + end)) {
+        if (logit > best.logit - kNegligibleLogit) best.sum += std::exp(logit - best.logit);
+      }
+    }
+  }
+  const std::vector<std::vector<Best>> all = process_group_.all_gather(own);
+  own = all[0];
+  for (const std::vector<Best>& shard : std::span(all).subspan(1)) {
+    for (size_t row = 0; row < own.size(); ++row) {
+      const auto [low, high] =
+          std::minmax(shard[row], own[row], [](const Best& a, const Best& b) { return a.logit < b.logit; });
+      own[row] = {high.token, high.logit, high.sum + low.sum * std::exp(low.logit - high.logit)};
+    }
+  }
+  return own;
+}
+
+void Drafter::show(const StepPlan& plan, std::span<const Row> rows, const Tensor& logits,
+                   const Watch& watch) {
+  std::vector<float> whole = whole_logits(process_group_, logits, loaded_.spec.vocab_size);
+  if (!process_group_.is_leader()) return;
+  std::vector<RequestId> requests;
+  std::vector<int32_t> positions;
+  std::vector<Token> tokens;
+  for (const Row& row : rows) {
+    requests.push_back(plan.chunks[row.chunk].sequence);
+    positions.push_back(row.position + 1);
+    tokens.push_back(row.token);
+  }
+  const Tensor value = Tensor::dense(whole.data(), DType::f32, {std::ssize(rows), loaded_.spec.vocab_size});
+  StepTaps::show_derived(watch.hooks, {kDraftLogitsTap, value, requests, positions, tokens});
+}
+
+}  // namespace farspan

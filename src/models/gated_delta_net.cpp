@@ -1,0 +1,136 @@
+#include "models/gated_delta_net.h"
+
+#include "core/error.h"
+
+namespace farspan {
+namespace {
+
+// A state is as large as a hundred other taps, so it is shown once in so many tokens.
+constexpr int64_t kStateTapTokens = 32;
+
+Vector part_of(const Vector& all, Interval own) { return {all.begin() + own.begin, all.begin() + own.end}; }
+
+}  // namespace
+
+GatedDeltaNet::GatedDeltaNet(const DecoderConfig& c, const DeltaNetShape& shape, Weights& weights,
+                             const std::string& layer, std::vector<StateSpec>& states)
+    : shape_(shape),
+      own_(weights.sharding().of(shape.key_heads)),
+      norm_(RmsNorm::load(c, weights, layer + ".input_layernorm", c.width)),
+      state_(states.size()) {
+  require(shape.key_heads % weights.sharding().ranks == 0,
+          "tensor_parallel_size must divide the {} key heads of linear attention, got {}", shape.key_heads,
+          weights.sharding().ranks);
+  const std::string name = layer + ".linear_attn";
+  shape.grouped_inputs ? load_grouped_inputs(c, weights, name) : load_inputs(c, weights, name);
+
+  const Vector taps = weights.vector(name + ".conv1d.weight", {shape.channels(), 1, shape.taps});
+  for (int64_t tap = 0; tap < shape.taps; ++tap) {
+    for (const auto [begin, end] : own_channels()) {
+      for (int64_t channel = begin; channel < end; ++channel)
+        taps_.push_back(taps[channel * shape.taps + tap]);
+    }
+  }
+  const Interval heads = own_ * shape.group();
+  a_log_ = part_of(weights.vector(name + ".A_log", {shape.value_heads}), heads);
+  dt_bias_ = part_of(weights.vector(name + ".dt_bias", {shape.value_heads}), heads);
+  // This norm alone adds nothing to its weights.
+  output_norm_ = RmsNorm::load(weights, name + ".norm", shape.value_width, c.eps);
+  Vector sizes;
+  for (int64_t head = 0; head < heads.size(); ++head)
+    sizes.insert(sizes.end(), output_norm_.weight.begin(), output_norm_.weight.end());
+  const Linear output = weights.linear(name + ".out_proj", {c.width, shape.values()});
+  output_ =
+      weights.matrix({weights.columns(output, heads * shape.value_width)}, {.input_sizes = view(sizes)});
+
+  states.push_back(convolution_state(shape.taps, std::ssize(taps_) / shape.taps));
+  states.push_back(delta_state(heads.size(), shape.key_width, shape.value_width));
+}
+
+// Returns this rank's queries, keys and values, among the channels of the convolution.
+std::vector<Interval> GatedDeltaNet::own_channels() const {
+  if (own_.size() == shape_.key_heads) return {{0, shape_.channels()}};
+  const auto after = [](int64_t start, Interval own) { return Interval{start + own.begin, start + own.end}; };
+  const Interval keys = own_ * shape_.key_width;
+  return {keys, after(shape_.keys(), keys),
+          after(2 * shape_.keys(), own_ * shape_.group() * shape_.value_width)};
+}
+
+void GatedDeltaNet::load_inputs(const DecoderConfig& c, Weights& weights, const std::string& name) {
+  const Interval heads = own_ * shape_.group();
+  const Linears qkv =
+      weights.rows(weights.linear(name + ".in_proj_qkv", {shape_.channels(), c.width}), own_channels());
+  const Linear z = weights.rows(weights.linear(name + ".in_proj_z", {shape_.values(), c.width}),
+                                heads * shape_.value_width);
+  qkvz_ = weights.matrix(stacked({qkv, {z}}), norm_.reader());
+  const auto gate = [&](const char* module) {
+    return weights.rows(weights.plain_linear(name + module, {shape_.value_heads, c.width}), heads);
+  };
+  gates_ = weights.matrix({gate(".in_proj_b"), gate(".in_proj_a")}, norm_.reader());
+}
+
+// Each key head has the rows [q | k | its values | their z], and [its b | its a].
+void GatedDeltaNet::load_grouped_inputs(const DecoderConfig& c, Weights& weights, const std::string& name) {
+  const int64_t values = shape_.group() * shape_.value_width;
+  const int64_t rows = 2 * (shape_.key_width + values);
+  std::vector<Interval> ranges;
+  int64_t start = 0;
+  for (const int64_t size : {shape_.key_width, shape_.key_width, values, values}) {
+    for (int64_t head = own_.begin; head < own_.end; ++head)
+      ranges.push_back({head * rows + start, head * rows + start + size});
+    start += size;
+  }
+  const Linear qkvz = weights.linear(name + ".in_proj_qkvz", {shape_.key_heads * rows, c.width});
+  qkvz_ = weights.matrix(weights.rows(qkvz, ranges), norm_.reader());
+  const Linear ba = weights.plain_linear(name + ".in_proj_ba", {2 * shape_.value_heads, c.width});
+  gates_ = weights.matrix({weights.rows(ba, own_ * (2 * shape_.group()))}, norm_.reader());
+}
+
+void GatedDeltaNet::add_to(const Tensor& x, const Pass& pass) const {
+  Ops& ops = pass.ops;
+  const auto scope = ops.scope();
+  const int64_t group = shape_.group();
+  const int64_t keys = own_.size() * shape_.key_width;
+  const int64_t channels = 2 * keys + own_.size() * group * shape_.value_width;
+  const auto parts_of = [&](const Tensor& qkv) {
+    return std::array{qkv.slice(1, 0, keys), qkv.slice(1, keys, 2 * keys), qkv.slice(1, 2 * keys, channels)};
+  };
+  const Tensor normed = norm_(ops, x);
+  pass.tap({"x_normed"}, normed);
+  const Tensor qkvz = ops.linear(normed, *qkvz_);
+  const auto [q_in, k_in, v_in] = parts_of(qkvz);
+  pass.tap({"conv_in"}, q_in, k_in, v_in);
+  const auto [q, k, v] =
+      parts_of(ops.convolve(qkvz.slice(1, 0, channels), view(taps_, channels), pass.states[state_]));
+  pass.tap({"conv_out"}, q, k, v);
+
+  const Tensor ba = ops.linear(normed, *gates_).split_last(shape_.grouped_inputs ? 2 * group : group);
+  const int axis = shape_.grouped_inputs ? 2 : 1;
+  const int64_t half = ba.shape[axis] / 2;
+  const auto [betas, log_decays] =
+      ops.delta_gates(ba.slice(axis, 0, half), ba.slice(axis, half, 2 * half), view(a_log_), view(dt_bias_));
+  pass.tap({"beta"}, betas);
+  pass.tap({"log_decay"}, log_decays);
+
+  const DeltaInputs inputs{q.split_last(shape_.key_width), k.split_last(shape_.key_width),
+                           v.split_last(shape_.value_width), betas, log_decays};
+  tap_state(pass, inputs);
+  const Tensor read = ops.delta_rule(inputs, pass.states[state_ + 1]);  // [T, Hv, Dv]
+  pass.tap({"delta_out"}, read);
+  const Tensor z = qkvz.slice(1, channels, qkvz.shape[1]).split_last(shape_.value_width);
+  pass.tap({"gate"}, z);
+  const Tensor out = output_norm_(ops, read);
+  ops.gate(out, z, Gate::silu);
+  pass.tap({"attn_out"}, out.join_last());
+  ops.add_over_ranks(x, [&] { ops.add_linear(x, out.join_last(), *output_); });
+}
+
+void GatedDeltaNet::tap_state(const Pass& pass, const DeltaInputs& inputs) const {
+  const TapPoint point{.name = "state", .ratio = kStateTapTokens, .is_derived = true};
+  const std::vector<int32_t> tokens = pass.tapped_tokens(point);
+  if (tokens.empty()) return;
+  const auto scope = pass.ops.scope();
+  pass.tap(point, pass.ops.delta_states(inputs, pass.states[state_ + 1], tokens));
+}
+
+}  // namespace farspan

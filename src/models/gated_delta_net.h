@@ -1,0 +1,43 @@
+#pragma once
+
+// Gated DeltaNet (Yang et al., 2024), the linear attention of Qwen3.5. T tokens of width D. This rank has Hk
+// key heads of width Dk, and Hv value heads of width Dv.
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "models/layers.h"
+
+namespace farspan {
+
+// The first half of a layer: a norm, then linear attention.
+class GatedDeltaNet {
+ public:
+  // Adds its two state tracks to `states`.
+  GatedDeltaNet(const DecoderConfig& config, const DeltaNetShape& shape, Weights& weights,
+                const std::string& layer, std::vector<StateSpec>& states);
+
+  // x [T, D] += W_o (norm(delta_rule(silu(convolution(q, k, v)))) * silu(z))
+  void add_to(const Tensor& x, const Pass& pass) const;
+
+ private:
+  void load_inputs(const DecoderConfig& config, Weights& weights, const std::string& name);
+  void load_grouped_inputs(const DecoderConfig& config, Weights& weights, const std::string& name);
+  std::vector<Interval> own_channels() const;
+  void tap_state(const Pass& pass, const DeltaInputs& inputs) const;
+
+  DeltaNetShape shape_;  // of all ranks
+  Interval own_;         // the key heads
+  RmsNorm norm_;
+  RmsNorm output_norm_;
+  std::unique_ptr<Matrix> qkvz_;
+  std::unique_ptr<Matrix> gates_;  // b, then a: for all heads, or for each key head if the inputs are grouped
+  std::unique_ptr<Matrix> output_;
+  Vector taps_;  // [K, q k v]
+  Vector a_log_;
+  Vector dt_bias_;
+  size_t state_;
+};
+
+}  // namespace farspan
