@@ -5,6 +5,9 @@ target_include_directories(farspan_internals SYSTEM INTERFACE ${XXHASH_INCLUDE_D
 target_link_libraries(farspan_internals INTERFACE fmt::fmt-header-only nlohmann_json::nlohmann_json)
 # The same-bits rule: every fused multiply-add is written out.
 target_compile_options(farspan_internals INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra)
+# A unity build includes its sources by absolute paths. In __FILE__, those would keep checkouts from sharing ccache.
+target_compile_options(farspan_internals INTERFACE
+                       $<$<BOOL:$<TARGET_PROPERTY:UNITY_BUILD>>:-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=>)
 
 if(FARSPAN_SANITIZE)
   set(sanitize -fsanitize=${FARSPAN_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)

@@ -35,13 +35,12 @@ target_link_options(farspan_test_support INTERFACE
 add_executable(farspan_tests ${test_sources})
 farspan_use_gtest(farspan_tests)
 target_link_libraries(farspan_tests PRIVATE farspan_test_support farspan ${test_libraries})
-set_source_files_properties(cache/tiers/refresh_test.cpp PROPERTIES COMPILE_DEFINITIONS
-                            FARSPAN_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 if(TARGET farspan-worker AND NOT FARSPAN_SANITIZE STREQUAL "thread")
   add_dependencies(farspan_tests farspan-worker)
-  set_source_files_properties(parallel/engine_test.cpp PROPERTIES COMPILE_DEFINITIONS
-                              FARSPAN_WORKER="$<TARGET_FILE:farspan-worker>")
+  set(worker $<TARGET_FILE:farspan-worker>)
 endif()
+set_property(SOURCE support/paths.cpp PROPERTY COMPILE_DEFINITIONS
+             FARSPAN_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data" FARSPAN_WORKER="${worker}")
 add_test(NAME farspan_tests COMMAND farspan_tests)
 set_tests_properties(farspan_tests PROPERTIES ENVIRONMENT RC_PARAMS=seed=1)
 

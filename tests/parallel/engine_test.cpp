@@ -7,6 +7,7 @@
 #include <future>
 
 #include "engine/harness.h"
+#include "support/paths.h"
 
 namespace farspan {
 namespace {
@@ -14,11 +15,8 @@ namespace {
 class Ranks : public testing::Test {
  protected:
   void SetUp() override {
-#ifdef FARSPAN_WORKER
-    setenv("FARSPAN_WORKER", FARSPAN_WORKER, 1);  // NOLINT(concurrency-mt-unsafe): no thread runs yet
-#else
-    GTEST_SKIP() << "this build has no MPI";
-#endif
+    if (*test::kWorker == '\0') GTEST_SKIP() << "this build has no MPI";
+    setenv("FARSPAN_WORKER", test::kWorker, 1);  // NOLINT(concurrency-mt-unsafe): no thread runs yet
   }
 
   static EngineOptions on_two(EngineOptions options = {}) {

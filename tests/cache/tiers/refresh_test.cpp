@@ -13,6 +13,7 @@
 #include "farspan/cache_folder.h"
 #include "plan/released_keys.h"
 #include "support/disk_faults.h"
+#include "support/paths.h"
 
 namespace farspan {
 namespace {
@@ -31,7 +32,7 @@ TEST(ReleasedKeys, AreThoseThatTheReleaseWrote) {
   const ScratchFolder hub;
   for (const auto& [name, family] : families) hub_snapshot(TinyCheckpoint(family).path(), hub.path() / name);
 
-  std::ifstream table(fs::path(FARSPAN_TEST_DATA) / "kv-0.1.0/keys.txt");
+  std::ifstream table(fs::path(test::kDataFolder) / "kv-0.1.0/keys.txt");
   int rows = 0;
   for (std::string line; std::getline(table, line); ++rows) {
     std::istringstream words(line);
