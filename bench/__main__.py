@@ -23,6 +23,7 @@ from bench.suites import (
     server,
     speculative,
     tiers,
+    turns,
 )
 
 SUITES: dict[str, Suite] = {
@@ -32,6 +33,7 @@ SUITES: dict[str, Suite] = {
     "kernels": kernels,
     "layers": layers,
     "tiers": tiers,
+    "turns": turns,
     "server": server,
     "ranks": ranks,
     "accuracy": accuracy,

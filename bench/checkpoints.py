@@ -65,6 +65,23 @@ SHAPES: dict[str, dict[str, Any]] = {
         "head_dim": 128,
         "vocab_size": 512,
     },
+    # This has the 27B's 48 layers of linear attention, and as little else as can be.
+    "random-qwen3.5-27b-state": {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 49,
+        "layer_types": ["linear_attention"] * 48 + ["full_attention"],
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 48,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "head_dim": 64,
+        "vocab_size": 256,
+        "max_position_embeddings": 262144,
+    },
     # This one serves to check the benchmark itself.
     "random-tiny": {
         **_QWEN3,

@@ -48,6 +48,9 @@ class SimulatedPages {
   void copy(std::span<const PageCopy> copies) {
     for (const auto [from, to] : copies) pages_.at(to) = pages_.at(from);
   }
+  void discard(std::span<const PageId> pages) {
+    for (const PageId page : pages) std::ranges::fill(pages_.at(page), 0);
+  }
   // Writes the rows of `tokens` from `begin` on.
   void write(std::span<const PageId> table, std::span<const int32_t> tokens, int64_t begin) {
     const std::vector<uint64_t> rows = rows_of(tokens);
@@ -61,6 +64,9 @@ class SimulatedPages {
     int64_t position = 0;
     return std::ranges::all_of(rows_of(tokens),
                                [&](uint64_t value) { return row(table, position++) == value; });
+  }
+  int64_t with_memory() const {
+    return std::ssize(pages_) - std::ranges::count(pages_, std::vector<uint64_t>(page_tokens_));
   }
 
  private:
@@ -111,6 +117,40 @@ class SimulatedWindows {
 
   std::vector<Window> windows_;
   std::vector<std::vector<uint64_t>> pools_;
+};
+
+// Stands in for the slots of recurrent state. A slot has the row of its last token, then those of its drafts.
+class SimulatedStates {
+ public:
+  explicit SimulatedStates(const PageManagerOptions& size) : slots_(size.state.max_slots) {}
+
+  void discard(std::span<const SlotId> slots) {
+    for (const SlotId slot : slots) slots_.at(slot).clear();
+  }
+  // Writes the states of a sequence whose `rows` from `begin` on are new.
+  void write(const Batch& batch, size_t sequence, std::span<const uint64_t> rows, int64_t begin) {
+    if (slots_.empty()) return;
+    const StateMove& move = batch.states.moves.at(sequence);
+    slots_.at(move.to).assign(rows.end() - move.drafts - 1, rows.end());
+    for (int64_t i = begin; i < std::ssize(rows); ++i) {
+      const SlotId slot = batch.states.snapshots.at(batch.query_starts[sequence] + i - begin);
+      if (slot >= 0) slots_.at(slot) = {rows[i]};
+    }
+  }
+  // Whether the token at `begin` finds the state before it.
+  bool holds(const Batch& batch, size_t sequence, std::span<const uint64_t> rows, int64_t begin) const {
+    if (slots_.empty()) return true;
+    const StateMove& move = batch.states.moves.at(sequence);
+    if (move.from < 0) return begin == 0 && move.accepted == 0;
+    const std::vector<uint64_t>& slot = slots_.at(move.from);
+    return move.accepted < std::ssize(slot) && slot[move.accepted] == rows[begin - 1];
+  }
+  int64_t with_memory() const {
+    return std::ssize(slots_) - std::ranges::count(slots_, std::vector<uint64_t>());
+  }
+
+ private:
+  std::vector<std::vector<uint64_t>> slots_;
 };
 
 // Returns groups of `length` equal tokens, one for each of `values`.

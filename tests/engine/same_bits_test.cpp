@@ -61,6 +61,7 @@ class SameBits : public testing::TestWithParam<Variant> {
     options.threads = options.threads.value_or(1);
     return options;
   }
+  static bool has_state() { return GetParam().family == Family::qwen3_5; }
   Engine open(const EngineOptions& options = {}) const {
     return Engine(checkpoint.path(), of_variant(options));
   }
@@ -122,7 +123,7 @@ class SameBits : public testing::TestWithParam<Variant> {
     EXPECT_EQ(scheduler.page_manager().pages_held(), 0);
   }
   void play(const std::vector<Script>& scripts) const {
-    Runner runner(checkpoint.path(), of_variant({.enable_prefix_caching = false}));
+    Runner runner(checkpoint.path(), of_variant({.enable_prefix_caching = false, .speculative = "ngram"}));
     Scheduler scheduler(runner.scheduler_options());
     play(runner, scheduler, scripts);
   }
@@ -156,9 +157,12 @@ TEST_P(SameBits, AfterAPrefixHit) {
     Tokens other = tiny_tokens(kSegmentKeys + 300);
     other.insert(other.end(), 200, 7);
     engine.logits(other, 1);
+    // A state is kept where two prompts have parted.
+    if (has_state()) engine.logits(parting_after(kSegmentKeys + 300, 9), 1);
+    const int64_t before = engine.stats().cached_tokens;
     EXPECT_TRUE(is_expected(engine.logits(tokens, 700))) << page;
     const bool by_page = page == 32 && !engine.info().model_type.ends_with("v4");
-    EXPECT_EQ(engine.stats().cached_tokens, kSegmentKeys + (by_page ? 288 : 256));
+    EXPECT_EQ(engine.stats().cached_tokens - before, kSegmentKeys + (by_page ? 288 : 256));
   }
 }
 
@@ -174,7 +178,8 @@ TEST_P(SameBits, AfterPreemption) {
   for (const bool reuse : {true, false}) {
     Runner runner(checkpoint.path(), of_variant({.kvcache_block_size = 16, .enable_prefix_caching = reuse}));
     SchedulerOptions options = runner.scheduler_options();
-    options.cache.pages = (kSegmentKeys + 128) / options.cache.page_tokens;
+    options.cache.pages =
+        (kSegmentKeys + 128) / options.cache.page_tokens + 2 * options.cache.state.slot_pages;
     Scheduler scheduler(options);
     play(runner, scheduler, {{10, 140}, {kSegmentKeys - 10, kSegmentKeys + 100}});
     EXPECT_GT(scheduler.preemptions(), 0);
@@ -214,7 +219,9 @@ TEST_P(SameBits, WhereverAPromptPartsFromAnEarlierOne) {
     EXPECT_TRUE(same(warm, cold.generate(job.prompt, job.params))) << shared;
     // By the end of the 700 tokens, a V4 has dropped the window snapshot at 128. The first prompt to miss it
     // puts it back.
-    const bool has_snapshot = shared != 129 || !engine.info().model_type.ends_with("v4");
+    // The first snapshot of a state is at 384.
+    const bool has_snapshot = has_state() ? shared != 259 && shared != 129
+                                          : shared != 129 || !engine.info().model_type.ends_with("v4");
     EXPECT_EQ(warm.cached_tokens, has_snapshot ? shared / 128 * 128 : 0) << shared;
   }
 }
@@ -236,7 +243,8 @@ TEST_P(SameBits, WithDraftsAtEveryStep) {
   std::minstd_rand random;
   const auto until = [&](int64_t length) {
     return [&random, length](int64_t position) {
-      const int64_t count = static_cast<int64_t>(random() % (kMaxDrafts + 1));
+      const int64_t count =
+          static_cast<int64_t>(random() % ((has_state() ? kMaxProposedDrafts : kMaxDrafts) + 1));
       return Drafts{count, std::min(static_cast<int64_t>(random() % (count + 1)), length - 1 - position)};
     };
   };
@@ -256,6 +264,7 @@ constexpr auto kVariants = std::to_array<Variant>({
     {"v4", Family::deepseek_v4},
     {"v4_float32", Family::deepseek_v4, "float32"},
     {"v4_quantised_fp8", Family::deepseek_v4_quantised, "auto", "fp8"},
+    {"hybrid", Family::qwen3_5},
 });
 INSTANTIATE_TEST_SUITE_P(Models, SameBits, testing::ValuesIn(kVariants), testing::PrintToStringParamName());
 
@@ -329,6 +338,7 @@ struct Hashes {
   uint64_t float32 = 0;
   uint64_t deepseek = 0;
   uint64_t blocks = 0;
+  uint64_t hybrid = 0;
   bool operator==(const Hashes&) const = default;
 };
 
@@ -372,7 +382,9 @@ uint64_t hash_of_fixed_point() {
 uint64_t hash_of_deepseek() {
   uint64_t hash = kEmptyHash;
   for (const Variant& variant : kVariants) {
-    if (variant.family == Family::qwen3 || variant.family == Family::qwen3_moe) continue;
+    if (variant.family == Family::qwen3 || variant.family == Family::qwen3_moe ||
+        variant.family == Family::qwen3_5)
+      continue;
     hash = hash_logits(hash, TinyCheckpoint(variant.family),
                        {.dtype = variant.dtype, .kv_cache_dtype = variant.kv_cache_dtype}, 150);
   }
@@ -412,7 +424,8 @@ TEST(ArithmeticVersion, ChangesWheneverTheBitsDo) {
   for (const std::string& name : system.instruction_sets) {
     const ForcedInstructionSet forced(name);
     const Hashes found{hash_of_fixed_point(), hash_of_qwen3({.dtype = "float32"}), hash_of_deepseek(),
-                       hash_of_blocks(name)};
+                       hash_of_blocks(name),
+                       hash_logits(kEmptyHash, TinyCheckpoint(Family::qwen3_5), {}, 150)};
     const std::string rounding = rounding_of(name);
     if (run.insert(rounding).second) hashes[rounding] = found;
     EXPECT_TRUE(hashes[rounding] == found) << name << " does not round as " << rounding << " does";
@@ -422,8 +435,9 @@ TEST(ArithmeticVersion, ChangesWheneverTheBitsDo) {
   std::string rows;
   for (const auto& [name, row] : hashes) {
     const bool is_stale = !run.contains(name);
-    rows += text("    {{\"{}\", {{0x{:016X}, 0x{:016X}, 0x{:016X}, 0x{:016X}}}}},{}\n", name, row.fixed16,
-                 row.float32, row.deepseek, row.blocks, is_stale ? "  // not run on this processor" : "");
+    rows += text("    {{\"{}\", {{0x{:016X}, 0x{:016X}, 0x{:016X}, 0x{:016X}, 0x{:016X}}}}},{}\n", name,
+                 row.fixed16, row.float32, row.deepseek, row.blocks, row.hybrid,
+                 is_stale ? "  // not run on this processor" : "");
   }
   FAIL() << (system.arithmetic_version == kStoredVersion
                  ? "The bits have changed. If that is meant, raise kArithmeticVersion, and then store:"

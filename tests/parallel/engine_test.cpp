@@ -73,18 +73,20 @@ TEST_F(Ranks, AbandonAStepTogether) {
   EXPECT_EQ(engine.logits(tokens), expected);
 }
 
-// V4 has windows, whose snapshots go to the disk too.
+// Snapshots of windows and of states go to the disk too.
 TEST_F(Ranks, FindTheirCacheAfterARestart) {
-  const TinyCheckpoint checkpoint(Family::deepseek_v4);
-  const ScratchFolder kv_dir;
-  const Job job{tiny_tokens(270), sampled(1, 3)};
-  const auto answer = [&] {
-    return Engine(checkpoint.path(), on_two({.kv_dir = kv_dir.path()})).generate(job.prompt, job.params);
-  };
-  const Completion cold = answer();
-  const Completion warm = answer();
-  EXPECT_EQ(warm.cached_tokens, 256);
-  EXPECT_TRUE(same(warm, cold));
+  for (const Family family : {Family::deepseek_v4, Family::qwen3_5}) {
+    const TinyCheckpoint checkpoint(family);
+    const ScratchFolder kv_dir;
+    const Job job{tiny_tokens(270), sampled(1, 3)};
+    const auto answer = [&] {
+      return Engine(checkpoint.path(), on_two({.kv_dir = kv_dir.path()})).generate(job.prompt, job.params);
+    };
+    const Completion cold = answer();
+    const Completion warm = answer();
+    EXPECT_EQ(warm.cached_tokens, 256);
+    EXPECT_TRUE(same(warm, cold));
+  }
 }
 
 }  // namespace

@@ -60,7 +60,7 @@ Job repeating_job(uint32_t seed, double temperature) {
 }
 
 TEST(Speculation, GivesTheTokensAndLogitsOfPlainDecoding) {
-  for (const Family family : {Family::qwen3, Family::deepseek_v32, Family::deepseek_v4}) {
+  for (const Family family : {Family::qwen3, Family::deepseek_v32, Family::deepseek_v4, Family::qwen3_5}) {
     const TinyCheckpoint checkpoint(family);
     Engine plain(checkpoint.path(), {.threads = 1});
     Engine drafting(checkpoint.path(), {.threads = 1, .kvcache_block_size = 16, .speculative = "ngram"});

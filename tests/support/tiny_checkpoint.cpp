@@ -228,6 +228,48 @@ void write_v4(const ScratchFolder& folder, bool quantised) {
   folder.write("model.safetensors", file.safetensors());
 }
 
+// Linear attention, full attention, and linear attention again. Heads remember for up to a thousand tokens.
+void write_qwen3_5(const ScratchFolder& folder) {
+  constexpr TinyModel kShape;
+  constexpr int64_t kHidden = kShape.hidden;
+  constexpr int64_t kValueHeads = 4;
+  constexpr int64_t kValues = kValueHeads * 32;
+  constexpr int64_t kChannels = 64 + kValues;
+  folder.write("config.json", R"({"model_type": "qwen3_5_text", "vocab_size": 101, "num_hidden_layers": 3,
+      "hidden_size": 48, "intermediate_size": 80, "num_attention_heads": 4, "num_key_value_heads": 2,
+      "head_dim": 16, "full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+      "linear_key_head_dim": 16, "linear_value_head_dim": 32, "linear_conv_kernel_dim": 4,
+      "max_position_embeddings": 65536, "rope_theta": 65536.0})");
+
+  WeightFile file;
+  file.add_matrix("model.embed_tokens", kTinyVocabulary, kHidden);
+  for (const std::string layer : {"model.layers.0.", "model.layers.1.", "model.layers.2."}) {
+    for (const char* norm : {"input_layernorm.weight", "post_attention_layernorm.weight"})
+      file.add_floats(layer + norm, {kHidden});
+    file.add_mlp(layer + "mlp.", kShape);
+  }
+  for (const std::string layer : {"model.layers.0.linear_attn.", "model.layers.2.linear_attn."}) {
+    file.add_matrix(layer + "in_proj_qkv", kChannels, kHidden);
+    file.add_matrix(layer + "in_proj_z", kValues, kHidden);
+    for (const char* gate : {"in_proj_b", "in_proj_a"}) file.add_matrix(layer + gate, kValueHeads, kHidden);
+    file.add_floats(layer + "conv1d.weight", {kChannels, 1, 4});
+    file.add_floats(layer + "A_log", {kValueHeads}, -1.5F, 2);
+    file.add_floats(layer + "dt_bias", {kValueHeads}, -4, 1);
+    file.add_norm(layer + "norm", kValues / kValueHeads);
+    file.add_matrix(layer + "out_proj", kHidden, kValues);
+  }
+  const std::string attention = "model.layers.1.self_attn.";
+  file.add_matrix(attention + "q_proj", 2 * kShape.heads * kShape.head_dim, kHidden);
+  for (const char* name : {"k_proj", "v_proj"})
+    file.add_matrix(attention + name, kShape.kv_heads * kShape.head_dim, kHidden);
+  file.add_matrix(attention + "o_proj", kHidden, kShape.heads * kShape.head_dim);
+  for (const char* norm : {"q_norm.weight", "k_norm.weight"})
+    file.add_floats(attention + norm, {kShape.head_dim});
+  file.add_floats("model.norm.weight", {kHidden});
+  file.add_matrix("lm_head", kTinyVocabulary, kHidden);
+  folder.write("model.safetensors", file.safetensors());
+}
+
 void write_qwen3(const ScratchFolder& folder, const TinyModel& model) {
   folder.write("config.json", config_of(model));
   folder.write("model.safetensors", weights_of(model));
@@ -264,6 +306,8 @@ TinyCheckpoint::TinyCheckpoint(Family family) {
     write_qwen3(*this, {.experts = family == Family::qwen3 ? 0 : kExperts});
   } else if (family == Family::deepseek_v3 || family == Family::deepseek_v32) {
     write_v3(*this, family == Family::deepseek_v32);
+  } else if (family == Family::qwen3_5) {
+    write_qwen3_5(*this);
   } else {
     write_v4(*this, family == Family::deepseek_v4_quantised);
   }

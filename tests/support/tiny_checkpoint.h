@@ -48,7 +48,8 @@ enum class Family : uint8_t {
   deepseek_v3,
   deepseek_v32,
   deepseek_v4,
-  deepseek_v4_quantised
+  deepseek_v4_quantised,
+  qwen3_5
 };
 
 // A model with random bfloat16 weights and no end-of-text token. The files are the same on every machine.

@@ -55,7 +55,7 @@ TEST_P(Lasting, TheCapEvictsTheLeastRecentlyUsedPrefix) {
   EXPECT_LT(after_restart(job_of(1100, 2), capped).cached_tokens, 1024);
 }
 
-INSTANTIATE_TEST_SUITE_P(Tiers, Lasting, testing::Values(kDense, kSparse, kCompressed),
+INSTANTIATE_TEST_SUITE_P(Tiers, Lasting, testing::Values(kDense, kSparse, kCompressed, kHybrid),
                          testing::PrintToStringParamName());
 
 using Snapshots = Tiered;

@@ -38,7 +38,7 @@ TEST_P(OffloadOfEach, GivesTheResidentBitsInAnyBudget) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Tiers, OffloadOfEach,
-                         testing::Values(kDense, kSparse, kCompressed,
+                         testing::Values(kDense, kSparse, kCompressed, kHybrid,
                                          TieredModel{"Qwen3Fp8", Family::qwen3, "auto", "fp8"}, kReadDirectly,
                                          TieredModel{"V3", Family::deepseek_v3},
                                          TieredModel{"V32Fp8", Family::deepseek_v32, "auto", "fp8"},
@@ -120,7 +120,7 @@ TEST_P(Offload, LeavesNoPromptOnTheDiskWithoutPrefixCaching) {
   EXPECT_THAT(entries(), testing::IsEmpty());
 }
 
-INSTANTIATE_TEST_SUITE_P(Tiers, Offload, testing::Values(kDense, kSparse, kCompressed),
+INSTANTIATE_TEST_SUITE_P(Tiers, Offload, testing::Values(kDense, kSparse, kCompressed, kHybrid),
                          testing::PrintToStringParamName());
 
 class Traffic : public Tiered {

@@ -37,6 +37,7 @@ constexpr TieredModel kDense{"Qwen3", Family::qwen3};
 constexpr TieredModel kReadDirectly{"MoeFloat32", Family::qwen3_moe, "float32"};
 constexpr TieredModel kSparse{"V32", Family::deepseek_v32};
 constexpr TieredModel kCompressed{"V4Quantised", Family::deepseek_v4_quantised};
+constexpr TieredModel kHybrid{"Hybrid", Family::qwen3_5};
 
 // A tiny model, and a folder for its cache.
 class Tiered : public testing::TestWithParam<TieredModel> {
