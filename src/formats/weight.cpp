@@ -105,6 +105,19 @@ const std::byte* Weight::scales_of(int64_t row) const {
 void Weight::read(int64_t row, int64_t first, int64_t count, float* out) const {
   if (!column_order) return read_stored(row, first, count, out);
   const std::span order(column_order.at<int32_t>(first), count);
+  // Where whole heads have been moved, each run of neighbours is read at once.
+  constexpr int64_t kMinRun = 16;
+  const auto is_break = [](int32_t column, int32_t next) { return next != column + 1; };
+  const auto length = std::ranges::adjacent_find(order, is_break) - order.begin() + 1;
+  if (length >= std::min(kMinRun, count)) {
+    for (auto run = order.begin(); run != order.end();) {
+      const auto last = std::adjacent_find(run, order.end(), is_break);
+      const auto end = last == order.end() ? last : last + 1;
+      read_stored(row, *run, end - run, out + (run - order.begin()));
+      run = end;
+    }
+    return;
+  }
   const auto [low, high] = std::ranges::minmax(order);
   std::vector<float> stored(high + 1 - low);
   read_stored(row, low, std::ssize(stored), stored.data());

@@ -22,7 +22,11 @@ GatedDeltaNet::GatedDeltaNet(const DecoderConfig& c, const DeltaNetShape& shape,
           "tensor_parallel_size must divide the {} key heads of linear attention, got {}", shape.key_heads,
           weights.sharding().ranks);
   const std::string name = layer + ".linear_attn";
-  shape.grouped_inputs ? load_grouped_inputs(c, weights, name) : load_inputs(c, weights, name);
+  // Some files of a model with grouped inputs keep only the gates so.
+  const bool is_grouped = shape.grouped_inputs && !weights.contains(name + ".in_proj_qkv.weight");
+  qkvz_ = weights.matrix(is_grouped ? grouped_inputs(c, weights, name) : separate_inputs(c, weights, name),
+                         norm_.reader());
+  gates_ = weights.matrix(gate_inputs(c, weights, name), norm_.reader());
 
   const Vector taps = weights.vector(name + ".conv1d.weight", {shape.channels(), 1, shape.taps});
   for (int64_t tap = 0; tap < shape.taps; ++tap) {
@@ -56,21 +60,30 @@ std::vector<Interval> GatedDeltaNet::own_channels() const {
           after(2 * shape_.keys(), own_ * shape_.group() * shape_.value_width)};
 }
 
-void GatedDeltaNet::load_inputs(const DecoderConfig& c, Weights& weights, const std::string& name) {
+Linears GatedDeltaNet::separate_inputs(const DecoderConfig& c, Weights& weights,
+                                       const std::string& name) const {
   const Interval heads = own_ * shape_.group();
   const Linears qkv =
       weights.rows(weights.linear(name + ".in_proj_qkv", {shape_.channels(), c.width}), own_channels());
   const Linear z = weights.rows(weights.linear(name + ".in_proj_z", {shape_.values(), c.width}),
                                 heads * shape_.value_width);
-  qkvz_ = weights.matrix(stacked({qkv, {z}}), norm_.reader());
+  return stacked({qkv, {z}});
+}
+
+Linears GatedDeltaNet::gate_inputs(const DecoderConfig& c, Weights& weights, const std::string& name) const {
+  const Interval heads = own_ * shape_.group();
+  if (shape_.grouped_inputs)
+    return {weights.rows(weights.plain_linear(name + ".in_proj_ba", {2 * shape_.value_heads, c.width}),
+                         heads * 2)};
   const auto gate = [&](const char* module) {
     return weights.rows(weights.plain_linear(name + module, {shape_.value_heads, c.width}), heads);
   };
-  gates_ = weights.matrix({gate(".in_proj_b"), gate(".in_proj_a")}, norm_.reader());
+  return {gate(".in_proj_b"), gate(".in_proj_a")};
 }
 
-// Each key head has the rows [q | k | its values | their z], and [its b | its a].
-void GatedDeltaNet::load_grouped_inputs(const DecoderConfig& c, Weights& weights, const std::string& name) {
+// Each key head has the rows [q | k | its values | their z].
+Linears GatedDeltaNet::grouped_inputs(const DecoderConfig& c, Weights& weights,
+                                      const std::string& name) const {
   const int64_t values = shape_.group() * shape_.value_width;
   const int64_t rows = 2 * (shape_.key_width + values);
   std::vector<Interval> ranges;
@@ -81,9 +94,7 @@ void GatedDeltaNet::load_grouped_inputs(const DecoderConfig& c, Weights& weights
     start += size;
   }
   const Linear qkvz = weights.linear(name + ".in_proj_qkvz", {shape_.key_heads * rows, c.width});
-  qkvz_ = weights.matrix(weights.rows(qkvz, ranges), norm_.reader());
-  const Linear ba = weights.plain_linear(name + ".in_proj_ba", {2 * shape_.value_heads, c.width});
-  gates_ = weights.matrix({weights.rows(ba, own_ * (2 * shape_.group()))}, norm_.reader());
+  return weights.rows(qkvz, ranges);
 }
 
 void GatedDeltaNet::add_to(const Tensor& x, const Pass& pass) const {

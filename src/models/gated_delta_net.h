@@ -22,8 +22,9 @@ class GatedDeltaNet {
   void add_to(const Tensor& x, const Pass& pass) const;
 
  private:
-  void load_inputs(const DecoderConfig& config, Weights& weights, const std::string& name);
-  void load_grouped_inputs(const DecoderConfig& config, Weights& weights, const std::string& name);
+  Linears separate_inputs(const DecoderConfig& config, Weights& weights, const std::string& name) const;
+  Linears grouped_inputs(const DecoderConfig& config, Weights& weights, const std::string& name) const;
+  Linears gate_inputs(const DecoderConfig& config, Weights& weights, const std::string& name) const;
   std::vector<Interval> own_channels() const;
   void tap_state(const Pass& pass, const DeltaInputs& inputs) const;
 

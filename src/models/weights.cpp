@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "core/integers.h"
 #include "formats/numbers.h"
+#include "formats/used_blocks.h"
 #include "models/packed_weights.h"
 #include "ops/balance.h"
 
@@ -297,6 +298,8 @@ Linear Weights::columns(const Linear& whole, Interval own) {
   require((own.begin | own.end) % values_per_element(whole.weight.codes.dtype) == 0,
           "tensor_parallel_size {} would cut a matrix between two FP4 values of one byte", sharding().ranks);
   Linear part{whole.weight.columns(own.begin, own.end), sharding().rank == 0 ? whole.bias : Vector{}};
+  if (!is_config_only() && part.weight.blocks && part.weight.column_order && !part.weight.planes)
+    part.weight = without_unused_blocks(part.weight);
   sizes_.stored_bytes += part.weight.bytes() - whole.weight.bytes();
   return part;
 }

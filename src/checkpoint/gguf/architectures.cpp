@@ -1,5 +1,6 @@
 #include "checkpoint/gguf/architectures.h"
 
+#include <algorithm>
 #include <array>
 
 #include "core/error.h"
@@ -34,6 +35,18 @@ constexpr auto kQwenExpertKeys = std::to_array<GgufKeyRule>({
     {"expert_shared_feed_forward_length", "shared_expert_intermediate_size"},
     {"norm_top_k_prob", "norm_topk_prob", "true"},  // only Ollama writes it
 });
+
+constexpr auto kHybridKeys = std::to_array<GgufKeyRule>({
+    {"ssm.conv_kernel", "linear_conv_kernel_dim"},
+    // The tensors tell which layers have linear attention.
+    {"attention.recurrent_layers"},
+    {"full_attention_interval"},
+});
+
+// Ollama keeps a vision tower in the model's file, and the head for drafts in a form of its own. The sections
+// of RoPE deal its pairs to the axes of an image.
+constexpr auto kBesideText = std::to_array<std::string_view>(
+    {"v.", "mm.", "mtp.", "vision", "image_token_id", "rope.dimension_sections", "rope.mrope_", "mrope_"});
 
 constexpr auto kDeepSeekKeys = std::to_array<GgufKeyRule>({
     {"attention.q_lora_rank", "q_lora_rank", "null"},
@@ -139,6 +152,59 @@ constexpr auto kDeepSeekExperts = std::to_array<GgufTensorRule>({
     {"ffn_down_shexp.weight", "mlp.shared_experts.down_proj.weight"},
 });
 
+constexpr auto kHybridNorms = std::to_array<GgufTensorRule>({
+    {"attn_norm.weight", "input_layernorm.weight"},
+    {"post_attention_norm.weight", "post_attention_layernorm.weight"},
+});
+
+constexpr auto kGatedExpert = std::to_array<GgufTensorRule>({
+    {"ffn_gate_inp_shexp.weight", "mlp.shared_expert_gate.weight"},
+    {"ffn_gate_shexp.weight", "mlp.shared_expert.gate_proj.weight"},
+    {"ffn_up_shexp.weight", "mlp.shared_expert.up_proj.weight"},
+    {"ffn_down_shexp.weight", "mlp.shared_expert.down_proj.weight"},
+});
+
+constexpr auto kDeltaNet = std::to_array<GgufTensorRule>({
+    {"attn_qkv.weight", "linear_attn.in_proj_qkv.weight"},
+    {"attn_gate.weight", "linear_attn.in_proj_z.weight"},
+    {"attn_qkv_gate.weight", "linear_attn.in_proj_qkv.weight", convolved},
+    {"attn_qkv_gate.weight", "linear_attn.in_proj_z.weight", gates},
+    {"ssm_conv1d.weight", "linear_attn.conv1d.weight"},
+    {"ssm_a", "linear_attn.A_log"},
+    {"ssm_dt.bias", "linear_attn.dt_bias"},
+    {"ssm_dt", "linear_attn.dt_bias"},  // as Ollama names it
+    {"ssm_norm.weight", "linear_attn.norm.weight"},
+    {"ssm_out.weight", "linear_attn.out_proj.weight"},
+});
+
+constexpr auto kDeltaNetGates = std::to_array<GgufTensorRule>({
+    {"ssm_beta.weight", "linear_attn.in_proj_b.weight"},
+    {"ssm_alpha.weight", "linear_attn.in_proj_a.weight"},
+    {"ssm_beta_alpha.weight", "linear_attn.in_proj_b.weight", first_half},
+    {"ssm_beta_alpha.weight", "linear_attn.in_proj_a.weight", second_half},
+});
+
+// These are grouped by key head, as in Qwen3-Next's safetensors. Only older files have ssm_in.
+constexpr auto kGroupedDeltaNet = std::to_array<GgufTensorRule>({
+    {"ssm_in.weight", "linear_attn.in_proj_qkvz.weight"},
+    {"ssm_ba.weight", "linear_attn.in_proj_ba.weight"},
+});
+
+constexpr auto kQwenDraftTensors = std::to_array<GgufTensorRule>({
+    {"nextn.eh_proj.weight", "fc.weight"},
+    {"nextn.enorm.weight", "pre_fc_norm_embedding.weight"},
+    {"nextn.hnorm.weight", "pre_fc_norm_hidden.weight"},
+    {"nextn.shared_head_norm.weight", "norm.weight"},
+});
+constexpr GgufDraftHead kQwenDraftHead{kQwenDraftTensors, "mtp.", "mtp.layers.0."};
+
+constexpr auto kDeepSeekDraftTensors = std::to_array<GgufTensorRule>({
+    {"nextn.eh_proj.weight", "eh_proj.weight"},
+    {"nextn.enorm.weight", "enorm.weight"},
+    {"nextn.hnorm.weight", "hnorm.weight"},
+    {"nextn.shared_head_norm.weight", "shared_head.norm.weight"},
+});
+
 // Older files have attn_kv_b, and newer ones its two halves.
 constexpr auto kLatentAttention = std::to_array<GgufTensorRule>({
     {"attn_q.weight", "self_attn.q_proj.weight"},
@@ -197,8 +263,33 @@ constexpr auto kV4Layer = std::to_array<GgufTensorRule>({
 });
 
 constexpr auto kLlamaEdits = std::to_array<GgufEdit>({
-    {"self_attn.q_proj.", GgufEdit::Kind::rope_pairs},
-    {"self_attn.k_proj.", GgufEdit::Kind::rope_pairs},
+    {"self_attn.q_proj.", GgufOrder::rope_pairs},
+    {"self_attn.k_proj.", GgufOrder::rope_pairs},
+});
+
+constexpr GgufEdit plus_one(std::string_view norm) {
+  return {.name = norm, .values = GgufEdit::Values::plus_one};
+}
+
+constexpr auto kHybridEdits = std::to_array<GgufEdit>({
+    plus_one("model.norm."),
+    plus_one("input_layernorm."),
+    plus_one("post_attention_layernorm."),
+    plus_one("self_attn.q_norm."),
+    plus_one("self_attn.k_norm."),
+    plus_one("pre_fc_norm_"),  // these two are the draft head's
+    plus_one("norm."),
+    {"linear_attn.in_proj_qkv.", GgufOrder::tiled_channels},
+    {"linear_attn.in_proj_z.", GgufOrder::tiled_channels},
+    {"linear_attn.in_proj_b.", GgufOrder::tiled_heads},
+    {"linear_attn.in_proj_a.", GgufOrder::tiled_heads},
+    {"linear_attn.dt_bias", GgufOrder::tiled_heads},
+    {.name = "linear_attn.A_log", .rows = GgufOrder::tiled_heads, .values = GgufEdit::Values::negated_exp},
+    {.name = "linear_attn.conv1d.",
+     .rows = GgufOrder::tiled_channels,
+     .squeezed = GgufEdit::Squeezed::second},
+    {.name = "linear_attn.out_proj.", .columns = GgufOrder::tiled_channels},
+    {.name = "mlp.shared_expert_gate.", .squeezed = GgufEdit::Squeezed::first},
 });
 
 const std::vector<GgufArchitecture>& architectures() {
@@ -213,10 +304,19 @@ const std::vector<GgufArchitecture>& architectures() {
        {kNorms, kGroupedAttention, kOutputBias, kHeadNorms, kMlp}},
       {"qwen3moe", "qwen3_moe", grouped, {kCommonKeys, kQwenExpertKeys}, {kVocabulary},
        {kNorms, kGroupedAttention, kOutputBias, kHeadNorms, kExperts}},
+      {"qwen35", "qwen3_5_text", hybrid, {kCommonKeys, kHybridKeys}, {kVocabulary},
+       {kHybridNorms, kGroupedAttention, kHeadNorms, kMlp},
+       kHybridEdits, kQwenDraftHead, {kDeltaNet, kDeltaNetGates}, kBesideText},
+      {"qwen35moe", "qwen3_5_moe_text", hybrid, {kCommonKeys, kHybridKeys, kQwenExpertKeys}, {kVocabulary},
+       {kHybridNorms, kGroupedAttention, kHeadNorms, kExperts, kGatedExpert},
+       kHybridEdits, kQwenDraftHead, {kDeltaNet, kDeltaNetGates}, kBesideText},
+      {"qwen3next", "qwen3_next", hybrid, {kCommonKeys, kHybridKeys, kQwenExpertKeys}, {kVocabulary},
+       {kHybridNorms, kGroupedAttention, kHeadNorms, kExperts, kGatedExpert},
+       kHybridEdits, kQwenDraftHead, {kDeltaNet, kGroupedDeltaNet}, kBesideText},
       {"deepseek2", "deepseek_v3", latent, {kCommonKeys, kDeepSeekKeys, kLatentKeys}, {kVocabulary},
-       {kNorms, kLatentAttention, kMlp, kExperts, kDeepSeekExperts}},
+       {kNorms, kLatentAttention, kMlp, kExperts, kDeepSeekExperts}, {}, {kDeepSeekDraftTensors}},
       {"deepseek32", "deepseek_v32", latent, {kCommonKeys, kDeepSeekKeys, kLatentKeys, kIndexerKeys}, {kVocabulary},
-       {kNorms, kLatentAttention, kIndexer, kMlp, kExperts, kDeepSeekExperts}},
+       {kNorms, kLatentAttention, kIndexer, kMlp, kExperts, kDeepSeekExperts}, {}, {kDeepSeekDraftTensors}},
       {"deepseek4", "deepseek_v4", compressed, {kCommonKeys, kDeepSeekKeys, kIndexerKeys, kV4Keys},
        {kVocabulary, kV4Head}, {kNorms, kV4Layer, kExperts, kDeepSeekExperts}},
   };
@@ -225,6 +325,11 @@ const std::vector<GgufArchitecture>& architectures() {
 }
 
 }  // namespace
+
+bool GgufArchitecture::passes_over(std::string_view key_or_tensor) const {
+  return std::ranges::any_of(passed_over,
+                             [&](std::string_view start) { return key_or_tensor.starts_with(start); });
+}
 
 const GgufArchitecture& architecture_of(const GgufModel& model) {
   const std::optional<std::string_view> name = model.first().string("general.architecture");

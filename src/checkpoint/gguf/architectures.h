@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "checkpoint/gguf/edits.h"
 #include "checkpoint/gguf/parts.h"
 
 namespace farspan {
@@ -19,7 +20,16 @@ struct GgufKeyRule {
 };
 
 // Which rows of a stored tensor are meant.
-enum class GgufRows : uint8_t { all, queries, keys, values, first_half, second_half };
+enum class GgufRows : uint8_t {
+  all,
+  queries,
+  keys,
+  values,
+  first_half,
+  second_half,
+  convolved,  // linear attention's queries, keys and values
+  gates,      // and what follows them
+};
 
 // In a layer, the names follow "blk.N." and "model.layers.N.". A star stands for the number of an expert, and
 // the stored tensor then has them all along its first axis. A matrix may have a NAME.scale beside it.
@@ -29,21 +39,20 @@ struct GgufTensorRule {
   GgufRows rows = GgufRows::all;
 };
 
-// What the converter has done to the values of the tensors in a layer whose names begin so.
-struct GgufEdit {
-  enum class Kind : uint8_t {
-    none,
-    rope_pairs,  // in each head of width D, row i + j * D / 2 has gone to row 2 * i + j
-  };
+// The settings that follow from several keys, or from tensors, are worked out by kind of attention.
+enum class GgufAttention : uint8_t { grouped, hybrid, latent, compressed };
 
-  std::string_view name;
-  Kind kind;
+// The block for multi-token prediction, which follows the layers and has a layer's tensors too.
+struct GgufDraftHead {
+  std::span<const GgufTensorRule> tensors{};
+  // What those names follow, and what the layer's follow. Both are empty if it is named like a layer.
+  std::string_view prefix{};
+  std::string_view layer_prefix{};
 };
 
-// The settings that follow from several keys, or from tensors, are worked out by kind of attention.
-enum class GgufAttention : uint8_t { grouped, latent, compressed };
-
 struct GgufArchitecture {
+  bool passes_over(std::string_view key_or_tensor) const;
+
   std::string_view name;
   std::string_view model_type;
   GgufAttention attention;
@@ -51,6 +60,11 @@ struct GgufArchitecture {
   std::vector<std::span<const GgufTensorRule>> outer_tensors;
   std::vector<std::span<const GgufTensorRule>> layer_tensors;
   std::span<const GgufEdit> edits{};
+  GgufDraftHead draft_head{};
+  // A layer with linear attention looks here first.
+  std::vector<std::span<const GgufTensorRule>> linear_tensors{};
+  // Keys and tensors whose names begin so have no effect on text.
+  std::span<const std::string_view> passed_over{};
 };
 
 // Refuses an architecture that is not implemented.

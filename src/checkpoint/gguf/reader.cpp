@@ -39,14 +39,27 @@ struct View {
   int64_t expert = 0;
   int64_t columns = 0;
   Interval rows{};  // of each expert
-  GgufEdit::Kind edit = GgufEdit::Kind::none;
+  GgufEdit edit{};
 
   const char* data() const {
     const int64_t row_bytes = std::ssize(stored->bytes) / (stored->elements / columns);
     return stored->bytes.data() + expert * (std::ssize(stored->bytes) / experts) + rows.begin * row_bytes;
   }
-  Shape shape() const { return is_vector ? Shape{rows.size()} : Shape{rows.size(), columns}; }
-  bool is_plain() const { return !stored->blocks && edit == GgufEdit::Kind::none; }
+  Shape shape() const {
+    if (is_vector) return {rows.size()};
+    return edit.squeezed == GgufEdit::Squeezed::second ? Shape{rows.size(), 1, columns}
+                                                       : Shape{rows.size(), columns};
+  }
+  bool is_plain() const {
+    return !stored->blocks && edit.rows == GgufOrder::kept && edit.columns == GgufOrder::kept &&
+           edit.values == GgufEdit::Values::kept;
+  }
+};
+
+// A table of rules, and what its names follow.
+struct Rules {
+  std::span<const GgufTensorRule> table;
+  std::string prefix;
 };
 
 class GgufReader final : public CheckpointReader {
@@ -107,34 +120,54 @@ class GgufReader final : public CheckpointReader {
   }
 
  private:
-  // Returns false for a tensor that no rule covers.
-  bool add_views(std::string_view name, const StoredTensor& stored) {
-    std::string_view rest = name;
-    const std::optional<int64_t> layer = cut_number(rest, "blk.");
-    if (layer && *layer >= settings_.layers) {
-      require(*layer < settings_.stored_layers, "{}: there is a tensor {}, but block_count is {}",
-              model_.name(), printable(name), settings_.stored_layers);
-      return true;
+  // The rules for one block, or for the tensors outside all blocks. Of two for a tensor, the first counts.
+  std::vector<Rules> rules_of(std::optional<int64_t> block) const {
+    std::vector<Rules> rules;
+    const auto add = [&](const auto& tables, const std::string& prefix) {
+      for (const std::span<const GgufTensorRule> table : tables) rules.push_back({table, prefix});
+    };
+    if (!block) {
+      add(architecture_.outer_tensors, "");
+      return rules;
     }
+    std::string prefix = text("model.layers.{}.", *block);
+    if (*block >= settings_.layers) {
+      const GgufDraftHead& head = architecture_.draft_head;
+      if (*block > settings_.layers || head.tensors.empty()) return rules;
+      rules.push_back({head.tensors, head.prefix.empty() ? prefix : std::string(head.prefix)});
+      if (!head.prefix.empty()) prefix = head.layer_prefix;
+    }
+    const std::vector<bool>& is_linear = settings_.linear.in_layer;
+    if (*block < std::ssize(is_linear) && is_linear[*block]) add(architecture_.linear_tensors, prefix);
+    add(architecture_.layer_tensors, prefix);
+    return rules;
+  }
+
+  // Returns false for a tensor that may change the answers, and that no rule covers.
+  bool add_views(std::string_view name, const StoredTensor& stored) {
+    if (architecture_.passes_over(name)) return true;
+    std::string_view rest = name;
+    const std::optional<int64_t> block = cut_number(rest, "blk.");
+    require(!block || *block < settings_.stored_layers, "{}: there is a tensor {}, but block_count is {}",
+            model_.name(), printable(name), settings_.stored_layers);
+    const bool only_drafts = block && *block >= settings_.layers;
     // A scale goes with its matrix. One for the inputs only serves to round them to four bits.
     const std::string_view stem = name.substr(0, name.rfind('.'));
     if (name.ends_with(".scale") || name.ends_with(".input_scale"))
-      return model_.find(text("{}.weight", stem)) != nullptr;
+      return only_drafts || model_.find(text("{}.weight", stem)) != nullptr;
 
-    bool is_covered = false;
-    for (const auto table : layer ? architecture_.layer_tensors : architecture_.outer_tensors) {
+    for (const auto& [table, prefix] : rules_of(block)) {
+      if (std::ranges::count(table, rest, &GgufTensorRule::stored) == 0) continue;
       for (const GgufTensorRule& rule : table) {
-        if (rule.stored != rest) continue;
-        is_covered = true;
-        if (rule.name.empty()) continue;
+        if (rule.stored != rest || rule.name.empty()) continue;
         const auto [known, is_new] =
-            views_.emplace(layer ? text("model.layers.{}.{}", *layer, rule.name) : std::string(rule.name),
-                           make_view(name, stored, rule));
+            views_.emplace(prefix + std::string(rule.name), make_view(name, stored, rule));
         require(is_new, "{}: tensors {} and {} hold the same weights", model_.name(),
                 known->second.stored_name, name);
       }
+      return true;
     }
-    return is_covered;
+    return only_drafts;
   }
 
   // Axes before the last are joined, but for that of the experts.
@@ -142,21 +175,18 @@ class GgufReader final : public CheckpointReader {
     require(stored.blocks || stored.dtype, "{}: tensor {} has type {}, which is not supported", model_.name(),
             name, stored.format);
     const bool is_stack = rule.name.find('*') != std::string_view::npos && stored.extents.size() > 2;
+    const GgufEdit edit = edit_of(architecture_.edits, rule.name, settings_);
     View view{.stored_name = name,
               .stored = &stored,
-              .is_vector = stored.extents.size() == 1,
-              .experts = is_stack ? stored.extents[0] : 1};
+              .is_vector = stored.extents.size() == 1 && edit.squeezed != GgufEdit::Squeezed::first,
+              .experts = is_stack ? stored.extents[0] : 1,
+              .edit = edit};
     view.columns = view.is_vector ? 1 : stored.extents.back();
     view.rows = rows_of(name, rule.rows, stored.elements / view.experts / view.columns);
-    for (const GgufEdit& edit : architecture_.edits) {
-      if (rule.name.starts_with(edit.name)) view.edit = edit.kind;
-    }
-    if (view.edit == GgufEdit::Kind::rope_pairs) {
-      require(view.rows.size() % settings_.head_width == 0 && settings_.head_width % 2 == 0 &&
-                  view.rows.size() <= Config::kMaxSize,
-              "{}: the {} rows of tensor {} are not heads of the even width {}", model_.name(),
-              view.rows.size(), name, settings_.head_width);
-    }
+    require(holds_heads(edit.rows, view.rows.size(), settings_) &&
+                holds_heads(edit.columns, view.columns, settings_),
+            "{}: tensor {} has shape {}, which does not fit the number and width of the heads", model_.name(),
+            name, view.shape().str());
     require(view.is_plain() || stored.blocks || is_float(*stored.dtype),
             "{}: tensor {} has type {}; it must be of floats or quantised", model_.name(), name,
             stored.format);
@@ -179,10 +209,20 @@ class GgufReader final : public CheckpointReader {
       require(rows % 2 == 0, "{}: tensor {} holds two matrices, but has {} rows", model_.name(), name, rows);
       return part == GgufRows::first_half ? Interval{0, rows / 2} : Interval{rows / 2, rows};
     }
-    const int64_t queries = settings_.heads * settings_.head_width;
+    const auto require_rows = [&](int64_t implied) {
+      require(rows == implied, "{}: tensor {} has {} rows, but the heads imply {}", model_.name(), name, rows,
+              implied);
+    };
+    if (part == GgufRows::convolved || part == GgufRows::gates) {
+      const int64_t channels = settings_.linear.channels();
+      require_rows(channels + settings_.linear.values());
+      return part == GgufRows::convolved ? Interval{0, channels} : Interval{channels, rows};
+    }
+    // A hybrid model has a gate beside each query.
+    const int64_t queries =
+        settings_.heads * settings_.head_width * (architecture_.attention == GgufAttention::hybrid ? 2 : 1);
     const int64_t keys = settings_.kv_heads * settings_.head_width;
-    require(rows == queries + 2 * keys, "{}: tensor {} has {} rows, but the heads imply {}", model_.name(),
-            name, rows, queries + 2 * keys);
+    require_rows(queries + 2 * keys);
     if (part == GgufRows::queries) return {0, queries};
     return part == GgufRows::keys ? Interval{queries, queries + keys} : Interval{queries + keys, rows};
   }
@@ -210,11 +250,14 @@ class GgufReader final : public CheckpointReader {
   std::string stored_name_of(std::string_view name) const {
     const std::string key = without_expert(name).first;
     std::string_view rest = key;
-    const std::optional<int64_t> layer = cut_number(rest, "model.layers.");
-    for (const auto table : layer ? architecture_.layer_tensors : architecture_.outer_tensors) {
-      const auto rule = std::ranges::find(table, rest, &GgufTensorRule::name);
-      if (rule != table.end())
-        return text("{}{} ({})", layer ? text("blk.{}.", *layer) : "", rule->stored, name);
+    std::optional<int64_t> block = cut_number(rest, "model.layers.");
+    const std::string_view of_head = architecture_.draft_head.prefix;
+    if (!of_head.empty() && key.starts_with(of_head)) block = settings_.layers;
+    for (const auto& [table, prefix] : rules_of(block)) {
+      for (const GgufTensorRule& rule : table) {
+        if (prefix + std::string(rule.name) == key)
+          return text("{}{} ({})", block ? text("blk.{}.", *block) : "", rule.stored, name);
+      }
     }
     return std::string(name);
   }
@@ -226,12 +269,13 @@ class GgufReader final : public CheckpointReader {
     return factor;
   }
 
-  // The row in which the converter has put a row of transformers'.
-  int64_t stored_row(const View& view, int64_t row) const {
-    if (view.edit != GgufEdit::Kind::rope_pairs) return row;
-    const int64_t half = settings_.head_width / 2;
-    const int64_t within = row % settings_.head_width;
-    return row - within + 2 * (within % half) + within / half;
+  // Returns where the file has each row or column, or nothing if they have not moved.
+  Tensor order_of(GgufOrder order, int64_t length) const {
+    if (order == GgufOrder::kept) return {};
+    const std::scoped_lock lock(orders_mutex_);
+    std::vector<int32_t>& places = orders_[{order, length}];
+    if (places.empty()) places = stored_places(order, length, settings_);
+    return Tensor::dense(places.data(), DType::i32, {length});
   }
 
   static Weight stored_weight(const StoredTensor& stored, const char* data, int64_t rows, int64_t columns) {
@@ -240,29 +284,27 @@ class GgufReader final : public CheckpointReader {
   }
 
   Weight weight_of(const View& view) const {
-    const int64_t rows = view.rows.size();
-    Weight weight = stored_weight(*view.stored, view.data(), rows, view.columns);
+    Weight weight = stored_weight(*view.stored, view.data(), view.rows.size(), view.columns);
     weight.factor = factor_of(view);
-    if (view.edit == GgufEdit::Kind::none) return weight;
-    const std::scoped_lock lock(mutex_);
-    std::vector<int32_t>& order = row_orders_[{view.edit, rows}];
-    for (int64_t row = std::ssize(order); row < rows; ++row)
-      order.push_back(static_cast<int32_t>(stored_row(view, row)));
-    weight.row_order = Tensor::dense(order.data(), DType::i32, {rows});
+    weight.row_order = order_of(view.edit.rows, view.rows.size());
+    weight.column_order = order_of(view.edit.columns, view.columns);
     return weight;
   }
 
-  // A vector's blocks run along it, so it is read as one row.
   void widen_view(const View& view, float* out) const {
-    const StoredTensor& stored = *view.stored;
-    Weight weight = view.is_vector ? stored_weight(stored, stored.bytes.data(), 1, stored.elements)
-                                   : stored_weight(stored, view.data(), view.rows.size(), view.columns);
-    weight.factor = factor_of(view);
-    for (int64_t row = 0; row < view.rows.size(); ++row) {
-      const int64_t from = stored_row(view, row);
-      weight.read(view.is_vector ? 0 : from, view.is_vector ? view.rows.begin + from : 0, view.columns,
-                  out + row * view.columns);
+    const int64_t rows = view.rows.size();
+    if (view.is_vector) {
+      // A vector's blocks run along it, so it is read as one row.
+      Weight weight = stored_weight(*view.stored, view.stored->bytes.data(), 1, view.stored->elements);
+      weight.factor = factor_of(view);
+      const Tensor order = order_of(view.edit.rows, rows);
+      for (int64_t row = 0; row < rows; ++row)
+        weight.read(0, view.rows.begin + (order ? order.at<int32_t>()[row] : row), 1, out + row);
+    } else {
+      const Weight weight = weight_of(view);
+      for (int64_t row = 0; row < rows; ++row) weight.read(row, 0, view.columns, out + row * view.columns);
     }
+    restore_values(view.edit.values, {out, static_cast<size_t>(rows * view.columns)});
   }
 
   // `fill` is given zeros, and is called once for each name.
@@ -270,7 +312,7 @@ class GgufReader final : public CheckpointReader {
     require(shape.elements() <= kMaxCopiedValues,
             "{}: tensor {} has shape {}, over the limit of {} values for one that is converted to floats",
             model_.name(), stored_name_of(name), shape.str(), kMaxCopiedValues);
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(copies_mutex_);
     const auto [values, is_new] = copies_.try_emplace(std::string(name), shape.elements());
     if (is_new) fill(values->second.data());
     return Tensor::dense(values->second.data(), DType::f32, shape);
@@ -280,8 +322,9 @@ class GgufReader final : public CheckpointReader {
   const GgufArchitecture& architecture_;
   GgufSettings settings_;
   std::map<std::string, View> views_;  // by transformers' name, with a star for an expert's number
-  mutable std::mutex mutex_;           // guards these two
-  mutable std::map<std::pair<GgufEdit::Kind, int64_t>, std::vector<int32_t>> row_orders_;  // by count of rows
+  mutable std::mutex orders_mutex_;
+  mutable std::map<std::pair<GgufOrder, int64_t>, std::vector<int32_t>> orders_;  // by length
+  mutable std::mutex copies_mutex_;
   mutable std::map<std::string, std::vector<float>> copies_;
 };
 

@@ -60,15 +60,22 @@ class Keys {
   // Returns the value as it is stored.
   Json whole(std::string_view key) { return all_[*read_.insert(prefix_ + std::string(key)).first]; }
 
-  // A list has an item for each layer, and they must be equal.
-  Json operator[](std::string_view key) {
+  // A list has an item for each layer, and they must be equal. A layer to which the key does not apply may
+  // have 0.
+  Json of_layers(std::string_view key, const std::vector<bool>& skipped) {
     Json value = whole(key);
     if (!value.is_list()) return value;
-    const std::vector<Json> items = value.items();
+    std::vector<Json> items;
+    size_t layer = 0;
+    for (const Json& item : value.items()) {
+      if (layer >= skipped.size() || !skipped[layer] || !item.is_off()) items.push_back(item);
+      ++layer;
+    }
     if (items.empty() || std::ranges::count(items, items[0].dump(), &Json::dump) != std::ssize(items))
       value.refuse_because("settings that differ by layer are not supported");
     return items[0];
   }
+  Json operator[](std::string_view key) { return of_layers(key, {}); }
 
   int64_t size(std::string_view key) { return (*this)[key].integer(1, Config::kMaxSize); }
   int64_t size_or(std::string_view key, int64_t fallback) { return (*this)[key] ? size(key) : fallback; }
@@ -78,9 +85,10 @@ class Keys {
     if (const Json value = (*this)[key]; value && value.number() != supported) value.refuse_because(reason);
   }
 
-  void refuse_unread() const {
+  void refuse_unread(const GgufArchitecture& architecture) const {
     for (const std::string& key : all_.keys()) {
-      if (!read_.contains(key) && !all_[key].is_off())
+      if (!read_.contains(key) && !all_[key].is_off() &&
+          !architecture.passes_over(key.substr(prefix_.size())))
         all_[key].refuse_because("that key is not supported for this architecture");
     }
   }
@@ -125,6 +133,13 @@ class Translation {
     switch (architecture_.attention) {
       case GgufAttention::grouped:
         read_grouped();
+        keys_.expect("rope.dimension_count", static_cast<double>(result_.head_width),
+                     text("RoPE must take all {} channels of a head", result_.head_width));
+        break;
+      case GgufAttention::hybrid:
+        read_layer_types();
+        read_grouped();
+        read_hybrid();
         break;
       case GgufAttention::latent:
         read_latent();
@@ -135,7 +150,7 @@ class Translation {
     }
     if (const Json pooling = keys_["pooling_type"]; !pooling.is_off())
       pooling.refuse_because("models for embeddings or ranking are not supported");
-    keys_.refuse_unread();
+    keys_.refuse_unread(architecture_);
     if (!rope_.empty()) config_["rope_scaling"] = object_of(rope_);
     result_.json = object_of(config_);
     return result_;
@@ -155,10 +170,11 @@ class Translation {
       members[std::string(rule.setting)] = is_unset ? std::string(rule.fallback) : value.dump();
   }
 
-  // Whether any tensor's name has `part` in it, and ends so.
+  // Whether the name of any layer's tensor has `part` in it, and ends so.
   bool has_tensor(std::string_view part, std::string_view end) const {
     return std::ranges::any_of(model_.tensors(), [&](const auto& tensor) {
-      return tensor.first.ends_with(end) && tensor.first.find(part) != std::string::npos;
+      return tensor.first.starts_with("blk.") && tensor.first.ends_with(end) &&
+             tensor.first.find(part) != std::string::npos;
     });
   }
 
@@ -235,18 +251,53 @@ class Translation {
 
   void read_grouped() {
     result_.heads = keys_.size("attention.head_count");
-    result_.kv_heads = keys_.size_or("attention.head_count_kv", result_.heads);
+    const Json kv_heads = keys_.of_layers("attention.head_count_kv", result_.linear.in_layer);
+    result_.kv_heads = kv_heads ? kv_heads.integer(1, Config::kMaxSize) : result_.heads;
     const int64_t width = result_.head_width =
         keys_.size_or("attention.key_length", keys_.size("embedding_length") / result_.heads);
     if (width == 0) keys_["attention.head_count"].refuse_as_not("at most embedding_length");
     keys_.expect("attention.value_length", static_cast<double>(width),
                  text("values must be as wide as keys, {}", width));
-    keys_.expect("rope.dimension_count", static_cast<double>(width),
-                 text("RoPE must take all {} channels of a head", width));
     set("num_key_value_heads", result_.kv_heads);
     set("head_dim", width);
     set("attention_bias", has_tensor(".attn_", ".bias"));
     if (has_tensor(".ffn_", ".bias")) set("mlp_bias", true);
+  }
+
+  void read_layer_types() {
+    if (result_.layers > int64_t{kMaxJsonItems})
+      keys_["block_count"].refuse_as_not(text("at most {}", kMaxJsonItems));
+    std::vector<std::string> types;
+    for (int64_t layer = 0; layer < result_.layers; ++layer) {
+      const std::string start = text("blk.{}.ssm_", layer);
+      const auto next = model_.tensors().lower_bound(start);
+      const bool is_linear = next != model_.tensors().end() && next->first.starts_with(start);
+      result_.linear.in_layer.push_back(is_linear);
+      types.push_back(Json::quote(is_linear ? "linear_attention" : "full_attention"));
+    }
+    config_["layer_types"] = list_of(types);
+  }
+
+  // The keys of linear attention have the names of Mamba's.
+  void read_hybrid() {
+    GgufSettings::Linear& linear = result_.linear;
+    linear.key_heads = keys_.size("ssm.group_count");
+    linear.value_heads = keys_.size("ssm.time_step_rank");
+    linear.key_width = keys_.size("ssm.state_size");
+    linear.value_width = keys_.size("ssm.inner_size") / linear.value_heads;
+    if (linear.value_heads % linear.key_heads != 0)
+      keys_["ssm.time_step_rank"].refuse_as_not(text("a multiple of ssm.group_count, {}", linear.key_heads));
+    if (linear.values() != keys_.size("ssm.inner_size"))
+      keys_["ssm.inner_size"].refuse_as_not(text("a multiple of ssm.time_step_rank, {}", linear.value_heads));
+    // Only Ollama writes this key.
+    linear.is_tiled = keys_["ssm.v_head_reordered"].boolean_or(architecture_.name != "qwen3next") &&
+                      linear.value_heads > linear.key_heads;
+    set("linear_num_key_heads", linear.key_heads);
+    set("linear_num_value_heads", linear.value_heads);
+    set("linear_key_head_dim", linear.key_width);
+    set("linear_value_head_dim", linear.value_width);
+    const int64_t rotated = keys_["rope.dimension_count"].integer(2, result_.head_width);
+    set("partial_rotary_factor", static_cast<double>(rotated) / static_cast<double>(result_.head_width));
   }
 
   // Where kv_b is split, the plain lengths describe the absorbed form.

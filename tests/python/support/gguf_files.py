@@ -9,7 +9,7 @@ from typing import Any
 import gguf
 import numpy as np
 import torch
-from checkpoints import CSA, HCA, REAL_RATES, WINDOW, random_model
+from checkpoints import CSA, HCA, HYBRID, LINEAR, REAL_RATES, WINDOW, random_model
 
 Type = gguf.GGMLQuantizationType
 
@@ -22,6 +22,7 @@ ARCHITECTURES = {
     "deepseek_v32": "deepseek32",
     "deepseek_v4": "deepseek4",
 }
+HYBRID_ARCHITECTURES = {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe", "qwen3_next": "qwen3next"}
 # The gguf package rounds to these. Tensors of the other types are made of random blocks.
 ROUNDED_TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "MXFP4"]
 RANDOM_TYPES = [
@@ -33,7 +34,9 @@ RANDOM_TYPES = [
 _WIDE = {"hidden_size": 256, "intermediate_size": 256}
 _WIDE_EXPERTS = {"hidden_size": 256, "moe_intermediate_size": 64, "q_lora_rank": 64}
 _WIDE_LATENT = {**_WIDE, **_WIDE_EXPERTS, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 24}
+_WIDE_HYBRID = {**_WIDE, "linear_key_head_dim": 32, "linear_value_head_dim": 128}
 WIDE = {
+    **dict.fromkeys(HYBRID, _WIDE_HYBRID),
     "llama": _WIDE,
     "qwen2": _WIDE,
     "qwen3": {**_WIDE, "head_dim": 128},
@@ -79,6 +82,14 @@ _V4_KEYS = {
     "hc_mult": "hyper_connection.count",
     "hc_sinkhorn_iters": "hyper_connection.sinkhorn_iterations",
     "hc_eps": "hyper_connection.epsilon",
+}
+_HYBRID_KEYS = {
+    "num_experts": "expert_count",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
 }
 _SCALING_KEYS = {
     "rope_type": "rope.scaling.type",
@@ -175,7 +186,8 @@ def random_contents(family, types="F32", *, fused=False, whole_kv_b=False, seed=
 
     `types` names the type of the matrices. It may instead be a function from the name and shape of any tensor
     to its type. A tensor whose rows are not whole blocks is F32; see WIDE. `fused` joins Q, K and V, and the
-    experts' gate and up projections. `whole_kv_b` gives the older layout of latent attention.
+    experts' gate and up projections. `whole_kv_b` gives the older layout of latent attention. In a hybrid model
+    `fused` also stacks the inputs of linear attention, or for Qwen3-Next leaves them grouped, as older files do.
     """
     if family == "deepseek_v4":
         config = {"compress_rates": REAL_RATES["compress_rates"], **config}  # a file can state no others
@@ -186,7 +198,7 @@ def random_contents(family, types="F32", *, fused=False, whole_kv_b=False, seed=
 def contents_of(model, types, *, fused=False, whole_kv_b=False, seed=0):
     """As `random_contents`, for any model in float32. It takes the file's values, and so becomes the twin."""
     model.eval()
-    architecture = ARCHITECTURES[model.config.model_type]
+    architecture = (ARCHITECTURES | HYBRID_ARCHITECTURES)[model.config.model_type]
     keys = {f"{architecture}.{key}": value for key, value in _keys(model.config, whole_kv_b).items()}
     contents = Contents(architecture, keys | {"tokenizer.ggml.model": "none"}, {}, model)
     generator = np.random.default_rng(seed)
@@ -194,11 +206,16 @@ def contents_of(model, types, *, fused=False, whole_kv_b=False, seed=0):
         if not views[0].is_floating_point():
             contents.tensors[name] = views[0].numpy().astype(np.int32)
             continue
-        is_matrix = len(shape) > 1 and "ffn_gate_inp" not in name
+        is_matrix = len(shape) > 1 and "ffn_gate_inp" not in name and "conv1d" not in name
         kind = Type[types(name, shape) if callable(types) else types if is_matrix else "F32"]
         kind = Type.F32 if shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] else kind
         values = np.concatenate([view.numpy().ravel() for view in views]).reshape(shape)
-        values = _store(contents.tensors, name, values, kind, generator)
+        if name.endswith("ssm_a"):
+            values = np.log(-_store(contents.tensors, name, -np.exp(values), kind, generator))
+        elif model.config.model_type in HYBRID and name.endswith("norm.weight") and "ssm_" not in name:
+            values = _store(contents.tensors, name, values + 1, kind, generator) - 1
+        else:
+            values = _store(contents.tensors, name, values, kind, generator)
         for view, part in zip(
             views, torch.tensor(values).ravel().split([v.numel() for v in views]), strict=True
         ):
@@ -257,6 +274,14 @@ def _keys(config, whole_kv_b):
 
     if family == "qwen3_moe":
         keys["expert_count"] = config.num_experts
+    elif family in HYBRID:
+        keys |= read(_HYBRID_KEYS) | {
+            "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+            "attention.recurrent_layers": [kind == LINEAR for kind in config.layer_types],
+            "rope.dimension_count": int(width * rope["partial_rotary_factor"]),
+        }
+        if "mrope_section" in rope:
+            keys["rope.dimension_sections"] = [*rope["mrope_section"], 0]
     elif family == "deepseek_v4":
         keys.pop("rope.scaling.yarn_attn_factor", None)  # transformers' own addition
         keys |= read(_V4_KEYS) | {
@@ -285,6 +310,7 @@ def _layout(model, architecture, fused, whole_kv_b):
     config = model.config
     known = gguf.get_tensor_name_map(gguf.MODEL_ARCH.DEEPSEEK2, 1).mapping
     known |= gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 1).mapping
+    known |= gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN2MOE, 1).mapping
     layout = {}
     for name, tensor in model.state_dict().items():
         if name == "lm_head.weight" and config.tie_word_embeddings:
@@ -299,7 +325,16 @@ def _layout(model, architecture, fused, whole_kv_b):
             first, *rest = shape or view.shape
             layout[prefix + stored + suffix] = [*views, view], (before[0] + first, *rest)
 
-        if module == "mlp.experts.gate_up_proj" and not fused:
+        if module.startswith("linear_attn."):
+            for stored, view in _linear_attention(config, module.removeprefix("linear_attn."), tensor, fused):
+                # A view of some heads has their rows along several axes.
+                shape = tensor.shape if module.endswith("out_proj") or tensor.ndim == 1 else None
+                add(stored, view, shape or (view.numel() // view.shape[-1], view.shape[-1]), suffix=suffix)
+        elif module == "post_attention_layernorm" and config.model_type in HYBRID:
+            add("post_attention_norm", tensor)
+        elif module == "mlp.shared_expert_gate":
+            add("ffn_gate_inp_shexp", tensor[0])
+        elif module == "mlp.experts.gate_up_proj" and not fused:
             for part, view in zip(("gate", "up"), tensor.chunk(2, dim=1), strict=True):
                 add(f"ffn_{part}_exps", view)
         elif module.startswith("mlp.experts."):
@@ -322,3 +357,37 @@ def _layout(model, architecture, fused, whole_kv_b):
             is_joined = fused and stored in ("attn_q", "attn_k", "attn_v") and "deepseek" not in architecture
             add("attn_qkv" if is_joined else stored, view, tensor.shape)
     return layout
+
+
+def _linear_attention(config, module, tensor, fused):
+    """The names and views that one of its tensors fills."""
+    heads = config.linear_num_key_heads
+    group = config.linear_num_value_heads // heads
+    keys = heads * config.linear_key_head_dim
+
+    def tiled(values, axis=0):
+        if config.model_type == "qwen3_next":
+            return values
+        split = values.unflatten(axis, (heads, group, -1))
+        return split.transpose(axis, axis + 1)
+
+    if module == "in_proj_qkvz" and not fused:
+        widths = [config.linear_key_head_dim] * 2 + [group * config.linear_value_head_dim] * 2
+        parts = tensor.unflatten(0, (heads, -1)).split(widths, dim=1)
+        return zip(["attn_qkv"] * 3 + ["attn_gate"], parts, strict=True)
+    if module in ("in_proj_qkv", "conv1d"):
+        stored = "ssm_conv1d" if module == "conv1d" else "attn_qkv_gate" if fused else "attn_qkv"
+        return [(stored, tensor[: 2 * keys]), (stored, tiled(tensor[2 * keys :]))]
+    if module == "norm":
+        return [("ssm_norm", tensor)]
+    stored = {
+        "in_proj_z": "attn_qkv_gate" if fused else "attn_gate",
+        "in_proj_b": "ssm_beta_alpha" if fused else "ssm_beta",
+        "in_proj_a": "ssm_beta_alpha" if fused else "ssm_alpha",
+        "in_proj_qkvz": "ssm_in",
+        "in_proj_ba": "ssm_ba",
+        "A_log": "ssm_a",
+        "dt_bias": "ssm_dt.bias",
+        "out_proj": "ssm_out",
+    }[module]
+    return [(stored, tiled(tensor, axis=int(module == "out_proj")))]

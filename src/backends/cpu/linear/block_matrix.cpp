@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 namespace farspan::cpu {
 namespace {
@@ -16,6 +17,21 @@ std::span<const int32_t> indices_of(const Tensor& order) {
   return {order.at<int32_t>(), static_cast<size_t>(order.shape[0])};
 }
 
+// Returns the greatest length that cuts `order` into runs of neighbours.
+int64_t run_length(std::span<const int32_t> order) {
+  int64_t length = std::ssize(order);
+  for (int64_t i = 1; i < std::ssize(order) && length > 1; ++i) {
+    if (order[i] != order[i - 1] + 1) length = std::gcd(length, i);
+  }
+  return length;
+}
+
+// Whether each panel's rows are stored together and in order. Only the last panel is kept from reading past
+// its end, so no row may be stored after it.
+bool has_whole_panels(std::span<const int32_t> order) {
+  return run_length(order) % kPanelColumns == 0 && order.back() == std::ranges::max(order);
+}
+
 }  // namespace
 
 BlockMatrix::BlockMatrix(const MatrixSource& source, Context& context, Packing packing)
@@ -26,8 +42,10 @@ BlockMatrix::BlockMatrix(const MatrixSource& source, Context& context, Packing p
   inputs = weight_.inputs();
   outputs = weight_.outputs();
   if (source.bias) bias_.assign(source.bias.at<float>(), source.bias.at<float>() + outputs);
-  if (weight_.row_order) take_stored_order();
-  const bool is_scattered = weight_.planes || weight_.row_order;
+  if (weight_.column_order) column_run_ = run_length(indices_of(weight_.column_order));
+  const bool in_panels = !weight_.row_order || has_whole_panels(indices_of(weight_.row_order));
+  if (!in_panels) take_stored_order();
+  const bool is_scattered = weight_.planes || (weight_.row_order && !in_panels);
   // A rank's columns can be read in place, but prefetching would bring in the other ranks' too.
   kept_ = packing == Packing::at_load && (is_scattered || !weight_.codes.is_dense());
   if (kept_) done_with_ = source.done_with;
@@ -83,8 +101,11 @@ LeftRows BlockMatrix::make_left(Arena& scratch, int64_t rows) const {
 void BlockMatrix::round_row(const float* x, const LeftRows& left, int64_t row) const {
   if (!arranges_inputs()) return codec_.round_row(x, columns_, left, row);
   float* arranged = left.arranged + row * columns_;
-  std::fill_n(arranged, columns_, 0.0F);
-  if (weight_.column_order) {
+  if (inputs < columns_) std::fill_n(arranged, columns_, 0.0F);
+  if (column_run_ > 1) {
+    for (int64_t first = 0; first < inputs; first += column_run_)
+      std::copy_n(x + first, column_run_, arranged + weight_.column_order.at<int32_t>()[first]);
+  } else if (weight_.column_order) {
     for (const int32_t column : indices_of(weight_.column_order)) arranged[column] = *x++;
   } else {
     std::copy_n(x, inputs, arranged + weight_.first_column);
@@ -98,7 +119,8 @@ int64_t BlockMatrix::scratch_words(int64_t /*rows*/) const {
 }
 
 const std::byte* BlockMatrix::panel_start(int64_t panel) const {
-  return rows_ != nullptr ? rows_ + panel * kPanelColumns * stride_ : nullptr;
+  if (rows_ == nullptr) return nullptr;
+  return kept_ ? rows_ + panel * kPanelColumns * stride_ : weight_.row_at(panel * kPanelColumns);
 }
 
 Interval BlockMatrix::rows_of(int64_t panel) const {

@@ -36,6 +36,7 @@ class BlockMatrix final : public Submatrix {
   int64_t row_bytes_;
   std::vector<float> bias_;
   std::vector<int32_t> places_;  // if the rows are stored in another order, the output that each gives
+  int64_t column_run_ = 1;       // so many inputs at a time are neighbours in a column_order
   bool kept_ = false;
   std::function<void(const Tensor&)> done_with_;
   // The kernels read the first panels where they lie. The others are copied to scratch at each use.
