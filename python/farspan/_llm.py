@@ -147,7 +147,8 @@ class LLM:
     ) -> "NDArray[np.float32]":
         """[last, layers, spans]: the fraction of each of the last tokens' attention that goes to each span.
 
-        A span reaches from one of `starts`, which rise from 0, to the next. Heads are averaged.
+        A span reaches from one of `starts`, which rise from 0, to the next. Heads are averaged. A layer of
+        linear attention has zeros.
         """
         self.runner.require_own_process()
         ids, firsts = _checks.token_ids("token_ids", token_ids), _checks.token_ids("starts", starts)

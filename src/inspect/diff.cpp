@@ -138,16 +138,34 @@ class Comparison {
             std::vector{std::max<int64_t>(tokens_ - 1, 0)}};
   }
 
-  // Views a stage as [rows, heads, width], without PyTorch's batch axis of one.
+  // Linear attention has heads of its own, which only its other stages show.
+  int64_t heads_in(int64_t layer) const {
+    for (const Dump* dump : {&a_, &b_}) {
+      for (const char* stage : {"delta_out", "gate"}) {
+        const auto found = dump->stages().find(LayerTap{layer, stage}.name());
+        if (found != dump->stages().end() && found->second.value.rank() >= 3 &&
+            found->second.value.shape[-3] == tokens_)
+          return found->second.value.shape[-2];
+      }
+    }
+    return std::max(a_.heads(), b_.heads());
+  }
+
+  // Views a stage as [rows, heads, width], without PyTorch's batch axis of one. A state has no such axis,
+  // since it may well have one row, and it may keep both axes of its matrices.
   Tensor by_head(const std::string& name, const Dump::Stage& stage) const {
+    const LayerTap tap = LayerTap::parse(name).value_or(LayerTap{});
     Tensor value = stage.value;
-    if (is_tap(name) && !stage.rows && tokens_ != 1 && value.rank() >= 3 && value.shape[0] == 1)
+    if (tap.stage == kStateStage) {
+      if (value.rank() == 4) value = value.join_last();
+    } else if (is_tap(name) && !stage.rows && tokens_ != 1 && value.rank() >= 3 && value.shape[0] == 1) {
       value = value[0];
+    }
     const int64_t rows = value.shape[0];
     const int64_t each = value.shape.elements() / std::max<int64_t>(rows, 1);
-    const int64_t heads = std::max(a_.heads(), b_.heads());
+    const int64_t heads = name.ends_with(".attn_out") ? heads_in(tap.layer) : 0;
     int64_t width = value.rank() >= 3 ? value.shape[-1] : each;
-    if (name.ends_with(".attn_out") && heads > 0 && each % heads == 0) width = each / heads;
+    if (heads > 0 && each % heads == 0) width = each / heads;
     return Tensor::dense(value.data, value.dtype, {rows, each / std::max<int64_t>(width, 1), width});
   }
 
@@ -160,6 +178,20 @@ class Comparison {
     }
     return a.shape[1] == b.shape[1] &&
            (a.shape[2] == b.shape[2] || (holds_choices(a.dtype) && integers == Integers::as_sets));
+  }
+
+  // A state has few rows, so what is read from it shows better where its fault begins.
+  static void note_onset(Report& report) {
+    if (report.findings.size() < 2) return;
+    const Finding& state = report.findings.end()[-2];
+    const Finding& read = report.findings.back();
+    if (state.tap != read.tap.substr(0, read.tap.rfind('.') + 1).append(kStateStage) || !state.parts_at ||
+        !read.parts_at)
+      return;
+    const std::vector<int32_t>& positions = report.rows.positions;
+    const int64_t row = read.parts_at->row;
+    report.notes.push_back(text("{} has few rows; {}, which reads it, first differs at position {}",
+                                state.tap, read.tap, row < std::ssize(positions) ? positions[row] : row));
   }
 
   void compare(const std::string& name, ErrorGrowth& growth, Report& report) {
@@ -216,6 +248,7 @@ class Comparison {
     Finding& finding =
         report.findings.emplace_back(name, std::move(difference), allowance, first, tokens, span);
     finding.by_token = is_tap(name);
+    if (name.ends_with(".delta_out")) note_onset(report);
     if (std::ranges::any_of(faults_, [&](const std::string& fault) { return follows_from(name, fault); }))
       finding.inherit();
     if (finding.is_fault()) faults_.push_back(name);

@@ -10,6 +10,7 @@
 #include "engine/hooks/tap_names.h"
 #include "engine/service.h"
 #include "formats/numbers.h"
+#include "inspect/data_flow.h"
 #include "inspect/raw_ownership.h"
 #include "inspect/raw_writer.h"
 #include "inspect/rounding.h"
@@ -23,7 +24,10 @@ namespace {
 void round_each_tap(Service& service, DType dtype) {
   const ModelSpec& spec = service.spec();
   std::vector<std::string> taps = match_taps(spec, "*");
-  for (int64_t layer = 0; layer < spec.layers; ++layer) taps.push_back(LayerTap{layer, kAnglesTap}.name());
+  for (int64_t layer = 0; layer < spec.layers; ++layer) {
+    std::erase(taps, LayerTap{layer, kStateStage}.name());  // ports keep it in float32 too
+    taps.push_back(LayerTap{layer, kAnglesTap}.name());
+  }
   service.add_hook(taps, [dtype](const Tap& tap) {
     if (tap.value.dtype != DType::f32) return false;
     std::vector<uint16_t> codes(tap.value.shape.elements());
@@ -72,9 +76,17 @@ ReplayScope::ReplayScope(const std::filesystem::path& folder, const EngineOption
     require(0 <= layer && layer < spec.layers, "layer must be from 0 to {}, got {}", spec.layers - 1, layer);
   if (options.raw) {
     require(options.layers.size() <= 1, "a raw folder holds one layer, got {}", options.layers.size());
-    require(std::ranges::count(spec.taps[0], "k_roped", &TapSpec::name) > 0,
-            "a raw folder holds a layer of GQA, which {} has not; trace it as safetensors", spec.model_type);
+    const auto has = [&](std::string_view stage) {
+      return std::ranges::count(spec.taps[0], stage, &TapSpec::name) > 0;
+    };
+    require(
+        !has("gate"),
+        "a raw folder cannot hold the gated attention or the linear attention of {}; trace it as safetensors",
+        spec.model_type);
+    require(has("k_roped"), "a raw folder holds a layer of GQA, which {} has not; trace it as safetensors",
+            spec.model_type);
   }
+  require_traceable(options.taps);
   vocab_size = spec.vocab_size;
   taps = options.raw
              ? match_taps(spec, RawWriter::pattern_for(options.layers.empty() ? 0 : options.layers[0]))

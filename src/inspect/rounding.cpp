@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <initializer_list>
 #include <utility>
 
 #include "core/error.h"
@@ -25,8 +26,23 @@ constexpr Allowance kMax{0.5, 0.9};
 // it.
 constexpr Allowance kMaxAfterTies{0.9, 2};
 
+bool is_among(std::string_view stage, std::initializer_list<std::string_view> stages) {
+  return std::ranges::count(stages, stage) > 0;
+}
+
 bool is_before_attention(std::string_view stage) {
-  return stage != "attn_out" && stage != "final_out" && stage != "experts" && stage != "out";
+  return !is_among(stage, {"attn_out", "final_out", "experts", "out"});
+}
+
+// A decay is the exponential of a rounded number, and the state sums the errors of many tokens.
+double own_units(std::string_view stage) {
+  const bool is_recurrent = is_among(stage, {"log_decay", kStateStage, "delta_out"});
+  return is_before_attention(stage) && !is_recurrent ? kOwnUnits : kAttentionUnits;
+}
+
+bool may_follow_rope(int64_t layer, std::string_view stage) {
+  return layer > 0 || !(stage.starts_with("x_") || stage.ends_with("_normed") || stage.starts_with("conv_") ||
+                        is_among(stage, {"v", "beta", "log_decay", kStateStage, "delta_out", "gate"}));
 }
 
 Allowance larger(const Allowance& a, const Allowance& b) {
@@ -91,10 +107,7 @@ double ErrorGrowth::enter(std::string_view tap) {
   // Attention carries one token's error to others.
   if (passed_attention) settled_.untied = settled_.all;
 
-  const double own = (is_before_attention(stage) ? kOwnUnits : kAttentionUnits) * unit_;
-  const bool follows_rope =
-      layer > 0 || !(stage.starts_with("x_") || stage.ends_with("_normed") || stage == "v");
-  return own + (follows_rope ? angle_rounding(last_position_) : 0);
+  return own_units(stage) * unit_ + (may_follow_rope(layer, stage) ? angle_rounding(last_position_) : 0);
 }
 
 ErrorGrowth::Errors ErrorGrowth::given_to(std::string_view tap) const {
@@ -102,8 +115,10 @@ ErrorGrowth::Errors ErrorGrowth::given_to(std::string_view tap) const {
   for (const auto& [name, errors] : recent_) {
     if (follows_from(tap, name)) given.include(errors);
   }
-  // A compressor carries one token's error to others.
-  if (tap.ends_with(".compressed") || tap.ends_with(".index_k")) given.untied = given.all;
+  // A compressor, a convolution and a state carry one token's error to others.
+  if (is_among(tap.substr(tap.rfind('.') + 1),
+               {"compressed", "index_k", "conv_out", kStateStage, "delta_out"}))
+    given.untied = given.all;
   return given;
 }
 

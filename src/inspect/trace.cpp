@@ -8,6 +8,7 @@
 namespace farspan {
 
 Trace::Trace(Engine& engine, const std::filesystem::path& path, std::string_view pattern) : engine_(engine) {
+  require_traceable(pattern);
   engine.taps(pattern);
   const ModelInfo& info = engine.info();
   const std::string& precision = EngineAccess::service_of(engine).precision();

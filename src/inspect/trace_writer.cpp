@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/error.h"
+#include "core/text.h"
+#include "engine/hooks/tap_names.h"
 #include "inspect/trace_format.h"
 
 namespace farspan {
@@ -11,6 +14,14 @@ namespace {
 constexpr int64_t kDiscardBytes = int64_t{64} << 20;
 
 }  // namespace
+
+void require_traceable(std::string_view pattern) {
+  for (const std::string_view glob : split_trimmed(pattern, ",")) {
+    require(!glob.ends_with(kDraftLogitsTap),
+            "{} cannot be traced, since a trace has no row for a guessed token; read it with a hook",
+            kDraftLogitsTap);
+  }
+}
 
 TraceWriter::TraceWriter(const std::filesystem::path& path, TraceFacts facts)
     : facts_(std::move(facts)), file_(path, safetensors_policy(kTraceFormat)), spool_(path) {}

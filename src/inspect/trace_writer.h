@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "farspan/engine.h"
@@ -15,6 +16,9 @@ namespace farspan {
 
 // Every token passes this tap, whichever taps are recorded.
 constexpr const char* kFirstTap = "layers.0.x_input";
+
+// Refuses a pattern that names a tap which a trace cannot hold.
+void require_traceable(std::string_view pattern);
 
 struct TraceFacts {
   std::string model_type;

@@ -21,6 +21,9 @@ def measure_attention(llm: LLM, prompt: str, value: str, reply: list[int]) -> At
     marks = [_tokens_before(tokenizer, prompt_ids, prompt[:at]) for at in locate_parts(prompt, value)]
     roles, starts, ends = zip(*_cut([*marks, len(prompt_ids), len(ids)]), strict=True)
     mass = llm.attention_mass(ids, starts, last=len(reply))
+    # The rows of linear attention are zeros. They are shown only if the model has no other kind.
+    layers = np.flatnonzero(mass.any(axis=(0, 2)) | ~mass.any())
+    mass = mass[:, layers]
 
     seen = np.arange(len(prompt_ids), len(ids) + 1)[:, None]  # by each row
     even = ((np.minimum(ends, seen) - np.minimum(starts, seen)) / seen).mean(axis=0)
@@ -29,6 +32,7 @@ def measure_attention(llm: LLM, prompt: str, value: str, reply: list[int]) -> At
             Span(role, start, end, _excerpt(tokenizer, ids[start:end]), float(fraction))
             for role, start, end, fraction in zip(roles, starts, ends, even, strict=True)
         ],
+        layers=layers.tolist(),
         fractions=mass.mean(axis=0).tolist(),
         tokens=[tokenizer.decode(token) for token in reply],
         on_needle=mass[:, :, roles.index("needle")].mean(axis=1).tolist(),

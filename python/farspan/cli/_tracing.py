@@ -34,6 +34,7 @@ TRACE_FLAGS = {
     "round": value(str, "TYPE", "bfloat16 or float16: round after each stage, as a port does"),
 }
 _IN_LAYER = re.compile(r"layers\.(\d+)\.(mlp\.|ffn\.)?")
+_DRAFT_HEAD = "mtp."
 
 
 @dataclass
@@ -100,8 +101,10 @@ def prepare_trace(
 
 
 def _needs_tensor(scope: dict[str, Any], name: str) -> bool:
-    if scope["head"] or not (found := _IN_LAYER.search(name)):
-        return bool(scope["head"]) or "embed" in name
+    if scope["head"] or name.startswith(_DRAFT_HEAD):
+        return bool(scope["head"])
+    if not (found := _IN_LAYER.search(name)):
+        return "embed" in name
     layers_after: int = scope["layers"] - 1 - int(found[1])
     return layers_after > 0 or (layers_after == 0 and (scope["last_feed_forward"] or not found[2]))
 

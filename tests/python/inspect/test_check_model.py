@@ -10,6 +10,7 @@ import torch
 from checkpoints import (
     DEEPSEEK,
     FAMILIES,
+    HYBRID,
     REAL_RATES,
     edit_json,
     edit_tensors,
@@ -78,13 +79,13 @@ def source_of(family):
     return importlib.import_module(f"transformers.models.{family}.modeling_{family}")
 
 
-@pytest.mark.parametrize("family", FAMILIES | DEEPSEEK)
+@pytest.mark.parametrize("family", FAMILIES | DEEPSEEK | HYBRID)
 def test_each_family_agrees(family, checkpoint, check):
     report = check(checkpoint(family))
     assert (report["agree"], report["precision"], report["taps"][-1]["tap"]) == (True, "float32", "logits")
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", V32, V4])
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next", V32, V4])
 def test_the_two_traces_hold_the_same_tensors(family, checkpoint, tmp_path, capsys):
     pattern = "*,qkv" if family in FAMILIES else "*"
     ours, theirs = map(load_file, both_traces(checkpoint(family), tmp_path, capsys, pattern))
@@ -105,7 +106,7 @@ def test_v4_as_published(check, tmp_path):
     check(tmp_path, tokens=None)
 
 
-@pytest.mark.parametrize("family", [V32, V4])
+@pytest.mark.parametrize("family", ["qwen3_5_text", V32, V4])
 def test_one_token(family, checkpoint, check):
     check(checkpoint(family), tokens=[7])
 

@@ -9,7 +9,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 import torch
-from checkpoints import random_tokens
+from checkpoints import random_checkpoint, random_tokens
 from safetensors.numpy import save_file
 from text_models import AB, CD, END, TEMPLATE, scripted_model, with_tokenizer, write_piece_tokenizer
 from transformers import AutoModelForCausalLM
@@ -257,8 +257,9 @@ def test_even_attention_looks_even_whatever_a_spans_length(flags, pieces, tmp_pa
         assert named["question"][4].startswith("↵↵What is the secret number?")
 
 
-def test_the_fractions_of_attention_are_those_of_transformers(tiny_model, tmp_path, page_of):
-    folder = with_tokenizer(tiny_model, tmp_path / "model")
+@pytest.mark.parametrize(("family", "attending"), [("qwen3", [0, 1]), ("qwen3_5_text", [1])])
+def test_the_fractions_of_attention_are_those_of_transformers(family, attending, tmp_path, page_of):
+    folder = with_tokenizer(random_checkpoint(family, tmp_path / "weights"), tmp_path / "model")
     page = page_of("needle", folder, "--length", 300, "--max-tokens", 5, "--dtype", "float32", status=1)
 
     with LLM(folder, dtype="float32") as llm:
@@ -280,6 +281,9 @@ def test_the_fractions_of_attention_are_those_of_transformers(tiny_model, tmp_pa
     assert [number(bar.text) for bar in page.all("rect", "bar")] == pytest.approx(
         on_needle.mean(1), abs=0.006
     )
+    assert [bar.text.partition(":")[0] for bar in page.all("rect", "bar")] == [
+        f"layer {n}" for n in attending
+    ]
     assert [number(token.text) for token in page.all("li")] == pytest.approx(on_needle.mean(0), abs=0.051)
 
 

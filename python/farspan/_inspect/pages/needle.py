@@ -29,6 +29,7 @@ class Attention:
     """Where the model looked while it generated `tokens`. Heads are averaged."""
 
     spans: list[Span]
+    layers: list[int]  # those that attend to tokens, which linear attention does not
     fractions: list[list[float]]  # [layers, spans], averaged over the tokens
     tokens: list[str]
     on_needle: list[float]  # [tokens], averaged over the layers
@@ -58,12 +59,12 @@ def _figure(attention: Attention) -> dict[str, Any]:
         for fractions in attention.fractions
     ]
     height = min(max(_MAP_HEIGHT // layers, 4), 24)
-    labels = spaced((((layer + 0.5) * height, f"layer {layer}") for layer in range(layers)), LABEL_HEIGHT)
+    names = (((row + 0.5) * height, f"layer {layer}") for row, layer in enumerate(attention.layers))
     named_first = sorted(range(len(spans)), key=lambda index: spans[index].role == "filler")
     ticks = spaced(((edges[index], f"{spans[index].start:,}") for index in named_first), _TICK_GAP)
     return {
         "attention": attention,
-        "map": HeatMap(rows, height, _SCALE, labels, ticks),
+        "map": HeatMap(rows, height, _SCALE, spaced(names, LABEL_HEIGHT), ticks),
         "edges": edges,
         "needle": [span.role for span in spans].index("needle"),
         "span_fractions": [sum(fractions) / layers for fractions in zip(*attention.fractions, strict=True)],

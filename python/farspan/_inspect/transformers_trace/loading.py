@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import json
 import math
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from farspan._files import read_model_config
+from farspan._files import read_model_config, read_settings
 
 Settings = dict[str, Any]
 
@@ -22,6 +24,11 @@ _SPELLINGS = (
     ("mlp_layer_types", "first_k_dense_replace", "num_hash_layers"),
 )
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
+_ROTATED_SHARE = "partial_rotary_factor"
+# The families that may lie beside a vision tower, and the keys in which the outer config wins.
+_MULTIMODAL = ("qwen3_5", "qwen3_5_moe")
+_OUTER_KEYS = ("model_type", "tie_word_embeddings")
+_INDEX = "model.safetensors.index.json"
 _FP8_TILE = 128
 # Those of AWQ, GPTQ, compressed-tensors and ModelOpt. The FP8 that transformers reads has none of them.
 _PACKED_SUFFIXES = (".qweight", ".weight_packed", ".weight_scale")
@@ -29,10 +36,12 @@ _PACKED_SUFFIXES = (".qweight", ".weight_packed", ".weight_scale")
 
 def read_config(path: Path, hf_overrides: Mapping[str, Any]) -> Settings:
     """Lays the overrides over config.json as the engine does. transformers would lose RoPE's base."""
-    settings = read_model_config(path)
+    settings = _of_text_model(read_model_config(path))
     if not hf_overrides:
         return settings
-    overrides = copy.deepcopy(dict(hf_overrides))
+    overrides = _of_text_model(copy.deepcopy(dict(hf_overrides)))
+    if share := _rope_options(settings).pop(_ROTATED_SHARE, None):
+        settings[_ROTATED_SHARE] = share
     for base, table in _rope_tables(settings).items():
         if theta := table.pop("rope_theta", None):
             settings[base] = theta
@@ -44,6 +53,16 @@ def read_config(path: Path, hf_overrides: Mapping[str, Any]) -> Settings:
     for base, table in _rope_tables(settings).items():
         if base in settings:
             table.setdefault("rope_theta", settings[base])
+    return settings
+
+
+def _of_text_model(config: Settings) -> Settings:
+    """One level of keys, which has transformers build no vision tower."""
+    outer = {key: value for key, value in config.items() if key not in ("text_config", "vision_config")}
+    settings = outer | (config.get("text_config") or {})
+    settings |= {key: outer[key] for key in _OUTER_KEYS if key in outer}
+    if settings.get("model_type") in _MULTIMODAL:
+        settings["model_type"] += "_text"
     return settings
 
 
@@ -95,21 +114,38 @@ def load_model(path: Path, settings: Settings, dtype: str, attention: str) -> An
         settings["quantization_config"]["dequantize"] = True  # its FP8 kernels need a GPU
         _refuse_partial_tiles(path)
 
-    model, report = AutoModelForCausalLM.from_pretrained(
-        path,
-        config=AutoConfig.for_model(**settings),
-        trust_remote_code=False,
-        use_safetensors=True,
-        local_files_only=True,
-        ignore_mismatched_sizes=True,  # its own error points to a log
-        output_loading_info=True,
-        **options,
-    )
+    with _shards_at_hand(path) as folder:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder,
+            config=AutoConfig.for_model(**settings),
+            trust_remote_code=False,
+            use_safetensors=True,
+            local_files_only=True,
+            ignore_mismatched_sizes=True,  # its own error points to a log
+            output_loading_info=True,
+            **options,
+        )
     if unread := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}):
         raise ValueError(
             f"it finds no tensor of the right name and shape for {unread[0]} ({len(unread)} in all)"
         )
     return model
+
+
+@contextlib.contextmanager
+def _shards_at_hand(folder: Path) -> Iterator[Path]:
+    """transformers opens every shard that the index lists, but those of a vision tower are not downloaded."""
+    index = read_settings(folder / _INDEX)
+    listed = index.get("weight_map", {})
+    kept = {tensor: file for tensor, file in listed.items() if (folder / file).exists()}
+    if kept == listed:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        for file in {*kept.values()} & {path.name for path in folder.iterdir()}:
+            Path(scratch, file).symlink_to((folder / file).absolute())
+        Path(scratch, _INDEX).write_text(json.dumps(index | {"weight_map": kept}), encoding="utf-8")
+        yield Path(scratch)
 
 
 def _fold_attn_factor(settings: Settings) -> None:

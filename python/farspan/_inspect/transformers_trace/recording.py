@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from numpy.typing import NDArray
 
-from farspan._inspect.transformers_trace.stages import ROPE_FUNCTIONS, STAGES, LayerRecord, Rotation, Tensor
+from farspan._inspect.transformers_trace.stages import STAGES, WATCHED_FUNCTIONS, Call, LayerRecord, Tensor
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -25,8 +25,8 @@ def record_taps(model: Any, tokens: Sequence[int], taps: Sequence[str], start_po
 
     source = sys.modules[type(model).__module__]
     with contextlib.ExitStack() as patches, torch.inference_mode():
-        for name in ROPE_FUNCTIONS & vars(source).keys():
-            watched = partial(recorder.rotate, name, getattr(source, name))
+        for name in WATCHED_FUNCTIONS & vars(source).keys():
+            watched = partial(recorder.call, name, getattr(source, name))
             patches.enter_context(mock.patch.object(source, name, watched))
         if "logits" in taps:
             recorder.keep("logits", model(torch.tensor([tokens]), use_cache=False).logits[0])
@@ -58,9 +58,11 @@ class _Recorder:
                 module.register_forward_hook(partial(self._leave, name))
             layer.register_forward_hook(partial(self._finish_layer, f"layers.{index}."))
 
-    def rotate(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def call(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        self._record.rotations.setdefault(self._running[-1], []).append(Rotation(name, args, result))
+        self._record.calls.setdefault(self._running[-1], []).append(
+            Call(name, function, args, kwargs, result)
+        )
         return result
 
     def keep(self, name: str, value: Tensor) -> None:

@@ -40,7 +40,7 @@ class Bridge:
         self._dtype, self._is_decoding = dtype, is_decoding
         info = llm.info()
         self._heads: int = info["heads"]
-        has_qkv = "layers.0.v" in llm.taps()
+        has_qkv = "layers.0.v" in llm.taps() and "layers.0.gate" not in llm.taps()
         self._stages = ["x_input", "x_normed", *(["qkv", "attn_out"] if has_qkv else []), "final_out", "out"]
         self.model = build_model(info, settings, has_qkv, self._update)
         self._layers: list[StandIn] = list(self.model.model.layers)

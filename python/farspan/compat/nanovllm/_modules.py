@@ -112,7 +112,7 @@ def build_model(
     def lacks(what: str) -> str:
         return f"{info['model_type']} has no {what}; use llm.hook on one of llm.taps()"
 
-    no_qkv = "" if has_qkv else lacks("keys and values for each head")
+    no_qkv = "" if has_qkv else lacks("keys and values for each head of each layer")
     no_stream = lacks("single residual stream") if info["model_type"] == "deepseek_v4" else ""
     attn_sizes, self_attn_sizes = _sizes(info["heads"], settings) if has_qkv else ({}, {})
 
