@@ -8,7 +8,6 @@ import tempfile
 from pathlib import Path
 
 from farspan import _checks, _core
-from farspan._files import read_model_config
 from farspan._sources import looks_like_model
 from farspan.cli import _flags
 from farspan.cli._findings import Report, add_report_arguments, show_report
@@ -54,8 +53,9 @@ def _require_dequantiser(path: Path) -> None:
     if not importlib.util.find_spec("gguf"):
         raise OSError("checking a GGUF file needs the gguf package: pip install 'farspan[check]'")
     from farspan._inspect.transformers_trace.dequantised import require_family
+    from farspan._inspect.transformers_trace.loading import read_config
 
-    require_family(path, read_model_config(path)["model_type"])
+    require_family(path, read_config(path, {})["model_type"])
 
 
 def _check_model(arguments: argparse.Namespace) -> Report:
