@@ -101,7 +101,7 @@ def test_linear_layers_alone_are_traced_without_the_later_ones(model, trace, cli
     part, whole = load_file(tmp_path / "part"), load_file(trace("whole"))
     np.testing.assert_equal(part, {name: x for name, x in whole.items() if name in part})
     assert "layers.0.state" in part
-    assert cli("check", folder, *TOKENS, "--layer", 0).out.endswith("agree within the rounding of float32.\n")
+    assert cli("check", model, *TOKENS, "--layer", 0).out.endswith("agree within the rounding of float32.\n")
 
 
 @pytest.mark.parametrize("types", [[LINEAR, FULL, LINEAR], [FULL] * 3], ids=["hybrid", "gated"])

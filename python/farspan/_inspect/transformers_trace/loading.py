@@ -142,8 +142,9 @@ def _shards_at_hand(folder: Path) -> Iterator[Path]:
         yield folder
         return
     with tempfile.TemporaryDirectory() as scratch:
-        for file in {*kept.values()} & {path.name for path in folder.iterdir()}:
-            Path(scratch, file).symlink_to((folder / file).absolute())
+        for path in folder.absolute().iterdir():
+            if path.name != _INDEX:
+                Path(scratch, path.name).symlink_to(path)
         Path(scratch, _INDEX).write_text(json.dumps(index | {"weight_map": kept}), encoding="utf-8")
         yield Path(scratch)
 
