@@ -81,10 +81,11 @@ StepPlan Scheduler::plan() {
   return write_plan();
 }
 
-// A window's pages change with each step, and are not known ahead.
+// A window's pages and a state's slots change with each step, and are not known ahead.
 void Scheduler::plan_ahead(StepPlan& plan) {
   const bool may_admit = !waiting_.empty() && running() < max_running_;
   if (may_admit || std::ssize(plan.chunks) != running() || !page_manager_.windows().empty() ||
+      !page_manager_.states().empty() ||
       !std::ranges::all_of(running_, [](const auto& entry) { return entry.second.is_decoding(); }) ||
       std::ssize(plan.batch.tokens) != running())
     return;

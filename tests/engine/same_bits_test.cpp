@@ -219,10 +219,11 @@ TEST_P(SameBits, WhereverAPromptPartsFromAnEarlierOne) {
     EXPECT_TRUE(same(warm, cold.generate(job.prompt, job.params))) << shared;
     // By the end of the 700 tokens, a V4 has dropped the window snapshot at 128. The first prompt to miss it
     // puts it back.
-    // The first snapshot of a state is at 384.
-    const bool has_snapshot = has_state() ? shared != 259 && shared != 129
-                                          : shared != 129 || !engine.info().model_type.ends_with("v4");
-    EXPECT_EQ(warm.cached_tokens, has_snapshot ? shared / 128 * 128 : 0) << shared;
+    const bool has_snapshot = shared != 129 || !engine.info().model_type.ends_with("v4");
+    // The 700 tokens leave their state at 384 and 640, and the prompt that parts at 259 leaves it at 128 and
+    // 256.
+    const int64_t with_state = shared == 512 ? 384 : shared == 259 ? 0 : shared / 128 * 128;
+    EXPECT_EQ(warm.cached_tokens, has_state() ? with_state : has_snapshot ? shared / 128 * 128 : 0) << shared;
   }
 }
 

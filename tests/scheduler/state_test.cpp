@@ -46,6 +46,18 @@ TEST(StateSnapshots, TheNextTurnFollowsAPromptWhoseEndWasRewritten) {
   }
 }
 
+// A template keeps the reasoning between tool calls, and drops it all at the user's next message.
+TEST(StateSnapshots, TheNextMessageFollowsATurnOfManyToolCalls) {
+  Simulation simulation(with_state(2048, 64));
+  const Prompt asked = repeated({0}, 3000);
+  Prompt history = asked;
+  for (int32_t call = 1; call <= 30; ++call) {
+    computed_for(simulation, history = followed_by(history, -1, 4), 100);
+    history = followed_by(followed_by(history, -1, 100), call, 400);
+  }
+  EXPECT_LE(computed_for(simulation, followed_by(asked, 1, 500)), 500 + 127);
+}
+
 TEST(StateSnapshots, AnAnswerThatIsKeptIsNotComputedAgain) {
   Simulation simulation(with_state(2048, 64));
   computed_for(simulation, repeated({0}, 100), 1000);
@@ -77,7 +89,8 @@ TEST(StateSnapshots, ASystemPromptThatWasSeenTwiceOutlastsManyConversations) {
 }
 
 TEST(StateSnapshots, AnEditGoesBackAtMostOneIntervalAndFewerSnapshotsAreSpreadOut) {
-  for (const auto [snapshots, max_lost] : {std::pair<int64_t, int64_t>{64, kSnapshotInterval}, {8, 16'384}}) {
+  for (const auto& [snapshots, max_lost] :
+       {std::pair<int64_t, int64_t>{64, kSnapshotInterval}, {8, 16'384}}) {
     Simulation simulation(with_state(2048, snapshots));
     const Prompt prompt = repeated({0}, 50'000);
     computed_for(simulation, prompt);
