@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "core/integers.h"
@@ -20,6 +21,8 @@ constexpr double kVerifyCost = 0.15;
 constexpr double kVerifyCostWithExperts = 0.35;
 // A logit so far below the best adds nothing to a sum of probabilities.
 constexpr float kNegligibleLogit = 12;
+// The second is the first that reads the head's own output.
+constexpr int64_t kShownGuesses = 2;
 
 }  // namespace
 
@@ -27,8 +30,13 @@ constexpr float kNegligibleLogit = 12;
 DraftCosts draft_costs(const ModelSpec& spec) {
   const auto logit = static_cast<double>(2 * spec.width);
   const double step = spec.flops_per_token + logit * static_cast<double>(spec.vocab_size);
-  return {spec.has_experts ? kVerifyCostWithExperts : kVerifyCost, spec.draft_flops / step, logit / step,
-          spec.vocab_size};
+  const size_t own_tracks = spec.tracks.size() - *spec.first_draft_track;
+  return {.verify = spec.has_experts ? kVerifyCostWithExperts : kVerifyCost,
+          .layer = spec.draft_flops / step,
+          .logit = logit / step,
+          .cache = static_cast<double>(own_tracks) /
+                   static_cast<double>(std::max<size_t>(*spec.first_draft_track, 1)),
+          .vocab_size = spec.vocab_size};
 }
 
 Drafter::Drafter(const LoadedModel& loaded, Ops& ops, ProcessGroup& process_group)
@@ -44,10 +52,45 @@ Drafter::Drafter(const LoadedModel& loaded, Ops& ops, ProcessGroup& process_grou
 
 void Drafter::run(const StepPlan& plan, const Tensor& state, const OutcomeReader& outcome_of,
                   const Watch& watch) {
+  const bool is_shown = StepTaps::is_hooked(watch.hooks, kDraftLogitsTap);
+  Work work = list_work(plan, outcome_of, watch);
+  if (!work.appended.empty()) {
+    const auto scope = ops_.scope();
+    const Tensor hidden = head_.hidden_of(ops_, take(state, work.appended));
+    pass(plan, work.appended, [&](Pass& own) { head_.append(own, hidden); });
+  }
+
+  const std::vector<Interval> wanted = own_part_of(work.tokens);
+  const auto scope = ops_.scope();
+  Tensor hidden;
+  std::vector<Row> rows = std::move(work.guessing);
+  for (int64_t guesses = 1; !rows.empty(); ++guesses) {
+    hidden = hidden ? take(hidden, rows) : head_.hidden_of(ops_, take(state, rows));
+    pass(plan, rows, [&](Pass& own) { hidden = head_.forward(own, hidden); });
+    const auto of_logits = ops_.scope();
+    const Tensor logits = head_.logits(ops_, hidden, wanted);
+    if (is_shown) show(plan, rows, logits, watch);
+    const std::vector<Best> best = best_tokens(logits, wanted);
+
+    std::vector<Row> next;
+    for (int32_t i = 0; process_group_.is_leader() && i < std::ssize(rows); ++i) {
+      const Row& row = rows[i];
+      const bool goes_on = is_shown ? guesses < kShownGuesses
+                                    : work.drafts[row.chunk]->take(best[i].token, best[i].probability());
+      // The page of a chunk's last token is mapped, and neither a prefix nor a snapshot shares its later
+      // rows.
+      const bool has_room = row.position + 1 < round_up(plan.chunks[row.chunk].end, page_rows_);
+      if (goes_on && has_room) next.push_back({row.chunk, i, row.position + 1, best[i].token});
+    }
+    rows = process_group_.broadcast(next);
+  }
+}
+
+// Each token that the step keeps gets a row. If a token was drawn after the last, that row may be a guess.
+Drafter::Work Drafter::list_work(const StepPlan& plan, const OutcomeReader& outcome_of, const Watch& watch) {
   const Batch& batch = plan.batch;
-  std::vector<Row> appended;
-  std::vector<Row> guessing;
-  std::vector<HeadDrafts*> drafts(plan.chunks.size());
+  const bool is_shown = StepTaps::is_hooked(watch.hooks, kDraftLogitsTap);
+  Work work;
   DraftVocabulary vocabulary;
   for (int32_t index = 0; process_group_.is_leader() && index < std::ssize(plan.chunks); ++index) {
     const Chunk& chunk = plan.chunks[index];
@@ -55,47 +98,29 @@ void Drafter::run(const StepPlan& plan, const Tensor& state, const OutcomeReader
     const auto last =
         static_cast<int32_t>(batch.query_starts[index + 1] - 1 - chunk.drafts + outcome.accepted);
     for (int32_t row = batch.query_starts[index]; row < last; ++row)
-      appended.push_back({index, row, batch.positions[row], batch.tokens[row + 1]});
-    (outcome.drafts != nullptr ? guessing : appended)
+      work.appended.push_back({index, row, batch.positions[row], batch.tokens[row + 1]});
+    const bool guesses = watch.hooks.empty() ? outcome.drafts != nullptr : is_shown && outcome.drawn;
+    (guesses ? work.guessing : work.appended)
         .push_back({index, last, batch.positions[last], outcome.drawn.value_or(chunk.following)});
-    drafts[index] = outcome.drafts;
+    work.drafts.push_back(outcome.drafts);
     if (outcome.drafts != nullptr) vocabulary.join(outcome.drafts->vocabulary());
   }
-  std::vector<Interval> tokens = vocabulary.ranges();
-  if (process_group_.size() > 1)
-    std::tie(appended, guessing, tokens) = process_group_.broadcast(std::tuple(appended, guessing, tokens));
-  const bool is_shown = StepTaps::is_hooked(watch.hooks, kDraftLogitsTap);
-  if (is_shown) tokens = {{0, loaded_.spec.vocab_size}};
-  std::vector<Interval> wanted;
+  work.tokens = is_shown ? std::vector{Interval{0, loaded_.spec.vocab_size}} : vocabulary.ranges();
+  if (process_group_.size() > 1) {
+    std::tie(work.appended, work.guessing, work.tokens) =
+        process_group_.broadcast(std::tuple(work.appended, work.guessing, work.tokens));
+  }
+  return work;
+}
+
+std::vector<Interval> Drafter::own_part_of(std::span<const Interval> tokens) const {
+  std::vector<Interval> part;
   for (const auto [begin, end] : tokens) {
     const Interval own{std::max(begin, shard_.begin) - shard_.begin,
                        std::min(end, shard_.end) - shard_.begin};
-    if (own.size() > 0) wanted.push_back(own);
+    if (own.size() > 0) part.push_back(own);
   }
-
-  if (!appended.empty()) {
-    const auto scope = ops_.scope();
-    pass(plan, appended, [&](Pass& own) { head_.append(own, head_.hidden_of(ops_, take(state, appended))); });
-  }
-  const auto scope = ops_.scope();
-  for (Tensor hidden; !guessing.empty();) {
-    hidden = hidden ? take(hidden, guessing) : head_.hidden_of(ops_, take(state, guessing));
-    pass(plan, guessing, [&](Pass& own) { hidden = head_.forward(own, hidden); });
-    const auto of_logits = ops_.scope();
-    const Tensor logits = head_.logits(ops_, hidden, wanted);
-    if (is_shown) show(plan, guessing, logits, watch);
-    const std::vector<Best> best = best_tokens(logits, wanted);
-
-    std::vector<Row> next;
-    for (int32_t i = 0; process_group_.is_leader() && i < std::ssize(guessing); ++i) {
-      const Row& row = guessing[i];
-      // A guess writes only to the pages that the step has.
-      const bool has_room = row.position + 1 < round_up(plan.chunks[row.chunk].end, page_rows_);
-      if (best[i].sum >= 1 && drafts[row.chunk]->take(best[i].token, 1 / best[i].sum) && has_room)
-        next.push_back({row.chunk, i, row.position + 1, best[i].token});
-    }
-    guessing = process_group_.broadcast(next);
-  }
+  return part;
 }
 
 Tensor Drafter::take(const Tensor& all, std::span<const Row> rows) {
@@ -130,7 +155,6 @@ void Drafter::pass(const StepPlan& plan, std::span<const Row> rows, FunctionRef<
   body(own);
 }
 
-// A row that is not finite gets a sum that is no number, or 0.
 std::vector<Drafter::Best> Drafter::best_tokens(const Tensor& logits, std::span<const Interval> wanted) {
   std::vector<Best> own(logits.shape[0], {.logit = std::numeric_limits<float>::lowest()});
   for (size_t row = 0; row < own.size(); ++row) {

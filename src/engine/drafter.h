@@ -28,6 +28,8 @@ DraftCosts draft_costs(const ModelSpec& spec);
 // The head's row at a position is made from the model's state there and the next token. Each guess writes one
 // more row, which a later step overwrites. So a shared page's last row may come from another request's next
 // token. That can cost a draft, but never changes an output.
+//
+// No draft is verified while there is a hook. The head then guesses only to show its logits, twice a token.
 class Drafter {
  public:
   Drafter(const LoadedModel& loaded, Ops& ops, ProcessGroup& process_group);
@@ -47,8 +49,21 @@ class Drafter {
     Token token = 0;
     float logit = 0;
     float sum = 0;  // of exp(other - logit), over all the logits
+
+    // The sum of logits that are not finite is 0, or not finite either.
+    float probability() const { return sum >= 1 ? 1 / sum : 0; }
   };
 
+  // What the head has to do in a step. Rank 0 decides that.
+  struct Work {
+    std::vector<Row> appended;
+    std::vector<Row> guessing;
+    std::vector<Interval> tokens;     // that may be guessed
+    std::vector<HeadDrafts*> drafts;  // by chunk, on rank 0
+  };
+
+  Work list_work(const StepPlan& plan, const OutcomeReader& outcome_of, const Watch& watch);
+  std::vector<Interval> own_part_of(std::span<const Interval> tokens) const;
   void pass(const StepPlan& plan, std::span<const Row> rows, FunctionRef<void(Pass&)> body);
   Tensor take(const Tensor& all, std::span<const Row> rows);
   std::vector<Best> best_tokens(const Tensor& logits, std::span<const Interval> wanted);

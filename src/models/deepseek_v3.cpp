@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "models/head_sharding.h"
 #include "models/layers.h"
+#include "models/mtp_head.h"
 
 namespace farspan {
 namespace {
@@ -44,14 +45,23 @@ class Indexer {
   Tensor operator()(const Pass& pass, const Tensor& x, const Tensor& r, const Tensor& angles) const {
     Ops& ops = pass.ops;
     const Tensor q = ops.linear(r, *queries_).split_last(shape_.width);  // [T, Hi, Di]
-    const Tensor k =
-        ops.layer_norm(ops.linear(x, *key_), view(norm_weight_), view(norm_bias_), kInnerEps);  // [T, Di]
     ops.rope(q.slice(2, 0, c_.rope_width), angles, Rotation::half_split);
-    ops.rope(k.slice(1, 0, c_.rope_width), angles, Rotation::half_split);
+    const Tensor k = keys_of(ops, x, angles);
     return choose_keys(pass, pass.tracks[track_], q, k, ops.linear(x, *head_weights_), shape_.top_k);
   }
 
+  void append(const Pass& pass, const Tensor& x, const Tensor& angles) const {
+    append_index_keys(pass, pass.tracks[track_], keys_of(pass.ops, x, angles));
+  }
+
  private:
+  // x [T, D] -> [T, Di]
+  Tensor keys_of(Ops& ops, const Tensor& x, const Tensor& angles) const {
+    const Tensor k = ops.layer_norm(ops.linear(x, *key_), view(norm_weight_), view(norm_bias_), kInnerEps);
+    ops.rope(k.slice(1, 0, c_.rope_width), angles, Rotation::half_split);
+    return k;
+  }
+
   const DeepSeekV3Config& c_;
   IndexerShape shape_;
   std::unique_ptr<Matrix> queries_;
@@ -156,14 +166,8 @@ class LatentAttention {
     ops.rope(qp, angles, c_.rotation);
     pass.tap({"q_roped"}, q);
 
-    const Tensor kp = down.slice(1, c_.latent_width, row);
-    ops.rope(kp, angles, c_.rotation);
-    const Tensor latent = ops.concat(latent_norm_(ops, down.slice(1, 0, c_.latent_width)), kp);  // [T, C + P]
-    pass.tap({"latent"}, latent);
-    pass.check_finite(latent);
+    append_latent(down, pass, angles);
     const TrackHandle& cache = pass.tracks[track_];
-    cache.append(latent);
-
     const Tensor chosen = indexer_ ? (*indexer_)(pass, normed, r, angles) : Tensor{};
     const Tensor absorbed =
         ops.concat(ops.linear(q.slice(2, 0, c_.nope_width), key_up_), qp);  // [T, H, C + P]
@@ -174,7 +178,24 @@ class LatentAttention {
     ops.add_over_ranks(x, [&] { ops.add_linear(x, out, *output_); });
   }
 
+  // Only appends the cached rows of x.
+  void append(const Tensor& x, const Pass& pass, const Tensor& angles) const {
+    const Tensor normed = norm_(pass.ops, x);
+    append_latent(pass.ops.linear(normed, *down_), pass, angles);
+    if (indexer_) indexer_->append(pass, normed, angles);
+  }
+
  private:
+  void append_latent(const Tensor& down, const Pass& pass, const Tensor& angles) const {
+    Ops& ops = pass.ops;
+    const Tensor kp = down.slice(1, c_.latent_width, c_.latent_width + c_.rope_width);
+    ops.rope(kp, angles, c_.rotation);
+    const Tensor latent = ops.concat(latent_norm_(ops, down.slice(1, 0, c_.latent_width)), kp);  // [T, C + P]
+    pass.tap({"latent"}, latent);
+    pass.check_finite(latent);
+    pass.tracks[track_].append(latent);
+  }
+
   // Returns the balance of a cached row [C + P]. The latent is read by kv_b, and the key's RoPE channels by
   // the queries'.
   Vector row_balance(const Weights& weights, const Linear& kv_a, const Linear& q_b,
@@ -220,17 +241,18 @@ class DeepSeekV3 final : public Model {
                          FeedForward(c_, weights.of_feed_forward(index), name, c_.mlp_kind(index))});
     }
     vocabulary_ = Vocabulary::load(c_, weights);
-    frequencies_ = c_.rope.frequencies(c_.rope_width);
+    rope_ = {c_.rope.frequencies(c_.rope_width), c_.rope.scale};
     spec_ = c_.spec();
     spec_.tracks = std::move(tracks);
+    if (weights.layer_range().draft_head) load_draft_head(weights);
     spec_.weights = weights.sizes();
   }
 
   const ModelSpec& spec() const override { return spec_; }
 
   Tensor forward(Pass& pass) const override {
-    const Tensor x = vocabulary_.embed(pass.ops, pass.tokens);                            // [T, D]
-    const Tensor angles = pass.rope_angles(pass.positions, frequencies_, c_.rope.scale);  // [T, 2, P / 2]
+    const Tensor x = vocabulary_.embed(pass.ops, pass.tokens);  // [T, D]
+    const Tensor angles = rope_.angles(pass);                   // [T, 2, P / 2]
     for (int64_t index = 0; index < c_.layers; ++index) {
       pass.enter(index);
       pass.tap({"x_input"}, x);
@@ -242,6 +264,7 @@ class DeepSeekV3 final : public Model {
   }
 
   Tensor logits(Ops& ops, const Tensor& state) const override { return vocabulary_.logits(ops, state); }
+  const DraftHead* draft_head() const override { return draft_head_.get(); }
 
  private:
   struct Layer {
@@ -249,10 +272,23 @@ class DeepSeekV3 final : public Model {
     FeedForward feed_forward;
   };
 
+  // It is stored as one more layer.
+  void load_draft_head(Weights& weights) {
+    const std::string layer = text("model.layers.{}", c_.layers);
+    MtpInput input(c_, weights, {layer + ".enorm", layer + ".hnorm", layer + ".eh_proj"});
+    c_.add_draft_head(spec_, MlpKind::by_biased_score, c_.attention_cost());
+    LatentAttention attention(c_, weights, layer, spec_.tracks);
+    FeedForward feed_forward(c_, weights.of_feed_forward(c_.layers), layer, MlpKind::by_biased_score);
+    draft_head_ = std::make_unique<MtpHead<LatentAttention>>(
+        vocabulary_, rope_, std::move(input), std::move(attention), std::move(feed_forward),
+        RmsNorm::load(c_, weights, layer + ".shared_head.norm", c_.width));
+  }
+
   DeepSeekV3Config c_;
   std::vector<Layer> layers_;
   Vocabulary vocabulary_;
-  Vector frequencies_;
+  RopeTable rope_;
+  std::unique_ptr<DraftHead> draft_head_;
   ModelSpec spec_;
 };
 

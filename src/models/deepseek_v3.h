@@ -19,6 +19,7 @@ struct DeepSeekV3Config : DecoderConfig {
   static DeepSeekV3Config v32(const Config& config);
 
   MlpKind mlp_kind(int64_t layer) const;
+  AttentionCost attention_cost() const;
   // The spec lacks the tracks and the size of the weights.
   ModelSpec spec() const;
 

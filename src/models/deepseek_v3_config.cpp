@@ -83,7 +83,7 @@ MlpKind DeepSeekV3Config::mlp_kind(int64_t layer) const {
   return layer < dense_layers ? MlpKind::dense : MlpKind::by_biased_score;
 }
 
-ModelSpec DeepSeekV3Config::spec() const {
+AttentionCost DeepSeekV3Config::attention_cost() const {
   const int64_t queries = heads * (nope_width + rope_width);
   const int64_t row = latent_width + rope_width;
   const auto per_key = static_cast<double>(heads * (row + latent_width));
@@ -92,17 +92,21 @@ ModelSpec DeepSeekV3Config::spec() const {
                  heads * (latent_width * (nope_width + value_width) + value_width * width),
       .products_per_key = per_key,
       .values = 2 * (width + query_rank + row) + queries + heads * (row + 2 * latent_width + value_width)};
-  std::vector<TapSpec> taps{{"q_normed", {Split::own_heads}}, {"q_roped", {Split::own_heads}}, {"latent"}};
   if (indexer) {
-    taps.insert(taps.end(), {{"index_q"}, {"index_k"}, {"topk"}});
     const int64_t index_queries = indexer->heads * indexer->width;
     cost.weights += query_rank * index_queries + width * (indexer->width + indexer->heads);
     cost.products = per_key * static_cast<double>(indexer->top_k);
     cost.products_per_key = static_cast<double>(index_queries);
     cost.values += index_queries + 2 * indexer->top_k;
   }
+  return cost;
+}
+
+ModelSpec DeepSeekV3Config::spec() const {
+  std::vector<TapSpec> taps{{"q_normed", {Split::own_heads}}, {"q_roped", {Split::own_heads}}, {"latent"}};
+  if (indexer) taps.insert(taps.end(), {{"index_q"}, {"index_k"}, {"topk"}});
   ModelSpec spec = common_spec(rope);
-  for (int64_t layer = 0; layer < layers; ++layer) add_layer(spec, mlp_kind(layer), cost, taps);
+  for (int64_t layer = 0; layer < layers; ++layer) add_layer(spec, mlp_kind(layer), attention_cost(), taps);
   return spec;
 }
 

@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "models/head_sharding.h"
 #include "models/layers.h"
+#include "models/mtp_head.h"
 
 namespace farspan {
 namespace {
@@ -193,15 +194,10 @@ class CompressedAttention {
     LayerRope::rotate(ops, q, angles);
     pass.tap({"q_roped"}, q);
 
-    const Tensor entry = entry_norm_(ops, down.slice(1, c_.query_rank, down.shape[1]));  // [T, Dh]
-    LayerRope::rotate(ops, entry, angles);
-    pass.tap({"window_entry"}, entry);
-    const TrackHandle& window = pass.tracks[window_track_];
-    window.append(entry);
-
+    append_entry(pass, down, angles);
     const auto scale = static_cast<float>(1 / std::sqrt(c_.head_width));
     const Partial attended = ops.empty_partial(q.shape);
-    window.attend(q, scale, attended);
+    pass.tracks[window_track_].attend(q, scale, attended);
     if (compressor_) {
       const TrackHandle& entries = compressor_->entries(pass);
       const Tensor compressed = (*compressor_)(pass, normed, rope_);  // [T, Dh]
@@ -222,7 +218,19 @@ class CompressedAttention {
     return result;
   }
 
+  // Only appends the window's entries of x.
+  void append(const Pass& pass, const Tensor& x) const {
+    append_entry(pass, pass.ops.linear(norm_(pass.ops, x), *down_), rope_.angles(pass, pass.positions));
+  }
+
  private:
+  void append_entry(const Pass& pass, const Tensor& down, const Tensor& angles) const {
+    const Tensor entry = entry_norm_(pass.ops, down.slice(1, c_.query_rank, down.shape[1]));  // [T, Dh]
+    LayerRope::rotate(pass.ops, entry, angles);
+    pass.tap({"window_entry"}, entry);
+    pass.tracks[window_track_].append(entry);
+  }
+
   const DeepSeekV4Config& c_;
   LayerRope rope_;
   RmsNorm norm_;
@@ -256,7 +264,7 @@ class HyperConnection {
 
   // streams [T, n, D] -> [T, D]
   Tensor read(Ops& ops, const Tensor& streams) const {
-    return ops.read_streams(weights_for(ops, streams), streams);
+    return ops.read_streams(weights_for(ops, streams).slice(1, 0, streams.shape[1]), streams);
   }
 
   // X[k] = post[k] * block(sum of pre[j] * X[j]) + sum of C[j, k] * X[j]
@@ -282,64 +290,147 @@ class HyperConnection {
   Vector scales_;
 };
 
+class StreamLayer {
+ public:
+  // `second_half` has the weights of the feed-forward block.
+  StreamLayer(const DeepSeekV4Config& c, Weights& weights, Weights& second_half, const std::string& name,
+              const DeepSeekV4Config::Layer& kind, std::vector<TrackSpec>& tracks)
+      : around_attention_(c, weights, name + ".attn_hc.", HyperConnection::Use::around_block),
+        attention_(c, weights, name, kind, tracks),
+        around_feed_forward_(c, second_half, name + ".ffn_hc.", HyperConnection::Use::around_block),
+        feed_forward_(c, second_half, name, kind.mlp) {}
+
+  void apply(const Pass& pass, const Tensor& streams) const {
+    Ops& ops = pass.ops;
+    pass.tap({"x_input"}, streams);
+    around_attention_.apply(ops, streams, [&](const Tensor& x) { return attention_(pass, x); });
+    pass.tap({"final_out"}, streams);
+    around_feed_forward_.apply(ops, streams, [&](const Tensor& x) {
+      const Tensor sum = ops.zeros(x.shape);
+      feed_forward_.add_to(sum, x, pass);
+      return sum;
+    });
+    pass.tap({"out"}, streams);
+    pass.check_finite(streams);
+  }
+
+  void append_to_window(const Pass& pass, const Tensor& streams) const {
+    attention_.append(pass, around_attention_.read(pass.ops, streams));
+  }
+
+ private:
+  HyperConnection around_attention_;
+  CompressedAttention attention_;
+  HyperConnection around_feed_forward_;
+  FeedForward feed_forward_;
+};
+
+// The head for multi-token prediction. Its hidden state is all the streams, [T, n * D], before they are
+// joined.
+class StreamDraftHead final : public DraftHead {
+ public:
+  static constexpr DeepSeekV4Config::Layer kKind{AttentionKind::window, 0, MlpKind::by_biased_score};
+
+  StreamDraftHead(const DeepSeekV4Config& c, Weights& weights, const Vocabulary& vocabulary,
+                  std::vector<TrackSpec>& tracks)
+      : c_(c),
+        vocabulary_(vocabulary),
+        embedding_norm_(RmsNorm::load(c, weights, "mtp.0.enorm", c.width)),
+        hidden_norm_(RmsNorm::load(c, weights, "mtp.0.hnorm", c.width)),
+        of_embedding_(
+            weights.matrix({weights.linear("mtp.0.e_proj", {c.width, c.width})}, embedding_norm_.reader())),
+        of_hidden_(
+            weights.matrix({weights.linear("mtp.0.h_proj", {c.width, c.width})}, hidden_norm_.reader())),
+        layer_(c, weights, weights.of_feed_forward(c.layers), "mtp.0", kKind, tracks),
+        last_(c, weights, "mtp.0.hc_head.hc_", HyperConnection::Use::read_only),
+        norm_(RmsNorm::load(c, weights, "mtp.0.norm", c.width)) {}
+
+  Tensor hidden_of(Ops& /*ops*/, const Tensor& state) const override { return state; }
+
+  void append(Pass& pass, const Tensor& hidden) const override {
+    layer_.append_to_window(pass, joined(pass, hidden));
+  }
+
+  Tensor forward(Pass& pass, const Tensor& hidden) const override {
+    const Tensor streams = joined(pass, hidden);
+    layer_.apply(pass, streams);
+    return streams.join_last();
+  }
+
+  Tensor logits(Ops& ops, const Tensor& hidden, std::span<const Interval> wanted) const override {
+    const Tensor x = last_.read(ops, hidden.split_last(c_.width));
+    return ops.partial_linear(norm_(ops, x), *vocabulary_.head, wanted);
+  }
+
+ private:
+  // X[j] = e_proj norm(embedding) + h_proj norm(X[j])
+  Tensor joined(const Pass& pass, const Tensor& hidden) const {
+    Ops& ops = pass.ops;
+    const Tensor embedding = embedding_norm_(ops, vocabulary_.embed(ops, pass.tokens));
+    const Tensor streams = ops.repeat(ops.linear(embedding, *of_embedding_), c_.streams.streams);
+    const auto scope = ops.scope();
+    const Tensor normed = hidden_norm_(ops, hidden.split_last(c_.width));
+    const Shape by_stream{hidden.shape[0] * c_.streams.streams, c_.width};
+    ops.add_linear(Tensor::dense(streams.data, DType::f32, by_stream),
+                   Tensor::dense(normed.data, DType::f32, by_stream), *of_hidden_);
+    return streams;
+  }
+
+  const DeepSeekV4Config& c_;
+  const Vocabulary& vocabulary_;
+  RmsNorm embedding_norm_;
+  RmsNorm hidden_norm_;
+  std::unique_ptr<Matrix> of_embedding_;
+  std::unique_ptr<Matrix> of_hidden_;
+  StreamLayer layer_;
+  HyperConnection last_;
+  RmsNorm norm_;
+};
+
 class DeepSeekV4 final : public Model {
  public:
   DeepSeekV4(DeepSeekV4Config config, Weights& weights)
       : c_(std::move(config)),
+        spec_(c_.spec()),
         last_(c_, weights.of_head(), "model.hc_head.hc_", HyperConnection::Use::read_only) {
-    std::vector<TrackSpec> tracks;
-    for (const DeepSeekV4Config::Layer& kind : c_.layer_kinds) {
-      const std::string name = text("model.layers.{}", layers_.size());
-      Weights& second_half = weights.of_feed_forward(std::ssize(layers_));
-      layers_.push_back(
-          {HyperConnection(c_, weights, name + ".attn_hc.", HyperConnection::Use::around_block),
-           CompressedAttention(c_, weights, name, kind, tracks),
-           HyperConnection(c_, second_half, name + ".ffn_hc.", HyperConnection::Use::around_block),
-           FeedForward(c_, second_half, name, kind.mlp)});
+    for (int64_t index = 0; index < c_.layers; ++index) {
+      layers_.emplace_back(c_, weights, weights.of_feed_forward(index), text("model.layers.{}", index),
+                           c_.layer_kinds[index], spec_.tracks);
     }
     vocabulary_ = Vocabulary::load(c_, weights);
-    spec_ = c_.spec();
-    spec_.tracks = std::move(tracks);
+    if (weights.layer_range().draft_head) {
+      require_draft_head(weights, "mtp.0.e_proj.weight");
+      c_.add_draft_head(spec_, StreamDraftHead::kKind.mlp, c_.attention_cost(StreamDraftHead::kKind));
+      draft_head_ = std::make_unique<StreamDraftHead>(c_, weights, vocabulary_, spec_.tracks);
+    }
     spec_.weights = weights.sizes();
   }
 
   const ModelSpec& spec() const override { return spec_; }
 
+  // A draft head reads the streams, so with one they are the state, and `logits` joins them.
   Tensor forward(Pass& pass) const override {
     Ops& ops = pass.ops;
     const Tensor streams = ops.repeat(vocabulary_.embed(ops, pass.tokens), c_.streams.streams);  // [T, n, D]
     for (int64_t index = 0; index < c_.layers; ++index) {
-      const Layer& layer = layers_[index];
       pass.enter(index);
-      pass.tap({"x_input"}, streams);
-      layer.around_attention.apply(ops, streams, [&](const Tensor& x) { return layer.attention(pass, x); });
-      pass.tap({"final_out"}, streams);
-      layer.around_feed_forward.apply(ops, streams, [&](const Tensor& x) {
-        const Tensor sum = ops.zeros(x.shape);
-        layer.feed_forward.add_to(sum, x, pass);
-        return sum;
-      });
-      pass.tap({"out"}, streams);
-      pass.check_finite(streams);
+      layers_[index].apply(pass, streams);
     }
-    return last_.read(ops, streams);
+    return draft_head_ ? streams.join_last() : last_.read(ops, streams);
   }
 
-  Tensor logits(Ops& ops, const Tensor& state) const override { return vocabulary_.logits(ops, state); }
+  Tensor logits(Ops& ops, const Tensor& state) const override {
+    return vocabulary_.logits(ops, draft_head_ ? last_.read(ops, state.split_last(c_.width)) : state);
+  }
+  const DraftHead* draft_head() const override { return draft_head_.get(); }
 
  private:
-  struct Layer {
-    HyperConnection around_attention;
-    CompressedAttention attention;
-    HyperConnection around_feed_forward;
-    FeedForward feed_forward;
-  };
-
   DeepSeekV4Config c_;
-  HyperConnection last_;
-  std::vector<Layer> layers_;
-  Vocabulary vocabulary_;
   ModelSpec spec_;
+  HyperConnection last_;
+  std::vector<StreamLayer> layers_;
+  Vocabulary vocabulary_;
+  std::unique_ptr<DraftHead> draft_head_;
 };
 
 }  // namespace

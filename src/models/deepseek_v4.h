@@ -24,6 +24,7 @@ struct DeepSeekV4Config : DecoderConfig {
 
   static DeepSeekV4Config read(const Config& config);
 
+  AttentionCost attention_cost(const Layer& layer) const;
   // The spec lacks the tracks and the size of the weights.
   ModelSpec spec() const;
 

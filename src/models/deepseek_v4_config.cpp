@@ -156,32 +156,36 @@ DeepSeekV4Config DeepSeekV4Config::read(const Config& config) {
   return c;
 }
 
-ModelSpec DeepSeekV4Config::spec() const {
+AttentionCost DeepSeekV4Config::attention_cost(const Layer& layer) const {
   const int64_t queries = heads * head_width;
   const int64_t index_queries = indexer.heads * indexer.width;
   const int64_t between = output_groups * output_rank;
   const auto per_entry = static_cast<double>(2 * queries);
+  AttentionCost cost{
+      .weights = query_rank * (width + queries) + width * (head_width + between) + queries * output_rank,
+      .products = per_entry * static_cast<double>(window),
+      .values = (2 * streams.streams + 3) * width + 3 * queries + 2 * query_rank + 8 * head_width + between};
+  if (layer.attention == AttentionKind::heavy) {
+    cost.weights += 2 * width * head_width;
+    cost.products_per_key = per_entry / static_cast<double>(layer.ratio);
+  } else if (layer.attention == AttentionKind::sparse) {
+    cost.weights += 4 * width * (head_width + indexer.width) + query_rank * index_queries;
+    cost.products += per_entry * static_cast<double>(indexer.top_k);
+    cost.products_per_key = static_cast<double>(index_queries) / static_cast<double>(layer.ratio);
+    cost.values += index_queries + 2 * indexer.top_k;
+  }
+  return cost;
+}
+
+ModelSpec DeepSeekV4Config::spec() const {
   ModelSpec spec = common_spec(compressed_rope);
   for (const Layer& layer : layer_kinds) {
-    AttentionCost cost{
-        .weights = query_rank * (width + queries) + width * (head_width + between) + queries * output_rank,
-        .products = per_entry * static_cast<double>(window),
-        .values =
-            (2 * streams.streams + 3) * width + 3 * queries + 2 * query_rank + 8 * head_width + between};
     std::vector<TapSpec> taps{
         {"q_normed", {Split::own_heads}}, {"q_roped", {Split::own_heads}}, {"window_entry"}};
     if (layer.attention != AttentionKind::window) taps.push_back({"compressed"});
-    if (layer.attention == AttentionKind::heavy) {
-      cost.weights += 2 * width * head_width;
-      cost.products_per_key = per_entry / static_cast<double>(layer.ratio);
-    } else if (layer.attention == AttentionKind::sparse) {
+    if (layer.attention == AttentionKind::sparse)
       taps.insert(taps.end(), {{"index_q"}, {"index_k"}, {"topk"}});
-      cost.weights += 4 * width * (head_width + indexer.width) + query_rank * index_queries;
-      cost.products += per_entry * static_cast<double>(indexer.top_k);
-      cost.products_per_key = static_cast<double>(index_queries) / static_cast<double>(layer.ratio);
-      cost.values += index_queries + 2 * indexer.top_k;
-    }
-    add_layer(spec, layer.mlp, cost, taps);
+    add_layer(spec, layer.mlp, attention_cost(layer), taps);
   }
   return spec;
 }

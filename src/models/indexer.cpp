@@ -27,19 +27,23 @@ Vector index_key_balance(const Weights& weights, Vector key_sizes, const Linear&
                        sizes_by_pair(weights.output_sizes({sample}, input_sizes), rotated), rotated.width);
 }
 
+// The rotation changes no product. It spreads an outlier over all channels before they are rounded.
+void append_index_keys(const Pass& pass, const TrackHandle& track, const Tensor& keys) {
+  if (track.is_coded()) pass.ops.hadamard(keys);
+  track.append(keys);
+}
+
 Tensor choose_keys(const Pass& pass, const TrackHandle& track, const Tensor& queries, const Tensor& keys,
                    const Tensor& weights, int64_t top_k) {
   const TrackSpec& spec = track.spec();
   pass.tap({"index_q"}, queries);
   pass.tap({.name = "index_k", .ratio = spec.ratio}, keys);
   for (const Tensor& x : {queries, keys, weights}) pass.check_finite(x);
-  // The rotation changes no product. It spreads an outlier over all channels before they are rounded.
   if (track.is_coded()) {
     pass.ops.hadamard(queries);
-    pass.ops.hadamard(keys);
     pass.ops.round_as(queries, spec.coding);
   }
-  track.append(keys);
+  append_index_keys(pass, track, keys);
   const Tensor chosen = track.best_rows(queries, weights, top_k);
   pass.tap({.name = "topk", .index_ratio = spec.ratio}, chosen);
   return chosen;

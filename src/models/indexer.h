@@ -24,7 +24,10 @@ struct IndexerShape {
 Vector index_key_balance(const Weights& weights, Vector key_sizes, const Linear& queries,
                          std::span<const float> input_sizes, const RotatedChannels& rotated);
 
-// Appends keys [T, Di] to the track, and returns the rows [T, top_k] with the largest sum over heads of
+// Appends keys [T, Di] to the track. It may overwrite them.
+void append_index_keys(const Pass& pass, const TrackHandle& track, const Tensor& keys);
+
+// Appends the keys, and returns the rows [T, top_k] with the largest sum over heads of
 // weights [T, Hi] * relu(queries [T, Hi, Di] . key). The papers' positive factor on the weights changes no
 // choice, and is left out.
 Tensor choose_keys(const Pass& pass, const TrackHandle& track, const Tensor& queries, const Tensor& keys,

@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "models/deepseek_v3.h"
 #include "models/deepseek_v4.h"
+#include "models/mtp_head.h"
 #include "models/quantization.h"
 #include "models/qwen3.h"
 #include "models/qwen3_5.h"
@@ -144,6 +145,7 @@ void check_supported(const Config& config) {
 
 ModelSpec describe_model(const Config& config, const Checkpoint* checkpoint, const LayerRange& layer_range) {
   const Loader load = loader_for(config);
+  if (layer_range.draft_head) require_draft_head(config);
   Weights weights = checkpoint != nullptr
                         ? Weights(*checkpoint, nullptr, layer_range, {}, check_quantization(config))
                         : Weights(read_stored_dtypes(config), layer_range);

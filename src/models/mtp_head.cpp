@@ -4,6 +4,16 @@
 
 namespace farspan {
 
+void require_draft_head(const Config& config) {
+  if (const Json dspark = config["dspark_block_size"]; !dspark.is_off())
+    dspark.refuse_because("speculative 'mtp' does not run a DSpark drafter; use 'ngram'");
+  const Json layers = config.any_of({"num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"});
+  if (layers && layers.integer(0, Config::kMaxSize) == 0)
+    layers.refuse_because("speculative 'mtp' needs a head for multi-token prediction; use 'ngram'");
+  if (const Json dedicated = config["mtp_use_dedicated_embeddings"]; dedicated.boolean_or(false))
+    dedicated.refuse_because("speculative 'mtp' needs a head that shares the model's embedding; use 'ngram'");
+}
+
 void require_draft_head(const Weights& weights, const std::string& tensor) {
   require(weights.is_config_only() || weights.contains(tensor),
           "speculative 'mtp' needs the model's head for multi-token prediction, but this checkpoint has none "

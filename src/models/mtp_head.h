@@ -1,7 +1,9 @@
 #pragma once
 
 // The head for multi-token prediction of DeepSeek-V3 and Qwen3.5: one more layer, which reads the model's
-// normed output for a token and the embedding of the token after it.
+// normed output for a token and the embedding of the token after it. It shares the model's embedding and
+// output head, so the copies of them in DeepSeek's checkpoints are never read. Of several such layers, the
+// first makes all the guesses.
 
 #include <memory>
 #include <string>
@@ -34,7 +36,9 @@ class MtpInput {
   std::unique_ptr<Matrix> projection_;
 };
 
-// Refuses speculative decoding with a head, unless the checkpoint has this tensor of it.
+// These two refuse speculative decoding with a head. The first does so if the config announces none, or
+// another kind, and the second if the checkpoint lacks this tensor of it.
+void require_draft_head(const Config& config);
 void require_draft_head(const Weights& weights, const std::string& tensor);
 
 // The vocabulary and the table are the model's own, and outlive it.

@@ -7,21 +7,27 @@
 namespace farspan {
 namespace {
 
+// With Qwen3.5's vocabulary, more tokens than these cost about as much as they gain.
+constexpr int64_t kCommonTokens = 32768;
+constexpr int64_t kBlockTokens = 64;
+constexpr size_t kLatestTokens = 8192;
+
 // A match that earns so many drafts is surer than the head, and costs nothing.
 constexpr int64_t kGoodMatchDrafts = 4;
 constexpr double kKept = 0.97;  // of the sums, at each guess
 // A head that does not pay still guesses once in so many steps, to notice when it would.
 constexpr int64_t kProbeSteps = 8;
+constexpr double kLeastConfidence = 1e-9;
 
 }  // namespace
 
-void DraftVocabulary::see(std::span<const Token> tokens) {
-  for (const Token token : tokens.subspan(std::min(seen_, tokens.size()))) {
+DraftVocabulary::DraftVocabulary(std::span<const Token> context)
+    : blocks_(kCommonTokens / kBlockTokens, true) {
+  for (const Token token : context.last(std::min(kLatestTokens, context.size()))) {
     const int64_t block = token / kBlockTokens;
     if (block >= std::ssize(blocks_)) blocks_.resize(block + 1);
     blocks_[block] = true;
   }
-  seen_ = tokens.size();
 }
 
 void DraftVocabulary::join(const DraftVocabulary& other) {
@@ -35,8 +41,8 @@ std::vector<Interval> DraftVocabulary::ranges() const {
   for (int64_t block = 0; block < std::ssize(blocks_); ++block) {
     if (!blocks_[block]) continue;
     const Interval own = Interval{block, block + 1} * kBlockTokens;
-    !ranges.empty() && ranges.back().end == own.begin ? void(ranges.back().end = own.end)
-                                                      : ranges.push_back(own);
+    if (ranges.empty() || ranges.back().end < own.begin) ranges.push_back(own);
+    ranges.back().end = own.end;
   }
   return ranges;
 }
@@ -48,7 +54,7 @@ void HeadDrafts::learn(std::span<const Token> tokens) {
     const bool right = guesses_[i].token == tokens[first_position_ + i];
     tries_ = tries_ * kKept + 1;
     hits_ = hits_ * kKept + (right ? 1 : 0);
-    confidences_ = confidences_ * kKept + guesses_[i].confidence;
+    confidences_ = confidences_ * kKept + std::max<double>(guesses_[i].confidence, kLeastConfidence);
     if (!right) break;
   }
   guesses_.clear();
@@ -58,18 +64,20 @@ void HeadDrafts::learn(std::span<const Token> tokens) {
 bool HeadDrafts::begin(std::span<const Token> tokens, int64_t max_drafts, int64_t extra,
                        const DraftCosts& costs) {
   learn(tokens);
-  vocabulary_.see(tokens);
   max_drafts_ = std::min(max_drafts, kMaxProposedDrafts);
   drafts_ = draft_from_context(tokens, max_drafts_, extra);
-  if (max_drafts_ == 0 || std::ssize(drafts_) >= kGoodMatchDrafts + std::max<int64_t>(extra, 0)) return false;
+  if (max_drafts_ == 0 || std::ssize(drafts_) >= std::max<int64_t>(kGoodMatchDrafts + extra, 1)) return false;
 
-  // In a batch a draft delays the others too, and while a step waits for the disk it costs less.
+  vocabulary_ = DraftVocabulary(tokens);
+  // In a batch a draft delays the others too, and while a step waits for the disk it costs less. But there
+  // each guess waits for the disk too.
   verify_cost_ =
       costs.verify * (extra <= 0 ? static_cast<double>(1 - extra) : 1 / static_cast<double>(1 + extra));
-  guess_cost_ =
-      costs.layer + costs.logit * static_cast<double>(std::min(vocabulary_.size(), costs.vocab_size));
+  guess_cost_ = costs.layer + (extra > 0 ? costs.cache : 0) +
+                costs.logit * static_cast<double>(std::min(vocabulary_.size(), costs.vocab_size));
   all_accepted_ = expected_tokens_ = step_cost_ = 1;
-  return acceptance() > verify_cost_ + guess_cost_ || ++idle_steps_ % kProbeSteps == 0;
+  const double break_even = verify_cost_ + guess_cost_;
+  return acceptance() > break_even || (break_even < 1 && ++idle_steps_ % kProbeSteps == 0);
 }
 
 // A draft pays if it adds more tokens for its cost than the step has so far.

@@ -17,26 +17,23 @@ struct DraftCosts {
   double verify = 0;  // of one more token in a step
   double layer = 0;   // of the head's layer
   double logit = 0;   // of one token of the output head
+  double cache = 0;   // of reading the head's KV cache, if the decode waits for the disk
   int64_t vocab_size = 0;
 };
 
 // The tokens that may be drafted. A tokenizer numbers its commonest tokens first, and keeps a language's
-// together. So these are the first ones, and the neighbours of each token in the context.
+// together. So these are the first ones, and the neighbours of the context's latest tokens.
 class DraftVocabulary {
  public:
-  // `tokens` begin with those of the last call.
-  void see(std::span<const Token> tokens);
+  explicit DraftVocabulary(std::span<const Token> context = {});
+
   void join(const DraftVocabulary& other);
   // Returns them as ascending ranges. The last may pass the end of the model's vocabulary.
   std::vector<Interval> ranges() const;
   int64_t size() const;
 
  private:
-  static constexpr int64_t kCommonTokens = 32768;
-  static constexpr int64_t kBlockTokens = 64;
-
-  std::vector<bool> blocks_ = std::vector<bool>(kCommonTokens / kBlockTokens, true);
-  size_t seen_ = 0;
+  std::vector<bool> blocks_;
 };
 
 class HeadDrafts {
@@ -44,7 +41,8 @@ class HeadDrafts {
   // Begins the drafts that follow `tokens`, and learns from the last ones. Returns whether the head should
   // guess; if not, any drafts are n-grams. `extra` is as in draft_from_context.
   bool begin(std::span<const Token> tokens, int64_t max_drafts, int64_t extra, const DraftCosts& costs);
-  // Takes the head's best token, and its probability for that. Returns whether the head should guess again.
+  // Takes the head's best token, and its probability for that, or 0 if its logits are not finite. Returns
+  // whether the head should guess again.
   bool take(Token token, float confidence);
 
   const std::vector<Token>& drafts() const { return drafts_; }

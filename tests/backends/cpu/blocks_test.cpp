@@ -213,6 +213,34 @@ TEST_P(Blocks, RowsAndColumnsMayBeStoredInAnotherOrder) {
   }
 }
 
+TEST_P(Blocks, APartialProductHasTheBitsOfTheWholeAndSkipsWhatItCan) {
+  constexpr int64_t kOutputs = 330;
+  const std::array<Interval, 4> wanted{{{3, 5}, {9, 70}, {192, 256}, {329, 330}}};
+  const Weight in_order = blocks(BlockType::q6_k, kOutputs, 256);
+  Weight reordered = in_order;
+  reordered.row_order = shuffled(kOutputs);
+  const std::vector<std::pair<MatrixSource, bool>> cases{
+      {{.parts = {in_order}}, true},
+      {{.parts = {bench.normal({kOutputs, 256})}}, true},
+      {{.parts = {reordered}}, false},
+      {{.parts = {in_order.rows(0, 10), in_order.rows(10, kOutputs)}}, false}};
+  for (const auto& [source, must_skip] : cases) {
+    for (const int64_t rows : {1, 9}) {
+      const Tensor x = bench.normal({rows, 256});
+      const Values whole = times(*tuned, source, x);
+      const Tensor out = bench.filled({rows, kOutputs}, 7);
+      tuned->partial_linear(x.split_last(256), tuned->prepare(source).get(), wanted,
+                            out.split_last(kOutputs));
+      for (int64_t row = 0; row < rows; ++row) {
+        for (const auto [begin, end] : wanted)
+          EXPECT_TRUE(
+              std::equal(out.at<float>(row, begin), out.at<float>(row, end), &whole[row * kOutputs + begin]));
+        EXPECT_TRUE(!must_skip || (*out.at<float>(row, 128) == 7 && *out.at<float>(row, 319) == 7));
+      }
+    }
+  }
+}
+
 TEST_P(Blocks, AddIntoASliceAndLeaveTheRest) {
   Weight permuted = blocks(BlockType::q4_0, 10, 64);
   permuted.row_order = shuffled(10);
