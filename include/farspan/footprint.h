@@ -14,9 +14,9 @@ namespace farspan {
 struct TrackFootprint {
   std::string name;
   int64_t count = 0;
-  int64_t tokens_per_row = 1;
-  bool bounded = false;  // it keeps only its latest rows
-  int64_t bytes = 0;     // for one sequence, between steps
+  int64_t tokens_per_row = 1;  // 0 for a recurrent state, which has no rows
+  bool bounded = false;        // it keeps only its latest rows
+  int64_t bytes = 0;           // for one sequence, between steps
 };
 
 // What a model would take for one sequence, and what this machine has. With several ranks, all on this

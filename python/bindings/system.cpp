@@ -16,6 +16,7 @@ nb::dict footprint_fields(const std::filesystem::path& folder, std::optional<int
                           const EngineOptions& options) {
   const Footprint found = footprint(folder, context, options);
   nb::list tracks;
+  int64_t state_bytes = 0;
   for (const TrackFootprint& track : found.tracks) {
     nb::dict fields;
     fields["name"] = track.name;
@@ -24,6 +25,7 @@ nb::dict footprint_fields(const std::filesystem::path& folder, std::optional<int
     fields["bounded"] = track.bounded;
     fields["bytes"] = track.bytes;
     tracks.append(fields);
+    if (track.tokens_per_row == 0) state_bytes += track.bytes;
   }
   nb::dict fields;
   fields["model_type"] = found.model_type;
@@ -36,6 +38,7 @@ nb::dict footprint_fields(const std::filesystem::path& folder, std::optional<int
   fields["weights_fit"] = found.weights_fit;
   fields["tracks"] = tracks;
   fields["kv_bytes_per_token"] = found.kv_bytes_per_token;
+  fields["state_bytes"] = state_bytes;
   fields["cache_bytes"] = found.cache_bytes;
   fields["cache_budget"] = found.cache_budget;
   fields["kv_capacity_tokens"] = found.kv_capacity_tokens;

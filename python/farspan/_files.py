@@ -1,6 +1,7 @@
 """The text files of a model folder. A damaged one raises an OSError that names it."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,3 +36,11 @@ def read_model_config(path: Path) -> dict[str, Any]:
     if path.is_file():
         return dict(json.loads(_core.model_config(path)))
     return read_settings(path / "config.json")
+
+
+def of_text_model(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Lifts a multimodal model's text_config to the top level, where tie_word_embeddings may stand too."""
+    if not isinstance(text := config.get("text_config"), Mapping):
+        return dict(config)
+    outer = {key: one for key, one in config.items() if key not in ("text_config", "vision_config")}
+    return outer | dict(text) | {key: outer[key] for key in outer.keys() & {"tie_word_embeddings"}}

@@ -15,7 +15,7 @@ from farspan._inspect.hooks import Hook, HookHandle, tap_pattern
 from farspan._options import OPTIONS, EngineKeywords, engine_options, name_keywords
 from farspan._runner import Prompt, Runner
 from farspan._sampling import ParamsForEach, SamplingParams
-from farspan._sources import find_model, find_tokenizer
+from farspan._sources import find_model_for, find_tokenizer
 from farspan._sources.ollama import Modelfile, modelfile_of
 from farspan._text.chat.given_template import read_given_template
 from farspan._text.chat.messages import Message
@@ -53,7 +53,7 @@ class LLM:
         revision = _checks.optional(_checks.text, "revision", revision)
         template = None if chat_template is None else read_given_template(chat_template)
         other = None if tokenizer is None or tokenizer == model else find_tokenizer(tokenizer)
-        self.path = find_model(model, revision, lambda path: _core.footprint(path, None, options))
+        self.path = find_model_for(options, model, revision)
         self.folder = self.path.parent if self.path.is_file() else self.path
         self.modelfile = modelfile_of(model)
         open_tokenizer = partial(_open_tokenizer, other or self.path, template, self.modelfile)

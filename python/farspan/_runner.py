@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from farspan import _checks, _core
 from farspan._generation import Job, Reply
@@ -27,9 +28,7 @@ class Runner:
         self.engine.hooks = {}
         self._process = os.getpid()
         self.tokenizer, self.why_no_tokenizer = opening.result()
-        # A chat model's end of turn may be named by its tokenizer alone.
-        eos = None if self.tokenizer is None else self.tokenizer.eos_token_id
-        self.tokenizer_eos = [eos] if eos is not None and eos < self.engine.info()["vocab_size"] else []
+        self.tokenizer_eos = [] if self.tokenizer is None else _turn_ends(self.tokenizer, self.engine.info())
 
     def submit(self, prompts: Sequence[Prompt], sampling_params: ParamsForEach) -> Job:
         """If one of the prompts is refused, none is run."""
@@ -73,6 +72,14 @@ class Runner:
         if self.tokenizer is None:
             raise ValueError(f"{purpose} needs a tokenizer, so use token ids: {self.why_no_tokenizer}")
         return self.tokenizer
+
+
+def _turn_ends(tokenizer: Tokenizer, info: dict[str, Any]) -> list[int]:
+    """A chat model's end of turn may be named by its tokenizer alone, and Qwen3.5's by nothing at all."""
+    ends = [tokenizer.eos_token_id]
+    if info["model_type"].startswith("qwen3_5"):
+        ends.append(tokenizer.convert_tokens_to_ids("<|im_end|>"))
+    return [end for end in dict.fromkeys(ends) if end is not None and end < info["vocab_size"]]
 
 
 def _tokenizer_or_reason(open_tokenizer: Callable[[], Tokenizer]) -> tuple[Tokenizer | None, str]:

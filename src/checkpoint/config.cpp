@@ -74,9 +74,11 @@ Json Config::any_of(std::initializer_list<std::string_view> spellings) const {
   for (const Json& source : {overrides_, file_}) {
     const Json text_model = source["text_config"];
     const bool is_outer = std::ranges::count(kOuterKeys, *spellings.begin()) > 0;
-    for (const Json& object : {is_outer ? source : text_model, is_outer ? text_model : source}) {
-      if (std::optional<Json> value = object ? find(object, spellings) : std::nullopt) return *value;
-    }
+    const std::optional<Json> outer = find(source, spellings);
+    const std::optional<Json> inner = text_model ? find(text_model, spellings) : std::nullopt;
+    // A null at one level leaves the other level's value.
+    if (outer && (!inner || (*outer && (is_outer || !*inner)))) return *outer;
+    if (inner) return *inner;
   }
   return follow(file_["text_config"] ? file_["text_config"] : file_, *spellings.begin());
 }

@@ -1,7 +1,5 @@
 #include "models/packed_format.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <cctype>
 
@@ -165,9 +163,7 @@ PackedFormat read_compressed_tensors(const Json& options) {
 bool PackedFormat::covers(const std::string& module) const {
   if (schemes.empty()) return false;
   if (module.find(".experts.") != std::string::npos) return true;
-  if (only_experts || (module == "lm_head" && !head)) return false;
-  return std::ranges::none_of(
-      excluded, [&](const std::string& pattern) { return fnmatch(pattern.c_str(), module.c_str(), 0) == 0; });
+  return !only_experts && (module != "lm_head" || head);
 }
 
 void refuse_other_options(const Json& options, std::string_view method, std::string_view known) {

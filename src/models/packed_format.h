@@ -26,7 +26,7 @@ struct PackedScheme {
 };
 
 struct PackedFormat {
-  // Whether the config announces that a module is packed. Only config-only weights go by this.
+  // Whether the config announces that a module is packed, unless it is excluded. It serves only to plan.
   bool covers(const std::string& module) const;
 
   std::optional<Int4Layout> layout{};   // unset for a method that has no integers

@@ -62,6 +62,19 @@ void check_fp8(const Json& options) {
   }
 }
 
+// An entry names a module, a module above it, or the end of its name.
+PackedFormat fp8_exclusions(const Json& options) {
+  PackedFormat format;
+  for (const char* key : {"modules_to_not_convert", "ignored_layers"}) {
+    if (!options[key].is_list()) continue;
+    for (const Json& item : options[key].items()) {
+      const std::string module = item.string();
+      format.excluded.insert(format.excluded.end(), {module, module + ".*", "*." + module});
+    }
+  }
+  return format;
+}
+
 // Older exports of ModelOpt describe themselves only in a file of their own.
 PackedFormat read_modelopt_file(const Config& config) {
   const std::filesystem::path path = config.folder() / "hf_quant_config.json";
@@ -85,7 +98,7 @@ StoredDTypes announced_dtypes(const Config& config, DType plain) {
   if (std::optional<PackedFormat> packed = read_packed_format(options)) return {plain, plain, plain, *packed};
   check_fp8(options);
   return {plain, DType::e4m3, fp4 ? DType::e2m1x2 : DType::e4m3,
-          options["moe_quant_algo"] ? read_modelopt(options) : PackedFormat{}};
+          options["moe_quant_algo"] ? read_modelopt(options) : fp8_exclusions(options)};
 }
 
 std::vector<std::string> names_in_folder(const Config& config) {

@@ -1,5 +1,7 @@
 #include "models/weights.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -28,6 +30,21 @@ std::string scales_name(const Checkpoint* checkpoint, const PackedFormat& packed
                            !checkpoint->contains(weight + "_scale_inv") &&
                            (checkpoint->contains(of_deepseek) || !weight.starts_with("model."));
   return as_deepseek ? of_deepseek : weight + "_scale_inv";
+}
+
+// Whether the config lists a module, in any of its spellings, among those that stay in floats. Routed experts
+// are taken to be quantised, except that those of a draft head go by their parent.
+bool is_excluded(const PackedFormat& packed, const Weights::Spellings& spellings, std::string module) {
+  if (const size_t experts = module.find(".experts."); experts != std::string::npos) {
+    if (!module.starts_with("mtp.")) return false;
+    module.resize(experts + std::strlen(".experts"));
+  }
+  return std::ranges::any_of(spellings ? spellings(module) : std::vector{module},
+                             [&](const std::string& name) {
+                               return std::ranges::any_of(packed.excluded, [&](const std::string& pattern) {
+                                 return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+                               });
+                             });
 }
 
 // So many sums run side by side, so that the compiler may put them in one vector without reordering any.
@@ -249,7 +266,11 @@ Weight Weights::weight(const std::string& name, const Shape& shape, DType announ
 Weight Weights::announced_weight(const std::string& module, const Shape& shape, DType unless_packed) {
   using Codes = PackedScheme::Codes;
   const std::string name = module + ".weight";
-  if (!is_config_only() || !dtypes_.packed.covers(module)) return weight(name, shape, unless_packed);
+  if (!is_config_only()) return weight(name, shape, unless_packed);
+  // Where FP8 goes with a packed format, the list is about the latter.
+  if (is_excluded(dtypes_.packed, spellings_, module))
+    return weight(name, shape, dtypes_.packed.schemes.empty() ? dtypes_.plain : unless_packed);
+  if (!dtypes_.packed.covers(module)) return weight(name, shape, unless_packed);
   const PackedScheme& scheme = dtypes_.packed.schemes[0];
   if (scheme.codes == Codes::fp8) return weight(name, shape, DType::e4m3);
   if (scheme.codes == Codes::mxfp4) return weight(name, shape, DType::e2m1x2);

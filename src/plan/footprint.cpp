@@ -36,7 +36,8 @@ std::vector<TrackFootprint> tracks_by_kind(const CacheLayout& layout, int64_t co
   }
   for (const auto& [spec, offset] : layout.states) {
     auto kind = std::ranges::find(kinds, spec.name, &TrackFootprint::name);
-    if (kind == kinds.end()) kind = kinds.insert(kind, {.name = std::string(spec.name), .bounded = true});
+    if (kind == kinds.end())
+      kind = kinds.insert(kind, {.name = std::string(spec.name), .tokens_per_row = 0, .bounded = true});
     ++kind->count;
     kind->bytes += spec.values * size_of(DType::f32);
   }
@@ -85,6 +86,7 @@ Footprint footprint(const std::filesystem::path& model, std::optional<int64_t> c
   if (config.is_of_gguf()) checkpoint.emplace(model);
   const ModelSpec spec = describe_model(config, checkpoint ? &*checkpoint : nullptr,
                                         layer_range_for(options, {.sharding = sharding}));
+  config.refuse_stray_overrides();
   Machine machine{.available_memory = available_memory() / ranks,
                   .instruction_set = chosen_instruction_set(),
                   .gpu = find_gpu(options)};

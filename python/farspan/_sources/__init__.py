@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from farspan import _checks
+from farspan import _checks, _core
 from farspan._sources import gguf_names, hub_folders, hub_gguf, ollama
 from farspan._sources.hub_folders import TensorFilter
 from farspan._text.tokens.from_folder import has_tokenizer, require_tokenizer
@@ -15,6 +15,8 @@ Name = str | os.PathLike[str]
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*(:[\w./+-]+)?)?")
 _OLLAMA_NAME = re.compile(r"(hf\.co/[\w./-]+|\w[\w.-]*):[\w.-]+")
+# The names of a vision tower's tensors begin so, and those of Qwen's and DeepSeek-V4's heads for drafts.
+_VISION_TOWER, _DRAFT_HEAD = ("model.visual.", "visual."), "mtp."
 
 
 def find_model(
@@ -32,7 +34,22 @@ def find_model(
         return path
     if hub_gguf.names_gguf(str(model), revision):
         return hub_gguf.find_model(str(model), revision, check_config)
-    return hub_folders.find_model(str(model), revision, check_config, needs_tensor)
+    return hub_folders.find_model(
+        str(model),
+        revision,
+        check_config,
+        lambda name: not name.startswith(_VISION_TOWER) and needs_tensor(name),
+    )
+
+
+def find_model_for(options: _core.EngineOptions, model: Name, revision: str | None) -> Path:
+    """`find_model` for an engine with these options."""
+    return find_model(
+        model,
+        revision,
+        check_config=lambda path: _core.footprint(path, None, options),
+        needs_tensor=lambda name: options.speculative == "mtp" or not name.startswith(_DRAFT_HEAD),
+    )
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from farspan import _checks, _core
 from farspan._options import engine_options
 from farspan._progress import Progress, Speeds
 from farspan._sizes import format_size
-from farspan._sources import find_model
+from farspan._sources import find_model_for
 from farspan.cli import _flags
 from farspan.cli._model import (
     ENGINE_FLAGS,
@@ -120,7 +120,7 @@ def _refresh(folder: Path, arguments: argparse.Namespace) -> int:
     options = engine_options(**keywords)
     _core.list_cache(folder)  # a wrong DIR is refused before a download
     hide_downloads_if_quiet(arguments)
-    model = find_model(arguments.model, revision, lambda found: _core.footprint(found, None, options))
+    model = find_model_for(options, arguments.model, revision)
     with ExitStack() as loading, closing(_RefreshProgress(loading, shown=not arguments.quiet)) as progress:
         loading.enter_context(interruptible_load(options.tensor_parallel_size))
         refreshed = _core.refresh_cache(model, options, progress)

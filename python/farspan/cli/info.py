@@ -3,13 +3,15 @@
 import argparse
 from typing import Any
 
-from farspan import _core
+from farspan import LLM, _core
+from farspan._options import engine_options
 from farspan._sizes import format_size
 from farspan.cli import _flags
 from farspan.cli._model import ENGINE_FLAGS, add_model_arguments, open_model
 from farspan.cli._output import print_json
 
-_SIZES = ("available_memory", "weight_bytes", "kv_bytes_per_token")
+_SIZES = ("available_memory", "weight_bytes", "kv_bytes_per_token", "state_bytes")
+_SHAPING_FLAGS = {name: ENGINE_FLAGS[name] for name in ("hf_overrides", "tensor_parallel_size")}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
                 "folder": str(llm.folder),
                 **({"file": llm.path.name} if llm.path != llm.folder else {}),
                 **llm.info(),
+                **_state_of(llm, arguments),
                 "kernels": llm.stats()["kernels"],
                 "tokenizer": llm.tokenizer is not None,
                 "chat_template": llm.tokenizer is not None and llm.tokenizer.can_chat,
@@ -37,6 +40,14 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print("\n\n".join(_describe(fields) for fields in (system, model) if fields))
     return 0
+
+
+def _state_of(llm: LLM, arguments: argparse.Namespace) -> dict[str, int]:
+    """The size of one sequence's recurrent state, if the model has one."""
+    if not any(tap.endswith(".state") for tap in llm.taps()):
+        return {}
+    options = engine_options(**_flags.given(arguments, _SHAPING_FLAGS))
+    return {"state_bytes": _core.footprint(llm.path, None, options)["state_bytes"]}
 
 
 def _describe(fields: dict[str, Any]) -> str:

@@ -16,7 +16,7 @@ from farspan.cli._values import count
 Plan = dict[str, Any]
 
 # The command plans for a KV cache that needs no disk.
-_LEFT_OUT = {"kv_dir", "kv_disk", "enforce_eager", "launcher", "speculative", *TEXT_FLAGS}
+_LEFT_OUT = {"kv_dir", "kv_disk", "enforce_eager", "launcher", *TEXT_FLAGS}
 _FLAGS = {keyword: flag for keyword, flag in ENGINE_FLAGS.items() if keyword not in _LEFT_OUT}
 
 
@@ -54,6 +54,10 @@ def _print_plan(plan: Plan) -> None:
     growth = f"{plan['kv_cache_dtype']}, growing by {plan['kv_bytes_per_token']:,} bytes a token"
     print(f"\nDevice   {': '.join(filter(None, [plan['device'], plan['device_reason']]))}")
     print(f"Cache    {format_size(plan['cache_bytes'])} ({growth})")
+    if state := plan["state_bytes"]:
+        print(
+            f"State    {format_size(state)} of that, at any length; each snapshot of it takes as much again"
+        )
     stored, held = format_size(plan["weight_bytes"]), format_size(plan["weight_memory"])
     types = f" ({plan['weight_types']})" if plan["weight_types"] else ""
     memory, budget = format_size(plan["available_memory"]), format_size(plan["cache_budget"])
@@ -74,6 +78,8 @@ def _print_plan(plan: Plan) -> None:
 
 
 def _kept(track: dict[str, Any]) -> str:
+    if track["tokens_per_row"] == 0:
+        return "one state"
     if track["bounded"]:
         return "the latest rows"
     return "a row a token" if track["tokens_per_row"] == 1 else f"a row per {track['tokens_per_row']} tokens"

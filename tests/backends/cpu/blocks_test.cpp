@@ -9,6 +9,7 @@
 
 #include "backends/weight_case.h"
 #include "core/finally.h"
+#include "formats/used_blocks.h"
 #include "ops/ops.h"
 #include "support/random_blocks.h"
 
@@ -238,6 +239,24 @@ TEST_P(Blocks, APartialProductHasTheBitsOfTheWholeAndSkipsWhatItCan) {
         EXPECT_TRUE(!must_skip || (*out.at<float>(row, 128) == 7 && *out.at<float>(row, 319) == 7));
       }
     }
+  }
+}
+
+TEST_P(Blocks, WholeHeadsMayBeStoredInAnotherOrder) {
+  std::vector<int32_t> order;
+  for (const int32_t head : {0, 4, 1, 5, 2, 6, 3, 7}) {
+    for (int32_t channel = 0; channel < 128; ++channel) order.push_back(head * 128 + channel);
+  }
+  Weight weight = blocks(BlockType::q4_k, 1024, 1024);
+  weight.row_order = weight.column_order = bench.integers(order);
+  const Weight half = weight.rows(256, 512).columns(512, 1024);
+  const Weight used = without_unused_blocks(half);
+  EXPECT_EQ(2 * used.bytes(), half.bytes());
+  for (const int64_t rows : {1, 5}) {
+    expect_the_reference({.parts = {weight.rows(256, 768)}}, bench.normal({rows, 1024}));
+    const Tensor x = bench.normal({rows, 512});
+    expect_the_reference({.parts = {used}}, x);
+    EXPECT_EQ(times(*reference, {.parts = {used}}, x), times(*reference, {.parts = {half}}, x));
   }
 }
 

@@ -8,6 +8,7 @@ from unittest.mock import MagicMock
 
 import huggingface_hub
 import pytest
+from checkpoints import HYBRID
 from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
     GatedRepoError,
@@ -16,6 +17,7 @@ from huggingface_hub.errors import (
 )
 
 from farspan import LLM, _sources
+from farspan._options import engine_options
 from farspan._sources import find_model, find_tokenizer
 
 INDEX = "model.safetensors.index.json"
@@ -117,6 +119,17 @@ def test_a_trace_downloads_only_the_shards_that_it_needs(hub, tiny_model, cli, f
     hub.files |= dict.fromkeys("abcdef", "") | {"config.json": (tiny_model / "config.json").read_text()}
     hub.files[INDEX] = json.dumps({"weight_map": dict(zip(names, "abcdef", strict=True))})
     cli("trace", "maker/model", "--tokens", "1", "-o", "out", *flags, status=2)  # the shards are empty
+    assert {path.name for path in hub.snapshot.glob("?")} == set(shards)
+
+
+@pytest.mark.parametrize(("speculative", "shards"), [(None, "ab"), ("mtp", "abd")])
+def test_a_vision_tower_is_not_downloaded_nor_an_unused_head_for_drafts(hub, speculative, shards):
+    text = "model.language_model.norm.weight"
+    names = {text: "a", "lm_head.weight": "b", "model.visual.0": "b", "model.visual.1": "c", "mtp.fc": "d"}
+    config = {"model_type": "qwen3_5", "text_config": HYBRID["qwen3_5_text"], "vision_config": {"depth": 1}}
+    hub.files |= dict.fromkeys("abcd", "") | {"config.json": json.dumps(config)}
+    hub.files[INDEX] = json.dumps({"weight_map": names})
+    _sources.find_model_for(engine_options(speculative=speculative), "maker/model", None)
     assert {path.name for path in hub.snapshot.glob("?")} == set(shards)
 
 

@@ -8,7 +8,7 @@ from gguf_files import WIDE, random_contents
 from farspan import LLM, _core
 
 IDS = random_tokens(40)
-DENSE, MOE, NEXT = HYBRID
+DENSE, MOE, _ = HYBRID
 
 
 def errors_of(contents, path, **options):

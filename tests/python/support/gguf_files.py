@@ -186,8 +186,8 @@ def random_contents(family, types="F32", *, fused=False, whole_kv_b=False, seed=
 
     `types` names the type of the matrices. It may instead be a function from the name and shape of any tensor
     to its type. A tensor whose rows are not whole blocks is F32; see WIDE. `fused` joins Q, K and V, and the
-    experts' gate and up projections. `whole_kv_b` gives the older layout of latent attention. In a hybrid model
-    `fused` also stacks the inputs of linear attention, or for Qwen3-Next leaves them grouped, as older files do.
+    experts' gate and up projections. `whole_kv_b` gives the older layout of latent attention.
+    `fused` also stacks the inputs of linear attention, or leaves Qwen3-Next's grouped, as older files do.
     """
     if family == "deepseek_v4":
         config = {"compress_rates": REAL_RATES["compress_rates"], **config}  # a file can state no others

@@ -72,7 +72,7 @@ def _vary_and_find_peaks(weight, tile, generator):
     return weight * _by_value(factors, tile, weight.shape), peaks * factors
 
 
-def _as_fp8(weight, scale_dtype, generator):
+def as_fp8(weight, scale_dtype, generator):
     weight, peaks = _vary_and_find_peaks(weight, (TILE, TILE), generator)
     scales = power_of_two_above(peaks / 448) if scale_dtype == torch.float8_e8m0fnu else peaks / 448
     scales = scales.to(scale_dtype)
@@ -111,7 +111,7 @@ def quantise(folder, destination, *, scales="float32", experts="fp8"):
             tensors[name], tensors[scales_name], twin[name] = (
                 _as_fp4(weight.float(), generator)
                 if experts == "fp4" and ".experts." in name
-                else _as_fp8(weight.float(), getattr(torch, scales), generator)
+                else as_fp8(weight.float(), getattr(torch, scales), generator)
             )
     return destination
 

@@ -71,6 +71,9 @@ def render(tmp_path_factory):
         (PLAIN, [Q], {"thinking_budget": 512}, "thinking_budget"),
         (PLAIN, [say("usr", "Q")], {}, r"role of messages\[0\].*'usr'"),
         (PLAIN, [say("user", "Q", images=["a.png"])], {}, r"messages\[0\] has 'images'"),
+        (PLAIN + "{{ 'video' }}", [say("user", "Q", video="a.mp4")], {}, "a video, but .* only text"),
+        (PLAIN, [say("user", [{"image": object()}])], {}, r"content of messages\[0\].* an image"),
+        (PLAIN, [say("user", [{"type": "input_audio"}])], {}, "audio, but .* only text"),
         (PLAIN, [Q, say("assistant", "", function_call={"name": "f"})], {}, "'function_call'"),
         (PLAIN, [Q, calling({})], {}, r"tool_calls\[0\] of messages\[1\]"),
         (one_call("''"), [Q, calling({"x": 1})], {}, r"tool_calls\[0\] of messages\[1\]"),
@@ -124,6 +127,14 @@ def test_a_template_that_shortens_the_content_has_not_dropped_it(render):
 )
 def test_any_switch_for_thinking_sets_that_of_the_template(render, reads, options, expected):
     assert render("{{ " + reads + " }}", Q, **options) == expected
+
+
+@pytest.mark.parametrize("start", ["", "<think>\n"])
+def test_a_whole_reply_is_split_for_a_template_that_would_close_its_reasoning_twice(render, start):
+    block = "{% if turn.role == 'assistant' %}<think>{{ turn.reasoning_content }}</think>{% endif %}"
+    reply = say("assistant", f"{start}R\n</think>\n\nA")
+    assert render(PLAIN.replace(":", f":{block}"), Q, reply) == "user:Q;assistant:<think>R</think>A;"
+    assert render(PLAIN, Q, reply) == f"user:Q;assistant:{reply['content']};"
 
 
 def test_a_model_that_always_thinks(render):

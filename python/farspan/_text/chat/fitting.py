@@ -25,7 +25,7 @@ from farspan._text.tokens.markers import END_THINK, THINK
 _ROLES = ("system", "user", "assistant", "tool", "function", "ipython")
 # These fields carry something for the model. Others, such as ids and dates, are labels.
 _PAYLOADS = (
-    *("image", "images", "image_url", "audio", "video", "videos", "files", "attachments", "documents"),
+    *("files", "attachments", "documents"),
     *("function_call", "tool_call", "functions", "tools", "response_format", "prefix", "partial"),
 )
 # A template need not read these: they are checked elsewhere, or ask for nothing by themselves.
@@ -40,7 +40,7 @@ def fit(chat: Chat) -> Chat:
             "continue_final_message cannot go on from a message with tool_calls", "continue_final_message"
         )
     chat = _with_thinking(chat.with_messages(_in_known_fields(chat.format, chat.messages)))
-    chat = _with_names(chat)
+    chat = _with_names(_with_reasoning_apart(chat))
     _check_variables(chat)
     problems = []
     for messages in _rewordings(chat.messages):
@@ -71,6 +71,24 @@ def _in_known_fields(format: Format, messages: Messages) -> Messages:
             }
         fitted.append(message)
     return fitted if "tool_call_id" in format.words else in_call_order(fitted)
+
+
+def _with_reasoning_apart(chat: Chat) -> Chat:
+    """A reply may be passed back whole. Most templates take its reasoning out, but Qwen3.8's does not."""
+
+    def is_whole(message: dict[str, Any]) -> bool:
+        return (
+            message["role"] == "assistant" and END_THINK in message["content"] and not reasoning_of(message)
+        )
+
+    def apart(message: dict[str, Any]) -> dict[str, Any]:
+        reasoning, _, answer = message["content"].partition(END_THINK)
+        reasoning = reasoning.lstrip().removeprefix(THINK).strip("\n")
+        return message | {"reasoning_content": reasoning, "content": answer.lstrip("\n")}
+
+    if not (any(map(is_whole, chat.messages)) and omissions.closes_reasoning_twice(chat)):
+        return chat
+    return chat.with_messages([apart(one) if is_whole(one) else one for one in chat.messages])
 
 
 def _with_names(chat: Chat) -> Chat:

@@ -20,6 +20,12 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _END_MARK = "FARSPAN_END_OF_MESSAGE"
 # The types of a content's parts that are text, and the key of that text.
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+# A part of a content has one of these as its type or as a key, and a message as a field.
+_MEDIA = {
+    **dict.fromkeys(("image", "images", "image_url", "input_image", "image_pil", "image_embeds"), "an image"),
+    **dict.fromkeys(("video", "videos", "video_url", "input_video"), "a video"),
+    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
+}
 
 
 class Unsupported(ValueError):
@@ -90,6 +96,7 @@ def _check_message(name: str, message: object) -> dict[str, Any]:
 
     Given anything else, templates print "None" or a list's repr, or leave the content out.
     """
+    _refuse_media(name, message)
     copy = plain_data(name, message)
     fields = {key: value for key, value in copy.items() if value is not None} if type(copy) is dict else {}
     has_body = not fields.keys().isdisjoint({"content", "tool_calls", "refusal", *REASONING_FIELDS})
@@ -103,6 +110,26 @@ def _check_message(name: str, message: object) -> dict[str, Any]:
         fields.pop("tool_calls", None)
     texts = [_content_text(f"the {key} of {name}", fields.get(key, "")) for key in ("content", "refusal")]
     return fields | {"content": "\n".join(filter(None, texts))}
+
+
+def _refuse_media(name: str, message: object) -> None:
+    """A vision model's template would write a placeholder for each, with nothing behind it."""
+    if not isinstance(message, Mapping):
+        return
+    content = message.get("content")
+    parts = [
+        part
+        for part in (content if isinstance(content, list | tuple) else [content])
+        if isinstance(part, Mapping)
+    ]
+    for place, fields in [(name, message), *((f"the content of {name}", part) for part in parts)]:
+        for kind, what in _MEDIA.items():
+            if str(fields.get("type")) == kind or not _is_empty(fields.get(kind)):
+                raise Unsupported(f"{place} has {kind!r}, which is {what}, but Farspan reads only text")
+
+
+def _is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, str | list | tuple | dict) and not value)
 
 
 def _content_text(name: str, content: object) -> str:

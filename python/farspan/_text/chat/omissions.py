@@ -14,6 +14,7 @@ from farspan._text.chat.messages import (
     with_function,
 )
 from farspan._text.chat.values import DecodedArguments
+from farspan._text.tokens.markers import END_THINK
 
 
 class _Part(NamedTuple):
@@ -52,6 +53,14 @@ def shows_name(chat: Chat, role: str) -> bool:
     roles = ["system", "user"] if role == "system" else ["user", "assistant"]
     messages = [{"role": one, "content": "?", **({"name": _tag(0)} if one == role else {})} for one in roles]
     return _tag(0) in (_try_render(Chat(chat.format, messages, chat.variables)) or "")
+
+
+def closes_reasoning_twice(chat: Chat) -> bool:
+    """Whether the format writes an empty reasoning_content before a content that has its own reasoning."""
+    whole = f"{_tag(0)}{END_THINK}{_tag(1)}"
+    messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": whole}]
+    before, found, _ = (_try_render(Chat(chat.format, messages, chat.variables)) or "").partition(whole)
+    return bool(found) and before.rstrip().endswith(END_THINK) and "reasoning_content" in chat.format.words
 
 
 def _check_parts(chat: Chat, parts: list[_Part], text: str) -> None:

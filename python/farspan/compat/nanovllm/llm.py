@@ -14,7 +14,7 @@ import torch
 
 import farspan
 from farspan import _checks, _core
-from farspan._files import read_model_config
+from farspan._files import of_text_model, read_model_config
 from farspan._generation import Job, Output, Reply
 from farspan._options import engine_options
 from farspan._runner import Prompt, Runner
@@ -117,7 +117,9 @@ class LLM(farspan.LLM):
         self.close()
 
     def _config(self, given: Mapping[str, Any]) -> Config:
-        settings = read_model_config(self.path) | dict(given.get("hf_overrides") or {})
+        settings = of_text_model(read_model_config(self.path)) | of_text_model(
+            given.get("hf_overrides") or {}
+        )
         chosen = {name: given[name] for name in _CONFIG_KEYWORDS if given.get(name) is not None}
         config = Config(str(self.path), settings, **chosen)
         info = self.info()
