@@ -35,6 +35,7 @@ std::string scales_name(const Checkpoint* checkpoint, const PackedFormat& packed
 // Whether the config lists a module, in any of its spellings, among those that stay in floats. Routed experts
 // are taken to be quantised, except that those of a draft head go by their parent.
 bool is_excluded(const PackedFormat& packed, const Weights::Spellings& spellings, std::string module) {
+  if (packed.excluded.empty()) return false;
   if (const size_t experts = module.find(".experts."); experts != std::string::npos) {
     if (!module.starts_with("mtp.")) return false;
     module.resize(experts + std::strlen(".experts"));
