@@ -40,12 +40,13 @@ bool is_excluded(const PackedFormat& packed, const Weights::Spellings& spellings
     if (!module.starts_with("mtp.")) return false;
     module.resize(experts + std::strlen(".experts"));
   }
-  return std::ranges::any_of(spellings ? spellings(module) : std::vector{module},
-                             [&](const std::string& name) {
-                               return std::ranges::any_of(packed.excluded, [&](const std::string& pattern) {
-                                 return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
-                               });
-                             });
+  const auto is_named = [&](const std::string& name) {
+    const auto matches = [&](const std::string& pattern) {
+      return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+    };
+    return std::ranges::any_of(packed.excluded, matches);
+  };
+  return spellings ? std::ranges::any_of(spellings(module), is_named) : is_named(module);
 }
 
 // So many sums run side by side, so that the compiler may put them in one vector without reordering any.
