@@ -58,6 +58,10 @@ bool reads(std::string_view stage, std::string_view source) {
 
 }  // namespace
 
+bool is_of_linear_attention(std::string_view stage) {
+  return find_stage("conv_in") <= find_stage(stage) && find_stage(stage) <= find_stage("delta_out");
+}
+
 std::tuple<int64_t, int64_t, std::string_view> order_in_pass(std::string_view name) {
   if (const std::optional<LayerTap> tap = LayerTap::parse(name))
     return {tap->layer, find_stage(tap->stage) - kStages.begin(), name};

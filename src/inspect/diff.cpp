@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <set>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -37,7 +38,10 @@ Integers integers_of(std::string_view name) {
 
 class Comparison {
  public:
-  Comparison(const Dump& a, const Dump& b, std::optional<int64_t> layer) : a_(a), b_(b), layer_(layer) {}
+  Comparison(const Dump& a, const Dump& b, std::optional<int64_t> layer)
+      : a_(a), b_(b), layer_(layer), linear_layers_(a.linear_layers()) {
+    linear_layers_.insert(b.linear_layers().begin(), b.linear_layers().end());
+  }
 
   Report run(const Precision& precision) {
     Report report{std::string(precision.name), common_rows()};
@@ -48,7 +52,7 @@ class Comparison {
     const int64_t only_in_b = note_missing(b_, a_, report);
     report.uncompared = only_in_a + only_in_b;
 
-    ErrorGrowth growth(precision, positions.empty() ? tokens_ : std::ranges::max(positions));
+    ErrorGrowth growth(precision, positions.empty() ? tokens_ : std::ranges::max(positions), linear_layers_);
     for (const std::string& name : names_of(a_)) {
       if (b_.stages().contains(name)) compare(name, growth, report);
     }
@@ -140,15 +144,16 @@ class Comparison {
 
   // Linear attention has heads of its own, which only its other stages show.
   int64_t heads_in(int64_t layer) const {
+    if (!linear_layers_.contains(layer)) return std::max(a_.heads(), b_.heads());
     for (const Dump* dump : {&a_, &b_}) {
       for (const char* stage : {"delta_out", "gate"}) {
         const auto found = dump->stages().find(LayerTap{layer, stage}.name());
-        if (found != dump->stages().end() && found->second.value.rank() >= 3 &&
-            found->second.value.shape[-3] == tokens_)
-          return found->second.value.shape[-2];
+        if (found == dump->stages().end()) continue;
+        const Shape& shape = found->second.value.shape;
+        if (shape.rank() >= 3 && shape[-3] == tokens_) return shape[-2];
       }
     }
-    return std::max(a_.heads(), b_.heads());
+    return 1;
   }
 
   // Views a stage as [rows, heads, width], without PyTorch's batch axis of one. A state has no such axis,
@@ -257,6 +262,7 @@ class Comparison {
   const Dump& a_;
   const Dump& b_;
   std::optional<int64_t> layer_;
+  std::set<int64_t> linear_layers_;
   std::vector<std::string> in_part_;
   std::vector<std::string> faults_;
   int64_t tokens_ = 0;  // 0 if neither says

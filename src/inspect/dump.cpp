@@ -10,20 +10,24 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/text.h"
 #include "engine/hooks/tap_names.h"
 #include "formats/numbers.h"
+#include "inspect/data_flow.h"
 #include "inspect/trace_format.h"
 
 namespace farspan {
 namespace {
 
-int64_t number_in(const Json& string) {
-  const std::string digits = string ? string.string() : "0";
+// `digits` are a part of `string`.
+int64_t number_in(const Json& string, std::string_view digits) {
   int64_t number = 0;
-  const auto [end, fault] = std::from_chars(digits.data(), digits.data() + digits.size(), number);
-  if (fault != std::errc() || *end != '\0' || number < 0) string.refuse_as_not("a count");
+  const auto [end, fault] = std::from_chars(digits.begin(), digits.end(), number);
+  if (fault != std::errc() || end != digits.end() || number < 0) string.refuse_as_not("a count");
   return number;
 }
+
+int64_t number_in(const Json& string) { return string ? number_in(string, string.string()) : 0; }
 
 // Ports often widen what they dump.
 bool fits_exactly(const Tensor& tensor, DType dtype) {
@@ -83,6 +87,11 @@ void Dump::read_safetensors() {
     if (number_in(metadata["version"]) > kTraceVersion)
       metadata["version"].refuse_because(text("this Farspan reads traces up to version {}", kTraceVersion));
     heads_ = number_in(metadata["heads"]);
+    if (const Json layers = metadata[kTraceLinearLayers]) {
+      const std::string list = layers.string();
+      for (const std::string_view layer : split_trimmed(list, ","))
+        linear_layers_.insert(number_in(layers, layer));
+    }
     if (metadata["precision"]) stated_ = Precision::named(metadata["precision"].string());
   }
 
@@ -95,6 +104,8 @@ void Dump::read_safetensors() {
       refuse_file("{}: {} is {} with {} axes; expected F32, F16, BF16, I32 or I64 with at most {}", name_,
                   name, stored.format, stored.extents.size(), Shape::kMaxRank);
     }
+    if (const std::optional<LayerTap> tap = LayerTap::parse(name); tap && is_of_linear_attention(tap->stage))
+      linear_layers_.insert(tap->layer);
     stages_[name] = {Tensor::dense(stored.bytes.data(), *stored.dtype,
                                    stored.extents.empty() ? Shape{1} : Shape(stored.extents))};
   }

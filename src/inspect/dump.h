@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -39,6 +40,8 @@ class Dump {
   const TokenRows& rows() const { return rows_; }
   // The number of query heads, or 0 if that is not known.
   int64_t heads() const { return heads_; }
+  // The layers that have linear attention, by what it says of itself or by their stages.
+  const std::set<int64_t>& linear_layers() const { return linear_layers_; }
   // The coarsest of what it says of itself, its dtypes, and the format that most of its stages fit exactly.
   Precision precision() const;
   // Gives back the memory that reading a stage took.
@@ -55,6 +58,7 @@ class Dump {
   std::vector<std::string> unread_;
   TokenRows rows_;
   int64_t heads_ = 0;
+  std::set<int64_t> linear_layers_;
   bool is_kernel_result_ = false;
   Precision stated_ = kPrecisions.front();
 };

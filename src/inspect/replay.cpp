@@ -135,8 +135,8 @@ bool replay(const std::filesystem::path& folder, EngineOptions engine, const Rep
     const std::string& own = service->precision();
     const bool own_is_coarsest =
         options.round.empty() || Precision::named(own).unit > Precision::named(options.round).unit;
-    trace.emplace(output, TraceFacts{info.model_type, info.heads, own_is_coarsest ? own : options.round,
-                                     options.start_position});
+    trace.emplace(output,
+                  TraceFacts(service->spec(), own_is_coarsest ? own : options.round, options.start_position));
     service->add_hook(std::array<std::string, 1>{kFirstTap}, calling(*trace, &TraceWriter::add_tokens));
     service->add_hook(scope.taps, calling(*trace, &TraceWriter::add));
   }

@@ -18,6 +18,7 @@ constexpr double kOwnUnits = 3;
 constexpr double kAttentionUnits = 8;
 constexpr double kWorstOverTypical = 4;
 constexpr double kGain = 3;
+constexpr double kOutlierGain = 16;
 constexpr double kUnseenLayerUnits = 2;  // what an uncompared layer may have added
 constexpr double kTiesPerError = 4;
 // Unrelated values are 1.4 apart, and a value and zeros 1.
@@ -40,9 +41,8 @@ double own_units(std::string_view stage) {
   return is_before_attention(stage) && !is_recurrent ? kOwnUnits : kAttentionUnits;
 }
 
-bool may_follow_rope(int64_t layer, std::string_view stage) {
-  return layer > 0 || !(stage.starts_with("x_") || stage.ends_with("_normed") || stage.starts_with("conv_") ||
-                        is_among(stage, {"v", "beta", "log_decay", kStateStage, "delta_out", "gate"}));
+bool is_before_rope(std::string_view stage) {
+  return stage.starts_with("x_") || stage.ends_with("_normed") || is_among(stage, {"v", "gate"});
 }
 
 Allowance larger(const Allowance& a, const Allowance& b) {
@@ -63,6 +63,11 @@ Precision Precision::named(std::string_view name) {
   return *found;
 }
 
+ErrorGrowth::ErrorGrowth(const Precision& precision, int64_t last_position, std::set<int64_t> linear_layers)
+    : unit_(precision.unit), last_position_(last_position), linear_layers_(std::move(linear_layers)) {
+  while (linear_layers_.contains(first_with_rope_)) ++first_with_rope_;
+}
+
 void ErrorGrowth::Errors::include(const Errors& other) {
   all = larger(all, other.all);
   untied = larger(untied, other.untied);
@@ -77,14 +82,19 @@ ErrorGrowth::Judgement ErrorGrowth::judge(std::string_view tap, const Difference
   const double own = enter(tap);
   const Allowance& max = any_tie() ? kMaxAfterTies : kMax;
   const Errors given = given_to(tap);
-  Allowance allowance = allowing(own, given.all, max);
+  const auto allowed_after = [&](const Allowance& errors) {
+    Allowance allowed = allowing(own, errors, max);
+    if (has_outliers(tap)) allowed.worst = std::min(kOutlierGain * allowed.worst, kMaxAfterTies.worst);
+    return allowed;
+  };
+  Allowance allowance = allowed_after(given.all);
   if (difference.choices > 0) return judge_choices(allowance, difference, tokens);
   // A changed choice may well have had more than an equal part of the weight.
   if (const double changed = std::exchange(changed_, 0); changed > 0)
     allowance = {std::min(allowance.typical + 2 * std::sqrt(2 * changed), max.typical), max.worst};
 
   const Difference untied = difference.of_rows([&](int64_t row) { return !tied_.contains(tokens[row]); });
-  std::optional<Coord> first = untied.first_beyond(allowing(own, given.untied, max));
+  std::optional<Coord> first = untied.first_beyond(allowed_after(given.untied));
   if (!first) first = difference.first_beyond(allowance);
   if (!first)
     recent_[std::string(tap)] = {{difference.typical, difference.worst}, {untied.typical, untied.worst}};
@@ -107,7 +117,15 @@ double ErrorGrowth::enter(std::string_view tap) {
   // Attention carries one token's error to others.
   if (passed_attention) settled_.untied = settled_.all;
 
-  return own_units(stage) * unit_ + (may_follow_rope(layer, stage) ? angle_rounding(last_position_) : 0);
+  const bool follows_rope = layer > first_with_rope_ || (layer == first_with_rope_ && !is_before_rope(stage));
+  return own_units(stage) * unit_ + (follows_rope ? angle_rounding(last_position_) : 0);
+}
+
+// Where a query is nearly orthogonal to the keys that a head remembers, the head reads little but rounding,
+// and its norm makes that as large as any other head. A single decay can likewise dwarf the others of its
+// row.
+bool ErrorGrowth::has_outliers(std::string_view tap) const {
+  return linear_layers_.contains(layer_) && (tap.ends_with(".attn_out") || tap.ends_with(".log_decay"));
 }
 
 ErrorGrowth::Errors ErrorGrowth::given_to(std::string_view tap) const {

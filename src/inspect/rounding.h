@@ -46,8 +46,7 @@ class ErrorGrowth {
     std::optional<Coord> first{};
   };
 
-  ErrorGrowth(const Precision& precision, int64_t last_position)
-      : unit_(precision.unit), last_position_(last_position) {}
+  ErrorGrowth(const Precision& precision, int64_t last_position, std::set<int64_t> linear_layers);
 
   // Call this for each stage in forward order. `tokens` are those of the difference's rows.
   Judgement judge(std::string_view tap, const Difference& difference, std::span<const int64_t> tokens);
@@ -63,14 +62,17 @@ class ErrorGrowth {
   };
 
   double enter(std::string_view tap);
+  bool has_outliers(std::string_view tap) const;
   Errors given_to(std::string_view tap) const;
   Judgement judge_choices(const Allowance& allowance, const Difference& difference,
                           std::span<const int64_t> tokens);
 
   double unit_;
   int64_t last_position_;
-  int64_t layer_ = 0;       // of the last stage
-  int64_t attentions_ = 0;  // the attention ops up to that stage
+  std::set<int64_t> linear_layers_;
+  int64_t first_with_rope_ = 0;  // of the layers
+  int64_t layer_ = 0;            // of the last stage
+  int64_t attentions_ = 0;       // the attention ops up to that stage
   // Every later stage follows from those before the last attention or the layer's start, but only some follow
   // from each of the recent ones.
   Errors settled_;

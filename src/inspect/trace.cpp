@@ -10,9 +10,8 @@ namespace farspan {
 Trace::Trace(Engine& engine, const std::filesystem::path& path, std::string_view pattern) : engine_(engine) {
   require_traceable(pattern);
   engine.taps(pattern);
-  const ModelInfo& info = engine.info();
-  const std::string& precision = EngineAccess::service_of(engine).precision();
-  writer_ = std::make_shared<TraceWriter>(path, TraceFacts{info.model_type, info.heads, precision});
+  const Service& service = EngineAccess::service_of(engine);
+  writer_ = std::make_shared<TraceWriter>(path, TraceFacts(service.spec(), service.precision()));
   hooks_.push_back(engine.add_hook(kFirstTap, [writer = writer_](const Tap& tap) {
     writer->add_tokens(tap);
     return false;

@@ -7,6 +7,9 @@ namespace farspan {
 constexpr const char* kTraceFormat = "farspan-trace";
 constexpr const char* kVectorsFormat = "farspan-vectors";
 constexpr int kTraceVersion = 1;
+// The layers that have linear attention, with commas between. This key of the metadata is
+// absent if none has.
+constexpr const char* kTraceLinearLayers = "linear_layers";
 
 // i32 [T], a row for each token.
 constexpr const char* kTraceTokens = "token_ids";

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "engine/hooks/tap_names.h"
+#include "inspect/data_flow.h"
 #include "inspect/trace_format.h"
 
 namespace farspan {
@@ -20,6 +21,14 @@ void require_traceable(std::string_view pattern) {
     require(!glob.ends_with(kDraftLogitsTap),
             "{} cannot be traced, since a trace has no row for a guessed token; read it with a hook",
             kDraftLogitsTap);
+  }
+}
+
+TraceFacts::TraceFacts(const ModelSpec& spec, std::string coarsest, int64_t start)
+    : model_type(spec.model_type), heads(spec.heads), precision(std::move(coarsest)), start_position(start) {
+  for (size_t layer = 0; layer < spec.taps.size(); ++layer) {
+    if (std::ranges::count(spec.taps[layer], kStateStage, &TapSpec::name) > 0)
+      linear_layers.push_back(std::to_string(layer));
   }
 }
 
@@ -77,12 +86,13 @@ void TraceWriter::close() {
     tensors[name] = Tensor::dense(list.data(), DType::i32, {std::ssize(list)});
   for (const Stream& stream : streams_)
     tensors[stream.name] = Tensor::dense(nullptr, stream.dtype, stream.shape);
-  unspool(write_safetensors(file_, tensors,
-                            {{"format", kTraceFormat},
-                             {"version", std::to_string(kTraceVersion)},
-                             {"model_type", facts_.model_type},
-                             {"heads", std::to_string(facts_.heads)},
-                             {"precision", facts_.precision}}));
+  Metadata metadata{{"format", kTraceFormat},
+                    {"version", std::to_string(kTraceVersion)},
+                    {"model_type", facts_.model_type},
+                    {"heads", std::to_string(facts_.heads)},
+                    {"precision", facts_.precision}};
+  if (!facts_.linear_layers.empty()) metadata[kTraceLinearLayers] = joined(facts_.linear_layers);
+  unspool(write_safetensors(file_, tensors, metadata));
   file_.commit();
 }
 

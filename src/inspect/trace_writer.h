@@ -10,6 +10,7 @@
 
 #include "farspan/engine.h"
 #include "inspect/safetensors_writer.h"
+#include "models/model.h"
 #include "platform/output_file.h"
 
 namespace farspan {
@@ -21,8 +22,11 @@ constexpr const char* kFirstTap = "layers.0.x_input";
 void require_traceable(std::string_view pattern);
 
 struct TraceFacts {
+  TraceFacts(const ModelSpec& spec, std::string coarsest, int64_t start = 0);
+
   std::string model_type;
   int64_t heads = 0;
+  std::vector<std::string> linear_layers;
   std::string precision;
   int64_t start_position = 0;
 };

@@ -29,6 +29,9 @@ def check(cli, path, *flags, status=0):
         ("qwen2", "Q8_0", {"rope_scaling": YARN, "tie_word_embeddings": True}),
         ("qwen3", "Q4_K", WIDE["qwen3"]),
         ("qwen3_moe", "NVFP4", WIDE["qwen3_moe"]),
+        ("qwen3_5_text", "Q4_K", WIDE["qwen3_5_text"]),
+        ("qwen3_5_moe_text", "F16", {}),
+        ("qwen3_next", "F16", {}),
     ],
 )
 def test_every_tap_agrees(cli, tmp_path, family, types, config):

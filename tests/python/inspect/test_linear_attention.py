@@ -233,6 +233,15 @@ def test_a_port_may_keep_the_axes_of_a_state_and_is_told_the_value_head(model, c
     ]
 
 
+@pytest.mark.parametrize(("layer", "status"), [(1, 1), (2, 0)])
+def test_one_head_may_be_further_off_only_in_linear_attention(trace, cli, tmp_path, layer, status):
+    ours = trace("ours", "--taps", f"layers.{layer}.attn_out")
+    port = load_file(ours)
+    port[f"layers.{layer}.attn_out"][7] *= 1.5
+    save_file(port, tmp_path / "port")
+    cli("diff", ours, tmp_path / "port", "--precision", "bfloat16", status=status)
+
+
 def test_sound_runs_in_lower_precision_are_not_blamed(model, trace, report, tmp_path):
     exact = trace("exact")
     taps = [tap["tap"] for tap in report("diff", exact, exact)["taps"]]

@@ -100,7 +100,7 @@ class _File:
             values = self._named(parameter)
         if not self._is_tiled or name == "norm.weight":
             return values
-        # The value heads end their axis. The file has the first of each key head's, then the second, and so on.
+        # The value heads end their axis. The file has each key head's first, then each one's second.
         axis = 1 if name == "out_proj.weight" else 0
         width = 1 if values.shape[axis] == c.linear_num_value_heads else c.linear_value_head_dim
         places = torch.arange(values.shape[axis])
