@@ -7,8 +7,7 @@ namespace farspan {
 constexpr const char* kTraceFormat = "farspan-trace";
 constexpr const char* kVectorsFormat = "farspan-vectors";
 constexpr int kTraceVersion = 1;
-// The layers that have linear attention, with commas between. This key of the metadata is
-// absent if none has.
+// In the metadata, the layers with linear attention, with commas between. It is absent if there are none.
 constexpr const char* kTraceLinearLayers = "linear_layers";
 
 // i32 [T], a row for each token.

@@ -91,20 +91,21 @@ def prepare_trace(
     revision = given.get("revision")
     with find_config(model, revision) as config:
         scope = _core.replay_scope(config, engine, options)
+    needed = scope | {"head": whole or scope["head"], "drafts": engine.speculative == "mtp"}
     path = find_model(
         model,
         revision,
         check_config=lambda _: None if output is None else _core.check_replay_output(output, options),
-        needs_tensor=partial(_needs_tensor, scope | {"head": whole or scope["head"]}),
+        needs_tensor=partial(_needs_tensor, needed),
     )
     return PreparedTrace(path, engine, options, scope)
 
 
 def _needs_tensor(scope: dict[str, Any], name: str) -> bool:
-    if scope["head"] or name.startswith(_DRAFT_HEAD):
-        return bool(scope["head"])
-    if not (found := _IN_LAYER.search(name)):
-        return "embed" in name
+    if name.startswith(_DRAFT_HEAD):
+        return bool(scope["head"] and scope["drafts"])
+    if scope["head"] or not (found := _IN_LAYER.search(name)):
+        return bool(scope["head"]) or "embed" in name
     layers_after: int = scope["layers"] - 1 - int(found[1])
     return layers_after > 0 or (layers_after == 0 and (scope["last_feed_forward"] or not found[2]))
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import FULL, LINEAR, edit_json, edit_tensors, random_checkpoint, random_tokens
+from draft_heads import ModelWithHead
 from safetensors.numpy import load_file, save_file
 from transformers.models.qwen3_5 import modeling_qwen3_5 as source
 
@@ -113,10 +114,16 @@ def test_a_raw_folder_is_refused(model, cli, tmp_path, types, layer):
     assert not (tmp_path / "raw").exists()
 
 
-def test_draft_logits_are_refused_in_a_trace(model, cli, tmp_path):
-    flags = ["--speculative", "mtp", "--taps", "out,draft_logits", "-o", tmp_path / "trace"]
-    assert "draft_logits cannot be traced" in cli("trace", model, *TOKENS, *flags, status=2).err
-    with LLM(model, threads=1) as llm, pytest.raises(ValueError, match="draft_logits cannot be traced"):
+def test_a_draft_head_changes_no_trace_and_its_own_tap_is_refused(report, cli, tmp_path):
+    folder = ModelWithHead("qwen3_5_text").save(tmp_path / "model")
+    flags = [*TOKENS, "--speculative", "mtp", "--decode", 9]
+    assert report("check", folder, *flags)["verdict"] == "ok"
+    error = cli("trace", folder, *flags, "--taps", "out,draft_logits", "-o", tmp_path / "trace", status=2).err
+    assert "draft_logits cannot be traced" in error
+    with (
+        LLM(folder, speculative="mtp") as llm,
+        pytest.raises(ValueError, match="draft_logits cannot be traced"),
+    ):
         llm.trace(tmp_path / "trace", "draft_logits").__enter__()
 
 

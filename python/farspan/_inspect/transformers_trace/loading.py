@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from farspan._files import read_model_config, read_settings
+from farspan._files import of_text_model, read_model_config, read_settings
 
 Settings = dict[str, Any]
 
@@ -25,9 +25,7 @@ _SPELLINGS = (
 )
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _ROTATED_SHARE = "partial_rotary_factor"
-# The families that may lie beside a vision tower, and the keys in which the outer config wins.
 _MULTIMODAL = ("qwen3_5", "qwen3_5_moe")
-_OUTER_KEYS = ("model_type", "tie_word_embeddings")
 _INDEX = "model.safetensors.index.json"
 _FP8_TILE = 128
 # Those of AWQ, GPTQ, compressed-tensors and ModelOpt. The FP8 that transformers reads has none of them.
@@ -36,10 +34,10 @@ _PACKED_SUFFIXES = (".qweight", ".weight_packed", ".weight_scale")
 
 def read_config(path: Path, hf_overrides: Mapping[str, Any]) -> Settings:
     """Lays the overrides over config.json as the engine does. transformers would lose RoPE's base."""
-    settings = _of_text_model(read_model_config(path))
+    settings = _without_vision(read_model_config(path))
     if not hf_overrides:
         return settings
-    overrides = _of_text_model(copy.deepcopy(dict(hf_overrides)))
+    overrides = _without_vision(copy.deepcopy(dict(hf_overrides)))
     if share := _rope_options(settings).pop(_ROTATED_SHARE, None):
         settings[_ROTATED_SHARE] = share
     for base, table in _rope_tables(settings).items():
@@ -56,11 +54,9 @@ def read_config(path: Path, hf_overrides: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def _of_text_model(config: Settings) -> Settings:
+def _without_vision(config: Settings) -> Settings:
     """One level of keys, which has transformers build no vision tower."""
-    outer = {key: value for key, value in config.items() if key not in ("text_config", "vision_config")}
-    settings = outer | (config.get("text_config") or {})
-    settings |= {key: outer[key] for key in _OUTER_KEYS if key in outer}
+    settings = of_text_model(config)
     if settings.get("model_type") in _MULTIMODAL:
         settings["model_type"] += "_text"
     return settings
