@@ -35,8 +35,8 @@ def main(turns: int, kv_memory: str, kv_dir: str | None) -> None:
             "added": added + len(OPENS_REASONING),
             "computed": len(prompt) - out["cached_tokens"],
             "seconds": time.perf_counter() - start,
-            "memory": stats["kv_bytes_memory"],
-            "disk": stats["kv_bytes_disk"],
+            "memory": stats["kv_bytes"]["memory"],
+            "disk": stats["kv_bytes"]["disk"],
         }
         print(json.dumps(row), flush=True)
         # The template drops the reasoning, and with it the end of the prompt.

@@ -132,7 +132,7 @@ class Model {
   virtual ~Model() = default;
 
   virtual const ModelSpec& spec() const = 0;
-  // The state [T, width] after the last layer.
+  // The state [T, width] after the last layer. With a DraftHead it may be wider.
   virtual Tensor forward(Pass& pass) const = 0;
   // Any rows of that state -> f32 [rows, this rank's shard of vocab_size]
   virtual Tensor logits(Ops& ops, const Tensor& state) const = 0;

@@ -90,10 +90,12 @@ def test_snapshots_count_in_the_budget_and_give_way_to_a_request(model, cold):
     with LLM(model, threads=1, kv_memory=budget) as llm:
         answer(llm, text(700, 0))
         assert answer(llm, text(700, 0))["cached_tokens"] > 0
-        assert 1024 * llm.info()["kv_bytes_per_token"] < llm.stats()["kv_bytes_memory"] <= budget
+        # There are five full pages and two snapshots. The minimum is one page and two states.
+        page = 128 * llm.info()["kv_bytes_per_token"]
+        assert llm.stats()["kv_bytes"]["memory"] == minimum_of(model) + 4 * page
         longest = text(llm.info()["kv_capacity_tokens"] - PARAMS.max_tokens, 0)
         assert answer(llm, longest)["logprobs"] == answer(cold, longest)["logprobs"]
-        assert llm.stats()["kv_bytes_memory"] <= budget
+        assert llm.stats()["kv_bytes"]["memory"] <= budget
 
 
 def test_a_damaged_snapshot_is_a_miss(model, cold, tmp_path):
