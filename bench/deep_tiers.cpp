@@ -1,6 +1,6 @@
 // Times steps over a cache that is mostly on the disk, by turns with the same steps over one in memory. Both
 // are filled with made-up rows, and the file cache is emptied before each step. Prints a line of JSON for
-// each depth.
+// each depth. With SIDES as "tiered" there is no cache in memory, so the peak memory is that of the other.
 
 #include <fcntl.h>
 #include <fmt/core.h>
@@ -11,7 +11,9 @@
 #include <filesystem>
 #include <future>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <random>
+#include <string_view>
 #include <vector>
 
 #include "filled_cache.h"
@@ -114,12 +116,15 @@ class Side {
 };
 
 void run(std::span<char*> arguments) {
-  require(arguments.size() >= 8,
-          "usage: bench_deep_tiers FOLDER KV_DIR KV_CACHE_DTYPE MIB THREADS TOKENS ROUNDS DEPTH...");
+  require(arguments.size() >= 9,
+          "usage: bench_deep_tiers MODEL KV_DIR KV_CACHE_DTYPE MIB THREADS TOKENS ROUNDS SIDES DEPTH...");
+  const std::string_view sides = arguments[7];
+  require(sides == "both" || sides == "tiered", "SIDES must be both or tiered, got {}", sides);
   const int tokens = positive("TOKENS", arguments[5]);
   const int rounds = positive("ROUNDS", arguments[6]);
   EngineOptions options{.threads = positive("THREADS", arguments[4]), .kv_cache_dtype = arguments[2]};
-  Side resident(arguments[0], options);
+  std::optional<Side> resident;
+  if (sides == "both") resident.emplace(arguments[0], options);
   options.kv_memory = int64_t{positive("MIB", arguments[3])} << 20;
   options.kv_dir = arguments[1];
   Side tiered(arguments[0], options);
@@ -128,23 +133,24 @@ void run(std::span<char*> arguments) {
   std::vector<int32_t> context;
   const auto grow = [&](int64_t length) {
     while (std::ssize(context) < length)
-      context.push_back(static_cast<int32_t>(random() % resident.runner().info().vocab_size));
+      context.push_back(static_cast<int32_t>(random() % tiered.runner().info().vocab_size));
   };
-  for (const char* depth : arguments.subspan(7)) {
+  for (const char* depth : arguments.subspan(8)) {
     grow(positive("DEPTH", depth));
-    for (Side* side : {&resident, &tiered}) side->fill(context);
+    if (resident) resident->fill(context);
+    tiered.fill(context);
     nlohmann::json record{{"depth", context.size()},
-                          {"cache_bytes", context.size() * resident.runner().info().kv_bytes_per_token},
+                          {"cache_bytes", context.size() * tiered.runner().info().kv_bytes_per_token},
                           {"same_bits", true}};
     for (int round = 0; round < rounds; ++round) {
       grow(std::ssize(context) + tokens);
       const int64_t read_before = disk.counters().bytes_read;
-      record["resident_seconds"].push_back(resident.compute(context, tokens));
+      if (resident) record["resident_seconds"].push_back(resident->compute(context, tokens));
       record["tiered_seconds"].push_back(tiered.compute(context, tokens));
       record["bytes_read"].push_back(disk.counters().bytes_read - read_before);
-      if (resident.last_logits() != tiered.last_logits()) record["same_bits"] = false;
+      if (resident && resident->last_logits() != tiered.last_logits()) record["same_bits"] = false;
     }
-    record["disk_rate"] = tokens == 1 ? best_read_rate(disk.folder()) : 0;
+    record["disk_rate"] = resident && tokens == 1 ? best_read_rate(disk.folder()) : 0;
     fmt::print("{}\n", record.dump());
   }
 }

@@ -47,7 +47,16 @@ class MadeUpRows {
   std::vector<float> noise_;
 };
 
-// Adds a sequence and takes it through its prompt, with made-up rows in every track in place of the model's.
+// Writes each slot that the step would, so that it takes its memory. The step has one sequence.
+inline void make_up_state(const States& states) {
+  const auto fill = [&](SlotId slot) {
+    if (slot >= 0) std::fill_n(states.slots.at<float>(slot), states.slots.shape[1], 0.01F);
+  };
+  fill(states.move(0).to);
+  std::for_each_n(states.snapshots.at<SlotId>(), states.snapshots.shape[0], fill);
+}
+
+// Adds a sequence and takes it through its prompt, with made-up rows and states in place of the model's.
 // It then waits for `extend`. No other sequence may have a token to compute. The scheduler learns
 // the speed of these steps, so its next ones are too large.
 inline void fill_cache(Runner& runner, Scheduler& scheduler, SequenceId id, std::span<const int32_t> tokens) {
@@ -61,6 +70,7 @@ inline void fill_cache(Runner& runner, Scheduler& scheduler, SequenceId id, std:
     FARSPAN_INVARIANT(plan.chunks.size() == 1 && plan.chunks[0].sequence == id);
     runner.pass(plan, [&](Pass& pass) {
       for (const TrackHandle& track : pass.tracks) rows.append_to(track, plan.chunks[0]);
+      std::ranges::for_each(pass.states, make_up_state);
     });
     scheduler.complete(plan, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
     filled = plan.chunks[0].end;

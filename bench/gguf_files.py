@@ -29,7 +29,14 @@ KEYS = {
     "num_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "full_attention_interval": "full_attention_interval",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
+    "mtp_num_hidden_layers": "nextn_predict_layers",
 }
+ARCHITECTURES = [*(name.replace("_", "") for name in MODEL_TYPES), "qwen35", "qwen35moe"]
 
 Tensors = dict[str, tuple[Any, gguf.GGMLQuantizationType]]  # a quantised tensor is bytes, [..., row's bytes]
 
@@ -39,7 +46,7 @@ class File:
         reader = gguf.GGUFReader(path)
         self._fields = {name: field for name, field in reader.fields.items() if not name.startswith("GGUF.")}
         self.architecture = self._fields.pop("general.architecture").contents()
-        if self.architecture not in (name.replace("_", "") for name in MODEL_TYPES):
+        if self.architecture not in ARCHITECTURES:
             raise ValueError(f"{path}: this benchmark does not cover {self.architecture}")
         if "split.count" in self._fields:
             raise ValueError(f"{path}: this benchmark does not cover split files")
@@ -53,7 +60,7 @@ class File:
         writer = gguf.GGUFWriter(path, self.architecture)
         for name, field in self._fields.items():
             if name != "general.alignment":
-                writer.add_key_value(name, changed.get(name) or field.contents(), *field.types[:2])
+                writer.add_key_value(name, changed.get(name, field.contents()), *field.types[:2])
         for name, (data, kind) in tensors.items():
             writer.add_tensor(name, data, raw_dtype=kind)
         finish(writer)
@@ -62,15 +69,19 @@ class File:
 def describe(file: File) -> dict[str, Any]:
     """The shapes by config.json's names, the type that has most bytes, and the bytes that one token reads."""
     config, is_tied = file.config, "output.weight" not in file.tensors
+    layers = config["num_hidden_layers"] - config.get("mtp_num_hidden_layers", 0)
     by_type: Counter[str] = Counter()
     bytes_read = 0
     for name, (data, kind) in file.tensors.items():
         by_type[kind.name] += data.nbytes
+        if name.startswith(f"blk.{layers}."):
+            continue
         if "_exps." in name:
             bytes_read += data.nbytes * config["num_experts_per_tok"] // config["num_experts"]
         elif is_tied or name != "token_embd.weight":
             bytes_read += data.nbytes
     return config | {
+        "num_hidden_layers": layers,
         "moe_intermediate_size": config.get("moe_intermediate_size") or config["intermediate_size"],
         "vocab_size": len(file.tensors["token_embd.weight"][0]),
         "tie_word_embeddings": is_tied,
@@ -89,10 +100,15 @@ def described(path: Path) -> Path:
 
 def shallow(path: Path, kept_layers: int) -> Path:
     """The layers are taken at even intervals, since a mix gives its first and last ones finer types."""
-    layers = read_config(described(path))["num_hidden_layers"]
+    config = read_config(described(path))
+    layers, period = config["num_hidden_layers"], config.get("full_attention_interval", 1)
     if layers <= kept_layers:
         return path
-    places = {(layers - 1) * place // max(kept_layers - 1, 1): place for place in range(kept_layers)}
+    # A layer's place tells which kind of attention it has.
+    places = {
+        (layers - 1) * place // max(kept_layers - 1, 1) // period * period + place % period: place
+        for place in range(kept_layers)
+    }
 
     def write(destination: Path) -> None:
         file = File(path)
@@ -102,7 +118,7 @@ def shallow(path: Path, kept_layers: int) -> Path:
                 tensors[name] = tensor
             elif int(layer[1]) in places:
                 tensors[f"blk.{places[int(layer[1])]}.{layer[2]}"] = tensor
-        file.write_with(destination, tensors, {"num_hidden_layers": kept_layers})
+        file.write_with(destination, tensors, {"num_hidden_layers": kept_layers, "mtp_num_hidden_layers": 0})
 
     return made_once("shallow.gguf", (identity_of(path), kept_layers), write)
 

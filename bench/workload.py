@@ -113,23 +113,30 @@ class Costs:
         heads = config["num_attention_heads"]
         kv_heads = config.get("num_key_value_heads") or heads
         width = head_width(config)
-        attention = 2 * hidden * width * (heads + kv_heads)
+        attending = layers // config.get("full_attention_interval", 1)
+        attention = attending * 2 * hidden * width * (heads + kv_heads)
+        if attending < layers:
+            # The other layers have linear attention, and both kinds have gates.
+            delta_heads = 2 * config["linear_num_key_heads"] + 3 * config["linear_num_value_heads"]
+            attention += (layers - attending) * hidden * config["linear_key_head_dim"] * delta_heads
+            attention += attending * hidden * width * heads
         if experts := expert_count(config):
             expert = 3 * hidden * config["moe_intermediate_size"]
-            mlp_used = experts * hidden + config["num_experts_per_tok"] * expert
-            mlp_held = experts * (hidden + expert)
+            always = experts * hidden + 3 * hidden * config.get("shared_expert_intermediate_size", 0)
+            mlp_used = always + config["num_experts_per_tok"] * expert
+            mlp_held = always + experts * expert
         else:
             mlp_used = mlp_held = 3 * hidden * config["intermediate_size"]
         head = config["vocab_size"] * hidden
         embedding = 0 if config.get("tie_word_embeddings") else head
         return cls(
             bits=bits,
-            linear_flop=2 * layers * (attention + mlp_used),
+            linear_flop=2 * (attention + layers * mlp_used),
             head_flop=2 * head,
-            flop_per_key=4 * layers * heads * width,
-            weight_bytes_read=value_bytes * (layers * (attention + mlp_used) + head),
-            bytes_per_key=value_bytes * 2 * layers * kv_heads * width,
-            weight_bytes=value_bytes * (layers * (attention + mlp_held) + head + embedding),
+            flop_per_key=4 * attending * heads * width,
+            weight_bytes_read=value_bytes * (attention + layers * mlp_used + head),
+            bytes_per_key=value_bytes * 2 * attending * kv_heads * width,
+            weight_bytes=value_bytes * (attention + layers * mlp_held + head + embedding),
         )
 
     def top_speed(self, case: Case, ceilings: Ceilings) -> float:

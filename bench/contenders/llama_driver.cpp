@@ -65,31 +65,38 @@ void time_prefill(const Options& options) {
 // Sequence 0 gets `depth` cells, with copies of one short prompt's rows. All are at positions below kBlock
 // and so visible to what follows, which costs the same as after a prefill.
 void fill(Session& session, int depth) {
-  compute_random(session, 0, kBlock);
+  // What is saved may also hold a recurrent state, whose size is fixed.
+  compute_random(session, 0, kBlock / 2);
+  const size_t half = session.saved_size(0);
+  compute_random(session, kBlock / 2, kBlock);
   const std::vector<uint8_t> block = session.save(0);
   for (int filled = kBlock; filled < depth; filled += kBlock) {
     session.restore(block, 1);
     session.share(1, 0, std::min(kBlock, depth - filled));
     session.truncate(1, 0);
   }
-  const double cells =
-      static_cast<double>(session.saved_size(0)) * kBlock / static_cast<double>(block.size());
+  const double cell_bytes = 2 * static_cast<double>(block.size() - half) / kBlock;
+  const double cells = kBlock + static_cast<double>(session.saved_size(0) - block.size()) / cell_bytes;
   check(cells > 0.98 * depth && cells < 1.02 * std::max(depth, kBlock), "filling the cache");
 }
 
 void time_decode(const Options& options) {
   const int depth = options.number("depth");
   const int tokens = options.number("tokens");
-  Session session(options, {.tokens = depth + tokens + kPadding, .sequences = 2});
+  const int length = depth + tokens * options.number("repeats");
+  Session session(options, {.tokens = length + kPadding, .sequences = 2});
   if (depth > 0) fill(session, depth);
-  const int first = depth > 0 ? kBlock : 0;
+  int position = depth > 0 ? kBlock : 0;
   const auto decode = [&](int count) {
-    for (int position = first; position < first + count; ++position)
+    for (const int end = position + count; position < end; ++position)
       compute_random(session, position, position + 1);
   };
+  // A recurrent state cannot go back, so at depth each repeat goes on from the last.
+  const auto reset = [&] {
+    if (depth == 0) session.truncate(0, position = 0);
+  };
   decode(1);
-  print_times(
-      options, [&] { session.truncate(0, first); }, [&] { decode(tokens); });
+  print_times(options, reset, [&] { decode(tokens); });
 }
 
 void time_concurrent(const Options& options) {

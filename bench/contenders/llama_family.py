@@ -11,11 +11,14 @@ from bench.contenders.llama_build import LlamaBuild
 from bench.machine import held_to_avx2
 from bench.workload import SHORT_PROMPT, expert_count
 
+TINY_VOCABULARY = 512  # of the shapes that stand for a few of a model's layers
+
 
 def needs_all_logits(job: Job) -> bool:
     """Unless asked for all logits, these skip a prompt's last experts: much of a shallow model's work."""
     config = read_config(job.folder)
-    return expert_count(config) > 0 and config["num_hidden_layers"] <= SHALLOW_LAYERS
+    is_shallow = config["num_hidden_layers"] <= SHALLOW_LAYERS or config["vocab_size"] <= TINY_VOCABULARY
+    return expert_count(config) > 0 and is_shallow
 
 
 def batch_axis(job: Job) -> list[Settings]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from bench import hybrid_gguf
 from bench.checkpoints import absolute, prepared, prepared_gguf, read_config
 from bench.contenders import Job, LeftOutError
 from bench.contenders.ik_llama_cpp import IkLlamaCpp
@@ -20,7 +21,12 @@ from bench.suites.engines import chosen_cases, compare
 from bench.workload import Case, Costs
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-FILES = [f"{MODEL}:Q4_K_M", f"{MODEL}:IQ4_XS", f"{MODEL}:Q8_0", "random-qwen3-30b-a3b-layers:Q4_K_M"]
+FILES = [
+    *(f"{MODEL}:{weights}" for weights in ("Q4_K_M", "IQ4_XS", "Q8_0")),
+    "random-qwen3-30b-a3b-layers:Q4_K_M",
+    "random-qwen3.5-0.8b:Q4_K_M",
+    "random-qwen3.5-35b-a3b-layers:Q4_K_M",
+]
 
 
 @dataclass
@@ -73,6 +79,10 @@ def find_file(given: str, llama_bench: str | None) -> Path:
         return Path(given).resolve()
     if not model:
         raise LeftOutError("it is neither a file nor MODEL:TYPE")
+    if model in hybrid_gguf.SHAPES:
+        if weights != "Q4_K_M":
+            raise LeftOutError("these shapes come only in Q4_K_M")
+        return prepared(model, module=hybrid_gguf.__name__)
     return LlamaBuild.of_llama_cpp(llama_bench).gguf(prepared("folder", absolute(model)), weights)
 
 

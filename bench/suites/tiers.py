@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bench import process
+from bench import hybrid_gguf, process
 from bench.checkpoints import CACHE, prepared
 from bench.machine import Ceilings
 from bench.markdown import figure, table
@@ -45,6 +45,7 @@ DEEP = {
     "prefill": Deep("Qwen3-0.6B's shapes, prefill to 32K", 448, 1024, 1, (3584, 11776, 19968, 28160)),
     "decode": Deep("Qwen3-0.6B's shapes, decode at 32K", 448, 1, 7, (32_760,)),
     "v4": Deep("6 layers of V4-Flash, decode at 1M", 124, 1, 16, (2**20 - 128,)),
+    "hybrid": Deep("Qwen3.5-0.8B's shapes in Q4_K_M, decode at 256K", 1024, 1, 7, (2**18 - 128,)),
 }
 
 
@@ -63,6 +64,7 @@ class Answer:
 class TierResults:
     answers: list[Answer] = field(default_factory=list)
     deep: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # a record for each depth
+    deep_peak_bytes: dict[str, int] = field(default_factory=dict)  # of a process with the tiered cache alone
     failed: bool = False
 
     def markdown(self, ceilings: Ceilings) -> str:
@@ -94,6 +96,7 @@ class TierResults:
             "Share",
             "Read, GB/s",
             "Of the disk's",
+            "Peak MiB",
         ]
         for name, records in self.deep.items():
             case, last = DEEP[name], records[-1]
@@ -110,6 +113,7 @@ class TierResults:
                 f"{resident / tiered:.0%}",
                 figure(rate / 1e9),
                 f"{rate / disk:.0%} of {figure(disk / 1e9)}" if disk else "",
+                figure(self.deep_peak_bytes[name] / MIB) if name in self.deep_peak_bytes else "",
             ]
 
 
@@ -154,12 +158,20 @@ def measure_deep(results: TierResults, name: str, scratch: Path, threads: int) -
     say(case.title)
     if name == "v4":
         model = process.run_module("bench.layers.weights", "fp4", threads=threads).lines[-1]
+    elif name == "hybrid":
+        model = str(prepared("random-qwen3.5-0.8b", module=hybrid_gguf.__name__))
     else:
         model = str(prepared("folder", "random-qwen3-0.6b"))
     kv_cache_dtype = "fp8" if name == "v4" else "auto"
-    settings = [kv_cache_dtype, case.mebibytes, threads, case.tokens, case.rounds, *case.depths]
-    lines = process.run([str(PROGRAM), model, str(scratch), *map(str, settings)], threads=threads).lines
-    results.deep[name] = list(map(json.loads, lines))
+
+    def run_sides(sides: str) -> process.Outcome:
+        settings = [kv_cache_dtype, case.mebibytes, threads, case.tokens, case.rounds, sides, *case.depths]
+        with tempfile.TemporaryDirectory(dir=scratch) as kv_dir:
+            return process.run([str(PROGRAM), model, kv_dir, *map(str, settings)], threads=threads)
+
+    results.deep[name] = list(map(json.loads, run_sides("both").lines))
+    if name == "hybrid":
+        results.deep_peak_bytes[name] = run_sides("tiered").peak_bytes
     if not all(record["same_bits"] for record in results.deep[name]):
         raise process.ChildError(f"{case.title}: the logits differ from those in memory")
 
