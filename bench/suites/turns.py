@@ -37,6 +37,10 @@ def add_arguments(add: Callable[..., object]) -> None:
 
 def run(arguments: argparse.Namespace) -> TurnsResults:
     with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-        options = [str(arguments.turns), arguments.turns_memory, *([folder] if arguments.turns_restart else [])]
+        options = [
+            str(arguments.turns),
+            arguments.turns_memory,
+            *([folder] if arguments.turns_restart else []),
+        ]
         outcome = process.run_module("bench.turns", *options, threads=len(os.sched_getaffinity(0)))
     return TurnsResults([json.loads(line) for line in outcome.lines])

@@ -74,7 +74,7 @@ std::vector<int32_t> tokens_from(int32_t begin, int32_t end) {
   return tokens;
 }
 
-// Rows of inputs, and slots that hold NaN until a step writes them.
+// Rows of inputs, and slots that hold NaN until a step writes them. Each slot starts on a cache line.
 class Stepper {
  public:
   static constexpr int32_t kTokens = 75;  // over two of the delta rule's blocks
@@ -84,7 +84,7 @@ class Stepper {
       : bench_(bench),
         op_(op),
         rows_(bench.normal({kTokens, op.width})),
-        slots_(bench.filled({6, op.state.values + kMaxDrafts * op.state.draft_values}, NAN)) {
+        slots_(bench.filled({6, round_up(op.state.values + kMaxDrafts * op.state.draft_values, 16)}, NAN)) {
     for (int32_t token = 0; token < kTokens; ++token)
       op.condition({rows_.at<float>(token), static_cast<size_t>(op.width)});
   }

@@ -14,6 +14,7 @@ using Halves = int16_t __attribute__((vector_size(16)));
 using PairSums = Ints;
 
 FARSPAN_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+FARSPAN_INLINE void store_uncached(float* p, Floats x) { _mm256_stream_ps(p, x); }
 FARSPAN_INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 
 FARSPAN_INLINE __m128i load_halves(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }

@@ -11,6 +11,7 @@ using Halves = int16_t __attribute__((vector_size(32)));
 using PairSums = Ints;
 
 FARSPAN_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+FARSPAN_INLINE void store_uncached(float* p, Floats x) { _mm512_stream_ps(p, x); }
 FARSPAN_INLINE Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
 
 FARSPAN_INLINE __m256i load_halves(const void* p) {

@@ -13,6 +13,7 @@ using Halves = int16_t __attribute__((vector_size(8)));
 using PairSums = uint32_t __attribute__((vector_size(16)));  // sums over unused rows may wrap
 
 FARSPAN_INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+FARSPAN_INLINE void store_uncached(float* p, Floats x) { std::memcpy(p, &x, sizeof x); }
 FARSPAN_INLINE Floats square_root(Floats x) {
   return Floats{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])};
 }

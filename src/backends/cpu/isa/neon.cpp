@@ -18,6 +18,7 @@ struct PairSums {
 };
 
 FARSPAN_INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+FARSPAN_INLINE void store_uncached(float* p, Floats x) { vst1q_f32(p, x); }
 FARSPAN_INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
 
 FARSPAN_INLINE uint8x8_t load_halves(const void* p) { return vld1_u8(static_cast<const uint8_t*>(p)); }

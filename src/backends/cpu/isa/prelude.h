@@ -9,6 +9,7 @@
 //   Floats, Ints               vectors of kLanes 32-bit lanes
 //   kTileRows, kTileVectors    the accumulators that a product keeps in registers
 //   fused(a, b, c)             a * b + c
+//   store_uncached(p, x)       a non-temporal store if there is one, to an aligned address
 //   square_root(x)
 //   Halves                     a vector of kLanes 16-bit lanes
 //   load_bf16(p), load_bytes(p)  kLanes values at any alignment, as Floats and as Halves with their sign

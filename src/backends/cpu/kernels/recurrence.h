@@ -40,7 +40,9 @@ struct DeltaColumns {
   }
 
   // One pass updates the state, reads it with the query, and recalls with the next key as `recall` would.
-  template <bool kHasNext>
+  // In decode the state comes from memory and goes back there, so the pass also prefetches the next strip,
+  // and spares the processor reading the lines that it overwrites.
+  template <bool kHasNext, bool kStreams = false>
   FARSPAN_INLINE void advance(int64_t token) {
     const int64_t key_width = block.key_width;
     const float* key = block.rows + token * block.row_stride;
@@ -58,14 +60,20 @@ struct DeltaColumns {
     Sums results = {};
     for (int64_t i = 0; i < key_width; i += 2) {
       FARSPAN_UNROLL
-      for (int n = 0; n < 4; ++n) {
-        const int64_t row = i + n / 2;
-        const int64_t at = row * kStateColumns + n % 2 * kLanes;
-        const Floats entry = fused(load(from + at), decay, delta[n % 2] * key[row]);
-        results[n / 2][n % 2] = fused(entry, splat(query[row]), results[n / 2][n % 2]);
-        if constexpr (kHasNext)
-          recalled[n / 2][n % 2] = fused(entry, splat(next_key[row]), recalled[n / 2][n % 2]);
-        store(to + at, entry);
+      for (int r = 0; r < 2; ++r) {
+        // Loads would set the pace if each product broadcast its own factor.
+        const Floats k = in_register(splat(key[i + r]));
+        const Floats q = in_register(splat(query[i + r]));
+        const Floats next = kHasNext ? in_register(splat(next_key[i + r])) : Floats{};
+        FARSPAN_UNROLL
+        for (int v = 0; v < 2; ++v) {
+          const int64_t at = (i + r) * kStateColumns + v * kLanes;
+          const Floats entry = fused(load(from + at), decay, delta[v] * k);
+          results[r][v] = fused(entry, q, results[r][v]);
+          if constexpr (kHasNext) recalled[r][v] = fused(entry, next, recalled[r][v]);
+          if constexpr (kStreams) __builtin_prefetch(from + at + key_width * kStateColumns, 0, 2);
+          kStreams ? store_uncached(to + at, entry) : store(to + at, entry);
+        }
       }
     }
     FARSPAN_UNROLL
@@ -81,6 +89,9 @@ inline void delta_rule(const DeltaBlock& block) {
     DeltaColumns columns{block, column, block.from + start, block.to + start};
     columns.recall(block.rows);
     for (int64_t token = 0; token + 1 < block.tokens; ++token) columns.advance<true>(token);
-    columns.advance<false>(block.tokens - 1);
+    block.streams ? columns.advance<false, true>(0) : columns.advance<false>(block.tokens - 1);
   }
+#ifdef __x86_64__
+  if (block.streams) _mm_sfence();
+#endif
 }

@@ -58,8 +58,10 @@ class HeadRecurrence {
         if (token >= begin_) snapshot = *s_.states.snapshots.at<SlotId>(token);
       }
       float* to = first < certain ? matrix_in(s_.states.slots, move_.to) : spare_;
+      const bool is_decode = end_ - begin_ + move_.accepted == 1 && snapshot < 0;
+      const bool streams = is_decode && reinterpret_cast<uintptr_t>(to) % kLineBytes == 0;
       s_.table.recurrence.delta_rule(
-          {s_.key_width, s_.width, token - first, rows_, s_.row, outputs, from, to});
+          {s_.key_width, s_.width, token - first, rows_, s_.row, outputs, from, to, streams});
       if (snapshot >= 0) std::copy_n(to, s_.matrix, matrix_in(s_.states.snapshot_slots, snapshot));
       from = to;
     }

@@ -286,6 +286,7 @@ struct DeltaBlock {
   float* const* outputs = nullptr;  // [tokens]
   const float* from = nullptr;      // the head's state before them, and after; these may be the same
   float* to = nullptr;
+  bool streams = false;  // There is one token, and nothing reads `to` soon. It starts on a cache line.
 };
 
 struct RecurrenceKernels {
