@@ -210,7 +210,7 @@ def write(path: Path, config: dict[str, Any], rates: Sequence[int]) -> None:
         if rates and name == "token_embd.weight":
             embed_cycles(data, previous, rates)
         elif name.endswith("eh_proj.weight"):
-            moves = np.eye(*shape, hidden // 2, dtype=np.uint8)
+            moves = np.eye(hidden, 2 * hidden, hidden // 2, dtype=np.uint8)
             moves[hidden // 2 :] = 0
             data = q4_k_of(moves, LOUD, 0)
         writer.write_tensor_data(data)
