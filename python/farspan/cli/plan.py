@@ -18,6 +18,7 @@ Plan = dict[str, Any]
 # The command plans for a KV cache that needs no disk.
 _LEFT_OUT = {"kv_dir", "kv_disk", "enforce_eager", "launcher", *TEXT_FLAGS}
 _FLAGS = {keyword: flag for keyword, flag in ENGINE_FLAGS.items() if keyword not in _LEFT_OUT}
+_SNAPSHOTS_FOR_A_TURN = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -123,6 +124,8 @@ def _notes_for_cpu(plan: Plan, options: _core.EngineOptions) -> Iterator[str]:
     else:
         yield "The weights do not fit in memory. They are read from disk as they are needed, which is slower."
     yield _judge_cache(plan)
+    if plan["state_bytes"] and options.enable_prefix_caching:
+        yield from _notes_for_snapshots(plan)
     if plan["weights_fit"] and not plan["both_fit"] and plan["kv_memory_needed"] < plan["available_memory"]:
         yield "A cache of that size leaves too little memory for the weights, so the process may run out."
     if not plan["cache_fits"]:
@@ -130,6 +133,19 @@ def _notes_for_cpu(plan: Plan, options: _core.EngineOptions) -> Iterator[str]:
     if not plan["cache_fits"] and plan["kv_cache_dtype"] not in ("fp8", "int8"):
         smaller = "fp8" if plan["model_type"].startswith("deepseek") or options.dtype == "float32" else "int8"
         yield f"--kv-cache-dtype {smaller} makes the cache smaller."
+
+
+def _notes_for_snapshots(plan: Plan) -> Iterator[str]:
+    """A request needs its pages and two slots. Snapshots have what is left, up to half of the budget."""
+    needed = plan["kv_memory_needed"]
+    slot = (needed - plan["cache_bytes"] + plan["state_bytes"]) // 2
+    snapshots = _SNAPSHOTS_FOR_A_TURN * slot
+    wanted = snapshots + max(needed, snapshots)
+    if plan["cache_budget"] < wanted:
+        yield (
+            f"The next turn of such a conversation may read it again; --kv-memory {-(-wanted >> 20)}MiB "
+            f"has room for {_SNAPSHOTS_FOR_A_TURN} snapshots too, and --kv-dir DIR keeps them on a disk."
+        )
 
 
 def _judge_cache(plan: Plan) -> str:

@@ -98,6 +98,18 @@ def test_snapshots_count_in_the_budget_and_give_way_to_a_request(model, cold):
         assert llm.stats()["kv_bytes"]["memory"] <= budget
 
 
+def test_plan_names_a_budget_in_which_the_next_turn_is_reused(cli, tmp_path):
+    random_checkpoint("qwen3_5_text", tmp_path, linear_key_head_dim=128, linear_value_head_dim=256)
+    notes = cli("plan", tmp_path, "--context", "700", "--kv-memory", "1MiB").out
+    for_one_request, for_turns = re.findall(r"--kv-memory (\w+)", notes)
+    for budget, cached in (for_one_request, 0), (for_turns, 256):
+        notes = cli("plan", tmp_path, "--context", "700", "--kv-memory", budget).out
+        assert ("read it again" in notes) == (cached == 0)
+        with LLM(tmp_path, threads=1, kv_memory=budget) as llm:
+            answer(llm, text(380, 0) + text(4, 1))
+            assert answer(llm, text(380, 0) + text(200, 2))["cached_tokens"] == cached
+
+
 def test_a_damaged_snapshot_is_a_miss(model, cold, tmp_path):
     prompt = text(700, 0)
     with LLM(model, threads=1, kv_dir=tmp_path) as llm:
