@@ -14,8 +14,9 @@ set_target_properties(farspan_simulated PROPERTIES UNITY_BUILD OFF)
 set_source_files_properties(${cuda_kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS $<IF:$<CONFIG:Debug>,-O1,-O2>)
 if(FARSPAN_SANITIZE MATCHES address)
   # Sanitizers are for the kernels. These files run at each switch of lanes, or stand in for a library.
-  set_source_files_properties(simulator/block.cpp simulator/gemm.cpp simulator/hopper.cpp simulator/primitives.cpp
-                              simulator/shared_memory.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all;-U_GLIBCXX_ASSERTIONS")
+  set_source_files_properties(simulator/block.cpp simulator/fiber.cpp simulator/gemm.cpp simulator/hopper.cpp
+                              simulator/primitives.cpp simulator/shared_memory.cpp
+                              PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all;-U_GLIBCXX_ASSERTIONS")
   target_link_options(farspan_simulated INTERFACE LINKER:--wrap=__asan_poison_memory_region)
 endif()
 if(FARSPAN_PYTHON)

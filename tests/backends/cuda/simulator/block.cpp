@@ -17,6 +17,9 @@ namespace {
 Block* running_block = nullptr;
 std::minstd_rand draw;
 
+// Each switch of lanes draws, and a division would be much of its time. A draw has 31 bits.
+size_t draw_below(size_t count) { return draw() * count >> 31; }
+
 bool same_place(const Thread& a, const Thread& b) {
   return a.site.line == b.site.line &&
          (a.site.file == b.site.file || !std::strcmp(a.site.file, b.site.file)) &&
@@ -47,6 +50,7 @@ Block::Block(Grid index, int threads, int shared_bytes)
       arrived_in_warp_(threads / kLanes) {
   static auto& fibers = *new std::deque<Fiber>;  // the destructor of a static object may still run kernels
   while (std::ssize(fibers) < threads) fibers.emplace_back();
+  for (std::vector<Thread*>& lanes : ready_) lanes.reserve(kLanes);
   for (int i = 0; i < threads; ++i) {
     threads_[i].index = i;
     threads_[i].fiber = &fibers[i];
@@ -64,28 +68,29 @@ void Block::start_thread() {
     block.fail(block.thread().site, "ended with a copy that was not waited for");
   if (!block.thread().has_waited)
     block.fail(block.thread().site, "ended without waiting for earlier kernels");
-  block.thread().ended = true;
-  block.thread().fiber->leave();
+  Thread& self = block.thread();
+  self.ended = true;
+  self.fiber->leave_for(block.pick());
 }
 
 // A warp runs for a long while, so that warps drift as far apart as the barriers let them.
-Thread* Block::pick() {
-  if (ready_[warp_].empty() || draw() % 1024 == 0) warp_ = draw() % ready_.size();
+Fiber* Block::pick() {
+  if (ready_[warp_].empty() || draw_below(1024) == 0) warp_ = draw_below(ready_.size());
   for (size_t tried = 0; ready_[warp_].empty(); warp_ = (warp_ + 1) % ready_.size()) {
     if (++tried == ready_.size()) return nullptr;
   }
   std::vector<Thread*>& lanes = ready_[warp_];
-  Thread* picked = std::exchange(lanes[draw() % lanes.size()], lanes.back());
+  running_ = std::exchange(lanes[draw_below(lanes.size())], lanes.back());
   lanes.pop_back();
-  return picked;
+  return running_->fiber;
 }
 
 void Block::run(void (*body)(const void*), const void* kernel) {
   body_ = body;
   kernel_ = kernel;
   running_block = this;
-  warp_ = draw() % ready_.size();
-  while (fault_.empty() && (running_ = pick())) running_->fiber->resume();
+  warp_ = draw_below(ready_.size());
+  pick()->resume();  // The threads hand over to each other, until none is ready or one fails.
   running_block = nullptr;
   if (fault_.empty() && !std::ranges::all_of(threads_, &Thread::ended)) fault_ = "deadlock:" + who_waits();
   if (fault_.empty() && hopper_.unfinished()) fault_ = hopper_.unfinished();
@@ -108,7 +113,7 @@ bool Block::meet(std::span<Thread> group, int& arrived, const char* primitive, S
   self.waits_in = primitive;
   self.site = site;
   if (++arrived < std::ssize(group)) {
-    self.fiber->yield();
+    self.fiber->yield_to(pick());
     return false;
   }
   arrived = 0;
@@ -134,9 +139,10 @@ void Block::meet_block(Site site) {
 }
 
 void Block::sleep(const char* primitive, Site site) {
-  thread().waits_in = primitive;
-  thread().site = site;
-  thread().fiber->yield();
+  Thread& self = thread();
+  self.waits_in = primitive;
+  self.site = site;
+  self.fiber->yield_to(pick());
 }
 
 void Block::check(const char* wrong, const char* access, int offset, Site site) {
@@ -146,7 +152,7 @@ void Block::check(const char* wrong, const char* access, int offset, Site site) 
 void Block::fail(Site site, std::string&& what) {
   fault_ = text("thread {} at {}:{}: {}", thread().index, site.file, site.line, what);
   std::string().swap(what);
-  thread().fiber->leave();
+  thread().fiber->leave_for(nullptr);
 }
 
 }  // namespace simulator

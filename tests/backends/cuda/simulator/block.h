@@ -62,7 +62,8 @@ class Block {
  private:
   static void start_thread();
   bool meet(std::span<Thread> group, int& arrived, const char* primitive, Site site);
-  Thread* pick();
+  // Makes a ready thread the running one. Returns its fiber, or null if none is ready.
+  Fiber* pick();
   std::string who_waits() const;
 
   Grid index_;

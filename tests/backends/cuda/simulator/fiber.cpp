@@ -5,8 +5,10 @@
 
 #include <cstdlib>
 #include <new>
+#include <utility>
 
 // Null without ASan.
+#pragma weak __asan_unpoison_memory_region
 #pragma weak __sanitizer_start_switch_fiber
 #pragma weak __sanitizer_finish_switch_fiber
 
@@ -37,14 +39,27 @@ namespace {
 constexpr size_t kStackBytes = 64 << 10;
 constexpr size_t kGuardBytes = 64 << 10;
 
-Fiber* resumed = nullptr;
+Fiber* running = nullptr;
+// ASan says what the caller's stack is after the first switch away from it.
+const void* caller_stack = nullptr;
+size_t caller_stack_bytes = 0;
+bool comes_from_caller = false;
 
 void before_switch(void** fake_stack, const void* to, size_t bytes) {
   if (__sanitizer_start_switch_fiber) __sanitizer_start_switch_fiber(fake_stack, to, bytes);
 }
 
-void after_switch(void* fake_stack, const void** from, size_t* bytes) {
-  if (__sanitizer_finish_switch_fiber) __sanitizer_finish_switch_fiber(fake_stack, from, bytes);
+void after_switch(void* fake_stack) {
+  if (!__sanitizer_finish_switch_fiber) return;
+  if (std::exchange(comes_from_caller, false)) {
+    __sanitizer_finish_switch_fiber(fake_stack, &caller_stack, &caller_stack_bytes);
+  } else {
+    __sanitizer_finish_switch_fiber(fake_stack, nullptr, nullptr);
+  }
+}
+
+void unpoison(const char* begin, const char* end) {
+  if (__asan_unpoison_memory_region) __asan_unpoison_memory_region(begin, end - begin);
 }
 
 }  // namespace
@@ -54,52 +69,63 @@ Fiber::Fiber() {
   if (memory == MAP_FAILED) throw std::bad_alloc();
   stack_ = static_cast<char*>(memory) + kGuardBytes;
   if (mprotect(stack_, kStackBytes, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
+  // Stacks that all began at the same place in a page would push each other out of the processor's cache.
+  static size_t made = 0;
+  top_ = stack_ + kStackBytes - made++ * 5 % 64 * 64;
 }
 
 Fiber::~Fiber() {
-  ASAN_UNPOISON_MEMORY_REGION(stack_, kStackBytes);
+  unpoison(stack_, top_);
   munmap(stack_ - kGuardBytes, kGuardBytes + kStackBytes);
 }
 
 void Fiber::reset(void (*body)()) {
   body_ = body;
-  ASAN_UNPOISON_MEMORY_REGION(stack_, kStackBytes);
 #ifdef __x86_64__
+  // Only the frames that never returned still have their red zones.
+  if (own_) unpoison(static_cast<char*>(own_), top_);
   // Six registers to pop, the address to return to, and a null return address for `start` itself.
-  void** frame = reinterpret_cast<void**>(stack_ + kStackBytes) - 8;
+  void** frame = reinterpret_cast<void**>(top_) - 8;
   for (int i = 0; i < 8; ++i) frame[i] = i == 6 ? reinterpret_cast<void*>(&start) : nullptr;
   own_ = frame;
 #else
+  unpoison(stack_, top_);
   getcontext(&own_);
-  own_.uc_stack = {.ss_sp = stack_, .ss_flags = 0, .ss_size = kStackBytes};
+  own_.uc_stack = {.ss_sp = stack_, .ss_flags = 0, .ss_size = static_cast<size_t>(top_ - stack_)};
   makecontext(&own_, &start, 0);
 #endif
 }
 
 void Fiber::start() {
-  after_switch(nullptr, &resumed->caller_stack_, &resumed->caller_stack_bytes_);
-  resumed->body_();
+  after_switch(nullptr);
+  running->body_();
   std::abort();
 }
 
 void Fiber::resume() {
-  resumed = this;
+  running = this;
+  comes_from_caller = true;
   void* fake_stack = nullptr;
   before_switch(&fake_stack, stack_, kStackBytes);
   farspan_switch_stack(&caller_, &own_);
-  after_switch(fake_stack, nullptr, nullptr);
+  after_switch(fake_stack);
 }
 
-void Fiber::yield() {
+void Fiber::switch_to(Fiber* next, void** fake_stack) {
+  running = next;
+  before_switch(fake_stack, next ? next->stack_ : caller_stack, next ? kStackBytes : caller_stack_bytes);
+  farspan_switch_stack(&own_, next ? &next->own_ : &caller_);
+}
+
+void Fiber::yield_to(Fiber* next) {
+  if (next == this) return;
   void* fake_stack = nullptr;
-  before_switch(&fake_stack, caller_stack_, caller_stack_bytes_);
-  farspan_switch_stack(&own_, &caller_);
-  after_switch(fake_stack, &caller_stack_, &caller_stack_bytes_);
+  switch_to(next, &fake_stack);
+  after_switch(fake_stack);
 }
 
-void Fiber::leave() {
-  before_switch(nullptr, caller_stack_, caller_stack_bytes_);
-  farspan_switch_stack(&own_, &caller_);
+void Fiber::leave_for(Fiber* next) {
+  switch_to(next, nullptr);
   std::abort();
 }
 

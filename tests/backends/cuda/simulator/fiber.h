@@ -14,12 +14,13 @@ class Fiber {
   Fiber(const Fiber&) = delete;
   Fiber& operator=(const Fiber&) = delete;
 
-  // Forgets what was running, without unwinding it. `body` starts at the next resume, and must not return.
+  // Forgets what was running, without unwinding it. `body` starts when it next runs, and must not return.
   void reset(void (*body)());
   void resume();
-  // These two are called on the fiber. After `leave`, it must be reset before it is resumed.
-  void yield();
-  [[noreturn]] void leave();
+  // These two are called on the fiber. They go on with `next`, or if that is null, with whoever called
+  // `resume`. After `leave_for`, the fiber must be reset before it runs again.
+  void yield_to(Fiber* next);
+  [[noreturn]] void leave_for(Fiber* next);
 
  private:
 #ifdef __x86_64__
@@ -28,13 +29,14 @@ class Fiber {
   using Context = ucontext_t;
 #endif
   static void start();
+  void switch_to(Fiber* next, void** fake_stack);
 
+  // One fiber runs at a time.
+  static inline Context caller_{};
   char* stack_;
+  char* top_;
   void (*body_)() = nullptr;
   Context own_{};
-  Context caller_{};
-  const void* caller_stack_ = nullptr;
-  size_t caller_stack_bytes_ = 0;
 };
 
 }  // namespace farspan::cuda::simulator

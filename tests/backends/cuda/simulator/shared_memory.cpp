@@ -28,13 +28,17 @@ bool all_bits(uint32_t bits, Test test) {
 
 SharedMemory::SharedMemory(int bytes, int warps)
     : warps_(warps),
-      words_(bytes / 4, 0xFFFFFFFF),
-      histories_(bytes / 4),
       warp_met_(warps + kMaxBarriers / kLanes),
       times_(warps * kLanes + kMaxBarriers),
       published_(warps * kLanes) {
-  // One block runs at a time, and no entry is read before it is written.
+  // One block runs at a time, so all use the same memory. No touch is read before it is written.
+  static auto& words = *new std::vector<uint32_t>;
+  static auto& histories = *new std::vector<History>;
   static auto& touches = *new std::vector<Access>;
+  words.assign(bytes / 4, 0xFFFFFFFF);
+  histories.assign(bytes / 4, {});
+  words_ = words;
+  histories_ = histories;
   if (touches.size() < warps * words_.size()) touches.resize(warps * words_.size());
   touches_ = touches.data();
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "backends/cuda/device/device.h"
@@ -71,8 +72,8 @@ class SharedMemory {
   Access& touch(int warp, int word) { return touches_[warp * words_.size() + word]; }
 
   int warps_;
-  std::vector<uint32_t> words_;
-  std::vector<History> histories_;
+  std::span<uint32_t> words_;
+  std::span<History> histories_;
   Access* touches_;  // by warp and word: the latest reads or increments
   std::vector<int32_t> warp_met_;
   int32_t block_met_ = 0;
