@@ -8,6 +8,9 @@ from farspan.cli import main
 
 REAL_MODEL = os.environ.get("FARSPAN_TEST_MODEL") or "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# PyTorch's threads spin while they wait for each other. On a busy machine, a tiny model then takes seconds.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def ctrl_c_interrupts():

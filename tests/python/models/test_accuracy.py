@@ -19,26 +19,42 @@ def assert_far_closer_than_bfloat16(kl):
     assert 0 < kl["planted"] <= kl["bfloat16"] / 20, kl
 
 
-@pytest.mark.slow
-def test_real_weights_on_real_text(real_model):
-    ids = accuracy.first_tokens(real_model, accuracy.default_text(), 2048)
-    assert_far_closer_than_bfloat16(accuracy.divergences(real_model, ids))
+@pytest.fixture(scope="module")
+def real_ids(real_model):
+    return accuracy.first_tokens(real_model, accuracy.default_text(), 2048)
+
+
+@pytest.fixture(scope="module")
+def divergence(real_model, real_ids):
+    """Gives the divergence of logits from transformers' in float32."""
+    reference = accuracy.oracle_logits(real_model, real_ids)
+    return lambda logits: accuracy.mean_divergence(reference, torch.as_tensor(logits))
+
+
+@pytest.fixture(scope="module")
+def real_planted(real_model, tmp_path_factory):
+    return accuracy.plant_outliers(real_model, tmp_path_factory.mktemp("planted"))
 
 
 @pytest.mark.slow
-def test_int8_is_as_close_as_q8_0(real_model, monkeypatch, tmp_path):
+def test_real_weights_on_real_text(real_model, real_planted, real_ids, divergence):
+    kl = {
+        "bfloat16": divergence(accuracy.oracle_logits(real_model, real_ids, "bfloat16")),
+        "tuned": divergence(logits_of(real_model, real_ids)),
+        "planted": divergence(logits_of(real_planted, real_ids)),
+    }
+    assert_far_closer_than_bfloat16(kl)
+
+
+@pytest.mark.slow
+def test_int8_is_as_close_as_q8_0(real_model, real_planted, real_ids, divergence, monkeypatch):
     if "SmolLM2-135M-Instruct" not in str(real_model):
         pytest.skip("llama.cpp's figures are of another model")
     if "avx2" in _core.system_info()["instruction_sets"]:
         monkeypatch.setenv("FARSPAN_ISA", "avx2")  # on which both were measured
-    ids = accuracy.first_tokens(real_model, accuracy.default_text(), 2048)
-    reference = accuracy.oracle_logits(real_model, ids)
-    for name, folder in [
-        ("int8", real_model),
-        ("int8, planted", accuracy.plant_outliers(real_model, tmp_path)),
-    ]:
-        logits = logits_of(folder, ids, quantization="int8", kv_cache_dtype="int8")
-        assert 0 < accuracy.mean_divergence(reference, torch.from_numpy(logits)) <= Q8_0[name], name
+    for name, folder in [("int8", real_model), ("int8, planted", real_planted)]:
+        logits = logits_of(folder, real_ids, quantization="int8", kv_cache_dtype="int8")
+        assert 0 < divergence(logits) <= Q8_0[name], name
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "qwen2"])
