@@ -17,9 +17,13 @@ endif
 # $(call compile,PRESET,TARGETS)
 compile = @PYTHON="$(PYTHON)" JOBS=$(JOBS) scripts/compile.sh $(1) $(2)
 FIND_CPP := find include src python tests bench examples '(' -name '*.cpp' -o -name '*.cu' -o -name '*.h' ')'
-# A model runs 10 to 40 times slower under a sanitizer, so those take a sample of the tiers' long contexts.
+# A model runs 10 to 40 times slower under a sanitizer, so test-sanitized leaves these long contexts to test-cpp.
 LONG_TIERS := *OffloadOfEach.*:Tiers/Snapshots.*:*.StaysUnder*:*.RefusesAtOnce*:*.LeavesNo*/V*:*.TheCap*/V*
 LONG_TIERS := $(LONG_TIERS):*.EachPatch*:*MassAdds*/V32:*HeldNan*/V32:*Faults.*/V*:*Faults.*/Qwen3:*DenseTraffic.*
+LONG_TIERS := $(LONG_TIERS):*.TwoProcesses*:*.GoesOnAfterAnInterrupt*/V*:*.WithoutRoom*/V*
+# ArithmeticVersion still runs these formats, and PackedWindows.MatchTheReference these instruction sets.
+LONG_MODELS := */SameBits.*/experts:*/SameBits.*float32:*/SameBits.*/v3:*/SameBits.*/v32:*/SameBits.*/v4
+LONG_KERNELS := *PackedWindows.HaveTheBits*/baseline*:*PackedWindows.HaveTheBits*/avx512*
 SLOW_SUITES := Tiers/*:Models/*:Ranks.*:ArithmeticVersion.*
 ARM_SAMPLE := ArithmeticVersion.*:*/neon_*
 RACING_TIERS := *.ServesMany*:*.ALivePage*/Qwen3:*.TwoProcesses*/Qwen3:*FullDisk*/Qwen3:*.ClearingSpares*
@@ -59,7 +63,7 @@ test-python: build deps-test
 
 test-sanitized: deps
 	$(call compile,sanitize,farspan_tests)
-	build/sanitize/tests/farspan_tests --gtest_brief=1 --gtest_filter='-$(LONG_TIERS)'
+	build/sanitize/tests/farspan_tests --gtest_brief=1 --gtest_filter='-$(LONG_TIERS):$(LONG_MODELS):$(LONG_KERNELS)'
 
 # GCC 12's ThreadSanitizer cannot start with all of a recent kernel's address randomisation.
 test-threads: deps
@@ -77,11 +81,11 @@ test-emulated: deps deps-emulated
 	$(call compile,aarch64,farspan_tests)
 	qemu-aarch64 -cpu cortex-a53 build/aarch64/tests/farspan_tests --gtest_brief=1
 
-# Needs nvcc, and no GPU.
-test-cuda: deps deps-test
+# Needs nvcc, and no GPU. The simulator runs on one thread, so only ctest gains from more cores.
+test-cuda: build-simulated deps-test
 	$(call compile,cuda,farspan_cuda_tests farspan_gpu_tests farspan-worker)
+	PYTHON="$(PYTHON)" JOBS=1 scripts/gpu-check --simulator models
 	ctest --test-dir build/cuda/tests/backends/cuda --output-on-failure --no-tests=error --parallel $(JOBS)
-	PYTHON="$(PYTHON)" JOBS=$(JOBS) scripts/gpu-check --simulator models
 
 lint: lint-style lint-tidy test-sanitized
 

@@ -34,8 +34,11 @@ farspan_use_gtest(farspan_cuda_tests)
 target_link_libraries(farspan_cuda_tests PRIVATE farspan_portable_tests farspan_test_support farspan_simulated)
 
 if(FARSPAN_CUDA)
-  include(GoogleTest)
-  gtest_discover_tests(farspan_cuda_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+  # A process for each test would spend a tenth of the time in starting and ending.
+  foreach(shard RANGE 22)
+    add_test(NAME Simulator.${shard} COMMAND farspan_cuda_tests --gtest_brief=1)
+    set_property(TEST Simulator.${shard} PROPERTY ENVIRONMENT GTEST_TOTAL_SHARDS=23 GTEST_SHARD_INDEX=${shard})
+  endforeach()
 
   # The same tests on a real GPU, without those of the simulator itself.
   add_executable(farspan_gpu_tests nvidia/stand_in.cpp)
