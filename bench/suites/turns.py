@@ -31,7 +31,7 @@ class TurnsResults:
 
 def add_arguments(add: Callable[..., object]) -> None:
     add("--turns", type=positive, default=20)
-    add("--turns-memory", default="1GiB", metavar="SIZE", help="the kv_memory of the agent's engine")
+    add("--turns-memory", default="2GiB", metavar="SIZE", help="the kv_memory of the agent's engine")
     add("--turns-restart", action="store_true", help="give each turn a new engine, with one kv_dir")
 
 

@@ -40,8 +40,6 @@ struct CacheLayout {
   CacheLayout(const PageRules& rules, std::span<const TrackSpec> specs, std::span<const CacheFormat> formats,
               int64_t block_size, std::span<const StateSpec> state_specs = {}, int64_t max_drafts = 0);
 
-  // Whether a prefix can be reused only at a snapshot.
-  bool needs_snapshots() const { return !windows.empty() || !states.empty(); }
   // Returns the bytes that a page manager of this size needs for windows, and for its reserved slots.
   int64_t bounded_bytes(const PageManagerOptions& size) const;
   // Returns a budget from which on there are at least `pages` pages. `size` is what another budget led to.

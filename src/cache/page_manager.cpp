@@ -118,7 +118,7 @@ std::optional<SequencePages> PageManager::acquire(std::span<const int32_t> prefi
 
   if (!states_.empty()) {
     sequence.state =
-        states_.resume(std::span(known).first(units), std::ssize(known) * reuse_tokens_, std::ssize(prefix));
+        states_.resume(std::span(known).first(units), std::ssize(known) * reuse_tokens_, length - 1);
   }
   for (const PageId page : sequence.pages) ref(page);
   sequence.committed = std::ssize(sequence.pages) * options_.page_tokens;
@@ -128,6 +128,8 @@ std::optional<SequencePages> PageManager::acquire(std::span<const int32_t> prefi
     sequence.committed += index_.units(sequence.pages.back()) * reuse_tokens_;
     commit(sequence, prefix.first(matched));
   }
+  // On a disk this marks it as used. The snapshots before it are not, and so are evicted first.
+  if (!states_.empty() && units > 0) save_state(sequence, known[units - 1]);
   reserve(sequence, length);
 
   // Others may part from the known tokens at the same place, send this prompt again, or end it differently.

@@ -11,7 +11,7 @@ namespace farspan {
 namespace {
 
 // A chat template rewrites the end of a prompt once the answer is history: at most so many tokens.
-constexpr int64_t kGenerationPromptTokens = 32;
+constexpr int64_t kGenerationPromptTokens = 16;
 // Another question about the same document parts from a prompt at most so far before its end.
 constexpr int64_t kQuestionTokens = 256;
 // A snapshot serves well enough for a request that parts from it within so many tokens.
@@ -19,6 +19,8 @@ constexpr int64_t kNearTokens = 512;
 
 // By SnapshotKind: how likely a request is to start there, beside a landmark.
 constexpr std::array kChances{1.0, 1.0 / 64, 1.0 / 8, 1.0, 2.0};
+// That chance halves once so many other requests have come.
+constexpr double kPatience = 16;
 
 }  // namespace
 
@@ -62,6 +64,7 @@ SequenceState StateManager::resume(std::span<const uint64_t> reused, int64_t kno
   if (!reused.empty()) {
     Snapshot& start = snapshots_.at(reused.back());
     start.kind = std::max(start.kind, SnapshotKind::landmark);
+    if (start.kind != SnapshotKind::fork) pass_over_branches(reused.back());
     sequence.current = start.slot;
     sequence.position = start.position;
     ++ref_counts_[start.slot];
@@ -75,6 +78,15 @@ SequenceState StateManager::resume(std::span<const uint64_t> reused, int64_t kno
   if (length - sequence.position > kNearTokens) mark(length - kQuestionTokens, SnapshotKind::landmark);
   mark(known, SnapshotKind::fork);
   return sequence;
+}
+
+// A conversation that goes on from a snapshot leaves what followed it before, such as dropped reasoning.
+void StateManager::pass_over_branches(uint64_t serial) {
+  for (auto& [other, snapshot] : snapshots_) {
+    uint64_t ancestor = snapshot.parent;
+    while (ancestor != 0 && ancestor != serial) ancestor = snapshots_.at(ancestor).parent;
+    if (ancestor == serial && snapshot.kind == SnapshotKind::landmark) snapshot.kind = SnapshotKind::passed;
+  }
 }
 
 SnapshotKind StateManager::kind_at(const SequenceState& sequence, int64_t position) const {
@@ -172,11 +184,12 @@ uint64_t StateManager::latest(const SequenceState& sequence) const {
 }
 
 // It is the tokens that a snapshot is expected to save. As its neighbours go, it saves more, so those that
-// stay are spread evenly.
+// stay are spread evenly. Landmarks lie close together, so each counts as if it stood alone in its interval.
 double StateManager::worth(const Snapshot& snapshot) const {
-  const int64_t saved = snapshot.position - (snapshot.parent != 0 ? position_of(snapshot.parent) : 0);
+  int64_t saved = snapshot.position - (snapshot.parent != 0 ? position_of(snapshot.parent) : 0);
+  if (snapshot.kind >= SnapshotKind::landmark) saved += std::min(snapshot.position, kSnapshotInterval);
   return kChances[static_cast<size_t>(snapshot.kind)] * static_cast<double>(saved) /
-         static_cast<double>(1 + clock_ - snapshot.used);
+         (kPatience + static_cast<double>(clock_ - snapshot.used));
 }
 
 // Returns the least worth of the snapshots that no sequence is reading, or 0.

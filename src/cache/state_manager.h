@@ -28,7 +28,7 @@ struct StateOptions {
 enum class SnapshotKind : uint8_t {
   progress,  // the latest of a running sequence, which its next one replaces
   interval,
-  passed,    // a landmark that a later request has gone beyond
+  passed,    // a landmark that a later request has gone beyond, or left aside
   landmark,  // near the end of a prompt or an answer, or where a request resumed
   fork,      // where two prompts have parted
 };
@@ -113,6 +113,7 @@ class StateManager {
 
   int64_t slots() const { return std::ssize(ref_counts_) - std::ssize(given_up_); }
   int64_t pages_of(int64_t slots) const;
+  void pass_over_branches(uint64_t serial);
   SnapshotKind kind_at(const SequenceState& sequence, int64_t position) const;
   std::vector<int64_t> wanted(const SequenceState& sequence, int64_t begin, int64_t end) const;
   uint64_t latest(const SequenceState& sequence) const;

@@ -94,8 +94,14 @@ std::string RequestLimits::how_to_hold(int64_t tokens) const {
         "num_gpu_blocks or kv_memory",
         pages, ceil_div(plan_.layout.budget_for(pages, cache_), kMebibyte));
   }
-  if (disk_ == nullptr)
-    return set("kv_memory", plan_.layout.budget_for(pages, cache_)) + ", or kv_dir to a folder for the rest";
+  if (disk_ == nullptr) {
+    const int64_t snapshot = cache_.state.max_snapshots > 0 ? plan_.layout.slot_bytes : 0;
+    return text("{}{}, or kv_dir to a folder for the rest",
+                set("kv_memory", plan_.layout.budget_for(pages, cache_)),
+                snapshot > 0 ? text(", with {}MiB more for each snapshot that lets a later turn reuse it",
+                                    ceil_div(snapshot, kMebibyte))
+                             : "");
+  }
   if (!disk_->why_unwritable().empty()) {
     return text("{} cannot be written to ({}), so choose another kv_dir or raise kv_memory",
                 disk_->folder().path().string(), disk_->why_unwritable());

@@ -36,6 +36,11 @@ void shed_load(PageManagerOptions& size, FunctionRef<int64_t(const PageManagerOp
   }
 }
 
+std::string copies_of_state(const char* joint, const StateOptions& state) {
+  return state.reserved_slots > 0 ? text("{} {} copies of the recurrent state", joint, state.reserved_slots)
+                                  : "";
+}
+
 // Gives the states slots of their own, in a quarter of the budget if that holds one sequence and a snapshot.
 void reserve_slots(CacheSize& size, const CacheLayout& layout) {
   StateOptions& state = size.page_manager.state;
@@ -76,11 +81,9 @@ void fit_in_memory(CacheSize& size, const ParsedOptions& options, const CacheLay
   if (options.on_gpu() && !options.offloads())
     page_manager.pages = options.num_gpu_blocks.value_or(page_manager.pages);
   if (page_manager.pages > 0) return;
-  size.shortfall = text("{} bytes, which is one page of {} tokens{}", layout.budget_for(1, page_manager),
-                        page_manager.page_tokens,
-                        !layout.states.empty()   ? " and two copies of the recurrent state"
-                        : layout.windows.empty() ? ""
-                                                 : " and the windows");
+  size.shortfall = text("{} bytes, which is one page of {} tokens{}{}", layout.budget_for(1, page_manager),
+                        page_manager.page_tokens, layout.windows.empty() ? "" : " and the windows",
+                        copies_of_state(" and", state));
 }
 
 // Here the budget also pays for a step's activations, since the size of a step is what it decides.
@@ -112,7 +115,7 @@ void fit_over_disk(CacheSize& size, const ParsedOptions& options, const ModelSpe
   if (min_cost(page_manager) > size.budget) {
     size.shortfall =
         text("{} bytes with kv_dir, which is two pages, one buffer to read through{} and the smallest step",
-             min_cost(page_manager), layout.states.empty() ? "" : ", three copies of the recurrent state");
+             min_cost(page_manager), copies_of_state(",", page_manager.state));
     return;
   }
   size.tiers = spread_budget(min_tiers(page_manager.window_load), layout,

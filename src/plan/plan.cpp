@@ -43,7 +43,8 @@ HeldFormats choose_formats(const ParsedOptions& options, const ModelSpec& spec, 
     if (options.dtype == ModelDtype::automatic && !spec.has_experts) {
       // Twelve bits hold most values of bfloat16 exactly, but none of a finer format.
       const bool is_bf16 = 2 * spec.weights.bf16_values > spec.weights.common_values;
-      formats = {is_bf16 ? WeightFormat::bits12 : WeightFormat::bits16, CacheFormat::bits12};
+      // A recurrent state magnifies the rounding of the weights that feed it.
+      formats = {is_bf16 && spec.states.empty() ? WeightFormat::bits12 : WeightFormat::bits16, CacheFormat::bits12};
     }
     formats.activations =
         options.dtype == ModelDtype::automatic ? Activations::by_block_type : Activations::bits16;

@@ -6,6 +6,7 @@
 #include "parallel/wire.h"
 #include "plan/disk_options.h"
 #include "platform/host_limits.h"
+#include "support/refuses.h"
 #include "support/tiny_checkpoint.h"
 
 namespace farspan {
@@ -33,6 +34,14 @@ Plan roomy_plan(const EngineOptions& options, const ModelSpec& spec = dense_spec
 }
 
 int64_t cache_bytes(const Plan& plan) { return plan.cache.page_manager.pages * plan.layout.page_bytes; }
+
+TEST(Plan, RefusesAGpuForRecurrentStateAndForDraftHeads) {
+  ModelSpec spec = dense_spec();
+  spec.states = {convolution_state(4, 64)};
+  EXPECT_TRUE(
+      refuses([&] { roomy_plan({.device = "cuda"}, spec); }, {"llama", "'cuda'", "linear attention"}));
+  EXPECT_TRUE(refuses([] { roomy_plan({.device = "cuda", .speculative = "mtp"}); }, {"'mtp'", "'cuda'"}));
+}
 
 TEST(Plan, ChoosesFormatsByTheOptions) {
   struct Case {

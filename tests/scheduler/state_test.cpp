@@ -46,6 +46,25 @@ TEST(StateSnapshots, TheNextTurnFollowsAPromptWhoseEndWasRewritten) {
   }
 }
 
+TEST(StateSnapshots, ConversationsThatTakeTurnsAmongShortRequestsKeepWhatTheyNeedNext) {
+  Simulation simulation(with_state(2048, 13));
+  std::vector histories{repeated({1}, 1000), repeated({2}, 1000), repeated({3}, 1000)};
+  for (int32_t turn = 0, other = 100; turn < 14; ++turn) {
+    for (Prompt& history : histories) {
+      EXPECT_LE(computed_for(simulation, followed_by(history, -1, 2), 140), turn == 0 ? 1002 : 702 + 127)
+          << turn;
+      history = followed_by(history, turn, 700);
+      for (int i = 0; i < 3; ++i) computed_for(simulation, repeated({other++}, 140));
+    }
+  }
+}
+
+TEST(StateSnapshots, APromptThatWasScoredIsReused) {
+  Simulation simulation(with_state(2048, 64));
+  simulation.run_until_done(simulation.add(repeated({0}, 1502), 1, 0));
+  EXPECT_LE(computed_for(simulation, followed_by(repeated({0}, 1300), 1, 10)), 10 + 512);
+}
+
 // A template keeps the reasoning between tool calls, and drops it all at the user's next message.
 TEST(StateSnapshots, TheNextMessageFollowsATurnOfManyToolCalls) {
   Simulation simulation(with_state(2048, 64));

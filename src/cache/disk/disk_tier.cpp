@@ -310,7 +310,14 @@ void DiskTier::store_snapshot(const PageContents& page, const SnapshotPages& mem
     }
     folder_.touch(name, next_time());
   } catch (const std::system_error& error) {
-    if (error.code() != std::errc::file_exists) note_failed_write(error);
+    // At its cap, a cache keeps fewer snapshots.
+    const bool gives_way = error.code().value() == EDQUOT && folder_.mode() == Folder::Mode::cache;
+    if (gives_way && snapshot_bytes(memory) > folder_.cap() / 2) {
+      warn("snapshot", text("kv_disk is {} bytes and a snapshot takes {}, so prefixes may not outlive this "
+                            "engine; raise kv_disk",
+                            folder_.cap(), snapshot_bytes(memory)));
+    }
+    if (!gives_way && error.code() != std::errc::file_exists) note_failed_write(error);
   }
 }
 

@@ -90,7 +90,7 @@ void Residency::set_held(PageId page, bool held) {
   state.held = held;
   if (held) return;
   state.used = next_time();
-  if (state.copy.run && layout_.needs_snapshots()) disk_.touch_snapshot(state.contents, state.used);
+  if (state.copy.run && !layout_.windows.empty()) disk_.touch_snapshot(state.contents, state.used);
   if (state.copy.run && state.copy.index == 0) disk_.folder().touch(state.copy.run->name, state.used);
   unpin(state);
   if (state.contents.shared && !state.writing && dirty_.contains(page)) due_.insert(page);

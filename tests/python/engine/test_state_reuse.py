@@ -110,6 +110,19 @@ def test_plan_names_a_budget_in_which_the_next_turn_is_reused(cli, tmp_path):
             assert answer(llm, text(380, 0) + text(200, 2))["cached_tokens"] == cached
 
 
+def test_a_full_disk_keeps_the_snapshots_that_conversations_need_next(model, tmp_path, caplog):
+    histories = [text(1000, 0), text(1000, 1)]
+    for turn in range(8):
+        for history in histories:
+            with LLM(model, threads=1, kv_dir=tmp_path, kv_disk=2_700_000) as llm:
+                out = answer(llm, history)
+                assert turn == 0 or len(history) - out["cached_tokens"] < 600 + 128
+                assert llm.stats()["kv_bytes"]["disk"] <= 2_700_000
+            history += text(600, len(history))
+    assert len(list(tmp_path.rglob("*.tail"))) < 2 * 8 * 2
+    assert not caplog.records
+
+
 def test_a_damaged_snapshot_is_a_miss(model, cold, tmp_path):
     prompt = text(700, 0)
     with LLM(model, threads=1, kv_dir=tmp_path) as llm:

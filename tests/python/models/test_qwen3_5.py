@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from checkpoints import (
+    FULL,
     HYBRID,
     LINEAR,
     TOLERANCES,
@@ -32,6 +33,16 @@ def assert_agrees(folder, length=160, **options):
 @pytest.mark.parametrize("family", HYBRID)
 def test_each_family_with_the_published_widths_of_heads(family, tmp_path):
     assert_agrees(random_checkpoint(family, tmp_path, dtype="bfloat16", **PUBLISHED_HEADS))
+
+
+def test_a_tied_model_whose_layers_outweigh_its_embedding(tmp_path):
+    layers = {"num_hidden_layers": 5, "layer_types": [LINEAR, LINEAR, LINEAR, FULL, LINEAR]}
+    sizes = {"hidden_size": 256, "intermediate_size": 384, **PUBLISHED_HEADS}
+    assert_agrees(
+        random_checkpoint(
+            "qwen3_5_text", tmp_path, dtype="bfloat16", tie_word_embeddings=True, **layers, **sizes
+        )
+    )
 
 
 def test_heads_that_remember_for_a_thousand_tokens(tmp_path):
