@@ -17,7 +17,7 @@ namespace {
 
 // One more token in a decode costs about so much of its time, as measured on two cores with 4-bit weights.
 // With experts it also reads weights of its own.
-constexpr double kVerifyCost = 0.15;
+constexpr double kVerifyCost = 0.22;
 constexpr double kVerifyCostWithExperts = 0.35;
 // A logit so far below the best adds nothing to a sum of probabilities.
 constexpr float kNegligibleLogit = 12;
