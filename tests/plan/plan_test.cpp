@@ -165,7 +165,7 @@ TEST(Options, ARefusalNamesTheOptionAndWhatItTakes) {
       {{.gpu_memory_utilization = 1.5}, "gpu_memory_utilization must be above 0 and at most 1, got 1.5"},
       {{.quantization = "fp8"},
        "quantization must be 'int8' or unset, got 'fp8'; a quantised checkpoint needs none"},
-      {{.speculative = ""}, "speculative must be 'ngram' or unset, got ''"}};
+      {{.speculative = ""}, "speculative must be 'ngram', 'mtp' or unset, got ''"}};
   for (const auto& refused : cases) {
     EXPECT_THAT([&] { return ParsedOptions(refused.first); },
                 testing::ThrowsMessage<std::invalid_argument>(testing::StrEq(refused.second)));
