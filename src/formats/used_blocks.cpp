@@ -32,7 +32,7 @@ Weight without_unused_blocks(const Weight& weight) {
   std::vector<int32_t>& used = blocks->used;
   for (const int32_t column : order) used.push_back(column / width);
   std::ranges::sort(used);
-  used.erase(std::ranges::unique(used).begin(), used.end());
+  used.erase(std::unique(used.begin(), used.end()), used.end());
   if (std::ssize(used) * width == weight.block_columns()) return weight;
 
   for (const int32_t column : order) {
