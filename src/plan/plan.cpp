@@ -44,7 +44,8 @@ HeldFormats choose_formats(const ParsedOptions& options, const ModelSpec& spec, 
       // Twelve bits hold most values of bfloat16 exactly, but none of a finer format.
       const bool is_bf16 = 2 * spec.weights.bf16_values > spec.weights.common_values;
       // A recurrent state magnifies the rounding of the weights that feed it.
-      formats = {is_bf16 && spec.states.empty() ? WeightFormat::bits12 : WeightFormat::bits16, CacheFormat::bits12};
+      formats = {is_bf16 && spec.states.empty() ? WeightFormat::bits12 : WeightFormat::bits16,
+                 CacheFormat::bits12};
     }
     formats.activations =
         options.dtype == ModelDtype::automatic ? Activations::by_block_type : Activations::bits16;
