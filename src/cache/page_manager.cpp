@@ -26,7 +26,7 @@ int64_t PageManager::match(std::span<const int32_t> tokens) const {
   return resumable_units(index_.serials(tokens)) * reuse_tokens_;
 }
 
-// A model that needs none has one everywhere.
+// A model without windows or recurrent state can resume anywhere, as if every unit had a snapshot.
 bool PageManager::has_snapshot(uint64_t serial) const {
   return (windows_.empty() || windows_.has_snapshot(serial)) &&
          (states_.empty() || states_.has_snapshot(serial));
@@ -270,7 +270,7 @@ PageId PageManager::allocate() {
   // The last idle page may be the source of a copy.
   const auto may_grow = [&] { return !options_.may_grow || idle_.size() < 2 || options_.may_grow(1); };
   const auto is_full = [&] { return pages_circulating() >= pages_unborrowed(); };
-  // Idle pages go before snapshots, since those at their ends go with them.
+  // Idle pages are evicted before snapshots, since evicting a page also frees the snapshot at its end.
   if (free_.empty() && unwritten_.empty() && is_full() && states_.may_shrink() &&
       (states_.has_free_slot() || idle_.size() < 2))
     states_.shrink();

@@ -64,7 +64,7 @@ void PageStore::take_memory(const Batch& batch) {
     throw NoRoom(growth_->shortage() + "; free some, or set kv_dir to a folder for the rest");
   for (const PageId page : fresh) has_memory_[page] = true;
 
-  // The page manager asked before it took these, so they only count.
+  // The page manager has checked that there is memory for new slots, so here they are only counted.
   const auto count = [&](SlotId slot) {
     if (slot < 0 || slot_has_memory_[slot]) return;
     growth_->take(layout_.slot_bytes);

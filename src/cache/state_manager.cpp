@@ -192,7 +192,7 @@ double StateManager::worth(const Snapshot& snapshot) const {
          (kPatience + static_cast<double>(clock_ - snapshot.used));
 }
 
-// Returns the least worth of the snapshots that no sequence is reading, or 0.
+// Returns the serial of the least valuable snapshot that no sequence is reading, or 0 if there is none.
 uint64_t StateManager::cheapest() const {
   uint64_t found = 0;
   double min_worth = 0;

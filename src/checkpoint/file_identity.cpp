@@ -1,15 +1,11 @@
 #include "checkpoint/file_identity.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-
 #include <cerrno>
-#include <cstdint>
 #include <optional>
 #include <system_error>
-#include <utility>
 
 #include "core/error.h"
+#include "platform/file_status.h"
 
 namespace farspan {
 namespace {
@@ -42,30 +38,26 @@ std::optional<HubBlob> find_blob(fs::path link) {
   }
 }
 
-std::pair<int64_t, int64_t> instant(const statx_timestamp& time) { return {time.tv_sec, time.tv_nsec}; }
-
 // The hub makes its link when the download is complete. `cp -p` onto it leaves an earlier time, but one from
 // before the file's birth, and the change shows as later than the link.
-bool was_rewritten(const struct statx& blob, const fs::path& link_path) {
-  struct statx link {};
-  if (statx(AT_FDCWD, link_path.c_str(), AT_SYMLINK_NOFOLLOW, STATX_BASIC_STATS, &link) != 0) return true;
+bool was_rewritten(const FileStatus& blob, const fs::path& link_path) {
+  const std::optional<FileStatus> link = FileStatus::of_link(link_path);
+  if (!link) return true;
   const bool backdated =
-      (blob.stx_mask & STATX_BTIME) != 0 && instant(blob.stx_mtime) < instant(blob.stx_btime) &&
-      instant(blob.stx_btime) < instant(link.stx_ctime) && instant(link.stx_ctime) < instant(blob.stx_ctime);
-  return backdated || instant(link.stx_mtime) < instant(blob.stx_mtime);
+      blob.born && blob.modified < *blob.born && *blob.born < link->changed && link->changed < blob.changed;
+  return backdated || link->modified < blob.modified;
 }
 
 }  // namespace
 
 std::string file_identity(const fs::path& path, int descriptor) {
-  struct statx file {};
-  if (statx(descriptor, "", AT_EMPTY_PATH, STATX_BASIC_STATS | STATX_BTIME, &file) != 0)
-    refuse_file("{}: cannot be read: {}", path.string(), std::generic_category().message(errno));
-  const std::string modified = text("{}.{}", file.stx_mtime.tv_sec, file.stx_mtime.tv_nsec);
+  const std::optional<FileStatus> file = FileStatus::of(descriptor);
+  if (!file) refuse_file("{}: cannot be read: {}", path.string(), std::generic_category().message(errno));
+  const std::string modified = text("{}.{}", file->modified.first, file->modified.second);
   if (const std::optional<HubBlob> blob = find_blob(path))
-    return text("{} {} {}", file.stx_size, blob->hash, was_rewritten(file, blob->link) ? modified : "");
-  return text("{} {} {} {}.{}", file.stx_size, file.stx_ino, modified, file.stx_ctime.tv_sec,
-              file.stx_ctime.tv_nsec);
+    return text("{} {} {}", file->bytes, blob->hash, was_rewritten(*file, blob->link) ? modified : "");
+  return text("{} {} {} {}.{}", file->bytes, file->inode, modified, file->changed.first,
+              file->changed.second);
 }
 
 }  // namespace farspan

@@ -16,12 +16,12 @@ namespace farspan {
 namespace {
 
 // One more token in a decode costs about so much of its time, as measured on two cores with 4-bit weights.
-// With experts it also reads weights of its own.
+// With experts it also reads weights of its own; that cost is an estimate.
 constexpr double kVerifyCost = 0.22;
 constexpr double kVerifyCostWithExperts = 0.35;
 // A logit so far below the best adds nothing to a sum of probabilities.
 constexpr float kNegligibleLogit = 12;
-// The second is the first that reads the head's own output.
+// A hook is shown two guesses, since only the second reads the head's own output.
 constexpr int64_t kShownGuesses = 2;
 
 }  // namespace

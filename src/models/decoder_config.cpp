@@ -21,7 +21,7 @@ AttentionCost GroupedAttentionShape::cost(int64_t width, int64_t heads) const {
   const int64_t queries = heads * head_width;
   const int64_t keys = kv_heads * head_width;
   const int64_t gates = gated ? queries : 0;
-  // The state and its norm; q, k and v, the first two again as normed, and the attended values.
+  // The scratch holds x, its norm, q, k and v, the first two again as normed, and the attended values.
   return {.weights = width * (2 * (queries + keys) + gates),
           .products_per_key = 2 * static_cast<double>(queries),
           .values = 2 * width + 3 * queries + 3 * keys + gates};
@@ -41,7 +41,7 @@ std::vector<TapSpec> GroupedAttentionShape::taps_of() const {
 }
 
 AttentionCost DeltaNetShape::cost(int64_t width) const {
-  // The state and its norm; the convolution's input and output; z, and the result before and after its norm.
+  // The scratch holds x, its norm, the convolution's input and output, z, and the result twice.
   return {.weights = width * (channels() + 2 * values() + 2 * value_heads),
           .products = 4 * static_cast<double>(values() * key_width),
           .values = 2 * width + 2 * channels() + 3 * values() + 4 * value_heads};

@@ -64,7 +64,7 @@ struct DeltaNetShape {
   int64_t value_heads = 0;
   int64_t key_width = 0;
   int64_t value_width = 0;
-  int64_t taps = 0;
+  int64_t kernel_size = 0;      // The convolution reads so many tokens.
   bool grouped_inputs = false;  // The projections are fused, with their rows by key head.
 };
 

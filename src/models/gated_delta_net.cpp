@@ -28,11 +28,11 @@ GatedDeltaNet::GatedDeltaNet(const DecoderConfig& c, const DeltaNetShape& shape,
                          norm_.reader());
   gates_ = weights.matrix(gate_inputs(c, weights, name), norm_.reader());
 
-  const Vector taps = weights.vector(name + ".conv1d.weight", {shape.channels(), 1, shape.taps});
-  for (int64_t tap = 0; tap < shape.taps; ++tap) {
+  const Vector stored = weights.vector(name + ".conv1d.weight", {shape.channels(), 1, shape.kernel_size});
+  for (int64_t j = 0; j < shape.kernel_size; ++j) {
     for (const auto [begin, end] : own_channels()) {
       for (int64_t channel = begin; channel < end; ++channel)
-        taps_.push_back(taps[channel * shape.taps + tap]);
+        conv_weights_.push_back(stored[channel * shape.kernel_size + j]);
     }
   }
   const Interval heads = own_ * shape.group();
@@ -47,7 +47,7 @@ GatedDeltaNet::GatedDeltaNet(const DecoderConfig& c, const DeltaNetShape& shape,
   output_ =
       weights.matrix({weights.columns(output, heads * shape.value_width)}, {.input_sizes = view(sizes)});
 
-  states.push_back(convolution_state(shape.taps, std::ssize(taps_) / shape.taps));
+  states.push_back(convolution_state(shape.kernel_size, std::ssize(conv_weights_) / shape.kernel_size));
   states.push_back(delta_state(heads.size(), shape.key_width, shape.value_width));
 }
 
@@ -112,7 +112,7 @@ void GatedDeltaNet::add_to(const Tensor& x, const Pass& pass) const {
   const auto [q_in, k_in, v_in] = parts_of(qkvz);
   pass.tap({"conv_in"}, q_in, k_in, v_in);
   const auto [q, k, v] =
-      parts_of(ops.convolve(qkvz.slice(1, 0, channels), view(taps_, channels), pass.states[state_]));
+      parts_of(ops.convolve(qkvz.slice(1, 0, channels), view(conv_weights_, channels), pass.states[state_]));
   pass.tap({"conv_out"}, q, k, v);
 
   const Tensor ba = ops.linear(normed, *gates_).split_last(shape_.grouped_inputs ? 2 * group : group);

@@ -35,7 +35,7 @@ class GatedDeltaNet {
   std::unique_ptr<Matrix> qkvz_;
   std::unique_ptr<Matrix> gates_;  // b, then a: for all heads, or for each key head if the inputs are grouped
   std::unique_ptr<Matrix> output_;
-  Vector taps_;  // [K, q k v]
+  Vector conv_weights_;  // [K, q k v]
   Vector a_log_;
   Vector dt_bias_;
   size_t state_;

@@ -13,7 +13,7 @@ DeltaNetShape read_delta_net(const Config& config) {
                             .value_heads = config["linear_num_value_heads"].integer(1, kMaxStateHeads),
                             .key_width = config["linear_key_head_dim"].integer(2, kMaxStateWidth),
                             .value_width = config["linear_value_head_dim"].integer(1, kMaxStateWidth),
-                            .taps = config["linear_conv_kernel_dim"].integer(2, kMaxTaps)};
+                            .kernel_size = config["linear_conv_kernel_dim"].integer(2, kMaxTaps)};
   if (shape.value_heads % shape.key_heads != 0)
     config["linear_num_value_heads"].refuse_as_not(
         text("a multiple of linear_num_key_heads, {}", shape.key_heads));

@@ -14,10 +14,10 @@ constexpr size_t kLatestTokens = 8192;
 
 // A match that earns so many drafts is surer than the head, and costs nothing.
 constexpr int64_t kGoodMatchDrafts = 4;
-constexpr double kKept = 0.97;  // of the sums, at each guess
+constexpr double kDecay = 0.97;  // Each guess multiplies the sums of earlier ones by this.
 // A head that does not pay still guesses once in so many steps, to notice when it would.
 constexpr int64_t kProbeSteps = 8;
-constexpr double kLeastConfidence = 1e-9;
+constexpr double kMinConfidence = 1e-9;
 
 }  // namespace
 
@@ -52,9 +52,9 @@ int64_t DraftVocabulary::size() const { return std::ranges::count(blocks_, true)
 void HeadDrafts::learn(std::span<const Token> tokens) {
   for (size_t i = 0; i < guesses_.size() && first_position_ + i < tokens.size(); ++i) {
     const bool right = guesses_[i].token == tokens[first_position_ + i];
-    tries_ = tries_ * kKept + 1;
-    hits_ = hits_ * kKept + (right ? 1 : 0);
-    confidences_ = confidences_ * kKept + std::max<double>(guesses_[i].confidence, kLeastConfidence);
+    tries_ = tries_ * kDecay + 1;
+    hits_ = hits_ * kDecay + (right ? 1 : 0);
+    confidences_ = confidences_ * kDecay + std::max<double>(guesses_[i].confidence, kMinConfidence);
     if (!right) break;
   }
   guesses_.clear();
