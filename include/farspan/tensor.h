@@ -6,7 +6,6 @@
 #include <initializer_list>
 #include <span>
 #include <string>
-#include <string_view>
 
 namespace farspan {
 
@@ -14,16 +13,11 @@ namespace farspan {
 // the low half of the byte.
 enum class DType : uint8_t { f32, f16, bf16, i32, i64, u8, i16, e4m3, e8m0, e2m1x2 };
 
+// Returns the bytes of one element.
 constexpr int64_t size_of(DType dtype) {
   constexpr std::array<int64_t, 10> kBytes{4, 2, 2, 4, 8, 1, 2, 1, 1, 1};
   return kBytes[static_cast<size_t>(dtype)];
 }
-constexpr int64_t values_per_element(DType dtype) { return dtype == DType::e2m1x2 ? 2 : 1; }
-// Whether it is a format of activations.
-constexpr bool is_float(DType dtype) {
-  return dtype == DType::f32 || dtype == DType::f16 || dtype == DType::bf16;
-}
-std::string_view name_of(DType dtype);
 
 // The extents, or the strides, of a tensor.
 class Shape {

@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "core/dtype.h"
 #include "gil.h"
 
 namespace farspan::python {

@@ -33,7 +33,7 @@ class CacheGrowth {
   }
   // Returns the cause of the latest refusal.
   std::string shortage() const {
-    return text("the machine is short of memory, with {} MiB available, and the cache leaves it {} MiB",
+    return text("the machine is short of memory, with {} MiB available, and the KV cache leaves it {} MiB",
                 last_reading_ >> 20, reserve_ >> 20);
   }
 

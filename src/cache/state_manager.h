@@ -90,7 +90,6 @@ class StateManager {
   uint64_t release(SequenceState& sequence);
   int64_t position_of(uint64_t serial) const { return snapshots_.at(serial).position; }
 
-  int64_t running() const { return running_; }
   int64_t slots_in_use() const { return slots() - std::ssize(free_); }
   int64_t borrowed_pages() const { return pages_of(slots()); }
   // Returns the pages that would be borrowed without any snapshot, if `more` sequences were running.

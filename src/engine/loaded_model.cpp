@@ -19,10 +19,10 @@ constexpr std::string_view kWeightsAdvice =
     "the weights do not fit; use a quantised checkpoint, a larger n_cpu_moe or tensor_parallel_size, or "
     "device='cpu'";
 constexpr std::string_view kCacheAdvice =
-    "the cache does not fit; lower gpu_memory_utilization, num_gpu_blocks or kv_memory, or set "
+    "the KV cache does not fit; lower gpu_memory_utilization, num_gpu_blocks or kv_memory, or set "
     "enable_cpu_offload";
 constexpr std::string_view kOffloadAdvice =
-    "the cache does not fit; lower kv_memory, which is pinned, or num_gpu_blocks";
+    "the KV cache does not fit; lower kv_memory, which is pinned, or num_gpu_blocks";
 
 // A model that we cannot run is the first fault to report: its weights need not be fetched or mended.
 Config supported_config(const std::filesystem::path& folder, const EngineOptions& options,
@@ -157,7 +157,7 @@ void reserve_store(LoadedModel& loaded) {
   } catch (const OutOfDeviceMemory&) {
     throw;
   } catch (const std::bad_alloc&) {
-    refuse("the system refused {} bytes of address space for the cache; set a smaller kv_memory",
+    refuse("the system refused {} bytes of address space for the KV cache; set a smaller kv_memory",
            plan.cache.budget);
   }
 }
@@ -188,7 +188,7 @@ LoadedModel::LoadedModel(const std::filesystem::path& folder, const EngineOption
   const bool on_gpu = plan.options.on_gpu();
   load_weights(*this, process_group.rank_info().local.rank);
   exchange = process_group.open_exchange(*backend);
-  check_alike(process_group, processor_name(plan));
+  check_alike(process_group, plan.processor);
 
   const MemoryBudget budget =
       on_gpu ? gpu_budget(plan, spec, plan.gpu.device.free_bytes - free_bytes(*backend->device()))

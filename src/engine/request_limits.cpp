@@ -78,7 +78,8 @@ void RequestLimits::check_prompt(std::span<const Token> prompt) const {
 void RequestLimits::check_capacity(int64_t prompt, int64_t generated) const {
   if (prompt + generated <= capacity()) return;
   refuse(
-      "the request needs room for {} tokens ({} in the prompt, {} to generate), but the cache holds {}; {}{}",
+      "the request needs room for {} tokens ({} in the prompt, {} to generate), but the KV cache holds {}; "
+      "{}{}",
       prompt + generated, prompt, generated, capacity(), how_to_hold(prompt + generated),
       prompt < capacity() ? ", or lower max_tokens" : "");
 }

@@ -14,7 +14,7 @@ namespace farspan {
 namespace {
 
 constexpr std::string_view kStepAdvice =
-    "a step does not fit beside the cache; lower gpu_memory_utilization or max_num_batched_tokens";
+    "a step does not fit beside the KV cache; lower gpu_memory_utilization or max_num_batched_tokens";
 
 struct LastLayerReached : std::exception {};
 

@@ -127,9 +127,9 @@ bool StepLoop::step(Lock& lock, const Interrupt& interrupt) {
     uninterrupted = run(plan, hooks, lock, interrupt);
   } catch (const PagesLost& loss) {
     fail(scheduler_.recover(loss),
-         "a page of its cache was lost each time that it was computed; check the disk of kv_dir");
+         "a page of its KV cache was lost each time that it was computed; check the disk of kv_dir");
   } catch (const NoRoom& shortage) {
-    fail(scheduler_.recover(shortage), text("its cache fits nowhere: {}", shortage.what()));
+    fail(scheduler_.recover(shortage), text("its KV cache fits nowhere: {}", shortage.what()));
   } catch (...) {
     finish_bookkeeping();
     throw;

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <utility>
 
+#include "core/dtype.h"
 #include "core/integers.h"
 #include "formats/numbers.h"
 

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <set>
 
+#include "core/dtype.h"
 #include "core/error.h"
 #include "core/text.h"
 #include "engine/hooks/tap_names.h"

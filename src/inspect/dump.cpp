@@ -9,6 +9,7 @@
 #include <set>
 #include <utility>
 
+#include "core/dtype.h"
 #include "core/error.h"
 #include "core/text.h"
 #include "engine/hooks/tap_names.h"

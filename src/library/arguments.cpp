@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/dtype.h"
 #include "core/error.h"
 
 namespace farspan::library {

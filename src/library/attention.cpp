@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <string>
 
+#include "core/dtype.h"
 #include "core/error.h"
 #include "library/arguments.h"
 #include "library/functions.h"

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/dtype.h"
 #include "core/error.h"
 #include "core/integers.h"
 #include "formats/numbers.h"

@@ -1,3 +1,4 @@
+#include "core/dtype.h"
 #include "core/error.h"
 #include "core/integers.h"
 #include "farspan/kernels.h"

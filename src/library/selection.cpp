@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/dtype.h"
 #include "core/error.h"
 #include "library/arguments.h"
 #include "library/functions.h"

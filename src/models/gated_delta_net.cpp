@@ -40,9 +40,7 @@ GatedDeltaNet::GatedDeltaNet(const DecoderConfig& c, const DeltaNetShape& shape,
   dt_bias_ = part_of(weights.vector(name + ".dt_bias", {shape.value_heads}), heads);
   // This norm alone adds nothing to its weights.
   output_norm_ = RmsNorm::load(weights, name + ".norm", shape.value_width, c.eps);
-  Vector sizes;
-  for (int64_t head = 0; head < heads.size(); ++head)
-    sizes.insert(sizes.end(), output_norm_.weight.begin(), output_norm_.weight.end());
+  const Vector sizes = for_each_head(output_norm_.weight, heads.size());
   const Linear output = weights.linear(name + ".out_proj", {c.width, shape.values()});
   output_ =
       weights.matrix({weights.columns(output, heads * shape.value_width)}, {.input_sizes = view(sizes)});

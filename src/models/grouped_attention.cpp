@@ -5,15 +5,6 @@
 #include "ops/balance.h"
 
 namespace farspan {
-namespace {
-
-Vector for_each_head(const Vector& values, int64_t heads) {
-  Vector repeated;
-  for (int64_t head = 0; head < heads; ++head) repeated.insert(repeated.end(), values.begin(), values.end());
-  return repeated;
-}
-
-}  // namespace
 
 GroupedAttention::GroupedAttention(const DecoderConfig& c, const GroupedAttentionShape& shape,
                                    Weights& weights, const std::string& layer, std::vector<TrackSpec>& tracks)

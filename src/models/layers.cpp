@@ -74,6 +74,12 @@ RmsNorm RmsNorm::load(Weights& weights, const std::string& name, int64_t width, 
   return {weights.vector(name + ".weight", {width}), eps};
 }
 
+Vector for_each_head(const Vector& values, int64_t heads) {
+  Vector repeated;
+  for (int64_t head = 0; head < heads; ++head) repeated.insert(repeated.end(), values.begin(), values.end());
+  return repeated;
+}
+
 RmsNorm RmsNorm::load(const DecoderConfig& c, Weights& weights, const std::string& name, int64_t width) {
   RmsNorm norm = load(weights, name, width, c.eps);
   for (float& weight : norm.weight) weight = c.norm_offset != 0 ? weight + c.norm_offset : weight;

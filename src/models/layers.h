@@ -15,6 +15,9 @@
 
 namespace farspan {
 
+// Returns `values`, once for each head.
+Vector for_each_head(const Vector& values, int64_t heads);
+
 struct RmsNorm {
   static RmsNorm load(Weights& weights, const std::string& name, int64_t width, float eps);
   // Takes the config's eps and offset.

@@ -6,6 +6,7 @@
 #include <span>
 #include <utility>
 
+#include "core/dtype.h"
 #include "core/error.h"
 #include "formats/numbers.h"
 

@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "checkpoint/config.h"
+#include "core/dtype.h"
 #include "core/error.h"
 #include "core/integers.h"
 #include "formats/numbers.h"

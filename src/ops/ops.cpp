@@ -4,6 +4,7 @@
 #include <array>
 #include <string_view>
 
+#include "core/dtype.h"
 #include "core/error.h"
 
 namespace farspan {

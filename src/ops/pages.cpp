@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "core/dtype.h"
 #include "formats/numbers.h"
 
 namespace farspan {

@@ -7,6 +7,7 @@
 #include <span>
 #include <variant>
 
+#include "core/dtype.h"
 #include "core/track.h"
 #include "farspan/tensor.h"
 #include "formats/cache_format.h"

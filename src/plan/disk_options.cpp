@@ -55,15 +55,9 @@ std::string of_all_ranks(ProcessGroup& process_group, const std::string& own) {
   return all;
 }
 
-std::string host_name(const BackendPlan& backend) {
-  return backend.kind == BackendPlan::Kind::reference ? "reference" : rounding_of(backend.instruction_set);
-}
-
-// The result lacks the processor.
 CacheOrigin origin_of(const ModelSpec& spec, const Checkpoint& checkpoint, const Config& config,
                       ProcessGroup& process_group) {
-  return {.processor = {},
-          .sharding = process_group.rank_info().world,
+  return {.sharding = process_group.rank_info().world,
           .weights = of_all_ranks(process_group, checkpoint.identity()),
           .config = config.identity(),
           // A rank's rows depend on the matrices of the others too.
@@ -72,26 +66,19 @@ CacheOrigin origin_of(const ModelSpec& spec, const Checkpoint& checkpoint, const
 
 Digest outdated_key(const Plan& plan, const ModelSpec& spec, const Checkpoint& checkpoint,
                     ProcessGroup& process_group) {
-  return release_0_1::cache_key(checkpoint.folder(), plan.options.given(), spec, processor_name(plan),
+  return release_0_1::cache_key(checkpoint.folder(), plan.options.given(), spec, plan.processor,
                                 process_group.rank_info().world,
                                 of_all_ranks(process_group, release_0_1::shards_identity(checkpoint)));
 }
 
 }  // namespace
 
-std::string processor_name(const Plan& plan) {
-  if (!plan.options.on_gpu()) return host_name(plan.backend);
-  if (!plan.options.has_experts_in_ram()) return plan.gpu.device.name;
-  return text("{}, n_cpu_moe {} on {}", plan.gpu.device.name, *plan.options.n_cpu_moe,
-              host_name(plan.gpu.expert_backend));
-}
-
 std::string disk_identity(const Plan& plan, const CacheOrigin& origin) {
   const auto spelled = [&](WeightFormat floats, Activations activations) {
     return text(" {}{}", format_info(floats).bits, origin.has_blocks ? activations_suffix(activations) : "");
   };
   const MatrixFormats& in_ram = plan.gpu.expert_formats;
-  return text("arithmetic {} {}{}{}{}\n{}{}{}", kArithmeticVersion, origin.processor,
+  return text("arithmetic {} {}{}{}{}\n{}{}{}", kArithmeticVersion, plan.processor,
               spelled(plan.formats.weights, plan.formats.activations),
               plan.options.has_experts_in_ram() ? spelled(in_ram.floats, in_ram.activations) : "",
               rank_suffix(origin.sharding), origin.weights, origin.config, literal_disk_key(plan.options));
@@ -100,11 +87,10 @@ std::string disk_identity(const Plan& plan, const CacheOrigin& origin) {
 size_t first_with_entries(std::span<const Plan> plans, const ModelSpec& spec, const Checkpoint& checkpoint,
                           const Config& config, ProcessGroup& process_group) {
   if (plans.size() == 1) return 0;
-  CacheOrigin origin = origin_of(spec, checkpoint, config, process_group);
+  const CacheOrigin origin = origin_of(spec, checkpoint, config, process_group);
   std::vector<std::pair<Digest, size_t>> keys;
   for (size_t index = 0; index < plans.size(); ++index) {
     const Plan& plan = plans[index];
-    origin.processor = processor_name(plan);
     keys.emplace_back(DiskTier::key_for(plan.layout, disk_identity(plan, origin)), index);
     if (!config.is_of_gguf() && !plan.options.has_experts_in_ram())
       keys.emplace_back(outdated_key(plan, spec, checkpoint, process_group), index);
@@ -128,11 +114,10 @@ DiskOptions disk_options(const Plan& plan, const ModelSpec& spec, const Checkpoi
                          const Config& config, Folder::Mode mode, ProcessGroup& process_group) {
   const EngineOptions& options = plan.options.given();
   const std::filesystem::path& folder = checkpoint.folder();
-  CacheOrigin origin = origin_of(spec, checkpoint, config, process_group);
-  origin.processor = processor_name(plan);
+  const CacheOrigin origin = origin_of(spec, checkpoint, config, process_group);
   const std::string label =
       text("{} ({}, {} cache, {}{}", model_name(checkpoint), options.quantization.value_or(options.dtype),
-           name_of(plan.formats.cache), origin.processor, rank_suffix(origin.sharding));
+           name_of(plan.formats.cache), plan.processor, rank_suffix(origin.sharding));
   DiskOptions disk{
       .kv_dir = *options.kv_dir,
       .cap = options.kv_disk,

@@ -15,18 +15,14 @@ namespace farspan {
 
 // What an entry's values depend on, beside its tokens and the plan.
 struct CacheOrigin {
-  std::string processor;  // see processor_name
   Sharding sharding{};
   std::string weights;      // the identities of the files that any rank reads
   std::string config;       // its identity, with the overrides
   bool has_blocks = false;  // only then does the format of the activations matter
 };
 
-// The name of the GPU, or "reference", or one name for all the instruction sets that give the same bits. With
-// experts in RAM it has both, and the layers.
-std::string processor_name(const Plan& plan);
-
-// The text of the disk key, to which DiskTier adds the layout. A change to it orphans users' caches.
+// Returns the text of the disk key: the plan's decisions, and then the identity of the files, which a plan
+// does not read. DiskTier adds the layout. A change to this text orphans users' caches.
 std::string disk_identity(const Plan& plan, const CacheOrigin& origin);
 
 // The plan has a kv_dir. All ranks call this together.

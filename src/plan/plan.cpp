@@ -118,6 +118,17 @@ void place_experts(Plan& plan, const ModelSpec& spec, const Machine& machine) {
   gpu.spare_ram = plan.weights_fit ? gpu.spare_ram - plan.weight_memory : gpu.spare_ram / 2;
 }
 
+std::string host_name(const BackendPlan& backend) {
+  return backend.kind == BackendPlan::Kind::reference ? "reference" : rounding_of(backend.instruction_set);
+}
+
+std::string processor_name(const Plan& plan) {
+  if (!plan.options.on_gpu()) return host_name(plan.backend);
+  if (!plan.options.has_experts_in_ram()) return plan.gpu.device.name;
+  return text("{}, n_cpu_moe {} on {}", plan.gpu.device.name, *plan.options.n_cpu_moe,
+              host_name(plan.gpu.expert_backend));
+}
+
 }  // namespace
 
 LayerRange layer_range_for(const ParsedOptions& options, LayerRange layer_range) {
@@ -145,7 +156,7 @@ Plan make_plan(const ParsedOptions& options, const ModelSpec& spec, const Machin
       .uses_graphs = options.on_gpu() && !options.offloads() && !options.enforce_eager,
       .device_reason = machine.gpu.obstacle};
   require(plan.layout.page_bytes / plan.layout.page_tokens <= kMaxBytesPerToken,
-          "the config implies a cache of over {} bytes a token", kMaxBytesPerToken);
+          "the config implies a KV cache of over {} bytes a token", kMaxBytesPerToken);
   if (options.on_gpu()) {
     place_on_gpu(plan, spec, machine.gpu.info);
     place_experts(plan, spec, machine);
@@ -154,6 +165,7 @@ Plan make_plan(const ParsedOptions& options, const ModelSpec& spec, const Machin
     plan.set_budget(place_in_ram(plan, plan.backend, formats.weights, spec.weights, machine.available_memory),
                     spec);
   }
+  plan.processor = processor_name(plan);
   return plan;
 }
 

@@ -56,6 +56,10 @@ struct Plan {
   bool uses_graphs = false;  // for decoding on a GPU
   GpuPlan gpu{};
   std::string device_reason{};  // as in ModelInfo
+  // Ranks must agree on this, and it enters the disk key. It is the name of the GPU, or "reference", or one
+  // name for all the instruction sets that give the same bits. With experts in RAM it has both, and the
+  // layers.
+  std::string processor{};
 
   // These follow from the budget.
   MemoryBudget budget{};

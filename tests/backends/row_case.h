@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "backends/harness.h"
+#include "core/dtype.h"
 
 namespace farspan::test {
 

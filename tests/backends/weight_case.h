@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "backends/harness.h"
+#include "core/dtype.h"
 
 namespace farspan::test {
 

@@ -108,8 +108,9 @@ Digest key_of(EngineOptions options) {
   options.kv_dir = folder.path();
   ModelSpec spec = dense_spec();
   spec.tracks.resize(1);
-  const Plan plan = roomy_plan(options, spec);
-  const CacheOrigin origin{"processor", {0, options.tensor_parallel_size}, "weights\n", "config"};
+  Plan plan = roomy_plan(options, spec);
+  plan.processor = "processor";
+  const CacheOrigin origin{{0, options.tensor_parallel_size}, "weights\n", "config"};
   return DiskTier(plan.layout, {.kv_dir = folder.path(), .identity = disk_identity(plan, origin)}).key();
 }
 

@@ -5,6 +5,7 @@
 #include <random>
 #include <string>
 
+#include "core/dtype.h"
 #include "core/error.h"
 #include "formats/numbers.h"
 #include "formats/weight.h"

@@ -16,7 +16,8 @@ Name = str | os.PathLike[str]
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*(:[\w./+-]+)?)?")
 _OLLAMA_NAME = re.compile(r"(hf\.co/[\w./-]+|\w[\w.-]*):[\w.-]+")
 # The names of a vision tower's tensors begin so, and those of Qwen's and DeepSeek-V4's heads for drafts.
-_VISION_TOWER, _DRAFT_HEAD = ("model.visual.", "visual."), "mtp."
+_VISION_TOWER = ("model.visual.", "visual.")
+DRAFT_HEAD = "mtp."  # The names of its tensors begin so.
 
 
 def find_model(
@@ -48,7 +49,7 @@ def find_model_for(options: _core.EngineOptions, model: Name, revision: str | No
         model,
         revision,
         check_config=lambda path: _core.footprint(path, None, options),
-        needs_tensor=lambda name: options.speculative == "mtp" or not name.startswith(_DRAFT_HEAD),
+        needs_tensor=lambda name: options.speculative == "mtp" or not name.startswith(DRAFT_HEAD),
     )
 
 

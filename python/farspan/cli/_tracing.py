@@ -10,7 +10,7 @@ from typing import Any
 from farspan import Speeds, Tokenizer, _checks, _core
 from farspan._options import OPTIONS, engine_options
 from farspan._progress import Progress
-from farspan._sources import find_config, find_model, find_tokenizer
+from farspan._sources import DRAFT_HEAD, find_config, find_model, find_tokenizer
 from farspan._text.tokens.vocabulary import NoTokenizer
 from farspan.cli import _flags
 from farspan.cli._flags import value
@@ -34,7 +34,6 @@ TRACE_FLAGS = {
     "round": value(str, "TYPE", "bfloat16 or float16: round after each stage, as a port does"),
 }
 _IN_LAYER = re.compile(r"layers\.(\d+)\.(mlp\.|ffn\.)?")
-_DRAFT_HEAD = "mtp."
 
 
 @dataclass
@@ -102,7 +101,7 @@ def prepare_trace(
 
 
 def _needs_tensor(scope: dict[str, Any], name: str) -> bool:
-    if name.startswith(_DRAFT_HEAD):
+    if name.startswith(DRAFT_HEAD):
         return bool(scope["head"] and scope["drafts"])
     if scope["head"] or not (found := _IN_LAYER.search(name)):
         return bool(scope["head"]) or "embed" in name

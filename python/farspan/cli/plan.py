@@ -64,7 +64,7 @@ def _print_plan(plan: Plan) -> None:
     memory, budget = format_size(plan["available_memory"]), format_size(plan["cache_budget"])
     if plan["device"] == "cpu":
         print(f"Weights  {stored} stored{types}, {held} if held in memory")
-        print(f"Memory   {memory} available; the cache's budget is {budget}")
+        print(f"Memory   {memory} available; the KV cache's budget is {budget}")
     else:
         loaded, on_gpu = format_size(plan["gpu_weight_memory"]), format_size(plan["gpu_memory"])
         print(f"Weights  {stored} stored{types}; loading takes {loaded} of the GPU")
@@ -72,7 +72,7 @@ def _print_plan(plan: Plan) -> None:
             layers = f"the first {first} of {plan['layers']} layers (--n-cpu-moe {first})"
             print(f"Experts  {held} in RAM, of {layers}")
         budget += ", on the GPU" if plan["cache_on_gpu"] else ", in pinned RAM"
-        print(f"Memory   {on_gpu} of the GPU and {memory} of RAM available; the cache's budget is {budget}")
+        print(f"Memory   {on_gpu} of the GPU and {memory} of RAM available; the KV cache's budget is {budget}")
     if ranks > 1:
         decode, prefill = (format_size(plan[f"{phase}_bytes_sent"]) for phase in ("decode", "prefill"))
         print(f"Traffic  {decode} sent for a generated token, and {prefill} for a token of a prompt")
@@ -110,8 +110,8 @@ def _notes_for_gpu(plan: Plan) -> Iterator[str]:
     if plan["cache_fits"] or not plan["cache_on_gpu"]:
         yield _judge_cache(plan)
         return
-    yield f"The cache does not fit on the GPU, which holds {plan['kv_capacity_tokens']:,} tokens of it."
-    yield "A longer request is refused; --enable-cpu-offload keeps the cache in RAM, which is slower."
+    yield f"The KV cache does not fit on the GPU, which holds {plan['kv_capacity_tokens']:,} tokens of it."
+    yield "A longer request is refused; --enable-cpu-offload keeps the KV cache in RAM, which is slower."
 
 
 def _notes_for_cpu(plan: Plan, options: _core.EngineOptions) -> Iterator[str]:
@@ -132,7 +132,7 @@ def _notes_for_cpu(plan: Plan, options: _core.EngineOptions) -> Iterator[str]:
         yield f"--kv-dir DIR runs it from a disk with {format_size(plan['cache_bytes'])} free, more slowly."
     if not plan["cache_fits"] and plan["kv_cache_dtype"] not in ("fp8", "int8"):
         smaller = "fp8" if plan["model_type"].startswith("deepseek") or options.dtype == "float32" else "int8"
-        yield f"--kv-cache-dtype {smaller} makes the cache smaller."
+        yield f"--kv-cache-dtype {smaller} makes the KV cache smaller."
 
 
 def _notes_for_snapshots(plan: Plan) -> Iterator[str]:
@@ -153,8 +153,8 @@ def _judge_cache(plan: Plan) -> str:
         return "The cache fits."
     needed = plan["kv_memory_needed"]
     if needed >= plan["available_memory"]:
-        return f"The cache does not fit in memory: it needs {format_size(needed)}."
+        return f"The KV cache does not fit in memory: it needs {format_size(needed)}."
     return (
-        f"The cache does not fit its budget, which holds {plan['kv_capacity_tokens']:,} tokens. "
+        f"The KV cache does not fit its budget, which holds {plan['kv_capacity_tokens']:,} tokens. "
         f"A longer request is refused; --kv-memory {needed >> 20}MiB makes room."
     )

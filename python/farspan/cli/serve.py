@@ -95,7 +95,7 @@ def run(arguments: argparse.Namespace) -> int:
             logging.warning("farspan: other machines can reach this server, and it has no --api-key")
         if model.capacity < (length := llm.info()["max_model_len"]):
             logging.warning(
-                "farspan: the cache holds %d tokens, so a request may not have the model's length of %d; "
+                "farspan: the KV cache holds %d tokens, so a request may not have the model's length of %d; "
                 "raise --kv-memory, or set --kv-dir",
                 model.capacity,
                 length,

@@ -116,11 +116,11 @@ Folder::Folder(const fs::path& kv_dir, Mode mode) : path_(fs::absolute(kv_dir) /
   struct stat found {};
   const bool exists = stat(path_.c_str(), &found) == 0;
   if (exists ? !S_ISDIR(found.st_mode) : errno == ENOTDIR) {
-    refuse_file("{}: expected a folder for the cache, but a file is in the way", path_.string());
+    refuse_file("{}: expected a folder for the KV cache, but a file is in the way", path_.string());
   }
   if (is_anothers()) {
     refuse_file(
-        "{}: the cache holds prompts and is private, but this one is another user's; choose another kv_dir",
+        "{}: a kv_dir holds prompts and is private, but this one is another user's; choose another kv_dir",
         path_.string());
   }
 }

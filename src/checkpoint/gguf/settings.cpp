@@ -9,6 +9,7 @@
 #include "checkpoint/config.h"
 #include "checkpoint/gguf/architectures.h"
 #include "checkpoint/gguf/end_tokens.h"
+#include "core/dtype.h"
 #include "core/error.h"
 #include "core/text.h"
 #include "formats/numbers.h"

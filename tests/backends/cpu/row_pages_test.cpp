@@ -2,6 +2,8 @@
 
 #include "backends/row_case.h"
 
+#include "core/dtype.h"
+
 namespace farspan::test {
 namespace {
 

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "backends/harness.h"
+#include "core/dtype.h"
 #include "ops/ops.h"
 
 namespace farspan::test {

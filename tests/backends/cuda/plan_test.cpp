@@ -148,7 +148,7 @@ TEST(GpuPlan, TheDiskKeyTellsWhoRunsWhichExpertsAndHow) {
     Machine machine = machine_with(80);
     machine.instruction_set = instruction_set;
     const Plan plan = gpu_plan(options, machine);
-    return disk_identity(plan, {processor_name(plan), {}, "weights", "config", true});
+    return disk_identity(plan, {{}, "weights", "config", true});
   };
   EXPECT_EQ(identity({}), identity({.n_cpu_moe = 0}, "reference"));
   EXPECT_EQ(identity({.n_cpu_moe = kLayers}), identity({.threads = 2, .n_cpu_moe = 999}));

@@ -5,6 +5,7 @@
 #include "backends/cuda/harness.h"
 #include "backends/cuda/same_bytes.h"
 #include "backends/row_case.h"
+#include "core/dtype.h"
 
 namespace farspan::test {
 namespace {

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/harness.h"
 #include "backends/cuda/same_bytes.h"
+#include "core/dtype.h"
 
 namespace farspan::test {
 namespace {

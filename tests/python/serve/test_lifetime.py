@@ -282,7 +282,7 @@ def test_a_cache_that_is_shorter_than_the_model_is_said_at_the_start(chat_model)
     with own_process(chat_model, *flags, stderr=subprocess.PIPE) as (process, url):
         with client_for(url, "secret") as client:
             length = client.models.retrieve("m").max_model_len
-        assert length < 4096 and f"the cache holds {length} tokens".encode() in process.stderr.readline()
+        assert length < 4096 and f"the KV cache holds {length} tokens".encode() in process.stderr.readline()
 
 
 def test_bad_flags_are_refused_before_the_model_is_opened(cli):

@@ -47,6 +47,7 @@
 #endif
 
 #include "backends/cpu/runtime/kernel_table.h"
+#include "core/dtype.h"
 
 #define FARSPAN_PRAGMA(words) _Pragma(#words)
 #ifdef __clang__

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "core/dtype.h"
 #include "ops/balance.h"
 
 namespace farspan::cpu {

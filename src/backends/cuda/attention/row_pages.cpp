@@ -4,6 +4,7 @@
 
 #include "backends/cuda/attention/row_page_args.h"
 #include "backends/cuda/rows/row_views.h"
+#include "core/dtype.h"
 #include "core/error.h"
 #include "core/integers.h"
 

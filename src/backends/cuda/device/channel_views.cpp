@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "core/dtype.h"
 #include "core/error.h"
 #include "ops/pages.h"
 

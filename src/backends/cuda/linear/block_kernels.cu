@@ -142,6 +142,7 @@ BlockShape block_shape_of(int codec) {
 #define FARSPAN_CASE(number, ...) codecs::__VA_ARGS__::shape(),
   static constexpr BlockShape kShapes[] = {FARSPAN_BLOCK_CODECS(FARSPAN_CASE)};
 #undef FARSPAN_CASE
+  static_assert(sizeof(kShapes) == (kFp8Codec + 1) * sizeof(BlockShape), "each block type needs a codec");
   return kShapes[codec];
 }
 

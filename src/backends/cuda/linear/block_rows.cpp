@@ -4,14 +4,13 @@
 #include <cstring>
 
 #include "backends/cuda/linear/product_args.h"
+#include "core/dtype.h"
 #include "core/integers.h"
 #include "formats/code_books.h"
 #include "formats/numbers.h"
 
 namespace farspan::cuda {
 namespace {
-
-static_assert(kBlockTypes.size() == kFp8Codec, "each block type needs a codec in block_codecs.h");
 
 int64_t stored_columns(const Weight& weight) {
   if (weight.blocks) return weight.block_columns();

@@ -6,6 +6,7 @@
 // same in every kernel, and in those of cuBLASLt's algorithms that pass the probe.
 
 #include "backends/cuda/device/number_formats.h"
+#include "formats/block_type.h"
 
 // The host may call such a function too.
 #ifdef __CUDACC__
@@ -23,9 +24,11 @@ constexpr int kTileColumns = 256;
 constexpr int kNarrowRows = 2;
 constexpr int kWideRows = 64;
 
-// A codec says how a tile is stored. The first are the block types, in the order of BlockType.
-constexpr int kFp8Codec = 29;
-constexpr int kFloat16Codec = 30;
+// A codec says how a tile is stored. The first are the block types.
+template <BlockType kType>
+constexpr int kCodecOf = static_cast<int>(kType);
+constexpr int kFp8Codec = kBlockTypes.size();
+constexpr int kFloat16Codec = kFp8Codec + 1;
 
 // A tile of blocks has the bodies of its rows' blocks, which are whole words, and then their other bytes.
 struct BlockShape {

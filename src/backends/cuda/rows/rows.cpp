@@ -2,6 +2,7 @@
 
 #include "backends/cuda/rows/row_args.h"
 #include "backends/cuda/rows/row_views.h"
+#include "core/dtype.h"
 #include "core/error.h"
 
 namespace farspan::cuda {
