@@ -82,7 +82,8 @@ inline void fill_cache(Runner& runner, Scheduler& scheduler, SequenceId id, std:
 inline void extend(Scheduler& scheduler, SequenceId id, std::span<const int32_t> tokens, int64_t filled) {
   if (std::ssize(tokens) == filled + 1) return scheduler.append(id, tokens.back());
   scheduler.remove(id);
-  require(scheduler.page_manager().match(tokens) == filled, "the cache cannot go on from {} tokens", filled);
+  require(scheduler.page_manager().match({tokens}) == filled, "the cache cannot go on from {} tokens",
+          filled);
   scheduler.add(id, tokens, std::ssize(tokens) - 1);
 }
 

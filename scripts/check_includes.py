@@ -14,6 +14,7 @@ PAGE_MANAGER = (
     "cache/window_manager",
     "cache/state_manager",
     "cache/lower_tiers.h",
+    "cache/next_unit.h",
     "cache/prefix_index.h",
 )
 MODELS = (*OPS, "checkpoint/", "cache/track_handle.h", "models/")

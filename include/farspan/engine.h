@@ -57,6 +57,10 @@ struct EngineOptions {
 
 enum class FinishReason : uint8_t { none, stop, length, cancelled, error };
 
+// Why a request failed: its KV cache fitted nowhere, it met a NaN or an infinity, or its constraints left no
+// token.
+enum class Failure : uint8_t { none, cache, non_finite, no_token };
+
 // What one step did for one request. If it made several tokens, each has an update.
 struct Update {
   RequestId request = 0;
@@ -67,8 +71,8 @@ struct Update {
   // One entry for each prompt token scored in this step. A request's updates cover all but its first token.
   std::vector<Logprobs> prompt_logprobs;
   FinishReason finish_reason = FinishReason::none;
-  std::string error;        // why the request failed, if it did
-  bool non_finite = false;  // it failed at a NaN or an infinity, and not for want of a cache
+  std::string error;  // why the request failed, if it did
+  Failure failure = Failure::none;
 };
 
 struct Completion {
@@ -160,8 +164,8 @@ class Engine {
   bool idle() const;
 
   // These three step until their own request is done. Other requests advance alongside, and the next call of
-  // step() returns their updates. If their own fails, they throw FileError, or std::invalid_argument if
-  // it met a NaN or an infinity.
+  // step() returns their updates. If their own fails, they throw FileError for want of a KV cache, and
+  // otherwise std::invalid_argument.
 
   // `on_update` streams the result; returning false from it cancels the request.
   Completion generate(std::span<const Token> prompt, const SamplingParams& params = {},

@@ -1,7 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -11,6 +14,20 @@ using Token = int32_t;
 
 // Natural-log probabilities from the raw logits: the chosen token first, then the best others in order.
 using Logprobs = std::vector<std::pair<Token, float>>;
+
+// Limits the tokens of one request, as a grammar does. Its methods run on the thread that is stepping, and
+// throwing abandons the step. `generated` mostly grows from call to call, but it goes back after a wrong
+// draft or an abandoned step, and its end may be a draft that was not allowed.
+class TokenConstraint {
+ public:
+  virtual ~TokenConstraint() = default;
+
+  // Clears bit t % 32 of `allowed[t / 32]` for each token t that may not follow. If none is left, the request
+  // fails.
+  virtual void restrict(std::span<const Token> generated, std::span<uint32_t> allowed) = 0;
+  // Returns tokens that are sure or likely to follow. They are verified as drafts, so they change no output.
+  virtual std::vector<Token> predict(std::span<const Token> /*generated*/) { return {}; }
+};
 
 // Names and meanings follow vLLM.
 struct SamplingParams {
@@ -27,6 +44,13 @@ struct SamplingParams {
   double presence_penalty = 0.0;    // on generated tokens
   double frequency_penalty = 0.0;   // on generated tokens
   double repetition_penalty = 1.0;  // on prompt and generated tokens
+
+  int64_t min_tokens = 0;  // No stop token is drawn before so many others, unless nothing else is allowed.
+  std::vector<std::pair<Token, double>> logit_bias{};  // Each bias is from -100 to 100.
+  std::vector<Token> allowed_token_ids{};              // If there are any, no other token is drawn.
+  std::vector<std::vector<Token>> bad_word_ids{};      // None of these sequences is generated.
+  std::string cache_salt{};  // Only requests with the same salt share prefixes, in memory and on disk.
+  std::shared_ptr<TokenConstraint> constraint{};
 
   // Throws std::invalid_argument naming the field that is out of range.
   void validate() const;

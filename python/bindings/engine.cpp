@@ -176,6 +176,12 @@ std::vector<Update> collect(Inbox& inbox) {
 }  // namespace
 
 void bind_engine(nb::module_& core) {
+  nb::enum_<Failure>(core, "Failure")
+      .value("none", Failure::none)
+      .value("cache", Failure::cache)
+      .value("non_finite", Failure::non_finite)
+      .value("no_token", Failure::no_token);
+
   nb::class_<Update>(core, "Update")
       .def_ro("request", &Update::request)
       .def_ro("prompt_tokens_done", &Update::prompt_tokens_done)
@@ -183,7 +189,7 @@ void bind_engine(nb::module_& core) {
       .def_ro("token", &Update::token)
       .def_ro("logprobs", &Update::logprobs)
       .def_ro("prompt_logprobs", &Update::prompt_logprobs)
-      .def_ro("non_finite", &Update::non_finite)
+      .def_ro("failure", &Update::failure)
       .def_prop_ro("error", [](const Update& update) { return readable(update.error); })
       .def_prop_ro("finish_reason", &finish_reason);
 

@@ -1,9 +1,12 @@
 #include "farspan/sampling.h"
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "constraint.h"
 #include "sampling/fields.h"
 
 namespace farspan::python {
@@ -23,6 +26,9 @@ void bind_field(nb::class_<SamplingParams>& params, const char* name, T Sampling
 void bind_sampling(nb::module_& core) {
   nb::class_<SamplingParams> params(core, "SamplingParams");
   params.def(nb::init()).def("validate", &SamplingParams::validate);
+  params.def("constrain", [](SamplingParams& self, nb::handle engine, int64_t key) {
+    self.constraint = constraint_in(engine, key);
+  });
   std::apply([&](const auto&... field) { (bind_field(params, field.first, field.second), ...); },
              kSamplingFields);
 }

@@ -4,25 +4,35 @@ import importlib
 from types import ModuleType
 
 from farspan import _core, needle
-from farspan._generation import CacheError, NonFiniteError, Output, Piece, RequestError, Stream
+from farspan._generation import CacheError, ConstraintError, NonFiniteError, Piece, RequestError, Stream
 from farspan._inspect.hooks import HookHandle
 from farspan._llm import LLM
+from farspan._outputs import CompletionOutput, Logprob, Output, RequestOutput
 from farspan._progress import Speeds
+from farspan._prompts import TextPrompt, TokensPrompt
 from farspan._sampling import SamplingParams
+from farspan._text.constraints.structured import StructuredOutputsParams
 from farspan._text.tokenizer import Tokenizer
 
 __all__ = [
     "LLM",
     "CacheError",
+    "CompletionOutput",
+    "ConstraintError",
     "HookHandle",
+    "Logprob",
     "NonFiniteError",
     "Output",
     "Piece",
     "RequestError",
+    "RequestOutput",
     "SamplingParams",
     "Speeds",
     "Stream",
+    "StructuredOutputsParams",
+    "TextPrompt",
     "Tokenizer",
+    "TokensPrompt",
     "needle",
 ]
 __version__: str = _core.version

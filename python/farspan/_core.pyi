@@ -2,7 +2,7 @@
 
 import enum
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, Literal, final
 
 import numpy as np
@@ -42,7 +42,14 @@ class SamplingParams:
     presence_penalty: float
     frequency_penalty: float
     repetition_penalty: float
+    min_tokens: int
+    logit_bias: list[tuple[int, float]]
+    allowed_token_ids: list[int]
+    bad_word_ids: list[list[int]]
+    cache_salt: str
     def validate(self) -> None: ...
+    def constrain(self, engine: Engine, key: int, /) -> None:
+        """Has the request ask `engine.constraints[key]` for as long as that is there."""
 
 @final
 class Option:
@@ -73,6 +80,12 @@ class EngineOptions:
     def __setattr__(self, name: str, value: object) -> None: ...
     def validate(self) -> None: ...
 
+class Failure(enum.Enum):
+    none = 0
+    cache = 1
+    non_finite = 2
+    no_token = 3
+
 @final
 class Update:
     @property
@@ -92,11 +105,12 @@ class Update:
     @property
     def error(self) -> str: ...
     @property
-    def non_finite(self) -> bool: ...
+    def failure(self) -> Failure: ...
 
 @final
 class Engine:
     hooks: dict[int, Callable[[str, NDArray[Any], NDArray[np.int32], NDArray[np.int64]], NDArray[Any] | None]]
+    constraints: MutableMapping[int, Any]
     def __init__(self, folder: os.PathLike[str], options: EngineOptions, overrun_tokens: int) -> None: ...
     def close(self) -> None: ...
     def info(self) -> dict[str, Any]: ...

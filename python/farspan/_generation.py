@@ -1,31 +1,21 @@
 """Requests in flight: the engine's updates become pieces of text, and those an output."""
 
+import itertools
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Literal, TypedDict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from farspan import _core
+from farspan._outputs import FinishReason, Logprobs, Output, Source
 from farspan._progress import Progress, Speeds
 from farspan._sampling import SamplingParams, stop_strings
 from farspan._text.replies.text import ReplyText
 from farspan._text.tokenizer import Tokenizer
 from farspan._text.tokens.markers import NO_TOKENS
 
-FinishReason = Literal["stop", "length", "error"]
-Logprobs = dict[int, float]
-
-
-class Output(TypedDict):
-    """The completion of one prompt."""
-
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason | None
-    prompt_tokens: int
-    cached_tokens: int
-    logprobs: list[Logprobs] | None
-    prompt_logprobs: list[Logprobs | None] | None
+if TYPE_CHECKING:
+    from farspan._text.constraints.constraint import Constraint
 
 
 class RequestError(Exception):
@@ -40,6 +30,17 @@ class CacheError(RequestError, OSError):
 
 class NonFiniteError(RequestError, ValueError):
     """The request met a NaN or an infinity."""
+
+
+class ConstraintError(RequestError, ValueError):
+    """The request's constraints left no token to choose."""
+
+
+_ERROR_TYPES: dict[_core.Failure, type[RequestError]] = {
+    _core.Failure.cache: CacheError,
+    _core.Failure.non_finite: NonFiniteError,
+    _core.Failure.no_token: ConstraintError,
+}
 
 
 def log_warnings(engine: _core.Engine) -> None:
@@ -87,11 +88,20 @@ class Reply:
         if tokenizer is not None:
             skips = params.skip_special_tokens
             self._text = ReplyText(
-                tokenizer, prompt, stops, skip_special_tokens=skips, shown_tokens=shown_tokens
+                tokenizer,
+                prompt,
+                stops,
+                skip_special_tokens=skips,
+                shown_tokens=shown_tokens,
+                keeps_stop=params.include_stop_str_in_output,
             )
             self._control = tokenizer.vocabulary.control
         # If set, it is given the marked text of each piece, and ends the reply by returning True.
         self.is_complete: Callable[[str], bool] | None = None
+        self.constraint: Constraint | None = None  # The engine asks it for as long as this keeps it.
+        self.source: Source | None = None  # The choices of one prompt have the same.
+        self._min_tokens, self._stop_token_ids = params.min_tokens, params.stop_token_ids or ()
+        self._keeps_stop = params.include_stop_str_in_output
         self._texts: list[str] = []
         self._token_ids: list[int] = []
         self._logprobs: list[Logprobs] | None = None if params.logprobs is None else []
@@ -103,6 +113,7 @@ class Reply:
         self.prompt_tokens_done = 0
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None  # the stop string or the stop token, unless that is EOS
         self.error = ""
         self.error_type: type[RequestError] = CacheError
 
@@ -113,7 +124,11 @@ class Reply:
     def add(self, update: _core.Update) -> Piece | None:
         if update.finish_reason == "error":
             self.finish_reason, self.error = "error", update.error
-            self.error_type = NonFiniteError if update.non_finite else CacheError
+            self.error_type = _ERROR_TYPES[update.failure]
+            if self.constraint is not None and self.constraint.error:
+                self.error = (
+                    f"the request failed, because its grammar is too complex: {self.constraint.error}"
+                )
             return None
         self.prompt_tokens_done = update.prompt_tokens_done
         self.cached_tokens = update.cached_tokens
@@ -123,6 +138,10 @@ class Reply:
             return None
         marked, stops = self._text_of(update.token, update.finish_reason)
         self.finish_reason = "stop" if stops else update.finish_reason
+        if self._text is not None and stops:
+            self.stop_reason = self._text.stop_string or None
+        elif update.finish_reason == "stop" and update.token in self._stop_token_ids:
+            self.stop_reason = update.token
         text = self._control.unmark(marked)
         self._texts.append(text)
         self._token_ids.append(update.token)
@@ -136,7 +155,8 @@ class Reply:
             self._logprobs.append(piece.logprobs)
         return piece
 
-    def output(self) -> Output:
+    def fields(self) -> dict[str, Any]:
+        """The keys of an Output."""
         return {
             "text": "".join(self._texts),
             "token_ids": self._token_ids.copy(),
@@ -151,9 +171,21 @@ class Reply:
         """The marked text that a token adds, and whether the text ends the reply."""
         if self._text is None:
             return "", False
-        has_text = finish_reason != "stop"  # a stop token has none
-        marked = self._text.add(token if has_text else None, last=finish_reason is not None)
-        return marked, self._text.has_stopped or bool(self.is_complete and self.is_complete(marked))
+        has_text = finish_reason != "stop" or self._keeps_stop  # A stop token has none by default.
+        may_stop = self.generated_tokens >= self._min_tokens
+        marked = self._text.add(
+            token if has_text else None, last=finish_reason is not None, may_stop=may_stop
+        )
+        return marked, bool(self._text.stop_string or (self.is_complete and self.is_complete(marked)))
+
+
+def outputs_of(replies: Iterable[Reply]) -> list[Output]:
+    """One for each prompt."""
+    return [
+        Output.of(source, [(reply.fields(), reply.stop_reason) for reply in choices])
+        for source, choices in itertools.groupby(replies, lambda reply: reply.source)
+        if source is not None
+    ]
 
 
 class Job:
@@ -169,7 +201,7 @@ class Job:
         self.replies[self._inbox.submit(prompt, params)] = reply
 
     def outputs(self) -> list[Output]:
-        return [reply.output() for reply in self.replies.values()]
+        return outputs_of(self.replies.values())
 
     def close(self) -> None:
         self._inbox.cancel_all()
@@ -201,11 +233,11 @@ class Job:
         self._raise_first_error()
 
     def _raise_first_error(self) -> None:
-        for index, reply in enumerate(self.replies.values()):
+        sources = list(dict.fromkeys(reply.source for reply in self.replies.values()))
+        for reply in self.replies.values():
             if reply.error:
-                error = reply.error_type(
-                    f"prompts[{index}]: {reply.error}" if len(self.replies) > 1 else reply.error
-                )
+                place = f"prompts[{sources.index(reply.source)}]: " if len(sources) > 1 else ""
+                error = reply.error_type(place + reply.error)
                 error.outputs = self.outputs()
                 raise error
 

@@ -1,25 +1,27 @@
 """The engine, with text in and out."""
 
 import logging
-import numbers
 import os
+import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from farspan import _checks, _core
-from farspan._generation import Output, Stream, log_warnings
+from farspan import _checks, _core, _vllm
+from farspan._generation import Stream, log_warnings
 from farspan._inspect.hooks import Hook, HookHandle, tap_pattern
 from farspan._options import OPTIONS, EngineKeywords, engine_options, name_keywords
-from farspan._runner import Prompt, Runner
+from farspan._outputs import Output
+from farspan._prompts import Prompt, list_prompts
+from farspan._recommended import recommended_sampling
+from farspan._runner import Runner
 from farspan._sampling import ParamsForEach, SamplingParams
 from farspan._sources import find_model_for, find_tokenizer
 from farspan._sources.ollama import Modelfile, modelfile_of
 from farspan._text.chat.given_template import read_given_template
 from farspan._text.chat.messages import Message
-from farspan._text.chat.prompts import ChatPrompt
 from farspan._text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -46,10 +48,12 @@ class LLM:
         revision: str | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
         chat_template: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
         **keywords: "Unpack[EngineKeywords]",
     ) -> None:
         # The arguments are checked first, since a download may take minutes.
-        options = engine_options(**keywords)
+        options = engine_options(**_vllm.engine_keywords(keywords, revision))
+        seed = _checks.optional(_checks.integer, "seed", seed, low=-1)
         revision = _checks.optional(_checks.text, "revision", revision)
         template = None if chat_template is None else read_given_template(chat_template)
         other = None if tokenizer is None or tokenizer == model else find_tokenizer(tokenizer)
@@ -59,6 +63,7 @@ class LLM:
         open_tokenizer = partial(_open_tokenizer, other or self.path, template, self.modelfile)
         self.runner = self.runner_class(self.path, options, open_tokenizer)
         self._engine = self.runner.engine
+        self.runner.seeds = None if seed in (None, -1) else random.Random(seed)
         if self.tokenizer is None and (other or template):
             self.close()
             keyword = "tokenizer" if other else "chat_template"
@@ -78,6 +83,14 @@ class LLM:
     def tokenizer(self, tokenizer: Tokenizer | None) -> None:
         self.runner.tokenizer = tokenizer
 
+    def get_tokenizer(self) -> Tokenizer:
+        return self.runner.need_tokenizer("get_tokenizer")
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The sampling that the model's authors recommend."""
+        chosen = recommended_sampling(self.path, ollama_parameters=self.modelfile.parameters)
+        return SamplingParams(**chosen | {"temperature": 0} if chosen.pop("do_sample") is False else chosen)
+
     def __enter__(self) -> "LLM":
         return self
 
@@ -89,10 +102,15 @@ class LLM:
         self._engine.close()
 
     def generate(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: ParamsForEach = None, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: ParamsForEach = None,
+        use_tqdm: bool = True,
+        **others: object,
     ) -> list[Output]:
-        """Completes strings or lists of token ids, in one batch. If one is refused, none is run."""
-        with closing(self.runner.submit(_list_prompts(prompts), sampling_params)) as job:
+        """Completes strings, lists of token ids or dicts, in one batch. If one is refused, none is run."""
+        _vllm.check_call_keywords("LLM.generate", others)
+        with closing(self.runner.submit(list_prompts(prompts), sampling_params)) as job:
             job.finish(use_tqdm=use_tqdm)
             return job.outputs()
 
@@ -107,8 +125,10 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **others: object,
     ) -> list[Output]:
         """`generate` for one conversation or a list of them, through the model's chat template."""
+        _vllm.check_call_keywords("LLM.chat", others)
         tokenizer = self.runner.need_tokenizer("chat")
         if not isinstance(messages, Sequence) or isinstance(messages, str):
             _checks.refuse("messages", "a list of messages, or a list of such lists", messages)
@@ -132,6 +152,8 @@ class LLM:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, use_tqdm: bool = False
     ) -> Stream:
         """Yields the completion of one prompt in pieces, which join to the text that `generate` gives."""
+        if isinstance(sampling_params, SamplingParams) and sampling_params.n != 1:
+            _checks.refuse("n", "1 in a stream", sampling_params.n)
         return Stream(self.runner.submit([prompt], sampling_params), use_tqdm=use_tqdm)
 
     def logits(self, token_ids: Sequence[int], last: int | None = None) -> "NDArray[np.float32]":
@@ -191,12 +213,3 @@ def _open_tokenizer(path: Path, template: str | None, modelfile: Modelfile) -> T
 
 def _is_conversation(item: object) -> bool:
     return _checks.is_list(item) and not hasattr(item, "role")  # A message of OpenAI's client is iterable.
-
-
-def _list_prompts(prompts: Any) -> list[Prompt]:
-    if isinstance(prompts, str | ChatPrompt):
-        return [prompts]
-    if not _checks.is_list(prompts):
-        _checks.refuse("prompts", "a list of strings or of lists of token ids", prompts)
-    items = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
-    return [items] if items and isinstance(items[0], numbers.Number) else items

@@ -1,19 +1,28 @@
 """An engine with its tokenizer. `LLM`, the server and the commands submit their requests through it."""
 
+import itertools
 import os
+import random
+import threading
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from farspan import _checks, _core
 from farspan._generation import Job, Reply
-from farspan._sampling import ParamsForEach, SamplingParams, engine_params, params_for_each
+from farspan._outputs import Source
+from farspan._prompts import Prompt, unpack_prompt
+from farspan._rules import Rules, rules_for
+from farspan._sampling import MAX_CHOICES, ParamsForEach, SamplingParams, engine_params, params_for_each
 from farspan._text.chat.prompts import ChatPrompt
+from farspan._text.constraints.grammar import Grammar
 from farspan._text.tokenizer import Tokenizer
 from farspan._text.tokens.vocabulary import NoTokenizer
 
-Prompt = str | Sequence[int]
+if TYPE_CHECKING:
+    from farspan._text.constraints.compiler import Compiler
 
 
 class Runner:
@@ -26,6 +35,12 @@ class Runner:
             opening = pool.submit(_tokenizer_or_reason, open_tokenizer)
             self.engine = _core.Engine(path, options, self.overrun_tokens)
         self.engine.hooks = {}
+        self.engine.constraints = weakref.WeakValueDictionary()
+        self.seeds: random.Random | None = None  # If set, this seeds the requests that have no seed.
+        self._numbers = itertools.count()  # for constraints
+        self._request_ids = itertools.count()
+        self._compiler: Compiler | None = None
+        self._compiler_lock = threading.Lock()
         self._process = os.getpid()
         self.tokenizer, self.why_no_tokenizer = opening.result()
         self.tokenizer_eos = [] if self.tokenizer is None else _turn_ends(self.tokenizer, self.engine.info())
@@ -49,20 +64,72 @@ class Runner:
         return job
 
     def submit_to(self, job: Job, prompt: Prompt, params: SamplingParams) -> None:
-        if not isinstance(prompt, str):
-            ids = _checks.token_ids("prompt", prompt)
-        elif prompt:
-            ids = self.need_tokenizer("a text prompt").encode(_checks.text("prompt", prompt))
+        """Submits `params.n` choices, of which the i-th takes the seed plus i."""
+        given, cache_salt = unpack_prompt(prompt)
+        if not isinstance(given, str):
+            ids = _checks.token_ids("prompt", given)
+        elif given:
+            ids = self.need_tokenizer("a text prompt").encode(_checks.text("prompt", given))
         else:
             ids = []  # to be refused, even if the tokenizer would add a token
-        given = prompt if isinstance(prompt, ChatPrompt) else ids
-        job.submit(ids, self.engine_params(params), Reply(given, params, self.tokenizer))
+        tokens = given if isinstance(given, ChatPrompt) else ids
+        rules = self.rules_for(tokens, params, cache_salt=cache_salt)
+        source = Source(
+            str(next(self._request_ids)),
+            given if isinstance(given, str) else None,
+            ids,
+            self.tokenizer,
+            params.logprobs,
+            params.prompt_logprobs,
+        )
+        for index in range(_checks.integer("n", params.n, low=1, high=MAX_CHOICES)):
+            reply = Reply(tokens, params, self.tokenizer)
+            reply.source = source
+            core = self.engine_params(params, rules, reply)
+            if index > 0:
+                core.prompt_logprobs = None  # With them a prompt is computed again.
+                core.seed = None if core.seed is None else (core.seed + index) % 2**64
+            job.submit(ids, core, reply)
 
-    def engine_params(self, params: SamplingParams) -> _core.SamplingParams:
+    def rules_for(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        *,
+        grammar: Grammar | None = None,
+        cache_salt: str = "",
+    ) -> Rules:
+        """Compiles what a prompt's choices share. It may take seconds, and any thread may call it.
+
+        `grammar` takes the place of `params.structured_outputs`.
+        """
+        return rules_for(prompt, params, grammar, cache_salt, self.need_tokenizer, self.compiler)
+
+    def engine_params(self, params: SamplingParams, rules: Rules, reply: Reply) -> _core.SamplingParams:
+        """The parameters of one choice. Its constraint, if it has one, goes to the reply."""
         core = engine_params(params)
         if not core.ignore_eos:
             core.stop_token_ids += self.tokenizer_eos
+        if core.seed is None and self.seeds is not None:
+            core.seed = self.seeds.getrandbits(64)
+        core.bad_word_ids, core.cache_salt = rules.bad_word_ids, rules.cache_salt
+        if rules.new_constraint is not None:
+            key = next(self._numbers)
+            self.engine.constraints[key] = reply.constraint = rules.new_constraint()
+            core.constrain(self.engine, key)
         return core
+
+    def compiler(self, purpose: str) -> "Compiler":
+        from farspan._text.constraints.compiler import Compiler  # Most programs never need llguidance.
+
+        with self._compiler_lock:
+            if self._compiler is None:
+                info = self.engine.info()
+                eos_ids = list(dict.fromkeys([*self.tokenizer_eos, *info["eos_token_ids"]]))
+                self._compiler = Compiler(
+                    self.need_tokenizer(purpose).vocabulary, info["vocab_size"], eos_ids
+                )
+            return self._compiler
 
     def require_own_process(self) -> None:
         if os.getpid() != self._process:  # the engine would wait for threads that a fork does not copy

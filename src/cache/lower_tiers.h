@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "cache/next_unit.h"
 #include "cache/window_manager.h"
 #include "core/batch.h"
 #include "core/function_ref.h"
@@ -24,14 +25,14 @@ class LowerTiers {
  public:
   virtual ~LowerTiers() = default;
 
-  // Marks the page as full and immutable. It follows `previous`, which is -1 at the start of a sequence.
-  virtual void seal(PageId page, PageId previous, std::span<const int32_t> tokens, bool shared) = 0;
+  // Marks the page as full and immutable.
+  virtual void seal(PageId page, const NextUnit& next, bool shared) = 0;
   virtual void set_held(PageId page, bool held) = 0;
   // Drops the page's contents, since its id is about to be used again.
   virtual void forget(PageId page) = 0;
-  // If the page of `tokens` after `previous` is stored, allocates a page id for it and returns that.
+  // If the page of this unit is stored, allocates a page id for it and returns that.
   // Otherwise returns -1.
-  virtual PageId recall(PageId previous, std::span<const int32_t> tokens, FunctionRef<PageId()> allocate) = 0;
+  virtual PageId recall(const NextUnit& next, FunctionRef<PageId()> allocate) = 0;
 
   // `snapshot` is that at the end of the page.
   virtual void save_snapshot(PageId page, const SnapshotPlace& snapshot) = 0;

@@ -22,8 +22,8 @@ PageManager::PageManager(const PageManagerOptions& options)
 
 int64_t PageManager::pages_for(int64_t tokens) const { return ceil_div(tokens, options_.page_tokens); }
 
-int64_t PageManager::match(std::span<const int32_t> tokens) const {
-  return resumable_units(index_.serials(tokens)) * reuse_tokens_;
+int64_t PageManager::match(const Prefix& prefix) const {
+  return resumable_units(index_.serials(prefix)) * reuse_tokens_;
 }
 
 // A model without windows or recurrent state can resume anywhere, as if every unit had a snapshot.
@@ -37,33 +37,33 @@ int64_t PageManager::resumable_units(std::span<const uint64_t> serials) const {
   return std::ssize(serials);
 }
 
-int64_t PageManager::pages_held_of(std::span<const int32_t> tokens) const {
-  return std::ranges::count_if(index_.find(tokens), [&](const PrefixIndex::Hit& hit) {
+int64_t PageManager::pages_held_of(const Prefix& prefix) const {
+  return std::ranges::count_if(index_.find(prefix), [&](const PrefixIndex::Hit& hit) {
     return pages_[best_of(hit.pages)].ref_count > 0;
   });
 }
 
-void PageManager::recall(std::span<const int32_t> tokens) {
+void PageManager::recall(const Prefix& prefix) {
   if (options_.tiers == nullptr || !options_.reuse_prefixes) return;
   std::vector<PageId> chain;
   int64_t idle = 0;  // The chain's idle pages are now the last to be evicted, and must not be.
-  for (const PrefixIndex::Hit& hit : index_.find(tokens)) {
+  for (const PrefixIndex::Hit& hit : index_.find(prefix)) {
     touch(chain.emplace_back(best_of(hit.pages)));
     if (pages_[chain.back()].ref_count == 0) ++idle;
   }
-  for (; std::ssize(chain) < std::ssize(tokens) / reuse_tokens_ && idle < pages_available(); ++idle) {
-    const PageId previous = chain.empty() ? -1 : chain.back();
-    const std::span<const int32_t> unit = tokens.subspan(chain.size() * reuse_tokens_, reuse_tokens_);
-    const PageId page = options_.tiers->recall(previous, unit, [&] { return allocate(); });
+  for (; std::ssize(chain) < std::ssize(prefix.tokens) / reuse_tokens_ && idle < pages_available(); ++idle) {
+    const NextUnit next{chain.empty() ? -1 : chain.back(),
+                        prefix.tokens.subspan(chain.size() * reuse_tokens_, reuse_tokens_), prefix.salt};
+    const PageId page = options_.tiers->recall(next, [&] { return allocate(); });
     if (page < 0) break;
-    index_.add(page, previous, unit);
+    index_.add(page, next);
     unref(chain.emplace_back(page));
   }
-  if (!windows_.empty() || !states_.empty()) recall_snapshot(tokens, chain);
+  if (!windows_.empty() || !states_.empty()) recall_snapshot(prefix, chain);
 }
 
-void PageManager::recall_snapshot(std::span<const int32_t> tokens, std::span<const PageId> chain) {
-  const std::vector<uint64_t> serials = index_.serials(tokens);
+void PageManager::recall_snapshot(const Prefix& prefix, std::span<const PageId> chain) {
+  const std::vector<uint64_t> serials = index_.serials(prefix);
   for (int64_t units = std::ssize(serials); units > 0 && !has_snapshot(serials[units - 1]); --units) {
     const PageId page = chain[units - 1];
     if (!options_.tiers->has_snapshot(page)) continue;
@@ -93,8 +93,8 @@ void PageManager::save_snapshot(const SequencePages& sequence, int64_t position)
                                 {.windows = {pools.begin(), pools.end()}});
 }
 
-std::optional<SequencePages> PageManager::acquire(std::span<const int32_t> prefix, int64_t length) {
-  FARSPAN_INVARIANT(std::ssize(prefix) <= length);
+std::optional<SequencePages> PageManager::acquire(const Prefix& prefix, int64_t length) {
+  FARSPAN_INVARIANT(std::ssize(prefix.tokens) <= length);
   // Recalling takes time and others' idle pages, and makes no room.
   if (options_.tiers != nullptr && pages_for(length) - pages_held_of(prefix) > pages_available())
     return std::nullopt;
@@ -109,6 +109,7 @@ std::optional<SequencePages> PageManager::acquire(std::span<const int32_t> prefi
   }
 
   SequencePages sequence;
+  sequence.salt = prefix.salt;
   int64_t needed = pages_for(length);
   for (const PrefixIndex::Hit& hit : hits) {
     sequence.pages.push_back(best_of(hit.pages));
@@ -126,7 +127,7 @@ std::optional<SequencePages> PageManager::acquire(std::span<const int32_t> prefi
     const int64_t matched = sequence.committed + head.units * reuse_tokens_;
     sequence.pages.push_back(continue_from(head.pages.back(), head.units));
     sequence.committed += index_.units(sequence.pages.back()) * reuse_tokens_;
-    commit(sequence, prefix.first(matched));
+    commit(sequence, prefix.tokens.first(matched));
   }
   // On a disk this marks it as used. The snapshots before it are not, and so are evicted first.
   if (!states_.empty() && units > 0) save_state(sequence, known[units - 1]);
@@ -135,7 +136,7 @@ std::optional<SequencePages> PageManager::acquire(std::span<const int32_t> prefi
   // Others may part from the known tokens at the same place, send this prompt again, or end it differently.
   sequence.windows =
       windows_.resume(units > 0 && !windows_.empty() ? known[units - 1] : 0, sequence.committed);
-  const int64_t last = std::ssize(prefix) / reuse_tokens_ * reuse_tokens_;
+  const int64_t last = std::ssize(prefix.tokens) / reuse_tokens_ * reuse_tokens_;
   sequence.windows.landmarks = {std::ssize(known) * reuse_tokens_, last - reuse_tokens_, last};
   return sequence;
 }
@@ -194,12 +195,12 @@ void PageManager::commit(SequencePages& sequence, std::span<const int32_t> token
   };
   for (int64_t& start = sequence.committed; start + reuse_tokens_ <= std::ssize(tokens);
        start += reuse_tokens_) {
-    const std::span<const int32_t> own = tokens.subspan(start, reuse_tokens_);
+    const NextUnit next{page_of(start - 1), tokens.subspan(start, reuse_tokens_), sequence.salt};
     const int64_t end = start + reuse_tokens_;
     const bool shared = options_.reuse_prefixes && end <= sequence.private_from;
-    if (options_.tiers != nullptr) options_.tiers->seal(page_of(start), page_of(start - 1), own, shared);
+    if (options_.tiers != nullptr) options_.tiers->seal(page_of(start), next, shared);
     if (!shared) continue;
-    const uint64_t unit = index_.add(page_of(start), page_of(start - 1), own);
+    const uint64_t unit = index_.add(page_of(start), next);
     if (states_.reach_unit_end(sequence.state, unit, end)) save_state(sequence, unit);
     if (sequence.windows.pools.empty()) continue;
     const bool is_landmark = std::ranges::count(sequence.windows.landmarks, end) > 0;

@@ -59,6 +59,7 @@ struct SequencePages {
   // Rows from here on do not follow from the tokens alone, so no other sequence may have them.
   int64_t private_from = std::numeric_limits<int64_t>::max();
   SequenceState state{};
+  Salt salt = 0;
 };
 
 // Allocates the KV cache's pages, counts their references and finds cached prefixes, as vLLM's block manager
@@ -76,12 +77,12 @@ class PageManager {
   PageManager& operator=(const PageManager&) = delete;
 
   // Returns how many leading tokens are cached, in whole reuse units.
-  int64_t match(std::span<const int32_t> tokens) const;
-  // Indexes what the lower tiers have of these tokens, so that `match` finds it.
-  void recall(std::span<const int32_t> tokens);
+  int64_t match(const Prefix& prefix) const;
+  // Indexes what the lower tiers have of a prefix, so that `match` finds it.
+  void recall(const Prefix& prefix);
   // Returns pages for `length` tokens that start with the cached part of `prefix`, or nothing if the cache is
   // too full.
-  std::optional<SequencePages> acquire(std::span<const int32_t> prefix, int64_t length);
+  std::optional<SequencePages> acquire(const Prefix& prefix, int64_t length);
   // Grows a sequence to `length` tokens, or returns false if the cache is too full.
   bool reserve(SequencePages& sequence, int64_t length);
   // Says that the rows of `tokens`, the sequence from its start, are written.
@@ -133,9 +134,9 @@ class PageManager {
   bool has_snapshot(uint64_t serial) const;
   void save_state(const SequencePages& sequence, uint64_t serial);
   void trim(PageId page, int64_t units);
-  int64_t pages_held_of(std::span<const int32_t> tokens) const;
+  int64_t pages_held_of(const Prefix& prefix) const;
   int64_t resumable_units(std::span<const uint64_t> serials) const;
-  void recall_snapshot(std::span<const int32_t> tokens, std::span<const PageId> chain);
+  void recall_snapshot(const Prefix& prefix, std::span<const PageId> chain);
   void save_snapshot(const SequencePages& sequence, int64_t position);
   PageId best_of(std::span<const PageId> pages) const;
   PageId continue_from(PageId source, int64_t units);

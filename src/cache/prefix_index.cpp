@@ -2,8 +2,10 @@
 
 namespace farspan {
 
-void PrefixIndex::walk(std::span<const int32_t> tokens, FunctionRef<void(const Unit&)> visit) const {
-  for (uint64_t parent = 0; std::ssize(tokens) >= reuse_tokens_; tokens = tokens.subspan(reuse_tokens_)) {
+void PrefixIndex::walk(const Prefix& prefix, FunctionRef<void(const Unit&)> visit) const {
+  std::span<const int32_t> tokens = prefix.tokens;
+  for (uint64_t parent = prefix.salt; std::ssize(tokens) >= reuse_tokens_;
+       tokens = tokens.subspan(reuse_tokens_)) {
     const auto found = units_.find(Probe{parent, tokens.first(reuse_tokens_)});
     if (found == units_.end()) break;
     visit(found->second);
@@ -11,9 +13,9 @@ void PrefixIndex::walk(std::span<const int32_t> tokens, FunctionRef<void(const U
   }
 }
 
-std::vector<PrefixIndex::Hit> PrefixIndex::find(std::span<const int32_t> tokens) const {
+std::vector<PrefixIndex::Hit> PrefixIndex::find(const Prefix& prefix) const {
   std::vector<Hit> hits;
-  walk(tokens, [&](const Unit& unit) {
+  walk(prefix, [&](const Unit& unit) {
     if (hits.empty() || hits.back().units == units_per_page_) hits.emplace_back();
     hits.back().pages = unit.pages;
     ++hits.back().units;
@@ -21,16 +23,16 @@ std::vector<PrefixIndex::Hit> PrefixIndex::find(std::span<const int32_t> tokens)
   return hits;
 }
 
-std::vector<uint64_t> PrefixIndex::serials(std::span<const int32_t> tokens) const {
+std::vector<uint64_t> PrefixIndex::serials(const Prefix& prefix) const {
   std::vector<uint64_t> serials;
-  walk(tokens, [&](const Unit& unit) { serials.push_back(unit.serial); });
+  walk(prefix, [&](const Unit& unit) { serials.push_back(unit.serial); });
   return serials;
 }
 
-uint64_t PrefixIndex::add(PageId page, PageId previous, std::span<const int32_t> tokens) {
+uint64_t PrefixIndex::add(PageId page, const NextUnit& next) {
   if (page >= std::ssize(contents_)) contents_.resize(page + 1);
-  const uint64_t parent = previous < 0 ? 0 : contents_[previous].back()->second.serial;
-  const auto [unit, is_new] = units_.try_emplace({parent, {tokens.begin(), tokens.end()}});
+  const uint64_t parent = next.previous < 0 ? next.salt : contents_[next.previous].back()->second.serial;
+  const auto [unit, is_new] = units_.try_emplace({parent, {next.tokens.begin(), next.tokens.end()}});
   if (is_new) unit->second.serial = ++last_serial_;
   unit->second.pages.push_back(page);
   contents_[page].push_back(unit);

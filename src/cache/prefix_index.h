@@ -6,10 +6,19 @@
 #include <span>
 #include <vector>
 
+#include "cache/next_unit.h"
 #include "core/batch.h"
 #include "core/function_ref.h"
 
 namespace farspan {
+
+// The first tokens of a sequence, and its salt.
+struct Prefix {
+  std::span<const int32_t> tokens{};
+  Salt salt = 0;
+
+  Prefix first(int64_t count) const { return {tokens.first(count), salt}; }
+};
 
 // Maps prefixes to the pages that hold them. A prefix is a chain of reuse units, and a unit is identified by
 // the unit before it and by its own tokens. No hash is involved, so two prefixes are never confused.
@@ -24,13 +33,12 @@ class PrefixIndex {
   PrefixIndex(int64_t reuse_tokens, int64_t units_per_page)
       : reuse_tokens_(reuse_tokens), units_per_page_(units_per_page) {}
 
-  // Returns the longest known prefix of `tokens`, page by page. Only the last hit may be short of a page.
-  std::vector<Hit> find(std::span<const int32_t> tokens) const;
+  // Returns the longest known part of a prefix, page by page. Only the last hit may be short of a page.
+  std::vector<Hit> find(const Prefix& prefix) const;
   // Returns the serial numbers of the units of the longest known prefix. None is 0.
-  std::vector<uint64_t> serials(std::span<const int32_t> tokens) const;
-  // Notes that `page` holds one more unit, and returns its serial. The unit before it is the last one of
-  // `previous`, or -1 for none.
-  uint64_t add(PageId page, PageId previous, std::span<const int32_t> tokens);
+  std::vector<uint64_t> serials(const Prefix& prefix) const;
+  // Notes that `page` holds one more unit, and returns its serial.
+  uint64_t add(PageId page, const NextUnit& next);
   // Forgets all but the first `units` units of `page`. Returns the serials of those that no page has now.
   std::vector<uint64_t> trim(PageId page, int64_t units);
 
@@ -41,7 +49,7 @@ class PrefixIndex {
  private:
   template <class Tokens>
   struct Key {
-    uint64_t parent;  // a serial, or 0 at the start of a sequence
+    uint64_t parent;  // a serial, or the salt at the start of a sequence
     Tokens tokens;
   };
   struct KeyOrder {
@@ -60,7 +68,7 @@ class PrefixIndex {
   using Units = std::map<Key<std::vector<int32_t>>, Unit, KeyOrder>;
   using Probe = Key<std::span<const int32_t>>;
 
-  void walk(std::span<const int32_t> tokens, FunctionRef<void(const Unit&)> visit) const;
+  void walk(const Prefix& prefix, FunctionRef<void(const Unit&)> visit) const;
 
   int64_t reuse_tokens_;
   int64_t units_per_page_;

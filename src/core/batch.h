@@ -8,10 +8,13 @@
 namespace farspan {
 
 using PageId = int32_t;
+// Sequences share prefixes only if their salts are equal. A salt is 0, or has kSaltBit set.
+using Salt = uint64_t;
+constexpr Salt kSaltBit = Salt{1} << 63;
 
 // The max draft tokens of speculative decoding that a sequence may verify in one step.
 constexpr int64_t kMaxDrafts = 16;
-// No drafter proposes more than so many.
+// No drafter guesses more than so many, and a slot of recurrent state has room for no more.
 constexpr int64_t kMaxProposedDrafts = 7;
 // A sliding window's block table leaves out the start of a sequence in multiples of this, so that each row
 // keeps its place within attention's segments and a compressor's groups.

@@ -26,8 +26,8 @@ class OwnRequest {
       std::vector<Update> updates = loop_.take(mailbox_);
       if (updates.empty()) break;
       for (Update& update : updates) {
-        if (update.non_finite) throw std::invalid_argument(update.error);
-        if (update.finish_reason == FinishReason::error) throw FileError(update.error);
+        if (update.failure == Failure::cache) throw FileError(update.error);
+        if (update.failure != Failure::none) throw std::invalid_argument(update.error);
         const bool go_on = on_update(update);
         if (update.finish_reason != FinishReason::none) return update.finish_reason;
         if (!go_on) return FinishReason::cancelled;

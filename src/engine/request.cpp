@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/digest.h"
 #include "core/error.h"
 
 namespace farspan {
@@ -10,17 +11,36 @@ int64_t Generation::first_output() const {
   return state_.params().prompt_logprobs ? 0 : std::ssize(state_.prompt()) - 1;
 }
 
-void Generation::read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) {
-  const Draw draw = *draw_at(position, {});
-  Drawn drawn{.token = draw.params != nullptr ? state_.sample(position, logits, sampler) : draw.given};
-  if (draw.logprobs) drawn.logprobs = sampler.logprobs(logits, drawn.token, *draw.logprobs);
-  take_drawn(position, std::move(drawn), update);
+Salt Generation::salt() const {
+  const std::string& salt = state_.params().cache_salt;
+  return salt.empty() ? 0 : Digest::of(salt).low | kSaltBit;
 }
 
-std::optional<Draw> Generation::draw_at(int64_t position, std::span<const Token> drafts) const {
-  if (!is_within_prompt(position)) return state_.draw_after(position, drafts);
-  return Draw{.given = state_.prompt()[position + 1],
-              .logprobs = state_.params().prompt_logprobs.value_or(0)};
+void Generation::read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) {
+  std::optional<Token> token;
+  std::optional<int64_t> logprobs = state_.params().logprobs;
+  if (is_within_prompt(position)) {
+    const Draw draw = prompt_draw(position);
+    token = draw.given;
+    logprobs = draw.logprobs;
+  } else {
+    token = state_.sample(position, logits, sampler);
+  }
+  if (!token) {
+    update.finish_reason = FinishReason::error;
+    update.failure = Failure::no_token;
+    update.error = "the request failed, because its constraints together allow no next token";
+    return;
+  }
+  take_drawn(position, {*token, logprobs ? sampler.logprobs(logits, *token, *logprobs) : Logprobs()}, update);
+}
+
+Draw Generation::prompt_draw(int64_t position) const {
+  return {.given = state_.prompt()[position + 1], .logprobs = state_.params().prompt_logprobs.value_or(0)};
+}
+
+std::optional<Draw> Generation::draw_at(int64_t position, std::span<const Token> drafts) {
+  return is_within_prompt(position) ? prompt_draw(position) : state_.draw_after(position, drafts);
 }
 
 void Generation::take_drawn(int64_t position, Drawn drawn, Update& update) {

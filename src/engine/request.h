@@ -20,12 +20,13 @@ class Request {
 
   // Returns the first position whose logits it needs.
   virtual int64_t first_output() const = 0;
+  virtual Salt salt() const { return 0; }
   // This is called before each step. The request has the batch's tokens [begin, end).
   virtual void prepare(Watch& /*watch*/, const Batch& /*batch*/, int64_t /*begin*/, int64_t /*end*/) {}
   // Notes in `update` what the logits at `position` yield. If the step is abandoned, they come again.
   virtual void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) = 0;
   // Returns what a device may draw at `position`, which follows `drafts`, so that no logits need be read.
-  virtual std::optional<Draw> draw_at(int64_t /*position*/, std::span<const Token> /*drafts*/) const {
+  virtual std::optional<Draw> draw_at(int64_t /*position*/, std::span<const Token> /*drafts*/) {
     return std::nullopt;
   }
   // After such a draw, this is called in place of `read`.
@@ -34,9 +35,9 @@ class Request {
   virtual bool goes_on() const { return false; }
   // Whether a NaN or an infinity fails it.
   virtual bool needs_finite() const { return true; }
-  // Proposes draft tokens between steps, `extra` more or fewer than usual.
-  virtual std::vector<Token> draft(int64_t /*extra*/) const { return {}; }
-  // See SamplingState.
+  // SamplingState describes these three.
+  virtual void predict() {}
+  virtual std::vector<Token> draft(std::optional<int64_t> /*extra*/) const { return {}; }
   virtual HeadDrafts* begin_drafts(int64_t /*extra*/, const DraftCosts& /*costs*/) { return nullptr; }
 };
 
@@ -46,16 +47,19 @@ class Generation final : public Request {
   explicit Generation(SamplingState state) : state_(std::move(state)) {}
 
   int64_t first_output() const override;
+  Salt salt() const override;
   void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) override;
-  std::optional<Draw> draw_at(int64_t position, std::span<const Token> drafts) const override;
+  std::optional<Draw> draw_at(int64_t position, std::span<const Token> drafts) override;
   void take_drawn(int64_t position, Drawn drawn, Update& update) override;
   bool goes_on() const override { return state_.tokens_left() > 1; }
-  std::vector<Token> draft(int64_t extra) const override { return state_.draft(extra); }
+  void predict() override { state_.predict(); }
+  std::vector<Token> draft(std::optional<int64_t> extra) const override { return state_.draft(extra); }
   HeadDrafts* begin_drafts(int64_t extra, const DraftCosts& costs) override {
     return state_.begin_drafts(extra, costs);
   }
 
  private:
+  Draw prompt_draw(int64_t position) const;
   bool is_within_prompt(int64_t position) const { return position + 1 < std::ssize(state_.prompt()); }
 
   SamplingState state_;

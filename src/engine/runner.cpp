@@ -89,6 +89,7 @@ bool Runner::run(const StepPlan& plan, const Readers& readers, const std::functi
     }
     const Tensor state = forward(step);
     head_.read(plan, {state, step.non_finite}, readers, may_stop, watch, {});
+    if (readers.finished) readers.finished();
     if (drafter_) drafter_->run(plan, state, readers.outcome, watch);
     for (size_t i = 0; i < probes.size(); ++i)
       average_over_ranks(process_group_, probes[i].masses(),
@@ -111,6 +112,7 @@ void Runner::decode(const StepPlan& plan, const Readers& readers, const std::fun
     const auto sequel =
         rows > 0 ? OutputHead::Sequel{integers_.front(rows), queue_next} : OutputHead::Sequel{};
     next.plan.batch.tokens = head_.read(plan, *result, readers, may_stop, watch, sequel);
+    if (readers.finished) readers.finished();
     if (!next.plan.batch.tokens.empty()) ahead_ = std::move(next);
   });
 }

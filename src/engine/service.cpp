@@ -75,7 +75,8 @@ class LocalService final : public Service {
   int64_t copies() const { return info().tensor_parallel_size > 1 ? 2 : 1; }
   std::shared_ptr<Request> generation(std::span<const Token> prompt, const SamplingParams& params) const {
     const int64_t max_tokens = runner_->limits().check_generation(prompt, params);
-    return std::make_shared<Generation>(SamplingState(prompt, params, max_tokens, info().eos_tokens));
+    return std::make_shared<Generation>(
+        SamplingState(prompt, params, max_tokens, info().eos_tokens, info().vocab_size));
   }
 
   std::shared_ptr<Runner> runner_;

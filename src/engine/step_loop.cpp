@@ -28,7 +28,7 @@ RequestId StepLoop::add(std::span<const Token> prompt, std::shared_ptr<Request> 
 
   const Lock lock(mutex_);
   const RequestId id = next_id_++;
-  scheduler_.add(id, prompt, entry->request->first_output());
+  scheduler_.add(id, prompt, entry->request->first_output(), entry->request->salt());
   entries_.emplace(id, std::move(entry));
   return id;
 }
@@ -138,7 +138,7 @@ bool StepLoop::step(Lock& lock, const Interrupt& interrupt) {
   return uninterrupted;
 }
 
-void StepLoop::fail(std::span<const SequenceId> sequences, const std::string& why, bool non_finite) {
+void StepLoop::fail(std::span<const SequenceId> sequences, const std::string& why, Failure failure) {
   for (const SequenceId id : sequences) {
     const auto node = entries_.extract(id);
     if (!node) continue;  // It was cancelled during the step.
@@ -147,7 +147,7 @@ void StepLoop::fail(std::span<const SequenceId> sequences, const std::string& wh
     update.request = id;
     update.prompt_tokens_done = entry.prompt_tokens_done;
     update.finish_reason = FinishReason::error;
-    update.non_finite = non_finite;
+    update.failure = failure;
     update.error = text("the request failed with {} of its prompt's {} tokens read, because {}",
                         entry.prompt_tokens_done, entry.prompt_length, why);
     scheduler_.remove(id);
@@ -200,7 +200,7 @@ bool StepLoop::run(const StepPlan& plan, const Hooks::List& hooks, Lock& lock, c
   for (size_t i = 0; i < entries.size(); ++i) {
     if (entries[i]->cancelled) continue;
     if (!faults[i].empty() && entries[i]->request->needs_finite()) {
-      fail({&plan.chunks[i].sequence, 1}, faults[i], /*non_finite=*/true);
+      fail({&plan.chunks[i].sequence, 1}, faults[i], Failure::non_finite);
     } else {
       deliver(plan.chunks[i], *entries[i], std::move(updates[i]));
     }
@@ -234,6 +234,9 @@ bool StepLoop::compute(const StepPlan& plan, const Entries& entries, Watch watch
     }
     return &own.back();
   };
+  const auto will_decode = [&](size_t chunk) {
+    return updates[chunk].back().token && updates[chunk].back().finish_reason == FinishReason::none;
+  };
   const auto read = [&](size_t chunk, int64_t position, std::span<const float> logits) {
     if (Update* update = update_at(chunk, position))
       entries[chunk]->request->read(position, logits, sampler_, *update);
@@ -246,9 +249,8 @@ bool StepLoop::compute(const StepPlan& plan, const Entries& entries, Watch watch
       entries[chunk]->request->take_drawn(position, std::move(drawn), *update);
   };
   const auto outcome = [&](size_t chunk) {
-    const Update& last = updates[chunk].back();
-    ChunkOutcome made{.accepted = std::ssize(updates[chunk]) - 1, .drawn = last.token};
-    if (last.token && last.finish_reason == FinishReason::none)
+    ChunkOutcome made{.accepted = std::ssize(updates[chunk]) - 1, .drawn = updates[chunk].back().token};
+    if (will_decode(chunk))
       made.drafts = entries[chunk]->request->begin_drafts(extra_drafts_, draft_costs(runner_.model().spec()));
     return made;
   };
@@ -258,7 +260,12 @@ bool StepLoop::compute(const StepPlan& plan, const Entries& entries, Watch watch
       throw AllCancelled();
     }
   };
-  return runner_.run(plan, {read, draw_at, take, outcome}, may_stop, watch);
+  const auto finished = [&] {
+    for (size_t chunk = 0; chunk < entries.size(); ++chunk) {
+      if (will_decode(chunk)) entries[chunk]->request->predict();
+    }
+  };
+  return runner_.run(plan, {read, draw_at, take, outcome, finished}, may_stop, watch);
 }
 
 void StepLoop::deliver(const Chunk& chunk, Entry& entry, Updates updates) {
@@ -274,8 +281,8 @@ void StepLoop::deliver(const Chunk& chunk, Entry& entry, Updates updates) {
     entries_.erase(chunk.sequence);
   } else if (last.token) {
     scheduler_.append(chunk.sequence, *last.token);
-    if (runner_.speculates())
-      scheduler_.propose(chunk.sequence, entry.request->draft(scheduler_.extra_drafts()));
+    const auto extra = runner_.speculates() ? std::optional(scheduler_.extra_drafts()) : std::nullopt;
+    scheduler_.propose(chunk.sequence, entry.request->draft(extra));
   }
   for (Update& update : updates) {
     update.request = chunk.sequence;

@@ -59,7 +59,7 @@ class StepLoop {
   void cancel_entries(std::span<const RequestId> ids);
   bool step(Lock& lock, const Interrupt& interrupt);
   bool run(const StepPlan& plan, const Hooks::List& hooks, Lock& lock, const Interrupt& interrupt);
-  void fail(std::span<const SequenceId> sequences, const std::string& why, bool non_finite = false);
+  void fail(std::span<const SequenceId> sequences, const std::string& why, Failure failure = Failure::cache);
   void finish_bookkeeping();
   bool compute(const StepPlan& plan, const Entries& entries, Watch watch, const Interrupt& interrupt,
                std::span<Updates> updates);

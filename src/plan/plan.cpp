@@ -151,7 +151,7 @@ Plan make_plan(const ParsedOptions& options, const ModelSpec& spec, const Machin
       .precision = coarsest_rounding(formats, spec.weights),
       .layout = CacheLayout(backend.page_rules(), spec.tracks, track_formats(spec.tracks, formats.cache),
                             options.kv_dir ? kDiskPageTokens : options.kvcache_block_size, spec.states,
-                            options.speculative != Speculation::none ? kMaxProposedDrafts : 0),
+                            kMaxProposedDrafts),
       // An offloaded step waits for its transfers, not for its launches.
       .uses_graphs = options.on_gpu() && !options.offloads() && !options.enforce_eager,
       .device_reason = machine.gpu.obstacle};

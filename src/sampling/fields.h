@@ -7,8 +7,8 @@
 
 namespace farspan {
 
-// The name and member of each field of SamplingParams. Python's bindings and the messages between ranks both
-// come from this table.
+// The name and member of each field of SamplingParams but its constraint. Python's bindings and the messages
+// between ranks both come from this table.
 constexpr std::tuple kSamplingFields{
     std::pair{"temperature", &SamplingParams::temperature},
     std::pair{"top_p", &SamplingParams::top_p},
@@ -23,6 +23,11 @@ constexpr std::tuple kSamplingFields{
     std::pair{"presence_penalty", &SamplingParams::presence_penalty},
     std::pair{"frequency_penalty", &SamplingParams::frequency_penalty},
     std::pair{"repetition_penalty", &SamplingParams::repetition_penalty},
+    std::pair{"min_tokens", &SamplingParams::min_tokens},
+    std::pair{"logit_bias", &SamplingParams::logit_bias},
+    std::pair{"allowed_token_ids", &SamplingParams::allowed_token_ids},
+    std::pair{"bad_word_ids", &SamplingParams::bad_word_ids},
+    std::pair{"cache_salt", &SamplingParams::cache_salt},
 };
 
 // Returns references to all the fields, as parallel/wire.h needs them.

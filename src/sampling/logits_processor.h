@@ -13,6 +13,7 @@ struct History {
   std::span<const Token> prompt{};
   std::span<const Token> generated{};
   uint64_t seed = 0;
+  std::span<const uint32_t> allowed{};  // a TokenMask
 };
 
 // The stage of sampling that changes the logits of single tokens, before temperature and truncation. A logit

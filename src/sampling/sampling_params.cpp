@@ -24,6 +24,13 @@ void SamplingParams::validate() const {
           frequency_penalty);
   require(std::isfinite(repetition_penalty) && repetition_penalty > 0,
           "repetition_penalty must be finite and above 0, got {}", repetition_penalty);
+  require(min_tokens >= 0, "min_tokens must be at least 0, got {}", min_tokens);
+  require(min_tokens <= max_tokens.value_or(min_tokens), "min_tokens must be at most max_tokens, {}, got {}",
+          max_tokens.value_or(0), min_tokens);
+  for (const auto& [token, bias] : logit_bias)
+    require(std::fabs(bias) <= 100, "logit_bias must be from -100 to 100, got {} for token {}", bias, token);
+  for (const std::vector<Token>& word : bad_word_ids)
+    require(!word.empty(), "bad_word_ids must hold no empty sequence");
 }
 
 }  // namespace farspan

@@ -25,18 +25,19 @@ Scheduler::Scheduler(const SchedulerOptions& options)
       max_running_(options.max_sequences),
       seconds_per_flop_(1 / options.flops_per_second) {}
 
-void Scheduler::add(SequenceId id, std::span<const int32_t> tokens, int64_t first_output) {
+void Scheduler::add(SequenceId id, std::span<const int32_t> tokens, int64_t first_output, Salt salt) {
   FARSPAN_INVARIANT(0 <= first_output && first_output < std::ssize(tokens));
   waiting_.emplace(
-      id, Sequence{.id = id, .tokens = {tokens.begin(), tokens.end()}, .first_output = first_output});
+      id,
+      Sequence{
+          .id = id, .tokens = {tokens.begin(), tokens.end()}, .first_output = first_output, .salt = salt});
 }
 
 void Scheduler::append(SequenceId id, int32_t token) { running_.at(id).tokens.push_back(token); }
 
 void Scheduler::propose(SequenceId id, std::span<const int32_t> drafts) {
-  FARSPAN_INVARIANT(std::ssize(drafts) <=
-                    (page_manager_.states().empty() ? kMaxDrafts : options_.cache.state.max_drafts));
-  running_.at(id).drafts.assign(drafts.begin(), drafts.end());
+  const int64_t room = page_manager_.states().empty() ? kMaxDrafts : options_.cache.state.max_drafts;
+  running_.at(id).drafts.assign(drafts.begin(), drafts.begin() + std::min(std::ssize(drafts), room));
 }
 
 // Drafts use the arithmetic that a step has to spare: more while it waits for the disk, less in a batch.
@@ -280,10 +281,10 @@ Scheduler::Outcome Scheduler::take_turn(Sequence& sequence, const Budget& allowa
 // and then reuses that prefix.
 std::optional<Scheduler::Turn> Scheduler::find_leader(const Sequence& follower) {
   if (!options_.cache.reuse_prefixes) return std::nullopt;
-  const std::span<const int32_t> wanted = reusable(follower);
+  const Prefix wanted = reusable(follower);
   for (auto& [id, leader] : running_) {
-    if (!leader.is_prefilling()) continue;
-    int64_t shared = std::ranges::mismatch(wanted, leader.tokens).in1 - wanted.begin();
+    if (!leader.is_prefilling() || leader.salt != follower.salt) continue;
+    int64_t shared = std::ranges::mismatch(wanted.tokens, leader.tokens).in1 - wanted.tokens.begin();
     shared -= shared % page_manager_.reuse_tokens();
     if (shared > leader.computed && shared >= page_manager_.match(wanted) + kWorthWaitingFor) {
       PageManager::expect_fork(leader.cache, shared);

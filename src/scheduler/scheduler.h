@@ -58,11 +58,11 @@ class Scheduler {
   explicit Scheduler(const SchedulerOptions& options);
 
   // Logits are wanted from position `first_output` on. At its longest, the sequence must fit the empty cache.
-  void add(SequenceId id, std::span<const int32_t> tokens, int64_t first_output);
+  void add(SequenceId id, std::span<const int32_t> tokens, int64_t first_output, Salt salt = 0);
   void append(SequenceId id, int32_t token);
-  // Proposes draft tokens that follow the appended one, at most kMaxDrafts. The next step computes as many as
-  // it has room for. If any, `keep_drafts` must say how many were right before anything else is done with the
-  // sequence.
+  // Proposes draft tokens that follow the appended one. The next step computes as many as
+  // it has room for, and at most kMaxDrafts. If any, `keep_drafts` must say how many were right before
+  // anything else is done with the sequence.
   void propose(SequenceId id, std::span<const int32_t> drafts);
   void keep_drafts(SequenceId id, int64_t count);
   // Returns how many more drafts are worth trying than for a lone sequence in memory. It is negative in a
@@ -98,6 +98,7 @@ class Scheduler {
     SequenceId id = 0;
     std::vector<int32_t> tokens;
     int64_t first_output = 0;  // the first position whose logits are still wanted
+    Salt salt = 0;
     std::vector<int32_t> drafts{};
     int64_t computed = 0;
     int64_t planned = 0;  // where its chunk ends in the plan being made
@@ -120,8 +121,8 @@ class Scheduler {
   };
   enum class Outcome : uint8_t { kept_out, cut_short, reached_goal };
 
-  std::span<const int32_t> reusable(const Sequence& sequence) const {
-    return std::span(sequence.tokens).first(watched_ ? 0 : sequence.first_output);
+  Prefix reusable(const Sequence& sequence) const {
+    return {std::span(sequence.tokens).first(watched_ ? 0 : sequence.first_output), sequence.salt};
   }
   void skip_stored_tokens();
   CostModel step_cost() const;

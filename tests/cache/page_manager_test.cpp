@@ -11,7 +11,7 @@ namespace farspan {
 namespace {
 
 SequencePages compute(PageManager& page_manager, std::span<const int32_t> tokens) {
-  SequencePages cache = page_manager.acquire(tokens, std::ssize(tokens)).value();
+  SequencePages cache = page_manager.acquire({tokens}, std::ssize(tokens)).value();
   page_manager.commit(cache, tokens);
   return cache;
 }
@@ -25,9 +25,9 @@ TEST(PageManager, KnowsAPageByAllThatCameBeforeIt) {
   PageManager page_manager({.pages = 8, .page_tokens = 16});
   compute_and_release(page_manager, repeated({1, 3}, 16));
   compute_and_release(page_manager, repeated({2}, 16));
-  EXPECT_EQ(page_manager.match(repeated({1, 3, 3}, 16)), 32);
-  EXPECT_EQ(page_manager.match(repeated({2, 3}, 16)), 16);
-  EXPECT_EQ(page_manager.match(repeated({3}, 16)), 0);
+  EXPECT_EQ(page_manager.match({repeated({1, 3, 3}, 16)}), 32);
+  EXPECT_EQ(page_manager.match({repeated({2, 3}, 16)}), 16);
+  EXPECT_EQ(page_manager.match({repeated({3}, 16)}), 0);
 }
 
 TEST(PageManager, EvictsTheLeastRecentlyUsedPrefixFromItsEnd) {
@@ -36,8 +36,8 @@ TEST(PageManager, EvictsTheLeastRecentlyUsedPrefixFromItsEnd) {
   compute_and_release(page_manager, repeated({2, 2}, 16));
   compute_and_release(page_manager, repeated({1, 1}, 16));
   compute_and_release(page_manager, repeated({3}, 16));
-  EXPECT_EQ(page_manager.match(repeated({1, 1}, 16)), 32);
-  EXPECT_EQ(page_manager.match(repeated({2, 2}, 16)), 16);
+  EXPECT_EQ(page_manager.match({repeated({1, 1}, 16)}), 32);
+  EXPECT_EQ(page_manager.match({repeated({2, 2}, 16)}), 16);
 }
 
 TEST(PageManager, SharesFullPagesAndReportsAFullCache) {
@@ -53,17 +53,17 @@ TEST(PageManager, SharesFullPagesAndReportsAFullCache) {
 TEST(PageManager, KeepsOneCopyOfWhatTwoSequencesComputedSideBySide) {
   PageManager page_manager({.pages = 4, .page_tokens = 16});
   const std::vector<int32_t> tokens = repeated({1, 2}, 16);
-  std::vector twins{page_manager.acquire(tokens, 32).value(), page_manager.acquire(tokens, 32).value()};
+  std::vector twins{page_manager.acquire({tokens}, 32).value(), page_manager.acquire({tokens}, 32).value()};
   for (SequencePages& cache : twins) page_manager.commit(cache, tokens);
   for (SequencePages& cache : twins) page_manager.release(cache);
   EXPECT_EQ(page_manager.pages_in_use(), 2);
-  EXPECT_EQ(page_manager.match(tokens), 32);
+  EXPECT_EQ(page_manager.match({tokens}), 32);
 }
 
 TEST(PageManager, ReusesTheHeadOfALargePageByCopyingIt) {
   PageManager page_manager({.pages = 2, .page_tokens = 1024});
   const SequencePages first = compute(page_manager, repeated({1, 2, 3}, 150));
-  const SequencePages second = page_manager.acquire(repeated({1, 2, 4}, 150), 450).value();
+  const SequencePages second = page_manager.acquire({repeated({1, 2, 4}, 150)}, 450).value();
   EXPECT_EQ(second.committed, 256);
   const std::vector<PageCopy> copies = page_manager.take_copies();
   ASSERT_EQ(copies.size(), 1);
@@ -74,15 +74,15 @@ TEST(PageManager, ReusesTheHeadOfALargePageByCopyingIt) {
 TEST(PageManager, ReusesTheHeadOfItsOnlyPageInPlace) {
   PageManager page_manager({.pages = 1, .page_tokens = 1024});
   compute_and_release(page_manager, repeated({1, 2, 3}, 150));
-  EXPECT_EQ(page_manager.acquire(repeated({1, 2, 4}, 150), 450).value().committed, 256);
+  EXPECT_EQ(page_manager.acquire({repeated({1, 2, 4}, 150)}, 450).value().committed, 256);
   EXPECT_TRUE(page_manager.take_copies().empty());
-  EXPECT_EQ(page_manager.match(repeated({1, 2, 3}, 150)), 256);
+  EXPECT_EQ(page_manager.match({repeated({1, 2, 3}, 150)}), 256);
 }
 
 TEST(PageManager, KeepsNothingWithReuseOff) {
   PageManager page_manager({.pages = 4, .page_tokens = 16, .reuse_prefixes = false});
   compute_and_release(page_manager, repeated({1, 2}, 16));
-  EXPECT_EQ(page_manager.match(repeated({1, 2}, 16)), 0);
+  EXPECT_EQ(page_manager.match({repeated({1, 2}, 16)}), 0);
   EXPECT_EQ(page_manager.pages_in_use(), 0);
 }
 
@@ -104,9 +104,9 @@ RC_GTEST_PROP(PageManager, RandomOperationsLeakNoPageAndSpoilNoRow, ()) {
       const std::vector<int32_t> tokens = pick_tokens(pick(1, 4 * options.page_tokens));
       const int64_t length = pick(1, std::ssize(tokens));
       const auto prefix = std::span(tokens).first(length - 1);
-      const int64_t matched = page_manager.match(prefix);
+      const int64_t matched = page_manager.match({prefix});
       const bool has_room = page_manager.pages_held() + page_manager.pages_for(length) <= options.pages;
-      const std::optional<SequencePages> cache = page_manager.acquire(prefix, length);
+      const std::optional<SequencePages> cache = page_manager.acquire({prefix}, length);
       RC_ASSERT(cache || !has_room);
       if (cache) live.push_back({tokens, *cache, matched});
       if (cache) RC_ASSERT(cache->committed == matched);
@@ -123,7 +123,7 @@ RC_GTEST_PROP(PageManager, RandomOperationsLeakNoPageAndSpoilNoRow, ()) {
         pages.write(chosen->cache.pages, tokens, chosen->written);
         page_manager.commit(chosen->cache, tokens);
         chosen->written = std::ssize(tokens);
-        RC_ASSERT(page_manager.match(tokens) > chosen->written - page_manager.reuse_tokens());
+        RC_ASSERT(page_manager.match({tokens}) > chosen->written - page_manager.reuse_tokens());
       }
     }
 

@@ -152,7 +152,8 @@ TEST(Scheduler, SnapshotsLieAtDistancesThatDouble) {
   const std::vector<int32_t> prompt = repeated({0}, 32'000);
   simulation.run_until_done(simulation.add(prompt, 1));
   for (int64_t shared = 0; shared <= 32'000; shared += 128) {
-    const int64_t lost = shared - simulation.scheduler.page_manager().match(std::span(prompt).first(shared));
+    const int64_t lost =
+        shared - simulation.scheduler.page_manager().match({std::span(prompt).first(shared)});
     EXPECT_LE(lost, 32'000 - shared) << shared;
   }
   EXPECT_LT(simulation.scheduler.page_manager().windows().pages_in_use(0), 20 * 8);

@@ -114,7 +114,7 @@ TEST(StateSnapshots, AnEditGoesBackAtMostOneIntervalAndFewerSnapshotsAreSpreadOu
     const Prompt prompt = repeated({0}, 50'000);
     computed_for(simulation, prompt);
     for (int64_t shared = 0; shared < 50'000; shared += 500)
-      EXPECT_LT(shared - simulation.scheduler.page_manager().match(std::span(prompt).first(shared)),
+      EXPECT_LT(shared - simulation.scheduler.page_manager().match({std::span(prompt).first(shared)}),
                 max_lost);
   }
 }

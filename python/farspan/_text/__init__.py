@@ -5,5 +5,6 @@ Each part imports only those above it:
 - `tokens`: the vocabulary of a tokenizer.json or a GGUF file, and its control tokens.
 - `chat`: from a conversation to token ids, through a chat template or a built-in format.
 - `tokenizer`: the public `Tokenizer`, which joins those two.
+- `constraints`: from a schema or a grammar to masks on tokens.
 - `replies`: from generated tokens to text, reasoning and tool calls.
 """

@@ -11,7 +11,8 @@ from farspan._text.tokens.long_texts import TooManyTokens, encode_within
 from farspan.cli import _flags
 from farspan.cli._flags import switch, value
 from farspan.cli._output import describe_speeds, print_json, print_note, speed_fields
-from farspan.cli._values import limit, list_of
+from farspan.cli._shapes import add_shape_arguments
+from farspan.cli._values import index, json_value, limit, list_of
 
 _MAX_TOKENS = 4096
 _LONG_PROMPT = 512  # A prompt of fewer tokens is done before a progress bar is of use.
@@ -39,6 +40,11 @@ SAMPLING_FLAGS = {
     "frequency_penalty": value(float, "X", "from -2 to 2"),
     "repetition_penalty": value(float, "X", "above 0; 1 is none"),
     "skip_special_tokens": switch("leave special tokens out of the text; on by default"),
+    "min_tokens": value(index, "N", "do not stop before so many tokens"),
+    "logit_bias": value(json_value, "JSON", 'from token ids to what is added to their logits: {"7": -100}'),
+    "allowed_token_ids": value(list_of(int), "ID,...", "choose only among these tokens"),
+    "bad_words": {"action": "append", "metavar": "TEXT", "help": "never write this; may be repeated"},
+    "thinking_token_budget": value(index, "N", "end the reasoning after so many tokens"),
 }
 
 
@@ -46,6 +52,7 @@ def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="the system message")
     parser.add_argument("--think", **switch("reason before answering; default: as the chat template has it"))
     _flags.add(parser, "sampling (defaults come from the model)", SAMPLING_FLAGS)
+    add_shape_arguments(parser)
 
 
 def check_sampling(arguments: argparse.Namespace) -> None:
@@ -91,16 +98,18 @@ def start_answer(llm: LLM, arguments: argparse.Namespace, prompt: list[int]) -> 
     room = max(llm.info()["kv_capacity_tokens"] - len(prompt), 1)
     given = _flags.given(arguments, SAMPLING_FLAGS)
     defaults = _recommended(llm, given)
-    defaults["max_tokens"] = min(defaults.get("max_tokens", _MAX_TOKENS), room)
-    params = SamplingParams(**defaults | given)
+    defaults["max_tokens"] = min(
+        max(defaults.get("max_tokens", _MAX_TOKENS), given.get("min_tokens", 0)), room
+    )
+    params = SamplingParams(**defaults | given, structured_outputs=arguments.shape)
     return llm.stream(prompt, params, use_tqdm=not arguments.quiet and len(prompt) >= _LONG_PROMPT)
 
 
 def show_answer(llm: LLM, arguments: argparse.Namespace, stream: Stream) -> None:
     with stream:
-        for index, piece in enumerate(stream):
+        for place, piece in enumerate(stream):
             if not arguments.json:
-                shown = piece if llm.tokenizer is not None else f"{',' if index else ''}{piece.token_id}"
+                shown = piece if llm.tokenizer is not None else f"{',' if place else ''}{piece.token_id}"
                 print(shown, end="", flush=True)
     output = stream.output
     if arguments.json:

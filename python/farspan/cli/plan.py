@@ -72,7 +72,9 @@ def _print_plan(plan: Plan) -> None:
             layers = f"the first {first} of {plan['layers']} layers (--n-cpu-moe {first})"
             print(f"Experts  {held} in RAM, of {layers}")
         budget += ", on the GPU" if plan["cache_on_gpu"] else ", in pinned RAM"
-        print(f"Memory   {on_gpu} of the GPU and {memory} of RAM available; the KV cache's budget is {budget}")
+        print(
+            f"Memory   {on_gpu} of the GPU and {memory} of RAM available; the KV cache's budget is {budget}"
+        )
     if ranks > 1:
         decode, prefill = (format_size(plan[f"{phase}_bytes_sent"]) for phase in ("decode", "prefill"))
         print(f"Traffic  {decode} sent for a generated token, and {prefill} for a token of a prompt")

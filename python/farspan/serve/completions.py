@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from farspan import Piece, _checks
-from farspan._generation import Logprobs
+from farspan._outputs import Logprobs
 from farspan._text.replies.detokenizer import Detokenizer
 from farspan.serve.call import Call, Choice, Json, Row
 from farspan.serve.errors import ApiError

@@ -10,6 +10,7 @@ import dataclasses
 from collections.abc import Callable
 
 from farspan import LLM, _core
+from farspan._rules import Rules
 from farspan.serve.errors import CLIENT_LEFT, ApiError
 from farspan.serve.feed import Feed, Submission
 
@@ -143,13 +144,13 @@ class Dispatcher:
     def _start(self, feed: Feed) -> None:
         index = feed.queued.popleft()
         choice = feed.call.choices[index]
-        prompt, params, said = choice.prompt.tolist(), choice.params, choice.reply.output()["token_ids"]
+        prompt, params, said = choice.prompt.tolist(), choice.params, choice.reply.fields()["token_ids"]
         if said:
             params = dataclasses.replace(params, prompt_logprobs=None)
         if said and not choice.must_repeat:
             params.max_tokens = params.max_tokens and params.max_tokens - len(said)
             prompt, said = prompt + said, []
-        request = self._inbox.submit(prompt, self._llm.runner.engine_params(params))
+        request = self._inbox.submit(prompt, self._llm.runner.engine_params(params, Rules(), choice.reply))
         self.submissions[request] = feed.submissions[request] = Submission(
             feed, index, collections.deque(said), choice.scored_rows
         )

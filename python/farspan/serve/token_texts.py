@@ -6,7 +6,7 @@ import math
 import re
 
 from farspan import Tokenizer
-from farspan._generation import Logprobs
+from farspan._outputs import Logprobs
 
 # Byte-level vocabularies write these bytes as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]

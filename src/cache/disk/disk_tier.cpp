@@ -111,8 +111,10 @@ int64_t DiskTier::capacity(int64_t written_at_once) const {
 }
 
 PageContents DiskTier::contents_after(const PageContents* previous, std::span<const int32_t> tokens,
-                                      bool shared) const {
-  PageContents page{.parent = previous != nullptr ? previous->digest : key_,
+                                      bool shared, Salt salt) const {
+  // A refresh can tell the salt from a first page's header, since that also has the key.
+  const Digest root{key_.low ^ salt, key_.high};
+  PageContents page{.parent = previous != nullptr ? previous->digest : root,
                     .digest = {},
                     .position = previous != nullptr ? previous->position + kDiskPageTokens : 0,
                     .shared = shared};

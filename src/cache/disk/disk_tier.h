@@ -97,8 +97,8 @@ class DiskTier {
   // Returns the cause of the latest write that failed, and what to do about it.
   std::string why_full() const;
   // Describes the page after `previous`, which is null at the start of a sequence.
-  PageContents contents_after(const PageContents* previous, std::span<const int32_t> tokens,
-                              bool shared) const;
+  PageContents contents_after(const PageContents* previous, std::span<const int32_t> tokens, bool shared,
+                              Salt salt = 0) const;
 
   DiskPage find(const DiskPage& previous, const PageContents& page);
   // Writes consecutive pages of one extent. `memory` is [page][track]. Returns the copies of as many as could

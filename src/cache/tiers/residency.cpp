@@ -69,15 +69,15 @@ void Residency::name(PageId page, const PageContents& contents, const DiskPage& 
   named.serial = ++last_serial_;
 }
 
-std::pair<PageContents, DiskPage> Residency::look_up(PageId previous, std::span<const int32_t> tokens,
-                                                     bool shared) {
-  const PageContents contents =
-      disk_.contents_after(previous < 0 ? nullptr : &pages_[previous].contents, tokens, shared);
-  return {contents, disk_.find(previous < 0 ? DiskPage{} : pages_[previous].copy, contents)};
+std::pair<PageContents, DiskPage> Residency::look_up(const NextUnit& next, bool shared) {
+  const Page* previous = next.previous < 0 ? nullptr : &pages_[next.previous];
+  const PageContents contents = disk_.contents_after(previous != nullptr ? &previous->contents : nullptr,
+                                                     next.tokens, shared, next.salt);
+  return {contents, disk_.find(previous != nullptr ? previous->copy : DiskPage{}, contents)};
 }
 
-void Residency::seal(PageId page, PageId previous, std::span<const int32_t> tokens, bool shared) {
-  const auto [contents, copy] = look_up(previous, tokens, shared);
+void Residency::seal(PageId page, const NextUnit& next, bool shared) {
+  const auto [contents, copy] = look_up(next, shared);
   name(page, contents, copy);
   if (pages_[page].copy.run) return;
   dirty_.insert(page);
@@ -103,13 +103,13 @@ void Residency::forget(PageId page) {
   pages_[page] = {};
 }
 
-void Residency::adopt(PageId page, PageId previous, std::span<const int32_t> tokens) {
-  const auto [contents, copy] = look_up(previous, tokens, true);
+void Residency::adopt(PageId page, const NextUnit& next) {
+  const auto [contents, copy] = look_up(next, true);
   name(page, contents, copy);
 }
 
-PageId Residency::recall(PageId previous, std::span<const int32_t> tokens, FunctionRef<PageId()> allocate) {
-  const auto [contents, copy] = look_up(previous, tokens, true);
+PageId Residency::recall(const NextUnit& next, FunctionRef<PageId()> allocate) {
+  const auto [contents, copy] = look_up(next, true);
   if (!copy.run) return -1;
   const PageId page = allocate();
   name(page, contents, copy);

@@ -32,19 +32,17 @@ class Residency final : public LowerTiers {
   Residency(const Residency&) = delete;
   Residency& operator=(const Residency&) = delete;
 
-  void seal(PageId page, PageId previous, std::span<const int32_t> tokens, bool shared) override;
+  void seal(PageId page, const NextUnit& next, bool shared) override;
   void set_held(PageId page, bool held) override;
   void forget(PageId page) override;
-  PageId recall(PageId previous, std::span<const int32_t> tokens, FunctionRef<PageId()> allocate) override;
+  PageId recall(const NextUnit& next, FunctionRef<PageId()> allocate) override;
   void save_snapshot(PageId page, const SnapshotPlace& snapshot) override;
   bool has_snapshot(PageId page) override { return disk_.has_snapshot(pages_[page].contents); }
   bool load_snapshot(PageId page, const SnapshotPlace& snapshot) override;
   // `holds` and `adopt` are the two halves of `recall`, for ranks that must agree in between. If the disk's
   // copy has gone by the time of `adopt`, the page is lost.
-  bool holds(PageId previous, std::span<const int32_t> tokens) {
-    return look_up(previous, tokens, true).second.run != nullptr;
-  }
-  void adopt(PageId page, PageId previous, std::span<const int32_t> tokens);
+  bool holds(const NextUnit& next) { return look_up(next, true).second.run != nullptr; }
+  void adopt(PageId page, const NextUnit& next);
 
   // Ensures that each of a step's pages is somewhere, and each open one in memory. Entries of -1 are padding.
   // Throws PagesLost or NoRoom.
@@ -105,7 +103,7 @@ class Residency final : public LowerTiers {
   };
 
   Page& page_at(PageId page);
-  std::pair<PageContents, DiskPage> look_up(PageId previous, std::span<const int32_t> tokens, bool shared);
+  std::pair<PageContents, DiskPage> look_up(const NextUnit& next, bool shared);
   void name(PageId page, const PageContents& contents, const DiskPage& copy);
   void unpin(Page& page);
   void drop_slots(PageId page);

@@ -23,7 +23,8 @@ struct Opening {
 };
 
 // In a message, a Call is followed by the arguments of Service's method. `open` comes first, with a version
-// and an Opening.
+// and an Opening. SamplingParams are followed by the id of their constraint, if they have one, and the reply
+// to such a call ends with the ids that rank 0 has released.
 enum class Call : uint8_t {
   open,
   submit,
@@ -44,11 +45,11 @@ enum class Call : uint8_t {
   take_warnings
 };
 // Rank 0 sends these to the caller during a call.
-enum class Callback : uint8_t { interrupt, update, hook };
+enum class Callback : uint8_t { interrupt, update, hook, restrict, predict };
 
 FARSPAN_FIELDS(Opening, folder, options, model_slice)
 FARSPAN_FIELDS(Update, request, prompt_tokens_done, cached_tokens, token, logprobs, prompt_logprobs,
-               finish_reason, error, non_finite)
+               finish_reason, error, failure)
 FARSPAN_FIELDS(RefreshState, tokens, start, stored, total_tokens, replaced_tokens, files_removed,
                bytes_removed, keys)
 FARSPAN_FIELDS(ModelInfo, model_type, vocab_size, layers, heads, max_model_len, eos_tokens, weight_bytes,

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "parallel/dispatcher.h"
+#include "parallel/ranks/constraints.h"
 
 namespace farspan {
 namespace {
@@ -48,7 +49,8 @@ class RemoteService final : public Service {
   }
 
   RequestId submit(std::span<const Token> prompt, const SamplingParams& params, MailboxId mailbox) override {
-    return decode<RequestId>(call(Call::submit, prompt, params, mailbox));
+    return result_of<RequestId>(
+        call(Call::submit, prompt, params, constraints_.add(params.constraint), mailbox));
   }
   bool advance(MailboxId mailbox, Until until, const Interrupt& interrupt) override {
     return decode<bool>(call_with_callbacks(interrupt, {}, Call::advance, mailbox, until));
@@ -62,7 +64,8 @@ class RemoteService final : public Service {
 
   FinishReason generate(std::span<const Token> prompt, const SamplingParams& params,
                         const OnUpdate& on_update) override {
-    return decode<FinishReason>(call_with_callbacks({}, on_update, Call::generate, prompt, params));
+    return result_of<FinishReason>(call_with_callbacks({}, on_update, Call::generate, prompt, params,
+                                                       constraints_.add(params.constraint)));
   }
   std::vector<float> logits(std::span<const Token> tokens, std::optional<int64_t> last,
                             const Interrupt& interrupt) override {
@@ -116,6 +119,8 @@ class RemoteService final : public Service {
       const auto kind = callback.next<Callback>();
       if (kind == Callback::interrupt) return encode(interruption.ask());
       if (kind == Callback::hook) return run_hook(callback);
+      if (kind == Callback::restrict) return constraints_.restrict(callback);
+      if (kind == Callback::predict) return constraints_.predict(callback);
       auto update = callback.next<Update>();
       return encode(on_update(update));
     };
@@ -135,6 +140,13 @@ class RemoteService final : public Service {
     } catch (const RanksGone&) {
       return {};
     }
+  }
+
+  template <class Result>
+  Result result_of(const Message& reply) {
+    const auto [result, released] = decode<std::pair<Result, std::vector<ConstraintId>>>(reply);
+    constraints_.release(released);
+    return result;
   }
 
   // Returns the patched value, or nothing.
@@ -159,6 +171,7 @@ class RemoteService final : public Service {
   Dispatcher ranks_;
   ModelInfo info_;
   std::string precision_;
+  CallersConstraints constraints_;
   std::mutex mutex_;  // This guards the hooks.
   std::map<HookId, std::shared_ptr<Hook>> hooks_;
   HookId next_hook_ = 0;

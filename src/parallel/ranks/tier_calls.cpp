@@ -3,9 +3,10 @@
 namespace farspan {
 
 bool TierCall::apply(Residency& residency) const {
+  const NextUnit next{previous, tokens, salt};
   switch (kind) {
     case Kind::seal:
-      residency.seal(page, previous, tokens, flag);
+      residency.seal(page, next, flag);
       break;
     case Kind::set_held:
       residency.set_held(page, flag);
@@ -14,13 +15,13 @@ bool TierCall::apply(Residency& residency) const {
       residency.forget(page);
       break;
     case Kind::adopt:
-      residency.adopt(page, previous, tokens);
+      residency.adopt(page, next);
       break;
     case Kind::save_snapshot:
       residency.save_snapshot(page, snapshot);
       break;
     case Kind::holds:
-      return residency.holds(previous, tokens);
+      return residency.holds(next);
     case Kind::has_snapshot:
       return residency.has_snapshot(page);
     case Kind::load_snapshot:
@@ -29,8 +30,13 @@ bool TierCall::apply(Residency& residency) const {
   return true;
 }
 
-void TierCallQueue::seal(PageId page, PageId previous, std::span<const int32_t> tokens, bool shared) {
-  calls_.push_back({TierCall::Kind::seal, page, previous, shared, {tokens.begin(), tokens.end()}});
+void TierCallQueue::seal(PageId page, const NextUnit& next, bool shared) {
+  calls_.push_back({TierCall::Kind::seal,
+                    page,
+                    next.previous,
+                    shared,
+                    {next.tokens.begin(), next.tokens.end()},
+                    next.salt});
 }
 
 void TierCallQueue::set_held(PageId page, bool held) {
@@ -39,10 +45,11 @@ void TierCallQueue::set_held(PageId page, bool held) {
 
 void TierCallQueue::forget(PageId page) { calls_.push_back({TierCall::Kind::forget, page}); }
 
-PageId TierCallQueue::recall(PageId previous, std::span<const int32_t> tokens,
-                             FunctionRef<PageId()> allocate) {
-  TierCall note{
-      .kind = TierCall::Kind::holds, .previous = previous, .tokens = {tokens.begin(), tokens.end()}};
+PageId TierCallQueue::recall(const NextUnit& next, FunctionRef<PageId()> allocate) {
+  TierCall note{.kind = TierCall::Kind::holds,
+                .previous = next.previous,
+                .tokens = {next.tokens.begin(), next.tokens.end()},
+                .salt = next.salt};
   if (!ask(note)) return -1;
   note.kind = TierCall::Kind::adopt;
   note.page = allocate();

@@ -31,10 +31,11 @@ struct TierCall {
   PageId previous = -1;
   bool flag = false;  // the `shared` of seal, or the `held` of set_held
   std::vector<int32_t> tokens{};
+  Salt salt = 0;
   SnapshotPlace snapshot{};
 };
 FARSPAN_FIELDS(SnapshotPlace, windows, state)
-FARSPAN_FIELDS(TierCall, kind, page, previous, flag, tokens, snapshot)
+FARSPAN_FIELDS(TierCall, kind, page, previous, flag, tokens, salt, snapshot)
 
 // Forwards the calls of rank 0's page manager to the tiers of all ranks. Its calls wait here, in order, to go
 // out with the next step or question. A page counts as stored only if every rank has its shard.
@@ -45,10 +46,10 @@ class TierCallQueue final : public LowerTiers {
 
   std::vector<TierCall> take() { return std::exchange(calls_, {}); }
 
-  void seal(PageId page, PageId previous, std::span<const int32_t> tokens, bool shared) override;
+  void seal(PageId page, const NextUnit& next, bool shared) override;
   void set_held(PageId page, bool held) override;
   void forget(PageId page) override;
-  PageId recall(PageId previous, std::span<const int32_t> tokens, FunctionRef<PageId()> allocate) override;
+  PageId recall(const NextUnit& next, FunctionRef<PageId()> allocate) override;
   void save_snapshot(PageId page, const SnapshotPlace& snapshot) override;
   bool has_snapshot(PageId page) override;
   bool load_snapshot(PageId page, const SnapshotPlace& snapshot) override;

@@ -12,6 +12,7 @@
 #include "core/error.h"
 #include "engine/service.h"
 #include "parallel/dispatcher.h"
+#include "parallel/ranks/constraints.h"
 #include "parallel/ranks/rank.h"
 #include "platform/host_limits.h"
 #include "platform/topology.h"
@@ -60,8 +61,9 @@ class Leader {
     switch (method) {
       case Call::submit: {
         const std::vector<Token> prompt = tokens();
-        const auto params = call.next<SamplingParams>();
-        return encode(service_->submit(prompt, params, call.next<MailboxId>()));
+        const SamplingParams params = params_of(call);
+        const RequestId request = service_->submit(prompt, params, call.next<MailboxId>());
+        return encode(request, constraints_.take_released());
       }
       case Call::advance: {
         const auto mailbox = call.next<MailboxId>();
@@ -79,7 +81,8 @@ class Leader {
         return encode(service_->idle());
       case Call::generate: {
         const std::vector<Token> prompt = tokens();
-        return encode(service_->generate(prompt, call.next<SamplingParams>(), report));
+        const FinishReason reason = service_->generate(prompt, params_of(call), report);
+        return encode(reason, constraints_.take_released());
       }
       case Call::logits: {
         const std::vector<Token> prompt = tokens();
@@ -134,6 +137,12 @@ class Leader {
     return encode(service_->info(), service_->precision());
   }
 
+  SamplingParams params_of(MessageReader& call) {
+    auto params = call.next<SamplingParams>();
+    params.constraint = constraints_.proxy_for(call.next<std::optional<ConstraintId>>());
+    return params;
+  }
+
   static Interrupt callers_interrupt() {
     return [due = Clock::now()]() mutable {
       if (Clock::now() < due) return false;
@@ -167,6 +176,7 @@ class Leader {
   ProcessGroup& process_group_;
   int threads_;
   bool opened_ = false;  // The caller has tried to open a model.
+  ConstraintProxies constraints_;
   std::shared_ptr<Rank> rank_;
   std::unique_ptr<Service> service_;
   std::mutex hooks_mutex_;

@@ -29,7 +29,7 @@ class MixedCache {
   Results prefill(const SequenceCase& one) {
     std::vector<int32_t> tokens(kLength);
     std::iota(tokens.begin(), tokens.end(), 0);
-    SequencePages sequence = manager_.acquire(tokens, kLength).value();
+    SequencePages sequence = manager_.acquire({tokens}, kLength).value();
     store_.copy(manager_.take_copies());
     Results results;
     for (int64_t begin = sequence.committed; begin < kLength; begin += chunk_) {

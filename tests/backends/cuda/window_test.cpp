@@ -48,7 +48,7 @@ class WindowedCache {
   Results run() {
     std::vector<int32_t> tokens(kLength);
     std::iota(tokens.begin(), tokens.end(), 0);
-    SequencePages sequence = manager_.acquire(tokens, kLength).value();
+    SequencePages sequence = manager_.acquire({tokens}, kLength).value();
     Results results;
     device_.enter([&] {
       store_->copy(manager_.take_copies());

@@ -15,17 +15,19 @@ class StopStrings:
         self._unmark = control.unmark
         self._stops = {stop: control.unmark(stop) for stop in stops}
         self._held = ""
-        self.found = False
+        self.found = ""  # the stop string, once there is one
 
-    def add(self, new: str) -> str:
+    def add(self, new: str, *, may_stop: bool = True) -> str:
+        """Unless `may_stop`, a stop string that ends in the new text is text like any other."""
         if not self._stops:
             return new
         text = self._held + new
         plain = self._unmark(text)
-        starts = [start for stop in self._stops if (start := self._find(stop, text, plain)) >= 0]
-        if starts:
-            self.found, self._held = True, ""
-            return text[: min(starts)]
+        starts = [(start, stop) for stop in self._stops if (start := self._find(stop, text, plain)) >= 0]
+        if starts and may_stop:
+            start, stop = min(starts)
+            self.found, self._held = stop, ""
+            return text[:start]
         safe = next((i for i in range(len(text)) if self._begins_a_stop(plain[i:])), len(text))
         self._held = text[safe:]
         return text[:safe]
@@ -41,4 +43,4 @@ class StopStrings:
         return start
 
     def _begins_a_stop(self, plain: str) -> bool:
-        return any(spelling.startswith(plain) for spelling in self._stops.values())
+        return any(spelling.startswith(plain) and spelling != plain for spelling in self._stops.values())

@@ -25,7 +25,9 @@ class ReplyText:
         *,
         skip_special_tokens: bool,
         shown_tokens: Collection[int] = (),
+        keeps_stop: bool = False,
     ) -> None:
+        self._keeps_stop = keeps_stop
         self._vocabulary, self._control = tokenizer.vocabulary, tokenizer.vocabulary.control
         self._detokenizer = Detokenizer(
             tokenizer, prompt, skip_special_tokens=skip_special_tokens, shown_tokens=shown_tokens
@@ -40,19 +42,26 @@ class ReplyText:
         self._reasoning = _Reasoning(last_marker, search.spell(THINK), search.spell(END_THINK))
 
     @property
-    def has_stopped(self) -> bool:
-        return self._everywhere.found or self._in_answer.found
+    def stop_string(self) -> str:
+        """The one that has ended the text, if any."""
+        found = self._in_answer.found or self._everywhere.found
+        for token, stand_in in self._hidden.items():
+            found = found.replace(stand_in, self._control.by_id[token])
+        return self._control.unmark(found)
 
-    def add(self, token: int | None, *, last: bool) -> str:
+    def add(self, token: int | None, *, last: bool, may_stop: bool = True) -> str:
         """Returns the marked text that a token adds. `token` is None if it has no text, as a stop token."""
         text = "" if token is None else self._text_of(token)
-        text = self._everywhere.add(text + self._detokenizer.flush() if last else text)
-        if last := last or self._everywhere.found:
+        text = self._everywhere.add(text + self._detokenizer.flush() if last else text, may_stop=may_stop)
+        if last := last or bool(self._everywhere.found):
+            text += self._everywhere.found if self._keeps_stop else ""
             text += self._everywhere.flush()
         reasoning, answer = self._reasoning.split(text, last=last)
         if self._hidden:
             reasoning, answer = (part.translate(self._without_hidden) for part in (reasoning, answer))
-        return reasoning + self._in_answer.add(answer) + (self._in_answer.flush() if last else "")
+        answer = self._in_answer.add(answer, may_stop=may_stop)
+        answer += self._in_answer.found if self._keeps_stop else ""
+        return reasoning + answer + (self._in_answer.flush() if last else "")
 
     def _text_of(self, token: int) -> str:
         text = self._detokenizer.add(token)

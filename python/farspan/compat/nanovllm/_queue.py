@@ -1,6 +1,6 @@
 """Requests that a script adds and steps by itself."""
 
-from farspan._generation import CacheError, Job, log_warnings, newly_computed
+from farspan._generation import Job, log_warnings, newly_computed, outputs_of
 
 Finished = list[tuple[int, list[int]]]
 
@@ -26,7 +26,7 @@ class Queue(Job):
         ended = {request: reply for request, reply in self.replies.items() if reply.finish_reason}
         for request, reply in ended.items():
             if reply.error:  # the others are left for the next step
-                error = CacheError(f"request {request}: {reply.error}")
-                error.outputs = [self.replies.pop(request).output()]
+                error = reply.error_type(f"request {request}: {reply.error}")
+                error.outputs = outputs_of([self.replies.pop(request)])
                 raise error
-        return [(request, self.replies.pop(request).output()["token_ids"]) for request in ended]
+        return [(request, self.replies.pop(request).fields()["token_ids"]) for request in ended]

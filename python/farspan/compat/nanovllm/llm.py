@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import os
-import random
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -15,9 +15,11 @@ import torch
 import farspan
 from farspan import _checks, _core
 from farspan._files import of_text_model, read_model_config
-from farspan._generation import Job, Output, Reply
+from farspan._generation import Job, Reply
 from farspan._options import engine_options
-from farspan._runner import Prompt, Runner
+from farspan._outputs import Output
+from farspan._prompts import Prompt
+from farspan._runner import Runner
 from farspan._sampling import ParamsForEach, params_for_each
 from farspan._sources import find_config
 from farspan.compat.nanovllm._bridge import Bridge
@@ -47,19 +49,11 @@ class _Runner(Runner):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.seeds = random.Random()  # for requests that have none
         self.running: weakref.WeakValueDictionary[int, Reply] = weakref.WeakValueDictionary()
 
     def submit_to(self, job: Job, prompt: Prompt, params: farspan.SamplingParams) -> None:
         super().submit_to(job, prompt, params)
-        request, reply = next(reversed(job.replies.items()))
-        self.running[request] = reply
-
-    def engine_params(self, params: farspan.SamplingParams) -> _core.SamplingParams:
-        core = super().engine_params(params)
-        if core.seed is None:
-            core.seed = self.seeds.getrandbits(64)
-        return core
+        self.running.update(itertools.islice(reversed(job.replies.items()), params.n))
 
 
 class LLM(farspan.LLM):
@@ -73,9 +67,7 @@ class LLM(farspan.LLM):
 
     def __init__(self, model: str | os.PathLike[str], *, seed: int | None = None, **keywords: Any) -> None:
         given = farspan_keywords(keywords)
-        seed = _checks.optional(_checks.integer, "seed", seed, low=-1)
-        super().__init__(model, **_for_farspan(model, given))
-        self.runner.seeds.seed(None if seed == -1 else seed)
+        super().__init__(model, seed=seed, **_for_farspan(model, given))
         if self.tokenizer is not None:
             self.tokenizer = Tokenizer(self.tokenizer)
         self._queue = Queue(self.runner.engine)
@@ -88,11 +80,15 @@ class LLM(farspan.LLM):
         )
 
     def generate(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: ParamsForEach = None, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: ParamsForEach = None,
+        use_tqdm: bool = True,
+        **others: object,
     ) -> list[Output]:
         """The text is that of all the ids, the one that ended it included, unless there are stop strings."""
         sampling_params = SamplingParams() if sampling_params is None else sampling_params
-        outputs = super().generate(prompts, sampling_params, use_tqdm)
+        outputs = super().generate(prompts, sampling_params, use_tqdm, **others)
         for output, params in zip(outputs, params_for_each(sampling_params, len(outputs)), strict=True):
             if self.tokenizer is not None and not params.stop:
                 output["text"] = self.tokenizer.decode(output["token_ids"], params.skip_special_tokens)
