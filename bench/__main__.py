@@ -23,6 +23,7 @@ from bench.suites import (
     say,
     server,
     speculative,
+    structured,
     tiers,
     turns,
 )
@@ -31,6 +32,7 @@ SUITES: dict[str, Suite] = {
     "engines": engines,
     "gguf": gguf,
     "speculative": speculative,
+    "structured": structured,
     "mtp": mtp,
     "kernels": kernels,
     "layers": layers,

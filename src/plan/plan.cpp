@@ -16,6 +16,8 @@ constexpr int64_t kMaxContext = std::numeric_limits<int32_t>::max();
 constexpr int64_t kMaxBytesPerToken = std::numeric_limits<int32_t>::max();
 constexpr int64_t kMinStepScratch = 256 * kMebibyte;
 constexpr int64_t kBuffers = 128 * kMebibyte;  // for logits, and for what the kernels keep
+// Room for drafts makes each copy of a recurrent state larger. So many cover most keys of a JSON object.
+constexpr int64_t kForcedDrafts = 3;
 constexpr int64_t kMaxMemoryReserve = 1024 * kMebibyte;
 
 int64_t context_length(const ParsedOptions& options, const ModelSpec& spec) {
@@ -151,7 +153,7 @@ Plan make_plan(const ParsedOptions& options, const ModelSpec& spec, const Machin
       .precision = coarsest_rounding(formats, spec.weights),
       .layout = CacheLayout(backend.page_rules(), spec.tracks, track_formats(spec.tracks, formats.cache),
                             options.kv_dir ? kDiskPageTokens : options.kvcache_block_size, spec.states,
-                            kMaxProposedDrafts),
+                            options.speculative != Speculation::none ? kMaxProposedDrafts : kForcedDrafts),
       // An offloaded step waits for its transfers, not for its launches.
       .uses_graphs = options.on_gpu() && !options.offloads() && !options.enforce_eager,
       .device_reason = machine.gpu.obstacle};

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <future>
 
+#include "engine/counting_constraint.h"
 #include "engine/harness.h"
 #include "support/paths.h"
 
@@ -46,6 +47,30 @@ TEST_F(Ranks, GiveTheSameBitsHoweverARequestIsRun) {
         std::async(std::launch::async, [&] { return whole.generate(jobs[1].prompt, jobs[1].params); }));
   for (auto& thread : threads) EXPECT_TRUE(same(thread.get(), together[1]));
   EXPECT_EQ(whole.stats().pages_live, 0);
+}
+
+TEST_F(Ranks, AskTheCallersConstraintAndKeepSaltsApart) {
+  const TinyCheckpoint checkpoint;
+  const ScratchFolder kv_dir;
+  const Tokens prompt = tiny_tokens(300);
+  SamplingParams params = sampled(1, 20);
+  params.cache_salt = "a";
+  Completion expected;
+  {
+    Engine engine(checkpoint.path(), on_two({.kv_dir = kv_dir.path()}));
+    params.constraint = std::make_shared<CountingConstraint>(false);
+    expected = engine.generate(prompt, params);
+    EXPECT_EQ(params.constraint.use_count(), 1);
+    EXPECT_EQ(expected.tokens[1], expected.tokens[0] + 1);
+  }
+  Engine engine(checkpoint.path(), on_two({.kv_dir = kv_dir.path()}));
+  EXPECT_EQ(engine.generate(prompt, sampled(1, 1)).cached_tokens, 0);
+  params.constraint = std::make_shared<CountingConstraint>(true);
+  engine.submit(prompt, std::exchange(params, {}));
+  const Completion predicted = drain(engine).begin()->second;
+  EXPECT_TRUE(same(predicted, expected));
+  EXPECT_EQ(predicted.cached_tokens, 256);
+  EXPECT_EQ(engine.stats().accepted_drafts, 14);
 }
 
 TEST_F(Ranks, AbandonAStepTogether) {

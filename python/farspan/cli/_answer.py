@@ -40,6 +40,7 @@ SAMPLING_FLAGS = {
     "frequency_penalty": value(float, "X", "from -2 to 2"),
     "repetition_penalty": value(float, "X", "above 0; 1 is none"),
     "skip_special_tokens": switch("leave special tokens out of the text; on by default"),
+    "include_stop_str_in_output": switch("keep the stop string in the text"),
     "min_tokens": value(index, "N", "do not stop before so many tokens"),
     "logit_bias": value(json_value, "JSON", 'from token ids to what is added to their logits: {"7": -100}'),
     "allowed_token_ids": value(list_of(int), "ID,...", "choose only among these tokens"),

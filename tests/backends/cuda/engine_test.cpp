@@ -8,6 +8,7 @@
 
 #include "backends/cuda/simulator.h"
 #include "backends/harness.h"
+#include "engine/counting_constraint.h"
 #include "engine/harness.h"
 #include "farspan/engine.h"
 
@@ -230,6 +231,23 @@ TEST_F(CudaQwen, APrefixHitAPreemptionAndAnAbandonedStepChangeNoBit) {
   Engine tight = open({.kvcache_block_size = 16, .num_gpu_blocks = 3});
   EXPECT_TRUE(same(run_together(tight, growing)[1], run_together(cold, growing)[1]));
   EXPECT_GT(tight.stats().preemptions, 0);
+}
+
+TEST_F(CudaQwen, DrawsUnderAConstraintWhateverItPredicts) {
+  Engine engine = open();
+  const auto answer = [&](bool predicts, Token error) {
+    SamplingParams params = sampled(1, 6);
+    params.constraint = std::make_shared<CountingConstraint>(predicts, error);
+    return engine.generate(tiny_tokens(5), params);
+  };
+  const Completion expected = answer(false, 0);
+  for (size_t i = 0; i < expected.tokens.size(); ++i)
+    EXPECT_TRUE(CountingConstraint::allows(std::span(expected.tokens).first(i), expected.tokens[i]));
+  EXPECT_TRUE(same(answer(true, 0), expected));
+  EXPECT_EQ(engine.stats().accepted_drafts, 2);
+  EXPECT_TRUE(same(answer(true, 1), expected));
+  EXPECT_THAT(engine.generate(tiny_tokens(5), {.max_tokens = 1, .logit_bias = {{7, 100}}}).tokens,
+              testing::ElementsAre(7));
 }
 
 TEST_F(CudaQwen, SaysWhereTheCacheIsAndHowToMakeRoom) {

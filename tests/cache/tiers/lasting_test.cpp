@@ -33,6 +33,19 @@ TEST_P(Lasting, ARestartedEngineTakesUpADocumentInStepsOf128) {
   EXPECT_EQ(entries(".run"), runs);
 }
 
+TEST_P(Lasting, ASaltKeepsItsPrefixesApart) {
+  Job job = job_of(300);
+  const Completion expected = cold(job);
+  for (const int64_t cached : {0, 256}) {
+    for (const char* salt : {"a", "b", ""}) {
+      job.params.cache_salt = salt;
+      const Completion completion = after_restart(job);
+      EXPECT_EQ(completion.cached_tokens, cached);
+      EXPECT_TRUE(same(completion, expected));
+    }
+  }
+}
+
 TEST_P(Lasting, AnAnswerIsKeptForTheNextTurn) {
   Job job = job_of(300, 0, 250);
   const Tokens reply = after_restart(job).tokens;
