@@ -15,10 +15,6 @@
 namespace farspan {
 namespace {
 
-bool same_time(const timespec& left, const timespec& right) {
-  return left.tv_sec == right.tv_sec && left.tv_nsec == right.tv_nsec;
-}
-
 [[noreturn]] void refuse_with_errno(const std::filesystem::path& path) {
   refuse_file("{}: cannot be read: {}", path.string(), std::generic_category().message(errno));
 }
@@ -56,10 +52,10 @@ Shard::Shard(std::filesystem::path path, int64_t sample_blocks, Parser parser)
       guard_(mapping_->bytes()),
       file_(parser(path_, mapping_)) {}
 
-struct stat Shard::status() const {
-  struct stat found {};
-  if (fstat(descriptor_.number, &found) != 0) refuse_with_errno(path_);
-  return found;
+FileStatus Shard::status() const {
+  const std::optional<FileStatus> found = FileStatus::of(descriptor_.number);
+  if (!found) refuse_with_errno(path_);
+  return *found;
 }
 
 // A read through the mapping would bring in far more than each block.
@@ -81,18 +77,17 @@ const Digest& Shard::sample() {
 }
 
 void Shard::require_unchanged() {
-  const struct stat now = status();
-  changed_ |= now.st_size != status_.st_size || !same_time(now.st_mtim, status_.st_mtim);
+  const FileStatus now = status();
+  changed_ |= now.bytes != status_.bytes || now.modified != status_.modified;
   // chmod, a rename and a removal change this time alone. So does a write whose time is then set back.
-  if (!changed_ && !same_time(now.st_ctim, status_.st_ctim)) {
+  if (!changed_ && now.changed != status_.changed) {
     changed_ = sample_ && read_sample() != *sample_;
-    status_.st_ctim = now.st_ctim;
+    status_.changed = now.changed;
   }
   if (changed_) {
     refuse_file(
         "{}: the file was changed while the model was loaded, so open the model again. To replace weights "
-        "under "
-        "a running engine, write a new file and rename it",
+        "under a running engine, write a new file and rename it",
         path_.string());
   }
   if (guard_.has_faulted())

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/stat.h>
-
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -11,6 +9,7 @@
 #include "checkpoint/tensor_file.h"
 #include "core/digest.h"
 #include "platform/fault_guard.h"
+#include "platform/file_status.h"
 
 namespace farspan {
 
@@ -52,13 +51,13 @@ class Shard {
     int number;
   };
 
-  struct stat status() const;
+  FileStatus status() const;
   Digest read_sample() const;
 
   std::filesystem::path path_;
   int64_t sample_blocks_;
   Descriptor descriptor_;
-  struct stat status_;
+  FileStatus status_;
   std::string identity_;
   std::shared_ptr<const MappedFile> mapping_;
   FaultGuard guard_;

@@ -68,6 +68,20 @@ std::string announced_types(const Config& config) {
   return joined(names);
 }
 
+// Returns the spec and the types of the weights. Where they are at hand, their headers count as they do in
+// loading, since a config may misstate their dtype. The keys of a GGUF file do not state it at all.
+std::pair<ModelSpec, std::string> describe(const std::filesystem::path& model, const Config& config,
+                                           const LayerRange& layer_range) {
+  try {
+    const Checkpoint checkpoint(model);
+    return {describe_model(config, &checkpoint, layer_range),
+            config.is_of_gguf() ? checkpoint.weight_types() : announced_types(config)};
+  } catch (const FileError&) {
+    if (config.is_of_gguf()) throw;
+    return {describe_model(config, nullptr, layer_range), announced_types(config)};
+  }
+}
+
 }  // namespace
 
 Footprint footprint(const std::filesystem::path& model, std::optional<int64_t> context,
@@ -81,13 +95,10 @@ Footprint footprint(const std::filesystem::path& model, std::optional<int64_t> c
   const int64_t ranks = options.tensor_parallel_size;
   const Sharding sharding{0, ranks};
   const Config config = Config::load(model, options.hf_overrides);
-  // The keys of a GGUF file do not give the types of its tensors.
-  std::optional<Checkpoint> checkpoint;
-  if (config.is_of_gguf()) checkpoint.emplace(model);
-  const ModelSpec spec = describe_model(config, checkpoint ? &*checkpoint : nullptr,
-                                        layer_range_for(options, {.sharding = sharding}));
+  const auto [spec, weight_types] = describe(model, config, layer_range_for(options, {.sharding = sharding}));
   config.refuse_stray_overrides();
-  Machine machine{.available_memory = available_memory() / ranks,
+  Machine machine{.threads = usable_threads(),
+                  .available_memory = available_memory() / ranks,
                   .instruction_set = chosen_instruction_set(),
                   .gpu = find_gpu(options)};
   const Plan plan = make_plan(options, spec, machine);
@@ -108,7 +119,7 @@ Footprint footprint(const std::filesystem::path& model, std::optional<int64_t> c
                    .kv_memory_needed = plan.kv_memory_for(tokens, spec),
                    .available_memory = machine.available_memory,
                    .tensor_parallel_size = ranks,
-                   .weight_types = checkpoint ? checkpoint->weight_types() : announced_types(config),
+                   .weight_types = weight_types,
                    .device = plan.options.on_gpu() ? plan.gpu.device.name : "cpu",
                    .device_reason = plan.device_reason,
                    .n_cpu_moe = plan.options.on_gpu() ? *plan.options.n_cpu_moe : 0,

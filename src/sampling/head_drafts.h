@@ -14,10 +14,10 @@ namespace farspan {
 
 // Each is a share of the time of a plain decode.
 struct DraftCosts {
-  double verify = 0;  // of one more token in a step
-  double layer = 0;   // of the head's layer
-  double logit = 0;   // of one token of the output head
-  double cache = 0;   // of reading the head's KV cache, if the decode waits for the disk
+  double verify = 0;  // computing one more token in a step
+  double layer = 0;   // running the head's layer
+  double logit = 0;   // scoring one token in the output head
+  double cache = 0;   // reading the head's KV cache, if the decode waits for the disk
   int64_t vocab_size = 0;
 };
 

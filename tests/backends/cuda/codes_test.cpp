@@ -26,8 +26,6 @@ TEST(CudaCodes, PairsOfFloat16AreExact) {
     const auto e4m3 = [&](int i) { return cuda::from_finite_e4m3(codes >> 8 * i) / cuda::kE4m3PairFactor; };
     const auto e2m1 = [&](int i) { return from_e2m1(codes >> 4 * i) / cuda::kE2m1PairFactor; };
     for (const int half : {0, 1}) {
-      ASSERT_EQ(half_of(cuda::e4m3_pair(codes), half), e4m3(half));
-      ASSERT_EQ(half_of(cuda::e2m1_pair(codes), half), e2m1(half));
       for (int i = 0; i < 2; ++i)
         ASSERT_EQ(half_of(cuda::e4m3_pair_apart(codes, i), half), e4m3(i + 2 * half));
       for (int i = 0; i < 4; ++i)

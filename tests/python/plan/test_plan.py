@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 from safetensors.numpy import load_file
@@ -174,3 +175,14 @@ def test_bad_input(folder_of, capsys, changes, flags, cause):
     shown = capsys.readouterr()
     assert (shown.out, shown.err.count("\n")) == ("", 1)
     assert cause in shown.err
+
+
+def test_the_plan_goes_by_the_weights_where_the_config_misstates_them(plan, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    other = "float32" if config["dtype"] == "bfloat16" else "bfloat16"
+    (folder / "config.json").write_text(json.dumps(config | {"dtype": other}))
+    planned = plan(folder)
+    assert planned["weight_memory"] == plan(tiny_model)["weight_memory"]
+    (folder / "model.safetensors").unlink()
+    assert plan(folder)["weight_memory"] != planned["weight_memory"]

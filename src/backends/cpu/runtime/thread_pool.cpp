@@ -1,7 +1,5 @@
 #include "backends/cpu/runtime/thread_pool.h"
 
-#include <unistd.h>
-
 #include <chrono>
 
 namespace farspan::cpu {
@@ -31,7 +29,7 @@ bool spin_until(const Done& done) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : ranges_(threads), process_(getpid()) {
+ThreadPool::ThreadPool(int threads) : ranges_(threads) {
   try {
     for (int worker = 1; worker < threads; ++worker) workers_.emplace_back([this, worker] { serve(worker); });
   } catch (...) {
@@ -46,7 +44,7 @@ void ThreadPool::stop() {
   stopping_ = true;
   ++job_;
   job_.notify_all();
-  for (std::thread& worker : workers_) getpid() == process_ ? worker.join() : worker.detach();
+  for (std::thread& worker : workers_) process_.is_current() ? worker.join() : worker.detach();
 }
 
 void ThreadPool::run_erased(int64_t tasks, Schedule schedule, Call call, const void* body) {

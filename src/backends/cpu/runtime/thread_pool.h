@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <atomic>
 #include <cstdint>
 #include <thread>
@@ -66,7 +64,7 @@ class ThreadPool {
   alignas(64) std::atomic<uint32_t> job_ = 0;   // counts jobs; workers sleep on it
   alignas(64) std::atomic<uint32_t> door_ = 0;  // kOpen, plus the number of workers inside the job
   std::atomic<bool> stopping_ = false;
-  pid_t process_;
+  OwnerProcess process_;
   std::vector<std::thread> workers_;
 };
 

@@ -53,14 +53,6 @@ FARSPAN_DEVICE uint32_t e2m1_pair_apart(uint32_t codes, int i) {
   return (top & 0x80008000) | (top >> 3 & 0x0E000E00);
 }
 
-// Decodes the two low bytes.
-FARSPAN_DEVICE uint32_t e4m3_pair(uint32_t codes) {
-  return e4m3_pair_apart((codes & 0xFF) | (codes & 0xFF00) << 8, 0);
-}
-
-// Decodes the low byte. The product puts a copy of its high half at bit 28.
-FARSPAN_DEVICE uint32_t e2m1_pair(uint32_t codes) { return e2m1_pair_apart((codes & 0xFF) * 0x01001000, 3); }
-
 // Rounds to nearest, ties to even, and saturates at the largest value.
 FARSPAN_DEVICE uint32_t to_e4m3(float value) {
   if (std::isnan(value)) return 0x7F;
