@@ -42,7 +42,7 @@ struct Footprint {
   // Each rank sends the others so many bytes for a token that is alone in its step, and for a prompt token.
   int64_t decode_bytes_sent = 0;
   int64_t prefill_bytes_sent = 0;
-  std::string weight_types{};  // as in ModelInfo, or those that config.json announces
+  std::string weight_types{};  // like ModelInfo::weight_types; without weights, what config.json announces
 
   // These three are as in ModelInfo.
   std::string device{};

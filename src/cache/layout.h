@@ -19,7 +19,7 @@ struct TrackLayout {
 
   TrackSpec spec;
   CacheFormat format = CacheFormat::bits16;
-  bool packed = false;           // in PackedPages; otherwise in RowPages
+  bool packed = false;           // whether the rows are in PackedPages, and not in RowPages
   std::optional<size_t> pool{};  // set for a window: the pool that its pages come from
   int64_t page_rows = 0;
   int64_t page_bytes = 0;
@@ -47,11 +47,11 @@ struct CacheLayout {
 
   std::vector<TrackLayout> tracks;
   int64_t page_tokens = 0;      // the block size, or more, so that a page holds a row of each track
-  int64_t page_bytes = 0;       // of all tracks but the windows
-  std::vector<Window> windows;  // by pool
-  std::vector<int64_t> window_page_bytes;  // by pool, of all its tracks together
+  int64_t page_bytes = 0;       // one page's size, over all tracks but the windows
+  std::vector<Window> windows;  // the window of each pool of pages
+  std::vector<int64_t> window_page_bytes;  // the size of a page in each pool, over all the pool's tracks
   std::vector<StateLayout> states;
-  int64_t slot_bytes = 0;   // of all states together
+  int64_t slot_bytes = 0;   // one slot's size, over all states
   int64_t slot_drafts = 0;  // how many drafts a slot has room for
 };
 

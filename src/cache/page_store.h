@@ -64,8 +64,8 @@ class PageStore {
   CacheLayout layout_;  // Its key balances lie where the ops can read them.
   Device* device_;
   CacheGrowth* growth_;
-  std::vector<bool> has_memory_;     // by page, if `growth_` is set and there is no disk
-  std::vector<Reservation> memory_;  // by track
+  std::vector<bool> has_memory_;     // one for each page, if `growth_` is set and there is no disk
+  std::vector<Reservation> memory_;  // the pages' memory, one range for each track
   std::vector<Pages> pages_;
   int64_t slots_;
   Reservation states_;

@@ -74,7 +74,7 @@ class PrefixIndex {
   int64_t units_per_page_;
   uint64_t last_serial_ = 0;
   Units units_;
-  std::vector<std::vector<Units::iterator>> contents_;  // by page
+  std::vector<std::vector<Units::iterator>> contents_;  // the units that each page holds, in order
 };
 
 }  // namespace farspan

@@ -128,7 +128,7 @@ class StateManager {
   StateOptions options_;
   int64_t reuse_tokens_;
   std::function<bool()> may_borrow_;
-  std::vector<int32_t> ref_counts_;  // by slot; a snapshot counts as one
+  std::vector<int32_t> ref_counts_;  // each slot's references; a snapshot counts as one
   std::vector<SlotId> free_;
   std::set<SlotId> given_up_;  // These have no memory.
   std::set<SlotId> discarded_;

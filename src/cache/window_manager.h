@@ -77,7 +77,7 @@ class WindowManager {
     Window window;
     int64_t page_rows = 0;
     int64_t capacity = 0;
-    std::vector<int32_t> ref_counts{};  // by page
+    std::vector<int32_t> ref_counts{};  // one for each page
     std::vector<PageId> free{};
 
     void map_rows(WindowPages& pages, int64_t begin, int64_t end);

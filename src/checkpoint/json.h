@@ -13,7 +13,7 @@ namespace farspan {
 // The safetensors library's limit for a header.
 constexpr size_t kMaxJsonBytes = 100'000'000;
 constexpr int kMaxJsonDepth = 64;
-constexpr size_t kMaxJsonItems = 65536;  // of a list that is read
+constexpr size_t kMaxJsonItems = 65536;  // the longest list that is read
 
 // A value in a JSON document that knows where it stands, so that a read of the wrong type can name it.
 // An absent value reads like null.

@@ -15,7 +15,7 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
 
-constexpr int64_t kMaxCount = int64_t{1} << 50;  // of a tensor's values or a file's bytes
+constexpr int64_t kMaxCount = int64_t{1} << 50;  // the most values in a tensor, or bytes in a file
 
 // DeepSeek stores pairs of FP4 values as I8.
 constexpr std::array<std::pair<std::string_view, DType>, 9> kFormats{{{"F32", DType::f32},
@@ -62,7 +62,7 @@ StoredTensor describe(const Json& entry, int64_t size) {
   tensor.dtype = dtype_named(tensor.format);
   const Json shape = entry["shape"];
   if (!shape) shape.refuse_as_not("a list");
-  int64_t product = 1;  // of the extents that are not zero
+  int64_t product = 1;  // the product of the extents that are not zero
   for (const Json& item : shape.items()) {
     const int64_t extent = tensor.extents.emplace_back(item.integer(0, kMaxCount));
     if (extent > kMaxCount / product) shape.refuse_because("no file holds so many values");

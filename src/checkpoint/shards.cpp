@@ -8,7 +8,7 @@
 namespace farspan {
 namespace {
 
-constexpr int64_t kSampleBlocks = 4096;  // of all shards together
+constexpr int64_t kSampleBlocks = 4096;  // blocks of bytes sampled from all shards together
 
 }  // namespace
 
@@ -79,7 +79,7 @@ void Shards::require_unchanged() const {
   const std::scoped_lock lock(mutex_);
   for (const auto& [file, shard] : open_) {
     shard->require_unchanged();
-    shard->sample();  // for later checks to compare with
+    shard->sample();  // later checks compare with this sample
   }
 }
 

@@ -18,12 +18,12 @@ namespace farspan {
 
 // A tensor as its header describes it. One of a format that we do not know is a fault only if it is needed.
 struct StoredTensor {
-  std::string format;  // as the file spells it
+  std::string format;  // the type's name, as the file spells it
   std::optional<DType> dtype;
-  std::optional<BlockType> blocks;  // in place of a dtype; they run along the last axis
+  std::optional<BlockType> blocks;  // set in place of a dtype; blocks run along the last axis
   std::vector<int64_t> extents;     // the slowest first
   int64_t elements = 0;
-  std::string_view bytes;  // at any alignment
+  std::string_view bytes;  // the tensor's data, which may be unaligned
 };
 
 // A mapped file that has a header and then tensors. Each format's constructor checks all that the header

@@ -50,7 +50,7 @@ struct TrackSpec {
   bool value_in_key = false;  // the value is the key's first channels
   int64_t ratio = 1;          // tokens for each row: a power of two up to kMaxRatio
   std::optional<Window> window{};
-  int64_t top_k = 0;  // if set, a query picks at most so many rows by index, and none scans them
+  int64_t top_k = 0;  // if set, a query picks at most this many rows by index, and no query scans the track
   // CacheFormat::fp8 uses this coding, but keeps the key's last `uncoded_width` channels, its RoPE part, in
   // bfloat16.
   Coding coding{};

@@ -14,7 +14,7 @@ namespace farspan {
 
 // What a step has made of one chunk.
 struct ChunkOutcome {
-  int64_t accepted = 0;          // of its drafts
+  int64_t accepted = 0;          // how many of the chunk's drafts were accepted
   std::optional<Token> drawn{};  // the token that follows those
   HeadDrafts* drafts = nullptr;  // set if the head should guess what follows that
 };
@@ -48,7 +48,7 @@ class Drafter {
   struct Best {
     Token token = 0;
     float logit = 0;
-    float sum = 0;  // of exp(other - logit), over all the logits
+    float sum = 0;  // the sum of exp(x - logit) over all logits x
 
     // The sum of logits that are not finite is 0, or not finite either.
     float probability() const { return sum >= 1 ? 1 / sum : 0; }
@@ -59,7 +59,7 @@ class Drafter {
     std::vector<Row> appended;
     std::vector<Row> guessing;
     std::vector<Interval> tokens;     // that may be guessed
-    std::vector<HeadDrafts*> drafts;  // by chunk, on rank 0
+    std::vector<HeadDrafts*> drafts;  // where each chunk's drafts go; only rank 0 has them
   };
 
   Work list_work(const StepPlan& plan, const OutcomeReader& outcome_of, const Watch& watch);
@@ -73,7 +73,7 @@ class Drafter {
   const DraftHead& head_;
   Ops& ops_;
   ProcessGroup& process_group_;
-  Interval shard_;     // of the vocabulary
+  Interval shard_;     // this rank's part of the vocabulary
   int64_t page_rows_;  // the fewest of the head's tracks
 };
 

@@ -23,7 +23,7 @@ namespace farspan {
 // How the library's own callers may open a model, beyond the public options.
 struct ModelSlice {
   LayerRange layer_range{};    // without the head, readers get no logits
-  int64_t start_position = 0;  // of a sequence's first token, for RoPE alone
+  int64_t start_position = 0;  // the position that RoPE gives a sequence's first token
   bool refreshes_cache = false;
   int64_t overrun_tokens = 0;  // a completion may run so far past max_model_len, as nano-vllm's do
 };
@@ -39,10 +39,10 @@ struct LoadedModel {
   LoadedModel& operator=(const LoadedModel&) = delete;
 
   DescriptorReserve descriptors;
-  ModelSlice slice;  // with this rank's sharding
+  ModelSlice slice;  // the caller's slice, with this rank's sharding filled in
   Config config;
   Checkpoint checkpoint;
-  ModelSpec spec;  // as described before loading: its tracks have no balance
+  ModelSpec spec;  // the model as described before loading, so its tracks have no balance
   Plan plan;
   std::unique_ptr<Backend> backend;
   std::unique_ptr<Backend> expert_backend;  // null without experts in RAM

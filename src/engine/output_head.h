@@ -21,7 +21,7 @@ struct Readers {
   // `logits`.
   std::function<std::optional<Draw>(size_t, int64_t)> draw_at{};
   std::function<void(size_t, int64_t, Drawn)> drawn{};
-  OutcomeReader outcome{};  // for a model with a draft head
+  OutcomeReader outcome{};  // needed only by a model with a draft head
   // This comes after the step's last logits or draws. If it throws, the step is abandoned as any other is.
   std::function<void()> finished{};
 };

@@ -166,7 +166,7 @@ void Runner::pass(const StepPlan& plan, int64_t drawn, const AttentionObserver& 
         for (TrackHandle& track : tracks) track.report_to(observer);
       }
       loaded_.checkpoint.read_unchanged([&] { body(step); });
-      process_group_.barrier();  // so that all the stores keep the step, or none
+      process_group_.barrier();  // either every rank's KV cache keeps the step, or none does
     });
   });
 }

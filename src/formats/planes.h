@@ -24,7 +24,7 @@ struct Int4Planes {
   int64_t group = 0;  // the inputs that share a scale: a multiple of 16, or at least all
   Tensor codes{};
   Tensor scales{};      // a float format
-  Tensor zeros{};       // if absent, all are 8
+  Tensor zeros{};       // if absent, every zero point is 8
   int zero_offset = 0;  // is added to each of `zeros`, modulo 16
   // Where each input comes when they are sorted by their groups. It is empty if they are in order.
   std::vector<int32_t> column_order{};

@@ -18,7 +18,7 @@ struct UsedBlocks final : PlanarWeight {
   std::vector<Tensor> tensors() const override { return whole.stored(); }
 
   Weight whole;
-  std::vector<int32_t> used;  // in stored order
+  std::vector<int32_t> used;  // the indices of the blocks that are kept, in stored order
   std::vector<int32_t> column_order;
 };
 

@@ -87,7 +87,7 @@ class Weight {
 
   int64_t outputs_ = 0;
   int64_t inputs_ = 0;
-  Interval blocks_{};  // of a whole row's
+  Interval blocks_{};  // which blocks of a whole stored row this weight has
 };
 
 // The format of a matrix made of `parts`, none of them blocks, in a model whose floats are held in

@@ -20,7 +20,7 @@ constexpr int64_t kE2m1Columns = 32;  // columns of one row that share a scale
 struct WeightFormatInfo {
   WeightFormat format;
   std::string_view name;
-  int bits;            // of a code
+  int bits;            // bits in one code
   int64_t block_rows;  // a power of two
   int64_t block_columns;
   int64_t scale_bytes;

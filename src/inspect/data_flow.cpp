@@ -13,7 +13,7 @@ namespace {
 
 struct Stage {
   std::string_view name;
-  std::string_view inputs;  // with commas between
+  std::string_view inputs;  // the names of the stages that it reads, separated by commas
 };
 
 // The stages of all models and of raw folders, in forward order.

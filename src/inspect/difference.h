@@ -49,7 +49,7 @@ struct Difference {
   double mean_error = 0;
   int64_t nans_a = 0;
   int64_t nans_b = 0;
-  bool any_finite = false;  // on both sides
+  bool any_finite = false;  // whether some element is finite on both sides
   // The first places where both sides have NaN, and the same infinity.
   std::optional<Coord> shared_nan{};
   std::optional<Coord> shared_infinity{};

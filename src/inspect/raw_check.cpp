@@ -451,7 +451,7 @@ class RawCheck {
   const RawShape& s_;
   int64_t start_;
   LayerMaths maths_;
-  std::map<std::string, Tensor> values_;  // by file, and RoPE's "table"
+  std::map<std::string, Tensor> values_;  // each file's tensor under its name, and RoPE's under "table"
   std::vector<std::string> unchecked_;
   bool input_is_zero_ = false;
   Report report_{"bfloat16"};

@@ -9,7 +9,7 @@
 namespace farspan {
 
 struct CheckOptions {
-  std::optional<int64_t> start_position{};  // in place of what shape.txt says
+  std::optional<int64_t> start_position{};  // overrides the one in shape.txt
   bool partial = false;                     // files may be missing
 };
 

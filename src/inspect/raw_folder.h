@@ -30,7 +30,7 @@ struct RawShape {
   double theta = 0;
   int64_t layer = -1;  // -1 if it is not stated
   int64_t start_position = 0;
-  bool scaled_rope = false;  // so the table does not follow from theta alone
+  bool scaled_rope = false;  // if set, RoPE's table does not follow from theta alone
 };
 
 struct RawFile {

@@ -16,7 +16,7 @@ namespace farspan {
 
 struct ReplayOptions {
   std::string taps = "*";
-  std::vector<int64_t> layers{};  // if any, only their taps
+  std::vector<int64_t> layers{};  // the layers whose taps are kept; empty means all
   bool raw = false;               // a raw folder of one layer, by default the first
   int64_t decode = 0;             // last tokens that go through the cache one by one
   int64_t start_position = 0;

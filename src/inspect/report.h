@@ -23,7 +23,7 @@ enum class Verdict : uint8_t {
   ok,
   unclear,     // it shows no fault, but would not show one
   differs,     // beyond what its inputs and its own rounding explain
-  not_finite,  // on both sides
+  not_finite,  // both sides have a NaN or an infinity
   inherited,   // it follows from a stage that is at fault
 };
 

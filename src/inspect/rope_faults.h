@@ -10,7 +10,7 @@ namespace farspan {
 
 // How the angles of plain RoPE come about.
 struct RopeRule {
-  enum class Rounding : uint8_t { none, frequencies, angles };  // to bfloat16
+  enum class Rounding : uint8_t { none, frequencies, angles };  // what is rounded to bfloat16
 
   // [rows, 2, pairs]: cos, then sin.
   Tensor table(LayerMaths& maths, int64_t rows, int64_t pairs) const;

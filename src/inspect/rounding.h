@@ -70,8 +70,8 @@ class ErrorGrowth {
   double unit_;
   int64_t last_position_;
   std::set<int64_t> linear_layers_;
-  int64_t first_with_rope_ = 0;  // of the layers
-  int64_t layer_ = 0;            // of the last stage
+  int64_t first_with_rope_ = 0;  // the first layer that has RoPE
+  int64_t layer_ = 0;            // the layer of the last stage
   int64_t attentions_ = 0;       // the attention ops up to that stage
   // Every later stage follows from those before the last attention or the layer's start, but only some follow
   // from each of the recent ones.

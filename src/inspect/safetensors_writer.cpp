@@ -10,7 +10,7 @@ namespace {
 
 struct Layout {
   std::string header;
-  std::map<std::string, int64_t> offsets;  // from the header's end
+  std::map<std::string, int64_t> offsets;  // each tensor's offset from the header's end
 };
 
 Layout layout_of(const NamedTensors& tensors, const Metadata& metadata) {

@@ -24,7 +24,7 @@ struct Context {
   int gpu = -1;
   std::unique_ptr<Backend> backend;
   int64_t chunk_values;          // the floats of scratch memory that a chunk of tokens may take
-  int64_t min_chunk_tokens = 1;  // in tokens
+  int64_t min_chunk_tokens = 1;  // a chunk may have this many tokens even if they exceed `chunk_values`
   Arena host_memory;
   std::optional<Arena> gpu_memory;
   std::mutex mutex;
@@ -61,7 +61,7 @@ class Call {
   Backend& backend;
   CudaBackend* const cuda;  // null on the CPU
   Arena& memory;            // the back end's
-  Arena& host_memory;       // on the CPU, the same
+  Arena& host_memory;       // the same arena as `memory` if the back end is the CPU's
 
  private:
   explicit Call(Context& context);

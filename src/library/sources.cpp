@@ -109,7 +109,7 @@ Source CheckedBatch::lists(const NamedPages& pages, const Tensor& indices, int64
   source.indices = call_.as_int32("indices", given);
   if (call_.is_on_gpu("indices", source.indices)) {
     if (!gpu_finds_fault(source, ratio)) return source;
-    source.indices = call_.read_int32("indices", source.indices);  // for the error message
+    source.indices = call_.read_int32("indices", source.indices);  // the host's check words the error
   }
 
   const Tensor& table = source.sequences.block_table;

@@ -44,7 +44,7 @@ struct GroupedAttentionShape {
 
   int64_t kv_heads = 0;
   int64_t head_width = 0;  // 0 if the config leaves it to the tensors
-  int64_t rope_width = 0;  // if set, only so many leading channels of a head are rotated
+  int64_t rope_width = 0;  // how many leading channels of a head RoPE rotates; 0 means all
   bool qk_norms = false;
   bool gated = false;  // The output is multiplied by a sigmoid, whose rows follow each head's query.
   bool qkv_biased = false;
@@ -97,8 +97,8 @@ struct DecoderConfig {
 
   MlpShape mlp;
   MlpShape expert;
-  MlpShape shared_expert;            // if it has an inner width
-  bool gates_shared_expert = false;  // by a sigmoid
+  MlpShape shared_expert;            // there is none if its inner width is 0
+  bool gates_shared_expert = false;  // whether a sigmoid gate scales the shared expert's output
   int64_t experts = 0;
   RouterOptions router;
   int64_t expert_layer_interval = 1;

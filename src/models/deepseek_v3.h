@@ -34,7 +34,7 @@ struct DeepSeekV3Config : DecoderConfig {
   std::optional<IndexerShape> indexer;
 
   int64_t dense_layers = 0;        // leading dense layers, if mlp_kinds is empty
-  std::vector<MlpKind> mlp_kinds;  // by layer, or empty
+  std::vector<MlpKind> mlp_kinds;  // one for each layer, or empty
 };
 
 std::unique_ptr<Model> load_deepseek_v3(DeepSeekV3Config config, Weights& weights);

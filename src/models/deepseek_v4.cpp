@@ -243,7 +243,7 @@ class CompressedAttention {
   Vector compressed_balance_;
   std::optional<Compressor> compressor_;
   std::optional<EntryIndexer> indexer_;
-  Matrices output_down_;  // by group of heads
+  Matrices output_down_;  // one matrix for each group of heads
   std::unique_ptr<Matrix> output_up_;
   size_t window_track_;
 };

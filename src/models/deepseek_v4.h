@@ -29,8 +29,8 @@ struct DeepSeekV4Config : DecoderConfig {
   ModelSpec spec() const;
 
   std::vector<Layer> layer_kinds;
-  RopeConfig window_rope;      // of the layers that have only a window
-  RopeConfig compressed_rope;  // of everything in the others
+  RopeConfig window_rope;      // the RoPE of the layers that have only a window
+  RopeConfig compressed_rope;  // the RoPE of the layers with a compressor, for their windows too
   int64_t query_rank = 0;
   int64_t head_width = 0;
   int64_t rope_width = 0;

@@ -28,7 +28,7 @@ class GatedDeltaNet {
   std::vector<Interval> own_channels() const;
   void tap_state(const Pass& pass, const DeltaInputs& inputs) const;
 
-  DeltaNetShape shape_;  // of all ranks
+  DeltaNetShape shape_;  // the whole layer's shape, before it is split over ranks
   Interval own_;         // the key heads
   RmsNorm norm_;
   RmsNorm output_norm_;

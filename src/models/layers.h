@@ -55,7 +55,7 @@ class FeedForward {
 
   RouterOptions routing_;
   RmsNorm norm_;
-  std::optional<GatedMlp> mlp_;     // for all tokens: this rank's columns, if it has any
+  std::optional<GatedMlp> mlp_;     // the MLP that every token takes: this rank's columns, if it has any
   std::unique_ptr<Matrix> router_;  // The gate of a shared expert is its last output.
   int64_t routed_ = 0;              // the experts of all ranks
   Vector router_bias_;

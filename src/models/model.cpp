@@ -38,7 +38,7 @@ Loader loader(const Config& config) {
 
 struct Architecture {
   std::string_view model_type;
-  std::string_view class_name;  // in transformers
+  std::string_view class_name;  // the model's class in transformers
   Loader (*read)(const Config&);
   // If this is set, the model may be the text_config of that class, whose vision tower is never read.
   std::string_view multimodal_class{};

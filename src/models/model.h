@@ -33,7 +33,7 @@ struct ModelSpec {
   std::string model_type;
   int64_t layers = 0;
   int64_t width = 0;
-  int64_t heads = 0;  // of all ranks, unlike those of `tracks`
+  int64_t heads = 0;  // query heads on all ranks together; `tracks` count only this rank's heads
   int64_t kv_heads = 1;
   int64_t vocab_size = 0;
   int64_t max_positions = 0;  // RoPE scaling included
@@ -41,26 +41,26 @@ struct ModelSpec {
   std::function<std::string(int64_t length)> overrides_for;
   std::vector<TrackSpec> tracks;
   std::vector<StateSpec> states;
-  std::vector<std::vector<TapSpec>> taps;  // of each layer, in forward order
-  bool has_experts = false;                // in any layer, loaded or not
+  std::vector<std::vector<TapSpec>> taps;  // each layer's taps, in forward order
+  bool has_experts = false;                // whether any layer has experts, loaded or not
   WeightSizes weights;
 
   // These size a prefill chunk. They cover all layers together, without the output head.
   double flops_per_token = 0;
-  double flops_per_key = 0;  // for each key that a token sees
+  double flops_per_key = 0;  // a token's added cost for each key that it attends to
   int64_t scratch_bytes_per_token = 0;
-  int64_t activation_bytes_per_token = 0;  // of those, all but what a back end keeps within an MLP
+  int64_t activation_bytes_per_token = 0;  // the scratch bytes without a back end's own buffers in an MLP
   int64_t tokens_per_expert_use = 1;       // how many tokens it takes to choose an expert once, on average
 
   // These two are set if a DraftHead is loaded. Its tracks are the last.
   std::optional<size_t> first_draft_track;
-  double draft_flops = 0;  // of one guess, without the output head
+  double draft_flops = 0;  // the cost of guessing one token, without the output head
 };
 
 // A named value within a layer.
 struct TapPoint {
   std::string_view name;
-  int64_t ratio = 1;  // only the last row of each group of so many tokens means anything
+  int64_t ratio = 1;  // tokens in a group; only a group's last row means anything
   // Integers are below `choices`. If that is 0, they are rows of a track of `index_ratio`.
   int64_t choices = 0;
   int64_t index_ratio = 1;
@@ -84,7 +84,7 @@ struct Pass {
   std::function<void()> before_layer;   // may throw, to abandon the pass
   Tensor non_finite;                    // i32 [T]: 0, or 1 plus the first layer that `check_finite` faults
   Watcher watcher{};
-  int64_t start_position = 0;  // of a sequence's first token, for RoPE alone
+  int64_t start_position = 0;  // the position that RoPE gives a sequence's first token
   int64_t layer = 0;
   std::span<const States> states{};  // in the order of ModelSpec::states
   // If set, this returns the tokens that a tap of a layer would show.

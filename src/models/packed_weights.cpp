@@ -74,7 +74,7 @@ class PackedModule {
 
  private:
   const Checkpoint& checkpoint_;
-  std::string stem_;  // with its dot
+  std::string stem_;  // the module's name, with the trailing dot
 };
 
 // Of the config's schemes, returns the one that the tensors fit best.

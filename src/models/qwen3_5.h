@@ -22,7 +22,7 @@ struct Qwen35Config : DecoderConfig {
   RopeConfig rope;
   GroupedAttentionShape attention;
   DeltaNetShape delta_net;
-  std::vector<bool> is_linear;  // by layer
+  std::vector<bool> is_linear;  // whether each layer has linear attention
 };
 
 std::unique_ptr<Model> load_qwen3_5(Qwen35Config config, Weights& weights);

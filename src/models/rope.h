@@ -33,7 +33,7 @@ struct RopeConfig {
   Type type = Type::plain;
   double theta = 10000;
   double factor = 1;
-  float scale = 1;                  // of cos and sin
+  float scale = 1;                  // multiplies cos and sin
   float attn_factor = 1;            // a part of `scale`, by vLLM's name for it
   double softmax_scale_factor = 1;  // multiplies DeepSeek-V3's softmax scale
   int64_t original_positions = 0;   // the length before scaling

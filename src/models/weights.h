@@ -72,7 +72,7 @@ struct DeviceBytes {
   int64_t in(WeightFormat floats) const { return floats == WeightFormat::float32 ? exact : rounded; }
 
   int64_t rounded = 0;
-  int64_t exact = 0;  // if every matrix is held in float32
+  int64_t exact = 0;  // the bytes if every matrix is held in float32
 };
 
 // The routed experts of one layer.
@@ -85,8 +85,8 @@ struct ExpertSizes {
 };
 
 struct WeightSizes {
-  int64_t stored_bytes = 0;  // of all the tensors that this rank reads
-  int64_t coded_bytes = 0;   // of the quantised matrices
+  int64_t stored_bytes = 0;  // the size in the checkpoint of all the tensors that this rank reads
+  int64_t coded_bytes = 0;   // the size of the quantised matrices
   // The weights and the bytes of those of them that are blocks, and the weights whose type is not fine.
   int64_t block_values = 0;
   int64_t block_bytes = 0;
@@ -95,9 +95,9 @@ struct WeightSizes {
   int64_t common_values = 0;
   int64_t expert_values = 0;
   int64_t bf16_values = 0;             // those of them that the checkpoint has in bfloat16
-  int64_t held_bytes = 0;              // of all matrices, as the back end reads them
+  int64_t held_bytes = 0;              // the size of all matrices, as the back end reads them
   DeviceBytes on_device{};             // the tables and all matrices but the routed experts
-  std::vector<ExpertSizes> experts{};  // by layer, up to the last that has some
+  std::vector<ExpertSizes> experts{};  // one for each layer, up to the last that has experts
 
   // The bytes of all matrices, if those of floats are held in `format`, without the scales of that format.
   int64_t bytes_in(WeightFormat format) const {
@@ -110,7 +110,7 @@ struct LayerRange {
   int64_t layers = std::numeric_limits<int64_t>::max();
   bool last_feed_forward = true;
   bool head = true;
-  Sharding sharding{};  // of each layer
+  Sharding sharding{};  // this rank's part of each layer
   bool draft_head = false;
 };
 

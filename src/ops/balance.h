@@ -35,7 +35,7 @@ constexpr int64_t kSampledHeads = 4;
 // RoPE mixes the two channels of a pair, so they must share a factor. This gives both the pair's size, for
 // the channels [first, first + count) of each head.
 struct RotatedChannels {
-  int64_t width = 0;  // of a head
+  int64_t width = 0;  // channels in one head
   int64_t first = 0;
   int64_t count = width;
   Rotation rotation = Rotation::half_split;

@@ -24,7 +24,7 @@ class HostExperts {
   std::byte* pinned(int64_t bytes);
 
   Backend& backend_;
-  std::vector<Reservation> buffers_;  // by size. Recordings still use those that were outgrown.
+  std::vector<Reservation> buffers_;  // the largest last; recorded graphs still use the outgrown ones
 };
 
 }  // namespace farspan

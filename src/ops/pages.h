@@ -20,7 +20,7 @@ struct PackedPages {
   TrackSpec spec;
   std::byte* data = nullptr;
   int64_t page_rows = 0;   // a power of two, at least kPackedBlockRows
-  int64_t page_bytes = 0;  // as PageRules::packed_bytes gives them
+  int64_t page_bytes = 0;  // the size of one page, from PageRules::packed_bytes
   CacheFormat format = CacheFormat::bits16;
 };
 
@@ -54,7 +54,7 @@ struct RowPages {
   Channels key_rope{};  // optional: the key's last channels, its RoPE part, in a format of their own
   Channels value{};     // if absent, the value is the first `value_width` channels of the key
   int64_t value_width = 0;
-  Tensor key_balance{};  // as in TrackSpec
+  Tensor key_balance{};  // the two balances mean what they do in TrackSpec
   Tensor value_balance{};
 
   int64_t page_rows() const { return key.codes.shape[1]; }

@@ -13,7 +13,7 @@ constexpr int64_t kMaxStreams = 16;
 
 struct StreamOptions {
   int64_t streams = 0;
-  int64_t rounds = 0;  // of Sinkhorn's iteration
+  int64_t rounds = 0;  // Sinkhorn iterations
   float eps = 0;
 };
 

@@ -26,7 +26,7 @@ class Shortlist {
 
   int64_t k_;
   int64_t capacity_;
-  int32_t* scores_;  // as integers of the same order
+  int32_t* scores_;  // each score as an integer that sorts as the float does
   int32_t* rows_;
   int32_t* spare_;
   int64_t size_ = 0;

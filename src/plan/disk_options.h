@@ -18,7 +18,7 @@ struct CacheOrigin {
   Sharding sharding{};
   std::string weights;      // the identities of the files that any rank reads
   std::string config;       // its identity, with the overrides
-  bool has_blocks = false;  // only then does the format of the activations matter
+  bool has_blocks = false;  // whether any weights are blocks; only then does the activations' format matter
 };
 
 // Returns the text of the disk key: the plan's decisions, and then the identity of the files, which a plan

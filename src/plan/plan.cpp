@@ -15,9 +15,9 @@ namespace {
 constexpr int64_t kMaxContext = std::numeric_limits<int32_t>::max();
 constexpr int64_t kMaxBytesPerToken = std::numeric_limits<int32_t>::max();
 constexpr int64_t kMinStepScratch = 256 * kMebibyte;
-constexpr int64_t kBuffers = 128 * kMebibyte;  // for logits, and for what the kernels keep
 // Room for drafts makes each copy of a recurrent state larger. So many cover most keys of a JSON object.
 constexpr int64_t kForcedDrafts = 3;
+constexpr int64_t kBuffers = 128 * kMebibyte;  // RAM set aside for logits and the kernels' own buffers
 constexpr int64_t kMaxMemoryReserve = 1024 * kMebibyte;
 
 int64_t context_length(const ParsedOptions& options, const ModelSpec& spec) {

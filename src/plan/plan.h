@@ -32,7 +32,7 @@ struct GpuPlan {
   int64_t usable_bytes = 0;      // those that are free, within gpu_memory_utilization
   int64_t weight_bytes = 0;      // about what loading takes of them
   int64_t spare_ram = 0;         // the bytes that the experts in RAM leave
-  BackendPlan expert_backend{};  // of the experts in RAM
+  BackendPlan expert_backend{};  // the back end that runs the experts in RAM
   MatrixFormats expert_formats{};
   std::string shortfall{};  // says what does not fit and which option to change, or is empty
 };
@@ -53,9 +53,9 @@ struct Plan {
   CacheLayout layout;         // it has each track's format, but no balance, which comes from the weights
   int64_t weight_memory = 0;  // bytes of RAM, if all the weights that the CPU reads are there
   bool weights_fit = true;
-  bool uses_graphs = false;  // for decoding on a GPU
+  bool uses_graphs = false;  // whether decode steps replay CUDA graphs
   GpuPlan gpu{};
-  std::string device_reason{};  // as in ModelInfo
+  std::string device_reason{};  // why device "auto" chose as it did
   // Ranks must agree on this, and it enters the disk key. It is the name of the GPU, or "reference", or one
   // name for all the instruction sets that give the same bits. With experts in RAM it has both, and the
   // layers.

@@ -17,7 +17,7 @@ namespace fs = std::filesystem;
 
 constexpr mode_t kAsUmaskAllows = 0666;
 constexpr mode_t kOwnerOnly = 0600;
-constexpr int kMaxLinks = 40;  // as in Linux
+constexpr int kMaxLinks = 40;  // symbolic links followed in a row, which is Linux's limit too
 
 }  // namespace
 

@@ -37,7 +37,7 @@ class OutputFile {
  private:
   void attempt(FunctionRef<void()> action) const;
 
-  std::string name_;  // as the user gave it
+  std::string name_;  // the path as the user gave it
   OutputPolicy policy_;
   std::filesystem::path path_;
   std::filesystem::path draft_;

@@ -8,7 +8,7 @@ constexpr int64_t kMinPromptTokens = 64;
 
 struct CostModel {
   double flops_per_token = 1;
-  double flops_per_key = 0;  // for each key that a token sees
+  double flops_per_key = 0;  // a token's added cost for each key that it attends to
   // A step has room for this many prompt tokens however slow they are: with fewer, it would spend its time
   // reading weights.
   int64_t min_prompt_tokens = kMinPromptTokens;

@@ -15,7 +15,7 @@ constexpr int64_t kWorthWaitingFor = 64;  // tokens in common with a running pre
 constexpr int64_t kSkipCheckTokens = 1024;
 constexpr int kMaxLosses = 3;  // how often a sequence may lose the same page
 constexpr double kLongPromptSteps = 4;
-constexpr double kShortStep = 0.25;  // as a fraction of a full step
+constexpr double kShortStep = 0.25;  // the fraction of a full step taken while decodes meet a long prompt
 
 }  // namespace
 

@@ -115,7 +115,7 @@ struct BlockLayout {
   int64_t value_width;
   int64_t value_strips;
   int64_t key_words = 0;
-  int64_t query_words = 0;  // of a rounded query, which is the left operand
+  int64_t query_words = 0;  // words in a rounded query, which is the left operand
   int64_t value_strip_size = 0;
   int64_t value_scales = 0;  // an offset
   int64_t values = 0;        // an offset

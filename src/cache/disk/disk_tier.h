@@ -156,7 +156,7 @@ class DiskTier {
   void warn(const std::string& topic, std::string message);
 
   Folder folder_;
-  std::vector<Section> sections_;  // by track, and one for their end
+  std::vector<Section> sections_;  // one for each track, and a last one that marks their end
   Digest key_;
   Digest outdated_key_;
   std::string outdated_notice_;

@@ -109,7 +109,7 @@ std::vector<OutdatedEntries::Page*> OutdatedEntries::path_of(std::span<const int
 
 bool OutdatedEntries::secure(std::span<const int32_t> tokens) {
   const std::vector<Page*> path = path_of(tokens);
-  std::map<EntryName, int64_t> written;  // with their last uses
+  std::map<EntryName, int64_t> written;  // the entries written, each with the time of its last use
   PageContents contents;
   DiskPage copy;
   for (size_t index = 0; index * kDiskPageTokens < tokens.size(); ++index) {

@@ -59,7 +59,7 @@ class OutdatedEntries {
   std::vector<Page*> path_of(std::span<const int32_t> tokens);
 
   DiskTier& disk_;
-  std::map<Digest, Page> pages_;  // by their old digests
+  std::map<Digest, Page> pages_;  // keyed by each page's old digest
   std::vector<Page*> ends_;       // the least recently used first
   RefreshState state_;
 };

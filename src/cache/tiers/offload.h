@@ -39,7 +39,7 @@ class Offload final : public TrackReader {
 
  private:
   class Load;
-  using Staged = std::unordered_map<const std::byte*, const std::byte*>;  // by a page's address on the host
+  using Staged = std::unordered_map<const std::byte*, const std::byte*>;  // host page -> its staged copy
 
   void end_staging();
   Source on_host(size_t track, const Source& whole) const;

@@ -89,7 +89,7 @@ class Residency final : public LowerTiers {
     int64_t capacity = 0;  // 0 for a window
     int64_t granted = 0;   // the part of the capacity that the machine has had memory for
     std::vector<int32_t> slot_of{};
-    std::vector<PageId> page_in{};  // by slot; -1 for a free one
+    std::vector<PageId> page_in{};  // the page in each slot, or -1 if the slot is free
     std::vector<int32_t> free{};
 
     int64_t room() const { return granted - std::ssize(page_in) + std::ssize(free); }

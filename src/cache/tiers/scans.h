@@ -35,7 +35,7 @@ class Scans {
   };
   struct Buffer {
     Reservation memory;
-    std::vector<bool> from_disk{};  // by page
+    std::vector<bool> from_disk{};  // whether each of the buffer's pages is read from disk
     std::future<void> filled{};
   };
 
@@ -51,7 +51,7 @@ class Scans {
   std::vector<Buffer> ring_;
 
   const Batch* batch_ = nullptr;
-  std::vector<Piece> pieces_;  // by track, and for each sequence by position
+  std::vector<Piece> pieces_;  // ordered by track, and for each sequence by position
   size_t next_ = 0;            // the piece that the step reads next
   size_t started_ = 0;         // the first piece whose read has not started
 };

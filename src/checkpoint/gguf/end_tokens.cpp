@@ -7,7 +7,7 @@
 namespace farspan {
 namespace {
 
-constexpr int64_t kNormalToken = 1;  // in token_type
+constexpr int64_t kNormalToken = 1;  // an ordinary token's value in the key token_type
 
 // These count whatever their type, which early files have wrong.
 constexpr auto kEndMarkers = std::to_array<std::string_view>(

@@ -17,7 +17,7 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "only little-endian GGUF files are read");
 
 constexpr uint64_t kMaxAxes = 4;
-constexpr uint64_t kMaxCount = uint64_t{1} << 50;  // of a tensor's values or a file's bytes
+constexpr uint64_t kMaxCount = uint64_t{1} << 50;  // the most values in a tensor, or bytes in a file
 constexpr int64_t kDefaultAlignment = 32;
 constexpr int64_t kMaxAlignment = int64_t{1} << 30;
 constexpr size_t kMaxPrintable = 100;

@@ -19,8 +19,8 @@ namespace farspan {
 constexpr uint64_t kMaxGgufHeaderBytes = uint64_t{1} << 28;
 constexpr uint64_t kMaxGgufKeys = 65536;
 constexpr uint64_t kMaxGgufTensors = 65536;
-constexpr uint64_t kMaxGgufNameBytes = 1024;           // of a key or a tensor
-constexpr uint64_t kMaxGgufItems = uint64_t{1} << 24;  // of all lists together
+constexpr uint64_t kMaxGgufNameBytes = 1024;           // the longest name of a key or a tensor
+constexpr uint64_t kMaxGgufItems = uint64_t{1} << 24;  // items in all lists together
 
 // The value of a key, still in the file: one item or a list of them.
 struct GgufValue {
@@ -39,7 +39,7 @@ struct GgufValue {
     return found;
   }
 
-  uint32_t type = 0;  // of the items, as the file numbers it
+  uint32_t type = 0;  // the items' type, as the file numbers it
   bool is_list = false;
   int64_t count = 1;
   std::string_view bytes;

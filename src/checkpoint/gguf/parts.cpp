@@ -32,7 +32,7 @@ struct Split {
 
   int64_t index;
   int64_t count;
-  std::optional<int64_t> tensors;  // of all parts
+  std::optional<int64_t> tensors;  // how many tensors all the parts have together
 };
 
 // Says what a file holds in place of a model, or returns nothing.

@@ -39,7 +39,7 @@ struct View {
   int64_t experts = 1;
   int64_t expert = 0;
   int64_t columns = 0;
-  Interval rows{};  // of each expert
+  Interval rows{};  // the rows taken from each expert's matrix
   GgufEdit edit{};
 
   const char* data() const {
@@ -322,9 +322,9 @@ class GgufReader final : public CheckpointReader {
   GgufModel model_;
   const GgufArchitecture& architecture_;
   GgufSettings settings_;
-  std::map<std::string, View> views_;  // by transformers' name, with a star for an expert's number
+  std::map<std::string, View> views_;  // keyed by transformers' name, with * for an expert's number
   mutable std::mutex orders_mutex_;
-  mutable std::map<std::pair<GgufOrder, int64_t>, std::vector<int32_t>> orders_;  // by length
+  mutable std::map<std::pair<GgufOrder, int64_t>, std::vector<int32_t>> orders_;  // key: order, length
   mutable std::mutex copies_mutex_;
   mutable std::map<std::string, std::vector<float>> copies_;
 };

@@ -18,7 +18,7 @@ namespace farspan {
 namespace {
 
 using Item = GgufValue::Item;
-using Members = std::map<std::string, std::string, std::less<>>;  // of a JSON object, each as JSON
+using Members = std::map<std::string, std::string, std::less<>>;  // a JSON object: name -> JSON text
 
 constexpr size_t kMaxStringBytes = 200;  // no setting that is a string has a longer choice
 
@@ -342,7 +342,7 @@ class Translation {
   const GgufArchitecture& architecture_;
   Keys keys_;
   Members config_;
-  Members rope_;  // of rope_scaling
+  Members rope_;  // the members of the config's rope_scaling
   GgufSettings result_;
 };
 

@@ -180,7 +180,7 @@ class Leader {
   std::shared_ptr<Rank> rank_;
   std::unique_ptr<Service> service_;
   std::mutex hooks_mutex_;
-  std::map<HookId, HookId> hooks_;  // by the caller's ids
+  std::map<HookId, HookId> hooks_;  // the caller's id of each hook -> its id here
 };
 
 void follow_leader(ProcessGroup& process_group, int threads) {

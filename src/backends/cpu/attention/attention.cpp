@@ -13,7 +13,7 @@ namespace {
 // A task has so many rows that reading a tile from memory hardly counts, and so few that their queries and
 // sums stay in the second-level cache.
 constexpr int64_t kTaskRows = 480;
-// With no more rows than this, memory sets the pace.
+// Attention with no more query rows than this is bound by memory.
 constexpr int64_t kStreamingRows = 32;
 // A task is split by segment if it costs more than a thread's work divided by this.
 constexpr int64_t kSpansPerThread = 8;

@@ -10,7 +10,7 @@ namespace farspan::cpu {
 struct IndexerTask {
   KeySpan span;  // its token is the task's first
   int64_t tokens = 0;
-  TopK best;                 // of these tokens alone
+  TopK best;                 // the best rows for this task's tokens alone
   bool joins_later = false;  // it is not the first span of its tokens, and `best` is scratch
   float* errors = nullptr;   // [tokens], if the TopK asks for them and the kernels round
 

@@ -8,7 +8,7 @@
 constexpr int kUnitChannels = 16;
 constexpr int kSliceUnits = kSliceColumns / kUnitChannels;
 
-// Of one group of weights in each lane.
+// Each lane holds the scales of one group of weights.
 struct GroupScales {
   Floats scale;
   Floats rounder;  // scale * -kRounder, for ByteDot with VNNI

@@ -19,7 +19,7 @@ struct LeftSlice {
   int32_t words[kUnitWords][kSliceUnits];
   int32_t offsets[kSliceUnits];
   float scales[kSliceUnits];
-  float sums[kSliceUnits];  // of the rounded values and their residuals, negated, for the weights' minima
+  float sums[kSliceUnits];  // minus the sum of rounded values and residuals; multiplies the weights' minima
 
   static FARSPAN_INLINE LeftSlice* at(Word* all, int64_t slot) {
     return reinterpret_cast<LeftSlice*>(all) + slot;

@@ -117,7 +117,7 @@ struct BlockTiles {
   const BlockRows& weights;
   const PanelProduct& product;
   int64_t column;
-  int64_t first_row;  // of `totals`
+  int64_t first_row;  // the product's row that totals[0] holds
   Totals* totals;
   RangePrefetcher next;
   int64_t slice = 0;

@@ -44,9 +44,9 @@ struct Slice {
   const PanelProduct& product;
   int64_t first_group;
   int64_t groups;
-  int64_t words;  // of each group
+  int64_t words;  // words in one group
   bool is_last;
-  int64_t first_row;  // of `totals`
+  int64_t first_row;  // the product's row that totals[0] holds
   float (*totals)[kPanelColumns];
 };
 
@@ -58,7 +58,7 @@ struct SliceProduct {
 
   const Slice& slice;
   int64_t column;
-  const Word* first_strip;  // at its scales
+  const Word* first_strip;  // points at the strip's scales, which precede its codes
   int64_t plane_stride;
   Prefetcher& next;
 
@@ -95,7 +95,7 @@ struct SliceProduct {
       Tile<A, kRows, kStrips> tile;
       tile.template add_words<kStreaming>(words, kLeftStride, strips,
                                           kMultipliesBytes<A> ? kByteWords : slice.words, prefetcher);
-      prefetcher.template advance<kStrips, false>();  // for the scales
+      prefetcher.template advance<kStrips, false>();  // the strips' scales take cache lines too
 
       asm("" : "+r"(sums));  // or GCC keeps the totals of bytes in registers that the tile needs
       FARSPAN_UNROLL

@@ -8,7 +8,7 @@ enum class Side : uint8_t { left, right };
 // kRotatedChannels channels, transformed. Word i has the ith value of each quarter.
 struct RotatedUnit {
   static constexpr int kWords = kRotatedChannels / 4;
-  static constexpr int kVectors = kWords / kLanes;  // in a quarter
+  static constexpr int kVectors = kWords / kLanes;  // vectors in a quarter of the unit
   Floats x[4 * kVectors];
 
   RotatedUnit() = default;

@@ -10,7 +10,7 @@ struct RowBlock {
   const TileAttention& tile;
   int64_t first = 0;  // the tile's row that is row 0 here
   int64_t rows = 0;
-  KeyRange keys{};  // from the first to the last that any row sees
+  KeyRange keys{};  // the smallest range that holds every key that any row sees
 
   // Scores before the query's scale, then probabilities times the values' scales.
   alignas(kLineBytes) float scores[kRowBlockRows][kScoreStride];

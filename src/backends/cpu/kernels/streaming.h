@@ -28,8 +28,8 @@ template <DType kType>
 struct StreamedScores {
   RowBlock<Fixed16>& row_block;
   const std::byte* const* keys;  // kLanes of them
-  int64_t offset;                // of their head
-  int64_t column;                // of the scores
+  int64_t offset;                // bytes from each key's address to this head
+  int64_t column;                // the column of the scores that the first key fills
   Floats scales;
   RowWalker& upcoming;
 
@@ -70,7 +70,7 @@ template <DType kType>
 struct StreamedValues {
   RowBlock<Fixed16>& row_block;
   const std::byte* const* values;
-  int64_t offset;   // of their head
+  int64_t offset;   // bytes from each value's address to this head
   int64_t channel;  // the first of kTileColumns
   const float* inverse_scale;
   RowWalker& upcoming;

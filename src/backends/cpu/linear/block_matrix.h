@@ -32,7 +32,7 @@ class BlockMatrix final : public Submatrix {
 
   Weight weight_;
   const BlockCodec& codec_;
-  int64_t columns_;  // of whole blocks
+  int64_t columns_;  // the columns that a row's whole blocks cover, which may exceed `inputs`
   int64_t row_bytes_;
   std::vector<float> bias_;
   std::vector<int32_t> places_;  // if the rows are stored in another order, the output that each gives

@@ -43,7 +43,7 @@ struct Operands {
   Write write = Write::replace;
   const int32_t* order = nullptr;     // if set, left row i is row order[i] of the input
   const GatedMlp* gated = nullptr;    // if set, the input is its [gate | up], and the gate is overwritten
-  std::span<const int64_t> panels{};  // if there are any, only these are computed
+  std::span<const int64_t> panels{};  // the panels to compute; empty means all
 };
 
 const StackedMatrix& stacked(const Matrix& matrix) { return static_cast<const StackedMatrix&>(matrix); }

@@ -37,7 +37,7 @@ struct Context {
   const bool rounds;
   ThreadPool pool;
   Arena weights;  // huge pages, filled in the order of packing
-  Arena scratch;  // for the calling thread; empty between ops
+  Arena scratch;  // only the calling thread allocates here; empty between ops
 };
 
 }  // namespace farspan::cpu

@@ -42,7 +42,7 @@ struct PanelProduct {
   int64_t end_row = 0;
   int64_t inputs = 0;
   int64_t group_channels = kGroupChannels;
-  const Word* panel = nullptr;  // in the first plane
+  const Word* panel = nullptr;  // the panel's start in the first plane; see layout.h
   int64_t plane_stride = 0;
   const float* bias = nullptr;  // optional [64]
   float* out = nullptr;         // the first row, at the panel's first column
@@ -139,7 +139,7 @@ struct StreamedRows {
   int64_t value_head_bytes = 0;
   const std::byte* keys[kTileKeys];
   const std::byte* values[kTileKeys];
-  const std::byte* next_keys[kTileKeys];  // to prefetch
+  const std::byte* next_keys[kTileKeys];  // the next tile's keys, to prefetch
 };
 
 // The heads of one index query against one tile of keys.
@@ -205,7 +205,7 @@ struct WeightSpread {
 struct MatrixCodec {
   WeightFormat format;
   std::string_view name;  // for stats()["kernels"]
-  Geometry geometry;      // of its panels, and of the rounded inputs
+  Geometry geometry;      // the layout of the format's panels, and of the rounded inputs
   int64_t group_channels = geometry.group_channels;
   RowRounder round_row = nullptr;
   void (*multiply_panel)(const PanelProduct& product) = nullptr;

@@ -26,7 +26,7 @@ struct Step {
   uint32_t weights[2];
   float sum;
   float
-      of_tile;  // in a tile's first step the factor for the earlier ones, and in its second the largest score
+      of_tile;  // a tile's first step holds the rescaling factor for earlier tiles; its second, the max score
 
   FARSPAN_DEVICE static int offset(int step) { return 16 * (step * kLanes + lane_index()); }
   FARSPAN_DEVICE void store(int step) const {
@@ -126,7 +126,7 @@ class SegmentRing {
   int head_;
   int slice_;
   Range keys_{};
-  int own_pages_[2] = {};  // of steps `lane` and 32 + `lane`
+  int own_pages_[2] = {};  // the pages that steps `lane` and 32 + `lane` read
   int fetched_ = 0;
 };
 

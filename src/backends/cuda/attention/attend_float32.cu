@@ -34,7 +34,7 @@ struct AttendFloat32 {
   // The online softmax's state for one of the warp's rows, over the segment so far.
   struct Softmax {
     float max = -INFINITY;
-    float sum = 0;  // of this lane's keys
+    float sum = 0;  // the sum of weights over this lane's keys only
   };
   using ByRow = float[kOwnRows];
   using ByKey = float[kTileKeys];

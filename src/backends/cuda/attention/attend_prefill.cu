@@ -30,7 +30,7 @@ struct AttendPrefill {
   TensorMap values;
   AttendArgs args;
   PackedView pages;
-  Grid grid;  // of the pieces of work
+  Grid grid;  // the pieces of work, which the blocks take in turn
   int heads_at_once;
   int blocks;
   int32_t* tickets;  // counts the pieces taken after each block's first; null if there are none

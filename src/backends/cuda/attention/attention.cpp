@@ -16,7 +16,7 @@ namespace farspan::cuda {
 namespace {
 
 constexpr int64_t kMaxKeys = int64_t{1} << 30;
-// From so many query rows for each sequence and KV head on, Hopper first copies row pages into packed ones.
+// Hopper first copies row pages into packed ones if a sequence has this many query rows for each KV head.
 constexpr int64_t kPackFromRows = 512;
 constexpr int kPackedCopyShift = 7;  // log2 of the rows of that copy's pages
 

@@ -7,7 +7,7 @@
 namespace farspan::cuda {
 
 // The limits of the kernel on tensor cores.
-constexpr int kMaxSeparateWidth = 256;  // of keys and values, unless the value is part of the key
+constexpr int kMaxSeparateWidth = 256;  // the widest key or value, unless the value is part of the key
 constexpr int kMaxLatentKeyWidth = 576;
 constexpr int kMaxLatentValueWidth = 512;
 constexpr int kMaxRowScales = 8;
@@ -16,7 +16,7 @@ constexpr float kLargestRowScale = 136;  // a larger one could take an FP8 code 
 constexpr int kMaxValueWidth = 1024;
 
 constexpr int kDecodeRows = 8;            // heads in a block of the kernel for single tokens
-constexpr int kMaxPackedCopyWidth = 128;  // of row pages that Hopper packs for a prefill
+constexpr int kMaxPackedCopyWidth = 128;  // the widest row pages that Hopper packs for a prefill
 constexpr int kMaxWholeRowWidth = 128;    // wider row pages leave no registers for AttendArgs::whole
 
 // The keys after which a softmax is rescaled. All kernels that may read the same pages on one GPU take the
@@ -84,7 +84,7 @@ struct AttendArgs {
   int group = 0;    // query heads for each KV head
   float scale = 0;  // times log2(e)
   SequencesView sequences;
-  Rows<const int32_t> ranges;  // of rows, or of entries in `lists`
+  Rows<const int32_t> ranges;  // each token's range of rows, or of entries in `lists`
   Rows<const PageSlot> lists;  // optional
   PartialView partial;
   SplitKeys split;

@@ -50,7 +50,7 @@ FARSPAN_DEVICE Range in_round(Range keys, const SplitKeys& split) {
 // One block's work. A query row is one head of one token. Those that read one KV head are numbered token *
 // group + head.
 struct Work {
-  Range rows;  // of one sequence; with lists, of one token
+  Range rows;  // query rows, all of one sequence, or of one token if keys come from lists
   Range keys;  // the hull of the keys that those rows see
   int kv_head;
   int owner;  // that sequence or token

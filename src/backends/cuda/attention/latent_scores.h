@@ -161,7 +161,7 @@ class ScoreGroup {
   const Work& work_;
   Queries queries_;
   float max_[2];
-  float sums_[2];  // of this lane's columns
+  float sums_[2];  // each row's sum of weights, over this lane's columns only
 };
 
 }  // namespace farspan::cuda::latent

@@ -53,7 +53,7 @@ class Tiles {
   // A lane looks up one key of its warp. In FP8 it also decodes one panel of that key in each half.
   struct Loader {
     int lane;
-    int first_key;  // of its warp
+    int first_key;  // the first key of this lane's warp, within the tile
 
     FARSPAN_DEVICE Loader() {
       const unsigned thread = opaque(thread_index());
@@ -186,7 +186,7 @@ class Tiles {
     const uint32_t high = pack(Half::f16, factor, factor);
     const float rest = factor - unpack(Half::f16, static_cast<uint16_t>(high));
     const uint32_t low = pack(Half::f16, rest, rest);
-    constexpr uint32_t kInverseFactor = 0x1C001C00;  // of kE4m3PairFactor, twice
+    constexpr uint32_t kInverseFactor = 0x1C001C00;  // 1 / kE4m3PairFactor, as a pair of float16
 
     const int row = own.rows_in(panel) + own.key() * (kPanelRowBytes + 16);
     const int mirror = own.part() % 2 == 0 ? 0x70 : 0;
@@ -211,7 +211,7 @@ class Tiles {
   const LatentArgs& args_;
   const Work& work_;
   // These are of the lane's key. If no query sees it, the page is -1 and the addresses are 0.
-  PageSlot place_{};  // in the tile after the one that was located
+  PageSlot place_{};  // the key's page and slot, one tile ahead of the addresses below
   uint64_t body_ = 0;
   uint64_t tail_ = 0;
   uint32_t scales_[2] = {};

@@ -74,7 +74,7 @@ FARSPAN_DEVICE float sum_of_weights(float a, float b, float c, float d) { return
 // The softmax of two rows over one segment, so far.
 struct OnlineSoftmax {
   float max[2] = {-INFINITY, -INFINITY};
-  float sums[2] = {};  // of this lane's columns
+  float sums[2] = {};  // each row's sum of weights, over this lane's columns only
 
   // Turns a tile's scores into weights, and gives what the earlier values must be multiplied by.
   template <int kFragments>

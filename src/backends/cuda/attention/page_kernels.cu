@@ -64,7 +64,7 @@ template <int kWidth>
 struct RotateAndWrite {
   static constexpr int kThreads = kHeadWarps * kLanes;
   static constexpr int kSharedBytes = kHeadWarps * 8 * kWidth;
-  static constexpr int kPairs = kWidth / 2 / kLanes;  // of a lane
+  static constexpr int kPairs = kWidth / 2 / kLanes;  // pairs of channels that one lane holds
   RotationArgs rotation;
   WriteArgs args;
   PackedView pages;

@@ -59,7 +59,7 @@ struct PrefillBlock {
   static constexpr bool kQueriesInRegisters = kWidth <= 128;
   static constexpr bool kFoldsInShared = kWidth <= 128;
 
-  static constexpr int kQueries = 0;  // for each warpgroup, panels of 64 rows
+  static constexpr int kQueries = 0;  // offset of the queries: panels of 64 rows for each warpgroup
   static constexpr int kFolded =
       kQueriesInRegisters ? 0 : 2 * kRows * kWidth;  // the values of earlier segments
   static constexpr int kTiles = kFolded + (kFoldsInShared ? 4 * kRows * kWidth : 0);

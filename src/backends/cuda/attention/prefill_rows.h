@@ -13,7 +13,7 @@ class PrefillRows {
   static constexpr int kTileKeys = Block::kTileKeys;
   static constexpr int kKSteps = Block::kWidth / 16;
   static constexpr int kValueFragments = Block::kWidth / 8;
-  static constexpr bool kLoadsBothRows = Block::kWidth <= 128;  // at once, if the registers allow
+  static constexpr bool kLoadsBothRows = Block::kWidth <= 128;  // two query rows fit the registers at once
   // The names of barriers, one for each warpgroup.
   static constexpr int kTurn = 1;
   static constexpr int kQueriesStored = 3;
@@ -55,7 +55,7 @@ class PrefillRows {
       value_tiles_.release();
       round_weights(scores, weights);
       if (key % kSegment == 0) end_segment<false>(work, key / kSegment - 1, ended);
-      scale_rows(values_, rescale);  // by 0 in a new segment
+      scale_rows(values_, rescale);  // the factor is 0 at the start of a segment
     }
     start_values(weights);
     wait_for_products<0>(values_);
@@ -259,7 +259,7 @@ class PrefillRows {
   Range keys_[2];
   OnlineSoftmax softmax_;
   float values_[kValueFragments][4];
-  Totals folded_[2];  // of the earlier segments
+  Totals folded_[2];  // each row's softmax totals over the earlier segments
   bool has_folded_;   // their values are in shared memory
 };
 

@@ -11,19 +11,19 @@ constexpr int kSpanWords = 128;
 struct PagePart {
   AnyChannels stored;
   Rows<float> floats;
-  int span = 0;   // in channels
-  int spans = 0;  // of a head
+  int span = 0;   // channels in one span
+  int spans = 0;  // spans in one head
 };
 
 struct RowPageArgs {
-  static constexpr int kMaxSpans = 1 << 17;  // of all the heads of a token
+  static constexpr int kMaxSpans = 1 << 17;  // the limit for one token, over all its heads
 
   int page_rows = 0;
   SequencesView sequences;
   const int32_t* rows = nullptr;
   int tokens = 0;
   int heads = 0;
-  int spans = 0;      // of a head, in all the parts
+  int spans = 0;      // spans in one head, over all the parts
   PagePart parts[3];  // each may be absent
 };
 void launch_write_rows(const RowPageArgs& args, Stream stream);

@@ -170,7 +170,7 @@ class WarpSpan {
   const AnyChannels* stored_;
   int first_;  // channel
   int count_;
-  float* floats_;  // from `first_` on
+  float* floats_;  // the head's float32 channels, from `first_` on
 };
 
 // Writes the rows of tokens [first_token, end_token).

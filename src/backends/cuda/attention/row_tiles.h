@@ -246,7 +246,7 @@ class RowTiles {
   const Pages& pages_;
   const Work& work_;
   PageSlot place_{};
-  ByPass scales_[2] = {};  // of the keys and of the values that are landing
+  ByPass scales_[2] = {};  // the scales of the key tile and of the value tile that are being loaded
 };
 
 }  // namespace farspan::cuda

@@ -30,7 +30,7 @@ class TileRing {
   template <Side kSide>
   FARSPAN_DEVICE int next(int first_key) {
     constexpr bool kAlternates = T::kValueTiles && T::kBuffers == 2;
-    if constexpr (kAlternates) reading_ = kSide == Side::keys ? T::kTileBytes : 0;  // for the compiler's sake
+    if constexpr (kAlternates) reading_ = kSide == Side::keys ? T::kTileBytes : 0;  // helps the optimiser
     const int freed = reading_;
     reading_ = reading_ == kLast ? 0 : reading_ + T::kTileBytes;
     wait_for_copies<T::kBuffers - 2>();

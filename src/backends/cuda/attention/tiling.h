@@ -71,7 +71,7 @@ struct Tiling : Block {
 
   // What a thread copies.
   struct Copier {
-    int key;     // in the first pass
+    int key;     // the key that it copies in the first pass
     int member;  // among the lanes of that key, and so its chunk in the first round
     int lane;
 

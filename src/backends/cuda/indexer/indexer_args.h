@@ -46,7 +46,7 @@ struct SelectArgs {
   int first_row = 0;  // Source::first_row
   int span = 0;       // more than k
   int level = 0;
-  int max_entries = 0;  // of `from`
+  int max_entries = 0;  // the most entries that a token can have in `from`
   Entries from;
   Entries to;
 };

@@ -11,9 +11,9 @@ namespace {
 // of each sum follows from the heads and the widths alone.
 template <int kOwnHeads, int kTokens>
 struct Float32Scores {
-  static constexpr int kWarps = 4;  // so that several blocks fit an SM, and hide each other's loads
+  static constexpr int kWarps = 4;  // few, so that several blocks fit an SM and hide each other's loads
   static constexpr int kThreads = kWarps * kLanes;
-  static constexpr int kHeads = 8 * kOwnHeads;  // at once
+  static constexpr int kHeads = 8 * kOwnHeads;  // heads multiplied in one pass
   static constexpr int kOwnKeys = 8;
   static constexpr int kTileKeys = kLanes * kWarps / kTokens;
   static constexpr int kPitch = 4 * kLanes + 16;  // spreads 8 rows over all banks

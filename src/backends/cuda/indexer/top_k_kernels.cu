@@ -74,7 +74,7 @@ class SpanSearch {
     sync_block();
     uint32_t low = 0;
     uint32_t open = UINT32_MAX;  // the bits that are not settled
-    int wanted = k;              // of the entries in [low, low + open]
+    int wanted = k;              // how many of the entries in [low, low + open] are still to be taken
     FARSPAN_ROLLED
     for (int shift = 32 - kDigitBits; open != 0; shift = max_of(shift - kDigitBits, 0)) {
       for_each([&](uint32_t sort_key, int /*at*/, bool exists) {

@@ -16,7 +16,7 @@ struct PlaceBlocks {
   int first_row;
   int row_bytes;
   BlockShape shape;
-  int tiles;  // of a strip
+  int tiles;  // tiles in one strip
   char* codes;
 
   FARSPAN_DEVICE void run() const {

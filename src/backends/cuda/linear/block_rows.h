@@ -11,9 +11,9 @@
 namespace farspan::cuda {
 
 struct BlockRows {
-  int blocks = 0;  // of each row
+  int blocks = 0;  // blocks in one row
   std::vector<std::byte> bytes;
-  std::vector<float> factors;  // by row; NaN where a code is
+  std::vector<float> factors;  // one for each row; NaN if any of the row's codes is NaN
 };
 
 // Each takes a weight that is quantised.

@@ -50,7 +50,7 @@ class Linear {
   Options options_;
   Matrices matrices_;
   Products products_;
-  std::map<const void*, std::unique_ptr<Matrix>> embeddings_;  // by where the host holds them
+  std::map<const void*, std::unique_ptr<Matrix>> embeddings_;  // keyed by the table's address on the host
 };
 
 }  // namespace farspan::cuda

@@ -47,9 +47,9 @@ class Matrices {
 
   Device& device_;
   std::vector<Reservation> blocks_;
-  std::span<std::byte> rest_;  // of the last block
+  std::span<std::byte> rest_;  // the unused end of the last of `blocks_`
   int64_t taken_ = 0;
-  std::map<std::vector<const float*>, MatrixTable> tables_;  // by their factors, whose addresses never recur
+  std::map<std::vector<const float*>, MatrixTable> tables_;  // key: `factors` addresses, which never recur
 };
 
 }  // namespace farspan::cuda

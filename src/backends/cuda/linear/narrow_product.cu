@@ -26,7 +26,7 @@ FARSPAN_CONSTEXPR int first_ring(int depth, int rows) {
 // How the strips are spread. A unit is a strip, or with gates a strip of the gate and its strip of up.
 struct Spread {
   int warps;  // those of a block that have strips
-  int units;  // of each warp
+  int units;  // units that one warp takes
   int rings;  // their offset in shared memory
   int slots;
   int slot_bytes;

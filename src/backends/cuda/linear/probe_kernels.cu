@@ -6,7 +6,7 @@
 namespace farspan::cuda {
 namespace {
 
-constexpr int kProbeRows = 16;  // for each thread
+constexpr int kProbeRows = 16;  // rows that one thread handles
 
 struct FillProbe {
   static constexpr int kThreads = Partition::kThreads;

@@ -60,7 +60,7 @@ struct Run {
   int codec = kFloat16Codec;
   int first_strip = 0;
   int strips = 0;
-  int tile_bytes = kHalfTileBytes;  // in shared memory
+  int tile_bytes = kHalfTileBytes;  // a tile's size in shared memory
   char* codes = nullptr;
   const uint32_t* book = nullptr;  // the code book, for a type that has one
 };
@@ -99,7 +99,7 @@ struct RowOrder {
   const RowTile* tiles = nullptr;
   int tokens = 0;
   int rows = 0;
-  int tile_rows = 0;  // at most; a power of two
+  int tile_rows = 0;  // the most rows in a tile; a power of two
   int tile_count = 0;
 
   FARSPAN_DEVICE RowOrigin origin_of(int row) const {
@@ -195,7 +195,7 @@ void launch_write_results(const RowOrder& order, const Sums& sums, const Results
 struct ProductShape {
   int strips = 0;
   int depth = 0;       // the largest, as are the next two
-  int tile_bytes = 0;  // in shared memory
+  int tile_bytes = 0;  // a tile's size in shared memory
   int runs = 0;
   int processors = 0;  // the GPU's
 };

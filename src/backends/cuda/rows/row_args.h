@@ -121,7 +121,7 @@ struct MixArgs {
   int outputs = 0;
   int width = 0;
   bool add = false;
-  bool vectorized = false;  // as in CopyArgs
+  bool vectorized = false;  // means what CopyArgs::vectorized does
 };
 void launch_mix(const MixArgs& args, Stream stream);
 
@@ -135,7 +135,7 @@ struct PoolArgs {
   Rows<const int32_t> ranges;
   Rows<const float> biases;
   int ratio = 0;
-  int half = 0;  // of a row's channels: the width, or twice that if groups overlap
+  int half = 0;  // half of a row's channels: `width`, or twice that if groups overlap
   Rows<float> out;
   int tokens = 0;
   int width = 0;

@@ -20,7 +20,7 @@ struct Sizes {
   int64_t tokens = 0;
   int64_t outputs = 0;
   int64_t depth = 0;
-  int64_t pitch = outputs;  // of the rows of sums; the others have no gaps
+  int64_t pitch = outputs;  // the row stride of `sums`; the other arrays are dense
 
   auto operator<=>(const Sizes&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
 };

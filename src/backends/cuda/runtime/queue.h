@@ -9,7 +9,7 @@ namespace farspan::cuda {
 // shapes alone, and never reads the GPU's memory on the host. So a graph can hold it.
 struct Queue {
   Stream stream;
-  Arena& scratch;  // of the GPU's memory, at multiples of 256 bytes
+  Arena& scratch;  // GPU memory, handed out at multiples of 256 bytes
 };
 
 }  // namespace farspan::cuda

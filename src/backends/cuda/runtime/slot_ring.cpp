@@ -67,7 +67,7 @@ class StreamRing final : public SlotRing {
   runtime::OwnStream write_backs_ = runtime::make_stream();
   runtime::OwnEvent written_ = runtime::make_event();
   runtime::OwnEvent handover_ = runtime::make_event();
-  std::vector<runtime::OwnEvent> read_;  // by slot: its last reader has ended
+  std::vector<runtime::OwnEvent> read_;  // an event for each slot, reached when its last reader has ended
   int64_t next_ = 0;
 };
 

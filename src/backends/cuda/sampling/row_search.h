@@ -67,7 +67,7 @@ class RowSearch {
   // From now on, tokens that weigh less than this fraction of the best one weigh nothing. Returns a key that
   // none of the others exceeds.
   FARSPAN_DEVICE SortKey drop_below(float weight) {
-    constexpr float kSlack = 0.01F;  // for the errors of the logarithm and the exponential
+    constexpr float kSlack = 0.01F;  // covers the errors of the logarithm and the exponential
     min_weight_ = weight;
     return last_key_of(score_of(best_) + (log2f(weight) - kSlack) / scale_);
   }

@@ -41,9 +41,9 @@ struct DrawArgs {
 };
 
 struct alignas(16) GroupSummary {
-  float max;  // of the scores
+  float max;  // the group's largest score
   int token;  // the first that has it
-  float sum;  // of the weights, relative to that token's
+  float sum;  // the sum of the group's weights, where `token` weighs 1
   int non_finite;
 };
 
@@ -81,7 +81,7 @@ struct SampleArgs {
   int mark_count = 0;
   // These are pinned, so no copy follows the kernels.
   DrawResult* results = nullptr;
-  TokenLogit* best = nullptr;  // in no order within a row
+  TokenLogit* best = nullptr;  // each row's best tokens, unsorted
   int32_t* marks_on_host = nullptr;
 };
 
