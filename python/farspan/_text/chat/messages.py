@@ -9,6 +9,7 @@ from typing import Any
 from farspan import _checks
 from farspan._text.chat.values import plain_data
 from farspan._text.tokens.markers import END_THINK, NO_TOKENS, ControlTokens
+from farspan._text.tools.formats import HERMES, ReplyFormat
 
 Message = Mapping[str, Any]  # as a caller gives it
 Messages = list[dict[str, Any]]
@@ -46,6 +47,10 @@ class Format:
     words: frozenset[str]  # the roles and fields that the format may know by name
     shows_all_messages: bool = True
     is_for_tools: bool = False
+    reply_format: ReplyFormat = HERMES  # how the model writes its calls
+    needs_grammar: bool = (
+        False  # The tools are listed in words of ours, so only a grammar ensures valid calls.
+    )
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import secrets
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import tokenizers
@@ -12,6 +12,7 @@ import tokenizers
 from farspan._text.chat.messages import REASONING_FIELDS, Chat
 from farspan._text.tokens.markers import END_THINK, THINK, is_control
 from farspan._text.tokens.vocabulary import Vocabulary
+from farspan._text.tools.formats import HERMES, ReplyFormat
 
 Encode = Callable[[tokenizers.Tokenizer, str], list[int]]
 
@@ -21,6 +22,10 @@ class ChatPrompt(list[int]):
 
     # THINK if the reply begins within reasoning, END_THINK if past it, and "" if the reply decides.
     last_marker = ""
+    # These are as in the Format that wrote it.
+    reply_format: ReplyFormat = HERMES
+    needs_grammar = False
+    tools: Sequence[dict[str, Any]] = ()
 
 
 class PromptEncoder:
@@ -46,6 +51,8 @@ class PromptEncoder:
             ids = self._encode_only(control.unmark(marked), own, encode)
         prompt = ChatPrompt(ids)
         prompt.last_marker = self._last_marker(chat, marked, own)
+        prompt.reply_format, prompt.needs_grammar = chat.format.reply_format, chat.format.needs_grammar
+        prompt.tools = chat.variables["tools"] or ()
         return prompt
 
     def _with_marked_replies(self, chat: Chat) -> Chat:

@@ -1,113 +1,114 @@
-"""Reads the calls that a model wrote. A slip is forgiven if all that was written can still be kept."""
+"""Reads the calls of a reply as they are written, in any format of the table."""
 
-import json
-import re
-from typing import Any
+from collections.abc import Iterable
 
-from farspan._text.tokens.markers import CALL, ControlTokens
+from farspan._text.tools import json_calls
+from farspan._text.tools.formats import ReplyFormat, words_of
+from farspan._text.tools.json_values import escape
+from farspan._text.tools.pieces import CallWriter
+from farspan._text.tools.source import Malformed, Reading, Source
+from farspan._text.tools.use import ToolUse
+from farspan._text.tools.xml_calls import ElementReader
 
-Calls = list[tuple[str, dict[str, Any]]]  # names and arguments
+# The argument that holds what could not be read of a call whose name has been sent.
+MALFORMED_KEY = "_malformed"
 
-_ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input")
-_STRING = r'"(?:[^"\\]|\\.)*(?:"|\\?\Z)'
-# This matches a JSON string, which stays, or a slip: Python's strings and constants, and a trailing comma.
-_SLIP = re.compile(
-    rf"{_STRING}|'(?:[^'\\]|\\.)*(?:'|\\?\Z)|\b(?:True|False|None)\b|,(?=\s*[}}\]])", re.DOTALL
-)
-_MENDED = {"True": "true", "False": "false", "None": "null", ",": ""}
-_QUOTES = {"'": '"', '"': '\\"', "\\'": "'"}  # from a string in single quotes to JSON
-# Between the objects of one block there may be a code fence, a brace too many, or another opening marker.
-_FILLER = re.compile(rf"(?:[\s,}}]|```(?:json)?|{CALL})*")
+_FENCES = ("```json", "```")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for key, value in pairs:
-        if fields.setdefault(key, value) is not value and repr(fields[key]) != repr(value):  # 1 == True
-            raise ValueError(f"{key} has two values")
-    return fields
+class CallReader:
+    """A block is what stands from an opener to its closer, and may hold several calls."""
 
+    def __init__(self, source: Source, form: ReplyFormat, use: ToolUse) -> None:
+        self._source, self._form = source, form
+        self._schemas = {name: function.get("parameters") for name, function in use.functions.items()}
+        self._stops_at_one = not use.parallel
+        self.writer = CallWriter(source)
+        self.is_done = False
 
-# Models leave line ends in strings unescaped.
-_decoder = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
+        self.openers = self._marked(form.openers if self._schemas else ())
+        self.closer = source.control.mark(form.closer)
+        self._head, self._neck, self._tail = (
+            self._marked(words_of(text)) for text in (form.before_name, form.after_name, form.after_arguments)
+        )
+        # Between calls there may be a code fence, a brace too many, or another opener.
+        self._filler = (*self.openers[:1], *self._tail, *_FENCES, ",", ";", "}", "]")
+        self._elements = ElementReader(source, self.writer, form) if form.elements else None
 
+    def _marked(self, texts: Iterable[str]) -> tuple[str, ...]:
+        return tuple(map(self._source.control.mark, texts))
 
-def read_json_calls(body: str) -> Calls:
-    """Raises ValueError if any of the text is no call."""
-    body = _SLIP.sub(_mend, body) + "}"  # The last brace may be missing.
-    calls: Calls = []
-    end = 0
-    while (filler := _FILLER.match(body, end)) and filler.end() < len(body):
-        value, end = _decoder.raw_decode(body, filler.end())
-        calls += map(_json_call, value if isinstance(value, list) else [value])
-    return calls
+    def read_block(self) -> Reading[bool]:
+        """Returns whether it took the closer. What it took that is no call is left unsettled."""
+        source, before = self._source, self.writer.count
+        is_announced = bool((yield from source.sees(self.openers[0])))
+        while not self.is_done:
+            yield from source.span()
+            if has_called := self.writer.count > before:
+                source.settle()
+            taken = yield from source.take(self.closer, *self._filler, "" if has_called else "[")
+            if has_called and taken != self.openers[0]:
+                source.settle()
+            if taken and taken == self.closer:
+                return True
+            if not (taken or (yield from self._read_call(is_announced=is_announced))):
+                break
+        return False
 
+    def _read_call(self, *, is_announced: bool) -> Reading[bool]:
+        """Returns whether there was one, which there is once its name has been written."""
+        source, writer = self._source, self.writer
+        writer.begin()
+        is_object = (yield from source.peek()) == "{"
+        try:
+            if is_object:
+                yield from json_calls.read_call(
+                    source, writer, self.closer, None if is_announced else self._schemas
+                )
+            elif not self._form.is_json:
+                yield from self._read_tagged(is_announced=is_announced)
+        except Malformed as error:
+            ends = (self.closer,) if is_object else (self.closer, self._tail[-1])
+            if writer.is_named and not (yield from self._keep_rest(error.closing, ends)):
+                source.settle()
+                return True
+        if writer.is_named:
+            writer.end()
+            self.is_done = self._stops_at_one
+        return writer.is_named
 
-def _mend(slip: re.Match[str]) -> str:
-    if slip[0].startswith("'"):
-        return re.sub(r"\\.|['\"]", lambda match: _QUOTES.get(match[0], match[0]), slip[0])
-    return _MENDED.get(slip[0], slip[0])
+    def _read_tagged(self, *, is_announced: bool) -> Reading[None]:
+        source = self._source
+        yield from source.expect(self._head)
+        name = source.control.unmark((yield from source.until(self._neck[0][0], "\n"))).strip()
+        if not (name and (yield from source.peek()) and (is_announced or name in self._schemas)):
+            raise Malformed
+        self.writer.name(name)
+        yield from source.span()
+        yield from source.take(*self._neck, *_FENCES)
+        source.settle()
+        ends = (*self._tail, self.closer)
+        if self._elements:
+            yield from self._elements.read(self._schemas.get(name))
+        elif ((yield from source.after_space()) or not source.is_whole) and not (
+            yield from source.sees(*ends)
+        ):
+            yield from json_calls.read_arguments(source, self.writer, ends)
 
-
-def _json_call(fields: object) -> tuple[str, dict[str, Any]]:
-    """Arguments may stand under another key than the usual, or beside the name."""
-    if not isinstance(fields, dict):
-        raise ValueError("not a call")
-    pairs = list(fields.items())
-    # A model may imitate OpenAI's form. Where no key holds the arguments, a type or an id is one of them.
-    if not fields.keys().isdisjoint(("function", *_ARGUMENT_KEYS)):
-        pairs = [pair for pair in pairs if not _is_label(*pair)]
-    if "name" not in fields and isinstance(fields.get("function"), dict):
-        pairs = [pair for pair in pairs if pair[0] != "function"] + list(fields["function"].items())
-    rest = _without_repeats(pairs)
-    name = rest.pop("name", None)
-    if not name or not isinstance(name, str):
-        raise ValueError("a call needs a name")
-    inner: list[tuple[str, Any]] = []
-    for key in _ARGUMENT_KEYS:
-        if key in rest and (key in ("arguments", "parameters") or isinstance(rest[key], dict)):
-            inner += _json_arguments(rest.pop(key)).items()
-    return name, _without_repeats([*inner, *rest.items()])
-
-
-def _is_label(key: str, value: object) -> bool:
-    return (key, value) == ("type", "function") or (key == "id" and str(value).startswith("call_"))
-
-
-def _json_arguments(arguments: object) -> dict[str, Any]:
-    if arguments in (None, "", []):
-        return {}
-    decoded = _decoder.decode(arguments) if isinstance(arguments, str) else arguments
-    if not isinstance(decoded, dict):
-        raise ValueError("the arguments are no object")
-    return decoded
-
-
-def is_outside_strings(body: str) -> bool:
-    return re.sub(r"\\.", "", body).count('"') % 2 == 0
-
-
-def read_dsml_calls(body: str, sign: str, control: ControlTokens) -> Calls:
-    """`body` is marked, and `sign` is how ｜DSML｜ stands in it. Raises ValueError if it is malformed."""
-    invoke = rf'\s*<{sign}invoke\s+name="([^"]+)"\s*>(.*?)</{sign}invoke>'
-    parameter = rf'\s*<{sign}parameter\s+name="([^"]*)"\s+string="(true|false)"\s*>(.*?)</{sign}parameter>'
-    calls = []
-    for name, inner in _elements(invoke, body):
-        pairs = []
-        for key, is_string, marked in _elements(parameter, inner):
-            if f"<{sign}parameter" in marked:  # Its end is missing, so it would swallow the next one.
-                raise ValueError(f"{key} has no end")
-            text = control.unmark(marked)
-            pairs.append((control.unmark(key), text if is_string == "true" else _decoder.decode(text)))
-        calls.append((control.unmark(name), _without_repeats(pairs)))
-    return calls
-
-
-def _elements(pattern: str, text: str) -> list[tuple[str, ...]]:
-    element, found, end = re.compile(pattern, re.DOTALL), [], 0
-    while match := element.match(text, end):
-        found.append(match.groups())
-        end = match.end()
-    if text[end:].strip():
-        raise ValueError("not DSML")
-    return found
+    def _keep_rest(self, closing: str, ends: tuple[str, ...]) -> Reading[bool]:
+        """Makes valid arguments of malformed ones, in a way that shows. Returns False if they are cut off."""
+        source, writer = self._source, self.writer
+        if (yield from source.ends_within(*ends)) and not source.is_whole:
+            yield from source.take(*ends)
+            return False
+        text = source.settle()
+        writer.write(closing)
+        writer.key(MALFORMED_KEY)
+        writer.write('"' + escape(source.control.unmark(text)))
+        while text := (yield from source.before(*ends)):
+            writer.write(escape(source.control.unmark(text)))
+        if not (yield from source.sees(*ends)) and not source.is_whole:
+            yield from source.take(*ends)
+            return False
+        writer.write('"')
+        return True

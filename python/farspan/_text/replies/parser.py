@@ -1,215 +1,152 @@
 """Parses a reply into reasoning, content and tool calls, with the same result however the text is chunked."""
 
-import functools
-import json
-from collections.abc import Callable
+import re
 from dataclasses import dataclass, field
 
-from farspan._text.chat import dsml
-from farspan._text.chat.values import valid_text
-from farspan._text.replies.calls import Calls, is_outside_strings, read_dsml_calls, read_json_calls
-from farspan._text.tokens.markers import CALL, DSML, END_CALL, END_THINK, NO_TOKENS, THINK, ControlTokens
+from farspan._text.chat.prompts import ChatPrompt
+from farspan._text.replies.calls import CallReader
+from farspan._text.tokens.markers import END_THINK, THINK, ControlTokens
+from farspan._text.tools.pieces import CallPiece
+from farspan._text.tools.source import SPACE, Reading, Source
+from farspan._text.tools.use import ToolUse
 
-_SPACE = " \t\r\n"
+__all__ = ["CallPiece", "Parts", "ReplyParser"]
 
-
-@dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: str  # a JSON object
+_BLANKS, _LINE_ENDS = re.compile(r"\s*"), re.compile(r"\n*")
 
 
 @dataclass
 class Parts:
     reasoning: str = ""
     content: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class _CallSyntax:
-    end: str
-    read: Callable[[str], Calls]  # It raises ValueError for a malformed body.
-    may_end_after: Callable[[str], bool] = lambda body: True
-
-
-@functools.lru_cache(maxsize=8)
-def _syntaxes(control: ControlTokens, one_call: bool) -> dict[str, _CallSyntax]:
-    """The syntaxes of tool calls, by their opening markers as those stand in a marked text."""
-
-    def read_json(body: str) -> Calls:
-        return read_json_calls(control.unmark(body))
-
-    def read_dsml(body: str) -> Calls:
-        return read_dsml_calls(body + end_invoke if one_call else body, control.spell(DSML), control)
-
-    end_invoke = control.mark(f"</{DSML}invoke>")
-    syntaxes = {control.spell(CALL): _CallSyntax(control.spell(END_CALL), read_json, is_outside_strings)}
-    for tag in (dsml.V32.calls_tag, dsml.V4.calls_tag):
-        end = end_invoke if one_call else control.mark(f"</{DSML}{tag}>")
-        syntaxes[control.mark(f"<{DSML}{tag}>")] = _CallSyntax(end, read_dsml)
-    return syntaxes
+    calls: list[CallPiece] = field(default_factory=list)
 
 
 class ReplyParser:
-    """Line ends around the reasoning are dropped, as is white space around calls. A call is given once it is
-    whole. One that is cut off or malformed stays content, so that nothing is lost.
+    """Line ends around the reasoning are dropped, as is white space around calls. A call begins once its name
+    is whole, and its arguments follow as they are written. What gets no name stays content.
 
     The text is marked, so a marker that the vocabulary has as a token counts only as that token.
     """
 
-    def __init__(
-        self, before: str, *, with_tools: bool, control: ControlTokens = NO_TOKENS, one_call: bool = False
-    ) -> None:
-        """`before` is the last marker of reasoning in the reply's own turn of the prompt, if there is one."""
-        self._control = control
+    def __init__(self, prompt: ChatPrompt, control: ControlTokens, use: ToolUse) -> None:
+        self._control, self._form, self._use = control, prompt.reply_format, use
         self._think, self._end_think = control.spell(THINK), control.spell(END_THINK)
-        self._syntaxes = _syntaxes(control, one_call) if with_tools else {}
-        self._one_call, self._has_called = one_call, False
-        self._held = ""
-        self._to_skip = ""  # characters that are dropped until another comes
-        self._block = ("", "")  # the white space before the calls being read, and their opening marker
-        self._searched = 0  # how far `_held` has been searched for a closing marker
-        self._read: Callable[[Parts], bool] = self._read_start
-        if before == THINK:
-            self._enter(self._read_reasoning, skipping="\n")
-        elif before == END_THINK:
-            self._read = self._read_content
+        self._source = Source(control)
+        self._calls = CallReader(self._source, self._form, use)
+        self._reasoning: list[str] = []
+        self._content: list[str] = []
+        self._drafted: list[CallPiece] = []
+        self._reading = self._read(prompt.last_marker)
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the reply has made the one call that it may. It ends there, and more text is not read."""
+        return self._calls.is_done
 
     def add(self, text: str, *, last: bool, is_whole: bool = False) -> Parts:
         """`is_whole` says that the reply ended by itself, and was not cut off."""
-        self._held += text
-        parts = Parts()
-        self._read_all(parts)
-        if last:
-            self._finish(parts, is_whole=is_whole)
-        return Parts(self._control.unmark(parts.reasoning), self._control.unmark(parts.content), parts.calls)
+        if not self.is_done:
+            self._source.feed(text, last=last, is_whole=is_whole)
+            next(self._reading, None)
+        reasoning, content = (self._control.unmark("".join(one)) for one in (self._reasoning, self._content))
+        parts = Parts(reasoning, content, self._drafted + self._calls.writer.take_pieces())
+        self._reasoning.clear()
+        self._content.clear()
+        self._drafted = []
+        return parts
 
-    def _read_all(self, parts: Parts) -> None:
-        """A state returns whether it has changed to another, which may read more."""
-        while True:
-            self._held = self._held.lstrip(self._to_skip)
-            if self._held:
-                self._to_skip = ""
-            if not self._read(parts):
-                return
+    def _read(self, last_marker: str) -> Reading[None]:
+        source, space = self._source, ""
+        if not last_marker:
+            space = yield from source.span(_BLANKS)
+            if source.advance(len((yield from source.sees(self._think)))):
+                last_marker = THINK
+        if last_marker == THINK:
+            space = yield from self._read_reasoning()
+        yield from self._read_content(space)
 
-    def _finish(self, parts: Parts, *, is_whole: bool) -> None:
-        if self._read == self._read_draft:
-            self._finish_draft(parts, is_whole=is_whole)
-        elif self._read == self._read_reasoning:
-            parts.reasoning += self._held
-        elif not (is_whole and self._read == self._read_calls and self._take_calls(self._held, parts)):
-            parts.content += "".join(self._block) + self._held
+    def _read_reasoning(self) -> Reading[str]:
+        """Returns the white space that it has taken of the answer."""
+        source = self._source
+        yield from source.span(_LINE_ENDS)
+        space, marker = yield from self._copy(
+            self._reasoning, "", "\n", (self._end_think, *self._calls.openers)
+        )
+        if marker != self._end_think:
+            return (yield from self._read_draft(space)) if marker else ""
+        source.advance(len(marker))
+        yield from source.span(_LINE_ENDS)
+        return ""
 
-    def _enter(self, state: Callable[[Parts], bool], *, skipping: str = "", after: int = 0) -> bool:
-        self._read, self._to_skip, self._held, self._searched = state, skipping, self._held[after:], 0
-        return True
-
-    def _read_start(self, parts: Parts) -> bool:
-        words = self._held.lstrip()
-        if words.startswith(self._think):
-            after = self._held.index(self._think) + len(self._think)
-            return self._enter(self._read_reasoning, skipping="\n", after=after)
-        return not self._think.startswith(words) and self._enter(self._read_content)
-
-    def _read_reasoning(self, parts: Parts) -> bool:
-        text, marker = self._text_before([self._end_think, *self._syntaxes], space="\n")
-        parts.reasoning += text
-        if marker == self._end_think:
-            return self._enter(
-                self._read_content, skipping="\n", after=self._held.index(marker) + len(marker)
+    def _read_draft(self, space: str) -> Reading[str]:
+        """A call within the reasoning is held. Without an answer the model meant it, unless it went on to
+        reason and then closed."""
+        source = self._source
+        draft = space + (yield from source.until(self._end_think))
+        end = source.advance(len((yield from source.sees(self._end_think))))
+        draft += "" if end else source.advance(len(self._end_think))
+        space = yield from source.span(_BLANKS)
+        if not (yield from source.peek()) and source.is_whole:
+            past_reasoning = ChatPrompt()
+            past_reasoning.last_marker, past_reasoning.reply_format = END_THINK, self._form
+            answer = ReplyParser(past_reasoning, self._control, self._use).add(
+                draft, last=True, is_whole=True
             )
-        return bool(marker) and self._enter(self._read_draft)
+            if answer.calls and not (end and answer.content.strip()):
+                self._content.append(answer.content)
+                self._drafted = answer.calls
+                return ""
+        self._reasoning.append(draft.rstrip("\n") if end else draft)
+        return space.lstrip("\n")
 
-    def _read_draft(self, parts: Parts) -> bool:
-        """A call within the reasoning is only a draft if an answer follows. Until then it is held."""
-        end = self._find(self._end_think)
-        after = end + len(self._end_think)
-        if end < 0 or not self._held[after:].strip():
-            return False
-        parts.reasoning += self._held[:end].rstrip("\n")
-        return self._enter(self._read_content, skipping="\n", after=after)
+    def _read_content(self, space: str) -> Reading[None]:
+        source, calls = self._source, self._calls
+        at_block = False
+        if calls.openers and self._form.is_bare:
+            space += yield from source.span()
+            at_block = (yield from source.peek()) == "{"
+        owed = ""  # the closer of a block that words have interrupted
+        while not self.is_done:
+            if not at_block:
+                markers = (*calls.openers, owed)
+                space, marker = yield from self._copy(
+                    self._content, space, SPACE if calls.openers else "", markers
+                )
+                if not marker:
+                    return
+                if marker == owed:
+                    source.advance(len(owed))
+                    owed = ""
+                    continue
+            source.settle()
+            before = calls.writer.count
+            is_closed = yield from calls.read_block()
+            unread = source.settle()
+            if calls.writer.count == before:
+                self._content.append(space + unread)
+            else:
+                self._content.append(unread)
+                owed = "" if is_closed else calls.closer
+                if is_closed:
+                    yield from source.span()
+            space, at_block = "", False
 
-    def _finish_draft(self, parts: Parts, *, is_whole: bool) -> None:
-        """Without an answer, the model meant its calls, unless it went on to reason and then closed."""
-        draft, end, rest = self._held.partition(self._end_think)
-        answer = Parts()
-        if is_whole:
-            self._held = draft
-            self._enter(self._read_content)
-            self._read_all(answer)
-            self._finish(answer, is_whole=True)
-        if answer.calls and not (end and answer.content.strip()):
-            parts.content += answer.content
-            parts.calls += answer.calls
-        else:
-            parts.reasoning += draft.rstrip("\n") if end else draft
-            parts.content += rest.lstrip("\n")
+    def _copy(
+        self, parts: list[str], space: str, blanks: str, markers: tuple[str, ...]
+    ) -> Reading[tuple[str, str]]:
+        """Copies `space` and the text up to a marker, but for the `blanks` right before that.
 
-    def _read_content(self, parts: Parts) -> bool:
-        openers = [] if self._one_call and self._has_called else list(self._syntaxes)
-        text, opener = self._text_before(openers, space=_SPACE if openers else "")
-        parts.content += text
-        if not opener:
-            return False
-        start = self._held.index(opener)
-        self._block = (self._held[:start], opener)
-        return self._enter(self._read_calls, after=start + len(opener))
-
-    def _read_calls(self, parts: Parts) -> bool:
-        syntax = self._syntaxes[self._block[1]]
-        if (end := self._find(syntax.end)) < 0:
-            return False
-        body = self._held[:end]
-        if not syntax.may_end_after(body):
-            self._searched = end + 1
-            return True
-        if not (has_calls := self._take_calls(body, parts)):
-            parts.content += "".join(self._block) + body + syntax.end
-        self._block = ("", "")
-        return self._enter(
-            self._read_content, skipping=_SPACE if has_calls else "", after=end + len(syntax.end)
-        )
-
-    def _take_calls(self, body: str, parts: Parts) -> bool:
-        try:
-            calls = self._syntaxes[self._block[1]].read(body)
-            written = [ToolCall(name, _to_json(arguments)) for name, arguments in calls]
-        except (ValueError, RecursionError):
-            return False
-        allowed = 1 if self._one_call else len(calls)
-        parts.calls += written[:allowed]
-        parts.content += "\n".join(
-            _to_json({"name": name, "arguments": given}) for name, given in calls[allowed:]
-        )
-        self._has_called |= bool(calls)
-        return bool(calls)
-
-    def _find(self, marker: str) -> int:
-        """Searches each part of the held text once."""
-        start = self._held.find(marker, self._searched)
-        self._searched = max(self._searched, len(self._held) - len(marker) if start < 0 else start)
-        return start
-
-    def _text_before(self, markers: list[str], *, space: str) -> tuple[str, str]:
-        """Takes the text that neither is nor may begin a marker, or the space before one. Also returns
-        the first marker, if one is there."""
-        held = self._held
-        start, marker = min(
-            ((held.index(marker), marker) for marker in markers if marker in held), default=(len(held), "")
-        )
-        if (
-            not marker
-            and (last := held.rfind("<")) >= 0
-            and any(one.startswith(held[last:]) for one in markers)
-        ):
-            start = last
-        text = held[:start].rstrip(space)
-        self._held = held[len(text) :]
-        return text, marker
-
-
-def _to_json(value: object) -> str:
-    """A model may escape half of an emoji, which a client could not encode again."""
-    return valid_text(json.dumps(value, ensure_ascii=False, allow_nan=False))
+        Returns those and the marker, which it has not taken. Both are "" at the end of the reply.
+        """
+        source, held = self._source, [space]
+        while text := (yield from source.before(*markers)):
+            source.settle()
+            if words := text.rstrip(blanks):
+                parts += [*held, words]
+                held.clear()
+            held.append(text[len(words) :])
+        if marker := (yield from source.sees(*markers)):
+            return "".join(held), marker
+        parts += [*held, source.advance(max(map(len, markers)))]
+        return "", ""

@@ -13,8 +13,15 @@ import tokenizers
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 DSML = "｜DSML｜"
+PYTHON_TAG = "<|python_tag|>"
+# DeepSeek-V3, R1 and V3.1 have these.
+BEGIN_CALLS, END_OF_CALLS = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+BEGIN_CALL, CALL_SEPARATOR, END_OF_CALL = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
 # A tokenizer may call these special, which would hide them from the parser of replies.
-MARKUP_TOKENS = (THINK, END_THINK, CALL, END_CALL, DSML)
+MARKUP_TOKENS = (
+    *(THINK, END_THINK, CALL, END_CALL, DSML, PYTHON_TAG),
+    *(BEGIN_CALLS, END_OF_CALLS, BEGIN_CALL, CALL_SEPARATOR, END_OF_CALL),
+)
 
 # Two ranges of stand-ins mark the start of a whole token, and the start of what may become one.
 _WHOLE, _OPEN, _MAX_FIRSTS = 0xD800, 0xDA00, 0x200

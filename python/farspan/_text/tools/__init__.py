@@ -1,0 +1,1 @@
+"""Tool calls: the formats in which models write them, their readers and their grammars."""

@@ -1,0 +1,132 @@
+"""The grammar of a reply that may, must or must not call tools."""
+
+import contextlib
+from typing import Any
+
+from farspan._text.chat.prompts import ChatPrompt
+from farspan._text.constraints.grammar import Grammar, literal
+from farspan._text.tokens.markers import END_THINK
+from farspan._text.tokens.vocabulary import Vocabulary
+from farspan._text.tools.formats import ReplyFormat
+from farspan._text.tools.json_values import escape
+from farspan._text.tools.lark import Lark, Unenforceable, check, schema_grammar
+from farspan._text.tools.schemas import Schema, rules_of
+from farspan._text.tools.use import ToolUse
+from farspan._text.tools.xml_grammar import ElementGrammar
+
+MAX_TOOLS = 512  # llguidance follows each as an alternative, and has a limit on those.
+
+_ANY_OBJECT = {"type": "object"}
+
+
+def reply_grammar(
+    prompt: ChatPrompt, vocabulary: Vocabulary, use: ToolUse, answer: Grammar | None
+) -> Grammar | None:
+    """The reply is calls, or else of the `answer`'s shape. None if it is free. Raises ValueError."""
+    if not use.tools or (use.choice == "none" and answer is not None):
+        return answer
+    is_strict = any(function.get("strict") for function in use.functions.values())
+    if use.choice == "auto" and not (is_strict or prompt.needs_grammar or answer):
+        return None
+    if len(use.functions) > MAX_TOOLS:
+        raise ValueError(
+            f"tools has {len(use.functions)} tools, and the limit under a grammar is {MAX_TOOLS}"
+        )
+    if answer is not None:
+        try:
+            check(answer)
+        except Unenforceable as error:
+            raise ValueError(f"{answer.param} cannot be enforced: {error}") from None
+    with contextlib.suppress(ValueError):  # Schemas that pass one by one may be too large together.
+        grammar = _Builder(prompt, vocabulary, use, applies_all=True).reply(answer)
+        check(grammar)
+        return grammar
+    return _Builder(prompt, vocabulary, use, applies_all=False).reply(answer)
+
+
+class _Builder:
+    def __init__(
+        self, prompt: ChatPrompt, vocabulary: Vocabulary, use: ToolUse, *, applies_all: bool
+    ) -> None:
+        """Unless `applies_all`, a tool that is not strict takes any object."""
+        self._lark, self._use, self._applies_all = Lark(vocabulary), use, applies_all
+        self._form: ReplyFormat = prompt.reply_format
+        self._may_reason = prompt.last_marker != END_THINK
+        self._elements = ElementGrammar(self._lark, self._form) if self._form.elements else None
+
+    def reply(self, answer: Grammar | None) -> Grammar:
+        lark, form = self._lark, self._form
+        text = lark.without(form.openers)
+        # Calls that were drafted in the reasoning would count if no answer followed.
+        words = f"{text} & ~/\\s*/" if self._may_reason else text
+        words += r" & ~/\s*\{(?s:.*)/" if form.is_bare else ""
+        if self._use.choice == "none":
+            return lark.grammar("tool_choice", lark.terminal(words))
+        calls, opener = self._calls(), form.openers[0]
+        rest = lark.rule(f"{lark.markup(form.begin.removeprefix(opener))} {calls}")
+        options = [rest] if form.is_bare else []
+        if self._use.choice == "auto" and answer is None:
+            lead = f"({text}) & ~/\\s*\\{{(?s:.*)/" if form.is_bare else text
+            options += [
+                lark.terminal(words),
+                f"{lark.text_before(lead, opener)} {rest}",
+                f"{lark.markup(opener)} {rest}",
+            ]
+        else:
+            gap = f"{lark.markup(form.gap)}? " if form.gap else ""
+            options.append(f"{gap}{lark.markup(opener)} {rest}")
+        if self._use.choice == "auto" and answer is not None:
+            options.append(lark.subgrammar(answer))
+        return lark.grammar("tools", " | ".join(options))
+
+    def _calls(self) -> str:
+        lark, form, use = self._lark, self._form, self._use
+        named = " | ".join(self._call(name, function) for name, function in use.functions.items())
+        head = lark.json_markup(form.before_name[:-1]) if form.is_json else lark.markup(form.before_name)
+        call = lark.rule(f"{head} ({named}) {lark.markup(form.after_arguments)}")
+        if form.between is None or not use.parallel or use.name is not None:
+            return f"{call} {lark.markup(form.end)}"
+        return f"{call} ({lark.markup(form.between)} {call})* {lark.markup(form.end)}"
+
+    def _call(self, name: str, function: dict[str, Any]) -> str:
+        """From the name to the end of the arguments."""
+        lark, form = self._lark, self._form
+        if not name or (
+            not form.is_json and (name != name.strip() or {"\n", form.after_name[0]} & set(name))
+        ):
+            raise ValueError(f"tools has the name {name[:100]!r}, which {form.name} cannot write")
+        if form.is_json:
+            head = lark.json_markup(f'"{escape(name)}{form.after_name}')
+        else:
+            head = f"{literal(name)} {lark.markup(form.after_name)}"
+        if function.get("strict") or self._applies_all:
+            try:
+                return f"{head} {self._arguments(_object_schema(function.get('parameters')))}"
+            except Unenforceable as error:
+                if function.get("strict"):
+                    raise ValueError(
+                        f"tools has the strict tool {name[:100]!r}, whose schema cannot be enforced: {error}"
+                    ) from None
+        return f"{head} {self._arguments(_ANY_OBJECT)}"
+
+    def _arguments(self, schema: Schema) -> str:
+        grammar = schema_grammar(schema)  # This also finds what is invalid in it.
+        return self._elements.arguments(schema) if self._elements else self._lark.subgrammar(grammar)
+
+
+def _object_schema(parameters: object) -> Schema:
+    """A function takes only the arguments that it lists, unless its schema says otherwise."""
+    schema = {"properties": {}} if parameters is None else parameters
+    if not isinstance(schema, dict):
+        raise Unenforceable("the parameters are no JSON Schema")
+    kind = schema.get("type", "object")
+    if "object" not in (kind if isinstance(kind, list) else [kind]):
+        raise Unenforceable("the parameters are not of the type object")
+    listed, required = schema.get("properties"), schema.get("required", [])
+    is_closed = (
+        rules_of(schema).keys() <= {"type", "properties", "required"}
+        and isinstance(listed, dict)
+        and isinstance(required, list)
+        and all(isinstance(key, str) and key in listed for key in required)
+    )
+    return schema | _ANY_OBJECT | ({"additionalProperties": False} if is_closed else {})

@@ -1,0 +1,109 @@
+"""Builds a grammar in llguidance's Lark from a format's own text.
+
+llguidance's lexer takes the longest lexeme and does not go back. So markup is a lexeme for each character,
+and free text is one lexeme with the start of the markup that ends it.
+"""
+
+import functools
+import json
+import re
+from collections.abc import Iterable
+
+from farspan._text.constraints.grammar import Grammar, literal
+from farspan._text.tokens.vocabulary import Vocabulary
+
+ANY = "/(?s:.*)/"
+
+
+class Unenforceable(ValueError):
+    """It says what in a schema no grammar can ensure."""
+
+
+class Lark:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._control, self._special_ids = vocabulary.control, vocabulary.special_ids
+        self._names: dict[str, str] = {}  # of rules and terminals, by what they match
+        self._subgrammars: dict[Grammar, str] = {}
+
+    def grammar(self, param: str, start: str) -> Grammar:
+        rules = [f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())]
+        return Grammar.of_lark(
+            param, "\n".join(rules), **{name: one for one, name in self._subgrammars.items()}
+        )
+
+    def rule(self, body: str) -> str:
+        return self._names.setdefault(f"({body})", f"r{len(self._names)}")
+
+    def terminal(self, body: str) -> str:
+        return self._names.setdefault(f"( {body} )", f"T{len(self._names)}")
+
+    def subgrammar(self, grammar: Grammar) -> str:
+        return "@" + self._subgrammars.setdefault(grammar, f"g{len(self._subgrammars)}")
+
+    def markup(self, text: str) -> str:
+        """A control token in it matches only that token."""
+        parts: list[str] = []
+        for words, token in self._split(text):
+            parts += [*map(literal, words), *([] if token is None else [f"<[{token}]>"])]
+        return self.rule(" ".join(parts)) if parts else ""
+
+    def json_markup(self, text: str) -> str:
+        """It has the lexemes of a schema's grammar, so that the lexer can follow both."""
+        return " ".join(map(literal, re.findall(r'"(?:[^"\\]|\\.)*"|[:,] |.', text)))
+
+    def text_before(self, text: str, markup: str) -> str:
+        """`text` is a terminal's expression, which cannot match the markup."""
+        words = self._split(markup)[0][0]
+        return f"{self.terminal(f'({text}) {literal(words)}' if words else text)} {self.markup(markup[len(words) :])}"
+
+    def without(self, markers: Iterable[str]) -> str:
+        """The expression of a terminal for any text in which a reader finds none of the markers."""
+        banned = []
+        for marker in markers:
+            tokens = [token for _, token in self._split(marker) if token is not None]
+            if not any(map(self._is_never_text, tokens)):
+                banned.append(self._control.by_id[tokens[0]] if tokens else marker)
+        return f"({ANY} & ~({ANY} ({' | '.join(map(literal, banned))}) {ANY}))" if banned else ANY
+
+    def _is_never_text(self, token: int) -> bool:
+        spelling = self._control.by_id[token]
+        return token in self._special_ids or (spelling.startswith("<") and spelling.endswith(">"))
+
+    def _split(self, text: str) -> list[tuple[str, int | None]]:
+        """Each control token with the text before it, and then the rest."""
+        parts: list[tuple[str, int | None]] = []
+        end = 0
+        for start, token, _ in self._control.find_marked(self._control.mark(text)):
+            parts.append((text[end:start], self._control.ids[token]))
+            end = start + len(token)
+        return [*parts, (text[end:], None)]
+
+
+def schema_grammar(schema: object) -> Grammar:
+    """Raises Unenforceable unless llguidance applies all of the schema."""
+    try:
+        grammar = Grammar.of_schema("its schema", json.dumps(schema))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise Unenforceable(str(error)) from None
+    check(grammar)
+    return grammar
+
+
+def check(grammar: Grammar) -> None:
+    is_small = len(grammar.definition) <= _MAX_KEPT_SIZE
+    if fault := (_kept_fault if is_small else _fault)(grammar.definition):
+        raise Unenforceable(fault)
+
+
+def _fault(definition: str) -> str:
+    import llguidance  # Most programs never need it.
+
+    from farspan._text.constraints.compiler import brief
+
+    _, faults = llguidance.LLMatcher.validate_grammar_with_warnings(definition)
+    return brief(faults[0]) if faults else ""
+
+
+# An agent sends the same tools with each turn.
+_MAX_KEPT_SIZE = 2**16
+_kept_fault = functools.lru_cache(maxsize=512)(_fault)
