@@ -9,9 +9,11 @@ from farspan import _checks
 from farspan._files import read_settings, read_text
 from farspan._gguf import Metadata
 from farspan._text.chat import deepseek
+from farspan._text.chat.built_in_tools import with_tools
 from farspan._text.chat.fitting import fit
 from farspan._text.chat.messages import Chat, Format, Message, Messages, check_messages
 from farspan._text.chat.prompts import ChatPrompt, Encode, PromptEncoder
+from farspan._text.chat.system_messages import with_system_anywhere
 from farspan._text.chat.values import plain_data
 from farspan._text.tokens import from_folder, from_gguf
 from farspan._text.tokens.vocabulary import Vocabulary, encode_whole
@@ -123,10 +125,13 @@ class Tokenizer:
             if not isinstance(variables[name], list | tuple | None):
                 _checks.refuse(name, "a list", variables[name])
             variables[name] = variables[name] or None  # Some templates announce even an empty list.
-        format = self._choose_format(template, has_tools=bool(variables["tools"]))
+        has_tools = bool(variables["tools"])
+        format = self._choose_format(template, has_tools=has_tools)
         messages = check_messages(conversation)
         if self.opening_messages:
             messages = _opened_with(check_messages(self.opening_messages), messages)
+        if format is not self._built_in_format:
+            format = _with_what_it_lacks(format, messages, has_tools=has_tools)
         return fit(Chat(format, messages, variables, continues))
 
     def encode_chat(self, chat: Chat, encode: Encode = encode_whole) -> ChatPrompt:
@@ -157,6 +162,14 @@ class Tokenizer:
             is_own=name in templates,
             is_for_tools=name == "tool_use",
         )
+
+
+def _with_what_it_lacks(template: Format, messages: Messages, *, has_tools: bool) -> Format:
+    """A template is probed only for a conversation that asks more of it than plain turns."""
+    if has_tools or any("tool_calls" in message for message in messages):
+        return with_tools(template, has_tools=has_tools)
+    has_late_system = any(message["role"] in ("system", "developer") for message in messages[1:])
+    return with_system_anywhere(template) if has_late_system else template
 
 
 def _opened_with(opening: Messages, messages: Messages) -> Messages:

@@ -15,6 +15,7 @@ from farspan._text.chat import dsml
 from farspan._text.chat.messages import Format, Messages, is_answered, reasoning_of
 from farspan._text.chat.thinking import SWITCHES, wants_thinking
 from farspan._text.tokens.markers import END_THINK, THINK, ControlTokens
+from farspan._text.tools.formats import DEEPSEEK_V4, DEEPSEEK_V32
 
 _BOS = "<｜begin▁of▁sentence｜>"
 _EOS = "<｜end▁of▁sentence｜>"
@@ -85,8 +86,8 @@ _VARIABLES = frozenset({"tools", "add_generation_prompt", "drop_thinking", *SWIT
 # DeepSeek's `developer` is not OpenAI's, so it is refused and not taken for `system`.
 _WORDS = frozenset({"tools", "response_format", "developer"})
 FORMATS = {
-    "deepseek_v32": Format(_render_v32, _VARIABLES, _WORDS),
-    "deepseek_v4": Format(_render_v4, _VARIABLES, _WORDS),
+    "deepseek_v32": Format(_render_v32, _VARIABLES, _WORDS, reply_format=DEEPSEEK_V32),
+    "deepseek_v4": Format(_render_v4, _VARIABLES, _WORDS, reply_format=DEEPSEEK_V4),
 }
 
 

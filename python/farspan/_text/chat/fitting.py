@@ -18,7 +18,7 @@ from farspan._text.chat.messages import (
     reasoning_of,
     with_function,
 )
-from farspan._text.chat.thinking import SWITCHES, switches, wants_thinking
+from farspan._text.chat.thinking import EFFORTS, SWITCHES, efforts_near, switches, wants_thinking
 from farspan._text.chat.values import DecodedArguments, arguments_as_dict
 from farspan._text.tokens.markers import END_THINK, THINK
 
@@ -123,11 +123,29 @@ def _with_thinking(chat: Chat) -> Chat:
     reads, variables = chat.format.variables, dict(chat.variables)
     # A template's own modes may be others than DeepSeek's.
     wish = wants_thinking(variables | ({"thinking_mode": None} if "thinking_mode" in reads else {}))
-    if variables.get("reasoning_effort") == "none" and "reasoning_effort" not in reads:
-        del variables["reasoning_effort"]
+    effort = variables.pop("reasoning_effort", None)
+    if wish is None and effort is not None and not reads.isdisjoint(SWITCHES):
+        wish = True
     if wish is not None:
         variables |= {name: on for name, on in switches(wish).items() if variables.get(name) is None}
-    return dataclasses.replace(chat, variables=variables)
+    chat = dataclasses.replace(chat, variables=variables)
+    return chat if effort is None else _with_effort(chat, effort)
+
+
+def _with_effort(chat: Chat, effort: Any) -> Chat:
+    """Agents send an effort to every model. Where the template has no such level, it is only the switch."""
+    if "reasoning_effort" not in chat.format.variables:
+        if effort not in EFFORTS:
+            raise Unsupported(
+                f"reasoning_effort must be one of {', '.join(EFFORTS)}, got {str(effort)[:100]!r}",
+                "reasoning_effort",
+            )
+        return chat
+    levels = efforts_near(effort) if effort in EFFORTS[1:] else [effort]
+    for level in levels:
+        if omissions.cue_of(leveled := chat.with_variables(reasoning_effort=level)):
+            return leveled
+    return chat if effort == "none" else chat.with_variables(reasoning_effort=effort)
 
 
 def _with_thinking_closed(chat: Chat) -> Chat:
@@ -171,6 +189,8 @@ def _rewordings(messages: Messages) -> Iterator[Messages]:
     forms = [messages, *(_with_arguments(messages, form) for form in (arguments_as_dict, _as_json))]
     yield from forms[1:]
     yield from map(_words_before_calls, forms)
+    if any(len(message.get("tool_calls", ())) > 1 for message in messages):
+        yield from (_words_before_calls(_one_call_each(form)) for form in forms)
 
 
 def _as_json(arguments: object) -> str:
@@ -198,3 +218,19 @@ def _words_before_calls(messages: Messages) -> Messages:
         else:
             split.append(message)
     return split
+
+
+def _one_call_each(messages: Messages) -> Messages:
+    """Llama 3's templates take one call in a message. Each further one follows the result of the last."""
+    split: Messages = []
+    waiting: list[dict[str, Any]] = []
+    for message in messages:
+        if message["role"] != "tool":
+            split += waiting
+            waiting = []
+        elif waiting and split[-1]["role"] == "tool":
+            split.append(waiting.pop(0))
+        first, *others = message.get("tool_calls") or [None]
+        split.append(message | {"tool_calls": [first]} if others else message)
+        waiting += [{"role": message["role"], "content": "", "tool_calls": [call]} for call in others]
+    return split + waiting

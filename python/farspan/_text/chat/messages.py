@@ -180,6 +180,11 @@ def is_answered(role: str) -> bool:
     return role in ("user", "tool")
 
 
+def joined(messages: Messages) -> dict[str, Any]:
+    """The first message, with the contents of all as paragraphs."""
+    return messages[0] | {"content": "\n\n".join(filter(None, (one["content"] for one in messages)))}
+
+
 def in_call_order(messages: Messages) -> Messages:
     """Sorts tool results into the order of their calls, for a format that writes them without ids."""
     ordered: Messages = []

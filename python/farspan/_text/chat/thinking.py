@@ -6,6 +6,7 @@ from typing import Any
 from farspan import _checks
 
 SWITCHES = ("enable_thinking", "thinking", "thinking_mode")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 def wants_thinking(variables: Mapping[str, Any]) -> bool | None:
@@ -23,6 +24,11 @@ def wants_thinking(variables: Mapping[str, Any]) -> bool | None:
     if len(set(given.values())) > 1:
         raise ValueError(f"{' and '.join(given)} disagree; give only one")
     return next(iter(given.values()), None)
+
+
+def efforts_near(effort: str) -> list[str]:
+    """The efforts that have a model reason, the nearest first. Of two as near, the higher comes first."""
+    return sorted(EFFORTS[:0:-1], key=lambda one: abs(EFFORTS.index(one) - EFFORTS.index(effort)))
 
 
 def switches(on: bool) -> dict[str, Any]:

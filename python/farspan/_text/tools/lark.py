@@ -54,7 +54,8 @@ class Lark:
     def text_before(self, text: str, markup: str) -> str:
         """`text` is a terminal's expression, which cannot match the markup."""
         words = self._split(markup)[0][0]
-        return f"{self.terminal(f'({text}) {literal(words)}' if words else text)} {self.markup(markup[len(words) :])}"
+        lexeme = self.terminal(f"({text}) {literal(words)}" if words else text)
+        return f"{lexeme} {self.markup(markup[len(words) :])}"
 
     def without(self, markers: Iterable[str]) -> str:
         """The expression of a terminal for any text in which a reader finds none of the markers."""

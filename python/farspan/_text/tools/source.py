@@ -94,7 +94,7 @@ class Source:
                 raise Malformed
 
     def before(self, *markers: str) -> Reading[str]:
-        """Takes some text that is no part of a marker. Returns "" at a marker, at a cut one, or at the end."""
+        """Takes some text before the markers. Returns "" at one of them, at a cut one, or at the end."""
         whole, begun = _patterns(markers)
         while True:
             end = match.start() if (match := whole.search(self._text, self._at)) else len(self._text)

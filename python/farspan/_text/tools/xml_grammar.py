@@ -95,4 +95,5 @@ class ElementGrammar:
             text = json.dumps(whole | {"$defs": {"root": inner}})
             whole = json.loads(re.sub(r'"\$ref": "#(?=[/"])', '"$ref": "#/$defs/root', text))
         lark, tags = self._lark, self._tags
-        return f"{lark.markup(tags.before_json)} {lark.subgrammar(schema_grammar(whole))} {lark.markup(tags.after_value)}"
+        value = lark.subgrammar(schema_grammar(whole))
+        return f"{lark.markup(tags.before_json)} {value} {lark.markup(tags.after_value)}"
