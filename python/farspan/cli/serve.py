@@ -1,4 +1,4 @@
-"""Serves a model over OpenAI's HTTP API, until SIGTERM or Ctrl-C."""
+"""Serves a model over OpenAI's and Anthropic's HTTP APIs, until SIGTERM or Ctrl-C."""
 
 import argparse
 import gc
@@ -27,9 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=8000, metavar="N", help="default 8000; 0 takes a free one")
     add(
         "--api-key",
-        default=os.environ.get(_KEY_VARIABLE),
+        action="append",
         metavar="KEY",
-        help=f"that clients must send; default: ${_KEY_VARIABLE}",
+        help=f"that clients must send; each of several has its own cache; default: ${_KEY_VARIABLE}",
     )
     add(
         "--served-model-name",
@@ -69,8 +69,9 @@ def run(arguments: argparse.Namespace) -> int:
         from farspan.serve.server import Server, listen, url_of
     except ModuleNotFoundError as error:
         raise OSError(f"serve needs {error.name}: pip install 'farspan[serve]'") from None
-    key = _checks.optional(_checks.text, "--api-key", arguments.api_key)
-    if key is not None and not key.strip():
+    given = arguments.api_key or ([os.environ[_KEY_VARIABLE]] if _KEY_VARIABLE in os.environ else [])
+    keys = [_checks.text("--api-key", key).strip() for key in given]
+    if not all(keys):
         raise ValueError(f"--api-key or {_KEY_VARIABLE} is empty; leave both out to ask for no key")
     if not arguments.host:
         raise ValueError("--host is empty; to listen on every address, give 0.0.0.0")
@@ -82,7 +83,7 @@ def run(arguments: argparse.Namespace) -> int:
         model = ServedModel(llm, arguments.served_model_name or [arguments.model])
         is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         hosts = [arguments.host, *(arguments.allowed_hosts or ([] if is_local else ["*"]))]
-        guards = Guards(key and key.strip(), max_body, arguments.max_queue, arguments.allowed_origins, hosts)
+        guards = Guards(keys, max_body, arguments.max_queue, arguments.allowed_origins, hosts)
         raise_file_limit(arguments.max_queue)
         sys.setswitchinterval(_SWITCH_SECONDS)
         app = create_app(model, guards, **_flags.given(arguments, {"max_num_seqs": {}}))
@@ -91,7 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
             signal.signal(stop, server.handle_exit)
         logging.basicConfig(format="%(asctime)s %(message)s")
         logging.getLogger("farspan").setLevel(logging.WARNING if arguments.quiet else logging.INFO)
-        if not key and not is_local:
+        if not keys and not is_local:
             logging.warning("farspan: other machines can reach this server, and it has no --api-key")
         if model.capacity < (length := llm.info()["max_model_len"]):
             logging.warning(

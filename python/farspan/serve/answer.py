@@ -1,4 +1,4 @@
-"""Runs a call for as long as its client stays, and writes the answer whole or as server-sent events."""
+"""Runs a request for as long as its client stays, and writes the answer whole or as server-sent events."""
 
 import json
 import logging
@@ -9,13 +9,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from farspan.serve.call import Call, Json
+from farspan.serve.call import Call
 from farspan.serve.errors import CLIENT_LEFT
 from farspan.serve.feed import Feed
+from farspan.serve.handler import Handler, Json, Query
 from farspan.serve.intake import Intake
 from farspan.serve.logs import log_refusal
 from farspan.serve.metrics import Metrics
-from farspan.serve.output import event
+from farspan.serve.sums import BLOCK_BYTES
 from farspan.serve.worker import Worker
 
 KEEP_ALIVE_SECONDS = 5.0
@@ -38,7 +39,7 @@ def json_response(body: Json, status: int = 200, headers: dict[str, str] | None 
 
 
 class Answer(Response):
-    def __init__(self, kind: type[Call], intake: Intake, worker: Worker, metrics: Metrics) -> None:
+    def __init__(self, kind: type[Handler], intake: Intake, worker: Worker, metrics: Metrics) -> None:
         super().__init__()
         self._kind, self._intake, self._worker, self._metrics = kind, intake, worker, metrics
         self._status = CLIENT_LEFT
@@ -47,20 +48,21 @@ class Answer(Response):
         """A refusal is raised before anything is sent."""
         arrived, request = time.monotonic(), Request(scope, receive)
         with self._intake.reservation() as reservation:
-            call = await self._intake.read(request, self._kind, reservation)
-            with self._worker.submit(call, arrived) as feed:
-                async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(_cancel_on_leaving, receive, tasks.cancel_scope)
-                    await (self._stream(feed, send) if call.stream else self._whole(feed, request, send))
-                    tasks.cancel_scope.cancel()
+            handler = await self._intake.read(request, self._kind, reservation)
+            if isinstance(handler, Call):
+                await self._run(handler, arrived, request, send)
+            elif isinstance(handler, Query):
+                await _send_body(handler.body, send)
+
+    async def _run(self, call: Call, arrived: float, request: Request, send: Send) -> None:
+        with self._worker.submit(call, arrived) as feed:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(_cancel_on_leaving, request.receive, tasks.cancel_scope)
+                await (self._stream(feed, send) if call.stream else self._whole(feed, request, send))
+                tasks.cancel_scope.cancel()
         self._metrics.responses.labels(self._status).inc()
-        usage = call.usage()
-        counts = (
-            usage["prompt_tokens"],
-            usage["prompt_tokens_details"]["cached_tokens"],
-            usage["completion_tokens"],
-        )
-        seconds = time.monotonic() - arrived
+        usage, seconds = call.usage(), time.monotonic() - arrived
+        counts = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
         _log.info("%s: %d, %d tokens in (%d cached), %d out, %.1f s", call.id, self._status, *counts, seconds)
 
     async def _whole(self, feed: Feed, request: Request, send: Send) -> None:
@@ -68,10 +70,11 @@ class Answer(Response):
         if error := feed.error:
             self._status = error.status
             log_refusal(request, error)
-            await json_response(error.body(), error.status)(request.scope, request.receive, send)
+            await json_response(feed.call.error_body(error), error.status)(
+                request.scope, request.receive, send
+            )
             return
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % feed.held_bytes)]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await _start_json(feed.held_bytes, send)
         while feed.output.ready_bytes:
             await self._write(feed, send)
         self._status = 200
@@ -80,23 +83,39 @@ class Answer(Response):
     async def _stream(self, feed: Feed, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while True:
-            # Tokens may come and yet give nothing to send, as within a tool call.
+            # Tokens may come and yet give nothing to send, as while they may begin a stop string.
             with anyio.move_on_after(KEEP_ALIVE_SECONDS):
                 await feed.wait()
             if not (feed.unfinished or feed.output.ready_bytes):
                 break
             await self._write(feed, send)
         self._status = feed.error.status if feed.error else 200
-        last = event(feed.error.body()) if feed.error else b""
-        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+        call = feed.call
+        last = b"".join(map(call.frame, call.failure(feed.error))) if feed.error else b""
+        await send({"type": "http.response.body", "body": last + call.end_of_stream})
 
     async def _write(self, feed: Feed, send: Send) -> None:
         """`send` returns without a pause while the client keeps up, and other tasks need their turn."""
         turn = feed.sent_bytes // _TURN_BYTES
-        data = self._worker.take(feed) or b": keep-alive\n\n"
+        data = self._worker.take(feed) or feed.call.keep_alive
         await send({"type": "http.response.body", "body": data, "more_body": True})
         if feed.sent_bytes // _TURN_BYTES > turn:
             await anyio.sleep(0)
+
+
+async def _start_json(size: int, send: Send) -> None:
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % size)]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+
+
+async def _send_body(body: bytes, send: Send) -> None:
+    """It goes in blocks, so that the bytes that a client has not read stay in its reservation."""
+    await _start_json(len(body), send)
+    for start in range(0, len(body), BLOCK_BYTES):
+        await send(
+            {"type": "http.response.body", "body": body[start : start + BLOCK_BYTES], "more_body": True}
+        )
+    await send({"type": "http.response.body"})
 
 
 async def _cancel_on_leaving(receive: Receive, work: anyio.CancelScope) -> None:

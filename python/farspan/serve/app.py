@@ -1,7 +1,6 @@
 """The routes, and what guards them."""
 
 import contextlib
-import hmac
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
@@ -17,12 +16,24 @@ from farspan.serve.chat import ChatCompletion
 from farspan.serve.completions import Completion
 from farspan.serve.connections import max_connections
 from farspan.serve.errors import CLIENT_LEFT, ApiError
+from farspan.serve.handler import Handler, Json
 from farspan.serve.intake import Intake
+from farspan.serve.keys import Keys
 from farspan.serve.logs import log_refusal
 from farspan.serve.metrics import Metrics
 from farspan.serve.model import ServedModel
 from farspan.serve.origins import Origins
+from farspan.serve.tokens import Detokenize, Tokenize
 from farspan.serve.worker import Limits, Worker
+
+# These take a POST.
+ROUTES: dict[str, type[Handler]] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/chat/completions": ChatCompletion,  # llama.cpp's clients may leave /v1 out.
+    "/v1/completions": Completion,
+    "/tokenize": Tokenize,
+    "/detokenize": Detokenize,
+}
 
 MIN_BUDGET = 128 * 2**20
 
@@ -31,7 +42,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 @dataclass(frozen=True)
 class Guards:
-    api_key: str | None = None
+    api_keys: Sequence[str] = ()
     max_body: int = 64 * 2**20
     max_queue: int = 2048
     allowed_origins: Sequence[str] = ()
@@ -46,6 +57,7 @@ class Guards:
 def create_app(model: ServedModel, guards: Guards, max_num_seqs: int = 64) -> FastAPI:
     metrics = Metrics(model.llm)
     origins = Origins(guards.allowed_origins, guards.allowed_hosts)
+    keys = Keys(guards.api_keys)
     connections = max_connections(guards.max_queue)
     # The connections that calls cannot take are for /health and for refusals.
     limits = Limits(guards.max_queue, max_num_seqs, connections * 7 // 8, guards.budget)
@@ -60,20 +72,15 @@ def create_app(model: ServedModel, guards: Guards, max_num_seqs: int = 64) -> Fa
                 yield
 
     async def require_key(request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if guards.api_key and not hmac.compare_digest(given, guards.api_key.encode()):
-            raise ApiError(
-                401,
-                "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'",
-                code="invalid_api_key",
-            )
+        request.state.key_id = keys.identify(request.headers)
 
     async def refuse(request: Request, error: Exception) -> Response:
         refusal = _as_api_error(request, error)
         metrics.responses.labels(refusal.status).inc()
         log_refusal(request, refusal)
-        return json_response(refusal.body(), refusal.status, _HEADERS.get(refusal.status))
+        return json_response(
+            error_body(request.scope["path"], refusal), refusal.status, _HEADERS.get(refusal.status)
+        )
 
     def keep_pages_out(app: ASGIApp) -> ASGIApp:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
@@ -83,26 +90,27 @@ def create_app(model: ServedModel, guards: Guards, max_num_seqs: int = 64) -> Fa
 
         return guarded
 
-    v1 = APIRouter(prefix="/v1", dependencies=[Depends(require_key)])
+    keyed = APIRouter(dependencies=[Depends(require_key)])
 
-    @v1.post("/chat/completions")
-    async def chat() -> Response:
-        return Answer(ChatCompletion, intake, worker, metrics)
+    def add_route(path: str, kind: type[Handler]) -> None:
+        @keyed.post(path)
+        async def post() -> Response:
+            return Answer(kind, intake, worker, metrics)
 
-    @v1.post("/completions")
-    async def complete() -> Response:
-        return Answer(Completion, intake, worker, metrics)
+    for path, handler in ROUTES.items():
+        add_route(path, handler)
 
-    @v1.get("/models")
+    @keyed.get("/models")
+    @keyed.get("/v1/models")
     async def list_models() -> Response:
         return json_response({"object": "list", "data": list(map(model.card, model.names))})
 
-    @v1.get("/models/{name:path}")
+    @keyed.get("/v1/models/{name:path}")
     async def show_model(name: str) -> Response:
         return json_response(model.card(name))
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
-    app.include_router(v1)
+    app.include_router(keyed)
     app.state.worker, app.state.max_connections = worker, connections
 
     @app.get("/health")
@@ -127,6 +135,12 @@ def create_app(model: ServedModel, guards: Guards, max_num_seqs: int = 64) -> Fa
         )
     app.add_middleware(keep_pages_out)
     return app
+
+
+def error_body(path: str, error: ApiError) -> Json:
+    """An unknown path below a route is refused in that route's shape."""
+    kinds = (kind for route, kind in ROUTES.items() if f"{path}/".startswith(f"{route}/"))
+    return next(kinds, Handler).error_body(error)
 
 
 def _as_api_error(request: Request, error: Exception) -> ApiError:

@@ -7,91 +7,123 @@ from typing import Any
 from farspan import Piece, _checks
 from farspan._outputs import Logprobs
 from farspan._text.replies.detokenizer import Detokenizer
-from farspan.serve.call import Call, Choice, Json, Row
+from farspan.serve.call import Choice, Progress, Row, Settings
+from farspan.serve.chunks import PROMPT_LOGPROB_BYTES, Chunked, ChunkOptions, take_settings, take_truncation
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import MAX_LOGPROBS, Fields
+from farspan.serve.handler import Json
 from farspan.serve.model import ServedModel
 from farspan.serve.token_texts import best_first, finite
 
 _MAX_SEQUENCES = 2048
-_MAX_ECHOED_LOGPROBS = 2**22
-_LOGPROBS_PER_PART = 1024  # of an echoed prompt
-_LOGPROB_BYTES = 32  # about, as JSON
-_STEP_TOKENS = 2048  # by default
+_MAX_RETURNED_IDS = 2**22  # of the prompts
+_LOGPROB_BYTES, _ID_BYTES = 32, 8  # about, as JSON
 
 _Scored = tuple[int, Logprobs | None, int]  # a token, its log-probabilities and its offset
 
 
-class Completion(Call):
-    id_prefix = "cmpl"
+class Completion(Chunked):
+    id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
     prompt_field = "prompt"
 
     def __init__(self, model: ServedModel, fields: Fields) -> None:
-        super().__init__(model, fields)
-        prompts = fields.need("prompt", _prompts, n=self._n)
+        self._options = ChunkOptions.take(fields)
+        settings = Settings(**take_settings(fields, model))
+        prompts = _take_prompts(fields, settings.n)
         self._echo = fields.take("echo", _checks.boolean, False)
-        logprobs = fields.take("logprobs", _logprobs, None)
+        self._top = fields.take("logprobs", _logprobs, None)
         default = model.capacity if fields.asks_for_no_limit else 16
         max_tokens = fields.take("max_tokens", _checks.integer, default, low=0 if self._echo else 1)
+        truncation = take_truncation(fields, model, None if fields.asks_for_no_limit else max_tokens)
         add_special_tokens = fields.take("add_special_tokens", _checks.boolean, True)
         fields.finish()
+
         self.generates = max_tokens > 0
-        self._with_logprobs = logprobs is not None
+        self._echoed_top = self._top if self._echo else None
+        tops = [top for top in (self._echoed_top, self._options.prompt_logprobs) if top is not None]
+        settings.max_tokens = max(max_tokens, 1)
+        settings.sampling |= {"logprobs": self._top, "prompt_logprobs": max(tops, default=None)}
+        super().__init__(model, settings)
         self._offsets: dict[int, _Offsets] = {}
         self._places: dict[int, Iterator[tuple[int, int]]] = {}  # the tokens and offsets still to be echoed
-        self._texts = [prompt if self._echo and isinstance(prompt, str) else None for prompt in prompts]
-        self.prompt_bytes += sum(sys.getsizeof(text) for text in self._texts if text)
+        self._texts: list[str | None] = []  # of the prompts that are echoed as they came
         for prompt in prompts:
-            ids = (
-                model.encode(prompt, add_special_tokens=add_special_tokens)
-                if isinstance(prompt, str)
-                else prompt
-            )
-            self._add_choices(
-                ids,
-                max_tokens=max(max_tokens, 1),
-                logprobs=logprobs,
-                prompt_logprobs=logprobs if self._echo else None,
-            )
-        if self._echo and logprobs is not None:
-            if self._prompt_tokens * (logprobs + 1) > _MAX_ECHOED_LOGPROBS:
-                message = (
-                    f"with echo, prompt tokens times (logprobs + 1) may be at most {_MAX_ECHOED_LOGPROBS}"
-                )
-                raise ApiError(400, message, param="logprobs")
-            self.first_step_bytes = min(self._prompt_tokens, _STEP_TOKENS) * (logprobs + 1) * _LOGPROB_BYTES
+            text, ids = None, prompt
+            if isinstance(ids, str):
+                text = ids
+                ids = model.encode(text, add_special_tokens=add_special_tokens, must_fit=truncation is None)
+            is_cut = truncation is not None and truncation.apply(ids)
+            self._texts.append(text if self._echo and not is_cut else None)
+            self._add_choices(ids)
+        self.held_bytes += sum(sys.getsizeof(text) for text in self._texts if text)
+        if self._options.with_token_ids:
+            if self._prompt_tokens > _MAX_RETURNED_IDS:
+                message = f"with return_token_ids, the prompts, times n, may have {_MAX_RETURNED_IDS} tokens"
+                raise ApiError(400, message, param="return_token_ids")
+            self.first_step_bytes += _ID_BYTES * self._prompt_tokens
+        for param, top, size in (
+            ("logprobs", self._echoed_top, _LOGPROB_BYTES),
+            ("prompt_logprobs", self._options.prompt_logprobs, PROMPT_LOGPROB_BYTES),
+        ):
+            if top is not None:
+                self._expect_prompt_logprobs(param, tokens=self._prompt_tokens, top=top, entry_bytes=size)
 
-    def render(self, index: int, rows: list[Row], piece: Piece | None) -> Iterator[Json]:
-        if index not in self._offsets and (rows or piece is not None):
-            text = self._prompt_text(index) if self._echo else ""
-            prompt = self.choices[index].prompt
-            self._offsets[index] = _Offsets(self.model, self.choices[index], start=len(text))
-            if self._echo:
-                self._places[index] = zip(prompt, self._offsets_in(text, prompt), strict=True)
-                # Nothing predicts the first token.
-                yield self._echoed(index, text, [None] if self._with_logprobs else [])
-        count = max(_LOGPROBS_PER_PART // len(rows[0]), 1) if rows else 1
-        for first in range(0, len(rows), count):
-            yield self._echoed(index, "", list(map(dict, rows[first : first + count])))
-        if piece is not None:
-            self._places.pop(index, None)
-        yield from super().render(index, rows, piece)
+    def _open(self, index: int) -> Iterator[Json]:
+        """What a choice tells of its prompt, before the prompt's log-probabilities."""
+        if index in self._offsets:
+            return
+        text, prompt = self._prompt_text(index) if self._echo else "", self.choices[index].prompt
+        self._offsets[index] = _Offsets(self.model, self.choices[index], start=len(text))
+        if self._echo:
+            self._places[index] = zip(prompt, self._offsets_in(text, prompt), strict=True)
+            # Nothing predicts the first token.
+            yield self._chunk(index, self._echoed(index, text, [] if self._top is None else [None]))
+        if self._options.prompt_logprobs is not None:
+            yield self._chunk(index, {"prompt_logprobs": [None]})
+
+    def render_progress(self, progress: Progress) -> Iterable[Json]:
+        return [self._progress_chunk(progress, {"text": "", "logprobs": None, "finish_reason": None})]
+
+    def render_rows(self, index: int, rows: list[Row]) -> Iterator[Json]:
+        yield from self._open(index)
+        for start, scored in self._scored(index, rows):
+            if self._echoed_top is not None:
+                yield self._chunk(index, self._echoed(index, "", scored))
+            if self._options.prompt_logprobs is not None:
+                yield self._chunk(index, {"prompt_logprobs": self._prompt_logprobs(index, start, scored)})
 
     def _echoed(self, index: int, text: str, rows: Sequence[Logprobs | None]) -> Json:
         places = zip(rows, self._places[index], strict=False)
-        return self._part(text, [(token, row, offset) for row, (token, offset) in places]) | {"index": index}
+        return self._part(text, [(token, row, offset) for row, (token, offset) in places])
 
-    def _render(self, index: int, piece: Piece) -> Json:
+    def render(self, index: int, piece: Piece) -> Iterator[Json]:
+        yield from self._open(index)
+        self._places.pop(index, None)
+        choice = self.choices[index]
         if not self.generates:
-            return self._part("", [], "length")
-        scored: list[_Scored] = []
-        if self._with_logprobs:
-            scored.append((piece.token_id, piece.logprobs, self._offsets[index].place(piece.token_id)))
-        return self._part(str(piece), scored, piece.finish_reason)
+            part = self._part("", [], "length")
+        elif self._top is None:
+            part = self._part(str(piece), [], piece.finish_reason)
+        else:
+            scored = piece.token_id, piece.logprobs, self._offsets[index].place(piece.token_id)
+            part = self._part(str(piece), [scored], piece.finish_reason)
+        if piece.finish_reason:
+            part["stop_reason"] = choice.reply.stop_reason if self.generates else None
+        if self._options.with_token_ids:
+            part["token_ids"] = [piece.token_id] if self.generates else []
+            if choice.reply.generated_tokens == 1:
+                part["prompt_token_ids"] = choice.prompt.tolist()
+        if any(part.values()):
+            yield self._chunk(index, part, has_token=True)
+
+    def _as_whole(self, choice: Json) -> Json:
+        return choice | {
+            name: choice.get(name) for name in ("token_ids", "prompt_token_ids", "prompt_logprobs")
+        }
 
     def _part(self, text: str, scored: list[_Scored], finish_reason: str | None = None) -> Json:
-        logprobs = self._table(scored) if self._with_logprobs else None
+        logprobs = None if self._top is None else self._table(scored)
         return {"text": text, "logprobs": logprobs, "finish_reason": finish_reason}
 
     def _prompt_text(self, index: int) -> str:
@@ -115,21 +147,21 @@ class Completion(Call):
 
     def _table(self, scored: list[_Scored]) -> Json:
         return {
-            "tokens": [self.model.token_texts.text_of(token) for token, _, _ in scored],
+            "tokens": [self._token_text(token) for token, _, _ in scored],
             "token_logprobs": [
                 None if logprobs is None else finite(logprobs[token]) for token, logprobs, _ in scored
             ],
             "top_logprobs": [
-                None if logprobs is None else self._by_text(logprobs) for _, logprobs, _ in scored
+                None if logprobs is None else self._by_text(token, logprobs) for token, logprobs, _ in scored
             ],
             "text_offset": [offset for _, _, offset in scored],
         }
 
-    def _by_text(self, logprobs: Logprobs) -> dict[str, float]:
+    def _by_text(self, own: int, logprobs: Logprobs) -> dict[str, float]:
         """The log-probabilities by token text, best first. If two tokens read alike, the better counts."""
         by_text: dict[str, float] = {}
-        for token in best_first(logprobs):
-            by_text.setdefault(self.model.token_texts.text_of(token), finite(logprobs[token]))
+        for token in (*best_first(logprobs)[: self._top], own):
+            by_text.setdefault(self._token_text(token), finite(logprobs[token]))
         return by_text
 
 
@@ -151,6 +183,21 @@ class _Offsets:
 
 def _logprobs(name: str, value: object) -> int | None:
     return None if value is False else _checks.integer(name, value, low=0, high=MAX_LOGPROBS)
+
+
+def _take_prompts(fields: Fields, n: int) -> list[str | list[int]]:
+    if fields.peek("prompt_token_ids") is None:
+        return fields.need("prompt", _prompts, n=n)
+    if fields.take("prompt", lambda name, value: value != "", False):  # OpenAI's clients need some prompt.
+        raise ApiError(400, "give either prompt or prompt_token_ids", param="prompt_token_ids")
+    return fields.need("prompt_token_ids", _id_prompts, n=n)
+
+
+def _id_prompts(name: str, value: Any, n: int) -> list[str | list[int]]:
+    prompts = _prompts(name, value, n)
+    if any(isinstance(prompt, str) for prompt in prompts):
+        _checks.refuse(name, "a list of token ids, or a list of those", value)
+    return prompts
 
 
 def _prompts(name: str, value: Any, n: int) -> list[str | list[int]]:

@@ -49,6 +49,7 @@ def max_connections(max_queue: int) -> int:
 class Connection(H11Protocol, asyncio.BufferedProtocol):
     """uvicorn's protocol, which by itself times only the pause between two requests."""
 
+    error_body: Callable[[str, ApiError], object]  # It is given the path of the latest request.
     waiting_since: float | None = None  # for a request, or for the rest of one
     _upload_deadline: float | None = None
     _unread_since: float | None = None
@@ -116,7 +117,7 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         """The app, if it is reading a body, then sees a client that has left."""
         _log.warning("farspan: a connection was closed with %d: %s", error.status, error)
         if self.conn.our_state is h11.IDLE or self.conn.our_state is h11.SEND_RESPONSE:
-            body = json.dumps(error.body())
+            body = json.dumps(self.error_body(self.scope["path"] if self.scope else "", error))
             head = (
                 f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\nconnection: close\r\n"
                 f"retry-after: 1\r\ncontent-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"

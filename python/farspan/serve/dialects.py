@@ -14,8 +14,21 @@ _ALIASES = {
     **dict.fromkeys(("n_predict", "num_predict", "max_new_tokens"), "max_tokens"),
     "repeat_penalty": "repetition_penalty",
     "n_cmpl": "n",
+    "min_new_tokens": "min_tokens",
+    "no_stop_trim": "include_stop_str_in_output",
+    **dict.fromkeys(("thinking_budget", "thinking_budget_tokens"), "thinking_token_budget"),
+    **dict.fromkeys(("reasoning_budget", "reasoning_budget_tokens"), "thinking_token_budget"),
 }
-_INTEGERS = (*TOKEN_LIMITS, "n", "seed", "top_k", "logprobs", "top_logprobs")
+_INTEGERS = (
+    *TOKEN_LIMITS,
+    "n",
+    "seed",
+    "top_k",
+    "logprobs",
+    "top_logprobs",
+    "min_tokens",
+    "thinking_token_budget",
+)
 
 # No value of these could change an answer.
 _NO_EFFECT = frozenset(
@@ -27,14 +40,14 @@ _NO_EFFECT = frozenset(
         *("cache_prompt", "prompt_cache_key", "prompt_cache_retention", "n_cache_reuse"),
         *("id_slot", "slot_id", "keep_alive", "ttl"),
         *("num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram", "use_mmap", "use_mlock"),
-        # A prompt is never cut to fit a context.
+        # A prompt is cut only by truncate_prompt_tokens.
         *("num_ctx", "n_keep", "num_keep"),
-        # llama.cpp's reports of speed and progress.
-        *("timings_per_token", "return_progress", "sse_ping_interval"),
+        # How often a silent stream gets a comment.
+        "sse_ping_interval",
         # Settings of features that are refused unless they are off.
         *("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold"),
         *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
-        *("length_penalty", "early_stopping", "truncation_side", "grammar_lazy", "guided_decoding_backend"),
+        *("length_penalty", "early_stopping", "grammar_lazy", "guided_decoding_backend"),
     }
 )
 
@@ -45,27 +58,24 @@ def _each(names: str, *values: object) -> dict[str, tuple[object, ...]]:
 
 # Parameters that a route does not implement are accepted with these values, which ask for nothing.
 OFF_VALUES = {
-    "response_format": ({"type": "text"}, {}),
     "modalities": (["text"],),
     "function_call": ("none", "auto"),  # `functions` must be empty
     "tool_choice": ("none", "auto"),  # on the route that takes no tools
     "reasoning_format": ("auto", "deepseek"),
     "repeat_last_n": (-1,),
     **_each("best_of typical_p typ_p tfs_z", 1),
-    **_each("priority min_tokens min_keep n_probs n_indent top_a top_logprobs", 0),
+    **_each("priority min_keep n_probs n_indent top_a top_logprobs", 0),
     **_each("mirostat dynatemp_range xtc_probability dry_multiplier", 0),
     **_each("top_n_sigma t_max_predict_ms", -1, 0),
-    **_each("thinking_token_budget reasoning_budget", -1),
-    **_each("store echo raw use_beam_search add_special_tokens continuous_usage_stats", False),
-    **_each("include_stop_str_in_output no_stop_trim post_sampling_probs", False),
-    **_each("return_tokens return_tokens_as_token_ids return_hidden_states", False),
+    **_each("store raw use_beam_search", False),
+    **_each("post_sampling_probs", False),
+    **_each("return_tokens return_hidden_states", False),
     **_each("spaces_between_special_tokens include_reasoning separate_reasoning stream_reasoning", True),
-    **_each("penalize_newline penalize_nl parse_tool_calls", True),
-    **_each("suffix grammar format regex ebnf guided_regex guided_grammar lora_path cache_salt", ""),
-    **_each("functions tools documents bad_words lora guided_choice grammar_triggers", []),
-    **_each("allowed_token_ids logits_processors preserved_tokens stop_regex", []),
-    **_each("logit_bias", {}, []),
-    **_each("chat_template_kwargs mm_processor_kwargs vllm_xargs structured_outputs session_params", {}),
+    **_each("penalize_newline penalize_nl parse_tool_calls parse_special", True),
+    **_each("suffix lora_path", ""),
+    **_each("functions tools documents lora grammar_triggers", []),
+    **_each("logits_processors preserved_tokens stop_regex", []),
+    **_each("chat_template_kwargs mm_processor_kwargs vllm_xargs session_params", {}),
 }
 
 
@@ -94,6 +104,4 @@ def translate(body: dict[str, Any]) -> dict[str, Any]:
     if fields.get("repetition_penalty", 1) == 1:
         for name in ("repeat_last_n", "penalize_newline", "penalize_nl"):
             fields.pop(name, None)
-    if isinstance(biases := fields.get("logit_bias"), dict) and all(bias == 0 for bias in biases.values()):
-        del fields["logit_bias"]
     return fields

@@ -6,11 +6,9 @@ tokens in the prefix cache, from which it resumes. All of this runs on the event
 
 import asyncio
 import collections
-import dataclasses
 from collections.abc import Callable
 
-from farspan import LLM, _core
-from farspan._rules import Rules
+from farspan import _core
 from farspan.serve.errors import CLIENT_LEFT, ApiError
 from farspan.serve.feed import Feed, Submission
 
@@ -22,11 +20,9 @@ _TURN_PER_COST = 4  # tokens that a choice may generate for each that it took to
 
 
 class Dispatcher:
-    def __init__(
-        self, llm: LLM, inbox: _core.Inbox, wake: Callable[[], None], *, slots: int, budget: int
-    ) -> None:
+    def __init__(self, inbox: _core.Inbox, wake: Callable[[], None], *, slots: int, budget: int) -> None:
         """`slots` is the engine's max_num_seqs, and `budget` the bytes for answers."""
-        self._llm, self._inbox, self._wake = llm, inbox, wake
+        self._inbox, self._wake = inbox, wake
         self._slots, self._budget = slots, budget
         self.max_answer_bytes = 2 * budget
         self.feeds: dict[Feed, None] = {}  # in the order of their turns
@@ -144,13 +140,17 @@ class Dispatcher:
     def _start(self, feed: Feed) -> None:
         index = feed.queued.popleft()
         choice = feed.call.choices[index]
-        prompt, params, said = choice.prompt.tolist(), choice.params, choice.reply.fields()["token_ids"]
+        prompt, params, said = (
+            choice.prompt.tolist(),
+            choice.engine_params,
+            choice.reply.fields()["token_ids"],
+        )
         if said:
-            params = dataclasses.replace(params, prompt_logprobs=None)
+            params.prompt_logprobs = None
         if said and not choice.must_repeat:
-            params.max_tokens = params.max_tokens and params.max_tokens - len(said)
+            params.max_tokens = choice.params.max_tokens and choice.params.max_tokens - len(said)
             prompt, said = prompt + said, []
-        request = self._inbox.submit(prompt, self._llm.runner.engine_params(params, Rules(), choice.reply))
+        request = self._inbox.submit(prompt, params)
         self.submissions[request] = feed.submissions[request] = Submission(
             feed, index, collections.deque(said), choice.scored_rows
         )

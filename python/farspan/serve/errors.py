@@ -1,5 +1,6 @@
 """Refusals and failures, in OpenAI's shape."""
 
+from collections.abc import Mapping
 from typing import Any
 
 CLIENT_LEFT = 499
@@ -31,6 +32,15 @@ class ApiError(Exception):
     def copy(self) -> "ApiError":
         """The same error without the traceback, whose frames may hold a request's body."""
         return ApiError(self.status, str(self), param=self.param, code=self.code)
+
+    def renamed(self, names: Mapping[str, str]) -> "ApiError":
+        """The same error in an API that has other names for some parameters."""
+        if self.param is None or self.param not in names:
+            return self.copy()
+        message, param = str(self), names[self.param]
+        if message.startswith(self.param):
+            message = param + message.removeprefix(self.param)
+        return ApiError(self.status, message, param=param, code=self.code)
 
     def body(self) -> dict[str, Any]:
         kind = (

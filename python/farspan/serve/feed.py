@@ -4,8 +4,9 @@ import asyncio
 import collections
 from dataclasses import dataclass
 
-from farspan.serve.call import Call, Json
+from farspan.serve.call import Call
 from farspan.serve.errors import ApiError
+from farspan.serve.handler import Json
 from farspan.serve.output import Events, Whole
 
 
@@ -40,8 +41,8 @@ class Feed:
     def held_bytes(self) -> int:
         return self.output.ready_bytes + self.output.pending_bytes
 
-    def add(self, part: Json) -> None:
-        self.output.add(part)
+    def add(self, event: Json) -> None:
+        self.output.add(event)
         if self.output.ready_bytes:
             self._news.set()
 

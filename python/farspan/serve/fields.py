@@ -20,6 +20,8 @@ _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("ignore_eos", "skip_special_tokens", "seed", "stop", "stop_token_ids"),
+    *("min_tokens", "logit_bias", "allowed_token_ids", "bad_words"),
+    *("include_stop_str_in_output", "thinking_token_budget"),
 )
 
 
@@ -32,9 +34,11 @@ class Fields:
         self.asks_for_no_limit = False  # max_tokens or its like was -1, and then counts as left out.
 
     @classmethod
-    def of_body(cls, body: object) -> "Fields":
+    def of_body(cls, body: object, *, translates: bool) -> "Fields":
         if not isinstance(body, dict):
             raise ApiError(400, f"the body must be a JSON object, got {reprlib.repr(body)}")
+        if not translates:
+            return cls(body)
         given = dialects.translate(body)
         unlimited = [name for name in dialects.TOKEN_LIMITS if given.get(name) in dialects.NO_LIMIT]
         fields = cls({name: value for name, value in given.items() if name not in unlimited})
@@ -85,7 +89,18 @@ def _sampling_value(name: str, value: Any) -> Any:
         return _checks.integer(name, value, high=2**64 - 1) % 2**64
     if name == "stop" and isinstance(value, str | list):  # a form's empty field is no stop string
         value = [stop for stop in ([value] if isinstance(value, str) else value) if stop not in ("", None)]
-    SamplingParams(**{name: value})
+    if name in ("allowed_token_ids", "logit_bias") and value in ([], {}):
+        return None
+    if (
+        name == "logit_bias"
+        and isinstance(value, dict)
+        and (words := [key for key in value if not key.isdigit()])
+    ):
+        _checks.refuse("the keys of logit_bias", "token ids", words)
+    if name == "thinking_token_budget":
+        return SamplingParams(thinking_token_budget=value).thinking_token_budget
+    keywords: dict[str, Any] = {"max_tokens": None, name: value}
+    SamplingParams(**keywords)
     if name == "stop" and (len(value) > MAX_STOPS or max(map(len, value), default=0) > MAX_STOP_CHARACTERS):
         _checks.refuse(
             name, f"at most {MAX_STOPS} strings of at most {MAX_STOP_CHARACTERS} characters", value

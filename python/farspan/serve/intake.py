@@ -1,22 +1,28 @@
-"""From an upload to a call, within one budget of memory for all requests."""
+"""From an upload to a handler that is ready, within one budget of memory for all requests."""
 
 import asyncio
 import bisect
 import contextlib
+import functools
 import json
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from starlette.requests import Request
 
 from farspan.serve.call import MAX_CHOICES, Call
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import Fields
+from farspan.serve.handler import Handler
 from farspan.serve.json_text import load_json
 from farspan.serve.model import ServedModel
 
+T = TypeVar("T")
+
 SMALL_BYTES = 2**16  # such a request always has room
 MIN_UNICODE_LIMIT = 16 * 2**20
+MAX_COMPILES = 32  # Each has a thread, so that a slow grammar delays no other.
 
 # Each class of sizes has one thread. So a small request never waits for a large one, and the copies that
 # parsing makes exist for one large request at a time.
@@ -40,11 +46,12 @@ class Intake:
         self._max_body = max_body
         self._budget = budget
         self._threads = [ThreadPoolExecutor(1, "intake") for _ in range(len(_SIZE_CLASSES) + 1)]
+        self._compilers = ThreadPoolExecutor(MAX_COMPILES, "compiler")
         self._turns = asyncio.Semaphore(_READS_PER_TURN)
         self.held_bytes = 0
 
     def close(self) -> None:
-        for thread in self._threads:
+        for thread in (*self._threads, self._compilers):
             thread.shutdown(cancel_futures=True)
 
     @contextlib.contextmanager
@@ -55,15 +62,20 @@ class Intake:
         finally:
             self._resize(reservation, 0)
 
-    async def read(self, request: Request, kind: type[Call], reservation: Reservation) -> Call:
-        body = await self._upload(request, reservation)
+    async def read(self, request: Request, kind: type[Handler], reservation: Reservation) -> Handler:
+        body, key_id = await self._upload(request, reservation), request.state.key_id
         thread = self._threads[bisect.bisect_left(_SIZE_CLASSES, len(body))]
-        call = await asyncio.get_running_loop().run_in_executor(thread, self._parse, kind, body)
-        if isinstance(call, ApiError):
-            raise call.copy()
-        if not self._resize(reservation, call.prompt_bytes):
+        handler = await _run(thread, kind, lambda: self._parse(kind, body, key_id))
+        if isinstance(handler, Call) and handler.may_prepare_slowly:
+            # What it keeps of its body counts until it is compiled.
+            self._hold(reservation, reservation.size + handler.held_bytes)
+            await _run(self._compilers, kind, functools.partial(handler.prepare, key_id))
+        self._hold(reservation, handler.held_bytes)
+        return handler
+
+    def _hold(self, reservation: Reservation, size: int) -> None:
+        if not self._resize(reservation, size):
             raise self._busy()
-        return call
 
     def _resize(self, reservation: Reservation, size: int) -> bool:
         """A request may hold as much as it leaves free, so large ones never crowd out smaller ones."""
@@ -101,18 +113,15 @@ class Intake:
             raise self._busy()
         return body
 
-    def _parse(self, kind: type[Call], body: bytearray) -> Call | ApiError:
-        """A refusal is returned, since a future would keep its traceback, and with that the body."""
-        try:
-            fields = Fields.of_body(self._load(body))
-            # A call that the queue would refuse is not worth the time of encoding it.
+    def _parse(self, kind: type[Handler], body: bytearray, key_id: str) -> Handler:
+        fields = Fields.of_body(self._load(body), translates=kind.translates)
+        if issubclass(kind, Call):  # A call that the queue would refuse is not worth the time of encoding it.
             n = fields.peek("n")
             self._require_room(n if isinstance(n, int) and 1 <= n <= MAX_CHOICES else 1)
-            return kind(self._model, fields)
-        except ApiError as error:
-            return error.copy()
-        except ValueError as error:
-            return ApiError.bad_request(error, kind.prompt_field)
+        handler = kind(self._model, fields)
+        if isinstance(handler, Call) and not handler.may_prepare_slowly:
+            handler.prepare(key_id)
+        return handler
 
     def _load(self, body: bytearray) -> object:
         """Parses the JSON, and empties `body` to free its memory."""
@@ -130,3 +139,19 @@ class Intake:
             raise ApiError(400, "the body's JSON is nested too deeply") from None
         except ValueError as error:  # after the semicolon, Python advises its own programmers
             raise ApiError(400, f"the body is not valid JSON: {str(error).partition(';')[0]}") from None
+
+
+async def _run(threads: ThreadPoolExecutor, kind: type[Handler], work: Callable[[], T]) -> T:
+    def result_or_refusal() -> T | ApiError:
+        """A refusal is returned, since a future would keep its traceback, and with that the body."""
+        try:
+            return work()
+        except ApiError as error:
+            return error.copy()
+        except ValueError as error:
+            return ApiError.bad_request(error, kind.prompt_field)
+
+    result = await asyncio.get_running_loop().run_in_executor(threads, result_or_refusal)
+    if isinstance(result, ApiError):
+        raise result.copy()
+    return result

@@ -69,6 +69,8 @@ def _arguments_of_calls(body: object) -> Iterator[str]:
     for message in member(body, "messages", list):
         for call in member(message, "tool_calls", list):
             yield member(member(call, "function", dict), "arguments", str)
+    for item in member(body, "input", list):
+        yield member(item, "arguments", str)
 
 
 def _repaired(value: Any) -> Any:

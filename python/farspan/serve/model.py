@@ -1,8 +1,10 @@
 """The model that is served, and what requests need to know of it."""
 
+import contextlib
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from farspan import LLM, Tokenizer, _checks
@@ -14,6 +16,20 @@ from farspan._text.tokens.markers import MARKUP_TOKENS
 from farspan.serve.errors import ApiError
 from farspan.serve.token_texts import TokenTexts
 
+MAX_COUNTED_TOKENS = 2**22  # of a prompt that is only counted, or is then cut
+
+
+@dataclass(frozen=True)
+class Truncation:
+    tokens: int
+    keeps_end: bool
+
+    def apply(self, prompt: list[int]) -> bool:
+        """Cuts a prompt in place, and returns whether it was too long."""
+        is_long = len(prompt) > self.tokens
+        del prompt[slice(-self.tokens) if self.keeps_end else slice(self.tokens, None)]
+        return is_long
+
 
 class ServedModel:
     def __init__(self, llm: LLM, names: Sequence[str]) -> None:
@@ -22,6 +38,7 @@ class ServedModel:
         self.capacity: int = llm.info()["kv_capacity_tokens"]
         # The tokens of a prompt and its answer that can be served, which a small cache limits too.
         self.max_model_len: int = min(llm.info()["max_model_len"], self.capacity)
+        self.vocab_size: int = llm.info()["vocab_size"]
         self.token_texts = TokenTexts(llm.tokenizer)
         self.sampling = recommended_sampling(llm.path, ollama_parameters=llm.modelfile.parameters)
         self._created = int(time.time())
@@ -35,22 +52,34 @@ class ServedModel:
             )
         return self.llm.tokenizer
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """A text that cannot fit is refused as soon as enough of it has been read to tell."""
+    def encode(self, text: str, *, add_special_tokens: bool, must_fit: bool = True) -> list[int]:
+        """A text that is too long is refused as soon as enough of it has been read to tell."""
         backend = self.tokenizer_for("text").vocabulary.backend
-        if not _checks.text("prompt", text):
+        if not _checks.text("prompt", text) and must_fit:
             return []  # It is refused later, even if the tokenizer would add a token.
-        try:
-            return encode_within(backend, text, self.max_prompt_tokens, add_special_tokens=add_special_tokens)
-        except TooManyTokens as error:
-            raise self.too_long("prompt", str(error)) from None
+        with self._limit("prompt", must_fit=must_fit) as limit:
+            return encode_within(backend, text, limit, add_special_tokens=add_special_tokens)
 
-    def encode_chat(self, chat: Chat) -> ChatPrompt:
-        encode = functools.partial(encode_within, max_tokens=self.max_prompt_tokens)
-        try:
+    def encode_chat(self, chat: Chat, *, must_fit: bool = True) -> ChatPrompt:
+        with self._limit("messages", must_fit=must_fit) as limit:
+            encode = functools.partial(encode_within, max_tokens=limit)
             return self.tokenizer_for("chat").encode_chat(chat, encode)
+
+    def add_special_tokens(self, prompt: list[int]) -> None:
+        """Adds the tokens that the tokenizer puts around a text."""
+        tokenizer = self.tokenizer_for("text")
+        plain, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+        start = whole.index(plain[0])
+        prompt[:0] = whole[:start]
+        prompt += whole[start + len(plain) :]
+
+    @contextlib.contextmanager
+    def _limit(self, param: str, *, must_fit: bool) -> Iterator[int]:
+        limit = self.max_prompt_tokens if must_fit else max(MAX_COUNTED_TOKENS, self.max_prompt_tokens)
+        try:
+            yield limit
         except TooManyTokens as error:
-            raise self.too_long("messages", str(error)) from None
+            raise self.too_long(param, str(error)) from None
 
     @property
     def max_prompt_tokens(self) -> int:

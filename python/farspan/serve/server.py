@@ -10,6 +10,7 @@ from typing import cast
 import uvicorn
 from fastapi import FastAPI
 
+from farspan.serve.app import error_body
 from farspan.serve.connections import IDLE_SECONDS, Acceptor, Connection
 from farspan.serve.logs import SayOnce
 from farspan.serve.worker import Worker
@@ -67,7 +68,9 @@ class Server(uvicorn.Server):
         await super().startup([])
 
         def connect() -> Connection:
-            return Connection(self.config, self.server_state, self.lifespan.state)
+            connection = Connection(self.config, self.server_state, self.lifespan.state)
+            connection.error_body = error_body
+            return connection
 
         connections = cast("set[Connection]", self.server_state.connections)
         self._acceptors = [

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 
 from farspan import LLM, Speeds, _core
 from farspan._generation import log_warnings, newly_computed
-from farspan.serve.call import Call, Json
+from farspan.serve.call import Call, Progress
 from farspan.serve.dispatcher import Dispatcher
 from farspan.serve.errors import ApiError
 from farspan.serve.feed import Feed, Submission
+from farspan.serve.handler import Json
 from farspan.serve.metrics import Metrics
 
 PROGRESS_SECONDS = 10.0  # between the log lines of a prefill
@@ -41,7 +42,7 @@ class Worker:
         self._inbox = _core.Inbox(llm.runner.engine)
         self._wake = threading.Event()
         self._dispatcher = Dispatcher(
-            llm, self._inbox, self._wake.set, slots=limits.running, budget=limits.answer_bytes
+            self._inbox, self._wake.set, slots=limits.running, budget=limits.answer_bytes
         )
         self._feeds = self._dispatcher.feeds
         self._is_closed = False
@@ -79,7 +80,7 @@ class Worker:
         try:
             self._dispatcher.add(feed)
         except ValueError as error:
-            raise ApiError.bad_request(error, call.field_named_in(str(error))) from None
+            raise call.refusal(error) from None
         except (OSError, RuntimeError) as error:
             raise ApiError.engine_failed(error) from None
         try:
@@ -152,8 +153,8 @@ class Worker:
             submission.prompt_tokens_done, submission.cost = update.prompt_tokens_done, submission.cost + new
             computed, generated = computed + new, generated + (update.token is not None)
             try:
-                for part in self._advance(submission, update):
-                    submission.feed.add(part)
+                for event in self._advance(submission, update):
+                    submission.feed.add(event)
                     if time.monotonic() > due:
                         await asyncio.sleep(0)
                         due = time.monotonic() + _RENDER_SECONDS
@@ -177,10 +178,13 @@ class Worker:
             raise ApiError(400, message, param="stream", code="answer_too_large")
 
     def _advance(self, submission: Submission, update: _core.Update) -> Iterator[Json]:
-        """The choice may be paused between two parts, so its state is settled before the first."""
+        """The choice may be paused between two events, so its state is settled before the first."""
         feed, now = submission.feed, time.monotonic()
         choice = feed.call.choices[submission.index]
         if update.finish_reason == "error":
+            if update.failure == _core.Failure.no_token:  # The request's own constraints are at fault.
+                choice.reply.add(update)
+                raise ApiError(400, choice.reply.error, code="no_token_allowed")
             _once.error("farspan: %s", update.error)
             raise ApiError(500, update.error)
         if choice.cached_tokens is None:
@@ -192,7 +196,7 @@ class Worker:
         )
         choice.scored_rows += len(rows)
 
-        piece = None
+        piece, is_prefill = None, choice.reply.generated_tokens == 0
         if update.token is None:
             self._log_progress(feed, update, len(choice.prompt), now)
         elif submission.repeated_tokens:
@@ -205,15 +209,26 @@ class Worker:
                 now - feed.last_token.get(submission.index, feed.arrived), is_first=is_first
             )
             feed.last_token[submission.index] = now
+            feed.call.last_token_seconds = now - feed.arrived
+            feed.call.first_token_seconds = feed.call.first_token_seconds or now - feed.arrived
             submission.generated += 1
             if piece.finish_reason:
                 self._dispatcher.end(update.request)
             else:
                 self._dispatcher.end_turn_if_due(update.request)
 
-        yield from feed.call.render(submission.index, rows, piece)
-        if piece is not None and piece.finish_reason:
-            feed.finish_choice()
+        if is_prefill and feed.call.reports_progress:
+            total = len(choice.prompt)
+            done = min(update.prompt_tokens_done, total)
+            progress = Progress(submission.index, total, choice.cached_tokens, done, now - feed.arrived)
+            yield from feed.call.render_progress(progress)
+        if rows:
+            yield from feed.call.render_rows(submission.index, rows)
+        if piece is not None:
+            yield from feed.call.render(submission.index, piece)
+            if piece.finish_reason:
+                choice.reply.constraint = None
+                feed.finish_choice()
 
     def _log_progress(self, feed: Feed, update: _core.Update, prompt_tokens: int, now: float) -> None:
         if now - feed.logged >= PROGRESS_SECONDS:

@@ -53,6 +53,7 @@ def test_values_that_ask_for_nothing_change_nothing(server, path):
         ({"top_k": 2.0}, {"top_k": 2}),
         ({"thinking": {"type": "disabled", "budget_tokens": 0}}, {"enable_thinking": False}),
         ({"reasoning": {"effort": "none", "exclude": True}}, {"enable_thinking": False}),
+        ({"logit_bias": [["a", 100], [98, False]]}, {"logit_bias": {"97": 100, "98": -100}}),
         ({"top_p": 0}, {"temperature": 0}),
         ({"options": {"temperature": 0}}, {"temperature": 0}),
         ({"extra_body": {"top_k": 2}}, {"top_k": 2}),
@@ -70,8 +71,7 @@ def test_other_spellings_take_effect(server, theirs, ours):
     [
         ({"mirostat": 2}, "mirostat"),
         ({"options": {"typical_p": 0.5}}, "typical_p"),
-        ({"min_tokens": 5}, "min_tokens"),
-        ({"cache_salt": "mine"}, "cache_salt"),
+        ({"use_beam_search": True}, "use_beam_search"),
         ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n"),
         ({"max_tokens": 5, "n_predict": 6}, "max_tokens"),
         ({"top_k": 2.5}, "top_k"),

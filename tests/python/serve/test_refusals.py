@@ -6,7 +6,6 @@ import random
 import openai
 import pytest
 from serving import HELLO, client_for, serving
-from text_models import END, scripted_model
 
 from farspan.serve.app import Guards
 
@@ -26,8 +25,22 @@ FOR_BOTH = [
     {"seed": 1.5},
     {"stop": ["a", 1]},
     {"stop": "x" * 1025},
-    {"logit_bias": {"1": 5}},
-    {"response_format": {"type": "json_object"}},
+    {"logit_bias": {"1": 101}},
+    {"logit_bias": {"320": 1}},
+    {"logit_bias": {"one": 1}},
+    {"logit_bias": [[1]]},
+    {"allowed_token_ids": [320]},
+    {"bad_words": [""]},
+    {"min_tokens": 2},
+    {"thinking_token_budget": -2},
+    {"prompt_logprobs": 101},
+    {"truncate_prompt_tokens": 0},
+    {"truncation_side": "middle"},
+    {"cache_salt": 1},
+    {"response_format": {"type": "sound"}},
+    {"grammar": "root ::= (a"},
+    {"json_schema": {"type": "colour"}},
+    {"guided_regex": "[a"},
     {"best_of": 2},
     {"temprature": 0},
 ]
@@ -188,14 +201,9 @@ def test_a_value_cannot_fake_the_cause_of_its_refusal(server):
     assert error_of(server.fetch(CHAT, SOUND[CHAT] | {"top_p": "max_model_len"}))["code"] is None
 
 
-def test_tools_need_a_template_that_shows_them(tmp_path):
-    with serving(scripted_model(tmp_path, [END], chat_template="{{ messages[0].role == 'tool' }}")) as server:
-        assert error_of(server.fetch(CHAT, SOUND[CHAT] | {"tools": [TOOL]}))["param"] == "tools"
-
-
 def test_the_key_the_size_of_a_body_and_origins(chat_model):
     with serving(
-        chat_model, Guards(api_key="secret", max_body=1000, allowed_origins=["http://ui.test"])
+        chat_model, Guards(api_keys=["secret"], max_body=1000, allowed_origins=["http://ui.test"])
     ) as server:
         for given in (
             {},

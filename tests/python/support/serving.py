@@ -128,23 +128,35 @@ def held_at(llm, position):
 
 
 def chat_both_ways(server, messages=HELLO, **options):
-    """(reasoning, content, calls, finish_reason), which must be the same whole and streamed."""
+    """(reasoning, content, calls, finish_reason), which must be the same whole and streamed.
+
+    A call is its name and its arguments, which stay text if they were cut off.
+    """
     create = server.client.chat.completions.create
     [choice] = create(model="m", messages=messages, **options).choices
-    calls = [
-        (call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or []
-    ]
+    calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or []]
     whole = choice.message.reasoning_content or "", choice.message.content or "", calls, choice.finish_reason
 
     parts = [chunk.choices[0] for chunk in create(model="m", messages=messages, stream=True, **options)]
     deltas = [part.delta for part in parts]
-    streamed_calls = [call for delta in deltas for call in delta.tool_calls or []]
     assert deltas[0].role == "assistant" and not any(part.finish_reason for part in parts[:-1])
-    assert [call.index for call in streamed_calls] == list(range(len({call.id for call in streamed_calls})))
+    streamed_calls = []
+    for piece in (piece for delta in deltas for piece in delta.tool_calls or []):
+        is_first = piece.index == len(streamed_calls)
+        assert bool(piece.id) == bool(piece.function.name) == is_first
+        name, arguments = (piece.function.name, "") if is_first else streamed_calls.pop()
+        streamed_calls.append((name, arguments + piece.function.arguments))
     assert whole == (
         "".join(getattr(delta, "reasoning_content", "") for delta in deltas),
         "".join(delta.content or "" for delta in deltas),
-        [(call.function.name, json.loads(call.function.arguments)) for call in streamed_calls],
+        streamed_calls,
         parts[-1].finish_reason,
     )
-    return whole
+    return *whole[:2], [(name, _decoded(arguments)) for name, arguments in calls], whole[3]
+
+
+def _decoded(arguments):
+    try:
+        return json.loads(arguments)
+    except ValueError:
+        return arguments

@@ -1,0 +1,232 @@
+"""What OpenAI's two kinds of completion share: most parameters, and answers made of chunks with choices."""
+
+import abc
+import functools
+import json
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from farspan import _checks
+from farspan._outputs import Logprobs
+from farspan.serve.call import MAX_CHOICES, Call, Progress, Row, Usage
+from farspan.serve.errors import ApiError
+from farspan.serve.fields import MAX_LOGPROBS, Fields, mapping
+from farspan.serve.handler import Json
+from farspan.serve.model import ServedModel, Truncation
+from farspan.serve.shapes import take_answer
+from farspan.serve.sums import add_chunk
+from farspan.serve.token_texts import best_first, finite
+
+MAX_PROMPT_LOGPROBS = 2**22  # of a request's choices together
+PROMPT_LOGPROB_BYTES = 80  # about, in the JSON of prompt_logprobs
+
+_MAX_BIAS_PAIRS, _MAX_BIAS_CHARACTERS = 4096, 256
+_LOWEST_BIAS = -100.0
+_LOGPROBS_PER_CHUNK = 1024  # of a prompt
+_STEP_TOKENS = 2048  # by default
+
+
+@dataclass(frozen=True)
+class ChunkOptions:
+    include_usage: bool
+    continuous_usage: bool
+    with_token_ids: bool
+    tokens_as_ids: bool  # Log-probabilities spell a token as token_id:N.
+    prompt_logprobs: int | None
+    timings_per_token: bool
+
+    @classmethod
+    def take(cls, fields: Fields) -> "ChunkOptions":
+        stream = Fields(fields.take("stream_options", mapping, {}), "stream_options.")
+        include_usage = stream.take("include_usage", _checks.boolean, False)
+        continuous_usage = stream.take("continuous_usage_stats", _checks.boolean, False)
+        stream.take("include_obfuscation", _checks.boolean, False)
+        stream.finish()
+        prompt_logprobs = fields.take("prompt_logprobs", _checks.integer, None, low=0, high=MAX_LOGPROBS)
+        if prompt_logprobs is not None and fields.peek("stream") is True:
+            raise ApiError(400, "prompt_logprobs cannot be used with stream", param="prompt_logprobs")
+        return cls(
+            include_usage,
+            include_usage and continuous_usage,
+            fields.take("return_token_ids", _checks.boolean, False),
+            fields.take("return_tokens_as_token_ids", _checks.boolean, False),
+            prompt_logprobs,
+            fields.take("timings_per_token", _checks.boolean, False),
+        )
+
+
+def take_settings(fields: Fields, model: ServedModel) -> dict[str, Any]:
+    """The keywords of Settings that both kinds spell alike."""
+    biases = {}
+    if isinstance(fields.peek("logit_bias"), list):
+        biases = fields.need("logit_bias", _listed_biases, model=model)
+    return {
+        "model": fields.take("model", _checks.text, ""),
+        "stream": fields.take("stream", _checks.boolean, False),
+        "reports_progress": fields.take("return_progress", _checks.boolean, False),
+        "n": fields.take("n", _checks.integer, 1, low=1, high=MAX_CHOICES),
+        "sampling": fields.sampling() | ({"logit_bias": biases} if biases else {}),
+        "asks_for_no_limit": fields.asks_for_no_limit,
+        "answer": take_answer(fields),
+        "cache_salt": fields.take("cache_salt", _checks.text, ""),
+    }
+
+
+def _listed_biases(name: str, value: list[Any], model: ServedModel) -> dict[int, float]:
+    """llama.cpp's form. A text stands for each of its tokens, and false is the lowest bias."""
+    if len(value) > _MAX_BIAS_PAIRS:
+        _checks.refuse(name, f"an object, or a list of at most {_MAX_BIAS_PAIRS} pairs", value)
+    biases: dict[int, float] = {}
+    for index, pair in enumerate(value):
+        place = f"{name}[{index}]"
+        if not (isinstance(pair, list) and len(pair) == 2):
+            _checks.refuse(place, "a token id or a text, and its bias", pair)
+        bias = _LOWEST_BIAS if pair[1] is False else _checks.number(place, pair[1])
+        if not isinstance(pair[0], str):
+            tokens = _checks.token_ids(place, pair[:1])
+        elif len(pair[0]) <= _MAX_BIAS_CHARACTERS:
+            tokens = model.tokenizer_for(name).encode(pair[0], add_special_tokens=False)
+        else:
+            _checks.refuse(place, f"a text of at most {_MAX_BIAS_CHARACTERS} characters", pair[0])
+        biases |= dict.fromkeys(tokens, bias)
+    return biases
+
+
+def take_truncation(fields: Fields, model: ServedModel, max_tokens: int | None) -> Truncation | None:
+    """As in vLLM, -1 keeps as many tokens as leave room for `max_tokens`."""
+    if (side := fields.take("truncation_side", _checks.text, "left")) not in ("left", "right"):
+        raise ApiError(400, "truncation_side must be 'left' or 'right'", param="truncation_side")
+    name = "truncate_prompt_tokens"
+    if (kept := fields.take(name, _checks.integer, None, low=-1, high=model.max_model_len)) is None:
+        return None
+    if kept == -1:
+        kept = model.max_model_len - (max_tokens or 1)
+    if kept < 1:
+        raise ApiError(400, f"{name} leaves no token of the prompt", param=name)
+    return Truncation(kept, keeps_end=side == "left")
+
+
+class Chunked(Call):
+    """An event is a chunk without its heading."""
+
+    translates = True
+    end_of_stream = b"data: [DONE]\n\n"
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    _options: ChunkOptions
+
+    @functools.cached_property
+    def _heading(self) -> Json:
+        return {"id": self.id, "created": int(time.time()), "model": self.model_name}
+
+    @functools.cached_property
+    def _sum(self) -> Json:
+        return {}
+
+    def _chunk(self, index: int, part: Json, *, has_token: bool = False, **members: Any) -> Json:
+        """As in vLLM, a chunk's usage is that of its own choice."""
+        chunk, options = {"choices": [{"index": index, **part}], **members}, self._options
+        if self.stream and (options.include_usage or options.timings_per_token):
+            choice = self.choices[index]
+            generated = choice.reply.generated_tokens if has_token and self.generates else 0
+            usage = Usage(len(choice.prompt), choice.cached_tokens or 0, generated, choice.reasoning_tokens)
+            if options.include_usage:
+                chunk["usage"] = _usage(usage) if options.continuous_usage else None
+            if options.timings_per_token and has_token:
+                chunk["timings"] = self._timings(usage)
+        return chunk
+
+    def _timings(self, usage: Usage) -> Json:
+        """llama.cpp's report. The prompt's time ends with the first token, and includes any wait."""
+        first, computed = self.first_token_seconds, usage.prompt_tokens - usage.cached_tokens
+        later = self.last_token_seconds - first
+        return {
+            "cache_n": usage.cached_tokens,
+            "prompt_n": computed,
+            "prompt_ms": 1000 * first,
+            "prompt_per_second": computed / first if first else 0,
+            "predicted_n": usage.completion_tokens,
+            "predicted_ms": 1000 * later,
+            "predicted_per_second": max(usage.completion_tokens - 1, 0) / later if later else 0,
+        }
+
+    def _totals(self) -> Json:
+        usage = self.usage()
+        return {"usage": _usage(usage), "timings": self._timings(usage)}
+
+    def _token_text(self, token: int) -> str:
+        return f"token_id:{token}" if self._options.tokens_as_ids else self.model.token_texts.text_of(token)
+
+    def _expect_prompt_logprobs(self, param: str, *, tokens: int, top: int, entry_bytes: int) -> None:
+        if tokens * (top + 1) > MAX_PROMPT_LOGPROBS:
+            message = f"prompt tokens times ({param} + 1) may be at most {MAX_PROMPT_LOGPROBS}"
+            raise ApiError(400, message, param=param)
+        self.first_step_bytes += min(tokens, _STEP_TOKENS) * (top + 1) * entry_bytes
+
+    def _scored(self, index: int, rows: list[Row]) -> Iterator[tuple[int, list[Logprobs]]]:
+        """The newest rows in short runs, each with the position of its first token in the prompt."""
+        start = self.choices[index].scored_rows - len(rows) + 1  # Nothing predicts the first token.
+        count = max(_LOGPROBS_PER_CHUNK // len(rows[0]), 1)
+        for first in range(0, len(rows), count):
+            yield start + first, list(map(dict, rows[first : first + count]))
+
+    def _prompt_logprobs(self, index: int, start: int, rows: list[Logprobs]) -> list[Json]:
+        """vLLM's form. The rank of a prompt's token is known only if it is among the best."""
+        tokens, top = (
+            self.choices[index].prompt[start : start + len(rows)],
+            self._options.prompt_logprobs or 0,
+        )
+        entries = []
+        for own, row in zip(tokens, rows, strict=True):
+            ranks = {token: rank for rank, token in enumerate(best_first(row)[:top], 1)}
+            entries.append(
+                {
+                    str(token): {
+                        "logprob": finite(row[token]),
+                        "rank": ranks.get(token),
+                        "decoded_token": self._token_text(token),
+                    }
+                    for token in (own, *ranks)
+                }
+            )
+        return entries
+
+    def _progress_chunk(self, progress: Progress, part: Json) -> Json:
+        """llama.cpp's form."""
+        report = {"total": progress.total, "cache": progress.cached, "processed": progress.done}
+        return self._chunk(
+            progress.index, part, prompt_progress=report | {"time_ms": round(1000 * progress.seconds)}
+        )
+
+    def closing(self) -> Iterable[Json]:
+        return [{"choices": [], **self._totals()}] if self._options.include_usage else []
+
+    def frame(self, event: Json) -> bytes:
+        body = event if "error" in event else {**self._heading, "object": self.chunk_object, **event}
+        return f"data: {json.dumps(body)}\n\n".encode()
+
+    def keep(self, event: Json) -> int:
+        return add_chunk(self._sum, event)
+
+    def whole(self) -> Json:
+        total = self._sum
+        del self._sum
+        choices = [self._as_whole(total["choices"][index]) for index in range(len(self.choices))]
+        return {**self._heading, "object": self.whole_object, **self._totals(), **total, "choices": choices}
+
+    @abc.abstractmethod
+    def _as_whole(self, choice: Json) -> Json:
+        """vLLM's scripts read its members as attributes, so those that were not asked for are null."""
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }

@@ -1,0 +1,40 @@
+"""API keys, and how they keep clients' prefixes apart."""
+
+import hashlib
+import hmac
+from collections.abc import Mapping, Sequence
+
+from farspan.serve.errors import ApiError
+
+
+class Keys:
+    def __init__(self, keys: Sequence[str]) -> None:
+        distinct = {key.encode() for key in keys}
+        self._ids = {
+            key: hmac.new(key, b"farspan key id", hashlib.sha256).hexdigest() if len(distinct) > 1 else ""
+            for key in distinct
+        }
+
+    def identify(self, headers: Mapping[str, str]) -> str:
+        """The id of a request's key, which is the same after a restart. It raises a 401.
+
+        A server with at most one key has one tenant, whose id is empty.
+        """
+        if not self._ids:
+            return ""
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        for given in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            for key, key_id in self._ids.items():
+                if hmac.compare_digest(given.strip().encode("latin-1"), key):
+                    return key_id
+        message = (
+            "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+        )
+        raise ApiError(401, message, code="invalid_api_key")
+
+
+def engine_salt(key_id: str, cache_salt: str) -> str:
+    """A client chooses only the message of the HMAC, so it cannot reach another key's prefixes."""
+    if not (key_id or cache_salt):
+        return ""
+    return hmac.new(key_id.encode(), cache_salt.encode(), hashlib.sha256).hexdigest()
