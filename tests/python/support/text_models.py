@@ -1,4 +1,4 @@
-"""Small tokenizers, a chat template, and a model that says what it is told to."""
+"""Small tokenizers, a chat template, a model that says what it is told to, and tools for it to call."""
 
 import itertools
 import json
@@ -7,6 +7,11 @@ import shutil
 import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from farspan._text.chat.prompts import ChatPrompt
+from farspan._text.replies.parser import ReplyParser
+from farspan._text.tokens.markers import NO_TOKENS
+from farspan._text.tools.use import ToolUse
 
 # In both tokenizers, ids below 256 are the bytes. The models have 320 ids, so the last ones have no token.
 AB, CD, START, END, PADDING = 256, 257, 258, 259, 319
@@ -122,3 +127,35 @@ def scripted_model(folder, script, *, eos_token_id=None, **settings):
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": eos_token_id}))
     return folder
+
+
+def tool(name, /, *, strict=None, **properties):
+    """A tool in OpenAI's form, whose arguments are all required."""
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    function = {"name": name, "parameters": parameters} | ({} if strict is None else {"strict": strict})
+    return {"type": "function", "function": function}
+
+
+def chat_prompt(form, before=""):
+    """A prompt without ids, whose reply has the given format and comes after that marker of reasoning."""
+    prompt = ChatPrompt()
+    prompt.reply_format, prompt.last_marker = form, before
+    return prompt
+
+
+def reply_parser(form, tools, *, before="", control=NO_TOKENS, **use):
+    return ReplyParser(chat_prompt(form, before), control, ToolUse(tools, **use))
+
+
+def parse_reply(pieces, form, tools, *, is_whole=True, **options):
+    """The reasoning, the content, and each call's name and joined arguments."""
+    parser, reasoning, content, calls = reply_parser(form, tools, **options), [], [], []
+    for index, piece in enumerate(pieces):
+        parts = parser.add(piece, last=index == len(pieces) - 1, is_whole=is_whole)
+        reasoning.append(parts.reasoning)
+        content.append(parts.content)
+        for call in parts.calls:
+            calls += [] if call.name is None else [(call.name, [])]
+            assert call.index == len(calls) - 1
+            calls[-1][1].append(call.arguments)
+    return "".join(reasoning), "".join(content), [(name, "".join(given)) for name, given in calls]

@@ -15,15 +15,17 @@ from farspan._text.tools.formats import HERMES, HERMES_LIST, ReplyFormat
 
 Mark = Callable[[str], str]
 
+# Small models are sensitive to these words. With a shorter warning, SmolLM2-1.7B answers "Hello!" by a call.
 _BEFORE_TOOLS = "You can call these tools:\n<tools>"
 _AFTER_TOOLS = """</tools>
 
-If the request needs a tool, reply with only the calls, in this form:
-{example}
-Otherwise, and once you have a tool's result, answer in plain words."""
+To use a tool, write {example}
+
+Most messages need no tool. If no tool above fits the message, do not call one: answer it yourself, in plain \
+words, as a helpful assistant."""
 _EXAMPLE = ("tool_name", {"argument_name": "value"})
 _RESULT = ("<tool_response>\n", "\n</tool_response>")
-_AFTER_RESULTS = "Use this to answer my request in plain words."
+_AFTER_RESULTS = "Use this to answer my request in plain words, unless it needs a further step."
 
 
 def with_tools(format: Format, *, has_tools: bool) -> Format:

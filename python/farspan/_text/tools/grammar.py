@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any
 
+from farspan._text.chat.messages import function_of
 from farspan._text.chat.prompts import ChatPrompt
 from farspan._text.constraints.grammar import Grammar, literal
 from farspan._text.tokens.markers import END_THINK
@@ -42,6 +43,15 @@ def reply_grammar(
         check(grammar)
         return grammar
     return _Builder(prompt, vocabulary, use, applies_all=False).reply(answer)
+
+
+def default_grammar(prompt: ChatPrompt, vocabulary: Vocabulary, answer: Grammar | None) -> Grammar | None:
+    """For a caller that has no tool_choice. A template may take tools of any form, and those pass."""
+    functions = [function_of(tool) for tool in prompt.tools if isinstance(tool, dict)]
+    tools = [
+        {"function": one} for one in functions if isinstance(one, dict) and isinstance(one.get("name"), str)
+    ]
+    return reply_grammar(prompt, vocabulary, ToolUse(tools), answer)
 
 
 class _Builder:

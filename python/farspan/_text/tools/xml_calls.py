@@ -39,7 +39,7 @@ class ElementReader:
             types, is_quoted = argument.types, argument.is_quoted
             # The model's word on whether it is a string counts wherever the schema allows both.
             if as_string != as_json and flag == as_json:
-                types, is_quoted = types - {"string"}, True
+                types, is_quoted = (types - {"string"}) or types, True
             elif as_string != as_json and "string" in types:
                 types, is_quoted = frozenset({"string"}), False
             self._writer.key(key)
