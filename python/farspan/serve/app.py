@@ -20,9 +20,11 @@ from farspan.serve.handler import Handler, Json
 from farspan.serve.intake import Intake
 from farspan.serve.keys import Keys
 from farspan.serve.logs import log_refusal
+from farspan.serve.messages.route import CountTokens, Message
 from farspan.serve.metrics import Metrics
 from farspan.serve.model import ServedModel
 from farspan.serve.origins import Origins
+from farspan.serve.responses.route import InputTokens, ModelResponse
 from farspan.serve.tokens import Detokenize, Tokenize
 from farspan.serve.worker import Limits, Worker
 
@@ -31,6 +33,10 @@ ROUTES: dict[str, type[Handler]] = {
     "/v1/chat/completions": ChatCompletion,
     "/chat/completions": ChatCompletion,  # llama.cpp's clients may leave /v1 out.
     "/v1/completions": Completion,
+    "/v1/responses": ModelResponse,
+    "/v1/responses/input_tokens": InputTokens,
+    "/v1/messages": Message,
+    "/v1/messages/count_tokens": CountTokens,
     "/tokenize": Tokenize,
     "/detokenize": Detokenize,
 }

@@ -109,8 +109,11 @@ class Conversation(Call):
 
     def _grammar(self) -> Grammar | None:
         assert self._prompt is not None
+        answer, use = super()._grammar(), self._use
+        if self._params.ignore_eos and answer is None and not _must_hold(use):
+            return None  # A grammar ends with the token that a benchmark wants ignored.
         vocabulary = self.model.tokenizer_for("chat").vocabulary
-        return reply_grammar(self._prompt, vocabulary, self._use, super()._grammar())
+        return reply_grammar(self._prompt, vocabulary, use, answer)
 
     def _prompt_of(self, choice: Choice) -> Sequence[int]:
         assert self._prompt is not None
@@ -137,6 +140,10 @@ class Conversation(Call):
     @abc.abstractmethod
     def write(self, delta: Delta) -> Iterable[Json]:
         """The API's events for a delta. It is called whether or not the answer is streamed."""
+
+
+def _must_hold(use: ToolUse) -> bool:
+    return use.choice == "required" or any(function.get("strict") for function in use.functions.values())
 
 
 def _is_done_after(parser: ReplyParser, text: str) -> bool:

@@ -79,7 +79,10 @@ class ServedModel:
         try:
             yield limit
         except TooManyTokens as error:
-            raise self.too_long(param, str(error)) from None
+            if must_fit:
+                raise self.too_long(param, str(error)) from None
+            message = f"{param} has {error}, and at most {limit} can be counted or cut"
+            raise ApiError(400, message, param=param, code="context_length_exceeded") from None
 
     @property
     def max_prompt_tokens(self) -> int:

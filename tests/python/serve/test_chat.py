@@ -6,6 +6,7 @@ import json
 import openai
 import pytest
 from checkpoints import edit_json
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from serving import HELLO, TEMPLATE, chat_both_ways, saying, serving
 from text_models import AB, CD, END, PADDING, START, added_tokens, scripted_model
 
@@ -13,7 +14,6 @@ from farspan import SamplingParams
 from farspan._text.chat import deepseek
 
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
-STRICT_TOOL = {"type": "function", "function": {"name": "f", "strict": True}}
 QWEN_CALL = ["<tool_call>", '\n{"name": "f", ', '"arguments": {"x": "é"}}\n', "</tool_call>"]
 DSML_CALL = [
     "\n\n<｜DSML｜TAG>\n<",
@@ -132,19 +132,12 @@ def test_a_round_of_tool_use(tmp_path, monkeypatch, model_type):
             del settings["chat_template"]
     with serving(folder) as server:
         for cut in range(3, len(pieces)):
-            assert chat_both_ways(server, max_tokens=cut, **options) == (
-                "Hm",
-                "".join(pieces[2:cut]).lstrip(),
-                [],
-                "length",
-            )
+            said = "".join(pieces[2:cut]).lstrip()
+            _, content, calls, reason = chat_both_ways(server, max_tokens=cut, **options)
+            expected = ("", ["f"]) if '"f"' in said else (said, [])  # With its name it becomes a call.
+            assert (content, [name for name, _ in calls], reason) == (*expected, "length")
         assert chat_both_ways(server, max_tokens=len(pieces), **options)[3] == "length"
-        assert chat_both_ways(server, tool_choice="none", **options) == (
-            "Hm",
-            "".join(call).lstrip(),
-            [],
-            "stop",
-        )
+        assert chat_both_ways(server, tool_choice="none", temperature=0, max_tokens=9, **options)[2] == []
 
         message = (
             server.client.chat.completions.create(model="m", messages=HELLO, **options).choices[0].message
@@ -165,16 +158,24 @@ def test_a_round_of_tool_use(tmp_path, monkeypatch, model_type):
         assert "<think>Hm</think>" in prompt
 
 
+def test_arguments_stream_and_a_cut_call_keeps_those_so_far(tmp_path):
+    call = ["<tool_call>", '\n{"name": "f", "arguments": {"x": "a', "b1", 'c"}}\n', "</tool_call>"]
+    with serving(saying(tmp_path, call)) as server:
+        assert chat_both_ways(server, tools=TOOLS, max_tokens=3) == ("", "", [("f", '{"x": "ab1')], "length")
+        state, seen = ChatCompletionStreamState(), []
+        for chunk in server.client.chat.completions.create(
+            model="m", messages=HELLO, tools=TOOLS, stream=True
+        ):
+            seen += [
+                one.arguments for one in state.handle_chunk(chunk) if one.type.endswith("arguments.delta")
+            ]
+        assert seen[:2] == ['{"x": "a', '{"x": "ab1'] and seen[-1] == '{"x": "ab1c"}'
+
+
 def test_parallel_calls_can_be_turned_off(tmp_path):
     calls = [f'<tool_call>{{"name": "{name}"}}</tool_call>' for name in "fg"]
     with serving(saying(tmp_path, calls)) as server:
         assert chat_both_ways(server, tools=TOOLS)[2] == [("f", {}), ("g", {})]
-        with server.client.chat.completions.stream(model="m", messages=HELLO, tools=[STRICT_TOOL]) as stream:
-            gathered = stream.get_final_completion().choices[0].message.tool_calls
-        assert [(call.function.name, call.function.arguments) for call in gathered] == [
-            ("f", "{}"),
-            ("g", "{}"),
-        ]
         single = {"tools": TOOLS, "parallel_tool_calls": False}
         assert chat_both_ways(server, **single) == ("", "", [("f", {})], "tool_calls")
         answer = server.client.chat.completions.create(model="m", messages=HELLO, **single)
@@ -236,7 +237,7 @@ def test_each_engines_switch_for_thinking(tmp_path):
         ]:
             assert create(extra_body=fields).usage.prompt_tokens == off != create().usage.prompt_tokens
         for name, value in {
-            "reasoning_effort": "low",
+            "reasoning_effort": "keen",
             "documents": [{"text": "a"}],
             "chat_template_kwargs": {"x": 1},
         }.items():

@@ -54,7 +54,7 @@ BAD = [
     (CHAT, {"tool_choice": "required"}),
     (CHAT, {"tools": [{"type": "web_search"}]}),
     (CHAT, {"top_logprobs": 2}),
-    (CHAT, {"reasoning_effort": "high"}),
+    (CHAT, {"reasoning_effort": "keen"}),
     *(
         (CHAT, {"chat_template_kwargs": {name: "{{ 1 }}"}})
         for name in ("chat_template", "tokenize", "self", "messages")
