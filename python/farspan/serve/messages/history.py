@@ -1,0 +1,127 @@
+"""Turns `system` and the blocks of `messages` into messages. Labels, such as cache_control, are ignored."""
+
+import re
+
+from farspan import _checks
+from farspan.serve.errors import ApiError
+from farspan.serve.fields import mapping
+from farspan.serve.handler import Json
+from farspan.serve.messages.tools import read_tool
+from farspan.serve.responses.offers import Offer
+from farspan.serve.responses.packing import unpack
+from farspan.serve.responses.parts import Part, one_of, parts, text_or_parts, word
+from farspan.serve.responses.turns import GAP, Turns
+
+# Claude Code begins its system prompt with this line for Anthropic's accounts. It differs between
+# conversations, so no prefix would be shared.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+
+
+def blocks(name: str, value: object) -> list[Part]:
+    content = text_or_parts(name, value)
+    return [Part(name, {"type": "text", "text": content})] if isinstance(content, str) else content
+
+
+class History:
+    def __init__(self, offer: Offer) -> None:
+        self.turns = Turns()
+        self._offer = offer
+
+    def add_system(self, system: list[Part]) -> None:
+        for block in system:
+            self.turns.add_text("system", _BILLING_LINE.sub("", self._text(block)))
+
+    def add_messages(self, messages: list[Part]) -> None:
+        roles = [one.need("role", one_of, among=["user", "assistant", "system"]) for one in messages]
+        asked = max((place for place, role in enumerate(roles) if role == "user"), default=0)
+        for place, (role, message) in enumerate(zip(roles, messages, strict=True)):
+            if role == "user":
+                self._add_question(message.need("content", blocks))
+            elif role == "assistant":
+                self._add_reply(message.need("content", blocks))
+            else:
+                lasts = message.take("clear_at", one_of, "never", among=["never", "next_user_message"])
+                if lasts == "never" or place > asked:
+                    for block in message.take("content", blocks, list[Part]()):
+                        self.turns.add_text("system", self._directive(block))
+
+    def _add_question(self, content: list[Part]) -> None:
+        """Templates want the results right after their calls, so the user's words come last."""
+        words = [block for block in content if block.peek("type") != "tool_result"]
+        for block in content:
+            if block.peek("type") == "tool_result":
+                text = GAP.join(map(self._text, block.take("content", blocks, list[Part]())))
+                has_failed = block.take("is_error", _checks.boolean, False)
+                text = f"The call failed. {text}" if has_failed else text
+                self.turns.add_result(block.need("tool_use_id", word), text)
+        for block in words:
+            self.turns.add_text("user", self._text(block))
+
+    def _add_reply(self, content: list[Part]) -> None:
+        for block in content:
+            if block.peek("type") == "tool_use":
+                call_id, name = block.need("id", word), block.need("name", word)
+                self.turns.add_call(call_id, name, block.need("input", mapping))
+            elif block.peek("type") == "thinking":
+                self.turns.add_reasoning(_reasoning(block))
+            else:
+                self.turns.add_text("assistant", self._text(block))
+
+    def _directive(self, block: Part) -> str:
+        """A system message may also add a tool or take one away."""
+        if (kind := block.peek("type")) not in ("tool_addition", "tool_removal"):
+            return self._text(block)
+        tool = block.need("tool", Part)
+        if tool.need("type", one_of, among=["tool_reference", "tool_definition"]) == "tool_reference":
+            name = tool.need("name", self._known)
+        else:
+            defined, _ = read_tool(tool.need("definition", Part))
+            self._offer.add(defined, is_deferred=True)
+            name = defined["function"]["name"]
+        return self._offer.load(name) if kind == "tool_addition" else self._offer.withdraw(name)
+
+    def _text(self, block: Part) -> str:
+        match kind := block.need("type", _checks.text):
+            case "text":
+                return block.need("text", _checks.text)
+            case "tool_reference":
+                return self._offer.load(block.need("tool_name", self._known))
+            case "document" | "search_result":
+                return _document(block, is_found=kind == "search_result")
+            case "image":  # At the last words, Claude Code takes the image out and tries again.
+                problem = "is an image, but Farspan reads only text. Could not process image"
+            case _:
+                problem = f"has the type {kind[:100]!r}, which is not supported there"
+        raise ApiError(400, f"{block.path} {problem}", param=block.path)
+
+    def _known(self, name: str, value: object) -> str:
+        if word(name, value) not in self._offer.known:
+            _checks.refuse(name, "the name of one of the tools", value)
+        return str(value)
+
+
+def _reasoning(block: Part) -> str:
+    """Where the text was omitted, the signature holds it."""
+    text, signature = block.take("thinking", _checks.text, ""), block.take("signature", _checks.text, "")
+    if text or not signature:
+        return text
+    if (unpacked := unpack(signature)) is None:
+        message = f"{block.path}: Invalid `signature` in `thinking` block, since Farspan did not write it"
+        raise ApiError(400, message, param=block.path)
+    return unpacked
+
+
+def _document(block: Part, *, is_found: bool) -> str:
+    if block.take("citations", mapping, Json()).get("enabled"):
+        raise ApiError(400, f"{block.path}.citations is not supported", param=f"{block.path}.citations")
+    heading = [block.take(key, _checks.text, "") for key in ("title", "source" if is_found else "context")]
+    if is_found:
+        content = block.need("content", parts)
+    else:
+        source = block.need("source", Part)
+        if source.need("type", one_of, among=["text", "content"]) == "text":
+            return GAP.join(filter(None, [*heading, source.need("data", _checks.text)]))
+        content = source.need("content", blocks)
+    for part in content:
+        part.need("type", one_of, among=["text"])
+    return GAP.join(filter(None, [*heading, *(part.need("text", _checks.text) for part in content)]))

@@ -1,0 +1,94 @@
+"""Turns the items of `input` into messages. Labels on an item, such as its id and status, are ignored."""
+
+from farspan import _checks
+from farspan.serve.chat_fields import past_arguments
+from farspan.serve.errors import ApiError
+from farspan.serve.fields import mapping
+from farspan.serve.responses.packing import unpack
+from farspan.serve.responses.parts import Part, one_of, parts, text_or_parts, word
+from farspan.serve.responses.tools import SEARCH, Callee, Tools
+from farspan.serve.responses.turns import GAP, Turns
+
+# The types of the parts that are text, and the key of that text.
+_TEXTS = {
+    **dict.fromkeys(("input_text", "output_text", "text", "reasoning_text", "summary_text"), "text"),
+    "refusal": "refusal",
+}
+# Codex CLI offers every model a tool that returns an image, and sends that image with each later turn.
+# A refusal would end its conversation for good.
+_UNSEEN_IMAGE = "[The tool returned an image, which you cannot see, since you read only text.]"
+
+
+def add_items(items: list[Part], turns: Turns, tools: Tools) -> None:
+    is_at_start = True
+    for item in items:
+        is_reference = item.peek("role") is None and item.peek("id") is not None
+        kind = item.take("type", _checks.text, "item_reference" if is_reference else "message")
+        if kind != "additional_tools":
+            _add_item(kind, item, turns, tools)
+            is_at_start = False
+        elif is_at_start:
+            tools.declare(item.need("tools", parts))
+        else:
+            turns.add_text("system", tools.load(item.need("tools", parts)))
+
+
+def _add_item(kind: str, item: Part, turns: Turns, tools: Tools) -> None:
+    match kind:
+        case "message":
+            role = item.need("role", one_of, among=["user", "assistant", "system", "developer"])
+            turns.add_text("system" if role == "developer" else role, item.need("content", _text))
+        case "reasoning":
+            turns.add_reasoning(_reasoning(item))
+        case "function_call":
+            _add_call(item, "function", past_arguments(item.need("arguments", _checks.text)), turns)
+        case "custom_tool_call":
+            _add_call(item, "custom", {"input": item.need("input", _checks.text)}, turns)
+        case "tool_search_call":
+            _add_call(item, SEARCH, item.need("arguments", mapping), turns)
+        case "function_call_output" | "custom_tool_call_output":
+            turns.add_result(item.take("call_id", _checks.text, ""), item.need("output", _result))
+        case "tool_search_output":
+            found = tools.load(item.need("tools", parts))
+            turns.add_result(item.take("call_id", _checks.text, ""), found or "No tool was found.")
+        case "item_reference":
+            message = f"{item.path} is an item_reference, but the server stores no items; send the item"
+            raise ApiError(400, message, param=item.path, code="unsupported_parameter")
+        case _:
+            message = f"{item.path} has the type {kind[:100]!r}, which is not supported"
+            raise ApiError(400, message, param=f"{item.path}.type", code="unsupported_parameter")
+
+
+def _add_call(item: Part, kind: str, arguments: object, turns: Turns) -> None:
+    turns.add_call(item.need("call_id", word), Callee.named_in(item, kind).flat_name, arguments)
+
+
+def _text(name: str, value: object) -> str:
+    content = text_or_parts(name, value)
+    return content if isinstance(content, str) else GAP.join(map(_part_text, content))
+
+
+def _result(name: str, value: object) -> str:
+    if isinstance(content := text_or_parts(name, value), str):
+        return content
+    return GAP.join(
+        _UNSEEN_IMAGE if one.peek("type") == "input_image" else _part_text(one) for one in content
+    )
+
+
+def _part_text(part: Part) -> str:
+    if (kind := part.need("type", _checks.text)) not in _TEXTS:
+        message = f"{part.path} has the type {kind[:100]!r}, but Farspan reads only text"
+        raise ApiError(400, message, param=f"{part.path}.type", code="unsupported_parameter")
+    return part.need(_TEXTS[kind], _checks.text)
+
+
+def _reasoning(item: Part) -> str:
+    """Clients keep different fields of the item, and any one of them will do."""
+    packed = item.take("encrypted_content", _checks.text, "")
+    text = unpack(packed) or item.take("content", _text, "") or item.take("summary", _text, "")
+    if packed and not text:
+        param = f"{item.path}.encrypted_content"
+        message = f"{param} was not written by Farspan, and the item has no text; leave the item out"
+        raise ApiError(400, message, param=param, code="invalid_encrypted_content")
+    return text

@@ -1,0 +1,59 @@
+"""Checks of the nested objects that both agents' APIs are made of."""
+
+from collections.abc import Sequence
+
+from farspan import _checks
+from farspan.serve.fields import Fields, mapping, objects
+
+
+class Part(Fields):
+    """An object within the body, which knows its path."""
+
+    def __init__(self, path: str, value: object) -> None:
+        super().__init__(mapping(path, value), f"{path}.")
+        self.path = path
+
+
+def parts(name: str, value: object) -> list[Part]:
+    return [Part(f"{name}[{index}]", item) for index, item in enumerate(objects(name, value))]
+
+
+def text_or_parts(name: str, value: object) -> str | list[Part]:
+    if not isinstance(value, str | list):
+        _checks.refuse(name, "a string or a list", value)
+    return value if isinstance(value, str) else parts(name, value)
+
+
+def take_part(fields: Fields, name: str) -> Part:
+    """An object of the body itself. One that is left out is empty."""
+    return fields.take(name, Part, Part(name, {}))
+
+
+def one_of(name: str, value: object, among: Sequence[str]) -> str:
+    if value not in among:
+        *others, last = map(repr, among)
+        _checks.refuse(name, f"{', '.join(others)} or {last}" if others else last, value)
+    return str(value)
+
+
+def texts(name: str, value: object) -> list[str]:
+    if not isinstance(value, list):
+        _checks.refuse(name, "a list of strings", value)
+    return [_checks.text(f"{name}[{index}]", item) for index, item in enumerate(value)]
+
+
+def word(name: str, value: object) -> str:
+    if not _checks.text(name, value):
+        _checks.refuse(name, "a string that is not empty", value)
+    return str(value)
+
+
+def direct_callers(name: str, value: object) -> None:
+    if "direct" not in texts(name, value):
+        _checks.refuse(name, "a list with 'direct', since the server runs no code", value)
+
+
+def skip(fields: Fields, *names: str) -> None:
+    """Accepts parameters that cannot change an answer."""
+    for name in names:
+        fields.take(name, lambda name, value: None, None)
