@@ -10,7 +10,7 @@ from farspan._text.tokens.markers import END_THINK
 from farspan._text.tokens.vocabulary import Vocabulary
 from farspan._text.tools.formats import ReplyFormat
 from farspan._text.tools.json_values import escape
-from farspan._text.tools.lark import Lark, Unenforceable, check, schema_grammar
+from farspan._text.tools.lark import Lark, Unenforceable, schema_grammar
 from farspan._text.tools.schemas import Schema, rules_of
 from farspan._text.tools.use import ToolUse
 from farspan._text.tools.xml_grammar import ElementGrammar
@@ -33,15 +33,8 @@ def reply_grammar(
         raise ValueError(
             f"tools has {len(use.functions)} tools, and the limit under a grammar is {MAX_TOOLS}"
         )
-    if answer is not None:
-        try:
-            check(answer)
-        except Unenforceable as error:
-            raise ValueError(f"{answer.param} cannot be enforced: {error}") from None
     with contextlib.suppress(ValueError):  # Schemas that pass one by one may be too large together.
-        grammar = _Builder(prompt, vocabulary, use, applies_all=True).reply(answer)
-        check(grammar)
-        return grammar
+        return _Builder(prompt, vocabulary, use, applies_all=True).reply(answer)
     return _Builder(prompt, vocabulary, use, applies_all=False).reply(answer)
 
 
@@ -73,6 +66,8 @@ class _Builder:
         if self._use.choice == "none":
             return lark.grammar("tool_choice", lark.terminal(words))
         calls, opener = self._calls(), form.openers[0]
+        if self._applies_all:
+            lark.check(calls)
         rest = lark.rule(f"{lark.markup(form.begin.removeprefix(opener))} {calls}")
         options = [rest] if form.is_bare else []
         if self._use.choice == "auto" and answer is None:
@@ -86,7 +81,7 @@ class _Builder:
             gap = f"{lark.markup(form.gap)}? " if form.gap else ""
             options.append(f"{gap}{lark.markup(opener)} {rest}")
         if self._use.choice == "auto" and answer is not None:
-            options.append(lark.subgrammar(answer))
+            return lark.grammar(answer.param, " | ".join([*options, lark.subgrammar(answer)]))
         return lark.grammar("tools", " | ".join(options))
 
     def _calls(self) -> str:

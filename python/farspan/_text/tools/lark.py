@@ -14,6 +14,8 @@ from farspan._text.tokens.vocabulary import Vocabulary
 
 ANY = "/(?s:.*)/"
 
+_MAX_KEPT_SIZE = 2**16  # of a grammar whose check is remembered
+
 
 class Unenforceable(ValueError):
     """It says what in a schema no grammar can ensure."""
@@ -24,12 +26,20 @@ class Lark:
         self._control, self._special_ids = vocabulary.control, vocabulary.special_ids
         self._names: dict[str, str] = {}  # of rules and terminals, by what they match
         self._subgrammars: dict[Grammar, str] = {}
+        self._tokens: set[int] = set()
 
     def grammar(self, param: str, start: str) -> Grammar:
+        return self._grammar(param, start, "<[{}]>")
+
+    def check(self, start: str) -> None:
+        """Raises Unenforceable. It is compiled for bytes, so digits stand in for control tokens."""
+        check(self._grammar("tools", start, '"{}"'))
+
+    def _grammar(self, param: str, start: str, token_form: str) -> Grammar:
         rules = [f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())]
-        return Grammar.of_lark(
-            param, "\n".join(rules), **{name: one for one, name in self._subgrammars.items()}
-        )
+        rules += [f"token{token}: {token_form.format(token)}" for token in sorted(self._tokens)]
+        named = {name: grammar for grammar, name in self._subgrammars.items()}
+        return Grammar.of_lark(param, "\n".join(rules), **named)
 
     def rule(self, body: str) -> str:
         return self._names.setdefault(f"({body})", f"r{len(self._names)}")
@@ -44,7 +54,10 @@ class Lark:
         """A control token in it matches only that token."""
         parts: list[str] = []
         for words, token in self._split(text):
-            parts += [*map(literal, words), *([] if token is None else [f"<[{token}]>"])]
+            parts += map(literal, words)
+            if token is not None:
+                self._tokens.add(token)
+                parts.append(f"token{token}")
         return self.rule(" ".join(parts)) if parts else ""
 
     def json_markup(self, text: str) -> str:
@@ -101,10 +114,11 @@ def _fault(definition: str) -> str:
 
     from farspan._text.constraints.compiler import brief
 
-    _, faults = llguidance.LLMatcher.validate_grammar_with_warnings(definition)
+    limits = llguidance.LLParserLimits(verbose_errors=False)
+    matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), definition, log_level=0, limits=limits)
+    faults = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
     return brief(faults[0]) if faults else ""
 
 
 # An agent sends the same tools with each turn.
-_MAX_KEPT_SIZE = 2**16
 _kept_fault = functools.lru_cache(maxsize=512)(_fault)
