@@ -47,14 +47,16 @@ class Completion(Chunked):
         super().__init__(model, settings)
         self._offsets: dict[int, _Offsets] = {}
         self._places: dict[int, Iterator[tuple[int, int]]] = {}  # the tokens and offsets still to be echoed
-        self._texts: list[str | None] = []  # of the prompts that are echoed as they came
+        self._texts: list[str | None] = []  # of the prompts that came as text, if they are echoed
         for prompt in prompts:
             text, ids = None, prompt
             if isinstance(ids, str):
                 text = ids
                 ids = model.encode(text, add_special_tokens=add_special_tokens, must_fit=truncation is None)
             is_cut = truncation is not None and truncation.apply(ids)
-            self._texts.append(text if self._echo and not is_cut else None)
+            if self._echo and is_cut and text is not None:  # The tokenizer's own additions are not echoed.
+                text = model.tokenizer_for("text").decode(ids, skip_special_tokens=True)
+            self._texts.append(text if self._echo else None)
             self._add_choices(ids)
         self.held_bytes += sum(sys.getsizeof(text) for text in self._texts if text)
         if self._options.with_token_ids:
@@ -130,7 +132,7 @@ class Completion(Chunked):
         choice, tokenizer = self.choices[index], self.model.llm.tokenizer
         if (text := self._texts[index // self._n]) is not None:
             return text
-        return tokenizer.decode(choice.prompt, choice.params.skip_special_tokens) if tokenizer else ""
+        return tokenizer.decode(choice.prompt) if tokenizer else ""
 
     def _offsets_in(self, text: str, tokens: Iterable[int]) -> Iterator[int]:
         """A token that the text lacks, as a start token that was added to it, takes no room."""

@@ -17,7 +17,9 @@ class Origins:
 
     def __init__(self, origins: Sequence[str], hosts: Sequence[str]) -> None:
         self.origins = [origin.lower().rstrip("/") for origin in origins]
-        self._hosts = {_name_of(host) for host in hosts}
+        # A proxy may serve an allowed page and this server under one name.
+        pages = [origin.partition("://")[2] for origin in self.origins if "://" in origin]
+        self._hosts = {_name_of(host) for host in (*hosts, *pages)}
 
     def refusal(self, request: Request) -> ApiError | None:
         host, (own_address, _) = request.headers.get("host", ""), request.scope["server"]
@@ -27,6 +29,9 @@ class Origins:
             message = f"the host {name[:200]!r} is not allowed; start the server with --allowed-hosts"
             return ApiError(403, message, code="host_not_allowed")
         origin = request.headers.get("origin")
+        site, mode = (request.headers.get(f"sec-fetch-{name}") for name in ("site", "mode"))
+        if origin is None and site == "cross-site" and mode != "navigate":
+            origin = "null"  # A page that loads this as an image or a script does not name itself.
         allowed = {*self.origins, *([f"http://{host.lower()}"] if is_own else [])}
         if origin is not None and allowed.isdisjoint(("*", origin.lower())):
             message = f"the origin {origin[:200]!r} is not allowed; start the server with --allowed-origins"

@@ -187,7 +187,7 @@ class Worker:
                 raise ApiError(400, choice.reply.error, code="no_token_allowed")
             _once.error("farspan: %s", update.error)
             raise ApiError(500, update.error)
-        if choice.cached_tokens is None:
+        if is_new := choice.cached_tokens is None:
             choice.cached_tokens = update.cached_tokens
         rows = update.prompt_logprobs
         rows, submission.repeated_rows = (
@@ -218,10 +218,11 @@ class Worker:
                 self._dispatcher.end_turn_if_due(update.request)
 
         if is_prefill and feed.call.reports_progress:
-            total = len(choice.prompt)
-            done = min(update.prompt_tokens_done, total)
-            progress = Progress(submission.index, total, choice.cached_tokens, done, now - feed.arrived)
-            yield from feed.call.render_progress(progress)
+            total, cached = len(choice.prompt), choice.cached_tokens or 0
+            if is_new:  # Clients measure the speed from where the prefill began.
+                yield from feed.call.render_progress(Progress(submission.index, total, cached, cached, 0))
+            done, seconds = min(update.prompt_tokens_done, total), now - feed.arrived
+            yield from feed.call.render_progress(Progress(submission.index, total, cached, done, seconds))
         if rows:
             yield from feed.call.render_rows(submission.index, rows)
         if piece is not None:

@@ -64,7 +64,7 @@ def test_echo_scores_the_prompt_as_evaluation_harnesses_ask(server, max_tokens):
 
 def test_offsets_count_the_special_tokens_that_the_text_has(server):
     options = {"model": "m", "echo": True, "logprobs": 0, "max_tokens": 1}
-    for prompt, offsets in [("<|start|>hi", [0, 9, 10, 11]), ([258, 104, 105], [0, 0, 1, 2])]:
+    for prompt, offsets in [("<|start|>hi", [0, 9, 10, 11]), ([258, 104, 105], [0, 9, 10, 11])]:
         assert (
             server.client.completions.create(prompt=prompt, **options).choices[0].logprobs.text_offset
             == offsets

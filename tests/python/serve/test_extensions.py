@@ -129,12 +129,12 @@ def test_each_chunk_can_have_usage_and_timings(scripted, path):
 
 def test_a_stream_reports_its_prefill(chat_model):
     with serving(chat_model, max_num_batched_tokens=128) as server:
-        for cached, steps in [(0, [128, 256, 300]), (256, [300])]:
+        for cached, steps in [(0, [0, 128, 256, 300]), (256, [256, 300])]:
             chunks = answer(server, COMPLETE, prompt=random_tokens(300), stream=True, return_progress=True)
             reports = [chunk["prompt_progress"] for chunk in chunks if "prompt_progress" in chunk]
             assert [(one["total"], one["cache"], one["processed"]) for one in reports] == [
                 (300, cached, done) for done in steps
             ]
-        first, *_ = answer(server, CHAT, stream=True, return_progress=True)
-        assert first["prompt_progress"]["processed"] == first["prompt_progress"]["total"]
+        _, last, *_ = answer(server, CHAT, stream=True, return_progress=True)
+        assert last["prompt_progress"]["processed"] == last["prompt_progress"]["total"]
         assert not any("prompt_progress" in chunk for chunk in answer(server, CHAT, stream=True))

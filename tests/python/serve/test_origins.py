@@ -41,6 +41,12 @@ def test_this_machine_may_use_any_of_its_names(server, host):
     assert server.fetch("/health", None, {"Host": host, "Origin": f"http://{host}"}).status == 200
 
 
+def test_a_foreign_page_may_link_to_the_server_but_not_embed_it(server):
+    for mode, status in [("navigate", 200), ("no-cors", 403)]:
+        headers = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": mode}
+        assert server.fetch("/health", None, headers).status == status
+
+
 def test_allowed_names_and_pages(chat_model):
     guards = Guards(allowed_origins=["https://UI.test/"], allowed_hosts=["proxy.test"])
     with serving(chat_model, guards) as server:
@@ -49,6 +55,7 @@ def test_allowed_names_and_pages(chat_model):
             200,
             "https://ui.test",
         )
+        assert server.fetch("/health", None, {"Host": "ui.test"}).status == 200
         assert server.fetch("/health", None, {"Host": "other.test"}).status == 403
 
 
