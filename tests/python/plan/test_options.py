@@ -13,7 +13,7 @@ import torch
 from farspan import LLM
 from farspan._options import OPTIONS, EngineKeywords, engine_options
 
-NAMES = ["revision", "tokenizer", "chat_template"]  # the keywords that are not the engine's
+NAMES = ["revision", "tokenizer", "chat_template", "seed"]  # the keywords that are not the engine's
 SPELLINGS = [
     ("dtype", "float16", ["half", "fp16", "F16", torch.float16, np.float16, np.dtype("float16")]),
     ("dtype", "bfloat16", ["bf16", "torch.bfloat16", torch.bfloat16, ml_dtypes.bfloat16]),

@@ -5,6 +5,8 @@
 #include <thread>
 #include <vector>
 
+#include "platform/process.h"
+
 namespace farspan::cpu {
 
 // How tasks are assigned to workers.
