@@ -54,13 +54,13 @@ def render(tmp_path_factory):
 @pytest.mark.parametrize(
     ("template", "messages", "options", "cause"),
     [
-        (PLAIN + "I have no tools.", [Q], {"tools": TOOLS}, "tools is not supported"),
+        ("{{ messages[-1].content[-1] }}", [Q], {"tools": TOOLS}, "tools is not supported"),
         (PLAIN, [Q], {"documents": [{"text": "D"}]}, "documents is not supported"),
         (PLAIN, [Q], {"enable_thinking": True}, "enable_thinking"),
         (PLAIN, [Q], {"thinking": True}, "thinking"),
         (PLAIN + "{{ enable_thinking }}", [Q], {"enable_thinking": "false"}, "True or False"),
         (PLAIN + "{{ enable_thinking }}", [Q], {"enable_thinkng": False}, "it reads enable_thinking"),
-        (PLAIN, [Q], {"reasoning_effort": "high"}, "reasoning_effort"),
+        (PLAIN, [Q], {"reasoning_effort": "hihg"}, "reasoning_effort.*'hihg'"),
         (PLAIN, [Q], {"date_string": "today"}, "date_string"),
         (
             PLAIN,
@@ -75,7 +75,7 @@ def render(tmp_path_factory):
         (PLAIN, [say("user", [{"image": object()}])], {}, r"content of messages\[0\].* an image"),
         (PLAIN, [say("user", [{"type": "input_audio"}])], {}, "audio, but .* only text"),
         (PLAIN, [Q, say("assistant", "", function_call={"name": "f"})], {}, "'function_call'"),
-        (PLAIN, [Q, calling({})], {}, r"tool_calls\[0\] of messages\[1\]"),
+        (PLAIN + "{{ tools }}", [Q, calling({})], {}, r"tool_calls\[0\] of messages\[1\]"),
         (one_call("''"), [Q, calling({"x": 1})], {}, r"tool_calls\[0\] of messages\[1\]"),
         (PLAIN.replace("messages", "messages if turn.role != 'tool'"), [Q, say("tool", "Q")], {}, "'tool'"),
         (PLAIN.replace("messages", "messages[1:]"), [say("system", "S"), Q], {}, r"content of messages\[0\]"),
@@ -129,6 +129,25 @@ def test_any_switch_for_thinking_sets_that_of_the_template(render, reads, option
     assert render("{{ " + reads + " }}", Q, **options) == expected
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"reasoning_effort": "low"}, "True low"),
+        ({"reasoning_effort": "minimal"}, "True low"),
+        ({"reasoning_effort": "high"}, "True xhigh"),
+        ({"reasoning_effort": "none"}, "False "),
+        ({"reasoning_effort": "medium", "enable_thinking": False}, "False medium"),
+    ],
+)
+def test_an_effort_sets_the_switch_and_the_nearest_level_that_the_template_has(render, options, expected):
+    levels = (
+        "{{ raise_exception('no') if reasoning_effort | default('low') not in ['low', 'medium', 'xhigh'] }}"
+    )
+    assert render(levels + "{{ enable_thinking }} {{ reasoning_effort }}", Q, **options) == expected
+    assert render("{{ enable_thinking }}", Q, **options) == expected.split()[0]
+    assert render(PLAIN, Q, **options) == "user:Q;"
+
+
 @pytest.mark.parametrize("start", ["", "<think>\n"])
 def test_a_whole_reply_is_split_for_a_template_that_would_close_its_reasoning_twice(render, start):
     block = "{% if turn.role == 'assistant' %}<think>{{ turn.reasoning_content }}</think>{% endif %}"
@@ -163,8 +182,8 @@ def test_words_beside_a_call_are_kept(render):
 
 
 def test_results_without_their_ids_are_in_the_order_of_the_calls(render):
-    template = PLAIN.replace(";", "{{ turn.tool_calls | map(attribute='name') | join }};")
-    calls = say("assistant", "", tool_calls=[{"id": name, "name": name} for name in "fg"])
+    template = PLAIN.replace(";", "{{ turn.tool_calls | map(attribute='function.name') | join }};")
+    calls = say("assistant", "", tool_calls=[{"id": name, "function": {"name": name}} for name in "fg"])
     results = [say("tool", name.upper(), tool_call_id=name) for name in "gf"]
     assert render(template, calls, *results) == "assistant:fg;tool:F;tool:G;"
 

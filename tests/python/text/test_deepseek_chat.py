@@ -220,7 +220,7 @@ def test_a_reply_is_continued(prompt, content, thinking, end):
         (say("user", "Q"), {"tools": [{"name": "tide", "parameters": {1}}]}, "JSON"),
         (say("user", "Q"), {"thinking": "false"}, "True or False"),
         (say("user", "Q"), {"thinking": True, "enable_thinking": False}, "disagree"),
-        (say("user", "Q"), {"reasoning_effort": "max"}, "reasoning_effort"),
+        (say("user", "Q"), {"reasoning_effort": "most"}, "reasoning_effort"),
     ],
 )
 def test_bad_input(prompt, message, options, cause):

@@ -10,7 +10,7 @@ from farspan._text.chat.messages import Format, Messages, check_functions, funct
 from farspan._text.chat.probes import tool_support
 from farspan._text.chat.system_messages import with_system_anywhere
 from farspan._text.chat.values import arguments_as_dict
-from farspan._text.tokens.markers import ControlTokens
+from farspan._text.tokens.markers import END_RESULT, RESULT, ControlTokens
 from farspan._text.tools.formats import HERMES, HERMES_LIST, ReplyFormat
 
 Mark = Callable[[str], str]
@@ -24,7 +24,6 @@ To use a tool, write {example}
 Most messages need no tool. If no tool above fits the message, do not call one: answer it yourself, in plain \
 words, as a helpful assistant."""
 _EXAMPLE = ("tool_name", {"argument_name": "value"})
-_RESULT = ("<tool_response>\n", "\n</tool_response>")
 _AFTER_RESULTS = "Use this to answer my request in plain words, unless it needs a further step."
 
 
@@ -85,7 +84,7 @@ def _with_calls_as_text(message: dict[str, Any], form: ReplyFormat, mark: Mark) 
 def _with_results_as_text(messages: Messages, mark: Mark) -> Messages:
     """Results and the user's words beside them are one turn, since many templates want roles to alternate."""
     turns: Messages = []
-    start, end = map(mark, _RESULT)
+    start, end = mark(f"{RESULT}\n"), mark(f"\n{END_RESULT}")
     for _, neighbours in itertools.groupby(messages, lambda message: is_answered(message["role"])):
         group = list(neighbours)
         if all(message["role"] != "tool" for message in group):

@@ -225,12 +225,11 @@ def _one_call_each(messages: Messages) -> Messages:
     split: Messages = []
     waiting: list[dict[str, Any]] = []
     for message in messages:
-        if message["role"] != "tool":
-            split += waiting
-            waiting = []
-        elif waiting and split[-1]["role"] == "tool":
+        if waiting and message["role"] != "tool":
+            break
+        if waiting and split[-1]["role"] == "tool":
             split.append(waiting.pop(0))
         first, *others = message.get("tool_calls") or [None]
         split.append(message | {"tool_calls": [first]} if others else message)
         waiting += [{"role": message["role"], "content": "", "tool_calls": [call]} for call in others]
-    return split + waiting
+    return messages if waiting else split  # Without its result a call has no place.

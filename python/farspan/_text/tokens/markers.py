@@ -12,6 +12,7 @@ import tokenizers
 
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
+RESULT, END_RESULT = "<tool_response>", "</tool_response>"
 DSML = "｜DSML｜"
 PYTHON_TAG = "<|python_tag|>"
 # DeepSeek-V3, R1 and V3.1 have these.

@@ -6,11 +6,11 @@ from typing import Any
 from farspan._text.chat.messages import function_of
 from farspan._text.chat.prompts import ChatPrompt
 from farspan._text.constraints.grammar import Grammar, literal
-from farspan._text.tokens.markers import END_THINK
+from farspan._text.tokens.markers import END_THINK, RESULT
 from farspan._text.tokens.vocabulary import Vocabulary
 from farspan._text.tools.formats import ReplyFormat
 from farspan._text.tools.json_values import escape
-from farspan._text.tools.lark import Lark, Unenforceable, schema_grammar
+from farspan._text.tools.lark import ANY, Lark, Unenforceable, schema_grammar
 from farspan._text.tools.schemas import Schema, rules_of
 from farspan._text.tools.use import ToolUse
 from farspan._text.tools.xml_grammar import ElementGrammar
@@ -55,34 +55,38 @@ class _Builder:
         self._lark, self._use, self._applies_all = Lark(vocabulary), use, applies_all
         self._form: ReplyFormat = prompt.reply_format
         self._may_reason = prompt.last_marker != END_THINK
+        self._is_built_in = prompt.needs_grammar
         self._elements = ElementGrammar(self._lark, self._form) if self._form.elements else None
 
     def reply(self, answer: Grammar | None) -> Grammar:
-        lark, form = self._lark, self._form
-        text = lark.without(form.openers)
+        lark, form, opener = self._lark, self._form, self._form.openers[0]
         # Calls that were drafted in the reasoning would count if no answer followed.
-        words = f"{text} & ~/\\s*/" if self._may_reason else text
-        words += r" & ~/\s*\{(?s:.*)/" if form.is_bare else ""
+        words = self._text() + (r" & ~/\s*/" if self._may_reason else "")
         if self._use.choice == "none":
             return lark.grammar("tool_choice", lark.terminal(words))
-        calls, opener = self._calls(), form.openers[0]
+        calls = self._calls()
         if self._applies_all:
             lark.check(calls)
         rest = lark.rule(f"{lark.markup(form.begin.removeprefix(opener))} {calls}")
         options = [rest] if form.is_bare else []
         if self._use.choice == "auto" and answer is None:
-            lead = f"({text}) & ~/\\s*\\{{(?s:.*)/" if form.is_bare else text
-            options += [
-                lark.terminal(words),
-                f"{lark.text_before(lead, opener)} {rest}",
-                f"{lark.markup(opener)} {rest}",
-            ]
-        else:
-            gap = f"{lark.markup(form.gap)}? " if form.gap else ""
-            options.append(f"{gap}{lark.markup(opener)} {rest}")
+            options.append(f"{lark.text_before(self._text(), opener)} {rest}")
+            return lark.grammar("tools", " | ".join([*options, lark.terminal(words)]))
+        options.append(f"{lark.markup(form.gap) + '?' if form.gap else ''} {lark.markup(opener)} {rest}")
         if self._use.choice == "auto" and answer is not None:
             return lark.grammar(answer.param, " | ".join([*options, lark.subgrammar(answer)]))
         return lark.grammar("tools", " | ".join(options))
+
+    def _text(self) -> str:
+        """The expression of a terminal for words that open no call."""
+        lark, form, opener = self._lark, self._form, self._form.openers[0]
+        # A small model that has seen a result may make one up in place of its next call.
+        text = lark.without([*form.openers, *([RESULT[:-1]] if self._is_built_in else [])])
+        first = "{" if form.is_bare else ""
+        # Stopped only at the end of an opener, a model misspells it and calls all the same.
+        if self._use.choice == "none" and not first and not lark.begins_with_token(opener):
+            first = opener[0]
+        return f"{text} & ~(/\\s*/ {literal(first)} {ANY})" if first else text
 
     def _calls(self) -> str:
         lark, form, use = self._lark, self._form, self._use

@@ -79,6 +79,9 @@ class Lark:
                 banned.append(self._control.by_id[tokens[0]] if tokens else marker)
         return f"({ANY} & ~({ANY} ({' | '.join(map(literal, banned))}) {ANY}))" if banned else ANY
 
+    def begins_with_token(self, markup: str) -> bool:
+        return not self._split(markup)[0][0]
+
     def _is_never_text(self, token: int) -> bool:
         spelling = self._control.by_id[token]
         return token in self._special_ids or (spelling.startswith("<") and spelling.endswith(">"))

@@ -68,7 +68,8 @@ def alternatives(schema: object, root: object) -> Argument:
         if part is False:
             continue
         own = rules_of(part) if isinstance(part, dict) else {}
-        is_exact &= (isinstance(part, dict) or part is True) and own.keys().isdisjoint(beside)
+        is_exact &= isinstance(part, dict) or part is True
+        is_exact &= all(repr(own[key]) == repr(beside[key]) for key in own.keys() & beside.keys())
         rules = beside | own
         if "$ref" in rules:
             waiting.append((_resolve(rules.pop("$ref"), root), rules))
