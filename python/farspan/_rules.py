@@ -11,6 +11,7 @@ from farspan._text.constraints.grammar import Grammar
 from farspan._text.constraints.structured import grammar_of
 from farspan._text.tokenizer import Tokenizer
 from farspan._text.tokens.markers import END_THINK, THINK
+from farspan._text.tools.grammar import default_grammar
 
 if TYPE_CHECKING:
     from farspan._text.constraints.compiler import Compiler
@@ -37,8 +38,10 @@ def rules_for(
     """The last two are told what they are needed for, and raise if the model has no tokenizer."""
     words = bad_words(params)
     word_ids = _spellings(words, need_tokenizer("bad_words")) if words else []
-    if grammar is None and params.structured_outputs is not None:
-        grammar = grammar_of(params.structured_outputs)
+    if grammar is None:
+        grammar = None if params.structured_outputs is None else grammar_of(params.structured_outputs)
+        if isinstance(prompt, ChatPrompt) and prompt.tools:
+            grammar = default_grammar(prompt, need_tokenizer("tools").vocabulary, grammar)
     budget = thinking_budget(params)
     if grammar is None and budget is None:
         return Rules(word_ids, cache_salt)
