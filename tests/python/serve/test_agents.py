@@ -1,4 +1,4 @@
-"""Conversations in the shapes that Codex CLI 0.173 and Claude Code 2.1 send. The words and the calls are ours."""
+"""Conversations in the shapes that Codex CLI 0.173 and Claude Code 2.1 send, with our own words."""
 
 import json
 import uuid

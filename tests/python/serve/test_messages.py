@@ -108,7 +108,9 @@ def test_thinking_text_and_a_call_are_blocks(caller):
     assert sum("partial_json" in event.get("delta", ()) for event in events) > 1
 
 
-@pytest.mark.parametrize(("display", "shown"), [("summarized", "Let me look."), ("omitted", "")])
+@pytest.mark.parametrize(
+    ("display", "shown"), [("summarized", "Let me look."), ("omitted", ""), ("updates", "")]
+)
 def test_a_reply_that_is_sent_back_keeps_its_reasoning(caller, display, shown):
     message, _ = both_ways(caller, tools=[WEATHER], thinking=THINKING | {"display": display})
     assert message.content[0].thinking == shown
@@ -135,6 +137,7 @@ def test_cut_arguments_are_those_that_the_sdk_reads_from_a_stream():
     for end in range(1, len(text) + 1):
         assert arguments_so_far(text[:end]) == jiter.from_json(text[:end].encode(), partial_mode=True)
     assert arguments_so_far("") == {}
+    assert arguments_so_far(f'{{"a": 1e999, "b": {"9" * 5000}}}') == {"a": "1e999", "b": "9" * 5000}
 
 
 def test_a_stop_sequence_is_named(caller):
@@ -269,6 +272,7 @@ def replying(block):
         (replying({"type": "redacted_thinking", "data": "x"}), "messages[1].content[0] has the type"),
         (replying({"type": "thinking", "signature": "Eq4B"}), "messages[1].content[0]: Invalid `signature`"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0] has the type"),
+        ({"tools": [CLOCK | {"name": "c" * 257}]}, "tools[0].name must"),
         ({"tools": [{"name": "clock"}]}, "tools[0].input_schema"),
         ({"tools": [CLOCK], "tool_choice": {"type": "tool", "name": "bell"}}, "tool_choice must"),
         ({"stop_sequences": ["x" * 2000]}, "stop_sequences must"),

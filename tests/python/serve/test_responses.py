@@ -113,7 +113,7 @@ def test_a_cut_call_stays_a_call(caller):
 
 @pytest.mark.parametrize("kept", ["summary", "encrypted_content"])
 def test_reasoning_comes_back_in_any_field(caller, kept):
-    response, _ = both_ways(caller, reasoning={"summary": "auto"}, include=["reasoning.encrypted_content"])
+    response, _ = both_ways(caller, reasoning={"summary": "auto"})
     item = {"type": "reasoning", kept: response.output[0].model_dump()[kept]}
     history = [QUESTION, item, {"role": "assistant", "content": "A"}, {"role": "developer", "content": "Go"}]
     assert "<think>Let me look.</think>A" in prompt_of(caller, input=history)
@@ -176,6 +176,12 @@ def test_tool_choice_forces_a_call_and_keeps_the_prompt(server, choice, names):
     )
     given = {"input": "Q", "tools": tools}
     assert prompt_of(server, **given, tool_choice=choice) == prompt_of(server, **given)
+
+
+def test_tools_that_are_not_allowed_are_not_offered(server):
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [CLOCK]}
+    narrowed = prompt_of(server, input="Q", tools=[WEATHER, CLOCK], tool_choice=choice)
+    assert narrowed == prompt_of(server, input="Q", tools=[CLOCK])
 
 
 def test_tool_choice_none_makes_no_call(caller):

@@ -9,7 +9,7 @@ from farspan.serve.handler import Json
 from farspan.serve.messages.tools import read_tool
 from farspan.serve.responses.offers import Offer
 from farspan.serve.responses.packing import unpack
-from farspan.serve.responses.parts import Part, one_of, parts, text_or_parts, word
+from farspan.serve.responses.parts import Part, one_of, parts, text_or_parts, tool_name
 from farspan.serve.responses.turns import GAP, Turns
 
 # Claude Code begins its system prompt with this line for Anthropic's accounts. It differs between
@@ -53,14 +53,14 @@ class History:
                 text = GAP.join(map(self._text, block.take("content", blocks, list[Part]())))
                 has_failed = block.take("is_error", _checks.boolean, False)
                 text = f"The call failed. {text}" if has_failed else text
-                self.turns.add_result(block.need("tool_use_id", word), text)
+                self.turns.add_result(block.need("tool_use_id", _checks.text), text)
         for block in words:
             self.turns.add_text("user", self._text(block))
 
     def _add_reply(self, content: list[Part]) -> None:
         for block in content:
             if block.peek("type") == "tool_use":
-                call_id, name = block.need("id", word), block.need("name", word)
+                call_id, name = block.need("id", _checks.text), block.need("name", tool_name)
                 self.turns.add_call(call_id, name, block.need("input", mapping))
             elif block.peek("type") == "thinking":
                 self.turns.add_reasoning(_reasoning(block))
@@ -95,7 +95,7 @@ class History:
         raise ApiError(400, f"{block.path} {problem}", param=block.path)
 
     def _known(self, name: str, value: object) -> str:
-        if word(name, value) not in self._offer.known:
+        if tool_name(name, value) not in self._offer.known:
             _checks.refuse(name, "the name of one of the tools", value)
         return str(value)
 

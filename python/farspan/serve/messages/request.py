@@ -18,6 +18,8 @@ from farspan.serve.responses.offers import Offer
 from farspan.serve.responses.parts import Part, one_of, parts, skip, take_part, texts
 
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
+# Claude Code asks for the last two, which a second model would write. They count as "omitted".
+_DISPLAYS = ("summarized", "omitted", "updates", "titles")
 _NO_EFFECT = ("metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics")
 _NAMES = {
     "stop": "stop_sequences",
@@ -121,9 +123,10 @@ def _thinking(name: str, value: object) -> _Thinking:
     part = Part(name, value)
     kind = part.need("type", one_of, among=["enabled", "adaptive", "disabled"])
     budget = part.take("budget_tokens", _checks.integer, None, low=0) if kind == "enabled" else None
-    display = part.take("display", one_of, "summarized", among=["summarized", "omitted"])
+    display = part.take("display", one_of, "summarized", among=_DISPLAYS)
+    skip(part, "block_binding")  # A block is not bound to its conversation.
     part.finish()
-    return _Thinking(kind != "disabled", budget, display == "omitted")
+    return _Thinking(kind != "disabled", budget, display != "summarized")
 
 
 def _format(name: str, value: object) -> NewGrammar:

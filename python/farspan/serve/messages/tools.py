@@ -6,7 +6,7 @@ from farspan.serve.errors import ApiError
 from farspan.serve.fields import Fields, mapping, objects
 from farspan.serve.handler import Json
 from farspan.serve.responses.offers import Offer, as_text, function_tool
-from farspan.serve.responses.parts import Part, direct_callers, one_of, skip, word
+from farspan.serve.responses.parts import Part, direct_callers, one_of, skip, tool_name
 
 _CHOICES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 
@@ -19,7 +19,7 @@ def read_tool(part: Part) -> tuple[Json, bool]:
             "give a tool with an input_schema"
         )
         raise ApiError(400, message, param=f"{part.path}.type")
-    name, description = part.need("name", word), part.take("description", _checks.text, "")
+    name, description = part.need("name", tool_name), part.take("description", _checks.text, "")
     inputs: list[Json] = part.take("input_examples", objects, [])
     examples = [f"An example of its input: {as_text(one)}" for one in inputs]
     schema, is_strict = part.need("input_schema", mapping), part.take("strict", _checks.boolean, False)
@@ -33,7 +33,7 @@ def read_tool(part: Part) -> tuple[Json, bool]:
 def take_use(fields: Fields, offer: Offer) -> ToolUse:
     choice = fields.take("tool_choice", Part, Part("tool_choice", {"type": "auto"}))
     kind = choice.need("type", one_of, among=list(_CHOICES))
-    name = choice.need("name", word) if kind == "tool" else None
+    name = choice.need("name", tool_name) if kind == "tool" else None
     is_single = choice.take("disable_parallel_tool_use", _checks.boolean, False)
     choice.finish()
     return offer.use(_CHOICES[kind], name, parallel=not is_single)

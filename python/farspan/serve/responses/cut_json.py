@@ -1,6 +1,7 @@
 """A call's arguments as an object, also where the reply was cut within them."""
 
 import json
+import math
 import re
 
 from farspan.serve.handler import Json
@@ -26,5 +27,11 @@ def arguments_so_far(text: str) -> Json:
             before = token
             continue
         end, before = match.end(), token
-    arguments: Json = json.loads(text[:end] + "".join(reversed(closers)) or "{}")
+    closed = text[:end] + "".join(reversed(closers))
+    arguments: Json = json.loads(closed or "{}", parse_int=_number, parse_float=_number)
     return arguments
+
+
+def _number(digits: str) -> object:
+    """One that is too large for a float stays text, since neither Python nor a client could take it."""
+    return json.loads(digits) if math.isfinite(float(digits)) else digits

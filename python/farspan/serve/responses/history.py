@@ -5,7 +5,7 @@ from farspan.serve.chat_fields import past_arguments
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import mapping
 from farspan.serve.responses.packing import unpack
-from farspan.serve.responses.parts import Part, one_of, parts, text_or_parts, word
+from farspan.serve.responses.parts import Part, one_of, parts, text_or_parts
 from farspan.serve.responses.tools import SEARCH, Callee, Tools
 from farspan.serve.responses.turns import GAP, Turns
 
@@ -60,7 +60,7 @@ def _add_item(kind: str, item: Part, turns: Turns, tools: Tools) -> None:
 
 
 def _add_call(item: Part, kind: str, arguments: object, turns: Turns) -> None:
-    turns.add_call(item.need("call_id", word), Callee.named_in(item, kind).flat_name, arguments)
+    turns.add_call(item.need("call_id", _checks.text), Callee.named_in(item, kind).flat_name, arguments)
 
 
 def _text(name: str, value: object) -> str:

@@ -79,9 +79,8 @@ def _output_text(text: str, logprobs: object) -> Json:
 
 
 class Reasoning(Item):
-    def __init__(self, index: int, *, is_summary: bool, is_packed: bool) -> None:
+    def __init__(self, index: int, *, is_summary: bool) -> None:
         super().__init__(index, "rs", type="reasoning", summary=[], content=[])
-        self._is_packed = is_packed
         self._member, self._part_type, self._part_event, self._text_event = (
             ("summary", "summary_text", "reasoning_summary_part", "reasoning_summary_text")
             if is_summary
@@ -98,8 +97,8 @@ class Reasoning(Item):
 
     def _end(self, text: str) -> Iterator[Json]:
         self.body[self._member] = [part := {"type": self._part_type, "text": text}]
-        if self._is_packed:
-            self.body["encrypted_content"] = pack(text)
+        # It is sent unasked, since LangChain keeps no other part of a streamed item.
+        self.body["encrypted_content"] = pack(text)
         yield self._event(f"{self._text_event}.done", **self._place, text=text)
         yield self._event(f"{self._part_event}.done", **self._place, part=part)
 

@@ -63,6 +63,12 @@ class Offer:
         self.allowed.pop(name, None)
         return f"You can no longer call the tool {name}."
 
+    def narrow(self, names: set[str], *, is_forced: bool) -> None:
+        """Only a forced call is sure to have a grammar. Otherwise the other tools must leave the list."""
+        self.allowed = {name: tool for name, tool in self.allowed.items() if name in names}
+        if not is_forced:
+            self._listed = {name: tool for name, tool in self._listed.items() if name in names}
+
     def use(self, choice: str, name: str | None, *, parallel: bool) -> ToolUse:
         if name in self.known and name not in self._shown:  # The model must see what it is made to call.
             self.add(self.known[name], is_deferred=False)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from farspan import _checks
 from farspan.serve.fields import Fields, mapping, objects
 
+MAX_NAME_CHARACTERS = 256  # A namespace is repeated in the name of each of its tools.
+
 
 class Part(Fields):
     """An object within the body, which knows its path."""
@@ -42,9 +44,9 @@ def texts(name: str, value: object) -> list[str]:
     return [_checks.text(f"{name}[{index}]", item) for index, item in enumerate(value)]
 
 
-def word(name: str, value: object) -> str:
-    if not _checks.text(name, value):
-        _checks.refuse(name, "a string that is not empty", value)
+def tool_name(name: str, value: object) -> str:
+    if not 0 < len(_checks.text(name, value)) <= MAX_NAME_CHARACTERS:
+        _checks.refuse(name, f"a name of 1 to {MAX_NAME_CHARACTERS} characters", value)
     return str(value)
 
 

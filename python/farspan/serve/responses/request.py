@@ -51,7 +51,6 @@ class Presentation:
     echo: Json  # members of the response
     callees: dict[str, Callee]
     summarises: bool  # The reasoning is sent as its own summary.
-    packs_reasoning: bool
     top_logprobs: int | None  # None without log-probabilities
 
 
@@ -88,8 +87,7 @@ def translate(fields: Fields) -> tuple[ChatRequest, Presentation]:
         names=_NAMES,
     )
     _finish(fields)
-    packs = "reasoning.encrypted_content" in included
-    return request, Presentation(echo, tools.callees, any(summaries), packs, logprobs)
+    return request, Presentation(echo, tools.callees, any(summaries), logprobs)
 
 
 def _refuse_stored_state(fields: Fields) -> None:

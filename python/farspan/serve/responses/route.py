@@ -62,9 +62,8 @@ class ModelResponse(Conversation):
                 yield from self._add(piece.arguments)
         if delta.reasoning:
             if not isinstance(self._item, Reasoning):
-                options = {"is_summary": shown.summarises, "is_packed": shown.packs_reasoning}
                 yield from self._close("completed")
-                yield from self._open(Reasoning(len(self._output), **options))
+                yield from self._open(Reasoning(len(self._output), is_summary=shown.summarises))
             yield from self._add(delta.reasoning)
         yield from self._write_content(delta)
         for piece in delta.calls:

@@ -8,7 +8,7 @@ from farspan.serve.errors import ApiError
 from farspan.serve.fields import Fields, mapping
 from farspan.serve.handler import Json
 from farspan.serve.responses.offers import Offer, as_text, function_tool
-from farspan.serve.responses.parts import Part, direct_callers, one_of, parts, word
+from farspan.serve.responses.parts import Part, direct_callers, one_of, parts, tool_name
 
 SEARCH = "tool_search"  # the type of the tool that finds deferred ones, and its name
 
@@ -26,7 +26,7 @@ class Callee:
 
     @classmethod
     def named_in(cls, part: Part, kind: str, namespace: str = "") -> "Callee":
-        name = SEARCH if kind == SEARCH else part.need("name", word)
+        name = SEARCH if kind == SEARCH else part.need("name", tool_name)
         return cls(kind, name, namespace or part.take("namespace", _checks.text, ""))
 
     @property
@@ -74,7 +74,7 @@ class Tools:
             if is_web_search(part.peek("type")):
                 self._web_search = part.path
             elif part.peek("type") == "namespace":
-                namespace, about = part.need("name", word), part.take("description", _checks.text, "")
+                namespace, about = part.need("name", tool_name), part.take("description", _checks.text, "")
                 about = about and f"About the tools of {namespace}: {about}"
                 for place, member in enumerate(part.need("tools", parts)):
                     found.append(self._read_one(member, namespace, "" if place else about))
@@ -116,9 +116,7 @@ class Tools:
         if value.get("type") != "allowed_tools":
             return "required", self._chosen(part)
         mode = part.need("mode", one_of, among=["auto", "required"])
-        names = set(map(self._chosen, part.need("tools", parts)))
-        for other in self._offer.allowed.keys() - names:
-            self._offer.withdraw(other)
+        self._offer.narrow(set(map(self._chosen, part.need("tools", parts))), is_forced=mode == "required")
         return mode, None
 
     def _chosen(self, part: Part) -> str:
@@ -148,7 +146,10 @@ def _custom_format(name: str, value: object) -> tuple[Json, str]:
     part = Part(name, value)
     if part.need("type", one_of, among=["text", "grammar"]) == "text":
         return _takes_text()
-    syntax, definition = part.need("syntax", one_of, among=["lark", "regex"]), part.need("definition", word)
+    syntax, definition = (
+        part.need("syntax", one_of, among=["lark", "regex"]),
+        part.need("definition", _checks.text),
+    )
     if syntax == "regex":
         return _takes_text(pattern=f"^(?:{definition})$")
     return _takes_text(f" That string must follow this Lark grammar:\n{definition}")
