@@ -46,7 +46,7 @@ class Answer:
                 choice = answer.choices.setdefault(part["index"], Choice())
                 message = part.get("delta") or part.get("message") or {}
                 choice.text += part.get("text") or message.get("content") or ""
-                choice.token_ids += part.get("token_ids", [])
+                choice.token_ids += part.get("token_ids") or []
                 choice.finish_reason = part.get("finish_reason") or choice.finish_reason
             if usage := chunk.get("usage"):
                 answer.prompt_tokens = usage["prompt_tokens"]

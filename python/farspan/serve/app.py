@@ -28,12 +28,13 @@ from farspan.serve.responses.route import InputTokens, ModelResponse
 from farspan.serve.tokens import Detokenize, Tokenize
 from farspan.serve.worker import Limits, Worker
 
-# These take a POST.
+# These take a POST. llama.cpp's clients may leave /v1 out.
 ROUTES: dict[str, type[Handler]] = {
     "/v1/chat/completions": ChatCompletion,
-    "/chat/completions": ChatCompletion,  # llama.cpp's clients may leave /v1 out.
+    "/chat/completions": ChatCompletion,
     "/v1/completions": Completion,
     "/v1/responses": ModelResponse,
+    "/responses": ModelResponse,
     "/v1/responses/input_tokens": InputTokens,
     "/v1/messages": Message,
     "/v1/messages/count_tokens": CountTokens,

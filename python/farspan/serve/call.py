@@ -30,10 +30,11 @@ MAX_LISTED_TOKENS = 2**20  # that the choices together bias, allow and ban
 
 _FILTERS = ("temperature", "top_p", "top_k", "min_p")
 _SAMPLING_FIELDS = frozenset(one.name for one in dataclasses.fields(SamplingParams))
+_ONE_WORD_FIELDS = frozenset(("tools", "grammar", "ebnf", "regex", "format"))  # that give a grammar
 # About how much memory these take, for the budget.
 _LISTED_BYTES = 128  # a listed token, as Python objects
 _ENGINE_LISTED_BYTES = 16  # its copy in each choice
-_COMPILED_BYTES = 16  # a character of a grammar, once that is compiled
+_COMPILED_BYTES = 8  # a character of a grammar, once that is compiled
 
 
 @dataclass(kw_only=True)
@@ -224,7 +225,7 @@ class Call(Handler):
     def refusal(self, error: ValueError) -> ApiError:
         """The engine and the compiler begin a refusal with the name of the parameter."""
         word = re.split(r"[\s:,]", str(error), maxsplit=1)[0]
-        is_name = word.partition("[")[0] in _SAMPLING_FIELDS or re.search(r"[._\[]|^(grammar|tools)$", word)
+        is_name = word in _SAMPLING_FIELDS | _ONE_WORD_FIELDS or re.search(r"[._\[]", word)
         return ApiError.bad_request(error, word[:100] if is_name else None).renamed(self._names)
 
     def usage(self) -> Usage:

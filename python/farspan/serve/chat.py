@@ -9,7 +9,8 @@ from farspan._text.chat.messages import check_messages
 from farspan._text.tools.pieces import CallPiece
 from farspan.serve.call import Progress, Row
 from farspan.serve.chat_fields import take_prompt
-from farspan.serve.chunks import PROMPT_LOGPROB_BYTES, Chunked, ChunkOptions, take_settings, take_truncation
+from farspan.serve.chunks import PROMPT_LOGPROB_BYTES, Chunked
+from farspan.serve.completion_fields import ChunkOptions, take_settings, take_truncation
 from farspan.serve.conversation import ChatRequest, Conversation, Delta
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import MAX_LOGPROBS, Fields

@@ -102,7 +102,7 @@ def _tool_choice(name: str, value: object, tools: list[Json]) -> dict[str, Any]:
 def _take_variables(fields: Fields, wishes: dict[str, Reasoning]) -> tuple[Json, dict[str, str]]:
     """The template's variables, and the parameter that gave each."""
     given: dict[str, Json] = {
-        "chat_template_kwargs": fields.take("chat_template_kwargs", _variables, {}),
+        "chat_template_kwargs": fields.take("chat_template_kwargs", template_variables, {}),
         "documents": fields.take("documents", lambda name, value: {name: objects(name, value)}, {}),
         **{name: wish.variables for name, wish in wishes.items()},
     }
@@ -116,7 +116,7 @@ def _take_variables(fields: Fields, wishes: dict[str, Reasoning]) -> tuple[Json,
     return variables, sources
 
 
-def _variables(name: str, value: object) -> Json:
+def template_variables(name: str, value: object) -> Json:
     variables = mapping(name, value)
     if reserved := sorted(_NO_VARIABLES & variables.keys()):
         raise ValueError(f"{name} may not set {reserved[0]}")

@@ -8,7 +8,8 @@ from farspan import Piece, _checks
 from farspan._outputs import Logprobs
 from farspan._text.replies.detokenizer import Detokenizer
 from farspan.serve.call import Choice, Progress, Row, Settings
-from farspan.serve.chunks import PROMPT_LOGPROB_BYTES, Chunked, ChunkOptions, take_settings, take_truncation
+from farspan.serve.chunks import PROMPT_LOGPROB_BYTES, Chunked
+from farspan.serve.completion_fields import ChunkOptions, take_settings, take_truncation
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import MAX_LOGPROBS, Fields
 from farspan.serve.handler import Json

@@ -21,7 +21,7 @@ from farspan.serve.errors import ApiError
 from farspan.serve.handler import Json
 from farspan.serve.model import ServedModel, Truncation
 
-_TOOL_BYTES = 16  # about how much memory the tools take, for each character of their JSON
+_TOOL_BYTES = 8  # about how much memory the tools take, for each character of their JSON
 
 
 @dataclass(kw_only=True)

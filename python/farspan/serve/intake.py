@@ -27,6 +27,7 @@ MAX_COMPILES = 32  # Each has a thread, so that a slow grammar delays no other.
 # Each class of sizes has one thread. So a small request never waits for a large one, and the copies that
 # parsing makes exist for one large request at a time.
 _SIZE_CLASSES = (SMALL_BYTES, 2**20)
+_PARSED_BYTES, _MAX_PARSED_BYTES = 8, 2**24  # about, for each byte of a schema and for all of one
 _READS_PER_TURN = 8  # This keeps a turn of the event loop short, however many large bodies are coming.
 
 
@@ -67,8 +68,9 @@ class Intake:
         thread = self._threads[bisect.bisect_left(_SIZE_CLASSES, len(body))]
         handler = await _run(thread, kind, lambda: self._parse(kind, body, key_id))
         if isinstance(handler, Call) and handler.may_prepare_slowly:
-            # What it keeps of its body counts until it is compiled.
-            self._hold(reservation, reservation.size + handler.held_bytes)
+            # Until it is compiled it keeps a part of its body, such as a schema, as objects.
+            parsed = min(_PARSED_BYTES * reservation.size, _MAX_PARSED_BYTES)
+            self._hold(reservation, handler.held_bytes + parsed)
             await _run(self._compilers, kind, functools.partial(handler.prepare, key_id))
         self._hold(reservation, handler.held_bytes)
         return handler

@@ -12,6 +12,7 @@ from serving import HELLO, held_at, serving, wait_until
 
 from farspan.serve import app, connections, dispatcher
 from farspan.serve.app import Guards
+from farspan.serve.worker import Worker
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 HEAVY = {"messages": HELLO, "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
@@ -61,6 +62,37 @@ def test_an_unread_stream_pauses_and_loses_nothing(chat_model, sampling):
         whole = json.loads(server.fetch(CHAT, body).text)
     assert entries == [choice["logprobs"]["content"] for choice in whole["choices"]]
     assert last["usage"] == whole["usage"]
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETE])
+def test_prompt_logprobs_wait_for_the_budget_and_lose_nothing(chat_model, monkeypatch, path):
+    monkeypatch.setattr(app, "MIN_BUDGET", 2**20)
+    pauses, pause = [], dispatcher.Dispatcher._pause
+    monkeypatch.setattr(dispatcher.Dispatcher, "_pause", lambda *given: pauses.append(pause(*given)))
+    text = "x" * 400
+    prompt = {"messages": [{"role": "user", "content": text}]} if path == CHAT else {"prompt": text}
+    body = prompt | {"prompt_logprobs": 40, "max_tokens": 1, "temperature": 0}
+
+    def scores(_=None):
+        answer = json.loads(server.fetch(path, body).text)
+        return (answer if path == CHAT else answer["choices"][0])["prompt_logprobs"]
+
+    with serving(chat_model, Guards(max_body=2**19), max_num_batched_tokens=32) as server:
+        alone = scores()
+        with ThreadPoolExecutor(3) as pool:
+            with held_at(server.llm, 0):
+                together = pool.map(scores, range(3))
+                wait_until(lambda: server.metrics()["farspan_request_bytes"] >= 3 * 4 * len(text))
+            assert list(together) == [alone] * 3
+        assert pauses
+
+        def pause_once(self, feed, update, *_):
+            if update.prompt_tokens_done == 128 and not pauses:
+                self._dispatcher._pause(update.request)
+
+        pauses.clear()
+        monkeypatch.setattr(Worker, "_log_progress", pause_once)
+        assert scores() == alone and pauses
 
 
 def test_an_unread_echo_pauses_within_its_prompt(chat_model):

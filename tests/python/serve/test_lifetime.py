@@ -221,6 +221,16 @@ def own_process(model, *flags, **options):
 
 
 @pytest.mark.slow
+def test_repeated_keys_take_the_place_of_the_environments(chat_model):
+    with own_process(chat_model, "--api-key", "one", "--api-key", "two") as (_, url):
+        for key in ("one", "two"):
+            with client_for(url, key) as client:
+                assert ask(client, PROMPT, max_tokens=1).usage.prompt_tokens_details.cached_tokens == 0
+        with client_for(url, "secret") as client, pytest.raises(openai.AuthenticationError):
+            client.models.list()
+
+
+@pytest.mark.slow
 def test_sigterm_drains_the_requests(chat_model):
     with own_process(chat_model) as (process, url), client_for(url, "secret") as client:
         assert url.startswith("http://127.0.0.1:")

@@ -41,6 +41,7 @@ FOR_BOTH = [
     {"grammar": "root ::= (a"},
     {"json_schema": {"type": "colour"}},
     {"guided_regex": "[a"},
+    {"regex": "[a"},
     {"best_of": 2},
     {"temprature": 0},
 ]
@@ -138,20 +139,29 @@ def test_no_value_in_any_place_is_a_fault_of_the_server(server):
         "stop": ["a"],
         "stop_token_ids": [1],
         "stream": False,
-        "stream_options": {"include_usage": True},
+        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+        "response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": ["a"]}}},
+        "logit_bias": [["a", 1], [7, False]],
+        "allowed_token_ids": [34],
+        "bad_words": ["b"],
+        "truncate_prompt_tokens": 9,
+        "prompt_logprobs": 1,
+        "cache_salt": "a",
     }
     bodies = {
         CHAT: {
             "messages": messages,
             "tools": [TOOL],
             "chat_template_kwargs": {"enable_thinking": True},
-            "tool_choice": "auto",
+            "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [TOOL]}},
+            "reasoning": {"max_tokens": 4},
+            "echo": True,
         },
-        COMPLETE: {"prompt": [[1], "a"], "echo": True, "logprobs": 1, "top_k": 1, "logit_bias": {}},
+        COMPLETE: {"prompt": [[1], "a"], "echo": True, "logprobs": 1, "top_k": 1},
     }
     odd = [None, True, -1, 2, 1e400, "", "\ud800", "\0", [], [None], [[]], {}, {"a": {}}]
     generator = random.Random(0)
-    for _ in range(400):
+    for _ in range(600):
         path = generator.choice([CHAT, CHAT, COMPLETE])
         holder = body = json.loads(json.dumps(common | bodies[path]))
         while True:
