@@ -7,7 +7,7 @@ template <class A>
 struct ScoreProduct {
   RowBlock<typename A::Plain>& row_block;
   int64_t key;                // the first of kTileColumns
-  const Word* const* blocks;  // of those keys
+  const Word* const* blocks;  // the blocks that hold those keys
 
   template <int kRows>
   __attribute__((noinline)) void run(int64_t row) const {

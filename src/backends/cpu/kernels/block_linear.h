@@ -147,7 +147,9 @@ struct FewRows {
 // Multiplies each group with the left rows as it is expanded.
 template <class C, class S, class Rows>
 struct MultiplyingSink {
-  static constexpr int kStreams = 8;  // On Ice Lake, 4 read a tenth slower, and more than 9 are no faster.
+  // On Ice Lake, 4 read a tenth slower, and more than 9 are no faster. Zen 3 reads about 4% faster with 4
+  // shorter ones.
+  static constexpr int kStreams = kLanes == 8 ? 4 : 8;
   static constexpr int kStreamBytes = kLanes * kSliceBytes<C> / kStreams;
 
   Rows& rows;
@@ -170,7 +172,7 @@ struct MultiplyingSink {
 };
 
 // The processor helps only with long streams, so the rows that are prefetched together take up to so much.
-constexpr int64_t kMaxPrefetchedBytes = 100'000;
+constexpr int64_t kMaxPrefetchedBytes = kLanes == 8 ? 40'000 : 100'000;
 
 // A few left rows times a panel, which is read in the order of memory.
 template <class C, class S, int kMinRows, int kMaxRows>
@@ -209,7 +211,8 @@ __attribute__((noinline)) void stream_blocks(const BlockRows& weights, const Pan
 
 // Streaming overlaps memory and arithmetic better than tiles do, but takes more loads for each product. It
 // wins up to about as many rows as a weight has bits. Coarse types seldom meet 16-bit inputs, and are spared
-// the code.
+// the code. With eight rows the products set the pace: weights that are transposed beforehand gain only a
+// tenth, which is not worth a second copy of them.
 template <class C, class S>
 void multiply_block_panel(const BlockRows& weights, const PanelProduct& product) {
   if constexpr (kIsTuned<C>) {

@@ -81,7 +81,7 @@ struct LeftPrefetcher {
 // Brings in a range of memory in several streams, at any pace.
 struct RangePrefetcher {
   static constexpr int kStreams = 4;
-  const std::byte* address;  // of the first stream
+  const std::byte* address;  // where the first stream has come to
   int64_t spread;
   int64_t pace;  // the bytes of each stream for a call
   int64_t owed = 0;
