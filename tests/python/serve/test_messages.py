@@ -156,6 +156,7 @@ def test_thinking_is_off_unless_it_is_asked_for(server):
 
     effort = {"output_config": {"effort": "high"}}
     assert thinks(thinking=THINKING) and thinks(**effort)
+    assert thinks(chat_template_kwargs={"enable_thinking": True})
     assert not thinks() and not thinks(thinking={"type": "disabled"}, **effort)
 
 
@@ -281,6 +282,7 @@ def replying(block):
             {"output_config": {"format": {"type": "json_schema", "schema": {"not": CITY}}}},
             "output_config.format",
         ),
+        ({"thinking": THINKING, "chat_template_kwargs": {"enable_thinking": False}}, "chat_template_kwargs."),
         ({"mcp_servers": [{"name": "far"}]}, "mcp_servers is not"),
         ({"safeguards": [{"type": "dangerous_tool_use"}]}, "safeguards is not"),
         (

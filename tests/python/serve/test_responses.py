@@ -131,6 +131,20 @@ def test_effort_switches_thinking(server):
     assert prompt_of(server, input="Q", reasoning={"effort": "none"}).endswith("</think>\n\n")
 
 
+def test_template_variables_reach_the_template(server):
+    prompt = prompt_of(server, input="Q", chat_template_kwargs={"enable_thinking": True})
+    assert prompt.endswith("<think>\n")
+
+
+def test_another_agent_speaks_as_the_user(server):
+    content = [
+        {"type": "input_text", "text": "Task:"},
+        {"type": "encrypted_content", "encrypted_content": "Q"},
+    ]
+    item = {"type": "agent_message", "author": "/root", "recipient": "/root/a", "content": content}
+    assert prompt_of(server, input=[item]) == prompt_of(server, input="Task:\n\nQ")
+
+
 def test_a_stop_string_ends_the_text(caller):
     response, _ = both_ways(caller, stop=[" mom"])
     assert (response.output_text, response.status) == ("One", "completed")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from farspan import _checks
 from farspan._text.chat.messages import Messages, Unsupported
+from farspan._text.chat.thinking import SWITCHES
 from farspan._text.constraints.grammar import Grammar
 from farspan.serve.call import NewGrammar
 from farspan.serve.conversation import ChatRequest
@@ -15,7 +16,7 @@ from farspan.serve.messages.history import History, blocks
 from farspan.serve.messages.tools import read_tool, take_use
 from farspan.serve.model import ServedModel
 from farspan.serve.responses.offers import Offer
-from farspan.serve.responses.parts import Part, one_of, parts, skip, take_part, texts
+from farspan.serve.responses.parts import Part, one_of, parts, skip, take_part, take_variables, texts
 
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
 # Claude Code asks for the last two, which a second model would write. They count as "omitted".
@@ -23,15 +24,13 @@ _DISPLAYS = ("summarized", "omitted", "updates", "titles")
 _NO_EFFECT = ("metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics")
 _NAMES = {
     "stop": "stop_sequences",
-    "enable_thinking": "thinking",
-    "reasoning_effort": "output_config.effort",
     "continue_final_message": "the assistant's prefill",
 }
 
 
 @dataclass(frozen=True)
 class _Thinking:
-    is_on: bool
+    is_on: bool | None = None
     budget: int | None = None
     is_omitted: bool = False
 
@@ -59,11 +58,7 @@ def translate(model: ServedModel, fields: Fields) -> tuple[ChatRequest, Presenta
     effort = _take_effort(config, given)
     answer = config.take("format", _format, None) or fields.take("output_format", _format, None)
     config.finish()
-    # Without either parameter a reply begins with its text, which is where scripts look for it.
-    thinking = fields.take("thinking", _thinking, _Thinking(is_on=effort is not None))
-    variables: Json = {"enable_thinking": False}
-    if thinking.is_on:  # Claude Code asks every model to think.
-        variables = {"enable_thinking": _has_thinking(model) or None, "reasoning_effort": effort}
+    thinking = fields.take("thinking", _thinking, _Thinking())
     sampling = fields.sampling() | fields.take("stop_sequences", _stops, Json())
     if thinking.budget is not None:
         sampling["thinking_token_budget"] = thinking.budget
@@ -74,7 +69,7 @@ def translate(model: ServedModel, fields: Fields) -> tuple[ChatRequest, Presenta
         continues=_ends_in_prefill(messages),
         messages=messages,
         use=take_use(fields, offer),
-        variables=variables,
+        variables=_take_variables(model, fields, thinking, effort),
         sampling=sampling,
         max_tokens=1 if max_tokens == 0 else max_tokens,
         answer=answer,
@@ -90,6 +85,18 @@ def translate(model: ServedModel, fields: Fields) -> tuple[ChatRequest, Presenta
     skip(fields, *_NO_EFFECT)
     fields.finish()
     return request, Presentation(max_tokens, thinking.is_omitted)
+
+
+def _take_variables(model: ServedModel, fields: Fields, thinking: _Thinking, effort: str | None) -> Json:
+    if thinking.is_on is False:
+        return take_variables(fields, {"enable_thinking": False})
+    if thinking.is_on:  # Claude Code asks every model to think.
+        own = {"enable_thinking": _has_thinking(model) or None, "reasoning_effort": effort}
+        return take_variables(fields, own)
+    variables = take_variables(fields, {"reasoning_effort": effort})
+    # Unasked, a reply begins with its text, which is where scripts look for it.
+    is_unasked = variables.keys().isdisjoint((*SWITCHES, "reasoning_effort"))
+    return variables | ({"enable_thinking": False} if is_unasked else {})
 
 
 def _has_thinking(model: ServedModel) -> bool:

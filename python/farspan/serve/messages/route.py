@@ -52,7 +52,8 @@ class Message(Conversation):
     def write(self, delta: Delta) -> Iterator[Json]:
         if not self._has_started:  # Only now is it known how many tokens were cached.
             self._has_started = True
-            yield {"type": "message_start", "message": self.whole()}
+            usage = self._usage() | {"output_tokens": 0, "output_tokens_details": None}
+            yield {"type": "message_start", "message": self.whole() | {"usage": usage}}
         if self.generates:
             yield from self._content.write(delta)
         if delta.finish:

@@ -13,6 +13,7 @@ from farspan.serve.responses.turns import GAP, Turns
 _TEXTS = {
     **dict.fromkeys(("input_text", "output_text", "text", "reasoning_text", "summary_text"), "text"),
     "refusal": "refusal",
+    "encrypted_content": "encrypted_content",  # In an agent_message it is what our model wrote, as it is.
 }
 # Codex CLI offers every model a tool that returns an image, and sends that image with each later turn.
 # A refusal would end its conversation for good.
@@ -38,6 +39,8 @@ def _add_item(kind: str, item: Part, turns: Turns, tools: Tools) -> None:
         case "message":
             role = item.need("role", one_of, among=["user", "assistant", "system", "developer"])
             turns.add_text("system" if role == "developer" else role, item.need("content", _text))
+        case "agent_message":  # Codex CLI's agents write to each other, and name the sender in the text.
+            turns.add_text("user", item.need("content", _text))
         case "reasoning":
             turns.add_reasoning(_reasoning(item))
         case "function_call":

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 
 from farspan import _checks
+from farspan.serve.chat_fields import template_variables
+from farspan.serve.errors import ApiError
 from farspan.serve.fields import Fields, mapping, objects
+from farspan.serve.handler import Json
 
 MAX_NAME_CHARACTERS = 256  # A namespace is repeated in the name of each of its tools.
 
@@ -53,6 +56,16 @@ def tool_name(name: str, value: object) -> str:
 def direct_callers(name: str, value: object) -> None:
     if "direct" not in texts(name, value):
         _checks.refuse(name, "a list with 'direct', since the server runs no code", value)
+
+
+def take_variables(fields: Fields, own: Json) -> Json:
+    """vLLM's chat_template_kwargs, with the variables that the API's own parameters give."""
+    name = "chat_template_kwargs"
+    variables: Json = fields.take(name, template_variables, {})
+    for key, value in own.items():
+        if value is not None and variables.setdefault(key, value) != value:
+            raise ApiError(400, f"{name}.{key} disagrees with another parameter; give only one", param=name)
+    return variables
 
 
 def skip(fields: Fields, *names: str) -> None:

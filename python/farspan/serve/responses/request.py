@@ -12,7 +12,16 @@ from farspan.serve.errors import ApiError
 from farspan.serve.fields import Fields, mapping, objects
 from farspan.serve.handler import Json
 from farspan.serve.responses.history import add_items
-from farspan.serve.responses.parts import Part, one_of, parts, skip, take_part, text_or_parts, texts
+from farspan.serve.responses.parts import (
+    Part,
+    one_of,
+    parts,
+    skip,
+    take_part,
+    take_variables,
+    text_or_parts,
+    texts,
+)
 from farspan.serve.responses.tools import Callee, Tools, is_web_search
 from farspan.serve.responses.turns import Turns
 
@@ -39,8 +48,6 @@ _NAMES = {
     "messages": "input",
     "max_tokens": "max_output_tokens",
     "logprobs": "top_logprobs",
-    "reasoning_effort": "reasoning.effort",
-    "enable_thinking": "reasoning.effort",
 }
 
 
@@ -77,7 +84,7 @@ def translate(fields: Fields) -> tuple[ChatRequest, Presentation]:
         model=fields.take("model", _checks.text, ""),
         messages=turns.messages(),
         use=tools.take_use(fields),
-        variables={"reasoning_effort": effort} if effort else {},
+        variables=take_variables(fields, {"reasoning_effort": effort}),
         sampling=fields.sampling() | {"logprobs": logprobs},
         max_tokens=fields.take("max_output_tokens", _checks.integer, None, low=1),
         answer=fields.take("text", _answer_shape, None),
