@@ -49,6 +49,7 @@ struct SamplingParams {
   std::vector<std::pair<Token, double>> logit_bias{};  // Each bias is from -100 to 100.
   std::vector<Token> allowed_token_ids{};              // If there are any, no other token is drawn.
   std::vector<std::vector<Token>> bad_word_ids{};      // None of these sequences is generated.
+  std::vector<Token> logprob_token_ids{};  // If there are any, they are reported in place of the best.
   std::string cache_salt{};  // Only requests with the same salt share prefixes, in memory and on disk.
   std::shared_ptr<TokenConstraint> constraint{};
 

@@ -46,6 +46,7 @@ class SamplingParams:
     logit_bias: list[tuple[int, float]]
     allowed_token_ids: list[int]
     bad_word_ids: list[list[int]]
+    logprob_token_ids: list[int]
     cache_salt: str
     def validate(self) -> None: ...
     def constrain(self, engine: Engine, key: int, /) -> None:

@@ -104,7 +104,9 @@ class Reply:
         self._keeps_stop = params.include_stop_str_in_output
         self._texts: list[str] = []
         self._token_ids: list[int] = []
-        self._logprobs: list[Logprobs] | None = None if params.logprobs is None else []
+        self._logprobs: list[Logprobs] | None = (
+            [] if params.logprobs is not None or params.logprob_token_ids else None
+        )
         # Nothing predicts the first token.
         self._prompt_logprobs: list[Logprobs | None] | None = (
             None if params.prompt_logprobs is None else [None]

@@ -25,7 +25,7 @@ class Source:
 
 class Logprob(NamedTuple):
     logprob: float
-    rank: int | None = None  # It is None for a chosen token that is not among the best that were asked for.
+    rank: int | None = None  # It is known only among the best tokens, if those were asked for.
     decoded_token: str | None = None
 
 
@@ -91,10 +91,10 @@ RequestOutput = Output
 
 
 def _ranked(row: Logprobs, top: int | None, decode: Callable[[int], str | None]) -> dict[int, Logprob]:
-    """A row has the chosen token first, and then the others among the `top` best."""
+    """A row has the chosen token first, and then the others among the `top` best, or else listed ones."""
     chosen = next(iter(row))
-    best = sorted(row, key=lambda token: (-row[token], token))
-    if len(row) > (top or 0):
+    best = [] if top is None else sorted(row, key=lambda token: (-row[token], token))
+    if top is not None and len(row) > top:
         best.remove(chosen)
     ranks = {token: rank for rank, token in enumerate(best, 1)}
     return {token: Logprob(value, ranks.get(token), decode(token)) for token, value in row.items()}

@@ -79,7 +79,7 @@ class Runner:
             given if isinstance(given, str) else None,
             ids,
             self.tokenizer,
-            params.logprobs,
+            None if params.logprob_token_ids else params.logprobs,
             params.prompt_logprobs,
         )
         for index in range(_checks.integer("n", params.n, low=1, high=MAX_CHOICES)):

@@ -45,6 +45,7 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputsParams | None = None
     thinking_token_budget: int | None = None
+    logprob_token_ids: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         self.seed, self.max_tokens = _unless_off(self.seed), _unless_off(self.max_tokens)
@@ -54,6 +55,8 @@ class SamplingParams:
             self.stop_token_ids = _checks.token_ids("stop_token_ids", self.stop_token_ids)
         if self.allowed_token_ids is not None:
             self.allowed_token_ids = _checks.token_ids("allowed_token_ids", self.allowed_token_ids)
+        if self.logprob_token_ids is not None:
+            self.logprob_token_ids = _checks.token_ids("logprob_token_ids", self.logprob_token_ids)
         if self.bad_words is not None and _checks.is_list(self.bad_words):
             self.bad_words = list(self.bad_words)
         self.thinking_token_budget = thinking_budget(self)
@@ -149,5 +152,8 @@ def engine_params(params: SamplingParams) -> _core.SamplingParams:
         core.allowed_token_ids = allowed = _checks.token_ids("allowed_token_ids", params.allowed_token_ids)
         if not 0 < len(allowed) <= MAX_LISTED_TOKENS:
             _checks.refuse("allowed_token_ids", f"a list of 1 to {MAX_LISTED_TOKENS} ids", allowed)
+    if params.logprob_token_ids is not None:
+        listed = _checks.token_ids("logprob_token_ids", params.logprob_token_ids)
+        core.logprob_token_ids = list(dict.fromkeys(listed))
     core.validate()
     return core

@@ -107,7 +107,7 @@ _SAMPLING = Keywords(
         **_each("best_of", 1),
         **_each("spaces_between_special_tokens", True, False),
         **_each("use_beam_search skip_reading_prefix_cache watermarking", False),
-        **_each("logits_processors logprob_token_ids", []),
+        **_each("logits_processors", []),
         **_each("extra_args", {}),
         **_each("guided_decoding truncate_prompt_tokens repetition_detection"),
     },

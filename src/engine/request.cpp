@@ -17,22 +17,25 @@ Salt Generation::salt() const {
 }
 
 void Generation::read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) {
-  std::optional<Token> token;
-  std::optional<int64_t> logprobs = state_.params().logprobs;
   if (is_within_prompt(position)) {
     const Draw draw = prompt_draw(position);
-    token = draw.given;
-    logprobs = draw.logprobs;
-  } else {
-    token = state_.sample(position, logits, sampler);
+    return take_drawn(position, {draw.given, sampler.logprobs(logits, draw.given, *draw.logprobs)}, update);
   }
+  const std::optional<Token> token = state_.sample(position, logits, sampler);
   if (!token) {
     update.finish_reason = FinishReason::error;
     update.failure = Failure::no_token;
     update.error = "the request failed, because its constraints together allow no next token";
     return;
   }
-  take_drawn(position, {*token, logprobs ? sampler.logprobs(logits, *token, *logprobs) : Logprobs()}, update);
+  const SamplingParams& params = state_.params();
+  Drawn drawn{.token = *token};
+  if (!params.logprob_token_ids.empty()) {
+    drawn.logprobs = sampler.logprobs_of(logits, *token, params.logprob_token_ids);
+  } else if (params.logprobs) {
+    drawn.logprobs = sampler.logprobs(logits, *token, *params.logprobs);
+  }
+  take_drawn(position, std::move(drawn), update);
 }
 
 Draw Generation::prompt_draw(int64_t position) const {

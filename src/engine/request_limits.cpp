@@ -22,6 +22,7 @@ void check_result_fits(const char* what, int64_t rows, int64_t row_bytes, const 
 int64_t RequestLimits::check_generation(std::span<const Token> prompt, const SamplingParams& params) const {
   params.validate();
   check_ids("stop_token_ids", params.stop_token_ids);
+  check_ids("logprob_token_ids", params.logprob_token_ids);
   check_ids("allowed_token_ids", params.allowed_token_ids);
   for (const std::vector<Token>& word : params.bad_word_ids) check_ids("bad_word_ids", word);
   for (const auto& [token, bias] : params.logit_bias) check_ids("logit_bias", {&token, 1});

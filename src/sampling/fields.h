@@ -27,6 +27,7 @@ constexpr std::tuple kSamplingFields{
     std::pair{"logit_bias", &SamplingParams::logit_bias},
     std::pair{"allowed_token_ids", &SamplingParams::allowed_token_ids},
     std::pair{"bad_word_ids", &SamplingParams::bad_word_ids},
+    std::pair{"logprob_token_ids", &SamplingParams::logprob_token_ids},
     std::pair{"cache_salt", &SamplingParams::cache_salt},
 };
 

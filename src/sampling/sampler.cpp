@@ -79,12 +79,25 @@ Token Sampler::sample(std::span<const float> logits, const SamplingParams& param
   return draw(candidates, fraction);
 }
 
-Logprobs Sampler::logprobs(std::span<const float> logits, Token token, int64_t count) {
+double Sampler::log_total(std::span<const float> logits) {
   row_.assign(logits);
-  const double log_total = row_.max() + std::log(row_.weigh(1));
-  Logprobs result{{token, static_cast<float>(logits[token] - log_total)}};
+  return row_.max() + std::log(row_.weigh(1));
+}
+
+Logprobs Sampler::logprobs_of(std::span<const float> logits, Token token, std::span<const Token> listed) {
+  const double total = log_total(logits);
+  Logprobs result{{token, static_cast<float>(logits[token] - total)}};
+  for (const Token other : listed) {
+    if (other != token) result.emplace_back(other, static_cast<float>(logits[other] - total));
+  }
+  return result;
+}
+
+Logprobs Sampler::logprobs(std::span<const float> logits, Token token, int64_t count) {
+  const double total = log_total(logits);
+  Logprobs result{{token, static_cast<float>(logits[token] - total)}};
   for (const auto [other, logit] : row_.top(count)) {
-    if (other != token) result.emplace_back(other, static_cast<float>(logit - log_total));
+    if (other != token) result.emplace_back(other, static_cast<float>(logit - total));
   }
   return result;
 }

@@ -19,8 +19,12 @@ class Sampler {
   Token sample(std::span<const float> logits, const SamplingParams& params, const History& history);
   // Returns the log-probability of `token`, then those of the others among the best `count`.
   Logprobs logprobs(std::span<const float> logits, Token token, int64_t count);
+  // Returns the log-probability of `token`, then those of the other listed ones.
+  Logprobs logprobs_of(std::span<const float> logits, Token token, std::span<const Token> listed);
 
  private:
+  double log_total(std::span<const float> logits);
+
   LogitsProcessor processor_;
   ScoreRow row_;
 };

@@ -37,7 +37,7 @@ std::optional<Token> SamplingState::sample(int64_t position, std::span<const flo
 }
 
 std::optional<Draw> SamplingState::draw_after(int64_t position, std::span<const Token> drafts) {
-  if (!params_.logit_bias.empty()) return std::nullopt;
+  if (!params_.logit_bias.empty() || !params_.logprob_token_ids.empty()) return std::nullopt;
   const std::span<const Token> generated = generated_through(position - std::ssize(drafts));
   std::vector<Token> all(generated.begin(), generated.end());
   all.insert(all.end(), drafts.begin(), drafts.end());

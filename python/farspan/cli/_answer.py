@@ -35,6 +35,7 @@ SAMPLING_FLAGS = {
     "stop_token_ids": value(list_of(int), "ID,...", "end at these tokens"),
     "ignore_eos": switch("go on past the end of the text"),
     "logprobs": value(int, "K", "with --json: log-probabilities of each chosen token and the K best"),
+    "logprob_token_ids": value(list_of(int), "ID,...", "with --json: report these in place of the best"),
     "prompt_logprobs": value(int, "K", "with --json: the same for the prompt's tokens"),
     "presence_penalty": value(float, "X", "from -2 to 2"),
     "frequency_penalty": value(float, "X", "from -2 to 2"),
@@ -60,7 +61,7 @@ def check_sampling(arguments: argparse.Namespace) -> None:
     """Checks the sampling flags early, before a download that may take minutes."""
     given = _flags.given(arguments, SAMPLING_FLAGS)
     SamplingParams(**given)
-    for keyword in ("logprobs", "prompt_logprobs"):
+    for keyword in ("logprobs", "logprob_token_ids", "prompt_logprobs"):
         if keyword in given and not arguments.json:
             raise ValueError(f"{_flags.spell(keyword)} needs --json")
 

@@ -121,7 +121,7 @@ class Call(Handler):
             self._params = SamplingParams(**sampling, max_tokens=max_tokens)
         except ValueError as error:
             raise self.refusal(error) from None
-        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids", "logprob_token_ids"):
             self._check_ids(name, map(int, getattr(self._params, name) or ()))
         if self._params.stop and model.llm.tokenizer is None:
             message = "stop strings require a tokenizer, and the model has none; use stop_token_ids"
@@ -141,7 +141,7 @@ class Call(Handler):
         packed = array.array("i", prompt)
         self.held_bytes += packed.itemsize * len(packed)
         for_text = copy.copy(params)
-        for_text.logprobs = for_text.prompt_logprobs = None
+        for_text.logprobs = for_text.prompt_logprobs = for_text.logprob_token_ids = None
         for _ in range(self._n):
             reply = Reply(prompt, for_text, self.model.llm.tokenizer, shown_tokens)
             self.choices.append(Choice(packed, copy.copy(params), reply))

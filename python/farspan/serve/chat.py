@@ -10,7 +10,7 @@ from farspan._text.tools.pieces import CallPiece
 from farspan.serve.call import Progress, Row
 from farspan.serve.chat_fields import take_prompt
 from farspan.serve.chunks import PROMPT_LOGPROB_BYTES, Chunked
-from farspan.serve.completion_fields import ChunkOptions, take_settings, take_truncation
+from farspan.serve.completion_fields import ChunkOptions, take_reported_tokens, take_settings, take_truncation
 from farspan.serve.conversation import ChatRequest, Conversation, Delta
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import MAX_LOGPROBS, Fields
@@ -37,6 +37,8 @@ class ChatCompletion(Chunked, Conversation):
         self._top = fields.take("top_logprobs", _checks.integer, 0, low=0, high=MAX_LOGPROBS)
         if self._top and not with_logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
+        if reported := take_reported_tokens(fields, has_logprobs=with_logprobs):
+            self._top = len(reported) + 1  # with the chosen token
         limits = [
             fields.take(name, _checks.integer, 0, low=1) for name in ("max_completion_tokens", "max_tokens")
         ]
@@ -44,6 +46,7 @@ class ChatCompletion(Chunked, Conversation):
         request.truncation = take_truncation(fields, model, request.max_tokens)
         request.sampling |= {
             "logprobs": self._top if with_logprobs else None,
+            "logprob_token_ids": reported,
             "thinking_token_budget": one_budget(request.sampling.get("thinking_token_budget"), wishes),
         }
         last, echoes = request.messages[-1:], fields.take("echo", _checks.boolean, False)

@@ -92,3 +92,13 @@ def take_truncation(fields: Fields, model: ServedModel, max_tokens: int | None) 
     if kept < 1:
         raise ApiError(400, f"{name} leaves no token of the prompt", param=name)
     return Truncation(kept, keeps_end=side == "left")
+
+
+def take_reported_tokens(fields: Fields, *, has_logprobs: bool) -> list[int]:
+    """The tokens whose log-probabilities take the place of the best ones'."""
+    name = "logprob_token_ids"
+    ids: list[int] = fields.take(name, _checks.token_ids, [])
+    if len(ids) > MAX_LOGPROBS or (ids and not has_logprobs):
+        message = f"{name} may have {MAX_LOGPROBS} ids, and needs logprobs and a token to generate"
+        raise ApiError(400, message, param=name)
+    return ids

@@ -9,7 +9,7 @@ from farspan._outputs import Logprobs
 from farspan._text.replies.detokenizer import Detokenizer
 from farspan.serve.call import Choice, Progress, Row, Settings
 from farspan.serve.chunks import PROMPT_LOGPROB_BYTES, Chunked
-from farspan.serve.completion_fields import ChunkOptions, take_settings, take_truncation
+from farspan.serve.completion_fields import ChunkOptions, take_reported_tokens, take_settings, take_truncation
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import MAX_LOGPROBS, Fields
 from farspan.serve.handler import Json
@@ -38,6 +38,7 @@ class Completion(Chunked):
         max_tokens = fields.take("max_tokens", _checks.integer, default, low=0 if self._echo else 1)
         truncation = take_truncation(fields, model, None if fields.asks_for_no_limit else max_tokens)
         add_special_tokens = fields.take("add_special_tokens", _checks.boolean, True)
+        reported = take_reported_tokens(fields, has_logprobs=self._top is not None and max_tokens > 0)
         fields.finish()
 
         self.generates = max_tokens > 0
@@ -45,6 +46,8 @@ class Completion(Chunked):
         tops = [top for top in (self._echoed_top, self._options.prompt_logprobs) if top is not None]
         settings.max_tokens = max(max_tokens, 1)
         settings.sampling |= {"logprobs": self._top, "prompt_logprobs": max(tops, default=None)}
+        if reported:
+            settings.sampling["logprob_token_ids"], self._top = reported, len(reported) + 1
         super().__init__(model, settings)
         self._offsets: dict[int, _Offsets] = {}
         self._places: dict[int, Iterator[tuple[int, int]]] = {}  # the tokens and offsets still to be echoed
@@ -98,7 +101,9 @@ class Completion(Chunked):
 
     def _echoed(self, index: int, text: str, rows: Sequence[Logprobs | None]) -> Json:
         places = zip(rows, self._places[index], strict=False)
-        return self._part(text, [(token, row, offset) for row, (token, offset) in places])
+        return self._part(
+            text, [(token, row, offset) for row, (token, offset) in places], top=self._echoed_top
+        )
 
     def render(self, index: int, piece: Piece) -> Iterator[Json]:
         yield from self._open(index)
@@ -125,8 +130,10 @@ class Completion(Chunked):
             name: choice.get(name) for name in ("token_ids", "prompt_token_ids", "prompt_logprobs")
         }
 
-    def _part(self, text: str, scored: list[_Scored], finish_reason: str | None = None) -> Json:
-        logprobs = None if self._top is None else self._table(scored)
+    def _part(
+        self, text: str, scored: list[_Scored], finish_reason: str | None = None, top: int | None = None
+    ) -> Json:
+        logprobs = None if self._top is None else self._table(scored, self._top if top is None else top)
         return {"text": text, "logprobs": logprobs, "finish_reason": finish_reason}
 
     def _prompt_text(self, index: int) -> str:
@@ -148,22 +155,23 @@ class Completion(Chunked):
             ):
                 offset = min(offset + len(piece), len(text))
 
-    def _table(self, scored: list[_Scored]) -> Json:
+    def _table(self, scored: list[_Scored], top: int) -> Json:
         return {
             "tokens": [self._token_text(token) for token, _, _ in scored],
             "token_logprobs": [
                 None if logprobs is None else finite(logprobs[token]) for token, logprobs, _ in scored
             ],
             "top_logprobs": [
-                None if logprobs is None else self._by_text(token, logprobs) for token, logprobs, _ in scored
+                None if logprobs is None else self._by_text(token, logprobs, top)
+                for token, logprobs, _ in scored
             ],
             "text_offset": [offset for _, _, offset in scored],
         }
 
-    def _by_text(self, own: int, logprobs: Logprobs) -> dict[str, float]:
+    def _by_text(self, own: int, logprobs: Logprobs, top: int) -> dict[str, float]:
         """The log-probabilities by token text, best first. If two tokens read alike, the better counts."""
         by_text: dict[str, float] = {}
-        for token in (*best_first(logprobs)[: self._top], own):
+        for token in (*best_first(logprobs)[:top], own):
             by_text.setdefault(self._token_text(token), finite(logprobs[token]))
         return by_text
 

@@ -87,11 +87,30 @@ def test_answers_match(llm, shape, pattern):
 
 def test_options_of_json(llm):
     schema = {"type": "object", "properties": {"a": {"type": "null"}}, "required": ["a"]}
-    assert set(answers(llm, {"json": schema, "disable_additional_properties": True})) == {'{"a": null}'}
+    assert set(answers(llm, {"json": schema})) == {'{"a": null}'}
+    closed = {"json": {"allOf": [schema]}, "disable_additional_properties": True}
+    assert set(answers(llm, closed)) == {'{"a": null}'}
     spaced = answers(
         llm, {"json": schema | {"additionalProperties": False}, "whitespace_pattern": r"\t{1,2}"}
     )
     assert {text.replace("\t", "") for text in spaced} == {'{"a":null}'} and len(set(spaced)) > 1
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"required": ["a", "b"]},
+        {"minProperties": 2},
+        {"allOf": [{"properties": {"b": {"const": 1}}, "required": ["b"]}]},
+        {"anyOf": [{"properties": {"b": {"const": 1}}, "required": ["b"]}]},
+        {"$ref": "#/$defs/b", "$defs": {"b": {"properties": {"b": {"const": 1}}, "required": ["b"]}}},
+        {"const": {"a": None, "b": 1}},
+    ],
+)
+def test_an_object_stays_open_where_its_schema_needs_that(llm, more):
+    schema = {"type": "object", "properties": {"a": {"type": "null"}}, "required": ["a"]} | more
+    for text in answers(llm, {"json": schema}, logit_bias={ord('"'): 9, ord("}"): 20}):
+        jsonschema.validate(json.loads(text), schema)
 
 
 def test_a_tokenizer_that_adds_a_space_adds_none_to_the_answer(tiny_model, tmp_path):

@@ -46,6 +46,14 @@ def test_an_output_has_attributes_beside_its_keys(llm):
         assert twin == output and twin.outputs == output.outputs
 
 
+def test_listed_tokens_are_scored_in_place_of_the_best(llm):
+    [everything] = llm.generate("Hi", SamplingParams(seed=1, max_tokens=3, logprobs=320), use_tqdm=False)
+    [listed] = llm.generate("Hi", SamplingParams(seed=1, max_tokens=3, logprob_token_ids=[9, 5, 9]), False)
+    rows = zip(everything["token_ids"], everything["logprobs"], strict=True)
+    assert listed["logprobs"] == [{token: row[token] for token in (chosen, 9, 5)} for chosen, row in rows]
+    assert listed.outputs[0].logprobs[0][9].rank is None
+
+
 def test_prompts_may_be_dicts(llm):
     params = SamplingParams(temperature=0, max_tokens=5)
     [expected] = llm.generate("Hi", params, use_tqdm=False)

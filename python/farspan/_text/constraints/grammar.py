@@ -32,7 +32,11 @@ class Grammar:
     def of_schema(
         cls, param: str, schema: object, *, whitespace_pattern: str | None = None, is_closed: bool = False
     ) -> "Grammar":
-        """`schema` is an object or its JSON. In a closed one, objects have only the listed properties."""
+        """`schema` is an object or its JSON.
+
+        A small model invents properties for as long as it may. So objects get only the listed ones where that
+        is sure to keep every answer valid and some answer possible, and everywhere if `is_closed`.
+        """
         try:
             text = schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
             own = json.loads(_within_limit(param, text))
@@ -42,9 +46,13 @@ class Grammar:
             raise ValueError(f"{param} must be a JSON Schema, but is not valid JSON: {error}") from None
         if not isinstance(own, dict):
             _checks.refuse(param, "a JSON Schema, which is an object", own)
-        for part in _schemas_in(own) if is_closed else ():
-            if part.keys() & {"properties", "patternProperties"}:
-                part.setdefault("additionalProperties", False)
+        parts = list(_schemas_in(own))
+        if is_closed or not any(map(_combines_objects, parts)):
+            for part in parts:
+                if _lists_all_it_needs(part) or (
+                    is_closed and part.keys() & {"properties", "patternProperties"}
+                ):
+                    part.setdefault("additionalProperties", False)
         spacing = _ONE_LINE if whitespace_pattern is None else {"whitespace_pattern": whitespace_pattern}
         return cls._of(param, [{"json_schema": own | {"x-guidance": spacing | _WHOLE_OR_NOTHING}}])
 
@@ -95,6 +103,27 @@ def _within_limit(param: str, text: str) -> str:
     if (size := len(_checks.text(param, text).encode())) > MAX_GRAMMAR_BYTES:
         raise ValueError(f"{param} has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}")
     return text
+
+
+def _combines_objects(schema: dict[str, Any]) -> bool:
+    """Whether a value may have to fit two lists of properties, or fit one and not another."""
+    joins = schema.keys() & {"$ref", "anyOf"} and schema.keys() & {
+        "properties",
+        "required",
+        "minProperties",
+        "items",
+        "enum",
+        "const",
+    }
+    return bool(joins or schema.keys() & {"allOf", "oneOf"} or schema.keys() >= {"$ref", "anyOf"})
+
+
+def _lists_all_it_needs(schema: dict[str, Any]) -> bool:
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if not (listed and isinstance(listed, dict) and isinstance(required, list)):
+        return False
+    others = schema.keys() & {"patternProperties", "minProperties", "enum", "const"}
+    return not others and all(isinstance(key, str) and key in listed for key in required)
 
 
 def _schemas_in(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
