@@ -38,7 +38,8 @@ TASKS = {
         {"type": "array", "items": {"type": "integer"}, "minItems": 60},
     ),
     "A record of keys and short values": (
-        "Order 412 is 3 red chairs for Ann Lee of Leeds. It is paid, not yet shipped, and no gift. Give it as JSON.",
+        "Order 412 is 3 red chairs for Ann Lee of Leeds. It is paid, not yet shipped, and no gift. "
+        "Give it as JSON.",
         record(
             order_number=_COUNT,
             customer=record(

@@ -97,7 +97,7 @@ class Answer(Response):
     async def _write(self, feed: Feed, send: Send) -> None:
         """`send` returns without a pause while the client keeps up, and other tasks need their turn."""
         turn = feed.sent_bytes // _TURN_BYTES
-        data = self._worker.take(feed) or feed.call.keep_alive
+        data = self._worker.take(feed) or feed.call.keep_alive()
         await send({"type": "http.response.body", "body": data, "more_body": True})
         if feed.sent_bytes // _TURN_BYTES > turn:
             await anyio.sleep(0)

@@ -95,7 +95,6 @@ class Call(Handler):
     """
 
     id_prefix: ClassVar[str]  # with its separator
-    keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
     end_of_stream: ClassVar[bytes] = b""
 
     first_step_bytes = 0  # about how many bytes one step may add to the answer before the first token
@@ -265,6 +264,10 @@ class Call(Handler):
     def frame(self, event: Json) -> bytes:
         """A server-sent event, which is named after its type."""
         return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode()
+
+    def keep_alive(self) -> bytes:
+        """What a stream sends when it has been silent for a while."""
+        return b": keep-alive\n\n"
 
     def keep(self, event: Json) -> int:
         """Returns about how many bytes an event adds to an answer that is not streamed."""

@@ -96,7 +96,9 @@ def _tool_choice(name: str, value: object, tools: list[Json]) -> dict[str, Any]:
     names = {tool["function"]["name"] for tool in _functions(f"{name}.tools", allowed.get("tools"))}
     if unknown := names - {tool["function"]["name"] for tool in tools}:
         _checks.refuse(f"{name}.tools", "among the tools", min(unknown))
-    return {"tools": [tool for tool in tools if tool["function"]["name"] in names], "choice": mode}
+    # Only a forced call is sure to have a grammar. Otherwise the other tools must leave the prompt.
+    chosen = [tool for tool in tools if tool["function"]["name"] in names]
+    return {"tools": tools if chosen and mode == "required" else chosen, "choice": mode, "allowed": chosen}
 
 
 def _take_variables(fields: Fields, wishes: dict[str, Reasoning]) -> tuple[Json, dict[str, str]]:

@@ -109,7 +109,7 @@ def test_options_of_json(llm):
 )
 def test_an_object_stays_open_where_its_schema_needs_that(llm, more):
     schema = {"type": "object", "properties": {"a": {"type": "null"}}, "required": ["a"]} | more
-    for text in answers(llm, {"json": schema}, logit_bias={ord('"'): 9, ord("}"): 20}):
+    for text in answers(llm, {"json": schema}, logit_bias={ord('"'): 20, ord("}"): 9}):
         jsonschema.validate(json.loads(text), schema)
 
 
@@ -221,7 +221,7 @@ def test_what_cannot_be_enforced_is_refused_by_name(llm, shape, words):
 
 
 def test_a_grammar_needs_a_tokenizer_and_an_end(llm, tiny_model):
-    with pytest.raises(ValueError, match="ignore_eos cannot be used with structured_outputs.regex"):
+    with pytest.raises(ValueError, match=r"ignore_eos cannot be used with structured_outputs.regex"):
         llm.generate("Hello", shaped({"regex": "a"}, ignore_eos=True))
     with LLM(tiny_model, threads=1) as bare, pytest.raises(ValueError, match="regex needs a tokenizer"):
         bare.generate([1], shaped({"regex": "a"}))

@@ -163,7 +163,7 @@ def test_other_keywords_are_errors(llm, folder):
     ):
         with pytest.raises(TypeError, match="trust_remote_cod"):
             call(trust_remote_cod=True)
-    with pytest.raises(ValueError, match="rope_scaling is not supported.*hf_overrides"):
+    with pytest.raises(ValueError, match=r"rope_scaling is not supported.*hf_overrides"):
         LLM(folder, rope_scaling={"rope_type": "yarn"})
     with pytest.raises(ValueError, match="lora_request is not supported"):
         llm.chat([{"role": "user", "content": "Hi"}], lora_request=object())

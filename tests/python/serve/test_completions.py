@@ -1,6 +1,7 @@
 """/v1/completions, through OpenAI's client."""
 
 import numpy as np
+import openai
 import pytest
 from serving import serving
 from text_models import AB, CD, scripted_model, write_piece_tokenizer
@@ -120,3 +121,19 @@ def test_a_request_that_meets_a_nan_gets_a_500_and_others_go_on(server):
         assert '"error"' in streamed.text and "not finite" in streamed.text
         assert server.fetch("/v1/completions", {"prompt": [1, 2], "max_tokens": 4}).status == 200
     assert server.fetch("/health").status == 200
+
+
+def test_listed_tokens_are_reported_in_place_of_the_best(server):
+    extra = {"logprob_token_ids": [9, 5], "allowed_token_ids": [42], "return_tokens_as_token_ids": True}
+    options = {"model": "m", "max_tokens": 1, "extra_body": extra}
+    names = {"token_id:42", "token_id:9", "token_id:5"}
+    table = (
+        server.client.completions.create(prompt=[1, 2], logprobs=1, echo=True, **options).choices[0].logprobs
+    )
+    assert set(table.top_logprobs[2]) == names and len(table.top_logprobs[1]) <= 2
+    chat = server.client.chat.completions.create(
+        messages=[{"role": "user", "content": "Hi"}], logprobs=True, **options
+    )
+    assert {entry.token for entry in chat.choices[0].logprobs.content[0].top_logprobs} == names
+    with pytest.raises(openai.BadRequestError, match="needs logprobs"):
+        server.client.completions.create(prompt=[1, 2], **options)

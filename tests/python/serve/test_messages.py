@@ -12,12 +12,12 @@ from anthropic.types import Message, RawMessageStreamEvent
 from serving import held_at, saying, serving
 
 from farspan.serve import answer
+from farspan.serve.agents.cut_json import arguments_so_far
 from farspan.serve.app import Guards
 from farspan.serve.conversation import encode_prompt
 from farspan.serve.fields import Fields
 from farspan.serve.messages.request import translate
 from farspan.serve.model import ServedModel
-from farspan.serve.responses.cut_json import arguments_so_far
 
 EVENT = pydantic.TypeAdapter(RawMessageStreamEvent)
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}

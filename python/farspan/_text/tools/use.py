@@ -13,6 +13,7 @@ class ToolUse:
     choice: str = "auto"  # With "none" the tools stay in the prompt, but the model cannot open a call.
     name: str | None = None  # the tool to call, with "required"
     parallel: bool = True
+    allowed: list[dict[str, Any]] | None = None  # If set, these may be called in place of the listed tools.
 
     def __post_init__(self) -> None:
         for index, tool in enumerate(check_functions("tools", self.tools)):
@@ -29,5 +30,9 @@ class ToolUse:
     @property
     def functions(self) -> dict[str, dict[str, Any]]:
         """Those that the model may call, by name. Of two with one name, the last counts."""
-        offered = [] if self.choice == "none" else map(function_of, self.tools)
+        offered = (
+            []
+            if self.choice == "none"
+            else map(function_of, self.tools if self.allowed is None else self.allowed)
+        )
         return {one["name"]: one for one in offered if self.name in (None, one["name"])}

@@ -3,10 +3,10 @@
 import uuid
 from collections.abc import Iterator
 
+from farspan.serve.agents.cut_json import arguments_so_far
+from farspan.serve.agents.packing import pack
 from farspan.serve.conversation import Delta
 from farspan.serve.handler import Json
-from farspan.serve.responses.cut_json import arguments_so_far
-from farspan.serve.responses.packing import pack
 
 # By the type of a block: the type of its deltas, and the key of their text.
 _DELTAS = {

@@ -3,14 +3,14 @@
 import re
 
 from farspan import _checks
+from farspan.serve.agents.offers import Offer
+from farspan.serve.agents.packing import unpack
+from farspan.serve.agents.parts import Part, one_of, parts, text_or_parts, tool_name
+from farspan.serve.agents.turns import GAP, Turns
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import mapping
 from farspan.serve.handler import Json
 from farspan.serve.messages.tools import read_tool
-from farspan.serve.responses.offers import Offer
-from farspan.serve.responses.packing import unpack
-from farspan.serve.responses.parts import Part, one_of, parts, text_or_parts, tool_name
-from farspan.serve.responses.turns import GAP, Turns
 
 # Claude Code begins its system prompt with this line for Anthropic's accounts. It differs between
 # conversations, so no prefix would be shared.

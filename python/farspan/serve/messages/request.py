@@ -7,6 +7,8 @@ from farspan import _checks
 from farspan._text.chat.messages import Messages, Unsupported
 from farspan._text.chat.thinking import SWITCHES
 from farspan._text.constraints.grammar import Grammar
+from farspan.serve.agents.offers import Offer
+from farspan.serve.agents.parts import Part, one_of, parts, skip, take_part, take_variables, texts
 from farspan.serve.call import NewGrammar
 from farspan.serve.conversation import ChatRequest
 from farspan.serve.errors import ApiError
@@ -15,8 +17,6 @@ from farspan.serve.handler import Json
 from farspan.serve.messages.history import History, blocks
 from farspan.serve.messages.tools import read_tool, take_use
 from farspan.serve.model import ServedModel
-from farspan.serve.responses.offers import Offer
-from farspan.serve.responses.parts import Part, one_of, parts, skip, take_part, take_variables, texts
 
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
 # Claude Code asks for the last two, which a second model would write. They count as "omitted".

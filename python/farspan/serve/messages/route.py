@@ -26,7 +26,6 @@ _ERROR_TYPES = {
 
 class Message(Conversation):
     id_prefix = "msg_"
-    keep_alive = b'event: ping\ndata: {"type": "ping"}\n\n'
 
     def __init__(self, model: ServedModel, fields: Fields) -> None:
         request, shown = translate(model, fields)
@@ -44,6 +43,9 @@ class Message(Conversation):
     def error_body(cls, error: ApiError) -> Json:
         kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": str(error)}, "request_id": None}
+
+    def keep_alive(self) -> bytes:
+        return self.frame({"type": "ping"})
 
     def render_progress(self, progress: Progress) -> Iterator[Json]:
         report = {"total": progress.total, "cache": progress.cached, "processed": progress.done}

@@ -2,11 +2,11 @@
 
 from farspan import _checks
 from farspan._text.tools.use import ToolUse
+from farspan.serve.agents.offers import Offer, as_text, function_tool
+from farspan.serve.agents.parts import Part, direct_callers, one_of, skip, tool_name
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import Fields, mapping, objects
 from farspan.serve.handler import Json
-from farspan.serve.responses.offers import Offer, as_text, function_tool
-from farspan.serve.responses.parts import Part, direct_callers, one_of, skip, tool_name
 
 _CHOICES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 

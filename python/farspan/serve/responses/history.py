@@ -1,13 +1,13 @@
 """Turns the items of `input` into messages. Labels on an item, such as its id and status, are ignored."""
 
 from farspan import _checks
+from farspan.serve.agents.packing import unpack
+from farspan.serve.agents.parts import Part, one_of, parts, text_or_parts
+from farspan.serve.agents.turns import GAP, Turns
 from farspan.serve.chat_fields import past_arguments
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import mapping
-from farspan.serve.responses.packing import unpack
-from farspan.serve.responses.parts import Part, one_of, parts, text_or_parts
 from farspan.serve.responses.tools import SEARCH, Callee, Tools
-from farspan.serve.responses.turns import GAP, Turns
 
 # The types of the parts that are text, and the key of that text.
 _TEXTS = {

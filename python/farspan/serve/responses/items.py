@@ -6,9 +6,9 @@ import re
 import uuid
 from collections.abc import Iterator
 
+from farspan.serve.agents.cut_json import arguments_so_far
+from farspan.serve.agents.packing import pack
 from farspan.serve.handler import Json
-from farspan.serve.responses.cut_json import arguments_so_far
-from farspan.serve.responses.packing import pack
 from farspan.serve.responses.tools import SEARCH, Callee
 from farspan.serve.sums import JsonList
 

@@ -6,13 +6,7 @@ from dataclasses import dataclass
 from farspan import _checks
 from farspan._text.chat.thinking import EFFORTS
 from farspan._text.constraints.grammar import Grammar
-from farspan.serve.call import NewGrammar
-from farspan.serve.conversation import ChatRequest
-from farspan.serve.errors import ApiError
-from farspan.serve.fields import Fields, mapping, objects
-from farspan.serve.handler import Json
-from farspan.serve.responses.history import add_items
-from farspan.serve.responses.parts import (
+from farspan.serve.agents.parts import (
     Part,
     one_of,
     parts,
@@ -22,8 +16,14 @@ from farspan.serve.responses.parts import (
     text_or_parts,
     texts,
 )
+from farspan.serve.agents.turns import Turns
+from farspan.serve.call import NewGrammar
+from farspan.serve.conversation import ChatRequest
+from farspan.serve.errors import ApiError
+from farspan.serve.fields import Fields, mapping, objects
+from farspan.serve.handler import Json
+from farspan.serve.responses.history import add_items
 from farspan.serve.responses.tools import Callee, Tools, is_web_search
-from farspan.serve.responses.turns import Turns
 
 MAX_TOP_LOGPROBS = 20
 

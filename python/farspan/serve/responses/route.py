@@ -40,8 +40,7 @@ class ModelResponse(Conversation):
         yield {"type": "response.created", "response": self.whole()}
         yield {"type": "response.in_progress", "response": self.whole()}
 
-    @property
-    def keep_alive(self) -> bytes:  # type: ignore[override]
+    def keep_alive(self) -> bytes:
         """Codex CLI gives up on a long prefill unless events come, and a comment is none."""
         return self.frame(self._still_in_progress())
 

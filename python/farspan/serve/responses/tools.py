@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from farspan import _checks
 from farspan._text.tools.use import ToolUse
+from farspan.serve.agents.offers import Offer, as_text, function_tool
+from farspan.serve.agents.parts import Part, direct_callers, one_of, parts, tool_name
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import Fields, mapping
 from farspan.serve.handler import Json
-from farspan.serve.responses.offers import Offer, as_text, function_tool
-from farspan.serve.responses.parts import Part, direct_callers, one_of, parts, tool_name
 
 SEARCH = "tool_search"  # the type of the tool that finds deferred ones, and its name
 

@@ -6,8 +6,6 @@ stays, and a tool that comes later is defined where it comes.
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
 
 from farspan._text.tools.use import ToolUse
 from farspan.serve.errors import ApiError
@@ -23,16 +21,6 @@ def function_tool(name: str, notes: Iterable[str], parameters: Json | None, *, i
 
 def as_text(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-@dataclass(frozen=True)
-class _Use(ToolUse):
-    allowed: dict[str, Json] = field(default_factory=dict)  # They may be others than the listed `tools`.
-
-    @property
-    def functions(self) -> dict[str, dict[str, Any]]:
-        allowed = {} if self.choice == "none" else self.allowed
-        return {name: tool["function"] for name, tool in allowed.items() if self.name in (None, name)}
 
 
 class Offer:
@@ -77,6 +65,8 @@ class Offer:
         # Only a list of tools makes a template say how to call one.
         listed = list((self._listed or self.allowed).values())
         try:
-            return _Use(listed, choice if self.allowed else "none", name, parallel, self.allowed)
+            return ToolUse(
+                listed, choice if self.allowed else "none", name, parallel, list(self.allowed.values())
+            )
         except ValueError as error:
             raise ApiError.bad_request(error, "tool_choice") from None

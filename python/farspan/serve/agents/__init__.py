@@ -1,0 +1,1 @@
+"""What the Responses API and the Messages API share."""
