@@ -19,6 +19,7 @@
 #include "backends/cpu/kernels/block_dots.h"
 #include "backends/cpu/kernels/block_inputs.h"
 #include "backends/cpu/kernels/block_tile.h"
+#include "backends/cpu/kernels/block_walks.h"
 #include "backends/cpu/kernels/block_linear.h"
 #include "backends/cpu/kernels/row_block.h"
 #include "backends/cpu/kernels/softmax.h"

@@ -147,10 +147,7 @@ struct FewRows {
 // Multiplies each group with the left rows as it is expanded.
 template <class C, class S, class Rows>
 struct MultiplyingSink {
-  // On Ice Lake, 4 read a tenth slower, and more than 9 are no faster. Zen 3 reads about 4% faster with 4
-  // shorter ones.
-  static constexpr int kStreams = kLanes == 8 ? 4 : 8;
-  static constexpr int kStreamBytes = kLanes * kSliceBytes<C> / kStreams;
+  static constexpr int kStreamBytes = kLanes * kSliceBytes<C> / kWalkStreams;
 
   Rows& rows;
   const std::byte* ahead;
@@ -158,11 +155,11 @@ struct MultiplyingSink {
   int unit = 0;
 
   FARSPAN_INLINE void add(const Bits (&codes)[S::kGroup / 4], Floats scale, Floats min = Floats{}) {
-    constexpr int kLines = kStreams * ceil_div(kStreamBytes, kLineBytes);
+    constexpr int kLines = kWalkStreams * ceil_div(kStreamBytes, kLineBytes);
     const int end = kLines * (unit + S::kGroupUnits) / kSliceUnits;
     FARSPAN_UNROLL
     for (int line = kLines * unit / kSliceUnits; line < end; ++line)
-      __builtin_prefetch(ahead + line / kStreams * kLineBytes + line % kStreams * spread);
+      __builtin_prefetch(ahead + line / kWalkStreams * kLineBytes + line % kWalkStreams * spread);
 
     ExpandedGroup<S> group;
     group.template set<C::kZero>(codes, scale, min);
@@ -171,40 +168,31 @@ struct MultiplyingSink {
   }
 };
 
-// The processor helps only with long streams, so the rows that are prefetched together take up to so much.
-constexpr int64_t kMaxPrefetchedBytes = kLanes == 8 ? 40'000 : 100'000;
-
-// A few left rows times a panel, which is read in the order of memory.
+// A few left rows times a panel, each weight of which is read once.
 template <class C, class S, int kMinRows, int kMaxRows>
 __attribute__((noinline)) void stream_blocks(const BlockRows& weights, const PanelProduct& product) {
   using Rows = FewRows<S, kMinRows, kMaxRows>;
   using Sink = MultiplyingSink<C, S, Rows>;
   const LeftRows left = product.left;
   const int64_t count = product.end_row - product.first_row;
-  const int64_t stride = weights.stride;
-  int64_t window = kPanelColumns;
-  while (window > kLanes && window * stride > kMaxPrefetchedBytes) window /= 2;
+  BlockWalk<kSliceBytes<C>> walk(weights, product);
   Floats totals[kMaxRows][kPanelColumns / kLanes];
-  for (int64_t column = 0; column < product.columns; column += kLanes) {
-    const std::byte* first = weights.first + column * stride;
-    const int64_t done = column & (window - 1);
-    const int64_t next = column - done + window;
-    const std::byte* ahead = next < product.columns ? weights.first + next * stride : product.next;
-    ahead += done * stride / Sink::kStreams;
+  for (int64_t step = 0; step * kLanes < product.columns; ++step) {
+    const std::byte* first = walk.begin_step(step);
     Rows own;
     own.count = count;
     for (int64_t rest = product.inputs, slot = product.first_row; rest > 0;
          rest -= kSliceColumns, slot += left.rows) {
       own.begin_slice(left, slot);
-      Sink sink{own, ahead, window * stride / Sink::kStreams};
+      Sink sink{own, walk.ahead, walk.spread};
       LaneRows<kSliceBytes<C>> rows;
       asm("" : "+r"(first));  // or GCC keeps a pointer for each row, in memory
-      expand_slice<C>(first, stride, rest, rows, sink);
+      expand_slice<C>(first, walk.lane_stride, rest, rows, sink);
       own.end_slice();
       first += kSliceBytes<C>;
-      ahead += Sink::kStreamBytes;
+      walk.end_slice();
     }
-    for (int64_t r = 0; r < own.rows(); ++r) totals[r][column / kLanes] = own.totals[r][0];
+    for (int64_t r = 0; r < own.rows(); ++r) walk.keep(step, own.totals[r][0], totals[r]);
   }
   store_block_totals(weights, product, product.first_row, count, 0, kPanelColumns, totals[0]);
 }
