@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import importlib
 import json
 import math
 import pickle
@@ -9,6 +10,7 @@ import pickle
 import pytest
 from text_models import END, scripted_model, with_tokenizer
 
+import farspan
 from farspan import LLM, RequestOutput, SamplingParams, TextPrompt, TokensPrompt
 
 LONG = list(range(250)) + list(range(60))
@@ -52,6 +54,19 @@ def test_listed_tokens_are_scored_in_place_of_the_best(llm):
     rows = zip(everything["token_ids"], everything["logprobs"], strict=True)
     assert listed["logprobs"] == [{token: row[token] for token in (chosen, 9, 5)} for chosen, row in rows]
     assert listed.outputs[0].logprobs[0][9].rank is None
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("sampling_params", ["SamplingParams", "StructuredOutputsParams"]),
+        ("inputs", ["TextPrompt", "TokensPrompt"]),
+        ("outputs", ["CompletionOutput", "RequestOutput"]),
+    ],
+)
+def test_names_are_also_in_vllms_modules(module, names):
+    theirs = importlib.import_module(f"farspan.{module}")
+    assert all(getattr(theirs, name) is getattr(farspan, name) for name in names)
 
 
 def test_prompts_may_be_dicts(llm):
