@@ -27,6 +27,17 @@ class Rules:
     new_constraint: "Callable[[], Constraint] | None" = None
 
 
+def own_grammar(
+    prompt: Sequence[int], params: SamplingParams, need_tokenizer: Callable[[str], Tokenizer]
+) -> Grammar | None:
+    """What `structured_outputs` and the prompt's tools ask for. The server makes its own choice."""
+    answer = None if params.structured_outputs is None else grammar_of(params.structured_outputs)
+    if not (isinstance(prompt, ChatPrompt) and prompt.tools):
+        return answer
+    vocabulary = need_tokenizer("tools").vocabulary
+    return default_grammar(prompt, vocabulary, answer, ignores_eos=params.ignore_eos)
+
+
 def rules_for(
     prompt: Sequence[int],
     params: SamplingParams,
@@ -38,10 +49,6 @@ def rules_for(
     """The last two are told what they are needed for, and raise if the model has no tokenizer."""
     words = bad_words(params)
     word_ids = _spellings(words, need_tokenizer("bad_words")) if words else []
-    if grammar is None:
-        grammar = None if params.structured_outputs is None else grammar_of(params.structured_outputs)
-        if isinstance(prompt, ChatPrompt) and prompt.tools:
-            grammar = default_grammar(prompt, need_tokenizer("tools").vocabulary, grammar)
     budget = thinking_budget(params)
     if grammar is None and budget is None:
         return Rules(word_ids, cache_salt)

@@ -14,7 +14,7 @@ from farspan import _checks, _core
 from farspan._generation import Job, Reply
 from farspan._outputs import Source
 from farspan._prompts import Prompt, unpack_prompt
-from farspan._rules import Rules, rules_for
+from farspan._rules import Rules, own_grammar, rules_for
 from farspan._sampling import MAX_CHOICES, ParamsForEach, SamplingParams, engine_params, params_for_each
 from farspan._text.chat.prompts import ChatPrompt
 from farspan._text.constraints.grammar import Grammar
@@ -73,7 +73,8 @@ class Runner:
         else:
             ids = []  # to be refused, even if the tokenizer would add a token
         tokens = given if isinstance(given, ChatPrompt) else ids
-        rules = self.rules_for(tokens, params, cache_salt=cache_salt)
+        grammar = own_grammar(tokens, params, self.need_tokenizer)
+        rules = self.rules_for(tokens, params, grammar=grammar, cache_salt=cache_salt)
         source = Source(
             str(next(self._request_ids)),
             given if isinstance(given, str) else None,
@@ -96,13 +97,10 @@ class Runner:
         prompt: Sequence[int],
         params: SamplingParams,
         *,
-        grammar: Grammar | None = None,
+        grammar: Grammar | None,
         cache_salt: str = "",
     ) -> Rules:
-        """Compiles what a prompt's choices share. It may take seconds, and any thread may call it.
-
-        `grammar` takes the place of `params.structured_outputs`.
-        """
+        """Compiles what a prompt's choices share. It may take seconds, and any thread may call it."""
         return rules_for(prompt, params, grammar, cache_salt, self.need_tokenizer, self.compiler)
 
     def engine_params(self, params: SamplingParams, rules: Rules, reply: Reply) -> _core.SamplingParams:

@@ -103,6 +103,8 @@ def start_answer(llm: LLM, arguments: argparse.Namespace, prompt: list[int]) -> 
     defaults["max_tokens"] = min(
         max(defaults.get("max_tokens", _MAX_TOKENS), given.get("min_tokens", 0)), room
     )
+    if arguments.shape is not None:
+        defaults.pop("stop", None)  # The model's own stop strings would cut a valid answer short.
     params = SamplingParams(**defaults | given, structured_outputs=arguments.shape)
     return llm.stream(prompt, params, use_tqdm=not arguments.quiet and len(prompt) >= _LONG_PROMPT)
 

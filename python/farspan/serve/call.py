@@ -52,6 +52,11 @@ class Settings:
     reports_progress: bool = False
     names: dict[str, str] = field(default_factory=dict)  # the API's own names for parameters, by ours
 
+    @property
+    def is_shaped(self) -> bool:
+        """Whether a grammar decides where the answer ends."""
+        return self.answer is not None
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -111,6 +116,8 @@ class Call(Handler):
         self._n, self._names = settings.n, settings.names
         self._answer, self._cache_salt = settings.answer, settings.cache_salt
         sampling = model.sampling | settings.sampling
+        if settings.is_shaped:  # The model's own stop strings would cut a valid answer short.
+            sampling["stop"] = settings.sampling.get("stop")
         # If generation_config.json asks for greedy decoding, that holds unless the request sets sampling.
         if sampling.pop("do_sample", None) is False and settings.sampling.keys().isdisjoint(_FILTERS):
             sampling["temperature"] = 0

@@ -34,6 +34,10 @@ class ChatRequest(Settings):
     adds_special_tokens: bool = False  # as to a plain prompt, beside those of the template
     truncation: Truncation | None = None
 
+    @property
+    def is_shaped(self) -> bool:
+        return super().is_shaped or self.use.choice == "required"
+
 
 @dataclass(frozen=True)
 class Finish:
@@ -109,11 +113,8 @@ class Conversation(Call):
 
     def _grammar(self) -> Grammar | None:
         assert self._prompt is not None
-        answer, use = super()._grammar(), self._use
-        if self._params.ignore_eos and answer is None and not _must_hold(use):
-            return None  # A grammar ends with the token that a benchmark wants ignored.
-        vocabulary = self.model.tokenizer_for("chat").vocabulary
-        return reply_grammar(self._prompt, vocabulary, use, answer)
+        answer, vocabulary = super()._grammar(), self.model.tokenizer_for("chat").vocabulary
+        return reply_grammar(self._prompt, vocabulary, self._use, answer, ignores_eos=self._params.ignore_eos)
 
     def _prompt_of(self, choice: Choice) -> Sequence[int]:
         assert self._prompt is not None
@@ -140,10 +141,6 @@ class Conversation(Call):
     @abc.abstractmethod
     def write(self, delta: Delta) -> Iterable[Json]:
         """The API's events for a delta. It is called whether or not the answer is streamed."""
-
-
-def _must_hold(use: ToolUse) -> bool:
-    return use.choice == "required" or any(function.get("strict") for function in use.functions.values())
 
 
 def _is_done_after(parser: ReplyParser, text: str) -> bool:

@@ -8,10 +8,23 @@ import shutil
 
 import jsonschema
 import pytest
-from text_models import END, added_tokens, scripted_model, with_tokenizer, write_piece_tokenizer
+from checkpoints import FULL, LINEAR
+from draft_heads import ModelWithHead
+from gguf_files import random_gguf
+from gguf_vocabularies import tokenizer_keys
+from text_models import (
+    END,
+    added_tokens,
+    scripted_model,
+    with_tokenizer,
+    write_byte_tokenizer,
+    write_piece_tokenizer,
+)
 
 from farspan import LLM, ConstraintError, SamplingParams, StructuredOutputsParams
-from farspan._text.constraints.grammar import MAX_GRAMMAR_BYTES
+from farspan._text.constraints.grammar import MAX_GRAMMAR_BYTES, MAX_RULES
+from farspan._text.constraints.structured import grammar_of
+from farspan._text.tools.lark import schema_grammar
 
 THINK, END_THINK = 260, 261
 RECORD = {
@@ -78,11 +91,54 @@ def test_any_object_and_any_json(llm):
         ({"choice": ["yes", 'yes, "sir"\n', "いいえ 🙂", "a.*"]}, r'yes|yes, "sir"\n|いいえ 🙂|a\.\*'),
         ({"choice": [f"n{number}" for number in range(5000)]}, r"n\d{1,4}"),
         ({"grammar": 'start: "(" start ")" | /[ab]/'}, r"\(*[ab]\)*"),
+        ({"choice": ["a\x7f"]}, "a\x7f"),
+        ({"grammar": '?start: "a"'}, "a"),
         ({"grammar": 'root ::= "SELECT " col\ncol ::= "a" | [0-9] "b"'}, r"SELECT (a|\db)"),
     ],
 )
 def test_answers_match(llm, shape, pattern):
     assert all(re.fullmatch(pattern, text) for text in answers(llm, shape))
+
+
+def accepts(llm, shape, text):
+    grammar = grammar_of(StructuredOutputsParams(**shape))
+    matcher, tokens = llm.runner.compiler("a test").compile(grammar).deep_copy(), [*text.encode()]
+    return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+
+@pytest.mark.parametrize(
+    ("shape", "valid", "invalid"),
+    [
+        ({"grammar": 'root ::= word "s"\nword ::= [a-z]+'}, "cats", "cat"),
+        ({"grammar": 'root ::= root0 "bc"\nroot0 ::= "a" | "ab"'}, "abc", "ab"),
+        ({"grammar": 'root ::= "(" root ")" | .'}, "(\n)", "(\n"),
+        ({"json": {"type": "array"}, "whitespace_pattern": r"\s{1,20}"}, "[\r\n\t 1]", "[\u20031]"),
+        ({"json": {"type": "array"}, "whitespace_pattern": r"[\s]?"}, "[ 1]", "[\f1]"),
+        ({"json": {"type": "integer", "minimum": 2**53 + 1}}, str(2**54), str(2**53)),
+        ({"json": {"type": "integer", "maximum": 2**53 + 3}}, str(2**53), str(2**53 + 4)),
+        ({"json": {"type": "array", "uniqueItems": False}}, "[1, 1]", "1"),
+        ({"json": {"type": "object", "propertyNames": {"type": "string"}}}, '{"a": 1}', "1"),
+        ({"json": {"$ref": "#/own/a", "own": {"a": {"properties": {"a": {}}}}}}, '{"a": 1}', '{"b": 1}'),
+    ],
+)
+def test_a_shape_means_what_its_syntax_says(llm, shape, valid, invalid):
+    assert accepts(llm, shape, valid) and not accepts(llm, shape, invalid)
+
+
+def test_long_chains_of_references_overflow_no_stack(llm):
+    links = {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(10_000)}
+    schema = {"$ref": "#/$defs/0", "$defs": links | {"10000": {"const": 7}}}
+    assert set(answers(llm, {"json": schema})) == {"7"}
+    rules = "".join(f"r{at}: r{at + 1}\n" for at in range(10_000))
+    assert set(answers(llm, {"grammar": f'start: r0\n{rules}r10000: "a"'})) == {"a"}
+    assert schema_grammar(schema)
+
+
+@pytest.mark.parametrize("shape", [{"grammar": 'start: "a" start'}, {"regex": "[xy]a{1000000000}"}])
+def test_a_grammar_that_passes_a_limit_at_a_token_fails_and_does_not_let_go(llm, shape):
+    with pytest.raises(ConstraintError, match="too complex") as failure:
+        llm.generate("Hello", shaped(shape, max_tokens=9), use_tqdm=False)
+    assert re.fullmatch("[xy]?a*", failure.value.outputs[0]["text"])
 
 
 def test_options_of_json(llm):
@@ -142,7 +198,9 @@ def test_a_constraint_depends_on_the_tokens_alone(llm):
         params = shaped(shape, seed=1, thinking_token_budget=3, logit_bias={THINK: 100})
         prompt = llm.tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)
         ids = llm.generate(prompt, params, use_tqdm=False)[0]["token_ids"]
-        new = llm.runner.rules_for(prompt, params).new_constraint
+        new = llm.runner.rules_for(
+            prompt, params, grammar=grammar_of(params.structured_outputs)
+        ).new_constraint
         kept = new()
         for _ in range(60):
             tokens = ids[: generator.randrange(len(ids))] + generator.choice([[], [], [0, 97]])
@@ -191,6 +249,10 @@ def test_markers_of_reasoning_may_be_text(tmp_path, budget, reasoning):
         ),
         ({"json": {"not": {"const": 1}, "x-guidance": {"lenient": True}}}, "cannot be enforced.*not"),
         ({"json": {"type": "string", "format": "colour"}}, "colour"),
+        ({"json": {"enum": [1, {"a": [2**53 + 1]}]}}, r"enum has an integer beyond 2\^53"),
+        ({"json": {"type": "object", "minProperties": 2}}, "cannot be enforced: minProperties"),
+        ({"json_object": True, "whitespace_pattern": "[ |]"}, "whitespace_pattern must .* only spaces"),
+        ({"grammar": "start: " + '("a")' * MAX_RULES}, f"the limit is {MAX_RULES}"),
         ({"json": {"$ref": "other.json"}}, "cannot be enforced"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "cannot be enforced"),
         ({"json": '{"a":'}, "json must be a JSON Schema, but is not valid JSON"),
@@ -260,3 +322,33 @@ def test_the_command_line_takes_each_shape(cli, folder, tmp_path):
     )
     assert "missing.json" in cli("run", folder, "Hi", "--json-schema", "missing.json", status=2).err
     assert "not allowed with" in cli("run", folder, "Hi", "--regex", "a", "--json-object", status=2).err
+
+
+def test_the_models_own_stop_strings_cut_no_shape(cli, tmp_path):
+    scripted_model(tmp_path, [*b"a.b", END])
+    (tmp_path / "generation_config.json").write_text('{"stop_strings": ["."]}')
+    command = "run", tmp_path, "Hi", "--raw", "--threads", 1
+    assert cli(*command).out == cli(*command, "--choice", "a.b", "--stop", ".").out == "a\n"
+    assert cli(*command, "--choice", "a.b").out == "a.b\n"
+
+
+@pytest.mark.parametrize("speculative", [None, "ngram", "mtp"])
+def test_a_recurrent_state_goes_back_behind_forced_tokens_and_drafts(tmp_path, speculative):
+    pair = ModelWithHead("qwen3_5_text", num_hidden_layers=8, layer_types=[LINEAR, FULL] * 4)
+    pair.make_predictable(0.9, 0.35)
+    params = [
+        shaped({"json": RECORD}, seed=3, logprobs=2),
+        shaped({"regex": "(hello [a-z ]{9}){9}"}, temperature=0, logprobs=2),
+    ]
+    with LLM(write_byte_tokenizer(pair.save(tmp_path)), threads=1, speculative=speculative) as llm:
+        with llm.hook("logits", lambda *tap: None):  # No draft is tried under a hook.
+            alone = [llm.generate("Hello", one, use_tqdm=False)[0] for one in params]
+        assert llm.generate(["Hello"] * 2, params, use_tqdm=False) == alone
+        assert llm.stats()["accepted_drafts"] > 0
+
+
+def test_ids_that_only_fill_a_gguf_files_vocabulary_spell_nothing(tmp_path):
+    keys = tokenizer_keys(write_byte_tokenizer(tmp_path / "tokenizer"), padded_to=320)
+    with LLM(random_gguf("qwen3", tmp_path / "model.gguf", keys=keys), threads=1) as llm:
+        for text in answers(llm, {"regex": r"[\[\]A-Z0-9]{20}"}, logit_bias={300: 50}):
+            assert len(text) == 20

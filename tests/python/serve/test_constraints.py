@@ -5,9 +5,10 @@ import json
 import threading
 
 import pytest
-from serving import HELLO, chat_both_ways, saying, serving, wait_until
-from text_models import END
+from serving import HELLO, TEMPLATE, chat_both_ways, saying, serving, wait_until
+from text_models import END, with_tokenizer
 
+from farspan import LLM, SamplingParams
 from farspan._text.constraints.compiler import Compiler
 from farspan.serve.dispatcher import Dispatcher
 
@@ -184,3 +185,23 @@ def test_a_paused_choice_keeps_its_place_in_its_constraint(chat_model, limit, mo
         monkeypatch.setattr(Dispatcher, "end_turn_if_due", pause_once)
         assert texts(server, COMPLETE, **options) == unpaused
         assert server.llm.stats()["prompt_tokens"] >= 3 * before
+
+
+def test_the_models_own_stop_strings_cut_no_shape(tiny_model, tmp_path):
+    with_tokenizer(tiny_model, tmp_path, chat_template=TEMPLATE)
+    (tmp_path / "generation_config.json").write_text('{"stop_strings": ["size"]}')
+    with serving(tmp_path) as server:
+        assert texts(server, CHAT, json_schema=SCHEMA)[0] in RECORDS
+        assert texts(server, CHAT, json_schema=SCHEMA, stop="size") == ['{"']
+        [(_, arguments)] = chat_both_ways(server, tools=TOOLS[:1], tool_choice=TOOLS[0], seed=0)[2]
+        assert json.dumps(arguments) in RECORDS
+
+
+def test_a_benchmark_may_ignore_eos_beside_tools_in_the_built_in_format(tiny_model, tmp_path):
+    template = "{% for turn in messages %}{{ turn.role + turn.content }}{% endfor %}"
+    with serving(with_tokenizer(tiny_model, tmp_path, chat_template=template)) as server:
+        options = {"max_tokens": 5, "ignore_eos": True}
+        assert server.fetch(CHAT, PROMPTS[CHAT] | {"tools": TOOLS} | options).status == 200
+        assert refusal(server, tools=TOOLS, tool_choice="required", ignore_eos=True)["param"] == "ignore_eos"
+    with LLM(tmp_path, threads=1) as llm:
+        assert len(llm.chat(HELLO, SamplingParams(**options), False, tools=TOOLS)[0]["token_ids"]) == 5

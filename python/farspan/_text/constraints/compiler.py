@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import llguidance
 
+from farspan._text.constraints.deep_stack import on_deep_stack
 from farspan._text.constraints.grammar import Grammar
 from farspan._text.tokens.markers import END_THINK, THINK
 from farspan._text.tokens.vocabulary import Vocabulary
@@ -44,7 +45,7 @@ class Compiler:
         with self._lock:
             matcher = self._matchers.pop(grammar.definition, None)
         if matcher is None:
-            matcher = self._new_matcher(grammar)
+            matcher = on_deep_stack(lambda: self._new_matcher(grammar))
         with self._lock:
             self._matchers[grammar.definition] = matcher
             if len(self._matchers) > _KEPT_GRAMMARS:

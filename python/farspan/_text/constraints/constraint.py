@@ -18,7 +18,7 @@ class _Phase(enum.Enum):
     GAP = enum.auto()  # The reasoning has just ended, and a line end may come before the answer.
     BEFORE_ANSWER = enum.auto()
     ANSWER = enum.auto()  # The matcher has taken the last token.
-    REJECTED = enum.auto()  # A draft was not allowed, so nothing after it counts.
+    REJECTED = enum.auto()  # A draft was not allowed, or the grammar passed a limit. Nothing may follow.
 
 
 class _State(NamedTuple):
@@ -53,10 +53,10 @@ class Constraint:
             if closing := self._closing(state):
                 return compiler.mask_of(closing[:1])
             return None if self._matcher is None else compiler.all_but_eos  # An answer must follow.
-        if self._matcher is None or state.phase is _Phase.REJECTED:
+        if self._matcher is None:
             return None
         mask = compiler.allowed_by(self._matcher)
-        if self._matcher.is_error():
+        if self._matcher.is_error() or state.phase is _Phase.REJECTED:
             self.error = brief(self._matcher.get_error())
             return compiler.mask_of([])
         if state.phase is _Phase.GAP:
@@ -107,7 +107,9 @@ class Constraint:
             kept -= 1
         matched = sum(state.phase is _Phase.ANSWER for state in self._states[kept + 1 :])
         del self._states[kept + 1 :]
-        return self._matcher is None or not matched or self._matcher.rollback(matched)
+        if self._matcher is None:
+            return True
+        return not self._matcher.is_error() and (not matched or self._matcher.rollback(matched))
 
     def _after(self, state: _State, token: int) -> _State:
         compiler = self._compiler

@@ -1,13 +1,17 @@
 """Grammars in llguidance's form. They do not depend on a model, and are not yet known to be valid."""
 
+import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from farspan import _checks
+from farspan._text.constraints.schema import adapt
 
 MAX_GRAMMAR_BYTES = 4 * 2**20
+MAX_RULES = 50_000  # Groups count too, since each may take the compiler one level deeper.
 
 # With free white space nothing between two values is forced, and a model may write spaces for ever.
 _ONE_LINE = {
@@ -19,8 +23,11 @@ _ONE_LINE = {
 # These would apply a part of a schema, so a schema cannot turn them on.
 _WHOLE_OR_NOTHING = {"lenient": False, "coerce_one_of": False}
 
-_HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-_NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_LARK_START = re.compile(r"(?m)^[ \t]*(%llguidance\b|[?!]?start[ \t]*:(?!:))")
+_BLANK = r"(?:\\[stnr ]|\\x20|[ \t\n\r])"
+# A pattern that is made of these can match nothing but white space.
+_OF_SPACING = re.compile(rf"{_BLANK}|\[{_BLANK}+\]|\(\?:|[()|*+?]|\{{[0-9]+,?[0-9]*\}}")
+_MAX_SPACING = 256
 
 
 @dataclass(frozen=True)
@@ -32,11 +39,7 @@ class Grammar:
     def of_schema(
         cls, param: str, schema: object, *, whitespace_pattern: str | None = None, is_closed: bool = False
     ) -> "Grammar":
-        """`schema` is an object or its JSON.
-
-        A small model invents properties for as long as it may. So objects get only the listed ones where that
-        is sure to keep every answer valid and some answer possible, and everywhere if `is_closed`.
-        """
+        """`schema` is an object or its JSON. With `is_closed`, objects get only their listed properties."""
         try:
             text = schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
             own = json.loads(_within_limit(param, text))
@@ -46,14 +49,8 @@ class Grammar:
             raise ValueError(f"{param} must be a JSON Schema, but is not valid JSON: {error}") from None
         if not isinstance(own, dict):
             _checks.refuse(param, "a JSON Schema, which is an object", own)
-        parts = list(_schemas_in(own))
-        if is_closed or not any(map(_combines_objects, parts)):
-            for part in parts:
-                if _lists_all_it_needs(part) or (
-                    is_closed and part.keys() & {"properties", "patternProperties"}
-                ):
-                    part.setdefault("additionalProperties", False)
-        spacing = _ONE_LINE if whitespace_pattern is None else {"whitespace_pattern": whitespace_pattern}
+        adapt(param, own, is_closed=is_closed)
+        spacing = _ONE_LINE if whitespace_pattern is None else _spacing(param, whitespace_pattern)
         return cls._of(param, [{"json_schema": own | {"x-guidance": spacing | _WHOLE_OR_NOTHING}}])
 
     @classmethod
@@ -80,13 +77,11 @@ class Grammar:
     @classmethod
     def of_text(cls, param: str, grammar: str) -> "Grammar":
         """`grammar` is in Lark's syntax or in GBNF."""
-        from llguidance.gbnf_to_lark import any_to_lark
-
-        _within_limit(param, grammar)
-        try:
-            return cls.of_lark(param, any_to_lark(grammar))
-        except Exception as error:  # The converter raises no narrower kind.
-            raise ValueError(f"{param} is neither Lark nor GBNF: {str(error)[:300]}") from None
+        is_lark = _LARK_START.search(_within_limit(param, grammar))
+        lark = grammar if is_lark else _from_gbnf(param, grammar)
+        if (size := sum(map(lark.count, ":(["))) > MAX_RULES:
+            raise ValueError(f"{param} has {size} colons and opening brackets, and the limit is {MAX_RULES}")
+        return cls.of_lark(param, lark)
 
     @classmethod
     def _of(cls, param: str, parts: Sequence[Mapping[str, Any]]) -> "Grammar":
@@ -96,7 +91,7 @@ class Grammar:
 
 def literal(text: str) -> str:
     """A text as a string in Lark's syntax."""
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _within_limit(param: str, text: str) -> str:
@@ -105,33 +100,32 @@ def _within_limit(param: str, text: str) -> str:
     return text
 
 
-def _combines_objects(schema: dict[str, Any]) -> bool:
-    """Whether a value may have to fit two lists of properties, or fit one and not another."""
-    joins = schema.keys() & {"$ref", "anyOf"} and schema.keys() & {
-        "properties",
-        "required",
-        "minProperties",
-        "items",
-        "enum",
-        "const",
-    }
-    return bool(joins or schema.keys() & {"allOf", "oneOf"} or schema.keys() >= {"$ref", "anyOf"})
+def _spacing(param: str, pattern: str) -> dict[str, str]:
+    r"""In Rust `\s` also matches characters that JSON does not take for white space."""
+    if len(pattern) > _MAX_SPACING or _OF_SPACING.sub("", pattern):
+        expected = f"at most {_MAX_SPACING} characters that match only spaces, tabs and line ends"
+        _checks.refuse(f"{param}: whitespace_pattern", expected, pattern)
+    return {"whitespace_pattern": pattern.replace(r"\s", r"[ \t\n\r]")}
 
 
-def _lists_all_it_needs(schema: dict[str, Any]) -> bool:
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if not (listed and isinstance(listed, dict) and isinstance(required, list)):
-        return False
-    others = schema.keys() & {"patternProperties", "minProperties", "enum", "const"}
-    return not others and all(isinstance(key, str) and key in listed for key in required)
+def _from_gbnf(param: str, gbnf: str) -> str:
+    """The lexer takes the longest terminal and never goes back. So where it can, all is one terminal."""
+    from llguidance.gbnf_to_lark import ASTNode, GrammarParser, RegexNode, resolve
 
-
-def _schemas_in(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    waiting: list[object] = [schema]
-    while waiting:
-        if isinstance(part := waiting.pop(), list):
-            waiting += part
-        elif isinstance(part, dict):
-            waiting += [part.get(key) for key in _HOLD_SCHEMAS]
-            waiting += [list(part[key].values()) for key in _NAME_SCHEMAS if isinstance(part.get(key), dict)]
-            yield part
+    try:
+        rules = GrammarParser().parse(gbnf)
+        resolve(rules)
+        nodes: list[ASTNode] = [rule.alternatives for rule in rules.values()]
+        while nodes:
+            node = nodes.pop()
+            nodes += node.children()
+            if isinstance(node, RegexNode) and node.rx == ".":  # In GBNF it matches a line end too.
+                node.rx = "(?s:.)"
+        lines = [f"{rule.name}: {rule.alternatives.top_str()}" for rule in rules.values()]
+        start = rules["start"].alternatives
+        if start.is_terminal():
+            whole = next(name for name in map("ROOT{}".format, itertools.count()) if name not in rules)
+            lines[list(rules).index("start")] = f"start: {whole}\n{whole}: {start.top_str()}"
+    except Exception as error:  # The converter raises no narrower kind.
+        raise ValueError(f"{param} is neither Lark nor GBNF: {str(error)[:300]}") from None
+    return "\n".join(lines)

@@ -6,12 +6,13 @@ from typing import Any
 from farspan._text.chat.messages import function_of
 from farspan._text.chat.prompts import ChatPrompt
 from farspan._text.constraints.grammar import Grammar, literal
+from farspan._text.constraints.schema import Schema
 from farspan._text.tokens.markers import END_THINK, RESULT
 from farspan._text.tokens.vocabulary import Vocabulary
 from farspan._text.tools.formats import ReplyFormat
 from farspan._text.tools.json_values import escape
 from farspan._text.tools.lark import ANY, Lark, Unenforceable, schema_grammar
-from farspan._text.tools.schemas import Schema, rules_of
+from farspan._text.tools.schemas import rules_of
 from farspan._text.tools.use import ToolUse
 from farspan._text.tools.xml_grammar import ElementGrammar
 
@@ -21,12 +22,19 @@ _ANY_OBJECT = {"type": "object"}
 
 
 def reply_grammar(
-    prompt: ChatPrompt, vocabulary: Vocabulary, use: ToolUse, answer: Grammar | None
+    prompt: ChatPrompt,
+    vocabulary: Vocabulary,
+    use: ToolUse,
+    answer: Grammar | None,
+    *,
+    ignores_eos: bool = False,
 ) -> Grammar | None:
     """The reply is calls, or else of the `answer`'s shape. None if it is free. Raises ValueError."""
     if not use.tools or (use.choice == "none" and answer is not None):
         return answer
     is_strict = any(function.get("strict") for function in use.functions.values())
+    if ignores_eos and not (is_strict or answer or use.choice == "required"):
+        return None  # A grammar ends with the token that a benchmark wants ignored.
     if use.choice == "auto" and not (is_strict or prompt.needs_grammar or answer):
         return None
     if len(use.functions) > MAX_TOOLS:
@@ -38,13 +46,15 @@ def reply_grammar(
     return _Builder(prompt, vocabulary, use, applies_all=False).reply(answer)
 
 
-def default_grammar(prompt: ChatPrompt, vocabulary: Vocabulary, answer: Grammar | None) -> Grammar | None:
+def default_grammar(
+    prompt: ChatPrompt, vocabulary: Vocabulary, answer: Grammar | None, *, ignores_eos: bool = False
+) -> Grammar | None:
     """For a caller that has no tool_choice. A template may take tools of any form, and those pass."""
     functions = [function_of(tool) for tool in prompt.tools if isinstance(tool, dict)]
     tools = [
         {"function": one} for one in functions if isinstance(one, dict) and isinstance(one.get("name"), str)
     ]
-    return reply_grammar(prompt, vocabulary, ToolUse(tools), answer)
+    return reply_grammar(prompt, vocabulary, ToolUse(tools), answer, ignores_eos=ignores_eos)
 
 
 class _Builder:

@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Iterable
 
+from farspan._text.constraints.deep_stack import on_deep_stack
 from farspan._text.constraints.grammar import Grammar, literal
 from farspan._text.tokens.vocabulary import Vocabulary
 
@@ -118,7 +119,8 @@ def _fault(definition: str) -> str:
     from farspan._text.constraints.compiler import brief
 
     limits = llguidance.LLParserLimits(verbose_errors=False)
-    matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), definition, log_level=0, limits=limits)
+    tokenizer = llguidance.LLTokenizer("byte")
+    matcher = on_deep_stack(lambda: llguidance.LLMatcher(tokenizer, definition, log_level=0, limits=limits))
     faults = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
     return brief(faults[0]) if faults else ""
 

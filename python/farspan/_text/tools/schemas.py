@@ -1,10 +1,8 @@
 """What a tool's schema says about one argument, for formats whose values do not show their type."""
 
-import urllib.parse
 from dataclasses import dataclass
-from typing import Any
 
-Schema = dict[str, Any]
+from farspan._text.constraints.schema import Schema, resolve
 
 TYPES = ("string", "null", "boolean", "integer", "number", "array", "object")
 _TYPE_OF = {
@@ -72,7 +70,7 @@ def alternatives(schema: object, root: object) -> Argument:
         is_exact &= all(repr(own[key]) == repr(beside[key]) for key in own.keys() & beside.keys())
         rules = beside | own
         if "$ref" in rules:
-            waiting.append((_resolve(rules.pop("$ref"), root), rules))
+            waiting.append((resolve(rules.pop("$ref"), root), rules))
         elif kind := next(
             (one for one in ("anyOf", "oneOf", "allOf") if isinstance(rules.get(one), list)), ""
         ):
@@ -104,18 +102,6 @@ def _by_type(rules: Schema) -> list[Schema]:
 def _has_type(value: object, name: str) -> bool:
     own = _TYPE_OF.get(type(value), "object")
     return own == name or (own, name) == ("integer", "number")
-
-
-def _resolve(reference: object, root: Any) -> object:
-    """None unless it points into the root."""
-    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-        return None
-    for step in urllib.parse.unquote(reference).split("/")[1:]:
-        try:
-            root = root[int(step) if isinstance(root, list) else step.replace("~1", "/").replace("~0", "~")]
-        except (LookupError, TypeError, ValueError):
-            return None
-    return root
 
 
 def _can_stand_bare(branch: Schema) -> bool:

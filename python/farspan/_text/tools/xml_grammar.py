@@ -5,10 +5,11 @@ import re
 from typing import Any
 
 from farspan._text.constraints.grammar import Grammar, literal
+from farspan._text.constraints.schema import Schema
 from farspan._text.tools.formats import ReplyFormat, words_of
 from farspan._text.tools.json_values import INTEGER, NUMBER
 from farspan._text.tools.lark import ANY, Lark, Unenforceable, check, schema_grammar
-from farspan._text.tools.schemas import Schema, alternatives
+from farspan._text.tools.schemas import alternatives
 
 _KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 # Templates write past calls with Python's constants, so models do too.
