@@ -13,6 +13,7 @@ from farspan._text.constraints.grammar import Grammar
 from farspan._text.tokens.markers import DSML, MARKUP_TOKENS
 from farspan._text.tools.formats import DEEPSEEK_V4, FORMATS, HERMES, LLAMA_3, QWEN_XML
 from farspan._text.tools.grammar import MAX_TOOLS, default_grammar, reply_grammar
+from farspan._text.tools.schemas import TYPES, alternatives
 from farspan._text.tools.use import ToolUse
 
 STRING, COUNT = {"type": "string"}, {"type": "integer", "minimum": 1, "maximum": 9}
@@ -188,6 +189,29 @@ def test_what_elements_cannot_ensure_is_refused(model, form, parameters):
 def test_schemas_that_are_too_large_together_do_not_refuse_lax_tools(model):
     tools = [tool(f"f{at}", x=COUNT | {"description": "x" * 2**20 + str(at)}) for at in range(5)]
     assert model.accepts(model.matcher(HERMES, tools, choice="required"), HERMES.write([("f4", {})]))
+
+
+@with_tokens
+def test_arguments_that_each_need_a_copy_of_a_large_schema_stop_at_the_limit(model):
+    lists = {"type": "array", "items": {"$ref": "#/$defs/list"}}
+    large = tool("f", **{f"x{at}": lists | {"maxItems": at} for at in range(200)})
+    large["function"]["parameters"] |= {"description": "x" * 2**20, "$defs": {"list": {"type": "array"}}}
+    assert model.accepts(model.matcher(QWEN_XML, [large], choice="required"), QWEN_XML.write([("f", {})]))
+    large["function"]["strict"] = True
+    with pytest.raises(ValueError, match=r"strict tool 'f'.*the schemas together are over the limit"):
+        model.matcher(QWEN_XML, [large], choice="required")
+
+
+def test_a_wide_cycle_of_references_is_not_followed_far():
+    class Counted(dict):
+        visits = 0
+
+        def items(self):
+            self.visits += 1
+            return super().items()
+
+    schema = Counted(anyOf=[{"$ref": "#"}] * 60_000)
+    assert alternatives(schema, schema).types == set(TYPES) and schema.visits == 2
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable
 
 from farspan._text.constraints.deep_stack import on_deep_stack
-from farspan._text.constraints.grammar import Grammar, literal
+from farspan._text.constraints.grammar import MAX_GRAMMAR_BYTES, Grammar, literal
 from farspan._text.tokens.vocabulary import Vocabulary
 
 ANY = "/(?s:.*)/"
@@ -27,6 +27,7 @@ class Lark:
         self._control, self._special_ids = vocabulary.control, vocabulary.special_ids
         self._names: dict[str, str] = {}  # of rules and terminals, by what they match
         self._subgrammars: dict[Grammar, str] = {}
+        self._subgrammar_size = 0
         self._tokens: set[int] = set()
 
     def grammar(self, param: str, start: str) -> Grammar:
@@ -49,6 +50,10 @@ class Lark:
         return self._names.setdefault(f"( {body} )", f"T{len(self._names)}")
 
     def subgrammar(self, grammar: Grammar) -> str:
+        """Raises Unenforceable early, since each argument's grammar may hold a copy of a large schema."""
+        self._subgrammar_size += 0 if grammar in self._subgrammars else len(grammar.definition)
+        if self._subgrammar_size > MAX_GRAMMAR_BYTES:
+            raise Unenforceable(f"the schemas together are over the limit of {MAX_GRAMMAR_BYTES} bytes")
         return "@" + self._subgrammars.setdefault(grammar, f"g{len(self._subgrammars)}")
 
     def markup(self, text: str) -> str:

@@ -18,7 +18,9 @@ _ANNOTATIONS = frozenset(
     {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
     | {"$schema", "$id", "$comment", "$defs", "definitions"}
 )
-_MAX_VISITS = 1000  # References may form a cycle, or double at each level.
+# References may form a cycle, or double at each level, and a reply is read on the server's event loop.
+_MAX_VISITS = 1000
+_MAX_ITEMS = 100_000  # the keywords, alternatives and constants of all the visits
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def argument_of(parameters: object, key: str) -> Argument:
 
 def alternatives(schema: object, root: object) -> Argument:
     branches: list[Schema] = []
-    is_exact = True
+    is_exact, items = True, 0
     waiting: list[tuple[object, Schema]] = [(schema, {})]  # a schema, and the rules beside its reference
     for _ in range(_MAX_VISITS):
         if not waiting:
@@ -67,8 +69,12 @@ def alternatives(schema: object, root: object) -> Argument:
             continue
         own = rules_of(part) if isinstance(part, dict) else {}
         is_exact &= isinstance(part, dict) or part is True
-        is_exact &= all(repr(own[key]) == repr(beside[key]) for key in own.keys() & beside.keys())
+        is_exact &= all(_is_same(own[key], beside[key]) for key in own.keys() & beside.keys())
         rules = beside | own
+        items += len(part) if isinstance(part, dict) else 0
+        items += sum(len(value) if isinstance(value, list) else 1 for value in rules.values())
+        if items > _MAX_ITEMS:
+            break
         if "$ref" in rules:
             waiting.append((resolve(rules.pop("$ref"), root), rules))
         elif kind := next(
@@ -86,6 +92,13 @@ def alternatives(schema: object, root: object) -> Argument:
         else:
             branches += _by_type(rules)
     return Argument(_by_type({}), is_exact=False)
+
+
+def _is_same(one: object, other: object) -> bool:
+    """Python takes True for 1. Lists and objects may be large, so only those of strings are compared."""
+    if isinstance(one, list):
+        return all(isinstance(item, str) for item in one) and one == other
+    return one is other or (not isinstance(one, dict) and type(one) is type(other) and one == other)
 
 
 def _by_type(rules: Schema) -> list[Schema]:
