@@ -76,7 +76,8 @@ std::pair<ModelSpec, std::string> describe(const std::filesystem::path& model, c
     const Checkpoint checkpoint(model);
     return {describe_model(config, &checkpoint, layer_range),
             config.is_of_gguf() ? checkpoint.weight_types() : announced_types(config)};
-  } catch (const FileError&) {
+  } catch (const std::exception&) {
+    // Some shards may be yet to download. A fault of the config itself is thrown again below.
     if (config.is_of_gguf()) throw;
     return {describe_model(config, nullptr, layer_range), announced_types(config)};
   }

@@ -275,6 +275,8 @@ def test_every_argument_is_a_flag(capsys):
         main(["run", "--help"])
     words = capsys.readouterr().out.replace(",", " ").split()
     names = [*list(inspect.signature(LLM).parameters)[1:], *(field.name for field in fields(SamplingParams))]
+    # A command writes one answer, and has a flag for each kind of shape.
+    names = [*(name for name in names if name not in ("n", "structured_outputs")), "json_schema", "regex"]
     assert [name for name in names if f"--{name.replace('_', '-')}" not in words] == []
 
 

@@ -249,6 +249,7 @@ def test_markers_of_reasoning_may_be_text(tmp_path, budget, reasoning):
         ),
         ({"json": {"not": {"const": 1}, "x-guidance": {"lenient": True}}}, "cannot be enforced.*not"),
         ({"json": {"type": "string", "format": "colour"}}, "colour"),
+        ({"json": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "oneOf.*Use anyOf"),
         ({"json": {"enum": [1, {"a": [2**53 + 1]}]}}, r"enum has an integer beyond 2\^53"),
         ({"json": {"type": "object", "minProperties": 2}}, "cannot be enforced: minProperties"),
         ({"json_object": True, "whitespace_pattern": "[ |]"}, "whitespace_pattern must .* only spaces"),

@@ -102,7 +102,9 @@ class Compiler:
 
 def brief(message: str) -> str:
     """llguidance's message on one line. After the first it may quote the whole grammar."""
-    return " ".join(message.split())[:_MAX_MESSAGE]
+    line = " ".join(message.split())[:_MAX_MESSAGE]
+    # That option would apply a part of the schema, so it cannot be set here.
+    return line.replace("Enable 'coerce_one_of' option to approximate oneOf with anyOf", "Use anyOf")
 
 
 def _as_integer(mask: bytes) -> int:

@@ -433,21 +433,12 @@ struct Int4 : Codec<kColumns, kColumns / 2 + 3, 0, kColumns / 2> {
 // Expands to CASE(number, codec) for each codec of blocks.
 // clang-format off
 #define FARSPAN_BLOCK_CODECS(CASE)                                                                           \
-  CASE(kCodecOf<BlockType::q4_0>, Legacy<4, false>) CASE(kCodecOf<BlockType::q4_1>, Legacy<4, true>)         \
-  CASE(kCodecOf<BlockType::q5_0>, Legacy<5, false>) CASE(kCodecOf<BlockType::q5_1>, Legacy<5, true>)         \
-  CASE(kCodecOf<BlockType::q8_0>, Q8) CASE(kCodecOf<BlockType::q2_k>, Q2K)                                   \
-  CASE(kCodecOf<BlockType::q3_k>, Q3K) CASE(kCodecOf<BlockType::q4_k>, WithSixBitScales<4>)                  \
-  CASE(kCodecOf<BlockType::q5_k>, WithSixBitScales<5>) CASE(kCodecOf<BlockType::q6_k>, Q6K)                  \
-  CASE(kCodecOf<BlockType::iq4_nl>, Iq4Nl) CASE(kCodecOf<BlockType::iq4_xs>, Iq4Xs)                          \
-  CASE(kCodecOf<BlockType::mxfp4>, Mxfp4) CASE(kCodecOf<BlockType::nvfp4>, Nvfp4)                            \
-  CASE(kCodecOf<BlockType::iq1_s>, Iq1S) CASE(kCodecOf<BlockType::iq1_m>, Iq1M)                              \
-  CASE(kCodecOf<BlockType::iq2_xxs>, Iq2Xxs) CASE(kCodecOf<BlockType::iq2_xs>, Iq2Xs)                        \
-  CASE(kCodecOf<BlockType::iq2_s>, Iq2S) CASE(kCodecOf<BlockType::iq3_xxs>, Iq3Xxs)                          \
-  CASE(kCodecOf<BlockType::iq3_s>, Iq3S) CASE(kCodecOf<BlockType::tq1_0>, Tq1)                               \
-  CASE(kCodecOf<BlockType::tq2_0>, Tq2) CASE(kCodecOf<BlockType::q1_0>, Q1)                                  \
-  CASE(kCodecOf<BlockType::q2_0>, Q2) CASE(kCodecOf<BlockType::int4_16>, Int4Of16)                           \
-  CASE(kCodecOf<BlockType::int4_32>, Int4<32>) CASE(kCodecOf<BlockType::int4_64>, Int4<64>)                  \
-  CASE(kCodecOf<BlockType::int4_128>, Int4<128>) CASE(kFp8Codec, Fp8)
+  CASE(0, Legacy<4, false>) CASE(1, Legacy<4, true>) CASE(2, Legacy<5, false>) CASE(3, Legacy<5, true>)      \
+  CASE(4, Q8) CASE(5, Q2K) CASE(6, Q3K) CASE(7, WithSixBitScales<4>) CASE(8, WithSixBitScales<5>)            \
+  CASE(9, Q6K) CASE(10, Iq4Nl) CASE(11, Iq4Xs) CASE(12, Mxfp4) CASE(13, Nvfp4) CASE(14, Iq1S) CASE(15, Iq1M) \
+  CASE(16, Iq2Xxs) CASE(17, Iq2Xs) CASE(18, Iq2S) CASE(19, Iq3Xxs) CASE(20, Iq3S) CASE(21, Tq1)              \
+  CASE(22, Tq2) CASE(23, Q1) CASE(24, Q2) CASE(25, Int4Of16) CASE(26, Int4<32>) CASE(27, Int4<64>)           \
+  CASE(28, Int4<128>) CASE(kFp8Codec, Fp8)
 // clang-format on
 
 }  // namespace farspan::cuda::codecs

@@ -12,6 +12,8 @@
 namespace farspan::cuda {
 namespace {
 
+static_assert(kBlockTypes.size() == kFp8Codec, "each block type needs a codec in block_codecs.h");
+
 int64_t stored_columns(const Weight& weight) {
   if (weight.blocks) return weight.block_columns();
   return round_up(weight.first_column + weight.inputs(), block_shape_of(codec_of(weight)).columns);

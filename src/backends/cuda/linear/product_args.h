@@ -6,7 +6,6 @@
 // same in every kernel, and in those of cuBLASLt's algorithms that pass the probe.
 
 #include "backends/cuda/device/number_formats.h"
-#include "formats/block_type.h"
 
 // The host may call such a function too.
 #ifdef __CUDACC__
@@ -24,10 +23,9 @@ constexpr int kTileColumns = 256;
 constexpr int kNarrowRows = 2;
 constexpr int kWideRows = 64;
 
-// A codec says how a tile is stored. The first are the block types.
-template <BlockType kType>
-constexpr int kCodecOf = static_cast<int>(kType);
-constexpr int kFp8Codec = kBlockTypes.size();
+// A codec says how a tile is stored. The first are the block types, in the order of BlockType. Kernels are
+// C++17, and so cannot read that table.
+constexpr int kFp8Codec = 29;
 constexpr int kFloat16Codec = kFp8Codec + 1;
 
 // A tile of blocks has the bodies of its rows' blocks, which are whole words, and then their other bytes.
