@@ -13,7 +13,7 @@ Message Channel::call(const Message& request, Handler on_call, FunctionRef<void(
     while (!socket_.wait(std::chrono::seconds(1))) on_silence();
     auto [kind, message] = receive();
     if (kind == Kind::reply) return std::move(message);
-    if (kind == Kind::failure) thrown ? std::rethrow_exception(thrown) : decode<Failure>(message).raise();
+    if (kind == Kind::failure) thrown ? std::rethrow_exception(thrown) : decode<RankFailure>(message).raise();
     thrown = answer(message, on_call);
   }
 }
@@ -30,7 +30,7 @@ std::exception_ptr Channel::answer(const Message& request, Handler on_call) {
     reply = on_call(reader);
   } catch (...) {
     thrown = std::current_exception();
-    reply = encode(Failure::of(thrown));
+    reply = encode(RankFailure::of(thrown));
   }
   send(thrown ? Kind::failure : Kind::reply, reply);
   return thrown;

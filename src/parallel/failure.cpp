@@ -10,7 +10,7 @@
 
 namespace farspan {
 
-Failure Failure::of(const std::exception_ptr& thrown) {
+RankFailure RankFailure::of(const std::exception_ptr& thrown) {
   try {
     std::rethrow_exception(thrown);
   } catch (const std::invalid_argument& error) {
@@ -32,7 +32,7 @@ Failure Failure::of(const std::exception_ptr& thrown) {
   }
 }
 
-void Failure::raise() const {
+void RankFailure::raise() const {
   switch (kind) {
     case Kind::bad_argument:
       throw std::invalid_argument(message);

@@ -69,16 +69,17 @@ void ProcessGroup::barrier() {
 }
 
 void ProcessGroup::fail_together(const std::exception_ptr& own) {
-  const auto failures = all_gather(own ? std::optional(Failure::of(own)) : std::nullopt);
-  std::optional<Failure> first;
+  const auto failures = all_gather(own ? std::optional(RankFailure::of(own)) : std::nullopt);
+  std::optional<RankFailure> first;
   for (size_t rank = 0; rank < failures.size(); ++rank) {
-    const std::optional<Failure>& failure = failures[rank];
+    const std::optional<RankFailure>& failure = failures[rank];
     if (!failure) continue;
     if (first) {
       first->pages.insert(first->pages.end(), failure->pages.begin(), failure->pages.end());
       continue;
     }
-    if (rank == 0 && is_leader() && failure->kind != Failure::Kind::pages_lost) std::rethrow_exception(own);
+    if (rank == 0 && is_leader() && failure->kind != RankFailure::Kind::pages_lost)
+      std::rethrow_exception(own);
     first = failure;
     first->message = text("rank {}: {}", rank, failure->message);
   }
