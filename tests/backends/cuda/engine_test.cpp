@@ -244,7 +244,7 @@ TEST_F(CudaQwen, DrawsUnderAConstraintWhateverItPredicts) {
   for (size_t i = 0; i < expected.tokens.size(); ++i)
     EXPECT_TRUE(CountingConstraint::allows(std::span(expected.tokens).first(i), expected.tokens[i]));
   EXPECT_TRUE(same(answer(true, 0), expected));
-  EXPECT_EQ(engine.stats().accepted_drafts, 2);
+  EXPECT_EQ(engine.stats().accepted_drafts, 3);
   EXPECT_TRUE(same(answer(true, 1), expected));
   EXPECT_THAT(engine.generate(tiny_tokens(5), {.max_tokens = 1, .logit_bias = {{7, 100}}}).tokens,
               testing::ElementsAre(7));
