@@ -15,8 +15,6 @@ namespace {
 constexpr int64_t kMaxContext = std::numeric_limits<int32_t>::max();
 constexpr int64_t kMaxBytesPerToken = std::numeric_limits<int32_t>::max();
 constexpr int64_t kMinStepScratch = 256 * kMebibyte;
-// Room for drafts makes each copy of a recurrent state larger. So many cover most keys of a JSON object.
-constexpr int64_t kForcedDrafts = 3;
 constexpr int64_t kBuffers = 128 * kMebibyte;  // RAM set aside for logits and the kernels' own buffers
 constexpr int64_t kMaxMemoryReserve = 1024 * kMebibyte;
 
@@ -153,7 +151,7 @@ Plan make_plan(const ParsedOptions& options, const ModelSpec& spec, const Machin
       .precision = coarsest_rounding(formats, spec.weights),
       .layout = CacheLayout(backend.page_rules(), spec.tracks, track_formats(spec.tracks, formats.cache),
                             options.kv_dir ? kDiskPageTokens : options.kvcache_block_size, spec.states,
-                            options.speculative != Speculation::none ? kMaxProposedDrafts : kForcedDrafts),
+                            options.speculative != Speculation::none ? kMaxProposedDrafts : 0),
       // An offloaded step waits for its transfers, not for its launches.
       .uses_graphs = options.on_gpu() && !options.offloads() && !options.enforce_eager,
       .device_reason = machine.gpu.obstacle};

@@ -36,11 +36,14 @@ TEST_P(Constrained, PredictionsSaveStepsAndChangeNoBit) {
 
   const int64_t steps = engine.stats().steps;
   EXPECT_TRUE(same(engine.generate(prompt, counting(1, true)), expected));
-  EXPECT_EQ(engine.stats().steps - steps, 11);
+  // A recurrent state has room for drafts only with `speculative`, since that room costs snapshots.
+  EXPECT_EQ(engine.stats().steps - steps, GetParam() == Family::qwen3_5 ? 40 : 11);
   for (const Token error : {1, 1000, -1000})
     EXPECT_TRUE(same(engine.generate(prompt, counting(1, true, error)), expected));
 
   Engine drafting(checkpoint.path(), {.threads = 1, .max_num_batched_tokens = 7, .speculative = "ngram"});
+  EXPECT_TRUE(same(drafting.generate(prompt, counting(1, true)), expected));
+  EXPECT_EQ(drafting.stats().accepted_drafts, 29);
   const std::vector<Completion> batch = run_together(
       drafting,
       {{prompt, counting(1, true)}, {tiny_tokens(9, 2), sampled(2, 30)}, {prompt, counting(1, false)}});

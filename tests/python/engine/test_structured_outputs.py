@@ -141,6 +141,13 @@ def test_a_grammar_that_passes_a_limit_at_a_token_fails_and_does_not_let_go(llm,
     assert re.fullmatch("[xy]?a*", failure.value.outputs[0]["text"])
 
 
+def test_a_grammars_text_that_spells_a_control_token_stays_text(llm):
+    text = "a <|end|> <think>b"
+    [output] = llm.generate("Hello", shaped({"choice": [text]}), use_tqdm=False)
+    assert output["text"] == text and output["token_ids"][-1] == END
+    assert not {END, THINK} & set(output["token_ids"][:-1])
+
+
 def test_options_of_json(llm):
     schema = {"type": "object", "properties": {"a": {"type": "null"}}, "required": ["a"]}
     assert set(answers(llm, {"json": schema})) == {'{"a": null}'}
@@ -345,7 +352,7 @@ def test_a_recurrent_state_goes_back_behind_forced_tokens_and_drafts(tmp_path, s
         with llm.hook("logits", lambda *tap: None):  # No draft is tried under a hook.
             alone = [llm.generate("Hello", one, use_tqdm=False)[0] for one in params]
         assert llm.generate(["Hello"] * 2, params, use_tqdm=False) == alone
-        assert llm.stats()["accepted_drafts"] > 0
+        assert (llm.stats()["accepted_drafts"] > 0) == (speculative is not None)
 
 
 def test_ids_that_only_fill_a_gguf_files_vocabulary_spell_nothing(tmp_path):

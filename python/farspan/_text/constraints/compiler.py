@@ -8,6 +8,7 @@ import llguidance
 
 from farspan._text.constraints.deep_stack import on_deep_stack
 from farspan._text.constraints.grammar import Grammar
+from farspan._text.constraints.plain_tokens import PlainTokens
 from farspan._text.tokens.markers import END_THINK, THINK
 from farspan._text.tokens.vocabulary import Vocabulary
 
@@ -35,7 +36,9 @@ class Compiler:
         with self._lock:
             if self._tokenizer is None:
                 text = self._vocabulary.backend.to_str()
-                self._tokenizer = llguidance.LLTokenizer(text, self._vocab_size, self._eos_ids or None)
+                usual = llguidance.LLTokenizer(text, self._vocab_size, self._eos_ids or None, slices=[])
+                plain = llguidance.TokenizerWrapper(PlainTokens(usual))
+                self._tokenizer = llguidance.LLTokenizer(plain, eos_token=self._eos_ids or None)
             return self._tokenizer
 
     def compile(self, grammar: Grammar) -> llguidance.LLMatcher:
