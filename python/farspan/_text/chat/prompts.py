@@ -9,6 +9,7 @@ from typing import Any
 
 import tokenizers
 
+from farspan._documents.document import Document
 from farspan._text.chat.messages import REASONING_FIELDS, Chat
 from farspan._text.tokens.markers import END_THINK, THINK, is_control
 from farspan._text.tokens.vocabulary import Vocabulary
@@ -26,6 +27,7 @@ class ChatPrompt(list[int]):
     reply_format: ReplyFormat = HERMES
     needs_grammar = False
     tools: Sequence[dict[str, Any]] = ()
+    documents: Sequence[Document] = ()  # those of its messages, in order
 
 
 class PromptEncoder:

@@ -1,0 +1,1 @@
+"""Users' documents: reading them, placing them in a prompt, storing them, and finding an answer's sources."""
