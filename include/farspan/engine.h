@@ -73,6 +73,9 @@ struct Update {
   FinishReason finish_reason = FinishReason::none;
   std::string error;  // why the request failed, if it did
   Failure failure = Failure::none;
+  // [rows, heads, spans], if it was asked for: the fraction of each head's attention that went to each span.
+  // The last row is that of the query which gave `token`, and any others are of the prompt.
+  std::vector<float> attention{};
 };
 
 struct Completion {

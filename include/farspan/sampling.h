@@ -53,6 +53,11 @@ struct SamplingParams {
   std::string cache_salt{};  // Only requests with the same salt share prefixes, in memory and on disk.
   std::shared_ptr<TokenConstraint> constraint{};
 
+  // These ask for Update::attention. A span reaches from one of the starts, which rise from 0, to the next.
+  std::vector<int32_t> attention_starts{};
+  std::vector<std::pair<int32_t, int32_t>> attention_heads{};  // Each is a layer and one of its query heads.
+  int64_t attention_prompt_tokens = 0;  // So many more tokens of the prompt, before its last, are reported.
+
   // Throws std::invalid_argument naming the field that is out of range.
   void validate() const;
 };

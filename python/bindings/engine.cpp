@@ -190,6 +190,10 @@ void bind_engine(nb::module_& core) {
       .def_ro("logprobs", &Update::logprobs)
       .def_ro("prompt_logprobs", &Update::prompt_logprobs)
       .def_ro("failure", &Update::failure)
+      .def_prop_ro("attention",
+                   [](const Update& update) {
+                     return nb::bytes(update.attention.data(), update.attention.size() * sizeof(float));
+                   })
       .def_prop_ro("error", [](const Update& update) { return readable(update.error); })
       .def_prop_ro("finish_reason", &finish_reason);
 

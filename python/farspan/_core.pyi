@@ -48,6 +48,9 @@ class SamplingParams:
     bad_word_ids: list[list[int]]
     logprob_token_ids: list[int]
     cache_salt: str
+    attention_starts: list[int]
+    attention_heads: list[tuple[int, int]]
+    attention_prompt_tokens: int
     def validate(self) -> None: ...
     def constrain(self, engine: Engine, key: int, /) -> None:
         """Has the request ask `engine.constraints[key]` for as long as that is there."""
@@ -107,6 +110,9 @@ class Update:
     def error(self) -> str: ...
     @property
     def failure(self) -> Failure: ...
+    @property
+    def attention(self) -> bytes:
+        """float32 [rows, heads, spans]"""
 
 @final
 class Engine:

@@ -3,12 +3,35 @@
 #include <algorithm>
 
 #include "core/digest.h"
-#include "core/error.h"
+#include "engine/request_limits.h"
 
 namespace farspan {
 
 int64_t Generation::first_output() const {
-  return state_.params().prompt_logprobs ? 0 : std::ssize(state_.prompt()) - 1;
+  return state_.params().prompt_logprobs ? 0 : first_attention_row();
+}
+
+int64_t Generation::first_attention_row() const {
+  return std::ssize(state_.prompt()) - 1 - state_.params().attention_prompt_tokens;
+}
+
+// After a preemption the step also has tokens that were reported before, and `read` passes them over.
+void Generation::prepare(Watch& watch, const Batch& batch, int64_t begin, int64_t end) {
+  const SamplingParams& params = state_.params();
+  begin += std::max<int64_t>(0, first_attention_row() - batch.positions[begin]);
+  if (params.attention_heads.empty() || begin >= end) return;
+  attention_begin_ = batch.positions[begin];
+  attention_.resize((end - begin) * params.attention_heads.size() * params.attention_starts.size());
+  watch.spans.push_back({params.attention_starts, begin, end, params.attention_heads});
+  watch.masses.emplace_back(attention_);
+}
+
+void Generation::report_attention(int64_t position, Update& update) const {
+  const SamplingParams& params = state_.params();
+  if (params.attention_heads.empty() || position < first_attention_row()) return;
+  const size_t width = params.attention_heads.size() * params.attention_starts.size();
+  const std::span row = std::span(attention_).subspan((position - attention_begin_) * width, width);
+  update.attention.insert(update.attention.end(), row.begin(), row.end());
 }
 
 Salt Generation::salt() const {
@@ -47,8 +70,9 @@ std::optional<Draw> Generation::draw_at(int64_t position, std::span<const Token>
 }
 
 void Generation::take_drawn(int64_t position, Drawn drawn, Update& update) {
+  report_attention(position, update);
   if (is_within_prompt(position)) {
-    update.prompt_logprobs.push_back(std::move(drawn.logprobs));
+    if (state_.params().prompt_logprobs) update.prompt_logprobs.push_back(std::move(drawn.logprobs));
     return;
   }
   state_.take(position, drawn.token);
@@ -69,13 +93,8 @@ void LogitsRequest::read(int64_t position, std::span<const float> logits, Sample
 
 AttentionMass::AttentionMass(int64_t length, int64_t rows, int64_t layers, std::span<const int32_t> starts)
     : length_(length), rows_(rows), starts_(starts.begin(), starts.end()) {
-  const int64_t spans = std::ssize(starts);
-  require(1 <= spans && spans <= kMaxSpans, "starts must hold 1 to {} positions, got {}", kMaxSpans, spans);
-  for (int64_t i = 0; i < spans; ++i) {
-    require(i == 0 ? starts[i] == 0 : starts[i - 1] < starts[i] && starts[i] < length,
-            "starts must rise from 0 and lie within the {} tokens, got {} at index {}", length, starts[i], i);
-  }
-  masses_.resize(rows * layers * spans);
+  check_span_starts("starts", starts, length);
+  masses_.resize(rows * layers * starts.size());
 }
 
 void AttentionMass::prepare(Watch& watch, const Batch& batch, int64_t begin, int64_t end) {

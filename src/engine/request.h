@@ -48,6 +48,7 @@ class Generation final : public Request {
 
   int64_t first_output() const override;
   Salt salt() const override;
+  void prepare(Watch& watch, const Batch& batch, int64_t begin, int64_t end) override;
   void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) override;
   std::optional<Draw> draw_at(int64_t position, std::span<const Token> drafts) override;
   void take_drawn(int64_t position, Drawn drawn, Update& update) override;
@@ -61,8 +62,12 @@ class Generation final : public Request {
  private:
   Draw prompt_draw(int64_t position) const;
   bool is_within_prompt(int64_t position) const { return position + 1 < std::ssize(state_.prompt()); }
+  int64_t first_attention_row() const;
+  void report_attention(int64_t position, Update& update) const;
 
   SamplingState state_;
+  std::vector<float> attention_;  // [rows, heads, spans] of the present step
+  int64_t attention_begin_ = 0;   // the position of its first row
 };
 
 // Keeps the logits of the last `rows` of `length` tokens.
@@ -85,9 +90,6 @@ class LogitsRequest final : public Request {
 // Finds where the last `rows` of `length` tokens look, as Engine::attention_mass defines it.
 class AttentionMass final : public Request {
  public:
-  static constexpr int64_t kMaxSpans = 512;
-
-  // Refuses starts that do not rise from 0.
   AttentionMass(int64_t length, int64_t rows, int64_t layers, std::span<const int32_t> starts);
 
   int64_t first_output() const override { return length_ - rows_; }

@@ -19,6 +19,15 @@ void check_result_fits(const char* what, int64_t rows, int64_t row_bytes, const 
 
 }  // namespace
 
+void check_span_starts(const char* name, std::span<const int32_t> starts, int64_t length) {
+  require(!starts.empty(), "{} must hold at least one position", name);
+  for (size_t i = 0; i < starts.size(); ++i) {
+    require(i == 0 ? starts[i] == 0 : starts[i - 1] < starts[i] && starts[i] < length,
+            "{} must rise from 0 and lie within the {} tokens, got {} at index {}", name, length, starts[i],
+            i);
+  }
+}
+
 int64_t RequestLimits::check_generation(std::span<const Token> prompt, const SamplingParams& params) const {
   params.validate();
   check_ids("stop_token_ids", params.stop_token_ids);
@@ -46,7 +55,24 @@ int64_t RequestLimits::check_generation(std::span<const Token> prompt, const Sam
     const int64_t row_bytes = (*params.prompt_logprobs + 1) * int64_t{sizeof(Logprobs::value_type)};
     check_result_fits("log-probabilities", length - 1, row_bytes, "lower prompt_logprobs");
   }
+  check_attention(params, length);
   return generated;
+}
+
+void RequestLimits::check_attention(const SamplingParams& params, int64_t length) const {
+  const int64_t rows = params.attention_prompt_tokens;
+  if (params.attention_starts.empty() && params.attention_heads.empty() && rows == 0) return;
+  check_span_starts("attention_starts", params.attention_starts, length);
+  require(!params.attention_heads.empty(), "attention_heads must hold at least one head");
+  for (const auto& [layer, head] : params.attention_heads) {
+    require(0 <= layer && layer < spec_.layers && 0 <= head && head < spec_.heads,
+            "attention_heads: the model has {} layers of {} heads, got head {} of layer {}", spec_.layers,
+            spec_.heads, head, layer);
+  }
+  require(0 <= rows && rows < length, "attention_prompt_tokens must be from 0 to {}, got {}", length - 1,
+          rows);
+  const int64_t width = std::ssize(params.attention_heads) * std::ssize(params.attention_starts);
+  check_result_fits("attention", rows + 1, width * int64_t{sizeof(float)}, "ask for fewer heads or spans");
 }
 
 int64_t RequestLimits::check_rows(std::span<const Token> tokens, std::optional<int64_t> last,

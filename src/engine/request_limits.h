@@ -12,6 +12,9 @@
 
 namespace farspan {
 
+// Refuses starts that do not rise from 0 within `length` tokens.
+void check_span_starts(const char* name, std::span<const int32_t> starts, int64_t length);
+
 // Refuses a request that is malformed or can never fit, saying what would make it fit.
 class RequestLimits {
  public:
@@ -31,6 +34,7 @@ class RequestLimits {
   int64_t capacity() const { return cache_.pages * cache_.page_tokens; }
   void check_ids(const char* name, std::span<const Token> tokens) const;
   void check_prompt(std::span<const Token> prompt) const;
+  void check_attention(const SamplingParams& params, int64_t length) const;
   void check_capacity(int64_t prompt, int64_t generated) const;
   std::string how_to_hold(int64_t tokens) const;
   std::string how_to_allow(int64_t length) const;

@@ -18,10 +18,10 @@ constexpr std::string_view kStepAdvice =
 
 struct LastLayerReached : std::exception {};
 
-void average_over_ranks(ProcessGroup& process_group, const std::vector<float>& own, std::span<float> mean) {
-  std::ranges::fill(mean, 0.0F);
+void sum_over_ranks(ProcessGroup& process_group, const std::vector<float>& own, std::span<float> sum) {
+  std::ranges::fill(sum, 0.0F);
   for (const std::vector<float>& term : process_group.gather<std::vector<float>>(own)) {
-    for (size_t i = 0; i < mean.size(); ++i) mean[i] += term[i] / static_cast<float>(process_group.size());
+    for (size_t i = 0; i < sum.size(); ++i) sum[i] += term[i];
   }
 }
 
@@ -75,7 +75,9 @@ bool Runner::run(const StepPlan& plan, const Readers& readers, const std::functi
   StepTaps taps(plan, watch, model().spec(), device(), process_group_);
   std::vector<SpanProbe> probes;
   probes.reserve(watch.spans.size());
-  for (const SpanQuery& query : watch.spans) probes.emplace_back(query, plan.batch, info().layers);
+  for (const SpanQuery& query : watch.spans)
+    probes.emplace_back(query, plan.batch, info().layers, process_group_.rank_info().world.of(info().heads),
+                        info().heads);
   const Pass* running = nullptr;
   const AttentionObserver observe = [&](const AttendedPart& part) {
     for (SpanProbe& probe : probes) probe.observe(*running, part);
@@ -88,12 +90,12 @@ bool Runner::run(const StepPlan& plan, const Readers& readers, const std::functi
       step.shown_tokens = std::bind_front(&StepTaps::shown_tokens, &taps);
     }
     const Tensor state = forward(step);
+    for (size_t i = 0; i < probes.size(); ++i)
+      sum_over_ranks(process_group_, probes[i].masses(),
+                     process_group_.is_leader() ? watch.masses[i] : std::span<float>());
     head_.read(plan, {state, step.non_finite}, readers, may_stop, watch, {});
     if (readers.finished) readers.finished();
     if (drafter_) drafter_->run(plan, state, readers.outcome, watch);
-    for (size_t i = 0; i < probes.size(); ++i)
-      average_over_ranks(process_group_, probes[i].masses(),
-                         process_group_.is_leader() ? watch.masses[i] : std::span<float>());
   });
   return taps.patched_a_layer();
 }

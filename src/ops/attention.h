@@ -3,6 +3,7 @@
 // The attention contract: `attend` folds a source into a partial result, `finish` turns that into the output.
 
 #include <cstdint>
+#include <span>
 
 #include "farspan/tensor.h"
 #include "ops/pages.h"
@@ -29,6 +30,8 @@ struct Source {
   bool exact = false;  // RowPages are then read without rounding, whatever the back end's precision
   // On a device only: the table and the ranges count from this row, a multiple of kSegmentKeys.
   int64_t first_row = 0;
+  // If there are any, only these query heads' results will be read, so a back end may skip the others.
+  std::span<const int32_t> wanted_heads{};
 };
 
 // A softmax in progress, unnormalised. With s the scaled scores times log2(e):

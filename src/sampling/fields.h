@@ -29,6 +29,9 @@ constexpr std::tuple kSamplingFields{
     std::pair{"bad_word_ids", &SamplingParams::bad_word_ids},
     std::pair{"logprob_token_ids", &SamplingParams::logprob_token_ids},
     std::pair{"cache_salt", &SamplingParams::cache_salt},
+    std::pair{"attention_starts", &SamplingParams::attention_starts},
+    std::pair{"attention_heads", &SamplingParams::attention_heads},
+    std::pair{"attention_prompt_tokens", &SamplingParams::attention_prompt_tokens},
 };
 
 // Returns references to all the fields, as parallel/wire.h needs them.

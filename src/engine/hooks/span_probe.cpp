@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <map>
 #include <numeric>
 
 #include "ops/host_copy.h"
@@ -11,6 +12,8 @@ namespace farspan {
 namespace {
 
 constexpr double kLog2OfZero = -std::numeric_limits<double>::infinity();
+// This bounds the scratch memory of a probe.
+constexpr int64_t kSpansAtOnce = 256;
 
 double log2_of_sum(double a, double b) {
   if (a == kLog2OfZero) return b;
@@ -25,92 +28,154 @@ Tensor repeated_row(const Tensor& tensor, int64_t index, int64_t count) {
   return rows;
 }
 
+int64_t sequence_of(Ops& ops, const Sequences& sequences, int64_t token) {
+  const HostCopy copy(ops.device(), sequences.query_starts);
+  const std::span starts(copy->at<int32_t>(), copy->shape[0]);
+  return std::ranges::upper_bound(starts, token) - starts.begin() - 1;
+}
+
+// Returns i32 [lists, width], in which -1 fills each list up.
+Tensor padded_lists(Ops& ops, std::span<const std::vector<int32_t>> lists, int64_t width) {
+  std::vector<int32_t> all(lists.size() * width, -1);
+  for (int64_t i = 0; i < std::ssize(lists); ++i) std::ranges::copy(lists[i], all.begin() + i * width);
+  return ops.integers(all).split_last(width);
+}
+
 }  // namespace
 
-SpanProbe::SpanProbe(const SpanQuery& query, const Batch& batch, int64_t layers)
+SpanProbe::SpanProbe(const SpanQuery& query, const Batch& batch, int64_t layers, Interval own, int64_t heads)
     : query_(query),
       batch_(batch),
-      layers_(layers),
-      tallies_(query.end - query.begin),
-      masses_(tallies_.size() * layers * spans()) {}
+      rows_(query.heads.empty() ? layers : std::ssize(query.heads)),
+      weight_(query.heads.empty() ? 1 / static_cast<double>(heads) : 1),
+      targets_(layers),
+      masses_((query.end - query.begin) * rows_ * spans()) {
+  const auto add = [&](int64_t layer, int64_t head, int64_t row) {
+    if (!own.contains(head)) return;
+    targets_[layer].heads.push_back(static_cast<int32_t>(head - own.begin));
+    targets_[layer].rows.push_back(row);
+  };
+  for (int64_t row = 0; row < rows_; ++row) {
+    if (!query.heads.empty()) {
+      add(query.heads[row].first, query.heads[row].second, row);
+    } else {
+      for (int64_t head = 0; head < heads; ++head) add(row, head, row);
+    }
+  }
+}
 
 void SpanProbe::observe(const Pass& pass, const AttendedPart& part) {
-  const int64_t stop = std::min(query_.end, part.first_token + part.queries.shape[0]);
-  for (int64_t token = std::max(query_.begin, part.first_token); token < stop; ++token) {
-    Tally& tally = tallies_[token - query_.begin];
-    if (tally.layer != pass.layer)
-      tally = {pass.layer, std::vector(spans() * part.queries.shape[1], kLog2OfZero)};
-    const auto scope = pass.ops.scope();
-    const Partial by_span = attend_by_span(pass.ops, part, token - part.first_token, batch_.positions[token]);
-    const HostCopy max(pass.ops.device(), by_span.max);
-    const HostCopy sum(pass.ops.device(), by_span.sum);
-    add(tally, {*max, *sum, {}}, token);
+  const Targets& targets = targets_[pass.layer];
+  if (targets.heads.empty()) return;
+  if (pass.layer != layer_) {
+    finish_layer();
+    layer_ = pass.layer;
+    log2_sums_.assign((query_.end - query_.begin) * targets.heads.size() * spans(), kLog2OfZero);
   }
+  const int64_t stop = std::min(query_.end, part.first_token + part.queries.shape[0]);
+  for (int64_t token = std::max(query_.begin, part.first_token); token < stop; ++token)
+    tally(pass.ops, part, token - part.first_token);
+}
+
+const std::vector<float>& SpanProbe::masses() {
+  finish_layer();
+  return masses_;
 }
 
 int64_t SpanProbe::span_of(int64_t position) const {
   return std::ranges::upper_bound(query_.starts, position) - query_.starts.begin() - 1;
 }
 
-// Each span becomes a sequence of one query. A compressed row counts where its last token stands.
-Partial SpanProbe::attend_by_span(Ops& ops, const AttendedPart& part, int64_t token, int64_t position) const {
-  const Sequences& sequences = part.source.sequences;
+// A compressed row counts where its last token stands.
+SpanProbe::SpanRows SpanProbe::rows_by_span(Ops& ops, const AttendedPart& part, int64_t token) const {
   const auto row_of = [&](const Tensor& rows) { return HostCopy(ops.device(), rows[token]); };
-  const HostCopy all_starts(ops.device(), sequences.query_starts);
-  const std::span query_starts(all_starts->at<int32_t>(), all_starts->shape[0]);
-  const int64_t sequence = std::ranges::upper_bound(query_starts, token) - query_starts.begin() - 1;
-  std::vector<int32_t> integers(spans() + 1);
-  std::iota(integers.begin(), integers.end(), 0);
-  Source source{part.source.pages,
-                {ops.integers(integers), repeated_row(sequences.block_table, sequence, spans())}};
-
   const int64_t ratio = part.track.ratio;
+  SpanRows found;
   if (part.chosen) {
-    const int64_t k = part.chosen.shape[1];
     const HostCopy chosen = row_of(part.chosen);
     const HostCopy indices = row_of(part.source.indices);
-    integers.assign(spans() * k, -1);
-    for (int64_t i = 0; i < k; ++i) {
-      const int32_t row = *chosen->at<int32_t>(i);
-      if (row >= 0) integers[span_of((row + 1) * ratio - 1) * k + i] = *indices->at<int32_t>(i);
+    std::map<int64_t, std::vector<int32_t>> lists;
+    for (int64_t i = 0; i < part.chosen.shape[1]; ++i) {
+      if (const int32_t row = *chosen->at<int32_t>(i); row >= 0)
+        lists[span_of((row + 1) * ratio - 1)].push_back(*indices->at<int32_t>(i));
     }
-    source.indices = ops.integers(integers).split_last(k);
-  } else {
-    const HostCopy own = row_of(part.source.ranges);
-    const int32_t* range = own->at<int32_t>();
-    int64_t left_out = part.source.first_row;  // the rows before the block table's first
-    if (part.track.window) left_out += position + 1 - *row_of(part.whole_ranges)->at<int32_t>(1);
-    const auto first_row = [&](int64_t span) {
-      if (span == spans()) return range[1];
-      return static_cast<int32_t>(
-          std::clamp<int64_t>(query_.starts[span] / ratio - left_out, range[0], range[1]));
-    };
-    integers.clear();
-    for (int64_t span = 0; span < spans(); ++span)
-      integers.insert(integers.end(), {first_row(span), first_row(span + 1)});
-    source.ranges = ops.integers(integers).split_last(2);
+    for (auto& [span, list] : lists) {
+      found.spans.push_back(static_cast<int32_t>(span));
+      found.lists.push_back(std::move(list));
+    }
+    return found;
   }
-  const Partial partial = ops.empty_partial({spans(), part.queries.shape[1], part.track.value_width});
-  ops.attend(repeated_row(part.queries, token, spans()), source, part.scale, partial);
-  return partial;
+
+  const HostCopy own = row_of(part.source.ranges);
+  const int32_t* range = own->at<int32_t>();
+  int64_t left_out = part.source.first_row;  // the rows before the block table's first
+  if (part.track.window)
+    left_out += batch_.positions[part.first_token + token] + 1 - *row_of(part.whole_ranges)->at<int32_t>(1);
+  const auto first_row = [&](int64_t span) {
+    if (span == spans()) return range[1];
+    return static_cast<int32_t>(
+        std::clamp<int64_t>(query_.starts[span] / ratio - left_out, range[0], range[1]));
+  };
+  for (int32_t span = 0; span < spans(); ++span) {
+    if (first_row(span) == first_row(span + 1)) continue;
+    found.spans.push_back(span);
+    found.ranges.insert(found.ranges.end(), {first_row(span), first_row(span + 1)});
+  }
+  return found;
 }
 
-void SpanProbe::add(Tally& tally, const Partial& by_span, int64_t token) {
-  const int64_t heads = by_span.sum.shape[1];
-  float* masses = &masses_[((token - query_.begin) * layers_ + tally.layer) * spans()];
-  std::fill_n(masses, spans(), 0.0F);
-  for (int64_t head = 0; head < heads; ++head) {
-    double total = kLog2OfZero;
-    for (int64_t span = 0; span < spans(); ++span) {
-      double& own = tally.log2_sums[span * heads + head];
-      if (const double sum = *by_span.sum.at<float>(span, head); sum != 0)
-        own = log2_of_sum(own, *by_span.max.at<float>(span, head) + std::log2(sum));
-      total = log2_of_sum(total, own);
+// Each span becomes a sequence of one query. `token` counts from the part's first.
+void SpanProbe::tally(Ops& ops, const AttendedPart& part, int64_t token) {
+  const std::vector<int32_t>& heads = targets_[layer_].heads;
+  const SpanRows seen = rows_by_span(ops, part, token);
+  const int64_t sequence = sequence_of(ops, part.source.sequences, token);
+  double* log2_sums = &log2_sums_[(part.first_token + token - query_.begin) * heads.size() * spans()];
+  for (int64_t first = 0; first < std::ssize(seen.spans); first += kSpansAtOnce) {
+    const auto scope = ops.scope();
+    const int64_t count = std::min(kSpansAtOnce, std::ssize(seen.spans) - first);
+    std::vector<int32_t> query_starts(count + 1);
+    std::iota(query_starts.begin(), query_starts.end(), 0);
+    Source source{.pages = part.source.pages,
+                  .sequences = {ops.integers(query_starts),
+                                repeated_row(part.source.sequences.block_table, sequence, count)},
+                  .wanted_heads = heads};
+    if (part.chosen) {
+      source.indices = padded_lists(ops, std::span(seen.lists).subspan(first, count), part.chosen.shape[1]);
+    } else {
+      source.ranges = ops.integers(std::span(seen.ranges).subspan(2 * first, 2 * count)).split_last(2);
     }
-    for (int64_t span = 0; span < spans() && total != kLog2OfZero; ++span)
-      masses[span] += static_cast<float>(std::exp2(tally.log2_sums[span * heads + head] - total) /
-                                         static_cast<double>(heads));
+    const Partial partial = ops.empty_partial({count, part.queries.shape[1], part.track.value_width});
+    ops.attend(repeated_row(part.queries, token, count), source, part.scale, partial);
+
+    const HostCopy max(ops.device(), partial.max);
+    const HostCopy sum(ops.device(), partial.sum);
+    for (int64_t target = 0; target < std::ssize(heads); ++target) {
+      for (int64_t i = 0; i < count; ++i) {
+        double& own = log2_sums[target * spans() + seen.spans[first + i]];
+        if (const double weight = *sum->at<float>(i, heads[target]); weight != 0)
+          own = log2_of_sum(own, *max->at<float>(i, heads[target]) + std::log2(weight));
+      }
+    }
   }
+}
+
+void SpanProbe::finish_layer() {
+  if (layer_ < 0) return;
+  std::span<double> rest = log2_sums_;
+  for (int64_t token = 0; token < query_.end - query_.begin; ++token) {
+    for (const int64_t row : targets_[layer_].rows) {
+      const std::span<double> sums = rest.first(spans());
+      rest = rest.subspan(spans());
+      const double largest = std::ranges::max(sums);
+      if (largest == kLog2OfZero) continue;
+      double total = 0;
+      for (double& sum : sums) total += sum = std::exp2(sum - largest);
+      float* masses = &masses_[(token * rows_ + row) * spans()];
+      for (int64_t span = 0; span < spans(); ++span)
+        masses[span] += static_cast<float>(weight_ * sums[span] / total);
+    }
+  }
+  layer_ = -1;
 }
 
 }  // namespace farspan

@@ -49,7 +49,7 @@ enum class Callback : uint8_t { interrupt, update, hook, restrict, predict };
 
 FARSPAN_FIELDS(Opening, folder, options, model_slice)
 FARSPAN_FIELDS(Update, request, prompt_tokens_done, cached_tokens, token, logprobs, prompt_logprobs,
-               finish_reason, error, failure)
+               finish_reason, error, failure, attention)
 FARSPAN_FIELDS(RefreshState, tokens, start, stored, total_tokens, replaced_tokens, files_removed,
                bytes_removed, keys)
 FARSPAN_FIELDS(ModelInfo, model_type, vocab_size, layers, heads, max_model_len, eos_tokens, weight_bytes,

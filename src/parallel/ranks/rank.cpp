@@ -22,7 +22,7 @@ FARSPAN_FIELDS(Discards, pages, slots)
 FARSPAN_FIELDS(Batch, tokens, positions, query_starts, block_table, table_width, windows, states)
 FARSPAN_FIELDS(StateTable, moves, snapshots)
 FARSPAN_FIELDS(WindowTable, first_rows, pages, width)
-FARSPAN_FIELDS(SpanQuery, starts, begin, end)
+FARSPAN_FIELDS(SpanQuery, starts, begin, end, heads)
 
 Rank::Rank(const Opening& opening, ProcessGroup& process_group)
     : Runner(opening.folder, opening.options, opening.model_slice, process_group),

@@ -73,6 +73,7 @@ class Call {
             streams && tokens == 1 ? std::min(kMaxStreamedHeads, kRowBlockRows / group) : 1;
         for (int64_t head = 0; head < spec_.heads && keys.begin < keys.end; head += together) {
           const int64_t kv_heads = std::min(together, spec_.heads - head);
+          if (!is_wanted(head * group, (head + kv_heads) * group)) continue;
           tasks.push_back({{sequence, head, keys, first},
                            tokens,
                            head * group,
@@ -135,6 +136,11 @@ class Call {
     KeyRange* ranges;
     SoftmaxRows segment;
   };
+
+  bool is_wanted(int64_t first_head, int64_t end_head) const {
+    const auto is_among = [&](int64_t head) { return first_head <= head && head < end_head; };
+    return source_.wanted_heads.empty() || std::ranges::any_of(source_.wanted_heads, is_among);
+  }
 
   void run_task(const AttentionTask& task, Workspace& space) const {
     const KeySpan& span = task.span;
