@@ -53,6 +53,13 @@ struct Footprint {
   int64_t gpu_weight_memory = 0;  // about what loading takes of it
   bool cache_on_gpu = false;
   std::string gpu_shortfall{};  // why an engine would be refused for want of the GPU's memory, or empty
+
+  int64_t model_len = 0;       // the longest context that the config allows, whatever max_model_len is
+  std::string extension{};     // the hf_overrides, as JSON, that allow the context; empty if it needs none
+  int64_t kv_disk_needed = 0;  // a kv_disk that holds the context and a few snapshots, for all ranks
+  int64_t min_kv_memory = 0;   // the smallest budget that works with a kv_dir
+  double flops_per_token = 0;  // without the output head
+  double flops_per_key = 0;    // a token's added cost for each token before it
 };
 
 // Reads only a folder's config.json, or a GGUF file's header and vectors. The context defaults to

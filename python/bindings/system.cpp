@@ -57,6 +57,12 @@ nb::dict footprint_fields(const std::filesystem::path& folder, std::optional<int
   fields["gpu_weight_memory"] = found.gpu_weight_memory;
   fields["cache_on_gpu"] = found.cache_on_gpu;
   fields["gpu_shortfall"] = found.gpu_shortfall;
+  fields["model_len"] = found.model_len;
+  fields["extension"] = found.extension;
+  fields["kv_disk_needed"] = found.kv_disk_needed;
+  fields["min_kv_memory"] = found.min_kv_memory;
+  fields["flops_per_token"] = found.flops_per_token;
+  fields["flops_per_key"] = found.flops_per_key;
   return fields;
 }
 

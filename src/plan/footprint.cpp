@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "cache/disk/entry.h"
 #include "checkpoint/config.h"
 #include "core/error.h"
 #include "core/integers.h"
@@ -16,6 +17,7 @@ namespace farspan {
 namespace {
 
 constexpr int64_t kMaxFootprintContext = std::numeric_limits<int32_t>::max();
+constexpr int64_t kSnapshotsOnDisk = 4;
 
 std::vector<TrackFootprint> tracks_by_kind(const CacheLayout& layout, int64_t context) {
   std::vector<TrackFootprint> kinds;
@@ -83,6 +85,30 @@ std::pair<ModelSpec, std::string> describe(const std::filesystem::path& model, c
   }
 }
 
+// This is an upper bound, since it counts a checksum for each row.
+int64_t disk_bytes(const CacheLayout& layout, int64_t context, std::span<const TrackFootprint> kinds) {
+  int64_t page_bytes = EntryHeader::bytes_for(1) + layout.page_bytes;
+  for (const TrackLayout& track : layout.tracks) page_bytes += track.page_rows * Records::stored_bytes(0);
+  int64_t snapshot_bytes = 0;
+  for (const TrackFootprint& kind : kinds) snapshot_bytes += kind.bounded ? kind.bytes : 0;
+  return (ceil_div(context, kDiskPageTokens) + kExtentPages) * page_bytes + kSnapshotsOnDisk * snapshot_bytes;
+}
+
+void add_disk_needs(Footprint& result, const Plan& in_memory, const ModelSpec& spec) {
+  const std::vector<CacheFormat> formats = track_formats(spec.tracks, in_memory.formats.cache);
+  const CacheLayout layout(in_memory.backend.page_rules(), spec.tracks, formats, kDiskPageTokens, spec.states,
+                           in_memory.layout.slot_drafts);
+  result.kv_disk_needed = result.tensor_parallel_size * disk_bytes(layout, result.context, result.tracks);
+
+  // A default budget is raised to the minimum. No folder is opened.
+  ParsedOptions options = in_memory.options;
+  options.kv_dir.emplace();
+  options.kv_memory.reset();
+  MemoryBudget budget = in_memory.budget;
+  budget.default_cache = 0;
+  result.min_kv_memory = size_cache(options, budget, spec, layout, in_memory.max_model_len).budget;
+}
+
 }  // namespace
 
 Footprint footprint(const std::filesystem::path& model, std::optional<int64_t> context,
@@ -128,7 +154,12 @@ Footprint footprint(const std::filesystem::path& model, std::optional<int64_t> c
                    .gpu_memory = plan.gpu.usable_bytes,
                    .gpu_weight_memory = plan.gpu.weight_bytes,
                    .cache_on_gpu = plan.options.on_gpu() && !plan.options.offloads(),
-                   .gpu_shortfall = plan.gpu.shortfall};
+                   .gpu_shortfall = plan.gpu.shortfall,
+                   .model_len = spec.max_positions,
+                   .extension = tokens > spec.max_positions ? spec.overrides_for(tokens) : "",
+                   .flops_per_token = spec.flops_per_token,
+                   .flops_per_key = spec.flops_per_key};
+  add_disk_needs(result, plan, spec);
   if (ranks > 1) {
     // Attention and the feed-forward network each end in a sum. The logits go to rank 0.
     const int64_t sums = 2 * spec.layers;
