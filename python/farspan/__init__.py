@@ -4,6 +4,8 @@ import importlib
 from types import ModuleType
 
 from farspan import _core, needle
+from farspan._documents.document import Document
+from farspan._documents.files import read_documents
 from farspan._generation import CacheError, ConstraintError, NonFiniteError, Piece, RequestError, Stream
 from farspan._inspect.hooks import HookHandle
 from farspan._llm import LLM
@@ -19,6 +21,7 @@ __all__ = [
     "CacheError",
     "CompletionOutput",
     "ConstraintError",
+    "Document",
     "HookHandle",
     "Logprob",
     "NonFiniteError",
@@ -34,6 +37,7 @@ __all__ = [
     "Tokenizer",
     "TokensPrompt",
     "needle",
+    "read_documents",
 ]
 __version__: str = _core.version
 

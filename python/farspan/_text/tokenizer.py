@@ -11,7 +11,7 @@ from farspan._gguf import Metadata
 from farspan._text.chat import deepseek
 from farspan._text.chat.built_in_tools import with_tools
 from farspan._text.chat.fitting import fit
-from farspan._text.chat.messages import Chat, Format, Message, Messages, check_messages
+from farspan._text.chat.messages import Chat, Format, Message, Messages, check_conversation, check_messages
 from farspan._text.chat.prompts import ChatPrompt, Encode, PromptEncoder
 from farspan._text.chat.system_messages import with_system_anywhere
 from farspan._text.chat.values import plain_data
@@ -127,12 +127,12 @@ class Tokenizer:
             variables[name] = variables[name] or None  # Some templates announce even an empty list.
         has_tools = bool(variables["tools"])
         format = self._choose_format(template, has_tools=has_tools)
-        messages = check_messages(conversation)
+        messages, documents = check_conversation(conversation)
         if self.opening_messages:
             messages = _opened_with(check_messages(self.opening_messages), messages)
         if format is not self._built_in_format:
             format = _with_what_it_lacks(format, messages, has_tools=has_tools)
-        return fit(Chat(format, messages, variables, continues))
+        return fit(Chat(format, messages, variables, continues, documents=documents))
 
     def encode_chat(self, chat: Chat, encode: Encode = encode_whole) -> ChatPrompt:
         """`encode` turns plain text into ids. The server passes one that gives up on too long a text."""

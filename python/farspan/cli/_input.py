@@ -8,19 +8,25 @@ import select
 import stat
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
+from farspan import _checks
+from farspan._documents.document import Document, with_documents
+from farspan._documents.files import MAX_TEXT_BYTES, Reader
+from farspan._documents.folders import is_pattern
+from farspan._documents.text import check_encoding, printable
 from farspan._sizes import format_size
 from farspan._sources import looks_like_model
-
-MAX_INPUT_BYTES = 64 * 2**20  # of all files and standard input together
 
 # The options of `add_argument`. The parser gives --file all the names that a shell's pattern expands to.
 FILE_FLAG: dict[str, Any] = {
     "action": "append",
     "metavar": "PATH",
-    "help": "UTF-8 text to put before the prompt; takes several, and - is standard input",
+    "help": "files, folders or patterns to put before the prompt: text, PDF, Word, EPUB or HTML",
+}
+ENCODING_FLAG: dict[str, Any] = {
+    "metavar": "NAME",
+    "help": "of text that has no byte order mark, such as cp1252; default UTF-8",
 }
 NO_STDIN_FLAG: dict[str, Any] = {
     "action": "store_true",
@@ -33,30 +39,39 @@ _BLOCK_BYTES = 2**20
 _FILE_NAME = re.compile(r"\S+\.[a-z]{1,5}")
 
 
-def read_prompt(arguments: argparse.Namespace) -> str | None:
-    """The files, then a pipe, then the prompt, with blank lines between. None if there is none of them.
+def add_file_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-f", "--file", **FILE_FLAG)
+    parser.add_argument("--encoding", **ENCODING_FLAG)
 
-    It reads `file`, `prompt` and `no_stdin`, of which any may be absent.
+
+def read_files(arguments: argparse.Namespace, paths: Sequence[str] | None = None) -> list[Document]:
+    """The documents of `paths`, or else of --file."""
+    reader = _reader(arguments, _paths(arguments) if paths is None else paths)
+    return _finish(reader)
+
+
+def read_question(arguments: argparse.Namespace) -> tuple[list[Document], str | None]:
+    """The documents of --file and of a pipe, and the prompt that follows them.
+
+    A lone file without a prompt is itself the prompt, and lone piped text begins it. Neither then has a
+    heading, unless --sources needs a document to point to.
     """
-    paths: list[str] = getattr(arguments, "file", None) or []
-    prompt: str | None = getattr(arguments, "prompt", None)
-    reader = _Reader()
-    documents = reader.read_files(paths)
-    if prompt == _STDIN:
-        prompt = reader.read(_STDIN)
-    elif _has_unread_pipe(arguments, paths) and (piped := reader.read(_STDIN)):
-        if prompt is None:
-            prompt = piped
-        else:
-            documents.append((_STDIN, piped))
-    if prompt is None and not documents:
-        return None
-    return "\n\n".join(filter(None, [_join(documents), prompt]))
+    documents, prompt = _read_input(arguments)
+    is_bare = len(documents) == 1 and (prompt is None or _is_piped(documents[0].path or ""))
+    if is_bare and not getattr(arguments, "sources", None):
+        return [], _join(documents, prompt)
+    return documents, prompt
+
+
+def read_prompt(arguments: argparse.Namespace) -> str | None:
+    """All input as one text, in which a lone document has no heading. None if there is no input."""
+    documents, prompt = _read_input(arguments)
+    return _join(documents, prompt) if documents else prompt
 
 
 def read_documents(paths: Sequence[str]) -> str:
     """One file as it is, or several, each under its name."""
-    return _join(_Reader().read_files(paths))
+    return _join(read_files(argparse.Namespace(), paths), None)
 
 
 def refuse_text_beside_tokens(arguments: argparse.Namespace) -> None:
@@ -73,16 +88,26 @@ def names_a_file(word: str) -> bool:
     if looks_like_model(word):
         return False
     # A misspelt name, or a pattern that matched nothing, must not become the question.
-    return word == _STDIN or os.path.lexists(word) or _FILE_NAME.fullmatch(word) is not None
+    if word == _STDIN or os.path.lexists(word) or _FILE_NAME.fullmatch(word):
+        return True
+    folder, slash, _ = word.partition("*")[0].rpartition("/")
+    return is_pattern(word) and "*" in word and bool(slash) and os.path.isdir(os.path.expanduser(folder))
 
 
 def read_lines(path: str) -> Iterator[str]:
     """The lines of a UTF-8 file, or of standard input for "-", as they come. They end in LF."""
-    with _open(path) as file, _naming_bad_text(path):
+    with _open(path) as file:
         lines = io.TextIOWrapper(file, encoding="utf-8-sig")
-        while line := lines.readline(MAX_INPUT_BYTES + 1):
-            _check_size(path, len(line))
-            yield _without_nulls(path, line)
+        try:
+            while line := lines.readline(MAX_TEXT_BYTES + 1):
+                if len(line) > MAX_TEXT_BYTES:
+                    limit = format_size(MAX_TEXT_BYTES)
+                    raise ValueError(f"a line of {_name(path)} is over the limit of {limit}")
+                if "\0" in line:
+                    raise OSError(f"{_name(path)} is not UTF-8 text: it has null bytes")
+                yield line
+        except UnicodeDecodeError as error:
+            raise OSError(f"{_name(path)} is not UTF-8 text: {error.reason}") from None
 
 
 def is_typed() -> bool:
@@ -91,32 +116,54 @@ def is_typed() -> bool:
 
 def is_stdin(path: str) -> bool:
     """Whether a path is standard input under any of its names, such as /dev/stdin."""
-    return path == _STDIN or (sys.stdin is not None and os.path.samestat(os.stat(path), os.fstat(0)))
+    if path == _STDIN:
+        return True
+    return sys.stdin is not None and os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(0))
 
 
-class _Reader:
-    """Reads whole texts, and holds their sum to the limit."""
+def _read_input(arguments: argparse.Namespace) -> tuple[list[Document], str | None]:
+    """It reads `file`, `encoding`, `prompt` and `no_stdin`, of which any may be absent."""
+    paths = _paths(arguments)
+    prompt: str | None = getattr(arguments, "prompt", None)
+    reader = _reader(arguments, paths)
+    documents = _finish(reader)
+    if prompt == _STDIN:
+        return documents, reader.read_text(_name(_STDIN), _blocks(_STDIN))
+    if _has_unread_pipe(arguments, paths) and (piped := reader.read_text(_name(_STDIN), _blocks(_STDIN))):
+        if prompt is None:
+            return documents, piped
+        documents.append(Document(_name(_STDIN), piped, path=_STDIN))
+    return documents, prompt
 
-    def __init__(self) -> None:
-        self._bytes = 0
 
-    def read_files(self, paths: Sequence[str]) -> list[tuple[str, str]]:
-        documents = [(path, self.read(path)) for path in paths]
-        if documents and not any(text for _, text in documents):
-            raise ValueError(f"the prompt is empty: there is no text in {', '.join(map(_name, paths))}")
-        return documents
+def _paths(arguments: argparse.Namespace) -> list[str]:
+    return getattr(arguments, "file", None) or []
 
-    def read(self, path: str) -> str:
-        """The text without a byte order mark, and without the final line ends that editors and `echo` add."""
-        content = io.BytesIO()
-        with _open(path) as file:
-            for block in _blocks(file, path):
-                self._bytes += len(block)
-                _check_size(path, self._bytes)
-                content.write(block)
-        content.seek(0)
-        with _naming_bad_text(path):
-            return _without_nulls(path, io.TextIOWrapper(content, encoding="utf-8-sig").read()).rstrip("\n")
+
+def _reader(arguments: argparse.Namespace, paths: Sequence[str]) -> Reader:
+    encoding = _checks.optional(check_encoding, "--encoding", getattr(arguments, "encoding", None))
+    reader = Reader(encoding, "--encoding")
+    for path in paths:
+        if _is_piped(path):
+            reader.add_piped(path, _name(path), _blocks(path))
+        else:
+            reader.add(path)
+    return reader
+
+
+def _finish(reader: Reader) -> list[Document]:
+    """The notes say what the model will not see, so --quiet does not hide them."""
+    documents = reader.finish()
+    for note in reader.notes:
+        print(f"farspan: {note}", file=sys.stderr)
+    return documents
+
+
+def _is_piped(path: str) -> bool:
+    """Whether a path is a stream, such as the shell's <(command), whose name says nothing."""
+    if path in (_STDIN, "/dev/stdin"):
+        return True
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
 
 
 def _has_unread_pipe(arguments: argparse.Namespace, paths: Sequence[str]) -> bool:
@@ -134,46 +181,28 @@ def _open(path: str) -> io.FileIO:
     return io.FileIO(0, closefd=False)
 
 
-def _blocks(file: io.FileIO, path: str) -> Iterator[bytes]:
+def _blocks(path: str) -> Iterator[bytes]:
     """Says once what it waits for, since a pipe that nobody closes looks like a hang."""
-    poll = select.poll()
-    poll.register(file, select.POLLIN)
-    timeout: float | None = _SILENCE_SECONDS * 1000
-    while True:
-        if not poll.poll(timeout):
-            remedy = "; --no-stdin leaves it unread" if path == _STDIN and not is_typed() else ""
-            print(f"farspan: waiting for the end of {_name(path)}{remedy}", file=sys.stderr, flush=True)
-            timeout = None
-        elif block := file.read(_BLOCK_BYTES):
-            yield block
-        else:
-            return
+    with _open(path) as file:
+        poll = select.poll()
+        poll.register(file, select.POLLIN)
+        timeout: float | None = _SILENCE_SECONDS * 1000
+        while True:
+            if not poll.poll(timeout):
+                remedy = "; --no-stdin leaves it unread" if path == _STDIN and not is_typed() else ""
+                print(f"farspan: waiting for the end of {_name(path)}{remedy}", file=sys.stderr, flush=True)
+                timeout = None
+            elif block := file.read(_BLOCK_BYTES):
+                yield block
+            else:
+                return
 
 
-def _join(documents: Sequence[tuple[str, str]]) -> str:
+def _join(documents: Sequence[Document], prompt: str | None) -> str:
     if len(documents) == 1:
-        return documents[0][1]
-    return "\n\n".join(f"==> {_name(path)} <==\n{text}" for path, text in documents)
-
-
-def _check_size(path: str, size: int) -> None:
-    if size > MAX_INPUT_BYTES:
-        raise ValueError(f"with {_name(path)} the text is over the limit of {format_size(MAX_INPUT_BYTES)}")
-
-
-@contextmanager
-def _naming_bad_text(path: str) -> Iterator[None]:
-    try:
-        yield
-    except UnicodeDecodeError as error:
-        raise OSError(f"{_name(path)} is not UTF-8 text: {error.reason}; save it as UTF-8") from None
-
-
-def _without_nulls(path: str, text: str) -> str:
-    if "\0" in text:
-        raise OSError(f"{_name(path)} is not UTF-8 text: it has null bytes; save it as UTF-8")
-    return text
+        return "\n\n".join(filter(None, [documents[0].text, prompt]))
+    return with_documents(documents, prompt or "")
 
 
 def _name(path: str) -> str:
-    return "standard input" if path == _STDIN else os.fsencode(path).decode(errors="replace")
+    return "standard input" if path == _STDIN else printable(path)

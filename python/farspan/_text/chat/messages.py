@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from farspan import _checks
+from farspan._documents.document import Document, render
+from farspan._documents.uploads import read_file_part
 from farspan._text.chat.values import plain_data
 from farspan._text.tokens.markers import END_THINK, NO_TOKENS, ControlTokens
 from farspan._text.tools.formats import HERMES, ReplyFormat
@@ -62,6 +64,7 @@ class Chat:
     variables: Mapping[str, Any]
     continues: bool = False  # The reply goes on from the last message, in place of a new turn.
     closes_thinking: bool = False  # The format always opens <think>, and the prompt closes it again.
+    documents: Sequence[Document] = ()  # those that are written out in the messages, in order
 
     def with_messages(self, messages: Messages) -> "Chat":
         return dataclasses.replace(self, messages=messages)
@@ -89,11 +92,46 @@ class Chat:
         return head.rstrip() if template_trims else head
 
 
-def check_messages(conversation: Sequence[Mapping[str, Any]]) -> Messages:
+def check_messages(conversation: Sequence[Message]) -> Messages:
+    return check_conversation(conversation)[0]
+
+
+def check_conversation(conversation: Sequence[Message]) -> tuple[Messages, list[Document]]:
+    """The messages, and the documents that are written out in them."""
     messages = list(conversation) if _checks.is_list(conversation) else []
     if not messages:
         _checks.refuse("messages", "a list of at least one message", conversation)
-    return [_check_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
+    checked, documents = [], []
+    for index, message in enumerate(messages):
+        name = f"messages[{index}]"
+        _refuse_media(name, message)
+        written, own = _write_documents(name, message)
+        checked.append(_check_message(name, written))
+        documents += own
+    return checked, documents
+
+
+def _write_documents(name: str, message: object) -> tuple[object, list[Document]]:
+    """A content that has documents or files becomes text, with a blank line around each of them."""
+    if not isinstance(message, Mapping):
+        return message, []
+    content = message.get("content")
+    given = content if isinstance(content, list | tuple) else [content] * isinstance(content, Document)
+    parts = [
+        read_file_part(f"{name}.content[{index}].file", part.get("file"))
+        if isinstance(part, Mapping) and part.get("type") == "file"
+        else part
+        for index, part in enumerate(given)
+    ]
+    if not (documents := [part for part in parts if isinstance(part, Document)]):
+        return message, []
+    paragraphs: list[str] = []
+    for are_documents, run in itertools.groupby(parts, lambda part: isinstance(part, Document)):
+        if are_documents:
+            paragraphs += map(render, run)
+        else:
+            paragraphs.append(_content_text(f"the content of {name}", plain_data(name, list(run))))
+    return {**message, "content": "\n\n".join(filter(None, paragraphs))}, documents
 
 
 def _check_message(name: str, message: object) -> dict[str, Any]:
@@ -101,7 +139,6 @@ def _check_message(name: str, message: object) -> dict[str, Any]:
 
     Given anything else, templates print "None" or a list's repr, or leave the content out.
     """
-    _refuse_media(name, message)
     copy = plain_data(name, message)
     fields = {key: value for key, value in copy.items() if value is not None} if type(copy) is dict else {}
     has_body = not fields.keys().isdisjoint({"content", "tool_calls", "refusal", *REASONING_FIELDS})

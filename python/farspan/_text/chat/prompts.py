@@ -55,6 +55,7 @@ class PromptEncoder:
         prompt.last_marker = self._last_marker(chat, marked, own)
         prompt.reply_format, prompt.needs_grammar = chat.format.reply_format, chat.format.needs_grammar
         prompt.tools = chat.variables["tools"] or ()
+        prompt.documents = chat.documents
         return prompt
 
     def _with_marked_replies(self, chat: Chat) -> Chat:
