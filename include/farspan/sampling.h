@@ -58,6 +58,8 @@ struct SamplingParams {
   std::vector<std::pair<int32_t, int32_t>> attention_heads{};  // Each is a layer and one of its query heads.
   int64_t attention_prompt_tokens = 0;  // So many more tokens of the prompt, before its last, are reported.
 
+  bool skip_writing_prefix_cache = false;  // No later request reuses what this one computes.
+
   // Throws std::invalid_argument naming the field that is out of range.
   void validate() const;
 };

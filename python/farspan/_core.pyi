@@ -51,6 +51,7 @@ class SamplingParams:
     attention_starts: list[int]
     attention_heads: list[tuple[int, int]]
     attention_prompt_tokens: int
+    skip_writing_prefix_cache: bool
     def validate(self) -> None: ...
     def constrain(self, engine: Engine, key: int, /) -> None:
         """Has the request ask `engine.constraints[key]` for as long as that is there."""

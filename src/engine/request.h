@@ -21,6 +21,8 @@ class Request {
   // Returns the first position whose logits it needs.
   virtual int64_t first_output() const = 0;
   virtual Salt salt() const { return 0; }
+  // Whether what it computes stays out of the prefix cache.
+  virtual bool is_private() const { return false; }
   // This is called before each step. The request has the batch's tokens [begin, end).
   virtual void prepare(Watch& /*watch*/, const Batch& /*batch*/, int64_t /*begin*/, int64_t /*end*/) {}
   // Notes in `update` what the logits at `position` yield. If the step is abandoned, they come again.
@@ -48,6 +50,7 @@ class Generation final : public Request {
 
   int64_t first_output() const override;
   Salt salt() const override;
+  bool is_private() const override { return state_.params().skip_writing_prefix_cache; }
   void prepare(Watch& watch, const Batch& batch, int64_t begin, int64_t end) override;
   void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) override;
   std::optional<Draw> draw_at(int64_t position, std::span<const Token> drafts) override;

@@ -193,7 +193,8 @@ bool StepLoop::run(const StepPlan& plan, const Hooks::List& hooks, Lock& lock, c
     const Chunk& chunk = plan.chunks[i];
     const int32_t first = plan.batch.query_starts[i];
     faults[i] = non_finite.describe_first(first, plan.batch.query_starts[i + 1] - chunk.drafts, chunk.begin);
-    if (patched_a_layer || !faults[i].empty()) scheduler_.keep_private(chunk);
+    if (patched_a_layer || !faults[i].empty() || entries[i]->request->is_private())
+      scheduler_.keep_private(chunk);
   }
   scheduler_.complete(plan, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   ++counters_.steps;

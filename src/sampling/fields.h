@@ -32,6 +32,7 @@ constexpr std::tuple kSamplingFields{
     std::pair{"attention_starts", &SamplingParams::attention_starts},
     std::pair{"attention_heads", &SamplingParams::attention_heads},
     std::pair{"attention_prompt_tokens", &SamplingParams::attention_prompt_tokens},
+    std::pair{"skip_writing_prefix_cache", &SamplingParams::skip_writing_prefix_cache},
 };
 
 // Returns references to all the fields, as parallel/wire.h needs them.
