@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from farspan import _core
-from farspan._outputs import FinishReason, Logprobs, Output, Source
+from farspan._outputs import FinishReason, Logprobs, Origin, Output
 from farspan._progress import Progress, Speeds
 from farspan._sampling import SamplingParams, stop_strings
 from farspan._text.replies.text import ReplyText
@@ -15,6 +15,7 @@ from farspan._text.tokenizer import Tokenizer
 from farspan._text.tokens.markers import NO_TOKENS
 
 if TYPE_CHECKING:
+    from farspan._documents.sources.finder import SourceTally
     from farspan._text.constraints.constraint import Constraint
 
 
@@ -99,7 +100,8 @@ class Reply:
         # If set, it is given the marked text of each piece, and ends the reply by returning True.
         self.is_complete: Callable[[str], bool] | None = None
         self.constraint: Constraint | None = None  # The engine asks it for as long as this keeps it.
-        self.source: Source | None = None  # The choices of one prompt have the same.
+        self.tally: SourceTally | None = None
+        self.origin: Origin | None = None  # The choices of one prompt have the same.
         self._min_tokens, self._stop_token_ids = params.min_tokens, params.stop_token_ids or ()
         self._keeps_stop = params.include_stop_str_in_output
         self._texts: list[str] = []
@@ -138,6 +140,8 @@ class Reply:
             self._prompt_logprobs.extend(map(dict, update.prompt_logprobs))
         if update.token is None:
             return None
+        if self.tally is not None:
+            self.tally.add(update)
         marked, stops = self._text_of(update.token, update.finish_reason)
         self.finish_reason = "stop" if stops else update.finish_reason
         if self._text is not None and stops:
@@ -167,6 +171,7 @@ class Reply:
             "cached_tokens": self.cached_tokens,
             "logprobs": None if self._logprobs is None else self._logprobs.copy(),
             "prompt_logprobs": None if self._prompt_logprobs is None else self._prompt_logprobs.copy(),
+            **({} if self.tally is None else {"sources": self.tally.sources()}),
         }
 
     def _text_of(self, token: int, finish_reason: FinishReason | None) -> tuple[str, bool]:
@@ -184,9 +189,9 @@ class Reply:
 def outputs_of(replies: Iterable[Reply]) -> list[Output]:
     """One for each prompt."""
     return [
-        Output.of(source, [(reply.fields(), reply.stop_reason) for reply in choices])
-        for source, choices in itertools.groupby(replies, lambda reply: reply.source)
-        if source is not None
+        Output.of(origin, [(reply.fields(), reply.stop_reason) for reply in choices])
+        for origin, choices in itertools.groupby(replies, lambda reply: reply.origin)
+        if origin is not None
     ]
 
 
@@ -235,10 +240,10 @@ class Job:
         self._raise_first_error()
 
     def _raise_first_error(self) -> None:
-        sources = list(dict.fromkeys(reply.source for reply in self.replies.values()))
+        origins = list(dict.fromkeys(reply.origin for reply in self.replies.values()))
         for reply in self.replies.values():
             if reply.error:
-                place = f"prompts[{sources.index(reply.source)}]: " if len(sources) > 1 else ""
+                place = f"prompts[{origins.index(reply.origin)}]: " if len(origins) > 1 else ""
                 error = reply.error_type(place + reply.error)
                 error.outputs = self.outputs()
                 raise error

@@ -12,7 +12,7 @@ Logprobs = dict[int, float]
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class Origin:
     """The prompt that some choices complete."""
 
     request_id: str
@@ -40,6 +40,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None
+    sources: list[dict[str, Any]] | None = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -55,26 +56,25 @@ class Output(dict[str, Any]):
     outputs: list[CompletionOutput]
 
     @classmethod
-    def of(cls, source: Source, choices: Sequence[tuple[dict[str, Any], str | int | None]]) -> "Output":
+    def of(cls, origin: Origin, choices: Sequence[tuple[dict[str, Any], str | int | None]]) -> "Output":
         """A choice is its keys, and its stop reason."""
         output = cls(choices[0][0])
         output.request_id, output.prompt, output.prompt_token_ids = (
-            source.request_id,
-            source.text,
-            source.token_ids,
+            origin.request_id,
+            origin.text,
+            origin.token_ids,
         )
-        decode = functools.cache(source.tokenizer.decode) if source.tokenizer else lambda token: None
+        decode = functools.cache(origin.tokenizer.decode) if origin.tokenizer else lambda token: None
         rows = output["prompt_logprobs"]
-        output.prompt_logprobs = rows and [row and _ranked(row, source.prompt_top, decode) for row in rows]
+        output.prompt_logprobs = rows and [row and _ranked(row, origin.prompt_top, decode) for row in rows]
         output.outputs = []
         for index, (fields, stop_reason) in enumerate(choices):
             ids, rows = fields["token_ids"], fields["logprobs"]
             total = None if rows is None else sum(row[token] for token, row in zip(ids, rows, strict=True))
-            ranked = rows and [_ranked(row, source.top, decode) for row in rows]
+            ranked = rows and [_ranked(row, origin.top, decode) for row in rows]
+            reason, sources = fields["finish_reason"], fields.get("sources")
             output.outputs.append(
-                CompletionOutput(
-                    index, fields["text"], ids, total, ranked, fields["finish_reason"], stop_reason
-                )
+                CompletionOutput(index, fields["text"], ids, total, ranked, reason, stop_reason, sources)
             )
         return output
 

@@ -14,6 +14,7 @@ from farspan._text.tokens.markers import END_THINK, THINK
 from farspan._text.tools.grammar import default_grammar
 
 if TYPE_CHECKING:
+    from farspan._documents.sources.finder import SourceTally
     from farspan._text.constraints.compiler import Compiler
     from farspan._text.constraints.constraint import Constraint
 
@@ -25,6 +26,7 @@ class Rules:
     bad_word_ids: list[list[int]] = field(default_factory=list)
     cache_salt: str = ""
     new_constraint: "Callable[[], Constraint] | None" = None
+    new_tally: "Callable[[], SourceTally] | None" = None
 
 
 def own_grammar(

@@ -1,5 +1,6 @@
 """An engine with its tokenizer. `LLM`, the server and the commands submit their requests through it."""
 
+import dataclasses
 import itertools
 import os
 import random
@@ -12,16 +13,24 @@ from typing import TYPE_CHECKING, Any
 
 from farspan import _checks, _core
 from farspan._generation import Job, Reply
-from farspan._outputs import Source
+from farspan._outputs import Origin
 from farspan._prompts import Prompt, unpack_prompt
 from farspan._rules import Rules, own_grammar, rules_for
-from farspan._sampling import MAX_CHOICES, ParamsForEach, SamplingParams, engine_params, params_for_each
+from farspan._sampling import (
+    MAX_CHOICES,
+    ParamsForEach,
+    SamplingParams,
+    engine_params,
+    params_for_each,
+    source_count,
+)
 from farspan._text.chat.prompts import ChatPrompt
 from farspan._text.constraints.grammar import Grammar
 from farspan._text.tokenizer import Tokenizer
 from farspan._text.tokens.vocabulary import NoTokenizer
 
 if TYPE_CHECKING:
+    from farspan._documents.sources.finder import SourceFinder
     from farspan._text.constraints.compiler import Compiler
 
 
@@ -40,7 +49,9 @@ class Runner:
         self._numbers = itertools.count()  # for constraints
         self._request_ids = itertools.count()
         self._compiler: Compiler | None = None
-        self._compiler_lock = threading.Lock()
+        self._source_finder: SourceFinder | None = None
+        self._lock = threading.Lock()  # for those two, which are made at their first use
+        self._path = path
         self._process = os.getpid()
         self.tokenizer, self.why_no_tokenizer = opening.result()
         self.tokenizer_eos = [] if self.tokenizer is None else _turn_ends(self.tokenizer, self.engine.info())
@@ -75,7 +86,7 @@ class Runner:
         tokens = given if isinstance(given, ChatPrompt) else ids
         grammar = own_grammar(tokens, params, self.need_tokenizer)
         rules = self.rules_for(tokens, params, grammar=grammar, cache_salt=cache_salt)
-        source = Source(
+        origin = Origin(
             str(next(self._request_ids)),
             given if isinstance(given, str) else None,
             ids,
@@ -85,7 +96,7 @@ class Runner:
         )
         for index in range(_checks.integer("n", params.n, low=1, high=MAX_CHOICES)):
             reply = Reply(tokens, params, self.tokenizer)
-            reply.source = source
+            reply.origin = origin
             core = self.engine_params(params, rules, reply)
             if index > 0:
                 core.prompt_logprobs = None  # With them a prompt is computed again.
@@ -101,10 +112,17 @@ class Runner:
         cache_salt: str = "",
     ) -> Rules:
         """Compiles what a prompt's choices share. It may take seconds, and any thread may call it."""
-        return rules_for(prompt, params, grammar, cache_salt, self.need_tokenizer, self.compiler)
+        rules = rules_for(prompt, params, grammar, cache_salt, self.need_tokenizer, self.compiler)
+        if not (count := source_count("sources", params.sources)):
+            return rules
+        if not (isinstance(prompt, ChatPrompt) and prompt.documents):
+            raise ValueError("sources needs a conversation with a document among its messages' parts")
+        return dataclasses.replace(
+            rules, new_tally=self.source_finder().tallies(prompt, prompt.documents, count)
+        )
 
     def engine_params(self, params: SamplingParams, rules: Rules, reply: Reply) -> _core.SamplingParams:
-        """The parameters of one choice. Its constraint, if it has one, goes to the reply."""
+        """The parameters of one choice. Its constraint and its tally of sources go to the reply."""
         core = engine_params(params)
         if not core.ignore_eos:
             core.stop_token_ids += self.tokenizer_eos
@@ -115,12 +133,23 @@ class Runner:
             key = next(self._numbers)
             self.engine.constraints[key] = reply.constraint = rules.new_constraint()
             core.constrain(self.engine, key)
+        if rules.new_tally is not None:
+            reply.tally = rules.new_tally()
+            reply.tally.ask(core)
         return core
+
+    def source_finder(self) -> "SourceFinder":
+        from farspan._documents.sources.finder import SourceFinder  # NumPy is slow to import.
+
+        with self._lock:
+            if self._source_finder is None:
+                self._source_finder = SourceFinder(self.engine, self._path, self.need_tokenizer("sources"))
+            return self._source_finder
 
     def compiler(self, purpose: str) -> "Compiler":
         from farspan._text.constraints.compiler import Compiler  # Most programs never need llguidance.
 
-        with self._compiler_lock:
+        with self._lock:
             if self._compiler is None:
                 info = self.engine.info()
                 eos_ids = list(dict.fromkeys([*self.tokenizer_eos, *info["eos_token_ids"]]))

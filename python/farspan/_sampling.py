@@ -12,6 +12,7 @@ MAX_CHOICES = 16384
 MAX_LISTED_TOKENS = 2**19  # in logit_bias, and in allowed_token_ids
 MAX_BAD_WORDS = 4096
 MAX_BAD_WORD_CHARACTERS = 1024
+USUAL_SOURCES, MAX_SOURCES = 3, 100
 
 
 @_vllm.takes_sampling_keywords
@@ -46,6 +47,7 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     thinking_token_budget: int | None = None
     logprob_token_ids: Sequence[int] | None = None
+    sources: int = 0
 
     def __post_init__(self) -> None:
         self.seed, self.max_tokens = _unless_off(self.seed), _unless_off(self.max_tokens)
@@ -60,6 +62,7 @@ class SamplingParams:
         if self.bad_words is not None and _checks.is_list(self.bad_words):
             self.bad_words = list(self.bad_words)
         self.thinking_token_budget = thinking_budget(self)
+        self.sources = source_count("sources", self.sources)
         _checks.boolean("skip_special_tokens", self.skip_special_tokens)
         _checks.boolean("include_stop_str_in_output", self.include_stop_str_in_output)
         _checks.integer("n", self.n, low=1, high=MAX_CHOICES)
@@ -112,6 +115,12 @@ def bad_words(params: SamplingParams) -> Sequence[str]:
 def thinking_budget(params: SamplingParams) -> int | None:
     budget = _unless_off(params.thinking_token_budget)
     return _checks.optional(_checks.integer, "thinking_token_budget", budget, low=0)
+
+
+def source_count(name: str, given: object) -> int:
+    if given is None or isinstance(given, bool):
+        return USUAL_SOURCES if given else 0
+    return _checks.integer(name, given, low=0, high=MAX_SOURCES)
 
 
 def _biases(given: object) -> list[tuple[int, float]]:

@@ -35,6 +35,7 @@ _ONE_WORD_FIELDS = frozenset(("tools", "grammar", "ebnf", "regex", "format"))  #
 _LISTED_BYTES = 128  # a listed token, as Python objects
 _ENGINE_LISTED_BYTES = 16  # its copy in each choice
 _COMPILED_BYTES = 8  # a character of a grammar, once that is compiled
+_SOURCES_BYTES = 16  # a token of a prompt, in the passages that may become sources
 
 
 @dataclass(kw_only=True)
@@ -169,7 +170,7 @@ class Call(Handler):
     def may_prepare_slowly(self) -> bool:
         params = self._params
         has_lists = params.bad_words or params.logit_bias or params.allowed_token_ids
-        return bool(self._answer or has_lists or params.thinking_token_budget is not None)
+        return bool(self._answer or has_lists or params.sources or params.thinking_token_budget is not None)
 
     def prepare(self, key_id: str) -> None:
         """Compiles the rules, and makes each choice's parameters for the engine."""
@@ -185,6 +186,7 @@ class Call(Handler):
                 )
                 if first == 0:
                     self._count_lists(rules)
+                    self.held_bytes += _SOURCES_BYTES * len(own[0].prompt) if rules.new_tally else 0
                 if rules.new_constraint:  # Its first use takes a second, which would hold up a step.
                     _ = runner.compiler("a constraint").tokenizer
                 for index, choice in enumerate(own):

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 
 from farspan import _checks
+from farspan._sampling import source_count
 from farspan._text.chat.messages import check_messages
 from farspan._text.tools.pieces import CallPiece
 from farspan.serve.call import Progress, Row
@@ -15,9 +16,9 @@ from farspan.serve.conversation import ChatRequest, Conversation, Delta
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import MAX_LOGPROBS, Fields
 from farspan.serve.handler import Json
+from farspan.serve.logprobs import best_first, finite
 from farspan.serve.model import ServedModel
 from farspan.serve.reasoning import one_budget, take_reasoning
-from farspan.serve.token_texts import best_first, finite
 
 # DeepSeek's and llama.cpp's clients read the first, and vLLM's and Ollama's the second.
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
@@ -47,6 +48,7 @@ class ChatCompletion(Chunked, Conversation):
         request.sampling |= {
             "logprobs": self._top if with_logprobs else None,
             "logprob_token_ids": reported,
+            "sources": fields.take("sources", source_count, 0),
             "thinking_token_budget": one_budget(request.sampling.get("thinking_token_budget"), wishes),
         }
         last, echoes = request.messages[-1:], fields.take("echo", _checks.boolean, False)
@@ -97,6 +99,8 @@ class ChatCompletion(Chunked, Conversation):
         part["logprobs"] = self._logprobs(delta)
         if delta.finish:
             part |= {"finish_reason": delta.finish.reason, "stop_reason": delta.finish.stop}
+            if (tally := self.choices[delta.index].reply.tally) is not None:
+                part["sources"] = tally.sources()
         if self._options.with_token_ids:
             part["token_ids"] = [delta.token_id]
         if any(part.values()):

@@ -12,8 +12,8 @@ from farspan.serve.call import Call, Progress, Row, Usage
 from farspan.serve.completion_fields import ChunkOptions
 from farspan.serve.errors import ApiError
 from farspan.serve.handler import Json
+from farspan.serve.logprobs import best_first, finite
 from farspan.serve.sums import add_chunk
-from farspan.serve.token_texts import best_first, finite
 
 MAX_PROMPT_LOGPROBS = 2**22  # of a request's choices together
 PROMPT_LOGPROB_BYTES = 80  # about, in the JSON of prompt_logprobs

@@ -13,8 +13,8 @@ from farspan.serve.completion_fields import ChunkOptions, take_reported_tokens, 
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import MAX_LOGPROBS, Fields
 from farspan.serve.handler import Json
+from farspan.serve.logprobs import best_first, finite
 from farspan.serve.model import ServedModel
-from farspan.serve.token_texts import best_first, finite
 
 _MAX_SEQUENCES = 2048
 _MAX_RETURNED_IDS = 2**22  # of the prompts

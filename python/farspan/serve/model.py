@@ -11,10 +11,10 @@ from farspan import LLM, Tokenizer, _checks
 from farspan._recommended import recommended_sampling
 from farspan._text.chat.messages import Chat
 from farspan._text.chat.prompts import ChatPrompt
+from farspan._text.token_texts import TokenTexts
 from farspan._text.tokens.long_texts import TooManyTokens, encode_within
 from farspan._text.tokens.markers import MARKUP_TOKENS
 from farspan.serve.errors import ApiError
-from farspan.serve.token_texts import TokenTexts
 
 MAX_COUNTED_TOKENS = 2**22  # of a prompt that is only counted, or is then cut
 

@@ -7,7 +7,7 @@ from serving import serving
 from text_models import AB, CD, scripted_model, write_piece_tokenizer
 
 from farspan import SamplingParams, Tokenizer
-from farspan.serve.token_texts import TokenTexts
+from farspan._text.token_texts import TokenTexts
 
 
 @pytest.mark.parametrize("prompt", ["abc", [AB, 99], ["abc", "é"], [[AB, 99], [1]]])

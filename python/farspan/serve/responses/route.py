@@ -10,12 +10,12 @@ from farspan.serve.conversation import Conversation, Delta, encode_prompt
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import Fields
 from farspan.serve.handler import Json, Query
+from farspan.serve.logprobs import best_first, finite
 from farspan.serve.model import ServedModel
 from farspan.serve.responses.items import Item, Message, Reasoning, new_call
 from farspan.serve.responses.request import translate
 from farspan.serve.responses.tools import Callee
 from farspan.serve.sums import json_blocks
-from farspan.serve.token_texts import best_first, finite
 
 _ECHO_BYTES = 4  # about how much memory the echoed parameters take, for each character of their JSON
 _STATELESS = {"store": False, "background": False, "previous_response_id": None, "truncation": "disabled"}

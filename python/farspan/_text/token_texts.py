@@ -1,12 +1,10 @@
-"""Single tokens, as log-probabilities show them. One may hold only a part of a character."""
+"""The bytes and the text of single tokens. One may hold only a part of a character."""
 
 import functools
 import itertools
-import math
 import re
 
-from farspan import Tokenizer
-from farspan._outputs import Logprobs
+from farspan._text.tokenizer import Tokenizer
 
 # Byte-level vocabularies write these bytes as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -14,15 +12,6 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | dict(
     zip(map(chr, itertools.count(256)), sorted(set(range(256)).difference(_PRINTABLE)), strict=False)
 )
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
-_NEVER = -9999.0  # OpenAI's, since JSON has no infinity
-
-
-def finite(logprob: float) -> float:
-    return logprob if math.isfinite(logprob) else _NEVER
-
-
-def best_first(logprobs: Logprobs) -> list[int]:
-    return sorted(logprobs, key=lambda token: -finite(logprobs[token]))
 
 
 class TokenTexts:
