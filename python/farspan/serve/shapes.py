@@ -7,12 +7,12 @@ from typing import Any
 
 from farspan import StructuredOutputsParams, _checks
 from farspan._text.constraints.grammar import Grammar
+from farspan._text.constraints.schema import ANY_OBJECT
 from farspan._text.constraints.structured import grammar_of
 from farspan.serve.call import NewGrammar
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import Fields, mapping
 
-_ANY_OBJECT = {"type": "object"}
 _MEMBERS = [one.name for one in dataclasses.fields(StructuredOutputsParams)]
 
 
@@ -52,7 +52,7 @@ def response_format(name: str, value: object) -> NewGrammar | None:
         shape = described.need("schema", _schema)
         described.finish()
     elif kind in ("json_object", "json_schema"):
-        shape = options.take("schema", _schema, None) or _schema(name, _ANY_OBJECT)
+        shape = options.take("schema", _schema, None) or _schema(name, ANY_OBJECT)
     elif kind != "text":
         _checks.refuse(f"{name}.type", "'text', 'json_object' or 'json_schema'", kind)
     options.finish()
@@ -71,7 +71,7 @@ def _structured_outputs(name: str, value: object) -> NewGrammar | None:
         member: options.need(member, _as_given) for member in _MEMBERS if options.peek(member) is not None
     }
     options.finish()
-    return (lambda: grammar_of(StructuredOutputsParams(**given), name)) if given else None
+    return (lambda: grammar_of(StructuredOutputsParams(**given))) if given else None
 
 
 def _as_given(name: str, value: Any) -> Any:
@@ -79,7 +79,7 @@ def _as_given(name: str, value: Any) -> Any:
 
 
 def _ollama_format(name: str, value: object) -> NewGrammar | None:
-    return None if value == "" else _schema(name, _ANY_OBJECT if value == "json" else value)
+    return None if value == "" else _schema(name, ANY_OBJECT if value == "json" else value)
 
 
 def _text(make: Callable[[str, str], Grammar], name: str, value: object) -> NewGrammar | None:

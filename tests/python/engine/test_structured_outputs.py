@@ -148,6 +148,15 @@ def test_a_grammars_text_that_spells_a_control_token_stays_text(llm):
     assert not {END, THINK} & set(output["token_ids"][:-1])
 
 
+def test_a_shape_is_read_when_it_is_made(llm):
+    schema = {"const": 1}
+    params = shaped({"json": schema})
+    schema["const"] = 2
+    assert llm.generate("Hello", params, use_tqdm=False)[0]["text"] == "1"
+    with pytest.raises(AttributeError):
+        params.structured_outputs.json = schema
+
+
 def test_options_of_json(llm):
     schema = {"type": "object", "properties": {"a": {"type": "null"}}, "required": ["a"]}
     assert set(answers(llm, {"json": schema})) == {'{"a": null}'}

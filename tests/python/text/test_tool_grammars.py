@@ -8,7 +8,7 @@ import pytest
 from text_models import END, VOCAB_SIZE, added_tokens, chat_prompt, parse_reply, tool, write_byte_tokenizer
 
 from farspan import Tokenizer
-from farspan._text.constraints.compiler import Compiler
+from farspan._text.constraints.compiler import Compiler, try_to_compile
 from farspan._text.constraints.grammar import Grammar
 from farspan._text.tokens.markers import DSML, MARKUP_TOKENS
 from farspan._text.tools.formats import DEEPSEEK_V4, FORMATS, HERMES, LLAMA_3, QWEN_XML
@@ -189,6 +189,25 @@ def test_what_elements_cannot_ensure_is_refused(model, form, parameters):
 def test_schemas_that_are_too_large_together_do_not_refuse_lax_tools(model):
     tools = [tool(f"f{at}", x=COUNT | {"description": "x" * 2**20 + str(at)}) for at in range(5)]
     assert model.accepts(model.matcher(HERMES, tools, choice="required"), HERMES.write([("f4", {})]))
+
+
+@with_tokens
+def test_schemas_that_do_not_compile_together_refuse_only_strict_tools(model, monkeypatch):
+    tried = []
+
+    def take_one_schema(tokenizer, definition):
+        tried.append(definition)
+        matcher, fault = try_to_compile(tokenizer, definition)
+        return matcher, "too many" if definition.count('"required"') > 1 else fault
+
+    monkeypatch.setattr("farspan._text.constraints.compiler.try_to_compile", take_one_schema)
+    tools = [tool("one", a=COUNT), tool("two", b=COUNT)]
+    matcher = model.matcher(HERMES, tools, choice="required")
+    assert model.accepts(matcher, HERMES.write([("one", {"c": 0})]))
+    tried.clear()
+    assert model.matcher(HERMES, tools, choice="required") is matcher and not tried
+    with pytest.raises(ValueError, match="tools cannot be enforced: too many"):
+        model.matcher(HERMES, [tool("one", strict=True, a=COUNT), tool("three", strict=True, b=COUNT)])
 
 
 @with_tokens

@@ -48,7 +48,7 @@ class Compiler:
         with self._lock:
             matcher = self._matchers.pop(grammar.definition, None)
         if matcher is None:
-            matcher = on_deep_stack(lambda: self._new_matcher(grammar))
+            matcher = self._new_matcher(grammar)
         with self._lock:
             self._matchers[grammar.definition] = matcher
             if len(self._matchers) > _KEPT_GRAMMARS:
@@ -60,16 +60,12 @@ class Compiler:
             tokenizer = self.tokenizer
         except ValueError as error:
             raise ValueError(f"{grammar.param} cannot be used with this tokenizer: {error}") from None
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(tokenizer, grammar.definition, log_level=0, limits=limits)
-        if not matcher.is_error():
-            trial = matcher.deep_copy()  # Some grammars pass their limits only at the first mask.
-            trial.compute_bitmask()
-            if not (faults := [trial.get_error()] if trial.is_error() else matcher.get_grammar_warnings()):
-                return matcher
-        else:
-            faults = [matcher.get_error()]
-        raise ValueError(f"{grammar.param} cannot be enforced: {brief(faults[0])}")
+        matcher, fault = try_to_compile(tokenizer, grammar.definition)
+        if not fault:
+            return matcher
+        if grammar.fallback is None:
+            raise ValueError(f"{grammar.param} cannot be enforced: {fault}")
+        return self._new_matcher(grammar.fallback())
 
     def mask_of(self, tokens: Iterable[int]) -> bytes:
         mask = bytearray(self._mask_bytes)
@@ -101,6 +97,21 @@ class Compiler:
 
     def _as_bytes(self, mask: int) -> bytes:
         return mask.to_bytes(self._mask_bytes, "little")
+
+
+def try_to_compile(tokenizer: llguidance.LLTokenizer, definition: str) -> tuple[llguidance.LLMatcher, str]:
+    """The matcher is of no use if the text is not empty, which then says what cannot be enforced."""
+
+    def work() -> tuple[llguidance.LLMatcher, str]:
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        matcher = trial = llguidance.LLMatcher(tokenizer, definition, log_level=0, limits=limits)
+        if not matcher.is_error():
+            trial = matcher.deep_copy()  # Some grammars pass their limits only at the first mask.
+            trial.compute_bitmask()
+        faults = [trial.get_error()] if trial.is_error() else matcher.get_grammar_warnings()
+        return matcher, brief(faults[0]) if faults else ""
+
+    return on_deep_stack(work)
 
 
 def brief(message: str) -> str:

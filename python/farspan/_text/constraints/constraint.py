@@ -55,8 +55,8 @@ class Constraint:
             return None if self._matcher is None else compiler.all_but_eos  # An answer must follow.
         if self._matcher is None:
             return None
-        mask = compiler.allowed_by(self._matcher)
-        if self._matcher.is_error() or state.phase is _Phase.REJECTED:
+        mask = None if state.phase is _Phase.REJECTED else compiler.allowed_by(self._matcher)
+        if mask is None or self._matcher.is_error():
             self.error = brief(self._matcher.get_error())
             return compiler.mask_of([])
         if state.phase is _Phase.GAP:

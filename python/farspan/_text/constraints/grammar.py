@@ -3,8 +3,8 @@
 import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from farspan import _checks
@@ -34,6 +34,8 @@ _MAX_SPACING = 256
 class Grammar:
     param: str  # the argument that it came from, for messages
     definition: str  # JSON, whose "grammars" begin with the one to match
+    # It makes a looser grammar, which stands in if this one does not compile.
+    fallback: "Callable[[], Grammar] | None" = field(default=None, compare=False)
 
     @classmethod
     def of_schema(

@@ -7,6 +7,8 @@ from typing import Any
 
 Schema = dict[str, Any]
 
+ANY_OBJECT: Schema = {"type": "object"}
+
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _OF_OBJECTS = {"properties", "required", "minProperties", "items", "enum", "const"}
@@ -52,6 +54,14 @@ def resolve(reference: object, root: Any) -> object:
     return root
 
 
+def lists_required_keys(schema: Schema) -> bool:
+    """Whether it has `properties`, and they hold every key in `required`."""
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if not (isinstance(listed, dict) and isinstance(required, list)):
+        return False
+    return all(isinstance(key, str) and key in listed for key in required)
+
+
 def _schemas_in(schema: Schema) -> Iterator[Schema]:
     waiting: list[object] = [schema]
     seen: set[int] = set()
@@ -75,11 +85,8 @@ def _combines_objects(schema: Schema) -> bool:
 
 
 def _lists_all_it_needs(schema: Schema) -> bool:
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if not (listed and isinstance(listed, dict) and isinstance(required, list)):
-        return False
     others = schema.keys() & {"patternProperties", "minProperties", "enum", "const"}
-    return not others and all(isinstance(key, str) and key in listed for key in required)
+    return bool(schema.get("properties")) and not others and lists_required_keys(schema)
 
 
 def _is_inexact(value: object) -> bool:

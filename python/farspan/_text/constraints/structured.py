@@ -1,16 +1,18 @@
 """The public way to say what shape an answer must have."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from farspan import _checks
 from farspan._text.constraints.grammar import Grammar
+from farspan._text.constraints.schema import ANY_OBJECT
 
 _KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True)
 class StructuredOutputsParams:
     """Give one of the first five. Names and meanings follow vLLM; docs/structured-output.md has them."""
 
@@ -26,12 +28,20 @@ class StructuredOutputsParams:
 
     def __post_init__(self) -> None:
         if self.choice is not None and _checks.is_list(self.choice):
-            self.choice = list(self.choice)
-        grammar_of(self)
+            object.__setattr__(self, "choice", list(self.choice))
+        grammar_of(self)  # This checks the arguments, and a later change to a schema does not reach it.
+
+    @functools.cached_property
+    def _grammar(self) -> Grammar:
+        return _new_grammar(self)
 
 
-def grammar_of(shape: StructuredOutputsParams, name: str = "structured_outputs") -> Grammar:
-    """`name` is what messages call the shape."""
+def grammar_of(shape: StructuredOutputsParams) -> Grammar:
+    return shape._grammar
+
+
+def _new_grammar(shape: StructuredOutputsParams) -> Grammar:
+    name = "structured_outputs"
     _checks.optional(_checks.boolean, f"{name}.json_object", shape.json_object)
     given = [
         kind for kind in _KINDS if getattr(shape, kind) is not None and getattr(shape, kind) is not False
@@ -52,9 +62,7 @@ def grammar_of(shape: StructuredOutputsParams, name: str = "structured_outputs")
     is_closed = _checks.boolean(f"{name}.disable_additional_properties", shape.disable_additional_properties)
 
     if given[0] in ("json", "json_object"):
-        schema = (
-            {"type": "object"} if shape.json_object else dict(value) if isinstance(value, Mapping) else value
-        )
+        schema = ANY_OBJECT if shape.json_object else dict(value) if isinstance(value, Mapping) else value
         return Grammar.of_schema(param, schema, whitespace_pattern=spacing, is_closed=is_closed)
     if spacing is not None or is_closed:
         raise ValueError(

@@ -1,12 +1,13 @@
 """The grammar of a reply that may, must or must not call tools."""
 
 import contextlib
+import dataclasses
 from typing import Any
 
 from farspan._text.chat.messages import function_of
 from farspan._text.chat.prompts import ChatPrompt
 from farspan._text.constraints.grammar import Grammar, literal
-from farspan._text.constraints.schema import Schema
+from farspan._text.constraints.schema import ANY_OBJECT, Schema, lists_required_keys
 from farspan._text.tokens.markers import END_THINK, RESULT
 from farspan._text.tokens.vocabulary import Vocabulary
 from farspan._text.tools.formats import ReplyFormat
@@ -17,8 +18,6 @@ from farspan._text.tools.use import ToolUse
 from farspan._text.tools.xml_grammar import ElementGrammar
 
 MAX_TOOLS = 512  # llguidance follows each as an alternative, and has a limit on those.
-
-_ANY_OBJECT = {"type": "object"}
 
 
 def reply_grammar(
@@ -41,9 +40,14 @@ def reply_grammar(
         raise ValueError(
             f"tools has {len(use.functions)} tools, and the limit under a grammar is {MAX_TOOLS}"
         )
-    with contextlib.suppress(ValueError):  # Schemas that pass one by one may be too large together.
-        return _Builder(prompt, vocabulary, use, applies_all=True).reply(answer)
-    return _Builder(prompt, vocabulary, use, applies_all=False).reply(answer)
+
+    def build(*, applies_all: bool = False) -> Grammar:
+        return _Builder(prompt, vocabulary, use, applies_all=applies_all).reply(answer)
+
+    # Schemas that pass one by one may be too large together, for our limit or for the compiler's.
+    with contextlib.suppress(ValueError):
+        return dataclasses.replace(build(applies_all=True), fallback=build)
+    return build()
 
 
 def default_grammar(
@@ -75,8 +79,6 @@ class _Builder:
         if self._use.choice == "none":
             return lark.grammar("tool_choice", lark.terminal(words))
         calls = self._calls()
-        if self._applies_all:
-            lark.check(calls)
         rest = lark.rule(f"{lark.markup(form.begin.removeprefix(opener))} {calls}")
         options = [rest] if form.is_bare else []
         if self._use.choice == "auto" and answer is None:
@@ -126,7 +128,7 @@ class _Builder:
                     raise ValueError(
                         f"tools has the strict tool {name[:100]!r}, whose schema cannot be enforced: {error}"
                     ) from None
-        return f"{head} {self._arguments(_ANY_OBJECT)}"
+        return f"{head} {self._arguments(ANY_OBJECT)}"
 
     def _arguments(self, schema: Schema) -> str:
         grammar = schema_grammar(schema)  # This also finds what is invalid in it.
@@ -141,11 +143,5 @@ def _object_schema(parameters: object) -> Schema:
     kind = schema.get("type", "object")
     if "object" not in (kind if isinstance(kind, list) else [kind]):
         raise Unenforceable("the parameters are not of the type object")
-    listed, required = schema.get("properties"), schema.get("required", [])
-    is_closed = (
-        rules_of(schema).keys() <= {"type", "properties", "required"}
-        and isinstance(listed, dict)
-        and isinstance(required, list)
-        and all(isinstance(key, str) and key in listed for key in required)
-    )
-    return schema | _ANY_OBJECT | ({"additionalProperties": False} if is_closed else {})
+    is_closed = rules_of(schema).keys() <= {"type", "properties", "required"} and lists_required_keys(schema)
+    return schema | ANY_OBJECT | ({"additionalProperties": False} if is_closed else {})

@@ -9,7 +9,6 @@ import json
 import re
 from collections.abc import Iterable
 
-from farspan._text.constraints.deep_stack import on_deep_stack
 from farspan._text.constraints.grammar import MAX_GRAMMAR_BYTES, Grammar, literal
 from farspan._text.tokens.vocabulary import Vocabulary
 
@@ -31,15 +30,8 @@ class Lark:
         self._tokens: set[int] = set()
 
     def grammar(self, param: str, start: str) -> Grammar:
-        return self._grammar(param, start, "<[{}]>")
-
-    def check(self, start: str) -> None:
-        """Raises Unenforceable. It is compiled for bytes, so digits stand in for control tokens."""
-        check(self._grammar("tools", start, '"{}"'))
-
-    def _grammar(self, param: str, start: str, token_form: str) -> Grammar:
         rules = [f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())]
-        rules += [f"token{token}: {token_form.format(token)}" for token in sorted(self._tokens)]
+        rules += [f"token{token}: <[{token}]>" for token in sorted(self._tokens)]
         named = {name: grammar for grammar, name in self._subgrammars.items()}
         return Grammar.of_lark(param, "\n".join(rules), **named)
 
@@ -121,13 +113,9 @@ def check(grammar: Grammar) -> None:
 def _fault(definition: str) -> str:
     import llguidance  # Most programs never need it.
 
-    from farspan._text.constraints.compiler import brief
+    from farspan._text.constraints.compiler import try_to_compile
 
-    limits = llguidance.LLParserLimits(verbose_errors=False)
-    tokenizer = llguidance.LLTokenizer("byte")
-    matcher = on_deep_stack(lambda: llguidance.LLMatcher(tokenizer, definition, log_level=0, limits=limits))
-    faults = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
-    return brief(faults[0]) if faults else ""
+    return try_to_compile(llguidance.LLTokenizer("byte"), definition)[1]
 
 
 # An agent sends the same tools with each turn.
