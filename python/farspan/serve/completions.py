@@ -42,6 +42,9 @@ class Completion(Chunked):
         fields.finish()
 
         self.generates = max_tokens > 0
+        if self._options.with_token_ids and self.generates:
+            # As in vLLM, the prompt then comes back as ids, so the log-probabilities line up with token_ids.
+            self._echo = False
         self._echoed_top = self._top if self._echo else None
         tops = [top for top in (self._echoed_top, self._options.prompt_logprobs) if top is not None]
         settings.max_tokens = max(max_tokens, 1)

@@ -1,8 +1,10 @@
-"""/tokenize and /detokenize, which take the bodies of both vLLM and llama.cpp."""
+"""/tokenize and /detokenize, which take the bodies of both vLLM and llama.cpp, and the count of a chat."""
 
 from farspan import _checks
 from farspan.serve.chat_fields import take_prompt
+from farspan.serve.completion_fields import ChunkOptions, take_settings
 from farspan.serve.conversation import ChatRequest, encode_prompt
+from farspan.serve.dialects import TOKEN_LIMITS
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import Fields
 from farspan.serve.handler import Json, Query
@@ -55,6 +57,21 @@ class Detokenize(Query):
         _checks.integer("tokens: a token id", max(ids, default=0), high=size - 1)
         text = tokenizer.decode(ids)
         return {"prompt": text, "content": text}
+
+
+class ChatInputTokens(Query):
+    """llama.cpp's /v1/chat/completions/input_tokens. The body may have the usual settings of a chat."""
+
+    translates = True
+
+    def answer(self, model: ServedModel, fields: Fields) -> Json:
+        ChunkOptions.take(fields)
+        request = ChatRequest(**take_settings(fields, model), **take_prompt(fields, take_reasoning(fields)))
+        for name in TOKEN_LIMITS:
+            fields.take(name, _checks.integer, 0, low=1)
+        fields.finish()
+        model.card(request.model or model.names[0])
+        return {"input_tokens": len(encode_prompt(model, request, must_fit=False))}
 
 
 def _require_few(ids: list[int], param: str) -> None:

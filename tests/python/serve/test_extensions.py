@@ -83,6 +83,14 @@ def test_echo_and_prompt_logprobs_each_get_their_own_number(server):
     assert {len(row) for row in choice["prompt_logprobs"][1:]} <= {3, 4}
 
 
+def test_with_token_ids_the_prompt_is_echoed_as_ids(scripted):
+    options = {"prompt": "x", "echo": True, "logprobs": 0, "return_token_ids": True}
+    [plain] = answer(scripted, COMPLETE, **options | {"echo": False}, temperature=0)["choices"]
+    assert answer(scripted, COMPLETE, **options, temperature=0)["choices"] == [plain]
+    assert len(plain["logprobs"]["tokens"]) == len(plain["token_ids"]) and plain["prompt_token_ids"] == [120]
+    assert answer(scripted, COMPLETE, **options, max_tokens=0)["choices"][0]["text"] == "x"
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
