@@ -44,7 +44,7 @@ deps: deps-build
 deps-%:
 	@scripts/deps.sh "$(VENV)" $*
 
-demo: build
+demo: build deps-documents
 	"$(VENV)/bin/farspan" needle "$(MODEL)" --length 8000
 
 test: test-cpp test-python

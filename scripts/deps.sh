@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is missing of one group of dependencies: system packages through apt, Python ones into VENV.
-# Usage: deps.sh VENV {build,test,lint,bench,emulated}
+# Usage: deps.sh VENV {build,documents,test,lint,bench,emulated}
 set -euo pipefail
 venv=$1
 group=$2
@@ -12,7 +12,7 @@ case $group in
                    libopenmpi-dev openmpi-bin) ;;
   test) packages=(git) ;;
   lint) packages=(clang-format clang-tidy) ;;
-  bench) packages=() ;;
+  documents | bench) packages=() ;;
   emulated) packages=(g++-aarch64-linux-gnu qemu-user googletest) ;;
   *) echo "deps.sh: unknown group '$group'" >&2; exit 2 ;;
 esac

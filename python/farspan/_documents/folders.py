@@ -30,7 +30,10 @@ class Finder:
 
     def find(self, path: str) -> Iterator[Found]:
         if is_pattern(path):
-            yield from self._expand(path)
+            if not (matches := list(self._expand(path))):
+                reason = f"{os.strerror(errno.ENOENT)}, other than hidden or ignored ones"
+                raise FileNotFoundError(errno.ENOENT, reason, path)
+            yield from (Found(str(Path(file.path)), file.depth) for file in matches)
         elif os.path.isdir(path):
             yield from self._walk(path, lambda _: True)
         else:
@@ -42,11 +45,9 @@ class Finder:
         split = parts.index("**") if "**" in parts else len(parts)
         head, tail = str(Path(*parts[:split])), "/".join(parts[split:])
         matches = [head] if os.path.lexists(head) else sorted(glob.glob(head), key=Path)
-        if not matches:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), pattern)
         for path in matches:
             if os.path.isdir(path):
-                yield from self._walk(path, matcher(tail or "**"))
+                yield from self._walk(path, matcher(f"/{tail or '**'}"))
             elif tail:
                 continue
             elif os.path.basename(path).startswith("~$"):

@@ -16,6 +16,8 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+# Python has these too. No file is saved in them, and the first two take quadratic time.
+_NOT_FOR_FILES = ("punycode", "idna", "unicode-escape", "raw-unicode-escape", "undefined")
 
 
 class Unreadable(OSError):
@@ -29,7 +31,10 @@ class NotText(Unreadable):
 def check_encoding(name: str, value: object) -> str:
     try:
         io.TextIOWrapper(io.BytesIO(), _checks.text(name, value))
+        is_known = codecs.lookup(str(value)).name not in _NOT_FOR_FILES
     except (LookupError, ValueError):
+        is_known = False
+    if not is_known:
         _checks.refuse(name, "the name of a text encoding, such as 'cp1252'", value)
     return str(value)
 

@@ -1,17 +1,27 @@
 """Files that come within a message, as base64."""
 
 import base64
+import dataclasses
+import logging
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from farspan import _checks
 from farspan._documents.document import Document
+from farspan._documents.extractor import Extractor, Reading
+from farspan._documents.formats import FileFormat, format_of
+from farspan._documents.refusals import is_unsupported, refusal, refuse_unsupported
 from farspan._documents.text import Unreadable, check_encoding, decode, printable
 
+UNNAMED = "document"
 MAX_NAME_CHARACTERS = 1024
 
 _DATA_URL = re.compile(r"data:([^,;]{0,255})((?:;[^,;]{0,255}){0,8});base64,", re.IGNORECASE)
 _CHARSET = re.compile(r';\s*charset="?([^;"]+)', re.IGNORECASE)
+
+_log = logging.getLogger("farspan")
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,27 @@ class Upload:
             _checks.refuse(param, "the file's bytes in base64, since no URL or path is opened", data)
         return cls(name, content, media_type.strip().lower(), encoding)
 
+    @classmethod
+    def of_file(cls, param: str, file: Mapping[str, Any]) -> "Upload":
+        """Takes the fields that OpenAI's APIs give a file."""
+        if file.get("file_url"):
+            raise ValueError(f"{param}.file_url is not supported, since no URL is opened; send file_data")
+        name = file_name(f"{param}.filename", file.get("filename") or UNNAMED)
+        return cls.of_base64(f"{param}.file_data", file.get("file_data"), name)
+
+    @property
+    def format(self) -> FileFormat | None:
+        return format_of(self.name, self.content, self.media_type)
+
+    def read_plain(self) -> Reading:
+        """For a file that has no `format`."""
+        if is_unsupported(self.name, self.content, self.encoding):
+            refuse_unsupported(self.name, self.encoding)
+        return Reading(Document("", decode(self.content, self.encoding)))
+
+    def refusal(self, error: Unreadable) -> OSError:
+        return refusal(self.name, error, "a data URL, such as data:text/plain;charset=cp1252;base64,...")
+
 
 def file_name(param: str, value: object) -> str:
     if len(_checks.text(param, value)) > MAX_NAME_CHARACTERS:
@@ -44,11 +75,17 @@ def file_name(param: str, value: object) -> str:
 
 def read_file_part(param: str, file: object) -> Document:
     """Reads the `file` of OpenAI's part of that type."""
-    if not isinstance(file, dict) or not {key for key in file if file[key]} <= {"filename", "file_data"}:
-        _checks.refuse(param, "a dict of 'filename' and 'file_data'", file)
-    name = file_name(f"{param}.filename", file.get("filename") or "document")
-    upload = Upload.of_base64(f"{param}.file_data", file.get("file_data"), name)
+    if not isinstance(file, Mapping) or file.get("file_id"):
+        _checks.refuse(param, "a dict of 'filename' and 'file_data'; only the server takes a 'file_id'", file)
+    upload = Upload.of_file(param, file)
     try:
-        return Document(name, decode(upload.content, upload.encoding))
+        with Extractor() as extractor:
+            format = upload.format
+            reading = (
+                extractor.read(format, upload.content, upload.encoding) if format else upload.read_plain()
+            )
     except Unreadable as error:
-        raise OSError(f"{name} {error}") from None
+        raise upload.refusal(error) from None
+    for note in reading.notes:
+        _log.warning("farspan: %s %s", upload.name, note)
+    return dataclasses.replace(reading.document, name=upload.name)

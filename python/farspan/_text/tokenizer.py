@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 from farspan import _checks
+from farspan._documents.document import Document
 from farspan._files import read_settings, read_text
 from farspan._gguf import Metadata
 from farspan._text.chat import deepseek
@@ -120,6 +121,10 @@ class Tokenizer:
             _checks.refuse("add_generation_prompt", "False with continue_final_message", True)
         if "messages" in variables:
             raise ValueError("messages is the conversation, and cannot also be given as a variable")
+        if isinstance(given := variables["documents"], list | tuple) and any(
+            isinstance(one, Document) for one in given
+        ):
+            raise ValueError("documents is a variable of the template; put a Document in a message's content")
         variables = {name: plain_data(name[:100], value) for name, value in variables.items()}
         for name in ("tools", "documents"):
             if not isinstance(variables[name], list | tuple | None):

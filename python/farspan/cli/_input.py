@@ -12,7 +12,8 @@ from typing import Any
 
 from farspan import _checks
 from farspan._documents.document import Document, with_documents
-from farspan._documents.files import MAX_TEXT_BYTES, Reader
+from farspan._documents.extractor import MAX_TEXT_BYTES, Extractor
+from farspan._documents.files import Reader
 from farspan._documents.folders import is_pattern
 from farspan._documents.text import check_encoding, printable
 from farspan._sizes import format_size
@@ -142,12 +143,13 @@ def _paths(arguments: argparse.Namespace) -> list[str]:
 
 def _reader(arguments: argparse.Namespace, paths: Sequence[str]) -> Reader:
     encoding = _checks.optional(check_encoding, "--encoding", getattr(arguments, "encoding", None))
-    reader = Reader(encoding, "--encoding")
-    for path in paths:
-        if _is_piped(path):
-            reader.add_piped(path, _name(path), _blocks(path))
-        else:
-            reader.add(path)
+    with Extractor() as extractor:
+        reader = Reader(extractor, encoding, "--encoding, such as --encoding cp1252")
+        for path in paths:
+            if _is_piped(path):
+                reader.add_piped(path, _name(path), _blocks(path))
+            else:
+                reader.add(path)
     return reader
 
 

@@ -14,7 +14,7 @@ from farspan._sources import DRAFT_HEAD, find_config, find_model, find_tokenizer
 from farspan._text.tokens.vocabulary import NoTokenizer
 from farspan.cli import _flags
 from farspan.cli._flags import value
-from farspan.cli._input import FILE_FLAG, NO_STDIN_FLAG, read_prompt, refuse_text_beside_tokens
+from farspan.cli._input import ENCODING_FLAG, FILE_FLAG, NO_STDIN_FLAG, read_prompt, refuse_text_beside_tokens
 from farspan.cli._model import ENGINE_FLAGS, hide_downloads_if_quiet
 from farspan.cli._values import index, list_of
 
@@ -25,6 +25,7 @@ TRACING_ENGINE_FLAGS = {
 TRACE_FLAGS = {
     "prompt": value(str, "TEXT", "text to trace, as it is, with no chat template"),
     "file": FILE_FLAG,
+    "encoding": ENCODING_FLAG,
     "no_stdin": NO_STDIN_FLAG,
     "tokens": value(list_of(int), "ID,...", "token ids in place of text"),
     "taps": value(str, "PATTERN", "such as 'q_roped,layers.3.*'; default: all"),

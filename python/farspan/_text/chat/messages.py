@@ -117,7 +117,7 @@ def _write_documents(name: str, message: object) -> tuple[object, list[Document]
         return message, []
     content = message.get("content")
     given = content if isinstance(content, list | tuple) else [content] * isinstance(content, Document)
-    parts = [
+    parts: list[Any] = [
         read_file_part(f"{name}.content[{index}].file", part.get("file"))
         if isinstance(part, Mapping) and part.get("type") == "file"
         else part

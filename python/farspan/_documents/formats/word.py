@@ -1,0 +1,111 @@
+"""Word's .docx, through mammoth, which turns it into HTML."""
+
+import io
+import re
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+import mammoth
+from bs4 import BeautifulSoup
+from lxml import etree
+
+from farspan._documents.formats import Extracted, html
+from farspan._documents.formats.archives import open_archive, read_xml
+from farspan._documents.text import Unreadable
+
+# Word keeps a document in this older container if it is a .doc, or if it is encrypted.
+_COMPOUND_FILE = bytes.fromhex("d0cf11e0a1b11ae1")
+_ENCRYPTED_STREAM = "EncryptedPackage".encode("utf-16-le")
+_STYLES = "comment-reference => span\np[style-name='Title'] => h1:fresh"
+# The parts that mammoth does not read. Their text follows the body's, under these labels.
+_OTHER_PARTS = {
+    "Page header": re.compile(r"word/header\d*\.xml"),
+    "Page footer": re.compile(r"word/footer\d*\.xml"),
+    "Diagram": re.compile(r"word/diagrams/data\d*\.xml"),
+}
+# What nothing here reads, by the element that holds it.
+_LEFT_OUT = {
+    "oMath": "equations",
+    "chart": "charts",
+    "OLEObject": "embedded objects",
+    "altChunk": "inserted files",
+    "ddList": "drop-down fields",
+}
+# These only wrap text, but mammoth drops them with it.
+_WRAPPERS = ("{*}fldSimple", "{*}dir", "{*}bdo", "{*}ruby", "{*}rubyBase")
+
+
+def extract(content: bytes, encoding: str | None) -> Extracted:
+    if content.startswith(_COMPOUND_FILE):
+        if _ENCRYPTED_STREAM in content:
+            raise Unreadable("is encrypted; save a copy without its password")
+        raise Unreadable("is in Word's old .doc format; save it as .docx or PDF")
+    with open_archive(content) as archive:
+        unwrapped, left_out = _unwrap(archive)
+        others = list(dict.fromkeys(_other_texts(archive)))
+
+    def note_numbers(paragraph: Any) -> Any:
+        if paragraph.numbering and paragraph.numbering.is_ordered:
+            left_out.add("automatic numbers")
+        return paragraph
+
+    result = mammoth.convert_to_html(
+        unwrapped,
+        transform_document=mammoth.transforms.paragraph(note_numbers),
+        style_map=_STYLES,
+        include_embedded_style_map=False,
+        external_file_access=False,
+        convert_image=mammoth.images.img_element(lambda image: {}),
+    )
+    soup = BeautifulSoup(result.value, "lxml")
+    if not soup.get_text().strip():
+        raise Unreadable("has no text, as a scan has none; run OCR on it first")
+    _label_notes(soup)
+    # mammoth counts each list anew from 1, and a clause under a wrong number misleads more than one without.
+    for numbered in soup("ol"):
+        numbered.name = "ul"
+    notes = (
+        [f"has {' and '.join(sorted(left_out))}, which are left out; a PDF would keep them"]
+        if left_out
+        else []
+    )
+    return Extracted("\n\n".join([html.to_markdown(soup), *others]), notes=notes)
+
+
+def _unwrap(archive: zipfile.ZipFile) -> tuple[io.BytesIO, set[str]]:
+    """A copy of the archive's XML without the wrappers, and what in it will be left out."""
+    copy, left_out = io.BytesIO(), set()
+    with zipfile.ZipFile(copy, "w") as written:
+        for name in archive.namelist():
+            if re.fullmatch(r"word/[^/]*\.xml", name):
+                root = read_xml(archive, name)
+                etree.strip_tags(root, *_WRAPPERS)
+                left_out |= {
+                    what for tag, what in _LEFT_OUT.items() if root.find(f".//{{*}}{tag}") is not None
+                }
+                written.writestr(name, etree.tostring(root))
+            elif name.endswith((".xml", ".rels")):
+                written.writestr(name, archive.read(name))
+    return copy, left_out
+
+
+def _other_texts(archive: zipfile.ZipFile) -> Iterator[str]:
+    for label, pattern in _OTHER_PARTS.items():
+        for name in sorted(filter(pattern.fullmatch, archive.namelist())):
+            root = read_xml(archive, name)
+            etree.strip_elements(root, "{*}Fallback")  # It repeats a text box for older programs.
+            pieces = [(one.text or " ") for one in root.iter("{*}p", "{*}t", "{*}tab", "{*}ptab", "{*}br")]
+            if text := " ".join("".join(pieces).split()):
+                yield f"{label}: {text}"
+
+
+def _label_notes(soup: BeautifulSoup) -> None:
+    """Footnotes and endnotes end the text as one list. Each gets the mark that refers to it, such as [1]."""
+    for link in soup("a", href=re.compile(r"^#(footnote|endnote|comment)-ref-")):
+        link.extract()
+    for number, note in enumerate(soup("li", id=re.compile(r"^(footnote|endnote)-")), 1):
+        (note.p or note).insert(0, f"[{number}]\n")
+        note.name = "div"
+        if note.parent:
+            note.parent.name = "div"
