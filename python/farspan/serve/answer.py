@@ -1,13 +1,15 @@
 """Runs a request for as long as its client stays, and writes the answer whole or as server-sent events."""
 
+import itertools
 import json
 import logging
 import time
+from collections.abc import Sequence
 
 import anyio
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from farspan.serve.call import Call
 from farspan.serve.errors import CLIENT_LEFT
@@ -29,6 +31,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_MAX_NOTES_BYTES = 2048
 
 _log = logging.getLogger("farspan")
 
@@ -36,6 +39,20 @@ _log = logging.getLogger("farspan")
 def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     """The body is written in ASCII, which can hold even half a surrogate pair."""
     return Response(json.dumps(body), status, headers, "application/json")
+
+
+def _with_notes(send: Send, notes: Sequence[str]) -> Send:
+    """No API has a field for them, so they go in a header, as a JSON list that proxies have room for."""
+    sizes = itertools.accumulate(len(json.dumps(note)) for note in notes)
+    shown = [note for note, size in zip(notes, sizes, strict=True) if size <= _MAX_NOTES_BYTES]
+    others = [f"{len(notes) - len(shown)} more notes are not shown"] * (len(shown) < len(notes))
+    header = b"farspan-notes", json.dumps(shown + others).encode()
+
+    async def send_with_notes(message: Message) -> None:
+        is_start = message["type"] == "http.response.start"
+        await send({**message, "headers": [*message["headers"], header]} if is_start else message)
+
+    return send_with_notes
 
 
 class Answer(Response):
@@ -49,6 +66,7 @@ class Answer(Response):
         arrived, request = time.monotonic(), Request(scope, receive)
         with self._intake.reservation() as reservation:
             handler = await self._intake.read(request, self._kind, reservation)
+            send = _with_notes(send, handler.notes) if handler.notes else send
             if isinstance(handler, Call):
                 await self._run(handler, arrived, request, send)
             elif isinstance(handler, Query):

@@ -1,12 +1,14 @@
 """The parameters of a chat completion that make its prompt."""
 
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 from farspan import Tokenizer, _checks
 from farspan._text.chat.thinking import SWITCHES
 from farspan._text.chat.values import decode_arguments
 from farspan._text.tools.use import ToolUse
+from farspan.serve.attachments import documents_of
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import Fields, mapping, objects
 from farspan.serve.handler import Json
@@ -51,9 +53,19 @@ def _messages(name: str, value: object) -> list[Json]:
             message["role"] = "system"
         if role in ("assistant", "tool") and message.get("content") is None:
             message["content"] = ""
+        if isinstance(message.get("content"), list):
+            message["content"] = list(_with_documents(f"{name}[{index}].content", message["content"]))
         for call in _functions(f"{name}[{index}].tool_calls", message.get("tool_calls") or []):
             call["function"]["arguments"] = past_arguments(call["function"].get("arguments"))
     return messages
+
+
+def _with_documents(name: str, parts: list[object]) -> Iterator[object]:
+    for index, part in enumerate(parts):
+        if isinstance(part, dict) and part.get("type") == "file":
+            yield from documents_of(f"{name}[{index}]", part.get("attachment"))
+        else:
+            yield part
 
 
 def _functions(name: str, value: object) -> list[Json]:

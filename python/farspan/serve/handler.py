@@ -2,6 +2,7 @@
 
 import abc
 import json
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from farspan.serve.errors import ApiError
@@ -16,6 +17,7 @@ class Handler(abc.ABC):
     prompt_field: ClassVar[str] = "messages"  # It is blamed for a ValueError that names no other.
 
     held_bytes = 0  # of the budget for requests, once the body is gone
+    notes: Sequence[str] = ()  # what is left out of the request's files
 
     @abc.abstractmethod
     def __init__(self, model: ServedModel, fields: Fields) -> None: ...

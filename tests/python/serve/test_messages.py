@@ -214,7 +214,7 @@ def test_blocks_become_turns(server):
         {"role": "system", "content": "Here", "clear_at": "next_user_message"},
     ]
     assert prompt_of(server, messages=messages).split("<|end|><|start|>")[:-1] == [
-        "<|start|>user:T\n\nD\n\nQ",
+        "<|start|>user:==> T <==\nD\n\nQ",
         'assistant:<tool_call>{"name": "clock", "arguments": {}}</tool_call>',
         "tool:The call failed. U\n\nS\n\nF",
         "user:More",
@@ -267,7 +267,7 @@ def replying(block):
         ({"messages": []}, "messages must"),
         ({"messages": [{"role": "tool", "content": "Q"}]}, "messages[0].role must"),
         (asking({"type": "image"}), "messages[0].content[0] is an image"),
-        (asking({"type": "document", "source": {"type": "base64"}}), "messages[0].content[0].source.type"),
+        (asking({"type": "document", "source": {"type": "other"}}), "messages[0].content[0].source.type"),
         (asking({"type": "document", "citations": {"enabled": True}}), "messages[0].content[0].citations"),
         (asking({"type": "tool_reference", "tool_name": "bell"}), "messages[0].content[0].tool_name"),
         (replying({"type": "redacted_thinking", "data": "x"}), "messages[1].content[0] has the type"),

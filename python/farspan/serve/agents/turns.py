@@ -1,25 +1,42 @@
 """Gathers items or blocks into the messages that chat templates take."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from farspan import Document
 from farspan._text.chat.messages import Messages
 from farspan.serve.handler import Json
 
 GAP = "\n\n"  # between the texts of one message
 
+Said = Sequence[str | Document]  # the paragraphs of a message
+
 
 @dataclass
 class _Turn:
     role: str
-    texts: list[str] = field(default_factory=list)
+    texts: list[str | Document] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
     labels: Json = field(default_factory=dict)
 
     def message(self) -> Json:
         said = {"reasoning_content": GAP.join(filter(None, self.reasoning)), "tool_calls": self.calls}
-        message = {"role": self.role, "content": GAP.join(filter(None, self.texts))}
+        message = {"role": self.role, "content": self._content()}
         return message | {key: value for key, value in (said | self.labels).items() if value}
+
+    def _content(self) -> object:
+        """A string, unless there are documents."""
+        said: list[Any] = list(filter(None, self.texts))
+        if all(isinstance(one, str) for one in said):
+            return GAP.join(said)
+        content: list[Json | Document] = []
+        for is_text, run in itertools.groupby(said, lambda one: isinstance(one, str)):
+            group = list(run)
+            content += [{"type": "text", "text": GAP.join(group)}] if is_text else group
+        return content
 
 
 class Turns:
@@ -29,9 +46,9 @@ class Turns:
         self._turns: list[_Turn] = []
         self._names: dict[str, str] = {}  # of the tools, by the ids of their calls
 
-    def add_text(self, role: str, text: str) -> None:
-        if text or role != "system":
-            self._of(role).texts.append(text)
+    def add_text(self, role: str, *said: str | Document) -> None:
+        if any(said) or role != "system":
+            self._of(role).texts += said
 
     def add_reasoning(self, text: str) -> None:
         if text:
@@ -42,9 +59,9 @@ class Turns:
         function = {"name": name, "arguments": arguments}
         self._of("assistant").calls.append({"id": call_id, "type": "function", "function": function})
 
-    def add_result(self, call_id: str, text: str) -> None:
+    def add_result(self, call_id: str, *said: str | Document) -> None:
         labels = {"tool_call_id": call_id, "name": self._names.get(call_id)}
-        self._turns.append(_Turn("tool", [text], labels=labels))
+        self._turns.append(_Turn("tool", list(said), labels=labels))
 
     def forget_earlier_reasoning(self) -> None:
         """Only the replies since the user last spoke keep theirs."""

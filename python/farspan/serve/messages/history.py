@@ -2,11 +2,13 @@
 
 import re
 
-from farspan import _checks
+from farspan import Document, _checks
+from farspan._documents.uploads import UNNAMED, file_name
 from farspan.serve.agents.offers import Offer
 from farspan.serve.agents.packing import unpack
 from farspan.serve.agents.parts import Part, one_of, parts, text_or_parts, tool_name
-from farspan.serve.agents.turns import GAP, Turns
+from farspan.serve.agents.turns import GAP, Said, Turns
+from farspan.serve.attachments import documents_of
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import mapping
 from farspan.serve.handler import Json
@@ -50,12 +52,15 @@ class History:
         words = [block for block in content if block.peek("type") != "tool_result"]
         for block in content:
             if block.peek("type") == "tool_result":
-                text = GAP.join(map(self._text, block.take("content", blocks, list[Part]())))
-                has_failed = block.take("is_error", _checks.boolean, False)
-                text = f"The call failed. {text}" if has_failed else text
-                self.turns.add_result(block.need("tool_use_id", _checks.text), text)
+                said = [
+                    one for part in block.take("content", blocks, list[Part]()) for one in self._said(part)
+                ]
+                if block.take("is_error", _checks.boolean, False):
+                    opening = said.pop(0) if said and isinstance(said[0], str) else ""
+                    said.insert(0, f"The call failed. {opening}")
+                self.turns.add_result(block.need("tool_use_id", _checks.text), *said)
         for block in words:
-            self.turns.add_text("user", self._text(block))
+            self.turns.add_text("user", *self._said(block))
 
     def _add_reply(self, content: list[Part]) -> None:
         for block in content:
@@ -65,7 +70,7 @@ class History:
             elif block.peek("type") == "thinking":
                 self.turns.add_reasoning(_reasoning(block))
             else:
-                self.turns.add_text("assistant", self._text(block))
+                self.turns.add_text("assistant", *self._said(block))
 
     def _directive(self, block: Part) -> str:
         """A system message may also add a tool or take one away."""
@@ -80,14 +85,17 @@ class History:
             name = defined["function"]["name"]
         return self._offer.load(name) if kind == "tool_addition" else self._offer.withdraw(name)
 
+    def _said(self, block: Part) -> Said:
+        return _document(block) if block.peek("type") == "document" else [self._text(block)]
+
     def _text(self, block: Part) -> str:
         match kind := block.need("type", _checks.text):
             case "text":
                 return block.need("text", _checks.text)
             case "tool_reference":
                 return self._offer.load(block.need("tool_name", self._known))
-            case "document" | "search_result":
-                return _document(block, is_found=kind == "search_result")
+            case "search_result":
+                return _search_result(block)
             case "image":  # At the last words, Claude Code takes the image out and tries again.
                 problem = "is an image, but Farspan reads only text. Could not process image"
             case _:
@@ -111,17 +119,33 @@ def _reasoning(block: Part) -> str:
     return unpacked
 
 
-def _document(block: Part, *, is_found: bool) -> str:
+def _document(block: Part) -> Said:
+    """Its context is no part of it, and so comes before its heading."""
+    _refuse_citations(block)
+    context = block.take("context", _checks.text, "")
+    if block.peek("source") is None and (attachment := block.peek("attachment")):
+        return [context, *documents_of(block.path, attachment)]
+    name, source = block.take("title", file_name, "") or UNNAMED, block.need("source", Part)
+    if source.peek("type") == "url":
+        message = f"{source.path} is a URL, and no URL is opened; send the file as base64"
+        raise ApiError(400, message, param=source.path)
+    if source.need("type", one_of, among=["base64", "text", "content", "file"]) == "text":
+        return [context, Document(name, source.need("data", _checks.text))]
+    return [context, Document(name, _joined(source.need("content", blocks)), has_lines=False)]
+
+
+def _search_result(block: Part) -> str:
+    _refuse_citations(block)
+    heading = [block.take(key, _checks.text, "") for key in ("title", "source")]
+    return GAP.join(filter(None, [*heading, _joined(block.need("content", parts))]))
+
+
+def _refuse_citations(block: Part) -> None:
     if block.take("citations", mapping, Json()).get("enabled"):
         raise ApiError(400, f"{block.path}.citations is not supported", param=f"{block.path}.citations")
-    heading = [block.take(key, _checks.text, "") for key in ("title", "source" if is_found else "context")]
-    if is_found:
-        content = block.need("content", parts)
-    else:
-        source = block.need("source", Part)
-        if source.need("type", one_of, among=["text", "content"]) == "text":
-            return GAP.join(filter(None, [*heading, source.need("data", _checks.text)]))
-        content = source.need("content", blocks)
+
+
+def _joined(content: list[Part]) -> str:
     for part in content:
         part.need("type", one_of, among=["text"])
-    return GAP.join(filter(None, [*heading, *(part.need("text", _checks.text) for part in content)]))
+    return GAP.join(filter(None, (part.need("text", _checks.text) for part in content)))

@@ -3,7 +3,8 @@
 from farspan import _checks
 from farspan.serve.agents.packing import unpack
 from farspan.serve.agents.parts import Part, one_of, parts, text_or_parts
-from farspan.serve.agents.turns import GAP, Turns
+from farspan.serve.agents.turns import GAP, Said, Turns
+from farspan.serve.attachments import documents_of
 from farspan.serve.chat_fields import past_arguments
 from farspan.serve.errors import ApiError
 from farspan.serve.fields import mapping
@@ -38,7 +39,7 @@ def _add_item(kind: str, item: Part, turns: Turns, tools: Tools) -> None:
     match kind:
         case "message":
             role = item.need("role", one_of, among=["user", "assistant", "system", "developer"])
-            turns.add_text("system" if role == "developer" else role, item.need("content", _text))
+            turns.add_text("system" if role == "developer" else role, *item.need("content", _said))
         case "agent_message":  # Codex CLI's agents write to each other, and name the sender in the text.
             turns.add_text("user", item.need("content", _text))
         case "reasoning":
@@ -50,7 +51,7 @@ def _add_item(kind: str, item: Part, turns: Turns, tools: Tools) -> None:
         case "tool_search_call":
             _add_call(item, SEARCH, item.need("arguments", mapping), turns)
         case "function_call_output" | "custom_tool_call_output":
-            turns.add_result(item.take("call_id", _checks.text, ""), item.need("output", _result))
+            turns.add_result(item.take("call_id", _checks.text, ""), *item.need("output", _result))
         case "tool_search_output":
             found = tools.load(item.need("tools", parts))
             turns.add_result(item.take("call_id", _checks.text, ""), found or "No tool was found.")
@@ -71,12 +72,22 @@ def _text(name: str, value: object) -> str:
     return content if isinstance(content, str) else GAP.join(map(_part_text, content))
 
 
-def _result(name: str, value: object) -> str:
+def _said(name: str, value: object) -> Said:
     if isinstance(content := text_or_parts(name, value), str):
-        return content
-    return GAP.join(
-        _UNSEEN_IMAGE if one.peek("type") == "input_image" else _part_text(one) for one in content
-    )
+        return [content]
+    return [one for part in content for one in _part_said(part)]
+
+
+def _result(name: str, value: object) -> Said:
+    if isinstance(content := text_or_parts(name, value), str):
+        return [content]
+    said = ([_UNSEEN_IMAGE] if part.peek("type") == "input_image" else _part_said(part) for part in content)
+    return [one for own in said for one in own]
+
+
+def _part_said(part: Part) -> Said:
+    is_file = part.peek("type") == "input_file"
+    return documents_of(part.path, part.peek("attachment")) if is_file else [_part_text(part)]
 
 
 def _part_text(part: Part) -> str:
