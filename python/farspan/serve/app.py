@@ -24,6 +24,7 @@ from farspan.serve.messages.route import CountTokens, Message
 from farspan.serve.metrics import Metrics
 from farspan.serve.model import ServedModel
 from farspan.serve.origins import Origins
+from farspan.serve.page.files import PageFiles
 from farspan.serve.responses.route import InputTokens, ModelResponse
 from farspan.serve.tokens import Detokenize, Tokenize
 from farspan.serve.worker import Limits, Worker
@@ -63,7 +64,10 @@ class Guards:
 
 def create_app(model: ServedModel, guards: Guards, max_num_seqs: int = 64) -> FastAPI:
     metrics = Metrics(model.llm)
-    origins = Origins(guards.allowed_origins, guards.allowed_hosts)
+    page = PageFiles()
+    origins = Origins(
+        guards.allowed_origins, guards.allowed_hosts, has_keys=bool(guards.api_keys), public_paths=page.paths
+    )
     keys = Keys(guards.api_keys)
     connections = max_connections(guards.max_queue)
     # The connections that calls cannot take are for /health and for refusals.
@@ -133,6 +137,9 @@ def create_app(model: ServedModel, guards: Guards, max_num_seqs: int = 64) -> Fa
     @app.get("/metrics")
     async def show_metrics() -> Response:
         return Response(metrics.page(), media_type=CONTENT_TYPE_LATEST)
+
+    for path in page.paths:
+        app.add_route(path, page.respond)
 
     for kind in (ApiError, HTTPException, ClientDisconnect, MemoryError, Exception):
         app.add_exception_handler(kind, refuse)

@@ -111,4 +111,5 @@ class ServedModel:
             "created": self._created,
             "owned_by": "farspan",
             "max_model_len": self.max_model_len,
+            "do_sample": bool(self.sampling["do_sample"]),
         }

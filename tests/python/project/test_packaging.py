@@ -18,6 +18,7 @@ import farspan
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).resolve().parents[3]
+PAGE = "serve/page/static"
 PROMPT = [5, 17, 99, 3]
 # The build tools are those of this environment, so nothing is downloaded.
 OFFLINE = ["--no-index", "--no-deps", "--no-build-isolation", "--check-build-dependencies", "--no-cache-dir"]
@@ -99,6 +100,8 @@ def test_pip_install(source, run, checkout, environment, tiny_model, expected_to
             f"farspan-{farspan.__version__}.dist-info",
         }
         assert f"farspan-{farspan.__version__}.dist-info/licenses/LICENSE" in names
+        page = {f"farspan/{PAGE}/{file.name}" for file in (ROOT / "python/farspan" / PAGE).iterdir()}
+        assert f"farspan/{PAGE}/index.html" in page and page <= set(names)
     elif source == "git":
         git = ["git", "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
         for arguments in (["init"], ["add", "."], ["commit", "--no-verify", "-m", "Everything"]):

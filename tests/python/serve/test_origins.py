@@ -63,3 +63,29 @@ def test_a_page_that_points_its_own_name_at_an_open_server_cannot_post(chat_mode
     with serving(chat_model, Guards(allowed_hosts=["*"])) as server:
         assert server.fetch(*ROUTES[0], {"Host": "page.test"}).status == 200
         assert server.fetch(*ROUTES[0], {"Host": "page.test", "Origin": "http://page.test"}).status == 403
+
+
+def test_the_servers_own_page_may_post_under_a_name_that_no_other_page_can_take(chat_model):
+    def status(server, host, **headers):
+        headers = {"Host": host, "Origin": f"http://{host}", "x-api-key": "k"} | headers
+        return server.fetch(*ROUTES[0], headers).status
+
+    behind_tls = {"Origin": "https://proxy.test", "Sec-Fetch-Site": "same-origin"}
+    with serving(chat_model, Guards(allowed_hosts=["*", "proxy.test"])) as server:
+        assert status(server, "proxy.test:8000") == status(server, "192.0.2.7:8000") == 200
+        assert status(server, "proxy.test", **behind_tls) == status(server, "localhost", **behind_tls) == 200
+        assert status(server, "page.test") == status(server, "page.test", **behind_tls) == 403
+        assert status(server, "proxy.test:8000", Origin="http://proxy.test:9000") == 403
+        assert status(server, "proxy.test", **behind_tls | {"Sec-Fetch-Site": "same-site"}) == 403
+    with serving(chat_model, Guards(api_keys=["k"], allowed_hosts=["*"])) as server:
+        assert status(server, "any.test") == 200
+        assert status(server, "any.test", Origin="http://page.test") == 403
+        assert status(server, "any.test", **{"x-api-key": ""}) == 401
+
+
+def test_the_pages_files_are_served_to_any_origin_but_only_under_an_allowed_name(server):
+    for path in ("/", "/page/main.js"):
+        response = server.fetch(path, None, {"Origin": "http://page.test"})
+        assert (response.status, response.getheader("access-control-allow-origin")) == (200, None)
+        assert response.getheader("cross-origin-resource-policy") == "same-origin"
+        assert server.fetch(path, None, {"Host": "page.test"}).status == 403

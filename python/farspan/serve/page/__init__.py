@@ -1,0 +1,1 @@
+"""The web page at /, which is a client of the public API."""
