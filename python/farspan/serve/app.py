@@ -26,13 +26,15 @@ from farspan.serve.model import ServedModel
 from farspan.serve.origins import Origins
 from farspan.serve.page.files import PageFiles
 from farspan.serve.responses.route import InputTokens, ModelResponse
-from farspan.serve.tokens import Detokenize, Tokenize
+from farspan.serve.tokens import ChatInputTokens, Detokenize, Tokenize
 from farspan.serve.worker import Limits, Worker
 
 # These take a POST. llama.cpp's clients may leave /v1 out.
 ROUTES: dict[str, type[Handler]] = {
     "/v1/chat/completions": ChatCompletion,
     "/chat/completions": ChatCompletion,
+    "/v1/chat/completions/input_tokens": ChatInputTokens,
+    "/chat/completions/input_tokens": ChatInputTokens,
     "/v1/completions": Completion,
     "/v1/responses": ModelResponse,
     "/responses": ModelResponse,
