@@ -67,4 +67,17 @@ struct Footprint {
 Footprint footprint(const std::filesystem::path& model, std::optional<int64_t> context = {},
                     EngineOptions options = {});
 
+// The seconds of one token: a fixed part, and a part for each token before it.
+struct TokenTimes {
+  double prefill = 0;
+  double prefill_per_key = 0;
+  double decode = 0;
+  double decode_per_key = 0;
+};
+
+// Reads what `footprint` does, and then times this machine's kernels for about a second. The estimate is for
+// weights and a KV cache in memory. There is none for a GPU or for several ranks.
+std::optional<TokenTimes> estimate_token_times(const std::filesystem::path& model,
+                                               EngineOptions options = {});
+
 }  // namespace farspan

@@ -66,10 +66,22 @@ nb::dict footprint_fields(const std::filesystem::path& folder, std::optional<int
   return fields;
 }
 
+std::optional<nb::dict> token_times(const std::filesystem::path& folder, const EngineOptions& options) {
+  const std::optional<TokenTimes> times = estimate_token_times(folder, options);
+  if (!times) return std::nullopt;
+  nb::dict fields;
+  fields["prefill"] = times->prefill;
+  fields["prefill_per_key"] = times->prefill_per_key;
+  fields["decode"] = times->decode;
+  fields["decode_per_key"] = times->decode_per_key;
+  return fields;
+}
+
 }  // namespace
 
 void bind_system(nb::module_& core) {
   core.def("footprint", &footprint_fields, nb::arg("folder"), nb::arg("context").none(), nb::arg("options"));
+  core.def("token_times", &token_times, nb::arg("folder"), nb::arg("options"));
   core.attr("version") = FARSPAN_VERSION;
   core.def("cuda_obstacle", [] { return cuda_obstacle(); });
   core.def("system_info", [] {

@@ -11,6 +11,7 @@
 #include "models/quantization.h"
 #include "ops/exchange.h"
 #include "plan/plan.h"
+#include "plan/token_times.h"
 #include "platform/host_limits.h"
 
 namespace farspan {
@@ -187,6 +188,17 @@ Footprint footprint(const std::filesystem::path& model, std::optional<int64_t> c
       plan.weights_fit && in_memory &&
       (result.kv_memory_needed <= plan.budget.default_cache || make_plan(options, spec, machine).weights_fit);
   return result;
+}
+
+std::optional<TokenTimes> estimate_token_times(const std::filesystem::path& model, EngineOptions options) {
+  check_options(options);
+  if (ParsedOptions(options).on_gpu() || options.tensor_parallel_size > 1) return std::nullopt;
+  const Config config = Config::load(model, options.hf_overrides);
+  const ModelSpec spec = describe(model, config, {}).first;
+  const Machine machine{.threads = usable_threads(),
+                        .available_memory = available_memory(),
+                        .instruction_set = chosen_instruction_set()};
+  return time_tokens(make_plan(options, spec, machine), spec);
 }
 
 }  // namespace farspan
