@@ -13,6 +13,7 @@ from farspan._sampling import SamplingParams, stop_strings
 from farspan._text.replies.text import ReplyText
 from farspan._text.tokenizer import Tokenizer
 from farspan._text.tokens.markers import NO_TOKENS
+from farspan._time_left import TimeLeft
 
 if TYPE_CHECKING:
     from farspan._documents.sources.finder import SourceTally
@@ -198,8 +199,10 @@ def outputs_of(replies: Iterable[Reply]) -> list[Output]:
 class Job:
     """The requests of one call. Closing or dropping it cancels those that have not ended."""
 
-    def __init__(self, engine: _core.Engine) -> None:
+    def __init__(self, engine: _core.Engine, key_cost: Callable[[], float]) -> None:
         self._engine = engine
+        self._key_cost = key_cost
+        self._time_left: TimeLeft | None = None  # It is worked out only to be shown.
         self._inbox = _core.Inbox(engine)
         self.replies: dict[int, Reply] = {}
         self.speeds = Speeds()
@@ -219,6 +222,8 @@ class Job:
 
     def pieces(self, *, use_tqdm: bool, show_decode: bool) -> Iterator[Piece]:
         """Steps the engine until every request has ended."""
+        if use_tqdm:
+            self._time_left = TimeLeft((one.prompt_tokens for one in self.replies.values()), self._key_cost())
         progress = Progress(
             prompt_tokens=sum(reply.prompt_tokens for reply in self.replies.values()),
             requests=len(self.replies),
@@ -265,11 +270,22 @@ class Job:
                 continue  # another caller's steps took it past its stop string
             read += update.prompt_tokens_done - reply.prompt_tokens_done
             computed += newly_computed(update, reply.prompt_tokens_done)
+            if self._time_left is not None:
+                self._time_left.advance(
+                    reply.prompt_tokens_done, update.prompt_tokens_done, update.cached_tokens
+                )
             if (piece := self._add(update)) is not None:
                 pieces.append(piece)
             finished += reply.finish_reason is not None
         self.speeds.add_step(seconds, prompt_tokens=computed, generated_tokens=len(pieces))
-        progress.advance(self.speeds, prompt_tokens=read, generated_tokens=len(pieces), finished=finished)
+        left = None if self._time_left is None else self._time_left.end_step(seconds)
+        progress.advance(
+            self.speeds,
+            prompt_tokens=read,
+            generated_tokens=len(pieces),
+            finished=finished,
+            seconds_left=left,
+        )
         return pieces
 
 

@@ -50,7 +50,7 @@ class _Lines:
     """Replaces the bar in a log, where every redraw would stay. Its lines grow rarer as time goes on."""
 
     def __init__(self, bar_format: str, total: int | None, initial: int) -> None:
-        self._format = bar_format.replace("|{bar}|", "")
+        self.bar_format = bar_format
         self._total = total or 0
         self._initial = self._count = self._written = initial
         self._notes = ""
@@ -77,7 +77,7 @@ class _Lines:
             self._count,
             self._total,
             elapsed,
-            bar_format=self._format,
+            bar_format=self.bar_format.replace("|{bar}|", ""),
             postfix=self._notes,
             initial=self._initial,
         )
@@ -98,7 +98,16 @@ class Progress:
         is_shown = show_prefill and requests and sys.stderr is not None
         self._bar = _open_bar(_PREFILL_FORMAT, total=prompt_tokens) if is_shown else None
 
-    def advance(self, speeds: Speeds, *, prompt_tokens: int, generated_tokens: int, finished: int) -> None:
+    def advance(
+        self,
+        speeds: Speeds,
+        *,
+        prompt_tokens: int,
+        generated_tokens: int,
+        finished: int,
+        seconds_left: float | None = None,
+    ) -> None:
+        """Without `seconds_left`, the tokens to come are taken to be as quick as those before."""
         was_reading = self._unread > 0
         self._unread -= prompt_tokens
         self._generated += generated_tokens
@@ -108,6 +117,8 @@ class Progress:
         if not was_reading:
             self._show(self._bar, generated_tokens, speeds.decode)
             return
+        if seconds_left is not None:
+            self._bar.bar_format = _PREFILL_FORMAT.replace("{remaining}", _format_interval(seconds_left))
         self._show(self._bar, prompt_tokens, speeds.prefill)
         if self._unread == 0:
             self.close()
@@ -125,6 +136,12 @@ class Progress:
             notes.append(f"{self._requests - self.unfinished}/{self._requests} done")
         bar.set_postfix_str(", ".join(notes), refresh=False)
         bar.update(tokens)
+
+
+def _format_interval(seconds: float) -> str:
+    from tqdm import tqdm  # slow to import
+
+    return tqdm.format_interval(round(seconds))
 
 
 def _open_bar(bar_format: str, *, total: int | None = None, initial: int = 0) -> "tqdm[NoReturn] | _Lines":

@@ -1,6 +1,7 @@
 """An engine with its tokenizer. `LLM`, the server and the commands submit their requests through it."""
 
 import dataclasses
+import functools
 import itertools
 import os
 import random
@@ -28,6 +29,7 @@ from farspan._text.chat.prompts import ChatPrompt
 from farspan._text.constraints.grammar import Grammar
 from farspan._text.tokenizer import Tokenizer
 from farspan._text.tokens.vocabulary import NoTokenizer
+from farspan._time_left import counted_key_cost
 
 if TYPE_CHECKING:
     from farspan._documents.sources.finder import SourceFinder
@@ -43,6 +45,7 @@ class Runner:
         with ThreadPoolExecutor(1) as pool:  # a large tokenizer takes as long to load as a small model
             opening = pool.submit(_tokenizer_or_reason, open_tokenizer)
             self.engine = _core.Engine(path, options, self.overrun_tokens)
+        self.key_cost = functools.cache(functools.partial(counted_key_cost, path, options))
         self.engine.hooks = {}
         self.engine.constraints = weakref.WeakValueDictionary()
         self.seeds: random.Random | None = None  # If set, this seeds the requests that have no seed.
@@ -60,7 +63,7 @@ class Runner:
         """If one of the prompts is refused, none is run."""
         self.require_own_process()
         params_list = params_for_each(sampling_params, len(prompts))
-        job = Job(self.engine)
+        job = Job(self.engine, self.key_cost)
         try:
             for index, (prompt, params) in enumerate(zip(prompts, params_list, strict=True)):
                 try:

@@ -68,6 +68,17 @@ class Progress:
     cached: int
     done: int
     seconds: float
+    seconds_left: float | None = None  # None until a step has been timed
+
+    def report(self) -> Json:
+        """llama.cpp's form, with the time left added."""
+        return {
+            "total": self.total,
+            "cache": self.cached,
+            "processed": self.done,
+            "time_ms": round(1000 * self.seconds),
+            "time_left_ms": None if self.seconds_left is None else round(1000 * self.seconds_left),
+        }
 
 
 @dataclass(frozen=True)

@@ -107,11 +107,7 @@ class Chunked(Call):
         return entries
 
     def _progress_chunk(self, progress: Progress, part: Json) -> Json:
-        """llama.cpp's form."""
-        report = {"total": progress.total, "cache": progress.cached, "processed": progress.done}
-        return self._chunk(
-            progress.index, part, prompt_progress=report | {"time_ms": round(1000 * progress.seconds)}
-        )
+        return self._chunk(progress.index, part, prompt_progress=progress.report())
 
     def closing(self) -> Iterable[Json]:
         return [{"choices": [], **self._totals()}] if self._options.include_usage else []

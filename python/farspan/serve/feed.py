@@ -4,6 +4,7 @@ import asyncio
 import collections
 from dataclasses import dataclass
 
+from farspan._time_left import TimeLeft
 from farspan.serve.call import Call
 from farspan.serve.errors import ApiError
 from farspan.serve.handler import Json
@@ -21,6 +22,9 @@ class Submission:
     prompt_tokens_done: int = 0
     cost: int = 0  # prompt tokens that it had to compute
     generated: int = 0
+    time_left: TimeLeft | None = None  # of its prefill, from the first update on
+    seconds_left: float | None = None
+    advanced: float = 0.0  # the engine's busy seconds when it last had an update
 
 
 class Feed:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from farspan import LLM, Speeds, _core
 from farspan._generation import log_warnings, newly_computed
+from farspan._time_left import TimeLeft
 from farspan.serve.call import Call, Progress
 from farspan.serve.dispatcher import Dispatcher
 from farspan.serve.errors import ApiError
@@ -46,6 +47,8 @@ class Worker:
         )
         self._feeds = self._dispatcher.feeds
         self._is_closed = False
+        self._key_cost = llm.runner.key_cost()
+        self._busy_seconds = 0.0  # of all steps so far
         self.file_error: OSError | None = None  # of the latest step, as when the weights have been changed
         metrics.watch(
             paused=lambda: sum(len(feed.queued) for feed in self._feeds),
@@ -144,12 +147,15 @@ class Worker:
 
     async def _deliver(self, updates: list[_core.Update], seconds: float) -> None:
         self._dispatcher.note_unread_streams()
+        self._busy_seconds += seconds
         computed = generated = 0
         due = time.monotonic() + _RENDER_SECONDS
         for update in updates:
             if (submission := self._dispatcher.submissions.get(update.request)) is None:
                 continue  # it was cancelled or paused, or is past its stop string
             new = newly_computed(update, submission.prompt_tokens_done)
+            if update.prompt_tokens_done > submission.prompt_tokens_done:
+                self._time_prefill(submission, update, seconds)
             submission.prompt_tokens_done, submission.cost = update.prompt_tokens_done, submission.cost + new
             computed, generated = computed + new, generated + (update.token is not None)
             try:
@@ -168,6 +174,20 @@ class Worker:
         speeds = Speeds()
         speeds.add_step(seconds, prompt_tokens=computed, generated_tokens=generated)
         self._metrics.add_step(speeds)
+
+    def _time_prefill(self, submission: Submission, update: _core.Update, step_seconds: float) -> None:
+        """The steps that served only others count too, so the time is for the share that it gets."""
+        total = len(submission.feed.call.choices[submission.index].prompt)
+        done = min(update.prompt_tokens_done, total)
+        if submission.time_left is None:
+            if done == total:
+                submission.seconds_left = 0.0
+                return
+            submission.time_left = TimeLeft([total], self._key_cost)
+            submission.advanced = self._busy_seconds - step_seconds
+        submission.time_left.advance(submission.prompt_tokens_done, done, update.cached_tokens)
+        submission.seconds_left = submission.time_left.end_step(self._busy_seconds - submission.advanced)
+        submission.advanced = self._busy_seconds
 
     def _require_small_answer(self, feed: Feed) -> None:
         if feed.output.pending_bytes > (limit := self._dispatcher.max_answer_bytes):
@@ -198,7 +218,7 @@ class Worker:
 
         piece, is_prefill = None, choice.reply.generated_tokens == 0
         if update.token is None:
-            self._log_progress(feed, update, len(choice.prompt), now)
+            self._log_progress(submission, len(choice.prompt), now)
         elif submission.repeated_tokens:
             if update.token != submission.repeated_tokens.popleft():
                 raise ApiError(500, "the answer was paused, and the engine could not repeat its tokens")
@@ -222,7 +242,8 @@ class Worker:
             if is_new:  # Clients measure the speed from where the prefill began.
                 yield from feed.call.render_progress(Progress(submission.index, total, cached, cached, 0))
             done, seconds = min(update.prompt_tokens_done, total), now - feed.arrived
-            yield from feed.call.render_progress(Progress(submission.index, total, cached, done, seconds))
+            progress = Progress(submission.index, total, cached, done, seconds, submission.seconds_left)
+            yield from feed.call.render_progress(progress)
         if rows:
             yield from feed.call.render_rows(submission.index, rows)
         if piece is not None:
@@ -231,11 +252,13 @@ class Worker:
                 choice.reply.constraint = None
                 feed.finish_choice()
 
-    def _log_progress(self, feed: Feed, update: _core.Update, prompt_tokens: int, now: float) -> None:
+    def _log_progress(self, submission: Submission, prompt_tokens: int, now: float) -> None:
+        feed = submission.feed
         if now - feed.logged >= PROGRESS_SECONDS:
             feed.logged = now
-            progress = min(update.prompt_tokens_done, prompt_tokens), prompt_tokens, now - feed.arrived
-            _log.info("%s: read %d of %d prompt tokens in %.0f s", feed.call.id, *progress)
+            progress = min(submission.prompt_tokens_done, prompt_tokens), prompt_tokens, now - feed.arrived
+            left = "" if submission.seconds_left is None else f", about {submission.seconds_left:.0f} s left"
+            _log.info("%s: read %d of %d prompt tokens in %.0f s%s", feed.call.id, *progress, left)
 
 
 def _stopping() -> ApiError:

@@ -70,7 +70,7 @@ class LLM(farspan.LLM):
         super().__init__(model, seed=seed, **_for_farspan(model, given))
         if self.tokenizer is not None:
             self.tokenizer = Tokenizer(self.tokenizer)
-        self._queue = Queue(self.runner.engine)
+        self._queue = Queue(self.runner.engine, self.runner.key_cost)
 
         config = self._config(given)
         dtype = _hook_dtype(given.get("dtype"), config.settings)
