@@ -54,13 +54,15 @@ def find_model_for(options: _core.EngineOptions, model: Name, revision: str | No
 
 
 @contextlib.contextmanager
-def find_config(model: Name, revision: str | None = None) -> Iterator[Path]:
-    """A path from which the engine can read the model's config, and perhaps nothing else."""
+def find_config(model: Name, revision: str | None = None, *, with_tokenizer: bool = False) -> Iterator[Path]:
+    """A path from which the engine can read the model's config. It downloads no weights."""
     if path := _local("model", model, revision):
         yield path
     elif hub_gguf.names_gguf(str(model), revision):
         with hub_gguf.find_headers(str(model), revision) as path:
             yield path
+    elif with_tokenizer:
+        yield hub_folders.find_small_files(str(model), revision)
     else:
         yield hub_folders.find_config(str(model), revision)
 

@@ -45,6 +45,12 @@ def find_config(name: str, revision: str | None) -> Path:
     return _newest(name, revision, _CONFIG_FILES, cached)
 
 
+def find_small_files(name: str, revision: str | None) -> Path:
+    """A folder with all of a model but its weights."""
+    cached = _cached(name, revision, needs_tensor=None)
+    return _newest(name, revision, _SMALL_FILES, cached)
+
+
 def find_tokenizer(name: str) -> Path:
     """A folder with the repository's small files, which need not be those of a model."""
     with contextlib.suppress(FileNotFoundError):
@@ -62,13 +68,16 @@ def _weight_files(folder: Path, needs_tensor: TensorFilter) -> list[str]:
     return sorted({str(file) for tensor, file in shards.items() if needs_tensor(tensor)})
 
 
-def _cached(name: str, revision: str | None, needs_tensor: TensorFilter) -> Path | None:
+def _cached(name: str, revision: str | None, needs_tensor: TensorFilter | None) -> Path | None:
     try:
         folder = hub.snapshot(name, revision, _SMALL_FILES, offline=True)
     except FileNotFoundError:
         return None
     # Another library, or a download that was cut off, may have left only a part.
-    needed = [*_usual_files_of(name, revision), *_weight_files(folder, needs_tensor)]
+    needed = [
+        *_usual_files_of(name, revision),
+        *(_weight_files(folder, needs_tensor) if needs_tensor else []),
+    ]
     return folder if all((folder / file).exists() for file in needed) else None
 
 

@@ -1,23 +1,21 @@
 """What `run` and `chat` share: choosing the sampling and showing the answer."""
 
 import argparse
-from collections.abc import Sequence
+import sys
 from typing import Any
 
-from farspan import LLM, SamplingParams, Stream, _checks
+from farspan import LLM, SamplingParams, Stream
 from farspan._recommended import recommended_sampling
-from farspan._text.chat.messages import Message
-from farspan._text.tokens.long_texts import TooManyTokens, encode_within
 from farspan.cli import _flags
 from farspan.cli._flags import switch, value
 from farspan.cli._output import describe_speeds, print_json, print_note, speed_fields
+from farspan.cli._prompt import add_template_arguments
 from farspan.cli._shapes import add_shape_arguments
+from farspan.cli._sources import SOURCES_FLAG, print_sources
 from farspan.cli._values import index, json_value, limit, list_of
 
 _MAX_TOKENS = 4096
 _LONG_PROMPT = 512  # A prompt of fewer tokens is done before a progress bar is of use.
-_LONG_TEXT = 2**19  # characters
-_USUAL_YARN_FACTOR = 4
 _FILTERS = ("top_p", "top_k", "min_p")
 
 SAMPLING_FLAGS = {
@@ -51,8 +49,8 @@ SAMPLING_FLAGS = {
 
 
 def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--system", metavar="TEXT", help="the system message")
-    parser.add_argument("--think", **switch("reason before answering; default: as the chat template has it"))
+    add_template_arguments(parser)
+    parser.add_argument("--sources", **SOURCES_FLAG)
     _flags.add(parser, "sampling (defaults come from the model)", SAMPLING_FLAGS)
     add_shape_arguments(parser)
 
@@ -66,36 +64,6 @@ def check_sampling(arguments: argparse.Namespace) -> None:
             raise ValueError(f"{_flags.spell(keyword)} needs --json")
 
 
-def refuse_huge_text(llm: LLM, text: str) -> None:
-    """Encoding takes hundreds of bytes a character, so a text far past the context is not encoded whole.
-
-    One that YaRN might allow is left to the engine, whose refusal shows the factor.
-    """
-    context = llm.info()["max_model_len"]
-    if llm.tokenizer is not None and len(text) > max(_LONG_TEXT, _USUAL_YARN_FACTOR * context):
-        try:
-            encode_within(llm.tokenizer.vocabulary.backend, text, _USUAL_YARN_FACTOR * context)
-        except TooManyTokens as length:
-            raise ValueError(f"the text has {length}, but max_model_len is {context}") from None
-
-
-def chat_prompt(llm: LLM, arguments: argparse.Namespace, turns: Sequence[Message]) -> list[int]:
-    if llm.tokenizer is None:
-        raise ValueError(f"there is no chat template without a tokenizer: {llm.runner.why_no_tokenizer}")
-    if not llm.tokenizer.can_chat:
-        problem = "only a Go template, which is not run" if llm.modelfile.has_template else "no chat template"
-        raise ValueError(
-            f"{arguments.model} has {problem}; give the original model's hub name as --tokenizer, or a "
-            "Jinja file as --chat-template. `farspan run --raw` continues a text without one"
-        )
-    # Python gives bytes that are not UTF-8 as surrogates, which a message would turn into U+FFFD.
-    _checks.optional(_checks.text, "--system", arguments.system)
-    _checks.text("the prompt", turns[-1]["content"])
-    system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
-    thinking: dict[str, bool] = {} if arguments.think is None else {"enable_thinking": arguments.think}
-    return llm.tokenizer.apply_chat_template([*system, *turns], add_generation_prompt=True, **thinking)
-
-
 def start_answer(llm: LLM, arguments: argparse.Namespace, prompt: list[int]) -> Stream:
     room = max(llm.info()["kv_capacity_tokens"] - len(prompt), 1)
     given = _flags.given(arguments, SAMPLING_FLAGS)
@@ -105,7 +73,9 @@ def start_answer(llm: LLM, arguments: argparse.Namespace, prompt: list[int]) -> 
     )
     if arguments.shape is not None:
         defaults.pop("stop", None)  # The model's own stop strings would cut a valid answer short.
-    params = SamplingParams(**defaults | given, structured_outputs=arguments.shape)
+    params = SamplingParams(
+        **defaults | given, structured_outputs=arguments.shape, sources=arguments.sources or 0
+    )
     return llm.stream(prompt, params, use_tqdm=not arguments.quiet and len(prompt) >= _LONG_PROMPT)
 
 
@@ -120,6 +90,9 @@ def show_answer(llm: LLM, arguments: argparse.Namespace, stream: Stream) -> None
         print_json({**output, **speed_fields(stream.speeds)})
     else:
         print(flush=True)
+        if arguments.sources:
+            print_sources(output["sources"])
+            sys.stdout.flush()
     cached = f" ({output['cached_tokens']:,} cached)" if output["cached_tokens"] else ""
     cut = ", cut off at the length limit" if output["finish_reason"] == "length" else ""
     counts = f"{output['prompt_tokens']:,} tokens in{cached}, {len(output['token_ids']):,} out{cut}"

@@ -10,7 +10,9 @@ from typing import Any
 
 from farspan import LLM, SamplingParams, _core
 from farspan._options import OPTIONS
+from farspan._sources import find_config
 from farspan.cli import _flags
+from farspan.cli._extension import extend, options_of
 from farspan.cli._flags import switch, value
 from farspan.cli._values import count, json_value, limit
 
@@ -32,6 +34,7 @@ TEXT_FLAGS = {
 ENGINE_FLAGS = {
     "revision": value(str, "NAME", "a branch, tag or commit of a model on the hub"),
     **TEXT_FLAGS,
+    "context": value(count, "N", "tokens to allow, such as 32K, with YaRN if the model's length is less"),
     **{name: _flag(option) for name, option in OPTIONS.items()},
 }
 
@@ -63,11 +66,27 @@ def interruptible_load(ranks: int) -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
 
 
-def open_model(arguments: argparse.Namespace) -> LLM:
+def engine_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `LLM` that the flags stand for. --context becomes the overrides that it needs."""
     hide_downloads_if_quiet(arguments)
     keywords = _flags.given(arguments, ENGINE_FLAGS)
+    options_of(keywords)  # refuses a bad one before any download
+    if (context := keywords.pop("context", None)) is None:
+        return keywords
+    with find_config(arguments.model, keywords.get("revision")) as path:
+        keywords, extension = extend(path, keywords, context)
+    if extension and (extension.is_far or not arguments.quiet):
+        print(f"farspan: for --context {context}, {extension.describe()}", file=sys.stderr)
+    return keywords
+
+
+def load_model(model: str, keywords: dict[str, Any]) -> LLM:
     with interruptible_load(keywords.get("tensor_parallel_size", 1)):
-        return LLM(arguments.model, **keywords)
+        return LLM(model, **keywords)
+
+
+def open_model(arguments: argparse.Namespace) -> LLM:
+    return load_model(arguments.model, engine_keywords(arguments))
 
 
 def require_room(llm: LLM, prompt_tokens: int, params: SamplingParams) -> None:

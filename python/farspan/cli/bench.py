@@ -11,6 +11,7 @@ from typing import Any
 from farspan import LLM, SamplingParams, Speeds
 from farspan._progress import format_speed
 from farspan._sizes import format_size
+from farspan.cli._context import require_length
 from farspan.cli._model import add_model_arguments, open_model, require_room
 from farspan.cli._output import print_json, print_table
 from farspan.cli._values import count, list_of
@@ -62,12 +63,8 @@ def _lengths(llm: LLM, arguments: argparse.Namespace, params: SamplingParams) ->
     info = llm.info()
     longest = min(info["max_model_len"], info["kv_capacity_tokens"]) - 1 - arguments.decode
     lengths: list[int] = sorted(set(arguments.length or [max(min(one, longest), 1) for one in _LENGTHS]))
+    require_length(llm, arguments, lengths[-1] + 1 + arguments.decode, "--length and --decode need")
     require_room(llm, lengths[-1], params)
-    if lengths[-1] > longest:
-        raise ValueError(
-            f"--length {lengths[-1]} and --decode {arguments.decode} need a context of "
-            f"{lengths[-1] + 1 + arguments.decode} tokens, but max_model_len is {info['max_model_len']}"
-        )
     return lengths
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from farspan import LLM, SamplingParams
 from farspan._progress import format_speed
+from farspan.cli._context import require_length
 from farspan.cli._html import add_html_argument
 from farspan.cli._model import add_model_arguments, open_model, require_room
 from farspan.cli._output import print_json, print_note, print_table, speed_fields
@@ -37,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     with open_model(arguments) as llm:
         if llm.tokenizer is None:
             raise ValueError(f"needle needs a tokenizer: {llm.runner.why_no_tokenizer}")
-        _require_context(llm, lengths[-1])
+        require_length(llm, arguments, lengths[-1], "--length is")
         require_room(llm, _prompt_length(llm, arguments, lengths[-1]), params)
         tried = [[_try(llm, arguments, params, length, depth) for depth in depths] for length in lengths]
 
@@ -56,12 +57,6 @@ def run(arguments: argparse.Namespace) -> int:
         attention = [own for row in tried for _, own in row if own is not None]
         write_needle_page(arguments.html, arguments.model, arguments.value, grid, attention)
     return 0 if found else 1
-
-
-def _require_context(llm: LLM, length: int) -> None:
-    """`logits` needs no room to answer, so its refusal shows the minimum YaRN factor for `length`."""
-    if length > llm.info()["max_model_len"]:
-        llm.logits([0] * length, last=1)
 
 
 def _prompt_length(llm: LLM, arguments: argparse.Namespace, length: int) -> int:

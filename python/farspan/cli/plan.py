@@ -1,47 +1,83 @@
-"""Works out a model's memory at a context length, and whether it fits. It downloads no weights."""
+"""Works out a model's memory at a context length, or the tokens, memory and time of some files.
+
+It downloads no weights.
+"""
 
 import argparse
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from farspan import _core
-from farspan._options import OPTIONS, engine_options
+from farspan._options import OPTIONS
 from farspan._sizes import format_size
 from farspan._sources import find_config
 from farspan.cli import _flags
+from farspan.cli._estimate import Estimate
+from farspan.cli._extension import Plan, extend, options_of, plan_for
+from farspan.cli._input import add_file_arguments, read_files
 from farspan.cli._model import ENGINE_FLAGS, TEXT_FLAGS, add_model_arguments, hide_downloads_if_quiet
 from farspan.cli._output import print_json, print_table
+from farspan.cli._prompt import add_template_arguments
 from farspan.cli._values import count
 
-Plan = dict[str, Any]
-
 # The command plans for a KV cache that needs no disk.
-_LEFT_OUT = {"kv_dir", "kv_disk", "enforce_eager", "launcher", *TEXT_FLAGS}
-_FLAGS = {keyword: flag for keyword, flag in ENGINE_FLAGS.items() if keyword not in _LEFT_OUT}
+_LEFT_OUT = {"kv_dir", "kv_disk", "enforce_eager", "launcher"}
+_FLAGS = {keyword: flag for keyword, flag in ENGINE_FLAGS.items() if keyword not in _LEFT_OUT} | {
+    "context": _flags.value(
+        count, "N", "tokens, such as 128K; default: what --file needs, or the model's length"
+    )
+}
+_FOR_A_PROMPT = ("system", "think", "encoding", *TEXT_FLAGS)
+# These keys of a footprint serve only the advice and the time left.
+_INTERNAL = ("extension", "flops_per_token", "flops_per_key", "min_kv_memory", "model_len")
 _SNAPSHOTS_FOR_A_TURN = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser, flags=_FLAGS)
-    parser.add_argument(
-        "--context", type=count, metavar="N", help="tokens, such as 128K or 1M; default: the model's length"
-    )
+    parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="a question to count with the files")
+    add_file_arguments(parser)
+    add_template_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    given = _flags.given(arguments, _FLAGS)
-    revision = given.pop("revision", None)
-    options = engine_options(**given)
+    keywords = _flags.given(arguments, _FLAGS)
+    context = keywords.pop("context", None)
+    options = options_of(keywords)
+    has_prompt = bool(arguments.file or arguments.prompt)
+    if not has_prompt and (unused := [n for n in _FOR_A_PROMPT if getattr(arguments, n, None) is not None]):
+        raise ValueError(f"{_flags.spell(unused[0])} needs --file or a PROMPT")
+    documents = read_files(arguments)
     hide_downloads_if_quiet(arguments)
-    with find_config(arguments.model, revision) as path:
-        plan = {"model": arguments.model, **_core.footprint(path, arguments.context, options)}
-    notes = list(_notes(plan, options))
+    with find_config(arguments.model, keywords.get("revision"), with_tokenizer=has_prompt) as path:
+        keywords, on_length = (keywords, []) if context is None else _extend(path, keywords, context)
+        estimate = Estimate.of(path, arguments, keywords, documents) if has_prompt else None
+        found = plan_for(path, keywords, context or (estimate.context if estimate else None))
+    plan = {"model": arguments.model} | {key: found[key] for key in found if key not in _INTERNAL}
+    notes = [
+        *(_notes_for_cpu(plan, options) if plan["device"] == "cpu" else _notes_for_gpu(plan)),
+        *on_length,
+    ]
+    if estimate and estimate.advice:
+        notes.append(estimate.advice[0].upper() + estimate.advice[1:])
     if arguments.json:
-        print_json({**plan, "notes": notes})
+        print_json({**plan, **(estimate.fields() if estimate else {}), "notes": notes})
     else:
         _print_plan(plan)
-        print("", *notes, sep="\n")
+        print(*(estimate.lines(weights_fit=plan["weights_fit"]) if estimate else []), "", *notes, sep="\n")
     return 0
+
+
+def _extend(path: Path, keywords: dict[str, Any], context: int) -> tuple[dict[str, Any], list[str]]:
+    """The keywords that --context leads to in the other commands, and a note on them."""
+    try:
+        keywords, extension = extend(path, keywords, context)
+    except ValueError as refusal:  # If the model is at fault, the plan raises it again.
+        return keywords, [f"The other commands refuse this: {refusal}."]
+    if extension is None:
+        return keywords, []
+    return keywords, [f"The context is past the model's length. With --context, {extension.describe()}."]
 
 
 def _print_plan(plan: Plan) -> None:
@@ -86,17 +122,6 @@ def _kept(track: dict[str, Any]) -> str:
     if track["bounded"]:
         return "the latest rows"
     return "a row a token" if track["tokens_per_row"] == 1 else f"a row per {track['tokens_per_row']} tokens"
-
-
-def _notes(plan: Plan, options: _core.EngineOptions) -> Iterator[str]:
-    yield from _notes_for_cpu(plan, options) if plan["device"] == "cpu" else _notes_for_gpu(plan)
-    if plan["context"] > plan["max_model_len"]:
-        limit, remedy = (
-            ("the model's length", "--hf-overrides extends it with YaRN")
-            if options.max_model_len is None
-            else ("--max-model-len", "that is raised")
-        )
-        yield f"The context is past {limit}, {plan['max_model_len']:,}, and is refused unless {remedy}."
 
 
 def _notes_for_gpu(plan: Plan) -> Iterator[str]:

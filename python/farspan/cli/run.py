@@ -2,31 +2,26 @@
 
 import argparse
 
-from farspan import LLM
-from farspan.cli._answer import (
-    add_answer_arguments,
-    chat_prompt,
-    check_sampling,
-    refuse_huge_text,
-    show_answer,
-    start_answer,
-)
+from farspan._documents.document import Document
+from farspan.cli._answer import add_answer_arguments, check_sampling, show_answer, start_answer
+from farspan.cli._context import open_model_for
 from farspan.cli._input import (
-    FILE_FLAG,
     NO_STDIN_FLAG,
+    add_file_arguments,
     is_typed,
-    read_documents,
-    read_prompt,
+    read_files,
+    read_question,
     refuse_text_beside_tokens,
 )
-from farspan.cli._model import add_model_arguments, open_model
+from farspan.cli._model import add_model_arguments
+from farspan.cli._prompt import PromptWriter, wants_chat
 from farspan.cli._values import list_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="default: --file, or standard input")
-    parser.add_argument("-f", "--file", **FILE_FLAG)
+    add_file_arguments(parser)
     parser.add_argument("--no-stdin", **NO_STDIN_FLAG)
     parser.add_argument("--tokens", type=list_of(int), metavar="ID,...", help="token ids in place of text")
     parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
@@ -35,33 +30,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     check_sampling(arguments)
-    wants_chat = arguments.system is not None or arguments.think is not None
-    if wants_chat and (arguments.raw or arguments.tokens):
-        raise ValueError("--system and --think need the chat template, which --raw and --tokens leave out")
+    if wants_chat(arguments) and (arguments.raw or arguments.tokens):
+        raise ValueError(
+            "--system, --think and --sources need the chat template, which --raw and --tokens leave out"
+        )
     if arguments.tokens:
         refuse_text_beside_tokens(arguments)
-    text = "" if arguments.tokens else _read_prompt(arguments)
+    documents, question = ([], "") if arguments.tokens else _read_question(arguments)
+    if arguments.sources and not documents:
+        raise ValueError("--sources needs a document to point to; give one with --file or --doc")
 
-    with open_model(arguments) as llm:
-        prompt = arguments.tokens or _encode(llm, arguments, text, wants_chat=wants_chat)
+    with open_model_for(arguments, documents, question) as llm:
+        prompt = arguments.tokens or PromptWriter.of(llm, arguments).question(documents, question)
         show_answer(llm, arguments, start_answer(llm, arguments, prompt))
     return 0
 
 
-def _read_prompt(arguments: argparse.Namespace) -> str:
-    text = read_prompt(arguments)
-    if text is None and not arguments.no_stdin and not is_typed():
-        return read_documents(["-"])  # Its error says whether it is closed or empty.
-    if not text:
+def _read_question(arguments: argparse.Namespace) -> tuple[list[Document], str]:
+    documents, question = read_question(arguments)
+    if not documents and question is None and not arguments.no_stdin and not is_typed():
+        read_files(arguments, ["-"])  # Its error says whether it is closed or empty.
+    if not documents and not question:
         raise ValueError("the prompt is empty; give it as PROMPT, with --file or on standard input")
-    return text
-
-
-def _encode(llm: LLM, arguments: argparse.Namespace, text: str, *, wants_chat: bool) -> list[int]:
-    if llm.tokenizer is None:
-        raise ValueError(f"{llm.runner.why_no_tokenizer}. --tokens needs none")
-    refuse_huge_text(llm, text)
-    is_for_chat = llm.tokenizer.can_chat or llm.modelfile.has_template
-    if wants_chat or (is_for_chat and not arguments.raw):
-        return chat_prompt(llm, arguments, [{"role": "user", "content": text}])
-    return llm.tokenizer.encode(text)
+    return documents, question or ""

@@ -96,7 +96,7 @@ def test_a_file_however_it_is_saved(cli, model, tmp_path, encoding, newline, end
     path = tmp_path / "a document.txt"
     path.write_text(DOCUMENT + end, encoding=encoding, newline=newline)
     shown = cli("run", model, "Why?", "--file", path, *EXACT)
-    assert answer(shown.out) == expected_answer(model, asking(f"{DOCUMENT}\n\nWhy?"))
+    assert answer(shown.out) == expected_answer(model, asking(f"==> a document.txt <==\n{DOCUMENT}\n\nWhy?"))
 
 
 BOTH = "==> a.txt <==\nFirst\n\n==> b c <==\nSecond"
@@ -119,8 +119,8 @@ def documents(tmp_path, monkeypatch):
         ("-f a.txt 'b c' MODEL Why?", f"{BOTH}\n\nWhy?"),
         ("MODEL -fa.txt 'b c'", BOTH),
         ("MODEL -f a.txt 'b c' empty", f"{BOTH}\n\n==> empty <==\n"),
-        ("MODEL --file a.txt 'Who wrote a.txt'", "First\n\nWho wrote a.txt"),
-        ("MODEL -f a.txt -- 'b c'", "First\n\nb c"),
+        ("MODEL --file a.txt 'Who wrote a.txt'", "==> a.txt <==\nFirst\n\nWho wrote a.txt"),
+        ("MODEL -f a.txt -- 'b c'", "==> a.txt <==\nFirst\n\nb c"),
     ],
 )
 def test_every_file_is_read(cli, model, documents, command, text):
@@ -162,7 +162,7 @@ def stdin():
         (b"Memo", "Why? -f -", "Memo\n\nWhy?"),
         (b"Memo", "-", "Memo"),
         ("a.txt", "Why? -f /dev/stdin", "First\n\nWhy?"),
-        (b"Why?\n", "-f a.txt", "First\n\nWhy?"),
+        (b"Why?\n", "-f a.txt", "==> a.txt <==\nFirst\n\nWhy?"),
         (b"Memo", "Why? -f a.txt", "==> a.txt <==\nFirst\n\n==> standard input <==\nMemo\n\nWhy?"),
     ],
 )
@@ -211,9 +211,9 @@ def test_a_repeated_setting_replaces_the_earlier_one_and_says_so(cli, model):
 
 
 def test_a_text_far_past_the_context_is_not_encoded_whole(cli, model, tmp_path):
-    (tmp_path / "log").write_text("a line\n" * 100_000)
+    (tmp_path / "log").write_text("a line\n" * 200_000)
     shown = cli("run", model, "Why?", "-f", tmp_path / "log", status=2)
-    assert "more than 16384 tokens, but max_model_len is 4096" in shown.err
+    assert "more than 1048576 tokens, far past the model's length of 4096" in shown.err
 
 
 @pytest.mark.parametrize("command", [["run", "Hi"], ["chat"], ["needle"]], ids=str)
@@ -285,7 +285,7 @@ def test_chat_keeps_its_turns_until_they_are_cleared(model, tmp_path):
     process = start("chat", model, "--file", tmp_path / "notes", *EXACT)
     out, _ = process.communicate(b"One?\r\n\nTwo?\n/clear\nOne?\n/exit\nThree?\n")
     first, second, again = out.splitlines()
-    opening = asking(f"{'x' * 200}\n\nOne?")
+    opening = asking(f"==> notes <==\n{'x' * 200}\n\nOne?")
     assert answer(first) == answer(again) == expected_answer(model, opening)
     assert answer(second) == expected_answer(model, f"{opening} {answer(first)[1]}<|end|>\n{asking('Two?')}")
     assert (json.loads(second)["cached_tokens"], process.returncode) == (128, 0)
@@ -429,10 +429,8 @@ def test_the_flag_that_a_refusal_shows_allows_the_prompt(cli, tiny_model):
         ("run MODEL --tokens 1,x", "'1,x'"),
         ("run MODEL --tokens 1,320", "320"),
         ("run MODEL --file missing", "missing: No such file"),
-        ("run MODEL --file .", "Is a directory"),
         ("run MODEL --file empty missing.txt", "missing.txt: No such file"),
         ("run MODEL --file empty '*.md' Why?", "*.md: No such file"),
-        ("run MODEL --file empty . Why?", ".: Is a directory"),
         ("run MODEL --file empty empty Why?", "no text in empty, empty"),
         ("run MODEL --file /dev/zero", "over the limit of 64.0 MiB"),
         ("run MODEL --no-stdin", "empty"),
@@ -449,11 +447,11 @@ def test_the_flag_that_a_refusal_shows_allows_the_prompt(cli, tiny_model):
         ("chat IDS", "no chat template"),
         ("needle IDS", "tokenizer"),
         ("needle MODEL --length 10", "at least"),
-        ("needle MODEL --length 300,8000", "--hf-overrides"),
-        ("needle MODEL --length 16K", '"factor": 4.0'),
+        ("needle MODEL --length 300,8000", "add --context 8000"),
+        ("needle MODEL --length 16K", "4,096 tokens 4 times"),
         ("needle MODEL --length 1,000", "'000'"),
         ("needle MODEL --depth 50", "from 0 to 1"),
-        ("bench MODEL --length 4090", "4096"),
+        ("bench MODEL --length 4090", "4,096"),
         ("info --threads 2", "needs a MODEL"),
     ],
 )

@@ -145,8 +145,10 @@ def test_a_context_past_the_length(plan, folder_of):
     folder = folder_of(LLAMA)
     assert plan(folder)["context"] == 4096
     assert "past" not in notes(plan(folder))
-    assert "past the model's length, 4,096" in notes(plan(folder, "--context", 4097))
-    assert "past --max-model-len, 1,024" in notes(plan(folder, "--context", "2K", "--max-model-len", "1K"))
+    extended = plan(folder, "--context", 4097)
+    assert extended["max_model_len"] == 8192
+    assert "YaRN stretches the model's original 4,096 tokens 2 times" in notes(extended)
+    assert "more than --max-model-len 1024" in notes(plan(folder, "--context", "2K", "--max-model-len", "1K"))
     yarn = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}}
     assert "past" not in notes(plan(folder, "--context", "16K", "--hf-overrides", json.dumps(yarn)))
 
