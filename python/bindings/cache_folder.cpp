@@ -2,9 +2,12 @@
 
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "engine/engine_access.h"
 #include "gil.h"
+#include "shared_engine.h"
 
 namespace farspan::python {
 namespace {
@@ -57,8 +60,27 @@ nb::dict refresh(const std::filesystem::path& folder, const EngineOptions& optio
   return fields;
 }
 
-nb::dict clear(const std::filesystem::path& kv_dir) {
-  const ClearedCache cleared = clear_cache(kv_dir);
+nb::list documents(const std::filesystem::path& kv_dir) {
+  nb::list documents;
+  for (const CachedDocument& document : list_documents(kv_dir)) {
+    nb::dict fields;
+    fields["id"] = document.id;
+    fields["kept"] = document.kept;
+    fields["key"] = document.key;
+    fields["model_path"] =
+        document.model_path.empty() ? nb::none() : nb::cast(std::filesystem::path(document.model_path));
+    fields["tokens"] = document.tokens;
+    fields["stored_tokens"] = document.stored_tokens;
+    fields["bytes"] = document.bytes;
+    fields["last_used"] = document.last_used;
+    fields["first_tokens"] = document.first_tokens;
+    fields["first_position"] = document.first_position;
+    documents.append(fields);
+  }
+  return documents;
+}
+
+nb::dict as_dict(const ClearedCache& cleared) {
   nb::dict fields;
   fields["files"] = cleared.files;
   fields["bytes"] = cleared.bytes;
@@ -66,11 +88,30 @@ nb::dict clear(const std::filesystem::path& kv_dir) {
   return fields;
 }
 
+nb::dict clear(const std::filesystem::path& kv_dir, bool documents_too) {
+  return as_dict(clear_cache(kv_dir, documents_too ? KeptDocuments::go : KeptDocuments::stay));
+}
+
+nb::dict remove_one(const std::filesystem::path& kv_dir, const std::string& id,
+                    const std::vector<std::vector<Token>>& texts) {
+  return as_dict(remove_document(kv_dir, id, texts));
+}
+
+bool keep(const SharedEngine& shared, const std::string& id, const std::vector<Token>& prefix,
+          const std::string& cache_salt, bool sync) {
+  const GilRelease released;
+  return EngineAccess::service_of(*shared.engine()).keep({id, prefix, sync}, cache_salt);
+}
+
 }  // namespace
 
 void bind_cache_folder(nb::module_& core) {
   core.def("list_cache", &list_models, nb::arg("kv_dir"));
-  core.def("clear_cache", &clear, nb::arg("kv_dir"));
+  core.def("list_documents", &documents, nb::arg("kv_dir"));
+  core.def("clear_cache", &clear, nb::arg("kv_dir"), nb::arg("documents_too") = false);
+  core.def("remove_document", &remove_one, nb::arg("kv_dir"), nb::arg("id"), nb::arg("texts"));
+  core.def("keep_document", &keep, nb::arg("engine"), nb::arg("id"), nb::arg("prefix"), nb::arg("cache_salt"),
+           nb::arg("sync"));
   core.def("refresh_cache", &refresh, nb::arg("folder"), nb::arg("options"), nb::arg("progress"));
 }
 

@@ -39,6 +39,7 @@ void bind_options(nb::module_& core) {
       .def_prop_ro("default", &default_of)
       .def_prop_ro("choices", &choices_of)
       .def_ro("for_gpu", &Option::for_gpu)
+      .def_prop_ro("in_disk_key", [](const Option& option) { return option.disk_key != Option::DiskKey::no; })
       .def_ro("metavar", &Option::metavar)
       .def_ro("help", &Option::help);
   core.def("options", [] { return std::vector(kOptions.begin(), kOptions.end()); });

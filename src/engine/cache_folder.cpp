@@ -9,7 +9,9 @@
 
 #include "cache/disk/entry.h"
 #include "cache/disk/folder.h"
+#include "cache/disk/removal.h"
 #include "core/error.h"
+#include "engine/cache_documents.h"
 #include "plan/disk_options.h"
 
 namespace farspan {
@@ -37,6 +39,11 @@ std::optional<EntryHeader> header_at(const std::filesystem::path& path) {
   } catch (const std::system_error&) {
     return std::nullopt;
   }
+}
+
+ClearedCache carry_out(Removal& removal) {
+  const Removal::Result result = removal.carry_out();
+  return {result.files, result.bytes, result.files_in_use};
 }
 
 }  // namespace
@@ -77,19 +84,53 @@ std::vector<CachedModel> list_cache(const std::filesystem::path& kv_dir) {
   return models;
 }
 
-ClearedCache clear_cache(const std::filesystem::path& kv_dir) {
-  Folder folder(existing_folder(kv_dir));
-  ClearedCache cleared;
+std::vector<CachedDocument> list_documents(const std::filesystem::path& kv_dir) {
+  const Folder folder(existing_folder(kv_dir));
   try {
+    return documents_in(folder);
+  } catch (const std::system_error& error) {
+    refuse_file("{}: cannot be read: {}", folder.path().string(), error.code().message());
+  }
+}
+
+ClearedCache clear_cache(const std::filesystem::path& kv_dir, KeptDocuments kept) {
+  Folder folder(existing_folder(kv_dir), Folder::Mode::refresh);
+  try {
+    if (kept == KeptDocuments::go) remove_document_files(folder, std::nullopt);
+    if (!Keep::read_all(folder).empty()) {
+      folder.open(std::nullopt);
+      Removal removal(folder, "");
+      removal.choose_all();
+      return carry_out(removal);
+    }
+    ClearedCache cleared;
     for (const Folder::Entry& entry : folder.clear()) {
       ++cleared.files;
       cleared.bytes += entry.bytes;
     }
+    cleared.files_kept = std::ssize(entries_of(folder));
+    return cleared;
   } catch (const std::system_error& error) {
     refuse_file("{}: cannot be cleared: {}", folder.path().string(), error.code().message());
   }
-  cleared.files_kept = std::ssize(entries_of(folder));
-  return cleared;
+}
+
+ClearedCache remove_document(const std::filesystem::path& kv_dir, const std::string& id,
+                             std::span<const std::vector<Token>> texts) {
+  const bool is_kept = is_document_id(id);
+  require(is_kept || id.size() == kUnnamedIdDigits, "expected the id of a document, got '{}'", id);
+  Folder folder(existing_folder(kv_dir), Folder::Mode::refresh);
+  try {
+    folder.open(std::nullopt);
+    Removal removal(folder, id);
+    if (!is_kept) require(removal.choose_by_id(id), "{} has no document with the id {}", kv_dir.string(), id);
+    removal.choose_by_content(texts);
+    const ClearedCache removed = carry_out(removal);
+    if (is_kept && removed.files_kept == 0) remove_document_files(folder, id);
+    return removed;
+  } catch (const std::system_error& error) {
+    refuse_file("{}: the document cannot be removed: {}", folder.path().string(), error.code().message());
+  }
 }
 
 }  // namespace farspan

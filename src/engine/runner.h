@@ -11,6 +11,7 @@
 
 #include "cache/disk/outdated.h"
 #include "core/function_ref.h"
+#include "engine/cache_keep.h"
 #include "engine/decode_graphs.h"
 #include "engine/hooks/watch.h"
 #include "engine/loaded_model.h"
@@ -51,6 +52,8 @@ class Runner {
   // Removes the entries that the previous prefix of a refresh has replaced, and gives the next prefix. No
   // request may be running. The counts cover all ranks.
   RefreshState advance_refresh();
+  // Calls `keep_prefix` on every rank. There is a disk, and no step may be running.
+  virtual bool keep(const KeepOrder& order) { return keep_prefix(order, *disk(), layout(), process_group_); }
 
   // Any thread may call these two.
   virtual DiskReport disk_report() const;

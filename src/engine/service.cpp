@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/error.h"
 #include "engine/own_request.h"
 #include "engine/request.h"
 #include "engine/step_loop.h"
@@ -58,6 +59,18 @@ class LocalService final : public Service {
   }
 
   RefreshState advance_refresh() override { return runner_->advance_refresh(); }
+  bool keep(KeepOrder order, const std::string& cache_salt) override {
+    require(runner_->disk() != nullptr, "a document is kept in a kv_dir, and this engine has none");
+    require(runner_->scheduler_options().cache.reuse_prefixes,
+            "a kept document is a stored prefix, so enable_prefix_caching must be on");
+    order.salt = generation(order.tokens, {.max_tokens = 1, .cache_salt = cache_salt})->salt();
+    bool is_stored = false;
+    loop_.between_steps([&] {
+      runner_->write_pages(true);
+      is_stored = runner_->keep(order);
+    });
+    return is_stored;
+  }
 
   HookId add_hook(std::span<const std::string> taps, Hook hook) override {
     return loop_.hooks().add(taps, std::move(hook));

@@ -59,6 +59,9 @@ class Service {
 
   // Moves a refresh of the disk cache on to its next prefix.
   virtual RefreshState advance_refresh() = 0;
+  // Calls `keep_prefix` with the salt that a request with this `cache_salt` has. It refuses a prefix that is
+  // too long for a request.
+  virtual bool keep(KeepOrder order, const std::string& cache_salt) = 0;
 
   virtual HookId add_hook(std::span<const std::string> taps, Hook hook) = 0;
   virtual void remove_hook(HookId hook) = 0;

@@ -84,6 +84,13 @@ std::vector<Update> StepLoop::take(MailboxId mailbox) {
   return node ? std::move(node.mapped()) : Updates();
 }
 
+void StepLoop::between_steps(FunctionRef<void()> action) {
+  Lock lock(mutex_);
+  require(stepper_ != std::this_thread::get_id(), "a hook must not wait for the step that called it");
+  step_ended_.wait(lock, [&] { return !stepper_; });
+  action();
+}
+
 bool StepLoop::has_unfinished(MailboxId mailbox) const {
   return std::ranges::any_of(entries_, [&](const auto& entry) { return entry.second->mailbox == mailbox; });
 }

@@ -36,6 +36,8 @@ class StepLoop {
   bool advance(MailboxId mailbox, Until until, const Interrupt& interrupt);
   // Empties the mailbox.
   std::vector<Update> take(MailboxId mailbox);
+  // Waits for the present step, and holds up the next one while `action` runs.
+  void between_steps(FunctionRef<void()> action);
 
   // Whether no request is unfinished and kEngineMailbox is empty.
   bool idle() const;

@@ -123,6 +123,8 @@ DiskOptions disk_options(const Plan& plan, const ModelSpec& spec, const Checkpoi
       .cap = options.kv_disk,
       .identity = disk_identity(plan, origin),
       .label = text("{}{}{})", label.substr(0, kMaxLabelBeforeVersion), kVersionInLabel, kArithmeticVersion),
+      .model_path =
+          std::filesystem::absolute(checkpoint.gguf_file().empty() ? folder : checkpoint.gguf_file()),
       .ranks_per_folder = process_group.rank_info().local.ranks,
       .mode = mode};
   if (config.is_of_gguf()) return disk;  // no earlier release read those

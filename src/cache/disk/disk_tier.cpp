@@ -4,9 +4,11 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <system_error>
 #include <utility>
 
+#include "cache/disk/side_files.h"
 #include "core/error.h"
 
 namespace farspan {
@@ -47,6 +49,17 @@ int64_t records_per_page(const TrackLayout& track) {
   return track.pool ? 0 : track.spec.top_k > 0 ? track.page_rows : 1;
 }
 
+int64_t kept_beside_largest(const Folder& folder, const Digest& key) {
+  std::vector<Keep> keeps = Keep::read_all(folder);
+  const int64_t all = folder.bytes_of(keeps);
+  const auto largest = std::ranges::max_element(
+      keeps, {}, [&](const Keep& keep) { return keep.key == key ? std::ssize(keep.pages) : -1; });
+  if (largest == keeps.end() || largest->key != key) return all;
+  std::erase_if(keeps,
+                [document = largest->document](const Keep& keep) { return keep.document != document; });
+  return all - reserved_bytes(keeps);
+}
+
 }  // namespace
 
 Digest DiskTier::key_for(const CacheLayout& layout, const std::string& identity) {
@@ -63,6 +76,7 @@ DiskTier::DiskTier(const CacheLayout& layout, const DiskOptions& options)
       outdated_key_(options.outdated_key),
       outdated_notice_(options.outdated_notice),
       label_(options.label),
+      model_path_(options.model_path),
       ranks_per_folder_(options.ranks_per_folder) {
   FARSPAN_INVARIANT(layout.page_tokens == kDiskPageTokens);
   int64_t offset = 0;
@@ -76,6 +90,7 @@ DiskTier::DiskTier(const CacheLayout& layout, const DiskOptions& options)
   key_ = key_for(layout, options.identity);
   try {
     folder_.open(options.cap);
+    kept_bytes_ = kept_beside_largest(folder_, key_);
   } catch (const std::system_error& error) {
     why_unwritable_ = error.code().message();
     note_failed_write(error);
@@ -105,9 +120,9 @@ void DiskTier::look_for_outdated_entries() {
 int64_t DiskTier::capacity(int64_t written_at_once) const {
   if (!why_unwritable_.empty())
     return folder_.bytes() / std::max<int64_t>(sections_.back().offset * ranks_per_folder_, 1);
-  return std::max<int64_t>(
-      std::min(folder_.cap(), folder_.room()) / stored_page_bytes() - std::min(kExtentPages, written_at_once),
-      0);
+  return std::max<int64_t>((std::min(folder_.cap(), folder_.room()) - kept_bytes_) / stored_page_bytes() -
+                               std::min(kExtentPages, written_at_once),
+                           0);
 }
 
 PageContents DiskTier::contents_after(const PageContents* previous, std::span<const int32_t> tokens,
@@ -144,6 +159,28 @@ std::optional<EntryHeader> DiskTier::header_of(const EntryName& name) {
     return header && header->key == key_ ? header : std::nullopt;
   } catch (const std::system_error&) {
     return std::nullopt;
+  }
+}
+
+void DiskTier::note_model() const {
+  ModelNote note{.model_path = model_path_};
+  for (const Section& section : std::span(sections_).first(sections_.size() - 1))
+    note.sections.push_back({section.records, section.record_bytes});
+  try {
+    if (ModelNote::read(folder_, key_) != note) note.write(folder_, key_);
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): no engine needs it
+  }
+}
+
+// A file that is only damaged is not gone, so that a read reports it.
+bool DiskTier::is_gone(const RunFile& run) const {
+  const std::filesystem::path path = folder_.path_of(run.name);
+  struct stat found {};
+  if (stat(path.c_str(), &found) != 0) return errno == ENOENT;
+  try {
+    return found.st_size < run.header.bytes() + run.header.payload_bytes && EntryHeader::read(path);
+  } catch (const std::system_error&) {
+    return false;
   }
 }
 
@@ -210,6 +247,7 @@ std::shared_ptr<const RunFile> DiskTier::write_run(std::span<const PageContents>
       records_of(*run, track, 0).write(file, sources);
     }
   });
+  if (shared && header.position == 0) note_model();
   return run;
 }
 

@@ -53,6 +53,7 @@ struct DiskOptions {
   std::optional<int64_t> cap{};
   std::string identity{};  // all that the values depend on but the tokens and the layout
   std::string label{};
+  std::filesystem::path model_path{};
   int64_t ranks_per_folder = 1;   // Each of these ranks keeps its shard of a page in the folder.
   Digest outdated_key{};          // the key that the same engine had in an earlier release
   std::string outdated_notice{};  // a warning, given once if there are such entries
@@ -89,6 +90,10 @@ class DiskTier {
   int64_t stored_page_bytes() const {
     return (EntryHeader::bytes_for(1) + sections_.back().offset) * ranks_per_folder_;
   }
+  int64_t ranks_per_folder() const { return ranks_per_folder_; }
+  // Returns the room that kept documents took from a request when the folder was opened. This key's largest
+  // does not count, since a request may be about that one.
+  int64_t kept_bytes() const { return kept_bytes_; }
   // Returns how many pages the folder can hold, if at most `written_at_once` are written together.
   int64_t capacity(int64_t written_at_once) const;
   // Returns why the folder could not be opened for writing, or "". Its capacity is then what it already
@@ -100,7 +105,12 @@ class DiskTier {
   PageContents contents_after(const PageContents* previous, std::span<const int32_t> tokens, bool shared,
                               Salt salt = 0) const;
 
+  // Writes the key's ModelNote, unless the folder has it. A failure costs only what that is for.
+  void note_model() const;
+
   DiskPage find(const DiskPage& previous, const PageContents& page);
+  // Returns whether a run file has been removed, or replaced by a shorter one.
+  bool is_gone(const RunFile& run) const;
   // Writes consecutive pages of one extent. `memory` is [page][track]. Returns the copies of as many as could
   // be stored, with a pin for each.
   std::vector<DiskPage> store(std::span<const PageContents> pages,
@@ -162,7 +172,9 @@ class DiskTier {
   std::string outdated_notice_;
   std::map<EntryName, int64_t> planned_;
   std::string label_;
+  std::string model_path_;
   int64_t ranks_per_folder_;
+  int64_t kept_bytes_ = 0;
   std::string why_unwritable_;
   std::atomic<int64_t> bytes_read_ = 0;
   std::atomic<int64_t> bytes_written_ = 0;

@@ -8,9 +8,12 @@
 #include <cerrno>
 #include <charconv>
 #include <chrono>
+#include <set>
 #include <system_error>
 
+#include "cache/disk/side_files.h"
 #include "core/error.h"
+#include "core/finally.h"
 
 namespace farspan {
 namespace {
@@ -25,13 +28,10 @@ struct StoredSum {
   int64_t bytes;
   uint64_t check;
 };
+static_assert(sizeof(StoredSum) == Folder::kOwnBytes);
 
 int64_t pin_byte(const EntryName& name) {
   return 1 + static_cast<int64_t>((name.digest.low ^ static_cast<uint64_t>(name.kind) << 2) >> 2);
-}
-
-void make_private_folder(const fs::path& path) {
-  if (mkdir(path.c_str(), S_IRWXU) != 0 && errno != EEXIST) throw_errno(errno);
 }
 
 // Runs an action that only saves work, so that its failure gives no wrong answer.
@@ -74,6 +74,19 @@ int64_t next_time() {
   const std::scoped_lock lock(mutex);
   return last = std::max<int64_t>(
              last + 1, std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count());
+}
+
+void make_private_folder(const fs::path& path) {
+  if (mkdir(path.c_str(), S_IRWXU) != 0 && errno != EEXIST) throw_errno(errno);
+}
+
+std::vector<std::string> names_in(const fs::path& folder) {
+  try {
+    return File(folder / ".", O_RDONLY | O_DIRECTORY).names();
+  } catch (const std::system_error& error) {
+    if (error.code() != std::errc::no_such_file_or_directory) throw;
+    return {};
+  }
 }
 
 // The sum of the sizes, which no other process changes while this lives. It may be too high, never too low.
@@ -173,19 +186,29 @@ void Folder::open(std::optional<int64_t> cap) {
 
 std::vector<Folder::Entry> Folder::list() const {
   std::vector<Entry> entries;
-  std::vector<std::string> files;
-  try {
-    files = File(path_ / ".", O_RDONLY | O_DIRECTORY).names();
-  } catch (const std::system_error& error) {
-    if (error.code() != std::errc::no_such_file_or_directory) throw;
-  }
-  for (const std::string& file : files) {
+  for (const std::string& file : names_in(path_)) {
     const std::optional<EntryName> name = EntryName::parse(file);
     struct stat found {};
     if (!name || lstat((path_ / file).c_str(), &found) != 0 || !S_ISREG(found.st_mode)) continue;
     entries.push_back({*name, found.st_size, modification_time(found)});
   }
   return entries;
+}
+
+// A kept run file may go on with pages of another prompt, and so be larger than was reserved.
+int64_t Folder::bytes_of(std::span<const Keep> keeps) const {
+  if (keeps.empty()) return 0;
+  const std::set<EntryName> kept = kept_entries(keeps);
+  int64_t bytes = 0;
+  for (const Entry& entry : list()) bytes += kept.contains(entry.name) ? entry.bytes : 0;
+  return std::max(bytes, reserved_bytes(keeps));
+}
+
+void Folder::while_nothing_is_evicted(FunctionRef<void()> action) {
+  const std::scoped_lock lock(mutex_);
+  connect();
+  const Account account(*this);
+  action();
 }
 
 // It frees a little more than is asked, so that not every new file means listing them all.
@@ -206,6 +229,8 @@ bool Folder::give_up(int64_t bytes, int64_t used) {
 
 void Folder::evict(Account& account, std::vector<Entry> entries, int64_t down_to, int64_t used) {
   if (mode_ == Mode::refresh) return;
+  const std::set<EntryName> kept = kept_entries(Keep::read_all(*this));
+  std::erase_if(entries, [&](const Entry& entry) { return kept.contains(entry.name); });
   const int64_t now = next_time();
   for (Entry& entry : entries) {
     // A time in the future, from a clock that was set back, would keep a file for ever.
@@ -259,6 +284,17 @@ void Folder::persist(const EntryName& name, int64_t used) const {
   file.sync();
 }
 
+bool Folder::replace_unless_pinned(const EntryName& name, const EntryName& replacement) {
+  const std::scoped_lock lock(mutex_);
+  Account account(*this);
+  if (!probing_.try_lock(pin_byte(name), File::Lock::exclusive)) return false;
+  const Finally unlock([&] { succeeds([&] { probing_.lock(pin_byte(name), File::Lock::none); }); });
+  const auto bytes = static_cast<int64_t>(fs::file_size(path_of(name)));
+  fs::rename(path_of(replacement), path_of(name));
+  account.bytes -= bytes;
+  return true;
+}
+
 bool Folder::touch(const EntryName& name, int64_t used) const {
   return mode_ == Mode::cache && set_last_use(name, used);
 }
@@ -296,8 +332,12 @@ std::vector<Folder::Entry> Folder::clear() {
   connect();
   Account account(*this);
   std::vector<Entry> removed = account.count();
-  std::erase_if(removed, [&](const Entry& entry) { return !unlink_unless_pinned(entry.name); });
+  const std::set<EntryName> kept = kept_entries(Keep::read_all(*this));
+  std::erase_if(removed, [&](const Entry& entry) {
+    return kept.contains(entry.name) || !unlink_unless_pinned(entry.name);
+  });
   if (account.count().empty()) {
+    ModelNote::remove_all(*this);
     fs::remove(path_ / "lock");
     rmdir(path_.c_str());  // This fails if it holds something of the user's.
   }

@@ -6,10 +6,12 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "core/digest.h"
+#include "core/function_ref.h"
 #include "platform/file.h"
 
 namespace farspan {
@@ -31,9 +33,15 @@ struct EntryName {
 
 // Returns nanoseconds since 1970, strictly more at each call.
 int64_t next_time();
+void make_private_folder(const std::filesystem::path& path);
+// A folder that does not exist has none.
+std::vector<std::string> names_in(const std::filesystem::path& folder);
+
+struct Keep;
 
 // The files of a cache folder, which any number of threads and processes may share. It keeps their sum under
-// a cap by removing those that were last used longest ago, unless someone has pinned them.
+// a cap by removing those that were last used longest ago, unless someone has pinned them or a document keeps
+// them.
 //
 // There is no index: names are digests, and times are the files' own. The file `lock` holds the sum of the
 // sizes, which is counted again when it is damaged or over the cap. A pin is a lock on one byte of it, so it
@@ -48,6 +56,9 @@ class Folder {
 
   // In a refresh nothing makes way for a new entry, and reading an entry does not count as a use.
   enum class Mode : uint8_t { cache, refresh };
+
+  // The size of the lock file, which counts towards the cap.
+  static constexpr int64_t kOwnBytes = 16;
 
   // Changes nothing yet. Throws FileError if the path is taken by something else, or by another user.
   explicit Folder(const std::filesystem::path& kv_dir, Mode mode = Mode::cache);
@@ -64,6 +75,10 @@ class Folder {
   const std::filesystem::path& path() const { return path_; }
   std::filesystem::path path_of(const EntryName& name) const { return path_ / name.str(); }
   std::vector<Entry> list() const;
+  // Returns the room that these documents take, or will take once they are finished.
+  int64_t bytes_of(std::span<const Keep> keeps) const;
+  // No process evicts, creates or removes an entry during `action`, which must not do so either.
+  void while_nothing_is_evicted(FunctionRef<void()> action);
 
   // Creates a file of that size, whose name must be pinned. Only entries last used before `used` are evicted
   // for it.
@@ -72,6 +87,8 @@ class Folder {
   bool give_up(int64_t bytes, int64_t used);
   // Syncs an entry, and makes its last use no earlier than `used`.
   void persist(const EntryName& name, int64_t used) const;
+  // Renames `replacement` to `name`. Returns false if `name` is pinned.
+  bool replace_unless_pinned(const EntryName& name, const EntryName& replacement);
   // The next six never throw. A spill file is removed with its last pin.
   void pin(const EntryName& name);
   void unpin(const EntryName& name);
@@ -81,7 +98,8 @@ class Folder {
   bool remove(const EntryName& name);
   bool remove_unless_pinned(const EntryName& name);
 
-  // Removes all entries that are not pinned, and the folder if that empties it. Returns those removed.
+  // Removes all entries that are neither pinned nor kept, and the folder if that empties it. Returns those
+  // removed.
   std::vector<Entry> clear();
 
  private:

@@ -1,9 +1,6 @@
 #include "cache/tiers/residency.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <chrono>
 #include <cstring>
 #include <map>
@@ -184,8 +181,7 @@ void Residency::prepare(std::span<const PageId> table) {
     if (page.copy.run && !page.pinned) {
       page.pinned = true;
       disk_.folder().pin(page.copy.run->name);
-      if (access(disk_.folder().path_of(page.copy.run->name).c_str(), F_OK) != 0 && errno == ENOENT)
-        lose_copy(id);
+      if (disk_.is_gone(*page.copy.run)) lose_copy(id);
     }
     if (page.serial > 0 && !page.copy.run && !dirty_.contains(id)) lost.push_back(id);
     if (page.serial == 0 && paged != tracks_.end() && paged->slot_of[id] < 0) fresh_.push_back(id);

@@ -39,6 +39,7 @@ enum class Call : uint8_t {
   check_tokens,
   replay,
   advance_refresh,
+  keep,
   add_hook,
   remove_hook,
   stats,
@@ -52,6 +53,7 @@ FARSPAN_FIELDS(Update, request, prompt_tokens_done, cached_tokens, token, logpro
                finish_reason, error, failure, attention)
 FARSPAN_FIELDS(RefreshState, tokens, start, stored, total_tokens, replaced_tokens, files_removed,
                bytes_removed, keys)
+FARSPAN_FIELDS(KeepOrder, document, tokens, syncs, salt)
 FARSPAN_FIELDS(ModelInfo, model_type, vocab_size, layers, heads, max_model_len, eos_tokens, weight_bytes,
                kv_cache_dtype, kv_bytes_per_token, kv_capacity_tokens, threads, device, tensor_parallel_size,
                quantization, weight_types, device_reason, n_cpu_moe)

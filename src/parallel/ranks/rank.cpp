@@ -7,7 +7,7 @@
 namespace farspan {
 
 struct Rank::Command {
-  enum class Kind : uint8_t { ask, step, write_due, write_all, retire, stop };
+  enum class Kind : uint8_t { ask, step, write_due, write_all, retire, keep, stop };
 
   Kind kind = Kind::ask;
   StepPlan plan{};
@@ -15,8 +15,9 @@ struct Rank::Command {
   std::vector<SpanQuery> spans{};
   std::vector<TierCall> tier_calls{};
   std::vector<int32_t> retired{};  // a prefix that a refresh has computed
+  KeepOrder kept{};
 };
-FARSPAN_FIELDS(Rank::Command, kind, plan, tapped, spans, tier_calls, retired)
+FARSPAN_FIELDS(Rank::Command, kind, plan, tapped, spans, tier_calls, retired, kept)
 FARSPAN_FIELDS(StepPlan, copies, batch, chunks, next, discards)
 FARSPAN_FIELDS(Discards, pages, slots)
 FARSPAN_FIELDS(Batch, tokens, positions, query_starts, block_table, table_width, windows, states)
@@ -64,6 +65,7 @@ void Rank::run_as_follower(const Command& command) {
   if (command.kind == Command::Kind::write_due || command.kind == Command::Kind::write_all)
     write_and_report(command.kind == Command::Kind::write_all);
   if (command.kind == Command::Kind::retire) Runner::retire_outdated(command.retired);
+  if (command.kind == Command::Kind::keep) Runner::keep(command.kept);
   if (command.kind != Command::Kind::step) return;
   Hooks hooks;
   if (!command.tapped.empty()) hooks.add(command.tapped, [](const Tap&) { return false; });
@@ -95,6 +97,13 @@ RefreshState Rank::retire_outdated(const std::vector<int32_t>& tokens) {
   broadcast_and_execute({.kind = Command::Kind::retire, .retired = tokens},
                         [&] { state = Runner::retire_outdated(tokens); });
   return state;
+}
+
+bool Rank::keep(const KeepOrder& order) {
+  bool is_stored = false;
+  broadcast_and_execute({.kind = Command::Kind::keep, .kept = order},
+                        [&] { is_stored = Runner::keep(order); });
+  return is_stored;
 }
 
 void Rank::write_and_report(bool all) {

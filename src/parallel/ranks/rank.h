@@ -24,6 +24,7 @@ class Rank final : public Runner {
   bool run(const StepPlan& plan, const Readers& readers, const std::function<void()>& may_stop,
            const Watch& watch) override;
   void write_pages(bool all) override;
+  bool keep(const KeepOrder& order) override;
   // Returns the report of all ranks, as of the last `write_pages`.
   DiskReport disk_report() const override;
   std::vector<std::string> take_warnings() override;

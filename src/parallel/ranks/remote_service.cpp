@@ -83,6 +83,9 @@ class RemoteService final : public Service {
   }
 
   RefreshState advance_refresh() override { return decode<RefreshState>(call(Call::advance_refresh)); }
+  bool keep(KeepOrder order, const std::string& cache_salt) override {
+    return decode<bool>(call(Call::keep, order, cache_salt));
+  }
 
   // Another thread's step may call the hook before rank 0 has answered, so it goes by an id of ours.
   HookId add_hook(std::span<const std::string> taps, Hook hook) override {

@@ -102,6 +102,10 @@ class Leader {
       }
       case Call::advance_refresh:
         return encode(service_->advance_refresh());
+      case Call::keep: {
+        auto order = call.next<KeepOrder>();
+        return encode(service_->keep(std::move(order), call.next<std::string>()));
+      }
       case Call::add_hook:
         add_hook(call);
         return {};
