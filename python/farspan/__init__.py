@@ -6,6 +6,7 @@ from types import ModuleType
 from farspan import _core, needle
 from farspan._documents.document import Document
 from farspan._documents.files import read_documents
+from farspan._documents.stored import StoredDocument, stored_document
 from farspan._generation import CacheError, ConstraintError, NonFiniteError, Piece, RequestError, Stream
 from farspan._inspect.hooks import HookHandle
 from farspan._llm import LLM
@@ -31,6 +32,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "Speeds",
+    "StoredDocument",
     "Stream",
     "StructuredOutputsParams",
     "TextPrompt",
@@ -38,6 +40,7 @@ __all__ = [
     "TokensPrompt",
     "needle",
     "read_documents",
+    "stored_document",
 ]
 __version__: str = _core.version
 

@@ -10,6 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from farspan import _checks, _core, _vllm
+from farspan._documents import stored
+from farspan._documents.document import Document
+from farspan._documents.opening import Opening, lasting_name
 from farspan._generation import Stream, log_warnings
 from farspan._inspect.hooks import Hook, HookHandle, tap_pattern
 from farspan._options import OPTIONS, EngineKeywords, engine_options, name_keywords
@@ -63,6 +66,9 @@ class LLM:
         open_tokenizer = partial(_open_tokenizer, other or self.path, template, self.modelfile)
         self.runner = self.runner_class(self.path, options, open_tokenizer)
         self._engine = self.runner.engine
+        given_tokenizer = None if tokenizer is None or other is None else lasting_name(tokenizer)
+        text_settings = {"revision": revision, "tokenizer": given_tokenizer, "chat_template": template}
+        self.opening = Opening(model, self.path, options, self._engine.info()["device"], text_settings)
         self.runner.seeds = None if seed in (None, -1) else random.Random(seed)
         if self.tokenizer is None and (other or template):
             self.close()
@@ -155,6 +161,21 @@ class LLM:
         if isinstance(sampling_params, SamplingParams) and sampling_params.n != 1:
             _checks.refuse("n", "1 in a stream", sampling_params.n)
         return Stream(self.runner.submit([prompt], sampling_params), use_tqdm=use_tqdm)
+
+    def read(
+        self,
+        documents: Document | Iterable[Document],
+        name: str,
+        *,
+        system: str | None = None,
+        use_tqdm: bool = True,
+    ) -> stored.StoredDocument:
+        """Computes documents now, and keeps them in the kv_dir. If interrupted, another call goes on."""
+        return stored.read(self, documents, name, system, use_tqdm=use_tqdm)
+
+    def document(self, name: str, *, use_tqdm: bool = True) -> stored.StoredDocument:
+        """What `read` has stored under a name. Entries that are missing or outdated are computed again."""
+        return stored.load(self, name, use_tqdm=use_tqdm)
 
     def logits(self, token_ids: Sequence[int], last: int | None = None) -> "NDArray[np.float32]":
         """[tokens, vocabulary], or only the `last` rows of that."""

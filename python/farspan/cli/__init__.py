@@ -15,6 +15,7 @@ from farspan.cli._parser import Parser
 _COMMANDS = {
     "run": "answer one prompt",
     "chat": "hold a conversation",
+    "read": "compute documents now, and keep them under a name for --doc",
     "serve": "serve a model over OpenAI's HTTP API",
     "needle": "hide a number in a long prompt and have the model find it",
     "trace": "save a model's intermediate values for some tokens",
@@ -22,7 +23,7 @@ _COMMANDS = {
     "check": "find the wrong op in a raw folder, or compare a model with transformers",
     "vectors": "write the kernels' test inputs and expected outputs",
     "plan": "work out a model's memory at a context length, from its config alone",
-    "cache": "list, refresh or clear what a --kv-dir holds",
+    "cache": "list, remove, refresh or clear what a --kv-dir holds",
     "bench": "measure the speeds of prefill and decode",
     "info": "describe this build and machine, and a model",
 }

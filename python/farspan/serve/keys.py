@@ -9,11 +9,9 @@ from farspan.serve.errors import ApiError
 
 class Keys:
     def __init__(self, keys: Sequence[str]) -> None:
-        distinct = {key.encode() for key in keys}
-        self._ids = {
-            key: hmac.new(key, b"farspan key id", hashlib.sha256).hexdigest() if len(distinct) > 1 else ""
-            for key in distinct
-        }
+        ids = {key.encode(): id_of_key(key) for key in keys}
+        self.sole_id = next(iter(ids.values())) if len(ids) == 1 else ""
+        self._ids = dict.fromkeys(ids, "") if self.sole_id else ids
 
     def identify(self, headers: Mapping[str, str]) -> str:
         """The id of a request's key, which is the same after a restart. It raises a 401.
@@ -31,6 +29,10 @@ class Keys:
             "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
         )
         raise ApiError(401, message, code="invalid_api_key")
+
+
+def id_of_key(key: str) -> str:
+    return hmac.new(key.encode(), b"farspan key id", hashlib.sha256).hexdigest()
 
 
 def engine_salt(key_id: str, cache_salt: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from farspan import LLM, Tokenizer, _checks
+from farspan import LLM, Document, Tokenizer, _checks
 from farspan._recommended import recommended_sampling
 from farspan._text.chat.messages import Chat
 from farspan._text.chat.prompts import ChatPrompt
@@ -15,6 +15,7 @@ from farspan._text.token_texts import TokenTexts
 from farspan._text.tokens.long_texts import TooManyTokens, encode_within
 from farspan._text.tokens.markers import MARKUP_TOKENS
 from farspan.serve.errors import ApiError
+from farspan.serve.stored import StoredFiles
 
 MAX_COUNTED_TOKENS = 2**22  # of a prompt that is only counted, or is then cut
 
@@ -41,9 +42,13 @@ class ServedModel:
         self.vocab_size: int = llm.info()["vocab_size"]
         self.token_texts = TokenTexts(llm.tokenizer)
         self.sampling = recommended_sampling(llm.path, ollama_parameters=llm.modelfile.parameters)
+        self.stored = StoredFiles(llm)
         self._created = int(time.time())
         found = map(llm.tokenizer.convert_tokens_to_ids, MARKUP_TOKENS) if llm.tokenizer else ()
         self.markup_tokens = frozenset(token for token in found if token is not None)
+
+    def stored_document(self, name: str, key_id: str) -> list[Document]:
+        return self.stored.documents(name, key_id)
 
     def tokenizer_for(self, purpose: str) -> Tokenizer:
         if self.llm.tokenizer is None:
