@@ -1,7 +1,7 @@
 """The tokens that all questions about some documents share, and the words by which people know them."""
 
 import contextlib
-import os
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -32,7 +32,8 @@ def shared_prefix(
     # A lone text that is to be continued has no heading.
     text = with_documents(documents, "") if is_chat or len(documents) > 1 else documents[0].text
     tails = [encode(text[-_TAIL:], question) for question in _QUESTIONS]
-    own = len(tails[0]) - len(os.path.commonprefix(tails))  # type: ignore[type-var]
+    shared = itertools.takewhile(lambda ids: len(set(ids)) == 1, zip(*tails, strict=False))
+    own = len(tails[0]) - len(list(shared))
     whole = encode(text, _QUESTIONS[0])
     return whole[: len(whole) - own]
 
