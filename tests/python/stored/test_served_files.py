@@ -52,6 +52,20 @@ def test_a_server_lists_and_uses_its_models_documents(farspan, model, kv_dir, tm
             assert names(server, "none") == []
 
 
+def test_every_api_takes_a_file_id(farspan, model, kv_dir, tmp_path):
+    farspan.read(write(tmp_path, "book.txt", TEXT), "--api-key", ONE)
+    responses = {"role": "user", "content": [{"type": "input_file", "file_id": "book"}]}
+    anthropic = {"role": "user", "content": [{"type": "document", "source": {"type": "file", "file_id": "book"}}]}
+    with serving(model, Guards([ONE]), kv_dir=kv_dir) as server:
+
+        def usage(path, **body):
+            return json.loads(server.fetch(path, {"model": "m", **body}, {"x-api-key": ONE}).text)["usage"]
+
+        first = usage("/v1/responses", input=[responses], max_output_tokens=16)
+        assert first["input_tokens_details"]["cached_tokens"] == 512
+        assert usage("/v1/messages", messages=[anthropic], max_tokens=1)["cache_read_input_tokens"] == 512
+
+
 def test_a_key_has_only_its_own_documents(farspan, model, kv_dir, tmp_path):
     farspan.read(write(tmp_path, "book.txt", TEXT), "--api-key", ONE)
     farspan.read(write(tmp_path, "open.txt", prose(1, 600)))
