@@ -143,7 +143,7 @@ def _reply(content: bytes, module: str, encoding: str | None, max_bytes: int) ->
             raise Unreadable(f"has more text than the limit of {format_size(max_bytes)}")
     except Unreadable as error:
         return {"refusal": str(error), "is_not_text": isinstance(error, NotText)}
-    except MemoryError:
+    except MemoryError:  # The process ends, and the next file gets a sound one.
         raise
     except Exception as error:  # The libraries raise all kinds for a damaged file.
         return {"failure": printable(str(error)[:200]) or type(error).__name__}

@@ -16,7 +16,7 @@ from reportlab.lib.pdfencrypt import StandardEncryption
 
 from farspan import read_documents
 from farspan._documents.document import render
-from farspan._documents.extractor import Extractor
+from farspan._documents.extractor import _PROGRAM, Extractor
 from farspan._documents.files import Reader
 from farspan._documents.formats import PDF, format_of
 from farspan._documents.text import Unreadable
@@ -235,6 +235,15 @@ def test_the_next_file_is_read_after_a_time_limit_or_a_crash(extractor):
     extractor.abort()
     with pytest.raises(Unreadable, match="is damaged, or needs more"):
         extractor.read(PDF, pdf("One"), None)
+
+
+def test_the_child_process_has_a_limit_on_its_memory(monkeypatch):
+    lowered = "; import farspan._documents.extractor as it; it.MAX_MEMORY_BYTES = 2**27; serve()"
+    monkeypatch.setattr("farspan._documents.extractor._PROGRAM", _PROGRAM.replace("; serve()", lowered))
+    with Extractor() as extractor:
+        assert extractor.read(format_of("a.docx", b""), word("Small"), None).document.text == "Small"
+        with pytest.raises(Unreadable, match=r"needs more than the limit of .* memory"):
+            extractor.read(format_of("a.docx", b""), word_of_xml("<w:p/>" * 2_000_000), None)
 
 
 def test_only_the_other_formats_need_the_extra(tmp_path):

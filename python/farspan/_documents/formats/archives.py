@@ -11,6 +11,7 @@ from farspan._sizes import format_size
 MAX_UNPACKED_BYTES = 256 * 2**20
 
 _ENCRYPTED = 1  # among a member's flags
+_NO_MEMORY = 2  # among libxml2's errors
 
 
 def open_archive(content: bytes) -> zipfile.ZipFile:
@@ -26,4 +27,7 @@ def open_archive(content: bytes) -> zipfile.ZipFile:
 
 def read_xml(archive: zipfile.ZipFile, name: str) -> etree._Element:
     parser = etree.XMLParser(resolve_entities=False, no_network=True, load_dtd=False)
-    return etree.fromstring(archive.read(name), parser)
+    try:
+        return etree.fromstring(archive.read(name), parser)
+    except etree.XMLSyntaxError as error:
+        raise MemoryError if error.code == _NO_MEMORY else error from None

@@ -34,6 +34,11 @@ _LEFT_OUT = {
 }
 # These only wrap text, but mammoth drops them with it.
 _WRAPPERS = ("{*}fldSimple", "{*}dir", "{*}bdo", "{*}ruby", "{*}rubyBase")
+# These say only how text looks. They are much of a file, and mammoth takes 70 bytes for each byte of XML.
+_LOOKS = tuple(
+    f"{{*}}{tag}"
+    for tag in ("rFonts", "sz", "szCs", "lang", "color", "spacing", "ind", "jc", "shd", "tcBorders")
+)
 
 
 def extract(content: bytes, encoding: str | None) -> Extracted:
@@ -59,7 +64,8 @@ def extract(content: bytes, encoding: str | None) -> Extracted:
         convert_image=mammoth.images.img_element(lambda image: {}),
     )
     soup = BeautifulSoup(result.value, "lxml")
-    if not soup.get_text().strip():
+    has_body = bool(soup.get_text().strip())
+    if not (has_body or others):
         raise Unreadable("has no text, as a scan has none; run OCR on it first")
     _label_notes(soup)
     # mammoth counts each list anew from 1, and a clause under a wrong number misleads more than one without.
@@ -70,17 +76,20 @@ def extract(content: bytes, encoding: str | None) -> Extracted:
         if left_out
         else []
     )
-    return Extracted("\n\n".join([html.to_markdown(soup), *others]), notes=notes)
+    if not has_body:
+        notes.append("has no text in its body, as a scan has none")
+    return Extracted("\n\n".join([html.to_markdown(soup), *others]).strip(), notes=notes)
 
 
 def _unwrap(archive: zipfile.ZipFile) -> tuple[io.BytesIO, set[str]]:
-    """A copy of the archive's XML without the wrappers, and what in it will be left out."""
+    """A copy of the archive's XML without wrappers and looks, and what in it will be left out."""
     copy, left_out = io.BytesIO(), set()
     with zipfile.ZipFile(copy, "w") as written:
         for name in archive.namelist():
             if re.fullmatch(r"word/[^/]*\.xml", name):
                 root = read_xml(archive, name)
                 etree.strip_tags(root, *_WRAPPERS)
+                etree.strip_elements(root, *_LOOKS)
                 left_out |= {
                     what for tag, what in _LEFT_OUT.items() if root.find(f".//{{*}}{tag}") is not None
                 }
