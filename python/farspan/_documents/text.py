@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import os
 
 from farspan import _checks
 
@@ -62,7 +61,7 @@ def is_binary(content: bytes, encoding: str | None) -> bool:
 
 def printable(name: str) -> str:
     """A file's name as text that cannot command a terminal. Other bytes and characters become escapes."""
-    text = os.fsencode(name).decode(errors="backslashreplace")
+    text = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
     return "".join(ascii(one)[1:-1] if one < " " or "\x7f" <= one < "\xa0" else one for one in text)
 
 
