@@ -69,8 +69,11 @@ def main() -> None:
     vars(arguments).setdefault("context", length + 1 + DECODED_TOKENS)
     keywords = engine_keywords(arguments)
     with LLM(arguments.model, **keywords) as llm:
+        clock = CLOCKS[arguments.clock]
+        start, wall_start = clock(), time.perf_counter()
         planned = foretell(llm.path, options_of(keywords), length)
-        steps, decode_speed = record(llm, length, CLOCKS[arguments.clock])
+        share = (clock() - start) / (time.perf_counter() - wall_start)  # The plan goes by the wall's clock.
+        steps, decode_speed = record(llm, length, clock)
         key_cost = llm.runner.key_cost()
     if arguments.steps:
         arguments.steps.write_text(json.dumps({"key_cost": key_cost, "steps": steps}))
@@ -84,7 +87,7 @@ def main() -> None:
         print(f"Worst error after a tenth: {worst:.0%}; at the mean speed it would be {plain:.0%}")
     print(f"Measured: {sum(step.seconds for step in steps):.1f} s, then {decode_speed:.1f} tokens/s")
     if planned:
-        print(f"Planned:  {planned[0]:.1f} s, then {planned[1]:.1f} tokens/s")
+        print(f"Planned:  {planned[0] * share:.1f} s, then {planned[1] / share:.1f} tokens/s")
 
 
 if __name__ == "__main__":
