@@ -17,6 +17,8 @@ case $group in
   *) echo "deps.sh: unknown group '$group'" >&2; exit 2 ;;
 esac
 if [[ ${CXX-} == g++-[0-9]* ]]; then packages+=("$CXX"); fi
+# Ubuntu has Chromium only as a snap, which a container cannot run.
+if [[ $group == test ]] && grep -qsx ID=debian /etc/os-release; then packages+=(chromium); fi
 
 # Checkouts share the environment, so one installs at a time. One that misses nothing does not wait.
 lock() {
@@ -56,5 +58,17 @@ install_python_packages() {
   touch "$stamp"
 }
 
+# The tests of the server's page take the system's Chromium, or else Playwright's own.
+install_browser() {
+  local stamp options=(--only-shell)
+  stamp=$venv/installed/browser-$(sha256sum < pyproject.toml | cut -c 1-16)
+  [[ -x /usr/bin/chromium || -e $stamp ]] && return 0
+  lock
+  if command -v apt-get > /dev/null; then options+=(--with-deps); fi
+  "$venv/bin/python" -m playwright install "${options[@]}" chromium
+  touch "$stamp"
+}
+
 install_system_packages
 [[ $group == emulated ]] || install_python_packages
+[[ $group != test ]] || install_browser
