@@ -11,6 +11,7 @@ from farspan.cli._conversation import Conversation
 from farspan.cli._input import add_file_arguments, is_stdin, is_typed, read_files, read_lines
 from farspan.cli._model import add_model_arguments
 from farspan.cli._output import print_error, print_note
+from farspan.cli._stored import add_doc_argument, open_stored, restore_stored
 
 _GREETING = "/help lists the commands. Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
 
@@ -18,6 +19,7 @@ _GREETING = "/help lists the commands. Ctrl-C stops an answer, and /exit or Ctrl
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_file_arguments(parser)
+    add_doc_argument(parser)
     add_answer_arguments(parser)
 
 
@@ -25,9 +27,10 @@ def run(arguments: argparse.Namespace) -> int:
     check_sampling(arguments)
     if any(map(is_stdin, arguments.file or [])):
         raise ValueError("--file must name a file, since the turns come from standard input")
-    documents = read_files(arguments)
+    documents = [*open_stored(arguments), *read_files(arguments)]
     with open_model_for(arguments, documents) as llm:
         conversation = Conversation(llm, arguments, documents)
+        restore_stored(llm, arguments)
         if is_typed():
             print_note(arguments, _GREETING)
             _converse_at_terminal(conversation)

@@ -15,6 +15,7 @@ from farspan.cli._input import (
 )
 from farspan.cli._model import add_model_arguments
 from farspan.cli._prompt import PromptWriter, wants_chat
+from farspan.cli._stored import add_doc_argument, open_stored, restore_stored
 from farspan.cli._values import list_of
 
 
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="default: --file, or standard input")
     add_file_arguments(parser)
+    add_doc_argument(parser)
     parser.add_argument("--no-stdin", **NO_STDIN_FLAG)
     parser.add_argument("--tokens", type=list_of(int), metavar="ID,...", help="token ids in place of text")
     parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
@@ -35,12 +37,17 @@ def run(arguments: argparse.Namespace) -> int:
             "--system, --think and --sources need the chat template, which --raw and --tokens leave out"
         )
     if arguments.tokens:
+        if arguments.doc is not None:
+            raise ValueError("--tokens takes the place of the prompt and --doc; give only one")
         refuse_text_beside_tokens(arguments)
+    stored = open_stored(arguments)
     documents, question = ([], "") if arguments.tokens else _read_question(arguments)
+    documents = [*stored, *documents]
     if arguments.sources and not documents:
         raise ValueError("--sources needs a document to point to; give one with --file or --doc")
 
     with open_model_for(arguments, documents, question) as llm:
+        restore_stored(llm, arguments)
         prompt = arguments.tokens or PromptWriter.of(llm, arguments).question(documents, question)
         show_answer(llm, arguments, start_answer(llm, arguments, prompt))
     return 0
