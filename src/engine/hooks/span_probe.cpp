@@ -117,9 +117,13 @@ SpanProbe::SpanRows SpanProbe::rows_by_span(Ops& ops, const AttendedPart& part, 
         std::clamp<int64_t>(query_.starts[span] / ratio - left_out, range[0], range[1]));
   };
   for (int32_t span = 0; span < spans(); ++span) {
-    if (first_row(span) == first_row(span + 1)) continue;
-    found.spans.push_back(span);
-    found.ranges.insert(found.ranges.end(), {first_row(span), first_row(span + 1)});
+    // Streamed pages come in whole segments. A span is always cut there, so that each tier rounds alike.
+    const int32_t end = first_row(span + 1);
+    for (int32_t begin = first_row(span); begin < end; begin = found.ranges.back()) {
+      const auto next_segment = static_cast<int32_t>((begin / kSegmentKeys + 1) * kSegmentKeys);
+      found.spans.push_back(span);
+      found.ranges.insert(found.ranges.end(), {begin, std::min(end, next_segment)});
+    }
   }
   return found;
 }

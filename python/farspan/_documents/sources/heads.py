@@ -36,7 +36,8 @@ def retrieval_heads(engine: _core.Engine, model: Path, tokenizer: Tokenizer, tex
         }:
             return heads
     scores = _scores(engine, tokenizer, texts, items, every)
-    heads = sorted(every[index] for index in np.argsort(-scores, kind="stable")[:HEADS])
+    best = np.argsort(-scores, kind="stable")[:HEADS]
+    heads = sorted(every[index] for index in best if np.isfinite(scores[index]))
     if not engine.hooks:  # A hook may have changed what the heads do.
         with contextlib.suppress(OSError):
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -73,14 +74,15 @@ def _scores(
 
     first = fact_tokens[0].start - 1  # A token is written by the query before it.
     starts = [0, *(tokens.start for tokens in paragraph_tokens), paragraph_tokens[-1].stop]
-    attention = _attention(engine, prompt, starts, heads, first)[:, :, 1:-1]  # [rows, heads, paragraphs]
+    attention = _attention(engine, prompt, starts, heads, first)
+    reads_tokens = attention.any(axis=(0, 2))  # A head of linear attention reads none.
+    attention = attention[:, :, 1:-1]  # [rows, heads, paragraphs]
     margins = []
     for item, tokens in zip(asked, fact_tokens, strict=True):
         shares = attention[tokens.start - 1 - first : tokens.stop - 1 - first].mean(axis=0)
         right = items.index(item)
         margins.append(shares[:, right] - np.delete(shares, right, axis=1).max(axis=1))
-    scores: NDArray[np.float32] = np.mean(margins, axis=0)
-    return scores
+    return np.where(reads_tokens, np.mean(margins, axis=0), -np.inf)
 
 
 def _attention(
