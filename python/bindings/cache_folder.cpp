@@ -74,7 +74,6 @@ nb::list documents(const std::filesystem::path& kv_dir) {
     fields["bytes"] = document.bytes;
     fields["last_used"] = document.last_used;
     fields["first_tokens"] = document.first_tokens;
-    fields["first_position"] = document.first_position;
     documents.append(fields);
   }
   return documents;

@@ -71,6 +71,7 @@ def create_app(model: ServedModel, guards: Guards, max_num_seqs: int = 64) -> Fa
         guards.allowed_origins, guards.allowed_hosts, has_keys=bool(guards.api_keys), public_paths=page.paths
     )
     keys = Keys(guards.api_keys)
+    model.stored.sole_key_id = keys.sole_id
     connections = max_connections(guards.max_queue)
     # The connections that calls cannot take are for /health and for refusals.
     limits = Limits(guards.max_queue, max_num_seqs, connections * 7 // 8, guards.budget)
@@ -121,6 +122,16 @@ def create_app(model: ServedModel, guards: Guards, max_num_seqs: int = 64) -> Fa
     @keyed.get("/v1/models/{name:path}")
     async def show_model(name: str) -> Response:
         return json_response(model.card(name))
+
+    # These two read the disk, so they run on a thread.
+    @keyed.get("/v1/files")
+    def list_files(request: Request) -> Response:
+        cards = model.stored.cards(request.state.key_id)
+        return json_response({"object": "list", "data": cards, "has_more": False})
+
+    @keyed.get("/v1/files/{name:path}")
+    def show_file(name: str, request: Request) -> Response:
+        return json_response(model.stored.card(name, request.state.key_id))
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.include_router(keyed)
