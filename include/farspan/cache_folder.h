@@ -40,7 +40,6 @@ struct CachedDocument {
   double last_used = 0;       // seconds since 1970
   // Of one that is not kept: some tokens from the page where it parts from all others.
   std::vector<Token> first_tokens;
-  int64_t first_position = 0;
 };
 
 struct ClearedCache {

@@ -100,7 +100,6 @@ class Grouping {
 
   void name_after_start(Row& row) const {
     row.document.id = row.start->content.hex().substr(0, kUnnamedIdDigits);
-    row.document.first_position = row.start->position;
     std::vector<Token>& tokens = row.document.first_tokens;
     for (const Page* page = row.start; page != nullptr && std::ssize(tokens) < kFirstPages * kDiskPageTokens;
          page = longest_child(*page))

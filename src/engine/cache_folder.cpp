@@ -124,6 +124,7 @@ ClearedCache remove_document(const std::filesystem::path& kv_dir, const std::str
     folder.open(std::nullopt);
     Removal removal(folder, id);
     if (!is_kept) require(removal.choose_by_id(id), "{} has no document with the id {}", kv_dir.string(), id);
+    if (texts.empty()) removal.choose_questions();
     removal.choose_by_content(texts);
     const ClearedCache removed = carry_out(removal);
     if (is_kept && removed.files_kept == 0) remove_document_files(folder, id);

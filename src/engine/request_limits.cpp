@@ -137,7 +137,7 @@ std::string RequestLimits::how_to_hold(int64_t tokens) const {
     return text("{} cannot be written to ({}), so choose another kv_dir or raise kv_memory",
                 disk_->folder().path().string(), disk_->why_unwritable());
   }
-  const int64_t bytes = (pages + kExtentPages) * disk_->stored_page_bytes();
+  const int64_t bytes = (pages + kExtentPages) * disk_->stored_page_bytes() + disk_->kept_bytes();
   if (bytes > disk_->folder().room()) {
     return text("it takes {} bytes, and the disk of {} has {}, so free some or choose another kv_dir", bytes,
                 disk_->folder().path().string(), disk_->folder().room());

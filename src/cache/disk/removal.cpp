@@ -124,6 +124,13 @@ bool Removal::choose_by_id(const std::string& id) {
   return any;
 }
 
+void Removal::choose_questions() {
+  const auto is_own = [&](const Page* page) { return own_.contains({page->digest}); };
+  for (const Page* page : tree_.pages()) {
+    if (is_own(page) && std::ranges::none_of(page->children, is_own)) mark(page, Mark::chosen);
+  }
+}
+
 void Removal::choose_all() {
   std::ranges::fill(marks_, Mark::chosen);
   takes_all_ = true;

@@ -29,6 +29,8 @@ class Removal {
   // Chooses the pages whose `content` begins with these digits, and all that follows. Returns whether there
   // are any.
   bool choose_by_id(const std::string& id);
+  // Chooses all that follows the document's kept pages, for when its text is not known.
+  void choose_questions();
   void choose_all();
 
   // Also removes the files that have no header, since they may hold anything. A file that is pinned stays,
