@@ -14,6 +14,7 @@ class Document:
     pages: tuple[int, ...] = field(default=(), repr=False)  # the offset in `text` of each page's start
     has_lines: bool = True  # The lines of `text` are those of the file.
     path: str | None = None  # as the user gave it
+    stored_at: int | None = field(default=None, repr=False, compare=False)  # by `read`, in Unix time
 
 
 @dataclass(frozen=True)
@@ -43,3 +44,10 @@ def render(document: Document) -> str:
 def with_documents(documents: Sequence[Document], question: str) -> str:
     """The documents come first, so that every question about them has the same prefix."""
     return "\n\n".join(filter(None, [*map(render, documents), question]))
+
+
+def as_plain_text(documents: Sequence[Document], question: str) -> str:
+    """The same, but a lone document has no heading, as suits a text that is to be continued."""
+    if len(documents) != 1:
+        return with_documents(documents, question)
+    return "\n\n".join(filter(None, [documents[0].text, question]))

@@ -83,14 +83,15 @@ class Reader:
         except Unreadable as error:
             raise refusal(name, error, self._option) from None
 
-    def finish(self) -> list[Document]:
+    def finish(self, earlier: Iterable[Document] = ()) -> list[Document]:
+        """`earlier` are those that the prompt has already."""
         files, documents = [file for file, _ in self._read.values()], [one for _, one in self._read.values()]
         skipped = self._describe_skipped()
         if self._given and not any(document.text for document in documents):
             places = ", ".join(map(printable, self._given))
             raise ValueError("; ".join(filter(None, [f"there is no text in {places}", skipped])))
         self.notes[:0] = filter(None, [skipped])
-        names = distinct_names(files)
+        names = distinct_names(files, [document.name for document in earlier])
         return [dataclasses.replace(one, name=name) for one, name in zip(documents, names, strict=True)]
 
     def _read_file(self, file: Found) -> Document | None:

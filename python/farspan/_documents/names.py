@@ -9,12 +9,12 @@ from farspan._documents.folders import Found
 from farspan._documents.text import printable
 
 
-def distinct_names(files: Sequence[Found]) -> list[str]:
+def distinct_names(files: Sequence[Found], taken: Sequence[str]) -> list[str]:
     """Files that would share a name get as many of their folders before it as tell them apart."""
     candidates = [_names(file) for file in files]
     names = [next(own) for own in candidates]
     while True:
-        counts = Counter(names)
+        counts = Counter([*taken, *names])
         longer = [
             next(own, name) if counts[name] > 1 else name for name, own in zip(names, candidates, strict=True)
         ]

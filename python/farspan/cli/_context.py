@@ -22,13 +22,17 @@ _SHORT_ANSWER = 128
 _AMPLE_ANSWER = 2048
 _TEMPLATE = 2048  # more than a chat template adds to one turn
 
+_READ_AGAIN = "store it again under another name with `farspan read`, and to both commands"
+
 
 class NoRoom(ValueError):
     """The message names the flags that make room. They come last, so that they can be copied."""
 
-    def __init__(self, problem: str, flags: str, way: str = "") -> None:
-        super().__init__(" ".join(filter(None, [problem, way, flags])))
-        self._parts = problem, flags
+    def __init__(self, problem: str, remedy: Remedy, way: str = "") -> None:
+        self.outgrows_doc = remedy.outgrows_doc
+        way = way or (_READ_AGAIN if self.outgrows_doc else "")
+        super().__init__(" ".join(filter(None, [problem, way, remedy.instruction()])))
+        self._parts = problem, remedy
 
     def saying(self, way: str) -> "NoRoom":
         """The same, with the steps that come before the flags are added."""
@@ -65,12 +69,15 @@ class Demand:
 
     def remedy(self, path: Path, arguments: argparse.Namespace, capacity: int | None = None) -> Remedy:
         given = _flags.given(arguments, ENGINE_FLAGS)
-        return find_remedy(path, given, least=self.least, wanted=self.wanted, capacity=capacity)
+        remedy = find_remedy(path, given, least=self.least, wanted=self.wanted, capacity=capacity)
+        if getattr(arguments, "doc", None) is not None and "--context" in remedy.flags:
+            remedy.outgrows_doc, remedy.without = True, []  # The overrides are the document's own.
+        return remedy
 
     def refusal(self, subject: str, remedy: Remedy) -> NoRoom:
         remarks = f" ({'; '.join(remedy.remarks)})" if remedy.remarks else ""
         problem = f"{subject} {self.prompt:,} tokens, but {' and '.join(remedy.causes)}"
-        return NoRoom(f"{problem}. To have room for {self.purpose}{remarks},", remedy.instruction())
+        return NoRoom(f"{problem}. To have room for {self.purpose}{remarks},", remedy)
 
 
 def open_model_for(arguments: argparse.Namespace, documents: Sequence[Document], question: str = "") -> LLM:

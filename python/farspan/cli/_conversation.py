@@ -20,7 +20,7 @@ from farspan.cli._prompt import PromptWriter
 from farspan.cli._transcript import Transcript
 
 _KEYS = """\
-//TEXT         sends TEXT with one slash before it
+//TEXT         sends /TEXT to the model
 At a terminal, Ctrl-C stops an answer, Ctrl-D leaves, and a line that ends in \\ goes on."""
 
 
@@ -33,10 +33,13 @@ class _Command(NamedTuple):
 class Conversation:
     """A line that is refused leaves it as it was."""
 
-    def __init__(self, llm: LLM, arguments: argparse.Namespace, documents: Sequence[Document]) -> None:
+    def __init__(
+        self, llm: LLM, arguments: argparse.Namespace, documents: Sequence[Document], given_system: str | None
+    ) -> None:
         self.is_over = False
         self._llm = llm
         self._arguments = arguments
+        self._given_system = given_system
         self._opening = self._transcript = Transcript(arguments.system, documents=tuple(documents))
         self._commands = {
             "/file": _Command(
@@ -90,7 +93,7 @@ class Conversation:
         paths = _paths(operand)
         if any(map(is_stdin, paths)):
             raise ValueError("/file must name a file, since the turns come from standard input")
-        documents = read_files(self._arguments, paths)
+        documents = read_files(self._arguments, paths, earlier=self._transcript.all_documents)
         longer = dataclasses.replace(self._transcript, documents=(*self._transcript.documents, *documents))
         prompt = self._fitting_prompt(longer, "", subject_of(documents))
         self._transcript = longer
@@ -102,7 +105,7 @@ class Conversation:
 
     def _load(self, operand: str) -> None:
         loaded = _transcript.load(_one_path("/load", operand))
-        system = loaded.system if self._arguments.system is None else self._arguments.system
+        system = loaded.system if self._given_system is None else self._given_system
         transcript = dataclasses.replace(loaded, system=system)
         prompt = self._fitting_prompt(transcript, "", "the saved chat has")
         self._transcript = transcript
@@ -131,11 +134,12 @@ class Conversation:
         try:
             require_room_for(self._llm, self._arguments, demand, subject)
         except NoRoom as refusal:
-            if not self._transcript.exchanges:
-                raise refusal.saying("start the chat again and") from None
-            raise refusal.saying(
-                "either /clear, or /save PATH and /load it in a new chat, where you"
-            ) from None
+            if self._transcript.exchanges:
+                chat = "a new chat without --doc" if refusal.outgrows_doc else "a new chat"
+                raise refusal.saying(
+                    f"either /clear, or /save PATH and /load it in {chat}, where you"
+                ) from None
+            raise (refusal if refusal.outgrows_doc else refusal.saying("start the chat again and")) from None
         return prompt
 
     def _note(self, done: str, prompt: Sequence[int]) -> None:

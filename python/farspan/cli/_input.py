@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from farspan import _checks
-from farspan._documents.document import Document, with_documents
+from farspan._documents.document import Document, as_plain_text
 from farspan._documents.extractor import MAX_TEXT_BYTES, Extractor
 from farspan._documents.files import Reader
 from farspan._documents.folders import is_pattern
@@ -45,34 +45,32 @@ def add_file_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", **ENCODING_FLAG)
 
 
-def read_files(arguments: argparse.Namespace, paths: Sequence[str] | None = None) -> list[Document]:
-    """The documents of `paths`, or else of --file."""
-    reader = _reader(arguments, _paths(arguments) if paths is None else paths)
-    return _finish(reader)
+def read_files(
+    arguments: argparse.Namespace, paths: Sequence[str] | None = None, *, earlier: Sequence[Document] = ()
+) -> list[Document]:
+    """The documents of `paths`, or else of --file. None takes the name of an `earlier` one in the prompt."""
+    return _finish(_reader(arguments, _paths(arguments) if paths is None else paths), earlier)
 
 
-def read_question(arguments: argparse.Namespace) -> tuple[list[Document], str | None]:
+def read_question(
+    arguments: argparse.Namespace, earlier: Sequence[Document]
+) -> tuple[list[Document], str | None]:
     """The documents of --file and of a pipe, and the prompt that follows them.
 
     A lone file without a prompt is itself the prompt, and lone piped text begins it. Neither then has a
     heading, unless --sources needs a document to point to.
     """
-    documents, prompt = _read_input(arguments)
+    documents, prompt = _read_input(arguments, earlier)
     is_bare = len(documents) == 1 and (prompt is None or _is_piped(documents[0].path or ""))
     if is_bare and not getattr(arguments, "sources", None):
-        return [], _join(documents, prompt)
+        return [], as_plain_text(documents, prompt or "")
     return documents, prompt
 
 
 def read_prompt(arguments: argparse.Namespace) -> str | None:
     """All input as one text, in which a lone document has no heading. None if there is no input."""
-    documents, prompt = _read_input(arguments)
-    return _join(documents, prompt) if documents else prompt
-
-
-def read_documents(paths: Sequence[str]) -> str:
-    """One file as it is, or several, each under its name."""
-    return _join(read_files(argparse.Namespace(), paths), None)
+    documents, prompt = _read_input(arguments, ())
+    return as_plain_text(documents, prompt or "") if documents else prompt
 
 
 def refuse_text_beside_tokens(arguments: argparse.Namespace) -> None:
@@ -95,20 +93,20 @@ def names_a_file(word: str) -> bool:
     return is_pattern(word) and "*" in word and bool(slash) and os.path.isdir(os.path.expanduser(folder))
 
 
-def read_lines(path: str) -> Iterator[str]:
-    """The lines of a UTF-8 file, or of standard input for "-", as they come. They end in LF."""
-    with _open(path) as file:
+def read_lines() -> Iterator[str]:
+    """The lines of standard input, as they come. They end in LF."""
+    with _open(_STDIN) as file:
         lines = io.TextIOWrapper(file, encoding="utf-8-sig")
         try:
             while line := lines.readline(MAX_TEXT_BYTES + 1):
                 if len(line) > MAX_TEXT_BYTES:
                     limit = format_size(MAX_TEXT_BYTES)
-                    raise ValueError(f"a line of {_name(path)} is over the limit of {limit}")
+                    raise ValueError(f"a line of standard input is over the limit of {limit}")
                 if "\0" in line:
-                    raise OSError(f"{_name(path)} is not UTF-8 text: it has null bytes")
+                    raise OSError("standard input is not UTF-8 text: it has null bytes")
                 yield line
         except UnicodeDecodeError as error:
-            raise OSError(f"{_name(path)} is not UTF-8 text: {error.reason}") from None
+            raise OSError(f"standard input is not UTF-8 text: {error.reason}") from None
 
 
 def is_typed() -> bool:
@@ -122,12 +120,14 @@ def is_stdin(path: str) -> bool:
     return sys.stdin is not None and os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(0))
 
 
-def _read_input(arguments: argparse.Namespace) -> tuple[list[Document], str | None]:
+def _read_input(
+    arguments: argparse.Namespace, earlier: Sequence[Document]
+) -> tuple[list[Document], str | None]:
     """It reads `file`, `encoding`, `prompt` and `no_stdin`, of which any may be absent."""
     paths = _paths(arguments)
     prompt: str | None = getattr(arguments, "prompt", None)
     reader = _reader(arguments, paths)
-    documents = _finish(reader)
+    documents = _finish(reader, earlier)
     if prompt == _STDIN:
         return documents, reader.read_text(_name(_STDIN), _blocks(_STDIN))
     if _has_unread_pipe(arguments, paths) and (piped := reader.read_text(_name(_STDIN), _blocks(_STDIN))):
@@ -153,9 +153,9 @@ def _reader(arguments: argparse.Namespace, paths: Sequence[str]) -> Reader:
     return reader
 
 
-def _finish(reader: Reader) -> list[Document]:
+def _finish(reader: Reader, earlier: Sequence[Document]) -> list[Document]:
     """The notes say what the model will not see, so --quiet does not hide them."""
-    documents = reader.finish()
+    documents = reader.finish(earlier)
     for note in reader.notes:
         print(f"farspan: {note}", file=sys.stderr)
     return documents
@@ -198,12 +198,6 @@ def _blocks(path: str) -> Iterator[bytes]:
                 yield block
             else:
                 return
-
-
-def _join(documents: Sequence[Document], prompt: str | None) -> str:
-    if len(documents) == 1:
-        return "\n\n".join(filter(None, [documents[0].text, prompt]))
-    return with_documents(documents, prompt or "")
 
 
 def _name(path: str) -> str:

@@ -59,7 +59,7 @@ class _Store(argparse.Action):
                 raise argparse.ArgumentError(self, f"{keys[0]} is given twice, with different values")
             return earlier | later
         if earlier != later:
-            if self.metavar in _CONTENT:
+            if self.metavar in _CONTENT or self.dest == "doc":
                 raise argparse.ArgumentError(self, "given twice, with different values; give it once")
             parser.replaced.append(self.option_strings[-1])
         return later

@@ -8,7 +8,7 @@ from pathlib import Path
 import tokenizers
 
 from farspan import LLM, _checks
-from farspan._documents.document import Document, with_documents
+from farspan._documents.document import Document, as_plain_text, with_documents
 from farspan._llm import _open_tokenizer
 from farspan._sources import find_tokenizer
 from farspan._sources.ollama import modelfile_of
@@ -72,9 +72,10 @@ class PromptWriter:
         is_for_chat = self.tokenizer.can_chat or self.has_go_template
         if wants_chat(self.arguments) or (is_for_chat and not getattr(self.arguments, "raw", False)):
             return self.conversation([user_turn(documents, question)])
-        if len(documents) == 1:  # A text that is to be continued needs no heading.
-            documents, question = [], "\n\n".join(filter(None, [documents[0].text, question]))
-        text = _checks.text("the prompt", with_documents(documents, question))
+        # The files of --doc must be written as they were read, whatever follows them.
+        first = len(self.arguments.stored[1] if "stored" in self.arguments else documents)
+        rest = with_documents(documents[first:], question)
+        text = _checks.text("the prompt", as_plain_text(documents[:first], rest))
         return self._encode(self.tokenizer.vocabulary.backend, text, add_special_tokens=True)
 
     def conversation(self, turns: Sequence[Message]) -> list[int]:

@@ -18,6 +18,7 @@ class Remedy:
     flags: list[str] = field(default_factory=list)  # to go after the command's own, which they replace
     remarks: list[str] = field(default_factory=list)
     without: list[str] = field(default_factory=list)  # the keys of --hf-overrides that are in the way
+    outgrows_doc: bool = False  # --doc would refuse the flags, since it was read with a shorter context.
 
     def instruction(self) -> str:
         without = f"take {' and '.join(self.without)} out of --hf-overrides and " if self.without else ""

@@ -18,6 +18,7 @@ MAX_FILE_BYTES = 256 * 2**20
 
 _FORMAT = "farspan chat"
 _VERSION = 1
+_LAST_TIME = 2**36  # Python can write any earlier one as a date.
 
 T = TypeVar("T")
 
@@ -77,12 +78,11 @@ def load(path: str) -> Transcript:
             f"{path} is a saved chat of version {fields.get('version')!r:.20}; this reads {_VERSION}"
         )
     try:
-        system = None if fields.get("system") is None else _field(fields, "system", str)
         exchanges = (
             Exchange(_documents(one), _field(one, "question", str), _field(one, "answer", str))
             for one in _field(fields, "exchanges", list)
         )
-        return Transcript(system, tuple(exchanges), _documents(fields))
+        return Transcript(_optional(fields, "system", str), tuple(exchanges), _documents(fields))
     except ValueError as error:
         raise OSError(f"{path} is a damaged saved chat: {error}") from None
 
@@ -127,6 +127,10 @@ def _field(fields: object, name: str, kind: type[T]) -> T:
     return value
 
 
+def _optional(fields: dict[str, Any], name: str, kind: type[T]) -> T | None:
+    return None if fields.get(name) is None else _field(fields, name, kind)
+
+
 def _documents(fields: object) -> tuple[Document, ...]:
     return tuple(map(_document, _field(fields, "documents", list)))
 
@@ -135,5 +139,7 @@ def _document(fields: Any) -> Document:
     text, pages = _field(fields, "text", str), _field(fields, "pages", list)
     if not all(type(start) is int and 0 <= start <= len(text) for start in pages) or pages != sorted(pages):
         raise ValueError("pages must be rising offsets in the text")
-    path = None if fields.get("path") is None else _field(fields, "path", str)
-    return Document(_field(fields, "name", str), text, tuple(pages), _field(fields, "has_lines", bool), path)
+    name, has_lines = _field(fields, "name", str), _field(fields, "has_lines", bool)
+    if not 0 <= ((stored_at := _optional(fields, "stored_at", int)) or 0) < _LAST_TIME:
+        raise ValueError("stored_at must be a time in seconds since 1970")
+    return Document(name, text, tuple(pages), has_lines, _optional(fields, "path", str), stored_at)

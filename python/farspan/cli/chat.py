@@ -27,15 +27,17 @@ def run(arguments: argparse.Namespace) -> int:
     check_sampling(arguments)
     if any(map(is_stdin, arguments.file or [])):
         raise ValueError("--file must name a file, since the turns come from standard input")
-    documents = [*open_stored(arguments), *read_files(arguments)]
+    system = arguments.system  # --doc sets its own, which must not replace that of a saved chat.
+    stored = open_stored(arguments)
+    documents = [*stored, *read_files(arguments, earlier=stored)]
     with open_model_for(arguments, documents) as llm:
-        conversation = Conversation(llm, arguments, documents)
+        conversation = Conversation(llm, arguments, documents, system)
         restore_stored(llm, arguments)
         if is_typed():
             print_note(arguments, _GREETING)
             _converse_at_terminal(conversation)
         else:
-            for line in read_lines("-"):
+            for line in read_lines():
                 conversation.take(line.rstrip("\n"))
                 if conversation.is_over:
                     break

@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise ValueError("--tokens takes the place of the prompt and --doc; give only one")
         refuse_text_beside_tokens(arguments)
     stored = open_stored(arguments)
-    documents, question = ([], "") if arguments.tokens else _read_question(arguments)
+    documents, question = ([], "") if arguments.tokens else _read_question(arguments, stored)
     documents = [*stored, *documents]
     if arguments.sources and not documents:
         raise ValueError("--sources needs a document to point to; give one with --file or --doc")
@@ -53,8 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _read_question(arguments: argparse.Namespace) -> tuple[list[Document], str]:
-    documents, question = read_question(arguments)
+def _read_question(arguments: argparse.Namespace, stored: list[Document]) -> tuple[list[Document], str]:
+    documents, question = read_question(arguments, stored)
     if not documents and question is None and not arguments.no_stdin and not is_typed():
         read_files(arguments, ["-"])  # Its error says whether it is closed or empty.
     if not documents and not question:

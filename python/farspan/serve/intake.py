@@ -20,6 +20,7 @@ from farspan.serve.fields import Fields
 from farspan.serve.handler import Handler
 from farspan.serve.json_text import load_json
 from farspan.serve.model import ServedModel
+from farspan.serve.stored import key_id_for
 
 T = TypeVar("T")
 
@@ -85,6 +86,7 @@ class Intake:
         size_class = _class_of(len(body))
         handler = await _run(self._threads[size_class], kind, lambda: self._parse(kind, body, key_id))
         if isinstance(handler, _WithFiles):
+            key_id = key_id_for(handler.attachments.files[0].documents, key_id)
             handler = await self._read_files(kind, handler, reservation, key_id)
         if isinstance(handler, Call) and handler.may_prepare_slowly:
             # Until it is compiled it keeps a part of its body, such as a schema, as objects.

@@ -37,7 +37,7 @@ def chat(cli, model, monkeypatch):
         waiting = iter(lines)
         monkeypatch.setattr(chat_command, "is_typed", lambda: typed)
         monkeypatch.setattr(chat_command, "_read_turn", lambda: next(waiting, None))
-        monkeypatch.setattr(chat_command, "read_lines", lambda _: waiting)
+        monkeypatch.setattr(chat_command, "read_lines", lambda: waiting)
         shown = cli("chat", model, *BRIEF, *flags, status=status)
         answers = map(json.loads, shown.out.splitlines())
         return [(one["prompt_tokens"], one["logprobs"], one.get("sources")) for one in answers], shown.err

@@ -273,7 +273,7 @@ def test_chat_and_the_commands_use_the_format(model_type, tmp_path, capsys, monk
         assert llm.chat([say("user", "Hi")], params, **options) == [expected]
 
     monkeypatch.setattr("farspan.cli.chat.is_typed", lambda: False)
-    monkeypatch.setattr("farspan.cli.chat.read_lines", lambda path: ["Hi\n"])
+    monkeypatch.setattr("farspan.cli.chat.read_lines", lambda: ["Hi\n"])
     for command in (["run", str(folder), "Hi"], ["chat", str(folder)]):
         assert main([*command, "--think", "--json", "--max-tokens", "3", "--logprobs", "0"]) == 0
         assert json.loads(capsys.readouterr().out)["logprobs"] == json.loads(json.dumps(expected["logprobs"]))
