@@ -248,6 +248,9 @@ File Folder::create(const EntryName& name, int64_t bytes, int64_t used) {
   connect();
   Account account(*this);
   make_room(account, bytes, used);
+  // A document's room was reserved, so even later entries make way for it.
+  if (account.bytes + bytes > cap_ && kept_entries(Keep::read_all(*this)).contains(name))
+    make_room(account, bytes, next_time());
   if (account.bytes + bytes > cap_) throw_errno(EDQUOT);
   account.bytes += bytes;
   File file;
