@@ -48,8 +48,8 @@ def list_documents(kv_dir: Path) -> list[Row]:
     return sorted(rows, key=lambda row: (not row["kept"], -row["last_used"]))
 
 
-def remove_document(kv_dir: Path, name: str) -> dict[str, int]:
-    """Takes a name, or an id as it is listed."""
+def remove_document(kv_dir: Path, name: str) -> dict[str, Any]:
+    """Takes a name, or an id as it is listed. `also_in` names the documents that keep one of its files."""
     records, parts = Records(kv_dir), _core.list_documents(kv_dir)
     document_id = _find_id(records, parts, name)
     texts: list[list[int]] = []
@@ -61,7 +61,17 @@ def remove_document(kv_dir: Path, name: str) -> dict[str, int]:
             # Other models may have been asked about the same files.
             for tokenizer in filter(None, map(_tokenizer_at, {part["model_path"] for part in parts})):
                 texts += [ids for ids in text_tokens(tokenizer, documents) if ids not in texts]
-    return _core.remove_document(kv_dir, document_id, texts)
+    also_in = [
+        other.name for other in records.all() if other.id != document_id and _has_any(records, other, texts)
+    ]
+    return {**_core.remove_document(kv_dir, document_id, texts), "also_in": also_in}
+
+
+def _has_any(records: Records, record: Record, texts: list[list[int]]) -> bool:
+    try:
+        return any(ids in texts for ids in records.token_ids(record.id))
+    except (BadRecord, FileNotFoundError):
+        return False
 
 
 def _find_id(records: Records, parts: list[Row], name: str) -> str:

@@ -23,18 +23,20 @@ def shared_prefix(
 ) -> list[int]:
     """The whole text is encoded once. Where questions part is found from its end alone."""
 
-    def encode(text: str, question: str) -> list[int]:
-        content = f"{text}\n\n{question}" if question else text
-        if not is_chat:
-            return tokenizer.encode(content)
-        return tokenizer.apply_chat_template(messages_for(content, system), add_generation_prompt=True)
+    def encode(documents: Sequence[Document], question: str) -> list[int]:
+        if is_chat:
+            messages = messages_for([*documents, {"type": "text", "text": question}], system)
+            return tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        if len(documents) == 1:  # A lone text that is to be continued has no heading.
+            return tokenizer.encode("\n\n".join(filter(None, [documents[0].text, question])))
+        return tokenizer.encode(with_documents(documents, question))
 
-    # A lone text that is to be continued has no heading.
-    text = with_documents(documents, "") if is_chat or len(documents) > 1 else documents[0].text
-    tails = [encode(text[-_TAIL:], question) for question in _QUESTIONS]
+    last = documents[-1]
+    text = render(last) if is_chat or len(documents) > 1 else last.text
+    tails = [encode([Document(last.name, text[-_TAIL:], stored_at=0)], question) for question in _QUESTIONS]
     shared = itertools.takewhile(lambda ids: len(set(ids)) == 1, zip(*tails, strict=False))
     own = len(tails[0]) - len(list(shared))
-    whole = encode(text, _QUESTIONS[0])
+    whole = encode(documents, _QUESTIONS[0])
     return whole[: len(whole) - own]
 
 

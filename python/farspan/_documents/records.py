@@ -52,6 +52,11 @@ class Record:
     def id(self) -> str:
         return id_of(self.name, self.cache_salt)
 
+    @property
+    def options(self) -> Settings:
+        """The keywords of LLM that it was read with."""
+        return {name: value for name, value in self.settings.items() if value is not None}
+
     def is_for(self, model: str, path: Path) -> bool:
         """A model that has been moved is known by its config."""
         if model == self.model or path.resolve() == Path(self.model_path).resolve():
@@ -77,9 +82,8 @@ def check_name(argument: str, name: object) -> str:
 
 def id_of(name: str, cache_salt: str) -> str:
     """Files are named by this, so that a name is never a path."""
-    return hashlib.sha256(json.dumps([unicodedata.normalize("NFC", name), cache_salt]).encode()).hexdigest()[
-        :32
-    ]
+    named = json.dumps([unicodedata.normalize("NFC", name), cache_salt])
+    return hashlib.sha256(named.encode()).hexdigest()[:32]
 
 
 def digest_of(documents: Sequence[Document]) -> str:
@@ -119,13 +123,16 @@ class Records:
         except FileNotFoundError:
             return None
 
-    def require(self, name: str, cache_salt: str = "") -> Record:
-        if record := self.find(id_of(name, cache_salt)):
-            return record
+    def require(self, name: str, cache_salts: Sequence[str] = ("",)) -> Record:
+        """The record under the first of these salts that has one."""
+        for cache_salt in cache_salts:
+            if record := self.find(id_of(name, cache_salt)):
+                return record
         records = self.all()
         if any(record.id == id_of(name, record.cache_salt) for record in records):
-            raise ValueError(f"{name!r} is stored for an API key or another cache_salt, and only for that")
-        raise self.unknown(name, [record.name for record in records if record.cache_salt == cache_salt])
+            owner = "for an API key" if "" in cache_salts else "for none of these API keys"
+            raise ValueError(f"{name!r} is stored {owner}; `farspan read --api-key` says whose a document is")
+        raise self.unknown(name, [record.name for record in records if record.cache_salt in cache_salts])
 
     def unknown(self, name: str, names: Sequence[str]) -> ValueError:
         shown = ", ".join(map(repr, names[:_NAMES_SHOWN])) + (", ..." if len(names) > _NAMES_SHOWN else "")

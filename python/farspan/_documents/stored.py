@@ -1,5 +1,6 @@
 """Documents that are computed once, and kept in a kv_dir under a name."""
 
+import dataclasses
 import json
 import os
 import time
@@ -19,8 +20,7 @@ from farspan._sampling import SamplingParams
 if TYPE_CHECKING:
     from farspan._llm import LLM
 
-PAGE_TOKENS = 128  # of a kv_dir
-
+_PAGE_TOKENS = 128  # of a kv_dir
 _SHOWN_LENGTH = 80  # of a value in a message
 
 
@@ -44,13 +44,7 @@ def stored_document(name: str, kv_dir: str | os.PathLike[str] | None = None) -> 
     """Looks a document up without loading its model. `kv_dir` defaults to that of `farspan read`."""
     records = Records(default_kv_dir() if kv_dir is None else _checks.path("kv_dir", kv_dir).absolute())
     record = records.require(_checks.text("name", name))
-    return as_stored(records, record, records.documents(record))
-
-
-def as_stored(records: Records, record: Record, documents: Sequence[Document]) -> StoredDocument:
-    options = {name: value for name, value in record.settings.items() if value is not None}
-    options["kv_dir"] = str(records.kv_dir)
-    return StoredDocument(record.name, record.model, options, list(documents), record.system, record.tokens)
+    return _as_stored(records, record)
 
 
 def read(llm: "LLM", documents: object, name: str, system: str | None, *, use_tqdm: bool) -> StoredDocument:
@@ -59,16 +53,16 @@ def read(llm: "LLM", documents: object, name: str, system: str | None, *, use_tq
         _checks.refuse("documents", "a Document or a list of them, as from read_documents", documents)
     name, system = check_name("name", name), _checks.optional(_checks.text, "system", system)
     record, _ = store(llm, given, name, system, "", use_tqdm=use_tqdm)
-    return as_stored(_records_of(llm), record, given)
+    return _as_stored(_records_of(llm), record)
 
 
 def load(llm: "LLM", name: str, *, use_tqdm: bool) -> StoredDocument:
     records = _records_of(llm)
     record = records.require(_checks.text("name", name))
     _require_same_engine(llm, record)
-    documents = records.documents(record)
-    restore(llm, record, documents, use_tqdm=use_tqdm)
-    return as_stored(records, record, documents)
+    stored = _as_stored(records, record)
+    restore(llm, record, stored.documents, use_tqdm=use_tqdm)
+    return stored
 
 
 def store(
@@ -83,6 +77,8 @@ def store(
     """Stores documents, or goes on with the same ones. Returns also how many tokens were computed."""
     records, opening, tokenizer = _records_of(llm), llm.opening, llm.runner.need_tokenizer("a document")
     is_chat = tokenizer.can_chat or llm.modelfile.has_template or system is not None
+    now = int(time.time())
+    documents = [dataclasses.replace(document, stored_at=now) for document in documents]
     prefix = shared_prefix(tokenizer, documents, system, is_chat=is_chat)
     record = Record(
         name=name,
@@ -98,19 +94,18 @@ def store(
         text_bytes=sum(len(document.text.encode(errors="replace")) for document in documents),
         tokens=len(prefix),
         first_words=next(filter(None, (first_words(document.text) for document in documents)), ""),
-        created=int(time.time()),
+        created=now,
     )
     # The record comes first, so that nothing is ever kept without a name.
-    is_new = records.add(record, documents, text_tokens(tokenizer, documents))
-    if not is_new:
+    if not records.add(record, documents, text_tokens(tokenizer, documents)):
         record = same_document(records, name, cache_salt, documents) or record
         _require_same_engine(llm, record)
         require_same(record, {"system": system})
+        return record, refresh(llm, record, use_tqdm=use_tqdm)
     try:
         _keep(llm, record, prefix, sync=False)
     except (ValueError, OSError):
-        if is_new:
-            records.discard(record)
+        records.discard(record)
         raise
     return record, _compute(llm, record, prefix, use_tqdm=use_tqdm)
 
@@ -171,6 +166,11 @@ def other_model(record: Record, model: str) -> ValueError:
     )
 
 
+def _as_stored(records: Records, record: Record) -> StoredDocument:
+    options, documents = record.options | {"kv_dir": str(records.kv_dir)}, records.documents(record)
+    return StoredDocument(record.name, record.model, options, documents, record.system, record.tokens)
+
+
 def _records_of(llm: "LLM") -> Records:
     if llm.opening.kv_dir is None:
         raise ValueError("documents are stored in a kv_dir, and this LLM was opened without one")
@@ -198,7 +198,7 @@ def _keep(llm: "LLM", record: Record, prefix: list[int], *, sync: bool) -> bool:
 
 def _compute(llm: "LLM", record: Record, prefix: list[int], *, use_tqdm: bool) -> int:
     """A request reads all that is stored, and so also finds damage."""
-    stored = len(prefix) // PAGE_TOKENS * PAGE_TOKENS
+    stored = len(prefix) // _PAGE_TOKENS * _PAGE_TOKENS
     if not stored:
         return 0
     # With one more token, a model that needs a snapshot takes it at the end of the last page.

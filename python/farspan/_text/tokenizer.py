@@ -1,7 +1,9 @@
 """A model's tokenizer and chat template."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -17,6 +19,7 @@ from farspan._text.chat.prompts import ChatPrompt, Encode, PromptEncoder
 from farspan._text.chat.system_messages import with_system_anywhere
 from farspan._text.chat.values import plain_data
 from farspan._text.tokens import from_folder, from_gguf
+from farspan._text.tokens.markers import ControlTokens
 from farspan._text.tokens.vocabulary import Vocabulary, encode_whole
 
 # transformers takes these itself. Handed to the template, they would be ignored without a word.
@@ -137,6 +140,8 @@ class Tokenizer:
             messages = _opened_with(check_messages(self.opening_messages), messages)
         if format is not self._built_in_format:
             format = _with_what_it_lacks(format, messages, has_tools=has_tools)
+        if documents and (seconds := documents[0].stored_at) is not None:
+            format = _at_time(format, seconds)
         return fit(Chat(format, messages, variables, continues, documents=documents))
 
     def encode_chat(self, chat: Chat, encode: Encode = encode_whole) -> ChatPrompt:
@@ -175,6 +180,16 @@ def _with_what_it_lacks(template: Format, messages: Messages, *, has_tools: bool
         return with_tools(template, has_tools=has_tools)
     has_late_system = any(message["role"] in ("system", "developer") for message in messages[1:])
     return with_system_anywhere(template) if has_late_system else template
+
+
+def _at_time(format: Format, seconds: int) -> Format:
+    """Stops a template's clock, since today's date would change the prefix of a stored document."""
+    clock = {"strftime_now": datetime.fromtimestamp(seconds).strftime}
+
+    def render(messages: Messages, variables: Mapping[str, Any], control: ControlTokens) -> str:
+        return format.render(messages, {**variables, **clock}, control)
+
+    return dataclasses.replace(format, render=render)
 
 
 def _opened_with(opening: Messages, messages: Messages) -> Messages:

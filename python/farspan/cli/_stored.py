@@ -1,6 +1,7 @@
 """--doc: asks about a document that `farspan read` has stored, with the flags that it was read with."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,12 @@ def add_doc_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--doc", metavar="NAME", help="a document that `farspan read` has stored")
 
 
-def open_stored(arguments: argparse.Namespace) -> list[Document]:
+def open_stored(arguments: argparse.Namespace, cache_salts: Sequence[str] = ("",)) -> list[Document]:
     """The files of --doc, if it is given. It then sets the flags that the model must be opened with."""
     if arguments.doc is None:
         return []
     records = records_for(arguments)
-    record = records.require(_checks.text("--doc", arguments.doc))
+    record = records.require(_checks.text("--doc", arguments.doc), cache_salts)
     if record.is_chat and getattr(arguments, "raw", False):
         raise ValueError(f"{record.name!r} was read through the chat template, which --raw leaves out")
     adopt_flags(arguments, record)
@@ -60,7 +61,7 @@ def adopt_flags(arguments: argparse.Namespace, record: Record) -> None:
         spelling["hf_overrides"] = "--context or --hf-overrides"
     require_same(record, given, spelling)
     vars(arguments).pop("context", None)
-    vars(arguments).update({name: value for name, value in record.settings.items() if value is not None})
+    vars(arguments).update(record.options)
     arguments.system = record.system
 
 

@@ -145,6 +145,8 @@ def _remove(folder: Path, name: str | None, *, as_json: bool) -> int:
         print_json(removed)
     elif not removed["files_kept"]:
         print(harmless(f"Removed {name}: {removed['files']:,} files, {format_size(removed['bytes'])}."))
+    if others := ", ".join(map(repr, removed["also_in"])):
+        print(f"farspan: a file of {name!r} is also stored, and stays, in {others}", file=sys.stderr)
     if not removed["files_kept"]:
         return 0
     print(
@@ -215,9 +217,8 @@ def _refresh_document(
     record: Record, keywords: dict[str, Any], arguments: argparse.Namespace, refreshed: dict[str, Any]
 ) -> None:
     """A document with a name has its own flags, and its text. So it needs none of its old entries."""
-    own = {name: value for name, value in record.settings.items() if value is not None}
     try:
-        with load_model(arguments.model, keywords | own) as llm:
+        with load_model(arguments.model, keywords | record.options) as llm:
             tokens = refresh(llm, record, use_tqdm=not arguments.quiet)
     except (ValueError, OSError) as error:
         refreshed["failures"].append(f"{record.name!r} is left, since {error}")

@@ -82,7 +82,7 @@ def test_removal_leaves_nothing_of_a_document_however_it_was_asked(
     farspan.ask("--doc", "other", "-f", secret, question=QUESTIONS[3])
     with LLM(farspan.model, kv_dir=kv_dir, threads=1) as llm:
         llm.generate({"prompt": SECRET[500:] + QUESTIONS[4], "cache_salt": "a"}, ONE_TOKEN, use_tqdm=False)
-    unrelated = write(tmp_path, "unrelated.txt", prose(4, 600))
+    unrelated = write(tmp_path, "unrelated.txt", prose(4, 560))
     farspan.ask("-f", unrelated)
     unfinished = kv_dir / "farspan-kv" / f"{'a' * 32}.run"
     unfinished.write_bytes(bytes(5000))
@@ -130,6 +130,18 @@ def test_a_file_that_two_documents_share_is_cut_short(model, farspan, kv_dir):
         # This engine still has the pages in memory, and the longer file in mind.
         llm.read(first, "first", use_tqdm=False)
     assert farspan.is_ready("first")
+
+
+def test_removal_says_which_documents_still_have_a_file(farspan, kv_dir, secret, other):
+    farspan.read(secret)
+    farspan.read(other)
+    farspan.read(secret, other, "--name", "both")
+    assert farspan.remove("secret").err.endswith("is also stored, and stays, in 'both'\n")
+    assert farspan.is_ready("both")
+    farspan.remove("both")
+    assert farspan.is_ready("other")
+    assert farspan.remove("other").err == ""
+    assert traces(kv_dir, SECRET + OTHER) == []
 
 
 def test_a_running_request_delays_removal(model, farspan, kv_dir, secret):

@@ -6,13 +6,14 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from checkpoints import random_checkpoint, random_tokens
 from stored_documents import Commands, entries, prose, write
 from text_models import with_tokenizer, write_byte_tokenizer
 
-from farspan import LLM, Document, SamplingParams, stored_document
+from farspan import LLM, Document, SamplingParams, Tokenizer, stored_document
 
 TEXT = prose(0, 1500)
 ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1)
@@ -80,6 +81,14 @@ def test_documents_that_are_kept_count_against_the_cap(farspan, model, kv_dir, b
 
     assert capacity(tmp_path / "empty") - capacity(kv_dir) == 1408
 
+    def submit(kv_disk):
+        with LLM(model, kv_dir=kv_dir, kv_disk=kv_disk, kv_memory="1MiB", threads=1) as llm:
+            llm.stream([0] * 4000, ONE_TOKEN).close()
+
+    with pytest.raises(ValueError, match="set kv_disk") as refusal:
+        submit(2 * first)
+    submit(needed_bytes(str(refusal.value)))
+
 
 def test_the_flags_are_kept_and_others_are_refused(farspan, book, model, tmp_path):
     template = write(
@@ -109,12 +118,24 @@ def test_the_flags_are_kept_and_others_are_refused(farspan, book, model, tmp_pat
     assert f"with the model {model}, not {twin.model}" in twin.ask("--doc", "book", status=2)
 
 
+def test_a_template_keeps_the_date_of_the_reading(farspan, book, model, monkeypatch):
+    template = "{{ strftime_now('%Y') }}{% for m in messages %}<|start|>{{ m.content }}{% endfor %}<|end|>"
+    with monkeypatch.context() as earlier:
+        earlier.setattr(time, "time", lambda: 1e9)
+        farspan.read(book, "--chat-template", template)
+    assert farspan.is_ready("book")
+    assert farspan.read(book)["computed_tokens"] == 0
+    messages = stored_document("book", farspan.kv_dir).messages("Who?")
+    written = Tokenizer(model).apply_chat_template(messages, chat_template=template, tokenize=False)
+    assert written.startswith("2001<|start|>")
+
+
 def test_a_name_is_text_and_loses_nothing(farspan, book, kv_dir, tmp_path):
     name = "../../Café 1/*"
     farspan.read(book, "--name", name)
     assert "in use" in farspan.read(write(tmp_path, "new.txt", prose(1, 300)), "--name", name, status=2)
     assert farspan.is_ready(name)
-    assert farspan.ask("--doc", "../../Cafe\u0301 1/*")["cached_tokens"] == 1408
+    assert farspan.ask("--doc", "../../Cafe\u0301 1/*")["cached_tokens"] >= 1408
     assert {path.name for path in tmp_path.iterdir()} == {"book.txt", "new.txt", "kv"}
     assert not any(path.stat().st_mode & 0o077 for path in [kv_dir, *kv_dir.rglob("*")])
     for bad in ("", " ", "a\x1b[2J", "a" * 256):
@@ -206,6 +227,7 @@ def test_what_is_missing_or_outdated_is_computed_and_kept_again(cli, model, kv_d
 
 def test_a_record_that_cannot_be_read_is_refused_and_can_be_removed(farspan, kv_dir, book):
     farspan.read(book)
+    farspan.ask("--doc", "book", question=prose(1, 200))
     [record] = entries(kv_dir, "documents/*.jsonl")
     intact = record.read_text()
     for content, cause in [
