@@ -1,4 +1,4 @@
-"""Computes documents now, and keeps them under a name. `run` and `chat` then ask about them with --doc.
+"""Computes documents now, and keeps them under a name. `run`, `chat` and `serve` then take them with --doc.
 
 It can be interrupted, and the same command goes on from there. --kv-dir defaults to a folder in the user's
 cache.
@@ -23,7 +23,7 @@ from farspan.cli._input import add_file_arguments, is_stdin, read_files
 from farspan.cli._model import add_model_arguments
 from farspan.cli._output import print_json
 from farspan.cli._stored import adopt_flags, records_for
-from farspan.serve.keys import engine_salt, id_of_key
+from farspan.serve.keys import salt_of_key
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,7 +74,7 @@ def _salt_for(api_key: str | None) -> str:
         return ""
     if not (key := _checks.text("--api-key", api_key).strip()):
         raise ValueError("--api-key is empty; leave it out to store for no key")
-    return engine_salt(id_of_key(key), "")
+    return salt_of_key(key)
 
 
 def _default_name(path: str, documents: Sequence[Document]) -> str:
@@ -83,9 +83,9 @@ def _default_name(path: str, documents: Sequence[Document]) -> str:
 
 
 def _how_to_ask(arguments: argparse.Namespace, name: str, kv_dir: Path) -> str:
-    if arguments.api_key is not None:
-        words = ["serve", arguments.model, "--kv-dir", str(kv_dir), "--api-key", "KEY"]
-        return f"Serve it with: farspan {shlex.join(words)}"
     folder = [] if kv_dir == default_kv_dir() else ["--kv-dir", str(kv_dir)]
     doc = [f"--doc={name}"] if name.startswith("-") else ["--doc", name]
-    return f"Ask about it with: farspan {shlex.join(['chat', arguments.model, *doc, *folder])}"
+    words = shlex.join([arguments.model, *doc, *folder])
+    if arguments.api_key is not None:
+        return f"Serve it with: farspan serve {words} --api-key KEY"
+    return f"Ask about it with: farspan chat {words}"

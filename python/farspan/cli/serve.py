@@ -13,7 +13,9 @@ from farspan._sizes import parse_size
 from farspan.cli import _flags
 from farspan.cli._model import add_model_arguments, open_model
 from farspan.cli._output import print_json, print_note
+from farspan.cli._stored import open_stored, restore_stored
 from farspan.cli._values import count, index, list_of
+from farspan.serve.keys import salt_of_key
 
 _KEY_VARIABLE = "FARSPAN_API_KEY"
 # While a thread parses a request, the event loop waits this long for the GIL after each system call.
@@ -23,6 +25,7 @@ _SWITCH_SECONDS = 0.0002
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
+    add("--doc", metavar="NAME", help="open the model, and the --kv-dir, as `farspan read` did for NAME")
     add("--host", default="127.0.0.1", help="default 127.0.0.1, which only this machine reaches")
     add("--port", type=int, default=8000, metavar="N", help="default 8000; 0 takes a free one")
     add(
@@ -77,9 +80,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("--host is empty; to listen on every address, give 0.0.0.0")
     max_body = parse_size("--max-body", arguments.max_body)
     port = _checks.integer("--port", arguments.port, low=0, high=65535)
+    # Only a server's one tenant sees what was stored for no key.
+    open_stored(arguments, [*map(salt_of_key, keys), *([""] if len(set(keys)) < 2 else [])])
 
     # The port is taken first, since loading may take minutes.
     with listen(arguments.host, port) as listener, open_model(arguments) as llm:
+        restore_stored(llm, arguments)
         model = ServedModel(llm, arguments.served_model_name or [arguments.model])
         is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         hosts = [arguments.host, *(arguments.allowed_hosts or ([] if is_local else ["*"]))]
@@ -104,6 +110,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.json:
             print_json({"url": url_of(listener), "models": model.names})
         print_note(arguments, f"Serving {model.names[0]} at {url_of(listener)}/v1")
+        print_note(arguments, f"To ask about documents in a browser, open {url_of(listener)}/")
         gc.freeze()  # A garbage collection blocks the event loop, and need not visit long-lived objects.
         server.run([listener])
     return 0

@@ -35,6 +35,11 @@ def id_of_key(key: str) -> str:
     return hmac.new(key.encode(), b"farspan key id", hashlib.sha256).hexdigest()
 
 
+def salt_of_key(key: str) -> str:
+    """That of the documents which are stored for a key."""
+    return engine_salt(id_of_key(key), "")
+
+
 def engine_salt(key_id: str, cache_salt: str) -> str:
     """A client chooses only the message of the HMAC, so it cannot reach another key's prefixes."""
     if not (key_id or cache_salt):

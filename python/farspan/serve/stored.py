@@ -6,8 +6,14 @@ from typing import Any
 
 from farspan import LLM, Document
 from farspan._documents.records import BadRecord, Record, Records, id_of
+from farspan._documents.stored import find_conflict
 from farspan.serve.errors import ApiError
 from farspan.serve.keys import engine_salt
+
+_READ_OTHERWISE = (
+    "{name} was stored with another {setting} than this server's, so it must be computed again. "
+    "A server that is started with --doc and its name finds it ready."
+)
 
 
 @dataclass(frozen=True)
@@ -31,10 +37,10 @@ class StoredFiles:
             for record in records:
                 if record.cache_salt == salt and self._is_served(record):
                     seen.setdefault(record.name, record)
-        return list(map(_card, seen.values()))
+        return list(map(self._card, seen.values()))
 
     def card(self, name: str, key_id: str) -> dict[str, Any]:
-        return _card(self._find(name, key_id)[0])
+        return self._card(self._find(name, key_id)[0])
 
     def documents(self, name: str, key_id: str) -> list[Document]:
         record, owner = self._find(name, key_id)
@@ -47,6 +53,22 @@ class StoredFiles:
             raise ApiError(
                 500, f"the stored file {record.name!r} is damaged, and must be read again"
             ) from None
+
+    def _card(self, record: Record) -> dict[str, Any]:
+        conflict = find_conflict(record, self._opening.settings)
+        return {
+            "id": record.name,
+            "object": "file",
+            "filename": record.files[0] if len(record.files) == 1 else record.name,
+            "bytes": record.text_bytes,
+            "created_at": record.created,
+            "purpose": "user_data",
+            "status": "processed",
+            "status_details": conflict and _READ_OTHERWISE.format(name=record.name, setting=conflict),
+            "tokens": record.tokens,
+            "first_words": record.first_words,
+            "system": record.system,
+        }
 
     def _owners(self, key_id: str) -> list[str]:
         return [key_id] if key_id or not self.sole_key_id else [self.sole_key_id, ""]
@@ -70,21 +92,6 @@ def key_id_for(documents: Sequence[Document], key_id: str) -> str:
     """A server's only key has no salt, except in prompts that begin with what was stored for it."""
     first = documents[0] if documents else None
     return first.key_id if isinstance(first, _OwnedDocument) else key_id
-
-
-def _card(record: Record) -> dict[str, Any]:
-    return {
-        "id": record.name,
-        "object": "file",
-        "filename": record.files[0] if len(record.files) == 1 else record.name,
-        "bytes": record.text_bytes,
-        "created_at": record.created,
-        "purpose": "user_data",
-        "status": "processed",
-        "tokens": record.tokens,
-        "first_words": record.first_words,
-        "system": record.system,
-    }
 
 
 def _not_found(name: str) -> ApiError:

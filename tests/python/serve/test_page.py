@@ -299,6 +299,34 @@ def test_the_page_asks_for_the_key_and_keeps_it_out_of_urls(browser, model):
         assert visit.page.context.storage_state() == {"cookies": [], "origins": []}
 
 
+def test_a_key_picks_among_its_own_stored_documents(browser, model, cli, tmp_path):
+    (tmp_path / "river.txt").write_text(text := lines("river"))
+    read = ["read", model, tmp_path / "river.txt", "--kv-dir", tmp_path / "kv", "--threads", 1, "--json"]
+    stored = json.loads(cli(*read, "--name", MARKUP, "--system", "Be brief.", "--api-key", "one").out)
+    cli(*read, "--name", "wide", "--dtype", "float32", "--api-key", "two")
+    with (
+        serving(model, Guards(api_keys=["one", "two"]), kv_dir=tmp_path / "kv") as server,
+        visiting(browser, url_of(server)) as visit,
+    ):
+        visit.give_key("one")
+        expect(visit["#stored option"]).to_have_text(["None", f"{MARKUP} ({stored['tokens']:,} tokens)"])
+        visit["#stored"].select_option(MARKUP)
+        visit.expect_states("Read")
+        assert server.llm.stats()["cached_tokens"] == stored["tokens"] // 128 * 128
+        turn = visit.ask("Which?")
+        assert outline(visit.posts[-1]) == ["Be brief.", [MARKUP, "Which?"]]
+        turn.locator(".sources button").first.click()
+        assert turn.locator(".passage").text_content().strip() in text
+
+        visit["#options summary"].click()
+        visit.button("Change the API key").click()
+        visit.give_key("two")
+        expect(visit["#stored option"]).to_have_text(["None", re.compile("^wide")])
+        visit.expect_states()
+        visit["#stored"].select_option("wide")
+        expect(visit["#stored-remark"]).to_contain_text("another dtype")
+
+
 def test_under_a_name_that_is_not_trusted_the_page_loads_and_says_what_to_do(browser, model):
     with (
         serving(model, Guards(allowed_hosts=["*"])) as server,

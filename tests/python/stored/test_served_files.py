@@ -2,15 +2,20 @@
 
 import json
 import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import openai
 import pytest
 from serving import client_for, serving
 from stored_documents import prose, traces, write
 
+from farspan._documents.records import default_kv_dir
 from farspan.serve.app import Guards
 
-TEXT = prose(0, 600)
+TEXT = prose(0, 560)  # With its question it fills no further page.
 ONE, TWO = "first-key-of-the-server", "second-key-of-the-server"
 
 
@@ -35,7 +40,7 @@ def test_a_server_lists_and_uses_its_models_documents(farspan, model, kv_dir, tm
         assert (file.id, file.filename, file.bytes, file.tokens) == (
             "my/book",
             "book.txt",
-            600,
+            560,
             stored["tokens"],
         )
         assert file.first_words.startswith(TEXT[:40])
@@ -52,10 +57,29 @@ def test_a_server_lists_and_uses_its_models_documents(farspan, model, kv_dir, tm
             assert names(server, "none") == []
 
 
+def test_a_server_takes_a_documents_options_from_doc(farspan, cli, model, tmp_path):
+    cli("read", model, write(tmp_path, "book.txt", TEXT), "--dtype", "float32", "--api-key", ONE)
+    assert "for an API key" in cli("serve", model, "--doc", "book", status=2).err
+    with serving(model, Guards([ONE]), kv_dir=default_kv_dir()) as server:
+        assert "another dtype" in server.fetch("/v1/files/book", None, {"x-api-key": ONE}).text
+
+    flags = ["--doc", "book", "--api-key", ONE, "--api-key", TWO, "--port", "0", "--threads", "1", "--json"]
+    command = [sys.executable, "-m", "farspan", "serve", model, *flags, "--served-model-name", "m"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            server = SimpleNamespace(port=urlsplit(json.loads(process.stdout.readline())["url"]).port)
+            assert cached(server, ONE, "book") == 512
+        finally:
+            process.terminate()
+
+
 def test_every_api_takes_a_file_id(farspan, model, kv_dir, tmp_path):
     farspan.read(write(tmp_path, "book.txt", TEXT), "--api-key", ONE)
     responses = {"role": "user", "content": [{"type": "input_file", "file_id": "book"}]}
-    anthropic = {"role": "user", "content": [{"type": "document", "source": {"type": "file", "file_id": "book"}}]}
+    anthropic = {
+        "role": "user",
+        "content": [{"type": "document", "source": {"type": "file", "file_id": "book"}}],
+    }
     with serving(model, Guards([ONE]), kv_dir=kv_dir) as server:
 
         def usage(path, **body):

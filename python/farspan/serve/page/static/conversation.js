@@ -12,7 +12,7 @@ export class Unreadable extends Error {
 
 /**
  * A document has a `name`, a `state` ("unread", "reading", "read" or "refused"), and either a `file` or the
- * `id` and `system` message of a stored one. A file's `turn` is the one that it was first sent with.
+ * `id`, `system` message and `remark` of a stored one. A file's `turn` is the one that it was first sent with.
  * A turn has a `question`, and the `reasoning` and `answer` so far.
  */
 export class Conversation {
@@ -39,7 +39,8 @@ export class Conversation {
 
   /** Takes an entry of /v1/files, or nothing. */
   pick(entry) {
-    this.stored = entry ? { name: entry.id, state: "unread", id: entry.id, system: entry.system } : null;
+    const { id, system, status_details: remark } = entry ?? {};
+    this.stored = entry ? { name: id, state: "unread", id, system, remark } : null;
     this.#unreadFrom(0);
   }
 

@@ -10,6 +10,8 @@ import { chosenOptions, showContext, showDocuments, showModel, showNotes, showSt
 import { hideProgress, showProgress, showWait } from "./progress.js";
 import { TurnView } from "./turn.js";
 
+const MAKE_ROOM = "Remove a document, start a new chat, or restart the server with a larger --context.";
+
 const conversation = new Conversation();
 let model = null;
 let stored = []; // the entries of /v1/files
@@ -31,7 +33,8 @@ function mark(documents, from, to) {
 function report(error, retry) {
   const doc = conversation.blame(error);
   if (doc) Object.assign(doc, { state: "refused", refusal: error.message });
-  showProblem(error.message, doc ? null : retry);
+  if (error.code === "context_length_exceeded") showProblem(`${error.message}\n${MAKE_ROOM}`);
+  else showProblem(error.message, doc ? null : retry);
   if (error.code === "invalid_api_key") askForKey(error);
   return Boolean(doc);
 }
@@ -55,6 +58,9 @@ async function connect() {
 async function refreshStored() {
   stored = await listStored();
   showStored(stored);
+  // It may have been removed, or be another key's.
+  const picked = conversation.stored;
+  if (picked && !answering && !stored.some((entry) => entry.id === picked.id)) remove(picked);
   render();
 }
 

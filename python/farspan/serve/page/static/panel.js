@@ -47,6 +47,7 @@ export function showDocuments({ documents, stored }, { remove, isLocked }) {
     row.querySelector(".state").textContent = STATES[doc.state] ?? doc.refusal;
     row.querySelector(".remove").disabled = isLocked;
   }
+  byId("stored-remark").textContent = stored?.remark ?? "";
   byId("stored").value = stored?.id ?? "";
   byId("stored").disabled = byId("new-chat").disabled = isLocked;
 }
