@@ -103,6 +103,11 @@ class Extractor:
                     start_new_session=True,  # Ctrl-C is for the parent to act on.
                 )
             self._child = process, ours
+            try:
+                ours.recv_bytes()
+            except EOFError:
+                self._stop()
+                raise Unreadable("was not read, since the process that extracts text did not start") from None
         return self._child[1]
 
     def _stop(self) -> int | None:
@@ -127,6 +132,7 @@ def serve() -> None:
     sys.setrecursionlimit(_MAX_DEPTH)
     warnings.simplefilter("ignore")
     connection = Connection(0)
+    connection.send_bytes(b"")  # From here on, a file is to blame if the process ends.
     while True:
         job, content = connection.recv()
         signal.setitimer(signal.ITIMER_REAL, max(job.pop("seconds"), 0.001))

@@ -122,15 +122,64 @@ def test_word_keeps_notes_fields_and_insertions_and_reports_what_it_leaves_out(r
         for kind in ("footnote", "endnote")
     }
     document, notes = read("a.docx", word_of_xml(body, **parts))
-    assert document.text == "Pay[1]$5now[2]\n\n[1] footnote\n\n[2] endnote"
+    assert document.text == "Pay[1]$5now[2][equation]\n\n[1] footnote\n\n[2] endnote"
     assert notes == ["a.docx has equations, which are left out; a PDF would keep them"]
 
 
-def test_words_automatic_numbers_are_reported_and_never_made_up(read):
+def test_words_numbers_may_come_from_a_style(read):
     document = docx.Document()
-    document.add_paragraph("Clause", "List Number")
-    found, [note] = read("a.docx", saved(document))
-    assert found.text == "- Clause" and "has automatic numbers" in note
+    document.styles.add_style("Clause", 1).base_style = document.styles["List Number"]
+    for text, style in [("One", "List Number"), ("Dot", "List Bullet"), ("Two", "Clause")]:
+        document.add_paragraph(text, style)
+    found, notes = read("a.docx", saved(document))
+    assert (found.text.replace("- ", "").split(), notes) == (["1.", "One", "Dot", "2.", "Two"], [])
+
+
+def value(**values):
+    return "".join(f'<w:{tag} w:val="{one}"/>' for tag, one in values.items())
+
+
+def level(depth, format, text, start=1, more=""):
+    return f'<w:lvl w:ilvl="{depth}">{value(start=start, numFmt=format, lvlText=text)}{more}</w:lvl>'
+
+
+def clause(id, depth, more=""):
+    return f"<w:p><w:pPr><w:numPr>{value(ilvl=depth, numId=id)}</w:numPr>{more}</w:pPr>{run(';')}</w:p>"
+
+
+LEVELS = [
+    level(0, "upperRoman", "Article %1", start=4),
+    level(1, "decimal", "%1.%2", more="<w:isLgl/>"),
+    level(2, "lowerLetter", "(%3)", start=26),
+    level(3, "decimalZero", "%4", more=value(lvlRestart=0)),
+    level(4, "chineseCounting", "%5"),
+]
+RESTART = f'<w:lvlOverride w:ilvl="0">{value(startOverride=1)}</w:lvlOverride>'
+NUMBERING = f'<w:abstractNum w:abstractNumId="7">{"".join(LEVELS)}</w:abstractNum>' + "".join(
+    f'<w:num w:numId="{id}">{value(abstractNumId=7)}{own}</w:num>'
+    for id, own in enumerate(["", "", RESTART], 1)
+)
+
+
+@pytest.mark.parametrize(
+    ("clauses", "labels"),
+    [
+        (
+            [(1, 0), (1, 1), (1, 2), (1, 2), (1, 1), (1, 2), (1, 0)],
+            "Article IV;4.1;(z);(aa);4.2;(z);Article V;",
+        ),
+        ([(1, 0), (0, 0), (2, 0), (3, 0), (3, 0)], "Article IV;;Article V;Article I;Article II;"),
+        ([(1, 3), (1, 0), (1, 3)], "01;Article V;02;"),
+        ([(1, 0), (1, 0, "<w:rPr><w:del/></w:rPr>"), (1, 0)], "Article IV;;Article V;"),
+        ([(1, 4)], ";"),
+    ],
+    ids=["levels", "lists", "skipped", "deleted", "unknown"],
+)
+def test_words_automatic_numbers_are_written_out_or_else_reported(read, clauses, labels):
+    body = "".join(clause(*one) for one in clauses)
+    found, notes = read("a.docx", word_of_xml(body, numbering=NUMBERING))
+    assert "".join(found.text.replace("-", "").split()) == labels.replace(" ", "")
+    assert ["has automatic numbers" in note for note in notes] == [True] * (labels == ";")
 
 
 def test_an_epub_is_read_in_the_order_of_its_spine(read):
@@ -152,11 +201,16 @@ def test_an_epub_is_read_in_the_order_of_its_spine(read):
         ("<ol start=3><li>a<li>b</ol><pre>x\n  y</pre>", "3. a\n4. b\n\n```\nx\n  y\n```"),
         ("<table><tr><td rowspan=2>a<td>b<tr><td>c</table>", "| a | b |\n| --- | --- |\n| a | c |"),
         ("<input type=checkbox checked> a <input type=checkbox> b", "[x] a [ ] b"),
+        ("<table><tr>\n <td>a|b</td>\n <td>c</table>", "| a\\|b | c |\n| --- | --- |"),
+        ("4.2<a epub:type=noteref>1</a> 5<a role=doc-noteref><sup>2</sup></a>", "4.2[1] 5[2]"),
+        ("<math><mi>x</mi><annotation encoding=application/x-tex>x_1</annotation></math>", "x_1"),
+        ("<math><mfrac><mn>1</mn><msup><mn>10</mn><mn>6</mn></msup></mfrac></math>", "1 / ( 10 ^ 6 )"),
+        ("is <strike>not</strike> so", "is ~~not~~ so"),
         ("<font>" * 600 + "deep", "deep"),
         ("<meta charset=iso-8859-1>“é”".encode("cp1252"), "“é”"),
         (codecs.BOM_UTF16_LE + "<p>é".encode("utf-16-le"), "é"),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_html_becomes_what_a_browser_shows(read, page, text):
     document, _ = read("a.html", page)
@@ -234,6 +288,12 @@ def test_the_next_file_is_read_after_a_time_limit_or_a_crash(extractor):
     assert extractor.read(PDF, pdf("One"), None).document.text == "One"
     extractor.abort()
     with pytest.raises(Unreadable, match="is damaged, or needs more"):
+        extractor.read(PDF, pdf("One"), None)
+
+
+def test_a_file_is_not_blamed_for_a_process_that_does_not_start(monkeypatch):
+    monkeypatch.setattr("farspan._documents.extractor._PROGRAM", "raise ImportError")
+    with Extractor() as extractor, pytest.raises(Unreadable, match="did not start"):
         extractor.read(PDF, pdf("One"), None)
 
 

@@ -4,7 +4,6 @@ import io
 import re
 import zipfile
 from collections.abc import Iterator
-from typing import Any
 
 import mammoth
 from bs4 import BeautifulSoup
@@ -12,12 +11,18 @@ from lxml import etree
 
 from farspan._documents.formats import Extracted, html
 from farspan._documents.formats.archives import open_archive, read_xml
+from farspan._documents.formats.word_numbers import Numbering
 from farspan._documents.text import Unreadable
 
 # Word keeps a document in this older container if it is a .doc, or if it is encrypted.
 _COMPOUND_FILE = bytes.fromhex("d0cf11e0a1b11ae1")
 _ENCRYPTED_STREAM = "EncryptedPackage".encode("utf-16-le")
-_STYLES = "comment-reference => span\np[style-name='Title'] => h1:fresh"
+_STYLES = """
+comment-reference => span
+p[style-name='Title'] => h1:fresh
+p[style-name='HTML Preformatted'] => pre:separator('\\n')
+p[style-name='Source Code'] => pre:separator('\\n')
+"""
 # The parts that mammoth does not read. Their text follows the body's, under these labels.
 _OTHER_PARTS = {
     "Page header": re.compile(r"word/header\d*\.xml"),
@@ -49,15 +54,8 @@ def extract(content: bytes, encoding: str | None) -> Extracted:
     with open_archive(content) as archive:
         unwrapped, left_out = _unwrap(archive)
         others = list(dict.fromkeys(_other_texts(archive)))
-
-    def note_numbers(paragraph: Any) -> Any:
-        if paragraph.numbering and paragraph.numbering.is_ordered:
-            left_out.add("automatic numbers")
-        return paragraph
-
     result = mammoth.convert_to_html(
         unwrapped,
-        transform_document=mammoth.transforms.paragraph(note_numbers),
         style_map=_STYLES,
         include_embedded_style_map=False,
         external_file_access=False,
@@ -68,7 +66,7 @@ def extract(content: bytes, encoding: str | None) -> Extracted:
     if not (has_body or others):
         raise Unreadable("has no text, as a scan has none; run OCR on it first")
     _label_notes(soup)
-    # mammoth counts each list anew from 1, and a clause under a wrong number misleads more than one without.
+    # mammoth counts each list anew from 1. The true numbers are in the text by now.
     for numbered in soup("ol"):
         numbered.name = "ul"
     notes = (
@@ -82,8 +80,12 @@ def extract(content: bytes, encoding: str | None) -> Extracted:
 
 
 def _unwrap(archive: zipfile.ZipFile) -> tuple[io.BytesIO, set[str]]:
-    """A copy of the archive's XML without wrappers and looks, and what in it will be left out."""
+    """A copy of the archive's XML with its numbers written out, and what in it will be left out."""
     copy, left_out = io.BytesIO(), set()
+    rules = ("word/numbering.xml", "word/styles.xml")
+    numbering = Numbering(
+        *(read_xml(archive, name) if name in archive.namelist() else None for name in rules)
+    )
     with zipfile.ZipFile(copy, "w") as written:
         for name in archive.namelist():
             if re.fullmatch(r"word/[^/]*\.xml", name):
@@ -93,10 +95,30 @@ def _unwrap(archive: zipfile.ZipFile) -> tuple[io.BytesIO, set[str]]:
                 left_out |= {
                     what for tag, what in _LEFT_OUT.items() if root.find(f".//{{*}}{tag}") is not None
                 }
+                for paragraph, label in numbering.labels(root):
+                    if label is None:
+                        left_out.add("automatic numbers")
+                    elif label:
+                        paragraph.insert(0, _run(paragraph, f"{label} "))
+                _mark_equations(root)
                 written.writestr(name, etree.tostring(root))
             elif name.endswith((".xml", ".rels")):
                 written.writestr(name, archive.read(name))
     return copy, left_out
+
+
+def _mark_equations(root: etree._Element) -> None:
+    """A sentence must not read as whole without its equation."""
+    for paragraph in list(root.iter("{*}p")):
+        for equation in [*paragraph.iterfind("{*}oMath"), *paragraph.iterfind("{*}oMathPara")]:
+            paragraph.replace(equation, _run(paragraph, "[equation]"))
+
+
+def _run(paragraph: etree._Element, text: str) -> etree._Element:
+    namespace = etree.QName(paragraph).namespace
+    run = etree.Element(f"{{{namespace}}}r")
+    etree.SubElement(run, f"{{{namespace}}}t").text = text
+    return run
 
 
 def _other_texts(archive: zipfile.ZipFile) -> Iterator[str]:
