@@ -94,7 +94,7 @@ class Conversation:
         if any(map(is_stdin, paths)):
             raise ValueError("/file must name a file, since the turns come from standard input")
         documents = read_files(self._arguments, paths, earlier=self._transcript.all_documents)
-        longer = dataclasses.replace(self._transcript, documents=(*self._transcript.documents, *documents))
+        longer = self._transcript.adding(documents)
         prompt = self._fitting_prompt(longer, "", subject_of(documents))
         self._transcript = longer
         self._note(f"{_counted(len(documents), 'file')} will go before the next turn", prompt)
@@ -127,20 +127,32 @@ class Conversation:
         arguments = argparse.Namespace(**vars(self._arguments) | {"system": transcript.system})
         return PromptWriter.of(self._llm, arguments).conversation(transcript.asking(question))
 
+    def _demand(self, prompt: Sequence[int], question: str) -> Demand:
+        length, _ = limits_of(self._llm)
+        return Demand.of(self._arguments, len(prompt), length, is_asked=bool(question), keeps_room=True)
+
     def _fitting_prompt(self, transcript: Transcript, question: str, subject: str) -> list[int]:
         prompt = self._write(transcript, question)
-        length, _ = limits_of(self._llm)
-        demand = Demand.of(self._arguments, len(prompt), length, is_asked=bool(question), keeps_room=True)
         try:
-            require_room_for(self._llm, self._arguments, demand, subject)
+            require_room_for(self._llm, self._arguments, self._demand(prompt, question), subject)
         except NoRoom as refusal:
-            if self._transcript.exchanges:
-                chat = "a new chat without --doc" if refusal.outgrows_doc else "a new chat"
-                raise refusal.saying(
-                    f"either /clear, or /save PATH and /load it in {chat}, where you"
-                ) from None
-            raise (refusal if refusal.outgrows_doc else refusal.saying("start the chat again and")) from None
+            raise refusal.saying(self._way_out(transcript, question, refusal)) from None
         return prompt
+
+    def _way_out(self, transcript: Transcript, question: str, refusal: NoRoom) -> str:
+        """The steps before the flags are added. /clear is among them only if it makes enough room."""
+        new_chat = "a new chat without --doc" if refusal.outgrows_doc else "a new chat"
+        if transcript.exchanges != self._transcript.exchanges:
+            return f"/load it in {new_chat}, where you"
+        if not transcript.exchanges:
+            return "" if refusal.outgrows_doc else "start the chat again and"
+        move = f"/save PATH and /load it in {new_chat}, where you"
+        cleared = self._write(self._opening.adding(transcript.documents), question)
+        return (
+            f"either /clear, or {move}"
+            if self._demand(cleared, question).fits(*limits_of(self._llm))
+            else move
+        )
 
     def _note(self, done: str, prompt: Sequence[int]) -> None:
         room = min(limits_of(self._llm))

@@ -6,6 +6,7 @@ import json
 import os
 import stat
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -47,6 +48,9 @@ class Transcript:
             turns.append(user_turn(exchange.documents, exchange.question))
             turns.append({"role": "assistant", "content": exchange.answer})
         return [*turns, user_turn(self.documents, question)]
+
+    def adding(self, documents: Sequence[Document]) -> "Transcript":
+        return dataclasses.replace(self, documents=(*self.documents, *documents))
 
     def answered(self, question: str, answer: str) -> "Transcript":
         return Transcript(self.system, (*self.exchanges, Exchange(self.documents, question, answer)))

@@ -119,10 +119,11 @@ def test_a_saved_chat_goes_on_as_if_it_had_never_stopped(chat):
 
 
 def test_a_saved_document_keeps_its_pages_and_its_path():
-    document = Document("r.pdf", "One. Two.", pages=(0, 5), has_lines=False, path="caf\udce9/r.pdf")
+    document = Document("r.pdf", "One. Two.", (0, 5), has_lines=False, path="caf\udce9/r.pdf", stored_at=5)
     transcript = _transcript.Transcript(documents=(document,)).answered("Q", "A")
     _transcript.save(transcript, "saved")
-    assert _transcript.load("saved") == transcript
+    loaded = _transcript.load("saved")
+    assert (loaded, loaded.all_documents[0].stored_at) == (transcript, 5)
 
 
 def test_save_replaces_only_a_saved_chat(chat):
@@ -176,6 +177,15 @@ def test_a_full_context_says_what_to_do_and_that_works(chat):
     assert (len(answers), all(word in refusal for word in ("/clear", "/save", "/load"))) == (2, True)
     [(tokens, *_)], _ = chat("/load saved", turn, flags=shlex.split(refusal.rpartition(" add ")[2]))
     assert tokens > 4200
+
+
+def test_clear_is_advised_only_where_it_helps(chat):
+    Path("long.txt").write_text("x" * 5000)
+    Path("half.txt").write_text("x" * 2100)
+    _transcript.save(_transcript.Transcript().answered("x" * 5000, "A"), "saved")
+    _, said = chat("x" * 2100, "/file half.txt", "/file long.txt", "/load saved")
+    ways = [line.rpartition("), ")[2].split()[0] for line in said.splitlines() if "error" in line]
+    assert ways == ["either", "/save", "/load"]
 
 
 def test_an_answer_that_fills_the_context_says_so(chat):
