@@ -30,4 +30,4 @@ def read_xml(archive: zipfile.ZipFile, name: str) -> etree._Element:
     try:
         return etree.fromstring(archive.read(name), parser)
     except etree.XMLSyntaxError as error:
-        raise MemoryError if error.code == _NO_MEMORY else error from None
+        raise MemoryError if error.code == _NO_MEMORY else error from None  # type: ignore[attr-defined]

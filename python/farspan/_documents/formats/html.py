@@ -23,6 +23,7 @@ _BLOCKS = [
 _AS_IN_BROWSERS = {"iso8859-1": "cp1252", "ascii": "cp1252", "utf-16": "utf-8", "gb2312": "gb18030"}
 _MATH_SIGNS = {"msup": "^", "msub": "_", "msubsup": "_^", "mfrac": "/"}  # They go between the children.
 _CDATA = re.compile(r"<!\[CDATA\[(.*?)]]>", re.DOTALL)
+_BLANK = re.compile(r"\A\s+\Z")
 _BAR = re.compile(r"\|")
 _SPACES = re.compile(r"\n[ \t\n]*")
 
@@ -105,7 +106,7 @@ def _align_cells(table: Tag) -> None:
     rows = [row for row in table("tr") if row.find_parent("table") is table]
     for number, row in enumerate(rows):
         cells, column = list(row(["td", "th"], recursive=False)), 0
-        for space in row(string=str.isspace, recursive=False):
+        for space in row(string=_BLANK, recursive=False):
             space.extract()
         while ((above := spanning.get(column)) and above[1] >= number) or cells:
             if above and above[1] >= number:
