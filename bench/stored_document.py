@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from bench.process import run_module
 from farspan import Tokenizer
@@ -20,7 +21,7 @@ ROOM = 768  # tokens for the template, the question and the answer
 QUESTIONS = ["Who is the narrator?", "Where is it set?", "How does it begin?", "What happens?", "Who dies?"]
 
 
-def timed(*words: object) -> tuple[float, dict]:
+def timed(*words: object) -> tuple[float, dict[str, Any]]:
     start = time.perf_counter()
     outcome = run_module("farspan", *words, "--json", threads=1)
     return time.perf_counter() - start, json.loads(outcome.lines[-1])

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from farspan._documents.document import Document, render, sections, with_documents
+from farspan._documents.document import Document, as_plain_text, render, sections
 from farspan._text.tokenizer import Tokenizer
 from farspan._text.tokens.long_texts import encode_within
 
@@ -27,9 +27,7 @@ def shared_prefix(
         if is_chat:
             messages = messages_for([*documents, {"type": "text", "text": question}], system)
             return tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-        if len(documents) == 1:  # A lone text that is to be continued has no heading.
-            return tokenizer.encode("\n\n".join(filter(None, [documents[0].text, question])))
-        return tokenizer.encode(with_documents(documents, question))
+        return tokenizer.encode(as_plain_text(documents, question))
 
     last = documents[-1]
     text = render(last) if is_chat or len(documents) > 1 else last.text

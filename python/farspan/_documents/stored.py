@@ -5,23 +5,31 @@ import json
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from farspan import _checks, _core
 from farspan._documents.document import Document
-from farspan._documents.opening import config_digest
+from farspan._documents.opening import Opening, config_digest
 from farspan._documents.prefix import first_words, messages_for, shared_prefix, text_tokens
 from farspan._documents.records import Record, Records, check_name, default_kv_dir, digest_of, id_of
 from farspan._generation import log_warnings
 from farspan._prompts import TokensPrompt
+from farspan._runner import Runner
 from farspan._sampling import SamplingParams
-
-if TYPE_CHECKING:
-    from farspan._llm import LLM
+from farspan._sources.ollama import Modelfile
 
 _PAGE_TOKENS = 128  # of a kv_dir
 _SHOWN_LENGTH = 80  # of a value in a message
+
+
+class Reader(Protocol):
+    """The parts of an `LLM` that storing needs."""
+
+    runner: Runner
+    opening: Opening
+    modelfile: Modelfile
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,7 @@ def stored_document(name: str, kv_dir: str | os.PathLike[str] | None = None) -> 
     return _as_stored(records, record)
 
 
-def read(llm: "LLM", documents: object, name: str, system: str | None, *, use_tqdm: bool) -> StoredDocument:
+def read(llm: Reader, documents: object, name: str, system: str | None, *, use_tqdm: bool) -> StoredDocument:
     given: list[Any] = list(documents) if isinstance(documents, Iterable) else [documents]
     if not given or not all(isinstance(one, Document) for one in given):
         _checks.refuse("documents", "a Document or a list of them, as from read_documents", documents)
@@ -56,7 +64,7 @@ def read(llm: "LLM", documents: object, name: str, system: str | None, *, use_tq
     return _as_stored(_records_of(llm), record)
 
 
-def load(llm: "LLM", name: str, *, use_tqdm: bool) -> StoredDocument:
+def load(llm: Reader, name: str, *, use_tqdm: bool) -> StoredDocument:
     records = _records_of(llm)
     record = records.require(_checks.text("name", name))
     _require_same_engine(llm, record)
@@ -66,7 +74,7 @@ def load(llm: "LLM", name: str, *, use_tqdm: bool) -> StoredDocument:
 
 
 def store(
-    llm: "LLM",
+    llm: Reader,
     documents: Sequence[Document],
     name: str,
     system: str | None,
@@ -110,13 +118,13 @@ def store(
     return record, _compute(llm, record, prefix, use_tqdm=use_tqdm)
 
 
-def restore(llm: "LLM", record: Record, documents: Sequence[Document], *, use_tqdm: bool) -> int:
+def restore(llm: Reader, record: Record, documents: Sequence[Document], *, use_tqdm: bool) -> int:
     """Keeps a document under this engine's key, and computes what is missing. Returns how many tokens."""
     prefix = _prefix_of(llm, record, documents)
     return 0 if _keep(llm, record, prefix, sync=False) else _compute(llm, record, prefix, use_tqdm=use_tqdm)
 
 
-def refresh(llm: "LLM", record: Record, *, use_tqdm: bool) -> int:
+def refresh(llm: Reader, record: Record, *, use_tqdm: bool) -> int:
     """Unlike `restore`, it reads every entry to check it."""
     documents = _records_of(llm).documents(record)
     prefix = _prefix_of(llm, record, documents)
@@ -171,24 +179,24 @@ def _as_stored(records: Records, record: Record) -> StoredDocument:
     return StoredDocument(record.name, record.model, options, documents, record.system, record.tokens)
 
 
-def _records_of(llm: "LLM") -> Records:
+def _records_of(llm: Reader) -> Records:
     if llm.opening.kv_dir is None:
         raise ValueError("documents are stored in a kv_dir, and this LLM was opened without one")
     return Records(llm.opening.kv_dir)
 
 
-def _require_same_engine(llm: "LLM", record: Record) -> None:
+def _require_same_engine(llm: Reader, record: Record) -> None:
     if not record.is_for(llm.opening.model, llm.opening.path):
         raise other_model(record, llm.opening.model)
     require_same(record, llm.opening.settings)
 
 
-def _prefix_of(llm: "LLM", record: Record, documents: Sequence[Document]) -> list[int]:
+def _prefix_of(llm: Reader, record: Record, documents: Sequence[Document]) -> list[int]:
     tokenizer = llm.runner.need_tokenizer("a document")
     return shared_prefix(tokenizer, documents, record.system, is_chat=record.is_chat)
 
 
-def _keep(llm: "LLM", record: Record, prefix: list[int], *, sync: bool) -> bool:
+def _keep(llm: Reader, record: Record, prefix: list[int], *, sync: bool) -> bool:
     llm.runner.require_own_process()
     try:
         return _core.keep_document(llm.runner.engine, record.id, prefix, record.cache_salt, sync)
@@ -196,22 +204,22 @@ def _keep(llm: "LLM", record: Record, prefix: list[int], *, sync: bool) -> bool:
         log_warnings(llm.runner.engine)
 
 
-def _compute(llm: "LLM", record: Record, prefix: list[int], *, use_tqdm: bool) -> int:
+def _compute(llm: Reader, record: Record, prefix: list[int], *, use_tqdm: bool) -> int:
     """A request reads all that is stored, and so also finds damage."""
     stored = len(prefix) // _PAGE_TOKENS * _PAGE_TOKENS
     if not stored:
         return 0
     # With one more token, a model that needs a snapshot takes it at the end of the last page.
     prompt = TokensPrompt(prompt_token_ids=[*prefix[:stored], 0], cache_salt=record.cache_salt)
-    with llm.stream(prompt, SamplingParams(temperature=0, max_tokens=1), use_tqdm=use_tqdm) as stream:
-        for _ in stream:
-            pass
+    with closing(llm.runner.submit([prompt], SamplingParams(temperature=0, max_tokens=1))) as job:
+        job.finish(use_tqdm=use_tqdm)
+        [output] = job.outputs()
     if not _keep(llm, record, prefix, sync=True):
         raise OSError(
             f"not all of {record.name!r} could be written to {llm.opening.kv_dir}; "
             "make room on that disk, and try again to go on from there"
         )
-    return stored - int(stream.output["cached_tokens"])
+    return stored - int(output["cached_tokens"])
 
 
 def _short(value: object) -> str:

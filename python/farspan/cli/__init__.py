@@ -22,7 +22,7 @@ _COMMANDS = {
     "diff": "find where two traces or raw folders part",
     "check": "find the wrong op in a raw folder, or compare a model with transformers",
     "vectors": "write the kernels' test inputs and expected outputs",
-    "plan": "work out a model's memory at a context length, from its config alone",
+    "plan": "work out the memory of a context, or the tokens, memory and time of files",
     "cache": "list, remove, refresh or clear what a --kv-dir holds",
     "bench": "measure the speeds of prefill and decode",
     "info": "describe this build and machine, and a model",

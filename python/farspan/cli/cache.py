@@ -92,7 +92,7 @@ def _list(folder: Path, *, as_json: bool) -> None:
     if as_json:
         print_json({"models": models, "documents": documents})
         return
-    _print_documents(documents, {model["key"]: model["label"].partition(" (")[0] for model in models})
+    _print_documents(documents, {model["key"]: _model_name(model["label"]) for model in models})
     for model in models:
         print(_describe(model))
     print(f"{format_size(sum(model['bytes'] for model in models))} in all")
@@ -100,11 +100,17 @@ def _list(folder: Path, *, as_json: bool) -> None:
         print("`farspan cache refresh DIR MODEL` computes outdated entries again, for this release.")
 
 
+def _model_name(label: str) -> str:
+    """The hub's cache has the model OWNER/NAME in the folder models--OWNER--NAME."""
+    name = label.partition(" (")[0]
+    return name.removeprefix("models--").replace("--", "/") if name.startswith("models--") else name
+
+
 def _print_documents(documents: list[Row], labels: dict[str, str]) -> None:
     if not documents:
         return
     shown = documents[: sum(document["kept"] for document in documents) + _UNNAMED_SHOWN]
-    has_models = len({document["model"] or document["keys"][0] for document in shown if document["keys"]}) > 1
+    has_models = len({labels[key] for document in shown for key in document["keys"] if key in labels}) > 1
     rows = [["name or id", "tokens", "size", "last used", "model" * has_models, "first words"]]
     for document in shown:
         model = next(filter(None, map(labels.get, document["keys"])), document["model"] or "")

@@ -85,7 +85,7 @@ def test_dropped_documents_are_read_at_once_with_the_time_left_and_the_question_
         expect(visit["#time-left"]).to_have_text(re.compile(r"about \d+ s left|almost done"))
         assert 0.5 < float(visit.page.get_by_role("progressbar").get_attribute("value")) < 0.7
         visit.expect_states("Reading…")
-    visit.expect_states("Read")
+    visit.expect_states("Ready")
     expect(visit["#progress"]).to_be_hidden()
 
     before = server.llm.stats()["cached_tokens"]
@@ -113,17 +113,17 @@ def test_documents_stay_in_the_turn_at_which_they_were_added(visit, tmp_path):
     with visit.page.expect_file_chooser() as chooser:
         visit["#choose"].press("Enter")
     chooser.value.set_files(tmp_path / "a.txt")
-    visit.expect_states("Read")
+    visit.expect_states("Ready")
     visit.ask("One?")
     visit.drop({"b.txt": "Second.", "c.txt": "Third."})
     visit.drop({"b.txt": "Second."})
-    visit.expect_states("Read", "Read", "Read")
+    visit.expect_states("Ready", "Ready", "Ready")
     visit.ask("Two?")
     assert outline(visit.posts[-1]) == [["a.txt", "One?"], ANSWER, ["b.txt", "c.txt", "Two?"]]
 
     visit.button("Remove b.txt").click()
     visit.button("New chat").click()
-    visit.expect_states("Read", "Read")
+    visit.expect_states("Ready", "Ready")
     visit.ask("Three?")
     assert outline(visit.posts[-1]) == [["a.txt", "c.txt", "Three?"]]
     expect(visit["article"]).to_have_count(1)
@@ -137,14 +137,14 @@ def test_a_question_waits_for_the_reading_and_a_later_document_for_the_answer(vi
         visit.drop({"late.txt": "Late."})
         visit.expect_states("Reading…", "Not read yet")
         assert reached.wait(60)
-    visit.expect_states("Read", "Read")
+    visit.expect_states("Ready", "Ready")
     asked = ["hill.txt", "Early?"]
     assert list(map(outline, visit.posts)) == [[["hill.txt"]], [asked], [asked, ANSWER, ["late.txt"]]]
 
 
 def test_a_refused_file_is_named_before_any_question_and_the_others_are_read(visit):
     visit.drop({"a.txt": "Fine.", "broken.pdf": b"%PDF-1.7 and no more", "c.txt": "Fine too."})
-    visit.expect_states("Read", re.compile(r"^broken\.pdf"), "Read")
+    visit.expect_states("Ready", re.compile(r"^broken\.pdf"), "Ready")
     visit.ask("And?")
     assert outline(visit.posts[-1]) == [["a.txt", "c.txt", "And?"]]
 
@@ -157,7 +157,7 @@ def test_a_question_comes_back_if_a_file_that_it_was_meant_for_is_refused(visit)
     visit.send("What is in it?")
     expect(visit[".question"]).to_be_visible()
     held[0].continue_()
-    visit.expect_states(re.compile(r"^broken\.pdf"), "Read")
+    visit.expect_states(re.compile(r"^broken\.pdf"), "Ready")
     expect(visit["#question"]).to_have_value("What is in it?")
     expect(visit["article"]).to_have_count(0)
 
@@ -182,7 +182,7 @@ def test_a_text_file_may_have_another_encoding(visit):
     visit["#options summary"].click()
     visit["#encoding"].fill("cp1252")
     visit.drop(files)
-    visit.expect_states("Read")
+    visit.expect_states("Ready")
     turn = visit.ask("What?")
     turn.locator(".sources button").click()
     expect(turn.locator(".passage")).to_have_text("Un café crème.")
@@ -190,7 +190,7 @@ def test_a_text_file_may_have_another_encoding(visit):
 
 def test_reasoning_is_folded_and_all_that_is_said_stays_text(visit):
     visit.drop({f"{MARKUP}.txt": MARKUP, f"{MARKUP}.pdf": b"%PDF-1.7 and no more"})
-    visit.expect_states("Read", re.compile(f"^{re.escape(MARKUP)}"))
+    visit.expect_states("Ready", re.compile(f"^{re.escape(MARKUP)}"))
     expect(visit["#problem-text"]).to_contain_text(MARKUP)
     turn = visit.ask(MARKUP)
     expect(turn.locator(".question")).to_have_text(MARKUP)
@@ -229,7 +229,7 @@ def test_stop_ends_the_reading_and_gives_the_question_back(visit, server):
         expect(visit["#question"]).to_have_value("Deep?\n\nAnd wide?")
         visit.expect_states("Not read yet")
     visit.ask("Deep?")
-    visit.expect_states("Read")
+    visit.expect_states("Ready")
 
 
 def test_an_error_is_in_the_servers_words_and_nothing_typed_is_lost(visit):
@@ -311,7 +311,7 @@ def test_a_key_picks_among_its_own_stored_documents(browser, model, cli, tmp_pat
         visit.give_key("one")
         expect(visit["#stored option"]).to_have_text(["None", f"{MARKUP} ({stored['tokens']:,} tokens)"])
         visit["#stored"].select_option(MARKUP)
-        visit.expect_states("Read")
+        visit.expect_states("Ready")
         assert server.llm.stats()["cached_tokens"] == stored["tokens"] // 128 * 128
         turn = visit.ask("Which?")
         assert outline(visit.posts[-1]) == ["Be brief.", [MARKUP, "Which?"]]
@@ -370,7 +370,7 @@ def test_behind_a_proxy_with_a_path_prefix(browser, model):
         visiting(browser, f"http://proxy.test:{port}/tools/llm/") as visit,
     ):
         visit.drop({"a.txt": "Fine."})
-        visit.expect_states("Read")
+        visit.expect_states("Ready")
         expect(visit.ask("There?").locator(".answer")).to_have_text(ANSWER)
 
 
@@ -378,7 +378,7 @@ def test_on_a_phone_in_the_dark_by_keyboard(browser, server):
     options = {"viewport": {"width": 320, "height": 640}, "color_scheme": "dark"}
     with visiting(browser, url_of(server), **options) as visit:
         visit.drop({"n" * 200 + ".txt": "w" * 300})
-        visit.expect_states("Read")
+        visit.expect_states("Ready")
         keyboard = visit.page.keyboard
         keyboard.type("One")
         keyboard.press("Shift+Enter")

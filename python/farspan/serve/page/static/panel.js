@@ -3,7 +3,7 @@
 import { byId, count, fromTemplate } from "./dom.js";
 
 const SOURCES = 3;
-const STATES = { unread: "Not read yet", reading: "Reading…", read: "Read" };
+const STATES = { unread: "Not read yet", reading: "Reading…", read: "Ready" };
 
 const rows = new WeakMap(); // by document; a row that is kept keeps the focus
 
