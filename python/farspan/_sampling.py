@@ -88,6 +88,11 @@ def params_for_each(given: ParamsForEach, count: int) -> Sequence[SamplingParams
     return given
 
 
+def choice_seed(seed: int | None, index: int) -> int | None:
+    """Choice i of a prompt takes the seed plus i."""
+    return None if seed is None else (seed + index) % 2**64
+
+
 def _unless_off(value: Any) -> Any:
     return None if isinstance(value, numbers.Integral) and value == -1 else value
 
