@@ -47,8 +47,6 @@ def _messages(name: str, value: object) -> list[Json]:
     messages = objects(name, value)
     for index, message in enumerate(messages):
         role = message.get("role")
-        if role not in ("system", "developer", "user", "assistant", "tool"):
-            _checks.refuse(f"{name}[{index}].role", "system, developer, user, assistant or tool", role)
         if role == "developer":
             message["role"] = "system"
         if role in ("assistant", "tool") and message.get("content") is None:

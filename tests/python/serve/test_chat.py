@@ -8,7 +8,7 @@ import pytest
 from checkpoints import edit_json
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from serving import HELLO, TEMPLATE, chat_both_ways, saying, serving
-from text_models import AB, CD, END, PADDING, START, added_tokens, scripted_model
+from text_models import AB, CD, END, PADDING, START, added_tokens, scripted_model, with_tokenizer
 
 from farspan import SamplingParams
 from farspan._text.chat import deepseek
@@ -60,6 +60,23 @@ def test_parts_roles_and_template_variables_reach_the_prompt(server):
         max_tokens=8,
     )
     assert chat_both_ways(server, sent, seed=1, max_completion_tokens=8, **thinking(False))[1] == out["text"]
+
+
+def test_a_role_is_any_that_the_library_takes(tiny_model, tmp_path):
+    template = (
+        "{% for turn in messages %}{{ '>' if turn.role == 'observation' else turn.role }}"
+        "{{ turn.content }}{% endfor %}"
+    )
+    with serving(with_tokenizer(tiny_model, tmp_path, chat_template=template)) as server:
+
+        def tokenized(role):
+            response = server.fetch("/tokenize", {"messages": [{"role": role, "content": "x"}]})
+            return json.loads(response.text)
+
+        assert server.llm.tokenizer.decode(tokenized("observation")["tokens"]) == ">x"
+        assert server.llm.tokenizer.decode(tokenized("ipython")["tokens"]) == "ipythonx"
+        for role in ("usr", 5, ["user"], None):
+            assert tokenized(role)["error"]["param"] == "messages"
 
 
 def test_usage_ends_a_stream_and_counts_cached_tokens(server):
