@@ -44,6 +44,8 @@ def response_format(name: str, value: object) -> NewGrammar | None:
         return None
     options = Fields(given, f"{name}.")
     kind, shape = options.need("type", _checks.text), None
+    if options.peek("json_schema") is not None and options.peek("schema") is not None:
+        raise ValueError(f"{name} has both json_schema and schema; give only one")
     if kind == "json_schema" and options.peek("schema") is None:
         described = Fields(options.need("json_schema", mapping), f"{name}.json_schema.")
         for label in ("name", "description"):

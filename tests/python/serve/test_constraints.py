@@ -72,6 +72,10 @@ def test_any_json_is_an_object(server):
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"uniqueItems": True}}}},
             "response_format.json_schema.schema",
         ),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {}}, "schema": SCHEMA}},
+            "response_format",
+        ),
         ({"json_schema": SCHEMA, "guided_regex": "a"}, "guided_regex"),
         ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "h"}}}, "tool_choice"),
