@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 from farspan import Piece, SamplingParams, _core
 from farspan._generation import Reply
 from farspan._rules import Rules
+from farspan._sampling import choice_seed
 from farspan._text.constraints.grammar import Grammar
 from farspan.serve.errors import ApiError
 from farspan.serve.handler import Handler, Json
@@ -225,7 +226,6 @@ class Call(Handler):
         self.held_bytes += listed * (_LISTED_BYTES + _ENGINE_LISTED_BYTES * len(self.choices))
 
     def _settle(self, choice: Choice, index: int, rules: Rules) -> None:
-        """Choice i of a prompt takes the seed plus i."""
         params = choice.params
         choice.must_repeat = bool(
             (params.seed is not None and params.temperature > 0)
@@ -235,9 +235,8 @@ class Call(Handler):
             or rules.bad_word_ids
             or rules.new_constraint
         )
-        if params.seed is not None:
-            params.seed = (params.seed + index) % 2**64
-        elif choice.must_repeat:
+        params.seed = choice_seed(params.seed, index)
+        if params.seed is None and choice.must_repeat:
             params.seed = secrets.randbits(64)
         choice.engine_params = self.model.llm.runner.engine_params(params, rules, choice.reply)
 
@@ -256,6 +255,20 @@ class Call(Handler):
             sum(choice.reply.generated_tokens for choice in self.choices) if self.generates else 0,
             sum(choice.reasoning_tokens for choice in self.choices),
         )
+
+    def _timings(self, usage: Usage) -> Json:
+        """llama.cpp's report. The prompt's time ends with the first token, and includes any wait."""
+        first, computed = self.first_token_seconds, usage.prompt_tokens - usage.cached_tokens
+        later = self.last_token_seconds - first
+        return {
+            "cache_n": usage.cached_tokens,
+            "prompt_n": computed,
+            "prompt_ms": 1000 * first,
+            "prompt_per_second": computed / first if first else 0,
+            "predicted_n": usage.completion_tokens,
+            "predicted_ms": 1000 * later,
+            "predicted_per_second": max(usage.completion_tokens - 1, 0) / later if later else 0,
+        }
 
     def opening(self) -> Iterable[Json]:
         """The events that begin a stream, before the engine has seen the prompt."""

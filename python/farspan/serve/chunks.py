@@ -53,20 +53,6 @@ class Chunked(Call):
                 chunk["timings"] = self._timings(usage)
         return chunk
 
-    def _timings(self, usage: Usage) -> Json:
-        """llama.cpp's report. The prompt's time ends with the first token, and includes any wait."""
-        first, computed = self.first_token_seconds, usage.prompt_tokens - usage.cached_tokens
-        later = self.last_token_seconds - first
-        return {
-            "cache_n": usage.cached_tokens,
-            "prompt_n": computed,
-            "prompt_ms": 1000 * first,
-            "prompt_per_second": computed / first if first else 0,
-            "predicted_n": usage.completion_tokens,
-            "predicted_ms": 1000 * later,
-            "predicted_per_second": max(usage.completion_tokens - 1, 0) / later if later else 0,
-        }
-
     def _totals(self) -> Json:
         usage = self.usage()
         return {"usage": _usage(usage), "timings": self._timings(usage)}

@@ -339,4 +339,5 @@ def test_a_waiting_stream_gets_pings(caller, monkeypatch):
     events = events_of((first + response.read()).decode())
     connection.close()
     assert events[0]["type"] == "ping" and events[-1]["type"] == "message_stop"
-    assert any("prompt_progress" in event for event in events)
+    reports = [event["prompt_progress"] for event in events if "prompt_progress" in event]
+    assert reports and all("time_left_ms" in report for report in reports)

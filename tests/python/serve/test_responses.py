@@ -316,3 +316,16 @@ def test_a_stream_reports_progress(caller):
     response, events = both_ways(caller, input="y" * 600, return_progress=True)
     reports = [event["prompt_progress"] for event in events if "prompt_progress" in event]
     assert reports and {report["total"] for report in reports} == {response.usage.input_tokens}
+    assert all(
+        report.keys() == {"total", "cache", "processed", "time_ms", "time_left_ms"} for report in reports
+    )
+
+
+def test_timings_come_with_each_delta_and_at_the_end_if_asked_for(caller):
+    response, events = both_ways(caller, tools=[WEATHER], timings_per_token=True)
+    timed = [event for event in events if "timings" in event]
+    assert timed == [*(event for event in events if "delta" in event), events[-1]]
+    counts = [event["timings"]["predicted_n"] for event in timed]
+    assert counts == sorted(counts) and counts[0] < counts[-1]
+    assert counts[-1] == response.timings["predicted_n"] == response.usage.output_tokens
+    assert not any("timings" in event for event in both_ways(caller)[1])

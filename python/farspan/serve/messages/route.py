@@ -48,8 +48,7 @@ class Message(Conversation):
         return self.frame({"type": "ping"})
 
     def render_progress(self, progress: Progress) -> Iterator[Json]:
-        report = {"total": progress.total, "cache": progress.cached, "processed": progress.done}
-        yield {"type": "ping", "prompt_progress": report | {"time_ms": round(1000 * progress.seconds)}}
+        yield {"type": "ping", "prompt_progress": progress.report()}
 
     def write(self, delta: Delta) -> Iterator[Json]:
         if not self._has_started:  # Only now is it known how many tokens were cached.

@@ -59,6 +59,7 @@ class Presentation:
     callees: dict[str, Callee]
     summarises: bool  # The reasoning is sent as its own summary.
     top_logprobs: int | None  # None without log-probabilities
+    timings_per_token: bool
 
 
 def translate(fields: Fields) -> tuple[ChatRequest, Presentation]:
@@ -93,8 +94,9 @@ def translate(fields: Fields) -> tuple[ChatRequest, Presentation]:
         reports_progress=fields.take("return_progress", _checks.boolean, False),
         names=_NAMES,
     )
+    is_timed = fields.take("timings_per_token", _checks.boolean, False)
     _finish(fields)
-    return request, Presentation(echo, tools.callees, any(summaries), logprobs)
+    return request, Presentation(echo, tools.callees, any(summaries), logprobs, is_timed)
 
 
 def _refuse_stored_state(fields: Fields) -> None:

@@ -45,9 +45,7 @@ class ModelResponse(Conversation):
         return self.frame(self._still_in_progress())
 
     def render_progress(self, progress: Progress) -> Iterator[Json]:
-        report = {"total": progress.total, "cache": progress.cached, "processed": progress.done}
-        report["time_ms"] = round(1000 * progress.seconds)
-        yield self._still_in_progress() | {"prompt_progress": report}
+        yield self._still_in_progress() | {"prompt_progress": progress.report()}
 
     def _still_in_progress(self) -> Json:
         """It comes often, so it leaves out what is large."""
@@ -55,6 +53,13 @@ class ModelResponse(Conversation):
         return {"type": "response.in_progress", "response": brief}
 
     def write(self, delta: Delta) -> Iterator[Json]:
+        for event in self._write_items(delta):
+            yield event | self._asked_timings() if self.stream and "delta" in event else event
+
+    def _asked_timings(self) -> Json:
+        return {"timings": self._timings(self.usage())} if self._shown.timings_per_token else {}
+
+    def _write_items(self, delta: Delta) -> Iterator[Json]:
         shown = self._shown
         for piece in delta.calls[:1]:  # One token may end a call and begin what follows it.
             if piece.name is None:
@@ -114,7 +119,7 @@ class ModelResponse(Conversation):
             self._output.append(item.body)
 
     def closing(self) -> Iterator[Json]:
-        yield {"type": f"response.{self._status}", "response": self.whole()}
+        yield {"type": f"response.{self._status}", "response": self.whole(), **self._asked_timings()}
 
     def failure(self, error: ApiError) -> Iterator[Json]:
         """OpenAI's SDK raises at the member `error`, and Codex CLI reads the second event."""
@@ -146,6 +151,7 @@ class ModelResponse(Conversation):
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "output": self._output,
             "usage": None if status == "in_progress" else self._usage(),
+            **({} if self.stream else self._asked_timings()),
             **self._shown.echo,
             **_STATELESS,
         }
