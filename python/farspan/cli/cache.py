@@ -150,7 +150,7 @@ def _remove(folder: Path, name: str | None, *, as_json: bool) -> int:
     if as_json:
         print_json(removed)
     elif not removed["files_kept"]:
-        print(harmless(f"Removed {name}: {removed['files']:,} files, {format_size(removed['bytes'])}."))
+        print(harmless(f"Removed {name}: {_files(removed['files'])}, {format_size(removed['bytes'])}."))
     if others := ", ".join(map(repr, removed["also_in"])):
         print(f"farspan: a file of {name!r} is also stored, and stays, in {others}", file=sys.stderr)
     if not removed["files_kept"]:
@@ -163,8 +163,12 @@ def _remove(folder: Path, name: str | None, *, as_json: bool) -> int:
     return _SOME_ARE_LEFT
 
 
+def _files(count: int) -> str:
+    return "1 file" if count == 1 else f"{count:,} files"
+
+
 def _describe(model: dict[str, Any]) -> str:
-    size = f"{format_size(model['bytes'])} in {model['files']:,} files"
+    size = f"{format_size(model['bytes'])} in {_files(model['files'])}"
     if not model["key"]:
         return f"Unfinished, damaged or of another version: {size}"
     state = ", outdated" if model["outdated"] else ""
@@ -261,7 +265,7 @@ def _clear(folder: Path, *, documents_too: bool, as_json: bool) -> None:
     if as_json:
         print_json(cleared)
         return
-    print(f"Removed {cleared['files']:,} files, {format_size(cleared['bytes'])}.")
+    print(f"Removed {_files(cleared['files'])}, {format_size(cleared['bytes'])}.")
     if cleared["files_kept"]:
         print(f"Kept {cleared['files_kept']:,} that are in use.")
     if cleared["documents_kept"]:
