@@ -139,10 +139,10 @@ class Reply:
         self.cached_tokens = update.cached_tokens
         if self._prompt_logprobs is not None:
             self._prompt_logprobs.extend(map(dict, update.prompt_logprobs))
-        if update.token is None:
-            return None
         if self.tally is not None:
             self.tally.add(update)
+        if update.token is None:
+            return None
         marked, stops = self._text_of(update.token, update.finish_reason)
         self.finish_reason = "stop" if stops else update.finish_reason
         if self._text is not None and stops:

@@ -218,6 +218,8 @@ class Worker:
 
         piece, is_prefill = None, choice.reply.generated_tokens == 0
         if update.token is None:
+            if choice.reply.tally is not None:
+                choice.reply.tally.add(update)
             self._log_progress(submission, len(choice.prompt), now)
         elif submission.repeated_tokens:
             if update.token != submission.repeated_tokens.popleft():

@@ -1,4 +1,4 @@
-"""An answer's sources: the passages, their tokens, the attention that they get, and a trained model's choice."""
+"""An answer's sources: the passages, their tokens, their attention, and a trained model's choice."""
 
 import json
 import unicodedata
@@ -108,7 +108,9 @@ def test_a_span_is_found_when_the_tokenizer_composes_accents(tmp_path):
 def test_a_truncated_prompt_keeps_its_whole_passages(model):
     tokenizer = Tokenizer(model)
     prompt = tokenizer.apply_chat_template(asking(LOG))
-    assert spelled_spans(tokenizer, prompt[100:-100], [LOG]) == [(one.strip(),) * 2 for one in PARAGRAPHS[1:3]]
+    assert spelled_spans(tokenizer, prompt[100:-100], [LOG]) == [
+        (one.strip(),) * 2 for one in PARAGRAPHS[1:3]
+    ]
 
 
 def attention_of(llm, prompt, **fields):
@@ -166,6 +168,30 @@ def test_sources_are_the_same_in_every_tier_and_change_no_token(family, tmp_path
             output = ask(llm)
         assert output["sources"] == expected["sources"]
     assert output["cached_tokens"] > 0
+
+
+def test_sources_are_the_same_when_the_question_lies_in_two_chunks(model):
+    with LLM(model) as llm:
+        expected = ask(llm)
+    with LLM(model, max_num_batched_tokens=expected["prompt_tokens"] - 5) as llm:
+        assert ask(llm)["sources"] == expected["sources"]
+
+
+def test_a_score_is_half_the_questions_attention_and_half_the_answers(model):
+    with LLM(model) as llm:
+        prompt = llm.tokenizer.apply_chat_template(
+            asking(LOG, question="When?" * 9), add_generation_prompt=True
+        )
+        spans = spans_of(PromptText(prompt, llm.tokenizer, TokenTexts(llm.tokenizer)), len(prompt), [LOG])
+        heads = llm.runner.source_finder().heads()
+        _, rows = attention_of(
+            llm, prompt, attention_starts=spans.starts, attention_heads=heads, attention_prompt_tokens=16
+        )
+        [best] = ask(llm, asking(LOG, question="When?" * 9), max_tokens=3, sources=1)["sources"]
+    rows = rows.reshape(16 + 3, len(heads), -1).mean(axis=1)
+    scores = (rows[:16].mean(axis=0) + rows[16:].mean(axis=0)) / 2
+    expected = max((score, one.text) for score, one in zip(scores, spans.passages, strict=True) if one)
+    assert (best["score"], best["text"]) == (pytest.approx(expected[0]), expected[1])
 
 
 def test_sources_come_from_a_cache_larger_than_memory(model, tmp_path):
@@ -240,6 +266,17 @@ def test_the_server_gives_the_sources_that_python_does(model):
     assert whole == [{"file": "log.txt", "text": "The tide.", "line": 1, "score": whole[0]["score"]}]
 
 
+def test_the_server_keeps_a_question_that_lies_in_two_chunks(model):
+    messages = asking({"type": "file", "file": {"filename": "a.txt", "file_data": "VGhlIHRpZGUu" * 60}})
+    with LLM(model) as llm:
+        expected = ask(llm, messages)
+    with serving(model, max_num_batched_tokens=expected["prompt_tokens"] - 5) as server:
+        answer = server.client.chat.completions.create(
+            model="m", messages=messages, temperature=0, max_tokens=6, extra_body={"sources": 9}
+        )
+    assert answer.choices[0].sources == expected["sources"]
+
+
 def test_a_terminal_gets_a_source_as_text(capsys):
     print_sources([{"file": "a\x1b[2J.pdf", "text": "One\n\x07two", "page": 3, "score": 0.5}])
     shown = capsys.readouterr().out
@@ -249,7 +286,9 @@ def test_a_terminal_gets_a_source_as_text(capsys):
 
 @pytest.mark.slow
 def test_a_trained_model_points_to_the_fact(real_model, tmp_path, cli):
-    filler = "The river bends twice before it reaches the old mill. Boats wait there until the fog has lifted. "
+    filler = (
+        "The river bends twice before it reaches the old mill. Boats wait there until the fog has lifted. "
+    )
     paragraphs = [filler * 3] * 6
     paragraphs[3] = f"{filler}The secret number is 7492. {filler}"
     (tmp_path / "notes.txt").write_text("\n\n".join(paragraphs))

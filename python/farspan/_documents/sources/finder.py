@@ -1,4 +1,4 @@
-"""Adds up where the retrieval heads look during an answer, and ranks the passages by that."""
+"""Adds up where the retrieval heads look during a question and its answer, and ranks the passages by that."""
 
 import dataclasses
 import functools
@@ -18,28 +18,42 @@ from farspan._text.tokenizer import Tokenizer
 
 # A passage with a smaller share of the best one's score is not listed.
 _LEAST_SHARE = 0.1
+# The prompt's last tokens hold the end of the question, and count as much as the whole answer. Without them,
+# an answer that goes on to quote something else ranks that first.
+_QUESTION_TOKENS = 16
 
 
 class SourceTally:
-    """The attention of one answer so far."""
+    """The attention of the tokens at the positions `question`, and of one answer so far."""
 
-    def __init__(self, spans: Spans, heads: list[Head], count: int) -> None:
-        self._spans, self._heads, self._count = spans, heads, count
-        self._sums = np.zeros(len(spans.starts))
-        self._rows = 0
+    def __init__(self, spans: Spans, heads: list[Head], question: range, count: int) -> None:
+        self._spans, self._heads, self._question, self._count = spans, heads, question, count
+        self._question_rows = np.zeros((len(question), len(spans.starts)))
+        self._answer_sum = np.zeros(len(spans.starts))
+        self._answer_tokens = 0
 
     def ask(self, params: _core.SamplingParams) -> None:
         params.attention_starts, params.attention_heads = self._spans.starts, self._heads
+        params.attention_prompt_tokens = len(self._question)
 
     def add(self, update: _core.Update) -> None:
-        rows = np.frombuffer(update.attention, np.float32).reshape(-1, len(self._sums))
-        self._sums += rows.sum(axis=0)
-        self._rows += len(rows)
+        """The prompt's rows may come in several updates, and again if the request is submitted again."""
+        shape = (-1, len(self._heads), len(self._spans.starts))
+        rows = np.frombuffer(update.attention, np.float32).reshape(shape).mean(axis=1)
+        for position, row in enumerate(rows, update.prompt_tokens_done - len(rows)):
+            if position in self._question:
+                self._question_rows[position - self._question.start] = row
+        if update.token is not None:
+            self._answer_sum += rows[-1]
+            self._answer_tokens += 1
 
     def sources(self) -> list[dict[str, Any]]:
-        """The best first. A score is the passage's share of those heads' attention, over the whole answer."""
+        """The best first. A score is the passage's share of those heads' attention."""
         passages = self._spans.passages
-        scores = self._sums * [passage is not None for passage in passages] / max(self._rows, 1)
+        scores = self._answer_sum / max(self._answer_tokens, 1)
+        if self._question:
+            scores = (scores + self._question_rows.mean(axis=0)) / 2
+        scores *= [passage is not None for passage in passages]
         least = _LEAST_SHARE * scores.max()
         return [
             {key: value for key, value in dataclasses.asdict(passage).items() if value is not None}
@@ -71,4 +85,7 @@ class SourceFinder:
         spans = spans_of(PromptText(prompt, self._tokenizer, self._texts), len(prompt), documents)
         if not any(spans.passages):
             raise ValueError("sources needs a document in the prompt, and the prompt holds no passage of one")
-        return functools.partial(SourceTally, spans, self.heads(), count)
+        last = len(prompt) - 1  # Its query writes the answer's first token.
+        # The question leaves the documents out, so that all of those can come from the prefix cache.
+        first = last if spans.passages[-1] else max(spans.starts[-1], last - _QUESTION_TOKENS)
+        return functools.partial(SourceTally, spans, self.heads(), range(first, last), count)
