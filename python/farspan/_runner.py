@@ -21,6 +21,7 @@ from farspan._sampling import (
     MAX_CHOICES,
     ParamsForEach,
     SamplingParams,
+    choice_seed,
     engine_params,
     params_for_each,
     source_count,
@@ -103,7 +104,7 @@ class Runner:
             core = self.engine_params(params, rules, reply)
             if index > 0:
                 core.prompt_logprobs = None  # With them a prompt is computed again.
-                core.seed = None if core.seed is None else (core.seed + index) % 2**64
+                core.seed = choice_seed(core.seed, index)
             job.submit(ids, core, reply)
 
     def rules_for(

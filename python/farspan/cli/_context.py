@@ -84,8 +84,12 @@ def open_model_for(arguments: argparse.Namespace, documents: Sequence[Document],
     """`open_model`, unless the documents leave no room. If the plan shows that, no weights are fetched."""
     keywords = engine_keywords(arguments)
     # No tokenizer makes more tokens than there are bytes, so most prompts need not be counted.
-    text = with_documents(documents, question) + (getattr(arguments, "system", None) or "")
-    at_most = len(text.encode(errors="replace")) + _TEMPLATE
+    if "stored" in arguments:
+        record, own = arguments.stored
+        counted, text = record.tokens, with_documents(documents[len(own) :], question)
+    else:
+        counted, text = 0, with_documents(documents, question) + (getattr(arguments, "system", None) or "")
+    at_most = counted + len(text.encode(errors="replace")) + _TEMPLATE
 
     def demand(tokens: int, length: int) -> Demand:
         return Demand.of(arguments, tokens, length, is_asked=bool(question), keeps_room=bool(documents))
