@@ -20,6 +20,7 @@ from farspan._documents.document import sections
 from farspan._documents.sources.passages import passages_of
 
 FACTS_IN_A_DOCUMENT = 12
+_PLACES = {"tuning": 0.5, "test": 0.25}  # where in each book a half's stretch begins
 _MAX_ANSWER_TOKENS = 48
 _SENTENCE_END = re.compile(r"(?<=[a-z]{4}[.!?])\s+(?=[A-Z])")
 _BM25_K1, _BM25_B = 1.2, 0.75
@@ -33,9 +34,9 @@ def read_facts(half: str) -> list[Fact]:
 
 
 def planted(book: Path, facts: Sequence[Fact], characters: int) -> Document:
-    """A stretch from the middle of a book, with each fact between two of its sentences."""
+    """A stretch of a book, with each fact between two of its sentences."""
     whole = book.read_text(encoding="utf-8-sig")
-    start = whole.index("\n\n", len(whole) // 2)
+    start = whole.index("\n\n", int(len(whole) * _PLACES[facts[0]["half"]]))
     text = whole[start : whole.rindex("\n\n", start, start + characters)].strip()
     chance = random.Random(0)
     places = chance.sample([found.end() for found in _SENTENCE_END.finditer(text)], len(facts))

@@ -42,7 +42,7 @@ class SourcesResults:
 
 
 def add_arguments(add: Callable[..., object]) -> None:
-    add("--books", nargs="*", type=Path, default=[], metavar="FILE", help="three novels, as plain text")
+    add("--books", nargs="*", type=Path, default=[], metavar="FILE", help="six novels, as plain text")
     add("--sources-models", nargs="+", default=MODELS, metavar="MODEL", help="folders or hub names")
     add("--sources-half", choices=["tuning", "test"], default="test", help="change the method on tuning only")
     add("--sources-characters", type=positive, default=20000, help="taken from each book")

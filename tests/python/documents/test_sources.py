@@ -162,7 +162,7 @@ def test_sources_are_the_same_in_every_tier_and_change_no_token(family, tmp_path
         expected, plain = ask(llm), ask(llm, sources=0)
     assert expected["token_ids"] == plain["token_ids"] and "sources" not in plain
     scores = [source["score"] for source in expected["sources"]]
-    assert scores and scores == sorted(scores, reverse=True) and 0 < sum(scores) <= 1
+    assert scores and scores == sorted(scores, reverse=True) and 0 < scores[-1] <= scores[0] <= 1
     for _ in range(2):  # The second engine reads the first one's pages.
         with LLM(folder, kv_dir=tmp_path / "kv", max_num_batched_tokens=100, speculative="ngram") as llm:
             output = ask(llm)
@@ -177,7 +177,7 @@ def test_sources_are_the_same_when_the_question_lies_in_two_chunks(model):
         assert ask(llm)["sources"] == expected["sources"]
 
 
-def test_a_score_is_half_the_questions_attention_and_half_the_answers(model):
+def test_a_score_joins_the_questions_peak_and_the_answers(model):
     with LLM(model) as llm:
         prompt = llm.tokenizer.apply_chat_template(
             asking(LOG, question="When?" * 9), add_generation_prompt=True
@@ -189,7 +189,7 @@ def test_a_score_is_half_the_questions_attention_and_half_the_answers(model):
         )
         [best] = ask(llm, asking(LOG, question="When?" * 9), max_tokens=3, sources=1)["sources"]
     rows = rows.reshape(16 + 3, len(heads), -1).mean(axis=1)
-    scores = (rows[:16].mean(axis=0) + rows[16:].mean(axis=0)) / 2
+    scores = np.sqrt(rows[:16].max(axis=0) * rows[16:].max(axis=0))
     expected = max((score, one.text) for score, one in zip(scores, spans.passages, strict=True) if one)
     assert (best["score"], best["text"]) == (pytest.approx(expected[0]), expected[1])
 

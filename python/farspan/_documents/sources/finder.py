@@ -1,4 +1,4 @@
-"""Adds up where the retrieval heads look during a question and its answer, and ranks the passages by that."""
+"""Ranks the passages by where the retrieval heads look during a question and its answer."""
 
 import dataclasses
 import functools
@@ -17,43 +17,40 @@ from farspan._text.token_texts import TokenTexts
 from farspan._text.tokenizer import Tokenizer
 
 # A passage with a smaller share of the best one's score is not listed.
-_LEAST_SHARE = 0.1
-# The prompt's last tokens hold the end of the question, and count as much as the whole answer. Without them,
-# an answer that goes on to quote something else ranks that first.
-_QUESTION_TOKENS = 16
+_LEAST_SHARE = 0.2
+_QUESTION_TOKENS = 16  # at the end of the prompt
 
 
 class SourceTally:
-    """The attention of the tokens at the positions `question`, and of one answer so far."""
+    """The most attention that any token of the question, and any of one answer, has given to each span.
+
+    An answer often goes on to quote something else, at length. A mean over its tokens would rank that first,
+    and so would its peak without the question's.
+    """
 
     def __init__(self, spans: Spans, heads: list[Head], question: range, count: int) -> None:
         self._spans, self._heads, self._question, self._count = spans, heads, question, count
-        self._question_rows = np.zeros((len(question), len(spans.starts)))
-        self._answer_sum = np.zeros(len(spans.starts))
-        self._answer_tokens = 0
+        self._question_peaks, self._answer_peaks = np.zeros((2, len(spans.starts)))
 
     def ask(self, params: _core.SamplingParams) -> None:
         params.attention_starts, params.attention_heads = self._spans.starts, self._heads
         params.attention_prompt_tokens = len(self._question)
 
     def add(self, update: _core.Update) -> None:
-        """The prompt's rows may come in several updates, and again if the request is submitted again."""
+        """A request that is submitted again has a longer prompt, whose end is not the question."""
         shape = (-1, len(self._heads), len(self._spans.starts))
         rows = np.frombuffer(update.attention, np.float32).reshape(shape).mean(axis=1)
         for position, row in enumerate(rows, update.prompt_tokens_done - len(rows)):
             if position in self._question:
-                self._question_rows[position - self._question.start] = row
+                np.maximum(self._question_peaks, row, out=self._question_peaks)
         if update.token is not None:
-            self._answer_sum += rows[-1]
-            self._answer_tokens += 1
+            np.maximum(self._answer_peaks, rows[-1], out=self._answer_peaks)
 
     def sources(self) -> list[dict[str, Any]]:
-        """The best first. A score is the passage's share of those heads' attention."""
+        """The best first."""
         passages = self._spans.passages
-        scores = self._answer_sum / max(self._answer_tokens, 1)
-        if self._question:
-            scores = (scores + self._question_rows.mean(axis=0)) / 2
-        scores *= [passage is not None for passage in passages]
+        peaks = np.sqrt(self._question_peaks * self._answer_peaks) if self._question else self._answer_peaks
+        scores = peaks * [passage is not None for passage in passages]
         least = _LEAST_SHARE * scores.max()
         return [
             {key: value for key, value in dataclasses.asdict(passage).items() if value is not None}
