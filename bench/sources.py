@@ -68,12 +68,13 @@ def ask(llm: LLM, document: Document, question: str, sources: int) -> tuple[Outp
 
 
 def answers(llm: LLM, document: Document, facts: Sequence[Fact]) -> Iterator[dict[str, Any]]:
-    """Each question is asked with and without sources, in alternating order, with the document cached."""
+    """Every third question is also asked without sources, in alternating order. The document is cached."""
     passages = [passage.text for section in sections(document) for passage in passages_of(document, section)]
     ask(llm, document, "Who wrote this?", sources=1)
     for index, fact in enumerate(facts):
-        runs = {count: ask(llm, document, fact["question"], count) for count in ((0, 3), (3, 0))[index % 2]}
-        (plain, plain_seconds), (output, seconds) = runs[0], runs[3]
+        counts = (3,) if index % 3 else ((0, 3), (3, 0))[index % 2]
+        runs = {count: ask(llm, document, fact["question"], count) for count in counts}
+        (plain, plain_seconds), (output, seconds) = runs.get(0, runs[3]), runs[3]
         if plain["token_ids"] != output["token_ids"]:
             sys.exit(f"asking for sources changed the answer to {fact['question']!r}")
         firsts = {
@@ -89,6 +90,8 @@ def answers(llm: LLM, document: Document, facts: Sequence[Fact]) -> Iterator[dic
             "found": {method: fact["sentence"] in text for method, text in firsts.items()},
             "prompt_tokens": output["prompt_tokens"],
             "passages": len(passages),
+            # The second of a pair may find a page that the first wrote, and then computes less.
+            "is_timed": plain is not output and plain["cached_tokens"] == output["cached_tokens"],
             "plain_seconds": plain_seconds,
             "seconds": seconds,
         }

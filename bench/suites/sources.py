@@ -36,7 +36,8 @@ class SourcesResults:
         for model, answers in self.answers.items():
             right = [answer for answer in answers if answer["is_right"]]
             found = [str(sum(answer["found"][method] for answer in right)) for method in _METHODS]
-            cost = sum(one["seconds"] for one in answers) / sum(one["plain_seconds"] for one in answers) - 1
+            timed = [answer for answer in answers if answer["is_timed"]]
+            cost = sum(one["seconds"] for one in timed) / sum(one["plain_seconds"] for one in timed) - 1
             rows.append([model, f"{len(right)} of {len(answers)}", *found, f"{cost:.0%}"])
         return f"Right answers whose first source holds the fact, in the {self.half} half.\n\n{table(rows)}"
 
