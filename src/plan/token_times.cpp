@@ -62,7 +62,8 @@ std::optional<BlockType> stand_in_type(const WeightSizes& weights) {
   if (2 * weights.block_bytes < weights.coded_bytes) return BlockType::q8_0;
   const double bytes = static_cast<double>(weights.block_bytes) / static_cast<double>(weights.block_values);
   using enum BlockType;
-  return std::ranges::min({q2_k, q3_k, q4_k, q5_k, q6_k, q8_0}, {}, [&](BlockType type) {
+  constexpr std::array kTypes{q2_k, q3_k, q4_k, q5_k, q6_k, q8_0};
+  return *std::ranges::min_element(kTypes, {}, [&](BlockType type) {
     return std::fabs(static_cast<double>(block_bytes(type, kSliceColumns)) / kSliceColumns - bytes);
   });
 }
@@ -200,9 +201,10 @@ TokenTimes time_tokens(const Plan& plan, const ModelSpec& spec) {
   const double matrices = std::max(spec.flops_per_token - bounded, 0.0);
   const double head = 2 * static_cast<double>(spec.vocab_size * spec.width);
   double experts = 0;
-  for (const ExpertSizes& layer : spec.weights.experts)
-    experts +=
-        2 * static_cast<double>(layer.on_device.exact / size_of(DType::f32) / spec.tokens_per_expert_use);
+  for (const ExpertSizes& layer : spec.weights.experts) {
+    const int64_t used = layer.on_device.exact / size_of(DType::f32) / spec.tokens_per_expert_use;
+    experts += 2 * static_cast<double>(used);
+  }
   experts = std::min(experts, matrices);
 
   MadeUpMlps mlps(*backend, plan, spec, (matrices + head) / 2);
