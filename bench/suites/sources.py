@@ -32,13 +32,15 @@ class SourcesResults:
     def markdown(self, ceilings: Ceilings) -> str:
         if not self.answers:
             return "Sources were not measured: that needs --books."
-        rows = [["Model", "Right answers", *_METHODS.values(), "Added time"]]
+        rows = [["Model", "Wording", "Right answers", *_METHODS.values(), "The model's added time"]]
         for model, answers in self.answers.items():
-            right = [answer for answer in answers if answer["is_right"]]
-            found = [str(sum(answer["found"][method] for answer in right)) for method in _METHODS]
             timed = [answer for answer in answers if answer["is_timed"]]
             cost = sum(one["seconds"] for one in timed) / sum(one["plain_seconds"] for one in timed) - 1
-            rows.append([model, f"{len(right)} of {len(answers)}", *found, f"{cost:.0%}"])
+            for wording in ("shared", "other"):
+                asked = [answer for answer in answers if answer["wording"] == wording]
+                right = [answer for answer in asked if answer["is_right"]]
+                found = [str(sum(answer["found"][method] for answer in right)) for method in _METHODS]
+                rows.append([model, wording, f"{len(right)} of {len(asked)}", *found, f"{cost:.0%}"])
         return f"Right answers whose first source holds the fact, in the {self.half} half.\n\n{table(rows)}"
 
 

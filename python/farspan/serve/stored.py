@@ -46,7 +46,9 @@ class StoredFiles:
         record, owner = self._find(name, key_id)
         assert self._records is not None
         try:
-            return [_OwnedDocument(**vars(one), key_id=owner) for one in self._records.documents(record)]
+            documents = self._records.documents(record)
+            # A client is told a file's name, and not its path on this machine.
+            return [_OwnedDocument(**vars(one) | {"path": None}, key_id=owner) for one in documents]
         except FileNotFoundError:
             raise _not_found(name) from None
         except BadRecord:

@@ -113,6 +113,15 @@ def test_a_truncated_prompt_keeps_its_whole_passages(model):
     ]
 
 
+def test_a_truncated_page_is_not_mistaken_for_that_of_the_next_document(model):
+    tokenizer = Tokenizer(model)
+    a, b = (Document(one, f"{one} one.\n{one} two.\n{one} six.", pages=(0, 7, 14)) for one in "ab")
+    text = tokenizer.apply_chat_template(asking(a, b), tokenize=False)
+    prompt = tokenizer.encode(text[text.index("a six.") :])
+    found = [spelled for _, spelled in spelled_spans(tokenizer, prompt, [a, b])]
+    assert found == ["a six.", "b one.", "b two.", "b six."]
+
+
 def attention_of(llm, prompt, **fields):
     params = _core.SamplingParams()
     for name, value in ({"temperature": 0, "max_tokens": 3} | fields).items():

@@ -57,6 +57,19 @@ def test_a_server_lists_and_uses_its_models_documents(farspan, model, kv_dir, tm
             assert names(server, "none") == []
 
 
+def test_a_source_names_a_stored_file_without_its_path(farspan, model, kv_dir, tmp_path):
+    farspan.read(write(tmp_path, "book.txt", TEXT))
+    content = [{"type": "file", "file": {"file_id": "book"}}, {"type": "text", "text": "Who?"}]
+    with serving(model, kv_dir=kv_dir) as server:
+        answer = server.client.chat.completions.create(
+            model="m",
+            messages=[{"role": "user", "content": content}],
+            max_tokens=1,
+            extra_body={"sources": 1},
+        )
+    assert [source["file"] for source in answer.choices[0].sources] == ["book.txt"]
+
+
 def test_a_server_takes_a_documents_options_from_doc(farspan, cli, model, tmp_path):
     cli("read", model, write(tmp_path, "book.txt", TEXT), "--dtype", "float32", "--api-key", ONE)
     assert "for an API key" in cli("serve", model, "--doc", "book", status=2).err

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from farspan._documents.document import Document, sections
-from farspan._documents.sources.passages import Passage, passages_of
+from farspan._documents.sources.passages import MIN_PASSAGE, Passage, passages_of
 from farspan._text.token_texts import TokenTexts
 from farspan._text.tokenizer import Tokenizer
 
@@ -32,6 +32,12 @@ class PromptText:
                 )
         return None
 
+    def holds(self, text: str) -> bool:
+        """Whether `find` would find the text. The search does not move."""
+        position, tokens = self._position, self.find(text)
+        self._position = position
+        return tokens is not None
+
     def _as_normalised(self, text: str) -> str:
         """A tokenizer may compose accents, or lack a character."""
         return self._tokenizer.decode(self._tokenizer.encode(text, add_special_tokens=False)).strip()
@@ -50,8 +56,10 @@ def spans_of(prompt: PromptText, length: int, documents: Sequence[Document]) -> 
     by_start: dict[int, Passage | None] = {0: None}
     for document in documents:
         for section in sections(document):
-            if heading := section.heading.strip():
-                prompt.find(heading)  # A system message before it may quote the document.
+            # A system message before the heading may quote the document. If the heading was truncated away,
+            # that of another document's page must not be taken for it.
+            if prompt.holds((section.heading + section.text[:MIN_PASSAGE]).strip()):
+                prompt.find(section.heading.strip())
             end = None
             for passage in passages_of(document, section):
                 tokens = prompt.find(passage.text)
