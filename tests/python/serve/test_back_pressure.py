@@ -86,9 +86,10 @@ def test_prompt_logprobs_wait_for_the_budget_and_lose_nothing(chat_model, monkey
             assert list(together) == [alone] * 3
         assert pauses
 
-        def pause_once(self, feed, update, *_):
-            if update.prompt_tokens_done == 128 and not pauses:
-                self._dispatcher._pause(update.request)
+        def pause_once(self, submission, *_):
+            if submission.prompt_tokens_done == 128 and not pauses:
+                [request] = self._dispatcher.submissions
+                self._dispatcher._pause(request)
 
         pauses.clear()
         monkeypatch.setattr(Worker, "_log_progress", pause_once)
