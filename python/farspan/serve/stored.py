@@ -48,7 +48,7 @@ class StoredFiles:
         try:
             documents = self._records.documents(record)
             # A client is told a file's name, and not its path on this machine.
-            return [_OwnedDocument(**vars(one) | {"path": None}, key_id=owner) for one in documents]
+            return [_OwnedDocument(**dict(vars(one), path=None), key_id=owner) for one in documents]
         except FileNotFoundError:
             raise _not_found(name) from None
         except BadRecord:
