@@ -1,7 +1,7 @@
 """The documents that `farspan read` has stored, as the files of OpenAI's API."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from farspan import LLM, Document
@@ -48,7 +48,7 @@ class StoredFiles:
         try:
             documents = self._records.documents(record)
             # A client is told a file's name, and not its path on this machine.
-            return [_OwnedDocument(**dict(vars(one), path=None), key_id=owner) for one in documents]
+            return [_OwnedDocument(**vars(replace(one, path=None)), key_id=owner) for one in documents]
         except FileNotFoundError:
             raise _not_found(name) from None
         except BadRecord:
