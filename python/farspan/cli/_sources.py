@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from farspan._documents.prefix import harmless
 from farspan._sampling import USUAL_SOURCES
 
 # The options of `add_argument`. The value is that of SamplingParams.sources.
@@ -31,4 +32,4 @@ def print_sources(sources: Sequence[Mapping[str, Any]]) -> None:
 
 def _plain(text: str) -> str:
     """One line, without the control characters that a terminal would act on."""
-    return "".join(letter if letter.isprintable() else "?" for letter in " ".join(text.split()))
+    return harmless(" ".join(text.split()))

@@ -103,7 +103,7 @@ class Attachments:
 
     def _stored(self, file: Attachment, name: str) -> list[Document]:
         try:
-            return self._model.stored_document(name, self._key_id)
+            return self._model.stored.documents(name, self._key_id)
         except ApiError as error:
             raise ApiError(error.status, str(error), param=file.param, code=error.code) from None
 

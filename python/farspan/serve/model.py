@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from farspan import LLM, Document, Tokenizer, _checks
+from farspan import LLM, Tokenizer, _checks
 from farspan._recommended import recommended_sampling
 from farspan._text.chat.messages import Chat
 from farspan._text.chat.prompts import ChatPrompt
@@ -46,9 +46,6 @@ class ServedModel:
         self._created = int(time.time())
         found = map(llm.tokenizer.convert_tokens_to_ids, MARKUP_TOKENS) if llm.tokenizer else ()
         self.markup_tokens = frozenset(token for token in found if token is not None)
-
-    def stored_document(self, name: str, key_id: str) -> list[Document]:
-        return self.stored.documents(name, key_id)
 
     def tokenizer_for(self, purpose: str) -> Tokenizer:
         if self.llm.tokenizer is None:
