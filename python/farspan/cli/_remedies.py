@@ -111,7 +111,7 @@ def _keep_minimum(remedy: Remedy, plan: Plan, keywords: Keywords) -> None:
 
 def disk_room(kv_dir: str) -> int:
     """The free space, and what the folder has taken already. It need not exist."""
-    folder = Path(kv_dir).expanduser().absolute()
+    folder = Path(kv_dir).expanduser().absolute() / "farspan-kv"
     existing = next(path for path in (folder, *folder.parents) if os.path.isdir(path))
     taken = 0
     for entry in os.scandir(folder) if existing == folder else ():

@@ -5,12 +5,14 @@ import re
 import shlex
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from text_models import with_tokenizer
 
 from farspan import _core
 from farspan.cli import _context
+from farspan.cli._remedies import disk_room
 
 LENGTH = 1024
 BRIEF = ["--json", "--max-tokens", 3, "--logprobs", 0]
@@ -228,3 +230,12 @@ def test_plan_allows_for_attentions_growth(cli, without_weights, monkeypatch):
 
 def test_plan_refuses_a_flag_for_a_prompt_that_it_has_not(cli, model):
     assert "--system needs --file" in cli("plan", model, "--system", "Hi", status=2).err
+
+
+def test_a_kv_dirs_entries_count_as_room_and_other_files_do_not(tmp_path, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1000))
+    (tmp_path / "notes.txt").write_bytes(bytes(7))
+    assert disk_room(str(tmp_path)) == 1000
+    (tmp_path / "farspan-kv").mkdir()
+    (tmp_path / "farspan-kv" / "a.run").write_bytes(bytes(500))
+    assert disk_room(str(tmp_path)) == 1500
