@@ -38,7 +38,7 @@ ALLOWED: dict[str, tuple[str, ...]] = {
     "src/cache/track_handle.h": OPS,
     "src/models/": MODELS,
     "src/scheduler/": (*FORMATS, *PAGE_MANAGER, "scheduler/"),
-    "src/sampling/": (*FORMATS, "sampling/"),
+    "src/sampling/": (*PLATFORM, "sampling/"),
     "src/plan/": PLAN,
     "src/engine/": ENGINE,
     "src/parallel/": (*OPS, "cache/lower_tiers.h", "parallel/"),

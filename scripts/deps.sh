@@ -9,7 +9,7 @@ cd "$(dirname "$0")/.."
 case $group in
   build) packages=(g++ cmake ninja-build ccache python3-dev python3-venv ca-certificates libfmt-dev
                    nlohmann-json3-dev libxxhash-dev libgtest-dev libgmock-dev librapidcheck-dev
-                   libopenmpi-dev openmpi-bin) ;;
+                   libhwloc-dev libopenmpi-dev openmpi-bin) ;;
   test) packages=(git) ;;
   lint) packages=(clang-format clang-tidy) ;;
   documents | bench) packages=() ;;

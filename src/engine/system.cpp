@@ -1,6 +1,7 @@
 #include "farspan/system.h"
 
 #include "backends/cpu/cpu_backend.h"
+#include "ops/arithmetic_version.h"
 #include "plan/machine.h"
 #include "platform/host_limits.h"
 

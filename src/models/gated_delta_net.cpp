@@ -98,26 +98,49 @@ Linears GatedDeltaNet::grouped_inputs(const DecoderConfig& c, Weights& weights,
 void GatedDeltaNet::add_to(const Tensor& x, const Pass& pass) const {
   Ops& ops = pass.ops;
   const auto scope = ops.scope();
-  const int64_t group = shape_.group();
-  const int64_t keys = own_.size() * shape_.key_width;
-  const int64_t channels = 2 * keys + own_.size() * group * shape_.value_width;
-  const auto parts_of = [&](const Tensor& qkv) {
-    return std::array{qkv.slice(1, 0, keys), qkv.slice(1, keys, 2 * keys), qkv.slice(1, 2 * keys, channels)};
-  };
-  const Tensor normed = norm_(ops, x);
-  pass.tap({"x_normed"}, normed);
-  const Tensor qkvz = ops.linear(normed, *qkvz_);
-  const auto [q_in, k_in, v_in] = parts_of(qkvz);
-  pass.tap({"conv_in"}, q_in, k_in, v_in);
-  const auto [q, k, v] =
-      parts_of(ops.convolve(qkvz.slice(1, 0, channels), view(conv_weights_, channels), pass.states[state_]));
-  pass.tap({"conv_out"}, q, k, v);
+  const GatedDelta layer = project(x, pass);
+  Tensor out =
+      pass.fuses() ? ops.try_gated_delta(layer, pass.states[state_], pass.states[state_ + 1]) : Tensor{};
+  if (!out) out = mix(layer, pass);
+  ops.add_over_ranks(x, [&] { ops.add_linear(x, out.join_last(), *output_); });
+}
 
-  const Tensor ba = ops.linear(normed, *gates_).split_last(shape_.grouped_inputs ? 2 * group : group);
+GatedDelta GatedDeltaNet::project(const Tensor& x, const Pass& pass) const {
+  const auto unfused = [&] {
+    const Tensor normed = norm_(pass.ops, x);
+    pass.tap({"x_normed"}, normed);
+    return std::pair{pass.ops.linear(normed, *qkvz_), pass.ops.linear(normed, *gates_)};
+  };
+  const auto [qkvz, gates] =
+      pass.fuses() ? pass.ops.normed_linears(x, norm_.fused(), *qkvz_, *gates_) : unfused();
+  const int64_t group = shape_.group();
+  const int64_t channels = own_.size() * (2 * shape_.key_width + group * shape_.value_width);
+  const Tensor ba = gates.split_last(shape_.grouped_inputs ? 2 * group : group);
   const int axis = shape_.grouped_inputs ? 2 : 1;
   const int64_t half = ba.shape[axis] / 2;
-  const auto [betas, log_decays] =
-      ops.delta_gates(ba.slice(axis, 0, half), ba.slice(axis, half, 2 * half), view(a_log_), view(dt_bias_));
+  return {.x = qkvz.slice(1, 0, channels),
+          .taps = view(conv_weights_, channels),
+          .b = ba.slice(axis, 0, half),
+          .a = ba.slice(axis, half, 2 * half),
+          .a_log = view(a_log_),
+          .dt_bias = view(dt_bias_),
+          .gates = qkvz.slice(1, channels, qkvz.shape[1]).split_last(shape_.value_width),
+          .norm = output_norm_.fused()};
+}
+
+Tensor GatedDeltaNet::mix(const GatedDelta& layer, const Pass& pass) const {
+  Ops& ops = pass.ops;
+  const int64_t keys = own_.size() * shape_.key_width;
+  const auto parts_of = [&](const Tensor& qkv) {
+    return std::array{qkv.slice(1, 0, keys), qkv.slice(1, keys, 2 * keys),
+                      qkv.slice(1, 2 * keys, qkv.shape[1])};
+  };
+  const auto [q_in, k_in, v_in] = parts_of(layer.x);
+  pass.tap({"conv_in"}, q_in, k_in, v_in);
+  const auto [q, k, v] = parts_of(ops.convolve(layer.x, layer.taps, pass.states[state_]));
+  pass.tap({"conv_out"}, q, k, v);
+
+  const auto [betas, log_decays] = ops.delta_gates(layer.b, layer.a, layer.a_log, layer.dt_bias);
   pass.tap({"beta"}, betas);
   pass.tap({"log_decay"}, log_decays);
 
@@ -126,12 +149,11 @@ void GatedDeltaNet::add_to(const Tensor& x, const Pass& pass) const {
   tap_state(pass, inputs);
   const Tensor read = ops.delta_rule(inputs, pass.states[state_ + 1]);  // [T, Hv, Dv]
   pass.tap({"delta_out"}, read);
-  const Tensor z = qkvz.slice(1, channels, qkvz.shape[1]).split_last(shape_.value_width);
-  pass.tap({"gate"}, z);
+  pass.tap({"gate"}, layer.gates);
   const Tensor out = output_norm_(ops, read);
-  ops.gate(out, z, Gate::silu);
+  ops.gate(out, layer.gates, Gate::silu);
   pass.tap({"attn_out"}, out.join_last());
-  ops.add_over_ranks(x, [&] { ops.add_linear(x, out.join_last(), *output_); });
+  return out;
 }
 
 void GatedDeltaNet::tap_state(const Pass& pass, const DeltaInputs& inputs) const {

@@ -26,6 +26,9 @@ class GatedDeltaNet {
   Linears grouped_inputs(const DecoderConfig& config, Weights& weights, const std::string& name) const;
   Linears gate_inputs(const DecoderConfig& config, Weights& weights, const std::string& name) const;
   std::vector<Interval> own_channels() const;
+  GatedDelta project(const Tensor& x, const Pass& pass) const;
+  // Returns [T, Hv, Dv].
+  Tensor mix(const GatedDelta& layer, const Pass& pass) const;
   void tap_state(const Pass& pass, const DeltaInputs& inputs) const;
 
   DeltaNetShape shape_;  // the whole layer's shape, before it is split over ranks

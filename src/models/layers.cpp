@@ -131,20 +131,17 @@ void FeedForward::add_to(const Tensor& sum, const Tensor& x, const Pass& pass) c
     routing = ops.routing_weights(logits, chosen, routing_);
     routing.first_expert = first_expert_;
   }
-  ops.add_over_ranks(sum, [&] {
-    const GatedMlp* ungated = mlp_ && !shared_gate ? &*mlp_ : nullptr;
-    if (!experts_.empty()) ops.add_experts(sum, normed, experts_, routing, ungated);
-    if (experts_.empty() && ungated != nullptr) ops.add_gated_mlp(sum, normed, *ungated);
-    if (mlp_ && shared_gate) add_gated_expert(sum, normed, shared_gate, ops);
-  });
-}
-
-// It is a mixture of one expert, which every token chooses. The gate is [T, 1].
-void FeedForward::add_gated_expert(const Tensor& sum, const Tensor& normed, const Tensor& gate,
-                                   Ops& ops) const {
+  // A gated shared expert is a mixture of one expert, which every token chooses.
   constexpr RouterOptions kSigmoid{.top_k = 1, .renormalize = false, .affinity = Affinity::sigmoid};
-  const Tensor chosen = ops.choose_experts(gate, {}, kSigmoid);
-  ops.add_experts(sum, normed, {&*mlp_, 1}, ops.routing_weights(gate, chosen, kSigmoid));
+  Routing shared;
+  if (mlp_ && shared_gate)
+    shared = ops.routing_weights(shared_gate, ops.choose_experts(shared_gate, {}, kSigmoid), kSigmoid);
+  ops.add_over_ranks(sum, [&] {
+    if (!experts_.empty())
+      return ops.add_experts(sum, normed, experts_, routing, mlp_ ? &*mlp_ : nullptr, shared);
+    if (shared.experts) return ops.add_experts(sum, normed, {&*mlp_, 1}, shared);
+    if (mlp_) ops.add_gated_mlp(sum, normed, *mlp_);
+  });
 }
 
 void FeedForward::end_layer(const Tensor& x, const Pass& pass) const {

@@ -51,8 +51,6 @@ class FeedForward {
   void end_layer(const Tensor& x, const Pass& pass) const;
 
  private:
-  void add_gated_expert(const Tensor& sum, const Tensor& normed, const Tensor& gate, Ops& ops) const;
-
   RouterOptions routing_;
   RmsNorm norm_;
   std::optional<GatedMlp> mlp_;     // the MLP that every token takes: this rank's columns, if it has any

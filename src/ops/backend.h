@@ -18,9 +18,6 @@
 
 namespace farspan {
 
-// Names the rounding and the order of every sum. Raise it with any change to the bits of a result.
-constexpr int kArithmeticVersion = 4;
-
 enum class Use : uint8_t {
   always,
   seldom,  // a routed expert
@@ -72,6 +69,7 @@ struct GatedMlp {
 class DeviceSampler;
 class FusedOps;
 class RecurrentOps;
+class ThreadPool;
 
 // The kernels of one device. Activations are f32 with a contiguous last axis; Ops has checked the shapes.
 // An output row depends on its own input row alone, to the bit. One thread at a time may call in.
@@ -89,6 +87,8 @@ class Backend {
   virtual FusedOps* fused() { return nullptr; }
   virtual RecurrentOps* recurrent() { return nullptr; }
   virtual DeviceSampler* sampler() { return nullptr; }
+  // The caller may use it between ops.
+  virtual ThreadPool* thread_pool() { return nullptr; }
 
   virtual std::unique_ptr<Matrix> prepare(const MatrixSource& source) = 0;
 

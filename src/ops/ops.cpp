@@ -35,6 +35,14 @@ void expect_mlp(const Tensor& sum, const Tensor& x, const GatedMlp& mlp) {
           mlp.gate_up->outputs, mlp.down->inputs);
 }
 
+void expect_mixture(const Tensor& sum, const Tensor& x, const Mixture& mixture) {
+  require(!mixture.experts.empty(), "experts: there are none");
+  expect_mlp(sum, x, mixture.experts[0]);
+  if (!mixture.routing.experts) return;
+  expect("routed experts", mixture.routing.experts, {x.shape[0], kAny}, DType::i32);
+  expect("routing weights", mixture.routing.weights, mixture.routing.experts.shape);
+}
+
 Shape attended_shape(const Tensor& queries, const Source& source) {
   const TrackSpec spec = spec_of(source.pages);
   expect("queries", queries, {kAny, kAny, spec.key_width});
@@ -253,17 +261,24 @@ Routing Ops::routing_weights(const Tensor& logits, const Tensor& chosen, const R
 }
 
 void Ops::add_experts(const Tensor& sum, const Tensor& x, std::span<const GatedMlp> experts,
-                      const Routing& routing, const GatedMlp* shared) {
-  require(!experts.empty(), "experts: there are none");
-  expect_mlp(sum, x, experts[0]);
-  expect("routed experts", routing.experts, {x.shape[0], kAny}, DType::i32);
-  expect("routing weights", routing.weights, routing.experts.shape);
-  const auto add_shared = [&] {
-    if (shared != nullptr) add_gated_mlp(sum, x, *shared);
+                      const Routing& routing, const GatedMlp* shared, const Routing& shared_routing) {
+  expect_mixture(sum, x, {experts, routing});
+  const std::span own(shared, shared != nullptr ? 1 : 0);
+  if (shared != nullptr) expect_mixture(sum, x, {own, shared_routing});
+  const bool is_in_ram = experts[0].down->host != nullptr;
+  if (shared != nullptr && !is_in_ram && fused_ != nullptr &&
+      fused_->try_mixtures(x, std::array{Mixture{experts, routing}, Mixture{own, shared_routing}}, sum))
+    return;
+  const auto add_ungated = [&] {
+    if (shared != nullptr && !shared_routing.experts) backend_.gated_mlp(x, *shared, sum);
   };
-  if (experts[0].down->host != nullptr) return host_experts_.add(sum, x, experts, routing, add_shared);
-  backend_.experts(x, experts, routing, sum);
-  add_shared();
+  if (is_in_ram) {
+    host_experts_.add(sum, x, experts, routing, add_ungated);
+  } else {
+    backend_.experts(x, experts, routing, sum);
+    add_ungated();
+  }
+  if (shared_routing.experts) backend_.experts(x, own, shared_routing, sum);
 }
 
 Tensor Ops::stream_weights(const Tensor& y, const Tensor& base, const Tensor& scales,
@@ -406,6 +421,32 @@ Tensor Ops::normed_linear(const Tensor& x, const Norm& norm, const Matrix& matri
   expect("linear input", x, {kAny, matrix.inputs});
   const Tensor out = arena_.tensor({x.shape[0], matrix.outputs});
   fused_->normed_linear(x, checked(norm, matrix.inputs), matrix, out);
+  return out;
+}
+
+std::pair<Tensor, Tensor> Ops::normed_linears(const Tensor& x, const Norm& norm, const Matrix& first,
+                                              const Matrix& second) {
+  expect("linear input", x, {kAny, first.inputs});
+  expect("linear input", x, {kAny, second.inputs});
+  const std::array projections{Projection{&first, arena_.tensor({x.shape[0], first.outputs})},
+                               Projection{&second, arena_.tensor({x.shape[0], second.outputs})}};
+  fused_->normed_linears(x, checked(norm, first.inputs), projections);
+  return {projections[0].out, projections[1].out};
+}
+
+Tensor Ops::try_gated_delta(const GatedDelta& layer, const States& inputs, const States& matrices) {
+  expect("convolution input", layer.x, {inputs.snapshots.shape[0], kAny});
+  expect("convolution taps", layer.taps, {kAny, layer.x.shape[1]});
+  expect("beta logits", layer.b, {layer.x.shape[0], kAny, kAny});
+  expect("decay logits", layer.a, layer.b.shape);
+  expect("gates", layer.gates, {layer.x.shape[0], layer.b.shape[1] * layer.b.shape[2], kAny});
+  GatedDelta on_device = layer;
+  for (Tensor* values : {&on_device.taps, &on_device.a_log, &on_device.dt_bias}) *values = constant(*values);
+  on_device.norm = checked(layer.norm, layer.gates.shape[2]);
+  Arena::Scope attempt(arena_);
+  const Tensor out = arena_.tensor(layer.gates.shape);
+  if (!fused_->try_gated_delta(on_device, inputs, matrices, out)) return {};
+  attempt.keep();
   return out;
 }
 

@@ -68,9 +68,11 @@ class Ops {
   void add_gated_mlp(const Tensor& sum, const Tensor& x, const GatedMlp& mlp);
   Tensor choose_experts(const Tensor& logits, const Tensor& bias, const RouterOptions& options);
   Routing routing_weights(const Tensor& logits, const Tensor& chosen, const RouterOptions& options);
-  // Also adds the `shared` expert, if there is one. A device runs it while the CPU runs experts in RAM.
+  // Then adds the `shared` expert, if there is one, as a Mixture with `shared_routing`. Without that routing,
+  // a device runs it while the CPU runs experts in RAM.
   void add_experts(const Tensor& sum, const Tensor& x, std::span<const GatedMlp> experts,
-                   const Routing& routing, const GatedMlp* shared = nullptr);
+                   const Routing& routing, const GatedMlp* shared = nullptr,
+                   const Routing& shared_routing = {});
 
   Tensor stream_weights(const Tensor& y, const Tensor& base, const Tensor& scales,
                         const StreamOptions& options);
@@ -102,6 +104,10 @@ class Ops {
   bool fuses() const { return fused_ != nullptr; }
   bool has_ranks() const { return exchange_ != nullptr; }
   Tensor normed_linear(const Tensor& x, const Norm& norm, const Matrix& matrix);
+  std::pair<Tensor, Tensor> normed_linears(const Tensor& x, const Norm& norm, const Matrix& first,
+                                           const Matrix& second);
+  // Returns nothing if the back end leaves the work to the separate ops.
+  Tensor try_gated_delta(const GatedDelta& layer, const States& inputs, const States& matrices);
   void add_normed_mlp(const Tensor& x, const Norm& norm, const GatedMlp& mlp, const Marks& marks);
   void rotate_and_write(const Heads& heads, const Pages& pages, const Sequences& sequences,
                         const Tensor& rows);

@@ -9,6 +9,7 @@
 
 #include "checkpoint/config.h"
 #include "core/error.h"
+#include "ops/arithmetic_version.h"
 #include "plan/released_keys.h"
 
 namespace farspan {

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "platform/file.h"
+#include "platform/topology.h"
 
 namespace farspan {
 namespace {
@@ -125,8 +126,10 @@ std::vector<int> allowed_processors() {
   return processors;
 }
 
-int usable_threads(const fs::path& root, int64_t processors) {
-  int64_t threads = processors;
+int usable_threads() { return usable_threads("/", std::ssize(allowed_cores())); }
+
+int usable_threads(const fs::path& root, int64_t cores) {
+  int64_t threads = cores;
   // The quota is rounded down: threads wait for each other, so one that is throttled stalls them all.
   const auto heed = [&](std::optional<int64_t> quota, std::optional<int64_t> period) {
     if (quota && period && *quota > 0 && *period > 0) threads = std::min(threads, *quota / *period);

@@ -14,9 +14,10 @@ constexpr int64_t kMebibyte = int64_t{1} << 20;
 // Returns the processors in the calling thread's affinity mask, and at least one.
 std::vector<int> allowed_processors();
 
-// Returns `processors`, or the whole ones in the CPU quota if those are fewer, and at least 1.
-int usable_threads(const std::filesystem::path& root = "/",
-                   int64_t processors = std::ssize(allowed_processors()));
+// Returns `cores`, or the whole processors in the CPU quota if those are fewer, and at least 1.
+int usable_threads(const std::filesystem::path& root, int64_t cores);
+// The same for the physical cores in the calling thread's affinity mask.
+int usable_threads();
 
 // Returns the bytes that can be taken without swapping or meeting a limit. The file cache counts as
 // available.

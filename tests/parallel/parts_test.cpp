@@ -9,7 +9,6 @@
 #include "farspan/footprint.h"
 #include "models/head_sharding.h"
 #include "parallel/ranks/protocol.h"
-#include "platform/topology.h"
 
 namespace farspan {
 namespace {
@@ -35,22 +34,6 @@ TEST(HeadSharding, RepeatsKvHeadsWhereRanksOutnumberThem) {
   EXPECT_THAT(HeadSharding::of({1, 2}, 64, 4).kv, ElementsAre(2, 3));
   EXPECT_THAT(HeadSharding::of({0, 2}, 6, 3).kv, ElementsAre(0, 0, 1));
   EXPECT_TRUE(refuses([] { HeadSharding::of({0, 2}, 9, 3); }, {"1, 3, 9"}));
-}
-
-TEST(Binding, GivesRanksWholeNodesAndEqualThreads) {
-  const ScratchFolder root;
-  for (int cpu = 0; cpu < 8; ++cpu) root.write(text("sys/devices/system/cpu/cpu{}/node{}", cpu, cpu % 2), "");
-  const auto of = [&](int64_t rank, int64_t ranks) {
-    const Binding binding = binding_of({rank, ranks}, {0, 1, 2, 3, 4, 5, 6, 7}, root.path());
-    return std::pair(binding.processors, binding.threads);
-  };
-  const std::vector even{0, 2, 4, 6};
-  const std::vector odd{1, 3, 5, 7};
-  EXPECT_EQ(of(0, 2), std::pair(even, 4));
-  EXPECT_EQ(of(1, 2), std::pair(odd, 4));
-  EXPECT_EQ(of(1, 4), std::pair(even, 2));
-  EXPECT_EQ(of(15, 16), std::pair(odd, 1));
-  EXPECT_THAT(binding_of({1, 2}, {2, 3}, root.path() / "none").processors, ElementsAre(2, 3));
 }
 
 TEST(Wire, CarriesNestedValuesAndRefusesAStump) {

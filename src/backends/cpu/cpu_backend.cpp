@@ -36,6 +36,8 @@ class CpuBackend final : public HostBackend {
     return kernels;
   }
 
+  ThreadPool* thread_pool() override { return &context_.pool; }
+
   std::unique_ptr<Matrix> prepare(const MatrixSource& source) override {
     for (const Weight& part : source.parts) {
       if (cpu::stays_in_blocks(part, source, context_))

@@ -33,8 +33,8 @@ int take_processors(ProcessGroup& process_group) {
   const auto all = process_group.all_gather(own);
   const Sharding among_equals{std::count(all.begin(), all.begin() + info.world.rank, own),
                               std::ranges::count(all, own)};
-  const Binding binding = binding_of(among_equals, own.second);
-  bind_to(binding);
+  const Binding binding = binding_of(among_equals, allowed_cores());
+  bind_to(binding.processors);
   const int64_t ranks = info.local.ranks;
   return std::max(1, static_cast<int>(usable_threads("/", binding.threads * ranks) / ranks));
 }

@@ -2,8 +2,8 @@
 
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/runtime/kernel_table.h"
-#include "backends/cpu/runtime/thread_pool.h"
 #include "platform/memory.h"
+#include "platform/thread_pool.h"
 
 namespace farspan::cpu {
 

@@ -1,13 +1,15 @@
-#include "backends/cpu/runtime/thread_pool.h"
+#include "platform/thread_pool.h"
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <thread>
+#include <tuple>
 #include <vector>
 
-namespace farspan::cpu {
+namespace farspan {
 namespace {
 
 TEST(ThreadPool, RunsEachTaskOnceOnAWorkerOfItsOwn) {
@@ -37,6 +39,34 @@ TEST(ThreadPool, SleepingWorkersWakeForAJob) {
   EXPECT_EQ(arrived, 3);
 }
 
+TEST(ThreadPool, OthersTakeOverTheTasksOfAWorkerThatIsHeldUp) {
+  ThreadPool pool(3);
+  std::atomic<int> done = 0;
+  pool.run(30, Schedule::in_ranges, [&](int64_t task, int) {
+    while (task == 10 && done < 29) std::this_thread::yield();
+    ++done;
+  });
+  EXPECT_EQ(done, 30);
+}
+
+TEST(ThreadPool, AJobWithinATaskStaysOnItsWorker) {
+  ThreadPool pool(3);
+  std::atomic<int> at_home = 0;
+  pool.run(12, Schedule::in_ranges, [&](int64_t, int outer) {
+    pool.run(5, Schedule::in_ranges, [&](int64_t, int inner) { at_home += inner == outer ? 1 : 0; });
+  });
+  EXPECT_EQ(at_home, 60);
+}
+
+TEST(ThreadPool, GivesEachNodeTasksInProportionToItsSpeed) {
+  const std::vector<WorkerPlace> places{{0, 1}, {0, 1}, {2, 0.5}, {2, 0.5}};
+  const ThreadPool pool(places);
+  const std::vector<ThreadPool::NodeRange> ranges = pool.node_ranges(90);
+  ASSERT_EQ(pool.nodes(), 2);
+  EXPECT_EQ(std::tuple(ranges[0].node, ranges[0].begin, ranges[0].end), std::tuple(0, 0, 60));
+  EXPECT_EQ(std::tuple(ranges[1].node, ranges[1].begin, ranges[1].end), std::tuple(2, 60, 90));
+}
+
 TEST(ThreadPool, ForEachCoversEveryItem) {
   ThreadPool pool(2);
   for (const int64_t item_values : {0, 1000, 1000000}) {
@@ -47,4 +77,4 @@ TEST(ThreadPool, ForEachCoversEveryItem) {
 }
 
 }  // namespace
-}  // namespace farspan::cpu
+}  // namespace farspan
