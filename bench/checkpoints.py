@@ -25,6 +25,17 @@ _QWEN3 = {
     "rope_theta": 1e6,
     "tie_word_embeddings": True,
 }
+_QWEN3_8B = {
+    **_QWEN3,
+    "tie_word_embeddings": False,
+    "num_hidden_layers": 36,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+}
 # Models with random weights. Speed depends on the shapes alone.
 SHAPES: dict[str, dict[str, Any]] = {
     "random-qwen3-0.6b": {
@@ -37,17 +48,8 @@ SHAPES: dict[str, dict[str, Any]] = {
         "head_dim": 128,
         "vocab_size": 151936,
     },
-    "random-qwen3-8b": {
-        **_QWEN3,
-        "tie_word_embeddings": False,
-        "num_hidden_layers": 36,
-        "hidden_size": 4096,
-        "intermediate_size": 12288,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-        "vocab_size": 151936,
-    },
+    "random-qwen3-8b": _QWEN3_8B,
+    "random-qwen3-8b-layer": {**_QWEN3_8B, "num_hidden_layers": 1, "vocab_size": 512},
     # This has two of the model's 48 layers, and next to no vocabulary.
     "random-qwen3-30b-a3b-layers": {
         **_QWEN3,

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <random>
 #include <span>
 #include <vector>
@@ -58,12 +59,13 @@ inline void make_up_state(const States& states) {
 
 // Adds a sequence and takes it through its prompt, with made-up rows and states in place of the model's.
 // It then waits for `extend`. No other sequence may have a token to compute. The scheduler learns
-// the speed of these steps, so its next ones are too large.
-inline void fill_cache(Runner& runner, Scheduler& scheduler, SequenceId id, std::span<const int32_t> tokens) {
+// the speed of these steps, so its next ones are too large. It stops after the step that reaches `until`.
+inline void fill_cache(Runner& runner, Scheduler& scheduler, SequenceId id, std::span<const int32_t> tokens,
+                       std::optional<int64_t> until = {}) {
   const int64_t length = std::ssize(tokens);
   const MadeUpRows rows(runner.model().spec().tracks, length, id);
   scheduler.add(id, tokens, length - 1);
-  for (int64_t filled = 0; filled < length;) {
+  for (int64_t filled = 0; filled < until.value_or(length);) {
     const auto start = std::chrono::steady_clock::now();
     const StepPlan plan = scheduler.plan();
     require(!plan.chunks.empty(), "the cache has no room for {} tokens", length);
