@@ -178,10 +178,18 @@ FARSPAN_INLINE void multiply_slice(const PanelProduct& product, int64_t channel,
   const auto ahead = [&](int64_t bytes, uintptr_t pace) {
     return Prefetcher{reinterpret_cast<uintptr_t>(strips) + bytes, pace, stride * sizeof(Word)};
   };
-  if (end - first <= kMaxWideRows) {
+  if (end - first <= kMaxWideRows && product.columns > kPanelColumns - kStripColumns) {
     Prefetcher next = ahead(kStreamingDistance, kLineBytes);
     return for_each_row_tile<kMaxWideRows>(SliceProduct<A, kPanelStrips>{slice, 0, strips, stride, next},
                                            first, end);
+  }
+  if (end - first <= kMaxWideRows) {
+    // The strips of a part of a panel take turns, each with as many lines on their way as a whole panel has.
+    for (int column = 0; column < product.columns; column += kStripColumns, strips += stride) {
+      Prefetcher next = ahead(kPanelStrips * kStreamingDistance, kLineBytes);
+      for_each_row_tile<kMaxWideRows>(SliceProduct<A, 1>{slice, column, strips, stride, next}, first, end);
+    }
+    return;
   }
 
   // Several tiles of rows are worth expanding the lines for.
