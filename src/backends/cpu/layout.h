@@ -72,8 +72,9 @@ constexpr Geometry kInt8Geometry{.word_channels = 4,
                                  .channel_unit = kRotatedChannels,
                                  .left_offsets = true,
                                  .group_channels = kRotatedChannels};
-// The values of an int8 cache are not rotated. They are int16 that fit 8 bits.
-constexpr Geometry kByteValueGeometry{.word_channels = 2, .channel_unit = 4, .bundle_lines = 2};
+// The values of an int8 cache are signed bytes, and are not rotated. Word j of a block has its rows 2j, 2j +
+// 8, 2j + 1 and 2j + 9, which is the order that is cheapest to pack probabilities in.
+constexpr Geometry kByteValueGeometry{.word_channels = 4};
 
 struct PageGeometry {
   CacheFormat format;

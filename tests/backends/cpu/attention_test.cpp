@@ -68,6 +68,23 @@ TEST_P(Attention, ValuesThatShareASignDoNotOverflow) {
   EXPECT_LT(relative_error(attend_packed(*tuned, {equal}), values_of(equal.values[1234])), tolerance());
 }
 
+TEST_P(Attention, ValuesAtTheirPeakDoNotOverflowUnderAnyProbabilities) {
+  SequenceCase one = causal_case(bench, {4, 1}, 300, 100);
+  for (const float value : {3.0F, -3.0F}) {
+    one.values = bench.filled(one.values.shape, value);
+    EXPECT_LT(relative_error(attend_packed(*tuned, {one}), Values(100 * 4 * 32, value)), tolerance());
+  }
+}
+
+// Each other key has a thousandth of the first one's probability, and together they have most of it.
+TEST_P(Attention, ASinkKeyDoesNotRoundTheRestOfItsTileAway) {
+  SequenceCase one = causal_case(bench, {1, 1}, 4096, 1);
+  one.queries = bench.filled(one.queries.shape, 0.25F);
+  one.values = bench.normal(one.values.shape, 1, 10);
+  std::fill_n(one.keys.at<float>(0), 32, std::log(1000.0F) * 4 / std::sqrt(32.0F));
+  EXPECT_LT(relative_error(attend_packed(*tuned, {one}), attend_packed(*reference, {one})), tolerance());
+}
+
 TEST_P(Attention, BalancingUndoesAnOutlierChannel) {
   const SequenceCase one = causal_case(bench, {2, 1}, 50, 4);
   const Values plain = attend_packed(*tuned, {one});

@@ -1,7 +1,7 @@
 #pragma once
 
-// Both operands are rotated and rounded to bytes; see kernels/rotating.h. Only a cache's values are
-// multiplied as int16, and for many rows in the arithmetic E.
+// Both operands are rounded to bytes. All but a cache's values and their probabilities are rotated first; see
+// kernels/rotating.h.
 
 constexpr MatrixCodec kInt8Matrices{.format = WeightFormat::int8,
                                     .name = "int8",
@@ -11,9 +11,8 @@ constexpr MatrixCodec kInt8Matrices{.format = WeightFormat::int8,
                                     .pack_floats = pack_strip<Fixed8>,
                                     .balances = true};
 
-template <class E>
 constexpr PageCodec kInt8Pages{.format = CacheFormat::int8,
                                .name = "int8",
                                .round_query = round_left_to_bytes,
                                .write_row = write_row<Fixed8, ByteValues>,
-                               .attend_tile = attend_tile<Fixed8, ByteValues, E>};
+                               .attend_tile = attend_tile<Fixed8, ByteValues>};

@@ -17,6 +17,7 @@
 //   low_halves(a, b)           the low 16 bits of each lane of a, then of b
 //   PairSums, add_pair_products(sums, a, b), total(sums)    a.low * b.low + a.high * b.high, summed in int32
 //   add_quad_products(sums, a, b)   the four products of a's signed bytes and b's unsigned ones
+//                              (either may be the broadcast word: attention's probabilities are a `b`)
 //   add_word_products(sums, a, b)   with VNNI, the same for one word a in memory
 //   kQuadsInShorts             whether those go in pairs into two int16 that wrap, or all into one int32
 //   add_signed_quads(sums, a, b)    if they do, the same of two signed bytes, into int32; a has no -128

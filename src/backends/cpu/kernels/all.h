@@ -46,7 +46,7 @@ constexpr KernelTable make_table(std::string_view name, std::string_view rounds_
           std::array{kFloat32Matrices, kInt16Matrices, kInt12Matrices<E>, kInt8Matrices, kFp8Matrices,
                      kFp4Matrices},
           kBlockCodecs,
-          std::array{kFloat32Pages, kInt16Pages, kInt12Pages<E>, kInt8Pages<E>},
+          std::array{kFloat32Pages, kInt16Pages, kInt12Pages<E>, kInt8Pages},
           {rms_norm, rope, rope_interleaved, swiglu, mix, scale_channels, add_scaled, widen_row, narrow_row,
            fold},
           {convolve, delta_rule, gate}};

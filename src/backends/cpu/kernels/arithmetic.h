@@ -58,19 +58,6 @@ struct Fixed12 : Fixed16 {
   }
 };
 
-// Probabilities need more than 8 bits, so values that are stored in bytes are still multiplied as int16.
-struct ByteValues : Fixed16 {
-  static constexpr Geometry kGeometry = kByteValueGeometry;
-  static constexpr int kBundle = kGeometry.bundle_lines;
-  static constexpr float kValuePeak = 127;
-
-  static FARSPAN_INLINE void expand(Shorts (&x)[kBundle]) {
-    x[1] = x[0] << 8 >> 8;
-    x[0] >>= 8;
-  }
-  static FARSPAN_INLINE void squeeze(Shorts (&x)[kBundle]) { x[0] = x[0] << 8 | (x[1] & 0xFF); }
-};
-
 // Signed bytes on the left, times bytes plus 128 on the right; the left's offsets take the 128 out again.
 // Without VNNI, bytes are faster than int16 only if their products are summed in int16. So each half of the
 // words of a chunk, which is 16 channels, has a bounded norm, and each pair on the left a bounded sum.
@@ -81,6 +68,21 @@ struct Fixed8 : Fixed16 {
   static constexpr float kLeftNorm = 180;
   static constexpr float kRightNorm = 178;
   static constexpr float kPeak = 127;
+};
+
+// Probabilities in unsigned bytes, times values in signed ones. Probabilities differ so widely that each
+// kScaleKeys of them have a scale. Without VNNI, the products of a block's even rows are summed in one int16,
+// and those of its odd rows in another, so the scale bounds each of those sums of probabilities.
+struct ByteValues : Fixed16 {
+  using Plain = ByteValues;
+  static constexpr Geometry kGeometry = kByteValueGeometry;
+  static constexpr int kDepth = kGeometry.word_channels;
+  static constexpr int kExpDegree = 3;
+  static constexpr int kScaleKeys = 2 * kBlockRows;
+  static constexpr float kValuePeak = 127;
+  // Rounding adds at most 4. With a multiple of 8, a block of equal probabilities is exact.
+  static constexpr float kHalfSum = 248;
+  static_assert((kHalfSum + 4) * kValuePeak <= std::numeric_limits<int16_t>::max());
 };
 
 struct Float32 {

@@ -3,9 +3,9 @@
 // One tile of flash attention. All that happens to a row depends on that row's query and range alone: keys
 // outside the range may be computed beside it, but reach it only as exact zeros.
 
-template <class A>
+template <class A, class Rows>
 struct ScoreProduct {
-  RowBlock<typename A::Plain>& row_block;
+  Rows& row_block;
   int64_t key;                // the first of kTileColumns
   const Word* const* blocks;  // the blocks that hold those keys
 
@@ -98,6 +98,81 @@ struct ValueProduct {
   }
 };
 
+// The values are the signed operand of the products of bytes, and the weights the unsigned one.
+template <>
+struct ValueProduct<ByteValues> {
+  static constexpr int kBlockWords = kBlockRows / 4;
+  RowBlock<ByteValues>& row_block;
+  int64_t channel;
+
+  template <int kRows>
+  __attribute__((noinline)) void run(int64_t row) const {
+    const KeyRange keys = widened(row_block.keys, ByteValues::kScaleKeys);
+    BlockPrefetcher prefetcher = row_block.prefetcher_for((keys.end - keys.begin) / 4);
+    if (prefetcher.is_streaming()) return add_blocks<kRows, true>(row, keys, prefetcher);
+    prefetcher.leap<kTileStrips>((keys.end - keys.begin) / 4);
+    add_blocks<kRows, false>(row, keys, prefetcher);
+  }
+
+  static FARSPAN_INLINE Ints accumulate(Ints sums, Ints weights, Ints values) {
+    return add_quad_products(sums, values, weights);
+  }
+
+  template <int kRows, bool kStreaming>
+  FARSPAN_INLINE void add_blocks(int64_t row, KeyRange keys, BlockPrefetcher& prefetcher) const {
+    using Product = Tile<ByteValues, kRows>;
+    const TileAttention& tile = row_block.tile;
+    int64_t offsets[kTileStrips];
+    FARSPAN_UNROLL
+    for (int s = 0; s < kTileStrips; ++s) offsets[s] = value_strip(tile.layout, channel / kStripColumns + s);
+    float* state = tile.state.values + (row_block.first + row) * tile.state.stride + channel;
+    Floats sums[kRows][kTileVectors];
+    FARSPAN_UNROLL
+    for (int i = 0; i < kRows * kTileVectors; ++i) {
+      const int r = i / kTileVectors;
+      sums[r][i % kTileVectors] =
+          load(state + r * tile.state.stride + i % kTileVectors * kLanes) * row_block.kept[row + r];
+    }
+
+#pragma GCC unroll 1
+    for (int64_t first = keys.begin / kBlockRows; first < keys.end / kBlockRows; first += 2) {
+      Ints products[kRows][kTileVectors] = {};
+      Ints wide[kRows][kTileVectors];
+      FARSPAN_UNROLL
+      for (int block = 0; block < 2; ++block) {
+        const Word* strips[kTileStrips];
+        FARSPAN_UNROLL
+        for (int s = 0; s < kTileStrips; ++s) strips[s] = tile.blocks[first + block] + offsets[s];
+        FARSPAN_UNROLL
+        for (int line = 0; line < kBlockWords; ++line) {
+          if constexpr (kStreaming) prefetcher.advance<kTileStrips, true>();
+          Product::template add_line<accumulate>(
+              products, row_block.weights[row] + (first + block) * kBlockWords + line,
+              row_block.kWeightStride, strips, line);
+        }
+        FARSPAN_UNROLL
+        for (int i = 0; kQuadsInShorts && i < kRows * kTileVectors; ++i) {
+          Ints& product = products[i / kTileVectors][i % kTileVectors];
+          Ints& sum = wide[i / kTileVectors][i % kTileVectors];
+          sum = (block == 0 ? Ints{} : sum) + total(add_pair_products(PairSums{}, product, Ints{} + 0x10001));
+          product = Ints{};
+        }
+      }
+      FARSPAN_UNROLL
+      for (int i = 0; i < kRows * kTileVectors; ++i) {
+        const int r = i / kTileVectors;
+        const int v = i % kTileVectors;
+        sums[r][v] = fused(to_floats(kQuadsInShorts ? wide[r][v] : products[r][v]),
+                           splat(row_block.block_added[row + r][first]), sums[r][v]);
+      }
+    }
+    FARSPAN_UNROLL
+    for (int i = 0; i < kRows * kTileVectors; ++i)
+      store(state + i / kTileVectors * tile.state.stride + i % kTileVectors * kLanes,
+            sums[i / kTileVectors][i % kTileVectors]);
+  }
+};
+
 // The strips of one column of tiles, in int16. They are the keys of some blocks, or some channels of all.
 constexpr int64_t kExpandedWords = kTileKeys / 2;
 using ExpandedStrips = Word[kTileStrips][strip_size(kExpandedWords + 1)];
@@ -123,12 +198,12 @@ struct ExpandedValueProduct {
 };
 
 // Several tiles of rows are worth expanding the lines for.
-template <class K, class E>
-FARSPAN_INLINE void score_keys(RowBlock<typename K::Plain>& row_block, int key, ExpandedStrips& expanded) {
+template <class K, class E, class Rows>
+FARSPAN_INLINE void score_keys(Rows& row_block, int key, ExpandedStrips& expanded) {
   const Word* const* blocks = row_block.tile.blocks + key / kBlockRows;
   const int64_t words = row_block.tile.layout.key_words;
   if (K::kBundle == 1 || row_block.rows <= kTileRows || words > kExpandedWords)
-    return for_each_row_tile(ScoreProduct<K>{row_block, key, blocks}, 0, row_block.rows);
+    return for_each_row_tile(ScoreProduct<K, Rows>{row_block, key, blocks}, 0, row_block.rows);
   if constexpr (K::kBundle > 1) {
     const Word* strips[kTileStrips];
     for (int s = 0; s < kTileStrips; ++s) {
@@ -136,7 +211,7 @@ FARSPAN_INLINE void score_keys(RowBlock<typename K::Plain>& row_block, int key, 
       StripExpander<K, E>{expanded[s] + kStripColumns}.add(blocks[s] + kStripColumns, words);
       strips[s] = expanded[s];
     }
-    for_each_row_tile<kRowsOf<E>>(ScoreProduct<E>{row_block, key, strips}, 0, row_block.rows);
+    for_each_row_tile<kRowsOf<E>>(ScoreProduct<E, Rows>{row_block, key, strips}, 0, row_block.rows);
   }
 }
 

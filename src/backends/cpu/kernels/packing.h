@@ -193,11 +193,15 @@ void write_value(const BlockLayout& layout, const ScaledRow<DType::f32>& value, 
   const Floats scale = value_scale<A>(peak);
   block[layout.value_scales + row].real = scale[0];
 
-  const int64_t word = row / A::kDepth;
+  const int64_t word = kMultipliesBytes<A> ? row % 8 / 2 : row / A::kDepth;
   Word* line = block + layout.values + word / A::kBundle * A::kStored * kStripColumns;
   for (int64_t channel = 0; channel < layout.value_strips * kStripColumns; channel += kLanes) {
     Word* words = line + channel / kStripColumns * layout.value_strip_size + channel % kStripColumns;
-    if constexpr (kRounds<A>) {
+    if constexpr (kMultipliesBytes<A>) {
+      const auto shift = static_cast<int>(row % 2 * 16 + row / 8 * 8);
+      const Unsigned rounded = Unsigned(A::round(value.at(channel), 1 / scale)) & 0xFFU;
+      store(words, (load<Unsigned>(words) & ~(0xFFU << shift)) | rounded << shift);
+    } else if constexpr (kRounds<A>) {
       const Ints rounded = A::round(value.at(channel), 1 / scale) & 0xFFFF;
       Bundle<A> bundle(words);
       Shorts& own = bundle.lines[word % A::kBundle];

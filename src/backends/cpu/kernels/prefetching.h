@@ -58,6 +58,8 @@ struct BlockPrefetcher {
       FARSPAN_UNROLL
       for (int i = 1; kStreaming && i < kStreams; ++i) std::swap(addresses[i - 1], addresses[i]);
     }
+    // GCC would bunch the prefetches of an unrolled loop, and memory would idle between the bunches.
+    if constexpr (kStreaming) asm volatile("");
   }
   template <int kStrips>
   FARSPAN_INLINE void leap(int64_t lines) {

@@ -24,6 +24,8 @@ struct RowBlock {
   // values = values * kept + (weights . values of the tile) * added
   float kept[kRowBlockRows];
   float added[kRowBlockRows];
+  // Bytes have this in place of `added`: the same times the scale of each block's weights.
+  float block_added[kMultipliesBytes<A> ? kRowBlockRows : 1][kTileBlocks];
 
   // How far the next tile has been prefetched.
   int64_t next_block = tile.next_blocks != nullptr ? 0 : kTileBlocks;

@@ -74,7 +74,7 @@ FARSPAN_INLINE void exponentiate_row(RowBlock<A>& row_block, int64_t row, const 
   if (key < span.end) weigher.template weigh<2>(scores + key, value_scales + key);
   row_block.max[row] = max[0] * query_scale;
   row_block.sum[row] = sum_lanes(weigher.sum)[0];
-  if constexpr (kRounds<A>) {
+  if constexpr (A::kDepth == 2) {
     row_block.weight_sum[row] = sum_lanes(weigher.weight_sum)[0];
     row_block.weight_peak[row] = max_lanes(weigher.weight_peak)[0];
   }
@@ -93,7 +93,7 @@ FARSPAN_INLINE void join_rows(RowBlock<A>& row_block, int64_t row) {
   store(running_max, max);
   store(running_sum, fused(sum, added, load(running_sum) * kept));
 
-  if constexpr (kRounds<A>) {
+  if constexpr (A::kDepth == 2) {
     // The largest weight becomes a whole number, so equal weights are exact.
     const Floats peak = load(row_block.weight_peak + row);
     const Floats room =
@@ -128,6 +128,80 @@ FARSPAN_INLINE void round_weights(RowBlock<A>& row_block, int64_t row) {
   } else {
     std::memcpy(row_block.weights[row] + span.begin, weights + span.begin,
                 (span.end - span.begin) * sizeof(float));
+  }
+}
+
+// Lane i of the result is the larger of two sums: of the even lanes of rows[i], and of its odd lanes. A NaN
+// in either gives NaN.
+template <int kChunk = kLanes / 2>
+FARSPAN_INLINE Ints larger_half_sums(Floats (&rows)[kLanes]) {
+  if constexpr (kChunk == 1) {
+    return larger(Ints(magnitude(weave<1, 0>(rows[0], rows[1], kLaneIndices))),
+                  Ints(magnitude(weave<1, 1>(rows[0], rows[1], kLaneIndices))));
+  } else {
+    FARSPAN_UNROLL
+    for (int i = 0; i < kChunk; ++i) {
+      rows[i] = weave<kChunk, 0>(rows[i], rows[i + kChunk], kLaneIndices) +
+                weave<kChunk, 1>(rows[i], rows[i + kChunk], kLaneIndices);
+    }
+    return larger_half_sums<kChunk / 2>(rows);
+  }
+}
+
+// Packs the low bytes of 4 * kLanes keys as kByteValueGeometry orders them.
+FARSPAN_INLINE Ints words_of_bytes(const Ints (&keys)[4]) {
+  Ints pairs[2];  // of keys that are 8 apart
+  FARSPAN_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    if constexpr (kLanes == 4) {
+      pairs[i] = keys[i] | keys[i + 2] << 8;
+    } else if constexpr (kLanes == 8) {
+      pairs[i] = keys[2 * i] | keys[2 * i + 1] << 8;
+    } else {
+      pairs[i] = weave<kLanes / 2, 0>(keys[2 * i], keys[2 * i + 1], kLaneIndices) |
+                 weave<kLanes / 2, 1>(keys[2 * i], keys[2 * i + 1], kLaneIndices) << 8;
+    }
+  }
+  return low_halves(pairs[0], pairs[1]);
+}
+
+template <class E>
+FARSPAN_INLINE void round_weights(RowBlock<ByteValues>& row_block, int64_t row) {
+  constexpr float kMinBound = 0x1p-118F;  // below any weight of a key that is seen
+  const KeyRange range = row_block.tile.ranges[row_block.first + row];
+  const KeyRange span = range.begin < range.end ? widened(range, kWeightChunk) : KeyRange{};
+  float* weights = row_block.scores[row];
+  if (span.end - span.begin < kTileKeys) {
+    std::fill(weights, weights + span.begin, 0.0F);
+    std::fill(weights + span.end, weights + kTileKeys, 0.0F);
+  }
+
+  float inverse_scales[kTileBlocks];
+  FARSPAN_UNROLL
+  for (int first = 0; first < kTileBlocks; first += kLanes) {
+    Floats sums[kLanes];
+    FARSPAN_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      const float* block = weights + (first + i) * kBlockRows;
+      sums[i] = load(block);
+      FARSPAN_UNROLL
+      for (int key = kLanes; key < kBlockRows; key += kLanes) sums[i] += load(block + key);
+    }
+    const Ints by_block = larger_half_sums(sums);
+    const auto bound = Floats(larger(by_block, swap_lanes<1>(by_block, kLaneIndices)));
+    store(inverse_scales + first, ByteValues::kHalfSum / larger(splat(kMinBound), bound));
+    store(row_block.block_added[row] + first, bound * (row_block.added[row] * (1 / ByteValues::kHalfSum)));
+  }
+  FARSPAN_UNROLL
+  for (int key = 0; key < kTileKeys; key += 4 * kLanes) {
+    Ints rounded[4];
+    FARSPAN_UNROLL
+    for (int v = 0; v < 4; ++v) {
+      const int at = key + v * kLanes;
+      rounded[v] =
+          ByteValues::round(load(weights + at), splat(inverse_scales[at / ByteValues::kScaleKeys * 2]));
+    }
+    store(row_block.weights[row] + key / 4, words_of_bytes(rounded));
   }
 }
 

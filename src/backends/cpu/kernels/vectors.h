@@ -149,14 +149,15 @@ FARSPAN_INLINE Vector in_register(Vector x) {
 // Adding this to a small float leaves the nearest integer in its low bits.
 constexpr float kRounder = 0x1.8p23F;
 
-// 2^x for x in [-126, 126]; exact at integers. The relative error is 3e-6 at degree 4, and 1e-7 at degree 6.
+// 2^x for x in [-126, 126]; exact at integers. The relative error is 1e-4, 3e-6 or 1e-7 at degree 3, 4 or 6.
 // Several vectors take each step in turn, since the chain of one is too long for a processor to overlap.
 template <int kDegree, int kCount>
 FARSPAN_INLINE void raise_two(Floats (&x)[kCount]) {
+  constexpr float kCubic[] = {0.0550089590F, 0.242211375F, 0.693282970F, 1};
   constexpr float kQuartic[] = {0.00958285322F, 0.0559064262F, 0.240240986F, 0.693124193F, 1};
   constexpr float kSextic[] = {
       0.000153533621F, 0.00133988746F, 0.00961843736F, 0.0555033247F, 0.240226479F, 0.693147203F, 1};
-  const float* coefficients = kDegree == 4 ? kQuartic : kSextic;
+  const float* coefficients = kDegree == 3 ? kCubic : kDegree == 4 ? kQuartic : kSextic;
   Floats exponent[kCount];
   Floats series[kCount];
   FARSPAN_UNROLL
