@@ -6,7 +6,7 @@ namespace farspan::cpu {
 namespace {
 
 constexpr int kLanes = 8;
-constexpr int kTileRows = 6;  // On Zen 3, neither 3 to 5 rows nor crossed products are faster.
+constexpr int kTileRows = 6;  // On Zen 3, 3 to 5 rows are no faster.
 constexpr int kTileVectors = 2;
 using Floats = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));
@@ -30,10 +30,11 @@ FARSPAN_INLINE Ints low_halves(Ints a, Ints b) {
   return Ints(_mm256_permute4x64_epi64(by_half, 0b11'01'10'00));
 }
 
-// One statement, or the compiler hoists the products and runs out of registers.
+// One statement, or the compiler hoists the products and runs out of registers. The products may overwrite
+// an operand, without which a crossed tile would not fit.
 FARSPAN_INLINE PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
   Ints products;
-  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=x"(products) : "x"(a), "x"(b));
   return sums;
 }
 FARSPAN_INLINE Ints total(PairSums sums) { return sums; }
@@ -92,7 +93,7 @@ FARSPAN_INLINE Ints expand_e2m1(const std::byte* codes, int halvings) {
 
 }  // namespace
 
-constinit const KernelTable kAvx2Kernels = make_table("avx2");
+constinit const KernelTable kAvx2Kernels = make_table<Crossed>("avx2");
 
 }  // namespace farspan::cpu
 FARSPAN_END_TARGET

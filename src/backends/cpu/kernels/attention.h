@@ -3,6 +3,14 @@
 // One tile of flash attention. All that happens to a row depends on that row's query and range alone: keys
 // outside the range may be computed beside it, but reach it only as exact zeros.
 
+// Like for_each_row_tile, for a product whose run<n>(row) takes all the whole tiles from that row on.
+template <int kRows = kTileRows, class Product>
+FARSPAN_INLINE void sweep_rows(const Product& product) {
+  const int64_t rows = product.row_block.rows;
+  if (rows >= kRows) product.template run<kRows>(0);
+  for_each_row_tile<kRows - 1>(product, rows / kRows * kRows, rows);
+}
+
 template <class A, class Rows>
 struct ScoreProduct {
   Rows& row_block;
@@ -16,21 +24,20 @@ struct ScoreProduct {
     FARSPAN_UNROLL
     for (int s = 0; s < kTileStrips; ++s) strips[s] = blocks[s] + kStripColumns;
     const int64_t words = tile.layout.key_words;
+    const int64_t stride = tile.query_stride;
+    const Word* queries = tile.queries + (row_block.first + row) * stride;
     float* scores = row_block.scores[row] + key;
-    BlockPrefetcher prefetcher = row_block.prefetcher_for(
-        words / A::kBundle * A::kStored + BlockPrefetcher::kStreams);  // with the lines of scales
-    Tile<A, kRows> product;
-    product.add(tile.queries + (row_block.first + row) * tile.query_stride, tile.query_stride, strips, words,
-                prefetcher);
-    for (int line = 0; line < BlockPrefetcher::kStreams && prefetcher.is_streaming(); ++line)
-      prefetcher.advance<kTileStrips, true>();
-    if (!prefetcher.is_streaming()) prefetcher.leap<kTileStrips>(BlockPrefetcher::kStreams);
-    FARSPAN_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) {
-      const Floats scales = load(product.vector_in(strips, v) - kStripColumns);
+    int64_t tiles = (row_block.rows - row) / kRows;
+    BlockPrefetcher prefetcher = row_block.prefetcher_for(tiles * (words / A::kBundle * A::kStored));
+    for (; tiles > 0; --tiles, queries += kRows * stride, scores += kRows * row_block.kScoreStride) {
+      Tile<A, kRows> product;
+      product.add(queries, stride, strips, words, prefetcher);
       FARSPAN_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        store(scores + r * row_block.kScoreStride + v * kLanes, A::result(product.sums[r][v]) * scales);
+      for (int v = 0; v < kTileVectors; ++v) {
+        const Floats scales = load(product.vector_in(strips, v) - kStripColumns);
+        FARSPAN_UNROLL
+        for (int r = 0; r < kRows; ++r)
+          store(scores + r * row_block.kScoreStride + v * kLanes, A::result(product.sums[r][v]) * scales);
       }
     }
   }
@@ -190,10 +197,14 @@ struct ExpandedValueProduct {
     const Word* strips[kTileStrips];
     FARSPAN_UNROLL
     for (int s = 0; s < kTileStrips; ++s) strips[s] = expanded[s];
-    BlockPrefetcher prefetcher = row_block.prefetcher_for(words);
-    Tile<E, kRows> product;
-    product.add(row_block.weights[row] + keys.begin / 2, row_block.kWeightStride, strips, words, prefetcher);
-    add_to_state(row_block, product, row, channel);
+    const int64_t tiles = (row_block.rows - row) / kRows;
+    BlockPrefetcher prefetcher = row_block.prefetcher_for(tiles * words);
+    for (const int64_t end = row + tiles * kRows; row < end; row += kRows) {
+      Tile<E, kRows> product;
+      product.add(row_block.weights[row] + keys.begin / 2, row_block.kWeightStride, strips, words,
+                  prefetcher);
+      add_to_state(row_block, product, row, channel);
+    }
   }
 };
 
@@ -203,7 +214,7 @@ FARSPAN_INLINE void score_keys(Rows& row_block, int key, ExpandedStrips& expande
   const Word* const* blocks = row_block.tile.blocks + key / kBlockRows;
   const int64_t words = row_block.tile.layout.key_words;
   if (K::kBundle == 1 || row_block.rows <= kTileRows || words > kExpandedWords)
-    return for_each_row_tile(ScoreProduct<K, Rows>{row_block, key, blocks}, 0, row_block.rows);
+    return sweep_rows(ScoreProduct<K, Rows>{row_block, key, blocks});
   if constexpr (K::kBundle > 1) {
     const Word* strips[kTileStrips];
     for (int s = 0; s < kTileStrips; ++s) {
@@ -211,7 +222,7 @@ FARSPAN_INLINE void score_keys(Rows& row_block, int key, ExpandedStrips& expande
       StripExpander<K, E>{expanded[s] + kStripColumns}.add(blocks[s] + kStripColumns, words);
       strips[s] = expanded[s];
     }
-    for_each_row_tile<kRowsOf<E>>(ScoreProduct<E, Rows>{row_block, key, strips}, 0, row_block.rows);
+    sweep_rows<kRowsOf<E>>(ScoreProduct<E, Rows>{row_block, key, strips});
   }
 }
 
@@ -228,7 +239,7 @@ FARSPAN_INLINE void sum_values(RowBlock<typename V::Plain>& row_block, int64_t c
       for (int key = keys.begin; key < keys.end; key += kBlockRows)
         expander.add(row_block.tile.blocks[key / kBlockRows] + offset, kBlockRows / 2);
     }
-    for_each_row_tile<kRowsOf<E>>(ExpandedValueProduct<E>{row_block, channel, expanded}, 0, row_block.rows);
+    sweep_rows<kRowsOf<E>>(ExpandedValueProduct<E>{row_block, channel, expanded});
   }
 }
 
@@ -244,7 +255,12 @@ void attend_row_block(RowBlock<typename V::Plain>& row_block) {
   for (int key = span.begin; key < span.end; key += kBlockRows) {
     std::memcpy(value_scales + key, tile.blocks[key / kBlockRows] + tile.layout.value_scales, kLineBytes);
   }
-  weigh_keys<E>(row_block, &value_scales, kRowBlockRows);
+  if (row_block.pace >= BlockPrefetcher::kMinStreamingPace) {
+    const int64_t lines = row_block.rows * (span.end - span.begin) / row_block.kKeysPerLine;
+    weigh_keys(row_block, &value_scales, kRowBlockRows, row_block.prefetcher_for(lines / kTileStrips));
+  } else {
+    weigh_keys<E>(row_block, &value_scales, kRowBlockRows);
+  }
   for (int64_t channel = 0; channel < tile.layout.value_width; channel += kTileColumns)
     sum_values<V, E>(row_block, channel, expanded);
 }

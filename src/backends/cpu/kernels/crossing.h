@@ -8,10 +8,10 @@
 
 struct Crossed : Fixed16 {
   static_assert(kPeak + Fixed12::kValuePeak <= std::numeric_limits<int16_t>::max());
-  // The tile takes all 32 registers. With one vector in four multiplied plainly, the multipliers and adders
-  // are equally busy.
-  static constexpr int kRows = 5;
-  static constexpr int kVectors = kTileVectors - 1;
+  // The tile takes all the registers. With VNNI, the multipliers and adders are equally busy if one vector in
+  // four is multiplied plainly.
+  static constexpr int kRows = kLanes == 16 ? 5 : 4;
+  static constexpr int kVectors = kQuadsInShorts ? kTileVectors : kTileVectors - 1;
 };
 
 template <class A>
@@ -35,9 +35,8 @@ struct OwnProducts {
 // Writes a strip of A as E reads it, piece by piece.
 template <class A, class E>
 struct StripExpander {
-  static_assert(!kCrosses<E> || kLanes == kStripColumns);
   Word* out;
-  Unsigned own{};
+  Unsigned own[kStripColumns / kLanes] = {};
 
   FARSPAN_INLINE void add(const Word* stored, int64_t words) {
     for (int64_t word = 0; word < words; word += A::kBundle) {
@@ -51,13 +50,13 @@ struct StripExpander {
           FARSPAN_UNROLL
           for (int i = 0; i < A::kBundle; i += 2)
             products = add_pair_products(products, Ints(bundle.lines[i]), Ints(bundle.lines[i + 1]));
-          own -= Unsigned(total(products));
+          own[lane / kLanes] -= Unsigned(total(products));
         }
       }
       stored += A::kStored * kStripColumns;
       out += A::kBundle * kStripColumns;
     }
-    if constexpr (kCrosses<E>) store(out, own);
+    if constexpr (kCrosses<E>) std::memcpy(out, own, sizeof own);
   }
 };
 
@@ -92,28 +91,41 @@ struct Tile<Crossed, kRows> : Tile<Fixed16, kRows> {
       sums[r][v] = Ints(Unsigned(broadcast(left + r * left_stride + words)) +
                         load<Unsigned>(vector_in(strips, v) + words * kStripColumns));
     }
+    // Without VNNI the decoder is nearly as busy as the pipes, so the loop's own instructions count.
+    constexpr int kLoopWords = kQuadsInShorts ? Fixed12::kBundle : 2;
 #pragma GCC unroll 1
-    for (int64_t word = 0; word < words; word += 2) {
-      prefetcher.template advance<kTileStrips, false>();
-      prefetcher.template advance<kTileStrips, false>();
-      Ints right[2][kVectors];
-      FARSPAN_UNROLL
-      for (int i = 0; i < 2 * kVectors; ++i)
-        right[i % 2][i / 2] = load<Ints>(vector_in(strips, i / 2) + (word + i % 2) * kStripColumns);
-      FARSPAN_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const Ints first = broadcast(left + r * left_stride + word);
-        const Ints second = broadcast(left + r * left_stride + word + 1);
+    for (int64_t word = 0; word < words; word += kLoopWords) {
+      if constexpr (std::is_same_v<Ahead, LeftPrefetcher>) {
+        __builtin_prefetch(prefetcher.words);
+        prefetcher.words += kLoopWords * kRows;
+      } else {
         FARSPAN_UNROLL
-        for (int v = 0; v < Crossed::kVectors; ++v) {
-          sums[r][v] = add_pair_products(sums[r][v], Ints(Wrapping(first) + Wrapping(right[1][v])),
-                                         Ints(Wrapping(second) + Wrapping(right[0][v])));
-        }
-        FARSPAN_UNROLL
-        for (int v = Crossed::kVectors; v < kVectors; ++v)
-          sums[r][v] =
-              add_pair_products(add_pair_products(sums[r][v], first, right[0][v]), second, right[1][v]);
+        for (int i = 0; i < kLoopWords; ++i) prefetcher.template advance<kTileStrips, false>();
       }
+      FARSPAN_UNROLL
+      for (int i = 0; i < kLoopWords; i += 2) add_two_lines(left + word + i, left_stride, strips, word + i);
+    }
+  }
+
+  FARSPAN_INLINE void add_two_lines(const Word* left, int64_t left_stride,
+                                    const Word* const (&strips)[kTileStrips], int64_t line) {
+    Ints right[2][kVectors];
+    FARSPAN_UNROLL
+    for (int i = 0; i < 2 * kVectors; ++i)
+      right[i % 2][i / 2] = load<Ints>(vector_in(strips, i / 2) + (line + i % 2) * kStripColumns);
+    FARSPAN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Ints first = broadcast(left + r * left_stride);
+      const Ints second = broadcast(left + r * left_stride + 1);
+      FARSPAN_UNROLL
+      for (int v = 0; v < Crossed::kVectors; ++v) {
+        sums[r][v] = add_pair_products(sums[r][v], Ints(Wrapping(first) + Wrapping(right[1][v])),
+                                       Ints(Wrapping(second) + Wrapping(right[0][v])));
+      }
+      FARSPAN_UNROLL
+      for (int v = Crossed::kVectors; v < kVectors; ++v)
+        sums[r][v] =
+            add_pair_products(add_pair_products(sums[r][v], first, right[0][v]), second, right[1][v]);
     }
   }
 };

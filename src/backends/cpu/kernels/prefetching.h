@@ -47,14 +47,15 @@ struct BlockPrefetcher {
   uintptr_t addresses[kStreams] = {};
   uintptr_t pace = 0;
 
-  FARSPAN_INLINE bool is_streaming() const { return pace == kLineBytes; }
+  static constexpr uintptr_t kMinStreamingPace = kLineBytes / 2 + 1;  // above that of two tiles of rows
+  FARSPAN_INLINE bool is_streaming() const { return pace >= kMinStreamingPace; }
   FARSPAN_INLINE bool is_slow() const { return pace <= kSlowPace; }
   template <int kStrips, bool kStreaming>
   FARSPAN_INLINE void advance() {
     FARSPAN_UNROLL
     for (int strip = 0; strip < kStrips; ++strip) {
       __builtin_prefetch(reinterpret_cast<const void*>(addresses[0]), 0, 2);
-      addresses[0] += kStreaming ? kLineBytes : pace;
+      addresses[0] += pace;
       FARSPAN_UNROLL
       for (int i = 1; kStreaming && i < kStreams; ++i) std::swap(addresses[i - 1], addresses[i]);
     }

@@ -36,9 +36,19 @@ struct RowBlock {
 
   explicit RowBlock(const TileAttention& of, float value_peak = Fixed16::kValuePeak)
       : tile(of),
-        pace(Prefetcher::pace_for(of.rows)),
+        pace(of.rows > kTileRows ? Prefetcher::pace_for(of.rows) : streaming_pace(of)),
         block_bytes(of.layout.size * sizeof(Word)),
         probability_sum(0x1p31F / (value_peak + 1) - kTileKeys) {}
+
+  // Where memory sets the speed, it is kept busy through the softmax too. That takes as long as a product
+  // over a line for so many keys of each row.
+  static constexpr int kKeysPerLine = 4;
+  static FARSPAN_INLINE uintptr_t streaming_pace(const TileAttention& of) {
+    const int64_t lines = kTileBlocks * of.layout.size / kStripColumns;
+    const int64_t turns = lines - 2 * kTileBlocks + of.rows * kTileKeys / kKeysPerLine;  // scales take none
+    return std::clamp<int64_t>(ceil_div(lines * kLineBytes, turns), BlockPrefetcher::kMinStreamingPace,
+                               kLineBytes);
+  }
 
   // Returns a prefetcher for a product of so many lines. Where it passes the end of a block, the next one
   // mostly follows.
@@ -52,8 +62,8 @@ struct RowBlock {
       prefetcher.addresses[i] =
           reinterpret_cast<uintptr_t>(tile.next_blocks[next_block + (i < streams ? i * blocks : 0)]) +
           next_offset;
-    next_offset +=
-        lines * kTileStrips * (prefetcher.is_streaming() ? kLineBytes / BlockPrefetcher::kStreams : pace);
+    const uintptr_t bytes = lines * kTileStrips * pace;
+    next_offset += prefetcher.is_streaming() ? bytes / BlockPrefetcher::kStreams : bytes;
     for (; next_offset >= block_bytes; next_offset -= block_bytes) ++next_block;
     return prefetcher;
   }

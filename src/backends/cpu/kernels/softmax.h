@@ -2,18 +2,20 @@
 
 // The online softmax, between the two products of attention.
 
-// Hides the keys of one vector that lie outside `range`.
-FARSPAN_INLINE void hide_outside(KeyRange range, int key, float* scores, float* value_scales) {
-  const Ints keys = counting(kLaneIndices) + key;
-  const Ints seen = (keys >= range.begin) & (keys < range.end);
-  store(scores + key, seen ? load(scores + key) : splat(-kInfinity));
-  store(value_scales + key, seen ? load(value_scales + key) : Floats{});
-}
-
 constexpr int kWeightChunk = 2 * kLanes;  // keys in a vector of pairs
 
 FARSPAN_INLINE KeyRange widened(KeyRange range, int unit) {
   return {range.begin / unit * unit, (range.end + unit - 1) / unit * unit};
+}
+
+// Sets the keys that lie outside `range`, but in its chunks, to `hidden`.
+FARSPAN_INLINE void hide_outside(KeyRange range, float* by_key, float hidden) {
+  const KeyRange span = widened(range, kWeightChunk);
+  if (span.begin == range.begin && span.end == range.end) return;
+  for (const int key : {span.begin, span.begin + kLanes, span.end - kWeightChunk, span.end - kLanes}) {
+    const Ints keys = counting(kLaneIndices) + key;
+    store(by_key + key, (keys >= range.begin) & (keys < range.end) ? load(by_key + key) : splat(hidden));
+  }
 }
 
 // Turns the scores of one row into weights.
@@ -21,16 +23,17 @@ template <int kDegree>
 struct Weigher {
   Floats max;
   float query_scale;
+  Floats min_exponent = in_register(splat(kMinExponent));  // With a constant, GCC compares and blends.
   Floats sum{};
   Floats weight_sum{};
-  Floats weight_peak{};
+  Ints weight_peak{};  // Weights are not negative, so they compare as integers.
 
   template <int kVectors>
   FARSPAN_INLINE void weigh(float* scores, const float* value_scales) {
     Floats probabilities[kVectors];
     FARSPAN_UNROLL
     for (int v = 0; v < kVectors; ++v)
-      probabilities[v] = larger(splat(kMinExponent), (load(scores + v * kLanes) - max) * query_scale);
+      probabilities[v] = larger(min_exponent, (load(scores + v * kLanes) - max) * query_scale);
     raise_two<kDegree>(probabilities);
     FARSPAN_UNROLL
     for (int v = 0; v < kVectors; ++v) {
@@ -38,13 +41,32 @@ struct Weigher {
       store(scores + v * kLanes, weight);
       sum += probabilities[v];
       weight_sum += weight;
-      weight_peak = larger(weight_peak, weight);
+      weight_peak = larger(weight_peak, Ints(weight));
     }
   }
 };
 
+// Hides the keys that a row does not see, and finds its largest score.
 template <class A>
-FARSPAN_INLINE void exponentiate_row(RowBlock<A>& row_block, int64_t row, const float* value_scales) {
+FARSPAN_INLINE void find_max(RowBlock<A>& row_block, int64_t row) {
+  const KeyRange range = row_block.tile.ranges[row_block.first + row];
+  if (range.begin >= range.end) return;
+  const KeyRange span = widened(range, kWeightChunk);
+  float* scores = row_block.scores[row];
+  hide_outside(range, scores, -kInfinity);
+  Floats even = splat(-kInfinity);
+  Floats odd = even;
+#pragma GCC unroll 2
+  for (int key = span.begin; key < span.end; key += kWeightChunk) {
+    even = larger(even, load(scores + key));
+    odd = larger(odd, load(scores + key + kLanes));
+  }
+  row_block.max[row] = max_lanes(larger(even, odd))[0];
+}
+
+template <class A, class Ahead>
+FARSPAN_INLINE void exponentiate_row(RowBlock<A>& row_block, int64_t row, const float* value_scales,
+                                     Ahead& prefetcher) {
   const KeyRange range = row_block.tile.ranges[row_block.first + row];
   if (range.begin >= range.end) return;
   const KeyRange span = widened(range, kWeightChunk);
@@ -52,31 +74,25 @@ FARSPAN_INLINE void exponentiate_row(RowBlock<A>& row_block, int64_t row, const 
   alignas(kLineBytes) float seen_scales[kTileKeys];
   if (span.begin != range.begin || span.end != range.end) {
     std::memcpy(seen_scales, value_scales, sizeof seen_scales);
-    for (const int key : {span.begin, span.begin + kLanes, span.end - kWeightChunk, span.end - kLanes}) {
-      hide_outside(range, key, scores, seen_scales);
-    }
+    hide_outside(range, seen_scales, 0);
     value_scales = seen_scales;
   }
 
-  Floats even = splat(-kInfinity);
-  Floats odd = even;
-  for (int key = span.begin; key < span.end; key += kWeightChunk) {
-    even = larger(even, load(scores + key));
-    odd = larger(odd, load(scores + key + kLanes));
-  }
-  const Floats max = max_lanes(larger(even, odd));
   const float query_scale = row_block.tile.query_scales[row_block.first + row];
-
-  Weigher<A::kExpDegree> weigher{max, query_scale};
+  Weigher<A::kExpDegree> weigher{splat(row_block.max[row]), query_scale};
   int key = span.begin;
-  for (; key + 2 * kWeightChunk <= span.end; key += 2 * kWeightChunk)
+  for (; key + 2 * kWeightChunk <= span.end; key += 2 * kWeightChunk) {
+    FARSPAN_UNROLL
+    for (int i = 0; i < 2 * kWeightChunk / row_block.kKeysPerLine; ++i)
+      prefetcher.template advance<1, true>();
     weigher.template weigh<4>(scores + key, value_scales + key);
+  }
   if (key < span.end) weigher.template weigh<2>(scores + key, value_scales + key);
-  row_block.max[row] = max[0] * query_scale;
+  row_block.max[row] *= query_scale;
   row_block.sum[row] = sum_lanes(weigher.sum)[0];
   if constexpr (A::kDepth == 2) {
     row_block.weight_sum[row] = sum_lanes(weigher.weight_sum)[0];
-    row_block.weight_peak[row] = max_lanes(weigher.weight_peak)[0];
+    row_block.weight_peak[row] = Floats(max_lanes(weigher.weight_peak))[0];
   }
 }
 
@@ -206,14 +222,16 @@ FARSPAN_INLINE void round_weights(RowBlock<ByteValues>& row_block, int64_t row) 
 }
 
 // Turns scores into weights. Each `group` of rows has scales of its own.
-template <class E = Fixed16, class A>
-void weigh_keys(RowBlock<A>& row_block, const float (*value_scales)[kTileKeys], int64_t group) {
+template <class E = Fixed16, class A, class Ahead = NoPrefetcher>
+__attribute__((noinline)) void weigh_keys(RowBlock<A>& row_block, const float (*value_scales)[kTileKeys],
+                                          int64_t group, Ahead prefetcher = {}) {
   for (int64_t row = 0; row < row_block.rows; row += kLanes) {
     for (float* statistic : {row_block.max, row_block.sum, row_block.weight_sum, row_block.weight_peak})
       store(statistic + row, Floats{});
     const int64_t end = std::min(row + kLanes, row_block.rows);
+    for (int64_t r = row; r < end; ++r) find_max(row_block, r);
     for (int64_t r = row; r < end; ++r)
-      exponentiate_row(row_block, r, value_scales[r < group ? 0 : r / group]);
+      exponentiate_row(row_block, r, value_scales[r < group ? 0 : r / group], prefetcher);
     join_rows(row_block, row);
     for (int64_t r = row; r < end; ++r) round_weights<E>(row_block, r);
   }
