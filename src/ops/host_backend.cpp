@@ -8,6 +8,7 @@
 #include <numbers>
 
 #include "formats/numbers.h"
+#include "platform/thread_pool.h"
 
 namespace farspan {
 namespace {
@@ -23,13 +24,13 @@ std::span<float> row_at(const Tensor& x, Index... index) {
 }  // namespace
 
 void HostBackend::take_rows(const Weight& table, const Tensor& ids, const Tensor& out) {
-  for (int64_t t = 0; t < ids.shape[0]; ++t) {
+  for_each(ids.shape[0], 4 * table.inputs(), [&](int64_t t) {
     if (table.codes.dtype == DType::i32) {
       std::memcpy(out.address(t), table.row_at(*ids.at<int32_t>(t)), table.inputs() * sizeof(int32_t));
     } else {
       table.read(*ids.at<int32_t>(t), 0, table.inputs(), out.at<float>(t));
     }
-  }
+  });
 }
 
 void HostBackend::rope_angles(const Tensor& positions, const Tensor& frequencies, float scale,
@@ -59,8 +60,10 @@ void HostBackend::round_as(const Tensor& x, const Coding& coding) {
 }
 
 void HostBackend::mark_non_finite(const Tensor& x, int32_t mark, const Tensor& marks) {
-  for_each_head(x, [&](int64_t t, int64_t h) {
-    if (*marks.at<int32_t>(t) == 0 && !all_finite(row_at(x, t, h))) *marks.at<int32_t>(t) = mark;
+  for_each(x.shape[0], x.shape[1] * x.shape[2], [&](int64_t t) {
+    for (int64_t h = 0; h < x.shape[1] && *marks.at<int32_t>(t) == 0; ++h) {
+      if (!all_finite(row_at(x, t, h))) *marks.at<int32_t>(t) = mark;
+    }
   });
 }
 
@@ -120,11 +123,9 @@ void HostBackend::delta_gates(const Tensor& b, const Tensor& a, const Tensor& a_
   const int64_t group = b.shape[2];
   for_each(b.shape[0], 4 * betas.shape[1] * kSlowValue, [&](int64_t t) {
     for (int64_t h = 0; h < betas.shape[1]; ++h) {
-      const double x = double{*a.at<float>(t, h / group, h % group)} + *dt_bias.at<float>(h);
-      const double softplus = std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x)));
-      *log_decays.at<float>(t, h) = static_cast<float>(-std::exp(double{*a_log.at<float>(h)}) * softplus);
-      *betas.at<float>(t, h) =
-          static_cast<float>(1 / (1 + std::exp(-double{*b.at<float>(t, h / group, h % group)})));
+      *betas.at<float>(t, h) = delta_beta(*b.at<float>(t, h / group, h % group));
+      *log_decays.at<float>(t, h) =
+          delta_log_decay(*a.at<float>(t, h / group, h % group), *a_log.at<float>(h), *dt_bias.at<float>(h));
     }
   });
 }
@@ -138,42 +139,34 @@ void HostBackend::clear(const Partial& partial) {
 
 void HostBackend::merge(const Tensor& values, const Tensor& lse, const Partial& partial) {
   const int64_t width = values.shape[2];
-  for_each(values.shape[0], values.shape[1] * width, [&](int64_t t) {
-    for (int64_t h = 0; h < values.shape[1]; ++h) {
-      const double score = *lse.at<float>(t, h) * std::numbers::log2e;
-      if (std::isinf(score)) continue;
-      float& max = *partial.max.at<float>(t, h);
-      float& sum = *partial.sum.at<float>(t, h);
-      float* into = partial.values.at<float>(t, h);
-      if (sum == 0) std::fill_n(into, width, 0.0F);
-      const float new_max = std::max(max, static_cast<float>(score));
-      const float kept = std::exp2(max - new_max);
-      const auto added = static_cast<float>(std::exp2(score - new_max));
-      const float* from = values.at<float>(t, h);
-      for (int64_t i = 0; i < width; ++i) into[i] = into[i] * kept + from[i] * added;
-      sum = sum * kept + added;
-      max = new_max;
-    }
+  for_each_head(values, [&](int64_t t, int64_t h) {
+    const double score = *lse.at<float>(t, h) * std::numbers::log2e;
+    if (std::isinf(score)) return;
+    float& max = *partial.max.at<float>(t, h);
+    float& sum = *partial.sum.at<float>(t, h);
+    float* into = partial.values.at<float>(t, h);
+    if (sum == 0) std::fill_n(into, width, 0.0F);
+    const float new_max = std::max(max, static_cast<float>(score));
+    const float kept = std::exp2(max - new_max);
+    const auto added = static_cast<float>(std::exp2(score - new_max));
+    const float* from = values.at<float>(t, h);
+    for (int64_t i = 0; i < width; ++i) into[i] = into[i] * kept + from[i] * added;
+    sum = sum * kept + added;
+    max = new_max;
   });
 }
 
 void HostBackend::finish(const Partial& partial, const Tensor& sink, const Tensor& lse) {
-  const int64_t heads = partial.values.shape[1];
   const int64_t width = partial.values.shape[2];
-  for_each(partial.values.shape[0], heads * width, [&](int64_t t) {
-    for (int64_t h = 0; h < heads; ++h) {
-      const double max = *partial.max.at<float>(t, h);
-      double sum = *partial.sum.at<float>(t, h);
-      float* values = partial.values.at<float>(t, h);
-      if (lse) *lse.at<float>(t, h) = static_cast<float>(max * std::numbers::ln2 + std::log(sum));
-      if (sum == 0) {
-        std::fill_n(values, width, 0.0F);
-        continue;
-      }
-      if (sink) sum += std::exp2(*sink.at<float>(h) * std::numbers::log2e - max);
-      const auto factor = static_cast<float>(1 / sum);
-      for (int64_t i = 0; i < width; ++i) values[i] *= factor;
-    }
+  for_each_head(partial.values, [&](int64_t t, int64_t h) {
+    const double max = *partial.max.at<float>(t, h);
+    double sum = *partial.sum.at<float>(t, h);
+    float* values = partial.values.at<float>(t, h);
+    if (lse) *lse.at<float>(t, h) = static_cast<float>(max * std::numbers::ln2 + std::log(sum));
+    if (sum == 0) return void(std::fill_n(values, width, 0.0F));
+    if (sink) sum += std::exp2(*sink.at<float>(h) * std::numbers::log2e - max);
+    const auto factor = static_cast<float>(1 / sum);
+    for (int64_t i = 0; i < width; ++i) values[i] *= factor;
   });
 }
 
@@ -188,13 +181,14 @@ void HostBackend::write_rows(const Pages& pages, const Sequences& sequences, con
     return write_packed_rows(*packed, sequences, rows, keys, values);
   const auto& plain = std::get<RowPages>(pages);
   // In a ring, a later row replaces an earlier one, so each place is one thread's.
-  constexpr int64_t kTasks = 16;
-  for_each(kTasks, keys.shape.elements() * 4 / kTasks, [&](int64_t task) {
+  const int64_t tasks = thread_pool() != nullptr ? 2 * thread_pool()->threads() : 1;
+  for_each(tasks, keys.shape.elements() * 4 / tasks, [&](int64_t task) {
     for_each_token(sequences, [&](int64_t sequence, int64_t t) {
       const int64_t row = *rows.at<int32_t>(t);
       if (row < 0) return;
       const RowSlot place = place_of(plain, sequences, sequence, row);
-      for (int64_t h = 0; h < keys.shape[1] && (place.page + place.slot / 8) % kTasks == task; ++h) {
+      if ((place.page * plain.page_rows() + place.slot) / 2 % tasks != task) return;
+      for (int64_t h = 0; h < keys.shape[1]; ++h) {
         write_channels(plain.key, place, h, keys.at<float>(t, h));
         if (plain.key_rope) write_channels(plain.key_rope, place, h, keys.at<float>(t, h, plain.key.width()));
         if (plain.value) write_channels(plain.value, place, h, values.at<float>(t, h));

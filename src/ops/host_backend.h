@@ -3,6 +3,7 @@
 // Ops too small to tune, defined once for every back end that computes on the host.
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/function_ref.h"
 #include "ops/backend.h"
@@ -42,14 +43,29 @@ class HostBackend : public Backend, public RecurrentOps {
   // `item_values`.
   virtual void for_each(int64_t items, int64_t item_values, FunctionRef<void(int64_t)> body) = 0;
 
-  // Calls body(t, h) for each row of x [T, H, D].
+  // Calls body(t, h) for each row of x [T, H, D]. A token's heads stay together unless tokens are few and
+  // wide.
   template <class Body>
   void for_each_head(const Tensor& x, const Body& body) {
-    for_each(x.shape[0], x.shape[1] * x.shape[2], [&](int64_t t) {
-      for (int64_t h = 0; h < x.shape[1]; ++h) body(t, h);
+    constexpr int64_t kManyTokens = 256;
+    constexpr int64_t kWideToken = 4096;
+    const int64_t heads = x.shape[1];
+    if (x.shape[0] < kManyTokens && x.shape[2] * heads > kWideToken) {
+      return for_each(x.shape[0] * heads, x.shape[2], [&](int64_t row) { body(row / heads, row % heads); });
+    }
+    for_each(x.shape[0], heads * x.shape[2], [&](int64_t t) {
+      for (int64_t h = 0; h < heads; ++h) body(t, h);
     });
   }
 };
+
+// These two are RecurrentOps::delta_gates for one token and head.
+inline float delta_beta(float b) { return static_cast<float>(1 / (1 + std::exp(-double{b}))); }
+inline float delta_log_decay(float a, float a_log, float dt_bias) {
+  const double x = double{a} + dt_bias;
+  const double softplus = std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x)));
+  return static_cast<float>(-std::exp(double{a_log}) * softplus);
+}
 
 // Calls visit(sequence, token) for each packed token.
 template <class Visit>

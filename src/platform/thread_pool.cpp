@@ -14,7 +14,9 @@ namespace {
 // Long enough to span sampling and the caller's own work between two decode steps.
 constexpr auto kSpinTime = std::chrono::milliseconds(1);
 // So many values take about as long as a job's start and end.
-constexpr int64_t kValuesPerTask = 16384;
+constexpr int64_t kValuesPerJob = 16384;
+constexpr int64_t kMinTaskValues = 2048;
+constexpr int64_t kTasksPerThread = 4;
 // Processors fetch cache lines in pairs.
 constexpr size_t kApart = 128;
 
@@ -225,8 +227,12 @@ void ThreadPool::run(int64_t tasks, Schedule schedule, TaskBody body, const char
   for (int64_t task = 0; task < tasks; ++task) body(task, is_nested ? running.worker : 0);
 }
 
-int64_t ThreadPool::grain_of(int64_t /*items*/, int64_t item_values) const {
-  return 1 + kValuesPerTask / (item_values + 1);
+// Once there is a job at all, it may as well feed every worker.
+int64_t ThreadPool::grain_of(int64_t items, int64_t item_values) const {
+  const int64_t values = items * item_values;
+  if (values <= kValuesPerJob) return std::max<int64_t>(items, 1);
+  const int64_t per_task = std::clamp(values / (kTasksPerThread * threads_), kMinTaskValues, kValuesPerJob);
+  return std::max<int64_t>(per_task / item_values, 1);
 }
 
 }  // namespace farspan

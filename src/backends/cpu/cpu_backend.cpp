@@ -18,7 +18,7 @@ namespace {
 constexpr int kMaxThreads = 1024;
 constexpr std::array kPackings{"", ", packed at first use", ", packed at each use"};
 
-class CpuBackend final : public HostBackend {
+class CpuBackend final : public HostBackend, public FusedOps {
  public:
   explicit CpuBackend(const CpuOptions& options)
       : options_(options), context_(options), attention_(context_), indexer_(context_) {}
@@ -36,6 +36,7 @@ class CpuBackend final : public HostBackend {
     return kernels;
   }
 
+  FusedOps* fused() override { return this; }
   ThreadPool* thread_pool() override { return &context_.pool; }
 
   std::unique_ptr<Matrix> prepare(const MatrixSource& source) override {
@@ -95,11 +96,11 @@ class CpuBackend final : public HostBackend {
     cpu::partial_linear(context_, x, *matrix, wanted, out);
   }
   void gated_mlp(const Tensor& x, const GatedMlp& mlp, const Tensor& out) override {
-    cpu::gated_mlp(context_, x, mlp, out);
+    cpu::gated_mlp(context_, x, {}, mlp, out);
   }
   void experts(const Tensor& x, std::span<const GatedMlp> experts, const Routing& routing,
                const Tensor& out) override {
-    cpu::experts(context_, x, experts, routing, out);
+    cpu::mixtures(context_, x, std::array{Mixture{experts, routing}}, out);
   }
 
   void convolve(const Tensor& x, const Tensor& taps, const States& states, const Tensor& out) override {
@@ -137,7 +138,58 @@ class CpuBackend final : public HostBackend {
     indexer_.select_top_k(queries, weights, source, topk);
   }
 
+  void normed_linear(const Tensor& x, const Norm& norm, const Matrix& matrix, const Tensor& out) override {
+    normed_linears(x, norm, std::array{Projection{&matrix, out}});
+  }
+  void normed_linears(const Tensor& x, const Norm& norm, std::span<const Projection> projections) override {
+    cpu::normed_linears(context_, x, norm, projections);
+  }
+  void add_normed_mlp(const Tensor& x, const Norm& norm, const GatedMlp& mlp, const Marks& marks) override {
+    cpu::gated_mlp(context_, x, norm, mlp, x);
+    mark_non_finite(x.split_last(x.shape[1]), marks.mark, marks.marks);
+  }
+  bool try_mixtures(const Tensor& x, std::span<const Mixture> mixtures, const Tensor& out) override {
+    cpu::mixtures(context_, x, mixtures, out);
+    return true;
+  }
+  bool try_gated_delta(const GatedDelta& layer, const States& inputs, const States& matrices,
+                       const Tensor& out) override {
+    return cpu::try_gated_delta(context_, layer, inputs, matrices, out);
+  }
+
+  void rotate_and_write(const Heads& heads, const Pages& pages, const Sequences& sequences,
+                        const Tensor& rows) override {
+    const int64_t group = heads.queries.shape[1] / heads.keys.shape[1];
+    const auto rotate_group = [&](int64_t t, int64_t h) {
+      rotate(heads.keys, t, h, heads.key_norm, heads.angles);
+      for (int64_t query = h * group; query < (h + 1) * group; ++query)
+        rotate(heads.queries, t, query, heads.query_norm, heads.angles);
+    };
+    if (const auto* packed = std::get_if<PackedPages>(&pages)) {
+      return cpu::write_packed_rows(context_, *packed, sequences, rows, heads.keys, heads.values,
+                                    {rotate_group, 2 * (1 + group) * heads.keys.shape[2]});
+    }
+    for_each_head(heads.keys, rotate_group);
+    write_rows(pages, sequences, rows, heads.keys, heads.values);
+  }
+
+  void attention(const Tensor& queries, const Source& source, float scale, const Tensor& out) override {
+    const Arena::Scope scope(context_.scratch);
+    const Shape rows{out.shape[0], out.shape[1]};
+    const Partial partial{context_.scratch.tensor(rows), context_.scratch.tensor(rows), out};
+    clear(partial);
+    attend(queries, source, scale, partial);
+    finish(partial, {}, {});
+  }
+
  private:
+  void rotate(const Tensor& x, int64_t t, int64_t h, const Norm& norm, const Tensor& angles) const {
+    float* row = x.at<float>(t, h);
+    if (t + 2 < x.shape[0]) cpu::prefetch(x.at<float>(t + 2, h), x.shape[2]);
+    if (norm.weight) context_.table.rows.rms_norm(row, norm.weight.at<float>(), norm.eps, x.shape[2], row);
+    context_.table.rows.rope(row, angles.at<float>(t, 0), angles.at<float>(t, 1), angles.shape[2]);
+  }
+
   void write_packed_rows(const PackedPages& pages, const Sequences& sequences, const Tensor& rows,
                          const Tensor& keys, const Tensor& values) override {
     cpu::write_packed_rows(context_, pages, sequences, rows, keys, values);

@@ -12,7 +12,13 @@ namespace {
 
 // A task has so many rows that reading a tile from memory hardly counts, and so few that their queries and
 // sums stay in the second-level cache.
-constexpr int64_t kTaskRows = 480;
+constexpr int64_t kMaxTaskRows = 480;
+// Where threads are many, tasks shrink in units of a row block. Row pages are packed anew for each task, so
+// theirs stay larger.
+constexpr int64_t kTaskRowsUnit = 48;
+constexpr int64_t kMinPackingRows = 144;
+// So many rows times keys take about as long as a job's start and end.
+constexpr int64_t kMinTaskCost = 256;
 // Attention with no more query rows than this is bound by memory.
 constexpr int64_t kStreamingRows = 32;
 // A task is split by segment if it costs more than a thread's work divided by this.
@@ -35,7 +41,7 @@ void split_heads(std::vector<AttentionTask>& tasks, int64_t threads) {
   for (size_t i = 0, count = tasks.size(); i < count; ++i) {
     const AttentionTask whole = tasks[i];
     if (whole.streamed_heads > 0) continue;
-    const int64_t parts = std::min({threads / segments, whole.rows() / (kStreamingRows / 2), whole.heads});
+    const int64_t parts = std::min({threads / segments, whole.cost() / segments_of(whole) / kMinTaskCost, whole.heads});
     for (int64_t part = 0; part < parts; ++part) {
       AttentionTask& task = part == 0 ? tasks[i] : tasks.emplace_back(whole);
       task.first_head = whole.first_head + whole.heads * part / parts;
@@ -62,7 +68,7 @@ class Call {
   void list_tasks(std::vector<AttentionTask>& tasks) const {
     const int32_t* starts = source_.sequences.query_starts.at<int32_t>();
     const int64_t group = queries_.shape[1] / spec_.heads;
-    const int64_t max_tokens = source_.indices ? 1 : std::max<int64_t>(1, kTaskRows / group);
+    const int64_t max_tokens = source_.indices ? 1 : std::max<int64_t>(1, task_rows() / group);
     for (int64_t sequence = 0; sequence + 1 < source_.sequences.query_starts.shape[0]; ++sequence) {
       for (int64_t first = starts[sequence]; first < starts[sequence + 1]; first += max_tokens) {
         const int64_t tokens = std::min(max_tokens, starts[sequence + 1] - first);
@@ -136,6 +142,12 @@ class Call {
     KeyRange* ranges;
     SoftmaxRows segment;
   };
+
+  int64_t task_rows() const {
+    const int64_t share = queries_.shape[0] * queries_.shape[1] / (context_.pool.threads() * (kSpansPerThread + 1));
+    const int64_t min_rows = std::holds_alternative<RowPages>(source_.pages) ? kMinPackingRows : kTaskRowsUnit;
+    return std::clamp(share / kTaskRowsUnit * kTaskRowsUnit, min_rows, kMaxTaskRows);
+  }
 
   bool is_wanted(int64_t first_head, int64_t end_head) const {
     const auto is_among = [&](int64_t head) { return first_head <= head && head < end_head; };
@@ -237,8 +249,10 @@ void Attention::attend(const Tensor& queries, const Source& source, float scale,
   whole_tasks_.clear();
   call.list_tasks(whole_tasks_);
   split_heads(whole_tasks_, threads);
-  std::ranges::sort(whole_tasks_, {}, [](const AttentionTask& task) {
-    return std::tuple(-task.cost(), task.span.token, task.first_head);
+  // Decodes go by KV head, as the rows were written, so that each NUMA node reads the heads that it holds.
+  const bool decodes = std::ranges::all_of(whole_tasks_, [](const auto& task) { return task.rows() <= kStreamingRows; });
+  std::ranges::sort(whole_tasks_, {}, [&](const AttentionTask& task) {
+    return std::tuple(decodes ? task.span.head : -task.cost(), task.span.token, task.first_head);
   });
   int64_t total_cost = 0;
   for (const AttentionTask& task : whole_tasks_) total_cost += task.cost();

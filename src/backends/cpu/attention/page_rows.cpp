@@ -8,6 +8,9 @@
 namespace farspan::cpu {
 namespace {
 
+// About how many copied values take as long as one that is written down a column of a block.
+constexpr int64_t kWrittenValue = 10;
+
 // Returns the inverses of a balance [heads, width], in the context's scratch, or nothing if no balance
 // applies.
 Tensor inverse_of(Context& context, const Tensor& balance) {
@@ -41,25 +44,41 @@ int64_t packed_page_bytes(const TrackSpec& spec, CacheFormat format, int64_t pag
 }
 
 void write_packed_rows(Context& context, const PackedPages& pages, const Sequences& sequences,
-                       const Tensor& rows, const Tensor& keys, const Tensor& values) {
+                       const Tensor& rows, const Tensor& keys, const Tensor& values, const RowPreparer& prepare) {
   const TrackSpec& spec = pages.spec;
   const PageCodec& codec = context.table.codec(pages.format);
   const BlockLayout layout = layout_of(spec, codec);
   const Arena::Scope scope(context.scratch);
   const Tensor key_factors = inverse_of(context, spec.key_balance);
   const Tensor value_factors = inverse_of(context, spec.value_balance);
-  // Neighbouring rows share words, so a head is one thread's.
-  context.pool.for_each(spec.heads, rows.shape[0] * (spec.key_width + spec.value_width), [&](int64_t head) {
-    for_each_token(sequences, [&](int64_t sequence, int64_t token) {
-      const int64_t row = *rows.at<int32_t>(token);
+  // Neighbouring rows share words, so a block is one thread's.
+  auto* const starts = context.scratch.array<int64_t>(rows.shape[0] + 1);
+  int64_t blocks = 0;
+  for_each_token(sequences, [&](int64_t sequence, int64_t token) {
+    const bool goes_on = token > *sequences.query_starts.at<int32_t>(sequence) &&
+                         *rows.at<int32_t>(token) / kBlockRows == *rows.at<int32_t>(token - 1) / kBlockRows;
+    if (!goes_on) starts[blocks++] = token;
+    starts[blocks] = token + 1;
+  });
+  if (blocks == 0) return;
+  // The heads go to the workers in order, as in a decode's attention. So the NUMA node that first writes a
+  // head's part of a page, and thereby gets it, is the one that reads it.
+  const int64_t row_values = kWrittenValue * (spec.key_width + spec.value_width) + prepare.values;
+  context.pool.for_each(spec.heads * blocks, row_values * rows.shape[0] / blocks, [&](int64_t item) {
+    const int64_t head = item / blocks;
+    const int64_t first = starts[item % blocks];
+    const int64_t sequence = sequence_of(sequences, first);
+    Word* block = block_of(pages, sequences, layout, sequence, head, *rows.at<int32_t>(first));
+    for (int64_t token = first; token < starts[item % blocks + 1]; ++token) {
       if (token + 2 < rows.shape[0]) {
         prefetch(keys.at<float>(token + 2, head), spec.key_width);
         prefetch(values.at<float>(token + 2, head), spec.value_width);
       }
+      prepare.run(token, head);
       codec.write_row(layout, keys.at<float>(token, head), context.balance_of(key_factors, head),
-                      values.at<float>(token, head), context.balance_of(value_factors, head),
-                      block_of(pages, sequences, layout, sequence, head, row), row % kBlockRows);
-    });
+                      values.at<float>(token, head), context.balance_of(value_factors, head), block,
+                      *rows.at<int32_t>(token) % kBlockRows);
+    }
   });
 }
 

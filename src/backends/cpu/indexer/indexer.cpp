@@ -12,7 +12,9 @@ namespace {
 // So many tokens share each tile of keys, which makes packing it cheap.
 constexpr int64_t kTaskTokens = 16;
 constexpr int64_t kPartsPerThread = 4;
-constexpr int64_t kMinTaskKeys = 2048;
+constexpr int64_t kMinTaskKeys = 1024;
+// The parts' lists are joined in a tree, so many at a time.
+constexpr int64_t kJoinedParts = 4;
 
 struct alignas(kLineBytes) Workspace {
   KeyTiles tiles;
@@ -53,7 +55,7 @@ float largest_scale(const Word* const* blocks, int64_t tile, KeyRange keys) {
 }  // namespace
 
 void Indexer::list_tasks(const Source& source, const TopK& topk) {
-  tasks_.clear();
+  whole_tasks_.clear();
   int64_t total_cost = 0;
   const int64_t max_tokens = source.indices ? 1 : kTaskTokens;
   const int32_t* starts = source.sequences.query_starts.at<int32_t>();
@@ -62,26 +64,28 @@ void Indexer::list_tasks(const Source& source, const TopK& topk) {
       const int64_t tokens = std::min(max_tokens, starts[sequence + 1] - first);
       const KeyRange keys = keys_of(source, first, tokens);
       if (keys.begin >= keys.end) continue;
-      tasks_.push_back({{sequence, 0, keys, first}, tokens, topk.slice(first, first + tokens)});
-      total_cost += tasks_.back().cost();
+      whole_tasks_.push_back({{sequence, 0, keys, first}, tokens, topk.slice(first, first + tokens)});
+      total_cost += whole_tasks_.back().cost();
     }
   }
 
   // The best k do not depend on how the keys are cut.
   const int64_t threads = context_.pool.threads();
-  for (size_t i = 0, count = tasks_.size(); i < count && threads > 1; ++i) {
-    const IndexerTask whole = tasks_[i];
-    const auto [begin, end] = whole.span.keys;
-    const int64_t parts = std::min(ceil_div(whole.cost() * threads * kPartsPerThread, total_cost),
-                                   (end - begin) / kMinTaskKeys);
-    for (int64_t part = 1; part < parts; ++part) {
-      const auto cut = static_cast<int32_t>((begin + (end - begin) * part / parts) / kTileKeys * kTileKeys);
-      (part == 1 ? tasks_[i] : tasks_.back()).span.keys.end = cut;
-      IndexerTask& later = tasks_.emplace_back(whole);
-      later.span.keys.begin = cut;
-      later.best = {context_.scratch.tensor(whole.best.rows.shape),
-                    context_.scratch.tensor(whole.best.rows.shape, DType::i32)};
-      later.joins_later = true;
+  tasks_.clear();
+  for (const IndexerTask& whole : whole_tasks_) {
+    const int64_t begin = whole.span.keys.begin;
+    const int64_t keys = whole.span.keys.end - begin;
+    const int64_t wanted = threads > 1 ? ceil_div(whole.cost() * threads * kPartsPerThread, total_cost) : 1;
+    const int64_t parts = std::max<int64_t>(std::min(wanted, keys / kMinTaskKeys), 1);
+    for (int64_t part = 0; part < parts; ++part) {
+      IndexerTask& task = tasks_.emplace_back(whole);
+      task.part = part;
+      task.parts = parts;
+      if (part == 0) continue;
+      task.span.keys.begin = static_cast<int32_t>((begin + keys * part / parts) / kTileKeys * kTileKeys);
+      tasks_[tasks_.size() - 2].span.keys.end = task.span.keys.begin;
+      task.best = {context_.scratch.tensor(whole.best.rows.shape),
+                   context_.scratch.tensor(whole.best.rows.shape, DType::i32)};
     }
   }
 }
@@ -119,7 +123,7 @@ void Indexer::select_top_k(const Tensor& queries, const Tensor& weights, const S
     Workspace& space = spaces[worker];
     for (int64_t t = 0, row = 0; t < task.tokens; ++t) {
       space.shortlists[t].clear();
-      if (!task.joins_later) space.shortlists[t].offer(task.best, t);
+      if (task.part == 0) space.shortlists[t].offer(task.best, t);
       for (int64_t head = 0; head < heads; ++head, ++row) {
         space.factors[row] = *weights.at<float>(task.span.token + t, head) *
                              codec.round_query(queries.at<float>(task.span.token + t, head), layout.key_width,
@@ -166,23 +170,24 @@ void Indexer::select_top_k(const Tensor& queries, const Tensor& weights, const S
     }
   }
 
-  // Each token's later spans are next to each other, in order.
-  const auto later = std::ranges::find_if(tasks_, &IndexerTask::joins_later);
-  context_.pool.run(later == tasks_.end() ? 0 : max_tokens, Schedule::in_order, [&](int64_t t, int worker) {
-    Shortlist& shortlist = spaces[worker].shortlists[0];
-    for (auto task = later; task != tasks_.end();) {
-      const int64_t token = task->span.token;
-      const auto end = std::find_if(task, tasks_.end(),
-                                    [&](const IndexerTask& other) { return other.span.token != token; });
-      if (t < task->tokens) {
-        shortlist.clear();
-        shortlist.offer(topk, token + t);
-        for (; task != end; ++task) shortlist.offer(task->best, t);
-        shortlist.store(topk, token + t);
-      }
-      task = end;
+  auto* joining = scratch.array<const IndexerTask*>(std::ssize(tasks_));
+  for (int64_t apart = 1;; apart *= kJoinedParts) {
+    int64_t count = 0;
+    for (const IndexerTask& task : tasks_) {
+      if (task.part % (apart * kJoinedParts) == 0 && task.part + apart < task.parts) joining[count++] = &task;
     }
-  });
+    if (count == 0) return;
+    context_.pool.run(count * max_tokens, Schedule::in_order, [&](int64_t item, int worker) {
+      const IndexerTask* first = joining[item / max_tokens];
+      const int64_t t = item % max_tokens;
+      if (t >= first->tokens) return;
+      Shortlist& shortlist = spaces[worker].shortlists[0];
+      shortlist.clear();
+      for (int64_t i = 0; i < kJoinedParts && first->part + i * apart < first->parts; ++i)
+        shortlist.offer(first[i * apart].best, t);
+      shortlist.store(first->best, t);
+    });
+  }
 }
 
 }  // namespace farspan::cpu

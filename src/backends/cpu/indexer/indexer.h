@@ -10,8 +10,10 @@ namespace farspan::cpu {
 struct IndexerTask {
   KeySpan span;  // its token is the task's first
   int64_t tokens = 0;
-  TopK best;                 // the best rows for this task's tokens alone
-  bool joins_later = false;  // it is not the first span of its tokens, and `best` is scratch
+  TopK best;  // the best rows for this task's tokens alone; scratch, except in their first part
+  // The keys of these tokens are cut into `parts` tasks, which follow one another.
+  int64_t part = 0;
+  int64_t parts = 1;
   float* errors = nullptr;   // [tokens], if the TopK asks for them and the kernels round
 
   int64_t cost() const { return tokens * (span.keys.end - span.keys.begin); }
@@ -28,7 +30,9 @@ class Indexer {
   void list_tasks(const Source& source, const TopK& topk);
 
   Context& context_;
-  std::vector<IndexerTask> tasks_;  // kept for its capacity
+  // These are members so that their memory is reused.
+  std::vector<IndexerTask> whole_tasks_;
+  std::vector<IndexerTask> tasks_;
 };
 
 }  // namespace farspan::cpu

@@ -49,5 +49,6 @@ constexpr KernelTable make_table(std::string_view name, std::string_view rounds_
           std::array{kFloat32Pages, kInt16Pages, kInt12Pages<E>, kInt8Pages},
           {rms_norm, rope, rope_interleaved, swiglu, mix, scale_channels, add_scaled, widen_row, narrow_row,
            fold},
-          {convolve, delta_rule, gate}};
+          {convolve, delta_rule, gate},
+          kTileColumns};
 }

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <utility>
+
+#include "platform/numa.h"
 
 namespace farspan::cpu {
 namespace {
@@ -50,6 +53,7 @@ BlockMatrix::BlockMatrix(const MatrixSource& source, Context& context, Packing p
   kept_ = packing == Packing::at_load && (is_scattered || !weight_.codes.is_dense());
   if (kept_) done_with_ = source.done_with;
   if (is_scattered || kept_) return;
+  awaits_nodes_ = packing == Packing::at_load && context.nodes.count() > 1;
   rows_ = weight_.row_at(0);
   stride_ = weight_.codes.strides[0];
   // The kernels read whole strips of rows, and whole chunks of each, and a tensor may end where its file
@@ -70,10 +74,24 @@ void BlockMatrix::take_stored_order() {
 }
 
 void BlockMatrix::settle(Context& context) const {
-  if (!kept_ || rows_ != nullptr) return;
-  std::byte* rows = context.weights.bytes(round_up(outputs, kStripColumns) * row_bytes_ + kMaxOverreadBytes);
-  context.pool.run(panels(), Schedule::in_ranges,
-                   [&](int64_t panel, int) { gather(panel, rows + panel * kPanelColumns * row_bytes_); });
+  if (kept_ && rows_ == nullptr) keep_rows(context);
+  if (std::exchange(awaits_nodes_, false)) move_to_nodes(context);
+}
+
+void BlockMatrix::move_to_nodes(Context& context) const {
+  context.pool.run(panels(), Schedule::in_ranges, [&](int64_t panel, int) {
+    const Interval rows = rows_of(panel);
+    move_to_node({start_of(rows.begin), static_cast<size_t>((rows.size() - 1) * stride_ + row_bytes_)},
+                 context.nodes.node_of(panel, panels()));
+  });
+}
+
+void BlockMatrix::keep_rows(Context& context) const {
+  std::byte* rows = context.weight_memory(round_up(outputs, kStripColumns) * row_bytes_ + kMaxOverreadBytes);
+  context.pool.run(panels(), Schedule::in_ranges, [&](int64_t panel, int) {
+    const auto placed = context.place(panel, panels());
+    gather(rows_of(panel), rows + panel * kPanelColumns * row_bytes_);
+  });
   if (done_with_) std::ranges::for_each(weight_.stored(), done_with_);
   rows_ = rows;
   stride_ = row_bytes_;
@@ -118,9 +136,9 @@ int64_t BlockMatrix::scratch_words(int64_t /*rows*/) const {
   return round_up(kPanelColumns * row_bytes_ + kMaxOverreadBytes, kLineBytes) / int64_t{sizeof(Word)};
 }
 
-const std::byte* BlockMatrix::panel_start(int64_t panel) const {
+const std::byte* BlockMatrix::start_of(int64_t column) const {
   if (rows_ == nullptr) return nullptr;
-  return kept_ ? rows_ + panel * kPanelColumns * stride_ : weight_.row_at(panel * kPanelColumns);
+  return kept_ ? rows_ + column * stride_ : weight_.row_at(column);
 }
 
 Interval BlockMatrix::rows_of(int64_t panel) const {
@@ -128,25 +146,23 @@ Interval BlockMatrix::rows_of(int64_t panel) const {
 }
 
 // Zeros fill the last strip.
-void BlockMatrix::gather(int64_t panel, std::byte* out) const {
-  const Interval rows = rows_of(panel);
+void BlockMatrix::gather(Interval rows, std::byte* out) const {
   weight_.gather(rows, out);
   std::fill(out + rows.size() * row_bytes_, out + round_up(rows.size(), kStripColumns) * row_bytes_,
             std::byte{});
 }
 
-void BlockMatrix::multiply(int64_t panel, PanelProduct product, Word* scratch) const {
-  BlockRows weights{*weight_.blocks, panel_start(panel), stride_, weight_.factor};
-  if (panel >= readable_panels_) {
-    gather(panel, reinterpret_cast<std::byte*>(scratch));
+void BlockMatrix::multiply(Interval columns, PanelProduct product, Word* scratch) const {
+  BlockRows weights{*weight_.blocks, start_of(columns.begin), stride_, weight_.factor};
+  if (columns.begin / kPanelColumns >= readable_panels_) {
+    gather(columns, reinterpret_cast<std::byte*>(scratch));
     weights.first = reinterpret_cast<std::byte*>(scratch);
     weights.stride = row_bytes_;
   }
-  const Interval rows = rows_of(panel);
-  const int64_t column = places_.empty() ? rows.begin : 0;
-  if (!places_.empty()) weights.places = &places_[rows.begin];
+  const int64_t column = places_.empty() ? columns.begin : 0;
+  if (!places_.empty()) weights.places = &places_[columns.begin];
   product.inputs = columns_;
-  product.columns = rows.size();
+  product.columns = columns.size();
   product.bias = bias_.empty() ? nullptr : &bias_[column];
   product.out += column;
   if (product.next == nullptr) product.next = weights.first;

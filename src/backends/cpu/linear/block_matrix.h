@@ -21,14 +21,16 @@ class BlockMatrix final : public Submatrix {
 
   bool is_in_order() const override { return places_.empty(); }
   int64_t scratch_words(int64_t rows) const override;
-  const std::byte* panel_start(int64_t panel) const override;
-  void multiply(int64_t panel, PanelProduct product, Word* scratch) const override;
+  const std::byte* start_of(int64_t column) const override;
+  void multiply(Interval columns, PanelProduct product, Word* scratch) const override;
 
  private:
   void take_stored_order();
   bool arranges_inputs() const { return weight_.column_order || columns_ != inputs; }
   Interval rows_of(int64_t panel) const;
-  void gather(int64_t panel, std::byte* out) const;
+  void gather(Interval rows, std::byte* out) const;
+  void keep_rows(Context& context) const;
+  void move_to_nodes(Context& context) const;
 
   Weight weight_;
   const BlockCodec& codec_;
@@ -38,6 +40,7 @@ class BlockMatrix final : public Submatrix {
   std::vector<int32_t> places_;  // if the rows are stored in another order, the output that each gives
   int64_t column_run_ = 1;       // so many inputs at a time are neighbours in a column_order
   bool kept_ = false;
+  mutable bool awaits_nodes_ = false;  // Its rows stay in the file, and may lie on the wrong NUMA nodes.
   std::function<void(const Tensor&)> done_with_;
   // The kernels read the first panels where they lie. The others are copied to scratch at each use.
   mutable const std::byte* rows_ = nullptr;

@@ -28,10 +28,10 @@ class Submatrix {
   virtual bool is_in_order() const { return true; }
   // What each thread needs for a product of so many rows.
   virtual int64_t scratch_words(int64_t rows) const = 0;
-  // Returns where a panel's weights begin, if the product before it should prefetch them.
-  virtual const std::byte* panel_start(int64_t /*panel*/) const { return nullptr; }
-  // `product` has its rows, its output and what comes next.
-  virtual void multiply(int64_t panel, PanelProduct product, Word* scratch) const = 0;
+  // Returns where an output's weights begin, if the product before it should prefetch them.
+  virtual const std::byte* start_of(int64_t /*column*/) const { return nullptr; }
+  // The columns are whole strips of one panel. `product` has its rows, its output and what comes next.
+  virtual void multiply(Interval columns, PanelProduct product, Word* scratch) const = 0;
 
   int64_t outputs = 0;
   int64_t inputs = 0;
@@ -45,5 +45,7 @@ struct StackedMatrix final : Matrix {
 
   std::vector<std::unique_ptr<Submatrix>> parts;
 };
+
+inline const StackedMatrix& stacked(const Matrix& matrix) { return static_cast<const StackedMatrix&>(matrix); }
 
 }  // namespace farspan::cpu

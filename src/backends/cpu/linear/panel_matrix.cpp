@@ -96,14 +96,16 @@ WeightSpread PanelMatrix::pack_all(Context& context) const {
   std::vector<WeightSpread> spreads(panels());
   const Arena::Scope scope(context.scratch);
   Word* scratch = context.scratch.array<Word>(kept_ ? 0 : context.pool.threads() * panel_words());
-  if (kept_) packed_ = context.weights.array<Word>(kPanelStrips * plane_words());
+  if (kept_) packed_ = reinterpret_cast<Word*>(context.weight_memory(kPanelStrips * plane_words() * int64_t{sizeof(Word)}));
   const int64_t chunk =
       std::max<int64_t>(context.pool.threads(), kPackingChunkBytes / (product_bytes() / panels()));
   for (int64_t first = 0; first < panels(); first += chunk) {
     context.pool.run(std::min(chunk, panels() - first), Schedule::in_ranges, [&](int64_t task, int worker) {
       const int64_t panel = first + task;
-      if (!kept_) return pack_panel(panel, scratch + worker * panel_words(), strip_words(), &spreads[panel]);
-      pack_panel(panel, packed_ + panel * strip_words(), plane_words(), &spreads[panel]);
+      const Interval columns = Interval{panel, panel + 1} * kPanelColumns;
+      if (!kept_) return pack_strips(columns, scratch + worker * panel_words(), strip_words(), &spreads[panel]);
+      const auto placed = context.place(panel, panels());
+      pack_strips(columns, packed_ + panel * strip_words(), plane_words(), &spreads[panel]);
     });
     if (kept_ && !transposed_ && done_with_)
       release_outputs(first * kPanelColumns, (first + chunk) * kPanelColumns);
@@ -124,6 +126,11 @@ void PanelMatrix::release_outputs(int64_t begin, int64_t end) const {
   }
 }
 
+bool PanelMatrix::rounds_like(const Submatrix& other) const {
+  const auto* panels = dynamic_cast<const PanelMatrix*>(&other);
+  return panels != nullptr && panels->codec_ == codec_ && input_factors_.empty() && panels->input_factors_.empty();
+}
+
 LeftRows PanelMatrix::make_left(Arena& scratch, int64_t rows) const {
   const int64_t slots = ceil_div(inputs, codec_->group_channels) * rows;
   return {scratch.array<Word>(slots * codec_->geometry.left_stride()), scratch.array<float>(slots), rows};
@@ -133,24 +140,23 @@ void PanelMatrix::round_row(const float* x, const LeftRows& left, int64_t row) c
   codec_->round_row(x, inputs, input_factors_.empty() ? nullptr : input_factors_.data(), left, row);
 }
 
-void PanelMatrix::multiply(int64_t panel, PanelProduct product, Word* scratch) const {
-  const int64_t column = panel * kPanelColumns;
+void PanelMatrix::multiply(Interval columns, PanelProduct product, Word* scratch) const {
   product.inputs = inputs;
   product.group_channels = codec_->group_channels;
-  product.bias = bias_.empty() ? nullptr : &bias_[column];
-  product.out += column;
-  product.columns = std::min(kPanelColumns, outputs - column);
+  product.bias = bias_.empty() ? nullptr : &bias_[columns.begin];
+  product.out += columns.begin;
+  product.columns = columns.size();
   if (packed_ != nullptr) {
-    product.panel = packed_ + panel * strip_words();
     product.plane_stride = plane_words();
+    product.panel = packed_ + columns.begin / kPanelColumns * strip_words() +
+                    columns.begin % kPanelColumns / kStripColumns * product.plane_stride;
   } else if (needs_scratch(product.end_row - product.first_row)) {
     product.plane_stride = strip_words();
-    pack_panel(panel, scratch, product.plane_stride);
+    pack_strips(columns, scratch, product.plane_stride);
     product.panel = scratch;
   } else {
-    for (int64_t strip = 0; strip * kStripColumns < product.columns; ++strip) {
-      codec_->multiply_codes(coded_rows(panel, strip), strip, product);
-    }
+    for (int64_t strip = 0; strip * kStripColumns < product.columns; ++strip)
+      codec_->multiply_codes(coded_rows(columns.begin + strip * kStripColumns), strip, product);
     return;
   }
   codec_->multiply_panel(product);
@@ -163,23 +169,25 @@ PanelMatrix::Row PanelMatrix::row_of(int64_t column) const {
   return row;
 }
 
-CodedRows PanelMatrix::coded_rows(int64_t panel, int64_t strip) const {
+CodedRows PanelMatrix::coded_rows(int64_t first_column) const {
   const Weight& any = parts_[0];
   CodedRows rows{any.scales.dtype, inputs, any.codes.strides[0], {}, {}};
   for (int64_t column = 0; column < kStripColumns; ++column) {
-    const auto [part, index] = row_of(panel * kPanelColumns + strip * kStripColumns + column);
+    const auto [part, index] = row_of(first_column + column);
     rows.codes[column] = part->codes.address(index);
     rows.scales[column] = part->scales_of(index);
   }
   return rows;
 }
 
-void PanelMatrix::pack_panel(int64_t index, Word* out, int64_t plane_stride, WeightSpread* spread) const {
-  for (int64_t strip = 0; strip < kPanelStrips; ++strip, out += plane_stride) {
+// A tile of many rows may read the strips after the last, into sums that it never stores.
+void PanelMatrix::pack_strips(Interval columns, Word* out, int64_t plane_stride, WeightSpread* spread) const {
+  const int64_t end = columns.end < outputs ? columns.end : round_up(columns.end, kPanelColumns);
+  for (int64_t column = columns.begin; column < end; column += kStripColumns, out += plane_stride) {
     if (codec_->pack_codes != nullptr) {
-      codec_->pack_codes(coded_rows(index, strip), out);
+      codec_->pack_codes(coded_rows(column), out);
     } else {
-      pack_floats(index, strip, out, spread);
+      pack_floats(column, out, spread);
     }
   }
 }
@@ -197,8 +205,7 @@ void PanelMatrix::read_strip(int64_t column, int64_t channel, int64_t width, Wid
   }
 }
 
-void PanelMatrix::pack_floats(int64_t panel, int64_t strip, Word* out, WeightSpread* spread) const {
-  const int64_t first = panel * kPanelColumns + strip * kStripColumns;
+void PanelMatrix::pack_floats(int64_t first, Word* out, WeightSpread* spread) const {
   std::array<Row, kStripColumns> rows{};
   for (int64_t column = 0; column < kStripColumns; ++column)
     rows[column] = row_of(transposed_ ? 0 : first + column);

@@ -16,11 +16,12 @@ class PanelMatrix final : public Submatrix {
   void settle(Context& context) const override;
   int64_t product_bytes() const override;
 
+  bool rounds_like(const Submatrix& other) const override;
   LeftRows make_left(Arena& scratch, int64_t rows) const override;
   void round_row(const float* x, const LeftRows& left, int64_t row) const override;
 
   int64_t scratch_words(int64_t rows) const override { return needs_scratch(rows) ? panel_words() : 0; }
-  void multiply(int64_t panel, PanelProduct product, Word* scratch) const override;
+  void multiply(Interval columns, PanelProduct product, Word* scratch) const override;
 
  private:
   struct Row {
@@ -38,13 +39,13 @@ class PanelMatrix final : public Submatrix {
   // A plane has an odd number of lines, to spread the planes over the cache's sets.
   int64_t plane_words() const { return panels() * strip_words() | kStripColumns; }
   Row row_of(int64_t column) const;
-  CodedRows coded_rows(int64_t panel, int64_t strip) const;
+  CodedRows coded_rows(int64_t first_column) const;
   void mark_nan_codes(Context& context) const;
   WeightSpread pack_all(Context& context) const;
   void release_outputs(int64_t begin, int64_t end) const;
-  void pack_panel(int64_t index, Word* out, int64_t plane_stride, WeightSpread* spread = nullptr) const;
+  void pack_strips(Interval columns, Word* out, int64_t plane_stride, WeightSpread* spread = nullptr) const;
   void read_strip(int64_t column, int64_t channel, int64_t width, WideStrip& out) const;
-  void pack_floats(int64_t panel, int64_t strip, Word* out, WeightSpread* spread) const;
+  void pack_floats(int64_t first, Word* out, WeightSpread* spread) const;
 
   mutable const MatrixCodec* codec_;  // `settle` may take 16 bits for 12
   std::vector<Weight> parts_;

@@ -1,8 +1,13 @@
 #pragma once
 
+#include <optional>
+
 #include "backends/cpu/cpu_backend.h"
+#include "backends/cpu/linear/product_tasks.h"
 #include "backends/cpu/runtime/kernel_table.h"
+#include "backends/cpu/runtime/node_shares.h"
 #include "platform/memory.h"
+#include "platform/numa.h"
 #include "platform/thread_pool.h"
 
 namespace farspan::cpu {
@@ -33,9 +38,23 @@ struct Context {
     return balance && rounds ? balance.at<float>(head) : nullptr;
   }
 
+  // Returns memory for a matrix, whose panels `place` may then put on their nodes.
+  std::byte* weight_memory(int64_t bytes) {
+    std::byte* memory = weights.bytes(bytes);
+    if (nodes.count() > 1) use_small_pages({memory, static_cast<size_t>(bytes)});
+    return memory;
+  }
+  // While the result lives, the pages that this thread first writes come from the node that reads this panel.
+  std::optional<PreferredNode> place(int64_t panel, int64_t panels) const {
+    if (nodes.count() == 1) return std::nullopt;
+    return std::optional<PreferredNode>(std::in_place, nodes.node_of(panel, panels));
+  }
+
   const KernelTable& table;
   const bool rounds;
   ThreadPool pool;
+  const NodeShares nodes{pool};
+  ProductTasks product_tasks{pool.threads(), nodes, table.tile_columns};
   Arena weights;  // huge pages, filled in the order of packing
   Arena scratch;  // only the calling thread allocates here; empty between ops
 };

@@ -314,6 +314,7 @@ struct KernelTable {
   std::array<PageCodec, kPageGeometries.size()> pages;
   RowKernels rows;
   RecurrenceKernels recurrence;
+  int64_t tile_columns = 0;  // of the register tile of a product with many rows
 };
 
 // An empty name chooses the fastest. Refuses one that is unknown or that this processor lacks.
