@@ -26,7 +26,7 @@ struct EngineOptions {
   // "float32" rounds nothing.
   std::string dtype = "auto";
   std::string device = "auto";             // "auto", "cpu" or "cuda"
-  std::optional<int> threads{};            // unset: what affinity and the cgroup allow
+  std::optional<int> threads{};            // unset: the physical cores that the process may use
   std::optional<int64_t> max_model_len{};  // unset: the model's own length
   int64_t max_num_seqs = 64;
   int64_t max_num_batched_tokens = 2048;  // an upper bound; a step is also limited in time and memory

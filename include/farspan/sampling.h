@@ -15,9 +15,9 @@ using Token = int32_t;
 // Natural-log probabilities from the raw logits: the chosen token first, then the best others in order.
 using Logprobs = std::vector<std::pair<Token, float>>;
 
-// Limits the tokens of one request, as a grammar does. Its methods run on the thread that is stepping, and
-// throwing abandons the step. `generated` mostly grows from call to call, but it goes back after a wrong
-// draft or an abandoned step, and its end may be a draft that was not allowed.
+// Limits the tokens of one request, as a grammar does. Its methods run on any of the engine's threads, one
+// call at a time, and throwing abandons the step. `generated` mostly grows from call to call, but it goes
+// back after a wrong draft or an abandoned step, and its end may be a draft that was not allowed.
 class TokenConstraint {
  public:
   virtual ~TokenConstraint() = default;

@@ -11,7 +11,7 @@ struct SystemInfo {
   int arithmetic_version = 0;                 // changes whenever the bits of a result may
   std::string instruction_set;                // the one that an engine would use, FARSPAN_ISA heeded
   std::vector<std::string> instruction_sets;  // those that this processor runs, fastest first
-  int threads = 0;                            // what affinity and the cgroup allow
+  int threads = 0;                            // the physical cores that affinity and the cgroup allow
   int64_t available_memory = 0;               // bytes, within the cgroup's limit
 };
 

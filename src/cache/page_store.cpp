@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "platform/discard.h"
+#include "platform/numa.h"
 
 namespace farspan {
 
@@ -28,9 +29,11 @@ PageStore::PageStore(CacheLayout layout, const PageManagerOptions& size, const T
     const int64_t paged = disk != nullptr ? tiers.slots_of(track) + tiers.hot_pages_of(track) : size.pages;
     const int64_t count = track.pool ? size.window_pages(*track.pool) : paged;
     starts.push_back(memory_.emplace_back(count * track.page_bytes, allocator).data());
+    if (placement.spans_nodes) use_small_pages({starts.back(), static_cast<size_t>(memory_.back().size())});
     pages_.push_back(track.pages(starts.back(), count));
   }
   starts.push_back(states_.data());
+  if (placement.spans_nodes) use_small_pages({states_.data(), static_cast<size_t>(states_.size())});
   if (disk != nullptr) tiers_ = std::make_unique<Tiers>(layout_, tiers, starts, *disk, growth_);
   if (placement.slots > 0)
     offload_ = std::make_unique<Offload>(layout_, *device_, placement.slots, tiers_.get());

@@ -23,6 +23,7 @@ struct Placement {
   int64_t slots = 0;
   DiskTier* disk = nullptr;
   CacheGrowth* growth = nullptr;  // If set, this is asked before a page takes the host's memory.
+  bool spans_nodes = false;       // Threads on several NUMA nodes write the pages, each its own heads.
 };
 
 // The bytes of the KV cache. One page id names a page in every track, or in every track of one window. The

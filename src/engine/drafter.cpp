@@ -157,7 +157,7 @@ void Drafter::pass(const StepPlan& plan, std::span<const Row> rows, FunctionRef<
 
 std::vector<Drafter::Best> Drafter::best_tokens(const Tensor& logits, std::span<const Interval> wanted) {
   std::vector<Best> own(logits.shape[0], {.logit = std::numeric_limits<float>::lowest()});
-  for (size_t row = 0; row < own.size(); ++row) {
+  loaded_.thread_pool().for_each(logits.shape[0], logits.shape[1], [&](int64_t row) {
     const float* values = logits.at<float>(row);
     Best& best = own[row];
     for (const auto [begin, end] : wanted) {
@@ -169,7 +169,7 @@ std::vector<Drafter::Best> Drafter::best_tokens(const Tensor& logits, std::span<
         if (logit > best.logit - kNegligibleLogit) best.sum += std::exp(logit - best.logit);
       }
     }
-  }
+  });
   const std::vector<std::vector<Best>> all = process_group_.all_gather(own);
   own = all[0];
   for (const std::vector<Best>& shard : std::span(all).subspan(1)) {

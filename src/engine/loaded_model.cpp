@@ -148,7 +148,7 @@ void load_weights(LoadedModel& loaded, int64_t gpu) {
 void reserve_store(LoadedModel& loaded) {
   const Plan& plan = loaded.plan;
   const Placement placement{loaded.backend->device(), plan.budget.gpu_slots, loaded.disk.get(),
-                            loaded.growth ? &*loaded.growth : nullptr};
+                            loaded.growth ? &*loaded.growth : nullptr, loaded.thread_pool().nodes() > 1};
   try {
     on_device(placement.device, plan.options.offloads() ? kOffloadAdvice : kCacheAdvice, [&] {
       loaded.store =

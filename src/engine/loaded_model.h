@@ -17,6 +17,7 @@
 #include "parallel/process_group.h"
 #include "plan/plan.h"
 #include "platform/descriptors.h"
+#include "platform/thread_pool.h"
 
 namespace farspan {
 
@@ -37,6 +38,12 @@ struct LoadedModel {
               const std::filesystem::path& system_root);
   LoadedModel(const LoadedModel&) = delete;
   LoadedModel& operator=(const LoadedModel&) = delete;
+
+  // Returns the host's threads that are free between ops.
+  ThreadPool& thread_pool() const {
+    ThreadPool* pool = (expert_backend ? expert_backend : backend)->thread_pool();
+    return pool != nullptr ? *pool : ThreadPool::alone();
+  }
 
   DescriptorReserve descriptors;
   ModelSlice slice;  // the caller's slice, with this rank's sharding filled in

@@ -1,9 +1,11 @@
 #include "engine/non_finite.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 
 #include "core/error.h"
+#include "core/integers.h"
 #include "engine/hooks/tap_names.h"
 #include "formats/numbers.h"
 
@@ -21,10 +23,20 @@ bool can_be_sampled(std::span<const float> logits) {
 
 }  // namespace
 
-std::vector<int32_t> non_finite_rows(const Tensor& value) {
+std::vector<int32_t> non_finite_rows(const Tensor& value, ThreadPool& pool) {
+  constexpr int64_t kPiece = 4096;
+  if (value.shape[0] == 0) return {};
+  const int64_t width = std::ssize(row_of(value, 0));
+  const int64_t pieces = ceil_div(width, kPiece);
+  std::vector<std::atomic<bool>> faulty(value.shape[0]);
+  pool.for_each(value.shape[0] * pieces, kPiece, [&](int64_t item) {
+    const int64_t first = item % pieces * kPiece;
+    if (!all_finite(row_of(value, item / pieces).subspan(first, std::min(kPiece, width - first))))
+      faulty[item / pieces] = true;
+  });
   std::vector<int32_t> rows;
   for (int32_t row = 0; row < value.shape[0]; ++row) {
-    if (!all_finite(row_of(value, row))) rows.push_back(row);
+    if (faulty[row]) rows.push_back(row);
   }
   return rows;
 }

@@ -7,11 +7,12 @@
 #include <vector>
 
 #include "farspan/tensor.h"
+#include "platform/thread_pool.h"
 
 namespace farspan {
 
 // Returns the rows of a dense f32 [n, ...] that hold a NaN or an infinity, ascending.
-std::vector<int32_t> non_finite_rows(const Tensor& value);
+std::vector<int32_t> non_finite_rows(const Tensor& value, ThreadPool& pool = ThreadPool::alone());
 
 // The tokens of one step that met a NaN or an infinity, each with the first cause that was noted. Tokens are
 // known by their index in the batch, and `tokens` gives that for each row of a value.

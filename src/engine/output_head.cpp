@@ -58,11 +58,13 @@ class Slice {
   bool wants_logits() const { return std::ranges::count(is_drawn_, false) > 0; }
 
   void give_logits(const Tensor& logits) const {
+    std::vector<LogitsRow> rows;
     for (size_t i = 0; i < tokens_.size(); ++i) {
       if (is_drawn_[i]) continue;
-      readers_.logits(chunk_of(batch_, tokens_[i]), batch_.positions[tokens_[i]],
-                      logits ? std::span(logits.at<float>(i), logits.shape[1]) : std::span<float>());
+      rows.push_back({chunk_of(batch_, tokens_[i]), batch_.positions[tokens_[i]],
+                      logits ? std::span(logits.at<float>(i), logits.shape[1]) : std::span<float>()});
     }
+    if (!rows.empty()) readers_.logits(rows);
   }
 
   void give_drawn(std::vector<Drawn> drawn) const {
@@ -128,7 +130,8 @@ std::vector<Token> OutputHead::read(const StepPlan& plan, const PassResult& resu
         if (!process_group_.is_leader()) continue;
         const Shape shape{std::ssize(tokens), loaded_.info.vocab_size};
         const Tensor whole = joined.empty() ? *own : Tensor::dense(joined.data(), DType::f32, shape);
-        for (const int32_t row : non_finite_rows(whole)) non_finite.note_logits(tokens[row]);
+        for (const int32_t row : non_finite_rows(whole, loaded_.thread_pool()))
+          non_finite.note_logits(tokens[row]);
         if (taps.show_logits(tokens, whole) && slice.has_draws()) own.write_back();
         slice.give_logits(whole);
       }

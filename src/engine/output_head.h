@@ -14,9 +14,17 @@
 
 namespace farspan {
 
-// Each is given the index of a step's chunk, and a position in its sequence. Only rank 0 calls them.
+// What a step gives at one position of one of its chunks.
+struct LogitsRow {
+  size_t chunk = 0;
+  int64_t position = 0;
+  std::span<const float> logits;  // empty for a model without its head
+};
+
+// The index of a chunk and a position in its sequence name a row. Only rank 0 calls these.
 struct Readers {
-  std::function<void(size_t, int64_t, std::span<const float>)> logits{};
+  // It is given many rows at a time, in the order of the batch.
+  std::function<void(std::span<const LogitsRow>)> logits{};
   // Where a device can sample, this is asked first. If it gives a draw, `drawn` is called in place of
   // `logits`.
   std::function<std::optional<Draw>(size_t, int64_t)> draw_at{};

@@ -39,11 +39,12 @@ Salt Generation::salt() const {
   return salt.empty() ? 0 : Digest::of(salt).low | kSaltBit;
 }
 
+Drawn Generation::score(int64_t position, std::span<const float> logits, Sampler& sampler) const {
+  const Draw draw = prompt_draw(position);
+  return {draw.given, sampler.logprobs(logits, draw.given, *draw.logprobs)};
+}
+
 void Generation::read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) {
-  if (is_within_prompt(position)) {
-    const Draw draw = prompt_draw(position);
-    return take_drawn(position, {draw.given, sampler.logprobs(logits, draw.given, *draw.logprobs)}, update);
-  }
   const std::optional<Token> token = state_.sample(position, logits, sampler);
   if (!token) {
     update.finish_reason = FinishReason::error;

@@ -13,7 +13,8 @@
 
 namespace farspan {
 
-// What a caller wants made of a sequence's logits. Only the thread that runs a step uses it.
+// What a caller wants made of a sequence's logits. Only a step uses it, on one thread at a time but for
+// `score`.
 class Request {
  public:
   virtual ~Request() = default;
@@ -25,6 +26,12 @@ class Request {
   virtual bool is_private() const { return false; }
   // This is called before each step. The request has the batch's tokens [begin, end).
   virtual void prepare(Watch& /*watch*/, const Batch& /*batch*/, int64_t /*begin*/, int64_t /*end*/) {}
+  // Whether the logits at `position` go through `score` and `take_drawn` in place of `read`. A score depends
+  // on no other row.
+  virtual bool is_scored(int64_t /*position*/) const { return false; }
+  virtual Drawn score(int64_t /*position*/, std::span<const float> /*logits*/, Sampler& /*sampler*/) const {
+    return {};
+  }
   // Notes in `update` what the logits at `position` yield. If the step is abandoned, they come again.
   virtual void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) = 0;
   // Returns what a device may draw at `position`, which follows `drafts`, so that no logits need be read.
@@ -35,6 +42,7 @@ class Request {
   virtual void take_drawn(int64_t /*position*/, Drawn /*drawn*/, Update& /*update*/) {}
   // Whether it will decode the token that it draws next, unless that is a stop token.
   virtual bool goes_on() const { return false; }
+  virtual bool is_constrained() const { return false; }
   // Whether a NaN or an infinity fails it.
   virtual bool needs_finite() const { return true; }
   // SamplingState describes these three.
@@ -52,10 +60,13 @@ class Generation final : public Request {
   Salt salt() const override;
   bool is_private() const override { return state_.params().skip_writing_prefix_cache; }
   void prepare(Watch& watch, const Batch& batch, int64_t begin, int64_t end) override;
+  bool is_scored(int64_t position) const override { return is_within_prompt(position); }
+  Drawn score(int64_t position, std::span<const float> logits, Sampler& sampler) const override;
   void read(int64_t position, std::span<const float> logits, Sampler& sampler, Update& update) override;
   std::optional<Draw> draw_at(int64_t position, std::span<const Token> drafts) override;
   void take_drawn(int64_t position, Drawn drawn, Update& update) override;
   bool goes_on() const override { return state_.tokens_left() > 1; }
+  bool is_constrained() const override { return state_.params().constraint != nullptr; }
   void predict() override { state_.predict(); }
   std::vector<Token> draft(std::optional<int64_t> extra) const override { return state_.draft(extra); }
   HeadDrafts* begin_drafts(int64_t extra, const DraftCosts& costs) override {

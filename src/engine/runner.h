@@ -72,6 +72,7 @@ class Runner {
   const SchedulerOptions& scheduler_options() const { return loaded_.scheduler_options; }
   const CacheLayout& layout() const { return loaded_.plan.layout; }
   PageStore& store() { return *loaded_.store; }
+  ThreadPool& thread_pool() const { return loaded_.thread_pool(); }
   // Null on the CPU.
   Device* device() const { return ops_.device(); }
   // Null without kv_dir.

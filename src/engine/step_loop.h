@@ -10,23 +10,25 @@
 #include <span>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "engine/hooks/hooks.h"
 #include "engine/mailbox.h"
 #include "engine/request.h"
 #include "engine/runner.h"
+#include "engine/step_outputs.h"
 #include "farspan/engine.h"
-#include "sampling/sampler.h"
 #include "scheduler/scheduler.h"
 
 namespace farspan {
 
-// Runs steps for whichever threads are waiting for updates, one step at a time. A step is planned and
-// recorded under the mutex and computed outside it, so no other call waits for a forward pass.
+// Runs steps for whichever threads are waiting for updates, one step at a time. The thread whose turn it is,
+// the stepper, has the scheduler and the runner to itself. The mutex guards only what passes between it and
+// the other threads, so no call waits for a forward pass, a walk along a prefix or the disk.
 class StepLoop {
  public:
-  explicit StepLoop(Runner& runner) : runner_(runner), scheduler_(runner.scheduler_options()) {}
+  explicit StepLoop(Runner& runner);
 
   RequestId add(std::span<const Token> prompt, std::shared_ptr<Request> request, MailboxId mailbox);
   // Both cancel functions also drop the updates that have not been taken.
@@ -46,43 +48,53 @@ class StepLoop {
 
  private:
   struct Entry {
+    RequestId id = 0;
     std::shared_ptr<Request> request;
     MailboxId mailbox = kEngineMailbox;
+    std::vector<Token> prompt;  // until the scheduler has it
     int64_t prompt_length = 0;
     int64_t prompt_tokens_done = 0;
     std::atomic<bool> cancelled = false;
   };
-  using Entries = std::vector<std::shared_ptr<Entry>>;  // There is one for each chunk of a plan.
-  // A chunk yields one update, and one more for each accepted draft.
-  using Updates = std::vector<Update>;
+  using Entries = std::vector<std::shared_ptr<Entry>>;
+  using Updates = StepOutputs::Updates;
   using Lock = std::unique_lock<std::mutex>;
 
+  // These are called with the lock.
   bool has_unfinished(MailboxId mailbox) const;
-  void cancel_entries(std::span<const RequestId> ids);
-  bool step(Lock& lock, const Interrupt& interrupt);
-  bool run(const StepPlan& plan, const Hooks::List& hooks, Lock& lock, const Interrupt& interrupt);
-  void fail(std::span<const SequenceId> sequences, const std::string& why, Failure failure = Failure::cache);
-  void finish_bookkeeping();
-  bool compute(const StepPlan& plan, const Entries& entries, Watch watch, const Interrupt& interrupt,
-               std::span<Updates> updates);
-  void deliver(const Chunk& chunk, Entry& entry, Updates updates);
+  void cancel_entries(std::span<const RequestId> ids, Lock& lock);
+  void take_turn(Lock& lock, FunctionRef<void()> work);
+  void take_changes(Lock& lock);
+  void settle(Lock& lock);
+  void publish_stats();
+  void post_updates();
 
-  // Only the thread that is stepping uses these three.
+  // The stepper calls these without it.
+  bool step(const Interrupt& interrupt);
+  void run(const StepPlan& plan, const Hooks::List& hooks, const Interrupt& interrupt);
+  void fail(std::span<const SequenceId> sequences, const std::string& why, Failure failure = Failure::cache);
+  bool deliver(const Chunk& chunk, const std::shared_ptr<Entry>& entry, Updates updates);
+  void propose_drafts(const Entries& decoding);
+
+  // Only the stepper uses these.
   Runner& runner_;
-  Sampler sampler_;
-  int64_t extra_drafts_ = 0;  // as the scheduler had it when the step was planned
+  Scheduler scheduler_;
+  RequestWorkers workers_;
+  std::map<RequestId, std::shared_ptr<Entry>> scheduled_;
+  std::vector<std::pair<std::shared_ptr<Entry>, Update>> outbox_;  // It is posted when the turn ends.
+  Stats counters_;
 
   Hooks hooks_;
   mutable std::mutex mutex_;
   std::condition_variable step_ended_;
-  std::optional<std::thread::id> stepper_;  // the thread that is computing a step
-  Scheduler scheduler_;
+  std::optional<std::thread::id> stepper_;
   std::map<RequestId, std::shared_ptr<Entry>> entries_;  // the unfinished requests
   std::map<MailboxId, Updates> mailboxes_;               // An empty mailbox is not listed.
-  // The requests that were cancelled during the present step, which may still use their pages.
+  // The scheduler has yet to hear of these.
+  Entries added_;
   std::vector<RequestId> cancelled_;
   RequestId next_id_ = 0;
-  Stats counters_;
+  Stats published_;
 };
 
 }  // namespace farspan

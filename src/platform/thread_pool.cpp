@@ -207,6 +207,12 @@ ThreadPool::ThreadPool(std::span<const WorkerPlace> places)
   nodes_ = static_cast<int>(node_ranges(0).size());
 }
 
+ThreadPool& ThreadPool::alone() {
+  // It is never destroyed, since a thread may outlive the program's statics.
+  static auto* const pool = new ThreadPool(std::vector<WorkerPlace>(1));
+  return *pool;
+}
+
 ThreadPool::~ThreadPool() = default;
 
 std::vector<ThreadPool::NodeRange> ThreadPool::node_ranges(int64_t tasks) const {
@@ -221,7 +227,7 @@ std::vector<ThreadPool::NodeRange> ThreadPool::node_ranges(int64_t tasks) const 
 }
 
 void ThreadPool::run(int64_t tasks, Schedule schedule, TaskBody body, const char* caller) {
-  if (interceptor != nullptr) return interceptor->run(tasks, schedule, body, caller);
+  if (interceptor != nullptr && threads_ > 1) return interceptor->run(tasks, schedule, body, caller);
   const bool is_nested = running.pool == workers_.get();
   if (tasks > 1 && threads_ > 1 && !is_nested) return workers_->run(tasks, schedule, body);
   for (int64_t task = 0; task < tasks; ++task) body(task, is_nested ? running.worker : 0);

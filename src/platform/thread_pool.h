@@ -43,6 +43,8 @@ class ThreadPool {
 
   explicit ThreadPool(int threads) : ThreadPool(place_workers(allowed_cores(), threads)) {}
   explicit ThreadPool(std::span<const WorkerPlace> places);
+  // Returns a pool without workers, which any number of threads may use at once.
+  static ThreadPool& alone();
   ~ThreadPool();
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;

@@ -4,8 +4,12 @@
 #include <bit>
 #include <limits>
 
+#include "core/integers.h"
+
 namespace farspan {
 namespace {
+
+constexpr int64_t kPiece = 2048;  // tokens, in whole words of a mask
 
 bool has_penalties(const SamplingParams& params) {
   return params.repetition_penalty != 1 || params.presence_penalty != 0 || params.frequency_penalty != 0;
@@ -47,10 +51,21 @@ void apply_mask(std::span<const uint32_t> allowed, std::span<float> logits) {
 std::span<const float> LogitsProcessor::apply(std::span<const float> logits, const SamplingParams& params,
                                               const History& history) {
   if (!has_penalties(params) && params.logit_bias.empty() && history.allowed.empty()) return logits;
-  processed_.assign(logits.begin(), logits.end());
+  processed_.resize(logits.size());
+  const auto for_each_piece = [&](const auto& body) {
+    pool_->for_each(ceil_div(std::ssize(logits), kPiece), kPiece, [&](int64_t piece) {
+      body(piece * kPiece, std::min(kPiece, std::ssize(logits) - piece * kPiece));
+    });
+  };
+  for_each_piece(
+      [&](int64_t first, int64_t count) { std::copy_n(&logits[first], count, &processed_[first]); });
   if (has_penalties(params)) apply_penalties(logits, params, history, processed_);
   for (const auto& [token, bias] : params.logit_bias) processed_[token] += static_cast<float>(bias);
-  apply_mask(history.allowed, processed_);
+  if (history.allowed.empty()) return processed_;
+  for_each_piece([&](int64_t first, int64_t count) {
+    apply_mask(history.allowed.subspan(first / 32, ceil_div(count, 32)),
+               std::span(processed_).subspan(first, count));
+  });
   return processed_;
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "farspan/sampling.h"
+#include "platform/thread_pool.h"
 
 namespace farspan {
 
@@ -21,11 +22,14 @@ struct History {
 // stage.
 class LogitsProcessor {
  public:
+  explicit LogitsProcessor(ThreadPool& pool = ThreadPool::alone()) : pool_(&pool) {}
+
   // Returns `logits` itself if nothing applies, and otherwise a buffer that lasts until the next call.
   std::span<const float> apply(std::span<const float> logits, const SamplingParams& params,
                                const History& history);
 
  private:
+  ThreadPool* pool_;
   std::vector<float> processed_;
 };
 

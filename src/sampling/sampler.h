@@ -15,6 +15,9 @@ double random_fraction(uint64_t seed, uint64_t index);
 // Turns rows of logits into tokens. It keeps buffers between calls, and nothing else.
 class Sampler {
  public:
+  // The passes over a row share the pool's threads, unless they are within one of its tasks.
+  explicit Sampler(ThreadPool& pool = ThreadPool::alone()) : processor_(pool), row_(pool) {}
+
   // Applies the logits processor, temperature, top-k, top-p and min-p, in that order, and draws.
   Token sample(std::span<const float> logits, const SamplingParams& params, const History& history);
   // Returns the log-probability of `token`, then those of the others among the best `count`.

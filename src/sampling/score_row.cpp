@@ -7,6 +7,7 @@
 #include <functional>
 #include <limits>
 #include <numbers>
+#include <numeric>
 
 #include "core/integers.h"
 
@@ -45,11 +46,12 @@ Floats exp2_or_zero(Floats x) {
   return counts ? std::bit_cast<Floats>(scaled) : Floats{};
 }
 
-// Calls visit(index, scores) for each block, the last one padded with minus infinity.
+// Calls visit(index, scores) for each block, the last one padded with minus infinity. A visit takes about as
+// long as `cost` copies of its block.
 template <class Visit>
-void for_each_block(std::span<const float> scores, Visit visit) {
+void for_each_block(ThreadPool& pool, std::span<const float> scores, int64_t cost, Visit visit) {
   const int64_t whole = std::ssize(scores) / kBlock;
-  for (int64_t block = 0; block < whole; ++block) visit(block, &scores[block * kBlock]);
+  pool.for_each(whole, cost * kBlock, [&](int64_t block) { visit(block, &scores[block * kBlock]); });
   if (std::ssize(scores) == whole * kBlock) return;
   std::array<float, kBlock> padded{};
   padded.fill(-kInfinity);
@@ -88,7 +90,7 @@ int64_t walk(std::span<const float> weights, double& mass) {
 void ScoreRow::assign(std::span<const float> scores) {
   scores_ = scores;
   block_maxima_.resize(ceil_div(std::ssize(scores), kBlock));
-  for_each_block(scores, [&](int64_t block, const float* values) {
+  for_each_block(*pool_, scores, 1, [&](int64_t block, const float* values) {
     Floats even = Floats{} - kInfinity;
     Floats odd = even;
     for (int64_t i = 0; i < kBlock; i += 2 * kLanes) {
@@ -130,18 +132,17 @@ double ScoreRow::weigh(double temperature) {
       std::min<double>(std::numbers::log2e / temperature, std::numeric_limits<float>::max()));
   block_sums_.resize(block_maxima_.size());
   weights_.resize(block_maxima_.size() * kBlock);
-  double total = 0;
-  for_each_block(scores_, [&, max = max_, weights = weights_.data()](int64_t block, const float* values) {
-    Floats sum{};
-    for (int64_t i = 0; i < kBlock; i += kLanes) {
-      const Floats lanes = exp2_or_zero((load(values + i) - max) * scale);
-      std::memcpy(weights + block * kBlock + i, &lanes, sizeof(lanes));
-      sum += lanes;
-    }
-    block_sums_[block] = (sum[0] + sum[1]) + (sum[2] + sum[3]);
-    total += block_sums_[block];
-  });
-  return total;
+  for_each_block(*pool_, scores_, 4,
+                 [&, max = max_, weights = weights_.data()](int64_t block, const float* values) {
+                   Floats sum{};
+                   for (int64_t i = 0; i < kBlock; i += kLanes) {
+                     const Floats lanes = exp2_or_zero((load(values + i) - max) * scale);
+                     std::memcpy(weights + block * kBlock + i, &lanes, sizeof(lanes));
+                     sum += lanes;
+                   }
+                   block_sums_[block] = (sum[0] + sum[1]) + (sum[2] + sum[3]);
+                 });
+  return std::accumulate(block_sums_.begin(), block_sums_.end(), 0.0);
 }
 
 std::vector<Candidate> ScoreRow::at_least(float threshold) const {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "farspan/sampling.h"
+#include "platform/thread_pool.h"
 
 namespace farspan {
 
@@ -22,6 +23,8 @@ struct Candidate {
 // most questions read few blocks. A NaN is never the best and weighs nothing.
 class ScoreRow {
  public:
+  explicit ScoreRow(ThreadPool& pool = ThreadPool::alone()) : pool_(&pool) {}
+
   // The scores must stay as they are while the row is asked about them.
   void assign(std::span<const float> scores);
 
@@ -38,6 +41,7 @@ class ScoreRow {
   Token at_mass(double mass) const;
 
  private:
+  ThreadPool* pool_;
   std::span<const float> scores_;
   float max_ = 0;
   std::vector<float> block_maxima_;

@@ -96,10 +96,12 @@ class SameBits : public testing::TestWithParam<Variant> {
       unchecked += scripts[id].length - scripts[id].prompt + 1;
     }
     for (StepPlan plan = scheduler.plan(); !plan.chunks.empty() && !HasFailure(); plan = scheduler.plan()) {
-      const auto check = [&](size_t chunk, int64_t position, std::span<const float> logits) {
-        if (position >= wrong_from[plan.chunks[chunk].sequence]) return;
-        --unchecked;
-        EXPECT_TRUE(is_expected(logits, position + 1)) << "script " << plan.chunks[chunk].sequence;
+      const auto check = [&](std::span<const LogitsRow> rows) {
+        for (const auto& [chunk, position, logits] : rows) {
+          if (position >= wrong_from[plan.chunks[chunk].sequence]) continue;
+          --unchecked;
+          EXPECT_TRUE(is_expected(logits, position + 1)) << "script " << plan.chunks[chunk].sequence;
+        }
       };
       runner.run(plan, {check}, [] {}, {});
       scheduler.complete(plan, 1e-3);

@@ -91,7 +91,7 @@ TEST(Footprint, CountsTheBytesThatARankSends) {
     const auto bytes_a_token = [&](int64_t tokens) {
       scheduler.add(tokens, tiny_tokens(tokens), tokens - 1);
       const StepPlan plan = scheduler.plan();
-      runner.run(plan, {[](size_t, int64_t, std::span<const float>) {}}, [] {}, {});
+      runner.run(plan, {[](std::span<const LogitsRow>) {}}, [] {}, {});
       scheduler.remove(tokens);
       return std::exchange(others.bytes_sent, 0) / std::ssize(plan.batch.tokens);
     };

@@ -201,8 +201,8 @@ TEST_F(CudaDecode, AGraphOutlivesTheGrowthOfTheArena) {
   const StepPlan plan = scheduler.plan();
   const auto logits = [&] {
     std::vector<float> row;
-    const auto keep = [&](size_t, int64_t, std::span<const float> values) {
-      row.assign(values.begin(), values.end());
+    const auto keep = [&](std::span<const LogitsRow> rows) {
+      row.assign(rows.back().logits.begin(), rows.back().logits.end());
     };
     runner.run(plan, {keep}, [] {}, {});
     return row;

@@ -41,7 +41,8 @@ void split_heads(std::vector<AttentionTask>& tasks, int64_t threads) {
   for (size_t i = 0, count = tasks.size(); i < count; ++i) {
     const AttentionTask whole = tasks[i];
     if (whole.streamed_heads > 0) continue;
-    const int64_t parts = std::min({threads / segments, whole.cost() / segments_of(whole) / kMinTaskCost, whole.heads});
+    const int64_t parts =
+        std::min({threads / segments, whole.cost() / segments_of(whole) / kMinTaskCost, whole.heads});
     for (int64_t part = 0; part < parts; ++part) {
       AttentionTask& task = part == 0 ? tasks[i] : tasks.emplace_back(whole);
       task.first_head = whole.first_head + whole.heads * part / parts;
@@ -144,8 +145,10 @@ class Call {
   };
 
   int64_t task_rows() const {
-    const int64_t share = queries_.shape[0] * queries_.shape[1] / (context_.pool.threads() * (kSpansPerThread + 1));
-    const int64_t min_rows = std::holds_alternative<RowPages>(source_.pages) ? kMinPackingRows : kTaskRowsUnit;
+    const int64_t share =
+        queries_.shape[0] * queries_.shape[1] / (context_.pool.threads() * (kSpansPerThread + 1));
+    const int64_t min_rows =
+        std::holds_alternative<RowPages>(source_.pages) ? kMinPackingRows : kTaskRowsUnit;
     return std::clamp(share / kTaskRowsUnit * kTaskRowsUnit, min_rows, kMaxTaskRows);
   }
 
@@ -250,7 +253,8 @@ void Attention::attend(const Tensor& queries, const Source& source, float scale,
   call.list_tasks(whole_tasks_);
   split_heads(whole_tasks_, threads);
   // Decodes go by KV head, as the rows were written, so that each NUMA node reads the heads that it holds.
-  const bool decodes = std::ranges::all_of(whole_tasks_, [](const auto& task) { return task.rows() <= kStreamingRows; });
+  const bool decodes =
+      std::ranges::all_of(whole_tasks_, [](const auto& task) { return task.rows() <= kStreamingRows; });
   std::ranges::sort(whole_tasks_, {}, [&](const AttentionTask& task) {
     return std::tuple(decodes ? task.span.head : -task.cost(), task.span.token, task.first_head);
   });

@@ -44,7 +44,8 @@ int64_t packed_page_bytes(const TrackSpec& spec, CacheFormat format, int64_t pag
 }
 
 void write_packed_rows(Context& context, const PackedPages& pages, const Sequences& sequences,
-                       const Tensor& rows, const Tensor& keys, const Tensor& values, const RowPreparer& prepare) {
+                       const Tensor& rows, const Tensor& keys, const Tensor& values,
+                       const RowPreparer& prepare) {
   const TrackSpec& spec = pages.spec;
   const PageCodec& codec = context.table.codec(pages.format);
   const BlockLayout layout = layout_of(spec, codec);

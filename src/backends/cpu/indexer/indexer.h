@@ -14,7 +14,7 @@ struct IndexerTask {
   // The keys of these tokens are cut into `parts` tasks, which follow one another.
   int64_t part = 0;
   int64_t parts = 1;
-  float* errors = nullptr;   // [tokens], if the TopK asks for them and the kernels round
+  float* errors = nullptr;  // [tokens], if the TopK asks for them and the kernels round
 
   int64_t cost() const { return tokens * (span.keys.end - span.keys.begin); }
 };

@@ -71,7 +71,8 @@ class SortedChoices {
       const int32_t* chosen = routing.experts ? routing.experts.at<int32_t>(token) : nullptr;
       for (int64_t index = 0; index < top_k_; ++index) {
         const int64_t expert = chosen != nullptr ? chosen[index] - routing.first_expert : 0;
-        if (0 <= expert && expert < std::ssize(mixture_.experts)) visit(expert, token, token * top_k_ + index);
+        if (0 <= expert && expert < std::ssize(mixture_.experts))
+          visit(expert, token, token * top_k_ + index);
       }
     }
   }

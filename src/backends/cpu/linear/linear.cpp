@@ -56,7 +56,8 @@ void partial_linear(Context& context, const Tensor& x, const Matrix& matrix, std
   const bool tells_panels = parts.size() == 1 && parts[0]->is_in_order();
   std::vector<Interval> panels;
   for (const auto [begin, end] : tells_panels ? wanted : std::span<const Interval>()) {
-    if (panels.empty() || panels.back().end < begin / kPanelColumns) panels.push_back({begin / kPanelColumns, 0});
+    if (panels.empty() || panels.back().end < begin / kPanelColumns)
+      panels.push_back({begin / kPanelColumns, 0});
     panels.back().end = ceil_div(end, kPanelColumns);
   }
   multiply(context, std::array{Product{&matrix, InputRows::of(x), out.at<float>(), out.strides[0]}},

@@ -46,6 +46,8 @@ struct StackedMatrix final : Matrix {
   std::vector<std::unique_ptr<Submatrix>> parts;
 };
 
-inline const StackedMatrix& stacked(const Matrix& matrix) { return static_cast<const StackedMatrix&>(matrix); }
+inline const StackedMatrix& stacked(const Matrix& matrix) {
+  return static_cast<const StackedMatrix&>(matrix);
+}
 
 }  // namespace farspan::cpu

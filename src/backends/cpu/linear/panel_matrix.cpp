@@ -96,14 +96,17 @@ WeightSpread PanelMatrix::pack_all(Context& context) const {
   std::vector<WeightSpread> spreads(panels());
   const Arena::Scope scope(context.scratch);
   Word* scratch = context.scratch.array<Word>(kept_ ? 0 : context.pool.threads() * panel_words());
-  if (kept_) packed_ = reinterpret_cast<Word*>(context.weight_memory(kPanelStrips * plane_words() * int64_t{sizeof(Word)}));
+  if (kept_)
+    packed_ =
+        reinterpret_cast<Word*>(context.weight_memory(kPanelStrips * plane_words() * int64_t{sizeof(Word)}));
   const int64_t chunk =
       std::max<int64_t>(context.pool.threads(), kPackingChunkBytes / (product_bytes() / panels()));
   for (int64_t first = 0; first < panels(); first += chunk) {
     context.pool.run(std::min(chunk, panels() - first), Schedule::in_ranges, [&](int64_t task, int worker) {
       const int64_t panel = first + task;
       const Interval columns = Interval{panel, panel + 1} * kPanelColumns;
-      if (!kept_) return pack_strips(columns, scratch + worker * panel_words(), strip_words(), &spreads[panel]);
+      if (!kept_)
+        return pack_strips(columns, scratch + worker * panel_words(), strip_words(), &spreads[panel]);
       const auto placed = context.place(panel, panels());
       pack_strips(columns, packed_ + panel * strip_words(), plane_words(), &spreads[panel]);
     });
@@ -128,7 +131,8 @@ void PanelMatrix::release_outputs(int64_t begin, int64_t end) const {
 
 bool PanelMatrix::rounds_like(const Submatrix& other) const {
   const auto* panels = dynamic_cast<const PanelMatrix*>(&other);
-  return panels != nullptr && panels->codec_ == codec_ && input_factors_.empty() && panels->input_factors_.empty();
+  return panels != nullptr && panels->codec_ == codec_ && input_factors_.empty() &&
+         panels->input_factors_.empty();
 }
 
 LeftRows PanelMatrix::make_left(Arena& scratch, int64_t rows) const {

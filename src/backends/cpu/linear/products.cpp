@@ -34,8 +34,8 @@ std::span<const Piece> make_pieces(Context& context, std::span<const Product> pr
     int64_t column = 0;
     for (const auto& part : stacked(*product.matrix).parts) {
       part->settle(context);
-      const bool shares =
-          piece > pieces && product.x.is_same_as(piece[-1].product->x) && part->rounds_like(*piece[-1].matrix);
+      const bool shares = piece > pieces && product.x.is_same_as(piece[-1].product->x) &&
+                          part->rounds_like(*piece[-1].matrix);
       *piece = {&product, part.get(), column,
                 shares ? piece[-1].left : part->make_left(context.scratch, product.x.rows), !shares};
       ++piece;
@@ -72,7 +72,8 @@ void round_inputs(Context& context, std::span<const Piece> pieces, const Norm& n
       if (input.gate_limit) context.table.rows.swiglu(x, x + inputs, inputs, *input.gate_limit);
       if (norm.weight) {
         if (row + 1 < input.rows) prefetch(x + input.stride, inputs);
-        context.table.rows.rms_norm(x, norm.weight.at<float>(), norm.eps, inputs, normed + worker * normed_stride);
+        context.table.rows.rms_norm(x, norm.weight.at<float>(), norm.eps, inputs,
+                                    normed + worker * normed_stride);
         x = normed + worker * normed_stride;
       }
       for (const Piece& piece : readers.pieces) {

@@ -36,7 +36,8 @@ void Convolution::run(int64_t token, Interval channels, float* out, bool stores)
   };
   const int64_t draft = token - (states.start(sequence + 1) - move.drafts);
   if (draft == -1) store_state(states.slots.at<float>(move.to));
-  if (draft >= 0) std::copy_n(rows[kept], width, states.slots.at<float>(move.to, (kept + draft) * all + first));
+  if (draft >= 0)
+    std::copy_n(rows[kept], width, states.slots.at<float>(move.to, (kept + draft) * all + first));
   if (const SlotId slot = *states.snapshots.at<SlotId>(token); slot >= 0)
     store_state(states.snapshot_slots.at<float>(slot));
 }

@@ -114,7 +114,8 @@ constexpr double kPartOverhead = 0.08;
 // Returns into how many parts heads are best cut.
 int64_t parts_for(int64_t heads, int64_t strips, int64_t threads) {
   const auto time = [&](int64_t parts) {
-    return static_cast<double>(ceil_div(heads * parts, threads)) * (1 / static_cast<double>(parts) + kPartOverhead);
+    return static_cast<double>(ceil_div(heads * parts, threads)) *
+           (1 / static_cast<double>(parts) + kPartOverhead);
   };
   int64_t best = 1;
   for (int64_t parts = 2; parts <= strips; ++parts) {
