@@ -68,7 +68,7 @@ test-sanitized: deps
 # GCC 12's ThreadSanitizer cannot start with all of a recent kernel's address randomisation.
 test-threads: deps
 	$(call compile,threads,farspan_tests)
-	setarch -R build/threads/tests/farspan_tests --gtest_brief=1 --gtest_filter='ThreadPool.*:$(RACING_TIERS)'
+	setarch -R build/threads/tests/farspan_tests --gtest_brief=1 --gtest_filter='ThreadPool.*:StepLoop.*:$(RACING_TIERS)'
 
 test-arm: deps deps-emulated
 	$(call compile,aarch64,farspan_tests)

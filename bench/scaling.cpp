@@ -25,6 +25,9 @@
 namespace farspan::bench {
 namespace {
 
+// Decodes go round so many sets of tokens, whose experts together outgrow the processor's caches.
+constexpr int kTokenSets = 8;
+
 using Clock = std::chrono::steady_clock;
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
@@ -100,8 +103,11 @@ struct Case {
 class Stepper {
  public:
   virtual ~Stepper() = default;
-  // It calls `start` where the part that counts begins.
-  virtual void step(FunctionRef<void()> start) = 0;
+  // It calls `start` and `stop` around the part that counts.
+  virtual void step(FunctionRef<void()> start, FunctionRef<void()> stop) = 0;
+  void warm_up() {
+    step([] {}, [] {});
+  }
   // Returns about how many bytes of weights and KV cache a step reads.
   virtual double bytes() const = 0;
 };
@@ -116,9 +122,6 @@ std::vector<Token> random_tokens(int64_t count, int64_t vocab_size, uint64_t see
 // The layers alone, after a cache of made-up rows. The step is never completed, so each is at the same depth.
 class Layers final : public Stepper {
  public:
-  // Decodes go round so many sets of tokens, whose experts together outgrow the processor's caches.
-  static constexpr int kTokenSets = 8;
-
   Layers(const Case& own, int workers)
       : case_(own), runner_(own.model, {.threads = workers}), scheduler_(in_whole_steps()) {
     const int64_t vocab_size = runner_.info().vocab_size;
@@ -132,10 +135,9 @@ class Layers final : public Stepper {
     plan_ = scheduler_.plan();
     require(std::ssize(plan_.batch.tokens) == own.requests * own.tokens, "a step of {} tokens was cut to {}",
             own.requests * own.tokens, plan_.batch.tokens.size());
-    for (int i = 1; i < kTokenSets && own.tokens == 1; ++i) step([] {});
   }
 
-  void step(FunctionRef<void()> start) override {
+  void step(FunctionRef<void()> start, FunctionRef<void()> stop) override {
     plan_.batch.tokens = random_tokens(std::ssize(plan_.batch.tokens), runner_.info().vocab_size,
                                        case_.tokens == 1 ? steps_++ % kTokenSets : 0);
     runner_.pass(plan_, [&](Pass& pass) {
@@ -143,7 +145,9 @@ class Layers final : public Stepper {
       pass.before_layer = [&] {
         if (!std::exchange(has_started, true)) start();
       };
-      require(std::isfinite(*runner_.model().forward(pass).at<float>()), "the result is not finite");
+      const Tensor state = runner_.model().forward(pass);
+      stop();
+      require(std::isfinite(*state.at<float>()), "the result is not finite");
     });
   }
 
@@ -187,9 +191,10 @@ class WholeSteps final : public Stepper {
     while (engine_.stats().prompt_tokens < own.requests * own.depth) engine_.step();
   }
 
-  void step(FunctionRef<void()> start) override {
+  void step(FunctionRef<void()> start, FunctionRef<void()> stop) override {
     start();
     engine_.step();
+    stop();
   }
   double bytes() const override { return static_cast<double>(engine_.info().weight_bytes); }
 
@@ -225,7 +230,7 @@ void run(std::span<char*> arguments) {
     steppers.push_back(std::string_view(arguments[1]) == "whole"
                            ? std::unique_ptr<Stepper>(std::make_unique<WholeSteps>(own, workers))
                            : std::make_unique<Layers>(own, workers));
-    steppers.back()->step([] {});
+    for (int i = 0; i < (own.tokens == 1 ? kTokenSets : 1); ++i) steppers.back()->warm_up();
     records.push_back({{"workers", workers}, {"bytes", steppers.back()->bytes()}});
   }
 
@@ -236,13 +241,13 @@ void run(std::span<char*> arguments) {
       std::this_thread::sleep_for(std::chrono::milliseconds(3));  // The last pool's workers stop spinning.
       if (workers > 1) {
         Recorder recorder(workers);
-        steppers[i]->step([&] { recorder.start(); });
-        records[i]["recorded"].push_back(recorder.finish());
+        steppers[i]->step([&] { recorder.start(); },
+                          [&] { records[i]["recorded"].push_back(recorder.finish()); });
       }
       if (workers > usable_threads()) continue;
       Clock::time_point start;
-      steppers[i]->step([&] { start = Clock::now(); });
-      records[i]["measured"].push_back(seconds_since(start));
+      steppers[i]->step([&] { start = Clock::now(); },
+                        [&] { records[i]["measured"].push_back(seconds_since(start)); });
     }
   }
   for (nlohmann::json& record : records) {

@@ -14,7 +14,7 @@ else()
   set(test_libraries rapidcheck)
 endif()
 if(FARSPAN_SANITIZE STREQUAL "thread")
-  list(FILTER test_sources INCLUDE REGEX "/(tiers/[^/]*|thread_pool_test.cpp)$")
+  list(FILTER test_sources INCLUDE REGEX "/(tiers/[^/]*|thread_pool_test.cpp|step_loop_test.cpp)$")
 endif()
 
 function(farspan_use_gtest target)

@@ -124,8 +124,8 @@ class ThreadPool::Workers {
       const int64_t end = in_ranges ? first_task(i + 1, tasks) : std::min<int64_t>(i + 1, tasks);
       if (begin < end) workers_[i].range.fill(begin, end);
     }
-    // A worker that this misses as it falls asleep leaves its tasks to the others.
-    if (sleepers_.load(std::memory_order_relaxed) > 0) wake();
+    // This is a write, so that a worker that falls asleep after it has seen its range.
+    if (sleepers_.fetch_add(0) > 0) wake();
 
     started_ += tasks;
     take_tasks(0);

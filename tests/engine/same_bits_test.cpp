@@ -147,6 +147,15 @@ TEST_P(SameBits, WhateverTheThreadsChunksAndPages) {
       open({.threads = 2, .max_num_batched_tokens = 67, .kvcache_block_size = 16}).logits(tokens)));
 }
 
+// A hook makes the model call its ops one by one, in place of the fused ones.
+TEST_P(SameBits, OnManyThreadsWithAndWithoutAHook) {
+  for (const bool hooked : {false, true}) {
+    Engine engine = open({.threads = 24, .max_num_batched_tokens = 100, .enable_prefix_caching = false});
+    if (hooked) engine.add_hook("layers.0.x_input", [](const Tap&) { return false; });
+    EXPECT_TRUE(is_expected(engine.logits(tiny_tokens(301)), 301)) << hooked;
+  }
+}
+
 TEST_P(SameBits, InPrefillAndInDecode) {
   Engine engine = open({.threads = 2, .max_num_batched_tokens = 1});
   EXPECT_TRUE(is_expected(engine.logits(tokens)));

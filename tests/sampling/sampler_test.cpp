@@ -60,6 +60,27 @@ std::set<Token> drawn(const Logits& logits, const SamplingParams& params) {
   return tokens;
 }
 
+TEST(Sampler, ThreadsChangeNoDrawAndNoLogprob) {
+  constexpr int kVocabulary = 50'021;
+  const Logits logits = random_logits(kVocabulary);
+  const Tokens generated = {7, 2048, kVocabulary - 1};
+  std::vector<uint32_t> allowed(kVocabulary / 32 + 1);
+  std::ranges::generate(allowed, std::mt19937(1));
+  ThreadPool pool(3);
+  Sampler shared(pool);
+  Sampler alone;
+  for (const SamplingParams& params : std::vector<SamplingParams>{
+           {}, {.temperature = 0}, {.top_p = 0.9, .presence_penalty = 1}, {.top_k = 20}}) {
+    for (uint64_t seed = 0; seed < 4; ++seed) {
+      const History history{{}, generated, seed, allowed};
+      const Token token = shared.sample(logits, params, history);
+      EXPECT_EQ(token, alone.sample(logits, params, history));
+      EXPECT_NE(allowed[token / 32] >> token % 32 & 1, 0);
+    }
+  }
+  EXPECT_EQ(shared.logprobs(logits, 3, 5), alone.logprobs(logits, 3, 5));
+}
+
 TEST(Sampler, DrawsFromTheDefinedDistribution) {
   constexpr int kDraws = 4'000;
   const Logits logits = random_logits(150);  // two blocks and a part of one

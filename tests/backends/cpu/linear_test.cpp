@@ -159,9 +159,13 @@ TEST_P(Linear, SameBitsWhateverTheRowsThreadsOrPacking) {
   unpacked.packing = Packing::at_each_use;
   EXPECT_TRUE(same_bits(product(*make_cpu_backend(unpacked), source, x), whole));
 
-  for (int64_t rows = 1; rows <= 7; ++rows) {
-    EXPECT_TRUE(same_bits(product(*tuned, source, x.slice(0, 11, 11 + rows)),
-                          {whole.begin() + 11 * 70, whole.begin() + (11 + rows) * 70}));
+  // One thread takes whole panels, and many take single strips and few rows.
+  for (const int threads : {1, 16}) {
+    const auto backend = with_threads(threads);
+    for (const int64_t rows : {1, 2, 3, 4, 5, 6, 7, 40}) {
+      EXPECT_TRUE(same_bits(product(*backend, source, x.slice(0, 11, 11 + rows)),
+                            {whole.begin() + 11 * 70, whole.begin() + (11 + rows) * 70}));
+    }
   }
 }
 
@@ -381,6 +385,19 @@ TEST_P(Linear, ExpertsMatchTheReferenceAndIgnoreTheirCompany) {
   const Values whole = run(*tuned, 0, 20);
   EXPECT_LT(relative_error(whole, run(*reference, 0, 20)), tolerance());
   EXPECT_TRUE(same_bits(run(*tuned, 19, 20), {whole.end() - Mixture::kWidth, whole.end()}));
+
+  // A shared expert joins their jobs, with weights of its own or without.
+  const auto prepared = mixture.on(*tuned, variant_format());
+  const std::span shared = std::span(prepared).last(1);
+  const Routing gated{bench.integers(std::vector<int32_t>(20), {20, 1}), bench.normal({20, 1})};
+  for (const Routing& own : {gated, Routing{}}) {
+    const Tensor apart = bench.filled(x.shape, 1);
+    tuned->experts(x, prepared, routing, apart);
+    own.experts ? tuned->experts(x, shared, own, apart) : tuned->gated_mlp(x, shared[0], apart);
+    const Tensor joined = bench.filled(x.shape, 1);
+    Ops(*tuned).add_experts(joined, x, prepared, routing, shared.data(), own);
+    EXPECT_TRUE(same_bits(values_of(joined), values_of(apart)));
+  }
 
   // Two ranks would each add some of the experts.
   for (Backend* backend : {&*tuned, &*reference}) {

@@ -1,5 +1,6 @@
 #include "ops/recurrence.h"
 
+#include <array>
 #include <functional>
 #include <numeric>
 
@@ -161,6 +162,8 @@ TEST_P(Recurrence, ChunksThreadsAndOtherSequencesChangeNoBit) {
 
 TEST_P(Recurrence, AcceptedDraftsCountAndRejectedOnesLeaveNoTrace) {
   constexpr int32_t kLength = 30;
+  // Steps alternate between whole heads and heads that many threads share, and read each other's drafts.
+  const std::array backends{with_threads(1), with_threads(18)};
   for (const RecurrentCase& op : recurrent_cases(bench)) {
     Stepper stepper(bench, op);
     const Values whole = stepper.prefill(*tuned, kLength);
@@ -172,7 +175,7 @@ TEST_P(Recurrence, AcceptedDraftsCountAndRejectedOnesLeaveNoTrace) {
       const int32_t end = begin + 1 + right;
       std::vector<int32_t> tokens = tokens_from(begin, end);
       tokens.resize(1 + drafts, kLength);
-      const Values outputs = stepper.step(*tuned, {{tokens, move}});
+      const Values outputs = stepper.step(*backends[move.to % 2], {{tokens, move}});
       EXPECT_TRUE(same_bits(stepper.part(outputs, 0, 1 + right), stepper.part(whole, begin, end)))
           << op.name << " to " << end;
       move.accepted = right;

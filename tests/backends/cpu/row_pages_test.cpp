@@ -156,6 +156,7 @@ TEST_P(StoredRows, TheBestRowsAreExactHoweverTheKeysAreCut) {
       expected.insert(expected.end(), order.begin(), order.begin() + k);
     }
     EXPECT_EQ(select_top_k(*tuned, queries, weights, {source}, k).rows, expected);
+    EXPECT_EQ(select_top_k(*with_threads(1), queries, weights, {source}, k).rows, expected);
     EXPECT_EQ(select_top_k(*with_threads(1), queries, weights,
                            {cache.ranges({0, 77, 0, 77}), cache.ranges({77, kLength, 77, kLength})}, k)
                   .rows,

@@ -38,9 +38,11 @@ bool has_whole_panels(std::span<const int32_t> order) {
 }  // namespace
 
 BlockMatrix::BlockMatrix(const MatrixSource& source, Context& context, Packing packing)
-    : weight_(source.parts[0]),
-      codec_(codec_for(source, context.table)),
-      columns_(weight_.block_columns()),
+    : codec_(codec_for(source, context.table)),
+      columns_(source.parts[0].block_columns()),
+      stored_{.type = *source.parts[0].blocks, .factor = source.parts[0].factor},
+      arranges_inputs_(source.parts[0].column_order || columns_ != source.parts[0].inputs()),
+      weight_(source.parts[0]),
       row_bytes_(block_bytes(*weight_.blocks, columns_)) {
   inputs = weight_.inputs();
   outputs = weight_.outputs();
@@ -54,8 +56,9 @@ BlockMatrix::BlockMatrix(const MatrixSource& source, Context& context, Packing p
   if (kept_) done_with_ = source.done_with;
   if (is_scattered || kept_) return;
   awaits_nodes_ = packing == Packing::at_load && context.nodes.count() > 1;
-  rows_ = weight_.row_at(0);
-  stride_ = weight_.codes.strides[0];
+  has_scattered_panels_ = static_cast<bool>(weight_.row_order);
+  stored_.first = weight_.row_at(0);
+  stored_.stride = weight_.codes.strides[0];
   // The kernels read whole strips of rows, and whole chunks of each, and a tensor may end where its file
   // does.
   const bool ends_evenly = outputs % kStripColumns == 0 && columns_ % kSliceColumns == 0;
@@ -74,14 +77,14 @@ void BlockMatrix::take_stored_order() {
 }
 
 void BlockMatrix::settle(Context& context) const {
-  if (kept_ && rows_ == nullptr) keep_rows(context);
+  if (kept_ && stored_.first == nullptr) keep_rows(context);
   if (std::exchange(awaits_nodes_, false)) move_to_nodes(context);
 }
 
 void BlockMatrix::move_to_nodes(Context& context) const {
   context.pool.run(panels(), Schedule::in_ranges, [&](int64_t panel, int) {
     const Interval rows = rows_of(panel);
-    move_to_node({start_of(rows.begin), static_cast<size_t>((rows.size() - 1) * stride_ + row_bytes_)},
+    move_to_node({start_of(rows.begin), static_cast<size_t>((rows.size() - 1) * stored_.stride + row_bytes_)},
                  context.nodes.node_of(panel, panels()));
   });
 }
@@ -93,16 +96,13 @@ void BlockMatrix::keep_rows(Context& context) const {
     gather(rows_of(panel), rows + panel * kPanelColumns * row_bytes_);
   });
   if (done_with_) std::ranges::for_each(weight_.stored(), done_with_);
-  rows_ = rows;
-  stride_ = row_bytes_;
+  stored_.first = rows;
+  stored_.stride = row_bytes_;
   readable_panels_ = panels();
 }
 
-bool BlockMatrix::rounds_like(const Submatrix& other) const {
-  const auto* blocks = dynamic_cast<const BlockMatrix*>(&other);
-  return blocks != nullptr && blocks->codec_.round_row == codec_.round_row && blocks->columns_ == columns_ &&
-         blocks->weight_.first_column == weight_.first_column &&
-         std::ranges::equal(indices_of(blocks->weight_.column_order), indices_of(weight_.column_order));
+Submatrix::Rounder BlockMatrix::rounder() const {
+  return arranges_inputs_ ? nullptr : reinterpret_cast<Rounder>(codec_.round_row);
 }
 
 LeftRows BlockMatrix::make_left(Arena& scratch, int64_t rows) const {
@@ -112,12 +112,12 @@ LeftRows BlockMatrix::make_left(Arena& scratch, int64_t rows) const {
           .rows = rows,
           .residuals = scratch.array<Word>(refined * codec_.left_stride),
           .refined = scratch.array<uint16_t>(refined),
-          .arranged = scratch.array<float>(arranges_inputs() ? rows * columns_ : 0)};
+          .arranged = scratch.array<float>(arranges_inputs_ ? rows * columns_ : 0)};
 }
 
 // The columns that another rank has, in a block that it shares with this one, meet zeros.
 void BlockMatrix::round_row(const float* x, const LeftRows& left, int64_t row) const {
-  if (!arranges_inputs()) return codec_.round_row(x, columns_, left, row);
+  if (!arranges_inputs_) return codec_.round_row(x, columns_, left, row);
   float* arranged = left.arranged + row * columns_;
   if (inputs < columns_) std::fill_n(arranged, columns_, 0.0F);
   if (column_run_ > 1) {
@@ -137,8 +137,8 @@ int64_t BlockMatrix::scratch_words(int64_t /*rows*/) const {
 }
 
 const std::byte* BlockMatrix::start_of(int64_t column) const {
-  if (rows_ == nullptr) return nullptr;
-  return kept_ ? rows_ + column * stride_ : weight_.row_at(column);
+  if (stored_.first == nullptr) return nullptr;
+  return has_scattered_panels_ ? weight_.row_at(column) : stored_.first + column * stored_.stride;
 }
 
 Interval BlockMatrix::rows_of(int64_t panel) const {
@@ -153,7 +153,8 @@ void BlockMatrix::gather(Interval rows, std::byte* out) const {
 }
 
 void BlockMatrix::multiply(Interval columns, PanelProduct product, Word* scratch) const {
-  BlockRows weights{*weight_.blocks, start_of(columns.begin), stride_, weight_.factor};
+  BlockRows weights = stored_;
+  weights.first = start_of(columns.begin);
   if (columns.begin / kPanelColumns >= readable_panels_) {
     gather(columns, reinterpret_cast<std::byte*>(scratch));
     weights.first = reinterpret_cast<std::byte*>(scratch);

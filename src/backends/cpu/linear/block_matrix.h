@@ -15,7 +15,7 @@ class BlockMatrix final : public Submatrix {
   void settle(Context& context) const override;
   int64_t product_bytes() const override { return weight_.bytes(); }
 
-  bool rounds_like(const Submatrix& other) const override;
+  Rounder rounder() const override;
   LeftRows make_left(Arena& scratch, int64_t rows) const override;
   void round_row(const float* x, const LeftRows& left, int64_t row) const override;
 
@@ -26,26 +26,28 @@ class BlockMatrix final : public Submatrix {
 
  private:
   void take_stored_order();
-  bool arranges_inputs() const { return weight_.column_order || columns_ != inputs; }
   Interval rows_of(int64_t panel) const;
   void gather(Interval rows, std::byte* out) const;
   void keep_rows(Context& context) const;
   void move_to_nodes(Context& context) const;
 
-  Weight weight_;
+  // What each product reads comes first, since a routed expert is seldom in the processor's caches.
   const BlockCodec& codec_;
   int64_t columns_;  // the columns that a row's whole blocks cover, which may exceed `inputs`
-  int64_t row_bytes_;
+  // The kernels read the first panels where they lie. The others are copied to scratch at each use.
+  mutable BlockRows stored_;
+  mutable int64_t readable_panels_ = 0;
+  bool arranges_inputs_;
+  bool kept_ = false;
+  bool has_scattered_panels_ = false;
+  mutable bool awaits_nodes_ = false;  // Its rows stay in the file, and may lie on the wrong NUMA nodes.
   std::vector<float> bias_;
   std::vector<int32_t> places_;  // if the rows are stored in another order, the output that each gives
-  int64_t column_run_ = 1;       // so many inputs at a time are neighbours in a column_order
-  bool kept_ = false;
-  mutable bool awaits_nodes_ = false;  // Its rows stay in the file, and may lie on the wrong NUMA nodes.
+
+  Weight weight_;
+  int64_t row_bytes_;
+  int64_t column_run_ = 1;  // so many inputs at a time are neighbours in a column_order
   std::function<void(const Tensor&)> done_with_;
-  // The kernels read the first panels where they lie. The others are copied to scratch at each use.
-  mutable const std::byte* rows_ = nullptr;
-  mutable int64_t stride_ = 0;
-  mutable int64_t readable_panels_ = 0;
 };
 
 }  // namespace farspan::cpu

@@ -18,8 +18,9 @@ class Submatrix {
   // Returns the bytes that a product reads, which may grow when the matrix settles.
   virtual int64_t product_bytes() const = 0;
 
-  // Whether it can read the inputs that another has rounded.
-  virtual bool rounds_like(const Submatrix& /*other*/) const { return false; }
+  // Submatrices with the same rounder can read each other's rounded inputs. Null means that no other can.
+  using Rounder = void (*)();
+  virtual Rounder rounder() const = 0;
   virtual LeftRows make_left(Arena& scratch, int64_t rows) const = 0;
   virtual void round_row(const float* x, const LeftRows& left, int64_t row) const = 0;
 

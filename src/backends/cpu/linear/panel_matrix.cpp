@@ -129,10 +129,8 @@ void PanelMatrix::release_outputs(int64_t begin, int64_t end) const {
   }
 }
 
-bool PanelMatrix::rounds_like(const Submatrix& other) const {
-  const auto* panels = dynamic_cast<const PanelMatrix*>(&other);
-  return panels != nullptr && panels->codec_ == codec_ && input_factors_.empty() &&
-         panels->input_factors_.empty();
+Submatrix::Rounder PanelMatrix::rounder() const {
+  return input_factors_.empty() ? reinterpret_cast<Rounder>(codec_->round_row) : nullptr;
 }
 
 LeftRows PanelMatrix::make_left(Arena& scratch, int64_t rows) const {

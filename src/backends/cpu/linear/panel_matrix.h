@@ -16,7 +16,7 @@ class PanelMatrix final : public Submatrix {
   void settle(Context& context) const override;
   int64_t product_bytes() const override;
 
-  bool rounds_like(const Submatrix& other) const override;
+  Rounder rounder() const override;
   LeftRows make_left(Arena& scratch, int64_t rows) const override;
   void round_row(const float* x, const LeftRows& left, int64_t row) const override;
 

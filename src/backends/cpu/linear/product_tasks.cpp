@@ -1,6 +1,10 @@
 #include "backends/cpu/linear/product_tasks.h"
 
 #include <algorithm>
+#include <array>
+#include <limits>
+#include <tuple>
+#include <utility>
 
 #include "backends/cpu/layout.h"
 
@@ -15,6 +19,9 @@ constexpr int64_t kMinEfficientRows = 96;
 constexpr int64_t kMinTaskRows = 8;
 // Up to so many rows, the kernels take a single strip as well as a tile.
 constexpr int64_t kMaxStreamingRows = 6;
+// The columns of a task of so few rows, and its time in percent of a whole panel's.
+constexpr std::array<std::pair<int64_t, int64_t>, 3> kStreamingTimes{
+    {{kPanelColumns, 100}, {2 * kStripColumns, 60}, {kStripColumns, 35}}};
 
 }  // namespace
 
@@ -44,8 +51,20 @@ void ProductTasks::choose_sizes() {
 
   const int64_t wanted = kTasksPerThread * threads_;
   task_rows_ = std::min(max_rows, std::max(ceil_div(work, wanted), kMinEfficientRows));
-  const int64_t min_columns = max_rows <= kMaxStreamingRows ? kStripColumns : tile_columns_;
-  while (task_columns_ > min_columns && count(task_rows_) < wanted) task_columns_ /= 2;
+  if (max_rows <= kMaxStreamingRows) {
+    // A core reads fewer streams of memory more slowly, so a task is narrow only where that fills idle
+    // workers.
+    int64_t best = kPanelColumns;
+    int64_t best_time = std::numeric_limits<int64_t>::max();
+    for (const auto& [columns, time] : kStreamingTimes) {
+      task_columns_ = columns;
+      const int64_t all = ceil_div(count(max_rows), threads_) * time;
+      if (all < best_time) std::tie(best, best_time) = std::pair(columns, all);
+    }
+    task_columns_ = best;
+    return;
+  }
+  while (task_columns_ > tile_columns_ && count(task_rows_) < wanted) task_columns_ /= 2;
 
   // A few more cuts may fill the last round of tasks.
   const auto time = [&](int64_t rows) { return ceil_div(count(rows), threads_) * (rows + kUnpackingRows); };

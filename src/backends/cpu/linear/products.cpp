@@ -1,6 +1,7 @@
 #include "backends/cpu/linear/products.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace farspan::cpu {
 namespace {
@@ -8,6 +9,8 @@ namespace {
 // About how many copied values take as long as one that is rounded, and as one that is also activated.
 constexpr int64_t kRoundedValue = 4;
 constexpr int64_t kActivatedValue = 8;
+
+constexpr int64_t kHotBytes = 128;  // of a Submatrix, which hold what each product reads
 
 // One submatrix of a product.
 struct Piece {
@@ -28,14 +31,20 @@ struct Readers {
 std::span<const Piece> make_pieces(Context& context, std::span<const Product> products) {
   int64_t count = 0;
   for (const Product& product : products) count += std::ssize(stacked(*product.matrix).parts);
+  // Routed experts are seldom in the processor's caches, and so their misses overlap.
+  for (const Product& product : products) {
+    for (const auto& part : stacked(*product.matrix).parts) prefetch_lines(part.get(), kHotBytes);
+  }
   auto* const pieces = context.scratch.array<Piece>(count);
   Piece* piece = pieces;
+  Submatrix::Rounder last = nullptr;
   for (const Product& product : products) {
     int64_t column = 0;
     for (const auto& part : stacked(*product.matrix).parts) {
       part->settle(context);
-      const bool shares = piece > pieces && product.x.is_same_as(piece[-1].product->x) &&
-                          part->rounds_like(*piece[-1].matrix);
+      const Submatrix::Rounder rounder = part->rounder();
+      const bool shares = std::exchange(last, rounder) == rounder && rounder != nullptr &&
+                          product.x.is_same_as(piece[-1].product->x);
       *piece = {&product, part.get(), column,
                 shares ? piece[-1].left : part->make_left(context.scratch, product.x.rows), !shares};
       ++piece;
