@@ -6,6 +6,7 @@
 #include <thread>
 #include <utility>
 
+#include "platform/contention.h"
 #include "platform/process.h"
 
 namespace farspan {
@@ -13,6 +14,7 @@ namespace {
 
 // Long enough to span sampling and the caller's own work between two decode steps.
 constexpr auto kSpinTime = std::chrono::milliseconds(1);
+constexpr auto kRestSlice = std::chrono::milliseconds(4);  // A pool that ends waits no longer.
 // So many values take about as long as a job's start and end.
 constexpr int64_t kValuesPerJob = 16384;
 constexpr int64_t kMinTaskValues = 2048;
@@ -131,6 +133,8 @@ class ThreadPool::Workers {
     take_tasks(0);
     while (!spin_until([this] { return finished() == started_; })) {
     }
+    // The caller cannot rest, but the kernel moves it to the core that a worker leaves.
+    if (const auto rest = callers_watch_.after_job()) wanted_rest_ = rest->count();
   }
 
  private:
@@ -169,6 +173,7 @@ class ThreadPool::Workers {
 
   void serve(int index) {
     const auto is_called = [&] { return workers_[index].range.has_tasks() || stopping_; };
+    ContentionWatch watch(count());
     while (!stopping_) {
       if (!spin_until(is_called)) {
         const uint32_t seen = wakes_;
@@ -177,7 +182,16 @@ class ThreadPool::Workers {
         --sleepers_;
       }
       take_tasks(index);
+      if (const auto own = watch.after_job()) rest(*own);
+      if (wanted_rest_.load(std::memory_order_relaxed) > 0)
+        rest(ContentionWatch::Duration(wanted_rest_.exchange(0)));
     }
+  }
+
+  // The others take this worker's tasks meanwhile.
+  void rest(ContentionWatch::Duration time) const {
+    const auto end = std::chrono::steady_clock::now() + time;
+    while (!stopping_ && std::chrono::steady_clock::now() < end) std::this_thread::sleep_for(kRestSlice);
   }
 
   void wake() {
@@ -195,9 +209,11 @@ class ThreadPool::Workers {
   std::vector<std::thread> threads_;
   OwnerProcess process_;
   std::atomic<bool> stopping_ = false;
-  TaskRange queue_;  // of a job in order, the tasks after each worker's first
+  std::atomic<int64_t> wanted_rest_ = 0;  // nanoseconds, for any one worker
+  TaskRange queue_;                       // of a job in order, the tasks after each worker's first
   alignas(kApart) const TaskBody* body_ = nullptr;
   int64_t started_ = 0;  // tasks, of all jobs
+  alignas(kApart) ContentionWatch callers_watch_{count()};
   alignas(kApart) std::atomic<int> sleepers_ = 0;
   std::atomic<uint32_t> wakes_ = 0;
 };

@@ -20,7 +20,7 @@ for model in sys.argv[1:]:
     with farspan.LLM(model) as llm:
         digest = hashlib.sha256(llm.logits(list(range(1, 40))).tobytes()).hexdigest()
         masks = [sorted(os.sched_getaffinity(int(thread))) for thread in os.listdir("/proc/self/task")]
-        found.append({"threads": llm.info.threads, "digest": digest, "is_bound": [1] in masks})
+        found.append({"threads": llm.info()["threads"], "digest": digest, "is_bound": [1] in masks})
 print(json.dumps(found))
 """
 
