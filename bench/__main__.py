@@ -55,7 +55,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--suites", nargs="*", choices=SUITES, default=list(SUITES), help="with none, only the ceilings")
-    add("--threads", type=positive, default=len(os.sched_getaffinity(0)), help="for every engine")
+    add("--threads", type=positive, default=machine.default_threads(), help="for every engine")
     add("--json", type=Path, default=process.ROOT / "build/bench.json", help="where every sample is written")
     add("--avx2", action="store_true", help="hold the engines and the ceilings to AVX2")
     add("--ceilings-from", type=Path, help="an earlier run's JSON, in place of the first measurement")

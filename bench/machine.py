@@ -29,6 +29,13 @@ class Ceiling:
 Ceilings = dict[str, Ceiling]  # "fp32", "int16", "memory" and "memory, typically"
 
 
+def default_threads() -> int:
+    """As many as an engine takes: the physical cores that affinity and the cgroup allow."""
+    return int(
+        json.loads("".join(process.run_module("farspan", "info", "--json", threads=1).lines))["threads"]
+    )
+
+
 def held_to_avx2() -> bool:
     return AVX2_ENVIRONMENT.items() <= os.environ.items()
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
@@ -65,7 +64,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.kernels", description=__doc__)
     add = parser.add_argument
     add("case", choices=CASES)
-    add("--threads", type=positive, default=len(os.sched_getaffinity(0)))
+    add("--threads", type=positive, default=ops.get_num_threads())
     add("--rounds", type=positive, default=7)
     add("--shrink", type=int, choices=SHRINK_FACTORS, default=1)
     add("--no-peer", action="store_true")

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -42,5 +41,5 @@ def run(arguments: argparse.Namespace) -> TurnsResults:
             arguments.turns_memory,
             *([folder] if arguments.turns_restart else []),
         ]
-        outcome = process.run_module("bench.turns", *options, threads=len(os.sched_getaffinity(0)))
+        outcome = process.run_module("bench.turns", *options, threads=arguments.threads)
     return TurnsResults([json.loads(line) for line in outcome.lines])

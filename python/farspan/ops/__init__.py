@@ -40,7 +40,7 @@ def _kernels() -> _core.Kernels:
 
 
 def set_num_threads(threads: int) -> None:
-    """The default is what affinity and the cgroup allow. No bit of a result depends on it."""
+    """The default is the physical cores that affinity and the cgroup allow. It changes no bit of a result."""
     global _shared
     _shared = _core.Kernels(_checks.integer("threads", threads, low=1, high=1024))
 
