@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -10,6 +11,17 @@ REAL_MODEL = os.environ.get("FARSPAN_TEST_MODEL") or "HuggingFaceTB/SmolLM2-135M
 
 # PyTorch's threads spin while they wait for each other. On a busy machine, a tiny model then takes seconds.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports leave many objects that never die, and each full garbage collection would visit all."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """The disk tier, as Python and the command line offer it. tests/cache/tiers has its faults."""
 
+import contextlib
 import json
 import resource
 import shutil
@@ -20,12 +21,15 @@ def answer(model, prompt=LONG, **options):
         return llm.generate([prompt], GREEDY, use_tqdm=False)[0]
 
 
-@pytest.fixture
+@contextlib.contextmanager
 def files_stay_small():
+    """It is no fixture, since pytest reports before a fixture ends, perhaps into a file that is larger."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
-    yield
-    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_a_context_that_memory_cannot_hold_runs_on_the_disk(tiny_model, tmp_path):
@@ -58,9 +62,8 @@ def test_weights_from_the_hub_are_known_by_their_hash_wherever_they_lie(tiny_mod
     assert hits == [0, 128, 0]
 
 
-@pytest.mark.usefixtures("files_stay_small")
 def test_a_request_that_fits_nowhere_fails_alone(tiny_model, tmp_path, caplog):
-    with LLM(tiny_model, kv_memory=TIGHT, kv_dir=tmp_path) as llm:
+    with files_stay_small(), LLM(tiny_model, kv_memory=TIGHT, kv_dir=tmp_path) as llm:
         with pytest.raises(CacheError, match=r"^prompts\[0\]: .*fits nowhere.*kv_memory") as error:
             llm.generate([LONG, LONG[-50:]], GREEDY, use_tqdm=False)
         with pytest.raises(CacheError, match="fits nowhere"):

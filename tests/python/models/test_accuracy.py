@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from checkpoints import logits_of, random_checkpoint, random_tokens
+from oracle_cache import kept
 from safetensors.torch import load_file
 
 from bench import accuracy
@@ -27,8 +28,24 @@ def real_ids(real_model):
 @pytest.fixture(scope="module")
 def divergence(real_model, real_ids):
     """Gives the divergence of logits from transformers' in float32."""
-    reference = accuracy.oracle_logits(real_model, real_ids)
+
+    def write(path):
+        torch.save(accuracy.oracle_logits(real_model, real_ids), path)
+
+    path = kept("logits.pt", write, model=real_model, inputs=real_ids, code=[accuracy.oracle_logits])
+    reference = torch.load(path, mmap=True)
     return lambda logits: accuracy.mean_divergence(reference, torch.as_tensor(logits))
+
+
+@pytest.fixture(scope="module")
+def bfloat16_divergence(real_model, real_ids, divergence):
+    """Without instructions for bfloat16, transformers takes a minute."""
+
+    def write(path):
+        path.write_text(repr(divergence(accuracy.oracle_logits(real_model, real_ids, "bfloat16"))))
+
+    code = [accuracy.oracle_logits, accuracy.mean_divergence]
+    return float(kept("divergence", write, model=real_model, inputs=real_ids, code=code).read_text())
 
 
 @pytest.fixture(scope="module")
@@ -37,9 +54,9 @@ def real_planted(real_model, tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_real_weights_on_real_text(real_model, real_planted, real_ids, divergence):
+def test_real_weights_on_real_text(real_model, real_planted, real_ids, divergence, bfloat16_divergence):
     kl = {
-        "bfloat16": divergence(accuracy.oracle_logits(real_model, real_ids, "bfloat16")),
+        "bfloat16": bfloat16_divergence,
         "tuned": divergence(logits_of(real_model, real_ids)),
         "planted": divergence(logits_of(real_planted, real_ids)),
     }

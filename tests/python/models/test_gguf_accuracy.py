@@ -1,9 +1,12 @@
 """How far the tuned paths are from a quantised file's own values in float32, by KL divergence."""
 
+import gguf_files
+import numpy as np
 import pytest
 import torch
 from checkpoints import logits_of, random_model, random_tokens
 from gguf_files import contents_of
+from oracle_cache import kept
 from transformers import AutoModelForCausalLM
 
 from bench import accuracy
@@ -11,8 +14,8 @@ from bench import accuracy
 FLOAT16 = {"dtype": "float16"}
 
 
-def divergences(contents, path, ids, options):
-    file, reference = contents.write(path), torch.from_numpy(contents.logits(ids))
+def divergences(file, ids, expected, options):
+    reference = torch.from_numpy(expected)
     return [
         accuracy.mean_divergence(reference, torch.from_numpy(logits_of(file, ids, **one))) for one in options
     ]
@@ -24,10 +27,18 @@ def coarse_types(name, shape):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("types", "bound"), [("Q8_0", 1e-4), (coarse_types, 2e-3)])
-def test_real_weights_on_real_text(real_model, types, bound, tmp_path):
+def test_real_weights_on_real_text(real_model, types, bound):
     ids = accuracy.first_tokens(real_model, accuracy.default_text(), 256)
-    contents = contents_of(AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32), types)
-    default, float16 = divergences(contents, tmp_path / "model.gguf", ids, [{}, FLOAT16])
+
+    def write(folder):
+        folder.mkdir()
+        contents = contents_of(AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32), types)
+        contents.write(folder / "model.gguf")
+        np.save(folder / "logits.npy", contents.logits(ids))
+
+    inputs = ids, getattr(types, "__name__", types)
+    folder = kept("gguf", write, model=real_model, inputs=inputs, code=[gguf_files, coarse_types])
+    default, float16 = divergences(folder / "model.gguf", ids, np.load(folder / "logits.npy"), [{}, FLOAT16])
     assert 0 < default < bound
     assert 0 < float16 < 1e-4
 
@@ -58,8 +69,10 @@ def test_outliers_in_the_kv_cache_are_balanced(family, types, where, growth, tmp
             plant(layer.self_attn, where)
         # In an int8 cache, its own error outweighs all others.
         options = [FLOAT16, FLOAT16 | {"kv_cache_dtype": "int8"}, {"quantization": "int8"}]
-        path = tmp_path / f"{is_planted}.gguf"
-        return divergences(contents_of(model, types), path, random_tokens(128), options)
+        contents, ids = contents_of(model, types), random_tokens(128)
+        return divergences(
+            contents.write(tmp_path / f"{is_planted}.gguf"), ids, contents.logits(ids), options
+        )
 
     (_, plain, in_bytes), (float16, planted, planted_in_bytes) = measured(False), measured(True)
     assert 0 < float16 < 2e-6

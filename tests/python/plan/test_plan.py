@@ -132,10 +132,11 @@ def test_an_engine_does_as_planned(plan, tmp_path, family, kv_cache_dtype):
                     llm.stream([1] * 16383, SamplingParams(max_tokens=1))
 
 
-@pytest.mark.slow
 def test_what_no_machine_holds(plan, folder_of):
-    huge = LLAMA | {"num_hidden_layers": 1000, "hidden_size": 65536, "num_attention_heads": 512}
-    result = plan(folder_of(huge), "--context", "32K", "--kv-memory", "16TiB")
+    """The time to plan grows with the layers, so the terabytes are in the vocabulary and the context."""
+    huge = LLAMA | {"num_hidden_layers": 4, "hidden_size": 2**18, "num_attention_heads": 2048}
+    huge |= {"vocab_size": 2**24, "max_position_embeddings": 2**21}
+    result = plan(folder_of(huge), "--context", "2M", "--kv-memory", "16TiB")
     assert not any(result[name] for name in ("weights_fit", "cache_fits", "both_fit"))
     assert "read from disk" in notes(result)
     assert "cache does not fit in memory" in notes(result)

@@ -72,7 +72,8 @@ def run(tmp_path):
 @pytest.fixture
 def checkout(tmp_path):
     """A copy of the source, with nothing built."""
-    leave_out = shutil.ignore_patterns(".git", ".venv", ".*_cache", "build", "dist", "*.so", "farspan-worker")
+    built = ["__pycache__", "build", "dist", "*.so", "farspan-worker"]
+    leave_out = shutil.ignore_patterns(".git", ".venv", ".*_cache", *built)
     return shutil.copytree(ROOT, tmp_path / "checkout", ignore=leave_out)
 
 
@@ -86,10 +87,10 @@ def environment(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("source", ["checkout", "wheel", "git"])
+# To install a checkout, pip makes this same wheel and installs that.
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_pip_install(source, run, checkout, environment, tiny_model, expected_tokens, tmp_path):
     python = environment / "bin/python"
-    requirement = checkout
     if source == "wheel":
         run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", tmp_path, checkout)
         [requirement] = tmp_path.glob("farspan-*.whl")
@@ -102,7 +103,7 @@ def test_pip_install(source, run, checkout, environment, tiny_model, expected_to
         assert f"farspan-{farspan.__version__}.dist-info/licenses/LICENSE" in names
         page = {f"farspan/{PAGE}/{file.name}" for file in (ROOT / "python/farspan" / PAGE).iterdir()}
         assert f"farspan/{PAGE}/index.html" in page and page <= set(names)
-    elif source == "git":
+    else:
         git = ["git", "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
         for arguments in (["init"], ["add", "."], ["commit", "--no-verify", "-m", "Everything"]):
             run(*git, *arguments, cwd=checkout)

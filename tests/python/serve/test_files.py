@@ -9,7 +9,7 @@ import anthropic
 import openai
 import pytest
 from document_files import encoded, file_part, pdf, word
-from serving import HELLO, serving, wait_until
+from serving import HELLO, LOOPBACK, serving, wait_until
 
 from farspan._documents.extractor import Extractor
 from farspan.serve import extraction
@@ -106,7 +106,7 @@ def test_anthropics_documents(server, said):
         {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "open", "input": {}}]},
         {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": [found]}]},
     ]
-    url, http_client = f"http://127.0.0.1:{server.port}", anthropic.DefaultHttpxClient(trust_env=False)
+    url, http_client = f"http://127.0.0.1:{server.port}", anthropic.DefaultHttpxClient(**LOOPBACK)
     with anthropic.Anthropic(base_url=url, api_key="none", http_client=http_client) as client:
         client.messages.create(model="m", messages=messages, max_tokens=1)
         first = f"{WRITTEN}\n\nOld\n\n==> document <==\nPlain\n\n==> r.pdf <==\nWhy?\n\nWhy?"

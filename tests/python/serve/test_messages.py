@@ -9,7 +9,7 @@ import jiter
 import pydantic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
-from serving import held_at, saying, serving
+from serving import LOOPBACK, held_at, saying, serving
 
 from farspan.serve import answer
 from farspan.serve.agents.cut_json import arguments_so_far
@@ -48,7 +48,7 @@ def client_of(server, key="none"):
         base_url=f"http://127.0.0.1:{server.port}",
         api_key=key,
         max_retries=0,
-        http_client=anthropic.DefaultHttpxClient(trust_env=False),
+        http_client=anthropic.DefaultHttpxClient(**LOOPBACK),
     )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import ssl
 import threading
 import time
 from dataclasses import dataclass
@@ -41,6 +42,8 @@ TEMPLATE = """\
     {{- '<think>\\n' if enable_thinking else '<think>\\n\\n</think>\\n\\n' }}
   {%- endif %}
 {%- endif %}"""
+# Options of an HTTP client for loopback. This context spares each client the loading of all certificates.
+LOOPBACK = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -77,7 +80,7 @@ def client_for(url, key="none"):
         base_url=f"{url}/v1",
         api_key=key,
         max_retries=0,
-        http_client=openai.DefaultHttpxClient(trust_env=False),
+        http_client=openai.DefaultHttpxClient(**LOOPBACK),
     )
 
 

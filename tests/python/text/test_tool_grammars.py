@@ -4,6 +4,7 @@ import json
 import random
 
 import jsonschema
+import numpy as np
 import pytest
 from text_models import END, VOCAB_SIZE, added_tokens, chat_prompt, parse_reply, tool, write_byte_tokenizer
 
@@ -41,9 +42,9 @@ class Model:
         )
 
     def allowed(self, matcher):
-        mask = int.from_bytes(matcher.compute_bitmask(), "little")
+        mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         assert not matcher.is_error()
-        return [token for token in range(VOCAB_SIZE) if mask >> token & 1]
+        return np.unpackbits(mask, count=VOCAB_SIZE, bitorder="little").nonzero()[0]
 
     def accepts(self, shared, text):
         matcher = shared.deep_copy()
@@ -55,7 +56,8 @@ class Model:
     def ramble(self, shared, generator):
         """The marked text of a random reply, which favours markup so that it ends."""
         matcher, tokens = shared.deep_copy(), []
-        liked = self.tokenizer.encode('\n<>"]}1,')
+        weights = np.ones(VOCAB_SIZE)
+        weights[self.tokenizer.encode('\n<>"]}1,')] = weights[END:] = 20
         phrases = [
             "\n</parameter>\n",
             f"</{DSML}parameter>\n",
@@ -65,15 +67,14 @@ class Model:
             "</function>",
             "\n<parameter=",
         ]
+        phrases = list(map(self.tokenizer.encode, phrases))
         for _ in range(2000):
-            phrase = self.tokenizer.encode(generator.choice(phrases))
+            phrase = generator.choice(phrases)
             if generator.random() < 0.3 and matcher.deep_copy().try_consume_tokens(phrase) == len(phrase):
                 step = phrase
             else:
                 allowed = self.allowed(matcher)
-                step = generator.choices(
-                    allowed, [20 if one in liked or one >= END else 1 for one in allowed]
-                )
+                step = [int(*generator.choices(allowed, cum_weights=weights[allowed].cumsum()))]
             if step == [END]:
                 return self.vocabulary.control.mark(self.tokenizer.decode(tokens))
             assert matcher.consume_tokens(step)
@@ -270,10 +271,11 @@ def test_whatever_the_grammar_allows_is_read_as_valid_arguments(model, form, key
     schema = {"type": "object", "properties": properties, "required": [key], "$defs": {"count": COUNT}}
     tools = [{"function": {"name": "f", "strict": True, "parameters": schema}}]
     matcher, generator = model.matcher(form, tools, choice="required", parallel=False), random.Random(0)
+    validator = jsonschema.Draft202012Validator(schema | {"additionalProperties": False})
     for _ in range(8):
         text = model.ramble(matcher, generator)
         _, content, [(_, given)] = parse_reply([text], form, tools, control=model.vocabulary.control)
-        jsonschema.validate(json.loads(given), schema | {"additionalProperties": False})
+        validator.validate(json.loads(given))
         assert not content
 
 
