@@ -39,6 +39,11 @@ farspan_use_internals(farspan)
 # also keeps each instruction set in a translation unit of its own.
 list(FILTER sources INCLUDE REGEX "/src/backends/cpu/isa/")
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS $<$<OR:$<CONFIG:Debug>,$<CONFIG:>>:-O1>)
+if(FARSPAN_SANITIZE MATCHES address)
+  # Only -O2 proves the checks of loop counters needless, which doubles the kernels' speed. The remaining checks
+  # then mislead one warning.
+  set_property(SOURCE ${sources} APPEND PROPERTY COMPILE_OPTIONS -O2 -Wno-maybe-uninitialized)
+endif()
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   set_source_files_properties(src/core/digest_avx2.cpp PROPERTIES COMPILE_OPTIONS -mavx2)
 endif()

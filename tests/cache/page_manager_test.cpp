@@ -120,7 +120,7 @@ RC_GTEST_PROP(PageManager, RandomOperationsLeakNoPageAndSpoilNoRow, ()) {
       const int64_t length = std::ssize(chosen->tokens);
       const auto tokens = std::span(chosen->tokens).first(kind == 3 ? length : pick(chosen->written, length));
       if (page_manager.reserve(chosen->cache, std::ssize(tokens))) {
-        pages.write(chosen->cache.pages, tokens, chosen->written);
+        pages.write(chosen->cache.pages, rows_of(tokens), chosen->written);
         page_manager.commit(chosen->cache, tokens);
         chosen->written = std::ssize(tokens);
         RC_ASSERT(page_manager.match({tokens}) > chosen->written - page_manager.reuse_tokens());
@@ -129,7 +129,8 @@ RC_GTEST_PROP(PageManager, RandomOperationsLeakNoPageAndSpoilNoRow, ()) {
 
     std::set<PageId> held;
     for (const Sequence& sequence : live) {
-      RC_ASSERT(pages.holds(sequence.cache.pages, std::span(sequence.tokens).first(sequence.written)));
+      RC_ASSERT(
+          pages.holds(sequence.cache.pages, rows_of(std::span(sequence.tokens).first(sequence.written))));
       held.insert(sequence.cache.pages.begin(), sequence.cache.pages.end());
     }
     RC_ASSERT(page_manager.pages_held() == std::ssize(held));

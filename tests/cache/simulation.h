@@ -32,10 +32,11 @@ inline std::vector<int32_t> pick_tokens(int64_t length) {
 
 // Like a key, a row depends on every token up to its own.
 inline std::vector<uint64_t> rows_of(std::span<const int32_t> tokens) {
-  std::vector<uint64_t> rows;
+  std::vector<uint64_t> rows(tokens.size());
   uint64_t value = 1;
+  uint64_t* row = rows.data();
   for (const int32_t token : tokens)
-    rows.push_back(value = ((value ^ (value >> 29)) + token + 1) * 0x9E3779B97F4A7C15);
+    *row++ = value = ((value ^ (value >> 29)) + token + 1) * 0x9E3779B97F4A7C15;
   return rows;
 }
 
@@ -51,19 +52,20 @@ class SimulatedPages {
   void discard(std::span<const PageId> pages) {
     for (const PageId page : pages) std::ranges::fill(pages_.at(page), 0);
   }
-  // Writes the rows of `tokens` from `begin` on.
-  void write(std::span<const PageId> table, std::span<const int32_t> tokens, int64_t begin) {
-    const std::vector<uint64_t> rows = rows_of(tokens);
+  // Writes those of `rows` from `begin` on.
+  void write(std::span<const PageId> table, std::span<const uint64_t> rows, int64_t begin) {
     for (int64_t i = begin; i < std::ssize(rows); ++i) row(table, i) = rows[i];
   }
   // Leaves rows [begin, end) as a step may that was abandoned halfway.
   void spoil(std::span<const PageId> table, int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) row(table, i) = 0;
   }
-  bool holds(std::span<const PageId> table, std::span<const int32_t> tokens) {
-    int64_t position = 0;
-    return std::ranges::all_of(rows_of(tokens),
-                               [&](uint64_t value) { return row(table, position++) == value; });
+  bool holds(std::span<const PageId> table, std::span<const uint64_t> rows) {
+    for (int64_t first = 0; first < std::ssize(rows); first += page_tokens_) {
+      const int64_t count = std::min(page_tokens_, std::ssize(rows) - first);
+      if (!std::equal(&rows[first], &rows[first] + count, &row(table, first))) return false;
+    }
+    return true;
   }
   int64_t with_memory() const {
     return std::ssize(pages_) - std::ranges::count(pages_, std::vector<uint64_t>(page_tokens_));

@@ -56,8 +56,9 @@ class Simulation {
     for (size_t i = 0; i < plan.chunks.size(); ++i) {
       check_batch(plan, i);
       pages_.spoil(table(plan, i), plan.chunks[i].begin, plan.chunks[i].end);
-      windows_.write(plan.batch, i, std::vector<uint64_t>(plan.chunks[i].end), plan.chunks[i].begin);
-      states_.write(plan.batch, i, std::vector<uint64_t>(plan.chunks[i].end), plan.chunks[i].begin);
+      const std::vector<uint64_t> spoilt(plan.chunks[i].end);
+      windows_.write(plan.batch, i, spoilt, plan.chunks[i].begin);
+      states_.write(plan.batch, i, spoilt, plan.chunks[i].begin);
     }
     return plan;
   }
@@ -65,14 +66,16 @@ class Simulation {
   // Returns the time it took.
   double finish_step(const StepPlan& plan) {
     double flops = 0;
+    std::vector<std::vector<uint64_t>> rows(plan.chunks.size());
     for (size_t i = 0; i < plan.chunks.size(); ++i) {
       const Chunk& chunk = plan.chunks[i];
       flops += options_.cost.flops(chunk.begin, chunk.end);
       tokens_computed += chunk.end - chunk.begin;
       if (!live.contains(chunk.sequence)) continue;
-      pages_.write(table(plan, i), tokens(chunk), chunk.begin);
-      windows_.write(plan.batch, i, rows_of(tokens(chunk)), chunk.begin);
-      states_.write(plan.batch, i, rows_of(tokens(chunk)), chunk.begin);
+      rows[i] = rows_of(tokens(chunk));
+      pages_.write(table(plan, i), rows[i], chunk.begin);
+      windows_.write(plan.batch, i, rows[i], chunk.begin);
+      states_.write(plan.batch, i, rows[i], chunk.begin);
     }
     // A pass that runs ahead may be of no use, and must then have harmed no row.
     const Batch& next = plan.next;
@@ -85,9 +88,9 @@ class Simulation {
     for (size_t i = 0; i < plan.chunks.size(); ++i) {
       const Chunk& chunk = plan.chunks[i];
       if (!live.contains(chunk.sequence)) continue;
-      ensure(pages_.holds(table(plan, i), tokens(chunk)), "a sequence reads its own rows");
-      ensure(windows_.holds(plan.batch, i, rows_of(tokens(chunk)), chunk.begin), "and its own windows");
-      ensure(states_.holds(plan.batch, i, rows_of(tokens(chunk)), chunk.begin), "and its own state");
+      ensure(pages_.holds(table(plan, i), rows[i]), "a sequence reads its own rows");
+      ensure(windows_.holds(plan.batch, i, rows[i], chunk.begin), "and its own windows");
+      ensure(states_.holds(plan.batch, i, rows[i], chunk.begin), "and its own state");
       deliver(chunk);
     }
     check_windows_at_rest();

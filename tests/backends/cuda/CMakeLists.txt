@@ -12,12 +12,16 @@ target_link_libraries(farspan_simulated PRIVATE Threads::Threads ${CMAKE_DL_LIBS
 farspan_use_internals(farspan_simulated)
 set_target_properties(farspan_simulated PROPERTIES UNITY_BUILD OFF)
 set_source_files_properties(${cuda_kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS $<IF:$<CONFIG:Debug>,-O1,-O2>)
+# Position-independent code would otherwise inline no function that has external linkage.
+target_compile_options(farspan_simulated PRIVATE -fno-semantic-interposition)
 if(FARSPAN_SANITIZE MATCHES address)
   # Sanitizers are for the kernels. These files run at each switch of lanes, or stand in for a library.
   set_source_files_properties(simulator/block.cpp simulator/fiber.cpp simulator/gemm.cpp simulator/hopper.cpp
                               simulator/primitives.cpp simulator/shared_memory.cpp
                               PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all;-U_GLIBCXX_ASSERTIONS")
-  target_link_options(farspan_simulated INTERFACE LINKER:--wrap=__asan_poison_memory_region)
+  # Each switch of lanes calls into ASan, which finds its thread's state faster when it is linked statically.
+  target_link_options(farspan_simulated INTERFACE LINKER:--wrap=__asan_poison_memory_region -static-libasan
+                      -static-libubsan)
 endif()
 if(FARSPAN_PYTHON)
   farspan_add_module(_core_simulated farspan_simulated)

@@ -49,7 +49,7 @@ int status_of(pid_t child) {
 class Faults : public Tiered {
  protected:
   const Job job = job_of(1300, 0, 6);
-  const Completion expected = cold(job);
+  const Completion expected = cold_once(1300, 6);
   const EngineOptions tight{.kv_memory = memory_for(128)};
 };
 

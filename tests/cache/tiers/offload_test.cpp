@@ -108,14 +108,14 @@ TEST_P(Offload, RefusesAtOnceWhatFitsNowhereAndNamesACapThatWorks) {
     cap = std::stoll(message.substr(message.find(advice) + advice.size()));
   }
   ASSERT_GT(cap, 0);
-  EXPECT_TRUE(same(after_restart(job, {.kv_memory = min_memory(), .kv_disk = cap}), cold(job)));
+  EXPECT_TRUE(same(after_restart(job, {.kv_memory = min_memory(), .kv_disk = cap}), cold_once(kContext)));
   EXPECT_LE(bytes_on_disk(), cap);
 }
 
 TEST_P(Offload, LeavesNoPromptOnTheDiskWithoutPrefixCaching) {
   const Job job = job_of(kContext);
   Engine engine = open({.enable_prefix_caching = false, .kv_memory = min_memory()});
-  EXPECT_TRUE(same(answer(engine, job), cold(job)));
+  EXPECT_TRUE(same(answer(engine, job), cold_once(kContext)));
   EXPECT_GT(engine.stats().disk_bytes_read, 0);
   EXPECT_THAT(entries(), testing::IsEmpty());
 }

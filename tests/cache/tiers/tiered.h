@@ -6,9 +6,16 @@
 #include <filesystem>
 #include <map>
 #include <string>
+#include <tuple>
 #include <vector>
 
+#include "core/finally.h"
 #include "engine/harness.h"
+
+#ifdef __SANITIZE_THREAD__
+extern "C" void __tsan_ignore_thread_begin();
+extern "C" void __tsan_ignore_thread_end();
+#endif
 
 namespace farspan {
 
@@ -72,8 +79,21 @@ class Tiered : public testing::TestWithParam<TieredModel> {
   }
   static Completion answer(Engine& engine, const Job& job) { return engine.generate(job.prompt, job.params); }
   Completion cold(const Job& job, const EngineOptions& options = {}) const {
+#ifdef __SANITIZE_THREAD__
+    // One thread with no disk cannot race, and watching it would take as long as the run that is tested.
+    __tsan_ignore_thread_begin();
+    const Finally watch_again([] { __tsan_ignore_thread_end(); });
+#endif
     Engine engine(checkpoint.path(), in_memory(options));
     return answer(engine, job);
+  }
+  // Returns cold(job_of(length, 0, new_tokens)), which is computed once for all the tests of a model.
+  const Completion& cold_once(int64_t length, int64_t new_tokens = 4) const {
+    static std::map<std::tuple<Family, std::string, std::string, int64_t, int64_t>, Completion> known;
+    Completion& completion =
+        known[{GetParam().family, GetParam().dtype, GetParam().kv_cache_dtype, length, new_tokens}];
+    if (completion.tokens.empty()) completion = cold(job_of(length, 0, new_tokens));
+    return completion;
   }
   // Runs the job in a new engine.
   Completion after_restart(const Job& job, const EngineOptions& options = {}) const {

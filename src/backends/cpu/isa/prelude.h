@@ -61,5 +61,10 @@
 #endif
 
 // Arrays of vectors stay in registers only if every loop over them is unrolled and every call is inlined.
+// Under AddressSanitizer, unrolling would multiply the checks and the time to compile them.
+#ifdef __SANITIZE_ADDRESS__
+#define FARSPAN_UNROLL
+#else
 #define FARSPAN_UNROLL _Pragma("GCC unroll 32")
+#endif
 #define FARSPAN_INLINE inline __attribute__((always_inline))

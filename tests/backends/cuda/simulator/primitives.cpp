@@ -28,6 +28,13 @@ Operands& operands_of(const Thread& thread) {
   return *static_cast<Operands*>(thread.operands);
 }
 
+// The products of a tensor core are exact. The manual leaves the rounding of their sum open; this takes the
+// worse, toward zero.
+float toward_zero(double sum) {
+  const auto near = static_cast<float>(sum);
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(near) - (std::abs(near) > std::abs(sum)));
+}
+
 Words<4> load_four(bool transposed, int row_offset, Site site) {
   struct Operands {
     int offset;
@@ -61,13 +68,10 @@ Words<4> load_four(bool transposed, int row_offset, Site site) {
 
 }  // namespace
 
-// The products are exact. The manual leaves the rounding of their sum open; this takes the worse, toward
-// zero.
 float simulator::dot(const float* a, const float* b, float start) {
   double sum = start;
   for (int k = 0; k < 16; ++k) sum += double{a[k]} * b[k];
-  const auto near = static_cast<float>(sum);
-  return std::bit_cast<float>(std::bit_cast<uint32_t>(near) - (std::abs(near) > std::abs(sum)));
+  return toward_zero(sum);
 }
 
 int thread_index() { return Block::current().thread().index; }
@@ -129,21 +133,28 @@ void mma(Half format, float (&sums)[4], const Words<4>& a, uint32_t b0, uint32_t
   if (lanes.empty()) return;
 
   ++simulator::counts().products;
-  float rows[16][16];
-  float columns[8][16];
-  const auto spread = [format](uint32_t pair, float* out) {
-    out[0] = unpack(format, static_cast<uint16_t>(pair));
-    out[1] = unpack(format, static_cast<uint16_t>(pair >> 16));
-  };
+  double left[16][16];
+  double right[16][8];
   for (int lane = 0; lane < kLanes; ++lane) {
     const auto& from = operands_of<Operands>(lanes[lane]);
-    for (int i = 0; i < 4; ++i) spread(from.a.at[i], &rows[lane / 4 + i % 2 * 8][lane % 4 * 2 + i / 2 * 8]);
-    for (int i = 0; i < 2; ++i) spread(from.b[i], &columns[lane / 4][lane % 4 * 2 + i * 8]);
+    for (int half = 0; half < 2; ++half) {
+      const auto value_in = [&](uint32_t pair) {
+        return unpack(format, static_cast<uint16_t>(pair >> 16 * half));
+      };
+      const int k = lane % 4 * 2 + half;
+      for (int i = 0; i < 4; ++i) left[lane / 4 + i % 2 * 8][k + i / 2 * 8] = value_in(from.a.at[i]);
+      for (int i = 0; i < 2; ++i) right[k + i * 8][lane / 4] = value_in(from.b[i]);
+    }
   }
+  // This is simulator::dot for each of a lane's four sums, in one loop so that they overlap.
   for (int lane = 0; lane < kLanes; ++lane) {
     float* out = operands_of<Operands>(lanes[lane]).sums;
-    for (int i = 0; i < 4; ++i)
-      out[i] = simulator::dot(rows[lane / 4 + i / 2 * 8], columns[lane % 4 * 2 + i % 2], out[i]);
+    double exact[4] = {out[0], out[1], out[2], out[3]};
+    for (int k = 0; k < 16; ++k) {
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) exact[i] += left[lane / 4 + i / 2 * 8][k] * right[k][lane % 4 * 2 + i % 2];
+    }
+    for (int i = 0; i < 4; ++i) out[i] = toward_zero(exact[i]);
   }
 }
 
