@@ -28,19 +28,21 @@ SLOW_SUITES := Tiers/*:Models/*:Ranks.*:ArithmeticVersion.*
 ARM_SAMPLE := ArithmeticVersion.*:*/neon_*
 RACING_TIERS := *.ServesMany*:*.ALivePage*/Qwen3:*.TwoProcesses*/Qwen3:*FullDisk*/Qwen3:*.ClearingSpares*
 
-.NOTPARALLEL:
 .PHONY: build build-simulated deps demo test test-quick test-cpp test-python test-sanitized test-threads test-arm \
         test-emulated test-cuda lint lint-style lint-tidy format bench clean
 
 build: deps
 	$(call compile,dev,_core)
 	@scripts/link_checkout.sh "$(VENV)"
+	@"$(PYTHON)" -m compileall -q python/farspan
 
 # With PYTHONPATH=build/dev/simulated, device="cuda" is the simulator. Needs no nvcc.
 build-simulated: deps
 	$(call compile,dev,_core_simulated)
 
 deps: deps-build
+# The other groups need the virtual environment that this one makes.
+deps-documents deps-test deps-lint deps-bench deps-emulated: deps-build
 deps-%:
 	@scripts/deps.sh "$(VENV)" $*
 
@@ -93,7 +95,7 @@ lint-style: deps deps-lint
 	$(FIND_CPP) -exec clang-format --dry-run --Werror {} +
 	"$(PYTHON)" -m ruff format --check
 	"$(PYTHON)" -m ruff check
-	"$(PYTHON)" -m mypy
+	flock "$(CACHE)/mypy.lock" "$(PYTHON)" -m mypy --cache-dir "$(CACHE)/mypy"
 	"$(PYTHON)" scripts/check_includes.py
 
 lint-tidy: deps deps-lint
