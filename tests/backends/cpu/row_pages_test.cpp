@@ -112,6 +112,25 @@ TEST_P(StoredRows, SameBitsInPrefillAndDecodeOnAnyThreads) {
   }
 }
 
+TEST_P(StoredRows, DecodeHasPrefillsBitsForAnyHeadsAndRange) {
+  for (const auto& [kv_heads, group, value_width] :
+       {std::tuple{1, 1, 64}, {3, 7, 192}, {9, 8, 64}, {8, 8, 512}, {1, 2, 576}}) {
+    const Cache cache(bench, {kv_heads, 16, value_width, {DType::bf16, 64}, {}, {DType::bf16, value_width}},
+                      300);
+    const Tensor queries = bench.normal({9, kv_heads * group, 64});
+    const std::vector<int32_t> bounds{0,  1,   0,   16,  15,  17, 3,   40,  17,
+                                      64, 250, 260, 255, 257, 0,  300, 299, 300};
+    const Values whole = attend(*tuned, queries, cache.ranges(bounds));
+    const auto row = std::ssize(whole) / 9;
+    for (int64_t token = 0; token < 9; ++token) {
+      const Values one = attend(*tuned, queries.slice(0, token, token + 1),
+                                cache.ranges({bounds[2 * token], bounds[2 * token + 1]}));
+      EXPECT_TRUE(same_bits(one, {whole.begin() + token * row, whole.begin() + (token + 1) * row}))
+          << kv_heads << " " << token;
+    }
+  }
+}
+
 struct Selected {
   std::vector<int32_t> rows;
   Values scores;

@@ -50,7 +50,8 @@ bool can_stream(const Source& source, const PageCodec& codec, int64_t queries) {
     return channels && !channels.scales && (dtype == DType::bf16 || dtype == DType::f16) &&
            dtype == pages->key.codes.dtype && channels.width() % kPanelColumns == 0;
   };
-  return is_plain(pages->key) && is_plain(pages->value) && !pages->key_rope;
+  return is_plain(pages->key) && is_plain(pages->value) && !pages->key_rope &&
+         pages->value.width() <= kMaxStreamedWidth;
 }
 
 KeyTiles::KeyTiles(Context& context, const Source& source, const BlockLayout& layout)

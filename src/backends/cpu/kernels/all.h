@@ -24,6 +24,7 @@
 #include "backends/cpu/kernels/row_block.h"
 #include "backends/cpu/kernels/softmax.h"
 #include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/head_walker.h"
 #include "backends/cpu/kernels/streaming.h"
 #include "backends/cpu/kernels/indexer.h"
 #include "backends/cpu/kernels/rows.h"

@@ -22,7 +22,13 @@ struct RowPrefetcher {
 };
 
 // The low halves of two vectors' lanes, side by side.
-FARSPAN_INLINE Ints pairs_of(Ints low, Ints high) { return (low & 0xFFFF) | high << 16; }
+template <int... kHalf>
+FARSPAN_INLINE Ints blend_halves(Ints low, Ints high, std::integer_sequence<int, kHalf...> /*halves*/) {
+  return Ints(__builtin_shufflevector(Shorts(low), Shorts(high), (kHalf + kHalf % 2 * 2 * kLanes)...));
+}
+FARSPAN_INLINE Ints pairs_of(Ints low, Ints high) {
+  return blend_halves(low, high << 16, std::make_integer_sequence<int, 2 * kLanes>());
+}
 
 // 2 * kLanes channels of a row. bfloat16 is cheapest to widen as even and odd channels, and the other formats
 // as halves.
@@ -59,6 +65,7 @@ template <DType kType>
 FARSPAN_INLINE Floats squares_of(const std::byte* row, int64_t width) {
   Floats a{};
   Floats b{};
+#pragma GCC unroll 4
   for (int64_t at = 0; at < width; at += 2 * kLanes) {
     const ChannelChunk<kType> chunk(row + at * size_of(kType));
     a = fused(chunk.a, chunk.a, a);
@@ -67,18 +74,23 @@ FARSPAN_INLINE Floats squares_of(const std::byte* row, int64_t width) {
   return a + b;
 }
 
+// Widens the magnitudes of 16-bit floats, and keeps the larger of each two.
+template <DType kType>
+FARSPAN_INLINE Ints peaks_of_codes(Shorts magnitudes) {
+  const ChannelChunk<kType> chunk(reinterpret_cast<const std::byte*>(&magnitudes));
+  return larger(Ints(chunk.a), Ints(chunk.b));
+}
+
 // Lanes whose largest is the row's largest magnitude. As integers, NaNs are larger than all else.
 template <DType kType>
 FARSPAN_INLINE Ints peaks_of(const std::byte* row, int64_t width) {
   Ints peaks{};
   int64_t at = 0;
   if constexpr (kType != DType::f32) {
-    using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
     Shorts codes{};
     for (; at + 2 * kLanes <= width; at += 2 * kLanes)
       codes = larger(codes, load<Shorts>(row + 2 * at) & 0x7FFF);
-    const ChannelChunk<kType> chunk(reinterpret_cast<const std::byte*>(&codes));
-    peaks = larger(Ints(chunk.a), Ints(chunk.b));
+    peaks = peaks_of_codes<kType>(codes);
   }
   for (; at < width; at += kLanes)
     peaks = larger(peaks, Ints(magnitude(load_as<kType>(row + at * size_of(kType)))));

@@ -2,175 +2,252 @@
 
 // A tile of attention straight from rows of 16-bit floats, for queries too few to pay for packing it. Rows
 // are rounded as gathering.h rounds them, and sums of integers are exact, so the bits are those of a packed
-// tile. Reading the keys prefetches the values, and reading the values prefetches the next tile's keys.
+// tile. A core gets lines hardly faster from the third-level cache than from memory. So no pass fetches for a
+// later one, and the values are read again while the second-level cache holds them.
 
-// Goes through a tile's rows in the order of memory, with the heads of each side by side.
-struct RowWalker {
-  const std::byte* const* rows;  // [kTileKeys]
-  int64_t head_bytes;
-  int64_t heads;
-  int64_t row = 0;
-  int64_t head = 0;
+constexpr int64_t kVectorBytes = sizeof(Ints);
+constexpr int kStreamedTileRows = 4;
 
-  FARSPAN_INLINE const std::byte* next() {
-    const std::byte* start = rows[row & (kTileKeys - 1)] + head * head_bytes;
-    if (++head == heads) {
-      head = 0;
-      ++row;
-    }
-    return start;
-  }
-};
-
-FARSPAN_INLINE void prefetch_far(const std::byte* line) { __builtin_prefetch(line, 0, 2); }
-
+// The scores of a batch of keys. `row` counts within the queries of each one's head.
 template <DType kType>
 struct StreamedScores {
   RowBlock<Fixed16>& row_block;
-  const std::byte* const* keys;  // kLanes of them
-  int64_t offset;                // bytes from each key's address to this head
-  int64_t column;                // the column of the scores that the first key fills
+  int64_t group;
+  const HeadBatch& batch;
+  const HeadBatch& ahead;
   Floats scales;
-  RowWalker& upcoming;
+  Floats inverse_scales;
 
   template <int kRows>
-  __attribute__((noinline)) void run(int64_t row) const {
+  FARSPAN_INLINE void run(int64_t row) const {
     const int64_t stride = row_block.tile.query_stride;
-    const Word* queries = row_block.tile.queries + row * stride;
-    const int64_t words = row_block.tile.layout.key_words;
-    float inverse_scale[kLanes];
-    store(inverse_scale, 1 / scales);
-    RowWalker walker = upcoming;
+    const int64_t bytes = row_block.tile.layout.key_words * int64_t{sizeof(Word)};
+    float factors[kLanes];
+    store(factors, inverse_scales);
     Ints products[kRows][kLanes];
-    for (int k = 0; k < kLanes; ++k) {
-      const std::byte* codes = keys[k] + offset;
-      const std::byte* ahead = walker.next();
-      const Floats factor = splat(inverse_scale[k]);
-      PairSums sums[kRows] = {};
-      for (int64_t first = 0; first < words; first += kPanelColumns / 2) {
+#pragma GCC unroll 1
+    for (int k = 0; k < kLanes; k += 2) {
+      const Word* queries = row_block.tile.queries + (batch.head(k) * group + row) * stride;
+      const std::byte* codes[] = {batch.codes[k], batch.codes[k + 1]};
+      const std::byte* next[] = {ahead.codes[k], ahead.codes[k + 1]};
+      const Floats factor[] = {splat(factors[k]), splat(factors[k + 1])};
+      PairSums sums[kRows][2] = {};
+#pragma GCC unroll 2
+      for (int64_t line = 0; line < bytes; line += kLineBytes) {
+        __builtin_prefetch(next[0] + line);
+        __builtin_prefetch(next[1] + line);
         FARSPAN_UNROLL
-        for (int64_t word = first; word < first + kPanelColumns / 2; word += kLanes) {
-          prefetch_far(ahead + word * sizeof(Word));
-          const Ints rounded = ChannelChunk<kType>(codes + word * sizeof(Word)).words(factor);
+        for (int64_t v = 0; v < kLineBytes / kVectorBytes; ++v) {
+          const int64_t at = line + v * kVectorBytes;
+          const Ints rounded[] = {ChannelChunk<kType>(codes[0] + at).words(factor[0]),
+                                  ChannelChunk<kType>(codes[1] + at).words(factor[1])};
           FARSPAN_UNROLL
-          for (int r = 0; r < kRows; ++r)
-            sums[r] = add_pair_products(sums[r], rounded, load<Ints>(queries + r * stride + word));
+          for (int r = 0; r < kRows; ++r) {
+            const Ints query = load<Ints>(reinterpret_cast<const std::byte*>(queries + r * stride) + at);
+            sums[r][0] = add_pair_products(sums[r][0], rounded[0], query);
+            sums[r][1] = add_pair_products(sums[r][1], rounded[1], query);
+          }
         }
       }
       FARSPAN_UNROLL
-      for (int r = 0; r < kRows; ++r) products[r][k] = total(sums[r]);
+      for (int i = 0; i < 2 * kRows; ++i) products[i / 2][k + i % 2] = total(sums[i / 2][i % 2]);
     }
-    upcoming = walker;
-    for (int r = 0; r < kRows; ++r)
-      store(row_block.scores[row + r] + column, to_floats(sum_each(products[r])) * scales);
+    FARSPAN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      float scores[kLanes];
+      store(scores, to_floats(sum_each(products[r])) * scales);
+      FARSPAN_UNROLL
+      for (int k = 0; k < kLanes; ++k)
+        row_block.scores[batch.head(k) * group + row + r][batch.key(k)] = scores[k];
+    }
   }
+};
+
+// One head of kKeys values. The sums of each chunk of channels lie as ChannelChunk has them.
+template <DType kType>
+struct StreamedValues {
+  static constexpr int kKeys = 4;
+  RowBlock<Fixed16>& row_block;
+  const std::byte* const* values;
+  int64_t offset;  // bytes from each value's address to this head
+  int64_t key;     // the first
+  const float* inverse_scales;
+  PairSums* sums;  // [rows, value_width / kLanes]
+
+  template <int kRows>
+  FARSPAN_INLINE void run(int64_t row) const {
+    const int64_t width = row_block.tile.layout.value_width;
+    const int64_t stride = width / kLanes;
+    PairSums* own = sums + row * stride;
+    Floats factors[kKeys];
+    Ints weights[kRows][kKeys / 2];
+    FARSPAN_UNROLL
+    for (int k = 0; k < kKeys; ++k) factors[k] = splat(inverse_scales[k]);
+    FARSPAN_UNROLL
+    for (int i = 0; i < kRows * kKeys / 2; ++i)
+      weights[i % kRows][i / kRows] =
+          load<int32_t>(row_block.weights[row + i % kRows] + key / 2 + i / kRows) + Ints{};
+    const std::byte* codes[kKeys];
+    FARSPAN_UNROLL
+    for (int k = 0; k < kKeys; ++k) codes[k] = values[k] + offset;
+    const int64_t bytes = width * size_of(kType);
+#pragma GCC unroll 1
+    for (int64_t line = 0; line < bytes; line += kLineBytes) {
+      FARSPAN_UNROLL
+      for (int v = 0; v < kLineBytes / kVectorBytes; ++v, own += 2) {
+        Ints words[kKeys / 2][2];
+        FARSPAN_UNROLL
+        for (int k = 0; k < kKeys; k += 2) {
+          const ChannelChunk<kType> upper(codes[k] + line + v * kVectorBytes);
+          const ChannelChunk<kType> lower(codes[k + 1] + line + v * kVectorBytes);
+          words[k / 2][0] =
+              pairs_of(Fixed16::round(upper.a, factors[k]), Fixed16::round(lower.a, factors[k + 1]));
+          words[k / 2][1] =
+              pairs_of(Fixed16::round(upper.b, factors[k]), Fixed16::round(lower.b, factors[k + 1]));
+        }
+        FARSPAN_UNROLL
+        for (int i = 0; i < 2 * kRows; ++i) {
+          PairSums sum = own[i / 2 * stride + i % 2];
+          FARSPAN_UNROLL
+          for (int pair = 0; pair < kKeys / 2; ++pair)
+            sum = add_pair_products(sum, weights[i / 2][pair], words[pair][i % 2]);
+          own[i / 2 * stride + i % 2] = sum;
+        }
+      }
+    }
+  }
+};
+
+// This sums in the order of squares_of, for several rows at once.
+template <DType kType>
+FARSPAN_INLINE Floats key_scales(const HeadBatch& batch, int64_t width) {
+  Floats squares[kLanes];
+  FARSPAN_UNROLL
+  for (int first = 0; first < kLanes; first += kRowStreams) {
+    Floats a[kRowStreams] = {};
+    Floats b[kRowStreams] = {};
+#pragma GCC unroll 2
+    for (int64_t at = 0; at < width; at += 2 * kLanes) {
+      FARSPAN_UNROLL
+      for (int k = 0; k < kRowStreams; ++k) {
+        const ChannelChunk<kType> chunk(batch.codes[first + k] + at * size_of(kType));
+        a[k] = fused(chunk.a, chunk.a, a[k]);
+        b[k] = fused(chunk.b, chunk.b, b[k]);
+      }
+    }
+    FARSPAN_UNROLL
+    for (int k = 0; k < kRowStreams; ++k) squares[first + k] = a[k] + b[k];
+  }
+  return right_scale<Fixed16>(sum_each(squares));
+}
+
+template <DType kType>
+FARSPAN_INLINE Floats value_scales(const HeadBatch& batch, const HeadBatch& ahead, int64_t width) {
+  Shorts codes[kLanes] = {};
+  const int64_t bytes = width * size_of(kType);
+#pragma GCC unroll 1
+  for (int64_t line = 0; line < bytes; line += kLineBytes) {
+    FARSPAN_UNROLL
+    for (int k = 0; k < kLanes; ++k) {
+      __builtin_prefetch(ahead.codes[k] + line);
+      FARSPAN_UNROLL
+      for (int64_t at = 0; at < kLineBytes; at += kVectorBytes)
+        codes[k] = in_register(larger(codes[k], load<Shorts>(batch.codes[k] + line + at) & 0x7FFF));
+    }
+  }
+  Ints peaks[kLanes];
+  FARSPAN_UNROLL
+  for (int k = 0; k < kLanes; ++k) peaks[k] = peaks_of_codes<kType>(codes[k]);
+  return value_scale<Fixed16>(Floats(max_each(peaks)));
+}
+
+struct ValueScales {
+  alignas(kLineBytes) float scales[kMaxStreamedHeads][kTileKeys];
+  alignas(kLineBytes) float inverses[kMaxStreamedHeads][kTileKeys];
 };
 
 template <DType kType>
-struct StreamedValues {
-  RowBlock<Fixed16>& row_block;
-  const std::byte* const* values;
-  int64_t offset;   // bytes from each value's address to this head
-  int64_t channel;  // the first of kTileColumns
-  const float* inverse_scale;
-  RowWalker& upcoming;
+__attribute__((noinline)) void score_rows(RowBlock<Fixed16>& row_block, const StreamedRows& stored,
+                                          KeyRange span) {
+  const int64_t width = row_block.tile.layout.key_width;
+  const int64_t group = row_block.rows / stored.heads;
+  HeadWalker walker(span, stored.heads, {stored.keys, stored.key_head_bytes},
+                    {stored.values, stored.value_head_bytes});
+  // The scales are found a batch early, so that their square roots and divisions overlap the products.
+  Floats scales = key_scales<kType>(walker.batch(), width);
+  for (int64_t left = walker.batches(); left > 0; --left, walker.advance()) {
+    const StreamedScores<kType> product{row_block, group,     walker.batch(), walker.batch(HeadWalker::kLead),
+                                        scales,    1 / scales};
+    if (left > 1) scales = key_scales<kType>(walker.batch(1), width);
+    for_each_row_tile<kStreamedTileRows>(product, 0, group);
+  }
+}
 
-  template <int kRows>
-  __attribute__((noinline)) void run(int64_t row) const {
-    constexpr int64_t kChunkBytes = 2 * kLanes * size_of(kType);
-    const int64_t start = offset + channel * size_of(kType);
-    const int64_t end = row_block.keys.end;
-    const int64_t ahead_bytes = row_block.tile.layout.key_width * size_of(kType);
-    RowWalker walker = upcoming;
-    const std::byte* ahead = nullptr;
-    const std::byte* ahead_end = nullptr;
-    Tile<Fixed16, kRows> product;
-    for (int64_t key = row_block.keys.begin / 2 * 2; key < end; key += 2) {
-      const Floats upper_factor = splat(inverse_scale[key]);
-      const Floats lower_factor = splat(inverse_scale[key + 1]);
-      if (ahead >= ahead_end) {
-        ahead = walker.next();
-        ahead_end = ahead + ahead_bytes;
-      }
-      FARSPAN_UNROLL
-      for (int v = 0; v < kTileVectors; v += 2, ahead += 2 * kChunkBytes) {
-        prefetch_far(ahead);
-        prefetch_far(ahead + kChunkBytes);
-        __builtin_prefetch(values[(key + 8) & (kTileKeys - 1)] + start + v / 2 * kChunkBytes);
-        __builtin_prefetch(values[(key + 9) & (kTileKeys - 1)] + start + v / 2 * kChunkBytes);
-        const ChannelChunk<kType> upper(values[key] + start + v / 2 * kChunkBytes);
-        const ChannelChunk<kType> lower(values[key + 1] + start + v / 2 * kChunkBytes);
-        const Ints a = pairs_of(Fixed16::round(upper.a, upper_factor), Fixed16::round(lower.a, lower_factor));
-        const Ints b = pairs_of(Fixed16::round(upper.b, upper_factor), Fixed16::round(lower.b, lower_factor));
-        FARSPAN_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          const Ints weights = load<int32_t>(row_block.weights[row + r] + (key >> 1)) + Ints{};
-          product.sums[r][v] = add_pair_products(product.sums[r][v], weights, a);
-          product.sums[r][v + 1] = add_pair_products(product.sums[r][v + 1], weights, b);
-        }
-      }
-    }
-    upcoming = walker;
+template <DType kType>
+__attribute__((noinline)) void find_scales(const StreamedRows& stored, int64_t width, KeyRange span,
+                                           ValueScales& found) {
+  HeadWalker walker(span, stored.heads, {stored.values, stored.value_head_bytes},
+                    {stored.next_keys, stored.key_head_bytes});
+  for (int64_t left = walker.batches(); left > 0; --left, walker.advance()) {
+    const HeadBatch& batch = walker.batch();
+    const Floats scales = value_scales<kType>(batch, walker.batch(HeadWalker::kLead), width);
+    const Floats inverses = 1 / scales;
     FARSPAN_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      float* sums = row_block.tile.state.values + (row + r) * row_block.tile.state.stride + channel;
-      const Floats kept = splat(row_block.kept[row + r]);
-      const Floats added = splat(row_block.added[row + r]);
-      FARSPAN_UNROLL
-      for (int v = 0; v < kTileVectors; v += 2) {
-        const auto [first, second] = ChannelChunk<kType>::in_order(Fixed16::result(product.sums[r][v]),
-                                                                   Fixed16::result(product.sums[r][v + 1]));
-        add_values(sums + v * kLanes, kept, first, added);
-        add_values(sums + (v + 1) * kLanes, kept, second, added);
+    for (int k = 0; k < kLanes; ++k) {
+      found.scales[batch.head(k)][batch.key(k)] = scales[k];
+      found.inverses[batch.head(k)][batch.key(k)] = inverses[k];
+    }
+  }
+}
+
+template <DType kType>
+__attribute__((noinline)) void sum_rows(RowBlock<Fixed16>& row_block, const StreamedRows& stored,
+                                        KeyRange span, const ValueScales& found) {
+  constexpr int kKeys = StreamedValues<kType>::kKeys;
+  static_assert(kBlockRows % (kRowStreams * kKeys) == 0);
+  const SoftmaxRows& state = row_block.tile.state;
+  const int64_t group = row_block.rows / stored.heads;
+  const int64_t width = row_block.tile.layout.value_width;
+  PairSums sums[kMaxStreamedHeads * kMaxStreamedRows * kMaxStreamedWidth / kLanes];
+  std::fill_n(sums, row_block.rows * width / kLanes, PairSums{});
+  // The rows that were read last come first.
+  const int quarter = (span.end - span.begin) / kRowStreams;
+  for (int first = span.begin + quarter - kKeys; first >= span.begin; first -= kKeys) {
+    for (int key = first; key < span.end; key += quarter) {
+      for (int64_t head = 0; head < stored.heads; ++head) {
+        const StreamedValues<kType> product{
+            row_block, stored.values + key,        head * stored.value_head_bytes,
+            key,       found.inverses[head] + key, sums};
+        for_each_row_tile<kStreamedTileRows>(product, head * group, (head + 1) * group);
       }
     }
   }
-};
+
+  const PairSums* sum = sums;
+  for (int64_t row = 0; row < row_block.rows; ++row) {
+    const Floats kept = splat(row_block.kept[row]);
+    const Floats added = splat(row_block.added[row]);
+    float* values = state.values + row * state.stride;
+    for (int64_t channel = 0; channel < width; channel += 2 * kLanes, sum += 2) {
+      const auto [first, second] =
+          ChannelChunk<kType>::in_order(to_floats(total(sum[0])), to_floats(total(sum[1])));
+      add_values(values + channel, kept, first, added);
+      add_values(values + channel + kLanes, kept, second, added);
+    }
+  }
+}
 
 template <DType kType>
 void stream_tile_of(const TileAttention& tile, const StreamedRows& stored) {
   RowBlock<Fixed16> row_block(tile);
   row_block.rows = tile.rows;
   if (!find_keys(row_block)) return;
-  const KeyRange span = widened(row_block.keys, kWeightChunk);
-  const int64_t group = tile.rows / stored.heads;
-
-  RowWalker values{stored.values, stored.value_head_bytes, stored.heads, span.begin};
-  for (int key = span.begin; key < span.end; key += kLanes) {
-    for (int64_t head = 0; head < stored.heads; ++head) {
-      const int64_t offset = head * stored.key_head_bytes;
-      Floats squares[kLanes];
-      for (int k = 0; k < kLanes; ++k)
-        squares[k] = squares_of<kType>(stored.keys[key + k] + offset, tile.layout.key_width);
-      const Floats scales = right_scale<Fixed16>(sum_each(squares));
-      for_each_row_tile(StreamedScores<kType>{row_block, stored.keys + key, offset, key, scales, values},
-                        head * group, (head + 1) * group);
-    }
-  }
-
-  alignas(kLineBytes) float scales[kMaxStreamedHeads][kTileKeys];
-  alignas(kLineBytes) float inverse_scale[kMaxStreamedHeads][kTileKeys];
-  for (int key = span.begin; key < span.end; key += kLanes) {
-    for (int64_t head = 0; head < stored.heads; ++head) {
-      Ints peaks[kLanes];
-      for (int k = 0; k < kLanes; ++k)
-        peaks[k] =
-            peaks_of<kType>(stored.values[key + k] + head * stored.value_head_bytes, tile.layout.value_width);
-      const Floats scale = value_scale<Fixed16>(Floats(max_each(peaks)));
-      store(scales[head] + key, scale);
-      store(inverse_scale[head] + key, 1 / scale);
-    }
-  }
-  weigh_keys(row_block, scales, group);
-
-  RowWalker keys{stored.next_keys, stored.key_head_bytes, stored.heads};
-  for (int64_t head = 0; head < stored.heads; ++head) {
-    for (int64_t channel = 0; channel < tile.layout.value_width; channel += kTileColumns) {
-      for_each_row_tile(StreamedValues<kType>{row_block, stored.values, head * stored.value_head_bytes,
-                                              channel, inverse_scale[head], keys},
-                        head * group, (head + 1) * group);
-    }
-  }
+  const KeyRange span = widened(row_block.keys, kBlockRows);
+  score_rows<kType>(row_block, stored, span);
+  ValueScales found;
+  find_scales<kType>(stored, tile.layout.value_width, span, found);
+  weigh_keys(row_block, found.scales, tile.rows / stored.heads);
+  sum_rows<kType>(row_block, stored, span, found);
 }
 
 inline void stream_tile(const TileAttention& tile, const StreamedRows& stored) {

@@ -130,6 +130,7 @@ struct TileAttention {
 
 constexpr int64_t kMaxStreamedRows = 8;  // query rows for each KV head
 constexpr int64_t kMaxStreamedHeads = 8;
+constexpr int64_t kMaxStreamedWidth = 512;  // of values
 
 // One tile's rows of bf16 or f16, where they lie. All are readable.
 struct StreamedRows {
