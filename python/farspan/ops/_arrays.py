@@ -1,5 +1,6 @@
 """NumPy arrays and PyTorch tensors, seen in place. PyTorch is never imported here."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -23,16 +24,17 @@ class View(_core.Tensor):
             address, size = array.ctypes.data, array.itemsize
             if not array.dtype.isnative or any(stride % size for stride in array.strides):
                 raise ValueError(f"{name}: expected native byte order and strides of whole elements")
-            strides = [stride // size for stride in array.strides]
+            strides, on_cpu = [stride // size for stride in array.strides], True
         elif is_torch(array):
-            address, strides = _address_of_tensor(name, array), array.stride()
+            address, strides, on_cpu = _address_of_tensor(name, array), array.stride(), array.is_cpu
         else:
             _checks.refuse(name, "a NumPy array or a PyTorch tensor", array)
-        require_place(name, array, gpu)
-        dtype = _core.DType.__members__.get(dtype_of(array))
+        if not (on_cpu and gpu is None):
+            require_place(name, array, gpu)
+        dtype = _core_dtype(array.dtype)
         if dtype is None:
-            raise ValueError(f"{name}: dtype {dtype_of(array)} is not supported")
-        if not 1 <= array.ndim <= _MAX_AXES:
+            raise ValueError(f"{name}: dtype {_name_of(array.dtype)} is not supported")
+        if not 1 <= len(strides) <= _MAX_AXES:
             raise ValueError(f"{name}: expected 1 to {_MAX_AXES} axes, got shape {list(array.shape)}")
         super().__init__(address, dtype, array.shape, strides)
         self.array = array
@@ -51,8 +53,11 @@ def _address_of_tensor(name: str, tensor: Array) -> int:
     except RuntimeError:  # A tensor that is being traced or transformed has no storage
         address = held = 0
     # Offloading code frees a tensor's storage and leaves its shape.
-    last = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
+    if tensor.is_contiguous():
+        span = tensor.numel()
+    else:
+        span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + span) * tensor.element_size()
     if held < needed and tensor.numel():
         raise ValueError(f"{name}: expected a tensor with {needed} bytes of memory behind it, got {held}")
     return address
@@ -73,8 +78,14 @@ def require_place(name: str, array: Array, gpu: int | None) -> None:
         raise ValueError(f"{name}: expected an array on {expected}, got one on {got}")
 
 
-def dtype_of(array: Array) -> str:
-    return str(array.dtype).removeprefix("torch.") if is_torch(array) else str(array.dtype.name)
+def _name_of(dtype: Any) -> str:
+    return str(dtype.name) if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+
+
+@functools.lru_cache(maxsize=64)
+def _core_dtype(dtype: Any) -> _core.DType | None:
+    """Naming a dtype of NumPy's or PyTorch's takes microseconds, which count in a call for one query."""
+    return _core.DType.__members__.get(_name_of(dtype))
 
 
 def as_array(name: str, values: Integers) -> Array:
