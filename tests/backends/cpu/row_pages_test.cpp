@@ -131,6 +131,18 @@ TEST_P(StoredRows, DecodeHasPrefillsBitsForAnyHeadsAndRange) {
   }
 }
 
+TEST_P(StoredRows, ThreadsThatShareOneQuerysRowsGiveTheBitsOfOne) {
+  const Cache cache(bench, kLayouts[4], 1300);
+  const Tensor queries = bench.normal({1, 40, cache.keys.shape[2]});
+  std::vector<int32_t> indices(600);
+  for (int32_t& index : indices) index = std::max(-1, static_cast<int32_t>(bench.random()() % 1400) - 100);
+  for (const Source& source : {cache.ranges({250, 263}), cache.ranges({37, 1300}), cache.lists(indices)}) {
+    const Values alone = attend(*with_threads(1), queries, source);
+    for (const int threads : {2, 5})
+      EXPECT_TRUE(same_bits(attend(*with_threads(threads), queries, source), alone)) << threads;
+  }
+}
+
 struct Selected {
   std::vector<int32_t> rows;
   Values scores;

@@ -34,15 +34,22 @@ int64_t segments_of(const AttentionTask& task) {
   return ceil_div(task.span.keys.end, kSegmentKeys) - task.span.keys.begin / kSegmentKeys;
 }
 
-// Where segments are too few to go round, threads share the heads of each, and each reads the keys itself.
-void split_heads(std::vector<AttentionTask>& tasks, int64_t threads) {
+int64_t threads_per_segment(std::span<const AttentionTask> tasks, int64_t threads) {
   int64_t segments = 0;
   for (const AttentionTask& task : tasks) segments += segments_of(task);
+  return threads / std::max<int64_t>(1, segments);
+}
+
+// Where segments are too few to go round, `sharers` threads share the heads of each.
+int64_t parts_of(const AttentionTask& task, int64_t sharers) {
+  if (task.streamed_heads > 0) return 1;
+  return std::min({sharers, task.cost() / segments_of(task) / kMinTaskCost, task.heads});
+}
+
+void split_heads(std::vector<AttentionTask>& tasks, int64_t sharers) {
   for (size_t i = 0, count = tasks.size(); i < count; ++i) {
     const AttentionTask whole = tasks[i];
-    if (whole.streamed_heads > 0) continue;
-    const int64_t parts =
-        std::min({threads / segments, whole.cost() / segments_of(whole) / kMinTaskCost, whole.heads});
+    const int64_t parts = parts_of(whole, sharers);
     for (int64_t part = 0; part < parts; ++part) {
       AttentionTask& task = part == 0 ? tasks[i] : tasks.emplace_back(whole);
       task.first_head = whole.first_head + whole.heads * part / parts;
@@ -104,6 +111,46 @@ class Call {
             scratch.array<float>(rows * value_stride_), value_stride_};
   }
   int64_t bytes_of_rows(int64_t rows) const { return rows * value_stride_ * int64_t{sizeof(float)}; }
+
+  // Packs the row pages of the tasks that will be split by head, once and with all the threads.
+  void pack_shared_rows(std::span<AttentionTask> tasks, int64_t sharers) const {
+    struct Run {
+      KeySpan span;
+      int64_t begin;
+      int64_t end;
+    };
+    const auto blocks_of = [&](const AttentionTask& task) -> int64_t {
+      const KeyRange keys = task.span.keys;
+      return parts_of(task, sharers) > 1 ? ceil_div(keys.end, kBlockRows) - keys.begin / kBlockRows : 0;
+    };
+    int64_t blocks = 0;
+    for (const AttentionTask& task : tasks) blocks += blocks_of(task);
+    if (blocks == 0 || !std::holds_alternative<RowPages>(source_.pages)) return;
+
+    Arena& scratch = context_.scratch;
+    const int threads = context_.pool.threads();
+    const int64_t run_keys = std::min(kTileBlocks, ceil_div(blocks, threads)) * kBlockRows;
+    auto* const runs = scratch.array<Run>(blocks);
+    int64_t count = 0;
+    for (AttentionTask& task : tasks) {
+      KeySpan& span = task.span;
+      if (blocks_of(task) == 0) continue;
+      span.packed = scratch.array<Word>(blocks_of(task) * layout_.size);
+      span.packed_from = span.keys.begin / kBlockRows * kBlockRows;
+      const int64_t end = round_up(span.keys.end, kBlockRows);
+      for (int64_t begin = span.packed_from; begin < end; begin += run_keys)
+        runs[count++] = {span, begin, std::min(begin + run_keys, end)};
+    }
+    const Arena::Scope scope(scratch);
+    auto* const readers = scratch.array<KeyTiles>(threads);
+    for (int worker = 0; worker < threads; ++worker)
+      std::construct_at(readers + worker, context_, source_, layout_);
+    context_.pool.run(count, Schedule::in_ranges, [&](int64_t index, int worker) {
+      const auto& [span, begin, end] = runs[index];
+      readers[worker].start(span, span);
+      readers[worker].pack(begin, end, span.packed + (begin - span.packed_from) / kBlockRows * layout_.size);
+    });
+  }
 
   // Runs the tasks, then folds the parked ones in their order.
   void run(std::span<const AttentionTask> tasks) const {
@@ -251,7 +298,10 @@ void Attention::attend(const Tensor& queries, const Source& source, float scale,
   const int64_t threads = context_.pool.threads();
   whole_tasks_.clear();
   call.list_tasks(whole_tasks_);
-  split_heads(whole_tasks_, threads);
+  const Arena::Scope call_scope(context_.scratch);
+  const int64_t sharers = threads_per_segment(whole_tasks_, threads);
+  call.pack_shared_rows(whole_tasks_, sharers);
+  split_heads(whole_tasks_, sharers);
   // Decodes go by KV head, as the rows were written, so that each NUMA node reads the heads that it holds.
   const bool decodes =
       std::ranges::all_of(whole_tasks_, [](const auto& task) { return task.rows() <= kStreamingRows; });
@@ -282,9 +332,13 @@ void Attention::attend(const Tensor& queries, const Source& source, float scale,
       next->span.keys.begin = keys.end;
       if (one_segment) ++next;
     }
-    if (call.streams_rows(wave_.back())) {
-      std::ranges::sort(wave_, {}, [](const AttentionTask& task) {
-        return std::tuple(task.span.token, task.span.keys.begin, task.first_head);
+    // The processor prefetches past the end of a head's part of a page, into the next head's. So a thread
+    // takes all its heads through one segment before the next.
+    const bool streams = call.streams_rows(wave_.back());
+    if (streams || decodes) {
+      const int64_t together = ceil_div(spec_of(source.pages).heads, streams ? 1 : threads);
+      std::ranges::sort(wave_, {}, [&](const AttentionTask& task) {
+        return std::tuple(task.span.head / together, task.span.token, task.span.keys.begin, task.first_head);
       });
     }
     call.run(wave_);

@@ -63,7 +63,6 @@ KeyTiles::KeyTiles(Context& context, const Source& source, const BlockLayout& la
   if (source.indices) used_indices_ = context.scratch.array<int32_t>(source.indices.shape[1]);
   tile_ = context.scratch.array<Word>(kTileBlocks * layout.size);
   widened_ = context.scratch.array<float>(kBlockRows * widened_stride(layout));
-  for (int64_t i = 0; i < kTileBlocks; ++i) blocks_[i] = tile_ + i * layout.size;
 }
 
 void KeyTiles::start(const KeySpan& span, const KeySpan& following) {
@@ -76,18 +75,35 @@ void KeyTiles::start(const KeySpan& span, const KeySpan& following) {
 }
 
 void KeyTiles::load(int64_t first) {
-  if (packed_ == nullptr) return pack(first);
-  blocks_ = next_blocks_;
-  next_blocks_ = first + kTileKeys < span_.keys.end ? find_blocks(span_, first + kTileKeys)
-                                                    : find_blocks(following_, following_.keys.begin);
+  if (packed_ != nullptr) {
+    blocks_ = next_blocks_;
+    next_blocks_ = first + kTileKeys < span_.keys.end ? find_blocks(span_, first + kTileKeys)
+                                                      : find_blocks(following_, following_.keys.begin);
+    return;
+  }
+  const int64_t begin = std::max<int64_t>(first, span_.keys.begin / kBlockRows * kBlockRows);
+  const int64_t end = std::min(first + kTileKeys, round_up(span_.keys.end, kBlockRows));
+  Word* const start = span_.packed != nullptr
+                          ? span_.packed + (begin - span_.packed_from) / kBlockRows * layout_.size
+                          : tile_;
+  if (span_.packed == nullptr) pack(begin, end, start);
+  for (int64_t i = 0; i < kTileBlocks; ++i)
+    blocks_[i] =
+        start + (std::clamp(first + i * kBlockRows, begin, end - 1) - begin) / kBlockRows * layout_.size;
 }
 
 // Blocks outside the span are never looked up: the nearest one inside stands in for them.
 Blocks KeyTiles::find_blocks(const KeySpan& span, int64_t first) const {
   Blocks blocks{};
+  const Word* page = nullptr;
+  int64_t page_begin = -packed_->page_rows;
   for (int64_t i = 0; i < kTileBlocks; ++i) {
     const int64_t row = std::clamp<int64_t>(first + i * kBlockRows, span.keys.begin, span.keys.end - 1);
-    blocks[i] = block_of(*packed_, source_.sequences, layout_, span.sequence, span.head, row);
+    if (row >= page_begin + packed_->page_rows) {
+      page_begin = row / packed_->page_rows * packed_->page_rows;
+      page = block_of(*packed_, source_.sequences, layout_, span.sequence, span.head, page_begin);
+    }
+    blocks[i] = page + (row - page_begin) / kBlockRows * layout_.size;
   }
   return blocks;
 }
@@ -122,12 +138,9 @@ void KeyTiles::list_rows(const Tensor& codes, const KeySpan& span, int64_t first
   std::fill(rows + end, rows + kTileKeys, rows[end - 1]);
 }
 
-// The nearest row inside the span stands in for those outside. Blocks wholly outside keep what they held,
-// which reaches no result.
-void KeyTiles::pack(int64_t first) {
+// The nearest row inside the span stands in for those outside.
+void KeyTiles::pack(int64_t begin, int64_t end, Word* out) {
   const auto& pages = std::get<RowPages>(source_.pages);
-  const int64_t begin = std::max<int64_t>(first, span_.keys.begin / kBlockRows * kBlockRows);
-  const int64_t end = std::min(first + kTileKeys, round_up(span_.keys.end, kBlockRows));
   const int64_t count = end - begin + kPrefetchRows;
 
   RowSlot places[kPlaces];
@@ -141,10 +154,8 @@ void KeyTiles::pack(int64_t first) {
   }
 
   const std::byte* addresses[3][2 * kPlaces];
-  BlockPacking packing{.layout = layout_,
-                       .blocks = (end - begin) / kBlockRows,
-                       .widened = widened_,
-                       .out = tile_ + (begin - first) / kBlockRows * layout_.size};
+  BlockPacking packing{
+      .layout = layout_, .blocks = (end - begin) / kBlockRows, .widened = widened_, .out = out};
   locate(pages.key, places, count, packing.key, addresses[0]);
   locate(pages.key_rope, places, count, packing.key_rope, addresses[1]);
   locate(pages.value, places, count, packing.value, addresses[2]);

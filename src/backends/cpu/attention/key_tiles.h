@@ -18,6 +18,9 @@ struct KeySpan {
   int64_t head = 0;
   KeyRange keys;
   int64_t token = 0;  // whose index list it is
+  // Set if rows of RowPages have been packed for several tasks. It is the block of key `packed_from`.
+  Word* packed = nullptr;
+  int64_t packed_from = 0;
 };
 
 BlockLayout layout_of(const TrackSpec& spec, const PageCodec& codec);
@@ -46,6 +49,9 @@ class KeyTiles {
   // Loads the tile that begins at key `first`. Only rows between the span's first and last key are read.
   void load(int64_t first);
 
+  // Packs keys [begin, end) from RowPages. They are whole blocks, and no more than a tile has.
+  void pack(int64_t begin, int64_t end, Word* out);
+
   // This takes the place of `load` where can_stream holds.
   void find_rows(int64_t first, StreamedRows& rows) const;
 
@@ -58,7 +64,6 @@ class KeyTiles {
 
   Blocks find_blocks(const KeySpan& span, int64_t first) const;
   void list_rows(const Tensor& codes, const KeySpan& span, int64_t first, const std::byte** rows) const;
-  void pack(int64_t first);
   void locate(const Channels& channels, const RowSlot* places, int64_t count, StoredRows& out,
               const std::byte** addresses) const;
 

@@ -197,8 +197,7 @@ struct BlockGatherer {
     if (width % kPadding != 0) std::fill(row + width, row + round_up(width, kPadding), 0.0F);
   }
 
-  void widen_rows(const StoredRows& rows, int64_t offset) const {
-    const RowPrefetcher ahead(rows, index);
+  void widen_rows(const StoredRows& rows, int64_t offset, const RowPrefetcher& ahead) const {
     for (int64_t r = 0; r < kBlockRows; ++r) {
       ahead.fetch(r);
       widen_row(rows, index * kBlockRows + r, widened_row(r) + offset);
@@ -232,14 +231,15 @@ struct BlockGatherer {
     if (plain_keys && read_in_place(packing.key, Keys{*this})) {
       if (!own_values && layout.value_width > 0) read_in_place(packing.key, Values{*this, packing.key, {}});
     } else {
-      widen_rows(packing.key, 0);
-      if (packing.key_rope.width > 0) widen_rows(packing.key_rope, packing.key.width);
+      // Widening is the shortest pass, so it prefetches only the short RoPE channels.
+      widen_rows(packing.key, 0, {packing.key_rope, index});
+      if (packing.key_rope.width > 0) widen_rows(packing.key_rope, packing.key.width, {});
       if (!own_values && layout.value_width > 0) gather_values<A, DType::f32>(widened, layout, {}, block);
-      gather_keys<A, DType::f32>(widened, layout.key_width, {}, block);
+      gather_keys<A, DType::f32>(widened, layout.key_width, {packing.key, index}, block);
     }
     if (own_values && !read_in_place(packing.value, Values{*this, packing.value, {packing.value, index}})) {
-      widen_rows(packing.value, 0);
-      gather_values<A, DType::f32>(widened, layout, {}, block);
+      widen_rows(packing.value, 0, {});
+      gather_values<A, DType::f32>(widened, layout, {packing.value, index}, block);
     }
   }
 };
