@@ -16,6 +16,8 @@ endif
 
 # $(call compile,PRESET,TARGETS)
 compile = @PYTHON="$(PYTHON)" JOBS=$(JOBS) scripts/compile.sh $(1) $(2)
+# $(call on_arm,PROCESSOR,TESTS)
+on_arm = qemu-aarch64 -cpu $(1) build/aarch64/tests/farspan_tests --gtest_brief=1 --gtest_filter='$(2)'
 FIND_CPP := find include src python tests bench examples '(' -name '*.cpp' -o -name '*.cu' -o -name '*.h' ')'
 # A model runs 10 to 40 times slower under a sanitizer, so test-sanitized leaves these long contexts to test-cpp.
 LONG_TIERS := *OffloadOfEach.*:Tiers/Snapshots.*:*.StaysUnder*:*.RefusesAtOnce*:*.LeavesNo*/V*:*.TheCap*/V*
@@ -25,11 +27,14 @@ LONG_TIERS := $(LONG_TIERS):*.TwoProcesses*:*.GoesOnAfterAnInterrupt*/V*:*.Witho
 LONG_MODELS := */SameBits.*/experts:*/SameBits.*float32:*/SameBits.*/v3:*/SameBits.*/v32:*/SameBits.*/v4
 LONG_KERNELS := *PackedWindows.HaveTheBits*/baseline*:*PackedWindows.HaveTheBits*/avx512*
 SLOW_SUITES := Tiers/*:Models/*:Ranks.*:ArithmeticVersion.*
-ARM_SAMPLE := ArithmeticVersion.*:*/neon_*
+# Where an instruction set rounds as another does, these compare their bits, on the inputs that strain its sums.
+KINDRED := *RoundsAlike/@_int*:*RoundAlike/@_int16:*Overflow*/@_int8:Cpu/Blocks.TheLargest*/@_int16
+KINDRED := $(KINDRED):*UnusedMemory*/@_int*:*EveryCode*/@_int16:*TheLargestCodesDoNot*/@_int16
+STAND_IN_SAMPLE := StandIn.*:ArithmeticVersion.*:*/avx512_*:$(subst @,avx*,$(KINDRED))-*PackedWindows.HaveTheBits*
 RACING_TIERS := *.ServesMany*:*.ALivePage*/Qwen3:*.TwoProcesses*/Qwen3:*FullDisk*/Qwen3:*.ClearingSpares*
 
 .PHONY: build build-simulated deps demo test test-quick test-cpp test-python test-sanitized test-threads test-arm \
-        test-emulated test-cuda lint lint-style lint-tidy format bench clean
+        test-stand-in test-emulated test-cuda lint lint-style lint-tidy format bench clean
 
 build: deps
 	$(call compile,dev,_core)
@@ -74,14 +79,22 @@ test-threads: deps
 
 test-arm: deps deps-emulated
 	$(call compile,aarch64,farspan_tests)
-	qemu-aarch64 -cpu cortex-a53 build/aarch64/tests/farspan_tests --gtest_brief=1 --gtest_filter='$(ARM_SAMPLE)'
+	$(call on_arm,cortex-a53,*/neon_*)
+	$(call on_arm,neoverse-n1,$(subst @,neondot,$(KINDRED)))
+	$(call on_arm,max,ArithmeticVersion.*:$(subst @,neoni8mm,$(KINDRED)))
+
+test-stand-in: deps
+	$(call compile,dev,farspan_stand_in_tests)
+	build/dev/tests/farspan_stand_in_tests --gtest_brief=1 --gtest_filter='$(STAND_IN_SAMPLE)'
 
 test-emulated: deps deps-emulated
 	$(call compile,dev,farspan_tests)
 	qemu-x86_64 -cpu Haswell,-pcid,-x2apic,-tsc-deadline,-hle,-invpcid,-rtm build/dev/tests/farspan_tests --gtest_brief=1
 	qemu-x86_64 -cpu qemu64,-sse3 build/dev/tests/farspan_tests --gtest_brief=1
 	$(call compile,aarch64,farspan_tests)
-	qemu-aarch64 -cpu cortex-a53 build/aarch64/tests/farspan_tests --gtest_brief=1
+	$(call on_arm,max,*)
+	$(call compile,dev,farspan_stand_in_tests)
+	build/dev/tests/farspan_stand_in_tests --gtest_brief=1
 
 # Needs nvcc, and no GPU. The simulator runs on one thread, so only ctest gains from more cores.
 test-cuda: build-simulated deps-test

@@ -33,6 +33,18 @@ farspan_use_gtest(farspan_test_support)
 target_link_options(farspan_test_support INTERFACE
                     LINKER:--wrap=open,--wrap=unlink,--wrap=ftruncate,--wrap=preadv,--wrap=pwritev)
 
+# The tests of the CPU's kernels go into the stand-in's program too.
+set(kernel_test_sources ${test_sources})
+set(kernel_tests "/tests/(backends/cpu/[^/]*|engine/same_bits_test.cpp)$")
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND NOT FARSPAN_SANITIZE)
+  list(FILTER kernel_test_sources INCLUDE REGEX ${kernel_tests})
+  list(FILTER test_sources EXCLUDE REGEX ${kernel_tests})
+  add_library(farspan_kernel_tests OBJECT ${kernel_test_sources})
+  farspan_use_gtest(farspan_kernel_tests)
+  list(APPEND test_libraries farspan_kernel_tests)
+  add_subdirectory(backends/cpu/stand_in EXCLUDE_FROM_ALL)
+endif()
+
 add_executable(farspan_tests ${test_sources})
 farspan_use_gtest(farspan_tests)
 target_link_libraries(farspan_tests PRIVATE farspan_test_support farspan ${test_libraries})

@@ -340,7 +340,7 @@ TEST(InstructionSets, AgreeWithTheReference) {
 
 TEST(InstructionSets, AnAbsentOneIsRefused) {
   const TinyCheckpoint checkpoint;
-  const std::string absent = system_info().instruction_sets[0] == "neon" ? "avx2" : "neon";
+  const std::string absent = system_info().instruction_sets[0].starts_with("neon") ? "avx2" : "neon";
   const ForcedInstructionSet forced(absent);
   EXPECT_TRUE(refuses([&] { Engine engine(checkpoint.path()); }, {"FARSPAN_ISA", "baseline", absent}));
 }
@@ -354,7 +354,7 @@ struct Hashes {
   bool operator==(const Hashes&) const = default;
 };
 
-// By rounding_of. `make test-emulated` runs the row of NEON.
+// By rounding_of. `make test-arm` and `make test-stand-in` run the rows that this processor cannot.
 constexpr int kStoredVersion = 4;
 const std::map<std::string, Hashes> kStoredHashes{
     {"avx2",

@@ -28,8 +28,8 @@ struct CpuOptions {
   Packing packing = Packing::at_load;
 };
 
-// Of "avx512zen", "avx512", "avx512bw", "avx2", "neon" and "baseline", those that this processor runs,
-// fastest first.
+// Of "avx512zen", "avx512", "avx512bw", "avxvnni", "avx2", "neoni8mm", "neondot", "neon" and "baseline",
+// those that this processor runs, fastest first.
 std::vector<std::string> supported_instruction_sets();
 // Returns one name for all the instruction sets that give the same bits as this one.
 std::string rounding_of(std::string_view instruction_set);

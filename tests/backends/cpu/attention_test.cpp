@@ -1,3 +1,4 @@
+#include "backends/cpu/elders.h"
 #include "backends/paged_case.h"
 
 namespace farspan::test {
@@ -18,6 +19,17 @@ TEST_P(Attention, MatchesTheReferenceAtAwkwardShapes) {
                             causal_case(bench, heads, 1, 1), causal_case(bench, heads, 530, 20, 100)};
     EXPECT_LT(relative_error(attend_packed(*tuned, cases), attend_packed(*reference, cases)), tolerance())
         << heads.key_width;
+  }
+}
+
+TEST_P(Attention, HasTheBitsOfAnInstructionSetThatRoundsAlike) {
+  const CpuOptions other = with_elder(GetParam().options);
+  if (other.instruction_set == GetParam().options.instruction_set) GTEST_SKIP();
+  const auto elder = make_cpu_backend(other);
+  for (const Heads& heads : {Heads{1, 1, 7, 5}, Heads{2, 1, 130, 72}}) {
+    std::vector cases{causal_case(bench, heads, 300, 60, 100)};
+    for (const int queries : {1, 3, 7, 9, 10, 11}) cases.push_back(causal_case(bench, heads, 70, queries));
+    EXPECT_TRUE(same_bits(attend_packed(*tuned, cases), attend_packed(*elder, cases))) << heads.key_width;
   }
 }
 

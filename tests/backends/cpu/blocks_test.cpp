@@ -7,6 +7,7 @@
 #include <list>
 #include <numeric>
 
+#include "backends/cpu/elders.h"
 #include "backends/weight_case.h"
 #include "core/finally.h"
 #include "formats/used_blocks.h"
@@ -99,9 +100,8 @@ TEST_P(Blocks, ARowHasTheSameBitsAloneAndAmongOthers) {
 }
 
 TEST_P(Blocks, HaveTheSameBitsOnAnyThreadsAndOnInstructionSetsThatRoundAlike) {
-  CpuOptions other = GetParam().options;
+  CpuOptions other = with_elder(GetParam().options);
   other.threads = 5;
-  if (rounding_of(other.instruction_set) == "avx512") other.instruction_set = "avx512bw";
   const auto backend = make_cpu_backend(other);
   for (const BlockInfo& block : kBlockTypes) {
     const Tensor x = with_outliers({block.type == BlockType::q4_k ? 700 : 3, awkward_inputs(block)});

@@ -1,6 +1,7 @@
 #include <atomic>
 #include <limits>
 
+#include "backends/cpu/elders.h"
 #include "backends/weight_case.h"
 #include "ops/ops.h"
 
@@ -34,6 +35,22 @@ TEST_P(Linear, MatchesTheReferenceAtAwkwardShapes) {
     const Tensor x = bench.normal({rows, inputs});
     EXPECT_LT(relative_error(product(*tuned, source, x), product(*reference, source, x)), tolerance())
         << rows << " x " << inputs << " x " << outputs;
+  }
+}
+
+// Each count of rows leaves another partial tile. A row with a single channel reaches its format's peak.
+TEST_P(Linear, HasTheBitsOfAnInstructionSetThatRoundsAlike) {
+  const CpuOptions other = with_elder(GetParam().options);
+  if (other.instruction_set == GetParam().options.instruction_set) GTEST_SKIP();
+  const auto elder = make_cpu_backend(other);
+  for (const int64_t rows : {1, 2, 6, 7, 8, 9, 10, 11, 100}) {
+    const int64_t inputs = 250 + 3 * rows;
+    const Tensor weights = bench.normal({70, inputs});
+    const Tensor x = bench.normal({rows, inputs});
+    for (const Tensor& row : {weights[0], weights[1], x[0]}) std::fill_n(row.at<float>(), inputs, 0.0F);
+    *weights.at<float>(0, 5) = *x.at<float>(0, 5) = 3;
+    *weights.at<float>(1, 5) = -3;
+    EXPECT_TRUE(same_bits(product(*tuned, {{weights}}, x), product(*elder, {{weights}}, x))) << rows;
   }
 }
 

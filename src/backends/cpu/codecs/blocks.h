@@ -225,20 +225,30 @@ struct DecodedBlocks {
   }
 };
 
-template <class C>
-constexpr BlockCodecs kCodecsOf{block_codec<C, ByteDotFor<C::kZero>>(), block_codec<C, ShortDot>()};
+// Each of these gives the kernels of a codec C for one width of inputs.
+template <class TileDot = void>
+struct ForBytes {
+  template <class C, class Dot = ByteDotFor<C::kZero>>
+  static constexpr BlockCodec kOf =
+      block_codec<C, Dot, std::conditional_t<std::is_void_v<TileDot>, Dot, TileDot>>();
+};
+struct ForShorts {
+  template <class C>
+  static constexpr BlockCodec kOf = block_codec<C, ShortDot>();
+};
 
 // The baseline decodes every type row by row.
-template <class... Tuned>
+template <class For, class... Tuned>
 constexpr auto block_codecs() {
-  std::array<BlockCodecs, kBlockTypes.size()> codecs;
-  codecs.fill(kCodecsOf<DecodedBlocks>);
-  if constexpr (kLooksUpBytes) ((codecs[static_cast<size_t>(Tuned::kType)] = kCodecsOf<Tuned>), ...);
+  std::array<BlockCodec, kBlockTypes.size()> codecs;
+  codecs.fill(For::template kOf<DecodedBlocks>);
+  if constexpr (kLooksUpBytes) ((codecs[static_cast<size_t>(Tuned::kType)] = For::template kOf<Tuned>), ...);
   return codecs;
 }
 
+template <class For>
 constexpr auto kBlockCodecs =
-    block_codecs<SmallBlocks<BlockType::q4_0, 4, false>, SmallBlocks<BlockType::q4_1, 4, true>,
+    block_codecs<For, SmallBlocks<BlockType::q4_0, 4, false>, SmallBlocks<BlockType::q4_1, 4, true>,
                  SmallBlocks<BlockType::q5_0, 5, false>, SmallBlocks<BlockType::q5_1, 5, true>, Q8Blocks,
                  Q2KBlocks, Q3KBlocks, KBlocks<BlockType::q4_k, 4>, KBlocks<BlockType::q5_k, 5>, Q6KBlocks,
                  Iq4NlBlocks, Iq4XsBlocks, Mxfp4Blocks, Nvfp4Blocks, Int4Blocks<BlockType::int4_32>,

@@ -46,4 +46,5 @@ struct E2m1Weights : Fixed16 {
   }
 };
 
-constexpr MatrixCodec kFp4Matrices = coded_codec<E2m1Weights>();
+template <class E = Fixed16>
+constexpr MatrixCodec kFp4Matrices = coded_codec<E2m1Weights, E>();

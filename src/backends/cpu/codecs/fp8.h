@@ -27,4 +27,5 @@ struct E4m3Weights : Fixed16 {
   }
 };
 
-constexpr MatrixCodec kFp8Matrices = coded_codec<E4m3Weights>(has_e4m3_nan);
+template <class E = Fixed16>
+constexpr MatrixCodec kFp8Matrices = coded_codec<E4m3Weights, E>(has_e4m3_nan);

@@ -7,24 +7,8 @@ namespace farspan::cpu {
 namespace {
 
 #include "backends/cpu/isa/avx512_primitives.h"
-
-// With the intrinsic, GCC copies each accumulator to another register and back.
-FARSPAN_INLINE PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
-  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-  return sums;
-}
-
-constexpr bool kQuadsInShorts = false;
-FARSPAN_INLINE Ints add_quad_products(Ints sums, Ints a, Ints b) {
-  asm("vpdpbusd %1, %2, %0" : "+v"(sums) : "v"(a), "v"(b));
-  return sums;
-}
-
-FARSPAN_INLINE Ints add_word_products(Ints sums, const int32_t& a, Ints b) {
-  asm("vpdpbusd %1%{1to16%}, %2, %0" : "+v"(sums) : "m"(a), "v"(b));
-  return sums;
-}
-
+#include "backends/cpu/isa/vnni_products.h"
+// After the primitives.
 #include "backends/cpu/kernels/all.h"
 
 }  // namespace

@@ -1,10 +1,11 @@
 #pragma once
 
-// All but add_pair_products and add_quad_products, which are one instruction with VNNI and two without.
+// All but the products of integers, which depend on VNNI.
 
 constexpr int kLanes = 16;
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = 4;
+constexpr bool kMultipliesByLane = false;
 using Floats = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
 using Halves = int16_t __attribute__((vector_size(32)));
@@ -31,16 +32,6 @@ FARSPAN_INLINE Ints low_halves(Ints a, Ints b) {
   return Ints(__builtin_shufflevector(Shorts(a), Shorts(b), 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26,
                                       28, 30, 32, 34, 36, 38, 40, 42, 44, 46, 48, 50, 52, 54, 56, 58, 60,
                                       62));
-}
-
-FARSPAN_INLINE Ints total(PairSums sums) { return sums; }
-
-FARSPAN_INLINE Ints add_wide_quads(Ints sums, Ints a, Ints b) {
-  Ints products;
-  asm("vpmaddubsw %2, %3, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
-      : "+v"(sums), "=&v"(products)
-      : "v"(a), "v"(b), "v"(_mm512_set1_epi16(1)));
-  return sums;
 }
 
 FARSPAN_INLINE __m128i load_quad(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }

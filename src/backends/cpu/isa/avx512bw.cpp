@@ -6,21 +6,8 @@ namespace farspan::cpu {
 namespace {
 
 #include "backends/cpu/isa/avx512_primitives.h"
-
-// One statement, or the compiler hoists the products and runs out of registers.
-FARSPAN_INLINE PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
-  Ints products;
-  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
-  return sums;
-}
-
-constexpr bool kQuadsInShorts = true;
-FARSPAN_INLINE Ints add_quad_products(Ints sums, Ints a, Ints b) {
-  Ints products;
-  asm("vpmaddubsw %2, %3, %1\n\tvpaddw %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
-  return sums;
-}
-
+#include "backends/cpu/isa/madd_products.h"
+// After the primitives.
 #include "backends/cpu/kernels/all.h"
 
 }  // namespace

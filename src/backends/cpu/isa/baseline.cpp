@@ -7,6 +7,7 @@ namespace {
 constexpr int kLanes = 4;
 constexpr int kTileRows = 2;
 constexpr int kTileVectors = 4;
+constexpr bool kMultipliesByLane = false;
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
 using Halves = int16_t __attribute__((vector_size(8)));

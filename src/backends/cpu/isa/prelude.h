@@ -16,11 +16,15 @@
 //   widen_f16(x), narrow_f16(x)
 //   low_halves(a, b)           the low 16 bits of each lane of a, then of b
 //   PairSums, add_pair_products(sums, a, b), total(sums)    a.low * b.low + a.high * b.high, summed in int32
-//   add_quad_products(sums, a, b)   the four products of a's signed bytes and b's unsigned ones
-//                              (either may be the broadcast word: attention's probabilities are a `b`)
-//   add_word_products(sums, a, b)   with VNNI, the same for one word a in memory
+//   add_quad_products(sums, a, b)   the four products of a's signed bytes and b's unsigned ones; on Arm, b's
+//                              are signed too
 //   kQuadsInShorts             whether those go in pairs into two int16 that wrap, or all into one int32
-//   add_signed_quads(sums, a, b)    if they do, the same of two signed bytes, into int32; a has no -128
+//   add_wide_quads(sums, a, b)      if they go into int16, the same with each pair widened to int32 at once
+//   add_word_products(sums, a, b)   with VNNI, the same for one word a in memory
+//   kMultipliesByLane          whether tiles use these in place of broadcasts; see kernels/by_lane.h
+//     add_lane_floats<i>(sums, a, b), add_lane_pairs<i>, add_lane_quads<i>   b times lane i of a
+//     unzip_pairs(b)           the low halves of b's lanes and then the high ones, for add_lane_pairs
+//     unzip_quads<zero>(b, out)     the same of b's even bytes and of its odd ones, less `zero`
 //   load_quads(p, stride, out)   out[i] has the ith 16 bytes at each of kLanes / 4 addresses, i < kMaxQuads
 //   look_up_bytes(table, x)    table[i] for each byte i of x, which is below 16, if kLooksUpBytes
 //   expand_e4m3(p)             2 * kLanes codes times 16, as int16 with halves rounded up
@@ -47,6 +51,7 @@
 #include <arm_neon.h>
 #endif
 
+#include "backends/cpu/isa/processor.h"
 #include "backends/cpu/runtime/kernel_table.h"
 #include "core/dtype.h"
 
@@ -68,3 +73,33 @@
 #define FARSPAN_UNROLL _Pragma("GCC unroll 32")
 #endif
 #define FARSPAN_INLINE inline __attribute__((always_inline))
+
+// All assembly on x86-64's vectors goes through these, so that the tests' stand-in can replace it.
+#if defined(__x86_64__)
+#define FARSPAN_PIN(x) asm volatile("" : "+v"(x))
+// sums = add(sums, multiply(a, b)). In two statements, GCC hoists the products and runs out of registers. The
+// products may overwrite an operand, without which a crossed tile would not fit.
+#define FARSPAN_MULTIPLY_ADD(multiply, add, sums, a, b)                                                \
+  do {                                                                                                 \
+    Ints products;                                                                                     \
+    asm(#multiply " %3, %2, %1\n\t" #add " %1, %0, %0" : "+v"(sums), "=v"(products) : "v"(a), "v"(b)); \
+  } while (false)
+// The same with vpmaddubsw, whose pairs are then multiplied by `ones` and summed in int32.
+#define FARSPAN_MULTIPLY_WIDEN_ADD(sums, a, b, ones)                        \
+  do {                                                                      \
+    Ints products;                                                          \
+    asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0" \
+        : "+v"(sums), "=&v"(products)                                       \
+        : "v"(a), "v"(b), "v"(ones));                                       \
+  } while (false)
+// With VNNI's intrinsics, GCC copies each accumulator to another register and back. Unless it is told, the
+// assembler encodes even 256-bit operands as AVX-512.
+#define FARSPAN_VEX_DOT(dot, sums, a, b) asm("%{vex%} " #dot " %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b))
+#define FARSPAN_EVEX_DOT(dot, sums, a, b) asm(#dot " %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b))
+#define FARSPAN_EVEX_DOT_OF_WORD(dot, sums, a, word) \
+  asm(#dot " %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(a), "m"(word))
+#elif defined(__aarch64__)
+#define FARSPAN_PIN(x) asm volatile("" : "+w"(x))
+#else
+#define FARSPAN_PIN(x)
+#endif

@@ -15,7 +15,7 @@ struct Fixed16 {
   static constexpr int kDepth = kGeometry.word_channels;
   static constexpr bool kScalesByPeak = false;  // the right operand's scale follows its peak, not its norm
   static constexpr int kExpDegree = 4;
-  using Sums = PairSums;
+  using Sums = std::conditional_t<kMultipliesByLane, Ints, PairSums>;
 
   // The L2 norms that groups are scaled to. By Cauchy-Schwarz their dot product fits int32, with room for the
   // rounding of 4096 channels. The right one also keeps each element in int16; on the left kPeak does, with
@@ -106,6 +106,12 @@ template <class A>
 constexpr bool kRounds = A::kDepth > 1;
 template <class A>
 constexpr bool kMultipliesBytes = A::kDepth == 4;
+
+// Whether many rows meet a right operand of A only after it is written out as E reads it.
+template <class A, class E>
+constexpr bool kExpands = A::kBundle > 1 || requires {
+  E::kArranged;
+};
 
 // One vector of each line of a bundle.
 template <class A>

@@ -213,9 +213,9 @@ template <class K, class E, class Rows>
 FARSPAN_INLINE void score_keys(Rows& row_block, int key, ExpandedStrips& expanded) {
   const Word* const* blocks = row_block.tile.blocks + key / kBlockRows;
   const int64_t words = row_block.tile.layout.key_words;
-  if (K::kBundle == 1 || row_block.rows <= kTileRows || words > kExpandedWords)
+  if (!kExpands<K, E> || row_block.rows <= kTileRows || words > kExpandedWords)
     return sweep_rows(ScoreProduct<K, Rows>{row_block, key, blocks});
-  if constexpr (K::kBundle > 1) {
+  if constexpr (kExpands<K, E>) {
     const Word* strips[kTileStrips];
     for (int s = 0; s < kTileStrips; ++s) {
       std::memcpy(expanded[s], blocks[s], kLineBytes);
@@ -229,9 +229,9 @@ FARSPAN_INLINE void score_keys(Rows& row_block, int key, ExpandedStrips& expande
 template <class V, class E>
 FARSPAN_INLINE void sum_values(RowBlock<typename V::Plain>& row_block, int64_t channel,
                                ExpandedStrips& expanded) {
-  if (V::kBundle == 1 || row_block.rows <= kTileRows)
+  if (!kExpands<V, E> || row_block.rows <= kTileRows)
     return for_each_row_tile(ValueProduct<V>{row_block, channel}, 0, row_block.rows);
-  if constexpr (V::kBundle > 1) {
+  if constexpr (kExpands<V, E>) {
     const KeyRange keys = widened(row_block.keys, kBlockRows);
     for (int s = 0; s < kTileStrips; ++s) {
       const int64_t offset = value_strip(row_block.tile.layout, channel / kStripColumns + s);
@@ -242,6 +242,9 @@ FARSPAN_INLINE void sum_values(RowBlock<typename V::Plain>& row_block, int64_t c
     sweep_rows<kRowsOf<E>>(ExpandedValueProduct<E>{row_block, channel, expanded});
   }
 }
+
+template <class E>
+struct LaneValues;  // see lane_values.h
 
 // K and V are the arithmetics of the keys and of the values.
 template <class K, class V, class E>
@@ -261,8 +264,13 @@ void attend_row_block(RowBlock<typename V::Plain>& row_block) {
   } else {
     weigh_keys<E>(row_block, &value_scales, kRowBlockRows);
   }
-  for (int64_t channel = 0; channel < tile.layout.value_width; channel += kTileColumns)
-    sum_values<V, E>(row_block, channel, expanded);
+  for (int64_t channel = 0; channel < tile.layout.value_width; channel += kTileColumns) {
+    if constexpr (kMultipliesByLane && kMultipliesBytes<V>) {
+      LaneValues<E>::sum(row_block, channel);
+    } else {
+      sum_values<V, E>(row_block, channel, expanded);
+    }
+  }
 }
 
 template <class K, class V, class E = Fixed16>

@@ -11,33 +11,41 @@ constexpr int kSliceUnits = kSliceColumns / kUnitChannels;
 // Each lane holds the scales of one group of weights.
 struct GroupScales {
   Floats scale;
-  Floats rounder;  // scale * -kRounder, for ByteDot with VNNI
+  Floats rounder;  // scale * -kRounder, if kSumsAreFloats
   Floats min;
 };
 
 // Codes that take all eight bits stand for themselves less this.
 constexpr int kWideZero = 128;
+// What the left offsets take out of each code. Products by lane are signed, so wide codes lose it beforehand.
+template <int kZero>
+constexpr int kOffsetCode = kMultipliesByLane&& kZero == kWideZero ? 0 : kZero;
 
 // Signed bytes on the left. A sum starts from an offset, which takes kZero out again.
 // Without VNNI a group is summed in two int16, so a code must lie within 512 / (the group's size) of kZero.
 struct ByteDot {
   using Sums = Ints;
   static constexpr int kUnitWords = 4;
-  // With VNNI a group is so short that it pays to give half the registers to the totals.
-  static constexpr bool kHoldsTotals = !kQuadsInShorts;
-  static constexpr int kRows = kHoldsTotals ? kTileRows / 2 : kTileRows;
+  static constexpr bool kSumsAreFloats = !kQuadsInShorts;
+  // A group is so short that it pays to give half of 32 registers to the totals.
+  static constexpr bool kHoldsTotals = !kQuadsInShorts && kTileVectors == 4;
+  static constexpr int kRows = kHoldsTotals ? (kTileRows + 1) / 2 : kTileRows;
   static constexpr float kPeak = 127;
 
   template <int kZero>
   static FARSPAN_INLINE void convert(Bits codes, Ints* lines) {
-    lines[0] = Ints(codes);
+    lines[0] = Ints(kZero == kOffsetCode<kZero> ? codes : codes ^ 0x80808080U);
   }
   static FARSPAN_INLINE Sums start(int32_t offset) { return offset + Ints{}; }
   static FARSPAN_INLINE Sums accumulate(Sums sums, Ints a, Ints b) { return add_quad_products(sums, a, b); }
-  // With VNNI the offset holds kRounder's bits too, so the sum is a float already. A scale has so few bits
+  template <int kLane>
+  static FARSPAN_INLINE Sums accumulate_lane(Sums sums, Ints a, Ints b) {
+    return add_lane_quads<kLane>(sums, a, b);
+  }
+  // In int32 the offset holds kRounder's bits too, so the sum is a float already. A scale has so few bits
   // that its product with kRounder is exact, and so both ways round alike.
   static FARSPAN_INLINE Floats times(Sums sums, const GroupScales& scales) {
-    if constexpr (!kQuadsInShorts) return fused(Floats(sums), scales.scale, scales.rounder);
+    if constexpr (kSumsAreFloats) return fused(Floats(sums), scales.scale, scales.rounder);
     return to_floats(total(add_pair_products(PairSums{}, sums, Ints{} + 0x10001))) * scales.scale;
   }
 };
@@ -47,7 +55,10 @@ struct ByteDot {
 struct WideByteDot : ByteDot {
   static constexpr int kRows = kTileRows - 1;  // a constant takes a register
 
-  static FARSPAN_INLINE Sums accumulate(Sums sums, Ints a, Ints b) { return add_wide_quads(sums, a, b); }
+  template <class Vector>
+  static FARSPAN_INLINE Sums accumulate(Sums sums, Vector a, Vector b) {
+    return add_wide_quads(sums, a, b);
+  }
   static FARSPAN_INLINE Floats times(Sums sums, const GroupScales& scales) {
     return to_floats(sums) * scales.scale;
   }
@@ -55,15 +66,18 @@ struct WideByteDot : ByteDot {
 
 // int16 on both sides. Of four channels, one word has the even ones and the next the odd ones.
 struct ShortDot {
-  using Sums = PairSums;
+  using Sums = Fixed16::Sums;
   static constexpr int kUnitWords = 8;
+  static constexpr bool kSumsAreFloats = false;
   static constexpr bool kHoldsTotals = false;
   static constexpr int kRows = kTileRows;
   static constexpr float kPeak = 32767;
 
   template <int kZero>
   static FARSPAN_INLINE void convert(Bits codes, Ints* lines) {
-    if constexpr (kZero == kWideZero) {
+    if constexpr (kMultipliesByLane) {
+      unzip_quads<kZero>(Ints(codes), lines);
+    } else if constexpr (kZero == kWideZero) {
       lines[0] = Ints(Shorts(Wrapping(codes ^ 0x80808080U) << 8) >> 8);
       lines[1] = Ints(Shorts(codes ^ 0x80808080U) >> 8);
     } else {
@@ -73,6 +87,10 @@ struct ShortDot {
   }
   static FARSPAN_INLINE Sums start(int32_t /*offset*/) { return Sums{}; }
   static FARSPAN_INLINE Sums accumulate(Sums sums, Ints a, Ints b) { return add_pair_products(sums, a, b); }
+  template <int kLane>
+  static FARSPAN_INLINE Sums accumulate_lane(Sums sums, Ints a, Ints b) {
+    return add_lane_pairs<kLane>(sums, a, b);
+  }
   static FARSPAN_INLINE Floats times(Sums sums, const GroupScales& scales) {
     return to_floats(total(sums)) * scales.scale;
   }

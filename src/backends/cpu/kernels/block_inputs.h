@@ -16,10 +16,26 @@ template <int kUnitWords>
 struct LeftSlice {
   static constexpr int64_t kStride = (kUnitWords + 3) * kSliceUnits;
 
-  int32_t words[kUnitWords][kSliceUnits];
+  int32_t words[kUnitWords * kSliceUnits];
   int32_t offsets[kSliceUnits];
   float scales[kSliceUnits];
   float sums[kSliceUnits];  // minus the sum of rounded values and residuals; multiplies the weights' minima
+
+  // Word `index`, counted from a unit's first. Products by lane need a unit's words side by side, and
+  // otherwise they stay as the rounding leaves them.
+  FARSPAN_INLINE const int32_t& word(int64_t unit, int index) const {
+    if constexpr (kMultipliesByLane) return words[unit * kUnitWords + index];
+    return words[index % kUnitWords * kSliceUnits + unit + index / kUnitWords];
+  }
+  // Sets one word of each of kLanes units.
+  FARSPAN_INLINE void set_words(int unit, int index, Ints values) {
+    if constexpr (kMultipliesByLane) {
+      FARSPAN_UNROLL
+      for (int lane = 0; lane < kLanes; ++lane) words[(unit + lane) * kUnitWords + index] = values[lane];
+    } else {
+      store(words + index * kSliceUnits + unit, values);
+    }
+  }
 
   static FARSPAN_INLINE LeftSlice* at(Word* all, int64_t slot) {
     return reinterpret_cast<LeftSlice*>(all) + slot;
@@ -54,13 +70,13 @@ struct LeftUnits {
       if constexpr (kTakesBytes<Dot>) {
         const auto words =
             Ints((codes[0] & 0xFF) | (codes[1] & 0xFF) << 8 | (codes[2] & 0xFF) << 16 | codes[3] << 24);
-        store(out.words[quad] + unit, words);
+        out.set_words(unit, quad, words);
         if constexpr (kSumsInShorts && kZero != 0)
           offsets = add_quad_products(offsets, words, Ints(Bits{} + 0x01010101U * kZero));
       } else {
         FARSPAN_UNROLL
         for (int i = 0; i < 2; ++i)
-          store(out.words[2 * quad + i] + unit, (codes[i] & 0xFFFF) | codes[i + 2] << 16);
+          out.set_words(unit, 2 * quad + i, Ints((codes[i] & 0xFFFF) | codes[i + 2] << 16));
       }
     }
     if constexpr (kGroup > kUnitChannels) sums += swap_lanes<1>(sums, kLaneIndices);
@@ -68,7 +84,7 @@ struct LeftUnits {
       const auto other = Wrapping(kGroup == kUnitChannels ? Ints{} : swap_lanes<1>(offsets, kLaneIndices));
       store(out.offsets + unit, -(Wrapping(offsets) + other));
     } else {
-      const auto biased = Bits(fused(sums, splat(kZero), splat(kRounder)));
+      const auto biased = Bits(fused(sums, splat(kOffsetCode<kZero>), splat(kRounder)));
       store(out.offsets + unit, kQuadsInShorts ? biased - Bits(splat(kRounder)) : biased);
     }
     store(out.scales + unit, scales);

@@ -201,7 +201,7 @@ __attribute__((noinline)) void stream_blocks(const BlockRows& weights, const Pan
 // wins up to about as many rows as a weight has bits. Coarse types seldom meet 16-bit inputs, and are spared
 // the code. With eight rows the products set the pace: weights that are transposed beforehand gain only a
 // tenth, which is not worth a second copy of them.
-template <class C, class S>
+template <class C, class S, class Tiled>
 void multiply_block_panel(const BlockRows& weights, const PanelProduct& product) {
   if constexpr (kIsTuned<C>) {
     const int64_t rows = product.end_row - product.first_row;
@@ -215,13 +215,14 @@ void multiply_block_panel(const BlockRows& weights, const PanelProduct& product)
       if (rows <= kMaxRows) return stream_blocks<C, S, 2, kMaxRows>(weights, product);
     }
   }
-  multiply_blocks<S>(expand_blocks<C, S>, weights, product);
+  multiply_blocks<Tiled>(expand_blocks<C, Tiled>, weights, product);
 }
 
-template <class C, class Dot>
+// Tiles of many rows multiply as TileDot, which takes the same inputs.
+template <class C, class Dot, class TileDot = Dot>
 constexpr BlockCodec block_codec() {
   using S = BlockShape<Dot, C::kGroup, C::kMins>;
-  constexpr int kOffsetCode = kTakesBytes<Dot> ? C::kZero : 0;
-  return {LeftSlice<Dot::kUnitWords>::kStride, S::kRefines, round_for_blocks<Dot, C::kGroup, kOffsetCode>,
-          multiply_block_panel<C, S>};
+  constexpr int kZero = kTakesBytes<Dot> ? C::kZero : 0;
+  return {LeftSlice<Dot::kUnitWords>::kStride, S::kRefines, round_for_blocks<Dot, C::kGroup, kZero>,
+          multiply_block_panel<C, S, BlockShape<TileDot, C::kGroup, C::kMins>>};
 }

@@ -17,10 +17,23 @@ struct ExpandedGroup {
     for (int i = 0; i < S::kGroup / 4; ++i)
       S::Dot::template convert<kZero>(codes[i], lines + i * S::Dot::kUnitWords / 4);
     scales.scale = scale;
-    if constexpr (S::Dot::kHoldsTotals) scales.rounder = scale * -kRounder;
+    if constexpr (S::Dot::kSumsAreFloats) scales.rounder = scale * -kRounder;
     if constexpr (S::kMins) scales.min = min;
   }
 };
+
+// Adds kLanes words of each row, from lane kLane on, times as many lines.
+template <int kLane, class S, int kRows, int kVectors>
+FARSPAN_INLINE void add_group_lanes(const Ints (&own)[kRows], const ExpandedGroup<S>* weights, int word,
+                                    typename S::Dot::Sums (&sums)[kRows][kVectors]) {
+  FARSPAN_UNROLL
+  for (int i = 0; i < kVectors * kRows; ++i) {
+    auto& sum = sums[i % kRows][i / kRows];
+    sum =
+        S::Dot::template accumulate_lane<kLane>(sum, own[i % kRows], weights[i / kRows].lines[word + kLane]);
+  }
+  if constexpr (kLane + 1 < kLanes) add_group_lanes<kLane + 1>(own, weights, word, sums);
+}
 
 // Adds the products of one group, which begins at `unit`, to the totals of kRows rows by kVectors.
 template <class S, int kRows, int kVectors, bool kMins = S::kMins>
@@ -31,21 +44,31 @@ FARSPAN_INLINE void add_group(const LeftSlice<S::Dot::kUnitWords>* left, int64_t
   FARSPAN_UNROLL
   for (int i = 0; i < kRows * kVectors; ++i)
     sums[i / kVectors][i % kVectors] = Dot::start(left[i / kVectors].offsets[unit]);
-  FARSPAN_UNROLL
-  for (int word = 0; word < S::kGroupWords; ++word) {
-    Ints right[kVectors];
+  if constexpr (kMultipliesByLane) {
     FARSPAN_UNROLL
-    for (int v = 0; v < kVectors; ++v)
-      right[v] = kVectors > 1 ? in_register(weights[v].lines[word]) : weights[v].lines[word];
+    for (int word = 0; word < S::kGroupWords; word += kLanes) {
+      Ints own[kRows];
+      FARSPAN_UNROLL
+      for (int r = 0; r < kRows; ++r) own[r] = load<Ints>(&left[r].word(unit, word));
+      add_group_lanes<0>(own, weights, word, sums);
+    }
+  } else {
     FARSPAN_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const int32_t& own = left[r].words[word % Dot::kUnitWords][unit + word / Dot::kUnitWords];
-      if constexpr (kVectors == 1 && Dot::kHoldsTotals) {
-        sums[r][0] = add_word_products(sums[r][0], own, right[0]);  // VNNI broadcasts from memory
-      } else {
-        FARSPAN_UNROLL
-        for (int v = 0; v < kVectors; ++v)
-          sums[r][v] = in_register(Dot::accumulate(sums[r][v], own + Ints{}, right[v]));
+    for (int word = 0; word < S::kGroupWords; ++word) {
+      Ints right[kVectors];
+      FARSPAN_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        right[v] = kVectors > 1 ? in_register(weights[v].lines[word]) : weights[v].lines[word];
+      FARSPAN_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const int32_t& own = left[r].word(unit, word);
+        if constexpr (kVectors == 1 && Dot::kSumsAreFloats) {
+          sums[r][0] = add_word_products(sums[r][0], own, right[0]);  // AVX-512 broadcasts from memory
+        } else {
+          FARSPAN_UNROLL
+          for (int v = 0; v < kVectors; ++v)
+            sums[r][v] = in_register(Dot::accumulate(sums[r][v], own + Ints{}, right[v]));
+        }
       }
     }
   }
@@ -54,9 +77,15 @@ FARSPAN_INLINE void add_group(const LeftSlice<S::Dot::kUnitWords>* left, int64_t
   for (int v = 0; v < kVectors; ++v) {
     GroupScales scales;
     scales.scale = in_register(weights[v].scales.scale);
-    if constexpr (Dot::kHoldsTotals) scales.rounder = in_register(weights[v].scales.rounder);
+    if constexpr (Dot::kSumsAreFloats) scales.rounder = in_register(weights[v].scales.rounder);
     FARSPAN_UNROLL
-    for (int r = 0; r < kRows; ++r) products[r][v] = in_register(Dot::times(sums[r][v], scales));
+    for (int r = 0; r < kRows; ++r) {
+      // Arm's multiply-add overwrites what it adds.
+      if constexpr (kMultipliesByLane && Dot::kSumsAreFloats && kVectors > 1) {
+        if (r > 0) scales.rounder = load_again(weights[v].scales.rounder);
+      }
+      products[r][v] = in_register(Dot::times(sums[r][v], scales));
+    }
   }
   Floats mins[kVectors];
   FARSPAN_UNROLL
@@ -73,6 +102,35 @@ FARSPAN_INLINE void add_group(const LeftSlice<S::Dot::kUnitWords>* left, int64_t
     }
   }
 }
+
+// The totals of a tile's rows, while it goes through groups.
+template <class S, int kRows>
+struct TileTotals {
+  static constexpr bool kHolds = S::Dot::kHoldsTotals;
+  Floats (*own)[kTileVectors];
+  Floats held[kHolds ? kRows : 1][kTileVectors];
+
+  FARSPAN_INLINE explicit TileTotals(Floats (*totals)[kTileVectors]) : own(totals) {
+    FARSPAN_UNROLL
+    for (int i = 0; i < kRows * kTileVectors && kHolds; ++i)
+      held[i / kTileVectors][i % kTileVectors] = own[i / kTileVectors][i % kTileVectors];
+  }
+  template <bool kMins>
+  FARSPAN_INLINE void add(const LeftSlice<S::Dot::kUnitWords>* left, int64_t unit,
+                          const ExpandedGroup<S>* weights) {
+    if constexpr (!kHolds && kRows > 1) {
+      auto* totals = own;
+      asm("" : "+r"(totals));  // or GCC keeps them in registers that the sums need
+      own = totals;
+    }
+    add_group<S, kRows, kTileVectors, kMins>(left, unit, weights, kHolds ? held : own);
+  }
+  FARSPAN_INLINE void finish() const {
+    FARSPAN_UNROLL
+    for (int i = 0; i < kRows * kTileVectors && kHolds; ++i)
+      own[i / kTileVectors][i % kTileVectors] = held[i / kTileVectors][i % kTileVectors];
+  }
+};
 
 // Multiplies by the factor, adds the bias and writes the output. `totals` is [rows, width], for the weights'
 // rows from `column` on.
@@ -161,10 +219,7 @@ struct BlockTiles {
                                  RangePrefetcher& prefetcher) const {
     constexpr int kAheadLines = ceil_div(kRows * sizeof(Left) / kLineBytes, S::kGroups);
     const auto* ahead = reinterpret_cast<const std::byte*>(left + kRows);
-    Totals held[Dot::kHoldsTotals ? kRows : 1];
-    FARSPAN_UNROLL
-    for (int i = 0; i < kRows * kTileVectors && Dot::kHoldsTotals; ++i)
-      held[i / kTileVectors][i % kTileVectors] = own[i / kTileVectors][i % kTileVectors];
+    TileTotals<S, kRows> tile(own);
     const auto* group = groups;
     // Few rows need their next weights so fast that the prefetches must be spread among the products.
     const bool streams = prefetcher.pace * kRows * S::kGroups > kLineBytes;
@@ -175,22 +230,19 @@ struct BlockTiles {
       FARSPAN_UNROLL
       for (int i = 0; i < kAheadLines; ++i) __builtin_prefetch(ahead + i * kLineBytes);
       ahead += kAheadLines * kLineBytes;
-      if constexpr (!Dot::kHoldsTotals)
-        asm("" : "+r"(own));  // or GCC keeps them in registers that the sums need
-      add_group<S, kRows, kTileVectors>(left, unit, *group, Dot::kHoldsTotals ? held : own);
+      tile.template add<S::kMins>(left, unit, *group);
     }
-    FARSPAN_UNROLL
-    for (int i = 0; i < kRows * kTileVectors && Dot::kHoldsTotals; ++i)
-      own[i / kTileVectors][i % kTileVectors] = held[i / kTileVectors][i % kTileVectors];
+    tile.finish();
   }
 
   __attribute__((noinline)) void add_residuals(int64_t slot, Totals& own) const {
     Totals sums = {};
+    TileTotals<S, 1> tile(&sums);
     for (uint32_t units = product.left.refined[slot]; units != 0; units &= units - 1) {
       const int unit = __builtin_ctz(units);
-      add_group<S, 1, kTileVectors, false>(Left::at(product.left.residuals, slot), unit,
-                                           groups[unit / S::kGroupUnits], &sums);
+      tile.template add<false>(Left::at(product.left.residuals, slot), unit, groups[unit / S::kGroupUnits]);
     }
+    tile.finish();
     FARSPAN_UNROLL
     for (int v = 0; v < kTileVectors; ++v) own[v] += sums[v];
   }

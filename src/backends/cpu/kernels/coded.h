@@ -114,14 +114,15 @@ void multiply_coded(const CodedRows& rows, int64_t strip, const PanelProduct& pr
   }
 }
 
-template <class W>
+// Many rows multiply in the arithmetic E.
+template <class W, class E>
 constexpr MatrixCodec coded_codec(bool (*has_nan)(std::span<const std::byte>) = nullptr) {
   return {.format = *coded_format(W::kType),
           .name = "int16",
           .geometry = W::kGeometry,
           .group_channels = W::kChannels,
           .round_row = round_row<W, Fixed16, W::kChannels>,
-          .multiply_panel = multiply_panel<Fixed16>,
+          .multiply_panel = multiply_panel<Fixed16, E>,
           .pack_codes = pack_coded<W>,
           .multiply_codes = multiply_coded<W>,
           .has_nan = has_nan};

@@ -8,7 +8,7 @@
 constexpr int64_t kPanelRows = 600;
 
 // So few rows take all the strips of a panel at once, and prefetch only so far ahead.
-constexpr int kMaxWideRows = kTileStrips == kPanelStrips ? kTileRows : 2;
+constexpr int kMaxWideRows = kTileStrips == kPanelStrips ? kTileRows : kLanes / 4;
 constexpr int64_t kStreamingDistance = 512;
 
 // Adds the bias and writes the output. `row` and `column` count within the panel's product, and `totals` is
@@ -193,7 +193,7 @@ FARSPAN_INLINE void multiply_slice(const PanelProduct& product, int64_t channel,
   }
 
   // Several tiles of rows are worth expanding the lines for.
-  const bool expands = A::kBundle > 1 && end - first > kTileRows;
+  const bool expands = kExpands<A, E> && end - first > kTileRows;
   // The first rows bring the panel from memory; the others find it in the second-level cache.
   const uintptr_t pace =
       first > product.first_row
@@ -204,17 +204,21 @@ FARSPAN_INLINE void multiply_slice(const PanelProduct& product, int64_t channel,
     Prefetcher next = ahead(A::kGeometry.strips_size(width, length) * int64_t{sizeof(Word)}, pace);
     if (!expands) {
       int64_t row = first;
-      if constexpr (kMultipliesBytes<A> && !kQuadsInShorts) {
+      if constexpr (kMultipliesBytes<A> && !kQuadsInShorts && kTileStrips == kPanelStrips) {
         if (next.is_slow()) row = multiply_bytes(slice, strips, next, first, end);
       }
       for_each_row_tile(SliceProduct<A>{slice, column, strips, stride, next}, row, end);
-    } else if constexpr (A::kBundle > 1) {
-      constexpr int64_t kStride = strip_size(kGroupChannels / A::kDepth + 1);
+    } else if constexpr (kExpands<A, E>) {
+      constexpr int64_t kStride =
+          strip_size(kGroupChannels / A::kDepth + kGroupChannels / A::kGeometry.group_channels);
       alignas(kLineBytes) Word expanded[kTileStrips][kStride];
       for (int s = 0; s < kTileStrips; ++s) {
-        std::memcpy(expanded[s], strips + s * stride, kLineBytes);
-        StripExpander<A, E>{expanded[s] + kStripColumns}.add(strips + s * stride + kStripColumns,
-                                                             slice.words);
+        for (int64_t group = 0; group < (kMultipliesBytes<A> ? slice.groups : 1); ++group) {
+          const Word* stored = strips + s * stride + group * strip_size(slice.words);
+          Word* out = expanded[s] + group * strip_size(slice.words);
+          std::memcpy(out, stored, kLineBytes);
+          StripExpander<A, E>{out + kStripColumns}.add(stored + kStripColumns, slice.words);
+        }
       }
       for_each_row_tile<kRowsOf<E>>(
           SliceProduct<E, kTileStrips, A>{slice, column, expanded[0], kStride, next}, first, end);

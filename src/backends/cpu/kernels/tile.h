@@ -37,7 +37,9 @@ struct Tile {
   template <bool kStreaming, class Ahead>
   FARSPAN_INLINE void add_words(const Word* left, int64_t left_stride, const Word* const (&strips)[kStrips],
                                 int64_t words, Ahead& prefetcher) {
-    if constexpr (kMultipliesBytes<A> && !kQuadsInShorts) {
+    if constexpr (kMultipliesByLane) {
+      LaneProducts<A>::template add<kStreaming>(sums, left, left_stride, strips, words, prefetcher);
+    } else if constexpr (kMultipliesBytes<A> && !kQuadsInShorts) {
       add_quads<kStreaming>(left, left_stride, strips, words, prefetcher);
     } else if constexpr (kMultipliesBytes<A>) {
       add_chunks<kStreaming>(left, left_stride, strips, words, prefetcher);

@@ -140,11 +140,12 @@ FARSPAN_INLINE Ints max_each(Ints (&rows)[kLanes]) {
 // use, or move the instructions that make it to where it is used.
 template <class Vector>
 FARSPAN_INLINE Vector in_register(Vector x) {
-#ifdef __x86_64__
-  asm volatile("" : "+v"(x));
-#endif
+  FARSPAN_PIN(x);
   return x;
 }
+
+// Returns `x` from memory, where GCC would copy it from a register. A load takes no vector pipe.
+FARSPAN_INLINE Floats load_again(const Floats& x) { return static_cast<const volatile Floats&>(x); }
 
 // Adding this to a small float leaves the nearest integer in its low bits.
 constexpr float kRounder = 0x1.8p23F;

@@ -12,8 +12,8 @@ namespace {
 
 const BlockCodec& codec_for(const MatrixSource& source, const KernelTable& table) {
   const BlockType type = *source.parts[0].blocks;
-  const BlockCodecs& codecs = table.blocks[static_cast<size_t>(type)];
-  return rounds_to_bytes(source.activations, type) ? codecs.bits8 : codecs.bits16;
+  const auto& codecs = rounds_to_bytes(source.activations, type) ? table.blocks8 : table.blocks16;
+  return codecs[static_cast<size_t>(type)];
 }
 
 std::span<const int32_t> indices_of(const Tensor& order) {

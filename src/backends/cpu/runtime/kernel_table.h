@@ -235,10 +235,6 @@ struct BlockCodec {
   void (*round_row)(const float* x, int64_t inputs, const LeftRows& left, int64_t row) = nullptr;
   void (*multiply_panel)(const BlockRows& weights, const PanelProduct& product) = nullptr;
 };
-struct BlockCodecs {
-  BlockCodec bits8;
-  BlockCodec bits16;
-};
 
 // The kernels of one cache format's packed blocks.
 struct PageCodec {
@@ -311,7 +307,9 @@ struct KernelTable {
   std::string_view name;
   std::string_view rounds_as;  // tables that share it give the same bits
   std::array<MatrixCodec, kWeightFormats.size()> matrices;
-  std::array<BlockCodecs, kBlockTypes.size()> blocks;  // in the order of BlockType
+  // In the order of BlockType, for inputs in 8 bits and in 16.
+  std::array<BlockCodec, kBlockTypes.size()> blocks8;
+  std::array<BlockCodec, kBlockTypes.size()> blocks16;
   std::array<PageCodec, kPageGeometries.size()> pages;
   RowKernels rows;
   RecurrenceKernels recurrence;
@@ -328,5 +326,9 @@ extern const KernelTable kAvx512BwKernels;
 extern const KernelTable kAvx2Kernels;
 extern const KernelTable kNeonKernels;
 extern const KernelTable kBaselineKernels;
+// These replace some kernels of one of those.
+KernelTable avx_vnni_kernels();
+KernelTable neon_dot_kernels();
+KernelTable neon_i8mm_kernels();
 
 }  // namespace farspan::cpu
