@@ -302,6 +302,42 @@ TEST_P(WideLinear, TheLargestCodesDoNotOverflow) {
   }
 }
 
+// The kernels take scales in runs of 32 groups, and round the codes of a block whose scale is far below its
+// group's largest.
+TEST_P(WideLinear, LongRowsAndScalesFarApartGiveTheSameBitsInFewRowsAndInMany) {
+  for (const DType format : {DType::e4m3, DType::e2m1x2}) {
+    for (const int spread : {8, 9, 20}) {
+      const Weight weight = quantised(bench, {6, 8192 + 300}, format);
+      std::generate_n(weight.scales.at<uint8_t>(), weight.scales.shape.elements(),
+                      [&] { return static_cast<uint8_t>(120 - bench.random()() % spread); });
+      const Tensor x = bench.normal({6, weight.inputs()});
+      EXPECT_LT(relative_error(product(*tuned, {{weight}}, x), product(*reference, {{weight}}, x)),
+                tolerance())
+          << name_of(format) << ", " << spread;
+      expect_same_bits_by_rows(*tuned, {{weight}}, x);
+    }
+  }
+}
+
+// Few rows meet FP4 codes as two bytes of each input, whose products are summed in int16. Here the inputs are
+// nearly equal, so their low bytes take every extreme together.
+TEST_P(WideLinear, TheBytesOfInputsDoNotOverflow) {
+  const Weight weight = quantised(bench, {2, 256}, DType::e2m1x2);
+  std::memset(weight.codes.address(0), 0x77, 128);  // 6
+  std::memset(weight.codes.address(1), 0xFF, 128);  // -6
+  const Tensor x = bench.filled({600, 256}, 0);
+  for (int64_t row = 0; row < x.shape[0]; ++row) {
+    std::fill_n(x.at<float>(row), 32, static_cast<float>(row - 300));
+    *x.at<float>(row, 255) = 30700;  // so an input is its own int16
+  }
+  const Values whole = product(*tuned, {{weight}}, x);
+  for (int64_t row = 0; row < x.shape[0]; ++row) {
+    EXPECT_TRUE(same_bits(product(*tuned, {{weight}}, x.slice(0, row, row + 1)),
+                          {whole[2 * row], whole[2 * row + 1]}))
+        << row;
+  }
+}
+
 // Fixed point keeps FP8 codes to 1/16, and FP4 codes to 1/256 of the largest scale among 256 channels.
 TEST_P(WideLinear, EveryCodeHasItsValue) {
   for (const DType format : {DType::e4m3, DType::e2m1x2}) {
@@ -317,6 +353,8 @@ TEST_P(WideLinear, EveryCodeHasItsValue) {
     const double half_step = !rounds() ? 0 : fp8 ? 1.0 / 32 : 1.0 / 512;
     for (size_t i = 0; i < out.size(); ++i)
       EXPECT_NEAR(out[i], values[i], half_step + 1e-6 * std::abs(values[i])) << i;
+    for (int64_t i = 0; i < x.shape[0]; ++i)
+      EXPECT_EQ(product(*tuned, {.parts = {weight}}, x.slice(0, i, i + 1))[0], out[i]) << i;
   }
 }
 

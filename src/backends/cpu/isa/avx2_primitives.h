@@ -37,28 +37,6 @@ FARSPAN_INLINE Ints look_up_bytes(const std::array<int8_t, 16>& table, Ints x) {
   return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_halves(table.data())), __m256i(x)));
 }
 
-using Shorts = int16_t __attribute__((vector_size(32)));
-using SignedBytes = int8_t __attribute__((vector_size(16)));
-
-// table[index] in each byte, or zero where the index is negative.
-FARSPAN_INLINE Shorts look_up(SignedBytes table, Shorts indices) {
-  return Shorts(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), __m256i(indices)));
-}
-
-// The signed mantissa with its leading one, times a power of two whose two bytes the exponent looks up.
-FARSPAN_INLINE Ints expand_e4m3(const std::byte* codes) {
-  constexpr SignedBytes kPowers{0, 0, 1, 2, 4, 8, 16, 32, 64, -128, 0, 0, 0, 0, 0, 0};
-  const auto code = Shorts(_mm256_cvtepi8_epi16(load_halves(codes)));
-  // The high byte looks 8 lower, which is negative for small exponents.
-  const Shorts power = look_up(kPowers, (code & 0x78) * 0x20 + (code >> 3 & 15) - 0x800);
-  const __m256i mantissa = _mm256_sign_epi16(__m256i((code << 11 & 0x3800) | 0x4000), __m256i(code));
-  return Ints(_mm256_mulhrs_epi16(mantissa, __m256i(power)));
-}
-
-FARSPAN_INLINE Ints expand_e2m1(const std::byte* codes, int halvings) {
-  constexpr SignedBytes kValues{0, 8, 16, 24, 32, 48, 64, 96, 0, -8, -16, -24, -32, -48, -64, -96};
-  const auto pairs = Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(codes)));
-  const Shorts values = look_up(kValues, Shorts((pairs << 8 | pairs << 20) & 0x0F000F00));
-  return Ints(
-      _mm256_mulhrs_epi16(__m256i(values), _mm256_set1_epi16(static_cast<int16_t>(2048 >> halvings))));
+FARSPAN_INLINE Ints multiply_fractions(Ints a, Ints b) {
+  return Ints(_mm256_mulhrs_epi16(__m256i(a), __m256i(b)));
 }

@@ -53,18 +53,6 @@ FARSPAN_INLINE Ints look_up_bytes(const std::array<int8_t, 16>& table, Ints x) {
   return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_quad(table.data())), __m512i(x)));
 }
 
-// The mantissa with its leading one, times a power of two that the sign and the exponent look up.
-FARSPAN_INLINE Ints expand_e4m3(const std::byte* codes) {
-  using Shorts = int16_t __attribute__((vector_size(64)));
-  constexpr Shorts kPowers{0, 0, 1,  2,  4,  8,  16,  32,  64,  128,  256,  512,  1024,  2048,  4096,  8192,
-                           0, 0, -1, -2, -4, -8, -16, -32, -64, -128, -256, -512, -1024, -2048, -4096, -8192};
-  const auto code = Shorts(_mm512_cvtepu8_epi16(load_halves(codes)));
-  const __m512i power = _mm512_permutexvar_epi16(__m512i(code >> 3), __m512i(kPowers));
-  return Ints(_mm512_mulhrs_epi16(__m512i((code << 11 & 0x3800) | 0x4000), power));
-}
-
-FARSPAN_INLINE Ints expand_e2m1(const std::byte* codes, int halvings) {
-  const auto pairs = Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes))));
-  return Ints(
-      _mm512_permutexvar_epi16(__m512i(pairs | pairs << 12), _mm512_load_si512(&kE2m1Values[halvings])));
+FARSPAN_INLINE Ints multiply_fractions(Ints a, Ints b) {
+  return Ints(_mm512_mulhrs_epi16(__m512i(a), __m512i(b)));
 }

@@ -51,6 +51,17 @@ FARSPAN_INLINE PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
 FARSPAN_INLINE Ints total(PairSums sums) { return Ints(sums); }
 
 constexpr bool kLooksUpBytes = false;
+FARSPAN_INLINE Ints look_up_bytes(const std::array<int8_t, 16>& table, Ints x) {
+  auto bytes = std::bit_cast<std::array<int8_t, 16>>(x);
+  for (int8_t& byte : bytes) byte = byte < 0 ? int8_t{0} : table[byte];
+  return std::bit_cast<Ints>(bytes);
+}
+
+FARSPAN_INLINE Ints multiply_fractions(Ints a, Ints b) {
+  const Ints low = ((a << 16 >> 16) * (b << 16 >> 16) + 0x4000) >> 15;
+  const Ints high = ((a >> 16) * (b >> 16) + 0x4000) >> 15;
+  return (low & 0xFFFF) | high << 16;
+}
 
 #include "backends/cpu/kernels/expanding.h"
 // After the primitives.

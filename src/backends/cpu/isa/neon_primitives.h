@@ -89,16 +89,6 @@ FARSPAN_INLINE Ints look_up_bytes(const std::array<int8_t, 16>& table, Ints x) {
   return Ints(vqtbl1q_s8(vld1q_s8(table.data()), uint8x16_t(x)));
 }
 
-// The signed mantissa with its leading one, shifted by the exponent. A negative shift rounds.
-FARSPAN_INLINE Ints expand_e4m3(const std::byte* codes) {
-  const int16x8_t code = vmovl_s8(int8x8_t(load_halves(codes)));
-  const int16x8_t sign = code >> 15;
-  return Ints(vrshlq_s16((((code & 7) | 8) ^ sign) - sign, (code >> 3 & 15) - 6));
-}
-
-FARSPAN_INLINE Ints expand_e2m1(const std::byte* codes, int halvings) {
-  const uint8x8_t bytes = load_word(codes);
-  const uint16x8_t nibbles = vmovl_u8(vzip1_u8(bytes & 15, bytes >> 4));
-  const auto* values = reinterpret_cast<const uint8_t*>(kE2m1Values[halvings].data());
-  return Ints(vqtbl2q_u8(vld1q_u8_x2(values), uint8x16_t(nibbles * 0x0202 + 0x0100)));
+FARSPAN_INLINE Ints multiply_fractions(Ints a, Ints b) {
+  return Ints(vqrdmulhq_s16(int16x8_t(a), int16x8_t(b)));
 }

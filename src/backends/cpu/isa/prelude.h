@@ -26,11 +26,11 @@
 //     unzip_pairs(b)           the low halves of b's lanes and then the high ones, for add_lane_pairs
 //     unzip_quads<zero>(b, out)     the same of b's even bytes and of its odd ones, less `zero`
 //   load_quads(p, stride, out)   out[i] has the ith 16 bytes at each of kLanes / 4 addresses, i < kMaxQuads
-//   look_up_bytes(table, x)    table[i] for each byte i of x, which is below 16, if kLooksUpBytes
-//   expand_e4m3(p)             2 * kLanes codes times 16, as int16 with halves rounded up
-//   expand_e2m1(p, halvings)   2 * kLanes codes, as kE2m1Values has them
+//   look_up_bytes(table, x)    table[i] for each byte i of x below 16, and 0 for -128; fast if kLooksUpBytes
+//   multiply_fractions(a, b)   a * b / 2^15 in each int16, with halves rounded up
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <limits>

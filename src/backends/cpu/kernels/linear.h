@@ -95,7 +95,7 @@ struct SliceProduct {
       Tile<A, kRows, kStrips> tile;
       tile.template add_words<kStreaming>(words, kLeftStride, strips,
                                           kMultipliesBytes<A> ? kByteWords : slice.words, prefetcher);
-      prefetcher.template advance<kStrips, false>();  // the strips' scales take cache lines too
+      prefetcher.template advance<kStrips, kStreaming>();  // the strips' scales take cache lines too
 
       asm("" : "+r"(sums));  // or GCC keeps the totals of bytes in registers that the tile needs
       FARSPAN_UNROLL

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 
 #include "core/dtype.h"
@@ -130,16 +131,19 @@ void PanelMatrix::release_outputs(int64_t begin, int64_t end) const {
 }
 
 Submatrix::Rounder PanelMatrix::rounder() const {
-  return input_factors_.empty() ? reinterpret_cast<Rounder>(codec_->round_row) : nullptr;
+  const RowRounder own = codec_->round_for_codes != nullptr ? codec_->round_for_codes : codec_->round_row;
+  return input_factors_.empty() ? reinterpret_cast<Rounder>(own) : nullptr;
 }
 
 LeftRows PanelMatrix::make_left(Arena& scratch, int64_t rows) const {
   const int64_t slots = ceil_div(inputs, codec_->group_channels) * rows;
-  return {scratch.array<Word>(slots * codec_->geometry.left_stride()), scratch.array<float>(slots), rows};
+  const int64_t stride = reads_codes(rows) ? codec_->coded_left_stride : codec_->geometry.left_stride();
+  return {scratch.array<Word>(slots * stride), scratch.array<float>(slots), rows};
 }
 
 void PanelMatrix::round_row(const float* x, const LeftRows& left, int64_t row) const {
-  codec_->round_row(x, inputs, input_factors_.empty() ? nullptr : input_factors_.data(), left, row);
+  const RowRounder round = reads_codes(left.rows) ? codec_->round_for_codes : codec_->round_row;
+  round(x, inputs, input_factors_.empty() ? nullptr : input_factors_.data(), left, row);
 }
 
 void PanelMatrix::multiply(Interval columns, PanelProduct product, Word* scratch) const {
@@ -148,18 +152,15 @@ void PanelMatrix::multiply(Interval columns, PanelProduct product, Word* scratch
   product.bias = bias_.empty() ? nullptr : &bias_[columns.begin];
   product.out += columns.begin;
   product.columns = columns.size();
+  if (reads_codes(product.left.rows)) return codec_->multiply_codes(coded_rows(columns.begin), product);
   if (packed_ != nullptr) {
     product.plane_stride = plane_words();
     product.panel = packed_ + columns.begin / kPanelColumns * strip_words() +
                     columns.begin % kPanelColumns / kStripColumns * product.plane_stride;
-  } else if (needs_scratch(product.end_row - product.first_row)) {
+  } else {
     product.plane_stride = strip_words();
     pack_strips(columns, scratch, product.plane_stride);
     product.panel = scratch;
-  } else {
-    for (int64_t strip = 0; strip * kStripColumns < product.columns; ++strip)
-      codec_->multiply_codes(coded_rows(columns.begin + strip * kStripColumns), strip, product);
-    return;
   }
   codec_->multiply_panel(product);
 }
@@ -173,11 +174,24 @@ PanelMatrix::Row PanelMatrix::row_of(int64_t column) const {
 
 CodedRows PanelMatrix::coded_rows(int64_t first_column) const {
   const Weight& any = parts_[0];
-  CodedRows rows{any.scales.dtype, inputs, any.codes.strides[0], {}, {}};
-  for (int64_t column = 0; column < kStripColumns; ++column) {
-    const auto [part, index] = row_of(first_column + column);
-    rows.codes[column] = part->codes.address(index);
-    rows.scales[column] = part->scales_of(index);
+  const int tile_shift = std::countr_zero(static_cast<uint64_t>(format_info(codec_->format).block_rows));
+  CodedRows rows{any.scales.dtype,
+                 inputs,
+                 any.codes.strides[0],
+                 any.scales.strides[0] * size_of(any.scales.dtype),
+                 {},
+                 {}};
+  for (int64_t column = 0; column < kPanelColumns;) {
+    const auto [part, first] = row_of(first_column + column);
+    const int64_t end = std::min(part->outputs(), first + kPanelColumns - column);
+    const std::byte* codes = part->codes.address();
+    const std::byte* scales = part->scales.address();
+    const int64_t codes_stride = part->codes.strides[0];
+    const int64_t scales_stride = part->scales.strides[0] * size_of(rows.scale_dtype);
+    for (int64_t index = first; index < end; ++index, ++column) {
+      rows.codes[column] = codes + index * codes_stride;
+      rows.scales[column] = scales + ((part->first_row + index) >> tile_shift) * scales_stride;
+    }
   }
   return rows;
 }
@@ -185,13 +199,14 @@ CodedRows PanelMatrix::coded_rows(int64_t first_column) const {
 // A tile of many rows may read the strips after the last, into sums that it never stores.
 void PanelMatrix::pack_strips(Interval columns, Word* out, int64_t plane_stride, WeightSpread* spread) const {
   const int64_t end = columns.end < outputs ? columns.end : round_up(columns.end, kPanelColumns);
-  for (int64_t column = columns.begin; column < end; column += kStripColumns, out += plane_stride) {
-    if (codec_->pack_codes != nullptr) {
-      codec_->pack_codes(coded_rows(column), out);
-    } else {
-      pack_floats(column, out, spread);
-    }
+  if (codec_->pack_codes != nullptr) {
+    const CodedRows rows = coded_rows(columns.begin);
+    for (int64_t column = 0; column < end - columns.begin; column += kStripColumns, out += plane_stride)
+      codec_->pack_codes(rows, column, out);
+    return;
   }
+  for (int64_t column = columns.begin; column < end; column += kStripColumns, out += plane_stride)
+    pack_floats(column, out, spread);
 }
 
 void PanelMatrix::read_strip(int64_t column, int64_t channel, int64_t width, WideStrip& out) const {

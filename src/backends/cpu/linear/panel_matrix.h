@@ -30,10 +30,9 @@ class PanelMatrix final : public Submatrix {
   };
   using WideStrip = std::array<std::array<float, kGroupChannels>, kStripColumns>;
 
-  // Whether products of `rows` rows make the panel that they read.
-  bool needs_scratch(int64_t rows) const {
-    return packed_ == nullptr && (codec_->multiply_codes == nullptr || rows > kMaxCodedRows);
-  }
+  // Whether products of `rows` rows read the checkpoint's codes, or else make the panel that they read.
+  bool reads_codes(int64_t rows) const { return codec_->multiply_codes != nullptr && rows <= kMaxCodedRows; }
+  bool needs_scratch(int64_t rows) const { return packed_ == nullptr && !reads_codes(rows); }
   int64_t panel_words() const { return kPanelStrips * strip_words(); }
   int64_t strip_words() const { return codec_->geometry.strips_size(inputs, codec_->group_channels); }
   // A plane has an odd number of lines, to spread the planes over the cache's sets.

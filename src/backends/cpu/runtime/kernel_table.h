@@ -64,31 +64,19 @@ struct BlockRows {
   const int32_t* places = nullptr;  // optional [64]: the column of `out` and `bias` that each row gives
 };
 
-// Quantised weights for the columns of one strip.
+// Quantised weights for the columns of one product. Those past the last repeat it.
 struct CodedRows {
   DType scale_dtype;
   int64_t inputs;
-  int64_t row_stride;  // in bytes; the rows that are read next mostly follow these
-  const std::byte* codes[kStripColumns];
-  const std::byte* scales[kStripColumns];
+  // These are in bytes. The rows that are read next mostly follow these.
+  int64_t row_stride;
+  int64_t scales_stride;
+  const std::byte* codes[kPanelColumns];
+  const std::byte* scales[kPanelColumns];
 };
 
 // With so many left rows at most, quantised weights are not worth packing.
 constexpr int kMaxCodedRows = 4;
-
-// kE2m1Values[h][code] is the code's value times 2^(8 - h), with halves rounded up. A row holds it twice, for
-// lookups by five bits.
-constexpr uint8_t kMaxHalvings = 12;
-alignas(kLineBytes) constexpr auto kE2m1Values = [] {
-  std::array<std::array<int16_t, 32>, kMaxHalvings + 1> table{};
-  for (int h = 0; h <= kMaxHalvings; ++h) {
-    for (int code = 0; code < 32; ++code) {
-      const int size = std::array{0, 1, 2, 3, 4, 6, 8, 12}[code & 7] << 8;
-      table[h][code] = static_cast<int16_t>(((((code & 8) != 0 ? -size : size) >> h) + 1) >> 1);
-    }
-  }
-  return table;
-}();
 
 // The rows of a Partial that one task works on.
 struct SoftmaxRows {
@@ -219,10 +207,12 @@ struct MatrixCodec {
   bool balances = false;  // whether it rounds, so that a balance of the inputs helps
   float max_spread = 0;   // if set, a matrix whose WeightSpread has a larger ratio takes 16 bits instead
 
-  // A coded format has the next three, and reads the checkpoint at each use.
-  void (*pack_codes)(const CodedRows& rows, Word* strips) = nullptr;
-  // Computes one strip's columns of a product of up to kMaxCodedRows rows, without packing.
-  void (*multiply_codes)(const CodedRows& rows, int64_t strip, const PanelProduct& product) = nullptr;
+  // A coded format has the rest, and reads the checkpoint at each use.
+  void (*pack_codes)(const CodedRows& rows, int64_t column, Word* strips) = nullptr;
+  // Up to kMaxCodedRows left rows are rounded into a form of their own, and multiplied without packing.
+  RowRounder round_for_codes = nullptr;
+  int64_t coded_left_stride = 0;
+  void (*multiply_codes)(const CodedRows& rows, const PanelProduct& product) = nullptr;
   // Set if there is a code for NaN, which the kernels would read as a number.
   bool (*has_nan)(std::span<const std::byte> codes) = nullptr;
 };

@@ -79,13 +79,6 @@ inline __m256i vpdpbusd(__m256i sums, __m256i a, __m256i b) {
   return vpdpwssd(sums, _mm256_srli_epi16(a, 8), _mm256_srai_epi16(b, 8));
 }
 
-inline __m512i permute_words(__m512i indices, __m512i table) {
-  const Parts<uint16_t, __m512i> from{table};
-  Parts<uint16_t, __m512i> out{indices};
-  for (uint16_t& word : out.at) word = from.at[word % 32];
-  return out.whole;
-}
-
 inline __m512i shuffle_quads(__m512i a, __m512i b, int choices) {
   Parts<__m128i, __m512i> out{};
   for (int i = 0; i < 4; ++i) out.at[i] = part<__m128i>(i < 2 ? a : b, choices >> 2 * i & 3);
@@ -131,9 +124,6 @@ FARSPAN_END_TARGET
 #define _mm512_castsi256_si512(x) stand_in::with_part(__m512i{} - 1, x, 0)
 #define _mm512_castsi512_ps(x) __m512(x)
 #define _mm512_cvtepu16_epi32(x) FARSPAN_BY_HALVES(__m512i, _mm256_cvtepu16_epi32, __m128i, x)
-#define _mm512_cvtepu8_epi16(x) FARSPAN_BY_HALVES(__m512i, _mm256_cvtepu8_epi16, __m128i, x)
-#define _mm512_cvtepu8_epi32(x) \
-  stand_in::joined<__m512i>(_mm256_cvtepu8_epi32(x), _mm256_cvtepu8_epi32(_mm_srli_si128(x, 8)))
 #define _mm512_cvtph_ps(x) FARSPAN_BY_HALVES(__m512, _mm256_cvtph_ps, __m128i, x)
 #define _mm512_cvtps_ph(x, rounding)                                                 \
   stand_in::joined<__m256i>(_mm256_cvtps_ph(stand_in::part<__m256>(x, 0), rounding), \
@@ -141,10 +131,7 @@ FARSPAN_END_TARGET
 #define _mm512_fmadd_ps(a, b, c) FARSPAN_DO(vfmaddps, a, b, c)
 #define _mm512_inserti32x4(x, quad, index) stand_in::with_part(x, quad, index)
 #define _mm512_inserti64x4(x, half, index) stand_in::with_part(x, half, index)
-#define _mm512_load_si512(p) \
-  (stand_in::require_aligned(p), *static_cast<const __m512i*>(static_cast<const void*>(p)))
 #define _mm512_mulhrs_epi16(a, b) FARSPAN_DO(vpmulhrsw, a, b)
-#define _mm512_permutexvar_epi16(indices, table) stand_in::permute_words(indices, table)
 #define _mm512_set1_epi16(x) stand_in::joined<__m512i>(_mm256_set1_epi16(x), _mm256_set1_epi16(x))
 #define _mm512_shuffle_epi8(table, indices) FARSPAN_DO(vpshufb, table, indices)
 #define _mm512_shuffle_i32x4(a, b, choices) stand_in::shuffle_quads(a, b, choices)
