@@ -50,8 +50,7 @@ GroupedAttention::GroupedAttention(const DecoderConfig& c, const GroupedAttentio
 void GroupedAttention::add_to(const Tensor& x, const Pass& pass, const Tensor& angles) const {
   Ops& ops = pass.ops;
   const auto scope = ops.scope();
-  const bool fuses = pass.fuses() && shape_.rotated_width() == shape_.head_width;
-  const Projections projected = fuses ? project_fused(x, pass, angles) : project(x, pass, angles);
+  const Projections projected = pass.fuses() ? project_fused(x, pass, angles) : project(x, pass, angles);
   const auto scale = static_cast<float>(1 / std::sqrt(shape_.head_width));
   const Tensor out = pass.tracks[track_].attention(projected.queries, scale);  // [T, H, Dh]
   if (projected.gates) ops.gate(out, projected.gates, Gate::sigmoid);

@@ -27,7 +27,7 @@ struct Heads {
   Tensor values;   // [T, Hkv, Dv]
   Norm query_norm;
   Norm key_norm;
-  Tensor angles;  // [T, 2, D / 2]
+  Tensor angles;  // [T, 2, n]: for the first 2n channels, which on a device are all
 };
 
 // out [T, outputs] is a matrix's product.

@@ -461,11 +461,21 @@ void Ops::rotate_and_write(const Heads& heads, const Pages& pages, const Sequenc
   expect_rows(pages, rows, heads.keys, heads.values);
   const int64_t width = heads.keys.shape[2];
   expect("queries", heads.queries, {rows.shape[0], kAny, width});
-  expect("rope angles", heads.angles, {rows.shape[0], 2, width / 2});
+  expect("rope angles", heads.angles, {rows.shape[0], 2, kAny});
+  const int64_t rotated = 2 * heads.angles.shape[2];
+  FARSPAN_INVARIANT(rotated <= width);
   Heads on_device = heads;
   on_device.query_norm = checked(heads.query_norm, width);
   on_device.key_norm = checked(heads.key_norm, width);
-  fused_->rotate_and_write(on_device, pages, sequences, rows);
+  if (device_ == nullptr || rotated == width)
+    return fused_->rotate_and_write(on_device, pages, sequences, rows);
+  // A device's fused kernel rotates whole heads only.
+  for (const auto& [x, norm] :
+       {std::pair{heads.queries, on_device.query_norm}, {heads.keys, on_device.key_norm}}) {
+    if (norm.weight) backend_.rms_norm(x, norm.weight, norm.eps, x);
+    backend_.rope(x.slice(2, 0, rotated), heads.angles, Rotation::half_split);
+  }
+  backend_.write_rows(pages, sequences, rows, heads.keys, heads.values);
 }
 
 Tensor Ops::attention(const Tensor& queries, const Source& source, float scale) {

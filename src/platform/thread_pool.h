@@ -57,22 +57,29 @@ class ThreadPool {
   // runs on that task's worker alone.
   void run(int64_t tasks, Schedule schedule, TaskBody body, const char* caller = __builtin_FUNCTION());
 
-  // Calls body(item) for each item in [0, items), in tasks worth waking a worker for. `item_values` is about
-  // how many values an item touches.
+  // Calls body(item) or body(item, worker) for each item in [0, items), in tasks worth waking a worker for.
+  // `item_values` is about how many values an item touches.
   template <class Body>
   void for_each(int64_t items, int64_t item_values, const Body& body,
                 const char* caller = __builtin_FUNCTION()) {
     const int64_t grain = grain_of(items, item_values);
-    const auto run_task = [&](int64_t task, int) {
-      for (int64_t item = task * grain; item < std::min(items, (task + 1) * grain); ++item) body(item);
+    const auto run_task = [&](int64_t task, [[maybe_unused]] int worker) {
+      for (int64_t item = task * grain; item < std::min(items, (task + 1) * grain); ++item) {
+        if constexpr (requires { body(item, worker); }) {
+          body(item, worker);
+        } else {
+          body(item);
+        }
+      }
     };
     run((items + grain - 1) / grain, Schedule::in_ranges, run_task, caller);
   }
-  // Returns the items of one of for_each's tasks.
-  int64_t grain_of(int64_t items, int64_t item_values) const;
 
  private:
   class Workers;
+
+  // Returns the items of one of for_each's tasks.
+  int64_t grain_of(int64_t items, int64_t item_values) const;
 
   int threads_;
   int nodes_ = 1;

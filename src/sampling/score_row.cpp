@@ -114,9 +114,9 @@ std::vector<Candidate> ScoreRow::top(int64_t count) const {
   // At least `count` scores reach the maximum of the count-th best block.
   float threshold = -kInfinity;
   if (count <= std::ssize(block_maxima_)) {
-    std::vector<float> maxima = block_maxima_;
-    std::nth_element(maxima.begin(), maxima.begin() + count - 1, maxima.end(), std::greater());
-    threshold = maxima[count - 1];
+    std::vector<float> maxima(count);
+    std::ranges::partial_sort_copy(block_maxima_, maxima, std::greater());
+    threshold = maxima.back();
   }
   std::vector<Candidate> found = gather(scores_, block_maxima_, threshold);
   if (count < std::ssize(found)) {

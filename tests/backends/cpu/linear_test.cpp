@@ -186,6 +186,17 @@ TEST_P(Linear, SameBitsWhateverTheRowsThreadsOrPacking) {
   }
 }
 
+TEST_P(Linear, OneLongRowThatThreadsShareHasTheBitsOfSeveral) {
+  constexpr int64_t kInputs = 2600;
+  const Norm norm{bench.normal({kInputs}), 1e-6F};
+  const auto matrix = tuned->prepare({.parts = {bench.normal({16, kInputs})}, .format = GetParam().weights});
+  const Tensor x = bench.normal({2, kInputs});
+  Ops ops(*tuned);
+  EXPECT_TRUE(
+      same_bits(values_of(ops.normed_linear(x.slice(0, 0, 1), norm, *matrix)),
+                values_of(ops.linear(ops.rms_norm(x, norm.weight, norm.eps), *matrix).slice(0, 0, 1))));
+}
+
 // Crossed products add an input to a weight in int16. Here every such sum with a row's one input is extreme.
 TEST_P(Linear, PeaksGiveTheSameBitsInOneRowAndInMany) {
   const Tensor weights = bench.filled({2, 24}, 0.7F);

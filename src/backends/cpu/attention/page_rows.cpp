@@ -11,23 +11,21 @@ namespace {
 // About how many copied values take as long as one that is written down a column of a block.
 constexpr int64_t kWrittenValue = 10;
 
-// Returns the inverses of a balance [heads, width], in the context's scratch, or nothing if no balance
-// applies.
-Tensor inverse_of(Context& context, const Tensor& balance) {
-  if (context.balance_of(balance, 0) == nullptr) return {};
-  const Tensor inverses = context.scratch.tensor(balance.shape);
-  for (int64_t head = 0; head < balance.shape[0]; ++head) {
-    std::transform(balance.at<float>(head), balance.at<float>(head, balance.shape[1]),
-                   inverses.at<float>(head), [](float factor) { return 1 / factor; });
-  }
-  return inverses;
+// Writes the inverses of one head's balance, and returns them. Returns null if no balance applies.
+const float* inverse_of(const Context& context, const Tensor& balance, int64_t head, float* out) {
+  const float* factors = context.balance_of(balance, head);
+  if (factors == nullptr) return nullptr;
+  std::transform(factors, factors + balance.shape[1], out, [](float factor) { return 1 / factor; });
+  return out;
 }
 
 }  // namespace
 
 Tensor balanced(Context& context, const Tensor& rows, const Tensor& balance) {
-  const Tensor factors = rows ? inverse_of(context, balance) : Tensor{};
-  if (!factors) return rows;
+  if (!rows || context.balance_of(balance, 0) == nullptr) return rows;
+  const Tensor factors = context.scratch.tensor(balance.shape);
+  for (int64_t head = 0; head < balance.shape[0]; ++head)
+    inverse_of(context, balance, head, factors.at<float>(head));
   const Tensor out = context.scratch.tensor(rows.shape);
   context.pool.for_each(rows.shape[0], factors.shape.elements(), [&](int64_t token) {
     for (int64_t head = 0; head < rows.shape[1]; ++head) {
@@ -50,8 +48,8 @@ void write_packed_rows(Context& context, const PackedPages& pages, const Sequenc
   const PageCodec& codec = context.table.codec(pages.format);
   const BlockLayout layout = layout_of(spec, codec);
   const Arena::Scope scope(context.scratch);
-  const Tensor key_factors = inverse_of(context, spec.key_balance);
-  const Tensor value_factors = inverse_of(context, spec.value_balance);
+  const Tensor factors =
+      context.scratch.tensor({context.pool.threads(), round_up(spec.key_width + spec.value_width, kPadding)});
   // Neighbouring rows share words, so a block is one thread's.
   auto* const starts = context.scratch.array<int64_t>(rows.shape[0] + 1);
   int64_t blocks = 0;
@@ -65,22 +63,25 @@ void write_packed_rows(Context& context, const PackedPages& pages, const Sequenc
   // The heads go to the workers in order, as in a decode's attention. So the NUMA node that first writes a
   // head's part of a page, and thereby gets it, is the one that reads it.
   const int64_t row_values = kWrittenValue * (spec.key_width + spec.value_width) + prepare.values;
-  context.pool.for_each(spec.heads * blocks, row_values * rows.shape[0] / blocks, [&](int64_t item) {
-    const int64_t head = item / blocks;
-    const int64_t first = starts[item % blocks];
-    const int64_t sequence = sequence_of(sequences, first);
-    Word* block = block_of(pages, sequences, layout, sequence, head, *rows.at<int32_t>(first));
-    for (int64_t token = first; token < starts[item % blocks + 1]; ++token) {
-      if (token + 2 < rows.shape[0]) {
-        prefetch(keys.at<float>(token + 2, head), spec.key_width);
-        prefetch(values.at<float>(token + 2, head), spec.value_width);
-      }
-      prepare.run(token, head);
-      codec.write_row(layout, keys.at<float>(token, head), context.balance_of(key_factors, head),
-                      values.at<float>(token, head), context.balance_of(value_factors, head), block,
-                      *rows.at<int32_t>(token) % kBlockRows);
-    }
-  });
+  context.pool.for_each(
+      spec.heads * blocks, row_values * rows.shape[0] / blocks, [&](int64_t item, int worker) {
+        const int64_t head = item / blocks;
+        const float* key_factors = inverse_of(context, spec.key_balance, head, factors.at<float>(worker));
+        const float* value_factors =
+            inverse_of(context, spec.value_balance, head, factors.at<float>(worker, spec.key_width));
+        const int64_t first = starts[item % blocks];
+        const int64_t sequence = sequence_of(sequences, first);
+        Word* block = block_of(pages, sequences, layout, sequence, head, *rows.at<int32_t>(first));
+        for (int64_t token = first; token < starts[item % blocks + 1]; ++token) {
+          if (token + 2 < rows.shape[0]) {
+            prefetch(keys.at<float>(token + 2, head), spec.key_width);
+            prefetch(values.at<float>(token + 2, head), spec.value_width);
+          }
+          prepare.run(token, head);
+          codec.write_row(layout, keys.at<float>(token, head), key_factors, values.at<float>(token, head),
+                          value_factors, block, *rows.at<int32_t>(token) % kBlockRows);
+        }
+      });
 }
 
 void read_rows(Context& context, const RowPages& pages, const Sequences& sequences, const Tensor& rows,

@@ -116,7 +116,7 @@ LeftRows BlockMatrix::make_left(Arena& scratch, int64_t rows) const {
 }
 
 // The columns that another rank has, in a block that it shares with this one, meet zeros.
-void BlockMatrix::round_row(const float* x, const LeftRows& left, int64_t row) const {
+void BlockMatrix::round_row(const float* x, Interval /*channels*/, const LeftRows& left, int64_t row) const {
   if (!arranges_inputs_) return codec_.round_row(x, columns_, left, row);
   float* arranged = left.arranged + row * columns_;
   if (inputs < columns_) std::fill_n(arranged, columns_, 0.0F);

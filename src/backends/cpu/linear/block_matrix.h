@@ -17,7 +17,9 @@ class BlockMatrix final : public Submatrix {
 
   Rounder rounder() const override;
   LeftRows make_left(Arena& scratch, int64_t rows) const override;
-  void round_row(const float* x, const LeftRows& left, int64_t row) const override;
+  // Which groups are refined depends on the whole row.
+  bool rounds_by_groups() const override { return false; }
+  void round_row(const float* x, Interval channels, const LeftRows& left, int64_t row) const override;
 
   bool is_in_order() const override { return places_.empty(); }
   int64_t scratch_words(int64_t rows) const override;

@@ -22,7 +22,10 @@ class Submatrix {
   using Rounder = void (*)();
   virtual Rounder rounder() const = 0;
   virtual LeftRows make_left(Arena& scratch, int64_t rows) const = 0;
-  virtual void round_row(const float* x, const LeftRows& left, int64_t row) const = 0;
+  // Whether each kGroupChannels of a row are rounded without the others.
+  virtual bool rounds_by_groups() const = 0;
+  // Rounds some channels of the row `x`: all, or else whole groups where that is allowed.
+  virtual void round_row(const float* x, Interval channels, const LeftRows& left, int64_t row) const = 0;
 
   int64_t panels() const { return ceil_div(outputs, kPanelColumns); }
   // Whether each panel gives neighbouring outputs, in order.

@@ -137,13 +137,14 @@ Submatrix::Rounder PanelMatrix::rounder() const {
 
 LeftRows PanelMatrix::make_left(Arena& scratch, int64_t rows) const {
   const int64_t slots = ceil_div(inputs, codec_->group_channels) * rows;
-  const int64_t stride = reads_codes(rows) ? codec_->coded_left_stride : codec_->geometry.left_stride();
-  return {scratch.array<Word>(slots * stride), scratch.array<float>(slots), rows};
+  return {scratch.array<Word>(slots * left_stride(rows)), scratch.array<float>(slots), rows};
 }
 
-void PanelMatrix::round_row(const float* x, const LeftRows& left, int64_t row) const {
+void PanelMatrix::round_row(const float* x, Interval channels, const LeftRows& left, int64_t row) const {
   const RowRounder round = reads_codes(left.rows) ? codec_->round_for_codes : codec_->round_row;
-  round(x, inputs, input_factors_.empty() ? nullptr : input_factors_.data(), left, row);
+  const int64_t slot = channels.begin / codec_->group_channels * left.rows;
+  round(x + channels.begin, channels.size(), input_factors_.empty() ? nullptr : &input_factors_[channels.begin],
+        {left.words + slot * left_stride(left.rows), left.scales + slot, left.rows}, row);
 }
 
 void PanelMatrix::multiply(Interval columns, PanelProduct product, Word* scratch) const {

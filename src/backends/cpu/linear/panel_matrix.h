@@ -18,7 +18,8 @@ class PanelMatrix final : public Submatrix {
 
   Rounder rounder() const override;
   LeftRows make_left(Arena& scratch, int64_t rows) const override;
-  void round_row(const float* x, const LeftRows& left, int64_t row) const override;
+  bool rounds_by_groups() const override { return true; }
+  void round_row(const float* x, Interval channels, const LeftRows& left, int64_t row) const override;
 
   int64_t scratch_words(int64_t rows) const override { return needs_scratch(rows) ? panel_words() : 0; }
   void multiply(Interval columns, PanelProduct product, Word* scratch) const override;
@@ -33,6 +34,9 @@ class PanelMatrix final : public Submatrix {
   // Whether products of `rows` rows read the checkpoint's codes, or else make the panel that they read.
   bool reads_codes(int64_t rows) const { return codec_->multiply_codes != nullptr && rows <= kMaxCodedRows; }
   bool needs_scratch(int64_t rows) const { return packed_ == nullptr && !reads_codes(rows); }
+  int64_t left_stride(int64_t rows) const {
+    return reads_codes(rows) ? codec_->coded_left_stride : codec_->geometry.left_stride();
+  }
   int64_t panel_words() const { return kPanelStrips * strip_words(); }
   int64_t strip_words() const { return codec_->geometry.strips_size(inputs, codec_->group_channels); }
   // A plane has an odd number of lines, to spread the planes over the cache's sets.

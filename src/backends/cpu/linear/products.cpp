@@ -6,9 +6,12 @@
 namespace farspan::cpu {
 namespace {
 
-// About how many copied values take as long as one that is rounded, and as one that is also activated.
+// About how many copied values take as long as one that is rounded, and as one that is first normalised or
+// activated.
 constexpr int64_t kRoundedValue = 4;
-constexpr int64_t kActivatedValue = 8;
+constexpr int64_t kPreparedValue = 8;
+// The groups of a row that costs less are rounded faster together.
+constexpr int64_t kMinSplitRow = 20'000;
 
 constexpr int64_t kHotBytes = 128;  // of a Submatrix, which hold what each product reads
 
@@ -54,6 +57,36 @@ std::span<const Piece> make_pieces(Context& context, std::span<const Product> pr
   return {pieces, piece};
 }
 
+// Activates and rounds some channels of a row that has been normalised.
+void round_channels(const Context& context, const Readers& readers, float* x, Interval channels,
+                    int64_t row) {
+  const Piece& first = readers.pieces[0];
+  if (const std::optional<float> limit = first.product->x.gate_limit) {
+    float* gate = x + channels.begin;
+    context.table.rows.swiglu(gate, gate + first.matrix->inputs, channels.size(), *limit);
+  }
+  for (const Piece& piece : readers.pieces) {
+    if (piece.rounds) piece.matrix->round_row(x, channels, piece.left, row);
+  }
+}
+
+// One long row feeds several threads, group by group. Only its norm's sum is taken beforehand.
+void round_one_row(Context& context, const Readers& readers, const Norm& norm, int64_t value_cost) {
+  const int64_t width = readers.pieces[0].matrix->inputs;
+  float* x = readers.pieces[0].product->x.row(0);
+  if (norm.weight) {
+    auto* const normed = context.scratch.array<float>(width);
+    context.table.rows.rms_norm(std::exchange(x, normed), nullptr, norm.eps, width, normed);
+  }
+  context.pool.for_each(ceil_div(width, kGroupChannels), kGroupChannels * value_cost, [&](int64_t group) {
+    const Interval channels{group * kGroupChannels, std::min((group + 1) * kGroupChannels, width)};
+    float* own = x + channels.begin;
+    if (norm.weight)
+      context.table.rows.scale(own, norm.weight.at<float>(channels.begin), channels.size(), own);
+    round_channels(context, readers, x, channels, 0);
+  });
+}
+
 void round_inputs(Context& context, std::span<const Piece> pieces, const Norm& norm) {
   auto* const first = context.scratch.array<Readers>(std::ssize(pieces));
   Readers* end = first;
@@ -67,28 +100,24 @@ void round_inputs(Context& context, std::span<const Piece> pieces, const Norm& n
     }
   }
   const int64_t width = pieces[0].matrix->inputs;
+  const int64_t value_cost = norm.weight || pieces[0].product->x.gate_limit ? kPreparedValue : kRoundedValue;
+  const auto rounds_by_groups = [](const Piece& piece) { return piece.matrix->rounds_by_groups(); };
+  if (rows == 1 && width * value_cost >= kMinSplitRow && std::ranges::all_of(pieces, rounds_by_groups))
+    return round_one_row(context, *first, norm, value_cost);
+
   const int64_t normed_stride = norm.weight ? round_up(width, kPadding) : 0;
   auto* const normed = context.scratch.array<float>(context.pool.threads() * normed_stride);
-  const int64_t cost = width * (pieces[0].product->x.gate_limit ? kActivatedValue : kRoundedValue);
-  const int64_t grain = context.pool.grain_of(rows, cost);
-  context.pool.run(ceil_div(rows, grain), Schedule::in_ranges, [&](int64_t task, int worker) {
-    for (int64_t item = task * grain; item < std::min(rows, (task + 1) * grain); ++item) {
-      const Readers& readers = *(std::ranges::upper_bound(first, end, item, {}, &Readers::first_row) - 1);
-      const InputRows& input = readers.pieces[0].product->x;
-      const int64_t inputs = readers.pieces[0].matrix->inputs;
-      const int64_t row = item - readers.first_row;
-      float* x = input.first + (input.order != nullptr ? input.order[row] : row) * input.stride;
-      if (input.gate_limit) context.table.rows.swiglu(x, x + inputs, inputs, *input.gate_limit);
-      if (norm.weight) {
-        if (row + 1 < input.rows) prefetch(x + input.stride, inputs);
-        context.table.rows.rms_norm(x, norm.weight.at<float>(), norm.eps, inputs,
-                                    normed + worker * normed_stride);
-        x = normed + worker * normed_stride;
-      }
-      for (const Piece& piece : readers.pieces) {
-        if (piece.rounds) piece.matrix->round_row(x, piece.left, row);
-      }
+  context.pool.for_each(rows, width * value_cost, [&](int64_t item, int worker) {
+    const Readers& readers = *(std::ranges::upper_bound(first, end, item, {}, &Readers::first_row) - 1);
+    const InputRows& input = readers.pieces[0].product->x;
+    const int64_t row = item - readers.first_row;
+    float* x = input.row(row);
+    if (norm.weight) {
+      if (row + 1 < input.rows) prefetch(input.row(row + 1), width);
+      float* own = normed + worker * normed_stride;
+      context.table.rows.rms_norm(std::exchange(x, own), norm.weight.at<float>(), norm.eps, width, own);
     }
+    round_channels(context, readers, x, {0, readers.pieces[0].matrix->inputs}, row);
   });
 }
 

@@ -20,6 +20,7 @@ struct InputRows {
   std::optional<float> gate_limit{};
 
   static InputRows of(const Tensor& x) { return {x.at<float>(), x.strides[0], x.shape[0]}; }
+  float* row(int64_t index) const { return first + (order != nullptr ? order[index] : index) * stride; }
   bool is_same_as(const InputRows& other) const;
 };
 
