@@ -92,7 +92,7 @@ struct IndexTopkArguments {
 };
 
 struct KernelOptions {
-  std::optional<int> threads{};  // unset: what affinity and the cgroup allow
+  std::optional<int> threads{};  // unset: the physical cores that the process may use
 };
 
 struct CudaStream {

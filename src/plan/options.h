@@ -82,7 +82,7 @@ inline constexpr auto kOptions = [] {
     FARSPAN_OPTION(device, choice, .choices = kDeviceKinds, .disk_key = kResolved, .metavar = "NAME",
         .help = "auto, cpu or cuda; `farspan plan` says what auto would choose"),
     FARSPAN_OPTION(threads, integer, .max = kMaxEngineThreads,
-        .help = "default: what affinity and the cgroup allow"),
+        .help = "default: the physical cores that it may use"),
     FARSPAN_OPTION(max_model_len, count,
         .help = "tokens of a prompt and its answer; default: the model's length"),
     FARSPAN_OPTION(max_num_seqs, count,
