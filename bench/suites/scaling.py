@@ -52,6 +52,7 @@ Record = dict[str, Any]  # as bench/scaling.cpp prints it, but with the typical 
 class ScalingResults:
     barrier: float
     bandwidth: float
+    workers: list[int]
     cases: dict[str, list[Record]] = field(default_factory=dict)  # The first record is of one worker.
     failed: bool = False
 
@@ -67,7 +68,7 @@ class ScalingResults:
         rows = [[*head, "Added work", "Half of them slow"]]
         for title, (alone, *others) in self.cases.items():
             work = statistics.median(alone["measured"])
-            for record in (record for record in others if "measured" not in record):
+            for record in (record for record in others if record["workers"] in self.workers):
                 workers = record["workers"]
                 step = replayed(record, [1.0] * workers, self.barrier)
                 ideal, seconds = work / workers, step.seconds()
@@ -122,7 +123,9 @@ def record_case(model: str, case: Case, arguments: argparse.Namespace) -> list[R
 
 
 def run(arguments: argparse.Namespace) -> ScalingResults:
-    results = ScalingResults(arguments.scaling_barrier / 1e6, arguments.scaling_bandwidth * 1e9)
+    results = ScalingResults(
+        arguments.scaling_barrier / 1e6, arguments.scaling_bandwidth * 1e9, arguments.scaling_workers
+    )
     for name in arguments.scaling_models:
         for case in map(CASES.__getitem__, arguments.scaling_cases):
             if name != "tiny" and (case.part == "whole") != (name == "0.8b"):

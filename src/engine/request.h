@@ -42,7 +42,7 @@ class Request {
   virtual void take_drawn(int64_t /*position*/, Drawn /*drawn*/, Update& /*update*/) {}
   // Whether it will decode the token that it draws next, unless that is a stop token.
   virtual bool goes_on() const { return false; }
-  virtual bool is_constrained() const { return false; }
+  virtual const TokenConstraint* constraint() const { return nullptr; }
   // Whether a NaN or an infinity fails it.
   virtual bool needs_finite() const { return true; }
   // SamplingState describes these three.
@@ -66,7 +66,7 @@ class Generation final : public Request {
   std::optional<Draw> draw_at(int64_t position, std::span<const Token> drafts) override;
   void take_drawn(int64_t position, Drawn drawn, Update& update) override;
   bool goes_on() const override { return state_.tokens_left() > 1; }
-  bool is_constrained() const override { return state_.params().constraint != nullptr; }
+  const TokenConstraint* constraint() const override { return state_.params().constraint.get(); }
   void predict() override { state_.predict(); }
   std::vector<Token> draft(std::optional<int64_t> extra) const override { return state_.draft(extra); }
   HeadDrafts* begin_drafts(int64_t extra, const DraftCosts& costs) override {

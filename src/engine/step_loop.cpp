@@ -71,8 +71,7 @@ void StepLoop::cancel_entries(std::span<const RequestId> ids, Lock& lock) {
 
 bool StepLoop::advance(MailboxId mailbox, Until until, const Interrupt& interrupt) {
   Lock lock(mutex_);
-  require(stepper_ != std::this_thread::get_id(),
-          "a hook or an interrupt must not step the engine that called it");
+  require(!is_within_step(), "a hook or an interrupt must not step the engine that called it");
   const auto is_done = [&] {
     return mailboxes_.contains(mailbox) || (until == Until::update && !has_unfinished(mailbox));
   };
@@ -98,9 +97,13 @@ std::vector<Update> StepLoop::take(MailboxId mailbox) {
 
 void StepLoop::between_steps(FunctionRef<void()> action) {
   Lock lock(mutex_);
-  require(stepper_ != std::this_thread::get_id(), "a hook must not wait for the step that called it");
+  require(!is_within_step(), "a hook must not wait for the step that called it");
   step_ended_.wait(lock, [&] { return !stepper_; });
   take_turn(lock, action);
+}
+
+bool StepLoop::is_within_step() const {
+  return stepper_ == std::this_thread::get_id() || workers_.is_calling_thread();
 }
 
 bool StepLoop::has_unfinished(MailboxId mailbox) const {
@@ -303,7 +306,7 @@ void StepLoop::propose_drafts(const Entries& decoding) {
   std::vector<Request*> requests(decoding.size());
   std::ranges::transform(decoding, requests.begin(), [](const auto& entry) { return entry->request.get(); });
   std::vector<std::vector<Token>> drafts(decoding.size());
-  if (extra || std::ranges::any_of(requests, &Request::is_constrained))
+  if (extra || std::ranges::any_of(requests, &Request::constraint))
     workers_.run(requests, [&](size_t i, Sampler&) { drafts[i] = requests[i]->draft(extra); });
   for (size_t i = 0; i < decoding.size(); ++i) scheduler_.propose(decoding[i]->id, drafts[i]);
 }

@@ -25,7 +25,7 @@ namespace farspan {
 
 // Runs steps for whichever threads are waiting for updates, one step at a time. The thread whose turn it is,
 // the stepper, has the scheduler and the runner to itself. The mutex guards only what passes between it and
-// the other threads, so no call waits for a forward pass, a walk along a prefix or the disk.
+// the other threads, so none of them waits for its forward pass, its walks along prefixes or its writes.
 class StepLoop {
  public:
   explicit StepLoop(Runner& runner);
@@ -61,6 +61,7 @@ class StepLoop {
   using Lock = std::unique_lock<std::mutex>;
 
   // These are called with the lock.
+  bool is_within_step() const;
   bool has_unfinished(MailboxId mailbox) const;
   void cancel_entries(std::span<const RequestId> ids, Lock& lock);
   void take_turn(Lock& lock, FunctionRef<void()> work);

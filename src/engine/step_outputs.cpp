@@ -2,29 +2,49 @@
 
 #include <algorithm>
 #include <exception>
+#include <map>
 #include <optional>
 #include <utility>
 
 namespace farspan {
+namespace {
+
+thread_local const RequestWorkers* serving = nullptr;
+
+}  // namespace
 
 RequestWorkers::RequestWorkers(const Runner& runner)
     : pool_(runner.thread_pool()),
       has_ranks_(runner.info().tensor_parallel_size > 1),
       samplers_(pool_.threads(), Sampler(pool_)) {}
 
+bool RequestWorkers::is_calling_thread() const { return serving == this; }
+
+// With ranks a constraint is in the caller's process, which only the stepping thread can reach. And one that
+// several requests share is not called twice at once.
+bool RequestWorkers::must_take_turns(std::span<Request* const> requests) const {
+  std::map<const TokenConstraint*, const Request*> owners;
+  return std::ranges::any_of(requests, [&](const Request* request) {
+    const TokenConstraint* constraint = request->constraint();
+    return constraint != nullptr &&
+           (has_ranks_ || owners.emplace(constraint, request).first->second != request);
+  });
+}
+
 void RequestWorkers::run(std::span<Request* const> requests, FunctionRef<void(size_t, Sampler&)> body) {
-  // With ranks a constraint is in the caller's process, which only the stepping thread can reach.
-  if (has_ranks_ && std::ranges::any_of(requests, &Request::is_constrained)) {
+  if (must_take_turns(requests)) {
     for (size_t i = 0; i < requests.size(); ++i) body(i, samplers_[0]);
     return;
   }
   std::vector<std::exception_ptr> errors(requests.size());
   pool_.run(std::ssize(requests), Schedule::in_order, [&](int64_t i, int worker) {
+    const RequestWorkers* outer = std::exchange(serving, this);
     try {
       body(i, samplers_[worker]);
     } catch (...) {
       errors[i] = std::current_exception();
     }
+    serving = outer;
   });
   for (const std::exception_ptr& error : errors) {
     if (error) std::rethrow_exception(error);
@@ -123,7 +143,7 @@ void StepOutputs::read(std::span<const LogitsRow> rows) {
 // Asks the requests that will decode again what may follow.
 void StepOutputs::look_ahead() {
   const bool has_head = spec_.first_draft_track.has_value();
-  if (!has_head && std::ranges::none_of(requests_, &Request::is_constrained)) return;
+  if (!has_head && std::ranges::none_of(requests_, &Request::constraint)) return;
   workers_.run(requests_, [&](size_t chunk, Sampler&) {
     const Update& last = updates_[chunk].back();
     if (!last.token || last.finish_reason != FinishReason::none) return;

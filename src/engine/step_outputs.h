@@ -20,8 +20,12 @@ class RequestWorkers {
   // Calls body(i, sampler) for each request. If any call throws, the first request's exception is rethrown
   // once all have ended.
   void run(std::span<Request* const> requests, FunctionRef<void(size_t, Sampler&)> body);
+  // Whether the calling thread is within such a body.
+  bool is_calling_thread() const;
 
  private:
+  bool must_take_turns(std::span<Request* const> requests) const;
+
   ThreadPool& pool_;
   bool has_ranks_;
   std::vector<Sampler> samplers_;  // one for each worker

@@ -18,6 +18,13 @@ constexpr int64_t kMinStepScratch = 256 * kMebibyte;
 constexpr int64_t kBuffers = 128 * kMebibyte;  // RAM set aside for logits and the kernels' own buffers
 constexpr int64_t kMaxMemoryReserve = 1024 * kMebibyte;
 
+// A thread has a sampler, with two rows of the vocabulary, and about a mebibyte for the kernels.
+int64_t buffer_bytes(int threads, const ModelSpec& spec) {
+  constexpr int kCoveredThreads = 8;  // kBuffers has room for so many
+  const int64_t of_thread = 2 * spec.vocab_size * int64_t{sizeof(float)} + kMebibyte;
+  return kBuffers + std::max(threads - kCoveredThreads, 0) * of_thread;
+}
+
 int64_t context_length(const ParsedOptions& options, const ModelSpec& spec) {
   const int64_t length = options.max_model_len.value_or(std::min(spec.max_positions, kMaxContext));
   if (length > spec.max_positions) {
@@ -84,7 +91,7 @@ MemoryBudget place_in_ram(Plan& plan, BackendPlan& backend, WeightFormat format,
   const int64_t scratch = std::max(kMinStepScratch, std::min(weights.stored_bytes / 128, memory / 8));
   plan.weight_memory =
       weights.bytes_in(format) + scale_bytes(format, weights.common_values + weights.expert_values);
-  const int64_t left = memory - scratch - kBuffers - plan.weight_memory;
+  const int64_t left = memory - scratch - buffer_bytes(backend.threads, spec) - plan.weight_memory;
   plan.weights_fit = left >= memory / 10;
 
   const bool common_fit = plan.weights_fit || code_bytes(format, weights.common_values) <= memory / 4;

@@ -45,7 +45,7 @@ std::optional<ContentionWatch::Duration> ContentionWatch::judge(const ThreadUsag
   const bool is_shared =
       now.sleeps == before.sleeps && preemptions > 0 && lost > preemptions * kTimeSlice && 2 * lost > running;
   // Part of a core is worth having where jobs are so long that all threads seldom wait for it.
-  if (!is_shared || running > jobs * threads_ * kTimeSlice) return std::nullopt;
+  if (!is_shared || now.at < rested_until_ || running > jobs * threads_ * kTimeSlice) return std::nullopt;
   rest_ = now.at - rested_until_ < kSoonAfterRest ? std::min<Duration>(4 * rest_, kMaxRest) : kFirstRest;
   rested_until_ = now.at + rest_;
   return rest_;

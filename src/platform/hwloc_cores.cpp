@@ -3,8 +3,11 @@
 #include "platform/topology.h"
 
 #if __has_include(<hwloc/autogen/config.h>)
-#include <dlfcn.h>
 #include <hwloc.h>
+#endif
+
+#if defined(HWLOC_API_VERSION) && HWLOC_API_VERSION >= 0x00020500
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <cstdlib>

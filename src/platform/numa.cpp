@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, which older C libraries do not name
 constexpr size_t kMaxNodes = 1024;
-constexpr size_t kPagesAtOnce = 256;
+constexpr size_t kPagesAtOnce = 65536;
 
 size_t page_bytes() { return sysconf(_SC_PAGESIZE); }
 
@@ -40,26 +40,36 @@ PreferredNode::~PreferredNode() {
 }
 
 void use_small_pages(std::span<const std::byte> memory) {
+  if (!has_default_policy()) return;
   const std::span pages = whole_pages(memory);
   madvise(pages.data(), pages.size(), MADV_NOHUGEPAGE);
 }
 
-void move_to_node(std::span<const std::byte> mapped, int node) {
+void PageMover::add(std::span<const std::byte> mapped, int node) {
   if (!has_default_policy()) return;
   const std::span all = whole_pages(mapped);
   {
     const PreferredNode preferred(node);
     madvise(all.data(), all.size(), kPopulateRead);
   }
-  std::array<void*, kPagesAtOnce> pages{};
-  std::array<int, kPagesAtOnce> nodes{};
-  std::array<int, kPagesAtOnce> outcomes{};
-  nodes.fill(node);
-  for (size_t offset = 0; offset < all.size();) {
-    size_t count = 0;
-    for (; count < kPagesAtOnce && offset < all.size(); offset += page_bytes()) pages[count++] = &all[offset];
-    syscall(SYS_move_pages, 0, count, pages.data(), nodes.data(), outcomes.data(), MPOL_MF_MOVE);
+  std::vector<void*> pages;
+  for (size_t offset = 0; offset < all.size(); offset += page_bytes()) pages.push_back(&all[offset]);
+  std::vector<int> found(pages.size(), -1);
+  syscall(SYS_move_pages, 0, pages.size(), pages.data(), nullptr, found.data(), 0);
+  for (size_t i = 0; i < pages.size(); ++i) {
+    if (found[i] < 0 || found[i] == node) continue;
+    pages_.push_back(pages[i]);
+    nodes_.push_back(node);
   }
+  if (pages_.size() >= kPagesAtOnce) move_all();
+}
+
+void PageMover::move_all() {
+  if (pages_.empty()) return;
+  std::vector<int> outcomes(pages_.size());
+  syscall(SYS_move_pages, 0, pages_.size(), pages_.data(), nodes_.data(), outcomes.data(), MPOL_MF_MOVE);
+  pages_.clear();
+  nodes_.clear();
 }
 
 }  // namespace farspan

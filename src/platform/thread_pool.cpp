@@ -119,13 +119,7 @@ class ThreadPool::Workers {
 
   void run(int64_t tasks, Schedule schedule, TaskBody body) {
     body_ = &body;
-    const bool in_ranges = schedule == Schedule::in_ranges;
-    if (!in_ranges && tasks > count()) queue_.fill(count(), tasks);
-    for (int i = 0; i < count(); ++i) {
-      const int64_t begin = in_ranges ? first_task(i, tasks) : i;
-      const int64_t end = in_ranges ? first_task(i + 1, tasks) : std::min<int64_t>(i + 1, tasks);
-      if (begin < end) workers_[i].range.fill(begin, end);
-    }
+    schedule == Schedule::in_ranges ? deal_ranges(tasks) : deal_in_order(tasks);
     // This is a write, so that a worker that falls asleep after it has seen its range.
     if (sleepers_.fetch_add(0) > 0) wake();
 
@@ -143,8 +137,27 @@ class ThreadPool::Workers {
     alignas(kApart) std::atomic<int64_t> finished = 0;  // tasks, of all jobs
     alignas(kApart) double start = 0;                   // where its range begins, as a fraction of a job
     int node = 0;
+    std::atomic<bool> is_resting = false;
     std::vector<int> others;  // whom it helps, those of its own node first
   };
+
+  void deal_ranges(int64_t tasks) {
+    for (int i = 0; i < count(); ++i) {
+      const int64_t begin = first_task(i, tasks);
+      if (const int64_t end = first_task(i + 1, tasks); begin < end) workers_[i].range.fill(begin, end);
+    }
+  }
+
+  // The first tasks are the longest, so none of them waits for a resting worker.
+  void deal_in_order(int64_t tasks) {
+    takers_.clear();
+    for (int i = 0; i < count() && std::ssize(takers_) < tasks; ++i) {
+      if (!workers_[i].is_resting.load(std::memory_order_relaxed)) takers_.push_back(i);
+    }
+    if (std::ssize(takers_) < tasks) queue_.fill(std::ssize(takers_), tasks);
+    for (int64_t task = 0; task < std::ssize(takers_); ++task)
+      workers_[takers_[task]].range.fill(task, task + 1);
+  }
 
   int64_t finished() const {
     int64_t sum = 0;
@@ -182,16 +195,21 @@ class ThreadPool::Workers {
         --sleepers_;
       }
       take_tasks(index);
-      if (const auto own = watch.after_job()) rest(*own);
-      if (wanted_rest_.load(std::memory_order_relaxed) > 0)
-        rest(ContentionWatch::Duration(wanted_rest_.exchange(0)));
+      if (const auto own = watch.after_job()) {
+        rest(index, *own);
+      } else if (wanted_rest_.load(std::memory_order_relaxed) > 0) {
+        rest(index, ContentionWatch::Duration(wanted_rest_.exchange(0)));
+      }
     }
   }
 
   // The others take this worker's tasks meanwhile.
-  void rest(ContentionWatch::Duration time) const {
+  void rest(int index, ContentionWatch::Duration time) {
     const auto end = std::chrono::steady_clock::now() + time;
+    workers_[index].is_resting = true;
     while (!stopping_ && std::chrono::steady_clock::now() < end) std::this_thread::sleep_for(kRestSlice);
+    workers_[index].is_resting = false;
+    wanted_rest_ = 0;  // This rest has served for that too.
   }
 
   void wake() {
@@ -214,6 +232,7 @@ class ThreadPool::Workers {
   alignas(kApart) const TaskBody* body_ = nullptr;
   int64_t started_ = 0;  // tasks, of all jobs
   alignas(kApart) ContentionWatch callers_watch_{count()};
+  std::vector<int> takers_;  // It is a member so that its memory is reused.
   alignas(kApart) std::atomic<int> sleepers_ = 0;
   std::atomic<uint32_t> wakes_ = 0;
 };

@@ -78,6 +78,55 @@ TEST(StepLoop, AnExceptionOnAWorkerAbandonsTheStep) {
   for (const auto& [id, completion] : completions) EXPECT_TRUE(same(completion, expected));
 }
 
+// It steps the engine on every thread that it finds itself on.
+class SteppingConstraint final : public TokenConstraint {
+ public:
+  SteppingConstraint(Engine& engine, std::atomic<int>& arrivals) : engine_(engine), meeting_(arrivals, 2) {}
+
+  void restrict(std::span<const Token> generated, std::span<uint32_t> allowed) override {
+    meeting_.restrict(generated, allowed);
+    EXPECT_TRUE(refuses([&] { engine_.step(); }, {"must not step the engine"}));
+  }
+
+ private:
+  Engine& engine_;
+  MeetingConstraint meeting_;
+};
+
+TEST(StepLoop, RefusesAConstraintThatStepsItFromAnyThread) {
+  const TinyCheckpoint checkpoint(Family::qwen3);
+  Engine engine(checkpoint.path(), {.threads = 2});
+  std::atomic<int> arrivals = 0;
+  for (int request = 0; request < 2; ++request)
+    engine.submit(tiny_tokens(9),
+                  {.max_tokens = 1, .constraint = std::make_shared<SteppingConstraint>(engine, arrivals)});
+  drain(engine);
+  EXPECT_EQ(arrivals, 2);
+}
+
+class ThreadNotingConstraint final : public TokenConstraint {
+ public:
+  void restrict(std::span<const Token> /*generated*/, std::span<uint32_t> /*allowed*/) override {
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));  // Another thread has time to take a request.
+    if (std::this_thread::get_id() != home_) ++calls_elsewhere;
+  }
+
+  std::atomic<int> calls_elsewhere = 0;
+
+ private:
+  std::thread::id home_ = std::this_thread::get_id();
+};
+
+TEST(StepLoop, AConstraintThatRequestsShareStaysOnOneThread) {
+  const TinyCheckpoint checkpoint(Family::qwen3);
+  Engine engine(checkpoint.path(), {.threads = 3});
+  const auto shared = std::make_shared<ThreadNotingConstraint>();
+  for (int request = 0; request < 3; ++request)
+    engine.submit(tiny_tokens(9), {.max_tokens = 3, .constraint = shared});
+  drain(engine);
+  EXPECT_EQ(shared->calls_elsewhere, 0);
+}
+
 // Its first write of pages waits for `release`.
 class SlowWriter final : public Runner {
  public:

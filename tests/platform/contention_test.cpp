@@ -32,6 +32,7 @@ TEST(ContentionWatch, RestsLongerWhileABusyProgramStays) {
   }
   EXPECT_FALSE(thread.stretch(1s, 0ms, 0));
   EXPECT_EQ(thread.stretch(3ms, 3ms, 1), 8ms);
+  EXPECT_FALSE(thread.stretch(3ms, 3ms, 1)) << "a caller asks for one worker at a time";
 }
 
 TEST(ContentionWatch, TakesNoOtherDelayForABusyProgram) {

@@ -5,8 +5,11 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <thread>
+
+#include "platform/memory.h"
 
 namespace farspan {
 namespace {
@@ -34,6 +37,27 @@ TEST(PreferredNode, HoldsWhileItLivesAndSparesTheUsersPolicy) {
     }
     EXPECT_EQ(memory_policy(), MPOL_INTERLEAVE);
   }).join();
+}
+
+TEST(PageMover, NotesOnlyThePagesOfAnotherNode) {
+  if (memory_policy() != MPOL_DEFAULT) GTEST_SKIP() << "needs the kernel's default memory policy";
+  constexpr int kAbsentNode = 1000;
+  const size_t page = sysconf(_SC_PAGESIZE);
+  const PreferredNode preferred(0);
+  const Reservation memory(static_cast<int64_t>(3 * page));
+  std::fill_n(memory.data(), 3 * page, std::byte{1});
+  syscall(SYS_set_mempolicy, MPOL_DEFAULT, nullptr, 0);
+  void* first = memory.data();
+  int node = -1;
+  if (syscall(SYS_move_pages, 0, 1, &first, nullptr, &node, 0) != 0) GTEST_SKIP() << "needs move_pages";
+
+  PageMover mover;
+  mover.add({memory.data(), 3 * page}, node);
+  EXPECT_EQ(mover.waiting(), 0);
+  mover.add({memory.data() + page - 1, 2}, kAbsentNode);
+  EXPECT_EQ(mover.waiting(), 2);
+  mover.move_all();
+  EXPECT_EQ(mover.waiting(), 0);
 }
 
 }  // namespace

@@ -55,7 +55,7 @@ BlockMatrix::BlockMatrix(const MatrixSource& source, Context& context, Packing p
   kept_ = packing == Packing::at_load && (is_scattered || !weight_.codes.is_dense());
   if (kept_) done_with_ = source.done_with;
   if (is_scattered || kept_) return;
-  awaits_nodes_ = packing == Packing::at_load && context.nodes.count() > 1;
+  awaits_nodes_ = context.nodes.count() > 1;
   has_scattered_panels_ = static_cast<bool>(weight_.row_order);
   stored_.first = weight_.row_at(0);
   stored_.stride = weight_.codes.strides[0];
@@ -82,10 +82,10 @@ void BlockMatrix::settle(Context& context) const {
 }
 
 void BlockMatrix::move_to_nodes(Context& context) const {
-  context.pool.run(panels(), Schedule::in_ranges, [&](int64_t panel, int) {
-    const Interval rows = rows_of(panel);
-    move_to_node({start_of(rows.begin), static_cast<size_t>((rows.size() - 1) * stored_.stride + row_bytes_)},
-                 context.nodes.node_of(panel, panels()));
+  context.place_in_file(outputs, [&](Interval rows, const auto& add) {
+    const int64_t together = has_scattered_panels_ ? kPanelColumns : rows.size();
+    for (int64_t row = rows.begin; row < rows.end; row += together)
+      add(start_of(row), (std::min(together, rows.end - row) - 1) * stored_.stride + row_bytes_);
   });
 }
 

@@ -63,6 +63,7 @@ int64_t PanelMatrix::product_bytes() const {
 
 void PanelMatrix::settle(Context& context) const {
   if (settled_) return;
+  if (!kept_) place_in_file(context);
   if (codec_->has_nan != nullptr) mark_nan_codes(context);
   if (codec_->balances) {
     input_factors_ = column_factors_ = matrix_balance(parts_, transposed_, input_sizes_);
@@ -112,19 +113,26 @@ WeightSpread PanelMatrix::pack_all(Context& context) const {
       pack_strips(columns, packed_ + panel * strip_words(), plane_words(), &spreads[panel]);
     });
     if (kept_ && !transposed_ && done_with_)
-      release_outputs(first * kPanelColumns, (first + chunk) * kPanelColumns);
+      for_each_part(first * kPanelColumns, (first + chunk) * kPanelColumns, done_with_);
   }
   WeightSpread total;
   for (const WeightSpread& spread : spreads) total += spread;
   return total;
 }
 
-void PanelMatrix::release_outputs(int64_t begin, int64_t end) const {
+void PanelMatrix::place_in_file(Context& context) const {
+  context.place_in_file(outputs, [&](Interval rows, const auto& add) {
+    for_each_part(rows.begin, rows.end, [&](const Tensor& codes) {
+      if (codes && codes.is_dense()) add(codes.data, codes.bytes());
+    });
+  });
+}
+
+// Visits the codes of some outputs, in each part that has any.
+void PanelMatrix::for_each_part(int64_t begin, int64_t end, FunctionRef<void(const Tensor&)> visit) const {
   for (const Weight& part : parts_) {
-    if (begin < part.outputs() && end > 0) {
-      const Weight done = part.rows(std::max<int64_t>(begin, 0), std::min(end, part.outputs()));
-      done_with_(done.codes);
-    }
+    if (begin < part.outputs() && end > 0)
+      visit(part.rows(std::max<int64_t>(begin, 0), std::min(end, part.outputs())).codes);
     begin -= part.outputs();
     end -= part.outputs();
   }

@@ -45,7 +45,8 @@ class PanelMatrix final : public Submatrix {
   CodedRows coded_rows(int64_t first_column) const;
   void mark_nan_codes(Context& context) const;
   WeightSpread pack_all(Context& context) const;
-  void release_outputs(int64_t begin, int64_t end) const;
+  void place_in_file(Context& context) const;
+  void for_each_part(int64_t begin, int64_t end, FunctionRef<void(const Tensor&)> visit) const;
   void pack_strips(Interval columns, Word* out, int64_t plane_stride, WeightSpread* spread = nullptr) const;
   void read_strip(int64_t column, int64_t channel, int64_t width, WideStrip& out) const;
   void pack_floats(int64_t first, Word* out, WeightSpread* spread) const;

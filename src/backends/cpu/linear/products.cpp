@@ -132,6 +132,7 @@ bool InputRows::is_same_as(const InputRows& other) const {
 void multiply(Context& context, std::span<const Product> products, const ProductOptions& options) {
   const Arena::Scope scope(context.scratch);
   const std::span<const Piece> pieces = make_pieces(context, products);
+  context.page_mover.move_all();
   round_inputs(context, pieces, options.norm);
 
   ProductTasks& tasks = context.product_tasks;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "backends/cpu/cpu_backend.h"
@@ -49,12 +50,26 @@ struct Context {
     if (nodes.count() == 1) return std::nullopt;
     return std::optional<PreferredNode>(std::in_place, nodes.node_of(panel, panels));
   }
+  // Has a matrix that stays in its file moved to the nodes that read it, before the next product.
+  // `visit_rows(rows, add)` calls `add` with the memory of some of its outputs.
+  void place_in_file(int64_t outputs, const auto& visit_rows) {
+    const int64_t panels = ceil_div(outputs, kPanelColumns);
+    for (int index = 0; nodes.count() > 1 && index < nodes.count(); ++index) {
+      const Interval own = nodes.share(index, panels);
+      if (own.size() == 0) continue;
+      const auto add = [&](const std::byte* first, int64_t bytes) {
+        page_mover.add({first, static_cast<size_t>(bytes)}, nodes.node_of(own.begin, panels));
+      };
+      visit_rows(Interval{own.begin * kPanelColumns, std::min(own.end * kPanelColumns, outputs)}, add);
+    }
+  }
 
   const KernelTable& table;
   const bool rounds;
   ThreadPool pool;
   const NodeShares nodes{pool};
   ProductTasks product_tasks{pool.threads(), nodes, table.tile_columns};
+  PageMover page_mover;
   Arena weights;  // huge pages, filled in the order of packing
   Arena scratch;  // only the calling thread allocates here; empty between ops
 };
