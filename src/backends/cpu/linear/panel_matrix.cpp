@@ -123,7 +123,7 @@ WeightSpread PanelMatrix::pack_all(Context& context) const {
 void PanelMatrix::place_in_file(Context& context) const {
   context.place_in_file(outputs, [&](Interval rows, const auto& add) {
     for_each_part(rows.begin, rows.end, [&](const Tensor& codes) {
-      if (codes && codes.is_dense()) add(codes.data, codes.bytes());
+      if (codes && codes.is_dense()) add(codes.address(0), codes.bytes());
     });
   });
 }
