@@ -19,9 +19,9 @@ constexpr int64_t kBuffers = 128 * kMebibyte;  // RAM set aside for logits and t
 constexpr int64_t kMaxMemoryReserve = 1024 * kMebibyte;
 
 // A thread has a sampler, with two rows of the vocabulary, and about a mebibyte for the kernels.
-int64_t buffer_bytes(int threads, const ModelSpec& spec) {
+int64_t buffer_bytes(int threads, int64_t vocab_size) {
   constexpr int kCoveredThreads = 8;  // kBuffers has room for so many
-  const int64_t of_thread = 2 * spec.vocab_size * int64_t{sizeof(float)} + kMebibyte;
+  const int64_t of_thread = 2 * vocab_size * int64_t{sizeof(float)} + kMebibyte;
   return kBuffers + std::max(threads - kCoveredThreads, 0) * of_thread;
 }
 
@@ -86,12 +86,12 @@ std::string coarsest_rounding(const HeldFormats& formats, const WeightSizes& wei
 
 // Divides the host's memory among the weights, a step's activations and the KV cache.
 MemoryBudget place_in_ram(Plan& plan, BackendPlan& backend, WeightFormat format, const WeightSizes& weights,
-                          int64_t memory) {
+                          int64_t vocab_size, int64_t memory) {
   // A large mixture of experts needs large steps, or each would read all the weights for a few tokens.
   const int64_t scratch = std::max(kMinStepScratch, std::min(weights.stored_bytes / 128, memory / 8));
   plan.weight_memory =
       weights.bytes_in(format) + scale_bytes(format, weights.common_values + weights.expert_values);
-  const int64_t left = memory - scratch - buffer_bytes(backend.threads, spec) - plan.weight_memory;
+  const int64_t left = memory - scratch - buffer_bytes(backend.threads, vocab_size) - plan.weight_memory;
   plan.weights_fit = left >= memory / 10;
 
   const bool common_fit = plan.weights_fit || code_bytes(format, weights.common_values) <= memory / 4;
@@ -121,7 +121,7 @@ void place_experts(Plan& plan, const ModelSpec& spec, const Machine& machine) {
     in_ram.block_bytes += layer.block_bytes;
     in_ram.expert_values += layer.expert_values;
   }
-  place_in_ram(plan, gpu.expert_backend, formats.weights, in_ram, machine.available_memory);
+  place_in_ram(plan, gpu.expert_backend, formats.weights, in_ram, spec.vocab_size, machine.available_memory);
   gpu.spare_ram = plan.weights_fit ? gpu.spare_ram - plan.weight_memory : gpu.spare_ram / 2;
 }
 
@@ -169,7 +169,8 @@ Plan make_plan(const ParsedOptions& options, const ModelSpec& spec, const Machin
     place_experts(plan, spec, machine);
     plan.set_budget(gpu_budget(plan, spec, plan.gpu.weight_bytes), spec);
   } else {
-    plan.set_budget(place_in_ram(plan, plan.backend, formats.weights, spec.weights, machine.available_memory),
+    plan.set_budget(place_in_ram(plan, plan.backend, formats.weights, spec.weights, spec.vocab_size,
+                                 machine.available_memory),
                     spec);
   }
   plan.processor = processor_name(plan);

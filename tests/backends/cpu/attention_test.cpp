@@ -128,8 +128,13 @@ TEST_P(Attention, SameBitsHoweverItIsRun) {
   EXPECT_TRUE(same_bits(attend_packed(*with_threads(7), {one}, {.page_rows = 4096}), whole));
   EXPECT_TRUE(same_bits(attend_packed(*tuned, {one}, {.cuts = {kSegmentKeys, 2 * kSegmentKeys}}), whole));
 
+  // With so many threads, a few rows are split by tile and by head.
+  const auto many = with_threads(24);
   const int64_t row = heads.query * heads.value_width;
   for (const auto& [begin, end] : {std::pair{0, 1}, {69, 71}, {70, 71}, {100, 123}, {139, 140}}) {
+    EXPECT_TRUE(same_bits(attend_packed(*many, {one.only(begin, end)}),
+                          {&whole[begin * row], whole.data() + end * row}))
+        << begin;
     Values part = attend_packed(*tuned, {one.only(begin, end), causal_case(bench, heads, 9, 9)});
     part.resize((end - begin) * row);
     EXPECT_TRUE(same_bits(part, {whole.begin() + begin * row, whole.begin() + end * row})) << begin;

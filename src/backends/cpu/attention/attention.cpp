@@ -23,6 +23,8 @@ constexpr int64_t kMinTaskCost = 256;
 constexpr int64_t kStreamingRows = 32;
 // A task is split by segment if it costs more than a thread's work divided by this.
 constexpr int64_t kSpansPerThread = 8;
+// With fewer segments than this for each thread, decodes are split by tile.
+constexpr int64_t kMinSegmentsPerThread = 3;
 constexpr int64_t kMaxParkedBytes = int64_t{16} << 20;
 
 KeyRange clipped(KeyRange range, int64_t begin, int64_t end) {
@@ -30,26 +32,33 @@ KeyRange clipped(KeyRange range, int64_t begin, int64_t end) {
           static_cast<int32_t>(std::clamp<int64_t>(range.end, begin, end))};
 }
 
-int64_t segments_of(const AttentionTask& task) {
-  return ceil_div(task.span.keys.end, kSegmentKeys) - task.span.keys.begin / kSegmentKeys;
+// Tasks are split into pieces of so many keys, which are segments or tiles.
+int64_t pieces_of(const AttentionTask& task, int64_t keys) {
+  return ceil_div(task.span.keys.end, keys) - task.span.keys.begin / keys;
 }
 
-int64_t threads_per_segment(std::span<const AttentionTask> tasks, int64_t threads) {
-  int64_t segments = 0;
-  for (const AttentionTask& task : tasks) segments += segments_of(task);
-  return threads / std::max<int64_t>(1, segments);
+int64_t pieces_of(std::span<const AttentionTask> tasks, int64_t keys) {
+  int64_t pieces = 0;
+  for (const AttentionTask& task : tasks) pieces += pieces_of(task, keys);
+  return pieces;
 }
 
-// Where segments are too few to go round, `sharers` threads share the heads of each.
-int64_t parts_of(const AttentionTask& task, int64_t sharers) {
+// Where pieces are too few to go round, several threads share the heads of each.
+struct Sharing {
+  int64_t piece_keys;
+  int64_t threads;  // for each piece
+};
+
+int64_t parts_of(const AttentionTask& task, Sharing sharing) {
   if (task.streamed_heads > 0) return 1;
-  return std::min({sharers, task.cost() / segments_of(task) / kMinTaskCost, task.heads});
+  return std::min(
+      {sharing.threads, task.cost() / pieces_of(task, sharing.piece_keys) / kMinTaskCost, task.heads});
 }
 
-void split_heads(std::vector<AttentionTask>& tasks, int64_t sharers) {
+void split_heads(std::vector<AttentionTask>& tasks, Sharing sharing) {
   for (size_t i = 0, count = tasks.size(); i < count; ++i) {
     const AttentionTask whole = tasks[i];
-    const int64_t parts = parts_of(whole, sharers);
+    const int64_t parts = parts_of(whole, sharing);
     for (int64_t part = 0; part < parts; ++part) {
       AttentionTask& task = part == 0 ? tasks[i] : tasks.emplace_back(whole);
       task.first_head = whole.first_head + whole.heads * part / parts;
@@ -113,7 +122,7 @@ class Call {
   int64_t bytes_of_rows(int64_t rows) const { return rows * value_stride_ * int64_t{sizeof(float)}; }
 
   // Packs the row pages of the tasks that will be split by head, once and with all the threads.
-  void pack_shared_rows(std::span<AttentionTask> tasks, int64_t sharers) const {
+  void pack_shared_rows(std::span<AttentionTask> tasks, Sharing sharing) const {
     struct Run {
       KeySpan span;
       int64_t begin;
@@ -121,7 +130,7 @@ class Call {
     };
     const auto blocks_of = [&](const AttentionTask& task) -> int64_t {
       const KeyRange keys = task.span.keys;
-      return parts_of(task, sharers) > 1 ? ceil_div(keys.end, kBlockRows) - keys.begin / kBlockRows : 0;
+      return parts_of(task, sharing) > 1 ? ceil_div(keys.end, kBlockRows) - keys.begin / kBlockRows : 0;
     };
     int64_t blocks = 0;
     for (const AttentionTask& task : tasks) blocks += blocks_of(task);
@@ -174,12 +183,8 @@ class Call {
     for (const AttentionTask& task : tasks) parked_rows += task.parked.values != nullptr ? task.rows() : 0;
     if (parked_rows == 0) return;
     const int64_t heads = queries_.shape[1];
-    context_.pool.for_each(heads, parked_rows * value_stride_ / heads, [&](int64_t head) {
-      for (const AttentionTask& task : tasks) {
-        const bool has_head = task.first_head <= head && head < task.first_head + task.heads;
-        if (has_head && task.parked.values != nullptr) fold(task, head, task.parked);
-      }
-    });
+    context_.pool.for_each(heads, 2 * parked_rows * value_stride_ / heads,
+                           [&](int64_t head) { fold_parked(tasks, head); });
   }
 
  private:
@@ -263,6 +268,28 @@ class Call {
     return balance ? context_.balance_of(balance, query_head * spec_.heads / queries_.shape[1]) : nullptr;
   }
 
+  // The later tiles of a segment are folded into its first, and then that into the partial result.
+  void fold_parked(std::span<const AttentionTask> tasks, int64_t head) const {
+    const AttentionTask* first = nullptr;
+    for (const AttentionTask& task : tasks) {
+      if (task.parked.values == nullptr || head < task.first_head || head >= task.first_head + task.heads)
+        continue;
+      if (first == nullptr || task.span.token != first->span.token ||
+          task.span.keys.begin % kSegmentKeys == 0) {
+        if (first != nullptr) fold(*first, head, first->parked);
+        first = &task;
+        continue;
+      }
+      for (int64_t row = head - task.first_head; row < task.rows(); row += task.heads)
+        context_.table.rows.fold(row_of(first->parked, row), row_of(task.parked, row), layout_.value_width);
+    }
+    if (first != nullptr) fold(*first, head, first->parked);
+  }
+
+  static SoftmaxRow row_of(const SoftmaxRows& rows, int64_t row) {
+    return {rows.max + row, rows.sum + row, rows.values + row * rows.stride};
+  }
+
   // Folds one head of a segment's result into the partial result. It overwrites the segment's rows of that
   // head.
   void fold(const AttentionTask& task, int64_t head, const SoftmaxRows& segment) const {
@@ -275,7 +302,7 @@ class Call {
       if (balance != nullptr) context_.table.rows.scale(values, balance, layout_.value_width, values);
       context_.table.rows.fold({partial_.max.at<float>(token, head), partial_.sum.at<float>(token, head),
                                 partial_.values.at<float>(token, head)},
-                               {segment.max + row, segment.sum + row, values}, layout_.value_width);
+                               row_of(segment, row), layout_.value_width);
     }
   }
 
@@ -299,12 +326,15 @@ void Attention::attend(const Tensor& queries, const Source& source, float scale,
   whole_tasks_.clear();
   call.list_tasks(whole_tasks_);
   const Arena::Scope call_scope(context_.scratch);
-  const int64_t sharers = threads_per_segment(whole_tasks_, threads);
-  call.pack_shared_rows(whole_tasks_, sharers);
-  split_heads(whole_tasks_, sharers);
+  const auto is_decode = [](const AttentionTask& task) { return task.rows() <= kStreamingRows; };
+  const bool by_tile = threads > 1 && std::ranges::all_of(whole_tasks_, is_decode) &&
+                       pieces_of(whole_tasks_, kSegmentKeys) < kMinSegmentsPerThread * threads;
+  const int64_t piece_keys = by_tile ? kTileKeys : kSegmentKeys;
+  const Sharing sharing{piece_keys, threads / std::max<int64_t>(1, pieces_of(whole_tasks_, piece_keys))};
+  call.pack_shared_rows(whole_tasks_, sharing);
+  split_heads(whole_tasks_, sharing);
   // Decodes go by KV head, as the rows were written, so that each NUMA node reads the heads that it holds.
-  const bool decodes =
-      std::ranges::all_of(whole_tasks_, [](const auto& task) { return task.rows() <= kStreamingRows; });
+  const bool decodes = std::ranges::all_of(whole_tasks_, is_decode);
   std::ranges::sort(whole_tasks_, {}, [&](const AttentionTask& task) {
     return std::tuple(decodes ? task.span.head : -task.cost(), task.span.token, task.first_head);
   });
@@ -312,25 +342,26 @@ void Attention::attend(const Tensor& queries, const Source& source, float scale,
   for (const AttentionTask& task : whole_tasks_) total_cost += task.cost();
   const int64_t max_cost = threads == 1 ? total_cost : total_cost / (threads * kSpansPerThread);
 
-  // Tasks run in waves, so that the results parked at any time take bounded memory.
+  // Tasks run in waves, so that the results parked at any time take bounded memory. Tiles are few, and
+  // must be folded in one wave.
   for (auto next = whole_tasks_.begin(); next != whole_tasks_.end();) {
     const Arena::Scope scope(context_.scratch);
     wave_.clear();
-    for (int64_t parked = 0; next != whole_tasks_.end() && parked < kMaxParkedBytes;) {
+    for (int64_t parked = 0; next != whole_tasks_.end() && (by_tile || parked < kMaxParkedBytes);) {
       AttentionTask task = *next;
-      const bool one_segment = segments_of(task) == 1;
+      const bool one_piece = pieces_of(task, piece_keys) == 1;
       const bool begun = next->parked.stride != 0;
-      if (!begun && (one_segment || (task.cost() <= max_cost && !call.streams_rows(task)))) {
+      if (!begun && (one_piece || (task.cost() <= max_cost && !call.streams_rows(task)))) {
         wave_.push_back(*next++);
         continue;
       }
       KeyRange& keys = task.span.keys;
-      keys = clipped(keys, 0, (keys.begin / kSegmentKeys + 1) * kSegmentKeys);
+      keys = clipped(keys, 0, (keys.begin / piece_keys + 1) * piece_keys);
       task.parked = next->parked = call.allocate_rows(task.rows());
       parked += call.bytes_of_rows(task.rows());
       wave_.push_back(task);
       next->span.keys.begin = keys.end;
-      if (one_segment) ++next;
+      if (one_piece) ++next;
     }
     // The processor prefetches past the end of a head's part of a page, into the next head's. So a thread
     // takes all its heads through one segment before the next.

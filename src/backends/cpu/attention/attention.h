@@ -6,14 +6,15 @@
 
 namespace farspan::cpu {
 
-// Query rows (tokens by heads) that share a KV head, against a span of whole segments.
+// Query rows (tokens by heads) that share a KV head, against a span of whole segments, or one tile.
 struct AttentionTask {
   KeySpan span;  // its token is the task's first
   int64_t tokens = 0;
   int64_t first_head = 0;
   int64_t heads = 0;
   int64_t streamed_heads = 0;  // KV heads from span.head on, if they are read without packing
-  // Set for one segment of rows whose keys are split among tasks: where its result waits to be folded.
+  // Set for one segment or tile of rows whose keys are split among tasks: where its result waits to be
+  // folded.
   SoftmaxRows parked{};
 
   int64_t rows() const { return tokens * heads; }

@@ -62,9 +62,24 @@ FARSPAN_INLINE void add_to_state(const RowBlock<typename A::Plain>& row_block, c
   for (int r = 0; r < kRows; ++r, values += stride) {
     const Floats added = splat(row_block.added[row + r]);
     const Floats kept = splat(row_block.kept[row + r]);
+    const Floats unit = splat(kRounds<A> ? row_block.unit[row + r] : 1);
     FARSPAN_UNROLL
     for (int v = 0; v < kTileVectors; ++v)
-      add_values(values + v * kLanes, kept, A::result(product.sums[r][v]), added);
+      add_values(values + v * kLanes, kept, A::result(product.sums[r][v]) * unit, added);
+  }
+}
+
+// The same for sums of bytes, which have their units.
+template <int kRows>
+FARSPAN_INLINE void add_to_state(const RowBlock<ByteValues>& row_block,
+                                 const Floats (&sums)[kRows][kTileVectors], int64_t row, int64_t channel) {
+  const int64_t stride = row_block.tile.state.stride;
+  float* values = row_block.tile.state.values + (row_block.first + row) * stride + channel;
+  FARSPAN_UNROLL
+  for (int i = 0; i < kRows * kTileVectors; ++i) {
+    const int r = i / kTileVectors;
+    add_values(values + r * stride + i % kTileVectors * kLanes, splat(row_block.kept[row + r]),
+               sums[r][i % kTileVectors], splat(row_block.added[row + r]));
   }
 }
 
@@ -132,14 +147,7 @@ struct ValueProduct<ByteValues> {
     int64_t offsets[kTileStrips];
     FARSPAN_UNROLL
     for (int s = 0; s < kTileStrips; ++s) offsets[s] = value_strip(tile.layout, channel / kStripColumns + s);
-    float* state = tile.state.values + (row_block.first + row) * tile.state.stride + channel;
-    Floats sums[kRows][kTileVectors];
-    FARSPAN_UNROLL
-    for (int i = 0; i < kRows * kTileVectors; ++i) {
-      const int r = i / kTileVectors;
-      sums[r][i % kTileVectors] =
-          load(state + r * tile.state.stride + i % kTileVectors * kLanes) * row_block.kept[row + r];
-    }
+    Floats sums[kRows][kTileVectors] = {};
 
 #pragma GCC unroll 1
     for (int64_t first = keys.begin / kBlockRows; first < keys.end / kBlockRows; first += 2) {
@@ -170,13 +178,10 @@ struct ValueProduct<ByteValues> {
         const int r = i / kTileVectors;
         const int v = i % kTileVectors;
         sums[r][v] = fused(to_floats(kQuadsInShorts ? wide[r][v] : products[r][v]),
-                           splat(row_block.block_added[row + r][first]), sums[r][v]);
+                           splat(row_block.block_units[row + r][first]), sums[r][v]);
       }
     }
-    FARSPAN_UNROLL
-    for (int i = 0; i < kRows * kTileVectors; ++i)
-      store(state + i / kTileVectors * tile.state.stride + i % kTileVectors * kLanes,
-            sums[i / kTileVectors][i % kTileVectors]);
+    add_to_state(row_block, sums, row, channel);
   }
 };
 

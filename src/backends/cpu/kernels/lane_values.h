@@ -25,24 +25,6 @@ struct ValueStrip {
   FARSPAN_INLINE BlockPrefetcher prefetcher() const {
     return row_block.prefetcher_for((end_group - first_group) * kGroupBlocks * kBlockWords);
   }
-  FARSPAN_INLINE float* state(int64_t row) const {
-    return row_block.tile.state.values + (row_block.first + row) * row_block.tile.state.stride + channel;
-  }
-  template <int kRows>
-  FARSPAN_INLINE void load_state(int64_t row, Floats (&sums)[kRows][kTileVectors]) const {
-    FARSPAN_UNROLL
-    for (int i = 0; i < kRows * kTileVectors; ++i) {
-      const int r = i / kTileVectors;
-      sums[r][i % kTileVectors] = load(state(row + r) + i % kTileVectors * kLanes) * row_block.kept[row + r];
-    }
-  }
-  template <int kRows>
-  FARSPAN_INLINE void store_state(int64_t row, const Floats (&sums)[kRows][kTileVectors]) const {
-    FARSPAN_UNROLL
-    for (int i = 0; i < kRows * kTileVectors; ++i)
-      store(state(row + i / kTileVectors) + i % kTileVectors * kLanes,
-            sums[i / kTileVectors][i % kTileVectors]);
-  }
 };
 
 // These products are signed, so the weights lose 128. Each group's sums start from 128 times the sum of its
@@ -89,8 +71,7 @@ struct LaneValues {
 
   template <int kRows, bool kStreaming>
   FARSPAN_INLINE void add_groups(const ValueStrip& own, int64_t row, BlockPrefetcher& prefetcher) const {
-    Floats totals[kRows][kTileVectors];
-    own.load_state(row, totals);
+    Floats totals[kRows][kTileVectors] = {};
 #pragma GCC unroll 1
     for (int group = own.first_group; group < own.end_group; ++group) {
       const int first = group * ValueStrip::kGroupBlocks;
@@ -111,9 +92,9 @@ struct LaneValues {
         const int r = i / kTileVectors;
         Floats& total = totals[r][i % kTileVectors];
         total = in_register(fused(from_biased(sums[r][i % kTileVectors]),
-                                  splat(own.row_block.block_added[row + r][first]), total));
+                                  splat(own.row_block.block_units[row + r][first]), total));
       }
     }
-    own.store_state(row, totals);
+    add_to_state(own.row_block, totals, row, own.channel);
   }
 };

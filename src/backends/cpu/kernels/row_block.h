@@ -21,11 +21,13 @@ struct RowBlock {
   float weight_sum[kRowBlockRows];
   float weight_peak[kRowBlockRows];
   float inverse_scale[kRowBlockRows];
-  // values = values * kept + (weights . values of the tile) * added
+  // values = values * kept + (weights . values of the tile * unit) * added. That is how `fold` joins a tile
+  // that was computed from empty, so threads may take a segment's tiles apart.
+  float unit[kRowBlockRows];
   float kept[kRowBlockRows];
   float added[kRowBlockRows];
-  // Bytes have this in place of `added`: the same times the scale of each block's weights.
-  float block_added[kMultipliesBytes<A> ? kRowBlockRows : 1][kTileBlocks];
+  // Bytes have this in place of `unit`: the scale of each block's weights.
+  float block_units[kMultipliesBytes<A> ? kRowBlockRows : 1][kTileBlocks];
 
   // How far the next tile has been prefetched.
   int64_t next_block = tile.next_blocks != nullptr ? 0 : kTileBlocks;

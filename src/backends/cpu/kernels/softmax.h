@@ -105,7 +105,7 @@ FARSPAN_INLINE void join_rows(RowBlock<A>& row_block, int64_t row) {
   const Ints idle = sum == 0;
   const Floats max = idle ? load(running_max) : larger(load(running_max), load(row_block.max + row));
   const Floats kept = idle ? splat(1) : decay(load(running_max) - max);
-  Floats added = idle ? Floats{} : decay(load(row_block.max + row) - max);
+  const Floats added = idle ? Floats{} : decay(load(row_block.max + row) - max);
   store(running_max, max);
   store(running_sum, fused(sum, added, load(running_sum) * kept));
 
@@ -116,7 +116,7 @@ FARSPAN_INLINE void join_rows(RowBlock<A>& row_block, int64_t row) {
         smaller(splat(A::kPeak), peak / load(row_block.weight_sum + row) * row_block.probability_sum);
     const Floats top = (room - 0.5F + kRounder) - kRounder;
     store(row_block.inverse_scale + row, top / peak);
-    added = idle ? Floats{} : added * (peak / top);
+    store(row_block.unit + row, idle ? Floats{} : peak / top);
   }
   store(row_block.kept + row, kept);
   store(row_block.added + row, added);
@@ -206,7 +206,7 @@ FARSPAN_INLINE void round_weights(RowBlock<ByteValues>& row_block, int64_t row) 
     const Ints by_block = larger_half_sums(sums);
     const auto bound = Floats(larger(by_block, swap_lanes<1>(by_block, kLaneIndices)));
     store(inverse_scales + first, ByteValues::kHalfSum / larger(splat(kMinBound), bound));
-    store(row_block.block_added[row] + first, bound * (row_block.added[row] * (1 / ByteValues::kHalfSum)));
+    store(row_block.block_units[row] + first, bound * (1 / ByteValues::kHalfSum));
   }
   FARSPAN_UNROLL
   for (int key = 0; key < kTileKeys; key += 4 * kLanes) {

@@ -227,12 +227,13 @@ __attribute__((noinline)) void sum_rows(RowBlock<Fixed16>& row_block, const Stre
   for (int64_t row = 0; row < row_block.rows; ++row) {
     const Floats kept = splat(row_block.kept[row]);
     const Floats added = splat(row_block.added[row]);
+    const Floats unit = splat(row_block.unit[row]);
     float* values = state.values + row * state.stride;
     for (int64_t channel = 0; channel < width; channel += 2 * kLanes, sum += 2) {
       const auto [first, second] =
           ChannelChunk<kType>::in_order(to_floats(total(sum[0])), to_floats(total(sum[1])));
-      add_values(values + channel, kept, first, added);
-      add_values(values + channel + kLanes, kept, second, added);
+      add_values(values + channel, kept, first * unit, added);
+      add_values(values + channel + kLanes, kept, second * unit, added);
     }
   }
 }

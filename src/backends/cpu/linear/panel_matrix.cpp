@@ -151,7 +151,8 @@ LeftRows PanelMatrix::make_left(Arena& scratch, int64_t rows) const {
 void PanelMatrix::round_row(const float* x, Interval channels, const LeftRows& left, int64_t row) const {
   const RowRounder round = reads_codes(left.rows) ? codec_->round_for_codes : codec_->round_row;
   const int64_t slot = channels.begin / codec_->group_channels * left.rows;
-  round(x + channels.begin, channels.size(), input_factors_.empty() ? nullptr : &input_factors_[channels.begin],
+  round(x + channels.begin, channels.size(),
+        input_factors_.empty() ? nullptr : &input_factors_[channels.begin],
         {left.words + slot * left_stride(left.rows), left.scales + slot, left.rows}, row);
 }
 
