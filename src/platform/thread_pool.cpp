@@ -185,7 +185,9 @@ class ThreadPool::Workers {
   }
 
   void serve(int index) {
-    const auto is_called = [&] { return workers_[index].range.has_tasks() || stopping_; };
+    const auto is_called = [&] {
+      return workers_[index].range.has_tasks() || queue_.has_tasks() || stopping_;
+    };
     ContentionWatch watch(count());
     while (!stopping_) {
       if (!spin_until(is_called)) {

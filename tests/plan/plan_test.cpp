@@ -117,10 +117,10 @@ Digest key_of(EngineOptions options) {
 // Users' folders hold entries under such keys. Only a new arithmetic version may change them.
 TEST(DiskKey, IsThatOfExistingFolders) {
   EXPECT_EQ(key_of({}),
-            Digest::of("format 1\narithmetic 4 processor 12\nweights\nconfig\n12-bit 128 76800 1"));
+            Digest::of("format 1\narithmetic 5 processor 12\nweights\nconfig\n12-bit 128 76800 1"));
   EXPECT_EQ(
       key_of({.dtype = "float16", .tensor_parallel_size = 2}),
-      Digest::of("format 1\narithmetic 4 processor 16, rank 0 of 2\nweights\nconfig\n16-bit 128 101376 1"));
+      Digest::of("format 1\narithmetic 5 processor 16, rank 0 of 2\nweights\nconfig\n16-bit 128 101376 1"));
 }
 
 TEST(DiskKey, IgnoresTheOptionsThatTheTableLeavesOut) {
