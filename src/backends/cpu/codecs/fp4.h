@@ -80,20 +80,20 @@ struct E2m1Weights : Fixed16 {
   int8_t factors[kCodedRows][kRunGroups + 1][kBlocks] = {};  // -2^(7 - halvings)
   uint16_t peaks[kRunGroups + 3][kCodedRows] = {};           // the largest scales, in bfloat16
 
-  // The scales of the rows of the next strip arrive meanwhile.
+  // The scales of the next panel arrive meanwhile.
   void read(const CodedRows& rows, const std::byte* const* stored, int64_t first) {
     static constexpr std::array<int8_t, 16> kFactors{-128, -64, -32, -16, -8, -4, -2, -1};
     using Longs = uint64_t __attribute__((vector_size(sizeof(Ints))));
     const int64_t count =
         std::min(kRunGroups * kBlocks, ceil_div(rows.inputs, kE2m1Columns) - first * kBlocks);
-    const int64_t ahead = kStripColumns * rows.scales_stride;
+    const int64_t ahead = kPanelColumns * rows.scales_stride;
     for (int64_t at = 0; at < count; at += sizeof(Ints)) {
       Bytes any{};
       Longs all_peaks{};
       FARSPAN_UNROLL
       for (int r = 0; r < kCodedRows; ++r) {
         const std::byte* own = stored[r] + first * kBlocks + at;
-        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(own) + ahead));
+        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(own) + ahead), 0, 2);
         const Bytes exponents = at + 4 * kLanes <= count ? load<Bytes>(own) : few_bytes(own, count - at);
         Bytes peak = larger(exponents, swap_lanes<4>(exponents, kByteIndices));
         peak = larger(peak, swap_lanes<2>(peak, kByteIndices));

@@ -140,22 +140,49 @@ struct CodedTotals {
   }
 };
 
-// Computes kCodedRows columns from `column` on, while the weights of the next ones arrive in their order.
+// The rows of one step through a product's columns. Each is followed by its neighbour in the next step, and
+// so is part of a long stream. In the small pages of a mapped file, one stream is up to a fifth slower.
+template <class W>
+struct CodedStep {
+  static constexpr int64_t kDistance = 1024;
+
+  const std::byte* codes[kCodedRows];
+  const std::byte* scales[kCodedRows];
+  int64_t row_bytes;
+  int64_t gap;  // from a row's end to where its stream goes on, which after the last step is the next product
+
+  FARSPAN_INLINE CodedStep(const CodedRows& rows, int64_t step, int64_t steps)
+      : row_bytes(rows.inputs / values_per_element(W::kType)),
+        gap((step + 1 < steps ? 1 : kCodedRows * steps - step) * rows.row_stride - row_bytes) {
+    FARSPAN_UNROLL
+    for (int r = 0; r < kCodedRows; ++r) {
+      codes[r] = rows.codes[r * steps + step];
+      scales[r] = rows.scales[r * steps + step];
+    }
+  }
+
+  FARSPAN_INLINE void prefetch(int row, int64_t group) const {
+    const int64_t offset = group * kCodedBytes<W> + kDistance;
+    uintptr_t ahead = reinterpret_cast<uintptr_t>(codes[row]) + offset + (offset < row_bytes ? 0 : gap);
+    prefetch_codes<W>(ahead);
+  }
+};
+
 template <class W, int kRows>
-FARSPAN_INLINE void multiply_coded_columns(const CodedRows& rows, int64_t column, const LeftRows& all,
-                                           int64_t first_row, W& weights, CodedTotals<kRows>& totals) {
+FARSPAN_INLINE void multiply_coded_step(const CodedRows& rows, const CodedStep<W>& step,
+                                        const PanelProduct& product, W& weights, CodedTotals<kRows>& totals) {
   const int64_t inputs = rows.inputs;
-  uintptr_t ahead = reinterpret_cast<uintptr_t>(rows.codes[column]) + kCodedRows * rows.row_stride;
+  const int64_t groups = ceil_div(inputs, W::kChannels);
+  const LeftRows all = product.left;
   typename GroupCodes<W>::Copies copies;
-  for (int64_t group = 0, slot = first_row; group * W::kChannels < inputs;) {
-    weights.read(rows, rows.scales + column, group);
-    for (const int64_t end = std::min(group + kRunGroups, ceil_div(inputs, W::kChannels)); group < end;
-         ++group, slot += all.rows) {
-      const GroupCodes<W> codes(weights, rows.codes + column, group, inputs, copies);
+  for (int64_t group = 0, slot = product.first_row; group < groups;) {
+    weights.read(rows, step.scales, group);
+    for (const int64_t end = std::min(group + kRunGroups, groups); group < end; ++group, slot += all.rows) {
+      const GroupCodes<W> codes(weights, step.codes, group, inputs, copies);
       const auto* left = reinterpret_cast<const typename W::Left*>(all.words) + slot;
       FARSPAN_UNROLL
       for (int r = 0; r < kCodedRows; ++r) {
-        prefetch_codes<W>(ahead);
+        step.prefetch(r, group);
         PairSums lanes[kRows] = {};
         asm volatile("" : "+r"(left));  // or GCC copies the left rows to the stack
         weights.multiply(group, r, codes.rows[r], left, lanes);
@@ -173,17 +200,15 @@ FARSPAN_INLINE void multiply_coded_columns(const CodedRows& rows, int64_t column
 
 template <class W, int kRows>
 void multiply_coded_rows(const CodedRows& rows, const PanelProduct& product) {
-  const LeftRows left = product.left;
+  const int64_t steps = ceil_div(product.columns, kCodedRows);
   float results[kRows][kPanelColumns] = {};
   W weights;
-  for (int64_t column = 0; column < product.columns; column += kCodedRows) {
+  for (int64_t step = 0; step < steps; ++step) {
     CodedTotals<kRows> totals;
-    multiply_coded_columns(rows, column, left, product.first_row, weights, totals);
+    multiply_coded_step(rows, CodedStep<W>(rows, step, steps), product, weights, totals);
     FARSPAN_UNROLL
-    for (int t = 0; t < kRows; ++t) {
-      const Floats values = totals.values[t];
-      std::memcpy(results[t] + column, &values, kCodedRows * sizeof(float));
-    }
+    for (int i = 0; i < kRows * kCodedRows; ++i)
+      results[i / kCodedRows][i % kCodedRows * steps + step] = totals.values[i / kCodedRows][i % kCodedRows];
   }
   store_totals(product, product.first_row, kRows, 0, kPanelColumns, results[0]);
 }
