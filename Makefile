@@ -85,6 +85,7 @@ test-arm: deps deps-emulated
 
 test-stand-in: deps
 	$(call compile,dev,farspan_stand_in_tests)
+	scripts/check_vex.sh build/dev/CMakeFiles/farspan_objects.dir/src/backends/cpu/isa/avxvnni.cpp.o
 	build/dev/tests/farspan_stand_in_tests --gtest_brief=1 --gtest_filter='$(STAND_IN_SAMPLE)'
 
 test-emulated: deps deps-emulated

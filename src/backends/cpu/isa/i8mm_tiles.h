@@ -43,9 +43,6 @@ FARSPAN_INLINE Floats pinned_fused(Floats a, Floats b, Floats c) {
   return c;
 }
 
-// A sum that starts from these bits is a float already: itself plus kRounder.
-constexpr Floats kStart{kRounder, kRounder, kRounder, kRounder};
-
 // A vector for each two rows by two columns of a tile. An odd last row is paired with itself.
 template <int kRows, class Vector = Ints>
 struct Squares {
@@ -55,9 +52,11 @@ struct Squares {
 
   Vector at[kPairs][kAcross];
 
+  template <bool kBiased>
   FARSPAN_INLINE void clear() {
     FARSPAN_UNROLL
-    for (int i = 0; i < kPairs * kAcross; ++i) set_to_zero(at[i / kAcross][i % kAcross]);
+    for (int i = 0; i < kPairs * kAcross; ++i)
+      at[i / kAcross][i % kAcross] = kBiased ? biased_zeros() : Ints{};
   }
   FARSPAN_INLINE void zip(const Vector (*rows)[kTileVectors]) {
     FARSPAN_UNROLL
@@ -129,7 +128,7 @@ struct LaneProducts<Paired8> {
   static FARSPAN_INLINE void add(Ints (&sums)[kRows][kTileVectors], const Word* left, int64_t left_stride,
                                  const Word* const (&strips)[1], int64_t words, Ahead& prefetcher) {
     Squares<kRows> squares;
-    squares.clear();
+    squares.template clear<true>();
     const Word* lines = strips[0];
 #pragma GCC unroll 1
     for (; words > 0; words -= kChunkWords) {
@@ -205,7 +204,7 @@ struct LaneValues<Paired8> {
       for (int i = 0; i < totals.kAcross; ++i) {
         Ints sums[totals.kPairs];
         FARSPAN_UNROLL
-        for (Ints& sum : sums) sum = Ints(load_again(kStart));
+        for (Ints& sum : sums) sum = biased_zeros();
         FARSPAN_UNROLL
         for (int j = 0; j < kSteps * totals.kPairs; ++j) {
           const int step = j / totals.kPairs;
@@ -271,7 +270,7 @@ struct LaneProducts<Split16> {
   static FARSPAN_INLINE void add(Ints (&sums)[kRows][kTileVectors], const Word* left, int64_t left_stride,
                                  const Word* const (&strips)[1], int64_t words, Ahead& prefetcher) {
     Squares<kRows> squares;
-    squares.clear();
+    squares.template clear<false>();
     add_bytes<true, true, kStreaming>(squares, left, left_stride, strips[0], words, prefetcher);
     squares.shuffle(
         uint8x16_t{16, 0, 1, 2, 16, 8, 9, 10, 16, 4, 5, 6, 16, 12, 13, 14});  // times 256, transposed
@@ -391,7 +390,7 @@ struct TileTotals<PairedShape<kGroup, kHasMins>, kRows> {
     for (int i = 0; i < totals.kAcross; ++i) {
       Ints sums[kPairs];
       FARSPAN_UNROLL
-      for (Ints& sum : sums) sum = Ints(load_again(kStart));
+      for (Ints& sum : sums) sum = biased_zeros();
       FARSPAN_UNROLL
       for (int j = 0; j < kSteps * kPairs; ++j)
         sums[j % kPairs] = add_square(sums[j % kPairs], rows[j / kPairs][j % kPairs],

@@ -47,13 +47,6 @@ FARSPAN_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
 }
 FARSPAN_INLINE Ints total(Ints sums) { return sums; }
 
-// Recent cores spend no vector pipe on this one form, which GCC 12 does not choose.
-FARSPAN_INLINE void set_to_zero(Ints& x) {
-  Ints zeros;
-  asm volatile("movi %0.2d, #0" : "=w"(zeros));
-  x = zeros;
-}
-
 template <int kLane>
 FARSPAN_INLINE Floats add_lane_floats(Floats sums, Ints a, Ints b) {
   asm volatile("fmla %0.4s, %2.4s, %1.s[%3]" : "+w"(sums) : "w"(a), "w"(b), "i"(kLane));

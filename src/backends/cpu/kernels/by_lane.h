@@ -17,9 +17,19 @@ FARSPAN_INLINE void advance_lines(Ahead& prefetcher) {
   }
 }
 
-// Bytes that are made signed once, for many rows.
+// A sum under 2^22 that starts from the bits of kRounder is a float already, and only has to lose it again.
+// On a Neoverse V2 that takes one vector pipe, and a conversion two.
+FARSPAN_INLINE Ints biased_zeros() {
+  static constexpr Floats kBiased = kRounder - Floats{};
+  return Ints(load_again(kBiased));
+}
+FARSPAN_INLINE Floats from_biased(Ints sums) { return Floats(sums) - kRounder; }
+
+// Bytes that are made signed once, for many rows. Their sums are biased, which allows 2048 channels.
 struct Signed8 : Fixed8 {
   static constexpr bool kArranged = true;
+
+  static FARSPAN_INLINE Floats result(Sums sums) { return from_biased(Ints(sums)); }
 };
 
 template <class A>
@@ -32,9 +42,9 @@ struct LaneProducts {
     FARSPAN_UNROLL
     for (int s = 0; s < kStrips; ++s) lines[s] = strips[s];
     // Bytes come all at once. Both sides are signed here, so the offset before each chunk is passed over.
-    if constexpr (A::kGeometry.left_offsets) {
+    if constexpr (std::is_same_v<A, Signed8>) {
       FARSPAN_UNROLL
-      for (int i = 0; i < kRows * kVectors; ++i) set_to_zero(sums[i / kVectors][i % kVectors]);
+      for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = biased_zeros();
     }
     constexpr int kStep = A::kGeometry.left_offsets ? kChunkWords : kLanes;
 #pragma GCC unroll 1

@@ -3,9 +3,6 @@
 // The weights of an int8 cache times one strip of its values, with products by lane. The sums and their order
 // are those of ValueProduct<ByteValues>.
 
-// Adding kRounder's bits makes a small integer a float, which loses them exactly.
-FARSPAN_INLINE Floats from_biased(Ints sums) { return Floats(sums) - kRounder; }
-
 // What the tiles of one strip of values share. A group is the keys whose weights have one scale.
 struct ValueStrip {
   static constexpr int kBlockWords = kBlockRows / 4;

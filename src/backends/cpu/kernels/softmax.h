@@ -14,7 +14,7 @@ FARSPAN_INLINE void hide_outside(KeyRange range, float* by_key, float hidden) {
   if (span.begin == range.begin && span.end == range.end) return;
   for (const int key : {span.begin, span.begin + kLanes, span.end - kWeightChunk, span.end - kLanes}) {
     const Ints keys = counting(kLaneIndices) + key;
-    store(by_key + key, (keys >= range.begin) & (keys < range.end) ? load(by_key + key) : splat(hidden));
+    store(by_key + key, ((keys >= range.begin) & (keys < range.end)) ? load(by_key + key) : splat(hidden));
   }
 }
 

@@ -132,7 +132,6 @@ FARSPAN_END_TARGET
 #define _mm512_inserti32x4(x, quad, index) stand_in::with_part(x, quad, index)
 #define _mm512_inserti64x4(x, half, index) stand_in::with_part(x, half, index)
 #define _mm512_mulhrs_epi16(a, b) FARSPAN_DO(vpmulhrsw, a, b)
-#define _mm512_set1_epi16(x) stand_in::joined<__m512i>(_mm256_set1_epi16(x), _mm256_set1_epi16(x))
 #define _mm512_shuffle_epi8(table, indices) FARSPAN_DO(vpshufb, table, indices)
 #define _mm512_shuffle_i32x4(a, b, choices) stand_in::shuffle_quads(a, b, choices)
 #define _mm512_slli_epi32(x, count) FARSPAN_BY_HALVES(__m512i, _mm256_slli_epi32, __m256i, x, count)
