@@ -1,5 +1,5 @@
-// Measures what no kernel can pass on this machine, and prints it as JSON: the rates of fp32 and int16
-// multiply-adds, and the bandwidth of reading memory.
+// Measures this machine's limits, and prints them as JSON: the rates of plain fp32 and int16 multiply-adds,
+// and the bandwidth of reading memory.
 //
 //   bench_ceilings THREADS [avx2]
 

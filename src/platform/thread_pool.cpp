@@ -8,6 +8,7 @@
 
 #include "platform/contention.h"
 #include "platform/process.h"
+#include "platform/task_range.h"
 
 namespace farspan {
 namespace {
@@ -19,8 +20,6 @@ constexpr auto kRestSlice = std::chrono::milliseconds(4);  // A pool that ends w
 constexpr int64_t kValuesPerJob = 16384;
 constexpr int64_t kMinTaskValues = 2048;
 constexpr int64_t kTasksPerThread = 4;
-// Processors fetch cache lines in pairs.
-constexpr size_t kApart = 128;
 
 thread_local JobInterceptor* interceptor = nullptr;
 // The pool whose task this thread is running, and as which worker.
@@ -47,31 +46,6 @@ bool spin_until(const Done& done) {
   } while (std::chrono::steady_clock::now() < deadline);
   return false;
 }
-
-// The tasks that nobody has taken yet. Its owner takes the first, and others the last, so that the owner goes
-// on reading memory in order. Whoever gets a task gets one of the present job, however late it came.
-class alignas(kApart) TaskRange {
- public:
-  static constexpr int64_t kNone = -1;
-
-  void fill(int64_t begin, int64_t end) { bounds_.store(end * kEndUnit + begin, std::memory_order_release); }
-  bool has_tasks() const { return is_open(bounds_.load(std::memory_order_relaxed)); }
-
-  int64_t take_first() {
-    const int64_t before = has_tasks() ? bounds_.fetch_add(1, std::memory_order_acquire) : 0;
-    return is_open(before) ? before % kEndUnit : kNone;
-  }
-  int64_t take_last() {
-    const int64_t before = has_tasks() ? bounds_.fetch_sub(kEndUnit, std::memory_order_acquire) : 0;
-    return is_open(before) ? before / kEndUnit - 1 : kNone;
-  }
-
- private:
-  static constexpr int64_t kEndUnit = int64_t{1} << 32;
-  static bool is_open(int64_t bounds) { return (bounds & (kEndUnit - 1)) < bounds >> 32; }
-
-  std::atomic<int64_t> bounds_ = 0;
-};
 
 }  // namespace
 
@@ -134,8 +108,8 @@ class ThreadPool::Workers {
  private:
   struct Worker {
     TaskRange range;
-    alignas(kApart) std::atomic<int64_t> finished = 0;  // tasks, of all jobs
-    alignas(kApart) double start = 0;                   // where its range begins, as a fraction of a job
+    alignas(kUnsharedBytes) std::atomic<int64_t> finished = 0;  // tasks, of all jobs
+    alignas(kUnsharedBytes) double start = 0;  // where its range begins, as a fraction of a job
     int node = 0;
     std::atomic<bool> is_resting = false;
     std::vector<int> others;  // whom it helps, those of its own node first
@@ -231,11 +205,11 @@ class ThreadPool::Workers {
   std::atomic<bool> stopping_ = false;
   std::atomic<int64_t> wanted_rest_ = 0;  // nanoseconds, for any one worker
   TaskRange queue_;                       // of a job in order, the tasks after each worker's first
-  alignas(kApart) const TaskBody* body_ = nullptr;
+  alignas(kUnsharedBytes) const TaskBody* body_ = nullptr;
   int64_t started_ = 0;  // tasks, of all jobs
-  alignas(kApart) ContentionWatch callers_watch_{count()};
+  alignas(kUnsharedBytes) ContentionWatch callers_watch_{count()};
   std::vector<int> takers_;  // It is a member so that its memory is reused.
-  alignas(kApart) std::atomic<int> sleepers_ = 0;
+  alignas(kUnsharedBytes) std::atomic<int> sleepers_ = 0;
   std::atomic<uint32_t> wakes_ = 0;
 };
 
