@@ -18,6 +18,8 @@ endif
 compile = @PYTHON="$(PYTHON)" JOBS=$(JOBS) scripts/compile.sh $(1) $(2)
 # $(call on_arm,PROCESSOR,TESTS)
 on_arm = qemu-aarch64 -cpu $(1) build/aarch64/tests/farspan_tests --gtest_brief=1 --gtest_filter='$(2)'
+# A filter that matches no test passes, so this checks that an instruction set is detected at all.
+arm_has = qemu-aarch64 -cpu $(1) build/aarch64/tests/farspan_tests --gtest_list_tests | grep -c /$(2)_
 FIND_CPP := find include src python tests bench examples '(' -name '*.cpp' -o -name '*.cu' -o -name '*.h' ')'
 # A model runs 10 to 40 times slower under a sanitizer, so test-sanitized leaves these long contexts to test-cpp.
 LONG_TIERS := *OffloadOfEach.*:Tiers/Snapshots.*:*.StaysUnder*:*.RefusesAtOnce*:*.LeavesNo*/V*:*.TheCap*/V*
@@ -28,8 +30,8 @@ LONG_MODELS := */SameBits.*/experts:*/SameBits.*float32:*/SameBits.*/v3:*/SameBi
 LONG_KERNELS := *PackedWindows.HaveTheBits*/baseline*:*PackedWindows.HaveTheBits*/avx512*
 SLOW_SUITES := Tiers/*:Models/*:Ranks.*:ArithmeticVersion.*
 # Where an instruction set rounds as another does, these compare their bits, on the inputs that strain its sums.
-KINDRED := *RoundsAlike/@_int*:*RoundAlike/@_int16:*Overflow*/@_int8:Cpu/Blocks.TheLargest*/@_int16
-KINDRED := $(KINDRED):*UnusedMemory*/@_int*:*EveryCode*/@_int16:*TheLargestCodesDoNot*/@_int16
+KINDRED := *RoundsAlike/@_int*:*RoundAlike/@_int16:*Overflow*/@_int*:Cpu/Blocks.TheLargest*/@_int16
+KINDRED := $(KINDRED):*UnusedMemory*/@_int*:*EveryCode*/@_int16:*LongRowsAndScalesFarApart*/@_int16
 STAND_IN_SAMPLE := StandIn.*:ArithmeticVersion.*:*/avx512_*:$(subst @,avx*,$(KINDRED))-*PackedWindows.HaveTheBits*
 RACING_TIERS := *.ServesMany*:*.ALivePage*/Qwen3:*.TwoProcesses*/Qwen3:*FullDisk*/Qwen3:*.ClearingSpares*
 
@@ -80,6 +82,8 @@ test-threads: deps
 test-arm: deps deps-emulated
 	$(call compile,aarch64,farspan_tests)
 	$(call on_arm,cortex-a53,*/neon_*)
+	$(call arm_has,neoverse-n1,neondot)
+	$(call arm_has,max,neoni8mm)
 	$(call on_arm,neoverse-n1,$(subst @,neondot,$(KINDRED)))
 	$(call on_arm,max,ArithmeticVersion.*:$(subst @,neoni8mm,$(KINDRED)))
 

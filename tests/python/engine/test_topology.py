@@ -8,6 +8,8 @@ import sys
 import pytest
 from gguf_files import WIDE, random_gguf
 
+from farspan import _core
+
 pytestmark = pytest.mark.slow
 
 PROGRAM = """
@@ -31,6 +33,7 @@ def run_on(machine, models):
     return json.loads(subprocess.check_output(command, env=environment, timeout=300))
 
 
+@pytest.mark.skipif(_core.system_info()["threads"] < 2, reason="needs the time of two cores")
 @pytest.mark.skipif(not {0, 1} <= os.sched_getaffinity(0), reason="needs processors 0 and 1")
 def test_threads_follow_the_cores_and_nodes_and_change_no_bit(tiny_model, tmp_path):
     models = [tiny_model, random_gguf("qwen3_moe", tmp_path / "experts.gguf", "Q4_K", **WIDE["qwen3_moe"])]

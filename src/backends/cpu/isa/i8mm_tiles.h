@@ -153,7 +153,7 @@ struct LaneProducts<Paired8> {
   }
 };
 
-// Unsigned weights times an int8 cache's values. The state stays in squares, so four rows take half the
+// Unsigned weights times an int8 cache's values. The totals stay in squares, so four rows take half the
 // registers.
 template <>
 struct LaneValues<Paired8> {
@@ -178,10 +178,7 @@ struct LaneValues<Paired8> {
   __attribute__((noinline)) void run(int64_t row) const {
     const ValueStrip own = strip;
     own.prefetcher().leap<1>((own.end_group - own.first_group) * 2 * kSteps);
-    Floats state[kRows][kTileVectors];
-    own.load_state(row, state);
-    Squares<kRows, Floats> totals;
-    totals.zip(state);
+    Squares<kRows, Floats> totals{};
     const Word* lines = paired;
 #pragma GCC unroll 1
     for (int group = own.first_group; group < own.end_group; ++group, lines += 2 * kSteps * kStripColumns) {
@@ -198,7 +195,7 @@ struct LaneValues<Paired8> {
           rows[2 * block + 1][pair] = in_register(join_high(words[0], words[1]));
         }
         factors[pair] =
-            by_row(own.row_block.block_added[two[0]][first], own.row_block.block_added[two[1]][first]);
+            by_row(own.row_block.block_units[two[0]][first], own.row_block.block_units[two[1]][first]);
       }
       FARSPAN_UNROLL
       for (int i = 0; i < totals.kAcross; ++i) {
@@ -217,8 +214,9 @@ struct LaneValues<Paired8> {
           totals.at[pair][i] = pinned_fused(from_biased(sums[pair]), factors[pair], totals.at[pair][i]);
       }
     }
-    totals.unzip(state);
-    own.store_state(row, state);
+    Floats by_rows[kRows][kTileVectors];
+    totals.unzip(by_rows);
+    add_to_state(own.row_block, by_rows, row, own.channel);
   }
 };
 
