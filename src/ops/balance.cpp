@@ -33,6 +33,14 @@ float nearest_power(double ratio, double tolerated) {
   return std::ldexp(1.0F, static_cast<int>(exponent));
 }
 
+// Bytes hold no weight exactly, so their factor need not be a power of two. The weights take three quarters
+// of the excess, which on SmolLM2 gives a tenth to a fifth less divergence than half does.
+float factor_for_bytes(float excess, float column) {
+  const double ratio = std::sqrt(excess * std::sqrt(double{excess})) / column;
+  if (!is_usable(ratio)) return 1;
+  return static_cast<float>(std::clamp(ratio, std::exp2(-kMaxExponent), std::exp2(kMaxExponent)));
+}
+
 // Calls visit(weights [inputs]) for each of the sampled outputs.
 template <class Visit>
 void sample_outputs(std::span<const Weight> parts, bool transposed, int64_t max_outputs, const Visit& visit) {
@@ -124,7 +132,8 @@ std::vector<float> input_weight_sizes(std::span<const Weight> parts, bool transp
   return sizes;
 }
 
-std::vector<float> matrix_balance(std::span<const Weight> parts, bool transposed, const Tensor& input_sizes) {
+std::vector<float> matrix_balance(std::span<const Weight> parts, bool transposed, const Tensor& input_sizes,
+                                  WeightFormat format) {
   const std::vector<float> columns = input_weight_sizes(parts, transposed);
   std::vector<float> terms(columns.size(), 1);
   for (size_t i = 0; input_sizes && i < terms.size(); ++i)
@@ -132,8 +141,11 @@ std::vector<float> matrix_balance(std::span<const Weight> parts, bool transposed
   const float ordinary = median_of_usable(terms);
   std::vector<float> factors(columns.size());
   // A small term proves nothing: models give a tiny norm weight to a channel whose values are huge.
-  for (size_t i = 0; i < factors.size(); ++i)
-    factors[i] = nearest_power(std::sqrt(std::max(1.0F, terms[i] / ordinary)) / columns[i], 2);
+  for (size_t i = 0; i < factors.size(); ++i) {
+    const float excess = std::max(1.0F, terms[i] / ordinary);
+    factors[i] = format == WeightFormat::int8 ? factor_for_bytes(excess, columns[i])
+                                              : nearest_power(std::sqrt(excess) / columns[i], 2);
+  }
   if (std::ranges::count(factors, 1.0F) == std::ssize(factors)) factors.clear();
   return factors;
 }

@@ -2,8 +2,8 @@
 
 // A model computes the same if one op multiplies a channel by some factor and the next op divides it again.
 // Floats do not notice, but fixed point gives a row one scale, so a large channel takes the others' bits.
-// A balance is a power of two for each channel. Dividing one operand of a product by it, and multiplying the
-// other, undoes such factors and changes no product.
+// A balance is a factor for each channel, mostly a power of two. Dividing one operand of a product by it, and
+// multiplying the other, undoes such factors and changes no product.
 
 #include <cstdint>
 #include <span>
@@ -20,8 +20,10 @@ std::vector<float> input_weight_sizes(std::span<const Weight> parts, bool transp
 
 // Returns the balance that multiplies a matrix's columns and divides its inputs. It is empty if no channel
 // stands out. It makes the columns equally large. But where `input_sizes` are given, a channel that outweighs
-// the others in the product has its excess shared between column and input.
-std::vector<float> matrix_balance(std::span<const Weight> parts, bool transposed, const Tensor& input_sizes);
+// the others in the product has its excess shared between column and input. `format` is what the matrix will
+// be rounded to.
+std::vector<float> matrix_balance(std::span<const Weight> parts, bool transposed, const Tensor& input_sizes,
+                                  WeightFormat format);
 
 // Returns the balance that divides the cached rows [heads, width] and multiplies their readers [heads *
 // group, width], given the typical sizes of both. Each takes half of an imbalance, which gives their product

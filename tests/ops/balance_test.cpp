@@ -10,9 +10,9 @@ class Balance : public testing::Test {
   void scale_column(int64_t column, float factor, int64_t rows = 300) const {
     for (int64_t row = 0; row < rows; ++row) *weights.at<float>(row, column) *= factor;
   }
-  Values balance(const Tensor& input_sizes = {}) const {
+  Values balance(const Tensor& input_sizes = {}, WeightFormat format = WeightFormat::bits16) const {
     const Weight whole(weights);
-    return matrix_balance(std::array{whole.rows(0, 100), whole.rows(100, 300)}, false, input_sizes);
+    return matrix_balance(std::array{whole.rows(0, 100), whole.rows(100, 300)}, false, input_sizes, format);
   }
 
   Workbench bench;
@@ -49,6 +49,17 @@ TEST_F(Balance, SharesALargeTermAndDoesNotTrustASmallOne) {
   Values expected(40, 1);
   expected[1] = 8;
   EXPECT_EQ(balance(input_sizes), expected);
+}
+
+TEST_F(Balance, GivesBytesThreeQuartersOfALargeTerm) {
+  std::fill_n(weights.at<float>(), weights.shape.elements(), 0.5F);
+  scale_column(2, NAN);
+  const Tensor input_sizes = bench.filled({40}, 3);
+  *input_sizes.at<float>(1) *= 81;
+  const Values factors = balance(input_sizes, WeightFormat::int8);
+  ASSERT_EQ(factors.size(), 40);
+  EXPECT_FLOAT_EQ(factors[1], 27);
+  EXPECT_EQ(std::ranges::count(factors, 1.0F), 39);
 }
 
 TEST(CacheBalance, UndoesAKeysOutlierInBothHalvesOfItsPair) {

@@ -66,7 +66,7 @@ void PanelMatrix::settle(Context& context) const {
   if (!kept_) place_in_file(context);
   if (codec_->has_nan != nullptr) mark_nan_codes(context);
   if (codec_->balances) {
-    input_factors_ = column_factors_ = matrix_balance(parts_, transposed_, input_sizes_);
+    input_factors_ = column_factors_ = matrix_balance(parts_, transposed_, input_sizes_, codec_->format);
     for (float& factor : input_factors_) factor = 1 / factor;
   }
   if (kept_ || codec_->max_spread > 0) {
