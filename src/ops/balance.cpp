@@ -41,6 +41,11 @@ float factor_for_bytes(float excess, float column) {
   return static_cast<float>(std::clamp(ratio, std::exp2(-kMaxExponent), std::exp2(kMaxExponent)));
 }
 
+// Even spacing alone would take the same channel of every head.
+int64_t sampled_output(int64_t index, int64_t count, int64_t outputs) {
+  return index * outputs / count + index * 37 % (outputs / count);
+}
+
 // Calls visit(weights [inputs]) for each of the sampled outputs.
 template <class Visit>
 void sample_outputs(std::span<const Weight> parts, bool transposed, int64_t max_outputs, const Visit& visit) {
@@ -48,8 +53,12 @@ void sample_outputs(std::span<const Weight> parts, bool transposed, int64_t max_
   if (transposed) {
     const int64_t count = std::min(max_outputs, parts[0].inputs());
     std::vector<float> block(weights.size() * count);
-    for (int64_t input = 0; input < std::ssize(weights); ++input)
-      parts[0].read(input, 0, count, &block[input * count]);
+    std::vector<float> row(parts[0].inputs());
+    for (int64_t input = 0; input < std::ssize(weights); ++input) {
+      parts[0].read(input, 0, std::ssize(row), row.data());
+      for (int64_t i = 0; i < count; ++i)
+        block[input * count + i] = row[sampled_output(i, count, std::ssize(row))];
+    }
     for (int64_t output = 0; output < count; ++output) {
       for (int64_t input = 0; input < std::ssize(weights); ++input)
         weights[input] = block[input * count + output];
@@ -61,8 +70,7 @@ void sample_outputs(std::span<const Weight> parts, bool transposed, int64_t max_
   for (const Weight& part : parts) outputs += part.outputs();
   const int64_t count = std::min(max_outputs, outputs);
   for (int64_t i = 0; i < count; ++i) {
-    // Even spacing alone would take the same channel of every head.
-    int64_t output = i * outputs / count + i * 37 % (outputs / count);
+    int64_t output = sampled_output(i, count, outputs);
     const Weight* part = parts.data();
     for (; output >= part->outputs(); ++part) output -= part->outputs();
     part->read(output, 0, std::ssize(weights), weights.data());
