@@ -170,15 +170,16 @@ void Indexer::select_top_k(const Tensor& queries, const Tensor& weights, const S
     }
   }
 
-  auto* joining = scratch.array<const IndexerTask*>(std::ssize(tasks_));
+  auto* joining = scratch.array<int64_t>(std::ssize(tasks_));  // the tasks that take in later ones
   for (int64_t apart = 1;; apart *= kJoinedParts) {
     int64_t count = 0;
     for (const IndexerTask& task : tasks_) {
-      if (task.part % (apart * kJoinedParts) == 0 && task.part + apart < task.parts) joining[count++] = &task;
+      if (task.part % (apart * kJoinedParts) == 0 && task.part + apart < task.parts)
+        joining[count++] = &task - tasks_.data();
     }
     if (count == 0) return;
     context_.pool.run(count * max_tokens, Schedule::in_order, [&](int64_t item, int worker) {
-      const IndexerTask* first = joining[item / max_tokens];
+      const IndexerTask* first = &tasks_[joining[item / max_tokens]];
       const int64_t t = item % max_tokens;
       if (t >= first->tokens) return;
       Shortlist& shortlist = spaces[worker].shortlists[0];
