@@ -153,11 +153,11 @@ class Layers final : public Stepper {
 
   double bytes() const override {
     const ModelSpec& spec = runner_.model().spec();
-    const auto common = static_cast<double>(spec.weights.common_values);
-    const auto experts = static_cast<double>(spec.weights.expert_values);
+    int64_t experts = code_bytes(WeightFormat::bits12, spec.weights.expert_values);
+    for (const ExpertSizes& layer : spec.weights.experts) experts += layer.coded_bytes;
     const double unused =
         std::pow(1 - 1 / static_cast<double>(spec.tokens_per_expert_use), case_.requests * case_.tokens);
-    return static_cast<double>(runner_.info().weight_bytes) * (1 - unused * experts / (common + experts)) +
+    return static_cast<double>(runner_.info().weight_bytes) - unused * static_cast<double>(experts) +
            static_cast<double>(runner_.info().kv_bytes_per_token * case_.requests * case_.depth);
   }
 
@@ -245,6 +245,8 @@ void run(std::span<char*> arguments) {
                           [&] { records[i]["recorded"].push_back(recorder.finish()); });
       }
       if (workers > usable_threads()) continue;
+      // In a real decode no worker is asleep when a step begins.
+      if (own.tokens == 1 && workers > 1) steppers[i]->warm_up();
       Clock::time_point start;
       steppers[i]->step([&] { start = Clock::now(); },
                         [&] { records[i]["measured"].push_back(seconds_since(start)); });
