@@ -17,11 +17,8 @@
 #include <thread>
 #include <vector>
 
+#include "backends/cpu/isa/processor.h"
 #include "platform/memory.h"
-
-#if defined(__x86_64__)
-#include <cpuid.h>
-#endif
 
 namespace {
 
@@ -84,14 +81,6 @@ struct Loop {
 #define FARSPAN_AVX_LOOP(name, supported, lanes, step) \
   FARSPAN_LOOP(name, supported, lanes, step, "vzeroupper")
 
-// Not every compiler's __builtin_cpu_supports knows this extension.
-bool has_avx_vnni() {
-  unsigned eax = 0;
-  unsigned unused = 0;
-  return __builtin_cpu_supports("avx2") && __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused) &&
-         (eax & bit_AVXVNNI);
-}
-
 std::vector<Loop> fp32_loops() {
   return {
       FARSPAN_AVX_LOOP("AVX-512 vfmadd231ps", __builtin_cpu_supports("avx512f"), 16,
@@ -109,7 +98,7 @@ std::vector<Loop> int16_loops() {
                        "vpdpwssd %%zmm14, %%zmm15, %%zmm\\r"),
       FARSPAN_AVX_LOOP("AVX-512 vpmaddwd, vpaddd", __builtin_cpu_supports("avx512bw"), 32,
                        "vpmaddwd %%zmm14, %%zmm15, %%zmm13\n vpaddd %%zmm13, %%zmm\\r, %%zmm\\r"),
-      FARSPAN_AVX_LOOP("AVX-VNNI vpdpwssd", has_avx_vnni(), 16,
+      FARSPAN_AVX_LOOP("AVX-VNNI vpdpwssd", farspan::cpu::this_processor().avx_vnni, 16,
                        "%{vex%} vpdpwssd %%ymm14, %%ymm15, %%ymm\\r"),
       FARSPAN_AVX_LOOP("AVX2 vpmaddwd, vpaddd", __builtin_cpu_supports("avx2"), 16,
                        "vpmaddwd %%ymm14, %%ymm15, %%ymm13\n vpaddd %%ymm13, %%ymm\\r, %%ymm\\r"),

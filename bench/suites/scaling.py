@@ -11,7 +11,7 @@ from bench import hybrid_gguf, process
 from bench.checkpoints import prepared
 from bench.machine import Ceilings
 from bench.markdown import figure, table
-from bench.scaling_model import Job, Replay, replay, typical_step
+from bench.scaling_model import Job, replay, typical_step
 from bench.suites import positive, say
 
 PROGRAM = process.ROOT / "build/dev/bench/bench_scaling"
@@ -69,16 +69,16 @@ class ScalingResults:
         for title, (alone, *others) in self.cases.items():
             work = statistics.median(alone["measured"])
             for record in (record for record in others if record["workers"] in self.workers):
-                workers = record["workers"]
-                step = replayed(record, [1.0] * workers, self.barrier)
+                workers, jobs = record["workers"], record["recorded"]
+                step = replay(jobs, [1.0] * workers, self.barrier)
                 ideal, seconds = work / workers, step.seconds()
-                busy = sum(sum(job.tasks) for job in record["recorded"]) / workers
+                busy = sum(sum(job.tasks) for job in jobs) / workers
                 times = [step.serial, step.barriers, step.jobs - busy, busy - ideal]
                 shares = [ideal / seconds, ideal / step.seconds(record["bytes"] / self.bandwidth)]
                 cells = [f"{share:.0%}" for share in [*shares, *(time / seconds for time in times)]]
                 mixed = ""
                 if workers == len(HYBRID):
-                    mixed = f"{work / sum(HYBRID) / replayed(record, HYBRID, self.barrier).seconds():.0%}"
+                    mixed = f"{work / sum(HYBRID) / replay(jobs, HYBRID, self.barrier).seconds():.0%}"
                 rows.append([title, str(workers), *cells, mixed])
         return table(rows)
 
@@ -87,14 +87,10 @@ class ScalingResults:
         for title, (_, *others) in self.cases.items():
             for record in (record for record in others if "measured" in record):
                 real = statistics.median(record["measured"])
-                modelled = replayed(record, [1.0] * record["workers"], record["barrier"]).seconds()
+                modelled = replay(record["recorded"], [1.0] * record["workers"], record["barrier"]).seconds()
                 times = map(figure, [record["barrier"] * 1e6, real * 1e3, modelled * 1e3])
                 rows.append([title, str(record["workers"]), *times, f"{modelled / real - 1:+.0%}"])
         return table(rows)
-
-
-def replayed(record: Record, speeds: list[float], barrier: float) -> Replay:
-    return replay(record["recorded"], speeds, barrier)
 
 
 def add_arguments(add: Callable[..., object]) -> None:

@@ -326,15 +326,15 @@ void Attention::attend(const Tensor& queries, const Source& source, float scale,
   whole_tasks_.clear();
   call.list_tasks(whole_tasks_);
   const Arena::Scope call_scope(context_.scratch);
-  const auto is_decode = [](const AttentionTask& task) { return task.rows() <= kStreamingRows; };
-  const bool by_tile = threads > 1 && std::ranges::all_of(whole_tasks_, is_decode) &&
-                       pieces_of(whole_tasks_, kSegmentKeys) < kMinSegmentsPerThread * threads;
+  const bool decodes =
+      std::ranges::all_of(whole_tasks_, [](const auto& task) { return task.rows() <= kStreamingRows; });
+  const bool by_tile =
+      threads > 1 && decodes && pieces_of(whole_tasks_, kSegmentKeys) < kMinSegmentsPerThread * threads;
   const int64_t piece_keys = by_tile ? kTileKeys : kSegmentKeys;
   const Sharing sharing{piece_keys, threads / std::max<int64_t>(1, pieces_of(whole_tasks_, piece_keys))};
   call.pack_shared_rows(whole_tasks_, sharing);
   split_heads(whole_tasks_, sharing);
   // Decodes go by KV head, as the rows were written, so that each NUMA node reads the heads that it holds.
-  const bool decodes = std::ranges::all_of(whole_tasks_, is_decode);
   std::ranges::sort(whole_tasks_, {}, [&](const AttentionTask& task) {
     return std::tuple(decodes ? task.span.head : -task.cost(), task.span.token, task.first_head);
   });

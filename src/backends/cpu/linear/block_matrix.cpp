@@ -5,8 +5,6 @@
 #include <numeric>
 #include <utility>
 
-#include "platform/numa.h"
-
 namespace farspan::cpu {
 namespace {
 
